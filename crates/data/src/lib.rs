@@ -1,0 +1,1 @@
+//! Model downloads, tokenizers, chat templates, data sets and rewards.

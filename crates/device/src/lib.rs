@@ -1,0 +1,1 @@
+//! Device threads, which own tensors and run jobs.

@@ -1,0 +1,1 @@
+//! The paged KV cache, continuous batching and sampling.

@@ -1,0 +1,1 @@
+//! The libtorch shim and CPU kernels.

@@ -1,0 +1,1 @@
+//! Micro-batching, scoring, the backward pass and the optimizer.

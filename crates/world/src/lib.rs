@@ -1,0 +1,1 @@
+//! Components, system sets and the job protocol.
