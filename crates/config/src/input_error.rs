@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::SettingError;
+
 /// A mistake in what the user supplied: a config, a data file or a model.
 ///
 /// The message names the cause and the fix. The command exits with status 2 when one is anywhere in an error's chain.
@@ -16,7 +18,7 @@ impl InputError {
 
     /// Whether `error` was caused by the user's input.
     pub fn caused(error: &anyhow::Error) -> bool {
-        error.chain().any(|cause| cause.is::<Self>())
+        error.chain().any(|cause| cause.is::<Self>() || cause.is::<SettingError>())
     }
 }
 

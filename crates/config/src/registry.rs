@@ -1,0 +1,72 @@
+//! Builds the parts that a config names.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::{Args, Part, SettingError, setting_error, unknown_name};
+
+type Builder<T> = Box<dyn Fn(&Args) -> anyhow::Result<(T, Args)> + Send + Sync>;
+
+/// The parts of one kind, by name. Built-in parts and a plugin's are registered in the same way.
+pub struct Registry<T> {
+    kind: &'static str,
+    builders: BTreeMap<String, Builder<T>>,
+}
+
+impl<T> Registry<T> {
+    /// An empty registry. Messages call its parts `kind`, such as "reward".
+    pub fn new(kind: &'static str) -> Self {
+        Self { kind, builders: BTreeMap::new() }
+    }
+
+    /// Adds a part whose arguments are an `A`, in place of any other of that name.
+    ///
+    /// An error from `build` is reported as the user's. To blame one argument, return a [`SettingError`] whose path is
+    /// that argument's name.
+    pub fn register<A: Serialize + DeserializeOwned>(
+        &mut self,
+        name: &str,
+        build: impl Fn(A) -> anyhow::Result<T> + Send + Sync + 'static,
+    ) {
+        let builder = move |args: &Args| {
+            let args: A = args.parse()?;
+            let with_defaults = Args::of(&args);
+            Ok((build(args)?, with_defaults))
+        };
+        self.builders.insert(name.into(), Box::new(builder));
+    }
+
+    /// The registered names, in alphabetical order.
+    pub fn names(&self) -> Vec<&str> {
+        self.builders.keys().map(String::as_str).collect()
+    }
+
+    /// Builds `part`, and returns it too with every default of its arguments filled in.
+    ///
+    /// `path` is the part's place in the config, such as `rewards[1]`. Every error is a [`SettingError`] below it.
+    pub fn build(&self, part: &Part, path: &str) -> anyhow::Result<(T, Part)> {
+        let Some(builder) = self.builders.get(&part.name) else {
+            return Err(setting_error!(
+                format!("{path}.name"),
+                "{}",
+                unknown_name(self.kind, &part.name, &self.names())
+            ));
+        };
+        let (built, args) = builder(&part.args).map_err(|error| {
+            let cause = error.downcast_ref::<SettingError>().cloned();
+            let mut cause = cause.unwrap_or_else(|| SettingError::new("", format!("{error:#}")));
+            cause.message = format!("{} (in the {} `{}`)", cause.message, self.kind, part.name);
+            cause.within("args").within(path)
+        })?;
+        Ok((built, Part { name: part.name.clone(), args }))
+    }
+}
+
+impl<T> fmt::Debug for Registry<T> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Registry").field("kind", &self.kind).field("names", &self.names()).finish()
+    }
+}

@@ -1,0 +1,333 @@
+//! Every setting of a run, with its default.
+//!
+//! The required settings default to empty here, so that [`Run::validate`] can say what belongs in them.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{Args, Part};
+
+/// The start of a data entry that names data embedded in the binary rather than a file.
+pub const BUILTIN_PREFIX: &str = "builtin:";
+
+/// The settings of a run. Only `policy.model`, `data.train` and `rewards` are required.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Run {
+    /// The root of every random draw.
+    pub seed: u64,
+    /// Training steps. With 0 the run only evaluates and exports.
+    pub steps: u64,
+    /// The model being trained.
+    pub policy: Policy,
+    /// The objective.
+    pub algorithm: Algorithm,
+    /// The prompts.
+    pub data: Data,
+    /// The terms of the weighted sum that scores a completion.
+    pub rewards: Vec<Reward>,
+    /// How completions are sampled.
+    pub rollout: Rollout,
+    /// How a step's completions become updates.
+    pub train: Train,
+    /// Where the run computes.
+    pub devices: Devices,
+    /// Held-out evaluation.
+    pub eval: Eval,
+    /// What the run folder records.
+    pub log: Log,
+}
+
+impl Default for Run {
+    fn default() -> Self {
+        Self {
+            seed: 0,
+            steps: 100,
+            policy: Policy::default(),
+            algorithm: Algorithm::default(),
+            data: Data::default(),
+            rewards: Vec::new(),
+            rollout: Rollout::default(),
+            train: Train::default(),
+            devices: Devices::default(),
+            eval: Eval::default(),
+            log: Log::default(),
+        }
+    }
+}
+
+/// The model being trained.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Policy {
+    /// A hub id, or a folder. Loading a config makes a folder absolute.
+    pub model: String,
+    /// The hub branch, tag or commit.
+    pub revision: Option<String>,
+    /// The number format of compute. Master weights are always f32.
+    pub precision: Precision,
+    /// Laid over the model's `config.json`.
+    pub config_overrides: Map<String, Value>,
+    /// AdamW's settings.
+    pub optimizer: Optimizer,
+}
+
+/// The number format of compute.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Precision {
+    /// Chosen at start-up to suit the device.
+    #[default]
+    Auto,
+    /// 32-bit floats.
+    F32,
+    /// 16-bit brain floats.
+    Bf16,
+}
+
+/// AdamW's settings.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Optimizer {
+    /// The learning rate.
+    pub lr: f64,
+    /// The decay rates of the first and second moments.
+    pub betas: (f64, f64),
+    /// Added to the update's denominator.
+    pub eps: f64,
+    /// Decoupled weight decay.
+    pub weight_decay: f64,
+    /// The largest global gradient norm. 0 turns clipping off.
+    pub clip_grad_norm: f64,
+}
+
+impl Default for Optimizer {
+    fn default() -> Self {
+        Self { lr: 1e-6, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.0, clip_grad_norm: 1.0 }
+    }
+}
+
+/// A preset and the parts that replace its own. `None` keeps the preset's choice.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Algorithm {
+    /// The preset.
+    pub name: String,
+    /// Turns rewards into advantages.
+    pub advantage: Option<Part>,
+    /// The policy-gradient term.
+    pub policy_loss: Option<Part>,
+    /// The term that keeps the policy near the reference.
+    pub kl_loss: Option<Part>,
+    /// The entropy term.
+    pub entropy_loss: Option<Part>,
+    /// How the losses of tokens become one number.
+    pub loss_agg_mode: Option<String>,
+}
+
+impl Default for Algorithm {
+    fn default() -> Self {
+        Self {
+            name: "grpo".into(),
+            advantage: None,
+            policy_loss: None,
+            kl_loss: None,
+            entropy_loss: None,
+            loss_agg_mode: None,
+        }
+    }
+}
+
+/// Where prompts come from, and how they become text.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Data {
+    /// Training files, or embedded data named with [`BUILTIN_PREFIX`].
+    pub train: Vec<String>,
+    /// Held-out files, named in the same way.
+    pub eval: Vec<String>,
+    /// The column that holds the prompt.
+    pub prompt_column: String,
+    /// The column that holds the right answer.
+    pub answer_column: String,
+    /// Whether each epoch takes the prompts in a new order.
+    pub shuffle: bool,
+    /// Whether a plain-string prompt becomes one user message when the model has a chat template.
+    pub chat: bool,
+    /// A Jinja file that replaces the model's chat template.
+    pub chat_template: Option<PathBuf>,
+    /// Variables for the chat template, such as `enable_thinking`.
+    pub chat_template_args: Map<String, Value>,
+}
+
+impl Default for Data {
+    fn default() -> Self {
+        Self {
+            train: Vec::new(),
+            eval: Vec::new(),
+            prompt_column: "prompt".into(),
+            answer_column: "answer".into(),
+            shuffle: true,
+            chat: true,
+            chat_template: None,
+            chat_template_args: Map::new(),
+        }
+    }
+}
+
+/// One term of the weighted sum that scores a completion.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Reward {
+    /// The name under which the reward is registered.
+    pub name: String,
+    /// The factor on its score.
+    #[serde(default = "Reward::default_weight")]
+    pub weight: f64,
+    /// Its own settings.
+    #[serde(default)]
+    pub args: Args,
+}
+
+impl Reward {
+    /// The reward registered as `name`, with the default weight and no arguments.
+    pub fn named(name: &str) -> Self {
+        Self { name: name.into(), weight: Self::default_weight(), args: Args::default() }
+    }
+
+    /// What a [`Registry`](crate::Registry) needs to build this reward.
+    pub fn part(&self) -> Part {
+        Part { name: self.name.clone(), args: self.args.clone() }
+    }
+
+    fn default_weight() -> f64 {
+        1.0
+    }
+}
+
+/// How completions are sampled.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Rollout {
+    /// Groups in a step.
+    pub prompts_per_step: usize,
+    /// Completions in a group.
+    pub completions_per_prompt: usize,
+    /// The longest completion.
+    pub max_new_tokens: usize,
+    /// Divides the logits. Above 0.
+    pub temperature: f64,
+    /// Samples only among the likeliest tokens that together have this probability.
+    pub top_p: f64,
+    /// Samples only among this many of the likeliest tokens.
+    pub top_k: Option<usize>,
+    /// Tokens that end a completion, in addition to the model's end-of-sequence ids.
+    pub stop_token_ids: Vec<u32>,
+    /// Sequences decoded at once. `None` is settled at start-up.
+    pub decode_slots: Option<usize>,
+    /// The capacity of the KV cache. `None` is settled at start-up.
+    pub kv_cache_tokens: Option<usize>,
+}
+
+impl Default for Rollout {
+    fn default() -> Self {
+        Self {
+            prompts_per_step: 8,
+            completions_per_prompt: 8,
+            max_new_tokens: 256,
+            temperature: 1.0,
+            top_p: 1.0,
+            top_k: None,
+            stop_token_ids: Vec::new(),
+            decode_slots: None,
+            kv_cache_tokens: None,
+        }
+    }
+}
+
+/// How a step's completions become updates.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Train {
+    /// Tokens in one forward and backward pass. `None` is settled at start-up.
+    pub micro_batch_tokens: Option<usize>,
+    /// The number of optimizer updates among which a step's groups are split.
+    pub updates_per_step: usize,
+    /// Rows of the output head taken at once. `None` is settled at start-up.
+    pub vocabulary_slice: Option<usize>,
+}
+
+impl Default for Train {
+    fn default() -> Self {
+        Self { micro_batch_tokens: None, updates_per_step: 1, vocabulary_slice: None }
+    }
+}
+
+/// Where the run computes.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Devices {
+    /// The kind of device.
+    pub kind: DeviceKind,
+    /// CPU threads for compute. `None` is settled at start-up.
+    pub threads: Option<usize>,
+}
+
+/// A kind of device.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum DeviceKind {
+    /// A GPU if there is one, otherwise the CPU.
+    #[default]
+    Auto,
+    /// The CPU.
+    Cpu,
+    /// An NVIDIA GPU.
+    Cuda,
+}
+
+/// Held-out evaluation.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Eval {
+    /// Steps between evaluations. With 0 they come only before the first step and after the last.
+    pub every_steps: u64,
+    /// Divides the logits. 0 is greedy.
+    pub temperature: f64,
+    /// The longest completion. `None` takes the rollout's.
+    pub max_new_tokens: Option<usize>,
+}
+
+/// What the run folder records.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Log {
+    /// Which completions go to `rollouts.jsonl`.
+    pub rollouts: RolloutLog,
+}
+
+/// Which completions go to `rollouts.jsonl`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum RolloutLog {
+    /// Every one.
+    All,
+    /// The first group of each step.
+    #[default]
+    Sample,
+    /// None of them.
+    Off,
+}
