@@ -1,13 +1,24 @@
 //! The RON schema of a run, with overrides and validation.
+//!
+//! [`Config`] loads a [`Run`]. Rewards and losses are [`Part`]s, which their own crates build through a [`Registry`],
+//! so this crate knows none of their settings and never sees a tensor.
 
+mod config;
+mod file_paths;
 mod input_error;
+mod overrides;
 mod part;
 mod random;
 mod registry;
 mod schema;
 mod setting_error;
+mod setting_path;
 mod suggest;
+mod text_file;
+mod tree;
+mod validate;
 
+pub use config::Config;
 pub use input_error::InputError;
 pub use part::{Args, NoArgs, Part};
 pub use random::{Purpose, RandomKey};

@@ -4,6 +4,8 @@ use ron::value::RawValue;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
+use crate::tree::{Node, Origin};
+
 /// A choice among the parts of a [`Registry`](crate::Registry), such as `(name: "k3", args: (kl_coef: 0.04))`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -32,15 +34,18 @@ pub struct Args(String);
 
 impl Args {
     /// The fields of `value`, which is a struct.
+    ///
+    /// # Panics
+    ///
+    /// If `value` cannot be written as RON, which is a fault of its type.
     pub fn of(value: &impl Serialize) -> Self {
-        Self(ron::to_string(value).expect("a part's arguments can be written as RON"))
+        Self(Node::of(value).expect("a part's arguments can be written as RON").to_line())
     }
 
-    /// Reads the arguments as an `A`.
+    /// Reads the arguments as an `A`. An error is a [`SettingError`](crate::SettingError) whose path starts at an
+    /// argument's name.
     pub fn parse<A: DeserializeOwned>(&self) -> anyhow::Result<A> {
-        Ok(ron::Options::default()
-            .with_default_extension(ron::extensions::Extensions::IMPLICIT_SOME)
-            .from_str(&self.0)?)
+        Ok(Node::parse(&self.0, Origin::Generated, 0)?.read()?)
     }
 
     /// Whether no argument is given.
@@ -63,6 +68,8 @@ impl Serialize for Args {
 
 impl<'de> Deserialize<'de> for Args {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        Ok(Self(Box::<RawValue>::deserialize(deserializer)?.get_ron().trim().into()))
+        let raw = Box::<RawValue>::deserialize(deserializer)?;
+        // One layout for all, so that equal arguments compare equal.
+        Ok(Self(Node::parse(raw.get_ron(), Origin::Generated, 0).map_err(serde::de::Error::custom)?.to_line()))
     }
 }

@@ -2,7 +2,8 @@
 
 use std::fmt;
 
-/// A mistake in one setting. It counts as an [`InputError`](crate::InputError), and `Config::locate` adds its line.
+/// A mistake in one setting. It counts as an [`InputError`](crate::InputError), and
+/// [`Config::locate`](crate::Config::locate) adds its line.
 #[derive(Debug, Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct SettingError {
@@ -41,6 +42,6 @@ impl std::error::Error for SettingError {}
 #[macro_export]
 macro_rules! setting_error {
     ($path:expr, $($message:tt)*) => {
-        ::anyhow::Error::new($crate::SettingError::new(::std::string::ToString::to_string(&$path), format!($($message)*)))
+        ::anyhow::Error::new($crate::SettingError::new($path.to_string(), format!($($message)*)))
     };
 }

@@ -1,0 +1,119 @@
+//! Loads a run from text and overrides, and traces a mistake back to them.
+
+use std::path::Path;
+
+use crate::setting_path::segments;
+use crate::tree::{Node, Origin};
+use crate::{Run, SettingError, file_paths, input_error, overrides, text_file};
+
+const QUICK_START: &str = include_str!("../../../assets/configs/sums.ron");
+
+/// A valid run with absolute paths, and the text that it came from.
+///
+/// Each constructor takes overrides as `PATH=VALUE`, the argument of `--set`, and applies them in order. Every error
+/// that one returns is an [`InputError`](crate::InputError).
+#[derive(Debug, Clone)]
+pub struct Config {
+    /// The settings.
+    pub run: Run,
+    source: Source,
+    tree: Node,
+}
+
+impl Config {
+    /// Loads a file. Relative paths in it are relative to its folder.
+    pub fn from_file(path: &Path, overrides: &[String]) -> anyhow::Result<Self> {
+        let text = text_file::read(path)?;
+        Self::from_text(&path.display().to_string(), &text, path.parent().unwrap_or(Path::new("")), overrides)
+    }
+
+    /// Loads the quick start, whose config and data are embedded.
+    pub fn quick_start(overrides: &[String]) -> anyhow::Result<Self> {
+        Self::from_text("<quick start>", QUICK_START, Path::new(""), overrides)
+    }
+
+    /// Loads `text`, which messages call `name`. Relative paths in it are relative to `base_dir`, and those in
+    /// `overrides` to the working directory.
+    pub fn from_text(name: &str, text: &str, base_dir: &Path, overrides: &[String]) -> anyhow::Result<Self> {
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let source = Source { name: name.into(), text, overrides: overrides.to_vec() };
+        let mut config = Self { run: Run::default(), tree: source.parse()?, source };
+        config.run = config
+            .read_run(base_dir)
+            .map_err(|error| input_error!("{}: {error:#}", config.place_of(&error).unwrap_or_else(|| name.into())))?;
+        Ok(config)
+    }
+
+    /// Puts `file:line:column`, or the `--set` at fault, before an error that has a [`SettingError`] in its chain.
+    ///
+    /// A setting that was left to its default is traced to the section that would hold it. With no such section, and
+    /// for any other error, `error` comes back as it is.
+    pub fn locate(&self, error: anyhow::Error) -> anyhow::Error {
+        match self.place_of(&error) {
+            Some(place) => input_error!("{place}: {error:#}"),
+            None => error,
+        }
+    }
+
+    fn read_run(&self, base_dir: &Path) -> anyhow::Result<Run> {
+        let mut run: Run = self.tree.read()?;
+        run.validate()?;
+        file_paths::make_absolute(&mut run, |setting| match self.origin_of(setting) {
+            Some(Origin::Override(_)) => Path::new(""),
+            _ => base_dir,
+        })?;
+        Ok(run)
+    }
+
+    fn origin_of(&self, setting: &str) -> Option<Origin> {
+        self.tree.nearest(&segments(setting)).map(|node| node.origin)
+    }
+
+    fn place_of(&self, error: &anyhow::Error) -> Option<String> {
+        let cause = error.chain().find_map(|cause| cause.downcast_ref::<SettingError>())?;
+        Some(self.source.place(self.origin_of(&cause.path)?))
+    }
+}
+
+impl Run {
+    /// The run as a config file with every setting written out, which loads back equal.
+    pub fn to_ron(&self) -> anyhow::Result<String> {
+        Ok(format!("Run{}\n", Node::of(self)?.to_lines()))
+    }
+}
+
+/// What the user wrote.
+#[derive(Debug, Clone)]
+struct Source {
+    name: String,
+    text: String,
+    overrides: Vec<String>,
+}
+
+impl Source {
+    fn parse(&self) -> anyhow::Result<Node> {
+        if self.text.trim().is_empty() {
+            return Err(input_error!("{} is empty; a config sets policy.model, data.train and rewards", self.name));
+        }
+        let mut tree = Node::parse(&self.text, Origin::File(0), 0)
+            .map_err(|error| input_error!("{}: {error}", self.place(Origin::File(error.offset))))?;
+        for (index, assignment) in self.overrides.iter().enumerate() {
+            let origin = Origin::Override(index);
+            overrides::apply(&mut tree, assignment, origin)
+                .map_err(|error| input_error!("{}: {error}", self.place(origin)))?;
+        }
+        Ok(tree)
+    }
+
+    fn place(&self, origin: Origin) -> String {
+        match origin {
+            Origin::File(offset) => {
+                let lines: Vec<&str> = self.text[..offset].split('\n').collect();
+                let column = lines.last().map_or(0, |line| line.chars().count()) + 1;
+                format!("{}:{}:{column}", self.name, lines.len())
+            }
+            Origin::Override(index) => format!("--set {}", self.overrides[index]),
+            Origin::Generated => self.name.clone(),
+        }
+    }
+}

@@ -1,0 +1,38 @@
+//! Makes the paths in a run absolute, so that the run folder's copy of the config works from anywhere.
+
+use std::path::{Path, PathBuf};
+
+use crate::{BUILTIN_PREFIX, Run, setting_error};
+
+/// Resolves each path in `run` against the folder that `base_of` gives for its setting.
+pub(crate) fn make_absolute<'a>(run: &mut Run, base_of: impl Fn(&str) -> &'a Path) -> anyhow::Result<()> {
+    let resolve = |setting: &str, path: &Path| {
+        let path = absolute(path, base_of(setting))
+            .map_err(|error| setting_error!(setting, "cannot resolve `{}`: {error}", path.display()))?;
+        path.into_os_string()
+            .into_string()
+            .map_err(|path| setting_error!(setting, "{path:?} is not valid UTF-8; move or rename it"))
+    };
+
+    let model = &mut run.policy.model;
+    let looks_like_path = ["./", "../", "/", "~/"].iter().any(|start| model.starts_with(start));
+    if looks_like_path || base_of("policy.model").join(&model).is_dir() {
+        *model = resolve("policy.model", model.as_ref())?;
+    }
+    for (list, files) in [("train", &mut run.data.train), ("eval", &mut run.data.eval)] {
+        for (index, file) in files.iter_mut().enumerate().filter(|(_, file)| !file.starts_with(BUILTIN_PREFIX)) {
+            *file = resolve(&format!("data.{list}[{index}]"), file.as_ref())?;
+        }
+    }
+    if let Some(template) = &mut run.data.chat_template {
+        *template = resolve("data.chat_template", template)?.into();
+    }
+    Ok(())
+}
+
+fn absolute(path: &Path, base: &Path) -> std::io::Result<PathBuf> {
+    match (path.strip_prefix("~"), std::env::home_dir()) {
+        (Ok(below_home), Some(home)) => std::path::absolute(home.join(below_home)),
+        _ => std::path::absolute(base.join(path)),
+    }
+}

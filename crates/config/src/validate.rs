@@ -1,0 +1,129 @@
+//! The checks on a run that need nothing but its settings.
+
+use crate::{BUILTIN_PREFIX, Data, Eval, Optimizer, Rollout, Run, setting_error};
+
+// Far above any real run, and low enough that products of them fit in 64 bits.
+const MAX_STEPS: u64 = 1_000_000_000;
+const MAX_SEQUENCES: u64 = 1 << 20;
+const MAX_NEW_TOKENS: u64 = 1 << 20;
+const MAX_VOCABULARY: u64 = 1 << 24;
+const MAX_BATCH_TOKENS: u64 = 1 << 30;
+const MAX_THREADS: u64 = 1024;
+
+/// Outside this range, dividing f32 logits by a temperature loses them.
+const TEMPERATURES: std::ops::RangeInclusive<f64> = 1e-6..=1e6;
+
+impl Run {
+    /// Checks that the required settings are there and that all are in range. Returns the first mistake, as a
+    /// [`SettingError`](crate::SettingError).
+    pub fn validate(&self) -> anyhow::Result<()> {
+        require(self.steps <= MAX_STEPS, "steps", &format!("must be at most {MAX_STEPS}, not {}", self.steps))?;
+        require(
+            !self.policy.model.trim().is_empty(),
+            "policy.model",
+            r#"is required: a hub id or a folder, as in `policy: (model: "Qwen/Qwen3-0.6B")`"#,
+        )?;
+        require(self.policy.revision.as_deref() != Some(""), "policy.revision", "is empty; name one or leave it out")?;
+        self.policy.optimizer.validate()?;
+        self.data.validate()?;
+        require(
+            !self.rewards.is_empty(),
+            "rewards",
+            r#"needs at least one reward, as in `rewards: [(name: "exact_match")]`"#,
+        )?;
+        for (index, reward) in self.rewards.iter().enumerate() {
+            number(&format!("rewards[{index}].weight"), reward.weight, "a finite number", |_| true)?;
+        }
+        self.rollout.validate()?;
+        count("train.micro_batch_tokens", self.train.micro_batch_tokens, MAX_BATCH_TOKENS)?;
+        let (updates, prompts) = (self.train.updates_per_step, self.rollout.prompts_per_step);
+        require(
+            (1..=prompts).contains(&updates),
+            "train.updates_per_step",
+            &format!(
+                "must be from 1 to rollout.prompts_per_step ({prompts}), not {updates}: each update needs a group"
+            ),
+        )?;
+        count("train.vocabulary_slice", self.train.vocabulary_slice, MAX_VOCABULARY)?;
+        count("devices.threads", self.devices.threads, MAX_THREADS)?;
+        self.eval.validate()
+    }
+}
+
+impl Optimizer {
+    fn validate(&self) -> anyhow::Result<()> {
+        number("policy.optimizer.lr", self.lr, "0 or more", |lr| lr >= 0.0)?;
+        for (index, beta) in [self.betas.0, self.betas.1].into_iter().enumerate() {
+            let path = format!("policy.optimizer.betas[{index}]");
+            number(&path, beta, "at least 0 and below 1", |beta| (0.0..1.0).contains(&beta))?;
+        }
+        number("policy.optimizer.eps", self.eps, "above 0 in 32 bits", |eps| eps as f32 > 0.0)?;
+        number("policy.optimizer.weight_decay", self.weight_decay, "0 or more", |decay| decay >= 0.0)?;
+        number("policy.optimizer.clip_grad_norm", self.clip_grad_norm, "0 (no clipping) or more", |norm| norm >= 0.0)
+    }
+}
+
+impl Data {
+    fn validate(&self) -> anyhow::Result<()> {
+        require(
+            !self.train.is_empty(),
+            "data.train",
+            r#"needs at least one file, as in `data: (train: ["train.jsonl"])`"#,
+        )?;
+        for (list, files) in [("train", &self.train), ("eval", &self.eval)] {
+            for (index, file) in files.iter().enumerate() {
+                let is_named = !file.trim().is_empty() && file != BUILTIN_PREFIX;
+                require(is_named, &format!("data.{list}[{index}]"), "names no file; for no files write `[]`")?;
+            }
+        }
+        require(!self.prompt_column.is_empty(), "data.prompt_column", "is empty; name a column")?;
+        require(!self.answer_column.is_empty(), "data.answer_column", "is empty; name a column")?;
+        let is_named = self.chat_template.as_ref().is_none_or(|file| !file.as_os_str().is_empty());
+        require(is_named, "data.chat_template", "is empty; name a Jinja file or leave it out")
+    }
+}
+
+impl Rollout {
+    fn validate(&self) -> anyhow::Result<()> {
+        let (prompts, completions) = (self.prompts_per_step, self.completions_per_prompt);
+        count("rollout.prompts_per_step", Some(prompts), MAX_SEQUENCES)?;
+        count("rollout.completions_per_prompt", Some(completions), MAX_SEQUENCES)?;
+        require(
+            prompts as u64 * completions as u64 <= MAX_SEQUENCES,
+            "rollout.completions_per_prompt",
+            &format!("{completions} for each of {prompts} prompts is over {MAX_SEQUENCES} in a step; lower either"),
+        )?;
+        count("rollout.max_new_tokens", Some(self.max_new_tokens), MAX_NEW_TOKENS)?;
+        let rule = "above 0 (from 1e-6 to 1e6), so that a group's completions can differ";
+        number("rollout.temperature", self.temperature, rule, |temperature| TEMPERATURES.contains(&temperature))?;
+        number("rollout.top_p", self.top_p, "above 0 and at most 1", |top_p| top_p > 0.0 && top_p <= 1.0)?;
+        require(self.top_k != Some(0), "rollout.top_k", "must be at least 1, not 0; for no limit write `None`")?;
+        count("rollout.top_k", self.top_k, MAX_VOCABULARY)?;
+        count("rollout.decode_slots", self.decode_slots, MAX_SEQUENCES)?;
+        count("rollout.kv_cache_tokens", self.kv_cache_tokens, MAX_BATCH_TOKENS)
+    }
+}
+
+impl Eval {
+    fn validate(&self) -> anyhow::Result<()> {
+        number("eval.temperature", self.temperature, "0 (greedy) or from 1e-6 to 1e6", |temperature| {
+            temperature == 0.0 || TEMPERATURES.contains(&temperature)
+        })?;
+        count("eval.max_new_tokens", self.max_new_tokens, MAX_NEW_TOKENS)
+    }
+}
+
+fn require(holds: bool, path: &str, message: &str) -> anyhow::Result<()> {
+    if holds { Ok(()) } else { Err(setting_error!(path, "{message}")) }
+}
+
+fn count(path: &str, value: Option<usize>, limit: u64) -> anyhow::Result<()> {
+    let Some(value) = value else { return Ok(()) };
+    require((1..=limit).contains(&(value as u64)), path, &format!("must be from 1 to {limit}, not {value}"))
+}
+
+fn number(path: &str, value: f64, rule: &str, follows_rule: impl Fn(f64) -> bool) -> anyhow::Result<()> {
+    // The value ends up in f32 arithmetic.
+    require((value as f32).is_finite(), path, &format!("must be finite in 32 bits, not {value:?}"))?;
+    require(follows_rule(value), path, &format!("must be {rule}, not {value:?}"))
+}
