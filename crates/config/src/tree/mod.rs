@@ -143,8 +143,9 @@ fn float(word: &str) -> Option<f64> {
     ron::from_str(word).ok()
 }
 
-/// The start of `text`, short enough to quote in a one-line message.
+/// The start of `text`, with control characters made visible, to quote in a one-line message.
 fn excerpt(text: &str) -> String {
-    let start: String = text.chars().take_while(|c| !c.is_control()).take(48).collect();
-    if start.len() < text.len() { start + "..." } else { start }
+    let mut characters = text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() });
+    let start: String = characters.by_ref().take(48).collect();
+    if characters.next().is_some() { start + "..." } else { start }
 }

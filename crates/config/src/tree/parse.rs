@@ -26,7 +26,7 @@ fn fail<T>(offset: usize, message: impl Into<String>) -> Result<T> {
 }
 
 impl Node {
-    /// Parses one value that will sit `depth` levels below a root. With [`Origin::File`], each node gets its own offset.
+    /// Parses one value that will sit `depth` levels below a root. With [`Origin::File`], each node gets its offset.
     pub fn parse(text: &str, origin: Origin, depth: usize) -> Result<Self> {
         let mut parser = Parser { text, offset: 0, origin };
         parser.skip_attributes()?;

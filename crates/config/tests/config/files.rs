@@ -1,0 +1,75 @@
+//! Configs on disk.
+
+use std::fs;
+use std::path::Path;
+
+use tidepool_config::Config;
+
+use crate::{check_error, load, minimal_with};
+
+#[test]
+fn every_shipped_config_loads() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../assets/configs");
+    for entry in fs::read_dir(&folder).unwrap() {
+        Config::from_file(&entry.unwrap().path(), &[]).unwrap();
+    }
+    let quick_start = Config::quick_start(&[]).unwrap().run;
+    assert_eq!(quick_start, Config::from_file(&folder.join("sums.ron"), &[]).unwrap().run);
+    assert_eq!(quick_start.data.train, ["builtin:sums/train.jsonl"]);
+}
+
+#[test]
+fn paths_are_relative_to_the_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let (file, base) = (folder.path().join("run.ron"), folder.path().display());
+    fs::create_dir(folder.path().join("local")).unwrap();
+    for (model, expected) in [
+        ("local", format!("{base}/local")),
+        ("./missing", format!("{base}/missing")),
+        ("~/model", std::env::home_dir().unwrap().join("model").display().to_string()),
+        ("org/model", "org/model".into()),
+    ] {
+        let text = minimal_with("").replace("org/model", model).replace("train:", "chat_template: \"t.jinja\", train:");
+        fs::write(&file, text).unwrap();
+        let run = Config::from_file(&file, &[]).unwrap().run;
+        assert_eq!(run.policy.model, expected);
+        assert_eq!(run.data.train, [format!("{base}/a.jsonl")]);
+        assert_eq!(run.data.chat_template, Some(folder.path().join("t.jinja")));
+    }
+}
+
+#[test]
+fn spelling_and_encoding_do_not_change_the_run() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("run.ron");
+    let text = minimal_with("// é\nsteps: 1000, algorithm: (name: \"a\")").replace("a.jsonl", "/a.jsonl");
+    let with_bom = format!("\u{feff}{text}");
+    for bytes in [
+        with_bom.clone().into_bytes(),
+        with_bom.encode_utf16().flat_map(u16::to_le_bytes).collect(),
+        with_bom.encode_utf16().flat_map(u16::to_be_bytes).collect(),
+        text.replace('\n', "\r\n").into(),
+        text.replace('\n', "\r").into(),
+        text.replace("1000", "1_000 /* a /* nested */ comment */").into(),
+        text.replace("\"a\"", "r#\"a\"#,").into(),
+        format!("#![enable(implicit_some)]\nRun {text} // the end").into(),
+    ] {
+        fs::write(&file, bytes).unwrap();
+        assert_eq!(Config::from_file(&file, &[]).unwrap().run, load(&text, &[]).unwrap().run);
+    }
+}
+
+#[test]
+fn what_is_no_config_is_refused_by_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("run.ron");
+    let check = |path: &Path, expected: String| check_error(&Config::from_file(path, &[]).unwrap_err(), &expected);
+    check(folder.path(), format!("{} is a folder", folder.path().display()));
+    check(&file, format!("cannot read the config {}", file.display()));
+    for (bytes, expected) in
+        [(vec![], " is empty"), (b"(\n\xe9)".to_vec(), ":2: this is not UTF-8"), (vec![0; 2 << 20], " is over 1 MiB")]
+    {
+        fs::write(&file, bytes).unwrap();
+        check(&file, format!("{}{expected}", file.display()));
+    }
+}
