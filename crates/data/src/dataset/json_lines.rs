@@ -1,0 +1,102 @@
+//! Reads JSON Lines: UTF-8 text with one object on each line.
+
+use anyhow::Result;
+use indexmap::IndexMap;
+use serde_json::value::RawValue;
+use tidepool_config::{Data, input_error};
+
+use super::{Example, missing_column};
+use crate::quote::{quote, shorten_message};
+
+/// One line. Its values stay as text until they are needed, so that numbers keep every digit.
+pub(super) struct Row<'a> {
+    origin: String,
+    values: IndexMap<String, &'a RawValue>,
+}
+
+/// The rows of `file`, whose content is `bytes`. There is at least one.
+pub(super) fn rows<'a>(file: &'a str, bytes: &'a [u8]) -> Result<impl Iterator<Item = Result<Row<'a>>>> {
+    let text = decode(file, bytes)?;
+    let ending = if text.contains('\n') { '\n' } else { '\r' };
+    // Any line can start with a byte-order mark, since files get concatenated.
+    let lines = text.split(ending).map(|line| line.trim_start_matches('\u{feff}').trim_end());
+    let mut lines = lines.zip(1_u64..).filter(|(line, _)| !line.is_empty()).peekable();
+    if lines.peek().is_none() {
+        return Err(input_error!(r#"{file} has no rows; write one JSON object on each line, as {{"prompt": "..."}}"#));
+    }
+    Ok(lines.map(move |(line, number)| Row::parse(line, format!("{file}:{number}"))))
+}
+
+fn decode<'a>(file: &str, bytes: &'a [u8]) -> Result<&'a str> {
+    let other_format = match bytes {
+        [0xff, 0xfe, ..] | [0xfe, 0xff, ..] | [b'{', 0, ..] | [0, b'{', ..] => Some("UTF-16 text"),
+        [b'P', b'A', b'R', b'1', ..] => Some("a Parquet file"),
+        [0x1f, 0x8b, ..] | [b'P', b'K', 3, 4, ..] => Some("compressed"),
+        _ => None,
+    };
+    if let Some(format) = other_format {
+        return Err(input_error!("{file} is {format}; save it as plain JSON Lines in UTF-8"));
+    }
+    str::from_utf8(bytes).map_err(|error| {
+        let line = 1 + bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count();
+        input_error!("{file}:{line}: the text is not UTF-8; save the file with that encoding")
+    })
+}
+
+impl<'a> Row<'a> {
+    fn parse(line: &'a str, origin: String) -> Result<Self> {
+        let error = match serde_json::from_str(line) {
+            Ok(values) => return Ok(Self { origin, values }),
+            Err(error) => error,
+        };
+        let problem = match line.trim_start().chars().next() {
+            Some('[') => "this is a JSON array, but each line must be one object; \
+                          `jq -c '.[]'` converts an array of objects"
+                .into(),
+            Some('{') if error.is_eof() => {
+                "the line ends before its object does; each row must be whole and on one line (`jq -c .` joins them)"
+                    .into()
+            }
+            Some('{') => format!("not valid JSON at column {}: {}; correct the line", error.column(), cause(&error)),
+            _ => format!("{} is not a JSON object; write one object on each line", quote(line)),
+        };
+        Err(input_error!("{origin}: {problem}"))
+    }
+
+    pub fn columns(&self) -> impl Iterator<Item = &str> {
+        self.values.keys().map(String::as_str)
+    }
+
+    /// Picks out the columns that `data` names.
+    pub fn into_example(self, data: &Data) -> Result<Example> {
+        let Some(prompt) = self.values.get(&data.prompt_column) else {
+            let problem = missing_column("data.prompt_column", &data.prompt_column, self.columns());
+            return Err(input_error!("{}: {problem}", self.origin));
+        };
+        let unusable = |column: &str, value: &RawValue, problem: String| {
+            input_error!("{}: the column {} holds {}: {problem}", self.origin, quote(column), quote(value.get()))
+        };
+        let prompt =
+            serde_json::from_str(prompt.get()).map_err(|error| unusable(&data.prompt_column, prompt, cause(&error)))?;
+        let answer = match self.values.get(&data.answer_column) {
+            Some(value) => parse_answer(value).map_err(|problem| unusable(&data.answer_column, value, problem))?,
+            None => None,
+        };
+        Ok(Example::new(prompt, answer, self.origin))
+    }
+}
+
+fn parse_answer(value: &RawValue) -> Result<Option<String>, String> {
+    match value.get().as_bytes() {
+        b"null" => Ok(None),
+        [b'"', ..] => serde_json::from_str(value.get()).map_err(|error| cause(&error)),
+        [b'-' | b'0'..=b'9', ..] => Ok(Some(value.get().into())),
+        _ => Err("an answer must be a string or a number; change it, or set data.answer_column".into()),
+    }
+}
+
+/// The message of `error` without its position, whose line is not the file's.
+fn cause(error: &serde_json::Error) -> String {
+    let position = format!(" at line {} column {}", error.line(), error.column());
+    shorten_message(error.to_string().trim_end_matches(&position))
+}

@@ -1,0 +1,243 @@
+//! Finds a model's files, in a folder or on the Hugging Face hub.
+
+mod download;
+mod hub;
+mod hub_error;
+#[cfg(test)]
+mod hub_tests;
+
+use std::collections::BTreeSet;
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::Result;
+use serde_json::Value;
+use tidepool_config::input_error;
+
+use self::hub::{HubModel, HubSettings};
+use crate::quote::quote;
+
+const CONFIG: &str = "config.json";
+const WEIGHTS: &str = "model.safetensors";
+const WEIGHT_INDEX: &str = "model.safetensors.index.json";
+
+/// `tokenizer.json` comes last, so that an interrupted download never leaves a usable tokenizer without its template.
+const COMPANIONS: [&str; 9] = [
+    "generation_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "vocab.json",
+    "merges.txt",
+    "tokenizer.model",
+    "tokenizer.json",
+];
+
+/// The files of one model. Those of a hub model all come from one commit, and each is downloaded when first asked for.
+#[derive(Debug)]
+pub struct ModelSource {
+    name: String,
+    location: Location,
+    config: Value,
+}
+
+#[derive(Debug)]
+enum Location {
+    Folder(PathBuf),
+    Hub(HubModel),
+}
+
+impl ModelSource {
+    /// Opens `model`, which is a folder if it is an absolute path and a hub id otherwise. Fetches only `config.json`.
+    ///
+    /// `revision` is a branch, tag or commit of a hub model, `main` by default.
+    pub fn open(model: &str, revision: Option<&str>) -> Result<Self> {
+        if Path::new(model).is_absolute() {
+            Self::open_folder(model, revision)
+        } else {
+            Self::open_hub(model, revision, HubSettings::from_environment())
+        }
+    }
+
+    fn open_folder(model: &str, revision: Option<&str>) -> Result<Self> {
+        let folder = PathBuf::from(model);
+        if folder.is_file() {
+            return Err(input_error!("the model {model} is a file; name the folder that holds {CONFIG}"));
+        }
+        if let Err(error) = folder.metadata() {
+            return Err(input_error!("cannot open the model folder {model}: {error}; check the path, or use a hub id"));
+        }
+        if let Some(revision) = revision {
+            tracing::warn!("the revision {} is ignored, because the model {model} is a folder", quote(revision));
+        }
+        Self::at(model, Location::Folder(folder))
+    }
+
+    fn open_hub(model: &str, revision: Option<&str>, settings: HubSettings) -> Result<Self> {
+        Self::at(model, Location::Hub(HubModel::open(model, revision.unwrap_or("main"), settings)?))
+    }
+
+    fn at(name: &str, location: Location) -> Result<Self> {
+        let source = Self { name: name.into(), location, config: Value::Null };
+        let config = source.json(CONFIG)?.ok_or_else(|| source.lacks(CONFIG, "name a model saved by transformers"))?;
+        Ok(Self { config, ..source })
+    }
+
+    /// The hub id or folder, as given.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The content of `config.json`, which is an object.
+    pub fn config(&self) -> &Value {
+        &self.config
+    }
+
+    /// The path of the model's file `name`, or `None` if it has no such file.
+    ///
+    /// While the hub is out of use, a file that is not in the cache counts as absent.
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        if !stays_inside(name) {
+            return Err(input_error!(
+                "the model {} refers to {}, which is outside its folder; its files must all be inside",
+                self.name,
+                quote(name)
+            ));
+        }
+        match &self.location {
+            Location::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.is_file())),
+            Location::Hub(hub) => hub.file(name),
+        }
+    }
+
+    /// The safetensors files that hold the weights: `model.safetensors`, or else each shard of the index once.
+    pub fn weight_files(&self) -> Result<Vec<PathBuf>> {
+        if let Some(file) = self.file(WEIGHTS)? {
+            return Ok(vec![file]);
+        }
+        let Some(index) = self.json(WEIGHT_INDEX)? else {
+            return Err(self.explain_missing_weights());
+        };
+        let shards: Option<BTreeSet<&str>> =
+            index["weight_map"].as_object().and_then(|map| map.values().map(Value::as_str).collect());
+        let shards = shards.filter(|shards| !shards.is_empty()).ok_or_else(|| {
+            input_error!(
+                "{WEIGHT_INDEX} of {} has no `weight_map` from tensor names to files; save the model again",
+                self.name
+            )
+        })?;
+        let fix = format!("{WEIGHT_INDEX} lists it, so copy or save the model again");
+        shards.into_iter().map(|shard| self.file(shard)?.ok_or_else(|| self.lacks(&quote(shard), &fix))).collect()
+    }
+
+    /// The model's tokenizer, chat template and generation files, which belong beside exported weights.
+    pub fn companion_files(&self) -> Result<Vec<PathBuf>> {
+        COMPANIONS.iter().filter_map(|name| self.file(name).transpose()).collect()
+    }
+
+    /// The text of the file `name`, if the model has it.
+    pub(crate) fn text(&self, name: &str) -> Result<Option<String>> {
+        self.file(name)?.map(|path| read_text(&path)).transpose()
+    }
+
+    /// The JSON object in the file `name`, if the model has it.
+    pub(crate) fn json(&self, name: &str) -> Result<Option<Value>> {
+        let Some(path) = self.file(name)? else { return Ok(None) };
+        match serde_json::from_str(&read_text(&path)?) {
+            Ok(object @ Value::Object(_)) => Ok(Some(object)),
+            Ok(_) => Err(damaged(&path, "it is not a JSON object")),
+            Err(error) => Err(damaged(&path, error)),
+        }
+    }
+
+    /// The error for a needed file that [`Self::file`] did not find. `fix` applies if the model truly has none.
+    pub(crate) fn lacks(&self, file: &str, fix: &str) -> anyhow::Error {
+        let not_cached = match &self.location {
+            Location::Folder(_) => None,
+            Location::Hub(hub) => hub.not_cached(file),
+        };
+        not_cached.unwrap_or_else(|| input_error!("the model {} has no {file}; {fix}", self.name))
+    }
+
+    fn explain_missing_weights(&self) -> anyhow::Error {
+        let exists = |name: &&str| match &self.location {
+            Location::Folder(folder) => folder.join(name).is_file(),
+            Location::Hub(hub) => hub.has(name),
+        };
+        match ["pytorch_model.bin", "pytorch_model.bin.index.json"].into_iter().find(exists) {
+            Some(pickle) => input_error!(
+                "the model {} has its weights only as {pickle}, and Tidepool reads safetensors; \
+                 load it in transformers and call `save_pretrained` to convert it",
+                self.name
+            ),
+            None => self.lacks(WEIGHTS, "name a model with safetensors weights"),
+        }
+    }
+}
+
+/// Reads a text file that the user supplied, less any byte-order mark.
+pub(crate) fn read_text(path: &Path) -> Result<String> {
+    let mut text = std::fs::read_to_string(path).map_err(|error| {
+        input_error!("cannot read {}: {error}; check that it is a readable UTF-8 file", path.display())
+    })?;
+    if text.starts_with('\u{feff}') {
+        text.remove(0);
+    }
+    Ok(text)
+}
+
+/// The error for a model's file that cannot be parsed.
+pub(crate) fn damaged(path: &Path, cause: impl std::fmt::Display) -> anyhow::Error {
+    let cause = crate::quote::shorten_message(&cause.to_string());
+    input_error!("{} is damaged: {cause}; correct it, or get the model again", path.display())
+}
+
+/// Whether joining `name` to a folder gives a path below that folder.
+fn stays_inside(name: &str) -> bool {
+    let mut components = Path::new(name).components();
+    !name.is_empty() && components.all(|component| matches!(component, Component::Normal(_) | Component::CurDir))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::{assert_mentions, folder, refusal};
+
+    fn weight_names(files: &[(&str, &str)]) -> Result<Vec<String>> {
+        let folder = folder(&[&[(CONFIG, "{}")], files].concat());
+        let paths = ModelSource::open(folder.path().to_str().unwrap(), None)?.weight_files()?;
+        Ok(paths.iter().map(|path| path.strip_prefix(folder.path()).unwrap().display().to_string()).collect())
+    }
+
+    #[test]
+    fn lists_one_file_or_each_shard_once() {
+        assert_eq!(weight_names(&[(WEIGHTS, "")]).unwrap(), [WEIGHTS]);
+        let index = r#"{"weight_map": {"x": "2.safetensors", "y": "1.safetensors", "z": "2.safetensors"}}"#;
+        let names = weight_names(&[(WEIGHT_INDEX, index), ("1.safetensors", ""), ("2.safetensors", "")]);
+        assert_eq!(names.unwrap(), ["1.safetensors", "2.safetensors"]);
+    }
+
+    #[test]
+    fn says_why_weights_are_unusable() {
+        for (name, content, expected) in [
+            ("README.md", "", "has no model.safetensors"),
+            ("pytorch_model.bin", "", "only as pytorch_model.bin"),
+            (WEIGHT_INDEX, r#"{"weight_map": {"x": "2.safetensors"}}"#, "has no `2.safetensors`"),
+            (WEIGHT_INDEX, r#"{"weight_map": {"x": "../other.safetensors"}}"#, "outside its folder"),
+            (WEIGHT_INDEX, r#"{"weight_map": {"x": "/other.safetensors"}}"#, "outside its folder"),
+            (WEIGHT_INDEX, r#"{"weight_map": {}}"#, "has no `weight_map`"),
+            (WEIGHT_INDEX, r#"{"weight_map": {"x"#, "is damaged"),
+        ] {
+            assert_mentions(&refusal(weight_names(&[(name, content)])), &[expected]);
+        }
+    }
+
+    #[test]
+    fn says_why_a_path_is_not_a_model() {
+        let folder = folder(&[("weights", "")]);
+        let refuse = |name: &str| refusal(ModelSource::open(folder.path().join(name).to_str().unwrap(), None));
+        assert_mentions(&refuse(""), &["has no config.json"]);
+        assert_mentions(&refuse("weights"), &["is a file"]);
+        assert_mentions(&refuse("absent"), &["cannot open the model folder", "absent"]);
+    }
+}

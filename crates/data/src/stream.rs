@@ -1,0 +1,188 @@
+//! The endless sequence of prompts that a run trains on.
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result};
+use tidepool_config::{Purpose, RandomKey, input_error};
+
+use crate::{Dataset, Example, Tokenizer};
+
+/// A row with the ids of its prompt.
+#[derive(Debug, Clone, PartialEq)]
+pub struct EncodedPrompt {
+    /// The row.
+    pub example: Example,
+    /// The ids from which the model continues. There is at least one.
+    pub ids: Vec<u32>,
+}
+
+/// The order of the rows within an epoch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Order {
+    /// As in the files.
+    File,
+    /// A new permutation in each epoch.
+    Shuffled {
+        /// The run's seed.
+        seed: u64,
+    },
+}
+
+/// A data set repeated epoch after epoch, and tokenised only as its rows are reached.
+///
+/// The stream has no cursor. The caller holds the position, so one number is all that a checkpoint needs.
+#[derive(Debug)]
+pub struct PromptStream {
+    dataset: Arc<Dataset>,
+    tokenizer: Arc<Tokenizer>,
+    order: Order,
+    max_prompt_tokens: usize,
+    /// The last epoch that was shuffled, and its order of rows.
+    permutation: Mutex<Option<(u64, Vec<usize>)>>,
+    /// The rows already reported as unusable.
+    skipped: Mutex<HashSet<usize>>,
+}
+
+impl PromptStream {
+    /// A stream that skips, with one warning each, prompts with no tokens or more than `max_prompt_tokens`.
+    pub fn new(dataset: Arc<Dataset>, tokenizer: Arc<Tokenizer>, order: Order, max_prompt_tokens: usize) -> Self {
+        Self { dataset, tokenizer, order, max_prompt_tokens, permutation: Mutex::default(), skipped: Mutex::default() }
+    }
+
+    /// The `count` usable prompts from `position` on, and the position after them.
+    ///
+    /// A position counts the rows consumed over all epochs, skipped ones included. The result depends on nothing else.
+    pub fn take(&self, mut position: u64, count: usize) -> Result<(Vec<EncodedPrompt>, u64)> {
+        let mut prompts = Vec::new();
+        while prompts.len() < count {
+            prompts.extend(self.encode(self.row_at(position))?);
+            position += 1;
+        }
+        Ok((prompts, position))
+    }
+
+    /// Each usable prompt once, in file order.
+    pub fn all(&self) -> Result<Vec<EncodedPrompt>> {
+        (0..self.dataset.len()).filter_map(|row| self.encode(row).transpose()).collect()
+    }
+
+    fn row_at(&self, position: u64) -> usize {
+        let num_rows = self.dataset.len();
+        let (epoch, offset) = (position / num_rows as u64, (position % num_rows as u64) as usize);
+        let Order::Shuffled { seed } = self.order else { return offset };
+        let mut permutation = lock(&self.permutation);
+        permutation.take_if(|(shuffled_epoch, _)| *shuffled_epoch != epoch);
+        let key = RandomKey::new(seed, Purpose::Shuffle).with(epoch);
+        permutation.get_or_insert_with(|| (epoch, shuffle(num_rows, key))).1[offset]
+    }
+
+    /// The prompt of `row`, or `None` if it is skipped. Fails once every row has been skipped.
+    fn encode(&self, row: usize) -> Result<Option<EncodedPrompt>> {
+        let (example, limit) = (self.dataset.get(row), self.max_prompt_tokens);
+        let origin = &example.origin;
+        if !lock(&self.skipped).contains(&row) {
+            let ids = self.tokenizer.encode_prompt(&example.prompt).with_context(|| origin.clone())?;
+            if (1..=limit).contains(&ids.len()) {
+                return Ok(Some(EncodedPrompt { example: example.clone(), ids }));
+            }
+            if lock(&self.skipped).insert(row) {
+                match ids.len() {
+                    0 => tracing::warn!("{origin}: skipped, because the prompt has no tokens"),
+                    length => tracing::warn!("{origin}: skipped, because the prompt has {length} tokens, over {limit}"),
+                }
+            }
+        }
+        if lock(&self.skipped).len() == self.dataset.len() {
+            return Err(input_error!(
+                "every prompt from {} on is empty or longer than {limit} tokens; shorten the prompts, or allow longer ones",
+                self.dataset.get(0).origin
+            ));
+        }
+        Ok(None)
+    }
+}
+
+/// A Fisher-Yates permutation of `0..length`.
+fn shuffle(length: usize, key: RandomKey) -> Vec<usize> {
+    let mut rows: Vec<usize> = (0..length).collect();
+    for last in (1..length).rev() {
+        rows.swap(last, key.with(last as u64).below(last + 1));
+    }
+    rows
+}
+
+/// Both caches are valid at every moment, so a panic elsewhere does not spoil them.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+    use tidepool_config::Data;
+
+    use super::*;
+    use crate::testing::{assert_mentions, dataset, refusal, tokenizer};
+
+    /// A stream of prompts of at most two words, in which each row's answer is its index.
+    fn stream(prompts: &[impl Clone + Into<Value>], order: Order) -> PromptStream {
+        let line = |(row, prompt): (usize, Value)| format!("{}\n", json!({"prompt": prompt, "answer": row}));
+        let rows = dataset(prompts.iter().cloned().map(Into::into).enumerate().map(line).collect::<String>());
+        let files = [("chat_template.jinja", "{{ messages[0].content + '' }}")];
+        PromptStream::new(Arc::new(rows.unwrap()), Arc::new(tokenizer(&files, &Data::default()).unwrap()), order, 2)
+    }
+
+    fn rows(prompts: &[EncodedPrompt]) -> Vec<usize> {
+        prompts.iter().map(|prompt| prompt.example.answer.as_ref().unwrap().parse().unwrap()).collect()
+    }
+
+    #[test]
+    fn skips_empty_and_long_prompts_and_wraps_around() {
+        let stream = stream(&["a", "a b c", "", "b c"], Order::File);
+        let (prompts, next) = stream.take(0, 3).unwrap();
+        assert_eq!((rows(&prompts), next), (vec![0, 3, 0], 5));
+        assert_eq!(prompts[1].ids, [7, 8]);
+        assert_eq!(rows(&stream.all().unwrap()), [0, 3]);
+    }
+
+    #[test]
+    fn each_epoch_and_seed_has_its_own_permutation() {
+        let epoch = |seed, epoch: u64| rows(&stream(&["a"; 9], Order::Shuffled { seed }).take(9 * epoch, 9).unwrap().0);
+        let mut orders = [epoch(0, 0), epoch(0, 1), epoch(1, 0)];
+        assert_eq!(HashSet::<_>::from_iter(&orders).len(), 3);
+        for order in &mut orders {
+            order.sort();
+            assert_eq!(*order, Vec::from_iter(0..9));
+        }
+    }
+
+    #[test]
+    fn resuming_at_any_step_gives_the_same_prompts() {
+        let fresh = || stream(&["a", "b", "a b c", "c", "a", "b"], Order::Shuffled { seed: 3 });
+        let unbroken = fresh();
+        let (expected, end) = unbroken.take(0, 16).unwrap();
+        let mut position = 0;
+        for step in expected.chunks(2) {
+            assert_eq!(rows(&unbroken.take(position, 2).unwrap().0), rows(step));
+            let (resumed, next) = fresh().take(position, 2).unwrap();
+            assert_eq!(rows(&resumed), rows(step));
+            position = next;
+        }
+        assert_eq!(position, end);
+    }
+
+    #[test]
+    fn no_usable_row_is_an_error_every_time() {
+        let stream = stream(&["", "a b c"], Order::Shuffled { seed: 0 });
+        assert_mentions(&refusal(stream.take(1, 1)), &["every prompt", "2 tokens"]);
+        assert_mentions(&refusal(stream.all()), &["every prompt"]);
+    }
+
+    #[test]
+    fn a_row_is_tokenised_only_when_reached() {
+        let stream = stream(&[json!("a"), json!([{"role": "user", "content": []}])], Order::File);
+        stream.take(0, 1).unwrap();
+        assert_mentions(&refusal(stream.take(1, 1)), &["rows.jsonl:2", "chat template"]);
+    }
+}

@@ -1,0 +1,104 @@
+//! The steps that transformers 5 takes from a tokenizer's Python class rather than from `tokenizer.json`.
+//!
+//! The two can disagree. SmolLM2's file splits off digits first and its class does not, which changes the ids of
+//! `"a  1"`. The class is followed, because an exported model will be run with it.
+
+use tokenizers::normalizers::NFC;
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
+use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::pre_tokenizers::sequence::Sequence;
+use tokenizers::pre_tokenizers::split::{Split, SplitPattern};
+use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, SplitDelimiterBehavior, Tokenizer};
+
+use super::settings::TokenizerSettings;
+
+/// How Qwen's tokenizers cut text into words.
+const QWEN_WORDS: &str =
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+
+/// Gives `backend` the normalizer and pre-tokenizer of its class, if the class has its own and they suit the vocabulary.
+pub(super) fn apply(backend: &mut Tokenizer, settings: &TokenizerSettings) -> tokenizers::Result<()> {
+    if !matches!(backend.get_model(), ModelWrapper::BPE(_)) {
+        return Ok(());
+    }
+    let class = match (settings.model_type.as_str(), settings.config["tokenizer_class"].as_str()) {
+        ("qwen2", _) | ("qwen3", None) => "Qwen2Tokenizer",
+        (_, declared) => declared.unwrap_or_default().trim_end_matches("Fast"),
+    };
+    let add_prefix_space = settings.config["add_prefix_space"].as_bool();
+    let byte_level = ByteLevel::default().add_prefix_space(add_prefix_space.unwrap_or(false));
+    let is_byte_level = backend.get_pre_tokenizer().is_some_and(maps_bytes);
+
+    let (normalizer, pre_tokenizer): (Option<NormalizerWrapper>, PreTokenizerWrapper) = match class {
+        "GPT2Tokenizer" if is_byte_level => (None, byte_level.into()),
+        "Qwen2Tokenizer" if is_byte_level => {
+            let words = Split::new(SplitPattern::Regex(QWEN_WORDS.into()), SplitDelimiterBehavior::Isolated, false)?;
+            (Some(NFC.into()), Sequence::new(vec![words.into(), byte_level.use_regex(false).into()]).into())
+        }
+        "LlamaTokenizer" if !is_byte_level => {
+            let prepend = match add_prefix_space {
+                Some(false) => PrependScheme::Never,
+                _ if settings.config["legacy"] == true => PrependScheme::Always,
+                _ => PrependScheme::First,
+            };
+            (None, Metaspace::new('▁', prepend, false).into())
+        }
+        _ => return Ok(()),
+    };
+    backend.with_normalizer(normalizer)?.with_pre_tokenizer(Some(pre_tokenizer));
+    Ok(())
+}
+
+fn maps_bytes(pre_tokenizer: &PreTokenizerWrapper) -> bool {
+    match pre_tokenizer {
+        PreTokenizerWrapper::ByteLevel(_) => true,
+        PreTokenizerWrapper::Sequence(steps) => steps.as_ref().iter().any(maps_bytes),
+        _ => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+    use tidepool_config::Data;
+
+    use crate::Prompt;
+    use crate::testing::tokenizer;
+
+    fn encode(file: &Value, model_type: &str, class: &str, text: &str) -> Vec<u32> {
+        let file = file.to_string();
+        let config = json!({"model_type": model_type}).to_string();
+        let settings = json!({"tokenizer_class": class}).to_string();
+        let files = [("tokenizer.json", &*file), ("config.json", &config), ("tokenizer_config.json", &settings)];
+        tokenizer(&files, &Data::default()).unwrap().encode_prompt(&Prompt::Text(text.into())).unwrap()
+    }
+
+    #[test]
+    fn byte_level_classes_replace_the_files_rules() {
+        let file = json!({
+            "added_tokens": [],
+            "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
+                {"type": "Digits", "individual_digits": true},
+                {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true},
+            ]},
+            "model": {"type": "BPE", "vocab": {"a": 0, "Ġ": 1, "1": 2, "ĠĠ": 3, "11": 4}, "merges": ["Ġ Ġ", "1 1"]},
+        });
+        assert_eq!(encode(&file, "llama", "PreTrainedTokenizerFast", "a  11"), [0, 3, 2, 2]);
+        assert_eq!(encode(&file, "llama", "GPT2Tokenizer", "a  11"), [0, 1, 1, 4]);
+        assert_eq!(encode(&file, "qwen2", "LlamaTokenizerFast", "a  11"), [0, 1, 1, 2, 2]);
+    }
+
+    #[test]
+    fn llamas_class_does_not_double_a_leading_space() {
+        let file = json!({
+            "added_tokens": [],
+            "normalizer": {"type": "Sequence", "normalizers": [
+                {"type": "Prepend", "prepend": "▁"},
+                {"type": "Replace", "pattern": {"String": " "}, "content": "▁"},
+            ]},
+            "model": {"type": "BPE", "vocab": {"a": 0, "▁": 1, "▁a": 2}, "merges": ["▁ a"]},
+        });
+        assert_eq!(encode(&file, "llama", "PreTrainedTokenizerFast", " a"), [1, 2]);
+        assert_eq!(encode(&file, "llama", "LlamaTokenizer", " a"), [2]);
+    }
+}
