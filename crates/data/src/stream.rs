@@ -95,7 +95,8 @@ impl PromptStream {
         }
         if lock(&self.skipped).len() == self.dataset.len() {
             return Err(input_error!(
-                "every prompt from {} on is empty or longer than {limit} tokens; shorten the prompts, or allow longer ones",
+                "every prompt from {} on is empty or longer than {limit} tokens; \
+                 shorten the prompts, or allow longer ones",
                 self.dataset.get(0).origin
             ));
         }

@@ -56,6 +56,9 @@ impl TryFrom<Value> for Prompt {
                         let form = r#"{"role": "user", "content": "..."}"#;
                         return Err(format!("message {number} has no `{field}` text; write it as {form}"));
                     }
+                    if let Some(role) = message["role"].as_str().and_then(intended_role) {
+                        return Err(format!("the role of message {number} is misspelt; write it exactly as `{role}`"));
+                    }
                 }
                 Ok(Self::Messages(messages))
             }
@@ -71,6 +74,15 @@ fn missing_field(message: &Value) -> Option<&'static str> {
         _ => false,
     };
     if !message["role"].is_string() { Some("role") } else { (!has_content).then_some("content") }
+}
+
+/// The usual role that `role` differs from only in case or punctuation. Templates such as Qwen's would silently leave
+/// out a message from `User`.
+fn intended_role(role: &str) -> Option<&'static str> {
+    let letters = role.trim_matches(|character: char| !character.is_alphanumeric());
+    ["system", "user", "assistant", "tool"]
+        .into_iter()
+        .find(|&usual| role != usual && letters.eq_ignore_ascii_case(usual))
 }
 
 /// Content is a string, or a list of parts of which some hold text.

@@ -49,6 +49,7 @@ impl<'a> Row<'a> {
             Ok(values) => return Ok(Self { origin, values }),
             Err(error) => error,
         };
+        let rest = line.get(error.column().saturating_sub(1)..).unwrap_or_default();
         let problem = match line.trim_start().chars().next() {
             Some('[') => "this is a JSON array, but each line must be one object; \
                           `jq -c '.[]'` converts an array of objects"
@@ -56,6 +57,10 @@ impl<'a> Row<'a> {
             Some('{') if error.is_eof() => {
                 "the line ends before its object does; each row must be whole and on one line (`jq -c .` joins them)"
                     .into()
+            }
+            // Python writes these unless told not to.
+            Some('{') if ["NaN", "Infinity"].iter().any(|word| rest.starts_with(word)) => {
+                format!("column {}: JSON has no NaN or Infinity; write null instead", error.column())
             }
             Some('{') => format!("not valid JSON at column {}: {}; correct the line", error.column(), cause(&error)),
             _ => format!("{} is not a JSON object; write one object on each line", quote(line)),

@@ -134,7 +134,7 @@ mod tests {
 
     #[test]
     fn names_the_line_and_the_fix() {
-        let cases: [(&[u8], &[&str]); 15] = [
+        let cases: [(&[u8], &[&str]); 17] = [
             (b" \n\n", &["rows.jsonl has no rows"]),
             (b"[\n{\"prompt\": \"a\"}\n]", &["rows.jsonl:1", "JSON array", "jq -c"]),
             (b"{\n\"prompt\": \"a\"\n}", &["rows.jsonl:1", "one line"]),
@@ -148,6 +148,8 @@ mod tests {
             (br#"{"prompt": []}"#, &["no messages"]),
             (br#"{"prompt": [{"from": "human", "value": "a"}]}"#, &["message 1", "`role`"]),
             (br#"{"prompt": [{"role": "user"}]}"#, &["message 1", "`content`"]),
+            (br#"{"prompt": [{"role": "User", "content": "a"}]}"#, &["message 1", "exactly as `user`"]),
+            (br#"{"prompt": "a", "score": NaN}"#, &["column 26", "write null"]),
             (br#"{"prompt": "a", "answer": [1]}"#, &["`answer`", "a string or a number"]),
             (br#"{"prompt": "a", "answer": "\ud800"}"#, &["`answer`", "rows.jsonl:1"]),
         ];

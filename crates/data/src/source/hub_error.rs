@@ -40,11 +40,14 @@ impl HubError {
                 quote(revision)
             ),
             Self::NoFile => input_error!(
-                "the hub has no {file} for the model {id}; check the id, which must name a model saved by transformers"
+                "the hub has no {file} for the model {id} at revision {}; \
+                 check both, and that the model was saved by transformers",
+                quote(revision)
             ),
             Self::Locked => anyhow!("another process is downloading {file} of {id}; run again when it has finished"),
             Self::Cache(error) => anyhow!(
-                "cannot store {file} of {id} in the cache: {error}; free some space, or set HF_HOME to a writable folder"
+                "cannot store {file} of {id} in the cache: {error}; \
+                 free some space, or set HF_HOME to a writable folder"
             ),
             Self::Malformed(cause) | Self::Unreachable(cause) => anyhow!(
                 "cannot get {file} of {id} from the hub at {endpoint}: {cause}; \

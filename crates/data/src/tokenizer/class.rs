@@ -16,7 +16,7 @@ use super::settings::TokenizerSettings;
 const QWEN_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
-/// Gives `backend` the normalizer and pre-tokenizer of its class, if the class has its own and they suit the vocabulary.
+/// Gives `backend` the normalizer and pre-tokenizer of its class, if it has its own and they suit the vocabulary.
 pub(super) fn apply(backend: &mut Tokenizer, settings: &TokenizerSettings) -> tokenizers::Result<()> {
     if !matches!(backend.get_model(), ModelWrapper::BPE(_)) {
         return Ok(());
