@@ -1,0 +1,144 @@
+"""Tiny random Hugging Face models that between them use every option of the supported architectures."""
+
+import copy
+import json
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+
+import tiny_tokenizers
+from files import write_json
+
+SHAPE = {
+    "num_hidden_layers": 2,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "max_position_embeddings": 2048,
+}
+
+
+@dataclass(frozen=True)
+class TinyModel:
+    model_type: str
+    seed: int
+    """Must leave no gradient near AdamW's epsilon, where rounding noise alone moves the update by more than 1e-4."""
+    write_tokenizer: Callable[[Path], None]
+    config: dict[str, Any]
+    rope: dict[str, Any]
+    """The rope entries of config.json, exactly as they are to be written."""
+    num_spare_rows: int = 0
+    """Embedding rows beyond the tokenizer's last id."""
+    pad_token: str | None = None
+    other_stop_tokens: tuple[str, ...] = ()
+    sampling: dict[str, Any] = field(default_factory=dict)
+    dtype: torch.dtype = torch.float32
+    max_shard_size: str = "1GB"
+
+
+TINY_MODELS = {
+    "llama": TinyModel(
+        model_type="llama",
+        seed=6,
+        write_tokenizer=tiny_tokenizers.write_llama,
+        config={"num_key_value_heads": 2, "tie_word_embeddings": False, "rms_norm_eps": 1e-5},
+        # The wavelengths are 6, 30, 140 and 664, and the bands part at 16 and 64: kept, blended, scaled, scaled.
+        rope={
+            "rope_theta": 500.0,
+            "rope_scaling": {
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                "original_max_position_embeddings": 64,
+            },
+        },
+        other_stop_tokens=("<|end_of_text|>",),
+        sampling={"do_sample": True, "temperature": 0.6, "top_p": 0.9, "top_k": 20},
+        max_shard_size="60KB",
+    ),
+    "llama_tied": TinyModel(
+        model_type="llama",
+        seed=2,
+        write_tokenizer=tiny_tokenizers.write_llama_base,
+        # An epsilon this large shows in the log-probabilities if it is ignored.
+        config={"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "rms_norm_eps": 1e-3},
+        rope={"rope_theta": 10_000.0, "rope_scaling": {"type": "linear", "factor": 2.0}},
+        dtype=torch.bfloat16,
+    ),
+    "qwen2": TinyModel(
+        model_type="qwen2",
+        seed=3,
+        write_tokenizer=tiny_tokenizers.write_qwen2,
+        config={"num_key_value_heads": 1, "tie_word_embeddings": True},
+        rope={"rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+        num_spare_rows=40,
+        # As in SmolLM2, prompts contain the padding id, whose embedding gets no gradient from being looked up.
+        pad_token="<|im_end|>",
+    ),
+    "qwen3": TinyModel(
+        model_type="qwen3",
+        seed=4,
+        write_tokenizer=tiny_tokenizers.write_qwen3,
+        config={"num_key_value_heads": 2, "head_dim": 16, "tie_word_embeddings": False},
+        rope={
+            "rope_parameters": {
+                "rope_type": "yarn",
+                "rope_theta": 10_000.0,
+                "factor": 4.0,
+                "original_max_position_embeddings": 512,
+            }
+        },
+    ),
+}
+
+
+def write_tiny_model(tiny: TinyModel, folder: Path) -> None:
+    if folder.exists():
+        shutil.rmtree(folder)
+    folder.mkdir(parents=True)
+    tiny.write_tokenizer(folder)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    token_ids = tokenizer.get_vocab()
+    special_ids = {
+        "bos_token_id": tokenizer.bos_token_id,
+        "eos_token_id": tokenizer.eos_token_id,
+        "pad_token_id": token_ids[tiny.pad_token] if tiny.pad_token else None,
+    }
+    config = AutoConfig.for_model(
+        tiny.model_type,
+        vocab_size=max(token_ids.values()) + 1 + tiny.num_spare_rows,
+        **SHAPE,
+        **special_ids,
+        **tiny.config,
+        **copy.deepcopy(tiny.rope),  # transformers fills in defaults in place
+    )
+    model = AutoModelForCausalLM.from_config(config)
+    _randomise(model, torch.Generator().manual_seed(tiny.seed))
+    model.generation_config = GenerationConfig(**special_ids, **tiny.sampling)
+    if tiny.other_stop_tokens:
+        other_ids = [token_ids[token] for token in tiny.other_stop_tokens]
+        model.generation_config.eos_token_id = [*other_ids, tokenizer.eos_token_id]
+    model.to(tiny.dtype).save_pretrained(folder, max_shard_size=tiny.max_shard_size)
+
+    # save_pretrained knows only the newest spelling of rope settings; most published models use an older one.
+    saved = json.loads((folder / "config.json").read_text(encoding="utf-8"))
+    del saved["rope_parameters"]
+    write_json(folder / "config.json", saved | tiny.rope)
+
+
+def _randomise(model: torch.nn.Module, generator: torch.Generator) -> None:
+    """The default initialisation has unit norms, zero biases and near-uniform attention, which would hide mistakes."""
+    with torch.no_grad():
+        for name, parameter in sorted(model.named_parameters()):
+            if name.endswith("norm.weight"):
+                parameter.uniform_(0.5, 1.5, generator=generator)
+            elif name.endswith(".bias"):
+                parameter.normal_(0.0, 0.3, generator=generator)
+            else:
+                parameter.normal_(0.0, parameter.shape[1] ** -0.5, generator=generator)
