@@ -1,0 +1,206 @@
+#!/usr/bin/env bash
+# The one entry point for building, testing and measuring Tidepool. `./x help` lists the tasks.
+set -euo pipefail
+
+TORCH_VERSION=2.11.0
+LINTERS=(ruff==0.17.8 mypy==2.5.0)
+PEERS=(trl==1.20.0 transformers==5.27.1 datasets==5.2.0 accelerate==1.16.0)
+
+ROOT=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/tidepool
+TORCH_VENV=$CACHE/torch-$TORCH_VERSION
+LINTERS_VENV=$CACHE/linters
+PEERS_VENV=$CACHE/peers-torch-$TORCH_VERSION
+
+usage() {
+    cat <<EOF
+Usage: ./x TASK [ARGS]
+
+  run [ARGS]       build, then \`tidepool run ARGS\` in the current directory
+  build            build target/release/tidepool
+  test [FILTER]    run the tests that need no download
+  parity [FILTER]  run the tests that download SmolLM2
+  lint             rustfmt, clippy, rustdoc, ruff and mypy
+  bench [ARGS]     compare with TRL, or check learning (./x bench --help)
+  fixtures [ARGS]  regenerate tests/fixtures with transformers (./x fixtures --help)
+  cargo ARGS       any cargo command, with LIBTORCH set
+  python ARGS      Python with torch, transformers and TRL
+  help             this text
+
+Each task installs what it needs, once, with pip and its settings, under $CACHE.
+Set LIBTORCH to a libtorch $TORCH_VERSION folder to build with that instead.
+EOF
+}
+
+note() { echo "x: $*" >&2; }
+
+fail() {
+    note "$*"
+    exit 1
+}
+
+has() { command -v "$1" >/dev/null; }
+
+# Python environments
+
+require_python() {
+    has python3 || fail "python3 is missing. Install Python 3.10 or later (Debian, Ubuntu: apt install python3-venv)."
+    python3 -c 'import sys; sys.exit(sys.version_info < (3, 10))' ||
+        fail "$(python3 --version) is too old for torch $TORCH_VERSION. Put Python 3.10 or later first on PATH."
+    python3 -c 'import ensurepip, venv' 2>/dev/null ||
+        fail "Python's venv module is missing. Install it (Debian, Ubuntu: apt install python3-venv)."
+}
+
+site_packages() { "$1/bin/python" -c 'import sysconfig; print(sysconfig.get_path("platlib"))'; }
+
+# The stamp is written last, so an install that was cut short, or that had other versions, does not count.
+is_installed() {
+    local venv=$1
+    shift
+    [[ -x $venv/bin/python && -f $venv/installed && $(<"$venv/installed") == "$*" ]]
+}
+
+# ensure_venv VENV BASE REQUIREMENT...: the environment also sees the packages of BASE, unless that is empty.
+ensure_venv() {
+    local venv=$1 base=$2
+    shift 2
+    is_installed "$venv" "$@" && return
+    require_python
+    has flock || fail "flock is missing. Install it (Debian, Ubuntu: apt install util-linux)."
+    mkdir -p "$CACHE" || fail "cannot create $CACHE. Set XDG_CACHE_HOME to a folder that you can write to."
+    (
+        flock --nonblock 9 || { note "waiting for another ./x to finish $venv" && flock 9; }
+        is_installed "$venv" "$@" || install_venv "$venv" "$base" "$@"
+    ) 9>"$venv.lock"
+}
+
+install_venv() {
+    local venv=$1 base=$2 python=python3
+    shift 2
+    note "installing $* into $venv"
+    # Borrowed packages are compiled for the base's version of Python.
+    [[ -z $base ]] || python=$base/bin/python
+    # pip can take a half-unpacked package for a whole one, so an unfinished or outdated install starts afresh.
+    # An environment that was made by hand has neither mark, and is kept.
+    if [[ -e $venv.unfinished || -e $venv/installed || ! -x $venv/bin/python ]]; then
+        touch "$venv.unfinished"
+        "$python" -m venv --clear "$venv" || fail "could not create a Python environment at $venv."
+    fi
+    [[ -z $base ]] || site_packages "$base" >"$(site_packages "$venv")/base.pth"
+    "$venv/bin/python" -m pip install "$@" >&2 ||
+        fail "pip could not install $*. Check the network, free disk space and pip's settings, then run this again."
+    rm -f "$venv.unfinished"
+    echo "$*" >"$venv/installed"
+}
+
+ensure_torch() { ensure_venv "$TORCH_VENV" "" "torch==$TORCH_VERSION"; }
+
+ensure_peers() {
+    ensure_torch
+    ensure_venv "$PEERS_VENV" "$TORCH_VENV" "torch==$TORCH_VERSION" "${PEERS[@]}"
+}
+
+# Rust and libtorch
+
+check_libtorch() {
+    local fix="Point it at libtorch $TORCH_VERSION or a wheel's torch folder, or unset it and ./x will install one."
+    [[ -f $LIBTORCH/lib/libtorch_cpu.so && -d $LIBTORCH/include/torch ]] ||
+        fail "LIBTORCH=$LIBTORCH has no lib/libtorch_cpu.so and include/torch. $fix"
+    # The header that defines the version has moved between releases.
+    local found
+    found=$(cat "$LIBTORCH"/include/torch/{headeronly,csrc/api/include/torch}/version.h 2>/dev/null |
+        sed -nE 's/^#define TORCH_VERSION_(MAJOR|MINOR) +([0-9]+).*/\2/p' | paste -sd.) || true
+    [[ $found == "${TORCH_VERSION%.*}" ]] || fail "LIBTORCH=$LIBTORCH holds version ${found:-unknown}. $fix"
+}
+
+set_up_build() {
+    has cargo || fail "cargo is missing. Install Rust with rustup, then open a new shell."
+    # CXX may carry a wrapper or flags, as in "ccache g++".
+    local compiler=${CXX:-c++}
+    has "${compiler%% *}" ||
+        fail "the C++ compiler ($compiler) is missing. Install one (Debian, Ubuntu: apt install g++), or set CXX."
+    if [[ -n ${LIBTORCH:-} ]]; then
+        LIBTORCH=$(realpath --canonicalize-missing --no-symlinks "$LIBTORCH")
+        check_libtorch
+    else
+        ensure_torch
+        LIBTORCH=$(site_packages "$TORCH_VENV")/torch
+    fi
+    export LIBTORCH
+    # Cargo runs in the checkout and tests run in their crates, but the caller means paths from where they are.
+    local name
+    for name in TIDEPOOL_ORACLES CARGO_TARGET_DIR; do
+        [[ -z ${!name:-} ]] || export "$name=$(realpath --canonicalize-missing --no-symlinks "${!name}")"
+    done
+    BINARY=${CARGO_TARGET_DIR:-$ROOT/target}/release/tidepool
+}
+
+in_root() { (cd "$ROOT" && "$@"); }
+
+build() {
+    set_up_build
+    in_root cargo build --release --locked --package tidepool
+}
+
+lint() {
+    set_up_build
+    cargo fmt --version >/dev/null 2>&1 || fail "rustfmt is missing. Run: rustup component add rustfmt"
+    cargo clippy --version >/dev/null 2>&1 || fail "clippy is missing. Run: rustup component add clippy"
+    ensure_venv "$LINTERS_VENV" "" "${LINTERS[@]}"
+    cd "$ROOT"
+    # The quick checks come first.
+    cargo fmt --all --check
+    "$LINTERS_VENV/bin/ruff" check
+    "$LINTERS_VENV/bin/ruff" format --check
+    "$LINTERS_VENV/bin/mypy"
+    cargo clippy --workspace --all-targets --locked -- --deny warnings
+    RUSTDOCFLAGS="${RUSTDOCFLAGS:-} --deny warnings" cargo doc --workspace --no-deps --locked
+}
+
+bench() {
+    require_python
+    # The driver checks the arguments first, then comes back here for the build and the peers that it needs.
+    exec python3 "$ROOT/benches/bench.py" "$@"
+}
+
+main() {
+    local task=${1:-help}
+    shift || true
+    case $task in
+    run)
+        build
+        exec "$BINARY" run "$@"
+        ;;
+    build) build ;;
+    test)
+        set_up_build
+        in_root cargo test --workspace --locked "$@"
+        ;;
+    parity)
+        set_up_build
+        in_root cargo test --workspace --locked -- --ignored "$@"
+        ;;
+    lint) lint ;;
+    bench) bench "$@" ;;
+    fixtures)
+        ensure_peers
+        exec "$PEERS_VENV/bin/python" "$ROOT/tests/reference/regenerate.py" "$@"
+        ;;
+    cargo)
+        set_up_build
+        in_root cargo "$@"
+        ;;
+    python)
+        ensure_peers
+        exec "$PEERS_VENV/bin/python" "$@"
+        ;;
+    help | -h | --help) usage ;;
+    *)
+        note "there is no task named '$task'"
+        usage >&2
+        exit 2
+        ;;
+    esac
+}
+
+main "$@"
