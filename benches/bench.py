@@ -1,0 +1,82 @@
+"""Runs Tidepool and TRL one after the other and compares time and memory; or checks that the quick start learns.
+
+Exits with status 1 if a target is missed. Use a machine that is otherwise idle: TRL takes about 25 minutes on 2 cores.
+"""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import asdict
+from pathlib import Path
+
+import learning
+from report import compare, comparison_table, describe_cpu
+from speed import Figures, Trial, measure_tidepool, measure_trl
+from workloads import GSM8K, MODEL, SUMS, SUMS_DATA, WORKLOADS
+
+SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
+NAMES = [*WORKLOADS, "learning"]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="./x bench", description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)} (default: sums gsm8k)")
+    parser.add_argument("--gsm8k", type=Path, metavar="FILE", help="GSM8K's train.jsonl, which is not shipped")
+    parser.add_argument("--only", choices=SIDES, help="run one side of the workloads, and print its figures as JSON")
+    parser.add_argument("--steps", type=int, help="steps to train, in place of each benchmark's own number")
+    parser.add_argument("--model", default=MODEL, help="hub id or folder for the workloads (default: %(default)s)")
+    arguments = parser.parse_args()
+    arguments.names = arguments.names or list(WORKLOADS)
+    if unknown := [name for name in arguments.names if name not in NAMES]:
+        parser.error(f"no benchmark is named {unknown[0]}; choose from {', '.join(NAMES)}")
+    if arguments.gsm8k and not arguments.gsm8k.is_file():
+        parser.error(f"--gsm8k: {arguments.gsm8k} is not a file")
+    if arguments.steps is not None and arguments.steps < 1:
+        parser.error("--steps must be at least 1")
+    return arguments
+
+
+def plan_trials(arguments: argparse.Namespace) -> list[Trial]:
+    # Tidepool would look for a relative path beside its config file.
+    model = str(Path(arguments.model).resolve()) if Path(arguments.model).is_dir() else arguments.model
+    trials = []
+    for workload, data in ((SUMS, SUMS_DATA), (GSM8K, arguments.gsm8k)):
+        if workload.name not in arguments.names:
+            continue
+        if data is None:
+            print(f"bench: skipping {workload.name}; pass --gsm8k PATH/train.jsonl to run it", file=sys.stderr)
+            continue
+        trials.append(Trial(workload, model, data.resolve(), arguments.steps or workload.num_steps))
+    return trials
+
+
+def print_one_side(trials: list[Trial], measure: Callable[[Trial], Figures]) -> None:
+    for trial in trials:
+        print(json.dumps({"workload": trial.workload.name, "cpu": describe_cpu()} | asdict(measure(trial))), flush=True)
+
+
+def check_speed(trials: list[Trial]) -> bool:
+    comparisons = [row for trial in trials for row in compare(trial, measure_tidepool(trial), measure_trl(trial))]
+    print(f"{trials[0].model} on {describe_cpu()}.\n\n{comparison_table(comparisons)}\n", flush=True)
+    return all(row.met for row in comparisons)
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    # The targets are for the CPU, and TRL runs there; Tidepool must not take a GPU that happens to be present.
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    trials = plan_trials(arguments)
+    results = []
+    if arguments.only:
+        print_one_side(trials, SIDES[arguments.only])
+    elif trials:
+        results.append(check_speed(trials))
+    if "learning" in arguments.names:
+        results.append(learning.check_learning(arguments.steps or learning.NUM_STEPS))
+    sys.exit(0 if all(results) else 1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,63 @@
+"""The benchmark's workloads. Tidepool reads the same settings from assets/configs/<name>.ron."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parent.parent
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SUMS_DATA = REPOSITORY / "assets/data/sums/train.jsonl"
+COMPLETIONS_PER_PROMPT = 8
+
+
+@dataclass(frozen=True)
+class Workload:
+    name: str
+    prompt_column: str
+    prompts_per_step: int
+    max_new_tokens: int
+    lr: float
+    kl_coef: float
+    length_weight: float
+    trl_micro_batch: int
+    """Completions in one of TRL's forward passes."""
+    num_steps: int
+    compared_per_token: bool
+    """Long completions differ in length between the two sides, so total time would not compare like with like."""
+    target_speedup: float
+
+    @property
+    def completions_per_step(self) -> int:
+        return self.prompts_per_step * COMPLETIONS_PER_PROMPT
+
+    @property
+    def config(self) -> Path:
+        return REPOSITORY / "assets/configs" / f"{self.name}.ron"
+
+
+SUMS = Workload(
+    name="sums",
+    prompt_column="prompt",
+    prompts_per_step=8,
+    max_new_tokens=12,
+    lr=1e-5,
+    kl_coef=0.0,
+    length_weight=0.0,
+    trl_micro_batch=8,
+    num_steps=20,
+    compared_per_token=False,
+    target_speedup=6.0,
+)
+GSM8K = Workload(
+    name="gsm8k",
+    prompt_column="question",
+    prompts_per_step=4,
+    max_new_tokens=192,
+    lr=1e-6,
+    kl_coef=0.04,
+    length_weight=-0.02,
+    trl_micro_batch=4,
+    num_steps=3,
+    compared_per_token=True,
+    target_speedup=2.0,
+)
+WORKLOADS = {workload.name: workload for workload in (SUMS, GSM8K)}
