@@ -24,6 +24,13 @@ impl Part {
     }
 }
 
+impl std::fmt::Display for Part {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let Self { name, args } = self;
+        if args.is_empty() { formatter.write_str(name) } else { write!(formatter, "{name} {}", args.0) }
+    }
+}
+
 /// The arguments of a part that takes none.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NoArgs;

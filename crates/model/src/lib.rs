@@ -1,1 +1,32 @@
-//! Model architectures and weight files.
+//! The model definition that generation and training share, and its weight files.
+//!
+//! Each operation has a `forward` and a hand-written `backward`; autograd is never used. The residual stream and all
+//! gradients are f32, and matrix products run in the network's own precision.
+
+mod architecture;
+mod export;
+mod head;
+mod layer;
+mod layout;
+mod load;
+mod model;
+mod operations;
+mod rope;
+mod weight_files;
+
+pub use architecture::Architecture;
+pub use export::Export;
+pub use head::{Head, Scores, Targets};
+pub use layer::{Heads, Layer, LayerActivations};
+pub use layout::{Layout, Parameter, Shard};
+pub use load::load_stage;
+pub use model::{Model, Network, PerShard, ShardOf, Shards};
+pub use operations::{Embedding, Rotary};
+pub use rope::Rope;
+pub use weight_files::WeightFiles;
+
+/// Registers the kernels that load and export shards.
+pub fn register_kernels(app: &mut bevy_app::App) {
+    load::register_kernels(app);
+    export::register_kernels(app);
+}

@@ -1,1 +1,25 @@
-//! Micro-batching, scoring, the backward pass and the optimizer.
+//! Scoring and training on trees of tokens, and the optimizer, as stages.
+
+mod backward;
+mod forward;
+mod loss;
+mod micro_batch;
+mod optimizer;
+mod pass;
+mod token_tree;
+mod tree_attention;
+
+pub use loss::{LossInputs, MISMATCH_KEY};
+pub use micro_batch::{MicroBatch, Sequence};
+pub use optimizer::{Gradients, Optimizer, UpdateOutcome};
+pub use pass::{Pass, PassSettings};
+pub use token_tree::TokenTree;
+pub use tree_attention::{AttentionKernel, TreeAttention};
+
+/// Registers the kernels of scoring, training and the optimizer.
+pub fn register_kernels(app: &mut bevy_app::App) {
+    forward::register_kernels(app);
+    loss::register_kernels(app);
+    backward::register_kernels(app);
+    optimizer::register_kernels(app);
+}

@@ -1,0 +1,117 @@
+//! What a kernel can see and do.
+
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use anyhow::{Context, Result, ensure};
+use bevy_ecs::prelude::{Bundle, Entity, EntityWorldMut};
+use tch::{Device, Tensor};
+use tidepool_world::{Access, Metrics, Need};
+
+pub(crate) type Store = HashMap<Entity, Contents>;
+pub(crate) type Output = Box<dyn FnOnce(&mut EntityWorldMut<'_>) + Send>;
+
+/// What a device holds for one resource.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Contents {
+    /// Its tensors.
+    pub tensors: Vec<Tensor>,
+    /// Numbers that kernels branch on. Reading them does not wait for the device.
+    pub scalars: Vec<f64>,
+}
+
+impl Contents {
+    /// Contents with no tensor.
+    pub fn of_scalars(scalars: impl Into<Vec<f64>>) -> Self {
+        Self { tensors: Vec::new(), scalars: scalars.into() }
+    }
+
+    /// Views of its tensors, when there are exactly `N`.
+    pub fn views<const N: usize>(&self) -> Result<[Tensor; N]> {
+        ensure!(self.tensors.len() == N, "the resource holds {} tensors, not {N}", self.tensors.len());
+        Ok(std::array::from_fn(|index| self.tensors[index].shallow_clone()))
+    }
+}
+
+impl From<Vec<Tensor>> for Contents {
+    fn from(tensors: Vec<Tensor>) -> Self {
+        Self { tensors, scalars: Vec::new() }
+    }
+}
+
+impl From<Tensor> for Contents {
+    fn from(tensor: Tensor) -> Self {
+        vec![tensor].into()
+    }
+}
+
+/// A kernel's view of its device: the resources that its stage declared, and nothing else.
+pub struct StageContext<'a> {
+    pub(crate) device: Device,
+    pub(crate) needs: &'a [Need],
+    pub(crate) store: &'a mut Store,
+    pub(crate) stopping: &'a AtomicBool,
+    pub(crate) metrics: Metrics,
+    pub(crate) outputs: Vec<Output>,
+}
+
+impl StageContext<'_> {
+    /// Where new tensors belong.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// Gives a resource that the stage creates its contents.
+    pub fn create(&mut self, resource: Entity, contents: impl Into<Contents>) -> Result<()> {
+        self.check(resource, &[Access::Create])?;
+        self.store.insert(resource, contents.into());
+        Ok(())
+    }
+
+    /// The contents of a declared resource.
+    pub fn read(&self, resource: Entity) -> Result<&Contents> {
+        self.check(resource, &[Access::Read, Access::Write, Access::Consume])?;
+        self.store.get(&resource).with_context(|| format!("resource {resource} is not on this device"))
+    }
+
+    /// The contents of a resource that the stage writes or consumes.
+    pub fn write(&mut self, resource: Entity) -> Result<&mut Contents> {
+        self.check(resource, &[Access::Write, Access::Consume])?;
+        self.store.get_mut(&resource).with_context(|| format!("resource {resource} is not on this device"))
+    }
+
+    /// A view of a resource's only tensor, not to be changed.
+    pub fn tensor(&self, resource: Entity) -> Result<Tensor> {
+        self.read(resource)?.views().map(|[tensor]| tensor)
+    }
+
+    /// A view of a resource's only tensor, to be changed in place.
+    pub fn tensor_mut(&mut self, resource: Entity) -> Result<Tensor> {
+        self.write(resource)?.views().map(|[tensor]| tensor)
+    }
+
+    /// This stage's contribution to the metrics of its job's step.
+    pub fn metrics(&mut self) -> &mut Metrics {
+        &mut self.metrics
+    }
+
+    /// Has `bundle` inserted on the job's subject when the stage ends.
+    pub fn output(&mut self, bundle: impl Bundle) {
+        self.outputs.push(Box::new(|subject| {
+            subject.insert(bundle);
+        }));
+    }
+
+    /// Fails once the run is shutting down. A long kernel calls it now and then.
+    pub fn keep_going(&self) -> Result<()> {
+        ensure!(!self.stopping.load(Ordering::Relaxed), "the run is stopping");
+        Ok(())
+    }
+
+    fn check(&self, resource: Entity, allowed: &[Access]) -> Result<()> {
+        let declared = self.needs.iter().any(|need| need.resource == resource && allowed.contains(&need.access));
+        ensure!(declared, "the stage did not declare resource {resource} with one of {allowed:?}");
+        Ok(())
+    }
+}

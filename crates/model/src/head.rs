@@ -1,0 +1,141 @@
+//! The output head. Training takes it a slice of the vocabulary at a time, so tokens x vocabulary is never held.
+//!
+//! Shapes: R rows of hidden states, H hidden size, V vocabulary, S its slice, T targets (a row may have several).
+
+use tch::{Kind, Tensor};
+use tidepool_torch::{add_matmul, linear, matmul};
+
+use crate::layout::{FINAL_NORM, LM_HEAD};
+use crate::operations::RmsNorm;
+use crate::{Embedding, Network, Shard};
+
+/// Views of the final norm and the output weights, or of their gradients.
+#[derive(Debug)]
+pub struct Head {
+    norm: RmsNorm,
+    /// [V, H]
+    lm_head: Tensor,
+}
+
+/// The tokens whose log-probabilities are wanted, and how to take them.
+#[derive(Debug)]
+pub struct Targets {
+    /// \[T\] The row that predicts each.
+    pub rows: Tensor,
+    /// \[T\] Their ids.
+    pub tokens: Tensor,
+    /// What logits are divided by.
+    pub temperature: f64,
+    /// S.
+    pub vocabulary_slice: i64,
+}
+
+/// What the head says of its targets.
+#[derive(Debug)]
+pub struct Scores {
+    /// \[T\]
+    pub logprobs: Tensor,
+    /// \[R\] The log of each row's normalising sum.
+    pub log_totals: Tensor,
+    /// \[R\], if asked for.
+    pub entropies: Option<Tensor>,
+}
+
+impl Head {
+    /// Views the buffers of the head shard and of the [output shard](crate::Architecture::output_shard).
+    pub fn view(network: &Network, head_buffer: &Tensor, output_buffer: &Tensor) -> Self {
+        let architecture = &network.architecture;
+        let layout = architecture.layout(Shard::Head);
+        let untied = layout.fused(output_buffer, &[LM_HEAD], "weight");
+        let lm_head = untied.unwrap_or_else(|| Embedding::view(architecture, output_buffer).weight);
+        Self {
+            norm: RmsNorm::view(architecture, &layout, head_buffer, FINAL_NORM),
+            lm_head: lm_head.narrow(0, 0, network.vocabulary),
+        }
+    }
+
+    /// All the logits [R, V] of `hidden` [R, H], in f32 and after temperature.
+    pub fn logits(&self, hidden: &Tensor, temperature: f64) -> Tensor {
+        logits(&self.norm.forward(hidden), &self.lm_head, temperature)
+    }
+
+    /// Scores `targets`, given `hidden` [R, H].
+    pub fn score(&self, hidden: &Tensor, targets: &Targets, with_entropies: bool) -> Scores {
+        let normed = self.norm.forward(hidden);
+        let mut chosen = Tensor::zeros(targets.tokens.size(), (Kind::Float, hidden.device()));
+        let (mut slice_totals, mut slice_means) = (Vec::new(), Vec::new());
+        for slice in self.slices(targets) {
+            let logits = logits(&normed, &slice.weight, targets.temperature);
+            chosen = logits.take(&slice.places).where_self(&slice.holds_target, &chosen);
+            slice_totals.push(logits.logsumexp(1, false));
+            if with_entropies {
+                slice_means.push((logits.softmax(1, Kind::Float) * &logits).sum_dim_intlist(1, false, Kind::Float));
+            }
+        }
+        let slice_totals = Tensor::stack(&slice_totals, 1);
+        let log_totals = slice_totals.logsumexp(1, false);
+        let entropies = with_entropies.then(|| {
+            let weighted_means = slice_totals.softmax(1, Kind::Float) * Tensor::stack(&slice_means, 1);
+            &log_totals - weighted_means.sum_dim_intlist(1, false, Kind::Float)
+        });
+        Scores { logprobs: chosen - log_totals.index_select(0, &targets.rows), log_totals, entropies }
+    }
+
+    /// Adds to `gradient` and returns the gradient of `hidden`, given those of each target's log-probability and entropy.
+    pub fn backward(
+        &self,
+        gradient: &mut Self,
+        hidden: &Tensor,
+        targets: &Targets,
+        scores: &Scores,
+        (d_logprobs, d_entropies): (&Tensor, Option<&Tensor>),
+    ) -> Tensor {
+        let by_row = |d_targets: &Tensor| {
+            (scores.log_totals.zeros_like().index_add(0, &targets.rows, d_targets) / -targets.temperature).unsqueeze(1)
+        };
+        let (d_chosen, row_factors) = (d_logprobs / targets.temperature, by_row(d_logprobs));
+        let entropy_terms = scores.entropies.as_ref().zip(d_entropies.map(by_row));
+        let normed = self.norm.forward(hidden);
+        let mut d_normed = hidden.zeros_like();
+        let d_weights = gradient.lm_head.split(targets.vocabulary_slice, 0);
+        for (slice, mut d_weight) in self.slices(targets).zip(d_weights) {
+            let mut d_logits = logits(&normed, &slice.weight, targets.temperature);
+            d_logits -= scores.log_totals.unsqueeze(1);
+            // The entropy's slope at a logit is -p (log p + entropy).
+            let factors =
+                entropy_terms.as_ref().map(|(entropies, d)| (&d_logits + entropies.unsqueeze(1)) * d + &row_factors);
+            let _ = d_logits.exp_();
+            d_logits *= factors.as_ref().unwrap_or(&row_factors);
+            let _ = d_logits.view(-1).index_add_(0, &slice.places, &(&d_chosen * &slice.holds_target));
+            let d_logits = d_logits.to_kind(normed.kind());
+            add_matmul(&mut d_weight, &d_logits.tr(), &normed);
+            d_normed += matmul(&d_logits, &slice.weight);
+        }
+        self.norm.backward(&mut gradient.norm, hidden, &d_normed)
+    }
+
+    fn slices(&self, targets: &Targets) -> impl Iterator<Item = Slice> {
+        self.lm_head.split(targets.vocabulary_slice, 0).into_iter().zip(0..).map(|(weight, index)| {
+            let (columns, width) = (&targets.tokens - index * targets.vocabulary_slice, weight.size()[0]);
+            let clamped = columns.clamp(0, width - 1);
+            Slice { holds_target: clamped.eq_tensor(&columns), places: &targets.rows * width + clamped, weight }
+        })
+    }
+}
+
+struct Slice {
+    /// [S, H]
+    weight: Tensor,
+    /// \[T\] Whether each target's token is in the slice.
+    holds_target: Tensor,
+    /// \[T\] If so, its place in the slice's flattened logits.
+    places: Tensor,
+}
+
+fn logits(normed: &Tensor, weight: &Tensor, temperature: f64) -> Tensor {
+    let mut logits = linear(normed, weight).to_kind(Kind::Float);
+    if temperature != 1.0 {
+        logits /= temperature;
+    }
+    logits
+}

@@ -1,0 +1,156 @@
+//! A decoder layer. The caller supplies attention itself, over a KV cache or over a tree of tokens.
+//!
+//! Shapes: N tokens, H hidden size, I intermediate size, Q query heads, K key-value heads, D head size.
+
+use anyhow::{Result, anyhow};
+use tch::{Kind, Tensor};
+
+use crate::layout::{DOWN_PROJ, GATE_UP, INPUT_NORM, MLP_NORM, O_PROJ, QK_NORMS, QKV};
+use crate::operations::{Linear, RmsNorm, swiglu, swiglu_backward};
+use crate::{Architecture, Network, Rotary, Shard};
+
+/// Views of one layer's parameters, or of their gradients.
+#[derive(Debug)]
+pub struct Layer {
+    input_layernorm: RmsNorm,
+    qkv_proj: Linear,
+    qk_norms: Option<[RmsNorm; 2]>,
+    o_proj: Linear,
+    post_attention_layernorm: RmsNorm,
+    gate_up_proj: Linear,
+    down_proj: Linear,
+    /// Q, K and K.
+    head_counts: [i64; 3],
+    head_dim: i64,
+}
+
+/// The inputs of attention, or their gradients.
+#[derive(Debug)]
+pub struct Heads {
+    /// [N, Q, D]
+    pub queries: Tensor,
+    /// [N, K, D]
+    pub keys: Tensor,
+    /// [N, K, D]
+    pub values: Tensor,
+}
+
+/// What a layer's forward pass saves for its backward pass. Norms, rotations and the gate are cheaper to redo.
+#[derive(Debug)]
+pub struct LayerActivations {
+    /// [N, H]
+    input: Tensor,
+    /// [N, Q + 2K, D]
+    qkv: Tensor,
+    /// [N, Q, D]
+    attended: Tensor,
+    /// [N, H]
+    middle: Tensor,
+    /// [N, 2I]
+    gate_up: Tensor,
+}
+
+impl LayerActivations {
+    /// Their size for each token.
+    pub fn bytes_per_token(network: &Network) -> u64 {
+        let shape = &network.architecture;
+        let narrow =
+            2 * (shape.num_attention_heads + shape.num_key_value_heads) * shape.head_dim + 2 * shape.intermediate_size;
+        2 * shape.hidden_size as u64 * size_of::<f32>() as u64 + narrow as u64 * network.element_bytes()
+    }
+
+    /// As a device stores them.
+    pub fn into_tensors(self) -> Vec<Tensor> {
+        vec![self.input, self.qkv, self.attended, self.middle, self.gate_up]
+    }
+
+    /// The inverse of [`into_tensors`](Self::into_tensors).
+    pub fn from_tensors(tensors: Vec<Tensor>) -> Result<Self> {
+        let [input, qkv, attended, middle, gate_up] =
+            tensors.try_into().map_err(|_| anyhow!("not a layer's activations"))?;
+        Ok(Self { input, qkv, attended, middle, gate_up })
+    }
+}
+
+impl Layer {
+    /// Views the `buffer` of any layer's shard.
+    pub fn view(architecture: &Architecture, buffer: &Tensor) -> Self {
+        let layout = architecture.layout(Shard::Layer(0));
+        let norm = |module| RmsNorm::view(architecture, &layout, buffer, module);
+        let linear = |modules: &[&str]| Linear::view(&layout, buffer, modules);
+        let (heads, kv_heads) = (architecture.num_attention_heads, architecture.num_key_value_heads);
+        Self {
+            input_layernorm: norm(INPUT_NORM),
+            qkv_proj: linear(&QKV),
+            qk_norms: architecture.qk_norm.then(|| QK_NORMS.map(norm)),
+            o_proj: linear(&O_PROJ),
+            post_attention_layernorm: norm(MLP_NORM),
+            gate_up_proj: linear(&GATE_UP),
+            down_proj: linear(&DOWN_PROJ),
+            head_counts: [heads, kv_heads, kv_heads],
+            head_dim: architecture.head_dim,
+        }
+    }
+
+    /// Advances the residual stream `input` [N, H]. `attend` gives [N, Q, D].
+    pub fn forward(
+        &self,
+        input: Tensor,
+        rotary: &Rotary,
+        attend: impl FnOnce(&Heads) -> Tensor,
+    ) -> (Tensor, LayerActivations) {
+        let qkv = self.qkv_proj.forward(&self.input_layernorm.forward(&input)).unflatten(1, [-1, self.head_dim]);
+        let attended = attend(&self.heads(&qkv, rotary)).contiguous();
+        let middle = &input + self.o_proj.forward(&attended.flatten(1, 2));
+        let gate_up = self.gate_up_proj.forward(&self.post_attention_layernorm.forward(&middle));
+        let output = &middle + self.down_proj.forward(&swiglu(&gate_up));
+        (output, LayerActivations { input, qkv, attended, middle, gate_up })
+    }
+
+    /// Adds to `gradient`, and turns `d_hidden` from the gradient of the output into that of the input.
+    ///
+    /// `attend_backward` gets attention's inputs, its output, and the gradient of its output.
+    pub fn backward(
+        &self,
+        gradient: &mut Self,
+        saved: LayerActivations,
+        rotary: &Rotary,
+        d_hidden: &mut Tensor,
+        attend_backward: impl FnOnce(&Heads, &Tensor, &Tensor) -> Heads,
+    ) {
+        let LayerActivations { input, qkv, attended, middle, gate_up } = saved;
+        let d_gated = self.down_proj.backward(&mut gradient.down_proj, &swiglu(&gate_up), d_hidden);
+        let normed = self.post_attention_layernorm.forward(&middle);
+        let d_normed =
+            self.gate_up_proj.backward(&mut gradient.gate_up_proj, &normed, &swiglu_backward(&gate_up, &d_gated));
+        *d_hidden += self.post_attention_layernorm.backward(&mut gradient.post_attention_layernorm, &middle, &d_normed);
+
+        let d_attended = self.o_proj.backward(&mut gradient.o_proj, &attended.flatten(1, 2), d_hidden);
+        let d_heads = attend_backward(&self.heads(&qkv, rotary), &attended, &d_attended.view_as(&attended));
+        let d_qkv = self.heads_backward(gradient, &qkv, rotary, d_heads);
+        let normed = self.input_layernorm.forward(&input);
+        let d_normed = self.qkv_proj.backward(&mut gradient.qkv_proj, &normed, &d_qkv.flatten(1, 2));
+        *d_hidden += self.input_layernorm.backward(&mut gradient.input_layernorm, &input, &d_normed);
+    }
+
+    fn heads(&self, qkv: &Tensor, rotary: &Rotary) -> Heads {
+        let parts = qkv.split_with_sizes(self.head_counts, 1);
+        let [queries, keys] = [0, 1].map(|part| {
+            let normed = self.qk_norms.as_ref().map(|norms| norms[part].forward(&parts[part]));
+            rotary.forward(normed.as_ref().unwrap_or(&parts[part])).to_kind(qkv.kind())
+        });
+        Heads { queries, keys, values: parts[2].shallow_clone() }
+    }
+
+    fn heads_backward(&self, gradient: &mut Self, qkv: &Tensor, rotary: &Rotary, d_heads: Heads) -> Tensor {
+        let mut d_parts =
+            [rotary.backward(&d_heads.queries), rotary.backward(&d_heads.keys), d_heads.values.to_kind(Kind::Float)];
+        if let Some((norms, d_norms)) = self.qk_norms.as_ref().zip(gradient.qk_norms.as_mut()) {
+            let parts = qkv.split_with_sizes(self.head_counts, 1);
+            for part in 0..2 {
+                d_parts[part] = norms[part].backward(&mut d_norms[part], &parts[part], &d_parts[part]);
+            }
+        }
+        Tensor::cat(&d_parts, 1)
+    }
+}

@@ -1,0 +1,159 @@
+//! The operations that layers are made of.
+//!
+//! A `backward` takes the gradient of the output, adds to the gradients of the parameters, which are views of the same
+//! type into the gradient buffer, and returns the gradient of the input.
+//!
+//! Shapes: N tokens, H hidden size, D head size, V vocabulary.
+
+use tch::{Kind, Tensor};
+use tidepool_torch::{add_matmul, linear, matmul};
+
+use crate::layout::EMBED_TOKENS;
+use crate::{Architecture, Layout, Rope, Shard};
+
+/// The token embeddings.
+#[derive(Debug)]
+pub struct Embedding {
+    pub(crate) weight: Tensor,
+    padding_row: Option<i64>,
+}
+
+impl Embedding {
+    /// Views the embedding shard's `buffer`.
+    pub fn view(architecture: &Architecture, buffer: &Tensor) -> Self {
+        let weight = architecture.layout(Shard::Embedding).fused(buffer, &[EMBED_TOKENS], "weight");
+        let padding_row = architecture.pad_token_id.map(|id| if id < 0 { id + architecture.vocab_size } else { id });
+        Self { weight: weight.expect("the shard has embeddings"), padding_row }
+    }
+
+    /// From tokens \[N\] to the residual stream [N, H].
+    pub fn forward(&self, tokens: &Tensor) -> Tensor {
+        self.weight.index_select(0, tokens).to_kind(Kind::Float)
+    }
+
+    /// Adds to this view of the gradient buffer. It needs no weights.
+    pub fn accumulate(&mut self, tokens: &Tensor, d_output: &Tensor) {
+        // As in transformers, looking up the padding token trains nothing, even where it is also a real token.
+        let unpadded = self.padding_row.map(|row| d_output.masked_fill(&tokens.eq(row).unsqueeze(1), 0));
+        let _ = self.weight.index_add_(0, tokens, unpadded.as_ref().unwrap_or(d_output));
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct Linear {
+    weight: Tensor,
+    bias: Option<Tensor>,
+}
+
+impl Linear {
+    pub fn view(layout: &Layout, buffer: &Tensor, modules: &[&str]) -> Self {
+        let weight = layout.fused(buffer, modules, "weight").expect("every layer has this projection");
+        Self { weight, bias: layout.fused(buffer, modules, "bias") }
+    }
+
+    pub fn forward(&self, input: &Tensor) -> Tensor {
+        let mut output = linear(input, &self.weight);
+        if let Some(bias) = &self.bias {
+            output += bias;
+        }
+        output
+    }
+
+    pub fn backward(&self, gradient: &mut Self, input: &Tensor, d_output: &Tensor) -> Tensor {
+        let d_output = d_output.to_kind(self.weight.kind());
+        add_matmul(&mut gradient.weight, &d_output.tr(), input);
+        if let Some(d_bias) = &mut gradient.bias {
+            *d_bias += d_output.sum_dim_intlist(0, false, Kind::Float);
+        }
+        matmul(&d_output, &self.weight)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) struct RmsNorm {
+    weight: Tensor,
+    eps: f64,
+}
+
+impl RmsNorm {
+    pub fn view(architecture: &Architecture, layout: &Layout, buffer: &Tensor, module: &str) -> Self {
+        let weight = layout.fused(buffer, &[module], "weight").expect("the layout has this norm");
+        Self { weight, eps: architecture.rms_norm_eps }
+    }
+
+    /// Normalises the last axis in f32. The output has the weights' type.
+    pub fn forward(&self, input: &Tensor) -> Tensor {
+        let mut output = input * self.inverse_rms(input);
+        output *= &self.weight;
+        output.to_kind(self.weight.kind())
+    }
+
+    pub fn backward(&self, gradient: &mut Self, input: &Tensor, d_output: &Tensor) -> Tensor {
+        let (inverse_rms, width) = (self.inverse_rms(input), self.weight.size()[0]);
+        let normalised = input * &inverse_rms;
+        let products = d_output * &normalised;
+        gradient.weight += products.reshape([-1, width]).sum_dim_intlist(0, false, Kind::Float);
+        let along_input = (products * &self.weight).mean_dim(-1, true, Kind::Float);
+        let mut d_input = d_output.to_kind(Kind::Float) * &self.weight;
+        let _ = d_input.addcmul_(&normalised, &-along_input);
+        d_input *= inverse_rms;
+        d_input
+    }
+
+    fn inverse_rms(&self, input: &Tensor) -> Tensor {
+        (input.to_kind(Kind::Float).square().mean_dim(-1, true, Kind::Float) + self.eps).rsqrt()
+    }
+}
+
+/// The rotations of some tokens' positions.
+#[derive(Debug)]
+pub struct Rotary {
+    /// [N, 1, D]
+    pub cos: Tensor,
+    /// [N, 1, D], negated in its first half.
+    pub sin: Tensor,
+}
+
+impl Rotary {
+    /// The rotations of `positions` \[N\].
+    pub fn new(rope: &Rope, positions: &Tensor) -> Self {
+        let frequencies = Tensor::from_slice(&rope.inverse_frequencies).to_device(positions.device());
+        let angles = positions.to_kind(Kind::Float).view([-1, 1, 1]) * frequencies;
+        let (cos, sin) = (angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor);
+        Self { cos: Tensor::cat(&[&cos, &cos], -1), sin: Tensor::cat(&[-&sin, sin], -1) }
+    }
+
+    /// Rotates `heads` [N, heads, D], giving f32.
+    pub(crate) fn forward(&self, heads: &Tensor) -> Tensor {
+        rotate(heads, &self.cos, &self.sin)
+    }
+
+    pub(crate) fn backward(&self, d_output: &Tensor) -> Tensor {
+        rotate(d_output, &self.cos, &-&self.sin)
+    }
+}
+
+fn rotate(heads: &Tensor, cos: &Tensor, sin: &Tensor) -> Tensor {
+    (heads * cos).addcmul_(&heads.roll(cos.size()[2] / 2, 2), sin)
+}
+
+/// `silu(gate) * up`, of the two halves of `gate_up`.
+pub(crate) fn swiglu(gate_up: &Tensor) -> Tensor {
+    let [gate, up] = halves(gate_up);
+    let mut output = gate.silu();
+    output *= up;
+    output
+}
+
+pub(crate) fn swiglu_backward(gate_up: &Tensor, d_output: &Tensor) -> Tensor {
+    let d_input = gate_up.empty_like();
+    let ([gate, up], [d_gate, d_up]) = (halves(gate_up), halves(&d_input));
+    let _ = gate.silu_backward_grad_input(&d_gate, &(d_output * up));
+    let _ = gate.silu().mul_out(&d_up, d_output);
+    d_input
+}
+
+fn halves(matrix: &Tensor) -> [Tensor; 2] {
+    let width = matrix.size()[1] / 2;
+    [0, width].map(|start| matrix.narrow(1, start, width))
+}

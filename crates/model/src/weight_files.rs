@@ -1,0 +1,137 @@
+//! Reads a model's safetensors files. Every header is checked before any weight is read.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use safetensors::Dtype;
+use safetensors::tensor::Metadata;
+use tch::{Device, Kind, Tensor};
+use tidepool_config::input_error;
+
+use crate::{Architecture, Layout, Parameter};
+
+/// The format's own limit.
+const MOST_HEADER_BYTES: u64 = 100_000_000;
+/// Loading holds no more than this beside the weights.
+const CHUNK_BYTES: usize = 16 << 20;
+
+/// Where each of a model's parameters is stored.
+#[derive(Debug)]
+pub struct WeightFiles {
+    /// Kept open, so that a file replaced after the check cannot be read in its place.
+    files: Vec<(PathBuf, File)>,
+    tensors: HashMap<String, StoredTensor>,
+}
+
+#[derive(Debug)]
+struct StoredTensor {
+    file: usize,
+    start: u64,
+    dtype: Dtype,
+    shape: Vec<usize>,
+}
+
+impl WeightFiles {
+    /// Opens `paths`, and checks that they are whole and hold every parameter of `architecture`.
+    pub fn open(paths: &[PathBuf], architecture: &Architecture) -> Result<Self> {
+        let mut opened = Self { files: Vec::new(), tensors: HashMap::new() };
+        for path in paths {
+            opened.add_file(path).map_err(|cause| {
+                input_error!("the weight file {} {cause}; delete it, and download or copy it again", path.display())
+            })?;
+        }
+        let parameters: Vec<_> =
+            architecture.shards().flat_map(|shard| architecture.layout(shard).parameters).collect();
+        for parameter in &parameters {
+            opened.find(parameter)?;
+        }
+        let harmless = |name: &str| name.ends_with("rotary_emb.inv_freq") || name == "lm_head.weight";
+        let is_used = |name: &str| parameters.iter().any(|parameter| parameter.name == name);
+        let unused: Vec<_> = opened.tensors.keys().filter(|name| !harmless(name) && !is_used(name)).collect();
+        if let Some(example) = unused.iter().min() {
+            tracing::warn!("config.json leaves {} stored tensors unused, such as {example:?}", unused.len());
+        }
+        Ok(opened)
+    }
+
+    /// Reads the shard with `layout` into a new buffer.
+    pub fn read(&self, layout: &Layout, kind: Kind, device: Device) -> Result<Tensor> {
+        let buffer = Tensor::empty(layout.elements, (kind, device));
+        let mut bytes = Vec::new();
+        for parameter in &layout.parameters {
+            let (stored, stored_kind) = self.find(parameter)?;
+            let ((path, file), element_bytes) = (&self.files[stored.file], stored_kind.elt_size_in_bytes());
+            let mut start = stored.start;
+            for mut chunk in parameter.view(&buffer).view(-1).split((CHUNK_BYTES / element_bytes) as i64, 0) {
+                bytes.resize(chunk.numel() * element_bytes, 0);
+                file.read_exact_at(&mut bytes, start).with_context(|| format!("cannot read {}", path.display()))?;
+                chunk.copy_(&Tensor::from_data_size(&bytes, &chunk.size(), stored_kind));
+                start += bytes.len() as u64;
+            }
+        }
+        Ok(buffer)
+    }
+
+    /// The error completes the sentence "the weight file ...".
+    fn add_file(&mut self, path: &Path) -> Result<(), String> {
+        let unreadable = |error| format!("cannot be read ({error})");
+        let mut file = File::open(path).map_err(unreadable)?;
+        let file_bytes = file.metadata().map_err(unreadable)?.len();
+        let truncated = |needed: u64| format!("is truncated: it has {file_bytes} bytes and needs at least {needed}");
+        let mut prefix = [0; 8];
+        if file_bytes < 8 {
+            return Err(truncated(8));
+        }
+        file.read_exact(&mut prefix).map_err(unreadable)?;
+        let header_bytes = u64::from_le_bytes(prefix);
+        if &prefix == b"version " {
+            return Err("is a Git LFS pointer, not the weights (`git lfs pull` fetches them)".into());
+        } else if header_bytes > MOST_HEADER_BYTES {
+            return Err("is not in the safetensors format".into());
+        }
+        let data_start = 8 + header_bytes;
+        if file_bytes < data_start {
+            return Err(truncated(data_start));
+        }
+        let mut header = vec![0; header_bytes as usize];
+        file.read_exact(&mut header).map_err(unreadable)?;
+        let metadata: Metadata = serde_json::from_slice(&header)
+            .map_err(|error| format!("has a damaged header ({})", error.to_string().escape_debug()))?;
+        let expected_bytes = data_start.saturating_add(metadata.data_len() as u64);
+        if file_bytes < expected_bytes {
+            return Err(truncated(expected_bytes));
+        } else if file_bytes > expected_bytes {
+            return Err(format!("is damaged: it has {file_bytes} bytes where its header describes {expected_bytes}"));
+        }
+        for (name, info) in metadata.tensors() {
+            let start = data_start + info.data_offsets.0 as u64;
+            self.tensors.insert(
+                name,
+                StoredTensor { file: self.files.len(), start, dtype: info.dtype, shape: info.shape.clone() },
+            );
+        }
+        self.files.push((path.into(), file));
+        Ok(())
+    }
+
+    fn find(&self, Parameter { name, shape, .. }: &Parameter) -> Result<(&StoredTensor, Kind)> {
+        const FIX: &str = "check that config.json and `policy.config_overrides` describe these weights";
+        let stored = self.tensors.get(name).ok_or_else(|| input_error!("the weight files have no `{name}`; {FIX}"))?;
+        if !stored.shape.iter().map(|&size| size as i64).eq(shape.iter().copied()) {
+            return Err(input_error!(
+                "`{name}` is stored with shape {:?} but should have {shape:?}; {FIX}",
+                stored.shape
+            ));
+        }
+        match stored.dtype {
+            Dtype::F32 => Ok((stored, Kind::Float)),
+            Dtype::BF16 => Ok((stored, Kind::BFloat16)),
+            Dtype::F16 => Ok((stored, Kind::Half)),
+            other => Err(input_error!("`{name}` is stored as {other}; use weights in f32, bf16 or f16")),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! The stages of a generation job. The KV cache lives only as long as the job, so it cannot outlive its weights.
+
+use anyhow::Result;
+use bevy_app::App;
+use bevy_ecs::prelude::{Commands, Entity, Name};
+use tch::{Kind, Tensor};
+use tidepool_config::input_error;
+use tidepool_device::{RegisterKernel, StageContext};
+use tidepool_model::{LayerActivations, Model, Network};
+use tidepool_world::{Access, Footprint, ResourceKind, Stage, WeightVersion};
+
+use crate::engine::Engine;
+use crate::{Request, Sampling, Scheduler};
+
+/// The shapes that generation works in.
+#[derive(Debug, Clone, Copy)]
+pub struct EngineLimits {
+    /// How many completions are in progress at once.
+    pub decode_slots: usize,
+    /// How many tokens the KV cache holds.
+    pub kv_cache_tokens: usize,
+    /// How many prompt tokens one pass takes, beside the tokens being decoded.
+    pub prompt_tokens_per_pass: usize,
+}
+
+impl EngineLimits {
+    /// The size of one token's keys and values.
+    pub fn kv_bytes_per_token(network: &Network) -> u64 {
+        cache_shape(network, 1).iter().product::<i64>() as u64 * network.element_bytes()
+    }
+}
+
+/// Completions to generate.
+#[derive(Debug, Clone)]
+pub struct Generation {
+    /// The model to sample from.
+    pub model: Model,
+    /// The prompts, each of which fits the cache with its longest completion.
+    pub requests: Vec<Request>,
+    /// How to sample.
+    pub sampling: Sampling,
+    /// The shapes to work in.
+    pub limits: EngineLimits,
+}
+
+struct AllocateCache {
+    cache: Entity,
+    shape: [i64; 5],
+    kind: Kind,
+}
+
+struct Generate {
+    generation: Generation,
+    cache: Entity,
+}
+
+impl Generation {
+    /// Spawns a KV cache for weights of `version`, and returns stages that output [`Completions`](crate::Completions).
+    pub fn stages(mut self, commands: &mut Commands, version: WeightVersion) -> [Stage; 2] {
+        let network = self.model.network.clone();
+        let lengths = self
+            .requests
+            .iter()
+            .map(|request| request.prompt.len() + request.keys.len() * self.sampling.max_new_tokens);
+        let most_tokens = lengths.fold(0, usize::saturating_add);
+        // Beyond this, pages would only keep what finished sequences left behind.
+        let longest =
+            self.requests.iter().map(|request| request.prompt.len()).max().unwrap_or(0) + self.sampling.max_new_tokens;
+        let pages = self.limits.kv_cache_tokens.min(most_tokens).min(longest.saturating_mul(self.limits.decode_slots));
+        self.limits.kv_cache_tokens = pages;
+
+        let footprint =
+            Footprint::new(ResourceKind::KV_CACHE, pages as u64 * EngineLimits::kv_bytes_per_token(&network));
+        let cache = commands.spawn((Name::new("KV cache"), footprint, version)).id();
+        let flops = network
+            .architecture
+            .shards()
+            .map(|shard| network.forward_flops(shard, most_tokens))
+            .fold(0, u64::saturating_add);
+        let (weights, scratch_bytes) = (self.model.weights.clone(), self.scratch_bytes());
+        [
+            Stage::new(AllocateCache { cache, shape: cache_shape(&network, pages), kind: network.kind })
+                .needs(Access::Create, [cache]),
+            Stage::new(Generate { generation: self, cache })
+                .needs(Access::Read, weights.entities())
+                .needs(Access::Consume, [cache])
+                .costs(flops, scratch_bytes),
+        ]
+    }
+
+    /// A layer's activations and temporaries, or the sampler's four copies of the logits.
+    fn scratch_bytes(&self) -> u64 {
+        let (network, slots) = (&self.model.network, self.limits.decode_slots as u64);
+        let layer =
+            2 * (slots + self.limits.prompt_tokens_per_pass as u64) * LayerActivations::bytes_per_token(network);
+        layer.max(4 * slots * network.vocabulary as u64 * size_of::<f32>() as u64)
+    }
+}
+
+fn cache_shape(network: &Network, pages: usize) -> [i64; 5] {
+    let architecture = &network.architecture;
+    [architecture.num_hidden_layers as i64, 2, pages as i64, architecture.num_key_value_heads, architecture.head_dim]
+}
+
+/// Registers the kernels of generation.
+pub fn register_kernels(app: &mut App) {
+    app.register_kernel(allocate_cache).register_kernel(generate);
+}
+
+fn allocate_cache(stage: &AllocateCache, context: &mut StageContext<'_>) -> Result<()> {
+    context.create(stage.cache, Tensor::empty(stage.shape, (stage.kind, context.device())))
+}
+
+fn generate(Generate { generation, cache }: &Generate, context: &mut StageContext<'_>) -> Result<()> {
+    let Generation { model, requests, sampling, limits } = generation;
+    let embedded = model.network.architecture.vocab_size;
+    if let Some(id) = requests.iter().flat_map(|request| &request.prompt).find(|&&id| i64::from(id) >= embedded) {
+        return Err(input_error!(
+            "a prompt has token {id}, but the model embeds only {embedded}; use the model's own tokenizer"
+        ));
+    }
+    let mut engine = Engine::new(model, &context.tensor_mut(*cache)?, context)?;
+    let mut scheduler = Scheduler::new(requests, sampling, *limits);
+    while let Some(pass) = scheduler.plan() {
+        context.keep_going()?;
+        let draws = engine.run(&pass, sampling)?;
+        scheduler.apply(&draws);
+    }
+    context.output(scheduler.into_completions());
+    Ok(())
+}

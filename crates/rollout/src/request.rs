@@ -1,0 +1,58 @@
+//! What generation is asked for, and what it gives back.
+
+use bevy_ecs::prelude::Component;
+use serde::Serialize;
+use tidepool_config::RandomKey;
+
+/// A prompt to complete.
+#[derive(Debug, Clone)]
+pub struct Request {
+    /// Its token ids, at least one.
+    pub prompt: Vec<u32>,
+    /// One key for each completion wanted. A token's draw is that key, extended with its position.
+    pub keys: Vec<RandomKey>,
+}
+
+/// How tokens are chosen, and when a completion ends.
+#[derive(Debug, Clone)]
+pub struct Sampling {
+    /// What logits are divided by. At 0 the likeliest token is taken, and log-probabilities are those of temperature 1.
+    pub temperature: f64,
+    /// Keeps only this many of the likeliest tokens.
+    pub top_k: Option<usize>,
+    /// Of those, keeps the fewest that hold this share of their probability.
+    pub top_p: f64,
+    /// The longest completion.
+    pub max_new_tokens: usize,
+    /// The ids that end a completion. The one that does so is part of it.
+    pub stop_ids: Vec<u32>,
+}
+
+/// One sampled continuation of a prompt.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Completion {
+    /// The ids as they were sampled.
+    pub ids: Vec<u32>,
+    /// Their log-probabilities, after temperature and before top-k and top-p.
+    pub logprobs: Vec<f32>,
+    /// The sum of the entropies of those distributions.
+    pub total_entropy: f64,
+    /// Why it ended.
+    pub finish_reason: FinishReason,
+}
+
+/// Why a completion ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum FinishReason {
+    /// Its last token is a stop id, even if that is also the last that it had room for.
+    Stop,
+    /// It was cut off.
+    Length,
+}
+
+/// The output of generation: for each request, a group with one completion for each key.
+#[derive(Component, Debug, Clone, PartialEq)]
+pub struct Completions(pub Vec<Vec<Completion>>);

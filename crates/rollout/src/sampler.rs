@@ -1,0 +1,65 @@
+//! Chooses tokens by inverting the cumulative distribution at given uniform numbers, so libtorch draws nothing.
+//!
+//! Shapes: R rows, V vocabulary, M the most draws from one row.
+
+use anyhow::{Result, ensure};
+use tch::{Kind, Tensor};
+use tidepool_torch::to_vec;
+
+use crate::{Draw, Sampling};
+
+/// Draws a token for each of a row's `uniforms`, from `logits` [R, V] that are already divided by the temperature.
+pub fn sample(logits: &Tensor, uniforms: &[&[f32]], sampling: &Sampling) -> Result<Vec<Draw>> {
+    let most_draws = uniforms.iter().map(|row| row.len()).max().unwrap_or(0);
+    let logprobs = logits.log_softmax(1, Kind::Float);
+    let probabilities = logprobs.exp();
+    let entropies = to_vec::<f32>(&-(&probabilities * &logprobs).sum_dim_intlist(1, false, Kind::Float));
+    ensure!(
+        entropies.iter().all(|entropy| entropy.is_finite()),
+        "the model's logits are not finite; check its weights, or lower `policy.optimizer.lr` if training caused this"
+    );
+    let tokens = if sampling.temperature == 0.0 {
+        logits.argmax(1, true).repeat([1, most_draws as i64])
+    } else {
+        let padded: Vec<f32> =
+            uniforms.iter().flat_map(|row| (0..most_draws).map(|at| *row.get(at).unwrap_or(&0.0))).collect();
+        choose(
+            &probabilities,
+            &Tensor::from_slice(&padded).view([-1, most_draws as i64]).to_device(logits.device()),
+            sampling,
+        )
+    };
+    let (chosen_logprobs, tokens) = (to_vec::<f32>(&logprobs.gather(1, &tokens, false)), to_vec::<i64>(&tokens));
+    let places = uniforms
+        .iter()
+        .enumerate()
+        .flat_map(|(row, draws)| (0..draws.len()).map(move |at| (row, row * most_draws + at)));
+    Ok(places
+        .map(|(row, at)| Draw { token: tokens[at] as u32, logprob: chosen_logprobs[at], entropy: entropies[row] })
+        .collect())
+}
+
+/// Token ids [R, M].
+fn choose(probabilities: &Tensor, uniforms: &Tensor, sampling: &Sampling) -> Tensor {
+    if sampling.top_k.is_none() && sampling.top_p >= 1.0 {
+        return invert(probabilities, uniforms);
+    }
+    let kept = sampling.top_k.unwrap_or(usize::MAX).min(probabilities.size()[1] as usize);
+    let (mut sorted, ids) = probabilities.topk(kept as i64, 1, true, true);
+    if sampling.top_p < 1.0 {
+        let cumulative = sorted.cumsum(1, Kind::Float);
+        let enough = cumulative.narrow(1, -1, 1) * sampling.top_p;
+        // A token stays if the likelier ones fall short without it. The likeliest always stays.
+        let needed = (cumulative - &sorted).lt_tensor(&enough);
+        let _ = needed.select(1, 0).fill_(1);
+        sorted *= needed;
+    }
+    ids.gather(1, &invert(&sorted, uniforms), false)
+}
+
+/// Indices [R, M] into `weights`, whose rows need not add up to 1.
+fn invert(weights: &Tensor, uniforms: &Tensor) -> Tensor {
+    let cumulative = weights.cumsum(1, Kind::Float);
+    let thresholds = uniforms * cumulative.narrow(1, -1, 1);
+    thresholds.searchsorted(&cumulative, false, true, "right", None::<Tensor>).clamp_max(weights.size()[1] - 1)
+}

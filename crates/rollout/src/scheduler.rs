@@ -1,0 +1,206 @@
+//! Continuous batching. Holds no tensors.
+//!
+//! Completions of one prompt that still agree are one branch, and cost one row. A branch forks where they draw
+//! different tokens, and a finished one makes room at once for a waiting one.
+
+use std::collections::VecDeque;
+
+use tidepool_config::RandomKey;
+
+use crate::page_table::PageTable;
+use crate::{Completion, Completions, EngineLimits, FinishReason, Request, Sampling};
+
+/// Decides what each forward pass computes. Call [`plan`](Self::plan) and [`apply`](Self::apply) in turn.
+#[derive(Debug)]
+pub struct Scheduler<'a> {
+    sampling: &'a Sampling,
+    limits: EngineLimits,
+    table: PageTable,
+    waiting: VecDeque<Branch>,
+    /// Oldest first.
+    running: Vec<Branch>,
+    finished: Vec<Vec<Option<Completion>>>,
+}
+
+/// One forward pass. In each layer, all of its keys and values must be stored before any is read.
+#[derive(Debug)]
+pub struct Pass<'a> {
+    /// The sequences that advance.
+    pub chunks: Vec<Chunk<'a>>,
+}
+
+/// The next tokens of one sequence.
+#[derive(Debug)]
+pub struct Chunk<'a> {
+    /// The tokens to compute.
+    pub tokens: &'a [u32],
+    /// The page of each token of the sequence so far, these included.
+    pub pages: &'a [u32],
+    /// A uniform number for each token to be sampled after the last of these. Empty in the middle of a prompt.
+    pub uniforms: Vec<f32>,
+}
+
+/// One sampled token.
+#[derive(Debug, Clone, Copy)]
+pub struct Draw {
+    /// Its id.
+    pub token: u32,
+    /// Its log-probability.
+    pub logprob: f32,
+    /// The entropy of the distribution that it came from.
+    pub entropy: f32,
+}
+
+#[derive(Debug, Clone, Default)]
+struct Branch {
+    request: usize,
+    /// The completions that have agreed so far: their places in the group, and their keys.
+    members: Vec<(usize, RandomKey)>,
+    /// The prompt, then what has been sampled.
+    tokens: Vec<u32>,
+    /// The pages of the first tokens.
+    pages: Vec<u32>,
+    /// How many of those pages the pass in progress fills.
+    scheduled: usize,
+    logprobs: Vec<f32>,
+    total_entropy: f64,
+}
+
+impl Branch {
+    fn samples_now(&self) -> bool {
+        self.scheduled > 0 && self.pages.len() == self.tokens.len()
+    }
+}
+
+impl<'a> Scheduler<'a> {
+    /// The cache must have room for the longest prompt and its longest completion.
+    pub fn new(requests: &[Request], sampling: &'a Sampling, limits: EngineLimits) -> Self {
+        let mut waiting = VecDeque::new();
+        for (request, Request { prompt, keys }) in requests.iter().enumerate() {
+            assert!(!prompt.is_empty() && prompt.len() + sampling.max_new_tokens <= limits.kv_cache_tokens);
+            let members: Vec<_> = keys.iter().copied().enumerate().collect();
+            let branch = |members: &[_]| Branch {
+                request,
+                members: members.into(),
+                tokens: prompt.clone(),
+                ..Branch::default()
+            };
+            waiting.extend(members.chunks(limits.decode_slots).map(branch));
+        }
+        let finished = requests.iter().map(|request| vec![None; request.keys.len()]).collect();
+        Self { sampling, limits, table: PageTable::new(limits.kv_cache_tokens), waiting, running: Vec::new(), finished }
+    }
+
+    /// The next pass, or None when every completion has ended.
+    pub fn plan(&mut self) -> Option<Pass<'_>> {
+        let mut prompt_budget = self.limits.prompt_tokens_per_pass;
+        let mut slots_in_use = self.running.iter().map(|branch| branch.members.len()).sum();
+        let mut short_of_pages = false;
+        let mut index = 0;
+        while index < self.running.len() || (!short_of_pages && prompt_budget > 0 && self.admit(&mut slots_in_use)) {
+            let wanted = self.tokens_to_compute(index, &mut prompt_budget);
+            while self.table.available() < wanted && index < self.running.len() {
+                self.preempt_newest();
+                short_of_pages = true;
+            }
+            if let Some(branch) = self.running.get_mut(index) {
+                branch.scheduled = wanted;
+                for &token in &branch.tokens[branch.pages.len()..][..wanted] {
+                    self.table.allocate(&mut branch.pages, token);
+                }
+            }
+            index += 1;
+        }
+        let chunks = self.running.iter().filter(|branch| branch.scheduled > 0).map(|branch| {
+            let sampling = if branch.samples_now() { &branch.members[..] } else { &[] };
+            let uniforms = sampling.iter().map(|(_, key)| key.with(branch.logprobs.len() as u64).uniform()).collect();
+            let end = branch.pages.len();
+            Chunk { tokens: &branch.tokens[end - branch.scheduled..end], pages: &branch.pages, uniforms }
+        });
+        (!self.running.is_empty()).then(|| Pass { chunks: chunks.collect() })
+    }
+
+    /// Takes one draw for each uniform number of the last pass, in order.
+    pub fn apply(&mut self, draws: &[Draw]) {
+        let mut draws = draws.iter();
+        for mut branch in std::mem::take(&mut self.running) {
+            if !branch.samples_now() {
+                self.running.push(branch);
+                continue;
+            }
+            let mut forks: Vec<(Draw, Vec<_>)> = Vec::new();
+            for (member, draw) in std::mem::take(&mut branch.members).into_iter().zip(&mut draws) {
+                match forks.iter_mut().find(|(other, _)| other.token == draw.token) {
+                    Some((_, members)) => members.push(member),
+                    None => forks.push((*draw, vec![member])),
+                }
+            }
+            let (last_draw, last_members) = forks.pop().expect("a branch has members, and each has a draw");
+            for (draw, members) in forks {
+                self.table.share(&branch.pages);
+                self.extend(Branch { members, ..branch.clone() }, draw);
+            }
+            self.extend(Branch { members: last_members, ..branch }, last_draw);
+        }
+    }
+
+    /// The completions, once [`plan`](Self::plan) has returned None.
+    pub fn into_completions(self) -> Completions {
+        let group = |group: Vec<_>| group.into_iter().collect::<Option<_>>().expect("every completion has ended");
+        Completions(self.finished.into_iter().map(group).collect())
+    }
+
+    fn admit(&mut self, slots_in_use: &mut usize) -> bool {
+        let Some(next) = self.waiting.front() else { return false };
+        let has_room = *slots_in_use + next.members.len() <= self.limits.decode_slots
+            && self.table.available() >= next.tokens.len() + *slots_in_use + next.members.len();
+        if !has_room && !self.running.is_empty() {
+            return false;
+        }
+        *slots_in_use += next.members.len();
+        self.running.extend(self.waiting.pop_front());
+        true
+    }
+
+    /// Takes what the cache already holds of a branch, and says how many more of its tokens this pass should compute.
+    fn tokens_to_compute(&mut self, index: usize, prompt_budget: &mut usize) -> usize {
+        let Branch { tokens, pages, .. } = &mut self.running[index];
+        // The last token is always computed, because its logits are not cached.
+        while pages.len() + 1 < tokens.len() {
+            let token = tokens[pages.len()];
+            if !self.table.reuse(pages, token) {
+                let taken = (tokens.len() - pages.len()).min(*prompt_budget);
+                *prompt_budget -= taken;
+                return taken;
+            }
+        }
+        1
+    }
+
+    /// Frees the pages of the newest branch. It loses nothing else, and later recomputes what was evicted.
+    fn preempt_newest(&mut self) {
+        let mut branch = self.running.pop().expect("the caller checked");
+        self.table.release(&mut branch.pages);
+        self.waiting.push_front(branch);
+    }
+
+    fn extend(&mut self, mut branch: Branch, draw: Draw) {
+        branch.tokens.push(draw.token);
+        branch.logprobs.push(draw.logprob);
+        branch.total_entropy += f64::from(draw.entropy);
+        let finish_reason = if self.sampling.stop_ids.contains(&draw.token) {
+            FinishReason::Stop
+        } else if branch.logprobs.len() == self.sampling.max_new_tokens {
+            FinishReason::Length
+        } else {
+            return self.running.push(branch);
+        };
+        self.table.release(&mut branch.pages);
+        let ids = branch.tokens.split_off(branch.tokens.len() - branch.logprobs.len());
+        let completion =
+            Completion { ids, logprobs: branch.logprobs, total_entropy: branch.total_entropy, finish_reason };
+        for (place, _) in branch.members {
+            self.finished[branch.request][place] = Some(completion.clone());
+        }
+    }
+}

@@ -1,0 +1,22 @@
+//! What the hardware is good at.
+
+use std::sync::LazyLock;
+
+use tch::Device;
+
+/// Whether bf16 is a clear gain over f32 on `device`. On a CPU that takes matrix units (AMX).
+pub fn has_fast_bf16(device: Device) -> bool {
+    device.is_cuda() || CPU.contains(" amx_bf16")
+}
+
+/// MKL, libtorch's choice for f32 products, leaves AVX-512 unused on AMD processors. oneDNN does not.
+pub(crate) fn prefers_onednn() -> bool {
+    static PREFERS: LazyLock<bool> = LazyLock::new(|| CPU.contains("AuthenticAMD") && CPU.contains(" avx512f"));
+    *PREFERS
+}
+
+/// The kernel's description of the first processor.
+static CPU: LazyLock<String> = LazyLock::new(|| {
+    let all = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    all.split("\n\n").next().unwrap_or_default().into()
+});

@@ -1,0 +1,75 @@
+//! The kernels of a backward pass.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use bevy_app::App;
+use bevy_ecs::prelude::Entity;
+use tidepool_device::{RegisterKernel, StageContext};
+use tidepool_model::{Embedding, Layer, LayerActivations, PerShard, Shard};
+
+use crate::forward::read_scores;
+use crate::{AttentionKernel, Pass};
+
+pub(crate) struct HeadBackward {
+    pub pass: Arc<Pass>,
+    pub gradients: PerShard,
+    /// The gradient of each target's log-probability, then of its entropy if the loss has one.
+    pub d_scores: Entity,
+}
+
+pub(crate) struct LayerBackward {
+    pub pass: Arc<Pass>,
+    pub index: usize,
+    pub saved: Entity,
+    pub gradient: Entity,
+}
+
+pub(crate) struct EmbeddingBackward {
+    pub pass: Arc<Pass>,
+    pub gradient: Entity,
+}
+
+pub(crate) fn register_kernels(app: &mut App) {
+    app.register_kernel(head_backward).register_kernel(layer_backward).register_kernel(embedding_backward);
+}
+
+fn head_backward(
+    HeadBackward { pass, gradients, d_scores }: &HeadBackward,
+    context: &mut StageContext<'_>,
+) -> Result<()> {
+    let (hidden, nodes) = (context.tensor(pass.hidden)?, pass.head_nodes(context.device()));
+    let d_scores = &context.read(*d_scores)?.tensors;
+    let d_rows = pass.head(&pass.model.weights, context)?.backward(
+        &mut pass.head(gradients, context)?,
+        &hidden.index_select(0, &nodes),
+        &pass.targets(context.device()),
+        &read_scores(pass.scores, context)?,
+        (&d_scores[0], d_scores.get(1)),
+    );
+    *context.write(pass.hidden)? = hidden.zeros_like().index_copy_(0, &nodes, &d_rows).into();
+    Ok(())
+}
+
+fn layer_backward(stage: &LayerBackward, context: &mut StageContext<'_>) -> Result<()> {
+    let (pass, architecture) = (&stage.pass, &stage.pass.model.network.architecture);
+    let layer = Layer::view(architecture, &context.tensor(pass.model.weights.get(Shard::Layer(stage.index)))?);
+    let mut gradient = Layer::view(architecture, &context.tensor_mut(stage.gradient)?);
+    let ((rotary, masks), kernel) = (pass.rotary_and_masks(context)?, AttentionKernel::for_device(context.device()));
+    let mut saved = std::mem::take(&mut context.write(stage.saved)?.tensors);
+    let log_totals = saved.pop().context("the layer saved nothing")?;
+    let (activations, mut d_hidden) = (LayerActivations::from_tensors(saved)?, context.tensor_mut(pass.hidden)?);
+    layer.backward(&mut gradient, activations, &rotary, &mut d_hidden, |heads, attended, d_attended| {
+        pass.batch.attention.backward(kernel, &masks, heads, (attended, &log_totals), d_attended)
+    });
+    Ok(())
+}
+
+fn embedding_backward(
+    EmbeddingBackward { pass, gradient }: &EmbeddingBackward,
+    context: &mut StageContext<'_>,
+) -> Result<()> {
+    let mut gradient = Embedding::view(&pass.model.network.architecture, &context.tensor_mut(*gradient)?);
+    gradient.accumulate(&pass.tokens(context.device()), &context.tensor(pass.hidden)?);
+    Ok(())
+}

@@ -1,0 +1,73 @@
+//! The kernels of a forward pass.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bevy_app::App;
+use bevy_ecs::prelude::Entity;
+use tidepool_device::{RegisterKernel, StageContext};
+use tidepool_model::{Embedding, Layer, Rotary, Scores, Shard};
+use tidepool_torch::indices;
+
+use crate::{AttentionKernel, Pass};
+
+pub(crate) struct EmbeddingForward(pub Arc<Pass>);
+
+pub(crate) struct LayerForward {
+    pub pass: Arc<Pass>,
+    pub index: usize,
+    /// Where the activations go, followed by attention's log totals. None when no backward pass follows.
+    pub saved: Option<Entity>,
+}
+
+pub(crate) struct HeadForward {
+    pub pass: Arc<Pass>,
+    pub with_entropies: bool,
+}
+
+pub(crate) fn register_kernels(app: &mut App) {
+    app.register_kernel(embedding_forward).register_kernel(layer_forward).register_kernel(head_forward);
+}
+
+fn embedding_forward(EmbeddingForward(pass): &EmbeddingForward, context: &mut StageContext<'_>) -> Result<()> {
+    let (network, device) = (&pass.model.network, context.device());
+    let embedding = Embedding::view(&network.architecture, &context.tensor(pass.model.weights.get(Shard::Embedding))?);
+    context.create(pass.hidden, embedding.forward(&pass.tokens(device)))?;
+
+    let Rotary { cos, sin } =
+        Rotary::new(&network.architecture.rope, &indices(pass.batch.tree.positions.iter().copied(), device));
+    let geometry: Vec<_> = [cos, sin].into_iter().chain(pass.batch.attention.masks(network.kind, device)).collect();
+    context.create(pass.geometry, geometry)
+}
+
+fn layer_forward(LayerForward { pass, index, saved }: &LayerForward, context: &mut StageContext<'_>) -> Result<()> {
+    let weights = context.tensor(pass.model.weights.get(Shard::Layer(*index)))?;
+    let layer = Layer::view(&pass.model.network.architecture, &weights);
+    let ((rotary, masks), kernel) = (pass.rotary_and_masks(context)?, AttentionKernel::for_device(context.device()));
+    let mut log_totals = None;
+    let (output, activations) = layer.forward(context.tensor(pass.hidden)?, &rotary, |heads| {
+        let (attended, totals) = pass.batch.attention.forward(kernel, &masks, heads);
+        log_totals = Some(totals);
+        attended
+    });
+    *context.write(pass.hidden)? = output.into();
+    if let Some(saved) = *saved {
+        context.create(saved, activations.into_tensors().into_iter().chain(log_totals).collect::<Vec<_>>())?;
+    }
+    Ok(())
+}
+
+fn head_forward(HeadForward { pass, with_entropies }: &HeadForward, context: &mut StageContext<'_>) -> Result<()> {
+    let device = context.device();
+    let hidden = context.tensor(pass.hidden)?.index_select(0, &pass.head_nodes(device));
+    let Scores { logprobs, log_totals, entropies } =
+        pass.head(&pass.model.weights, context)?.score(&hidden, &pass.targets(device), *with_entropies);
+    context.create(pass.scores, [logprobs, log_totals].into_iter().chain(entropies).collect::<Vec<_>>())
+}
+
+/// Views of what [`head_forward`] stored in `resource`.
+pub(crate) fn read_scores(resource: Entity, context: &StageContext<'_>) -> Result<Scores> {
+    let tensors = &context.read(resource)?.tensors;
+    let entropies = tensors.get(2).map(tch::Tensor::shallow_clone);
+    Ok(Scores { logprobs: tensors[0].shallow_clone(), log_totals: tensors[1].shallow_clone(), entropies })
+}

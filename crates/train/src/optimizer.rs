@@ -1,0 +1,223 @@
+//! Gradient clipping and AdamW on f32 master weights, one shard at a time.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bevy_app::App;
+use bevy_ecs::prelude::{Commands, Component, Entity, Name};
+use tch::{Kind, Tensor};
+use tidepool_config as config;
+use tidepool_device::{Contents, RegisterKernel, StageContext};
+use tidepool_model::{Model, PerShard, Shard, ShardOf, WeightFiles, load_stage};
+use tidepool_torch::AdamW;
+use tidepool_world::{Access, Footprint, ResourceKind, Stage};
+
+const F32_BYTES: u64 = size_of::<f32>() as u64;
+/// Squares are summed in f32 over runs this long, and in f64 across them.
+const NORM_RUN: i64 = 1 << 14;
+
+/// The optimizer of the model on the same entity.
+#[derive(Component, Debug, Clone)]
+#[non_exhaustive]
+pub struct Optimizer {
+    /// Its settings.
+    pub settings: config::Optimizer,
+    /// The f32 weights. In an f32 model these are the model's own.
+    pub master_weights: PerShard,
+    /// The first and second moments.
+    pub moments: PerShard,
+    /// One scalar: how many updates have been applied.
+    clock: Entity,
+}
+
+/// The f32 gradients of one update, which its optimizer stages consume.
+#[derive(Component, Debug, Clone)]
+pub struct Gradients(pub PerShard);
+
+/// The output of an update.
+#[derive(Component, Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct UpdateOutcome {
+    /// The norm of the gradient, before clipping.
+    pub grad_norm: f64,
+    /// False if that was not finite. Then weights, moments and the count of updates are all as they were.
+    pub applied: bool,
+}
+
+impl Gradients {
+    /// Spawns gradients for the model entity `owner`, with the stages that create them as zeros.
+    pub fn spawn(commands: &mut Commands, owner: Entity, model: &Model) -> (Self, Vec<Stage>) {
+        let buffers = PerShard::spawn(commands, owner, &model.network.architecture, ResourceKind::GRADIENTS, F32_BYTES);
+        let stages = buffers.iter().map(|(shard, resource)| zeros(model, shard, resource, 1)).collect();
+        (Self(buffers), stages)
+    }
+}
+
+impl Optimizer {
+    /// Spawns the state for the model entity `owner`, with the stages that create it.
+    pub fn spawn(
+        commands: &mut Commands,
+        owner: Entity,
+        model: &Model,
+        files: &Arc<WeightFiles>,
+        settings: config::Optimizer,
+    ) -> (Self, Vec<Stage>) {
+        let architecture = &model.network.architecture;
+        let moments = PerShard::spawn(commands, owner, architecture, ResourceKind::OPTIMIZER_STATE, 2 * F32_BYTES);
+        let clock = commands
+            .spawn((Name::new("update count"), Footprint::new(ResourceKind::OPTIMIZER_STATE, 0), ShardOf(owner)))
+            .id();
+        let mut stages: Vec<_> = moments.iter().map(|(shard, resource)| zeros(model, shard, resource, 2)).collect();
+        stages.push(Stage::new(StartClock(clock)).needs(Access::Create, [clock]));
+
+        let mut master_weights = model.weights.clone();
+        if model.network.kind != Kind::Float {
+            master_weights = PerShard::spawn(commands, owner, architecture, ResourceKind::MASTER_WEIGHTS, F32_BYTES);
+            stages.extend(
+                master_weights.iter().map(|(shard, buffer)| load_stage(model, files, shard, buffer, Kind::Float)),
+            );
+        }
+        (Self { settings, master_weights, moments, clock }, stages)
+    }
+
+    /// The stages of one update. The last outputs an [`UpdateOutcome`].
+    pub fn update_stages(
+        &self,
+        commands: &mut Commands,
+        model: &Model,
+        Gradients(gradients): &Gradients,
+    ) -> Vec<Stage> {
+        let norm = commands
+            .spawn((Name::new("gradient norm"), Footprint::new(ResourceKind::GRADIENTS, size_of::<f64>() as u64)))
+            .id();
+        let elements = |shard| model.network.architecture.layout(shard).elements as u64;
+        let mut stages = vec![Stage::new(StartNorm(norm)).needs(Access::Create, [norm])];
+        stages.extend(gradients.iter().map(|(shard, gradient)| {
+            Stage::new(AddToNorm { gradient, norm })
+                .needs(Access::Read, [gradient])
+                .needs(Access::Write, [norm])
+                .costs(2 * elements(shard), 0)
+        }));
+        stages.push(Stage::new(FinishNorm { norm, clock: self.clock }).needs(Access::Write, [norm, self.clock]));
+        stages.extend(gradients.iter().map(|(shard, gradient)| {
+            let (master, moments) = (self.master_weights.get(shard), self.moments.get(shard));
+            let rounded = Some(model.weights.get(shard)).filter(|&weights| weights != master);
+            Stage::new(UpdateShard {
+                settings: self.settings.clone(),
+                norm,
+                clock: self.clock,
+                gradient,
+                master,
+                moments,
+                rounded,
+            })
+            .needs(Access::Read, [norm, self.clock])
+            .needs(Access::Write, [master, moments].into_iter().chain(rounded))
+            .needs(Access::Consume, [gradient])
+            .costs(12 * elements(shard), 0)
+        }));
+        stages.push(Stage::new(ReportUpdate(norm)).needs(Access::Consume, [norm]));
+        stages
+    }
+}
+
+fn zeros(model: &Model, shard: Shard, resource: Entity, count: usize) -> Stage {
+    let elements = model.network.architecture.layout(shard).elements;
+    Stage::new(CreateZeros { resource, elements, count }).needs(Access::Create, [resource])
+}
+
+struct CreateZeros {
+    resource: Entity,
+    elements: i64,
+    count: usize,
+}
+
+struct StartClock(Entity);
+
+/// The norm's resource holds a sum of squares on the device, until [`FinishNorm`] leaves the norm as its one scalar.
+struct StartNorm(Entity);
+
+struct AddToNorm {
+    gradient: Entity,
+    norm: Entity,
+}
+
+struct FinishNorm {
+    norm: Entity,
+    clock: Entity,
+}
+
+struct UpdateShard {
+    settings: config::Optimizer,
+    norm: Entity,
+    clock: Entity,
+    gradient: Entity,
+    master: Entity,
+    moments: Entity,
+    /// The model's weights, if they are a copy of the master weights in a lower precision.
+    rounded: Option<Entity>,
+}
+
+struct ReportUpdate(Entity);
+
+pub(crate) fn register_kernels(app: &mut App) {
+    app.register_kernel(create_zeros)
+        .register_kernel(|&StartClock(clock), context| context.create(clock, Contents::of_scalars([0.0])))
+        .register_kernel(|&StartNorm(norm), context| {
+            context.create(norm, Tensor::zeros([], (Kind::Double, context.device())))
+        })
+        .register_kernel(add_to_norm)
+        .register_kernel(finish_norm)
+        .register_kernel(update_shard)
+        .register_kernel(report_update);
+}
+
+fn create_zeros(stage: &CreateZeros, context: &mut StageContext<'_>) -> Result<()> {
+    let buffers: Vec<_> =
+        (0..stage.count).map(|_| Tensor::zeros(stage.elements, (Kind::Float, context.device()))).collect();
+    context.create(stage.resource, buffers)
+}
+
+fn add_to_norm(stage: &AddToNorm, context: &mut StageContext<'_>) -> Result<()> {
+    let (gradient, mut squares) = (context.tensor(stage.gradient)?, context.tensor_mut(stage.norm)?);
+    let rest = gradient.numel() as i64 % NORM_RUN;
+    let parts = gradient.split_with_sizes([gradient.numel() as i64 - rest, rest], 0);
+    for runs in [parts[0].view([-1, NORM_RUN]), parts[1].unsqueeze(0)] {
+        squares += runs.linalg_norm(2, 1, false, None).to_kind(Kind::Double).square().sum(Kind::Double);
+    }
+    Ok(())
+}
+
+fn finish_norm(stage: &FinishNorm, context: &mut StageContext<'_>) -> Result<()> {
+    let norm = context.tensor(stage.norm)?.double_value(&[]).sqrt();
+    *context.write(stage.norm)? = Contents::of_scalars([norm]);
+    if norm.is_finite() {
+        context.write(stage.clock)?.scalars[0] += 1.0;
+    }
+    Ok(())
+}
+
+fn update_shard(stage: &UpdateShard, context: &mut StageContext<'_>) -> Result<()> {
+    let (norm, number) = (context.read(stage.norm)?.scalars[0], context.read(stage.clock)?.scalars[0]);
+    if !norm.is_finite() {
+        return Ok(());
+    }
+    let config::Optimizer { lr, betas, eps, weight_decay, clip_grad_norm, .. } = stage.settings;
+    let gradient_scale = if clip_grad_norm > 0.0 { (clip_grad_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
+    let (mut master, mut moments) = (context.tensor_mut(stage.master)?, context.write(stage.moments)?.views()?);
+    AdamW { lr, betas, eps, weight_decay, number, gradient_scale }.apply(
+        &mut master,
+        &context.tensor(stage.gradient)?,
+        &mut moments,
+    );
+    if let Some(rounded) = stage.rounded {
+        context.tensor_mut(rounded)?.copy_(&master);
+    }
+    Ok(())
+}
+
+fn report_update(&ReportUpdate(norm): &ReportUpdate, context: &mut StageContext<'_>) -> Result<()> {
+    let grad_norm = context.read(norm)?.scalars[0];
+    context.output(UpdateOutcome { grad_norm, applied: grad_norm.is_finite() });
+    Ok(())
+}

@@ -1,0 +1,214 @@
+//! Lays out a micro-batch's way through a model as stages, with a resource for all that they hand on.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bevy_ecs::prelude::{Commands, Entity, Name};
+use tch::{Device, Tensor};
+use tidepool_device::StageContext;
+use tidepool_model::{Head, LayerActivations, Model, PerShard, Rotary, Shard, Targets};
+use tidepool_torch::indices;
+use tidepool_world::{Access, Footprint, ResourceKind, Stage};
+
+use crate::backward::{EmbeddingBackward, HeadBackward, LayerBackward};
+use crate::forward::{EmbeddingForward, HeadForward, LayerForward};
+use crate::loss::{CompareWithSampler, EvaluateLoss};
+use crate::{Gradients, LossInputs, MicroBatch};
+
+const F32_BYTES: u64 = size_of::<f32>() as u64;
+
+/// How a pass takes log-probabilities.
+#[derive(Debug, Clone, Copy)]
+pub struct PassSettings {
+    /// The rollout's temperature.
+    pub temperature: f64,
+    /// How many rows of the output weights are multiplied at once.
+    pub vocabulary_slice: usize,
+}
+
+/// One micro-batch on its way through one model.
+#[derive(Debug)]
+pub struct Pass {
+    pub(crate) model: Model,
+    pub(crate) batch: Arc<MicroBatch>,
+    settings: PassSettings,
+    /// What every layer needs to know of the tree: the cosines, the sines, then the masks.
+    pub(crate) geometry: Entity,
+    /// The residual stream on the way up, and its gradient on the way down.
+    pub(crate) hidden: Entity,
+    /// The targets' log-probabilities, the rows' log totals, then their entropies if the loss wants them.
+    pub(crate) scores: Entity,
+}
+
+impl Pass {
+    /// Spawns the resources that the pass needs from end to end. One of the methods must follow, to consume them.
+    pub fn spawn(commands: &mut Commands, model: &Model, batch: &Arc<MicroBatch>, settings: PassSettings) -> Self {
+        let (architecture, tokens) = (&model.network.architecture, batch.tree.tokens.len() as u64);
+        let mask_bytes = batch.attention.mask_elements() as u64 * model.network.element_bytes();
+        let geometry_bytes = 2 * tokens * architecture.head_dim as u64 * F32_BYTES + mask_bytes;
+        let score_bytes = (batch.target_rows.len() + 2 * batch.head_nodes.len()) as u64 * F32_BYTES;
+        Self {
+            geometry: spawn(commands, "tree geometry", ResourceKind::ACTIVATIONS, geometry_bytes),
+            hidden: spawn(
+                commands,
+                "residual stream",
+                ResourceKind::ACTIVATIONS,
+                tokens * architecture.hidden_size as u64 * F32_BYTES,
+            ),
+            scores: spawn(commands, "log-probabilities", ResourceKind::EXPERIENCE, score_bytes),
+            model: model.clone(),
+            batch: batch.clone(),
+            settings,
+        }
+    }
+
+    /// Appends a forward pass. Returns the resource in which it leaves its scores, for a later loss to consume.
+    pub fn score(self, stages: &mut Vec<Stage>) -> Entity {
+        let pass = Arc::new(self);
+        stages.extend(pass.trunk_forward(|_| None));
+        stages.push(pass.head_forward(false).needs(Access::Consume, [pass.hidden, pass.geometry]));
+        pass.scores
+    }
+
+    /// Appends a forward pass that only compares the model's log-probabilities with the sampler's.
+    pub fn compare(self, stages: &mut Vec<Stage>) {
+        let batch = self.batch.clone();
+        let scores = self.score(stages);
+        stages.push(Stage::new(CompareWithSampler { batch, scores }).needs(Access::Consume, [scores]));
+    }
+
+    /// Appends a forward pass, the loss, and a backward pass that adds to `gradients`.
+    pub fn train(
+        self,
+        commands: &mut Commands,
+        inputs: LossInputs,
+        Gradients(gradients): &Gradients,
+        stages: &mut Vec<Stage>,
+    ) {
+        let pass = Arc::new(self);
+        let (network, architecture) = (&pass.model.network, &pass.model.network.architecture);
+        let bytes_per_token =
+            LayerActivations::bytes_per_token(network) + architecture.num_attention_heads as u64 * F32_BYTES;
+        let saved_bytes = pass.batch.tree.tokens.len() as u64 * bytes_per_token;
+        let saved: Vec<_> = (0..architecture.num_hidden_layers)
+            .map(|index| spawn(commands, format!("activations, layer {index}"), ResourceKind::ACTIVATIONS, saved_bytes))
+            .collect();
+        let d_score_bytes = 2 * pass.batch.target_rows.len() as u64 * F32_BYTES;
+        let d_scores = spawn(commands, "gradient of log-probabilities", ResourceKind::EXPERIENCE, d_score_bytes);
+
+        stages.extend(pass.trunk_forward(|index| Some(saved[index])));
+        stages.push(pass.head_forward(inputs.loss.inputs().entropies).needs(Access::Read, [pass.hidden]));
+        let earlier_scores = [inputs.old_scores, inputs.reference_scores];
+        stages.push(
+            Stage::new(EvaluateLoss { pass: pass.clone(), inputs, d_scores })
+                .needs(Access::Read, [pass.scores])
+                .needs(Access::Consume, earlier_scores.into_iter().flatten())
+                .needs(Access::Create, [d_scores]),
+        );
+        stages.extend(pass.backward(gradients, &saved, d_scores));
+    }
+
+    fn trunk_forward(self: &Arc<Self>, saved: impl Fn(usize) -> Option<Entity>) -> Vec<Stage> {
+        let embed = Stage::new(EmbeddingForward(self.clone()))
+            .needs(Access::Read, [self.model.weights.get(Shard::Embedding)])
+            .needs(Access::Create, [self.hidden, self.geometry]);
+        let layers = (0..self.model.network.architecture.num_hidden_layers).map(|index| {
+            let stage = Stage::new(LayerForward { pass: self.clone(), index, saved: saved(index) });
+            self.through_layer(stage, index, 1).needs(Access::Create, saved(index))
+        });
+        [embed].into_iter().chain(layers).collect()
+    }
+
+    fn head_forward(self: &Arc<Self>, with_entropies: bool) -> Stage {
+        self.through_head(Stage::new(HeadForward { pass: self.clone(), with_entropies }), 1)
+            .needs(Access::Create, [self.scores])
+    }
+
+    fn backward(self: &Arc<Self>, gradients: &PerShard, saved: &[Entity], d_scores: Entity) -> Vec<Stage> {
+        let head = self
+            .through_head(Stage::new(HeadBackward { pass: self.clone(), gradients: gradients.clone(), d_scores }), 3)
+            .needs(Access::Write, self.head_buffers(gradients).chain([self.hidden]))
+            .needs(Access::Consume, [self.scores, d_scores]);
+        let layers = saved.iter().enumerate().rev().map(|(index, &saved)| {
+            let gradient = gradients.get(Shard::Layer(index));
+            let stage = Stage::new(LayerBackward { pass: self.clone(), index, saved, gradient });
+            self.through_layer(stage, index, 2).needs(Access::Write, [gradient]).needs(Access::Consume, [saved])
+        });
+        let gradient = gradients.get(Shard::Embedding);
+        let embed = Stage::new(EmbeddingBackward { pass: self.clone(), gradient })
+            .needs(Access::Write, [gradient])
+            .needs(Access::Consume, [self.hidden, self.geometry]);
+        [head].into_iter().chain(layers).chain([embed]).collect()
+    }
+
+    /// Adds the needs and cost of a stage that does `work` times a layer's forward pass.
+    fn through_layer(&self, stage: Stage, index: usize, work: u64) -> Stage {
+        let (network, tokens) = (&self.model.network, self.batch.tree.tokens.len());
+        let query_width = (network.architecture.num_attention_heads * network.architecture.head_dim) as u64;
+        let flops =
+            network.forward_flops(Shard::Layer(index), tokens) + 4 * self.batch.attention.pairs() as u64 * query_width;
+        stage
+            .needs(Access::Read, [self.model.weights.get(Shard::Layer(index)), self.geometry])
+            .needs(Access::Write, [self.hidden])
+            .costs(work * flops, 2 * tokens as u64 * LayerActivations::bytes_per_token(network))
+    }
+
+    /// The same for the head.
+    fn through_head(&self, stage: Stage, work: u64) -> Stage {
+        let (network, rows) = (&self.model.network, self.batch.head_nodes.len());
+        let scratch_bytes = 3 * rows as u64 * self.vocabulary_slice() as u64 * F32_BYTES;
+        let flops = work * network.forward_flops(Shard::Head, rows);
+        stage.needs(Access::Read, self.head_buffers(&self.model.weights)).costs(flops, scratch_bytes)
+    }
+
+    fn head_buffers(&self, buffers: &PerShard) -> impl Iterator<Item = Entity> {
+        let tied = self.model.network.architecture.tie_word_embeddings.then_some(Shard::Embedding);
+        [Shard::Head].into_iter().chain(tied).map(|shard| buffers.get(shard))
+    }
+
+    fn vocabulary_slice(&self) -> i64 {
+        self.settings.vocabulary_slice.min(self.model.network.vocabulary as usize) as i64
+    }
+}
+
+/// What the kernels of several stages share.
+impl Pass {
+    pub(crate) fn tokens(&self, device: Device) -> Tensor {
+        indices(self.batch.tree.tokens.iter().copied(), device)
+    }
+
+    pub(crate) fn head_nodes(&self, device: Device) -> Tensor {
+        indices(self.batch.head_nodes.iter().copied(), device)
+    }
+
+    pub(crate) fn targets(&self, device: Device) -> Targets {
+        Targets {
+            rows: indices(self.batch.target_rows.iter().copied(), device),
+            tokens: indices(self.batch.sequences.iter().flat_map(|sequence| sequence.completion()).copied(), device),
+            temperature: self.settings.temperature,
+            vocabulary_slice: self.vocabulary_slice(),
+        }
+    }
+
+    /// The head as a view of `buffers`, which are the weights or their gradients.
+    pub(crate) fn head(&self, buffers: &PerShard, context: &StageContext<'_>) -> Result<Head> {
+        let network = &self.model.network;
+        let buffer = |shard| context.tensor(buffers.get(shard));
+        Ok(Head::view(network, &buffer(Shard::Head)?, &buffer(network.architecture.output_shard())?))
+    }
+
+    pub(crate) fn rotary_and_masks(&self, context: &StageContext<'_>) -> Result<(Rotary, Vec<Tensor>)> {
+        let tensors = &context.read(self.geometry)?.tensors;
+        let rotary = Rotary { cos: tensors[0].shallow_clone(), sin: tensors[1].shallow_clone() };
+        Ok((rotary, tensors[2..].iter().map(Tensor::shallow_clone).collect()))
+    }
+}
+
+fn spawn(
+    commands: &mut Commands,
+    name: impl Into<std::borrow::Cow<'static, str>>,
+    kind: ResourceKind,
+    bytes: u64,
+) -> Entity {
+    commands.spawn((Name::new(name), Footprint::new(kind, bytes))).id()
+}

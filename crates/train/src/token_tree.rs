@@ -1,0 +1,43 @@
+//! Sequences with their common prefixes merged.
+
+/// A forest with one node for each distinct prefix, in depth-first order.
+///
+/// In that order a node's descendants follow it directly, so node `j` is visible to node `i` exactly when
+/// `j <= i < subtree_ends[j]`.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct TokenTree {
+    /// Each node's token.
+    pub tokens: Vec<u32>,
+    /// Each node's position in its sequences.
+    pub positions: Vec<usize>,
+    /// For each node, the first later one that is not its descendant.
+    pub subtree_ends: Vec<usize>,
+    /// For each sequence, the node of each of its tokens.
+    pub paths: Vec<Vec<usize>>,
+}
+
+impl TokenTree {
+    /// Merges each sequence with the one before it. In sorted order, that merges every common prefix.
+    pub fn new<'a>(sequences: impl IntoIterator<Item = &'a [u32]>) -> Self {
+        let mut tree = Self::default();
+        let (mut previous, mut path): (&[u32], Vec<usize>) = (&[], Vec::new());
+        for sequence in sequences {
+            path.truncate(common_prefix(previous, sequence));
+            for (position, &token) in sequence.iter().enumerate().skip(path.len()) {
+                path.push(tree.tokens.len());
+                tree.tokens.push(token);
+                tree.positions.push(position);
+            }
+            tree.subtree_ends.resize(tree.tokens.len(), 0);
+            path.iter().for_each(|&node| tree.subtree_ends[node] = tree.tokens.len());
+            tree.paths.push(path.clone());
+            previous = sequence;
+        }
+        tree
+    }
+}
+
+pub(crate) fn common_prefix(first: &[u32], second: &[u32]) -> usize {
+    first.iter().zip(second).take_while(|(a, b)| a == b).count()
+}

@@ -1,0 +1,147 @@
+//! The job protocol: ordered stages, each with its needs and a payload that names its kernel.
+
+use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use bevy_ecs::prelude::*;
+
+/// Work for one device. Jobs run in the order in which they were made, and the entity goes when its last stage ends.
+#[derive(Component, Debug)]
+#[non_exhaustive]
+pub struct Job {
+    /// The part of the step that this is. Its time is logged as `timing/<phase>_s`.
+    pub phase: &'static str,
+    /// Where it runs.
+    pub device: Entity,
+    /// The entity that receives its stages' outputs.
+    pub subject: Option<Entity>,
+    /// Its stages. Add to them only in the tick that makes the job.
+    pub stages: Vec<Stage>,
+    /// How many stages have their needs met.
+    pub placed: usize,
+    /// How many stages have been sent to the device.
+    pub dispatched: usize,
+    /// How many stages have ended.
+    pub finished: usize,
+    /// The resource for lack of which the next stage cannot be placed.
+    pub waiting_for: Option<Entity>,
+    ticket: u64,
+}
+
+impl Job {
+    /// A job that runs `stages` on `device`, after every job made for that device before it.
+    pub fn new(phase: &'static str, device: Entity, stages: impl IntoIterator<Item = Stage>) -> Self {
+        static TICKETS: AtomicU64 = AtomicU64::new(0);
+        Self {
+            phase,
+            device,
+            subject: None,
+            stages: stages.into_iter().collect(),
+            placed: 0,
+            dispatched: 0,
+            finished: 0,
+            waiting_for: None,
+            ticket: TICKETS.fetch_add(1, Ordering::Relaxed),
+        }
+    }
+
+    /// Has the outputs inserted on `subject`.
+    #[must_use]
+    pub fn about(mut self, subject: Entity) -> Self {
+        self.subject = Some(subject);
+        self
+    }
+
+    /// The job's place in the queue. Lower runs first.
+    pub fn ticket(&self) -> u64 {
+        self.ticket
+    }
+}
+
+/// The unit of placement, such as one layer's forward pass or one shard's update.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Stage {
+    /// The only resources that its kernel can reach.
+    pub needs: Vec<Need>,
+    /// What it is expected to take.
+    pub cost: Cost,
+    /// Plain data for the kernel that is registered for its type.
+    pub payload: Payload,
+}
+
+impl Stage {
+    /// A stage with no needs yet.
+    pub fn new<P: Any + Send + Sync>(payload: P) -> Self {
+        let payload = Payload { type_name: std::any::type_name::<P>(), value: Arc::new(payload) };
+        Self { needs: Vec::new(), cost: Cost::default(), payload }
+    }
+
+    /// Declares how the stage uses `resources`.
+    #[must_use]
+    pub fn needs(mut self, access: Access, resources: impl IntoIterator<Item = Entity>) -> Self {
+        self.needs.extend(resources.into_iter().map(|resource| Need { resource, access }));
+        self
+    }
+
+    /// Sets the estimate of its arithmetic, and of the memory that it holds only while it runs.
+    #[must_use]
+    pub fn costs(mut self, flops: u64, scratch_bytes: u64) -> Self {
+        self.cost = Cost { flops, scratch_bytes };
+        self
+    }
+}
+
+/// A stage's use of one resource.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Need {
+    /// An entity with a [`Footprint`](crate::Footprint).
+    pub resource: Entity,
+    /// What the stage does with it.
+    pub access: Access,
+}
+
+/// What a stage does with a resource.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// Gives it its first contents.
+    Create,
+    /// Leaves it unchanged.
+    Read,
+    /// Changes it in place.
+    Write,
+    /// Uses it for the last time. Its memory is freed and its entity despawned.
+    Consume,
+}
+
+/// An estimate of what a stage takes, beyond its needs.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Cost {
+    /// Floating-point operations.
+    pub flops: u64,
+    /// Memory held only while the stage runs.
+    pub scratch_bytes: u64,
+}
+
+/// A stage's plain data.
+#[derive(Debug, Clone)]
+pub struct Payload {
+    type_name: &'static str,
+    value: Arc<dyn Any + Send + Sync>,
+}
+
+impl Payload {
+    /// The data itself, to be downcast.
+    pub fn value(&self) -> &(dyn Any + Send + Sync) {
+        &*self.value
+    }
+
+    /// The name of its type, without the module.
+    pub fn name(&self) -> &'static str {
+        self.type_name.rsplit("::").next().unwrap_or(self.type_name)
+    }
+}

@@ -1,0 +1,59 @@
+//! Everything that occupies a device's memory is an entity, called a resource, with these components.
+
+use bevy_ecs::prelude::*;
+
+/// What a resource is and how much memory it takes.
+#[derive(Component, Debug, Clone, Copy)]
+#[require(Residency)]
+#[non_exhaustive]
+pub struct Footprint {
+    /// What it is.
+    pub kind: ResourceKind,
+    /// The size of its tensors.
+    pub bytes: u64,
+}
+
+impl Footprint {
+    /// A resource of `bytes` bytes.
+    pub fn new(kind: ResourceKind, bytes: u64) -> Self {
+        Self { kind, bytes }
+    }
+}
+
+/// A class of resources. A plugin may name its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ResourceKind(pub &'static str);
+
+impl ResourceKind {
+    /// A model shard, in the precision that it computes in.
+    pub const WEIGHTS: Self = Self("weights");
+    /// The f32 copy of a shard that computes in a lower precision.
+    pub const MASTER_WEIGHTS: Self = Self("master_weights");
+    /// A shard's gradient.
+    pub const GRADIENTS: Self = Self("gradients");
+    /// A shard's moments, or the optimizer's counters.
+    pub const OPTIMIZER_STATE: Self = Self("optimizer_state");
+    /// The keys and values of sequences being generated.
+    pub const KV_CACHE: Self = Self("kv_cache");
+    /// What one stage of a pass leaves for a later one.
+    pub const ACTIVATIONS: Self = Self("activations");
+    /// A per-token column of an experience batch.
+    pub const EXPERIENCE: Self = Self("experience");
+}
+
+/// Where a resource is.
+#[derive(Component, Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Residency {
+    /// It has no contents yet.
+    #[default]
+    Unplaced,
+    /// The stage that creates it has been placed on this device.
+    Reserved(Entity),
+    /// This device holds it.
+    Resident(Entity),
+}
+
+/// How many updates the weights have had: those of a model or a shard, or those that made a batch or a KV cache.
+#[derive(Component, Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct WeightVersion(pub u64);

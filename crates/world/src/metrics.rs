@@ -1,0 +1,70 @@
+//! The numbers of one step.
+
+use bevy_ecs::prelude::*;
+use indexmap::IndexMap;
+
+/// A step's line of `metrics.jsonl`, gathered from systems and kernels.
+#[derive(Component, Debug, Clone, Default)]
+pub struct Metrics(IndexMap<String, Value>);
+
+#[derive(Debug, Clone, Copy)]
+enum Value {
+    Sum(f64),
+    Mean { total: f64, weight: f64 },
+    Max(f64),
+}
+
+impl Metrics {
+    /// Adds `amount` to a sum.
+    pub fn add(&mut self, key: impl Into<String>, amount: f64) {
+        self.combine(key.into(), Value::Sum(amount));
+    }
+
+    /// Adds samples to a mean: `total` is their sum and `weight` their count. A mean of no samples is left out.
+    pub fn average(&mut self, key: impl Into<String>, total: f64, weight: f64) {
+        self.combine(key.into(), Value::Mean { total, weight });
+    }
+
+    /// Raises a maximum to at least `value`.
+    pub fn raise(&mut self, key: impl Into<String>, value: f64) {
+        self.combine(key.into(), Value::Max(value));
+    }
+
+    /// Takes in the contributions of `other`.
+    pub fn merge(&mut self, other: Self) {
+        for (key, value) in other.0 {
+            self.combine(key, value);
+        }
+    }
+
+    /// The value so far.
+    pub fn get(&self, key: &str) -> Option<f64> {
+        self.0.get(key)?.resolve()
+    }
+
+    /// Every value so far, in the order of first mention.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.0.iter().filter_map(|(key, value)| Some((key.as_str(), value.resolve()?)))
+    }
+
+    fn combine(&mut self, key: String, new: Value) {
+        let combined = match (self.0.get(&key), new) {
+            (Some(Value::Sum(sum)), Value::Sum(amount)) => Value::Sum(sum + amount),
+            (Some(Value::Max(max)), Value::Max(value)) => Value::Max(max.max(value)),
+            (Some(Value::Mean { total, weight }), Value::Mean { total: more, weight: added }) => {
+                Value::Mean { total: total + more, weight: weight + added }
+            }
+            _ => new,
+        };
+        self.0.insert(key, combined);
+    }
+}
+
+impl Value {
+    fn resolve(&self) -> Option<f64> {
+        match *self {
+            Self::Sum(value) | Self::Max(value) => Some(value),
+            Self::Mean { total, weight } => (weight > 0.0).then(|| total / weight),
+        }
+    }
+}

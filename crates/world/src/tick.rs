@@ -1,0 +1,108 @@
+//! The order of a tick, and the runner that ticks only when something has happened.
+
+use bevy_app::{App, Plugin, Update};
+use bevy_ecs::prelude::*;
+use bevy_ecs::schedule::SingleThreadedExecutor;
+use crossbeam_channel::{Receiver, Sender};
+
+use crate::failure::healthy;
+use crate::{Failure, Job, PartOf};
+
+/// The parts of a tick, in order. All are in the `Update` schedule.
+#[derive(SystemSet, Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum TickSystems {
+    /// Brings what devices have finished into the world.
+    Collect,
+    /// Moves the algorithm on and makes jobs. See [`AdvanceSystems`].
+    Advance,
+    /// Decides which stages have their needs met.
+    Place,
+    /// Sends those stages to their devices.
+    Dispatch,
+    /// Writes and prints.
+    Report,
+}
+
+/// The parts of [`TickSystems::Advance`], in order. Each sees what the earlier ones spawned in the same tick.
+#[derive(SystemSet, Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum AdvanceSystems {
+    /// Opens and finishes steps.
+    Step,
+    /// Loads and saves models, and counts their updates.
+    Models,
+    /// Starts experience batches.
+    Prompt,
+    /// Generates their completions.
+    Generate,
+    /// Rewards them.
+    Reward,
+    /// Turns rewards into advantages.
+    Advantage,
+    /// Cuts a batch into updates and micro-batches.
+    Split,
+    /// Takes the log-probabilities that the loss compares with.
+    Score,
+    /// Makes the jobs that compute gradients and update the weights.
+    Train,
+    /// Reads finished batches, before they are despawned.
+    Record,
+    /// Despawns them.
+    Retire,
+}
+
+/// Asks for another tick. Any thread may hold one.
+#[derive(Resource, Debug, Clone)]
+pub struct Waker(Sender<()>);
+
+impl Waker {
+    /// Makes sure that a tick starts after this call.
+    pub fn wake(&self) {
+        // A full channel means that a tick is already due.
+        let _ = self.0.try_send(());
+    }
+}
+
+#[derive(Resource)]
+struct Wakeups(Receiver<()>);
+
+/// Sets up the tick. Every other plugin needs it.
+#[derive(Debug, Default)]
+pub struct WorldPlugin;
+
+impl Plugin for WorldPlugin {
+    fn build(&self, app: &mut App) {
+        use {AdvanceSystems::*, TickSystems::*};
+
+        let (sender, receiver) = crossbeam_channel::bounded(1);
+        app.insert_resource(Waker(sender)).insert_resource(Wakeups(receiver)).init_resource::<Failure>();
+        app.edit_schedule(Update, |schedule| {
+            schedule.set_executor(SingleThreadedExecutor::new());
+        });
+        app.configure_sets(Update, (Collect, Advance, Place, Dispatch, Report).chain().distributive_run_if(healthy));
+        let advance = (Step, Models, Prompt, Generate, Reward, Advantage, Split, Score, Train, Record, Retire);
+        app.configure_sets(Update, advance.chain().distributive_run_if(healthy).in_set(Advance));
+        // These can happen after the systems that act on them have run.
+        app.add_observer(|_: On<Add<Job>>, waker: Res<Waker>| waker.wake());
+        app.add_observer(|_: On<Remove<PartOf>>, waker: Res<Waker>| waker.wake());
+    }
+}
+
+/// Ticks until the run ends or fails. Between ticks the thread sleeps until a [`Waker`] is used.
+pub fn run(app: &mut App) -> anyhow::Result<()> {
+    app.finish();
+    app.cleanup();
+    let wakeups = app.world().resource::<Wakeups>().0.clone();
+    loop {
+        app.update();
+        if let Some(error) = app.world_mut().resource_mut::<Failure>().take() {
+            return Err(error);
+        }
+        if let Some(exit) = app.should_exit() {
+            anyhow::ensure!(exit.is_success(), "a plugin stopped the run with an error");
+            return Ok(());
+        }
+        wakeups.recv()?;
+    }
+}

@@ -1,0 +1,35 @@
+//! Writes the final policy.
+
+use std::sync::Arc;
+
+use bevy_app::{App, Plugin, Update};
+use bevy_ecs::prelude::*;
+use tidepool_model::{Export, Model};
+use tidepool_train::Optimizer;
+use tidepool_world::{AdvanceSystems, Job, PartOf, Step, Trained};
+
+use crate::Policy;
+
+/// Exports the master weights after the last update. That comes before the last evaluation, which could still fail.
+#[derive(Resource, Debug, Clone)]
+pub struct ExportPlugin {
+    /// Where they go.
+    pub export: Arc<Export>,
+}
+
+impl Plugin for ExportPlugin {
+    fn build(&self, app: &mut App) {
+        app.insert_resource(self.clone()).add_systems(Update, export_policy.in_set(AdvanceSystems::Models));
+    }
+}
+
+fn export_policy(
+    mut commands: Commands,
+    settings: Res<ExportPlugin>,
+    trained: Single<(Entity, &Step), Added<Trained>>,
+    policy: Single<(&Model, &Optimizer), With<Policy>>,
+) {
+    let ((step, Step { is_last: true, .. }), (model, optimizer)) = (*trained, *policy) else { return };
+    let stages = settings.export.stages(&model.network.architecture, &optimizer.master_weights);
+    commands.spawn((Job::new("export", model.device, stages), PartOf(step)));
+}

@@ -1,0 +1,91 @@
+//! Writes `rollouts.jsonl`.
+
+use std::path::PathBuf;
+
+use bevy_app::{App, Plugin, Update};
+use bevy_ecs::prelude::*;
+use serde::Serialize;
+use tidepool_device::RegisterKernel;
+use tidepool_rollout::{Completion, FinishReason};
+use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage, WeightVersion};
+
+use crate::experience::{Completions, Experience, Prompts, Rewarded, Usage};
+use crate::json_lines;
+
+/// Appends one object for each completion of a training batch's first groups.
+#[derive(Resource, Debug, Clone)]
+pub struct RolloutLogPlugin {
+    /// The file.
+    pub path: PathBuf,
+    /// How many groups of each batch are written.
+    pub groups: usize,
+}
+
+struct WriteRollouts {
+    step: u64,
+    version: WeightVersion,
+    prompts: Prompts,
+    groups: Vec<Vec<Completion>>,
+    rewarded: Rewarded,
+}
+
+#[derive(Serialize)]
+struct Line<'a> {
+    step: u64,
+    group: usize,
+    prompt_ids: &'a [u32],
+    completion_ids: &'a [u32],
+    logprobs: &'a [f32],
+    text: &'a str,
+    reward: Option<f64>,
+    finish_reason: FinishReason,
+    weight_version: u64,
+}
+
+impl Plugin for RolloutLogPlugin {
+    fn build(&self, app: &mut App) {
+        let path = self.path.clone();
+        app.register_kernel(move |rollouts: &WriteRollouts, _| json_lines::append(&path, rollouts.lines()))
+            .insert_resource(self.clone())
+            .add_systems(Update, log_rollouts.in_set(AdvanceSystems::Record));
+    }
+}
+
+fn log_rollouts(
+    mut commands: Commands,
+    settings: Res<RolloutLogPlugin>,
+    batches: Query<(&Experience, &WeightVersion, &Prompts, &Completions, &Rewarded, &PartOf), Added<Rewarded>>,
+    host: Single<Entity, With<Host>>,
+) {
+    for (experience, &version, prompts, Completions(groups), rewarded, &step) in &batches {
+        if experience.usage == Usage::Training {
+            let groups = groups.iter().take(settings.groups).cloned().collect();
+            let rollouts = WriteRollouts {
+                step: experience.step,
+                version,
+                prompts: prompts.clone(),
+                groups,
+                rewarded: rewarded.clone(),
+            };
+            commands.spawn((Job::new("log", *host, [Stage::new(rollouts)]), step));
+        }
+    }
+}
+
+impl WriteRollouts {
+    fn lines(&self) -> impl Iterator<Item = Line<'_>> {
+        self.groups.iter().enumerate().flat_map(move |(group, completions)| {
+            completions.iter().zip(&self.rewarded.0[group]).map(move |(completion, verdict)| Line {
+                step: self.step,
+                group,
+                prompt_ids: &self.prompts.0[group].ids,
+                completion_ids: &completion.ids,
+                logprobs: &completion.logprobs,
+                text: &verdict.text,
+                reward: verdict.score.total,
+                finish_reason: completion.finish_reason,
+                weight_version: self.version.0,
+            })
+        })
+    }
+}

@@ -1,0 +1,60 @@
+//! Measures set-up, and logs it at step 0.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bevy_app::{App, Plugin, Update};
+use bevy_ecs::prelude::*;
+use tidepool_world::{AdvanceSystems, Metrics, Step, Trained, record_failure};
+
+use crate::policy::LOAD_POLICY;
+use crate::reference::LOAD_REFERENCE;
+use crate::setup_timing::{PREFIX, SetupTiming, phase_seconds};
+
+/// Gives step 0 a [`SetupTiming`] and its metrics.
+#[derive(Resource, Debug, Clone)]
+pub struct SetupTimingPlugin {
+    /// When set-up began.
+    pub started: Instant,
+    /// The time to load the tokenizer, which is all that generation needs beyond the policy.
+    pub generation_init: Duration,
+    /// The time to find, download and check the weight files.
+    pub weight_fetch: Duration,
+}
+
+impl Plugin for SetupTimingPlugin {
+    fn build(&self, app: &mut App) {
+        app.insert_resource(self.clone())
+            .add_systems(Update, measure_setup.pipe(record_failure).in_set(AdvanceSystems::Record));
+    }
+}
+
+fn measure_setup(
+    mut commands: Commands,
+    settings: Res<SetupTimingPlugin>,
+    mut trained: Query<(Entity, &Step, &mut Metrics), Added<Trained>>,
+) -> Result<()> {
+    let Ok((entity, Step { number: 0, opened, .. }, mut metrics)) = trained.single_mut() else { return Ok(()) };
+    let (workers, total) = (settings.generation_init + opened.elapsed(), settings.started.elapsed());
+    let load_time = |phase| metrics.get(&format!("timing/{phase}_s"));
+    let mut timing = SetupTiming::default();
+    timing.set("generation_init_time_s", settings.generation_init.as_secs_f64())?;
+    timing.set("policy_init_time_s", load_time(LOAD_POLICY).unwrap_or(0.0))?;
+    timing.set("worker_setup_time_s", workers.as_secs_f64())?;
+    timing.set("other_setup_time_s", total.saturating_sub(workers).as_secs_f64())?;
+    timing.set("total_setup_time_s", total.as_secs_f64())?;
+    timing.set_extra("weight_fetch_time_s", settings.weight_fetch.as_secs_f64());
+    if let Some(seconds) = load_time(LOAD_REFERENCE) {
+        timing.set_extra("reference_init_time_s", seconds);
+    }
+
+    let entries = timing.to_metrics();
+    for (phase, seconds) in phase_seconds(entries.iter().map(|(key, &value)| (key.as_str(), value.into()))) {
+        tracing::debug!(phase, seconds, "set-up");
+    }
+    for (key, value) in entries {
+        metrics.add(format!("{PREFIX}/{key}"), value);
+    }
+    commands.entity(entity).insert(timing);
+    Ok(())
+}
