@@ -30,7 +30,6 @@ pub struct Sampling {
 
 /// One sampled continuation of a prompt.
 #[derive(Debug, Clone, PartialEq)]
-#[non_exhaustive]
 pub struct Completion {
     /// The ids as they were sampled.
     pub ids: Vec<u32>,

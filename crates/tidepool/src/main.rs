@@ -67,7 +67,7 @@ fn as_plain_text(text: &str) -> String {
 fn start_logging(bar: &ProgressBar) {
     let bar = bar.clone();
     tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| "error,tidepool=info".into()))
+        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| "tidepool=info".into()))
         .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
         .with_writer(move || AboveBar(bar.clone()))
         .with_target(false)

@@ -91,6 +91,7 @@ impl Setup {
         };
         let training = open(&run.data.train, "data.train")?;
         let held_out = (!run.data.eval.is_empty()).then(|| open(&run.data.eval, "data.eval")).transpose()?;
+        let custom_template = custom_template(&run)?;
         let hardware = Hardware::settle(&mut run)?;
         warn_of_idle_settings(&run);
 
@@ -119,7 +120,8 @@ impl Setup {
         let fetch_started = Instant::now();
         let files = Arc::new(WeightFiles::open(&source.weight_files()?, &network.architecture).with_context(unusable)?);
         let timing = SetupTimingPlugin { started, generation_init, weight_fetch: fetch_started.elapsed() };
-        let companions = companions(&source, &run)?;
+        // The template comes last, so that the one that the model is trained with replaces its own.
+        let companions = companions(&source)?.into_iter().chain(custom_template).collect();
         let folder = run_folder::create(out, &run)?;
         let export = Arc::new(Export { folder: folder.join(run_folder::MODEL), companions });
         Ok(Self {
@@ -164,13 +166,20 @@ fn stop_ids(run: &Run, tokenizer: &Tokenizer, network: &Network) -> Result<Vec<u
     Ok(ids)
 }
 
+/// The file that `data.chat_template` names, as the export will have it.
+fn custom_template(run: &Run) -> Result<Option<(String, Vec<u8>)>> {
+    let Some(path) = &run.data.chat_template else { return Ok(None) };
+    let contents = fs::read(path).map_err(|error| {
+        setting_error!("data.chat_template", "cannot read {}: {error}; give the path of a Jinja file", path.display())
+    })?;
+    Ok(Some(("chat_template.jinja".into(), contents)))
+}
+
 /// Read now, so that nothing that happens to them during the run can cost its result.
-fn companions(source: &ModelSource, run: &Run) -> Result<Vec<(String, Vec<u8>)>> {
-    let named = |path: PathBuf| (path.file_name().unwrap_or_default().to_string_lossy().into_owned(), path);
-    // Last, so that the template that the model was trained with replaces its own.
-    let custom_template = run.data.chat_template.clone().map(|path| ("chat_template.jinja".into(), path));
-    let read = |(name, path): (String, PathBuf)| {
-        Ok((name, fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?))
+fn companions(source: &ModelSource) -> Result<Vec<(String, Vec<u8>)>> {
+    let read = |path: PathBuf| {
+        let contents = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+        Ok((path.file_name().unwrap_or_default().to_string_lossy().into_owned(), contents))
     };
-    source.companion_files()?.into_iter().map(named).chain(custom_template).map(read).collect()
+    source.companion_files()?.into_iter().map(read).collect()
 }

@@ -46,7 +46,7 @@ impl Pass {
         let (architecture, tokens) = (&model.network.architecture, batch.tree.tokens.len() as u64);
         let mask_bytes = batch.attention.mask_elements() as u64 * model.network.element_bytes();
         let geometry_bytes = 2 * tokens * architecture.head_dim as u64 * F32_BYTES + mask_bytes;
-        let score_bytes = (batch.target_rows.len() + 2 * batch.head_nodes.len()) as u64 * F32_BYTES;
+
         Self {
             geometry: spawn(commands, "tree geometry", ResourceKind::ACTIVATIONS, geometry_bytes),
             hidden: spawn(
@@ -55,7 +55,7 @@ impl Pass {
                 ResourceKind::ACTIVATIONS,
                 tokens * architecture.hidden_size as u64 * F32_BYTES,
             ),
-            scores: spawn(commands, "log-probabilities", ResourceKind::EXPERIENCE, score_bytes),
+            scores: spawn(commands, "log-probabilities", ResourceKind::EXPERIENCE, score_bytes(batch, 1)),
             model: model.clone(),
             batch: batch.clone(),
             settings,
@@ -93,11 +93,16 @@ impl Pass {
         let saved: Vec<_> = (0..architecture.num_hidden_layers)
             .map(|index| spawn(commands, format!("activations, layer {index}"), ResourceKind::ACTIVATIONS, saved_bytes))
             .collect();
-        let d_score_bytes = 2 * pass.batch.target_rows.len() as u64 * F32_BYTES;
+        let with_entropies = inputs.loss.inputs().entropies;
+        let columns = 1 + usize::from(with_entropies);
+        commands
+            .entity(pass.scores)
+            .insert(Footprint::new(ResourceKind::EXPERIENCE, score_bytes(&pass.batch, columns)));
+        let d_score_bytes = (columns * pass.batch.target_rows.len()) as u64 * F32_BYTES;
         let d_scores = spawn(commands, "gradient of log-probabilities", ResourceKind::EXPERIENCE, d_score_bytes);
 
         stages.extend(pass.trunk_forward(|index| Some(saved[index])));
-        stages.push(pass.head_forward(inputs.loss.inputs().entropies).needs(Access::Read, [pass.hidden]));
+        stages.push(pass.head_forward(with_entropies).needs(Access::Read, [pass.hidden]));
         let earlier_scores = [inputs.old_scores, inputs.reference_scores];
         stages.push(
             Stage::new(EvaluateLoss { pass: pass.clone(), inputs, d_scores })
@@ -202,6 +207,11 @@ impl Pass {
         let rotary = Rotary { cos: tensors[0].shallow_clone(), sin: tensors[1].shallow_clone() };
         Ok((rotary, tensors[2..].iter().map(Tensor::shallow_clone).collect()))
     }
+}
+
+/// One number for each target, and `row_columns` for each row of the head.
+fn score_bytes(batch: &MicroBatch, row_columns: usize) -> u64 {
+    (batch.target_rows.len() + row_columns * batch.head_nodes.len()) as u64 * F32_BYTES
 }
 
 fn spawn(

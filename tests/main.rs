@@ -1,0 +1,14 @@
+//! Every test that needs libtorch, in one binary because linking is slow. Names that start with a letter and a digit,
+//! such as `p1`, are the faults listed in docs/testing.md.
+
+mod command;
+mod export;
+mod generation;
+mod kernels;
+mod oracles;
+mod parity;
+mod plugins;
+mod scheduler;
+mod support;
+mod token_tree;
+mod training;

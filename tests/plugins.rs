@@ -1,0 +1,193 @@
+//! The job protocol, used through the public API alone.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use tidepool::prelude::*;
+use tidepool::tch::{Kind, Tensor};
+
+use crate::support::Trial;
+
+/// After each step, adds the final norm's weights to a tensor of its own, and logs its mean.
+struct RunningTotalPlugin;
+
+#[derive(Resource)]
+struct Total(Entity);
+
+struct CreateTotal(Entity);
+
+struct AddToTotal {
+    weights: Entity,
+    total: Entity,
+}
+
+impl Plugin for RunningTotalPlugin {
+    fn build(&self, app: &mut App) {
+        let total =
+            app.world_mut().spawn((Name::new("running total"), Footprint::new(ResourceKind("total"), 32 * 4))).id();
+        app.insert_resource(Total(total))
+            .register_kernel(|&CreateTotal(total), context| {
+                context.create(total, Tensor::zeros(32, (Kind::Float, context.device())))
+            })
+            .register_kernel(|stage: &AddToTotal, context| {
+                let mut total = context.tensor_mut(stage.total)?;
+                total += context.tensor(stage.weights)?;
+                context.metrics().add("total/mean", total.mean(None).double_value(&[]));
+                Ok(())
+            })
+            .add_systems(Update, add_to_total.in_set(AdvanceSystems::Record));
+    }
+}
+
+fn add_to_total(
+    mut commands: Commands,
+    step: Single<(Entity, &Step), Added<Trained>>,
+    policy: Single<&Model, With<Policy>>,
+    total: Res<Total>,
+) {
+    let (weights, total) = (policy.weights.get(Shard::Head), total.0);
+    let stage = match step.1.number {
+        0 => Stage::new(CreateTotal(total)).needs(Access::Create, [total]),
+        _ => Stage::new(AddToTotal { weights, total }).needs(Access::Read, [weights]).needs(Access::Write, [total]),
+    };
+    commands.spawn((Job::new("total", policy.device, [stage]), PartOf(step.0)));
+}
+
+/// Adds the stage that `make` gives to the end of each step's `train` job.
+fn after_gradients(make: fn(&mut Commands, &Model) -> Stage) -> impl FnOnce(&mut App) {
+    move |app| {
+        let extend = move |mut commands: Commands,
+                           mut jobs: Query<&mut Job, Added<Job>>,
+                           policy: Single<&Model, With<Policy>>| {
+            for mut job in jobs.iter_mut().filter(|job| job.phase == "train") {
+                job.stages.push(make(&mut commands, &policy));
+            }
+        };
+        app.add_systems(Update, extend.in_set(AdvanceSystems::Record));
+    }
+}
+
+#[test]
+fn a_plugin_adds_a_stage_and_a_tensor_of_its_own_to_every_step() {
+    let trial = |steps| Trial::new("qwen2").set_all(&["policy.optimizer.lr=1e-2", &format!("steps={steps}")]);
+    let extended = trial(3).run_with(|app| {
+        app.add_plugins(RunningTotalPlugin);
+    });
+    let mut expected = 0.0;
+    for step in 1..=3 {
+        expected += trial(step).run().weights()["model.norm.weight"].mean(None).double_value(&[]);
+        assert!((extended.metric(step, "total/mean") - expected).abs() < 1e-5);
+        assert!(extended.metric(step, "timing/total_s") > 0.0);
+    }
+}
+
+#[test]
+fn a_failed_stage_names_its_cause_and_stops_all_that_follows() {
+    struct Write(Entity);
+    struct Panic;
+    struct Unregistered;
+    struct Nothing;
+    fn fresh(commands: &mut Commands) -> [Entity; 1] {
+        [commands.spawn((Name::new("notes"), Footprint::new(ResourceKind("notes"), 4))).id()]
+    }
+    let cases: [(fn(&mut Commands, &Model) -> Stage, &str); 6] = [
+        (|_, model| Stage::new(Write(model.weights.get(Shard::Head))), "did not declare"),
+        (
+            |_, model| Stage::new(Write(model.weights.get(Shard::Head))).needs(Access::Read, model.weights.entities()),
+            "did not declare",
+        ),
+        (|_, _| Stage::new(Panic), "`train` failed: libtorch: shape '[2]' is invalid for input of size 1"),
+        (|_, _| Stage::new(Unregistered), "no kernel runs `Unregistered`"),
+        (|commands, _| Stage::new(Nothing).needs(Access::Read, fresh(commands)), "no earlier stage creates `notes`"),
+        (|commands, _| Stage::new(Nothing).needs(Access::Create, fresh(commands)), "did not create"),
+    ];
+    for (make, message) in cases {
+        let trial = Trial::new("llama").set("steps=1");
+        let outcome = trial.try_run_with(|app| {
+            app.register_kernel(|&Write(resource), context| context.tensor_mut(resource).map(drop))
+                .register_kernel(|Panic, _| Ok(Tensor::from(1).view(2)).map(drop))
+                .register_kernel(|Nothing, _| Ok(()));
+            after_gradients(make)(app);
+        });
+        let error = format!("{:#}", outcome.unwrap_err());
+        assert!(error.contains(message) && !error.contains('\n'), "{error}");
+        assert!(!trial.path("out/model").exists() && trial.outcome().metrics.len() == 1);
+    }
+}
+
+#[test]
+fn the_world_does_not_tick_while_it_waits() {
+    struct Wait;
+    let ticks = Arc::new(AtomicUsize::new(0));
+    let counted = ticks.clone();
+    let outcome = Trial::new("llama").set("steps=1").run_with(|app| {
+        app.add_systems(Update, move || {
+            counted.fetch_add(1, SeqCst);
+        });
+        app.register_kernel(move |Wait, context| {
+            let before = ticks.load(SeqCst);
+            std::thread::sleep(Duration::from_millis(300));
+            context.metrics().add("ticks", (ticks.load(SeqCst) - before) as f64);
+            Ok(())
+        });
+        after_gradients(|_, _| Stage::new(Wait))(app);
+    });
+    // A few ticks may still be due for what ended just before. Polling would make hundreds.
+    assert!(outcome.metric(1, "ticks") < 10.0, "{}", outcome.metric(1, "ticks"));
+}
+
+#[test]
+fn a_step_leaves_no_entity_behind_and_versions_follow_updates() {
+    let [short, long] = [1, 6].map(|steps| {
+        let trial = Trial::new("llama").set_all(&[
+            "algorithm=()",
+            "train.updates_per_step=2",
+            "data.eval=builtin:sums/eval.jsonl",
+        ]);
+        let mut app = trial.set(format!("steps={steps}")).try_run_with(|_| {}).unwrap();
+        let world = app.world_mut();
+        assert!(world.query::<&Residency>().iter(world).all(|residency| matches!(residency, Residency::Resident(_))));
+        let (model, &version) = world.query_filtered::<(&Model, &WeightVersion), With<Policy>>().single(world).unwrap();
+        assert!(version.0 == 2 * steps && model.weights.entities().all(|shard| world.get(shard) == Some(&version)));
+        world.query::<Entity>().iter(world).count()
+    });
+    assert_eq!(short, long);
+}
+
+#[test]
+fn a_resource_holds_the_bytes_that_its_footprint_states() {
+    struct Measure(Entity, String, u64);
+    fn measure_new_resources(mut jobs: Query<&mut Job, Added<Job>>, resources: Query<(&Name, &Footprint)>) {
+        for mut job in &mut jobs {
+            for stage in std::mem::take(&mut job.stages) {
+                let created: Vec<_> =
+                    stage.needs.iter().filter(|need| need.access == Access::Create).map(|need| need.resource).collect();
+                job.stages.push(stage);
+                job.stages.extend(created.into_iter().map(|resource| {
+                    let (name, footprint) = resources.get(resource).unwrap();
+                    Stage::new(Measure(resource, name.to_string(), footprint.bytes)).needs(Access::Read, [resource])
+                }));
+            }
+        }
+    }
+    for precision in ["policy.precision=F32", "policy.precision=Bf16"] {
+        let outcome = Trial::new("qwen3")
+            .set_all(&[precision, "algorithm=(entropy_loss: (args: (entropy_coef: 0.1)))"])
+            .run_with(|app| {
+                app.add_systems(Update, measure_new_resources.in_set(AdvanceSystems::Record));
+                app.register_kernel(|Measure(resource, name, stated), context| {
+                    let held: usize = context
+                        .read(*resource)?
+                        .tensors
+                        .iter()
+                        .map(|tensor| tensor.numel() * tensor.kind().elt_size_in_bytes())
+                        .sum();
+                    anyhow::ensure!(held as u64 == *stated, "{name} holds {held} bytes, not {stated}");
+                    context.metrics().add("measured", 1.0);
+                    Ok(())
+                });
+            });
+        assert!(outcome.metric(0, "measured") > 10.0 && outcome.metric(1, "measured") > 10.0);
+    }
+}

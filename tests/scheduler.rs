@@ -1,0 +1,117 @@
+//! Continuous batching, against a model that is a hash of what its pages hold.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use tidepool_config::{Purpose, RandomKey};
+use tidepool_rollout::{Completions, Draw, EngineLimits, FinishReason, Request, Sampling, Scheduler};
+
+use crate::support::seeded;
+
+const AMPLE: EngineLimits = EngineLimits { decode_slots: 64, kv_cache_tokens: 10_000, prompt_tokens_per_pass: 10_000 };
+
+fn request(index: usize, prompt: Vec<u32>, completions: u64) -> Request {
+    let key = RandomKey::new(0, Purpose::Rollout).with(index as u64);
+    Request { prompt, keys: (0..completions).map(|completion| key.with(completion)).collect() }
+}
+
+fn sampling(max_new_tokens: usize, stop_ids: &[u32]) -> Sampling {
+    Sampling { temperature: 1.0, top_k: None, top_p: 1.0, max_new_tokens, stop_ids: stop_ids.into() }
+}
+
+/// The completions, and the number of tokens that each pass computed. `model` sees the context as the cache has it.
+fn generate(
+    requests: &[Request],
+    sampling: &Sampling,
+    limits: EngineLimits,
+    model: impl Fn(&[u32], f32) -> u32,
+) -> (Completions, Vec<usize>) {
+    let mut scheduler = Scheduler::new(requests, sampling, limits);
+    // A page's contents depend on every token before it, as real keys and values do.
+    let mut cache = vec![Vec::new(); limits.kv_cache_tokens];
+    let mut work = Vec::new();
+    while let Some(pass) = scheduler.plan() {
+        for chunk in &pass.chunks {
+            for (at, &token) in (chunk.pages.len() - chunk.tokens.len()..).zip(chunk.tokens) {
+                let before = at.checked_sub(1).map_or(Vec::new(), |before| cache[chunk.pages[before] as usize].clone());
+                cache[chunk.pages[at] as usize] = [before, vec![token]].concat();
+            }
+        }
+        let mut draws = Vec::new();
+        for chunk in &pass.chunks {
+            let context = &cache[*chunk.pages.last().unwrap() as usize];
+            assert!(chunk.pages.iter().enumerate().all(|(at, &page)| cache[page as usize] == context[..=at]));
+            draws.extend(chunk.uniforms.iter().map(|&uniform| Draw {
+                token: model(context, uniform),
+                logprob: -(context.len() as f32),
+                entropy: 1.0,
+            }));
+        }
+        assert!(draws.len() <= limits.decode_slots);
+        work.push(pass.chunks.iter().map(|chunk| chunk.tokens.len()).sum());
+        assert!((1..=limits.decode_slots + limits.prompt_tokens_per_pass).contains(work.last().unwrap()));
+        scheduler.apply(&draws);
+    }
+    (scheduler.into_completions(), work)
+}
+
+fn hashed(context: &[u32], uniform: f32) -> u32 {
+    let mut hasher = DefaultHasher::new();
+    context.hash(&mut hasher);
+    (hasher.finish() % 9) as u32 + u32::from(uniform < 0.3)
+}
+
+proptest! {
+    #![proptest_config(seeded(300))]
+
+    #[test]
+    fn completions_do_not_depend_on_batching_or_eviction(
+        prompts in vec((vec(0..2_u32, 1..12), 1..7_u64), 1..6),
+        (decode_slots, spare_pages, prompt_tokens_per_pass) in (1..20_usize, 0..40_usize, 1..16_usize),
+    ) {
+        let requests: Vec<_> = prompts.into_iter().enumerate().map(|(index, (prompt, count))| request(index, prompt, count)).collect();
+        let sampling = sampling(10, &[0]);
+        let longest = requests.iter().map(|request| request.prompt.len()).max().unwrap();
+        let limits = EngineLimits { decode_slots, kv_cache_tokens: longest + 10 + spare_pages, prompt_tokens_per_pass };
+        let alone = |request: &Request| {
+            let one = |&key| generate(&[Request { keys: vec![key], ..request.clone() }], &sampling, EngineLimits { kv_cache_tokens: 30, ..AMPLE }, hashed);
+            request.keys.iter().map(|key| one(key).0.0.remove(0).remove(0)).collect()
+        };
+        prop_assert_eq!(generate(&requests, &sampling, limits, hashed).0, Completions(requests.iter().map(alone).collect()));
+    }
+}
+
+#[test]
+fn a_system_prompt_a_question_and_agreeing_completions_are_computed_once() {
+    let requests: Vec<_> =
+        (0..4).map(|index| request(index, [vec![1; 100], vec![index as u32 + 2; 5]].concat(), 8)).collect();
+    let (_, work) = generate(&requests, &sampling(3, &[]), AMPLE, |_, _| 9);
+    assert_eq!(work, [100 + 4 * 5, 4, 4]);
+    // Also when the first request has ended before the next one starts.
+    let (_, work) = generate(&requests, &sampling(3, &[]), EngineLimits { decode_slots: 8, ..AMPLE }, |_, _| 9);
+    assert_eq!(work.iter().sum::<usize>(), 100 + 4 * 5 + 8);
+}
+
+#[test]
+fn d4_finished_slots_cost_nothing_and_are_refilled() {
+    let requests: Vec<_> = (0..64).map(|index| request(index, vec![index as u32 + 1], 1)).collect();
+    let model = |context: &[u32], _| u32::from(context[0] == 1 || context.len() < 16);
+    let (_, work) = generate(&requests, &sampling(512, &[0]), AMPLE, model);
+    assert_eq!(work, [vec![64; 16], vec![1; 512 - 16]].concat());
+    // With 4 slots, the 63 short ones pass through while the long one runs.
+    let (_, work) = generate(&requests, &sampling(512, &[0]), EngineLimits { decode_slots: 4, ..AMPLE }, model);
+    assert_eq!((work.len(), work.iter().sum::<usize>()), (512, 63 * 16 + 512));
+}
+
+#[test]
+fn t1_a_stop_id_is_a_stop_wherever_it_falls() {
+    use FinishReason::{Length, Stop};
+    for (script, length, reason) in
+        [([7, 5, 5], 1, Stop), ([5, 8, 5], 2, Stop), ([5, 5, 7], 3, Stop), ([5, 5, 5], 3, Length)]
+    {
+        let (Completions(groups), _) =
+            generate(&[request(0, vec![7], 1)], &sampling(3, &[7, 8]), AMPLE, |context, _| script[context.len() - 1]);
+        assert_eq!((&groups[0][0].ids[..], groups[0][0].finish_reason), (&script[..length], reason));
+    }
+}

@@ -1,0 +1,112 @@
+//! The model written the ordinary way: separate padded sequences, a full causal mask, whole logits and autograd.
+
+use std::path::Path;
+
+use serde_json::Map;
+use tch::{Device, Kind, Tensor};
+use tidepool_model::Architecture;
+use tidepool_torch::{indices, to_vec};
+
+use super::{Rollout, Tensors, read_json, read_weights};
+
+pub struct Twin {
+    architecture: Architecture,
+    vocabulary: i64,
+    weights: Tensors,
+}
+
+/// The log-probabilities and entropies of one completion.
+pub struct TwinScores {
+    pub logprobs: Tensor,
+    pub entropies: Tensor,
+}
+
+impl Twin {
+    pub fn load(folder: &Path) -> Self {
+        let architecture = Architecture::parse(&read_json(folder.join("config.json")), &Map::new()).unwrap();
+        let tokenizer: serde_json::Value = read_json(folder.join("tokenizer.json"));
+        let last_id = tokenizer["added_tokens"].as_array().unwrap().iter().map(|token| &token["id"]);
+        let ids = last_id.chain(tokenizer["model"]["vocab"].as_object().unwrap().values());
+        let vocabulary = ids.map(|id| id.as_i64().unwrap()).max().unwrap() + 1;
+        let weights =
+            read_weights(folder).into_iter().map(|(name, weight)| (name, weight.set_requires_grad(true))).collect();
+        Self { architecture, vocabulary, weights }
+    }
+
+    pub fn score(&self, rollouts: &[Rollout], temperature: f64) -> Vec<TwinScores> {
+        let width = rollouts.iter().map(|rollout| rollout.tokens().len()).max().unwrap();
+        let padded =
+            rollouts.iter().flat_map(|rollout| rollout.tokens().into_iter().chain(std::iter::repeat(0)).take(width));
+        let tokens = indices(padded, Device::Cpu).view([-1, width as i64]);
+        let all = (self.logits(&tokens).narrow(2, 0, self.vocabulary) / temperature).log_softmax(2, Kind::Float);
+        let score = |(row, rollout): (i64, &Rollout)| {
+            let rows = all.get(row).narrow(0, rollout.prompt_ids.len() as i64 - 1, rollout.completion_ids.len() as i64);
+            let targets = indices(rollout.completion_ids.iter().copied(), Device::Cpu).unsqueeze(1);
+            let entropies = -(rows.exp() * &rows).sum_dim_intlist(1, false, Kind::Float);
+            TwinScores { logprobs: rows.gather(1, &targets, false).squeeze_dim(1), entropies }
+        };
+        (0..).zip(rollouts).map(score).collect()
+    }
+
+    /// The largest error in the log-probabilities that `rollouts` record.
+    pub fn largest_gap(&self, rollouts: &[Rollout], temperature: f64) -> f32 {
+        let expected: Vec<f32> =
+            self.score(rollouts, temperature).iter().flat_map(|scores| to_vec(&scores.logprobs)).collect();
+        super::largest_gap(&rollouts.iter().flat_map(|rollout| rollout.logprobs.clone()).collect::<Vec<_>>(), &expected)
+    }
+
+    pub fn gradients(&self, loss: &Tensor) -> Tensors {
+        let gradients = Tensor::run_backward(&[loss], &self.weights.values().collect::<Vec<_>>(), false, false);
+        self.weights.keys().cloned().zip(gradients).collect()
+    }
+
+    fn logits(&self, tokens: &Tensor) -> Tensor {
+        let embeddings = &self.weights["model.embed_tokens.weight"];
+        let mut hidden =
+            Tensor::embedding(embeddings, tokens, self.architecture.pad_token_id.unwrap_or(-1), false, false);
+        for layer in (0..self.architecture.num_hidden_layers).map(|index| format!("model.layers.{index}")) {
+            hidden = &hidden
+                + self
+                    .attention(&self.norm(&hidden, &format!("{layer}.input_layernorm")), &format!("{layer}.self_attn"));
+            let normed = self.norm(&hidden, &format!("{layer}.post_attention_layernorm"));
+            let [gate, up] = ["gate", "up"].map(|name| self.linear(&normed, &format!("{layer}.mlp.{name}_proj")));
+            hidden = hidden + self.linear(&(gate.silu() * up), &format!("{layer}.mlp.down_proj"));
+        }
+        self.norm(&hidden, "model.norm").matmul(&self.weights.get("lm_head.weight").unwrap_or(embeddings).tr())
+    }
+
+    fn attention(&self, input: &Tensor, module: &str) -> Tensor {
+        let (shape, length) = (&self.architecture, input.size()[1]);
+        let angles = Tensor::arange(length, (Kind::Float, Device::Cpu))
+            .outer(&Tensor::from_slice(&shape.rope.inverse_frequencies));
+        let (cos, sin) = (angles.cos() * shape.rope.attention_factor, angles.sin() * shape.rope.attention_factor);
+        let [queries, keys, values] = ["q", "k", "v"].map(|name| {
+            let mut heads =
+                self.linear(input, &format!("{module}.{name}_proj")).unflatten(2, [-1, shape.head_dim]).transpose(1, 2);
+            if name != "v" {
+                if shape.qk_norm {
+                    heads = self.norm(&heads, &format!("{module}.{name}_norm"));
+                }
+                let halves = heads.chunk(2, 3);
+                heads = Tensor::cat(&[&halves[0] * &cos - &halves[1] * &sin, &halves[1] * &cos + &halves[0] * &sin], 3);
+            }
+            heads.repeat_interleave_self_int(shape.num_attention_heads / heads.size()[1], 1, None)
+        });
+        let future = Tensor::ones([length, length], (Kind::Bool, Device::Cpu)).triu(1);
+        let scores =
+            (queries.matmul(&keys.mt()) / (shape.head_dim as f64).sqrt()).masked_fill(&future, f64::NEG_INFINITY);
+        self.linear(
+            &scores.softmax(3, Kind::Float).matmul(&values).transpose(1, 2).flatten(2, 3),
+            &format!("{module}.o_proj"),
+        )
+    }
+
+    fn linear(&self, input: &Tensor, module: &str) -> Tensor {
+        input.linear(&self.weights[&format!("{module}.weight")], self.weights.get(&format!("{module}.bias")))
+    }
+
+    fn norm(&self, input: &Tensor, module: &str) -> Tensor {
+        let weight = &self.weights[&format!("{module}.weight")];
+        input.rms_norm(weight.size(), Some(weight), self.architecture.rms_norm_eps)
+    }
+}

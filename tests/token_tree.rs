@@ -1,0 +1,140 @@
+//! Sharing prefixes changes the cost of training and not its result.
+
+use std::collections::HashSet;
+
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+use tch::{Kind, Tensor};
+use tidepool_train::{MicroBatch, Sequence, TokenTree, TreeAttention};
+
+use crate::support::*;
+
+/// Mostly short, so that branches are many, and now and then long enough to be a part of its own in attention.
+fn tokens() -> impl Strategy<Value = Vec<u32>> {
+    prop_oneof![3 => vec(10..13_u32, 0..6), 1 => vec(4..290_u32, 40..160)]
+}
+
+/// Sequences of which each continues some prefix of an earlier one. None is empty.
+fn tree(size: std::ops::Range<usize>) -> impl Strategy<Value = Vec<Vec<u32>>> {
+    vec((any::<Index>(), any::<Index>(), tokens()), size).prop_map(|growth| {
+        let mut sequences = vec![Vec::new()];
+        for (parent, cut, tail) in growth {
+            let parent: &Vec<u32> = parent.get(&sequences);
+            let sequence = [&parent[..cut.index(parent.len() + 1)], &tail].concat();
+            sequences.push(if sequence.is_empty() { vec![10] } else { sequence });
+        }
+        sequences.split_off(1)
+    })
+}
+
+fn rollouts() -> impl Strategy<Value = Vec<Rollout>> {
+    (tree(1..4), vec((tree(2..6), vec(0..3_u8, 5)), 3)).prop_map(|(prompts, groups)| {
+        let group = |(group, (prompt, (completions, rewards))): (usize, (Vec<u32>, (Vec<Vec<u32>>, Vec<u8>)))| {
+            completions
+                .into_iter()
+                .zip(rewards)
+                .map(move |(ids, reward)| Rollout::new(group, &prompt, ids, reward.into()))
+        };
+        let mut rollouts: Vec<_> = prompts.into_iter().zip(groups).enumerate().flat_map(group).collect();
+        // So that at least one group has a gradient.
+        rollouts[0].reward = Some(5.0);
+        rollouts[0].completion_ids.push(20);
+        rollouts[0].logprobs.push(0.0);
+        rollouts
+    })
+}
+
+/// GRPO's loss at a ratio of 1, with an entropy bonus, on padded sequences.
+fn padded_gradients(model: &str, rollouts: &[Rollout], temperature: f64, entropy_coef: f64) -> Tensors {
+    let twin = Twin::load(&model_folder(model));
+    let terms = twin.score(rollouts, temperature).into_iter().zip(rollouts).map(|(scores, rollout)| {
+        let peers = rollouts.iter().filter(|other| other.group == rollout.group).filter_map(|other| other.reward);
+        let peers = Tensor::from_slice(&peers.collect::<Vec<_>>());
+        let advantage = (rollout.reward.unwrap() - peers.mean(None)) / (peers.std(true) + 1e-6);
+        -(scores.logprobs * advantage + scores.entropies * entropy_coef)
+    });
+    twin.gradients(&Tensor::cat(&terms.collect::<Vec<_>>(), 0).mean(Kind::Float))
+}
+
+proptest! {
+    #![proptest_config(seeded(48))]
+
+    #[test]
+    fn shared_prefix_gradients_equal_those_of_padded_sequences(
+        rollouts in rollouts(),
+        model in select(&MODELS[..]),
+        micro_batch_tokens in select(&[1, 200, 100_000][..]),
+        vocabulary_slice in 20..400,
+        temperature in 0.5..1.5,
+        entropy_coef in select(&[0.0, 0.3][..]),
+    ) {
+        let trial = Trial::new(model)
+            .set("steps=1")
+            .set(format!("train=(micro_batch_tokens: {micro_batch_tokens}, vocabulary_slice: {vocabulary_slice})"))
+            .set(format!("rollout.temperature={temperature}"))
+            .set(format!("algorithm.entropy_loss.args.entropy_coef={entropy_coef}"));
+        let error = relative_error(&trial.replay(&rollouts).0.gradients[0], &padded_gradients(model, &rollouts, temperature, entropy_coef));
+        prop_assert!(error < 1e-4, "{error}");
+    }
+
+    #[test]
+    fn a_micro_batch_computes_each_prefix_once_and_keeps_to_its_budget(rollouts in rollouts(), budget in 1..600_usize) {
+        let sequence = |rollout: &Rollout| Sequence { tokens: rollout.tokens(), sampled_logprobs: rollout.logprobs.clone(), advantage: 1.0 };
+        let batches = MicroBatch::cut(rollouts.iter().map(sequence).collect(), budget);
+        prop_assert_eq!(batches.iter().map(|batch| batch.sequences.len()).sum::<usize>(), rollouts.len());
+        for batch in batches {
+            let prefixes: HashSet<_> = batch.sequences.iter().flat_map(|one| (1..one.tokens.len()).map(|end| &one.tokens[..end])).collect();
+            prop_assert_eq!(batch.tree.tokens.len(), prefixes.len());
+            let longest = batch.sequences.iter().map(|one| one.tokens.len() - 1).max().unwrap();
+            prop_assert!(prefixes.len() <= budget.max(longest));
+        }
+    }
+}
+
+#[test]
+fn attention_cost_and_masks_grow_in_line_with_the_batch() {
+    let cost = |prompts: u32, completion_tokens: usize| {
+        let sequence = |index: u32| [vec![0; 300], vec![index / 8 + 1; 30], vec![index; completion_tokens]].concat();
+        let sequences: Vec<_> = (0..prompts * 8).map(sequence).collect();
+        let attention = TreeAttention::new(&TokenTree::new(sequences.iter().map(Vec::as_slice)));
+        [attention.pairs(), attention.mask_elements()]
+    };
+    for completion_tokens in [3, 40, 400] {
+        for (small, large) in cost(10, completion_tokens).into_iter().zip(cost(100, completion_tokens)) {
+            assert!(large <= 10 * small, "ten times the batch took {small} to {large}");
+        }
+    }
+}
+
+#[test]
+fn p2_the_gradient_does_not_depend_on_the_micro_batch_split() {
+    let prompt: Vec<u32> = (50..80).collect();
+    let rollouts: Vec<_> = [(1, 1.0), (2, 0.0), (50, 0.7), (200, 0.2)]
+        .map(|(length, reward)| {
+            Rollout::new(0, &prompt, (length + 10..2 * length + 10).map(|id| id.min(id % 200 + 90)).collect(), reward)
+        })
+        .into();
+    let mut by_mode = Vec::new();
+    for (mode, _) in tidepool_algorithm::AggregationMode::ALL {
+        let splits = [(1000, 1), (250, 2), (40, 3), (1, 4)].map(|(tokens, ways)| {
+            let trial = Trial::new("llama")
+                .set_all(&[
+                    "steps=1",
+                    "algorithm.kl_loss=(name: \"k1\", args: (kl_coef: 0.5))",
+                    "algorithm.entropy_loss.args.entropy_coef=0.1",
+                ])
+                .set(format!("algorithm.loss_agg_mode={mode}"))
+                .set(format!("train.micro_batch_tokens={tokens}"));
+            let (mut replayed, outcome) = trial.replay(&rollouts);
+            assert_eq!(replayed.micro_batches.len(), ways);
+            (replayed.gradients.remove(0), outcome.metric(1, "train/loss"))
+        });
+        let [(whole, whole_loss), cut @ ..] = splits;
+        for (gradients, loss) in cut {
+            assert!(relative_error(&gradients, &whole) < 1e-5 && (loss / whole_loss - 1.0).abs() < 1e-5, "{mode}");
+        }
+        assert!(by_mode.iter().all(|other| relative_error(&whole, other) > 0.1), "{mode} is no different from another");
+        by_mode.push(whole);
+    }
+}
