@@ -1,6 +1,8 @@
 //! Every test that needs libtorch, in one binary because linking is slow. Names that start with a letter and a digit,
 //! such as `p1`, are the faults listed in docs/testing.md.
 
+#![allow(clippy::print_stderr, reason = "tests print their figures")]
+
 mod command;
 mod export;
 mod generation;

@@ -106,7 +106,10 @@ fn a_failed_stage_names_its_cause_and_stops_all_that_follows() {
         let trial = Trial::new("llama").set("steps=1");
         let outcome = trial.try_run_with(|app| {
             app.register_kernel(|&Write(resource), context| context.tensor_mut(resource).map(drop))
-                .register_kernel(|Panic, _| Ok(Tensor::from(1).view(2)).map(drop))
+                .register_kernel(|Panic, _| {
+                    let _ = Tensor::from(1).view(2);
+                    Ok(())
+                })
                 .register_kernel(|Nothing, _| Ok(()));
             after_gradients(make)(app);
         });

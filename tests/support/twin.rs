@@ -70,7 +70,7 @@ impl Twin {
                     .attention(&self.norm(&hidden, &format!("{layer}.input_layernorm")), &format!("{layer}.self_attn"));
             let normed = self.norm(&hidden, &format!("{layer}.post_attention_layernorm"));
             let [gate, up] = ["gate", "up"].map(|name| self.linear(&normed, &format!("{layer}.mlp.{name}_proj")));
-            hidden = hidden + self.linear(&(gate.silu() * up), &format!("{layer}.mlp.down_proj"));
+            hidden = &hidden + self.linear(&(gate.silu() * up), &format!("{layer}.mlp.down_proj"));
         }
         self.norm(&hidden, "model.norm").matmul(&self.weights.get("lm_head.weight").unwrap_or(embeddings).tr())
     }

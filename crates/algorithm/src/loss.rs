@@ -90,14 +90,13 @@ impl Loss {
 
     /// The loss of `columns` as part of an update of size `totals`, and its gradients.
     pub fn evaluate(&self, mut columns: Columns, totals: Totals) -> Evaluation {
-        let leaf = |column: &Tensor| column.detach().set_requires_grad(true);
         columns.logprobs = leaf(&columns.logprobs);
         columns.entropies = columns.entropies.as_ref().map(leaf);
         let aggregator = Aggregator { mode: self.mode, totals, mask: &columns.mask };
         let mut metrics = Vec::new();
         let mut loss = Tensor::zeros([], (Kind::Double, columns.mask.device()));
         for term in &self.terms {
-            loss = loss + term.evaluate(&columns, &aggregator, &mut metrics);
+            loss += term.evaluate(&columns, &aggregator, &mut metrics);
         }
         loss.backward();
         metrics.insert(0, ("train/loss", loss));
@@ -107,6 +106,10 @@ impl Loss {
             d_entropies: columns.entropies.as_ref().map(Tensor::grad),
         }
     }
+}
+
+fn leaf(column: &Tensor) -> Tensor {
+    column.detach().set_requires_grad(true)
 }
 
 pub(crate) fn require(name: &str, value: f64, holds: bool, requirement: &str) -> Result<()> {
