@@ -14,8 +14,6 @@ use crate::support::*;
 
 const TOLERANCE: f64 = 1e-4;
 
-type AdamWKernel = fn(&AdamW, &mut Tensor, &Tensor, &mut [Tensor; 2]);
-
 #[derive(Deserialize)]
 struct Expected {
     model: String,
@@ -147,23 +145,20 @@ impl Expected {
             ours.push((gradients, norm));
         }
         let moved = difference(&self.sample(&outcome.weights()), &self.sample(&read_weights(&self.folder())));
-        self.assert_close(
-            "the update from its own gradients",
-            relative_error(&moved, &self.adamw(AdamW::apply, &ours)),
-        );
+        self.assert_close("the update from its own gradients", relative_error(&moved, &self.adamw(&ours)));
         relative_error(&moved, &self.tensors("delta", self.updates.len() - 1))
     }
 
     /// On PyTorch's own gradients, so that nothing but the optimizer can differ.
-    fn check_adamw(&self, kernel: AdamWKernel) {
+    fn check_adamw(&self) {
         let theirs =
             self.updates.iter().enumerate().map(|(index, update)| (self.tensors("grad", index), update.grad_norm));
-        let moved = self.adamw(kernel, &theirs.collect::<Vec<_>>());
+        let moved = self.adamw(&theirs.collect::<Vec<_>>());
         self.assert_close("AdamW alone", relative_error(&moved, &self.tensors("delta", self.updates.len() - 1)));
     }
 
     /// How far the weights move, given each update's gradients and their norm.
-    fn adamw(&self, kernel: AdamWKernel, updates: &[(Tensors, f64)]) -> Tensors {
+    fn adamw(&self, updates: &[(Tensors, f64)]) -> Tensors {
         let Optimizer { lr, betas, eps, weight_decay, clip_grad_norm, .. } = self.optimizer;
         let initial = self.sample(&read_weights(&self.folder()));
         let mut trained = Tensors::new();
@@ -172,7 +167,7 @@ impl Expected {
             for (index, (gradients, norm)) in updates.iter().enumerate() {
                 let (number, gradient_scale) = (index as f64 + 1.0, (clip_grad_norm / (norm + 1e-6)).min(1.0));
                 let update = AdamW { lr, betas, eps, weight_decay, number, gradient_scale };
-                kernel(&update, &mut weight, &gradients[name], &mut moments);
+                update.apply(&mut weight, &gradients[name].copy(), &mut moments);
             }
             trained.insert(name.clone(), weight);
         }
@@ -198,11 +193,8 @@ fn gradients_and_updates_equal_those_of_pytorch() {
 }
 
 #[test]
-fn both_adamw_kernels_equal_that_of_pytorch() {
-    for expected in Expected::of_tiny_models() {
-        expected.check_adamw(AdamW::apply);
-        expected.check_adamw(AdamW::apply_generic);
-    }
+fn adamw_equals_that_of_pytorch() {
+    Expected::of_tiny_models().iter().for_each(Expected::check_adamw);
 }
 
 #[test]
@@ -232,7 +224,7 @@ fn smollm2_agrees_with_transformers_and_pytorch() {
     let expected = Expected::of_smollm2();
     expected.check_prompt_ids();
     expected.check_logprobs();
-    expected.check_adamw(AdamW::apply);
+    expected.check_adamw();
     // This one figure misses the tolerance, as PyTorch does against itself. docs/testing.md says why.
     eprintln!("{}: the update, end to end (not checked): {:.1e}", expected.model, expected.check_training());
 }

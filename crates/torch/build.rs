@@ -2,9 +2,13 @@
 
 use std::path::Path;
 
+const SOURCES: [&str; 2] = ["src/shim.cpp", "src/operators.cpp"];
+
 fn main() {
     let library = std::env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's folder");
-    println!("cargo::rerun-if-changed=src/shim.cpp");
+    for source in SOURCES {
+        println!("cargo::rerun-if-changed={source}");
+    }
     cc::Build::new()
         .cpp(true)
         .std("c++17")
@@ -13,7 +17,7 @@ fn main() {
         .flag("-isystem")
         .flag(Path::new(&library).join("../include"))
         .debug(false)
-        .file("src/shim.cpp")
+        .files(SOURCES)
         .compile("tidepool_shim");
     println!("cargo::rustc-link-lib=gomp");
 }

@@ -6,7 +6,7 @@ use anyhow::Result;
 use tch::{Device, Tensor};
 use tidepool_device::StageContext;
 use tidepool_model::{Embedding, Head, Heads, Layer, Model, Network, Rotary, Shard};
-use tidepool_torch::{PagedRows, indices};
+use tidepool_torch::{MaskedAttention, PagedRows, indices};
 
 use crate::{Chunk, Draw, Pass, Sampling, sample};
 
@@ -81,10 +81,10 @@ struct CacheAttention<'a> {
 
 struct Block {
     first_row: i64,
+    num_rows: i64,
     /// \[C\]
     pages: Tensor,
-    /// [its tokens, C]
-    visible: Tensor,
+    attention: MaskedAttention,
 }
 
 impl<'a> CacheAttention<'a> {
@@ -99,8 +99,9 @@ impl<'a> CacheAttention<'a> {
                     indices(0..chunk.pages.len(), device).le_tensor(&indices(positions(chunk), device).unsqueeze(1));
                 blocks.push(Block {
                     first_row: first_row as i64,
+                    num_rows: chunk.tokens.len() as i64,
                     pages: indices(chunk.pages.iter().copied(), device),
-                    visible,
+                    attention: MaskedAttention::new(visible),
                 });
             }
         }
@@ -116,20 +117,11 @@ impl<'a> CacheAttention<'a> {
             let attended = self.singles.attend(&queries.index_select(0, &self.single_rows), keys, values);
             let _ = output.index_copy_(0, &self.single_rows, &attended);
         }
-        for Block { first_row, pages, visible } in &self.blocks {
+        for Block { first_row, num_rows, pages, attention } in &self.blocks {
             let by_head = |tokens: Tensor| tokens.transpose(0, 1).unsqueeze(0);
-            let own = |rows: &Tensor| by_head(rows.narrow(0, *first_row, visible.size()[0]));
+            let own = |rows: &Tensor| by_head(rows.narrow(0, *first_row, *num_rows));
             let [keys, values] = [keys, values].map(|cache| by_head(cache.index_select(0, pages)));
-            own(&output).copy_(&Tensor::scaled_dot_product_attention(
-                &own(queries),
-                &keys,
-                &values,
-                Some(visible),
-                0.0,
-                false,
-                None,
-                true,
-            ));
+            own(&output).copy_(&attention.attend(&own(queries), &keys, &values));
         }
         output
     }

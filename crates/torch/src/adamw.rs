@@ -1,8 +1,8 @@
 //! The AdamW update of one flat buffer.
 
-use tch::{Device, Tensor};
+use tch::{Kind, Tensor};
 
-use crate::host::{Elements, parallel_for};
+use crate::operators;
 
 /// One AdamW update, with the arithmetic of `torch.optim.AdamW`.
 #[derive(Debug, Clone, Copy)]
@@ -22,60 +22,38 @@ pub struct AdamW {
 }
 
 impl AdamW {
-    /// Updates `weights` and both moments. All four are distinct f32 vectors of one length.
-    pub fn apply(&self, weights: &mut Tensor, gradient: &Tensor, moments: &mut [Tensor; 2]) {
-        if weights.device() == Device::Cpu {
-            self.apply_fused(weights, gradient, moments);
-        } else {
-            self.apply_generic(weights, gradient, moments);
-        }
-    }
-
-    /// The device-generic twin of [`apply`](Self::apply).
-    pub fn apply_generic(&self, weights: &mut Tensor, gradient: &Tensor, [first, second]: &mut [Tensor; 2]) {
-        let gradient = gradient * self.gradient_scale;
-        let _ = first.lerp_(&gradient, 1.0 - self.betas.0);
-        let _ = second.lerp_(&gradient.square(), 1.0 - self.betas.1);
-        let denominator = second.sqrt() / self.root_correction() + self.eps;
-        *weights *= self.retained();
-        *weights -= &*first * self.step_size() / denominator;
-    }
-
-    /// One pass over memory, where the twin makes a dozen.
-    fn apply_fused(&self, weights: &mut Tensor, gradient: &Tensor, [first, second]: &mut [Tensor; 2]) {
-        let count = weights.numel();
-        let mut buffers = [&*weights, gradient, first, second];
-        assert!(buffers.iter().all(|buffer| buffer.numel() == count));
-        let elements = buffers.map(Elements::<f32>::of);
-        buffers.sort_by_key(|buffer| buffer.data_ptr());
-        assert!(buffers.is_sorted_by(|a, b| a.data_ptr().addr() + count * size_of::<f32>() <= b.data_ptr().addr()));
-
-        let (beta_1, beta_2) = self.betas;
-        let [scale, fresh_1, beta_2, fresh_2] =
-            [self.gradient_scale, 1.0 - beta_1, beta_2, 1.0 - beta_2].map(|x| x as f32);
-        let [retained, step_size, root_correction, eps] =
-            [self.retained(), self.step_size(), self.root_correction(), self.eps].map(|x| x as f32);
-        parallel_for(count, 1 << 15, |range| {
-            // SAFETY: the buffers are borrowed and do not overlap, and each call has its own range.
-            let [weights, gradient, first, second] = elements.each_ref().map(|all| unsafe { all.part(range.clone()) });
-            for (((weight, gradient), first), second) in weights.iter_mut().zip(gradient).zip(first).zip(second) {
-                let gradient = *gradient * scale;
-                *first += fresh_1 * (gradient - *first);
-                *second = *second * beta_2 + fresh_2 * gradient * gradient;
-                *weight = *weight * retained - step_size * *first / (second.sqrt() / root_correction + eps);
-            }
-        });
-    }
-
-    fn retained(&self) -> f64 {
-        1.0 - self.lr * self.weight_decay
-    }
-
-    fn step_size(&self) -> f64 {
-        self.lr / (1.0 - self.betas.0.powf(self.number))
-    }
-
-    fn root_correction(&self) -> f64 {
-        (1.0 - self.betas.1.powf(self.number)).sqrt()
+    /// Updates `weights` and both moments in one pass over memory, without waiting for the device.
+    ///
+    /// All four are distinct, contiguous f32 tensors of one shape. `gradient` is clipped in place.
+    pub fn apply(&self, weights: &mut Tensor, gradient: &Tensor, [first, second]: &mut [Tensor; 2]) {
+        let buffers = [&*weights, gradient, first, second];
+        let options = (Kind::Float, weights.device());
+        let fits = |buffer: &Tensor| {
+            (buffer.kind(), buffer.device()) == options && buffer.size() == weights.size() && buffer.is_contiguous()
+        };
+        assert!(buffers.into_iter().all(fits), "libtorch's CPU kernel does not check its buffers");
+        // Filled on the device, because a copy from the host would wait for it.
+        let scalar = |value: f64| Tensor::full([], value, options);
+        let number = scalar(self.number);
+        // With no divisor, the gradient is not written back.
+        let divisor = (self.gradient_scale != 1.0).then(|| scalar(self.gradient_scale.recip()));
+        let [weights, gradient, first, second] = buffers.map(Tensor::as_ptr);
+        // SAFETY: the pointers are live tensors, or null for no divisor, and the buffers were checked above.
+        let status = unsafe {
+            operators::tidepool_fused_adamw(
+                weights,
+                gradient,
+                first,
+                second,
+                number.as_ptr(),
+                divisor.as_ref().map_or(std::ptr::null(), Tensor::as_ptr),
+                self.lr,
+                self.betas.0,
+                self.betas.1,
+                self.weight_decay,
+                self.eps,
+            )
+        };
+        status.into_result().expect("libtorch errors are panics, as in tch");
     }
 }

@@ -4,9 +4,16 @@ use std::sync::LazyLock;
 
 use tch::Device;
 
-/// Whether bf16 is a clear gain over f32 on `device`. On a CPU that takes matrix units (AMX).
+use crate::cuda_driver;
+use crate::gpus::FIRST_BF16_CAPABILITY;
+
+/// Whether bf16 is a clear gain over f32 on `device`. That takes matrix units: AMX on a CPU, or Ampere's on a GPU.
 pub fn has_fast_bf16(device: Device) -> bool {
-    device.is_cuda() || CPU.contains(" amx_bf16")
+    static CAPABILITIES: LazyLock<Vec<u32>> = LazyLock::new(cuda_driver::capabilities);
+    match device {
+        Device::Cuda(index) => CAPABILITIES.get(index).is_some_and(|&capability| capability >= FIRST_BF16_CAPABILITY),
+        _ => CPU.contains(" amx_bf16"),
+    }
 }
 
 /// MKL, libtorch's choice for f32 products, leaves AVX-512 unused on AMD processors. oneDNN does not.

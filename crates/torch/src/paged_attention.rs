@@ -6,7 +6,11 @@ use std::cell::OnceCell;
 
 use tch::{Device, Kind, Tensor};
 
+use crate::MaskedAttention;
 use crate::host::{Elements, indices, parallel_for};
+
+/// How far ahead the CPU kernel asks for pages. They are scattered, so the processor cannot foresee them.
+const PREFETCH_PAGES: usize = 16;
 
 /// For each query row, the pages that it attends to.
 #[derive(Debug)]
@@ -14,7 +18,7 @@ pub struct PagedRows<'a> {
     contexts: Vec<&'a [u32]>,
     pages_needed: usize,
     /// The contexts as a padded table [R * C] and its mask [R, 1, 1, C], made once for all layers.
-    padded: OnceCell<(Tensor, Tensor)>,
+    padded: OnceCell<(Tensor, MaskedAttention)>,
 }
 
 impl<'a> PagedRows<'a> {
@@ -41,31 +45,21 @@ impl<'a> PagedRows<'a> {
 
     /// The device-generic twin of [`attend`](Self::attend), which copies each row's context.
     pub fn attend_generic(&self, queries: &Tensor, keys: &Tensor, values: &Tensor) -> Tensor {
-        let (table, visible) = self.padded.get_or_init(|| self.pad(queries.device()));
+        let (table, attention) = self.padded.get_or_init(|| self.pad(queries.device()));
         let (rows, (_, kv_heads, head_dim)) =
             (self.contexts.len() as i64, keys.size3().expect("pages have three axes"));
         let gather = |cache: &Tensor| cache.index_select(0, table).view([rows, -1, kv_heads, head_dim]).transpose(1, 2);
         // The heads that share a key stand in for query positions, so no kernel has to know about groups.
         let grouped = queries.reshape([rows, kv_heads, -1, head_dim]);
-        Tensor::scaled_dot_product_attention(
-            &grouped,
-            &gather(keys),
-            &gather(values),
-            Some(visible),
-            0.0,
-            false,
-            None,
-            false,
-        )
-        .reshape(queries.size())
+        attention.attend(&grouped, &gather(keys), &gather(values)).reshape(queries.size())
     }
 
-    fn pad(&self, device: Device) -> (Tensor, Tensor) {
+    fn pad(&self, device: Device) -> (Tensor, MaskedAttention) {
         let longest = self.contexts.iter().map(|pages| pages.len()).max().unwrap_or(0);
         // Padding repeats a real page, because an unwritten one may hold NaN, which no mask removes.
         let table = self.contexts.iter().flat_map(|pages| (0..longest).map(|at| *pages.get(at).unwrap_or(&pages[0])));
         let lengths = indices(self.contexts.iter().map(|pages| pages.len()), device).view([-1, 1, 1, 1]);
-        (indices(table, device), indices(0..longest, device).lt_tensor(&lengths))
+        (indices(table, device), MaskedAttention::new(indices(0..longest, device).lt_tensor(&lengths)))
     }
 
     /// Reads the cache where it lies.
@@ -134,6 +128,9 @@ impl<T: Float> CachedHead<'_, T> {
         let (context, span) = (pages.len(), |page: u32| page as usize * self.stride + self.offset);
         scores.resize(queries.len() / self.head_dim * context, 0.0);
         for (at, &page) in pages.iter().enumerate() {
+            if let Some(&ahead) = pages.get(at + PREFETCH_PAGES) {
+                prefetch(&self.keys[span(ahead)..][..self.head_dim]);
+            }
             let key = &self.keys[span(page)..][..self.head_dim];
             for (head, query) in queries.chunks_exact(self.head_dim).enumerate() {
                 scores[head * context + at] = dot(query, key);
@@ -141,12 +138,27 @@ impl<T: Float> CachedHead<'_, T> {
         }
         scores.chunks_exact_mut(context).for_each(softmax);
         for (at, &page) in pages.iter().enumerate() {
+            if let Some(&ahead) = pages.get(at + PREFETCH_PAGES) {
+                prefetch(&self.values[span(ahead)..][..self.head_dim]);
+            }
             let value = &self.values[span(page)..][..self.head_dim];
             for (head, output) in output.chunks_exact_mut(self.head_dim).enumerate() {
                 let weight = scores[head * context + at];
                 output.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value.widen());
             }
         }
+    }
+}
+
+/// Starts loading `elements` into the processor's cache.
+#[inline(always)]
+#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
+fn prefetch<T>(elements: &[T]) {
+    #[cfg(target_arch = "x86_64")]
+    for cache_line in elements.chunks(64 / size_of::<T>()) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: every x86-64 processor has SSE.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(cache_line.as_ptr().cast()) };
     }
 }
 

@@ -13,6 +13,10 @@ use tidepool_torch::indices;
 
 use crate::TokenTree;
 
+mod kernel;
+
+pub use kernel::AttentionKernel;
+
 /// Neighbouring subtrees up to this size are one masked part, because a call for each branch would cost more.
 const MOST_MASKED_NODES: usize = 128;
 
@@ -32,16 +36,6 @@ struct Part {
     has_ancestors: bool,
     /// Whether the keys are whole subtrees, which need a mask. Otherwise they are an unbranched chain, and causal.
     is_masked: bool,
-}
-
-/// An implementation of attention that also gives each query's log-sum-exp.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum AttentionKernel {
-    /// libtorch's flash attention for CPUs.
-    CpuFlash,
-    /// Matrix products in f32, which run anywhere and hold one part's scores.
-    Generic,
 }
 
 impl TreeAttention {
@@ -154,77 +148,4 @@ impl Part {
 
 fn by_head(nodes: &Tensor, range: Range<usize>) -> Tensor {
     nodes.narrow(0, range.start as i64, range.len() as i64).transpose(0, 1).unsqueeze(0)
-}
-
-/// With no mask, attention is causal, with the first query level with the first key.
-impl AttentionKernel {
-    /// The best one for `device`.
-    pub fn for_device(device: Device) -> Self {
-        if device == Device::Cpu { Self::CpuFlash } else { Self::Generic }
-    }
-
-    fn forward(self, inputs: &[Tensor; 3], mask: Option<&Tensor>) -> (Tensor, Tensor) {
-        if self == Self::CpuFlash {
-            let [queries, keys, values] = inputs;
-            return Tensor::internal_scaled_dot_product_flash_attention_for_cpu(
-                queries,
-                keys,
-                values,
-                0.0,
-                mask.is_none(),
-                mask,
-                None,
-            );
-        }
-        let [queries, keys, values] = inputs.each_ref().map(|heads| by_group(heads, inputs));
-        let scores = scores(&queries, &keys, mask);
-        (scores.softmax(-1, Kind::Float).matmul(&values).flatten(1, 2), scores.logsumexp(-1, false).flatten(1, 2))
-    }
-
-    fn backward(self, inputs: &[Tensor; 3], mask: Option<&Tensor>, merged: &[Tensor; 3]) -> [Tensor; 3] {
-        if self == Self::CpuFlash {
-            let ([queries, keys, values], [output, log_totals, d_output]) = (inputs, merged);
-            return Tensor::internal_scaled_dot_product_flash_attention_for_cpu_backward(
-                d_output,
-                queries,
-                keys,
-                values,
-                output,
-                log_totals,
-                0.0,
-                mask.is_none(),
-                mask,
-                None,
-            )
-            .into();
-        }
-        let [[queries, keys, values], [output, log_totals, d_output]] =
-            [inputs, merged].map(|tensors| tensors.each_ref().map(|heads| by_group(heads, inputs)));
-        let weights = (scores(&queries, &keys, mask) - log_totals.unsqueeze(-1)).exp();
-        let d_weights = d_output.matmul(&values.mt()) - (&d_output * output).sum_dim_intlist(-1, true, Kind::Float);
-        let d_scores = &weights * d_weights * scale(&queries);
-        let over_group = |heads: Tensor| heads.sum_dim_intlist(2, false, Kind::Float);
-        [
-            d_scores.matmul(&keys).flatten(1, 2),
-            over_group(d_scores.mt().matmul(&queries)),
-            over_group(weights.mt().matmul(&d_output)),
-        ]
-    }
-}
-
-/// Splits the head axis into [K, heads that share a key], in f32.
-fn by_group(heads: &Tensor, [_, keys, _]: &[Tensor; 3]) -> Tensor {
-    heads.unflatten(1, [keys.size()[1], -1]).to_kind(Kind::Float)
-}
-
-fn scores(queries: &Tensor, keys: &Tensor, mask: Option<&Tensor>) -> Tensor {
-    let scores = queries.matmul(&keys.mt()) * scale(queries);
-    match mask {
-        Some(mask) => scores + mask,
-        None => Tensor::full(&scores.size()[3..], f64::NEG_INFINITY, (Kind::Float, scores.device())).triu(1) + scores,
-    }
-}
-
-fn scale(queries: &Tensor) -> f64 {
-    (queries.size()[4] as f64).powf(-0.5)
 }

@@ -1,0 +1,69 @@
+//! Questions to the CUDA driver, which is loaded only if it is there.
+
+use cudarc::driver::result::{self, DriverError, ctx, device, primary_ctx};
+use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUresult};
+
+use crate::{Card, CudaVersion, Driver};
+
+/// Starts the driver and describes every GPU that it shows.
+pub(crate) fn survey() -> Driver {
+    let Some(version) = version() else { return Driver::Missing };
+    match devices().and_then(|devices| devices.into_iter().map(describe).collect()) {
+        Ok(cards) => Driver::Started { version, cards },
+        // The toolkit's stub is there only to be linked against.
+        Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => Driver::Missing,
+        Err(DriverError(code)) => Driver::Failed { version, error: format!("{code:?}") },
+    }
+}
+
+/// The newest CUDA that the driver runs, if there is a driver. It need not be able to start.
+pub(crate) fn version() -> Option<CudaVersion> {
+    let mut version = 0;
+    // SAFETY: the driver's library is safe to load, and is called only if found, with a pointer to a live integer.
+    let answered = unsafe { sys::is_culib_present() && sys::cuDriverGetVersion(&raw mut version).result().is_ok() };
+    answered.then(|| CudaVersion::from_number(version.into()))
+}
+
+/// The compute capability of each GPU, or none if the driver does not work. It opens no context.
+pub(crate) fn capabilities() -> Vec<u32> {
+    let ask = |_| devices().ok()?.into_iter().map(|device| capability(device).ok()).collect();
+    version().and_then(ask).unwrap_or_default()
+}
+
+/// Panics if there is no driver.
+fn devices() -> Result<Vec<CUdevice>, DriverError> {
+    match result::init() {
+        Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => Ok(Vec::new()),
+        started => (0..started.and_then(|()| device::get_count())?).map(device::get).collect(),
+    }
+}
+
+fn describe(device: CUdevice) -> Result<Card, DriverError> {
+    let free_bytes = match free_bytes(device) {
+        // Another process has filled this GPU or holds it exclusively, which must not stop a run on a different one.
+        Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY | CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE)) => 0,
+        other => other?,
+    };
+    // SAFETY: the driver gave out `device`.
+    let total_bytes = unsafe { device::total_mem(device) }? as u64;
+    Ok(Card { name: device::get_name(device)?, capability: capability(device)?, total_bytes, free_bytes })
+}
+
+fn capability(device: CUdevice) -> Result<u32, DriverError> {
+    // SAFETY: the driver gave out `device`.
+    let attribute = |name| unsafe { device::get_attribute(device, name) };
+    let major = attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?;
+    Ok((10 * major + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32)
+}
+
+/// Only a context can tell. Releasing it closes it again, unless libtorch holds it too.
+fn free_bytes(device: CUdevice) -> Result<u64, DriverError> {
+    let previous = ctx::get_current()?.unwrap_or(std::ptr::null_mut());
+    // SAFETY: the driver gave out `device`. Its context is current only while we hold it, and is released once.
+    unsafe {
+        let context = primary_ctx::retain(device)?;
+        let memory = ctx::set_current(context).and_then(|()| result::mem_get_info());
+        ctx::set_current(previous).and(primary_ctx::release(device))?;
+        Ok(memory?.0 as u64)
+    }
+}

@@ -1,0 +1,211 @@
+//! Which GPUs a run can use. Facts are gathered first, and the decision is a function of them alone.
+
+use std::fmt;
+
+use anyhow::{Result, anyhow, bail, ensure};
+
+use crate::{cuda_driver, operators};
+
+/// Ampere.
+pub(crate) const FIRST_BF16_CAPABILITY: u32 = 80;
+
+/// A GPU that libtorch can use.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Gpu {
+    /// Its number in [`tch::Device::Cuda`], which counts only those in `CUDA_VISIBLE_DEVICES`.
+    pub index: usize,
+    /// The product's name.
+    pub name: String,
+    /// Its memory.
+    pub total_bytes: u64,
+    /// What is left beside other processes and one context of ours. Zero if there is no room for the context.
+    pub free_bytes: u64,
+    /// Whether it has matrix units for bf16.
+    pub has_bf16: bool,
+}
+
+/// The visible GPUs, or none on a machine without any. One that is there but cannot be used is an error.
+///
+/// Measuring free memory opens and closes a context on each, which is slow: call this once.
+pub fn gpus() -> Result<Vec<Gpu>> {
+    CudaFacts::gather().gpus()
+}
+
+/// All that decides which GPUs can be used.
+#[derive(Debug, Clone)]
+pub struct CudaFacts {
+    /// `CUDA_VISIBLE_DEVICES`, which the driver has already applied to its cards.
+    pub visible_devices: Option<String>,
+    /// Whether there is a `/dev/nvidia0` or the like.
+    pub has_device_nodes: bool,
+    /// What the driver says.
+    pub driver: Driver,
+    /// None if libtorch has no CUDA backend. It matters only if the driver has started.
+    pub libtorch: Option<CudaBuild>,
+}
+
+/// The state of the CUDA driver.
+#[derive(Debug, Clone)]
+pub enum Driver {
+    /// Its library was not found.
+    Missing,
+    /// It did not start, or did not describe its GPUs.
+    Failed {
+        /// The newest CUDA that it runs.
+        version: CudaVersion,
+        /// The name of its error code.
+        error: String,
+    },
+    /// It works.
+    Started {
+        /// The newest CUDA that it runs.
+        version: CudaVersion,
+        /// The visible GPUs.
+        cards: Vec<Card>,
+    },
+}
+
+/// A GPU as the driver describes it.
+#[derive(Debug, Clone)]
+pub struct Card {
+    /// The product's name.
+    pub name: String,
+    /// Its compute capability, as 86 for 8.6.
+    pub capability: u32,
+    /// Its memory.
+    pub total_bytes: u64,
+    /// How much of that is free.
+    pub free_bytes: u64,
+}
+
+/// libtorch's CUDA backend.
+#[derive(Debug, Clone)]
+pub struct CudaBuild {
+    /// The CUDA that it was built with.
+    pub version: CudaVersion,
+    /// Its description of itself. If it sees a GPU, that has compiler flags such as `code=sm_80`.
+    pub description: String,
+    /// How many GPUs it sees.
+    pub num_gpus: usize,
+}
+
+/// A major and a minor version of CUDA.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CudaVersion(pub i64, pub i64);
+
+impl CudaFacts {
+    fn gather() -> Self {
+        let visible_devices = std::env::var_os("CUDA_VISIBLE_DEVICES").map(|list| list.to_string_lossy().into_owned());
+        let mut facts = Self { visible_devices, has_device_nodes: false, driver: Driver::Missing, libtorch: None };
+        if !facts.hides_all() {
+            facts.has_device_nodes = has_device_nodes();
+            facts.driver = cuda_driver::survey();
+        }
+        // libtorch prints a warning of its own when it is asked about a driver that does not work.
+        if matches!(facts.driver, Driver::Started { .. }) {
+            facts.libtorch = CudaVersion::of_libtorch().map(|version| CudaBuild {
+                version,
+                description: operators::build_description(),
+                num_gpus: tch::Cuda::device_count() as usize,
+            });
+        }
+        facts
+    }
+
+    /// What [`gpus`] returns on a machine like this.
+    pub fn gpus(&self) -> Result<Vec<Gpu>> {
+        let cards = self.usable_cards().map_err(|cause| anyhow!("{cause}; `devices.kind: Cpu` trains on the CPU"))?;
+        let gpu = |(index, card): (usize, &Card)| Gpu {
+            index,
+            name: card.name.clone(),
+            total_bytes: card.total_bytes,
+            free_bytes: card.free_bytes,
+            has_bf16: card.capability >= FIRST_BF16_CAPABILITY,
+        };
+        Ok(cards.iter().enumerate().map(gpu).collect())
+    }
+
+    fn usable_cards(&self) -> Result<&[Card]> {
+        let (driver_version, cards) = match &self.driver {
+            _ if self.hides_all() => return Ok(&[]),
+            Driver::Missing if self.has_device_nodes => bail!(
+                "there is an NVIDIA GPU in /dev, but its driver's library, libcuda.so.1, was not found; \
+                 install the driver, or start the container with `--gpus all`"
+            ),
+            Driver::Missing => return Ok(&[]),
+            Driver::Failed { version, error } => {
+                bail!("the NVIDIA driver for CUDA {version} failed to start ({error}); see what `nvidia-smi` says")
+            }
+            Driver::Started { version, cards } => (version, cards),
+        };
+        let Some(Card { name, .. }) = cards.first() else {
+            return match &self.visible_devices {
+                _ if !self.has_device_nodes => Ok(&[]),
+                Some(list) => bail!("CUDA_VISIBLE_DEVICES is `{list}`, which names no GPU of this machine"),
+                None => bail!("there is an NVIDIA GPU in /dev, but its driver finds none; see what `nvidia-smi` says"),
+            };
+        };
+        let Some(libtorch) = &self.libtorch else {
+            bail!("found {name}, but this libtorch is CPU-only; build with a libtorch for CUDA")
+        };
+        // A driver runs every minor version of its own major version.
+        ensure!(
+            driver_version.0 >= libtorch.version.0,
+            "the driver of {name} is too old: it runs CUDA {driver_version}, and libtorch needs CUDA {}; \
+             update the driver, or build with a libtorch for CUDA {}",
+            libtorch.version.0,
+            driver_version.0
+        );
+        ensure!(libtorch.num_gpus > 0, "the driver finds {name}, but libtorch could not start CUDA");
+        if let Some(Card { name, capability, .. }) = cards.iter().find(|card| !libtorch.runs_on(card.capability)) {
+            bail!(
+                "this libtorch has no kernels for {name} (compute capability {}.{}); \
+                 build with one that has, or leave that GPU out of CUDA_VISIBLE_DEVICES",
+                capability / 10,
+                capability % 10
+            );
+        }
+        Ok(cards)
+    }
+
+    /// Whether the list is one of the customary ways to ask for no GPU. `NoDevFiles` is Slurm's.
+    fn hides_all(&self) -> bool {
+        self.visible_devices.as_deref().is_some_and(|list| ["", "-1", "none", "NoDevFiles"].contains(&list.trim()))
+    }
+}
+
+impl CudaBuild {
+    /// True also if the description does not say.
+    fn runs_on(&self, capability: u32) -> bool {
+        let targets = |flag| {
+            let number = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok();
+            self.description.split(flag).skip(1).filter_map(number)
+        };
+        // Machine code runs within its own generation. PTX is compiled for any later one.
+        targets("code=sm_").any(|target| target <= capability && target / 10 == capability / 10)
+            || targets("code=compute_").any(|target| target <= capability)
+            || !self.description.contains("code=")
+    }
+}
+
+impl CudaVersion {
+    /// From CUDA's own encoding, as 12080 for 12.8.
+    pub(crate) fn from_number(number: i64) -> Self {
+        Self(number / 1000, number % 1000 / 10)
+    }
+
+    pub(crate) fn of_libtorch() -> Option<Self> {
+        tch::utils::has_cudart().then(|| Self::from_number(tch::utils::version_cudart()))
+    }
+}
+
+impl fmt::Display for CudaVersion {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}.{}", self.0, self.1)
+    }
+}
+
+fn has_device_nodes() -> bool {
+    let number = |entry: std::fs::DirEntry| entry.file_name().to_str()?.strip_prefix("nvidia")?.parse::<u32>().ok();
+    std::fs::read_dir("/dev").into_iter().flatten().flatten().find_map(number).is_some()
+}
