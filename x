@@ -21,7 +21,7 @@ Usage: ./x TASK [ARGS]
   test [FILTER]    run the tests that need no download
   parity [FILTER]  run the tests that download SmolLM2
   lint             rustfmt, clippy, rustdoc, ruff and mypy
-  bench [ARGS]     compare with TRL, or check learning (./x bench --help)
+  bench [ARGS]     compare with TRL, or check learning or memory budgets (./x bench --help)
   fixtures [ARGS]  regenerate tests/fixtures with transformers (./x fixtures --help)
   cargo ARGS       any cargo command, with LIBTORCH set
   python ARGS      Python with torch, transformers and TRL

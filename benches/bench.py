@@ -1,4 +1,4 @@
-"""Runs Tidepool and TRL one after the other and compares time and memory; or checks that the quick start learns.
+"""Runs Tidepool and TRL one after the other and compares time and memory, or checks learning or memory budgets.
 
 Exits with status 1 if a target is missed. Use a machine that is otherwise idle: TRL takes about 25 minutes on 2 cores.
 """
@@ -11,13 +11,14 @@ from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 
+import budget
 import learning
 from report import compare, comparison_table, describe_cpu
 from speed import Figures, Trial, measure_tidepool, measure_trl
 from workloads import GSM8K, MODEL, SUMS, SUMS_DATA, WORKLOADS
 
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
-NAMES = [*WORKLOADS, "learning"]
+NAMES = [*WORKLOADS, "learning", "budget"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -75,6 +76,8 @@ def main() -> None:
         results.append(check_speed(trials))
     if "learning" in arguments.names:
         results.append(learning.check_learning(arguments.steps or learning.NUM_STEPS))
+    if "budget" in arguments.names:
+        results.append(budget.check_budget(arguments.gsm8k))
     sys.exit(0 if all(results) else 1)
 
 

@@ -1,5 +1,6 @@
 """Runs a trainer as a child process, and reads back what it did."""
 
+import hashlib
 import json
 import os
 import shlex
@@ -18,6 +19,7 @@ X = str(REPOSITORY / "x")
 class Run:
     metrics: list[dict[str, float]]
     peak_resident_bytes: int
+    model_digest: str | None
 
 
 def build_tidepool() -> list[str]:
@@ -44,7 +46,18 @@ def train(command: list[str]) -> Run:
         out = Path(scratch) / "run"
         peak_resident_bytes = _run([*command, "--out", str(out)])
         lines = (out / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
-    return Run([json.loads(line) for line in lines], peak_resident_bytes)
+        model_digest = _digest(out / "model/model.safetensors")
+    return Run([json.loads(line) for line in lines], peak_resident_bytes, model_digest)
+
+
+def _digest(path: Path) -> str | None:
+    if not path.exists():
+        return None
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def _run(command: list[str]) -> int:

@@ -116,6 +116,9 @@ fn d3_config_data_and_rewards_are_checked_before_the_model() {
         ("algorithm.name=gpro", ["gpro", "`grpo`"]),
         ("algorithm.loss_agg_mode=token_mean", ["token_mean", "`token-mean`"]),
         ("algorithm.policy_loss.args.clip_ratio_c=1", ["clip_ratio_c", "above 1"]),
+        ("devices.memory=12", ["devices.memory", "1.5GiB"]),
+        ("devices.pin=weight", ["devices.pin", "`weights`"]),
+        ("devices.threads=1024", ["devices.threads", "cores"]),
         ("rollout.top_p=0", ["rollout.top_p", "must be"]),
     ] {
         assert_refused(&trial().set(setting), &words);
@@ -142,6 +145,9 @@ fn settings_that_do_not_suit_the_model_are_refused() {
     for (setting, words) in [
         ("rollout.max_new_tokens=2048", ["rollout.max_new_tokens", "the model's context is 2048"]),
         ("rollout.kv_cache_tokens=12", ["rollout.max_new_tokens", "`rollout.kv_cache_tokens` is 12"]),
+        ("rollout.kv_cache_tokens=20", ["rollout.max_new_tokens", "leaves 8 tokens for a prompt"]),
+        ("policy.config_overrides.tie_word_embeddings=true", ["different ones", "tie_word_embeddings"]),
+        ("policy.config_overrides.pad_token_id=298", ["pad_token_id", "vocab_size"]),
         ("rollout.stop_token_ids=[298]", ["rollout.stop_token_ids", "below 298"]),
         ("policy.config_overrides.rope_thetta=1", ["rope_thetta", "`rope_theta`"]),
         (
@@ -152,6 +158,25 @@ fn settings_that_do_not_suit_the_model_are_refused() {
     ] {
         assert_refused(&Trial::new("llama").set(setting), &words);
     }
+}
+
+#[test]
+fn a_late_row_that_no_template_can_render_is_found_at_the_start() {
+    let rows =
+        "{\"prompt\": \"a long enough prompt\"}\n".repeat(200) + r#"{"prompt": [{"role": "user", "content": "b"}]}"#;
+    assert_refused(&Trial::new("llama_tied").set_file("data.train", &rows), &["data.train:201", "no chat template"]);
+}
+
+#[test]
+fn settings_that_can_have_no_effect_get_a_warning() {
+    let warnings = |settings: &[&str]| {
+        let Ended { stderr, .. } =
+            tidepool(&Trial::new("llama").set("steps=0").set_all(settings), &["config.ron"], &hub_without_models());
+        stderr.matches("WARN").count()
+    };
+    let clip = "algorithm.policy_loss.args.clip_range_high=0.28";
+    assert_eq!(warnings(&[clip, "train.updates_per_step=2"]), 0);
+    assert_eq!(warnings(&[clip, "eval.every_steps=2", "rollout.top_k=1", "devices.pin=master_weights"]), 4);
 }
 
 #[test]

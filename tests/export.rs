@@ -101,3 +101,21 @@ fn c6_what_would_be_computed_wrongly_is_refused() {
         assert!(error.to_string().contains(message) && tidepool::InputError::caused(&error), "{changes}: {error}");
     }
 }
+
+#[test]
+fn a_model_that_is_ruined_or_was_never_updated_is_not_exported() {
+    for (settings, message) in [
+        (["policy.optimizer=(lr: 3e38, weight_decay: 100)", "steps=1"], "its weights are not finite"),
+        (["algorithm.entropy_loss.args.entropy_coef=1e300", "steps=2"], "no update had a finite gradient"),
+    ] {
+        let trial = Trial::new("llama").set_all(&settings);
+        let error = format!("{:#}", trial.try_run_with(|_| {}).unwrap_err());
+        assert!(error.contains(message) && !trial.path("out/model").exists(), "{error}");
+    }
+}
+
+#[test]
+fn an_export_with_fewer_layers_lists_that_many() {
+    let outcome = Trial::new("qwen2").set_all(&["steps=0", "policy.config_overrides.num_hidden_layers=1"]).run();
+    assert_eq!(read_json::<Value>(outcome.folder.join("model/config.json"))["layer_types"], json!(["full_attention"]));
+}

@@ -6,9 +6,12 @@
 mod command;
 mod export;
 mod generation;
+mod hardware;
 mod kernels;
+mod memory;
 mod oracles;
 mod parity;
+mod placement;
 mod plugins;
 mod scheduler;
 mod support;

@@ -226,5 +226,7 @@ fn smollm2_agrees_with_transformers_and_pytorch() {
     expected.check_logprobs();
     expected.check_adamw();
     // This one figure misses the tolerance, as PyTorch does against itself. docs/testing.md says why.
-    eprintln!("{}: the update, end to end (not checked): {:.1e}", expected.model, expected.check_training());
+    let error = expected.check_training();
+    eprintln!("{}: the update, end to end: {error:.1e}", expected.model);
+    assert!(error < 1e-3, "the update is further off than rounding explains");
 }

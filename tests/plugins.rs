@@ -141,16 +141,17 @@ fn the_world_does_not_tick_while_it_waits() {
 }
 
 #[test]
-fn a_step_leaves_no_entity_behind_and_versions_follow_updates() {
-    let [short, long] = [1, 6].map(|steps| {
+fn m2_a_step_leaves_no_entity_behind_and_versions_follow_updates() {
+    let [short, long] = [1, 25].map(|steps| {
         let trial = Trial::new("llama").set_all(&[
             "algorithm=()",
             "train.updates_per_step=2",
             "data.eval=builtin:sums/eval.jsonl",
+            "devices.offload=optimizer_state",
         ]);
         let mut app = trial.set(format!("steps={steps}")).try_run_with(|_| {}).unwrap();
         let world = app.world_mut();
-        assert!(world.query::<&Residency>().iter(world).all(|residency| matches!(residency, Residency::Resident(_))));
+        assert!(world.query::<&Residency>().iter(world).all(|residency| *residency != Residency::Unplaced));
         let (model, &version) = world.query_filtered::<(&Model, &WeightVersion), With<Policy>>().single(world).unwrap();
         assert!(version.0 == 2 * steps && model.weights.entities().all(|shard| world.get(shard) == Some(&version)));
         world.query::<Entity>().iter(world).count()

@@ -6,7 +6,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use tch::{Kind, Tensor};
-use tidepool_train::{MicroBatch, Sequence, TokenTree, TreeAttention};
+use tidepool_train::{BatchSize, MicroBatch, Sequence, TokenTree, TreeAttention};
 
 use crate::support::*;
 
@@ -83,7 +83,12 @@ proptest! {
         let sequence = |rollout: &Rollout| Sequence { tokens: rollout.tokens(), sampled_logprobs: rollout.logprobs.clone(), advantage: 1.0 };
         let batches = MicroBatch::cut(rollouts.iter().map(sequence).collect(), budget);
         prop_assert_eq!(batches.iter().map(|batch| batch.sequences.len()).sum::<usize>(), rollouts.len());
+        let longest = |length: fn(&Rollout) -> usize| rollouts.iter().map(length).max().unwrap();
+        let prompts = (rollouts.last().unwrap().group + 1, longest(|one| one.prompt_ids.len()));
+        let most = BatchSize::most(budget, prompts, (rollouts.len(), longest(|one| one.completion_ids.len())));
+        let counts = |size: BatchSize| [size.tokens, size.head_rows, size.targets, size.mask_elements, size.column_elements];
         for batch in batches {
+            prop_assert!(counts(batch.size).iter().zip(counts(most)).all(|(&count, most)| count <= most), "{:?} {most:?}", batch.size);
             let prefixes: HashSet<_> = batch.sequences.iter().flat_map(|one| (1..one.tokens.len()).map(|end| &one.tokens[..end])).collect();
             prop_assert_eq!(batch.tree.tokens.len(), prefixes.len());
             let longest = batch.sequences.iter().map(|one| one.tokens.len() - 1).max().unwrap();

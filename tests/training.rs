@@ -2,8 +2,6 @@
 
 use tch::{Kind, Tensor};
 use tidepool::prelude::*;
-use tidepool_systems::Reference;
-use tidepool_train::Gradients;
 
 use crate::support::*;
 
@@ -156,7 +154,12 @@ fn the_run_folder_has_the_documented_keys() {
         Trial::new("qwen2").set_all(&["steps=3", KL_LOSS, HELD_OUT, "eval.every_steps=2", "log.rollouts=Sample"]).run();
     let manual = include_str!("../docs/run-folder.md");
     for key in outcome.metrics.iter().chain(&outcome.rollouts).flat_map(|line| line.as_object().unwrap().keys()) {
-        let name = key.replace("regex", "<name>").replace("timing/setup/", "");
+        let is_phase_peak = key.starts_with("memory/") && key.ends_with("_peak_bytes");
+        let name = if is_phase_peak {
+            "memory/<phase>_peak_bytes".into()
+        } else {
+            key.replace("regex", "<name>").replace("timing/setup/", "")
+        };
         assert!(manual.contains(&format!("`{name}`")), "{key} is not in the manual");
     }
     for key in manual.split('`').filter(|key| key.starts_with("train/")).chain([

@@ -43,7 +43,7 @@ struct Evaluations {
 
 impl Plugin for ConsolePlugin {
     fn build(&self, app: &mut App) {
-        let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {elapsed} so far, {eta} left  {wide_msg}");
+        let style = ProgressStyle::with_template("{bar:30} {pos}/{len}  {elapsed}  {wide_msg}");
         self.bar.set_style(style.expect("the template is valid"));
         self.bar.set_length(self.last_step);
         self.bar.set_draw_target(ProgressDrawTarget::stderr());
@@ -94,8 +94,6 @@ fn print_step(
         };
         let (columns, last) = (COLUMNS.iter().filter_map(column).collect::<String>(), console.last_step.to_string());
         console.say(&format!("step {:>1$}/{last}{columns}  {seconds:.1} s", step.number, last.len()));
-    } else {
-        console.bar.reset_eta();
     }
     console.bar.set_position(step.number);
 

@@ -1,22 +1,33 @@
-//! Connects device entities to their threads: sends placed stages, and collects what comes back.
+//! The pool: spawns the devices, and sends them their placed stages.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bevy_app::{App, Plugin, Startup, Update};
-use bevy_ecs::prelude::{
-    Commands, Entity, IntoScheduleConfigs, IntoSystem, Name, On, Query, QueryState, Remove, Res, Resource, World,
-};
-use tidepool_device::{DeviceThread, Kernels, StageReport};
-use tidepool_world::{
-    Access, Device, Host, InFlight, Job, Metrics, PartOf, Residency, TickSystems, Waker, record_failure,
-};
+use bevy_ecs::prelude::*;
+use tidepool_device::{Backend, DeviceThread, Executor, Kernels, Order, SimulatedDevice, SpillFolder, StageOrder};
+use tidepool_world::{Budget, Device, Footprint, Host, InFlight, Job, Progress, TickSystems, Waker, record_failure};
+
+use crate::Ledger;
 
 /// Runs jobs on one device and on the host.
 #[derive(Resource, Debug, Clone)]
 pub struct DevicesPlugin {
+    /// The device's name.
+    pub name: String,
+    /// What it may hold.
+    pub budget: Budget,
+    /// What it is. None for a pool that only counts bytes.
+    pub real: Option<RealDevice>,
+}
+
+/// A device that computes.
+#[derive(Debug, Clone)]
+pub struct RealDevice {
     /// Where tensors live.
     pub device: tch::Device,
     /// The CPU threads of each operation.
     pub threads: usize,
+    /// Where its disk tier is.
+    pub spill_folder: SpillFolder,
 }
 
 impl Plugin for DevicesPlugin {
@@ -25,93 +36,68 @@ impl Plugin for DevicesPlugin {
             .init_resource::<Kernels>()
             .add_observer(free_despawned_resource)
             .add_systems(Startup, start_devices.pipe(record_failure))
-            .add_systems(Update, collect_reports.pipe(record_failure).in_set(TickSystems::Collect))
             .add_systems(Update, dispatch_stages.pipe(record_failure).in_set(TickSystems::Dispatch));
     }
 }
 
 fn start_devices(mut commands: Commands, settings: Res<DevicesPlugin>, waker: Res<Waker>) -> Result<()> {
-    let name = Name::new(format!("{:?}", settings.device).to_lowercase());
-    commands.spawn((
-        name,
-        Device::default(),
-        DeviceThread::for_tensors(settings.device, settings.threads, waker.clone())?,
-    ));
-    commands.spawn((Name::new("host"), Host, DeviceThread::for_host(waker.clone())?));
+    let [device, host]: [Box<dyn Executor>; 2] = match settings.real.clone() {
+        Some(RealDevice { device, threads, spill_folder }) => [
+            Box::new(DeviceThread::for_tensors(device, threads, spill_folder.clone(), waker.clone())?),
+            Box::new(DeviceThread::for_host(spill_folder, waker.clone())?),
+        ],
+        None => [settings.budget, Budget::default()]
+            .map(|budget| Box::new(SimulatedDevice::new(budget, waker.clone())) as _),
+    };
+    if settings.real.as_ref().is_some_and(|real| !real.device.is_cuda()) {
+        tidepool_torch::limit_cpu_cache(settings.budget.device_bytes);
+    }
+    commands.spawn((Name::new(settings.name.clone()), Device::default(), settings.budget, Backend(device)));
+    commands.spawn((Name::new("host"), Host, Backend(host)));
     Ok(())
 }
 
 fn dispatch_stages(
-    mut jobs: Query<(Entity, &mut Job)>,
-    mut devices: Query<(&DeviceThread, &mut InFlight)>,
+    mut jobs: Query<(Entity, &Job, &mut Progress)>,
+    mut devices: Query<(&mut Backend, &mut InFlight)>,
+    footprints: Query<&Footprint>,
     kernels: Res<Kernels>,
 ) -> Result<()> {
-    let mut ready: Vec<_> = jobs.iter_mut().filter(|(_, job)| job.dispatched < job.placed).collect();
-    ready.sort_by_key(|(_, job)| job.ticket());
-    for (entity, mut job) in ready {
-        let (thread, mut in_flight) = devices
-            .get_mut(job.device)
-            .ok()
-            .with_context(|| format!("the `{}` job's device does not exist", job.phase))?;
-        while job.dispatched < job.placed {
-            thread.send(entity, &job.stages[job.dispatched], job.dispatched + 1 == job.stages.len(), &kernels)?;
-            job.dispatched += 1;
+    let mut ready: Vec<_> =
+        jobs.iter_mut().filter(|(.., progress)| progress.dispatched < progress.placements.len()).collect();
+    ready.sort_by_key(|(_, job, _)| job.ticket());
+    for (entity, job, mut progress) in ready {
+        let (mut backend, mut in_flight) = devices.get_mut(job.device)?;
+        for (index, placement) in progress.placements.iter().enumerate().skip(progress.dispatched) {
+            let stage = job.stages[index].clone();
+            let need_bytes =
+                stage.needs.iter().map(|need| Ok(footprints.get(need.resource)?.bytes)).collect::<Result<_>>()?;
+            let run = StageOrder {
+                job: entity,
+                stage,
+                need_bytes,
+                awaited: placement.awaited,
+                ends_job: index + 1 == job.stages.len(),
+            };
+            let [before, after] =
+                [&placement.before, &placement.after].map(|transfers| transfers.iter().copied().map(Order::Move));
+            before.chain([Order::Run(run)]).chain(after).try_for_each(|order| backend.0.send(order, &kernels))?;
             in_flight.0 += 1;
         }
-    }
-    Ok(())
-}
-
-fn collect_reports(world: &mut World, devices: &mut QueryState<(&DeviceThread, &mut InFlight)>) -> Result<()> {
-    let mut reports = Vec::new();
-    for (thread, mut in_flight) in devices.iter_mut(world) {
-        reports.extend(thread.reports().inspect(|_| in_flight.0 -= 1));
-    }
-    reports.into_iter().try_for_each(|report| finish_stage(world, report))
-}
-
-fn finish_stage(world: &mut World, StageReport { job: entity, outcome, .. }: StageReport) -> Result<()> {
-    let mut job = world.get_mut::<Job>(entity).context("a job was despawned while it ran")?;
-    let (stage, phase, device, subject) = (job.stages[job.finished].clone(), job.phase, job.device, job.subject);
-    let mut outcome = outcome.with_context(|| format!("`{phase}` failed"))?;
-    job.finished += 1;
-    let is_done = job.finished == job.stages.len();
-
-    for need in &stage.needs {
-        let Ok(mut resource) = world.get_entity_mut(need.resource) else { continue };
-        match need.access {
-            Access::Create => drop(resource.insert(Residency::Resident(device))),
-            Access::Consume => {
-                // The device has freed it already.
-                resource.insert(Residency::Unplaced);
-                resource.despawn();
-            }
-            _ => {}
-        }
-    }
-    if let Some(mut subject) = subject.and_then(|subject| world.get_entity_mut(subject).ok()) {
-        outcome.deliver(&mut subject);
-    }
-    if let Some(&PartOf(step)) = world.get(entity)
-        && let Some(mut metrics) = world.get_mut::<Metrics>(step)
-    {
-        metrics.add(format!("timing/{phase}_s"), outcome.elapsed.as_secs_f64());
-        metrics.merge(outcome.metrics);
-    }
-    if is_done {
-        world.despawn(entity);
+        progress.dispatched = progress.placements.len();
     }
     Ok(())
 }
 
 fn free_despawned_resource(
-    removed: On<Remove<Residency>>,
-    resources: Query<&Residency>,
-    devices: Query<&DeviceThread>,
+    removed: On<Remove<Footprint>>,
+    mut devices: Query<(&mut Ledger, &mut Backend)>,
+    kernels: Res<Kernels>,
 ) {
-    if let Ok(&(Residency::Reserved(device) | Residency::Resident(device))) = resources.get(removed.entity)
-        && let Ok(thread) = devices.get(device)
-    {
-        thread.free(removed.entity);
+    for (mut ledger, mut backend) in &mut devices {
+        for transfer in ledger.release(removed.entity) {
+            // A device that has stopped holds nothing.
+            let _ = backend.0.send(Order::Move(transfer), &kernels);
+        }
     }
 }

@@ -6,7 +6,7 @@ use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_model::{Export, Model};
 use tidepool_train::Optimizer;
-use tidepool_world::{AdvanceSystems, Job, PartOf, Step, Trained};
+use tidepool_world::{AdvanceSystems, Failure, Job, PartOf, Step, Trained, WeightVersion};
 
 use crate::Policy;
 
@@ -19,7 +19,7 @@ pub struct ExportPlugin {
 
 impl Plugin for ExportPlugin {
     fn build(&self, app: &mut App) {
-        app.insert_resource(self.clone()).add_systems(Update, export_policy.in_set(AdvanceSystems::Models));
+        app.insert_resource(self.clone()).add_systems(Update, export_policy.in_set(AdvanceSystems::Record));
     }
 }
 
@@ -27,9 +27,14 @@ fn export_policy(
     mut commands: Commands,
     settings: Res<ExportPlugin>,
     trained: Single<(Entity, &Step), Added<Trained>>,
-    policy: Single<(&Model, &Optimizer), With<Policy>>,
+    policy: Single<(&Model, &Optimizer, &WeightVersion), With<Policy>>,
+    mut failure: ResMut<Failure>,
 ) {
-    let ((step, Step { is_last: true, .. }), (model, optimizer)) = (*trained, *policy) else { return };
+    let ((step, Step { is_last: true, number, .. }), (model, optimizer, version)) = (*trained, *policy) else { return };
+    if *number > 0 && version.0 == 0 {
+        return failure
+            .record(anyhow::anyhow!("no update had a finite gradient, so there is no trained model to write"));
+    }
     let stages = settings.export.stages(&model.network.architecture, &optimizer.master_weights);
     commands.spawn((Job::new("export", model.device, stages), PartOf(step)));
 }

@@ -29,7 +29,7 @@ impl Plugin for RolloutPlugin {
     fn build(&self, app: &mut App) {
         tidepool_rollout::register_kernels(app);
         app.insert_resource(self.clone())
-            .add_systems(Update, (generate, measure_completions).in_set(AdvanceSystems::Generate));
+            .add_systems(Update, (generate, measure_completions).chain().in_set(AdvanceSystems::Generate));
     }
 }
 

@@ -26,11 +26,11 @@ impl Plugin for ScorePlugin {
 fn score_with_reference(
     mut commands: Commands,
     settings: Res<ScorePlugin>,
-    mut batches: Query<(&mut Updates, &PartOf), Added<Updates>>,
+    mut batches: Query<(Entity, &mut Updates, &PartOf), Added<Updates>>,
     reference: Single<&Model, With<Reference>>,
 ) {
-    for (mut updates, &step) in &mut batches {
-        let mut job = Job::new("reference", reference.device, []);
+    for (batch, mut updates, &step) in &mut batches {
+        let mut job = Job::new("reference", reference.device, []).about(batch);
         for micro_batch in updates.all.iter_mut().flat_map(|update| &mut update.micro_batches) {
             let pass = Pass::spawn(&mut commands, &reference, &micro_batch.batch, settings.pass);
             micro_batch.reference_scores = Some(pass.score(&mut job.stages));
@@ -43,11 +43,11 @@ fn score_with_reference(
 fn score_with_old_weights(
     mut commands: Commands,
     settings: Res<ScorePlugin>,
-    mut batches: Query<(&mut Updates, &PartOf), Added<Updates>>,
+    mut batches: Query<(Entity, &mut Updates, &PartOf), Added<Updates>>,
     policy: Single<&Model, With<Policy>>,
 ) {
-    for (mut updates, &step) in &mut batches {
-        let mut job = Job::new("score", policy.device, []);
+    for (batch, mut updates, &step) in &mut batches {
+        let mut job = Job::new("score", policy.device, []).about(batch);
         for micro_batch in updates.all.iter_mut().skip(1).flat_map(|update| &mut update.micro_batches) {
             let pass = Pass::spawn(&mut commands, &policy, &micro_batch.batch, settings.pass);
             micro_batch.old_scores = Some(pass.score(&mut job.stages));

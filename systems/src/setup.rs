@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_world::{AdvanceSystems, Metrics, Step, Trained, record_failure};
+use tidepool_world::{AdvanceSystems, Metrics, Step, TickSystems, Trained, record_failure};
 
 use crate::policy::LOAD_POLICY;
 use crate::reference::LOAD_REFERENCE;
@@ -24,8 +24,14 @@ pub struct SetupTimingPlugin {
 
 impl Plugin for SetupTimingPlugin {
     fn build(&self, app: &mut App) {
-        app.insert_resource(self.clone())
-            .add_systems(Update, measure_setup.pipe(record_failure).in_set(AdvanceSystems::Record));
+        app.insert_resource(self.clone()).add_systems(
+            Update,
+            measure_setup
+                .pipe(record_failure)
+                .in_set(TickSystems::Advance)
+                .after(AdvanceSystems::Train)
+                .before(AdvanceSystems::Record),
+        );
     }
 }
 
@@ -39,7 +45,7 @@ fn measure_setup(
     let load_time = |phase| metrics.get(&format!("timing/{phase}_s"));
     let mut timing = SetupTiming::default();
     timing.set("generation_init_time_s", settings.generation_init.as_secs_f64())?;
-    timing.set("policy_init_time_s", load_time(LOAD_POLICY).unwrap_or(0.0))?;
+    timing.set("policy_init_time_s", [LOAD_POLICY, LOAD_REFERENCE].into_iter().filter_map(load_time).sum())?;
     timing.set("worker_setup_time_s", workers.as_secs_f64())?;
     timing.set("other_setup_time_s", total.saturating_sub(workers).as_secs_f64())?;
     timing.set("total_setup_time_s", total.as_secs_f64())?;

@@ -30,6 +30,8 @@ pub struct TrainPlugin {
 pub struct PolicyUpdate {
     /// The experience batch that it trains on.
     pub batch: Entity,
+    /// Its place among that batch's updates, from 0.
+    pub index: usize,
     /// Whether it is that batch's last.
     pub is_last: bool,
 }
@@ -70,7 +72,7 @@ fn start_updates(
             }
             let update_stages = optimizer.update_stages(&mut commands, model, &gradients);
             let subject =
-                commands.spawn((PolicyUpdate { batch, is_last: index + 1 == all.len() }, gradients, step)).id();
+                commands.spawn((PolicyUpdate { batch, index, is_last: index + 1 == all.len() }, gradients, step)).id();
             commands.spawn((Job::new("train", model.device, stages).about(subject), step));
             commands.spawn((Job::new("update", model.device, update_stages).about(subject), step));
         }

@@ -27,6 +27,9 @@ pub(crate) fn make_absolute<'a>(run: &mut Run, base_of: impl Fn(&str) -> &'a Pat
     if let Some(template) = &mut run.data.chat_template {
         *template = resolve("data.chat_template", template)?.into();
     }
+    if let Some(folder) = &mut run.devices.spill_folder {
+        *folder = resolve("devices.spill_folder", folder)?.into();
+    }
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 //! [`Config`] loads a [`Run`]. Rewards and losses are [`Part`]s, which their own crates build through a [`Registry`],
 //! so this crate knows none of their settings and never sees a tensor.
 
+mod byte_size;
 mod config;
 mod file_paths;
 mod input_error;
@@ -18,6 +19,7 @@ mod text_file;
 mod tree;
 mod validate;
 
+pub use byte_size::ByteSize;
 pub use config::Config;
 pub use input_error::InputError;
 pub use part::{Args, NoArgs, Part};

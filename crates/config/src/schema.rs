@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{Args, Part};
+use crate::{Args, ByteSize, Part};
 
 /// The start of a data entry that names data embedded in the binary rather than a file.
 pub const BUILTIN_PREFIX: &str = "builtin:";
@@ -265,11 +265,13 @@ pub struct Train {
     pub updates_per_step: usize,
     /// Rows of the output head taken at once. `None` is settled at start-up.
     pub vocabulary_slice: Option<usize>,
+    /// Whether each layer runs forward again in the backward pass, to save memory. `None` is settled at start-up.
+    pub recompute: Option<bool>,
 }
 
 impl Default for Train {
     fn default() -> Self {
-        Self { micro_batch_tokens: None, updates_per_step: 1, vocabulary_slice: None }
+        Self { micro_batch_tokens: None, updates_per_step: 1, vocabulary_slice: None, recompute: None }
     }
 }
 
@@ -282,6 +284,16 @@ pub struct Devices {
     pub kind: DeviceKind,
     /// CPU threads for compute. `None` is settled at start-up.
     pub threads: Option<usize>,
+    /// What tensors may take on the device. `None` is most of what is free.
+    pub memory: Option<ByteSize>,
+    /// What offloaded tensors may take in main memory. `None` is half of what is free for a GPU, and nothing for a CPU.
+    pub host_memory: Option<ByteSize>,
+    /// Where the rest goes. `None` is the run folder.
+    pub spill_folder: Option<PathBuf>,
+    /// The kinds of resource that never leave the device.
+    pub pin: Vec<String>,
+    /// The kinds that leave it whenever they are not in use.
+    pub offload: Vec<String>,
 }
 
 /// A kind of device.

@@ -29,6 +29,9 @@ pub enum Order {
     },
 }
 
+/// After this many, skipped prompts are only counted.
+const MOST_WARNINGS: usize = 8;
+
 /// A data set repeated epoch after epoch, and tokenised only as its rows are reached.
 ///
 /// The stream has no cursor. The caller holds the position, so one number is all that a checkpoint needs.
@@ -45,7 +48,7 @@ pub struct PromptStream {
 }
 
 impl PromptStream {
-    /// A stream that skips, with one warning each, prompts with no tokens or more than `max_prompt_tokens`.
+    /// A stream that skips, with a warning, prompts with no tokens or more than `max_prompt_tokens`.
     pub fn new(dataset: Arc<Dataset>, tokenizer: Arc<Tokenizer>, order: Order, max_prompt_tokens: usize) -> Self {
         Self { dataset, tokenizer, order, max_prompt_tokens, permutation: Mutex::default(), skipped: Mutex::default() }
     }
@@ -86,11 +89,16 @@ impl PromptStream {
             if (1..=limit).contains(&ids.len()) {
                 return Ok(Some(EncodedPrompt { example: example.clone(), ids }));
             }
-            if lock(&self.skipped).insert(row) {
-                match ids.len() {
-                    0 => tracing::warn!("{origin}: skipped, because the prompt has no tokens"),
-                    length => tracing::warn!("{origin}: skipped, because the prompt has {length} tokens, over {limit}"),
-                }
+            let mut skipped = lock(&self.skipped);
+            skipped.insert(row);
+            match (skipped.len(), ids.len()) {
+                (..=MOST_WARNINGS, 0) => tracing::warn!("{origin}: skipped, because the prompt has no tokens"),
+                (..=MOST_WARNINGS, length) => tracing::warn!(
+                    "{origin}: skipped, because the prompt has {length} tokens; the model's context or \
+                     `rollout.kv_cache_tokens` leaves {limit} beside `max_new_tokens`"
+                ),
+                (count, _) if count.is_power_of_two() => tracing::warn!("{count} prompts have now been skipped"),
+                _ => {}
             }
         }
         if lock(&self.skipped).len() == self.dataset.len() {

@@ -9,7 +9,7 @@ use tch::{Device, Tensor};
 use tidepool_world::{Access, Metrics, Need};
 
 pub(crate) type Store = HashMap<Entity, Contents>;
-pub(crate) type Output = Box<dyn FnOnce(&mut EntityWorldMut<'_>) + Send>;
+pub(crate) type Output = Box<dyn FnOnce(&mut EntityWorldMut<'_>) + Send + Sync>;
 
 /// What a device holds for one resource.
 #[derive(Debug, Default)]

@@ -1,9 +1,18 @@
-//! Device threads. Each owns its tensors, and runs the kernel registered for each stage that it is sent.
+//! Devices. A real one owns its tensors, runs the kernel registered for each stage, and moves resources between tiers
+//! on a second thread. A simulated one only counts bytes.
 
 mod context;
+mod executor;
 mod kernels;
+mod lane;
+mod simulated;
+mod spill;
 mod thread;
+mod worker;
 
 pub use context::{Contents, StageContext};
+pub use executor::{Backend, Executor, Order, Report, StageOrder, StageOutcome};
 pub use kernels::{Kernels, RegisterKernel};
-pub use thread::{DeviceThread, StageOutcome, StageReport};
+pub use simulated::SimulatedDevice;
+pub use spill::SpillFolder;
+pub use thread::DeviceThread;

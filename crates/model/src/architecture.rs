@@ -87,7 +87,7 @@ impl Architecture {
             fields.size("max_position_embeddings", Some(if is_llama { 2048 } else { 32768 }), 1 << 30)?;
         let rope = Rope::new(&rope_parameters, head_dim as usize, trained_positions as f64)?;
         let attention_bias = !is_qwen2 && fields.flag("attention_bias")?;
-        Ok(Self {
+        let mut architecture = Self {
             vocab_size: fields.size("vocab_size", None, 1 << 24)?,
             hidden_size,
             intermediate_size: fields.size("intermediate_size", None, 1 << 22)?,
@@ -106,7 +106,30 @@ impl Architecture {
             rope,
             model_type,
             config,
-        })
+        };
+        architecture.check(overrides)?;
+        // transformers refuses a list of another length.
+        if let Some(Value::Array(kinds)) = architecture.config.get_mut("layer_types") {
+            kinds.resize(architecture.num_hidden_layers, "full_attention".into());
+        }
+        Ok(architecture)
+    }
+
+    fn check(&self, overrides: &Map<String, Value>) -> Result<()> {
+        let fixed = [("attention_bias", self.model_type == "qwen2"), ("mlp_bias", self.model_type != "llama")];
+        if let Some((key, _)) = fixed.iter().find(|(key, is_fixed)| *is_fixed && overrides.contains_key(*key)) {
+            Err(setting_error!(
+                "policy.config_overrides",
+                "a {} model has no setting `{key}`; remove it",
+                self.model_type
+            ))
+        } else if self.pad_token_id.is_some_and(|id| !(-self.vocab_size..self.vocab_size).contains(&id)) {
+            Err(input_error!("config.json: `pad_token_id` must be below `vocab_size`"))
+        } else if self.rms_norm_eps < 0.0 {
+            Err(input_error!("config.json: `rms_norm_eps` must not be negative"))
+        } else {
+            Ok(())
+        }
     }
 }
 

@@ -7,7 +7,7 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bevy_app::App;
 use bevy_ecs::prelude::Entity;
 use safetensors::Dtype;
@@ -19,7 +19,7 @@ use tidepool_world::{Access, Stage};
 use crate::{Architecture, PerShard};
 
 const WEIGHTS: &str = "model.safetensors";
-const CHUNK_ELEMENTS: i64 = 1 << 22;
+const CHUNK_ELEMENTS: i64 = 1 << 20;
 
 /// Where a model goes, and what goes with it.
 #[derive(Debug, Clone)]
@@ -67,7 +67,12 @@ impl Export {
     fn append(&self, buffer: &tch::Tensor) -> Result<()> {
         let mut file = File::options().append(true).open(self.unfinished().join(WEIGHTS))?;
         for chunk in buffer.split(CHUNK_ELEMENTS, 0) {
-            let words: Vec<_> = to_vec::<f32>(&chunk).into_iter().map(f32::to_le_bytes).collect();
+            let values = to_vec::<f32>(&chunk);
+            ensure!(
+                values.iter().all(|value| value.is_finite()),
+                "its weights are not finite; lower `policy.optimizer.lr`"
+            );
+            let words: Vec<_> = values.into_iter().map(f32::to_le_bytes).collect();
             file.write_all(words.as_flattened())?;
         }
         Ok(())

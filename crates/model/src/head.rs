@@ -42,6 +42,16 @@ pub struct Scores {
 }
 
 impl Head {
+    /// The indices and numbers that scoring holds for each target.
+    pub const SCRATCH_PER_TARGET: u64 = 16 * size_of::<i64>() as u64;
+
+    /// The most that scoring or its backward pass holds for each row: a few slices of logits, and the norm's work.
+    pub fn scratch_per_row(network: &Network, vocabulary_slice: usize) -> u64 {
+        let slice = (vocabulary_slice as u64).min(network.vocabulary as u64);
+        let per_slice_totals = 4 * (network.vocabulary as u64).div_ceil(slice);
+        (3 * slice + per_slice_totals + 7 * network.architecture.hidden_size as u64) * size_of::<f32>() as u64
+    }
+
     /// Views the buffers of the head shard and of the [output shard](crate::Architecture::output_shard).
     pub fn view(network: &Network, head_buffer: &Tensor, output_buffer: &Tensor) -> Self {
         let architecture = &network.architecture;

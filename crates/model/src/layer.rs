@@ -73,6 +73,19 @@ impl LayerActivations {
 }
 
 impl Layer {
+    /// The most that [`forward`](Self::forward) holds for each token, beside its activations.
+    pub fn forward_scratch_per_token(network: &Network) -> u64 {
+        let (hidden, intermediate, qkv) = widths(network);
+        // The MLP's gate and its output, or the heads as they are rotated and attended, then the new residual stream.
+        ((intermediate + 2 * hidden).max(4 * qkv) + hidden) * size_of::<f32>() as u64
+    }
+
+    /// The same for [`backward`](Self::backward).
+    pub fn backward_scratch_per_token(network: &Network) -> u64 {
+        let (hidden, intermediate, qkv) = widths(network);
+        ((4 * intermediate + 2 * hidden).max(6 * qkv + 4 * hidden)) * size_of::<f32>() as u64
+    }
+
     /// Views the `buffer` of any layer's shard.
     pub fn view(architecture: &Architecture, buffer: &Tensor) -> Self {
         let layout = architecture.layout(Shard::Layer(0));
@@ -125,6 +138,8 @@ impl Layer {
             self.gate_up_proj.backward(&mut gradient.gate_up_proj, &normed, &swiglu_backward(&gate_up, &d_gated));
         *d_hidden += self.post_attention_layernorm.backward(&mut gradient.post_attention_layernorm, &middle, &d_normed);
 
+        drop((d_gated, normed, d_normed));
+
         let d_attended = self.o_proj.backward(&mut gradient.o_proj, &attended.flatten(1, 2), d_hidden);
         let d_heads = attend_backward(&self.heads(&qkv, rotary), &attended, &d_attended.view_as(&attended));
         let d_qkv = self.heads_backward(gradient, &qkv, rotary, d_heads);
@@ -153,4 +168,10 @@ impl Layer {
         }
         Tensor::cat(&d_parts, 1)
     }
+}
+
+/// H, I and (Q + 2K) D.
+fn widths(Network { architecture: shape, .. }: &Network) -> (u64, u64, u64) {
+    let qkv = (shape.num_attention_heads + 2 * shape.num_key_value_heads) * shape.head_dim;
+    (shape.hidden_size as u64, shape.intermediate_size as u64, qkv as u64)
 }

@@ -9,6 +9,7 @@ use tch::Kind;
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_world::{Access, Stage};
 
+use crate::weight_files::CHUNK_BYTES;
 use crate::{Layout, Model, Shard, WeightFiles};
 
 struct LoadShard {
@@ -21,7 +22,10 @@ struct LoadShard {
 /// A stage that creates `buffer` with the stored weights of one of `model`'s shards, as `kind`.
 pub fn load_stage(model: &Model, files: &Arc<WeightFiles>, shard: Shard, buffer: Entity, kind: Kind) -> Stage {
     let layout = model.network.architecture.layout(shard);
-    Stage::new(LoadShard { files: files.clone(), layout, kind, buffer }).needs(Access::Create, [buffer])
+    let scratch_bytes = (CHUNK_BYTES as u64).min(layout.elements as u64 * size_of::<f32>() as u64);
+    Stage::new(LoadShard { files: files.clone(), layout, kind, buffer })
+        .needs(Access::Create, [buffer])
+        .costs(0, scratch_bytes)
 }
 
 pub(crate) fn register_kernels(app: &mut App) {

@@ -18,13 +18,18 @@ pub struct Network {
     pub kind: Kind,
     /// How many output rows are tokens. The rest are padding, which no probability includes.
     pub vocabulary: i64,
+    /// Whether it runs on a GPU, which changes the scratch that some kernels need.
+    pub is_on_gpu: bool,
+    threads: usize,
+    layer_parameters: i64,
 }
 
 impl Network {
     /// A network that computes in `kind`, for a tokenizer with `tokenizer_size` ids.
-    pub fn new(architecture: Architecture, kind: Kind, tokenizer_size: usize) -> Self {
+    pub fn new(architecture: Architecture, kind: Kind, tokenizer_size: usize, is_on_gpu: bool, threads: usize) -> Self {
         let vocabulary = architecture.vocab_size.min(tokenizer_size as i64);
-        Self { architecture, kind, vocabulary }
+        let layer_parameters = architecture.layout(Shard::Layer(0)).elements;
+        Self { architecture, kind, vocabulary, is_on_gpu, threads, layer_parameters }
     }
 
     /// The bytes of one weight.
@@ -32,11 +37,22 @@ impl Network {
         self.kind.elt_size_in_bytes() as u64
     }
 
+    /// What libtorch's kernels allocate for themselves: on a CPU, each thread's blocks of attention scores and of
+    /// repacked weights. A GPU's libraries keep theirs outside the budget.
+    pub fn workspace_bytes(&self) -> u64 {
+        if self.is_on_gpu { 0 } else { self.threads as u64 * (1 << 20) }
+    }
+
+    /// What a weight gradient of `elements` takes before it is added to the f32 buffer, which in f32 is nothing.
+    pub fn product_bytes(&self, elements: u64) -> u64 {
+        if self.kind == Kind::Float { 0 } else { elements * (self.element_bytes() + size_of::<f32>() as u64) }
+    }
+
     /// The arithmetic of a forward pass of `tokens` through `shard`, less attention.
     pub fn forward_flops(&self, shard: Shard, tokens: usize) -> u64 {
         let multiplied = match shard {
             Shard::Embedding => 0,
-            Shard::Layer(_) => self.architecture.layout(shard).elements,
+            Shard::Layer(_) => self.layer_parameters,
             Shard::Head => self.vocabulary * self.architecture.hidden_size,
         };
         (2 * multiplied as u64).saturating_mul(tokens as u64)

@@ -17,10 +17,10 @@ use crate::{Architecture, Layout, Parameter};
 /// The format's own limit.
 const MOST_HEADER_BYTES: u64 = 100_000_000;
 /// Loading holds no more than this beside the weights.
-const CHUNK_BYTES: usize = 16 << 20;
+pub(crate) const CHUNK_BYTES: usize = 4 << 20;
 
-/// Where each of a model's parameters is stored.
-#[derive(Debug)]
+/// Where each of a model's parameters is stored. The default has none, which is all that a simulated run needs.
+#[derive(Debug, Default)]
 pub struct WeightFiles {
     /// Kept open, so that a file replaced after the check cannot be read in its place.
     files: Vec<(PathBuf, File)>,
@@ -49,6 +49,12 @@ impl WeightFiles {
         for parameter in &parameters {
             opened.find(parameter)?;
         }
+        if architecture.tie_word_embeddings && !opened.has_tied_head()? {
+            return Err(input_error!(
+                "config.json ties the output weights to the embeddings, but the files hold different ones; \
+                 set `policy.config_overrides` to {{\"tie_word_embeddings\": false}}"
+            ));
+        }
         let harmless = |name: &str| name.ends_with("rotary_emb.inv_freq") || name == "lm_head.weight";
         let is_used = |name: &str| parameters.iter().any(|parameter| parameter.name == name);
         let unused: Vec<_> = opened.tensors.keys().filter(|name| !harmless(name) && !is_used(name)).collect();
@@ -74,6 +80,28 @@ impl WeightFiles {
             }
         }
         Ok(buffer)
+    }
+
+    /// Whether the output weights are absent, or the same bytes as the embeddings.
+    fn has_tied_head(&self) -> Result<bool> {
+        let (Some(head), embeddings) = (self.tensors.get("lm_head.weight"), &self.tensors["model.embed_tokens.weight"])
+        else {
+            return Ok(true);
+        };
+        if (head.dtype, &head.shape) != (embeddings.dtype, &embeddings.shape) {
+            return Ok(false);
+        }
+        let total_bytes = head.shape.iter().product::<usize>() * head.dtype.bitsize() / 8;
+        let chunk = |stored: &StoredTensor, offset: usize| {
+            let mut bytes = vec![0; CHUNK_BYTES.min(total_bytes - offset)];
+            self.files[stored.file].1.read_exact_at(&mut bytes, stored.start + offset as u64).map(|()| bytes)
+        };
+        for offset in (0..total_bytes).step_by(CHUNK_BYTES) {
+            if chunk(head, offset)? != chunk(embeddings, offset)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// The error completes the sentence "the weight file ...".

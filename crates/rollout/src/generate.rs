@@ -6,7 +6,7 @@ use bevy_ecs::prelude::{Commands, Entity, Name};
 use tch::{Kind, Tensor};
 use tidepool_config::input_error;
 use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::{LayerActivations, Model, Network};
+use tidepool_model::{Layer, LayerActivations, Model, Network};
 use tidepool_world::{Access, Footprint, ResourceKind, Stage, WeightVersion};
 
 use crate::engine::Engine;
@@ -27,6 +27,29 @@ impl EngineLimits {
     /// The size of one token's keys and values.
     pub fn kv_bytes_per_token(network: &Network) -> u64 {
         cache_shape(network, 1).iter().product::<i64>() as u64 * network.element_bytes()
+    }
+
+    /// The most that a pass holds beside the weights and the cache, if no sequence has more than `longest` tokens.
+    pub fn scratch_bytes(&self, network: &Network, sampling: &Sampling, longest: usize) -> u64 {
+        let (shape, word) = (&network.architecture, size_of::<f32>() as u64);
+        let (slots, prompt_tokens, longest) =
+            (self.decode_slots as u64, self.prompt_tokens_per_pass as u64, longest as u64);
+        let per_token = LayerActivations::bytes_per_token(network) + Layer::forward_scratch_per_token(network);
+        // A block of prompt tokens copies its context and has a mask. On a GPU each decoded token copies its own too.
+        let copied_contexts = if network.is_on_gpu {
+            slots.max(1 + (shape.num_attention_heads / shape.num_key_value_heads) as u64)
+        } else {
+            1
+        };
+        let context_bytes = longest * Self::kv_bytes_per_token(network) / shape.num_hidden_layers as u64;
+        let layer =
+            (slots + prompt_tokens) * per_token + copied_contexts * context_bytes + prompt_tokens * longest * word;
+        // Logits, log-probabilities, probabilities and their sums. Filtering adds a sorted copy with its ids and sums.
+        let copies = if sampling.top_k.is_some() || sampling.top_p < 1.0 { 10 } else { 4 };
+        let head = slots * copies * network.vocabulary as u64 * word
+            + (4 * slots + prompt_tokens) * shape.hidden_size as u64 * word;
+        let whole_pass = (slots + prompt_tokens) * (longest + 4 * shape.head_dim as u64 * word);
+        layer.max(head) + whole_pass + network.workspace_bytes()
     }
 }
 
@@ -77,7 +100,20 @@ impl Generation {
             .shards()
             .map(|shard| network.forward_flops(shard, most_tokens))
             .fold(0, u64::saturating_add);
-        let (weights, scratch_bytes) = (self.model.weights.clone(), self.scratch_bytes());
+        let completions = self.requests.iter().map(|request| request.keys.len()).sum();
+        let prompt_tokens = self.requests.iter().map(|request| request.prompt.len()).sum::<usize>();
+        let used = EngineLimits {
+            decode_slots: self.limits.decode_slots.min(completions),
+            // A sequence that was set aside may have to be computed again in full.
+            prompt_tokens_per_pass: self.limits.prompt_tokens_per_pass.min(if pages < most_tokens {
+                most_tokens
+            } else {
+                prompt_tokens
+            }),
+            ..self.limits
+        };
+        let (weights, scratch_bytes) =
+            (self.model.weights.clone(), used.scratch_bytes(&network, &self.sampling, longest));
         [
             Stage::new(AllocateCache { cache, shape: cache_shape(&network, pages), kind: network.kind })
                 .needs(Access::Create, [cache]),
@@ -86,14 +122,6 @@ impl Generation {
                 .needs(Access::Consume, [cache])
                 .costs(flops, scratch_bytes),
         ]
-    }
-
-    /// A layer's activations and temporaries, or the sampler's four copies of the logits.
-    fn scratch_bytes(&self) -> u64 {
-        let (network, slots) = (&self.model.network, self.limits.decode_slots as u64);
-        let layer =
-            2 * (slots + self.limits.prompt_tokens_per_pass as u64) * LayerActivations::bytes_per_token(network);
-        layer.max(4 * slots * network.vocabulary as u64 * size_of::<f32>() as u64)
     }
 }
 

@@ -14,15 +14,31 @@
 //!
 //! What this crate exports is the public API. The `tidepool-*` crates behind it are internal.
 
-mod plugins;
+mod assemble;
+mod hardware;
+mod idle_settings;
+mod plan;
+mod prompt_sample;
 mod run_folder;
 mod setup;
 mod shapes;
+mod workload;
 
+pub use plan::Plan;
 pub use setup::Setup;
 pub use tidepool_config::{Config, InputError};
+pub use tidepool_systems::experience;
 pub use tidepool_world::run;
-pub use {bevy_app, bevy_ecs, tch};
+pub use {anyhow, bevy_app, bevy_ecs, tch};
+
+/// The built-in plugins, by which to disable one in [`Setup::plugins`] and add your own in its place.
+pub mod plugins {
+    pub use tidepool_systems::{
+        AdvantagePlugin, ColocatePlugin, EvaluatePlugin, ExportPlugin, FinishInferencePlugin, FinishTrainingPlugin,
+        MetricsLogPlugin, OffloadPlugin, PrepareForInferencePlugin, PrepareForTrainingPlugin, PromptsPlugin,
+        RewardPlugin, RolloutLogPlugin, RolloutPlugin,
+    };
+}
 
 /// What a plugin needs.
 pub mod prelude {
@@ -30,10 +46,11 @@ pub mod prelude {
     pub use bevy_ecs::prelude::*;
     pub use tidepool_device::{Contents, RegisterKernel, StageContext};
     pub use tidepool_model::{Model, Shard};
-    pub use tidepool_systems::Policy;
+    pub use tidepool_systems::{Policy, PolicyUpdate, Reference};
+    pub use tidepool_train::{Gradients, Optimizer};
     pub use tidepool_world::{
-        Access, AdvanceSystems, Finished, Footprint, Job, Metrics, PartOf, Residency, ResourceKind, Stage, Step,
-        TickSystems, Trained, Waker, WeightVersion, record_failure,
+        Access, AdvanceSystems, Claim, Device, Finished, Footprint, Host, Job, Metrics, PartOf, Pinning, Residency,
+        ResourceKind, Stage, Step, TickSystems, Tier, Trained, Waker, WeightVersion, record_failure,
     };
 
     pub use crate::{Config, Setup};

@@ -1,14 +1,16 @@
 //! The `tidepool` command.
 
+mod doctor;
+
 use std::io::{self, IsTerminal, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use bevy_app::App;
 use clap::{Args, Parser};
 use indicatif::ProgressBar;
-use tidepool::{Config, InputError, Setup};
+use tidepool::{Config, InputError, Plan, Setup};
 use tidepool_systems::ConsolePlugin;
 use tracing_subscriber::EnvFilter;
 
@@ -17,37 +19,74 @@ use tracing_subscriber::EnvFilter;
 #[command(name = "tidepool", version)]
 enum Command {
     /// Train a model
-    Run(RunArgs),
+    Run {
+        #[command(flatten)]
+        config: ConfigArgs,
+        /// The run folder [default: a new one under runs/]
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+    },
+    /// Simulate a run without loading weights: its memory, what moves, and whether it fits
+    Plan {
+        #[command(flatten)]
+        config: ConfigArgs,
+        /// Plan for this kind of GPU, such as H100 [default: this machine's device]
+        #[arg(long, value_name = "CARD")]
+        devices: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// Show the libraries and devices found, and test the device with a tiny random model
+    Doctor,
 }
 
 #[derive(Args)]
-struct RunArgs {
+struct ConfigArgs {
     /// A RON config [default: the quick start, which teaches SmolLM2 to add]
     config: Option<PathBuf>,
-    /// The run folder [default: a new one under runs/]
-    #[arg(long, value_name = "DIR")]
-    out: Option<PathBuf>,
     /// Change a setting, as in `--set policy.optimizer.lr=3e-6`; VALUE is RON or a bare string
     #[arg(long = "set", value_name = "PATH=VALUE")]
     overrides: Vec<String>,
 }
 
+impl ConfigArgs {
+    fn load(&self) -> Result<Config> {
+        match &self.config {
+            Some(path) => Config::from_file(path, &self.overrides),
+            None => Config::quick_start(&self.overrides),
+        }
+    }
+}
+
 fn main() -> ExitCode {
-    let Command::Run(args) = Command::parse();
+    let command = Command::parse();
     let bar = ProgressBar::hidden();
     start_logging(&bar);
-    let Err(error) = train(&args, &bar) else { return ExitCode::SUCCESS };
+    let outcome = match command {
+        Command::Run { config, out } => config.load().and_then(|config| train(&config, out.as_deref(), &bar)),
+        Command::Plan { config, devices, json } => {
+            config.load().and_then(|config| plan(&config, devices.as_deref(), json))
+        }
+        Command::Doctor => doctor::examine(&mut io::stdout()),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
     bar.finish_and_clear();
     let _ = writeln!(io::stderr(), "error: {}", as_plain_text(&format!("{error:#}")));
     ExitCode::from(if InputError::caused(&error) { 2 } else { 1 })
 }
 
-fn train(args: &RunArgs, bar: &ProgressBar) -> Result<()> {
-    let config = match &args.config {
-        Some(path) => Config::from_file(path, &args.overrides)?,
-        None => Config::quick_start(&args.overrides)?,
-    };
-    let setup = Setup::new(&config, args.out.as_deref())?;
+/// A run that does not fit is still a plan that succeeded, so it is no error.
+fn plan(config: &Config, card: Option<&str>, as_json: bool) -> Result<()> {
+    let plan = Plan::new(config, card)?;
+    let advice = plan.require_fit().err().map(|error| format!("\n{error}\n")).unwrap_or_default();
+    let text = if as_json { format!("{:#}\n", plan.to_json()) } else { format!("{plan}{advice}") };
+    let _ = write!(io::stdout(), "{}", as_plain_text(&text));
+    Ok(())
+}
+
+fn train(config: &Config, out: Option<&Path>, bar: &ProgressBar) -> Result<()> {
+    let setup = Setup::new(config, out)?;
     let _ = write!(io::stderr(), "{}", as_plain_text(&setup.summary()));
     let console = ConsolePlugin { bar: bar.clone(), last_step: config.run.steps };
     tidepool::run(App::new().add_plugins((setup.plugins(), console)))?;

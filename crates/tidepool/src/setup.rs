@@ -1,4 +1,4 @@
-//! Checks a config and gathers what it names, cheapest first, so that a mistake shows before any weight is fetched.
+//! From a config to a run that is known to fit, with its files at hand and a folder to write to.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,32 +6,30 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use tidepool_algorithm::Objective;
-use tidepool_config::{Config, Run, setting_error};
-use tidepool_data::{Dataset, ModelSource, Order, PromptStream, Rewards, Tokenizer, builtin_rewards};
-use tidepool_model::{Architecture, Export, Network, WeightFiles};
+use tidepool_config::{ByteSize, Config, Run, input_error};
+use tidepool_data::{ModelSource, Order, PromptStream, Tokenizer};
+use tidepool_device::SpillFolder;
+use tidepool_model::{Export, WeightFiles};
 use tidepool_systems::SetupTimingPlugin;
 
-use crate::run_folder;
-use crate::shapes::{Hardware, Shapes};
+use crate::shapes::Shapes;
+use crate::workload::{Split, Workload, unusable};
+use crate::{Plan, run_folder};
 
 /// A run that has passed its checks and has a folder. No weight is in memory yet.
 pub struct Setup {
-    /// With every default filled in.
-    pub(crate) run: Run,
-    pub(crate) folder: PathBuf,
-    pub(crate) objective: Objective,
-    pub(crate) rewards: Arc<Rewards>,
-    pub(crate) hardware: Hardware,
+    pub(crate) workload: Workload,
     pub(crate) shapes: Shapes,
+    pub(crate) folder: PathBuf,
+    pub(crate) spill_folder: SpillFolder,
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) stop_ids: Vec<u32>,
     pub(crate) training_prompts: Arc<PromptStream>,
     pub(crate) held_out_prompts: Option<Arc<PromptStream>>,
-    pub(crate) network: Arc<Network>,
     pub(crate) files: Arc<WeightFiles>,
     pub(crate) export: Arc<Export>,
     pub(crate) timing: SetupTimingPlugin,
+    plan: Plan,
 }
 
 impl Setup {
@@ -47,17 +45,12 @@ impl Setup {
 
     /// The model, objective and sampling settings that the config resolved to, as lines for a person to read.
     pub fn summary(&self) -> String {
-        let Run { policy, algorithm, rollout, .. } = &self.run;
-        let (architecture, Hardware { device, threads, .. }) = (&self.network.architecture, self.hardware);
-        let millions = architecture.parameter_count() as f64 / 1e6;
-        let mut lines = vec![
-            (
-                "model",
-                format!("{} ({}, {millions:.1}M parameters)", policy.model.escape_debug(), architecture.model_type),
-            ),
-            ("device", format!("{device:?}, {:?}, {threads} threads", policy.precision)),
-            ("algorithm", format!("{}, {}", algorithm.name, algorithm.loss_agg_mode.as_deref().unwrap_or_default())),
-        ];
+        let Run { algorithm, rollout, .. } = &self.workload.run;
+        let mut lines = self.plan.headlines();
+        lines.push((
+            "algorithm",
+            format!("{}, {}", algorithm.name, algorithm.loss_agg_mode.as_deref().unwrap_or_default()),
+        ));
         let parts = [
             ("  advantage", &algorithm.advantage),
             ("  policy loss", &algorithm.policy_loss),
@@ -67,119 +60,101 @@ impl Setup {
         lines.extend(parts.into_iter().filter_map(|(label, part)| Some((label, part.as_ref()?.to_string()))));
         let top_k = rollout.top_k.map(|top_k| format!(", top-k {top_k}")).unwrap_or_default();
         let sampling = format!(
-            "{} prompts x {}, up to {} tokens, temperature {}{top_k}, top-p {}, stop ids {:?}",
-            rollout.prompts_per_step,
-            rollout.completions_per_prompt,
-            rollout.max_new_tokens,
-            rollout.temperature,
-            rollout.top_p,
-            self.stop_ids
+            "temperature {}{top_k}, top-p {}, stop ids {:?}",
+            rollout.temperature, rollout.top_p, self.stop_ids
         );
         lines.extend([("sampling", sampling), ("run folder", self.folder.display().to_string())]);
-        lines.iter().map(|(label, text)| format!("{label:<16}{text}\n")).collect()
+        crate::plan::labelled(&lines)
     }
 
-    fn gather(mut run: Run, out: Option<&Path>) -> Result<Self> {
+    fn gather(run: Run, out: Option<&Path>) -> Result<Self> {
         let started = Instant::now();
-        run.validate()?;
         out.map(run_folder::check).transpose()?;
-        let objective = Objective::resolve(&mut run.algorithm)?;
-        let rewards = Rewards::build(&builtin_rewards(), &mut run.rewards)?;
-        let open = |files: &[String], path| {
-            let dataset = Dataset::open(files, &run.data, path)?;
-            rewards.check(&dataset).map(|()| Arc::new(dataset))
+        let mut workload = Workload::gather(run, None)?;
+        let tokenizer = match workload.tokenizer.clone() {
+            Some(tokenizer) => tokenizer,
+            // This fails, and says what is missing.
+            None => Arc::new(Tokenizer::load(&workload.source, &workload.run.data)?),
         };
-        let training = open(&run.data.train, "data.train")?;
-        let held_out = (!run.data.eval.is_empty()).then(|| open(&run.data.eval, "data.eval")).transpose()?;
-        let custom_template = custom_template(&run)?;
-        let hardware = Hardware::settle(&mut run)?;
-        warn_of_idle_settings(&run);
+        let plan = Plan::of(&workload)?;
+        plan.require_fit()?;
+        let shapes = plan.shapes;
+        shapes.write_to(&mut workload.run);
+        let Workload { run, network, source, .. } = &workload;
+        let spill_folder =
+            |run_folder: &Path| SpillFolder(run.devices.spill_folder.clone().unwrap_or_else(|| run_folder.into()));
+        check_spill_folder(&spill_folder(out.unwrap_or(".".as_ref())), plan.peak_disk_bytes())?;
 
-        let source = ModelSource::open(&run.policy.model, run.policy.revision.as_deref())?;
-        let unusable = || format!("cannot use the model {}", source.name().escape_debug());
-        let architecture = Architecture::parse(source.config(), &run.policy.config_overrides).with_context(unusable)?;
-        let tokenizer_started = Instant::now();
-        let tokenizer = Arc::new(Tokenizer::load(&source, &run.data)?);
-        let generation_init = tokenizer_started.elapsed();
-        let network = Arc::new(Network::new(architecture, hardware.kind, tokenizer.vocabulary_size()));
-        let stop_ids = stop_ids(&run, &tokenizer, &network)?;
-        let shapes = Shapes::settle(&mut run, &network, hardware.device);
-
-        let stream = |dataset, order, max_new_tokens, path| {
-            let stream =
-                PromptStream::new(dataset, tokenizer.clone(), order, shapes.max_prompt_tokens(max_new_tokens, path)?);
-            // One prompt is enough to show a broken template.
-            stream.take(0, 1).map(|_| Arc::new(stream))
+        let stream = |split: &Split, order| {
+            let context = network.architecture.max_positions.min(shapes.engine.kv_cache_tokens);
+            Arc::new(PromptStream::new(split.dataset.clone(), tokenizer.clone(), order, context - split.max_new_tokens))
         };
-        let order = if run.data.shuffle { Order::Shuffled { seed: run.seed } } else { Order::File };
-        let training_prompts = stream(training, order, run.rollout.max_new_tokens, "rollout.max_new_tokens")?;
-        let held_out_tokens = run.eval.max_new_tokens.unwrap_or(run.rollout.max_new_tokens);
-        let held_out_prompts =
-            held_out.map(|dataset| stream(dataset, Order::File, held_out_tokens, "eval.max_new_tokens")).transpose()?;
+        let training_prompts =
+            stream(&workload.training, if run.data.shuffle { Order::Shuffled { seed: run.seed } } else { Order::File });
+        let held_out_prompts = workload.held_out.as_ref().map(|split| stream(split, Order::File));
+        let mut stop_ids = [tokenizer.end_of_sequence_ids(), &run.rollout.stop_token_ids].concat();
+        stop_ids.sort_unstable();
+        stop_ids.dedup();
 
         let fetch_started = Instant::now();
-        let files = Arc::new(WeightFiles::open(&source.weight_files()?, &network.architecture).with_context(unusable)?);
-        let timing = SetupTimingPlugin { started, generation_init, weight_fetch: fetch_started.elapsed() };
-        // The template comes last, so that the one that the model is trained with replaces its own.
-        let companions = companions(&source)?.into_iter().chain(custom_template).collect();
-        let folder = run_folder::create(out, &run)?;
+        let files = Arc::new(
+            WeightFiles::open(&source.weight_files()?, &network.architecture).with_context(|| unusable(source))?,
+        );
+        let timing = SetupTimingPlugin {
+            started,
+            generation_init: workload.tokenizer_time,
+            weight_fetch: fetch_started.elapsed(),
+        };
+        let companions = companions(source, run)?;
+        let folder = run_folder::create(out, run)?;
         let export = Arc::new(Export { folder: folder.join(run_folder::MODEL), companions });
+        let spill_folder = spill_folder(&folder);
         Ok(Self {
-            run,
-            folder,
-            objective,
-            rewards: Arc::new(rewards),
-            hardware,
+            workload,
             shapes,
+            folder,
+            spill_folder,
             tokenizer,
             stop_ids,
             training_prompts,
             held_out_prompts,
-            network,
             files,
             export,
             timing,
+            plan,
         })
     }
 }
 
-fn warn_of_idle_settings(run: &Run) {
-    if run.data.eval.is_empty() && run.eval != Default::default() {
-        tracing::warn!("`data.eval` names no file, so nothing is evaluated and the `eval` settings have no effect");
+fn check_spill_folder(folder: &SpillFolder, needed_bytes: u64) -> Result<()> {
+    let (name, needed) = (folder.0.display(), ByteSize(needed_bytes));
+    if needed_bytes == 0 {
+        return Ok(());
     }
-    if run.rollout.completions_per_prompt == 1 {
-        tracing::warn!("with one completion per prompt there is no group to compare with: the reward is the advantage");
+    if folder.0.ancestors().any(|path| path.exists() && !path.is_dir()) {
+        return Err(input_error!("cannot spill to {name}, which is not a folder; set `devices.spill_folder`"));
     }
-}
-
-fn stop_ids(run: &Run, tokenizer: &Tokenizer, network: &Network) -> Result<Vec<u32>> {
-    if let Some(id) = run.rollout.stop_token_ids.iter().find(|&&id| i64::from(id) >= network.vocabulary) {
-        return Err(setting_error!(
-            "rollout.stop_token_ids",
-            "{id} is not a token; this model's ids are below {}",
-            network.vocabulary
+    if let Some(free) = folder.free_bytes().map(ByteSize).filter(|&free| free < needed) {
+        return Err(input_error!(
+            "the run would spill {needed} to {name}, where only {free} is free; \
+             free some room there, set `devices.spill_folder`, or raise `devices.memory`"
         ));
     }
-    let mut ids = [tokenizer.end_of_sequence_ids(), &run.rollout.stop_token_ids].concat();
-    ids.sort_unstable();
-    ids.dedup();
-    Ok(ids)
+    if folder.is_in_memory() {
+        tracing::warn!(
+            "{name} is itself in memory, so spilling {needed} to it frees none; set `devices.spill_folder` to a disk"
+        );
+    }
+    Ok(())
 }
 
-/// The file that `data.chat_template` names, as the export will have it.
-fn custom_template(run: &Run) -> Result<Option<(String, Vec<u8>)>> {
-    let Some(path) = &run.data.chat_template else { return Ok(None) };
-    let contents = fs::read(path).map_err(|error| {
-        setting_error!("data.chat_template", "cannot read {}: {error}; give the path of a Jinja file", path.display())
-    })?;
-    Ok(Some(("chat_template.jinja".into(), contents)))
-}
-
-/// Read now, so that nothing that happens to them during the run can cost its result.
-fn companions(source: &ModelSource) -> Result<Vec<(String, Vec<u8>)>> {
-    let read = |path: PathBuf| {
-        let contents = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-        Ok((path.file_name().unwrap_or_default().to_string_lossy().into_owned(), contents))
+/// The files that go with the exported weights. They are read now, so that nothing that happens to them can cost the run.
+fn companions(source: &ModelSource, run: &Run) -> Result<Vec<(String, Vec<u8>)>> {
+    let named = |path: PathBuf| (path.file_name().unwrap_or_default().to_string_lossy().into_owned(), path);
+    // Last, so that the template that the model is trained with replaces its own.
+    let custom_template = run.data.chat_template.clone().map(|path| ("chat_template.jinja".into(), path));
+    let read = |(name, path): (String, PathBuf)| {
+        Ok((name, fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?))
     };
-    source.companion_files()?.into_iter().map(read).collect()
+    source.companion_files()?.into_iter().map(named).chain(custom_template).map(read).collect()
 }

@@ -1,40 +1,14 @@
-//! Settles every choice that changes rounding, and writes it back into the config so that `config.ron` repeats the run.
+//! The sizes that change rounding. Those that the config leaves open are chosen to suit the budget.
 
-use anyhow::Result;
-use tch::{Device, Kind};
-use tidepool_config::{DeviceKind, Precision, Run, setting_error};
-use tidepool_model::Network;
+use tidepool_config::Run;
 use tidepool_rollout::EngineLimits;
 use tidepool_train::PassSettings;
 
-/// Where and in what the run computes.
-#[derive(Debug, Clone, Copy)]
-pub struct Hardware {
-    pub device: Device,
-    pub threads: usize,
-    pub kind: Kind,
-}
+use crate::workload::Workload;
 
-impl Hardware {
-    pub fn settle(run: &mut Run) -> Result<Self> {
-        let device = if run.devices.kind == DeviceKind::Cpu { Device::Cpu } else { Device::cuda_if_available() };
-        if run.devices.kind == DeviceKind::Cuda && !device.is_cuda() {
-            return Err(setting_error!(
-                "devices.kind",
-                "libtorch finds no CUDA device; check the driver and that libtorch is a CUDA build, or use `Cpu`"
-            ));
-        }
-        run.devices.kind = if device.is_cuda() { DeviceKind::Cuda } else { DeviceKind::Cpu };
-        if run.policy.precision == Precision::Auto {
-            run.policy.precision = if tidepool_torch::has_fast_bf16(device) { Precision::Bf16 } else { Precision::F32 };
-        }
-        // libtorch counts physical cores, and the standard library knows of cgroup limits.
-        let cores =
-            || std::thread::available_parallelism().map_or(1, usize::from).min(tch::get_num_threads().max(1) as usize);
-        let kind = if run.policy.precision == Precision::Bf16 { Kind::BFloat16 } else { Kind::Float };
-        Ok(Self { device, threads: *run.devices.threads.get_or_insert_with(cores), kind })
-    }
-}
+/// Below this, matrix products are slow enough that recomputing in larger micro-batches is the better way.
+const FEWEST_EFFICIENT_TOKENS: usize = 256;
+const FEWEST_TOKENS: usize = 32;
 
 /// The sizes that the run works in.
 #[derive(Debug, Clone, Copy)]
@@ -42,42 +16,85 @@ pub struct Shapes {
     pub micro_batch_tokens: usize,
     pub pass: PassSettings,
     pub engine: EngineLimits,
-    /// The longest sequence that both the model and the KV cache take.
-    context_tokens: usize,
 }
 
 impl Shapes {
-    pub fn settle(run: &mut Run, network: &Network, device: Device) -> Self {
-        let (micro_batch_tokens, vocabulary_slice, decode_slots, kv_cache_bytes) =
-            if device.is_cuda() { (4096, 16384, 256, 8 << 30) } else { (1024, 2048, 64, 1 << 30) };
-        let max_positions = network.architecture.max_positions;
-        // A batch allocates only what it can use, so room for the model's whole context costs nothing.
-        let kv_cache_tokens = max_positions.max((kv_cache_bytes / EngineLimits::kv_bytes_per_token(network)) as usize);
+    /// The largest that should suit the budget: weights and gradients stay put while micro-batches run, if they can.
+    pub fn for_budget(workload: &Workload) -> Self {
+        let Workload { run, network, hardware, .. } = workload;
+        let (usual_tokens, usual_slots, usual_cache_bytes) =
+            if network.is_on_gpu { (4096, 256, 8 << 30) } else { (1024, 64, 1 << 30) };
+        let (parameters, longest) = (network.architecture.parameter_count(), workload.longest_sequence());
+        let beside_weights = hardware.budget.device_bytes.saturating_sub(parameters * network.element_bytes());
+        let beside_gradients =
+            beside_weights.saturating_sub(parameters * size_of::<f32>() as u64 + network.workspace_bytes());
 
-        let micro_batch_tokens = *run.train.micro_batch_tokens.get_or_insert(micro_batch_tokens);
-        let vocabulary_slice = *run.train.vocabulary_slice.get_or_insert(vocabulary_slice);
-        let engine = EngineLimits {
-            decode_slots: *run.rollout.decode_slots.get_or_insert(decode_slots),
-            kv_cache_tokens: *run.rollout.kv_cache_tokens.get_or_insert(kv_cache_tokens),
-            prompt_tokens_per_pass: micro_batch_tokens,
+        let mut shapes = Self::smallest(workload);
+        let tokens_in = |bytes: u64, recompute| {
+            let tokens = bytes / PassSettings { recompute, ..shapes.pass }.training_bytes_per_token(network);
+            usize::try_from(tokens).unwrap_or(usize::MAX) / FEWEST_TOKENS * FEWEST_TOKENS
         };
-        let pass = PassSettings { temperature: run.rollout.temperature, vocabulary_slice };
-        Self { micro_batch_tokens, pass, engine, context_tokens: max_positions.min(engine.kv_cache_tokens) }
+        let wanted_tokens = run.train.micro_batch_tokens.unwrap_or(FEWEST_EFFICIENT_TOKENS).max(longest);
+        let recompute = run.train.recompute.unwrap_or(tokens_in(beside_gradients, false) < wanted_tokens);
+        let tokens = match tokens_in(beside_gradients, recompute) {
+            // Gradients will stream whatever the size, and each micro-batch moves them all.
+            ..FEWEST_EFFICIENT_TOKENS => tokens_in(hardware.budget.device_bytes / 4, recompute),
+            tokens => tokens,
+        };
+        shapes.pass.recompute = recompute;
+        shapes.micro_batch_tokens = run.train.micro_batch_tokens.unwrap_or(tokens.clamp(FEWEST_TOKENS, usual_tokens));
+
+        // Generation has all that the weights leave. Its scratch gets at most half of what one sequence does not need.
+        let token_bytes = EngineLimits::kv_bytes_per_token(network);
+        let spare_bytes = beside_weights.saturating_sub(shapes.engine.kv_cache_tokens as u64 * token_bytes);
+        let scratch_bytes =
+            |engine: &EngineLimits| engine.scratch_bytes(network, &workload.sampling(Vec::new()), longest);
+        let smallest = shapes;
+        let mut slots = usual_slots;
+        loop {
+            shapes.engine.decode_slots = run.rollout.decode_slots.unwrap_or(slots);
+            shapes.engine.prompt_tokens_per_pass = shapes.micro_batch_tokens;
+            if scratch_bytes(&shapes.engine) <= spare_bytes / 2 || slots == 1 {
+                break;
+            }
+            slots /= 2;
+            shapes.micro_batch_tokens =
+                run.train.micro_batch_tokens.unwrap_or((shapes.micro_batch_tokens / 2).max(FEWEST_TOKENS));
+        }
+        // A batch allocates only what it can use, so room for the model's whole context costs nothing.
+        let usual_cache = network.architecture.max_positions.max((usual_cache_bytes / token_bytes) as usize);
+        let room = beside_weights.saturating_sub(scratch_bytes(&shapes.engine)) / token_bytes;
+        let cache = (room.min(usual_cache as u64) as usize).max(smallest.engine.kv_cache_tokens);
+        shapes.engine.kv_cache_tokens = run.rollout.kv_cache_tokens.unwrap_or(cache);
+        shapes
     }
 
-    /// The longest prompt that leaves room for `max_new_tokens`, which is the setting at `path`.
-    pub fn max_prompt_tokens(&self, max_new_tokens: usize, path: &str) -> Result<usize> {
-        let limit = if self.context_tokens == self.engine.kv_cache_tokens {
-            "`rollout.kv_cache_tokens`"
-        } else {
-            "the model's context"
-        };
-        self.context_tokens.checked_sub(max_new_tokens).filter(|&room| room > 0).ok_or_else(|| {
-            setting_error!(
-                path,
-                "{max_new_tokens} leaves no room for a prompt, as {limit} is {} tokens; lower it",
-                self.context_tokens
-            )
-        })
+    /// Those whose largest stage is smallest. Offloading activations holds less at once than recomputing them.
+    pub fn smallest(workload: &Workload) -> Self {
+        let Run { train, rollout, .. } = &workload.run;
+        let micro_batch_tokens = train.micro_batch_tokens.unwrap_or(FEWEST_TOKENS);
+        let vocabulary_slice = train.vocabulary_slice.unwrap_or(if workload.network.is_on_gpu { 16384 } else { 2048 });
+        Self {
+            micro_batch_tokens,
+            pass: PassSettings {
+                temperature: rollout.temperature,
+                vocabulary_slice,
+                recompute: train.recompute.unwrap_or(false),
+            },
+            engine: EngineLimits {
+                decode_slots: rollout.decode_slots.unwrap_or(1),
+                kv_cache_tokens: rollout.kv_cache_tokens.unwrap_or(workload.longest_sequence()),
+                prompt_tokens_per_pass: micro_batch_tokens,
+            },
+        }
+    }
+
+    /// Records them, so that `config.ron` repeats the run.
+    pub fn write_to(&self, run: &mut Run) {
+        run.train.micro_batch_tokens = Some(self.micro_batch_tokens);
+        run.train.vocabulary_slice = Some(self.pass.vocabulary_slice);
+        run.train.recompute = Some(self.pass.recompute);
+        run.rollout.decode_slots = Some(self.engine.decode_slots);
+        run.rollout.kv_cache_tokens = Some(self.engine.kv_cache_tokens);
     }
 }

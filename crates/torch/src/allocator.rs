@@ -2,27 +2,56 @@
 
 use std::alloc::Layout;
 use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
 use tch::Device;
 
 use crate::shim;
 
-/// A block starts with its size, padded to the alignment that libtorch expects of the data.
+/// A block starts with its size and the bytes asked for, padded to the alignment that libtorch expects of the data.
 const HEADER_BYTES: usize = 64;
 /// Blocks from this size up are mapped, so that freeing them shrinks the process.
 const MAPPED_BYTES: usize = 128 << 10;
+/// A multiple of every page size.
+const SIZE_STEP_BYTES: usize = 64 << 10;
 
 static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
 static PEAK_BYTES: AtomicUsize = AtomicUsize::new(0);
+static CACHE_LIMIT_BYTES: AtomicUsize = AtomicUsize::new(usize::MAX);
+static POISONING: AtomicBool = AtomicBool::new(false);
 static POOL: Mutex<Pool> = Mutex::new(Pool { idle: BTreeMap::new(), idle_bytes: 0, used_bytes: 0, most_used_bytes: 0 });
 
 /// Makes libtorch allocate CPU tensors here. Call it before other threads use libtorch.
 pub fn install_cpu_allocator() {
     static INSTALLED: Once = Once::new();
-    // SAFETY: the two functions match, and tensors made earlier keep their own deleter.
-    INSTALLED.call_once(|| unsafe { shim::tidepool_set_cpu_allocator(acquire, release) });
+    // SAFETY: the two functions match, and tensors made earlier keep their own deleter. `mallopt` takes no pointer.
+    INSTALLED.call_once(|| unsafe {
+        shim::tidepool_set_cpu_allocator(acquire, release);
+        // Left to adapt, this threshold rises, and oneDNN's short-lived code buffers then fragment the heap.
+        #[cfg(target_env = "gnu")]
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 64 << 10);
+    });
+}
+
+/// Keeps idle blocks only while they and those in use come to at most `bytes`.
+pub fn limit_cpu_cache(bytes: u64) {
+    CACHE_LIMIT_BYTES.store(bytes.try_into().unwrap_or(usize::MAX), Relaxed);
+}
+
+/// For tests: fills every CPU tensor with NaN when it is made and when it is freed, so that a stale read shows.
+pub fn poison_cpu_memory() {
+    POISONING.store(true, Relaxed);
+}
+
+/// Gives the memory that `device`'s allocator holds for reuse back to the system.
+pub fn release_cached_memory(device: Device) {
+    if device.is_cuda() {
+        // SAFETY: the call takes no pointer.
+        let _ = unsafe { shim::tidepool_empty_accelerator_cache() }.into_result();
+    } else {
+        pool().keep_idle(0);
+    }
 }
 
 /// The most bytes that tensors have held on `device` since the last call.
@@ -45,10 +74,13 @@ extern "C" fn acquire(bytes: usize) -> *mut u8 {
         Some((unsafe { std::alloc::alloc(small_layout(wanted)) }, wanted)).filter(|(start, _)| !start.is_null())
     };
     let Some((start, size)) = block else { return std::ptr::null_mut() };
-    PEAK_BYTES.fetch_max(LIVE_BYTES.fetch_add(size, Relaxed) + size, Relaxed);
-    // SAFETY: the block is aligned, and longer than its header.
+    PEAK_BYTES.fetch_max(LIVE_BYTES.fetch_add(bytes, Relaxed) + bytes, Relaxed);
+    // SAFETY: the block is aligned, and has room for the header and the data.
     unsafe {
-        start.cast::<usize>().write(size);
+        start.cast::<[usize; 2]>().write([size, bytes]);
+        if POISONING.load(Relaxed) {
+            start.add(HEADER_BYTES).write_bytes(0xff, bytes);
+        }
         start.add(HEADER_BYTES)
     }
 }
@@ -62,8 +94,11 @@ unsafe extern "C" fn release(data: *mut u8) {
     // SAFETY: `acquire` put the header before `data`, and chose the block's source by the size that it holds.
     unsafe {
         let start = data.sub(HEADER_BYTES);
-        let size = start.cast::<usize>().read();
-        LIVE_BYTES.fetch_sub(size, Relaxed);
+        let [size, bytes] = start.cast::<[usize; 2]>().read();
+        LIVE_BYTES.fetch_sub(bytes, Relaxed);
+        if POISONING.load(Relaxed) {
+            data.write_bytes(0xff, bytes);
+        }
         if size >= MAPPED_BYTES { pool().put(start, size) } else { std::alloc::dealloc(start, small_layout(size)) }
     }
 }
@@ -87,12 +122,18 @@ struct Pool {
 
 impl Pool {
     fn take(&mut self, wanted: usize) -> Option<(*mut u8, usize)> {
-        // Sizes are rounded up by at most 1/16, so that batches of similar length share blocks.
-        let size = wanted.checked_next_multiple_of(1 << (wanted.ilog2() - 4))?;
+        let size = wanted.checked_next_multiple_of(SIZE_STEP_BYTES)?;
         let reusable = self.idle.range(size..=size.saturating_add(size / 4)).next().map(|(&size, _)| size);
-        let (start, size) = match reusable {
-            Some(size) => (self.pop(size), size),
-            None => (self.map(size)?, size),
+        let start = match reusable {
+            Some(larger) => {
+                let start = self.pop(larger);
+                if larger > size {
+                    // SAFETY: the tail is whole pages of a block that nothing refers to.
+                    unsafe { libc::munmap(start.add(size).cast(), larger - size) };
+                }
+                start
+            }
+            None => self.map(size)?,
         };
         self.used_bytes += size;
         self.most_used_bytes = self.most_used_bytes.max(self.used_bytes);
@@ -115,15 +156,20 @@ impl Pool {
         std::ptr::with_exposed_provenance_mut(address)
     }
 
-    fn map(&mut self, size: usize) -> Option<*mut u8> {
-        let allowed_idle_bytes =
-            self.most_used_bytes.saturating_sub(self.used_bytes.saturating_add(size)) + self.most_used_bytes / 32;
-        while self.idle_bytes > allowed_idle_bytes
-            && let Some((&largest, _)) = self.idle.last_key_value()
-        {
+    fn keep_idle(&mut self, most_bytes: usize) {
+        while self.idle_bytes > most_bytes {
+            // The smallest block that is enough, or else the largest.
+            let enough = self.idle.range(self.idle_bytes - most_bytes..).next().or(self.idle.last_key_value());
+            let (&size, _) = enough.expect("some bytes are idle");
             // SAFETY: an idle block is a whole mapping that nothing refers to.
-            unsafe { libc::munmap(self.pop(largest).cast(), largest) };
+            unsafe { libc::munmap(self.pop(size).cast(), size) };
         }
+    }
+
+    fn map(&mut self, size: usize) -> Option<*mut u8> {
+        let used_bytes = self.used_bytes.saturating_add(size);
+        let allowed_bytes = self.most_used_bytes.max(used_bytes).saturating_add(self.most_used_bytes / 32);
+        self.keep_idle(allowed_bytes.min(CACHE_LIMIT_BYTES.load(Relaxed)).saturating_sub(used_bytes));
         let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
         // SAFETY: a new anonymous mapping aliases nothing, and the advice changes none of its contents.
         unsafe {

@@ -9,6 +9,18 @@ thread_local! {
     static MESSAGE: RefCell<String> = const { RefCell::new(String::new()) };
 }
 
+/// An allocation failed. It holds libtorch's message.
+#[derive(Debug)]
+pub struct OutOfMemory(String);
+
+impl std::fmt::Display for OutOfMemory {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for OutOfMemory {}
+
 /// Runs `body`, and returns a panic in it as an error, with nothing printed.
 ///
 /// tch's plain methods panic on any libtorch error, running out of memory included. Catching that once, around a whole
@@ -24,7 +36,12 @@ pub fn catch<T>(body: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
     let was_catching = CATCHING.replace(true);
     let outcome = panic::catch_unwind(AssertUnwindSafe(body));
     CATCHING.set(was_catching);
-    outcome.unwrap_or_else(|_| Err(anyhow::Error::msg(MESSAGE.take())))
+    outcome.unwrap_or_else(|_| {
+        let message = MESSAGE.take();
+        let is_memory = message.starts_with("libtorch: ")
+            && (message.contains("out of memory") || message.contains("ALLOC_FAILED"));
+        Err(if is_memory { OutOfMemory(message).into() } else { anyhow::Error::msg(message) })
+    })
 }
 
 fn describe(info: &panic::PanicHookInfo<'_>) -> String {

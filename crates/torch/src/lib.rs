@@ -1,7 +1,7 @@
 //! What tch lacks: a measuring allocator, errors in place of panics, and CPU kernels.
 //!
-//! All of the project's unsafe code is here. Each kernel has a device-generic twin, which runs on other devices and
-//! which the tests compare it with.
+//! All of the project's unsafe code is here. Each kernel of our own has a device-generic twin, which
+//! other devices run and the tests compare it with.
 
 #![allow(unsafe_code)]
 
@@ -14,6 +14,7 @@ mod efficient_attention;
 mod gpus;
 mod hardware;
 mod host;
+mod host_buffer;
 mod libraries;
 mod masked_attention;
 mod matmul;
@@ -22,13 +23,16 @@ mod paged_attention;
 mod shim;
 
 pub use adamw::AdamW;
-pub use allocator::{install_cpu_allocator, take_peak_bytes};
+pub use allocator::{
+    install_cpu_allocator, limit_cpu_cache, poison_cpu_memory, release_cached_memory, take_peak_bytes,
+};
 pub use available_memory::{available_memory_bytes, available_memory_bytes_under};
-pub use catch::catch;
+pub use catch::{OutOfMemory, catch};
 pub use efficient_attention::{EfficientAttention, EfficientOperators};
 pub use gpus::{Card, CudaBuild, CudaFacts, CudaVersion, Driver, Gpu, gpus};
 pub use hardware::has_fast_bf16;
 pub use host::{indices, to_vec};
+pub use host_buffer::HostBuffer;
 pub use libraries::libraries;
 pub use masked_attention::MaskedAttention;
 pub use matmul::{add_matmul, linear, matmul};

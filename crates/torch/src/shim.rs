@@ -7,6 +7,10 @@ use torch_sys::C_tensor;
 unsafe extern "C" {
     pub fn tidepool_set_cpu_allocator(acquire: extern "C" fn(usize) -> *mut u8, release: unsafe extern "C" fn(*mut u8));
     pub fn tidepool_take_accelerator_peak(index: i8, bytes: *mut i64) -> Status;
+    pub fn tidepool_empty_accelerator_cache() -> Status;
+    pub fn tidepool_pinned_bytes(count: i64, tensor: *mut *mut C_tensor) -> Status;
+    pub fn tidepool_follow_compute_stream(index: i8) -> Status;
+    pub fn tidepool_copy_on_transfer_stream(target: *const C_tensor, source: *const C_tensor) -> Status;
     pub fn tidepool_parallel_for(
         count: i64,
         grain: i64,

@@ -8,7 +8,7 @@ use bevy_ecs::prelude::Entity;
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::{Embedding, Layer, LayerActivations, PerShard, Shard};
 
-use crate::forward::read_scores;
+use crate::forward::{read_scores, run_layer};
 use crate::{AttentionKernel, Pass};
 
 pub(crate) struct HeadBackward {
@@ -57,6 +57,9 @@ fn layer_backward(stage: &LayerBackward, context: &mut StageContext<'_>) -> Resu
     let mut gradient = Layer::view(architecture, &context.tensor_mut(stage.gradient)?);
     let ((rotary, masks), kernel) = (pass.rotary_and_masks(context)?, AttentionKernel::for_device(context.device()));
     let mut saved = std::mem::take(&mut context.write(stage.saved)?.tensors);
+    if pass.settings.recompute {
+        (_, saved) = run_layer(pass, stage.index, saved.remove(0), context)?;
+    }
     let log_totals = saved.pop().context("the layer saved nothing")?;
     let (activations, mut d_hidden) = (LayerActivations::from_tensors(saved)?, context.tensor_mut(pass.hidden)?);
     layer.backward(&mut gradient, activations, &rotary, &mut d_hidden, |heads, attended, d_attended| {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use bevy_app::App;
 use bevy_ecs::prelude::Entity;
+use tch::Tensor;
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::{Embedding, Layer, Rotary, Scores, Shard};
 use tidepool_torch::indices;
@@ -16,7 +17,7 @@ pub(crate) struct EmbeddingForward(pub Arc<Pass>);
 pub(crate) struct LayerForward {
     pub pass: Arc<Pass>,
     pub index: usize,
-    /// Where the activations go, followed by attention's log totals. None when no backward pass follows.
+    /// Where what the backward pass needs goes. None when no backward pass follows.
     pub saved: Option<Entity>,
 }
 
@@ -41,20 +42,29 @@ fn embedding_forward(EmbeddingForward(pass): &EmbeddingForward, context: &mut St
 }
 
 fn layer_forward(LayerForward { pass, index, saved }: &LayerForward, context: &mut StageContext<'_>) -> Result<()> {
-    let weights = context.tensor(pass.model.weights.get(Shard::Layer(*index)))?;
-    let layer = Layer::view(&pass.model.network.architecture, &weights);
+    let input = context.tensor(pass.hidden)?;
+    let (output, activations) = run_layer(pass, *index, input.shallow_clone(), context)?;
+    *context.write(pass.hidden)? = output.into();
+    saved.map_or(Ok(()), |saved| context.create(saved, if pass.settings.recompute { vec![input] } else { activations }))
+}
+
+/// The layer's output, and its activations followed by attention's log totals.
+pub(crate) fn run_layer(
+    pass: &Pass,
+    index: usize,
+    input: Tensor,
+    context: &StageContext<'_>,
+) -> Result<(Tensor, Vec<Tensor>)> {
+    let layer =
+        Layer::view(&pass.model.network.architecture, &context.tensor(pass.model.weights.get(Shard::Layer(index)))?);
     let ((rotary, masks), kernel) = (pass.rotary_and_masks(context)?, AttentionKernel::for_device(context.device()));
     let mut log_totals = None;
-    let (output, activations) = layer.forward(context.tensor(pass.hidden)?, &rotary, |heads| {
+    let (output, activations) = layer.forward(input, &rotary, |heads| {
         let (attended, totals) = pass.batch.attention.forward(kernel, &masks, heads);
         log_totals = Some(totals);
         attended
     });
-    *context.write(pass.hidden)? = output.into();
-    if let Some(saved) = *saved {
-        context.create(saved, activations.into_tensors().into_iter().chain(log_totals).collect::<Vec<_>>())?;
-    }
-    Ok(())
+    Ok((output, activations.into_tensors().into_iter().chain(log_totals).collect()))
 }
 
 fn head_forward(HeadForward { pass, with_entropies }: &HeadForward, context: &mut StageContext<'_>) -> Result<()> {
@@ -68,6 +78,6 @@ fn head_forward(HeadForward { pass, with_entropies }: &HeadForward, context: &mu
 /// Views of what [`head_forward`] stored in `resource`.
 pub(crate) fn read_scores(resource: Entity, context: &StageContext<'_>) -> Result<Scores> {
     let tensors = &context.read(resource)?.tensors;
-    let entropies = tensors.get(2).map(tch::Tensor::shallow_clone);
+    let entropies = tensors.get(2).map(Tensor::shallow_clone);
     Ok(Scores { logprobs: tensors[0].shallow_clone(), log_totals: tensors[1].shallow_clone(), entropies })
 }

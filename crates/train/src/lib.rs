@@ -10,7 +10,7 @@ mod token_tree;
 mod tree_attention;
 
 pub use loss::{LossInputs, MISMATCH_KEY};
-pub use micro_batch::{MicroBatch, Sequence};
+pub use micro_batch::{BatchSize, MicroBatch, Sequence};
 pub use optimizer::{Gradients, Optimizer, UpdateOutcome};
 pub use pass::{Pass, PassSettings};
 pub use token_tree::TokenTree;

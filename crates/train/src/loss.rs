@@ -44,6 +44,11 @@ pub(crate) struct CompareWithSampler {
     pub scores: Entity,
 }
 
+/// The loss keeps a few dozen f64 columns for its own backward pass.
+pub(crate) fn loss_scratch_bytes(batch: &MicroBatch) -> u64 {
+    48 * size_of::<f64>() as u64 * batch.size.column_elements
+}
+
 pub(crate) fn register_kernels(app: &mut App) {
     app.register_kernel(evaluate_loss).register_kernel(|CompareWithSampler { batch, scores }, context| {
         compare_with_sampler(batch, &read_scores(*scores, context)?.logprobs, context);

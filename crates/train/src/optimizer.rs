@@ -36,7 +36,6 @@ pub struct Gradients(pub PerShard);
 
 /// The output of an update.
 #[derive(Component, Debug, Clone, Copy)]
-#[non_exhaustive]
 pub struct UpdateOutcome {
     /// The norm of the gradient, before clipping.
     pub grad_norm: f64,
@@ -80,6 +79,12 @@ impl Optimizer {
         (Self { settings, master_weights, moments, clock }, stages)
     }
 
+    /// The shards that only the optimizer needs: its moments, and its master weights unless they are `model`'s own.
+    pub fn own_state(&self, model: &Model) -> impl Iterator<Item = Entity> {
+        let separate = (self.master_weights != model.weights).then_some(&self.master_weights);
+        separate.into_iter().chain([&self.moments]).flat_map(PerShard::entities)
+    }
+
     /// The stages of one update. The last outputs an [`UpdateOutcome`].
     pub fn update_stages(
         &self,
@@ -96,7 +101,7 @@ impl Optimizer {
             Stage::new(AddToNorm { gradient, norm })
                 .needs(Access::Read, [gradient])
                 .needs(Access::Write, [norm])
-                .costs(2 * elements(shard), 0)
+                .costs(2 * elements(shard), 64 * (elements(shard) / NORM_RUN as u64 + 1))
         }));
         stages.push(Stage::new(FinishNorm { norm, clock: self.clock }).needs(Access::Write, [norm, self.clock]));
         stages.extend(gradients.iter().map(|(shard, gradient)| {

@@ -6,13 +6,13 @@ use anyhow::Result;
 use bevy_ecs::prelude::{Commands, Entity, Name};
 use tch::{Device, Tensor};
 use tidepool_device::StageContext;
-use tidepool_model::{Head, LayerActivations, Model, PerShard, Rotary, Shard, Targets};
+use tidepool_model::{Head, Layer, LayerActivations, Model, Network, PerShard, Rotary, Shard, Targets};
 use tidepool_torch::indices;
 use tidepool_world::{Access, Footprint, ResourceKind, Stage};
 
 use crate::backward::{EmbeddingBackward, HeadBackward, LayerBackward};
 use crate::forward::{EmbeddingForward, HeadForward, LayerForward};
-use crate::loss::{CompareWithSampler, EvaluateLoss};
+use crate::loss::{CompareWithSampler, EvaluateLoss, loss_scratch_bytes};
 use crate::{Gradients, LossInputs, MicroBatch};
 
 const F32_BYTES: u64 = size_of::<f32>() as u64;
@@ -24,6 +24,39 @@ pub struct PassSettings {
     pub temperature: f64,
     /// How many rows of the output weights are multiplied at once.
     pub vocabulary_slice: usize,
+    /// Whether a layer saves only its input, and runs forward again before it runs backward.
+    pub recompute: bool,
+}
+
+impl PassSettings {
+    /// About how many bytes each token of a training pass takes at its peak, beside weights and gradients.
+    pub fn training_bytes_per_token(&self, network: &Network) -> u64 {
+        let architecture = &network.architecture;
+        let geometry_and_hidden = (2 * architecture.head_dim + architecture.hidden_size) as u64 * F32_BYTES;
+        let scratch = self.backward_scratch_per_token(network).max(self.head_scratch_per_row(network));
+        architecture.num_hidden_layers as u64 * self.saved_per_token(network) + geometry_and_hidden + scratch
+    }
+
+    fn saved_per_token(&self, network: &Network) -> u64 {
+        if self.recompute {
+            network.architecture.hidden_size as u64 * F32_BYTES
+        } else {
+            activations_per_token(network)
+        }
+    }
+
+    fn backward_scratch_per_token(&self, network: &Network) -> u64 {
+        Layer::backward_scratch_per_token(network) + if self.recompute { activations_per_token(network) } else { 0 }
+    }
+
+    fn head_scratch_per_row(&self, network: &Network) -> u64 {
+        Head::scratch_per_row(network, self.vocabulary_slice)
+    }
+}
+
+/// A layer's activations, with attention's log totals.
+fn activations_per_token(network: &Network) -> u64 {
+    LayerActivations::bytes_per_token(network) + network.architecture.num_attention_heads as u64 * F32_BYTES
 }
 
 /// One micro-batch on its way through one model.
@@ -31,7 +64,7 @@ pub struct PassSettings {
 pub struct Pass {
     pub(crate) model: Model,
     pub(crate) batch: Arc<MicroBatch>,
-    settings: PassSettings,
+    pub(crate) settings: PassSettings,
     /// What every layer needs to know of the tree: the cosines, the sines, then the masks.
     pub(crate) geometry: Entity,
     /// The residual stream on the way up, and its gradient on the way down.
@@ -43,8 +76,8 @@ pub struct Pass {
 impl Pass {
     /// Spawns the resources that the pass needs from end to end. One of the methods must follow, to consume them.
     pub fn spawn(commands: &mut Commands, model: &Model, batch: &Arc<MicroBatch>, settings: PassSettings) -> Self {
-        let (architecture, tokens) = (&model.network.architecture, batch.tree.tokens.len() as u64);
-        let mask_bytes = batch.attention.mask_elements() as u64 * model.network.element_bytes();
+        let (architecture, tokens) = (&model.network.architecture, batch.size.tokens);
+        let mask_bytes = batch.size.mask_elements * model.network.element_bytes();
         let geometry_bytes = 2 * tokens * architecture.head_dim as u64 * F32_BYTES + mask_bytes;
 
         Self {
@@ -87,18 +120,16 @@ impl Pass {
     ) {
         let pass = Arc::new(self);
         let (network, architecture) = (&pass.model.network, &pass.model.network.architecture);
-        let bytes_per_token =
-            LayerActivations::bytes_per_token(network) + architecture.num_attention_heads as u64 * F32_BYTES;
-        let saved_bytes = pass.batch.tree.tokens.len() as u64 * bytes_per_token;
+        let saved_bytes = pass.batch.size.tokens * pass.settings.saved_per_token(network);
         let saved: Vec<_> = (0..architecture.num_hidden_layers)
             .map(|index| spawn(commands, format!("activations, layer {index}"), ResourceKind::ACTIVATIONS, saved_bytes))
             .collect();
         let with_entropies = inputs.loss.inputs().entropies;
-        let columns = 1 + usize::from(with_entropies);
+        let columns = 1 + u64::from(with_entropies);
         commands
             .entity(pass.scores)
             .insert(Footprint::new(ResourceKind::EXPERIENCE, score_bytes(&pass.batch, columns)));
-        let d_score_bytes = (columns * pass.batch.target_rows.len()) as u64 * F32_BYTES;
+        let d_score_bytes = columns * pass.batch.size.targets * F32_BYTES;
         let d_scores = spawn(commands, "gradient of log-probabilities", ResourceKind::EXPERIENCE, d_score_bytes);
 
         stages.extend(pass.trunk_forward(|index| Some(saved[index])));
@@ -108,7 +139,8 @@ impl Pass {
             Stage::new(EvaluateLoss { pass: pass.clone(), inputs, d_scores })
                 .needs(Access::Read, [pass.scores])
                 .needs(Access::Consume, earlier_scores.into_iter().flatten())
-                .needs(Access::Create, [d_scores]),
+                .needs(Access::Create, [d_scores])
+                .costs(0, loss_scratch_bytes(&pass.batch)),
         );
         stages.extend(pass.backward(gradients, &saved, d_scores));
     }
@@ -116,10 +148,15 @@ impl Pass {
     fn trunk_forward(self: &Arc<Self>, saved: impl Fn(usize) -> Option<Entity>) -> Vec<Stage> {
         let embed = Stage::new(EmbeddingForward(self.clone()))
             .needs(Access::Read, [self.model.weights.get(Shard::Embedding)])
-            .needs(Access::Create, [self.hidden, self.geometry]);
+            .needs(Access::Create, [self.hidden, self.geometry])
+            .costs(0, self.embedding_scratch_bytes());
+        let network = &self.model.network;
         let layers = (0..self.model.network.architecture.num_hidden_layers).map(|index| {
             let stage = Stage::new(LayerForward { pass: self.clone(), index, saved: saved(index) });
-            self.through_layer(stage, index, 1).needs(Access::Create, saved(index))
+            let is_kept = saved(index).is_some() && !self.settings.recompute;
+            let per_token =
+                Layer::forward_scratch_per_token(network) + if is_kept { 0 } else { activations_per_token(network) };
+            self.through_layer(stage, index, 1, self.num_tokens() * per_token).needs(Access::Create, saved(index))
         });
         [embed].into_iter().chain(layers).collect()
     }
@@ -134,20 +171,26 @@ impl Pass {
             .through_head(Stage::new(HeadBackward { pass: self.clone(), gradients: gradients.clone(), d_scores }), 3)
             .needs(Access::Write, self.head_buffers(gradients).chain([self.hidden]))
             .needs(Access::Consume, [self.scores, d_scores]);
+        let (network, shape) = (&self.model.network, &self.model.network.architecture);
+        let largest_product = network.product_bytes((2 * shape.intermediate_size * shape.hidden_size) as u64);
+        let scratch_bytes = self.num_tokens() * self.settings.backward_scratch_per_token(network) + largest_product;
         let layers = saved.iter().enumerate().rev().map(|(index, &saved)| {
             let gradient = gradients.get(Shard::Layer(index));
             let stage = Stage::new(LayerBackward { pass: self.clone(), index, saved, gradient });
-            self.through_layer(stage, index, 2).needs(Access::Write, [gradient]).needs(Access::Consume, [saved])
+            self.through_layer(stage, index, 2 + u64::from(self.settings.recompute), scratch_bytes)
+                .needs(Access::Write, [gradient])
+                .needs(Access::Consume, [saved])
         });
         let gradient = gradients.get(Shard::Embedding);
         let embed = Stage::new(EmbeddingBackward { pass: self.clone(), gradient })
             .needs(Access::Write, [gradient])
-            .needs(Access::Consume, [self.hidden, self.geometry]);
+            .needs(Access::Consume, [self.hidden, self.geometry])
+            .costs(0, self.embedding_scratch_bytes());
         [head].into_iter().chain(layers).chain([embed]).collect()
     }
 
     /// Adds the needs and cost of a stage that does `work` times a layer's forward pass.
-    fn through_layer(&self, stage: Stage, index: usize, work: u64) -> Stage {
+    fn through_layer(&self, stage: Stage, index: usize, work: u64, scratch_bytes: u64) -> Stage {
         let (network, tokens) = (&self.model.network, self.batch.tree.tokens.len());
         let query_width = (network.architecture.num_attention_heads * network.architecture.head_dim) as u64;
         let flops =
@@ -155,15 +198,33 @@ impl Pass {
         stage
             .needs(Access::Read, [self.model.weights.get(Shard::Layer(index)), self.geometry])
             .needs(Access::Write, [self.hidden])
-            .costs(work * flops, 2 * tokens as u64 * LayerActivations::bytes_per_token(network))
+            .costs(work * flops, scratch_bytes + network.workspace_bytes())
     }
 
     /// The same for the head.
     fn through_head(&self, stage: Stage, work: u64) -> Stage {
         let (network, rows) = (&self.model.network, self.batch.head_nodes.len());
-        let scratch_bytes = 3 * rows as u64 * self.vocabulary_slice() as u64 * F32_BYTES;
+        let hidden = network.architecture.hidden_size as u64;
+        // Going backward there is also a new residual stream, and in bf16 a slice of the weights' gradient.
+        let backward_bytes =
+            self.num_tokens() * hidden * F32_BYTES + network.product_bytes(self.vocabulary_slice() as u64 * hidden);
+        let scratch_bytes = self.batch.size.head_rows * self.settings.head_scratch_per_row(network)
+            + self.batch.size.targets * Head::SCRATCH_PER_TARGET
+            + backward_bytes
+            + network.workspace_bytes();
         let flops = work * network.forward_flops(Shard::Head, rows);
         stage.needs(Access::Read, self.head_buffers(&self.model.weights)).costs(flops, scratch_bytes)
+    }
+
+    /// What looking up the embeddings, or adding to their gradient, holds beside the residual stream.
+    fn embedding_scratch_bytes(&self) -> u64 {
+        let architecture = &self.model.network.architecture;
+        let per_token = (architecture.hidden_size + 4 * architecture.head_dim) as u64 * F32_BYTES;
+        self.num_tokens() * per_token + self.batch.size.mask_elements * 2 * F32_BYTES
+    }
+
+    fn num_tokens(&self) -> u64 {
+        self.batch.size.tokens
     }
 
     fn head_buffers(&self, buffers: &PerShard) -> impl Iterator<Item = Entity> {
@@ -210,8 +271,8 @@ impl Pass {
 }
 
 /// One number for each target, and `row_columns` for each row of the head.
-fn score_bytes(batch: &MicroBatch, row_columns: usize) -> u64 {
-    (batch.target_rows.len() + row_columns * batch.head_nodes.len()) as u64 * F32_BYTES
+fn score_bytes(batch: &MicroBatch, row_columns: u64) -> u64 {
+    (batch.size.targets + row_columns * batch.size.head_rows) * F32_BYTES
 }
 
 fn spawn(

@@ -18,7 +18,7 @@ mod kernel;
 pub use kernel::AttentionKernel;
 
 /// Neighbouring subtrees up to this size are one masked part, because a call for each branch would cost more.
-const MOST_MASKED_NODES: usize = 128;
+pub(crate) const MOST_MASKED_NODES: usize = 128;
 
 /// The parts of one tree's attention.
 #[derive(Debug, Clone)]

@@ -4,7 +4,7 @@ use bevy_ecs::prelude::*;
 
 /// Runs the stages sent to it, one at a time and in order.
 #[derive(Component, Debug, Default)]
-#[require(InFlight)]
+#[require(InFlight, Budget)]
 #[non_exhaustive]
 pub struct Device;
 
@@ -16,3 +16,19 @@ pub struct Host;
 /// How many stages a device has been sent and has not finished.
 #[derive(Component, Debug, Default)]
 pub struct InFlight(pub usize);
+
+/// What a device's resources and scratch may take. The disk below has no limit but its own.
+#[derive(Component, Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Budget {
+    /// On the device.
+    pub device_bytes: u64,
+    /// In the host tier.
+    pub host_bytes: u64,
+}
+
+/// No limit.
+impl Default for Budget {
+    fn default() -> Self {
+        Self { device_bytes: u64::MAX, host_bytes: 0 }
+    }
+}

@@ -6,8 +6,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bevy_ecs::prelude::*;
 
+use crate::{Metrics, Placement};
+
 /// Work for one device. Jobs run in the order in which they were made, and the entity goes when its last stage ends.
 #[derive(Component, Debug)]
+#[require(Progress)]
 #[non_exhaustive]
 pub struct Job {
     /// The part of the step that this is. Its time is logged as `timing/<phase>_s`.
@@ -18,14 +21,6 @@ pub struct Job {
     pub subject: Option<Entity>,
     /// Its stages. Add to them only in the tick that makes the job.
     pub stages: Vec<Stage>,
-    /// How many stages have their needs met.
-    pub placed: usize,
-    /// How many stages have been sent to the device.
-    pub dispatched: usize,
-    /// How many stages have ended.
-    pub finished: usize,
-    /// The resource for lack of which the next stage cannot be placed.
-    pub waiting_for: Option<Entity>,
     ticket: u64,
 }
 
@@ -38,10 +33,6 @@ impl Job {
             device,
             subject: None,
             stages: stages.into_iter().collect(),
-            placed: 0,
-            dispatched: 0,
-            finished: 0,
-            waiting_for: None,
             ticket: TICKETS.fetch_add(1, Ordering::Relaxed),
         }
     }
@@ -57,6 +48,21 @@ impl Job {
     pub fn ticket(&self) -> u64 {
         self.ticket
     }
+}
+
+/// How far a job has come.
+#[derive(Component, Debug, Default)]
+pub struct Progress {
+    /// One for each stage whose needs will be met.
+    pub placements: Vec<Placement>,
+    /// How many stages have been sent to the device.
+    pub dispatched: usize,
+    /// How many stages have ended.
+    pub finished: usize,
+    /// The resource for lack of which the next stage cannot be placed.
+    pub waiting_for: Option<Entity>,
+    /// The metrics of the stages that have ended. They reach the step only when the whole job has.
+    pub metrics: Metrics,
 }
 
 /// The unit of placement, such as one layer's forward pass or one shard's update.

@@ -9,11 +9,13 @@ mod memory;
 mod metrics;
 mod step;
 mod tick;
+mod transfer;
 
-pub use device::{Device, Host, InFlight};
+pub use device::{Budget, Device, Host, InFlight};
 pub use failure::{Failure, record_failure};
-pub use job::{Access, Cost, Job, Need, Payload, Stage};
-pub use memory::{Footprint, Residency, ResourceKind, WeightVersion};
+pub use job::{Access, Cost, Job, Need, Payload, Progress, Stage};
+pub use memory::{Claim, CleanCopy, Footprint, Pinning, Residency, ResourceKind, WeightVersion};
 pub use metrics::Metrics;
 pub use step::{Finished, PartOf, Parts, Step, Trained};
 pub use tick::{AdvanceSystems, TickSystems, Waker, WorldPlugin, run};
+pub use transfer::{Movement, Placement, Tier, Transfer};

@@ -2,6 +2,8 @@
 
 use bevy_ecs::prelude::*;
 
+use crate::Tier;
+
 /// What a resource is and how much memory it takes.
 #[derive(Component, Debug, Clone, Copy)]
 #[require(Residency)]
@@ -39,6 +41,17 @@ impl ResourceKind {
     pub const ACTIVATIONS: Self = Self("activations");
     /// A per-token column of an experience batch.
     pub const EXPERIENCE: Self = Self("experience");
+
+    /// All of the above.
+    pub const BUILT_IN: &[Self] = &[
+        Self::WEIGHTS,
+        Self::MASTER_WEIGHTS,
+        Self::GRADIENTS,
+        Self::OPTIMIZER_STATE,
+        Self::KV_CACHE,
+        Self::ACTIVATIONS,
+        Self::EXPERIENCE,
+    ];
 }
 
 /// Where a resource is.
@@ -48,10 +61,34 @@ pub enum Residency {
     /// It has no contents yet.
     #[default]
     Unplaced,
-    /// The stage that creates it has been placed on this device.
-    Reserved(Entity),
     /// This device holds it.
     Resident(Entity),
+    /// It is only in this tier.
+    Offloaded(Tier),
+}
+
+/// A resource's contents are in this tier, so evicting it from the device writes nothing.
+#[derive(Component, Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CleanCopy(pub Tier);
+
+/// Says that a resource will be needed after the jobs that exist now. What has no claim is evicted first.
+#[derive(Component, Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Claim {
+    /// By the next job. It is prefetched, if what has no such claim can make room.
+    Next,
+    /// By a later one.
+    Later,
+}
+
+/// Takes a resource out of the usual rules of eviction.
+#[derive(Component, Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pinning {
+    /// It never leaves the device.
+    OnDevice,
+    /// It leaves the device after each run of stages that use it, even when there is room.
+    Offloaded,
 }
 
 /// How many updates the weights have had: those of a model or a shard, or those that made a batch or a KV cache.

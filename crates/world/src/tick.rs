@@ -16,7 +16,9 @@ pub enum TickSystems {
     Collect,
     /// Moves the algorithm on and makes jobs. See [`AdvanceSystems`].
     Advance,
-    /// Decides which stages have their needs met.
+    /// States and releases claims on resources, for what follows the jobs that exist.
+    Claim,
+    /// Decides what moves, so that each stage has its needs within the budget.
     Place,
     /// Sends those stages to their devices.
     Dispatch,
@@ -80,7 +82,10 @@ impl Plugin for WorldPlugin {
         app.edit_schedule(Update, |schedule| {
             schedule.set_executor(SingleThreadedExecutor::new());
         });
-        app.configure_sets(Update, (Collect, Advance, Place, Dispatch, Report).chain().distributive_run_if(healthy));
+        app.configure_sets(
+            Update,
+            (Collect, Advance, Claim, Place, Dispatch, Report).chain().distributive_run_if(healthy),
+        );
         let advance = (Step, Models, Prompt, Generate, Reward, Advantage, Split, Score, Train, Record, Retire);
         app.configure_sets(Update, advance.chain().distributive_run_if(healthy).in_set(Advance));
         // These can happen after the systems that act on them have run.

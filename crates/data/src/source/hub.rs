@@ -52,7 +52,7 @@ enum Access {
 pub(super) struct HubModel {
     id: String,
     /// The commit, once `open` has returned.
-    revision: String,
+    pub revision: String,
     endpoint: String,
     repository: HFRepositorySync<RepoTypeModel>,
     patience: Patience,

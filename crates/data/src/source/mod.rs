@@ -88,6 +88,14 @@ impl ModelSource {
         &self.name
     }
 
+    /// The commit of a hub model. A folder has none.
+    pub fn commit(&self) -> Option<&str> {
+        match &self.location {
+            Location::Hub(model) => Some(&model.revision),
+            Location::Folder(_) => None,
+        }
+    }
+
     /// The content of `config.json`, which is an object.
     pub fn config(&self) -> &Value {
         &self.config

@@ -1,0 +1,79 @@
+//! What the world and a device say to each other.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use bevy_ecs::prelude::{Component, Entity, EntityWorldMut};
+use tidepool_world::{Metrics, Stage, Transfer};
+
+use crate::Kernels;
+use crate::context::Output;
+
+/// What carries out a device entity's orders.
+#[derive(Component)]
+pub struct Backend(pub Box<dyn Executor>);
+
+/// A real or a simulated device. It takes its orders in sequence.
+pub trait Executor: Send + Sync {
+    /// Queues an order.
+    fn send(&mut self, order: Order, kernels: &Kernels) -> Result<()>;
+
+    /// What has happened since the last call, in order.
+    fn reports(&mut self) -> Vec<Report>;
+}
+
+/// From the world to a device.
+#[derive(Debug)]
+pub enum Order {
+    /// Starts a transfer, once the earlier ones have ended. Later stages do not wait for it unless they say so.
+    Move(Transfer),
+    /// Runs a stage.
+    Run(StageOrder),
+    /// After a failed stage a device ignores every order until this one, and then counts transfers from 0 again.
+    Resume,
+}
+
+/// A stage to run.
+#[derive(Debug)]
+pub struct StageOrder {
+    /// Its job.
+    pub job: Entity,
+    /// The stage.
+    pub stage: Stage,
+    /// The footprint of each of its needs.
+    pub need_bytes: Vec<u64>,
+    /// How many transfers must have ended first.
+    pub awaited: u64,
+    /// Whether it is its job's last. The device then catches up, so that the job's time and peak are true.
+    pub ends_job: bool,
+}
+
+/// From a device to the world.
+pub enum Report {
+    /// A stage of this job has ended. If it failed, every transfer that had been started has been reported too.
+    Stage(Entity, Result<StageOutcome>),
+    /// A transfer has ended.
+    Moved(Result<Transfer>),
+}
+
+/// What a stage that succeeded gives the world.
+#[derive(Default)]
+#[non_exhaustive]
+pub struct StageOutcome {
+    /// How long the device computed.
+    pub elapsed: Duration,
+    /// How long it waited for transfers before that.
+    pub waited: Duration,
+    /// At the end of a job, the most that the device's tensors held during it.
+    pub peak_bytes: Option<u64>,
+    /// The kernel's metrics.
+    pub metrics: Metrics,
+    pub(crate) outputs: Vec<Output>,
+}
+
+impl StageOutcome {
+    /// Inserts the kernel's outputs on `subject`.
+    pub fn deliver(&mut self, subject: &mut EntityWorldMut<'_>) {
+        self.outputs.drain(..).for_each(|output| output(subject));
+    }
+}

@@ -1,0 +1,143 @@
+//! A device that runs no kernel. It counts bytes, and fails on any order that could go wrong on a real one.
+
+use std::collections::{HashMap, VecDeque};
+
+use anyhow::{Context, Result, ensure};
+use bevy_ecs::prelude::Entity;
+use tidepool_world::{Access, Budget, Movement, Tier, Transfer, Waker};
+
+use crate::{Executor, Kernels, Order, Report, StageOrder, StageOutcome};
+
+/// Takes every stage's estimate as true, and assumes the worst of a transfer that nothing has waited for: that it may
+/// have ended, and that it may not have.
+pub struct SimulatedDevice {
+    budget: Budget,
+    waker: Waker,
+    /// Contents are modelled as a count of writes, which is enough to catch a stale copy.
+    writes: HashMap<Entity, u64>,
+    on_device: HashMap<Entity, u64>,
+    copies: HashMap<Entity, (Tier, u64)>,
+    device_bytes: i128,
+    host_bytes: u64,
+    peak_bytes: u64,
+    unfinished: VecDeque<Transfer>,
+    ended: u64,
+    reports: Vec<Report>,
+}
+
+impl SimulatedDevice {
+    /// An empty device that must stay within `budget`.
+    pub fn new(budget: Budget, waker: Waker) -> Self {
+        Self {
+            budget,
+            waker,
+            writes: HashMap::new(),
+            on_device: HashMap::new(),
+            copies: HashMap::new(),
+            device_bytes: 0,
+            host_bytes: 0,
+            peak_bytes: 0,
+            unfinished: VecDeque::new(),
+            ended: 0,
+            reports: Vec::new(),
+        }
+    }
+
+    fn run(&mut self, order: &StageOrder) -> Result<StageOutcome> {
+        self.measure(0)?;
+        while self.ended < order.awaited {
+            let transfer = self.unfinished.pop_front().context("a stage waits for a transfer that has not begun")?;
+            self.finish(transfer)?;
+        }
+        let needs = order.stage.needs.iter().zip(&order.need_bytes);
+        for (need, &bytes) in needs.clone() {
+            if need.access == Access::Create {
+                ensure!(self.writes.insert(need.resource, 0).is_none(), "{} is created twice", need.resource);
+                self.on_device.insert(need.resource, 0);
+                self.device_bytes += i128::from(bytes);
+            }
+            let held = self.on_device.get(&need.resource);
+            let is_moving = self
+                .unfinished
+                .iter()
+                .any(|other| other.resource == need.resource && other.movement != Movement::Forget);
+            ensure!(
+                held.is_some() && held == self.writes.get(&need.resource) && !is_moving,
+                "a stage lacks {}",
+                need.resource
+            );
+        }
+        self.measure(order.stage.cost.scratch_bytes)?;
+        for (need, &bytes) in needs {
+            if need.access == Access::Write {
+                [&mut self.writes, &mut self.on_device]
+                    .into_iter()
+                    .flat_map(|map| map.get_mut(&need.resource))
+                    .for_each(|count| *count += 1);
+            } else if need.access == Access::Consume && self.on_device.remove(&need.resource).is_some() {
+                self.writes.remove(&need.resource);
+                self.device_bytes -= i128::from(bytes);
+            }
+        }
+        Ok(StageOutcome {
+            peak_bytes: order.ends_job.then(|| std::mem::take(&mut self.peak_bytes)),
+            ..StageOutcome::default()
+        })
+    }
+
+    fn measure(&mut self, scratch_bytes: u64) -> Result<()> {
+        let growths = self.unfinished.iter().scan(0, |growth, transfer| {
+            *growth += transfer.growth();
+            Some(*growth)
+        });
+        let bytes = u64::try_from(self.device_bytes + growths.fold(0, i128::max) + i128::from(scratch_bytes))?;
+        ensure!(bytes <= self.budget.device_bytes, "the device may hold {bytes} bytes, which is over its budget");
+        self.peak_bytes = self.peak_bytes.max(bytes);
+        Ok(())
+    }
+
+    fn finish(&mut self, transfer: Transfer) -> Result<()> {
+        let Transfer { resource, bytes, movement } = transfer;
+        let mut leave = || self.on_device.remove(&resource).with_context(|| format!("{resource} is not on the device"));
+        match movement {
+            Movement::Drop => drop(leave()?),
+            Movement::Store(tier) => {
+                ensure!(self.copies.insert(resource, (tier, leave()?)).is_none(), "{resource} has two copies");
+                self.host_bytes += if tier == Tier::Host { bytes } else { 0 };
+                ensure!(self.host_bytes <= self.budget.host_bytes, "host memory is over its budget");
+            }
+            Movement::Load(tier) => {
+                let copy = self.copies.get(&resource).filter(|(place, _)| *place == tier);
+                let (_, writes) = copy.with_context(|| format!("{resource} has no copy in that tier"))?;
+                ensure!(self.on_device.insert(resource, *writes).is_none(), "{resource} is loaded twice");
+            }
+            Movement::Forget => {
+                let (tier, _) = self.copies.remove(&resource).with_context(|| format!("{resource} has no copy"))?;
+                self.host_bytes -= if tier == Tier::Host { bytes } else { 0 };
+            }
+        }
+        self.device_bytes += transfer.growth();
+        self.ended += 1;
+        self.reports.push(Report::Moved(Ok(transfer)));
+        Ok(())
+    }
+}
+
+impl Executor for SimulatedDevice {
+    fn send(&mut self, order: Order, _: &Kernels) -> Result<()> {
+        match order {
+            Order::Move(transfer) => self.unfinished.push_back(transfer),
+            Order::Run(order) => {
+                let outcome = self.run(&order).context("the scheduler made a mistake, which is a bug")?;
+                self.reports.push(Report::Stage(order.job, Ok(outcome)));
+                self.waker.wake();
+            }
+            Order::Resume => anyhow::bail!("a simulated device has no failed stage to resume after"),
+        }
+        Ok(())
+    }
+
+    fn reports(&mut self) -> Vec<Report> {
+        std::mem::take(&mut self.reports)
+    }
+}

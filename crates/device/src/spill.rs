@@ -1,0 +1,131 @@
+//! The disk tier: one file that has no name, so that it is gone when the process is, however that ends.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rustix::fs::{Advice, OFlags};
+use tch::{Device, Tensor};
+use tidepool_torch::HostBuffer;
+
+/// Tensors travel in pieces of at most this size.
+pub(crate) const CHUNK_BYTES: usize = 4 << 20;
+/// The types of tmpfs and ramfs.
+const IN_MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
+
+/// Where the spill file goes.
+#[derive(Debug, Clone)]
+pub struct SpillFolder(pub PathBuf);
+
+impl SpillFolder {
+    /// Whether its files are held in memory, so that spilling to it frees none.
+    pub fn is_in_memory(&self) -> bool {
+        rustix::fs::statfs(self.existing_part())
+            .is_ok_and(|facts| IN_MEMORY_FILE_SYSTEMS.contains(&(facts.f_type as u32)))
+    }
+
+    /// The room on its disk.
+    pub fn free_bytes(&self) -> Option<u64> {
+        rustix::fs::statvfs(self.existing_part()).ok().map(|facts| facts.f_bavail.saturating_mul(facts.f_frsize))
+    }
+
+    /// The folder may not have been made yet.
+    fn existing_part(&self) -> &Path {
+        self.0.ancestors().find(|folder| folder.exists()).unwrap_or(".".as_ref())
+    }
+}
+
+/// A range of the file. Its room is a power of two, so that ranges are reused; what is never written takes no disk.
+pub(crate) struct Extent {
+    start: u64,
+    room: u64,
+}
+
+pub(crate) struct SpillFile {
+    folder: SpillFolder,
+    device: Device,
+    /// Opened by the first write.
+    open: Option<OpenFile>,
+    /// The starts of released extents, by room.
+    released: HashMap<u64, Vec<u64>>,
+    end: u64,
+}
+
+struct OpenFile {
+    file: File,
+    /// Whether access bypasses the page cache, which would otherwise hold what was spilled to free memory.
+    is_direct: bool,
+    buffer: HostBuffer,
+}
+
+impl SpillFile {
+    pub fn new(folder: SpillFolder, device: Device) -> Self {
+        Self { folder, device, open: None, released: HashMap::new(), end: 0 }
+    }
+
+    pub fn write(&mut self, chunks: &[Tensor]) -> Result<Extent> {
+        let room = chunks.iter().map(padded).sum::<usize>().next_power_of_two() as u64;
+        let start = self.released.get_mut(&room).and_then(Vec::pop).unwrap_or_else(|| {
+            self.end += room.max(HostBuffer::PAGE_BYTES as u64);
+            self.end - room.max(HostBuffer::PAGE_BYTES as u64)
+        });
+        self.write_at(start, chunks).map_err(|error| {
+            let folder = self.folder.0.display();
+            anyhow::anyhow!("cannot spill to {folder}: {error:#}; free some room there, set `devices.spill_folder`, or raise `devices.memory`")
+        })?;
+        Ok(Extent { start, room })
+    }
+
+    pub fn read(&mut self, extent: &Extent, chunks: &mut [Tensor]) -> Result<()> {
+        let (open, mut at) = (self.open.as_mut().expect("an extent comes from a write"), extent.start);
+        for chunk in chunks {
+            let bytes = &mut open.buffer.bytes()[..padded(chunk)];
+            open.file
+                .read_exact_at(bytes, at)
+                .with_context(|| format!("cannot read the spill file in {}", self.folder.0.display()))?;
+            at += bytes.len() as u64;
+            open.buffer.copy_to(chunk)?;
+        }
+        open.leave_page_cache()
+    }
+
+    pub fn release(&mut self, extent: Extent) {
+        self.released.entry(extent.room).or_default().push(extent.start);
+    }
+
+    fn write_at(&mut self, mut at: u64, chunks: &[Tensor]) -> Result<()> {
+        let open = match &mut self.open {
+            Some(open) => open,
+            closed => closed.insert(OpenFile::create(&self.folder.0, self.device)?),
+        };
+        for chunk in chunks {
+            open.buffer.copy_from(chunk)?;
+            open.file.write_all_at(&open.buffer.bytes()[..padded(chunk)], at)?;
+            at += padded(chunk) as u64;
+        }
+        open.leave_page_cache()
+    }
+}
+
+impl OpenFile {
+    fn create(folder: &Path, device: Device) -> Result<Self> {
+        std::fs::create_dir_all(folder)?;
+        let file = tempfile::tempfile_in(folder)?;
+        let is_direct = rustix::fs::fcntl_setfl(&file, OFlags::DIRECT).is_ok();
+        Ok(Self { file, is_direct, buffer: HostBuffer::new(CHUNK_BYTES, device)? })
+    }
+
+    fn leave_page_cache(&self) -> Result<()> {
+        if !self.is_direct {
+            self.file.sync_data()?;
+            let _ = rustix::fs::fadvise(&self.file, 0, None, Advice::DontNeed);
+        }
+        Ok(())
+    }
+}
+
+fn padded(chunk: &Tensor) -> usize {
+    chunk.numel().next_multiple_of(HostBuffer::PAGE_BYTES)
+}

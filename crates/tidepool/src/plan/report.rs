@@ -1,0 +1,148 @@
+//! A plan, for people and for scripts.
+
+use std::fmt;
+
+use serde_json::{Value, json};
+use tidepool_config::{ByteSize, Run};
+
+use super::Plan;
+use super::simulation::Phase;
+
+/// Round figures for a solid-state disk, and for a copy in memory or over PCIe 4. The report states them.
+const DISK_BYTES_PER_S: f64 = 1e9;
+const HOST_BYTES_PER_S: f64 = 1e10;
+/// The phases that are not part of every step.
+const OCCASIONAL: [&str; 4] = ["load_policy", "load_reference", "eval", "export"];
+
+/// Lines that each start with a label.
+pub(crate) fn labelled(lines: &[(&str, String)]) -> String {
+    lines.iter().map(|(label, text)| format!("{label:<16}{text}\n")).collect()
+}
+
+impl Phase {
+    fn moved_bytes(&self) -> u64 {
+        self.moved_host_bytes + self.moved_disk_bytes
+    }
+
+    fn transfer_seconds(&self) -> f64 {
+        self.moved_host_bytes as f64 / HOST_BYTES_PER_S + self.moved_disk_bytes as f64 / DISK_BYTES_PER_S
+    }
+}
+
+impl Plan {
+    /// The plan as JSON.
+    pub fn to_json(&self) -> Value {
+        let (simulation, shapes) = (&self.simulation, &self.shapes);
+        json!({
+            "fits": self.fits(),
+            "peak_bytes": self.peak_bytes(),
+            "device": self.hardware.name,
+            "budget_bytes": self.hardware.budget.device_bytes,
+            "least_budget_bytes": self.least_budget_bytes,
+            "peak_host_bytes": simulation.peak_host_bytes,
+            "peak_disk_bytes": simulation.peak_disk_bytes,
+            "moved_bytes_per_step": self.step_phases().map(Phase::moved_bytes).sum::<u64>(),
+            "model_state_bytes": simulation.model_state,
+            "phases": simulation.phases,
+            "shapes": {
+                "micro_batch_tokens": shapes.micro_batch_tokens,
+                "vocabulary_slice": shapes.pass.vocabulary_slice,
+                "recompute": shapes.pass.recompute,
+                "decode_slots": shapes.engine.decode_slots,
+                "kv_cache_tokens": shapes.engine.kv_cache_tokens,
+            },
+        })
+    }
+
+    /// The lines that a run prints too.
+    pub(crate) fn headlines(&self) -> Vec<(&'static str, String)> {
+        let (Run { policy, rollout, .. }, hardware, shapes) = (&self.run, &self.hardware, &self.shapes);
+        let moved = ByteSize(self.step_phases().map(Phase::moved_bytes).sum());
+        let moves = if moved.0 == 0 { "nothing moves".into() } else { format!("up to {moved} moves in a step") };
+        let recompute = if shapes.pass.recompute { ", layers recomputed" } else { "" };
+        let (groups, group_size) = (rollout.prompts_per_step, rollout.completions_per_prompt);
+        vec![
+            ("model", self.model.clone()),
+            ("device", format!("{}, {:?}, {} threads", hardware.name, policy.precision, hardware.threads)),
+            (
+                "memory",
+                format!(
+                    "at most {} of a {} budget; {moves}",
+                    ByteSize(self.peak_bytes()),
+                    ByteSize(hardware.budget.device_bytes)
+                ),
+            ),
+            (
+                "batch",
+                format!(
+                    "{groups} prompts x {group_size} = {} completions of up to {} tokens",
+                    groups * group_size,
+                    rollout.max_new_tokens
+                ),
+            ),
+            (
+                "shapes",
+                format!(
+                    "{} decode slots, KV cache of {} tokens, micro-batches of {}{recompute}",
+                    shapes.engine.decode_slots, shapes.engine.kv_cache_tokens, shapes.micro_batch_tokens
+                ),
+            ),
+        ]
+    }
+
+    fn step_phases(&self) -> impl Iterator<Item = &Phase> {
+        self.simulation.phases.iter().filter(|(name, _)| !OCCASIONAL.contains(name)).map(|(_, phase)| phase)
+    }
+}
+
+impl fmt::Display for Plan {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (simulation, mut lines) = (&self.simulation, self.headlines());
+        let guess =
+            if self.has_tokenizer { "" } else { ", guessed from its bytes because the model has no tokenizer.json" };
+        lines.push(("longest", format!("{} tokens with its completion{guess}", self.longest_sequence)));
+        if !simulation.model_state.is_empty() {
+            let (tokens, micro_batches, updates) =
+                (simulation.trained_tokens, simulation.micro_batches, self.run.train.updates_per_step);
+            let kinds: Vec<_> =
+                simulation.model_state.iter().map(|(kind, &bytes)| format!("{kind} {}", ByteSize(bytes))).collect();
+            lines.push((
+                "training",
+                format!("up to {tokens} tokens, in {micro_batches} micro-batch(es) and {updates} update(s)"),
+            ));
+            lines.push((
+                "model state",
+                format!("{}: {}", ByteSize(simulation.model_state.values().sum()), kinds.join(", ")),
+            ));
+        }
+        let [host, host_budget, disk] =
+            [simulation.peak_host_bytes, self.hardware.budget.host_bytes, simulation.peak_disk_bytes].map(ByteSize);
+        lines.push(("offloaded", format!("{host} of {host_budget} on the host, {disk} on disk")));
+        writeln!(formatter, "{}", labelled(&lines))?;
+
+        writeln!(
+            formatter,
+            "{:<16}{:>10}{:>10}{:>14}{:>14}{:>12}",
+            "phase", "peak", "TFLOP", "moved: host", "moved: disk", "transfers"
+        )?;
+        for (name, phase) in &simulation.phases {
+            let [peak, host, disk] = [phase.peak_bytes, phase.moved_host_bytes, phase.moved_disk_bytes].map(ByteSize);
+            let (teraflops, seconds) = (phase.flops as f64 / 1e12, phase.transfer_seconds());
+            writeln!(formatter, "{name:<16}{peak:>10}{teraflops:>10.2}{host:>14}{disk:>14}{seconds:>10.1} s")?;
+        }
+        let (host_rate, disk_rate) = (HOST_BYTES_PER_S / 1e9, DISK_BYTES_PER_S / 1e9);
+        writeln!(
+            formatter,
+            "\nTransfer times assume {host_rate} GB/s to the host and {disk_rate} GB/s to disk. Compute hides part of them."
+        )?;
+        let least = ByteSize(self.least_budget_bytes).at_least();
+        if self.fits() {
+            writeln!(formatter, "The run fits. The smallest budget that would do is {least}.")
+        } else {
+            writeln!(
+                formatter,
+                "The run does not fit. The figures above are for the smallest budget that would do, {least}."
+            )
+        }
+    }
+}

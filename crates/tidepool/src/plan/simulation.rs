@@ -1,0 +1,132 @@
+//! Runs the real systems over a simulated pool, and records what they do.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bevy_app::{App, Update};
+use bevy_ecs::prelude::*;
+use indexmap::IndexMap;
+use serde::Serialize;
+use tidepool_model::{Export, ShardOf};
+use tidepool_systems::experience::{Prompts, Updates};
+use tidepool_systems::{DevicesPlugin, Ledger, StandInsPlugin};
+use tidepool_world::{Budget, Finished, Footprint, Host, Job, Metrics, Progress, Step, TickSystems, Tier};
+
+use crate::assemble::{Particulars, scheduling_plugins};
+use crate::shapes::Shapes;
+use crate::workload::{Split, Workload};
+
+/// The first step starts from a fresh load, and the second from where every later one does.
+const STEPS: u64 = 2;
+/// An evaluation takes no more memory once it has filled the decode slots a few times.
+const MOST_HELD_OUT_PROMPTS: usize = 2048;
+
+/// What a simulated run did.
+#[derive(Resource, Debug, Default)]
+pub struct Simulation {
+    /// The peak is over all steps, and the rest is from the last step that had the phase.
+    pub phases: IndexMap<&'static str, Phase>,
+    /// The bytes of each kind of resource that models keep.
+    pub model_state: IndexMap<&'static str, u64>,
+    pub micro_batches: usize,
+    pub trained_tokens: usize,
+    pub least_budget_bytes: u64,
+    pub peak_host_bytes: u64,
+    pub peak_disk_bytes: u64,
+}
+
+#[derive(Debug, Default, Clone, Copy, Serialize)]
+pub struct Phase {
+    pub peak_bytes: u64,
+    pub flops: u64,
+    pub moved_host_bytes: u64,
+    pub moved_disk_bytes: u64,
+    #[serde(skip)]
+    step: u64,
+}
+
+/// Fails with an input error if some stage does not fit `budget`.
+pub fn simulate(workload: &Workload, shapes: &Shapes, budget: Budget) -> Result<Simulation> {
+    let particulars = Particulars {
+        devices: DevicesPlugin { name: workload.hardware.name.clone(), budget, real: None },
+        last_step: workload.run.steps.min(STEPS),
+        files: Arc::default(),
+        export: Arc::new(Export { folder: Default::default(), companions: Vec::new() }),
+        stop_ids: Vec::new(),
+    };
+    let stand_ins = StandInsPlugin {
+        training: prompts(&workload.training, workload.run.rollout.prompts_per_step),
+        held_out: workload
+            .held_out
+            .as_ref()
+            .map(|split| prompts(split, split.dataset.len().min(MOST_HELD_OUT_PROMPTS))),
+    };
+    let mut app = App::new();
+    app.add_plugins(scheduling_plugins(workload, shapes, particulars).add(stand_ins))
+        .init_resource::<Simulation>()
+        .add_systems(Update, (record_jobs, record_batches, record_step).chain().in_set(TickSystems::Report));
+    tidepool_world::run(&mut app)?;
+    Ok(app.world_mut().remove_resource().expect("it was inserted above"))
+}
+
+/// The longest prompts of the sample. Repeats get another last token, so that their completions are not merged.
+fn prompts(split: &Split, count: usize) -> Prompts {
+    let distinct = split.sample.iter().cycle().take(count).zip(0..).map(|(prompt, index)| {
+        let mut prompt = prompt.clone();
+        *prompt.ids.last_mut().expect("sampled prompts have tokens") = index;
+        prompt
+    });
+    Prompts(distinct.collect())
+}
+
+fn record_jobs(mut simulation: ResMut<Simulation>, jobs: Query<(&Job, &Progress), Added<Job>>, step: Single<&Step>) {
+    let mut jobs: Vec<_> = jobs.iter().collect();
+    jobs.sort_by_key(|(job, _)| job.ticket());
+    for (job, progress) in jobs {
+        let phase = simulation.phases.entry(job.phase).or_default();
+        if phase.step != step.number {
+            *phase = Phase { peak_bytes: phase.peak_bytes, step: step.number, ..Phase::default() };
+        }
+        phase.flops = job.stages.iter().map(|stage| stage.cost.flops).fold(phase.flops, u64::saturating_add);
+        for transfer in progress.placements.iter().flat_map(|placement| placement.before.iter().chain(&placement.after))
+        {
+            match transfer.tier() {
+                Some(Tier::Host) => phase.moved_host_bytes += transfer.bytes,
+                Some(_) => phase.moved_disk_bytes += transfer.bytes,
+                None => {}
+            }
+        }
+    }
+}
+
+fn record_batches(
+    mut simulation: ResMut<Simulation>,
+    updates: Single<&Updates, Added<Updates>>,
+    state: Query<&Footprint, With<ShardOf>>,
+) {
+    let micro_batches = updates.all.iter().flat_map(|update| &update.micro_batches);
+    simulation.micro_batches = micro_batches.clone().count();
+    simulation.trained_tokens = micro_batches.map(|scored| scored.batch.tree.tokens.len()).sum();
+    simulation.model_state.clear();
+    for footprint in &state {
+        *simulation.model_state.entry(footprint.kind.0).or_default() += footprint.bytes;
+    }
+    // Each update has gradients of its own, but only one set exists at a time.
+    if let Some(bytes) = simulation.model_state.get_mut(tidepool_world::ResourceKind::GRADIENTS.0) {
+        *bytes /= updates.all.len() as u64;
+    }
+    simulation.model_state.sort_keys();
+}
+
+fn record_step(
+    mut simulation: ResMut<Simulation>,
+    metrics: Single<&Metrics, Added<Finished>>,
+    ledger: Single<&Ledger, Without<Host>>,
+) {
+    for (name, phase) in &mut simulation.phases {
+        phase.peak_bytes =
+            phase.peak_bytes.max(metrics.get(&format!("memory/{name}_peak_bytes")).unwrap_or(0.0) as u64);
+    }
+    simulation.least_budget_bytes = ledger.least_budget_bytes;
+    (simulation.peak_host_bytes, simulation.peak_disk_bytes) = (ledger.peak_host_bytes, ledger.peak_disk_bytes);
+}

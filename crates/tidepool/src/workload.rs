@@ -1,0 +1,178 @@
+//! Checks a config and gathers all that it names but the weights, cheapest first, so that a mistake shows early.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use tidepool_algorithm::Objective;
+use tidepool_config::{Run, setting_error, unknown_name};
+use tidepool_data::{Dataset, EncodedPrompt, ModelSource, Rewards, Tokenizer, builtin_rewards};
+use tidepool_model::{Architecture, Network};
+use tidepool_rollout::Sampling;
+use tidepool_world::ResourceKind;
+
+use crate::hardware::Hardware;
+use crate::{idle_settings, prompt_sample};
+
+/// What a run has to do, and what with.
+pub struct Workload {
+    /// With every default filled in, but for the shapes.
+    pub run: Run,
+    pub objective: Objective,
+    pub rewards: Arc<Rewards>,
+    pub hardware: Hardware,
+    pub source: ModelSource,
+    pub network: Arc<Network>,
+    /// None if the model has only its `config.json`, which is enough for a plan.
+    pub tokenizer: Option<Arc<Tokenizer>>,
+    pub tokenizer_time: Duration,
+    pub training: Split,
+    pub held_out: Option<Split>,
+}
+
+/// The training data or the held-out data.
+pub struct Split {
+    pub dataset: Arc<Dataset>,
+    pub max_new_tokens: usize,
+    /// Some prompts that fit, longest first. Not empty.
+    pub sample: Vec<EncodedPrompt>,
+}
+
+impl Workload {
+    /// With `card`, for that kind of GPU in place of this machine's device.
+    pub fn gather(mut run: Run, card: Option<&str>) -> Result<Self> {
+        run.validate()?;
+        check_kinds(&run)?;
+        let asked_for = run.clone();
+        let objective = Objective::resolve(&mut run.algorithm)?;
+        let rewards = Arc::new(Rewards::build(&builtin_rewards(), &mut run.rewards)?);
+        let open = |files: &[String], path| {
+            let dataset = Dataset::open(files, &run.data, path)?;
+            rewards.check(&dataset).map(|()| dataset)
+        };
+        let training = open(&run.data.train, "data.train")?;
+        let held_out = (!run.data.eval.is_empty()).then(|| open(&run.data.eval, "data.eval")).transpose()?;
+        if let Some(path) = &run.data.chat_template
+            && let Err(error) = std::fs::read(path)
+        {
+            return Err(setting_error!(
+                "data.chat_template",
+                "cannot read {}: {error}; give the path of a Jinja file",
+                path.display()
+            ));
+        }
+        let hardware = match card {
+            Some(name) => Hardware::of_card(&mut run, name)?,
+            None => Hardware::find(&mut run)?,
+        };
+
+        let source = ModelSource::open(&run.policy.model, run.policy.revision.as_deref())?;
+        run.policy.revision = source.commit().map(Into::into);
+        let architecture =
+            Architecture::parse(source.config(), &run.policy.config_overrides).with_context(|| unusable(&source))?;
+        let started = Instant::now();
+        let tokenizer =
+            source.file("tokenizer.json")?.map(|_| Tokenizer::load(&source, &run.data).map(Arc::new)).transpose()?;
+        let tokenizer_time = started.elapsed();
+        let tokenizer_size =
+            tokenizer.as_ref().map_or(architecture.vocab_size as usize, |tokenizer| tokenizer.vocabulary_size());
+        let network =
+            Network::new(architecture, hardware.kind, tokenizer_size, hardware.device.is_cuda(), hardware.threads);
+        if let Some(id) = run.rollout.stop_token_ids.iter().find(|&&id| i64::from(id) >= network.vocabulary) {
+            return Err(setting_error!(
+                "rollout.stop_token_ids",
+                "{id} is not a token; this model's ids are below {}",
+                network.vocabulary
+            ));
+        }
+
+        let split = |dataset, max_new_tokens, path| {
+            Split::new(dataset, tokenizer.as_deref(), &run, &network, max_new_tokens, path)
+        };
+        let training = split(training, run.rollout.max_new_tokens, "rollout.max_new_tokens")?;
+        let held_out_tokens = run.eval.max_new_tokens.unwrap_or(run.rollout.max_new_tokens);
+        let held_out = held_out.map(|dataset| split(dataset, held_out_tokens, "eval.max_new_tokens")).transpose()?;
+        idle_settings::warn(&asked_for, &run);
+        Ok(Self {
+            run,
+            objective,
+            rewards,
+            hardware,
+            source,
+            network: Arc::new(network),
+            tokenizer,
+            tokenizer_time,
+            training,
+            held_out,
+        })
+    }
+
+    /// The longest prompt of the samples, with its longest completion.
+    pub fn longest_sequence(&self) -> usize {
+        let longest = |split: &Split| split.sample[0].ids.len() + split.max_new_tokens;
+        longest(&self.training).max(self.held_out.as_ref().map_or(0, longest))
+    }
+
+    /// How training batches are sampled.
+    pub fn sampling(&self, stop_ids: Vec<u32>) -> Sampling {
+        let rollout = &self.run.rollout;
+        Sampling {
+            temperature: rollout.temperature,
+            top_k: rollout.top_k,
+            top_p: rollout.top_p,
+            max_new_tokens: rollout.max_new_tokens,
+            stop_ids,
+        }
+    }
+}
+
+impl Split {
+    /// `path` is the setting that `max_new_tokens` comes from.
+    fn new(
+        dataset: Dataset,
+        tokenizer: Option<&Tokenizer>,
+        run: &Run,
+        network: &Network,
+        max_new_tokens: usize,
+        path: &str,
+    ) -> Result<Self> {
+        let (limit, context) = match run.rollout.kv_cache_tokens {
+            Some(tokens) if tokens < network.architecture.max_positions => ("`rollout.kv_cache_tokens`", tokens),
+            _ => ("the model's context", network.architecture.max_positions),
+        };
+        let room = context.saturating_sub(max_new_tokens);
+        let mut sample = prompt_sample::sample(&dataset, tokenizer)?;
+        let shortest = sample.iter().rev().map(|prompt| prompt.ids.len()).find(|&length| length > 0);
+        sample.retain(|prompt| (1..=room).contains(&prompt.ids.len()));
+        match shortest {
+            _ if !sample.is_empty() => Ok(Self { dataset: Arc::new(dataset), max_new_tokens, sample }),
+            Some(length) => Err(setting_error!(
+                path,
+                "{max_new_tokens} leaves {room} tokens for a prompt, as {limit} is {context}, and the shortest one tried has {length}; \
+                 lower it, or shorten the prompts"
+            )),
+            None => Err(tidepool_config::input_error!(
+                "the prompts from {} on have no tokens; check `data.prompt_column`",
+                dataset.get(0).origin
+            )),
+        }
+    }
+}
+
+/// The context of an error in the model's files.
+pub fn unusable(source: &ModelSource) -> String {
+    format!("cannot use the model {}", source.name().escape_debug())
+}
+
+fn check_kinds(run: &Run) -> Result<()> {
+    let known: Vec<_> = ResourceKind::BUILT_IN.iter().map(|kind| kind.0).collect();
+    for (path, kinds) in [("devices.pin", &run.devices.pin), ("devices.offload", &run.devices.offload)] {
+        if let Some(kind) = kinds.iter().find(|kind| !known.contains(&kind.as_str())) {
+            return Err(setting_error!(path, "{}", unknown_name("kind of resource", kind, &known)));
+        }
+    }
+    match run.devices.pin.iter().find(|kind| run.devices.offload.contains(kind)) {
+        Some(kind) => Err(setting_error!("devices.offload", "`{kind}` is also in `devices.pin`; remove it from one")),
+        None => Ok(()),
+    }
+}

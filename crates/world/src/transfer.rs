@@ -1,0 +1,75 @@
+//! How resources move between a device and the tiers below it.
+
+use std::fmt;
+
+use bevy_ecs::prelude::*;
+
+/// Where a device puts what it has no room for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Tier {
+    /// Main memory.
+    Host,
+    /// A spill file.
+    Disk,
+}
+
+impl fmt::Display for Tier {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(if *self == Self::Host { "host" } else { "disk" })
+    }
+}
+
+/// One move of one resource. A device makes its transfers one at a time, in order, beside its stages.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Transfer {
+    /// What moves.
+    pub resource: Entity,
+    /// Its size.
+    pub bytes: u64,
+    /// How.
+    pub movement: Movement,
+}
+
+/// The kinds of transfer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Movement {
+    /// Writes it to the tier, and frees it on the device.
+    Store(Tier),
+    /// Frees it on the device. Either a clean copy is below, or it is no longer wanted.
+    Drop,
+    /// Reads it from the tier, which keeps its copy.
+    Load(Tier),
+    /// Discards the copy below.
+    Forget,
+}
+
+impl Transfer {
+    /// What it adds to the bytes on the device.
+    pub fn growth(&self) -> i128 {
+        match self.movement {
+            Movement::Store(_) | Movement::Drop => -i128::from(self.bytes),
+            Movement::Load(_) => self.bytes.into(),
+            Movement::Forget => 0,
+        }
+    }
+
+    /// The tier that it reads or writes, if it copies anything.
+    pub fn tier(&self) -> Option<Tier> {
+        match self.movement {
+            Movement::Store(tier) | Movement::Load(tier) => Some(tier),
+            Movement::Drop | Movement::Forget => None,
+        }
+    }
+}
+
+/// The transfers around one stage, which meet its needs or those of later stages.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Placement {
+    /// Those that start when the stage before has ended.
+    pub before: Vec<Transfer>,
+    /// How many of all the device's transfers must have ended before the stage starts. The rest overlap it.
+    pub awaited: u64,
+    /// Those that start when it has ended, if no stage follows it yet.
+    pub after: Vec<Transfer>,
+}

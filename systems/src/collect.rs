@@ -1,0 +1,91 @@
+//! Brings what devices have done into the world.
+
+use anyhow::{Context, Result};
+use bevy_app::{App, Plugin, Update};
+use bevy_ecs::prelude::{Entity, IntoScheduleConfigs, IntoSystem, QueryState, World};
+use tidepool_device::{Backend, Report, StageOutcome};
+use tidepool_torch::OutOfMemory;
+use tidepool_world::{
+    Access, CleanCopy, InFlight, Job, Metrics, Movement, PartOf, Progress, Residency, TickSystems, Transfer,
+    record_failure,
+};
+
+use crate::recover;
+
+/// Applies devices' reports to resources, jobs and steps.
+#[derive(Debug, Default)]
+pub struct CollectPlugin;
+
+impl Plugin for CollectPlugin {
+    fn build(&self, app: &mut App) {
+        app.add_systems(Update, collect_reports.pipe(record_failure).in_set(TickSystems::Collect));
+    }
+}
+
+fn collect_reports(world: &mut World, devices: &mut QueryState<(Entity, &mut Backend)>) -> Result<()> {
+    let reports: Vec<_> = devices.iter_mut(world).map(|(device, mut backend)| (device, backend.0.reports())).collect();
+    for (device, report) in reports.into_iter().flat_map(|(device, all)| all.into_iter().map(move |one| (device, one)))
+    {
+        match report {
+            Report::Moved(transfer) => finish_transfer(world, device, transfer?),
+            Report::Stage(job, Ok(outcome)) => finish_stage(world, job, outcome)?,
+            Report::Stage(job, Err(error)) => {
+                let phase = world.get::<Job>(job).map_or("a job", |job| job.phase);
+                let outcome =
+                    if error.is::<OutOfMemory>() { recover::retry_smaller(world, job, error) } else { Err(error) };
+                outcome.with_context(|| format!("`{phase}` failed"))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn finish_transfer(world: &mut World, device: Entity, transfer: Transfer) {
+    let Ok(mut resource) = world.get_entity_mut(transfer.resource) else { return };
+    match (transfer.movement, resource.get::<CleanCopy>().copied()) {
+        (Movement::Store(tier), _) | (Movement::Drop, Some(CleanCopy(tier))) => {
+            resource.insert((Residency::Offloaded(tier), CleanCopy(tier)))
+        }
+        (Movement::Drop, None) => resource.insert(Residency::Unplaced),
+        (Movement::Load(_), _) => resource.insert(Residency::Resident(device)),
+        (Movement::Forget, _) => resource.remove::<CleanCopy>(),
+    };
+}
+
+fn finish_stage(world: &mut World, entity: Entity, mut outcome: StageOutcome) -> Result<()> {
+    let mut owner = world.get_entity_mut(entity).ok().context("a job was despawned while it ran")?;
+    let (job, mut progress) = owner.get_components_mut::<(&Job, &mut Progress)>()?;
+    let (needs, &Job { phase, device, subject, .. }) = (job.stages[progress.finished].needs.clone(), job);
+    progress.finished += 1;
+    let metrics = &mut progress.metrics;
+    metrics.merge(std::mem::take(&mut outcome.metrics));
+    metrics.add(format!("timing/{phase}_s"), outcome.elapsed.as_secs_f64());
+    if let Some(bytes) = outcome.peak_bytes {
+        metrics.raise("memory/peak_bytes", bytes as f64);
+        metrics.raise(format!("memory/{phase}_peak_bytes"), bytes as f64);
+        metrics.add("memory/moved_bytes", 0.0);
+    }
+    metrics.add("timing/transfer_wait_s", outcome.waited.as_secs_f64());
+    let finished_metrics = (progress.finished == job.stages.len()).then(|| std::mem::take(&mut progress.metrics));
+
+    world.get_mut::<InFlight>(device).into_iter().for_each(|mut in_flight| in_flight.0 -= 1);
+    for need in needs {
+        match (need.access, world.get_entity_mut(need.resource)) {
+            (Access::Create, Ok(mut resource)) => drop(resource.insert(Residency::Resident(device))),
+            (Access::Consume, Ok(resource)) => resource.despawn(),
+            _ => {}
+        }
+    }
+    if let Some(mut subject) = subject.and_then(|subject| world.get_entity_mut(subject).ok()) {
+        outcome.deliver(&mut subject);
+    }
+    if let Some(job_metrics) = finished_metrics {
+        if let Some(&PartOf(step)) = world.get(entity)
+            && let Some(mut step_metrics) = world.get_mut::<Metrics>(step)
+        {
+            step_metrics.merge(job_metrics);
+        }
+        world.despawn(entity);
+    }
+    Ok(())
+}

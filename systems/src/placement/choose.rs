@@ -1,0 +1,213 @@
+//! Decides what moves: only each stage's shortfall, and first whatever is needed furthest in the future.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap, VecDeque};
+
+use bevy_ecs::prelude::Entity;
+use tidepool_world::{Access, Budget, Claim, Movement, Pinning, Stage, Tier, Transfer};
+
+use super::Ledger;
+
+/// What the world says of a resource.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Facts {
+    pub bytes: u64,
+    pub claim: Option<Claim>,
+    pub pinning: Option<Pinning>,
+}
+
+/// A stage that no eviction can make room for.
+#[derive(Debug)]
+pub(super) struct Shortage {
+    pub stage: usize,
+    pub needed_bytes: u64,
+}
+
+/// A transfer, and the stages before which it may begin. One past the last stage means after them all.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Move {
+    pub transfer: Transfer,
+    pub earliest: usize,
+    pub latest: usize,
+}
+
+#[derive(Debug)]
+pub(super) struct Choices {
+    /// In the order in which they must happen.
+    pub moves: Vec<Move>,
+    /// For each stage and for the end, the bytes on the device, scratch included, if none of `moves` happened.
+    pub demand: Vec<i128>,
+}
+
+struct Chooser<'a, F> {
+    ledger: &'a mut Ledger,
+    budget: Budget,
+    facts: &'a F,
+    /// The stages yet to use each resource.
+    uses: HashMap<Entity, VecDeque<usize>>,
+    /// The first stage after each resource's latest use.
+    idle_from: HashMap<Entity, usize>,
+    now: usize,
+    moves: Vec<Move>,
+    growth: i128,
+}
+
+/// Advances `ledger` past `stages`, every one of whose needs exists by its turn.
+pub(super) fn choose_moves(
+    ledger: &mut Ledger,
+    stages: &[&Stage],
+    budget: Budget,
+    facts: &impl Fn(Entity) -> Option<Facts>,
+) -> Result<Choices, Shortage> {
+    let mut uses = HashMap::<_, VecDeque<_>>::new();
+    for (index, stage) in stages.iter().enumerate() {
+        stage.needs.iter().for_each(|need| uses.entry(need.resource).or_default().push_back(index));
+    }
+    let mut chooser =
+        Chooser { ledger, budget, facts, uses, idle_from: HashMap::new(), now: 0, moves: Vec::new(), growth: 0 };
+    let mut pinned = chooser.ledger.on_device.clone();
+    pinned.retain(|&resource, _| chooser.facts(resource).pinning == Some(Pinning::OnDevice));
+    let mut demand = stages.iter().map(|stage| chooser.pass(stage, &mut pinned)).collect::<Result<Vec<_>, _>>()?;
+    chooser.prefetch_claims();
+    demand.push(i128::from(chooser.ledger.device_bytes) - chooser.growth);
+    Ok(Choices { moves: chooser.moves, demand })
+}
+
+impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
+    /// Meets one stage's needs and applies its effects. Returns its demand.
+    fn pass(&mut self, stage: &Stage, pinned: &mut BTreeMap<Entity, u64>) -> Result<i128, Shortage> {
+        let needs: BTreeMap<_, _> = stage.needs.iter().map(|need| (need.resource, self.facts(need.resource))).collect();
+        pinned.extend(
+            needs
+                .iter()
+                .filter(|(_, facts)| facts.pinning == Some(Pinning::OnDevice))
+                .map(|(&one, facts)| (one, facts.bytes)),
+        );
+        let unpinned = needs.values().filter(|facts| facts.pinning != Some(Pinning::OnDevice)).map(|facts| facts.bytes);
+        let needed_bytes = unpinned.chain(pinned.values().copied()).fold(stage.cost.scratch_bytes, u64::saturating_add);
+        self.ledger.least_budget_bytes = self.ledger.least_budget_bytes.max(needed_bytes);
+
+        let absent: Vec<_> =
+            needs.iter().filter(|(resource, _)| !self.ledger.on_device.contains_key(resource)).collect();
+        let added_bytes =
+            absent.iter().map(|(_, facts)| facts.bytes).fold(stage.cost.scratch_bytes, u64::saturating_add);
+        if needed_bytes > self.budget.device_bytes
+            || !self.make_room(added_bytes, |resource, _| !needs.contains_key(&resource))
+        {
+            return Err(Shortage { stage: self.now, needed_bytes });
+        }
+        for (&resource, facts) in absent {
+            if !self.load(resource) {
+                self.ledger.enter(resource, facts.bytes);
+            }
+        }
+        for need in stage.needs.iter().filter(|need| need.access != Access::Read) {
+            if let Some(transfer) = self.ledger.forgetting(need.resource) {
+                self.push(transfer, 0);
+            }
+        }
+        let demand = i128::from(self.ledger.device_bytes) - self.growth + i128::from(stage.cost.scratch_bytes);
+
+        self.now += 1;
+        for need in &stage.needs {
+            self.uses.get_mut(&need.resource).and_then(VecDeque::pop_front);
+            self.idle_from.insert(need.resource, self.now);
+            if need.access == Access::Consume {
+                self.ledger.leave(need.resource);
+                pinned.remove(&need.resource);
+            }
+        }
+        for (resource, facts) in needs {
+            if facts.pinning == Some(Pinning::Offloaded) && self.next_use(resource) != Some(self.now) {
+                self.evict(resource);
+            }
+        }
+        Ok(demand)
+    }
+
+    /// Loads what the next job is known to need, so that it overlaps the jobs that exist.
+    fn prefetch_claims(&mut self) {
+        let absent =
+            self.ledger.copies.keys().copied().filter(|resource| !self.ledger.on_device.contains_key(resource));
+        for (resource, facts) in absent.map(|resource| (resource, self.facts(resource))).collect::<Vec<_>>() {
+            let is_wanted = facts.claim == Some(Claim::Next) && facts.pinning.is_none();
+            if is_wanted && self.make_room(facts.bytes, |_, other| other.claim != Some(Claim::Next)) {
+                self.load(resource);
+            }
+        }
+    }
+
+    /// Evicts just enough of what `may_go` for `bytes` more to fit. If that cannot be done, it evicts nothing.
+    fn make_room(&mut self, bytes: u64, may_go: impl Fn(Entity, Facts) -> bool) -> bool {
+        let shortfall =
+            |ledger: &Ledger| ledger.device_bytes.saturating_add(bytes).saturating_sub(self.budget.device_bytes);
+        let mut short_bytes = shortfall(self.ledger);
+        if short_bytes == 0 {
+            return true;
+        }
+        let mut candidates: Vec<_> = (self.ledger.on_device.iter())
+            .map(|(&resource, &bytes)| (resource, bytes, self.facts(resource)))
+            .filter(|&(resource, bytes, facts)| {
+                bytes > 0 && facts.pinning != Some(Pinning::OnDevice) && may_go(resource, facts)
+            })
+            .map(|(resource, bytes, facts)| {
+                (resource, bytes, self.distance(resource, facts), self.ledger.copies.contains_key(&resource))
+            })
+            .collect();
+        let mut victims = Vec::new();
+        while short_bytes > 0 {
+            // Among those equally far off: one that needs no write, then the one closest in size to the shortfall.
+            let best = (0..candidates.len()).max_by_key(|&index| {
+                let (_, bytes, distance, is_clean) = candidates[index];
+                (distance, is_clean, Reverse(bytes.abs_diff(short_bytes)))
+            });
+            let Some((resource, bytes, ..)) = best.map(|index| candidates.swap_remove(index)) else { return false };
+            victims.push(resource);
+            short_bytes = short_bytes.saturating_sub(bytes);
+        }
+        victims.into_iter().for_each(|victim| self.evict(victim));
+        true
+    }
+
+    /// How far off a resource's next use is. Beyond the queue, its claim says.
+    fn distance(&self, resource: Entity, facts: Facts) -> usize {
+        self.next_use(resource).unwrap_or(match facts.claim {
+            Some(Claim::Next) => usize::MAX - 2,
+            Some(_) => usize::MAX - 1,
+            None => usize::MAX,
+        })
+    }
+
+    fn next_use(&self, resource: Entity) -> Option<usize> {
+        self.uses.get(&resource)?.front().copied()
+    }
+
+    fn evict(&mut self, resource: Entity) {
+        let Some(&bytes) = self.ledger.on_device.get(&resource) else { return };
+        let movement = if self.ledger.copies.contains_key(&resource) {
+            Movement::Drop
+        } else if bytes > 0 && self.ledger.host_bytes + bytes <= self.budget.host_bytes {
+            Movement::Store(Tier::Host)
+        } else {
+            Movement::Store(Tier::Disk)
+        };
+        self.push(Transfer { resource, bytes, movement }, self.idle_from.get(&resource).copied().unwrap_or(0));
+    }
+
+    /// False if it has no copy, which means that it is about to be created.
+    fn load(&mut self, resource: Entity) -> bool {
+        let Some(&(tier, bytes)) = self.ledger.copies.get(&resource) else { return false };
+        self.push(Transfer { resource, bytes, movement: Movement::Load(tier) }, 0);
+        true
+    }
+
+    fn push(&mut self, transfer: Transfer, earliest: usize) {
+        self.ledger.apply(transfer);
+        self.growth += transfer.growth();
+        self.moves.push(Move { transfer, earliest, latest: self.now });
+    }
+
+    fn facts(&self, resource: Entity) -> Facts {
+        (self.facts)(resource).expect("a resource leaves the ledger when it loses its footprint")
+    }
+}

@@ -1,0 +1,101 @@
+//! How a device's memory will stand once all that has been placed on it has run.
+
+use std::collections::BTreeMap;
+
+use bevy_ecs::prelude::{Component, Entity};
+use tidepool_world::{Budget, Movement, Placement, Stage, Tier, Transfer};
+
+use super::choose::{Facts, Shortage, choose_moves};
+use super::overlap::Lane;
+
+/// Placement's account of one device.
+#[derive(Component, Debug, Default)]
+pub struct Ledger {
+    /// Ordered, so that ties between victims always break the same way.
+    pub(super) on_device: BTreeMap<Entity, u64>,
+    pub(super) copies: BTreeMap<Entity, (Tier, u64)>,
+    pub(super) device_bytes: u64,
+    pub(super) host_bytes: u64,
+    disk_bytes: u64,
+    lane: Lane,
+    /// The smallest budget under which every stage so far could have run.
+    pub least_budget_bytes: u64,
+    /// The most that the host tier has held.
+    pub peak_host_bytes: u64,
+    /// The most that the disk has held.
+    pub peak_disk_bytes: u64,
+}
+
+impl Ledger {
+    /// Records a resource that exists already.
+    pub(crate) fn adopt(&mut self, resource: Entity, bytes: u64, is_on_device: bool, copy: Option<Tier>) {
+        if let Some(tier) = copy {
+            self.apply(Transfer { resource, bytes, movement: Movement::Store(tier) });
+        }
+        if is_on_device {
+            self.enter(resource, bytes);
+        }
+    }
+
+    /// The transfers that free a resource wherever it is. The caller sends them at once.
+    pub(crate) fn release(&mut self, resource: Entity) -> Vec<Transfer> {
+        let drop = self.on_device.get(&resource).map(|&bytes| Transfer { resource, bytes, movement: Movement::Drop });
+        let transfers: Vec<_> = drop.into_iter().chain(self.forgetting(resource)).collect();
+        for &transfer in &transfers {
+            self.apply(transfer);
+            self.lane.begin(transfer);
+        }
+        transfers
+    }
+
+    pub(super) fn place(
+        &mut self,
+        stages: &[&Stage],
+        budget: Budget,
+        facts: &impl Fn(Entity) -> Option<Facts>,
+    ) -> Result<Vec<Placement>, Shortage> {
+        let choices = choose_moves(self, stages, budget, facts)?;
+        Ok(self.lane.schedule(stages, &choices, budget.device_bytes))
+    }
+
+    pub(super) fn contains(&self, resource: Entity) -> bool {
+        self.on_device.contains_key(&resource) || self.copies.contains_key(&resource)
+    }
+
+    /// The transfer that discards a resource's copy, if it has one.
+    pub(super) fn forgetting(&self, resource: Entity) -> Option<Transfer> {
+        self.copies.get(&resource).map(|&(_, bytes)| Transfer { resource, bytes, movement: Movement::Forget })
+    }
+
+    pub(super) fn enter(&mut self, resource: Entity, bytes: u64) {
+        self.on_device.insert(resource, bytes);
+        self.device_bytes += bytes;
+    }
+
+    pub(super) fn leave(&mut self, resource: Entity) {
+        self.device_bytes -= self.on_device.remove(&resource).unwrap_or(0);
+    }
+
+    pub(super) fn apply(&mut self, Transfer { resource, bytes, movement }: Transfer) {
+        match movement {
+            Movement::Load(_) => self.enter(resource, bytes),
+            Movement::Drop => self.leave(resource),
+            Movement::Store(tier) => {
+                self.leave(resource);
+                self.copies.insert(resource, (tier, bytes));
+                *self.tier_bytes(tier) += bytes;
+                self.peak_host_bytes = self.peak_host_bytes.max(self.host_bytes);
+                self.peak_disk_bytes = self.peak_disk_bytes.max(self.disk_bytes);
+            }
+            Movement::Forget => {
+                if let Some((tier, _)) = self.copies.remove(&resource) {
+                    *self.tier_bytes(tier) -= bytes;
+                }
+            }
+        }
+    }
+
+    fn tier_bytes(&mut self, tier: Tier) -> &mut u64 {
+        if tier == Tier::Host { &mut self.host_bytes } else { &mut self.disk_bytes }
+    }
+}

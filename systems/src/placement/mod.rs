@@ -1,0 +1,131 @@
+//! The one system that moves anything. It meets each stage's needs within its device's budget.
+//!
+//! It plans a device's whole queue as soon as the jobs exist, against a [`Ledger`] of how memory will stand when the
+//! earlier ones have run. So what moves depends on the jobs alone, never on timing, and a simulated run moves exactly
+//! what a real one does. [`choose`] decides what moves, and [`overlap`] how early.
+
+mod choose;
+mod ledger;
+mod overlap;
+
+use std::collections::HashMap;
+
+use anyhow::{Result, bail};
+use bevy_app::{App, Plugin, Update};
+use bevy_ecs::prelude::*;
+pub use ledger::Ledger;
+use tidepool_config::{ByteSize, input_error};
+use tidepool_world::{
+    Access, Budget, Claim, Device, Footprint, InFlight, Job, Pinning, Progress, Residency, Stage, TickSystems, Tier,
+    record_failure,
+};
+
+use self::choose::Facts;
+
+/// Gives every stage a [`Placement`](tidepool_world::Placement).
+#[derive(Debug, Default)]
+pub struct PlacementPlugin;
+
+impl Plugin for PlacementPlugin {
+    fn build(&self, app: &mut App) {
+        let systems = (drop_empty_jobs, place_stages.pipe(record_failure), detect_deadlock.pipe(record_failure));
+        app.register_required_components::<Device, Ledger>()
+            .add_systems(Update, systems.chain().in_set(TickSystems::Place));
+    }
+}
+
+fn drop_empty_jobs(mut commands: Commands, jobs: Query<(Entity, &Job)>) {
+    for (entity, _) in jobs.iter().filter(|(_, job)| job.stages.is_empty()) {
+        commands.entity(entity).despawn();
+    }
+}
+
+fn place_stages(
+    mut devices: Query<(Entity, &Budget, &mut Ledger)>,
+    mut jobs: Query<(&Job, &mut Progress)>,
+    resources: Query<(&Footprint, Option<&Claim>, Option<&Pinning>)>,
+) -> Result<()> {
+    let facts = |resource| {
+        let (footprint, claim, pinning) = resources.get(resource).ok()?;
+        Some(Facts { bytes: footprint.bytes, claim: claim.copied(), pinning: pinning.copied() })
+    };
+    for (device, &budget, mut ledger) in &mut devices {
+        let unplaced = |(job, progress): &(&Job, Mut<Progress>)| {
+            job.device == device && progress.placements.len() < job.stages.len()
+        };
+        let mut queue: Vec<_> = jobs.iter_mut().filter(unplaced).collect();
+        queue.sort_by_key(|(job, _)| job.ticket());
+        let (owners, stages) = runnable_stages(&mut queue, &ledger, |resource| resources.contains(resource));
+        if stages.is_empty() {
+            continue;
+        }
+        let placements = ledger.place(&stages, budget, &facts).map_err(|shortage| {
+            input_error!(
+                "the stage `{}` of `{}` needs {} at once, but the budget is {}; raise `devices.memory`",
+                stages[shortage.stage].payload.name(),
+                queue[owners[shortage.stage]].0.phase,
+                ByteSize(shortage.needed_bytes),
+                ByteSize(budget.device_bytes)
+            )
+        })?;
+        for (owner, placement) in owners.into_iter().zip(placements) {
+            let progress = &mut *queue[owner].1;
+            for (transfer, tier) in
+                placement.before.iter().chain(&placement.after).filter_map(|one| Some((one, one.tier()?)))
+            {
+                progress.metrics.add("memory/moved_bytes", transfer.bytes as f64);
+                let key = if tier == Tier::Host { "memory/moved_host_bytes" } else { "memory/moved_disk_bytes" };
+                progress.metrics.add(key, transfer.bytes as f64);
+            }
+            progress.placements.push(placement);
+        }
+    }
+    Ok(())
+}
+
+/// The queue's stages, and the index of each one's job, up to the first that needs something which will not exist.
+fn runnable_stages<'a>(
+    queue: &mut [(&'a Job, Mut<Progress>)],
+    ledger: &Ledger,
+    is_resource: impl Fn(Entity) -> bool,
+) -> (Vec<usize>, Vec<&'a Stage>) {
+    let (mut owners, mut stages, mut exists) = (Vec::new(), Vec::new(), HashMap::new());
+    for (owner, (job, progress)) in queue.iter_mut().enumerate() {
+        for stage in &job.stages[progress.placements.len()..] {
+            let unmet = stage.needs.iter().find(|need| {
+                let will_exist = exists.get(&need.resource).copied().unwrap_or_else(|| ledger.contains(need.resource));
+                !is_resource(need.resource) || will_exist == (need.access == Access::Create)
+            });
+            progress.waiting_for = unmet.map(|need| need.resource);
+            if unmet.is_some() {
+                return (owners, stages);
+            }
+            exists.extend(stage.needs.iter().map(|need| (need.resource, need.access != Access::Consume)));
+            owners.push(owner);
+            stages.push(stage);
+        }
+    }
+    (owners, stages)
+}
+
+fn detect_deadlock(
+    jobs: Query<(&Job, &Progress)>,
+    devices: Query<&InFlight>,
+    resources: Query<(NameOrEntity, &Residency)>,
+) -> Result<()> {
+    if let Some((job, _)) = jobs.iter().find(|(job, _)| !devices.contains(job.device)) {
+        bail!("the `{}` job's device does not exist", job.phase);
+    }
+    let is_placed = |progress: &Progress| progress.dispatched < progress.placements.len();
+    if devices.iter().any(|in_flight| in_flight.0 > 0) || jobs.iter().any(|(_, progress)| is_placed(progress)) {
+        return Ok(());
+    }
+    let waiting = jobs.iter().find_map(|(job, progress)| Some((job, progress.placements.len(), progress.waiting_for?)));
+    let Some((job, index, resource)) = waiting else { return Ok(()) };
+    let stage = format!("the stage `{}` of the `{}` job cannot run", job.stages[index].payload.name(), job.phase);
+    match resources.get(resource) {
+        Ok((name, Residency::Unplaced)) => bail!("{stage}: no earlier stage creates `{name}`"),
+        Ok((name, _)) => bail!("{stage}: `{name}` is created twice, or is on another device"),
+        Err(_) => bail!("{stage}: it needs {resource}, which has been consumed or has no `Footprint`"),
+    }
+}

@@ -1,0 +1,133 @@
+//! What happens when an allocation fails although the plan said that it fits.
+//!
+//! The batch's queued work is dropped with all that it had made, and is made again in smaller shapes under a lower
+//! budget. That is safe only until the batch's first update, because nothing before it changes the model.
+
+use anyhow::Result;
+use bevy_ecs::prelude::{Component, Entity, Mut, World};
+use tidepool_config::ByteSize;
+use tidepool_device::{Backend, Kernels, Order};
+use tidepool_world::{Access, Budget, CleanCopy, Footprint, InFlight, Job, Metrics, PartOf, Progress, Residency};
+
+use crate::experience::{Advantages, Completions, Experience, Prompts, Updates};
+use crate::{Ledger, PolicyUpdate, RolloutPlugin, SplitPlugin};
+
+const MOST_RETRIES: u32 = 3;
+
+/// How often a batch has been retried.
+#[derive(Component)]
+struct Retries(u32);
+
+pub(crate) fn retry_smaller(world: &mut World, failed: Entity, error: anyhow::Error) -> Result<()> {
+    let device = world.get::<Job>(failed).map(|job| job.device);
+    let (Some(device), Some(batch)) = (device, batch_to_retry(world, failed)) else {
+        anyhow::bail!("{error}; lower `devices.memory`, or free the memory that something else has taken");
+    };
+    let queued: Vec<_> = world
+        .query::<(Entity, &Job)>()
+        .iter(world)
+        .filter(|(_, job)| job.device == device)
+        .map(|(one, _)| one)
+        .collect();
+    let held_bytes = resume(world, device)?;
+    for job in queued {
+        if batch_of(world, job) == Some(batch) {
+            abandon(world, job);
+        } else {
+            world.entity_mut(job).insert(Progress::default());
+        }
+    }
+
+    let least_bytes = world.get::<Ledger>(device).map_or(0, |ledger| ledger.least_budget_bytes);
+    let mut budget = world.get_mut::<Budget>(device).expect("a device has one");
+    budget.device_bytes = budget.device_bytes.min((held_bytes / 8 * 7).max(least_bytes));
+    let budget = ByteSize(budget.device_bytes);
+    let shapes = redo_in_halves(world, batch);
+    tracing::warn!(
+        "{error}; retrying the batch with a budget of {budget} and {shapes}, so `config.ron` no longer repeats this run to the bit"
+    );
+
+    let retries = world.get::<Retries>(batch).map_or(0, |retries| retries.0);
+    world.entity_mut(batch).insert(Retries(retries + 1));
+    if let Some(&PartOf(step)) = world.get(batch)
+        && let Some(mut metrics) = world.get_mut::<Metrics>(step)
+    {
+        metrics.add("memory/retries", 1.0);
+    }
+    Ok(())
+}
+
+/// The experience batch that a job works on.
+fn batch_of(world: &World, job: Entity) -> Option<Entity> {
+    let subject = world.get::<Job>(job)?.subject?;
+    let batch = world.get::<PolicyUpdate>(subject).map_or(subject, |update| update.batch);
+    world.get::<Experience>(batch).map(|_| batch)
+}
+
+fn batch_to_retry(world: &World, failed: Entity) -> Option<Entity> {
+    let (job, batch) = (world.get::<Job>(failed)?, batch_of(world, failed)?);
+    let is_past_an_update =
+        job.phase == "update" || world.get::<PolicyUpdate>(job.subject?).is_some_and(|update| update.index > 0);
+    let has_retries_left = world.get::<Retries>(batch).is_none_or(|retries| retries.0 < MOST_RETRIES);
+    (!is_past_an_update && has_retries_left && world.get::<Prompts>(batch).is_some()).then_some(batch)
+}
+
+/// Restarts `device`, with a ledger of what it really holds. Returns the bytes on it.
+fn resume(world: &mut World, device: Entity) -> Result<u64> {
+    let (mut ledger, mut held_bytes) = (Ledger::default(), 0);
+    ledger.least_budget_bytes = world.get::<Ledger>(device).map_or(0, |old| old.least_budget_bytes);
+    for (resource, footprint, &residency, copy) in
+        world.query::<(Entity, &Footprint, &Residency, Option<&CleanCopy>)>().iter(world)
+    {
+        let is_on_device = residency == Residency::Resident(device);
+        ledger.adopt(resource, footprint.bytes, is_on_device, copy.map(|copy| copy.0));
+        held_bytes += if is_on_device { footprint.bytes } else { 0 };
+    }
+    world.entity_mut(device).insert((ledger, InFlight(0)));
+    world.resource_scope(|world, kernels: Mut<Kernels>| {
+        world.get_mut::<Backend>(device).expect("a device has one").0.send(Order::Resume, &kernels)
+    })?;
+    Ok(held_bytes)
+}
+
+/// Despawns a job, and every resource that it would have consumed.
+fn abandon(world: &mut World, entity: Entity) {
+    let job = world.entity_mut(entity).take::<Job>().expect("it was queried as a job");
+    for need in job.stages.iter().flat_map(|stage| &stage.needs).filter(|need| need.access == Access::Consume) {
+        let _ = world.try_despawn(need.resource);
+    }
+    world.despawn(entity);
+}
+
+/// Halves the shapes of the batch's phase, and has that phase start again. Returns what they now are.
+fn redo_in_halves(world: &mut World, batch: Entity) -> String {
+    let halve = |size: &mut usize| {
+        *size = size.div_ceil(2);
+        *size
+    };
+    if world.get::<Completions>(batch).is_none() {
+        add_again::<Prompts>(world, batch);
+        let limits = &mut world.resource_mut::<RolloutPlugin>().into_inner().limits;
+        halve(&mut limits.prompt_tokens_per_pass);
+        return format!("`rollout.decode_slots: {}`", halve(&mut limits.decode_slots));
+    }
+    let updates: Vec<_> = world
+        .query::<(Entity, &PolicyUpdate)>()
+        .iter(world)
+        .filter(|(_, one)| one.batch == batch)
+        .map(|(one, _)| one)
+        .collect();
+    for update in updates {
+        world.despawn(update);
+    }
+    world.entity_mut(batch).remove::<Updates>();
+    add_again::<Advantages>(world, batch);
+    format!("`train.micro_batch_tokens: {}`", halve(&mut world.resource_mut::<SplitPlugin>().micro_batch_tokens))
+}
+
+/// Makes the systems that wait for a `C` see it as new.
+fn add_again<C: Component>(world: &mut World, batch: Entity) {
+    if let Some(component) = world.entity_mut(batch).take::<C>() {
+        world.entity_mut(batch).insert(component);
+    }
+}

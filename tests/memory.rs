@@ -1,0 +1,329 @@
+//! Real runs under a budget. Those that measure memory run the command, because the allocator serves a whole process.
+
+use std::fs;
+use std::process::{Command, Stdio};
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use serde_json::{Map, Value, json};
+use tch::{Device, Kind, Tensor};
+use tidepool::Plan;
+use tidepool::prelude::{Added, AdvanceSystems, App, IntoScheduleConfigs, Job, Query, RegisterKernel, Stage, Update};
+use tidepool_model::Architecture;
+
+use crate::support::*;
+
+const KL_LOSS: &str = "algorithm.kl_loss=(name: \"k3\", args: (kl_coef: 0.1))";
+/// Settled by hand, so that they do not follow the budget.
+const SHAPES: [&str; 3] = ["train.micro_batch_tokens=96", "rollout.decode_slots=16", "rollout.kv_cache_tokens=300"];
+
+/// A model with 8 MB of weights, so that they are more than the kernels' workspaces.
+fn mid_sized() -> Trial {
+    let trial = Trial::of_copy("qwen2");
+    let mut config: Map<String, Value> = read_json(trial.path("model/config.json"));
+    let larger = json!({"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 8, "num_key_value_heads": 2, "layer_types": null});
+    config.extend(larger.as_object().unwrap().clone());
+    fs::write(trial.path("model/config.json"), serde_json::to_vec(&config).unwrap()).unwrap();
+    let architecture = Architecture::parse(&config.into(), &Map::new()).unwrap();
+    let tensors = architecture.shards().flat_map(|shard| architecture.layout(shard).parameters).map(|parameter| {
+        let count = Tensor::arange(parameter.elements(), (Kind::Double, Device::Cpu)) + parameter.offset;
+        let values = (count.square() * 0.7).sin() * 0.1 + f64::from(parameter.name.ends_with("norm.weight"));
+        (parameter.name, values.view(&parameter.shape[..]).to_kind(Kind::Float))
+    });
+    Tensor::write_safetensors(&tensors.collect::<Vec<_>>(), trial.path("model/model.safetensors")).unwrap();
+    trial
+}
+
+fn plan(trial: &Trial) -> Plan {
+    Plan::new(&trial.config(), None).unwrap()
+}
+
+fn with_budget(trial: Trial, bytes: u64) -> Trial {
+    trial.set(format!("devices.memory={bytes}B"))
+}
+
+fn with_least_budget(trial: Trial) -> Trial {
+    let least = plan(&trial).least_budget_bytes();
+    with_budget(trial, least)
+}
+
+fn command(trial: &Trial, shell: &str) -> Command {
+    let mut command = Command::new("sh");
+    command.args([
+        "-c",
+        &format!("{shell} exec \"$@\""),
+        "sh",
+        env!("CARGO_BIN_EXE_tidepool"),
+        "run",
+        "config.ron",
+        "--out",
+        "out",
+    ]);
+    command.args(trial.overrides.iter().flat_map(|setting| ["--set", setting])).current_dir(trial.folder.path());
+    command
+}
+
+fn run_command(trial: Trial) -> Outcome {
+    let output = command(&trial, "").output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    trial.outcome()
+}
+
+fn measured_peak(outcome: &Outcome) -> u64 {
+    (0..outcome.metrics.len()).map(|step| outcome.metric(step, "memory/peak_bytes") as u64).max().unwrap()
+}
+
+#[test]
+fn w1_every_placement_gives_the_same_bits() {
+    tidepool_torch::poison_cpu_memory();
+    for precision in ["policy.precision=F32", "policy.precision=Bf16"] {
+        let trial = || {
+            Trial::new("qwen3").set_all(&SHAPES).set_all(&[KL_LOSS, precision, "steps=3", "train.updates_per_step=2"])
+        };
+        let unlimited = trial().run();
+        assert_eq!(unlimited.series("memory/moved_bytes"), [0.0; 3]);
+        let everything =
+            r#"devices.offload=["weights", "gradients", "optimizer_state", "kv_cache", "activations", "experience"]"#;
+        for (placed, moves) in [
+            (with_least_budget(trial()), "memory/moved_disk_bytes"),
+            (
+                with_least_budget(trial().set_all(&["train.recompute=false", "devices.host_memory=100KiB"])),
+                "memory/moved_host_bytes",
+            ),
+            (with_least_budget(trial().set("devices.pin=optimizer_state")), "memory/moved_disk_bytes"),
+            (trial().set(everything), "memory/moved_disk_bytes"),
+        ] {
+            let (settings, outcome) = (placed.overrides.clone(), placed.run());
+            assert!(outcome.metric(3, moves) > 0.0, "{settings:?}");
+            assert_eq!(relative_error(&outcome.weights(), &unlimited.weights()), 0.0, "{settings:?}");
+            assert_eq!(outcome.rollouts, unlimited.rollouts, "{settings:?}");
+            assert!(
+                outcome.rollouts.iter().all(|line| line["weight_version"] == 2 * (line["step"].as_u64().unwrap() - 1))
+            );
+        }
+    }
+}
+
+#[test]
+fn w2_ten_swaps_at_a_rate_of_0_change_nothing() {
+    tidepool_torch::poison_cpu_memory();
+    for model in ["llama", "llama_tied"] {
+        let trial = || Trial::new(model).set_all(&SHAPES).set_all(&["steps=10", "policy.optimizer.lr=0", KL_LOSS]);
+        let swapped =
+            with_least_budget(trial().set_all(&["devices.offload=weights", "devices.host_memory=60KiB"])).run();
+        assert!(swapped.series("memory/moved_bytes").iter().all(|&bytes| bytes > 0.0));
+        assert_eq!(relative_error(&swapped.weights(), &read_weights(&model_folder(model))), 0.0);
+        assert_eq!(swapped.rollouts, trial().run().rollouts);
+    }
+}
+
+#[test]
+fn m1_the_budget_holds_through_evaluation_and_steps_with_nothing_to_train() {
+    for precision in ["policy.precision=F32", "policy.precision=Bf16"] {
+        // So few completions match that in some steps none does.
+        let trial = || {
+            let settings =
+                ["steps=6", "rewards.0.args.pattern=^[a-d]", "eval=(every_steps: 2, max_new_tokens: 3)", precision];
+            mid_sized().set_all(&settings).set_file("data.eval", &"{\"prompt\": \"Add 1 and 2.\"}\n".repeat(20))
+        };
+        let least = plan(&trial()).least_budget_bytes();
+        for budget in [least, 2 * least] {
+            let outcome = run_command(with_budget(trial(), budget));
+            assert!(measured_peak(&outcome) <= budget, "{precision}: {} of {budget}", measured_peak(&outcome));
+            let idle_shares = outcome.series("train/zero_variance_fraction");
+            assert!(idle_shares.contains(&1.0) && idle_shares.iter().any(|&share| share < 1.0), "{idle_shares:?}");
+            assert!(outcome.metric(6, "memory/moved_bytes") > 0.0 && outcome.metrics[6]["eval/reward"].is_number());
+        }
+    }
+}
+
+#[test]
+fn m2_memory_and_open_files_are_flat_over_a_long_run() {
+    let trial = with_least_budget(Trial::new("llama").set_all(&SHAPES).set_all(&[
+        KL_LOSS,
+        "steps=500",
+        "rollout.prompts_per_step=1",
+        "rollout.max_new_tokens=3",
+        "devices.host_memory=100KiB",
+        "log.rollouts=Off",
+    ]));
+    let mut child = command(&trial, "").stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let process = format!("/proc/{}", child.id());
+    let mut samples = Vec::new();
+    for line in std::io::BufRead::lines(std::io::BufReader::new(child.stderr.take().unwrap())).map(Result::unwrap) {
+        if ["step  20/", "step 450/"].iter().any(|start| line.starts_with(start)) {
+            let status = fs::read_to_string(format!("{process}/status")).unwrap();
+            let kibibytes = status
+                .lines()
+                .find_map(|line| line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB")?.parse::<i64>().ok());
+            samples.push((kibibytes.unwrap(), fs::read_dir(format!("{process}/fd")).unwrap().count()));
+        }
+    }
+    assert!(child.wait().unwrap().success());
+    let [(early_memory, early_files), (late_memory, late_files)] = samples[..] else { panic!("{samples:?}") };
+    // A log may be open at either moment.
+    assert!(late_memory - early_memory < 4096 && late_files <= early_files + 1, "{samples:?}");
+    assert_eq!(fs::read_dir(trial.path("out")).unwrap().count(), 3, "no spill file is left");
+}
+
+#[test]
+fn m3_nothing_moves_with_room_and_about_the_shortfall_without() {
+    let trial = || {
+        mid_sized().set_all(&SHAPES).set_all(&[
+            "steps=3",
+            "train.recompute=false",
+            "algorithm.entropy_loss.args.entropy_coef=0.01",
+        ])
+    };
+    let needed = plan(&trial()).peak_bytes();
+    assert_eq!(with_budget(trial(), needed).run().series("memory/moved_bytes"), [0.0; 3]);
+    // Out and back, to within the size of one layer's moments.
+    let (shortfall, shard) = (needed as f64 / 10.0, 2e6);
+    let moved = with_budget(trial(), needed - needed / 10).run().metric(3, "memory/moved_bytes") / 2.0;
+    assert!((shortfall - shard..shortfall + shard).contains(&moved), "{moved} moved for {shortfall}");
+}
+
+#[test]
+fn the_plan_is_close_above_the_measured_peak() {
+    for settings in
+        [&["policy.precision=F32"][..], &["policy.precision=Bf16"], &["train.recompute=true"], &["rollout.top_p=0.9"]]
+    {
+        let trial = mid_sized().set_all(&[KL_LOSS, "rollout.max_new_tokens=40"]).set_all(settings);
+        let planned = plan(&trial).peak_bytes();
+        let ratio = planned as f64 / measured_peak(&run_command(trial)) as f64;
+        assert!((1.0..1.15).contains(&ratio), "{settings:?}: {ratio}");
+    }
+}
+
+#[test]
+fn a_plan_needs_only_config_json_and_knows_cards_by_name() {
+    let trial = Trial::new("llama").set("policy.precision=Auto");
+    let config = json!({
+        "model_type": "qwen2", "vocab_size": 152064, "hidden_size": 3584, "intermediate_size": 18944,
+        "num_hidden_layers": 28, "num_attention_heads": 28, "num_key_value_heads": 4,
+    });
+    fs::write(trial.path("config.json"), config.to_string()).unwrap();
+    let setting = format!("policy.model={}", trial.folder.path().display());
+    let config = trial.set_all(&[&setting, "devices.host_memory=200GiB"]);
+    let plan = Plan::new(&config.config(), Some("h100")).unwrap().to_json();
+    // Qwen2.5-7B has 7,615,616,512 parameters.
+    let state = json!({"gradients": 30_462_466_048_u64, "master_weights": 30_462_466_048_u64, "optimizer_state": 60_924_932_096_u64, "weights": 15_231_233_024_u64});
+    assert_eq!(
+        (&plan["fits"], &plan["model_state_bytes"], &plan["peak_disk_bytes"]),
+        (&json!(true), &state, &json!(0))
+    );
+    assert!(
+        plan["peak_bytes"].as_u64() <= plan["budget_bytes"].as_u64() && plan["moved_bytes_per_step"].as_u64() > Some(0)
+    );
+    assert!(Plan::new(&config.config(), Some("H10")).is_err_and(|error| error.to_string().contains("`H100`")));
+}
+
+#[test]
+fn a_run_that_cannot_fit_is_refused_with_a_budget_that_does() {
+    let trial = mid_sized().set("devices.memory=1MiB");
+    let output = command(&trial, "").output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    assert!(output.status.code() == Some(2) && message.contains("Bf16") && !trial.path("out").exists(), "{message}");
+    let least = plan(&trial).least_budget_bytes();
+    assert!(!plan(&with_budget(mid_sized(), least - 1)).fits());
+    run_command(trial.set(format!("devices.memory={}", message.split('"').nth(1).unwrap())));
+}
+
+#[test]
+fn shapes_shrink_with_the_budget_and_every_budget_from_the_least_up_fits() {
+    let trial = mid_sized().set_all(&["rollout.max_new_tokens=100", KL_LOSS]);
+    let (mut config, least) = (trial.config(), plan(&trial).least_budget_bytes());
+    let shapes = [10, 11, 13, 20, 30, 50, 100].map(|tenths| {
+        config.run.devices.memory = Some(tidepool_config::ByteSize(least * tenths / 10));
+        let plan = Plan::new(&config, None).unwrap();
+        assert!(plan.fits() && plan.peak_bytes() <= least * tenths / 10);
+        plan.to_json()["shapes"].take()
+    });
+    let [tight, .., ample] = &shapes;
+    assert!(shapes.iter().any(|shapes| shapes["recompute"] == true) && ample["recompute"] == false, "{shapes:?}");
+    for shape in ["micro_batch_tokens", "decode_slots", "kv_cache_tokens"] {
+        assert!(tight[shape].as_u64() < ample[shape].as_u64(), "{shapes:?}");
+    }
+}
+
+#[test]
+fn a_spill_disk_that_fills_up_is_a_clear_error() {
+    // A limit on file size makes writes fail as a full disk does, and needs no privilege.
+    let trial = with_least_budget(mid_sized());
+    let output = command(&trial, "trap '' XFSZ; ulimit -f 2000;").output().unwrap();
+    let message = String::from_utf8(output.stderr).unwrap();
+    let last = message.lines().last().unwrap();
+    assert!(
+        output.status.code() == Some(1)
+            && last.starts_with("error: cannot spill to out: ")
+            && last.contains("`devices.spill_folder`"),
+        "{message}"
+    );
+}
+
+#[test]
+fn a_spill_folder_in_memory_is_reported() {
+    let in_memory = tempfile::tempdir_in("/dev/shm").unwrap();
+    let trial =
+        with_least_budget(Trial::new("llama")).set(format!("devices.spill_folder={}", in_memory.path().display()));
+    let output = command(&trial, "").output().unwrap();
+    assert!(output.status.success() && String::from_utf8(output.stderr).unwrap().contains("is itself in memory"));
+}
+
+/// Makes an allocation fail in the middle of the first `failures` jobs of `phase`.
+fn fail_allocations(phase: &'static str, failures: usize) -> impl FnOnce(&mut App) {
+    struct Hog;
+    let count = AtomicUsize::new(0);
+    move |app| {
+        let sabotage = move |mut jobs: Query<&mut Job, Added<Job>>| {
+            for mut job in jobs.iter_mut().filter(|job| job.phase == phase && count.fetch_add(1, SeqCst) < failures) {
+                let middle = job.stages.len() * 3 / 4;
+                job.stages.insert(middle, Stage::new(Hog));
+            }
+        };
+        app.add_systems(Update, sabotage.in_set(AdvanceSystems::Record)).register_kernel(|Hog, context| {
+            let _ = Tensor::empty(1_i64 << 55, (Kind::Float, context.device()));
+            Ok(())
+        });
+    }
+}
+
+#[test]
+fn a_failed_allocation_is_retried_in_smaller_shapes() {
+    let trial = |shapes: &[&str]| {
+        Trial::new("qwen3").set_all(&SHAPES).set_all(&[KL_LOSS, "train.updates_per_step=2"]).set_all(shapes)
+    };
+    for (phase, halved) in [
+        ("train", "train.micro_batch_tokens=48"),
+        ("reference", "train.micro_batch_tokens=48"),
+        ("generate", "rollout.decode_slots=8"),
+    ] {
+        let expected = trial(&[halved]).run();
+        for placed in [trial(&[]), with_least_budget(trial(&["devices.host_memory=100KiB"]))] {
+            let outcome = placed.run_with(fail_allocations(phase, 1));
+            assert_eq!(outcome.metric(1, "memory/retries"), 1.0);
+            for key in ["train/loss", "train/grad_norm", "train/kl"] {
+                assert!((outcome.metric(2, key) / expected.metric(2, key) - 1.0).abs() < 1e-3, "{phase}: {key}");
+            }
+            assert!(
+                (outcome.metric(1, "train/loss") - expected.metric(1, "train/loss")).abs() < 1e-5,
+                "nothing is counted twice"
+            );
+        }
+    }
+    // For ever, or once the weights have begun to change, it is an error.
+    for (phase, failures) in [("train", usize::MAX), ("update", 1)] {
+        let error = format!("{:#}", trial(&[]).try_run_with(fail_allocations(phase, failures)).unwrap_err());
+        assert!(error.contains("out of memory") && error.contains("lower `devices.memory`"), "{error}");
+    }
+}
+
+#[test]
+fn the_doctor_tests_the_device_offline() {
+    let output =
+        Command::new(env!("CARGO_BIN_EXE_tidepool")).arg("doctor").env("HF_HUB_OFFLINE", "1").output().unwrap();
+    let report = String::from_utf8(output.stdout).unwrap();
+    assert!(
+        output.status.success() && report.starts_with("libtorch") && report.contains("ok      offloads to disk"),
+        "{report}"
+    );
+}
