@@ -14,7 +14,12 @@ use crate::support::*;
 
 const KL_LOSS: &str = "algorithm.kl_loss=(name: \"k3\", args: (kl_coef: 0.1))";
 /// Settled by hand, so that they do not follow the budget.
-const SHAPES: [&str; 3] = ["train.micro_batch_tokens=96", "rollout.decode_slots=16", "rollout.kv_cache_tokens=300"];
+const SHAPES: [&str; 4] = [
+    "train.micro_batch_tokens=96",
+    "train.vocabulary_slice=128",
+    "rollout.decode_slots=16",
+    "rollout.kv_cache_tokens=300",
+];
 
 /// A model with 8 MB of weights, so that they are more than the kernels' workspaces.
 fn mid_sized() -> Trial {
@@ -214,7 +219,11 @@ fn a_plan_needs_only_config_json_and_knows_cards_by_name() {
     assert!(
         plan["peak_bytes"].as_u64() <= plan["budget_bytes"].as_u64() && plan["moved_bytes_per_step"].as_u64() > Some(0)
     );
-    assert!(Plan::new(&config.config(), Some("H10")).is_err_and(|error| error.to_string().contains("`H100`")));
+    let too_hopeful = Plan::new(&config.set("devices.memory=80GiB").config(), Some("L4")).unwrap();
+    assert!(too_hopeful.peak_bytes() <= 21 << 30);
+    assert!(
+        Plan::new(&Trial::new("llama").config(), Some("H10")).is_err_and(|error| error.to_string().contains("`H100`"))
+    );
 }
 
 #[test]
@@ -246,6 +255,24 @@ fn shapes_shrink_with_the_budget_and_every_budget_from_the_least_up_fits() {
 }
 
 #[test]
+fn a_run_that_is_said_to_fit_survives_prompts_that_its_sample_missed() {
+    let rows = |text: String, count| format!("{}\n", json!({"prompt": text})).repeat(count);
+    let short = rows("Add 1 and 2.".into(), 64);
+    // The longest rows are over the context, or have fewer tokens than some shorter ones.
+    for (data, is_small) in [
+        ([short.clone(), rows("7".repeat(3000), 64), rows("7".repeat(900), 200)], false),
+        ([short, rows("Add and ".repeat(60), 64), rows("7".repeat(470), 200)], true),
+    ] {
+        let trial = Trial::new("qwen2")
+            .set_all(&["rollout.prompts_per_step=8", "rollout.kv_cache_tokens=2000"])
+            .set_file("data.train", &data.concat());
+        let least = plan(&trial).least_budget_bytes();
+        assert_eq!(least < 4 << 20, is_small, "{least}");
+        assert_eq!(with_budget(trial, least).run().metrics.len(), 3);
+    }
+}
+
+#[test]
 fn a_spill_disk_that_fills_up_is_a_clear_error() {
     // A limit on file size makes writes fail as a full disk does, and needs no privilege.
     let trial = with_least_budget(mid_sized());
@@ -267,6 +294,8 @@ fn a_spill_folder_in_memory_is_reported() {
         with_least_budget(Trial::new("llama")).set(format!("devices.spill_folder={}", in_memory.path().display()));
     let output = command(&trial, "").output().unwrap();
     assert!(output.status.success() && String::from_utf8(output.stderr).unwrap().contains("is itself in memory"));
+    let not_a_folder = trial.set_file("devices.spill_folder", "");
+    assert!(Plan::new(&not_a_folder.config(), None).is_err_and(|error| error.to_string().contains("not a folder")));
 }
 
 /// Makes an allocation fail in the middle of the first `failures` jobs of `phase`.

@@ -27,6 +27,7 @@ fn collect_reports(world: &mut World, devices: &mut QueryState<(Entity, &mut Bac
     for (device, report) in reports.into_iter().flat_map(|(device, all)| all.into_iter().map(move |one| (device, one)))
     {
         match report {
+            Report::Moved(Err(error)) if error.is::<OutOfMemory>() => anyhow::bail!("{error}; {}", recover::ADVICE),
             Report::Moved(transfer) => finish_transfer(world, device, transfer?),
             Report::Stage(job, Ok(outcome)) => finish_stage(world, job, outcome)?,
             Report::Stage(job, Err(error)) => {

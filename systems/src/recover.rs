@@ -10,8 +10,10 @@ use tidepool_device::{Backend, Kernels, Order};
 use tidepool_world::{Access, Budget, CleanCopy, Footprint, InFlight, Job, Metrics, PartOf, Progress, Residency};
 
 use crate::experience::{Advantages, Completions, Experience, Prompts, Updates};
+use crate::placement::LoweredFrom;
 use crate::{Ledger, PolicyUpdate, RolloutPlugin, SplitPlugin};
 
+pub(crate) const ADVICE: &str = "lower `devices.memory`, or free the memory that something else has taken";
 const MOST_RETRIES: u32 = 3;
 
 /// How often a batch has been retried.
@@ -21,7 +23,7 @@ struct Retries(u32);
 pub(crate) fn retry_smaller(world: &mut World, failed: Entity, error: anyhow::Error) -> Result<()> {
     let device = world.get::<Job>(failed).map(|job| job.device);
     let (Some(device), Some(batch)) = (device, batch_to_retry(world, failed)) else {
-        anyhow::bail!("{error}; lower `devices.memory`, or free the memory that something else has taken");
+        anyhow::bail!("{error}; {ADVICE}");
     };
     let queued: Vec<_> = world
         .query::<(Entity, &Job)>()
@@ -29,7 +31,7 @@ pub(crate) fn retry_smaller(world: &mut World, failed: Entity, error: anyhow::Er
         .filter(|(_, job)| job.device == device)
         .map(|(one, _)| one)
         .collect();
-    let held_bytes = resume(world, device)?;
+    let tried_bytes = resume(world, device)? + added_bytes(world, failed);
     for job in queued {
         if batch_of(world, job) == Some(batch) {
             abandon(world, job);
@@ -38,9 +40,11 @@ pub(crate) fn retry_smaller(world: &mut World, failed: Entity, error: anyhow::Er
         }
     }
 
-    let least_bytes = world.get::<Ledger>(device).map_or(0, |ledger| ledger.least_budget_bytes);
-    let mut budget = world.get_mut::<Budget>(device).expect("a device has one");
-    budget.device_bytes = budget.device_bytes.min((held_bytes / 8 * 7).max(least_bytes));
+    let mut device = world.entity_mut(device);
+    let mut budget = *device.get::<Budget>().expect("a device has one");
+    device.insert_if_new(LoweredFrom(budget.device_bytes));
+    budget.device_bytes = budget.device_bytes.min(tried_bytes) / 8 * 7;
+    device.insert(budget);
     let budget = ByteSize(budget.device_bytes);
     let shapes = redo_in_halves(world, batch);
     tracing::warn!(
@@ -75,7 +79,6 @@ fn batch_to_retry(world: &World, failed: Entity) -> Option<Entity> {
 /// Restarts `device`, with a ledger of what it really holds. Returns the bytes on it.
 fn resume(world: &mut World, device: Entity) -> Result<u64> {
     let (mut ledger, mut held_bytes) = (Ledger::default(), 0);
-    ledger.least_budget_bytes = world.get::<Ledger>(device).map_or(0, |old| old.least_budget_bytes);
     for (resource, footprint, &residency, copy) in
         world.query::<(Entity, &Footprint, &Residency, Option<&CleanCopy>)>().iter(world)
     {
@@ -88,6 +91,15 @@ fn resume(world: &mut World, device: Entity) -> Result<u64> {
         world.get_mut::<Backend>(device).expect("a device has one").0.send(Order::Resume, &kernels)
     })?;
     Ok(held_bytes)
+}
+
+/// What the job's failed stage would have added to the device.
+fn added_bytes(world: &World, failed: Entity) -> u64 {
+    let (job, progress) = world.entity(failed).components::<(&Job, &Progress)>();
+    let stage = &job.stages[progress.finished];
+    let created = stage.needs.iter().filter(|need| need.access == Access::Create);
+    stage.cost.scratch_bytes
+        + created.filter_map(|need| world.get::<Footprint>(need.resource)).map(|one| one.bytes).sum::<u64>()
 }
 
 /// Despawns a job, and every resource that it would have consumed.

@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use rustix::fs::{Advice, OFlags};
+use rustix::fs::{Advice, FallocateFlags, OFlags};
 use tch::{Device, Tensor};
 use tidepool_torch::HostBuffer;
 
@@ -92,6 +92,15 @@ impl SpillFile {
     }
 
     pub fn release(&mut self, extent: Extent) {
+        if let Some(open) = &self.open {
+            // Where this is not supported, the blocks stay until the extent is reused.
+            let _ = rustix::fs::fallocate(
+                &open.file,
+                FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE,
+                extent.start,
+                extent.room,
+            );
+        }
         self.released.entry(extent.room).or_default().push(extent.start);
     }
 

@@ -87,6 +87,8 @@ impl Hardware {
             let (asked, free) = (ByteSize(device_bytes + shared_bytes), ByteSize(free_bytes));
             tracing::warn!("the `devices` settings allow {asked} on the {name}, but only {free} is free");
         }
+        // Main memory may have swap behind it. A GPU's has nothing.
+        let device_bytes = if device.is_cuda() { device_bytes.min(free_bytes) } else { device_bytes };
         Ok(Self { name: name.into(), device, threads, kind, budget: Budget { device_bytes, host_bytes } })
     }
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use tidepool_data::{Dataset, EncodedPrompt, Prompt, Tokenizer};
 
 /// How many rows are taken from the start, and how many of the longest.
-const ROWS: usize = 64;
+pub const ROWS: usize = 64;
 /// With no tokenizer at hand, a token is taken to be this many bytes, which is few for prose.
 const BYTES_PER_TOKEN: usize = 3;
 

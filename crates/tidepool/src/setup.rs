@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use tidepool_config::{ByteSize, Config, Run, input_error};
+use tidepool_config::{Config, Run};
 use tidepool_data::{ModelSource, Order, PromptStream, Tokenizer};
 use tidepool_device::SpillFolder;
 use tidepool_model::{Export, WeightFiles};
@@ -81,13 +81,16 @@ impl Setup {
         let shapes = plan.shapes;
         shapes.write_to(&mut workload.run);
         let Workload { run, network, source, .. } = &workload;
-        let spill_folder =
-            |run_folder: &Path| SpillFolder(run.devices.spill_folder.clone().unwrap_or_else(|| run_folder.into()));
-        check_spill_folder(&spill_folder(out.unwrap_or(".".as_ref())), plan.peak_disk_bytes())?;
+        plan.check_spill_folder(out.unwrap_or(".".as_ref()))?;
 
+        let (headroom, context) = (plan.prompt_headroom(&workload), shapes.context(&workload));
         let stream = |split: &Split, order| {
-            let context = network.architecture.max_positions.min(shapes.engine.kv_cache_tokens);
-            Arc::new(PromptStream::new(split.dataset.clone(), tokenizer.clone(), order, context - split.max_new_tokens))
+            Arc::new(PromptStream::new(
+                split.dataset.clone(),
+                tokenizer.clone(),
+                order,
+                split.longest_prompt(headroom, context),
+            ))
         };
         let training_prompts =
             stream(&workload.training, if run.data.shuffle { Order::Shuffled { seed: run.seed } } else { Order::File });
@@ -108,7 +111,7 @@ impl Setup {
         let companions = companions(source, run)?;
         let folder = run_folder::create(out, run)?;
         let export = Arc::new(Export { folder: folder.join(run_folder::MODEL), companions });
-        let spill_folder = spill_folder(&folder);
+        let spill_folder = crate::plan::spill_folder(run, &folder);
         Ok(Self {
             workload,
             shapes,
@@ -124,28 +127,6 @@ impl Setup {
             plan,
         })
     }
-}
-
-fn check_spill_folder(folder: &SpillFolder, needed_bytes: u64) -> Result<()> {
-    let (name, needed) = (folder.0.display(), ByteSize(needed_bytes));
-    if needed_bytes == 0 {
-        return Ok(());
-    }
-    if folder.0.ancestors().any(|path| path.exists() && !path.is_dir()) {
-        return Err(input_error!("cannot spill to {name}, which is not a folder; set `devices.spill_folder`"));
-    }
-    if let Some(free) = folder.free_bytes().map(ByteSize).filter(|&free| free < needed) {
-        return Err(input_error!(
-            "the run would spill {needed} to {name}, where only {free} is free; \
-             free some room there, set `devices.spill_folder`, or raise `devices.memory`"
-        ));
-    }
-    if folder.is_in_memory() {
-        tracing::warn!(
-            "{name} is itself in memory, so spilling {needed} to it frees none; set `devices.spill_folder` to a disk"
-        );
-    }
-    Ok(())
 }
 
 /// The files that go with the exported weights. They are read now, so that nothing that happens to them can cost the run.

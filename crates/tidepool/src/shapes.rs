@@ -9,6 +9,7 @@ use crate::workload::Workload;
 /// Below this, matrix products are slow enough that recomputing in larger micro-batches is the better way.
 const FEWEST_EFFICIENT_TOKENS: usize = 256;
 const FEWEST_TOKENS: usize = 32;
+const NARROWEST_SLICE: usize = 64;
 
 /// The sizes that the run works in.
 #[derive(Debug, Clone, Copy)]
@@ -30,6 +31,8 @@ impl Shapes {
             beside_weights.saturating_sub(parameters * size_of::<f32>() as u64 + network.workspace_bytes());
 
         let mut shapes = Self::smallest(workload);
+        shapes.pass.vocabulary_slice =
+            run.train.vocabulary_slice.unwrap_or(if network.is_on_gpu { 16384 } else { 2048 });
         let tokens_in = |bytes: u64, recompute| {
             let tokens = bytes / PassSettings { recompute, ..shapes.pass }.training_bytes_per_token(network);
             usize::try_from(tokens).unwrap_or(usize::MAX) / FEWEST_TOKENS * FEWEST_TOKENS
@@ -73,7 +76,7 @@ impl Shapes {
     pub fn smallest(workload: &Workload) -> Self {
         let Run { train, rollout, .. } = &workload.run;
         let micro_batch_tokens = train.micro_batch_tokens.unwrap_or(FEWEST_TOKENS);
-        let vocabulary_slice = train.vocabulary_slice.unwrap_or(if workload.network.is_on_gpu { 16384 } else { 2048 });
+        let vocabulary_slice = train.vocabulary_slice.unwrap_or(NARROWEST_SLICE);
         Self {
             micro_batch_tokens,
             pass: PassSettings {
@@ -87,6 +90,11 @@ impl Shapes {
                 prompt_tokens_per_pass: micro_batch_tokens,
             },
         }
+    }
+
+    /// The longest sequence that both the model and the KV cache take.
+    pub fn context(&self, workload: &Workload) -> usize {
+        workload.network.architecture.max_positions.min(self.engine.kv_cache_tokens)
     }
 
     /// Records them, so that `config.ron` repeats the run.

@@ -127,6 +127,11 @@ impl Workload {
 }
 
 impl Split {
+    /// The longest prompt that the run takes: `factor` times the sample's longest, if `context` has room for that.
+    pub fn longest_prompt(&self, factor: usize, context: usize) -> usize {
+        (factor * self.sample[0].ids.len()).min(context - self.max_new_tokens)
+    }
+
     /// `path` is the setting that `max_new_tokens` comes from.
     fn new(
         dataset: Dataset,
@@ -143,6 +148,12 @@ impl Split {
         let room = context.saturating_sub(max_new_tokens);
         let mut sample = prompt_sample::sample(&dataset, tokenizer)?;
         let shortest = sample.iter().rev().map(|prompt| prompt.ids.len()).find(|&length| length > 0);
+        // If all of the longest rows are too long, the longest that is not may be as long as there is room for.
+        if sample.iter().filter(|prompt| prompt.ids.len() > room).count() >= prompt_sample::ROWS
+            && shortest <= Some(room)
+        {
+            sample[0].ids.truncate(room);
+        }
         sample.retain(|prompt| (1..=room).contains(&prompt.ids.len()));
         match shortest {
             _ if !sample.is_empty() => Ok(Self { dataset: Arc::new(dataset), max_new_tokens, sample }),

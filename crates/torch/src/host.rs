@@ -36,11 +36,12 @@ impl<T> Elements<T> {
     pub fn of(tensor: &Tensor) -> Self {
         assert!(tensor.device() == Device::Cpu && tensor.is_contiguous(), "a CPU kernel needs contiguous CPU tensors");
         assert_eq!(tensor.kind().elt_size_in_bytes(), size_of::<T>());
+        assert!(tensor.numel() > 0);
         Self { start: tensor.data_ptr().cast(), len: tensor.numel() }
     }
 
     /// # Safety
-    /// The tensor is alive and not empty, and nothing writes to it while the slice is in use.
+    /// The tensor is alive, and nothing writes to it while the slice is in use.
     pub unsafe fn all(&self) -> &[T] {
         // SAFETY: the caller's promise.
         unsafe { std::slice::from_raw_parts(self.start, self.len) }

@@ -33,10 +33,12 @@ impl HostBuffer {
             return Ok(Self(Backing::Plain(memory)));
         }
         let mut tensor = std::ptr::null_mut();
-        // SAFETY: on success the shim leaves a new tensor that nothing else owns.
+        // SAFETY: on success the shim leaves a new tensor of bytes that nothing else owns.
         unsafe {
             shim::tidepool_pinned_bytes((pages * Self::PAGE_BYTES) as i64, &mut tensor).into_result()?;
-            Ok(Self(Backing::Pinned(Tensor::from_ptr(tensor))))
+            let tensor = Tensor::from_ptr(tensor);
+            tensor.data_ptr().cast::<u8>().write_bytes(0, tensor.numel());
+            Ok(Self(Backing::Pinned(tensor)))
         }
     }
 

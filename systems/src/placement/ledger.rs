@@ -9,7 +9,7 @@ use super::choose::{Facts, Shortage, choose_moves};
 use super::overlap::Lane;
 
 /// Placement's account of one device.
-#[derive(Component, Debug, Default)]
+#[derive(Component, Debug, Clone, Default)]
 pub struct Ledger {
     /// Ordered, so that ties between victims always break the same way.
     pub(super) on_device: BTreeMap<Entity, u64>,

@@ -34,6 +34,10 @@ impl Plugin for PlacementPlugin {
     }
 }
 
+/// On a device whose budget was lowered after an allocation failed. It rises again, up to this, for a stage that needs it.
+#[derive(Component)]
+pub(crate) struct LoweredFrom(pub u64);
+
 fn drop_empty_jobs(mut commands: Commands, jobs: Query<(Entity, &Job)>) {
     for (entity, _) in jobs.iter().filter(|(_, job)| job.stages.is_empty()) {
         commands.entity(entity).despawn();
@@ -41,7 +45,7 @@ fn drop_empty_jobs(mut commands: Commands, jobs: Query<(Entity, &Job)>) {
 }
 
 fn place_stages(
-    mut devices: Query<(Entity, &Budget, &mut Ledger)>,
+    mut devices: Query<(Entity, &mut Budget, &mut Ledger, Option<&LoweredFrom>)>,
     mut jobs: Query<(&Job, &mut Progress)>,
     resources: Query<(&Footprint, Option<&Claim>, Option<&Pinning>)>,
 ) -> Result<()> {
@@ -49,7 +53,7 @@ fn place_stages(
         let (footprint, claim, pinning) = resources.get(resource).ok()?;
         Some(Facts { bytes: footprint.bytes, claim: claim.copied(), pinning: pinning.copied() })
     };
-    for (device, &budget, mut ledger) in &mut devices {
+    for (device, mut budget, mut ledger, lowered_from) in &mut devices {
         let unplaced = |(job, progress): &(&Job, Mut<Progress>)| {
             job.device == device && progress.placements.len() < job.stages.len()
         };
@@ -59,7 +63,14 @@ fn place_stages(
         if stages.is_empty() {
             continue;
         }
-        let placements = ledger.place(&stages, budget, &facts).map_err(|shortage| {
+        if let Some(&LoweredFrom(configured_bytes)) = lowered_from {
+            while let Err(shortage) = ledger.clone().place(&stages, *budget, &facts)
+                && (budget.device_bytes + 1..=configured_bytes).contains(&shortage.needed_bytes)
+            {
+                budget.device_bytes = shortage.needed_bytes;
+            }
+        }
+        let placements = ledger.place(&stages, *budget, &facts).map_err(|shortage| {
             input_error!(
                 "the stage `{}` of `{}` needs {} at once, but the budget is {}; raise `devices.memory`",
                 stages[shortage.stage].payload.name(),

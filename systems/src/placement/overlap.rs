@@ -10,7 +10,7 @@ use super::choose::{Choices, Move};
 const LOOKAHEAD_STAGES: usize = 32;
 
 /// A device's transfers, as the stages placed so far leave them.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub(super) struct Lane {
     /// How many some stage has waited for.
     awaited: u64,

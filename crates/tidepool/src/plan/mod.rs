@@ -3,12 +3,15 @@
 mod report;
 mod simulation;
 
+use std::path::Path;
+
 use anyhow::Result;
 use tidepool_config::{ByteSize, Config, InputError, Precision, Run, input_error};
+use tidepool_device::SpillFolder;
 use tidepool_world::Budget;
 
 pub(crate) use self::report::labelled;
-use self::simulation::{Simulation, simulate};
+use self::simulation::{Simulation, simulate, simulate_stretched};
 use crate::hardware::Hardware;
 use crate::shapes::Shapes;
 use crate::workload::Workload;
@@ -19,6 +22,7 @@ pub struct Plan {
     run: Run,
     hardware: Hardware,
     model: String,
+    weight_bytes: u64,
     has_tokenizer: bool,
     longest_sequence: usize,
     /// Under the budget if the run fits, and otherwise under the smallest that would do.
@@ -29,9 +33,13 @@ pub struct Plan {
 impl Plan {
     /// Plans `config` for this machine, or for the kind of GPU that `card` names, such as `H100`.
     pub fn new(config: &Config, card: Option<&str>) -> Result<Self> {
-        Workload::gather(config.run.clone(), card)
-            .and_then(|workload| Self::of(&workload))
-            .map_err(|error| config.locate(error))
+        let workload = Workload::gather(config.run.clone(), card).map_err(|error| config.locate(error))?;
+        let plan = Self::of(&workload)?;
+        // A named card's disk is not this machine's.
+        if card.is_none() {
+            plan.check_spill_folder(".".as_ref())?;
+        }
+        Ok(plan)
     }
 
     /// Whether the run fits its budget.
@@ -87,6 +95,7 @@ impl Plan {
                 workload.run.policy.model.escape_debug(),
                 architecture.model_type
             ),
+            weight_bytes: architecture.parameter_count() * workload.network.element_bytes(),
             has_tokenizer: workload.tokenizer.is_some(),
             longest_sequence: workload.longest_sequence(),
             least_budget_bytes,
@@ -94,8 +103,35 @@ impl Plan {
         })
     }
 
-    pub(crate) fn peak_disk_bytes(&self) -> u64 {
-        self.simulation.peak_disk_bytes
+    /// How many times longer than the sample's longest a prompt may be, and still fit. Some text has far more tokens
+    /// for its bytes than other text, so the sample can miss the longest.
+    pub(crate) fn prompt_headroom(&self, workload: &Workload) -> usize {
+        let fits = |&factor: &usize| simulate_stretched(workload, &self.shapes, self.hardware.budget, factor).is_ok();
+        [8, 2].into_iter().find(fits).unwrap_or(1)
+    }
+
+    /// Checks that what goes to disk can, in the folder that the config names or else in `run_folder`.
+    pub(crate) fn check_spill_folder(&self, run_folder: &Path) -> Result<()> {
+        let folder = spill_folder(&self.run, run_folder);
+        let (name, needed) = (folder.0.display(), ByteSize(self.simulation.peak_disk_bytes));
+        if needed.0 == 0 || !self.fits() {
+            return Ok(());
+        }
+        if folder.0.ancestors().any(|path| path.exists() && !path.is_dir()) {
+            return Err(input_error!("cannot spill to {name}, which is not a folder; set `devices.spill_folder`"));
+        }
+        if let Some(free) = folder.free_bytes().map(ByteSize).filter(|&free| free < needed) {
+            return Err(input_error!(
+                "the run would spill {needed} to {name}, where only {free} is free; \
+                 free some room there, set `devices.spill_folder`, or raise `devices.memory`"
+            ));
+        }
+        if folder.is_in_memory() {
+            tracing::warn!(
+                "{name} is itself in memory, so spilling {needed} to it frees none; set `devices.spill_folder` to a disk"
+            );
+        }
+        Ok(())
     }
 
     fn remedies(&self) -> Vec<&'static str> {
@@ -103,14 +139,19 @@ impl Plan {
         let remedies = [
             (!devices.pin.is_empty(), "remove `devices.pin`"),
             (train.micro_batch_tokens.is_some(), "leave `train.micro_batch_tokens` unset"),
+            (train.vocabulary_slice.is_some(), "leave `train.vocabulary_slice` unset"),
             (rollout.kv_cache_tokens.is_some(), "leave `rollout.kv_cache_tokens` unset"),
             (rollout.decode_slots.is_some(), "leave `rollout.decode_slots` unset"),
             (
-                policy.precision == Precision::F32,
+                policy.precision == Precision::F32 && self.weight_bytes > self.least_budget_bytes / 2,
                 "use `policy.precision: Bf16`, which halves the weights that generation holds",
             ),
             (true, "lower `rollout.max_new_tokens`, or shorten the longest prompts"),
         ];
         remedies.into_iter().filter_map(|(applies, remedy)| applies.then_some(remedy)).collect()
     }
+}
+
+pub(crate) fn spill_folder(run: &Run, run_folder: &Path) -> SpillFolder {
+    SpillFolder(run.devices.spill_folder.clone().unwrap_or_else(|| run_folder.into()))
 }

@@ -47,6 +47,12 @@ pub struct Phase {
 
 /// Fails with an input error if some stage does not fit `budget`.
 pub fn simulate(workload: &Workload, shapes: &Shapes, budget: Budget) -> Result<Simulation> {
+    simulate_stretched(workload, shapes, budget, 1)
+}
+
+/// The same, with one prompt of each batch made `factor` times as long.
+pub fn simulate_stretched(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize) -> Result<Simulation> {
+    let prompts = |split: &Split, count| prompts(split, count, split.longest_prompt(factor, shapes.context(workload)));
     let particulars = Particulars {
         devices: DevicesPlugin { name: workload.hardware.name.clone(), budget, real: None },
         last_step: workload.run.steps.min(STEPS),
@@ -70,9 +76,12 @@ pub fn simulate(workload: &Workload, shapes: &Shapes, budget: Budget) -> Result<
 }
 
 /// The longest prompts of the sample. Repeats get another last token, so that their completions are not merged.
-fn prompts(split: &Split, count: usize) -> Prompts {
+fn prompts(split: &Split, count: usize, first_length: usize) -> Prompts {
     let distinct = split.sample.iter().cycle().take(count).zip(0..).map(|(prompt, index)| {
         let mut prompt = prompt.clone();
+        if index == 0 {
+            prompt.ids.resize(first_length, 0);
+        }
         *prompt.ids.last_mut().expect("sampled prompts have tokens") = index;
         prompt
     });
