@@ -84,7 +84,8 @@ proptest! {
         let batches = MicroBatch::cut(rollouts.iter().map(sequence).collect(), budget);
         prop_assert_eq!(batches.iter().map(|batch| batch.sequences.len()).sum::<usize>(), rollouts.len());
         let longest = |length: fn(&Rollout) -> usize| rollouts.iter().map(length).max().unwrap();
-        let prompts = (rollouts.last().unwrap().group + 1, longest(|one| one.prompt_ids.len()));
+        let prompt_prefixes: HashSet<_> = rollouts.iter().flat_map(|one| (0..one.prompt_ids.len()).map(|end| &one.prompt_ids[..=end])).collect();
+        let prompts = (longest(|one| one.prompt_ids.len()), prompt_prefixes.len());
         let most = BatchSize::most(budget, prompts, (rollouts.len(), longest(|one| one.completion_ids.len())));
         let counts = |size: BatchSize| [size.tokens, size.head_rows, size.targets, size.mask_elements, size.column_elements];
         for batch in batches {

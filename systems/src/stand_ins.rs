@@ -19,6 +19,8 @@ pub struct StandInsPlugin {
     pub training: Prompts,
     /// The prompts of the evaluation that follows every step, if there is one.
     pub held_out: Option<Prompts>,
+    /// How many tokens every training prompt starts with, such as those of a system message.
+    pub common_prefix_tokens: usize,
 }
 
 impl Plugin for StandInsPlugin {
@@ -55,15 +57,20 @@ fn start_batches(
 }
 
 /// Real completions of uneven length can pack a micro-batch fuller than these even ones do.
-fn assume_fullest_micro_batch(batch: Single<(&mut Updates, &Prompts), Added<Updates>>, split: Res<SplitPlugin>) {
+fn assume_fullest_micro_batch(
+    batch: Single<(&mut Updates, &Prompts), Added<Updates>>,
+    split: Res<SplitPlugin>,
+    settings: Res<StandInsPlugin>,
+) {
     let (mut updates, Prompts(prompts)) = batch.into_inner();
     let groups = prompts.len().div_ceil(updates.all.len());
     let longest_prompt = prompts.iter().map(|prompt| prompt.ids.len()).max().unwrap_or(0);
+    let prompt_nodes = longest_prompt + (groups - 1) * (longest_prompt - settings.common_prefix_tokens);
     for UpdateBatch { totals, micro_batches } in &mut updates.all {
         if let Some(first) = micro_batches.first_mut().and_then(|scored| Arc::get_mut(&mut scored.batch)) {
             first.size = BatchSize::most(
                 split.micro_batch_tokens,
-                (groups, longest_prompt),
+                (longest_prompt, prompt_nodes),
                 (totals.sequences, totals.max_new_tokens),
             );
         }

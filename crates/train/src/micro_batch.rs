@@ -65,16 +65,15 @@ pub struct BatchSize {
 }
 
 impl BatchSize {
-    /// A size that no micro-batch exceeds in any count, if it is [cut](MicroBatch::cut) from `groups` prompts of at
-    /// most `prompt_tokens`, with `sequences` completions in all of at most `new_tokens`.
+    /// A size that no micro-batch exceeds in any count, if it is [cut](MicroBatch::cut) from prompts of at most
+    /// `longest_prompt` whose tree has `prompt_nodes`, with `sequences` completions of at most `new_tokens`.
     pub fn most(
         most_tokens: usize,
-        (groups, prompt_tokens): (usize, usize),
+        (longest_prompt, prompt_nodes): (usize, usize),
         (sequences, new_tokens): (usize, usize),
     ) -> Self {
         let all_targets = sequences * new_tokens;
-        let tokens =
-            most_tokens.max(prompt_tokens + new_tokens - 1).min(groups * prompt_tokens + all_targets - sequences);
+        let tokens = most_tokens.max(longest_prompt + new_tokens - 1).min(prompt_nodes + all_targets - sequences);
         let column_elements = (COLUMN_ELEMENTS_PER_TOKEN * most_tokens).max(new_tokens).min(all_targets) as u64;
         Self {
             tokens: tokens as u64,

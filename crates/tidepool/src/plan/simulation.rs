@@ -60,7 +60,10 @@ pub fn simulate_stretched(workload: &Workload, shapes: &Shapes, budget: Budget, 
         export: Arc::new(Export { folder: Default::default(), companions: Vec::new() }),
         stop_ids: Vec::new(),
     };
+    let sample = &workload.training.sample;
+    let shared_with_first = |ids: &[u32]| ids.iter().zip(&sample[0].ids).take_while(|(a, b)| a == b).count();
     let stand_ins = StandInsPlugin {
+        common_prefix_tokens: sample.iter().map(|prompt| shared_with_first(&prompt.ids)).min().unwrap_or(0),
         training: prompts(&workload.training, workload.run.rollout.prompts_per_step),
         held_out: workload
             .held_out
