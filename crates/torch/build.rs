@@ -9,6 +9,7 @@ fn main() {
     for source in SOURCES {
         println!("cargo::rerun-if-changed={source}");
     }
+    println!("cargo::rerun-if-changed=src/guarded.h");
     cc::Build::new()
         .cpp(true)
         .std("c++17")

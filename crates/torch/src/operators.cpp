@@ -5,29 +5,14 @@
 
 #include <string>
 
-namespace {
-
-// Runs `body`. Returns null, or a message that is valid until this thread's next failure.
-template <typename Body>
-const char* status_of(Body body) {
-  thread_local std::string message;
-  try {
-    body();
-    return nullptr;
-  } catch (const std::exception& error) {
-    message = error.what();
-    return message.c_str();
-  }
-}
-
-}  // namespace
+#include "guarded.h"
 
 extern "C" {
 
 const char* tidepool_fused_adamw(const at::Tensor* weights, const at::Tensor* gradient, const at::Tensor* first,
                                  const at::Tensor* second, const at::Tensor* number, const at::Tensor* divisor,
                                  double lr, double beta_1, double beta_2, double weight_decay, double eps) {
-  return status_of([&] {
+  return guarded([&] {
     at::_fused_adamw_(*weights, *gradient, *first, *second, /*max_exp_avg_sqs=*/{}, *number, lr, beta_1, beta_2,
                       weight_decay, eps, /*amsgrad=*/false, /*maximize=*/false,
                       divisor ? std::optional(*divisor) : std::nullopt);
@@ -35,7 +20,7 @@ const char* tidepool_fused_adamw(const at::Tensor* weights, const at::Tensor* gr
 }
 
 const char* tidepool_build_description(const char** text) {
-  return status_of([&] {
+  return guarded([&] {
     static const std::string description = at::show_config();
     *text = description.c_str();
   });

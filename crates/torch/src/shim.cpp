@@ -11,7 +11,8 @@
 
 #include <cstdlib>
 #include <optional>
-#include <string>
+
+#include "guarded.h"
 
 namespace at::native {
 // Exported by libtorch, but its header is not shipped.
@@ -19,19 +20,6 @@ void mkldnn_matmul(const Tensor& left, const Tensor& right, const Tensor& result
 }  // namespace at::native
 
 namespace {
-
-// Runs `body`. Returns null, or a message that is valid until this thread's next failure.
-template <typename Body>
-const char* guarded(Body body) {
-  thread_local std::string message;
-  try {
-    body();
-    return nullptr;
-  } catch (const std::exception& error) {
-    message = error.what();
-    return message.c_str();
-  }
-}
 
 struct ForwardingAllocator final : c10::Allocator {
   void* (*acquire)(size_t);
