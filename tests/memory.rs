@@ -29,7 +29,7 @@ fn mid_sized() -> Trial {
     config.extend(larger.as_object().unwrap().clone());
     fs::write(trial.path("model/config.json"), serde_json::to_vec(&config).unwrap()).unwrap();
     let architecture = Architecture::parse(&config.into(), &Map::new()).unwrap();
-    let tensors = architecture.shards().flat_map(|shard| architecture.layout(shard).parameters).map(|parameter| {
+    let tensors = architecture.parameters().map(|parameter| {
         let count = Tensor::arange(parameter.elements(), (Kind::Double, Device::Cpu)) + parameter.offset;
         let values = (count.square() * 0.7).sin() * 0.1 + f64::from(parameter.name.ends_with("norm.weight"));
         (parameter.name, values.view(&parameter.shape[..]).to_kind(Kind::Float))

@@ -1,4 +1,4 @@
-//! The built-in plugins, one to a file.
+//! The built-in plugins.
 //!
 //! There is no training loop. Each plugin looks for entities that have reached some state, and moves them on by adding
 //! a component or by making a job. [`experience`] lists the states of a batch.

@@ -89,7 +89,7 @@ impl Export {
 /// The start of a safetensors file whose data is the shards' buffers, end to end.
 fn header(architecture: &Architecture) -> Result<Vec<u8>> {
     let mut end = 0;
-    let tensors = architecture.shards().flat_map(|shard| architecture.layout(shard).parameters).map(|parameter| {
+    let tensors = architecture.parameters().map(|parameter| {
         let start = end;
         end += parameter.elements() as usize * size_of::<f32>();
         let shape = parameter.shape.iter().map(|&size| size as usize).collect();

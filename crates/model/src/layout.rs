@@ -64,7 +64,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// The view of `names`, which are neighbours, as one tensor joined along the first axis. None if they are absent.
+    /// The view of `modules`, which are neighbours, as one tensor joined along the first axis. None if they are absent.
     pub(crate) fn fused(&self, buffer: &Tensor, modules: &[&str], suffix: &str) -> Option<Tensor> {
         let name = format!("{}{}.{suffix}", self.prefix, modules[0]);
         let first = self.parameters.iter().position(|parameter| parameter.name == name)?;
@@ -138,6 +138,11 @@ impl Architecture {
             }
         }
         layout
+    }
+
+    /// The parameters of every shard, in order.
+    pub fn parameters(&self) -> impl Iterator<Item = Parameter> {
+        self.shards().flat_map(|shard| self.layout(shard).parameters)
     }
 
     /// How many parameters the model has.

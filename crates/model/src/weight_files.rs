@@ -44,8 +44,7 @@ impl WeightFiles {
                 input_error!("the weight file {} {cause}; delete it, and download or copy it again", path.display())
             })?;
         }
-        let parameters: Vec<_> =
-            architecture.shards().flat_map(|shard| architecture.layout(shard).parameters).collect();
+        let parameters: Vec<_> = architecture.parameters().collect();
         for parameter in &parameters {
             opened.find(parameter)?;
         }

@@ -70,8 +70,11 @@ impl Setup {
     /// The plugins that carry out the run. They print nothing.
     pub fn plugins(&self) -> PluginGroupBuilder {
         let Workload { run, hardware, rewards, .. } = &self.workload;
-        let real =
-            RealDevice { device: hardware.device, threads: hardware.threads, spill_folder: self.spill_folder.clone() };
+        let real = RealDevice {
+            device: hardware.device,
+            threads: hardware.threads,
+            spill_folder: self.plan.spill_folder(&self.folder),
+        };
         let particulars = Particulars {
             devices: DevicesPlugin { name: hardware.name.clone(), budget: hardware.budget, real: Some(real) },
             last_step: run.steps,
@@ -79,7 +82,7 @@ impl Setup {
             export: self.export.clone(),
             stop_ids: self.stop_ids.clone(),
         };
-        let mut plugins = scheduling_plugins(&self.workload, &self.shapes, particulars)
+        let mut plugins = scheduling_plugins(&self.workload, &self.plan.shapes, particulars)
             .add(self.timing.clone())
             .add(PromptsPlugin {
                 stream: self.training_prompts.clone(),

@@ -2,9 +2,9 @@
 
 use tidepool_config::{Precision, Run};
 
-/// `asked_for` is the config as the user wrote it, and `run` as it resolved.
-pub fn warn(asked_for: &Run, run: &Run) {
-    let mut with_defaults = asked_for.algorithm.clone();
+/// `run` has its algorithm and precision resolved.
+pub fn warn(run: &Run) {
+    let mut with_defaults = run.algorithm.clone();
     with_defaults.policy_loss.iter_mut().for_each(|part| part.args = Default::default());
     let tunes_policy_loss = tidepool_algorithm::Objective::resolve(&mut with_defaults).is_ok()
         && with_defaults.policy_loss != run.algorithm.policy_loss;

@@ -8,20 +8,16 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use tidepool_config::{Config, Run};
 use tidepool_data::{ModelSource, Order, PromptStream, Tokenizer};
-use tidepool_device::SpillFolder;
 use tidepool_model::{Export, WeightFiles};
 use tidepool_systems::SetupTimingPlugin;
 
-use crate::shapes::Shapes;
 use crate::workload::{Split, Workload, unusable};
 use crate::{Plan, run_folder};
 
 /// A run that has passed its checks and has a folder. No weight is in memory yet.
 pub struct Setup {
     pub(crate) workload: Workload,
-    pub(crate) shapes: Shapes,
     pub(crate) folder: PathBuf,
-    pub(crate) spill_folder: SpillFolder,
     pub(crate) tokenizer: Arc<Tokenizer>,
     pub(crate) stop_ids: Vec<u32>,
     pub(crate) training_prompts: Arc<PromptStream>,
@@ -29,7 +25,7 @@ pub struct Setup {
     pub(crate) files: Arc<WeightFiles>,
     pub(crate) export: Arc<Export>,
     pub(crate) timing: SetupTimingPlugin,
-    plan: Plan,
+    pub(crate) plan: Plan,
 }
 
 impl Setup {
@@ -111,12 +107,9 @@ impl Setup {
         let companions = companions(source, run)?;
         let folder = run_folder::create(out, run)?;
         let export = Arc::new(Export { folder: folder.join(run_folder::MODEL), companions });
-        let spill_folder = crate::plan::spill_folder(run, &folder);
         Ok(Self {
             workload,
-            shapes,
             folder,
-            spill_folder,
             tokenizer,
             stop_ids,
             training_prompts,

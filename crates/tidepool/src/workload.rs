@@ -43,7 +43,6 @@ impl Workload {
     pub fn gather(mut run: Run, card: Option<&str>) -> Result<Self> {
         run.validate()?;
         check_kinds(&run)?;
-        let asked_for = run.clone();
         let objective = Objective::resolve(&mut run.algorithm)?;
         let rewards = Arc::new(Rewards::build(&builtin_rewards(), &mut run.rewards)?);
         let open = |files: &[String], path| {
@@ -92,7 +91,7 @@ impl Workload {
         let training = split(training, run.rollout.max_new_tokens, "rollout.max_new_tokens")?;
         let held_out_tokens = run.eval.max_new_tokens.unwrap_or(run.rollout.max_new_tokens);
         let held_out = held_out.map(|dataset| split(dataset, held_out_tokens, "eval.max_new_tokens")).transpose()?;
-        idle_settings::warn(&asked_for, &run);
+        idle_settings::warn(&run);
         Ok(Self {
             run,
             objective,

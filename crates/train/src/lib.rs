@@ -13,7 +13,7 @@ pub use loss::{LossInputs, MISMATCH_KEY};
 pub use micro_batch::{BatchSize, MicroBatch, Sequence};
 pub use optimizer::{Gradients, Optimizer, UpdateOutcome};
 pub use pass::{Pass, PassSettings};
-pub use token_tree::TokenTree;
+pub use token_tree::{TokenTree, common_prefix};
 pub use tree_attention::{AttentionKernel, TreeAttention};
 
 /// Registers the kernels of scoring, training and the optimizer.

@@ -38,6 +38,7 @@ impl TokenTree {
     }
 }
 
-pub(crate) fn common_prefix(first: &[u32], second: &[u32]) -> usize {
+/// How many tokens both start with.
+pub fn common_prefix(first: &[u32], second: &[u32]) -> usize {
     first.iter().zip(second).take_while(|(a, b)| a == b).count()
 }

@@ -32,7 +32,7 @@ pub enum TickSystems {
 pub enum AdvanceSystems {
     /// Opens and finishes steps.
     Step,
-    /// Loads and saves models, and counts their updates.
+    /// Loads models, and counts their updates.
     Models,
     /// Starts experience batches.
     Prompt,
@@ -48,7 +48,7 @@ pub enum AdvanceSystems {
     Score,
     /// Makes the jobs that compute gradients and update the weights.
     Train,
-    /// Reads finished batches, before they are despawned.
+    /// Logs and exports, while finished batches still exist.
     Record,
     /// Despawns them.
     Retire,

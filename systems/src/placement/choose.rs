@@ -35,7 +35,7 @@ pub(super) struct Move {
 pub(super) struct Choices {
     /// In the order in which they must happen.
     pub moves: Vec<Move>,
-    /// For each stage and for the end, the bytes on the device, scratch included, if none of `moves` happened.
+    /// For each stage, the bytes on the device, scratch included, if none of `moves` happened.
     pub demand: Vec<i128>,
 }
 
@@ -67,9 +67,8 @@ pub(super) fn choose_moves(
         Chooser { ledger, budget, facts, uses, idle_from: HashMap::new(), now: 0, moves: Vec::new(), growth: 0 };
     let mut pinned = chooser.ledger.on_device.clone();
     pinned.retain(|&resource, _| chooser.facts(resource).pinning == Some(Pinning::OnDevice));
-    let mut demand = stages.iter().map(|stage| chooser.pass(stage, &mut pinned)).collect::<Result<Vec<_>, _>>()?;
+    let demand = stages.iter().map(|stage| chooser.pass(stage, &mut pinned)).collect::<Result<Vec<_>, _>>()?;
     chooser.prefetch_claims();
-    demand.push(i128::from(chooser.ledger.device_bytes) - chooser.growth);
     Ok(Choices { moves: chooser.moves, demand })
 }
 
@@ -139,9 +138,7 @@ impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
 
     /// Evicts just enough of what `may_go` for `bytes` more to fit. If that cannot be done, it evicts nothing.
     fn make_room(&mut self, bytes: u64, may_go: impl Fn(Entity, Facts) -> bool) -> bool {
-        let shortfall =
-            |ledger: &Ledger| ledger.device_bytes.saturating_add(bytes).saturating_sub(self.budget.device_bytes);
-        let mut short_bytes = shortfall(self.ledger);
+        let mut short_bytes = self.ledger.device_bytes.saturating_add(bytes).saturating_sub(self.budget.device_bytes);
         if short_bytes == 0 {
             return true;
         }

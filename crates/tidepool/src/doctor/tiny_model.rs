@@ -24,7 +24,7 @@ pub fn write(folder: &Path) -> Result<()> {
     fs::write(folder.join("tokenizer.json"), tokenizer.to_string())?;
 
     let architecture = Architecture::parse(&config, &Map::new())?;
-    let parameters = architecture.shards().flat_map(|shard| architecture.layout(shard).parameters);
+    let parameters = architecture.parameters();
     let tensors = parameters.zip(0..).map(|(parameter, index)| {
         let (key, centre) = (RandomKey::new(index, Purpose::Shuffle), f32::from(parameter.shape.len() == 1));
         let values: Vec<_> =

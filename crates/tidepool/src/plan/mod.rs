@@ -110,9 +110,14 @@ impl Plan {
         [8, 2].into_iter().find(fits).unwrap_or(1)
     }
 
-    /// Checks that what goes to disk can, in the folder that the config names or else in `run_folder`.
+    /// The folder that the config names, or else `run_folder`.
+    pub(crate) fn spill_folder(&self, run_folder: &Path) -> SpillFolder {
+        SpillFolder(self.run.devices.spill_folder.clone().unwrap_or_else(|| run_folder.into()))
+    }
+
+    /// Checks that what goes to disk can.
     pub(crate) fn check_spill_folder(&self, run_folder: &Path) -> Result<()> {
-        let folder = spill_folder(&self.run, run_folder);
+        let folder = self.spill_folder(run_folder);
         let (name, needed) = (folder.0.display(), ByteSize(self.simulation.peak_disk_bytes));
         if needed.0 == 0 || !self.fits() {
             return Ok(());
@@ -150,8 +155,4 @@ impl Plan {
         ];
         remedies.into_iter().filter_map(|(applies, remedy)| applies.then_some(remedy)).collect()
     }
-}
-
-pub(crate) fn spill_folder(run: &Run, run_folder: &Path) -> SpillFolder {
-    SpillFolder(run.devices.spill_folder.clone().unwrap_or_else(|| run_folder.into()))
 }

@@ -10,7 +10,8 @@ use serde::Serialize;
 use tidepool_model::{Export, ShardOf};
 use tidepool_systems::experience::{Prompts, Updates};
 use tidepool_systems::{DevicesPlugin, Ledger, StandInsPlugin};
-use tidepool_world::{Budget, Finished, Footprint, Host, Job, Metrics, Progress, Step, TickSystems, Tier};
+use tidepool_train::common_prefix;
+use tidepool_world::{Budget, Finished, Footprint, Host, Job, Metrics, Progress, Step, TickSystems};
 
 use crate::assemble::{Particulars, scheduling_plugins};
 use crate::shapes::Shapes;
@@ -61,9 +62,8 @@ pub fn simulate_stretched(workload: &Workload, shapes: &Shapes, budget: Budget, 
         stop_ids: Vec::new(),
     };
     let sample = &workload.training.sample;
-    let shared_with_first = |ids: &[u32]| ids.iter().zip(&sample[0].ids).take_while(|(a, b)| a == b).count();
     let stand_ins = StandInsPlugin {
-        common_prefix_tokens: sample.iter().map(|prompt| shared_with_first(&prompt.ids)).min().unwrap_or(0),
+        common_prefix_tokens: sample.iter().map(|prompt| common_prefix(&prompt.ids, &sample[0].ids)).min().unwrap_or(0),
         training: prompts(&workload.training, workload.run.rollout.prompts_per_step),
         held_out: workload
             .held_out
@@ -100,14 +100,9 @@ fn record_jobs(mut simulation: ResMut<Simulation>, jobs: Query<(&Job, &Progress)
             *phase = Phase { peak_bytes: phase.peak_bytes, step: step.number, ..Phase::default() };
         }
         phase.flops = job.stages.iter().map(|stage| stage.cost.flops).fold(phase.flops, u64::saturating_add);
-        for transfer in progress.placements.iter().flat_map(|placement| placement.before.iter().chain(&placement.after))
-        {
-            match transfer.tier() {
-                Some(Tier::Host) => phase.moved_host_bytes += transfer.bytes,
-                Some(_) => phase.moved_disk_bytes += transfer.bytes,
-                None => {}
-            }
-        }
+        let moved = |key| progress.metrics.get(key).unwrap_or(0.0) as u64;
+        phase.moved_host_bytes += moved("memory/moved_host_bytes");
+        phase.moved_disk_bytes += moved("memory/moved_disk_bytes");
     }
 }
 
