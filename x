@@ -4,7 +4,7 @@ set -euo pipefail
 
 TORCH_VERSION=2.11.0
 LINTERS=(ruff==0.17.8 mypy==2.5.0)
-PEERS=(trl==1.20.0 transformers==5.27.1 datasets==5.2.0 accelerate==1.16.0)
+PEERS=(trl==1.20.0 transformers==5.27.1 datasets==5.2.0 accelerate==1.16.0 peft==0.22.0)
 
 ROOT=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/tidepool
@@ -19,9 +19,9 @@ Usage: ./x TASK [ARGS]
   run [ARGS]       build, then \`tidepool run ARGS\` in the current directory
   build            build target/release/tidepool
   test [FILTER]    run the tests that need no download
-  parity [FILTER]  run the tests that download SmolLM2
+  parity [FILTER]  run the tests that need SmolLM2, transformers or PEFT
   lint             rustfmt, clippy, rustdoc, ruff and mypy
-  bench [ARGS]     compare with TRL, or check learning or memory budgets (./x bench --help)
+  bench [ARGS]     compare with TRL, or check another target (./x bench --help)
   fixtures [ARGS]  regenerate tests/fixtures with transformers (./x fixtures --help)
   cargo ARGS       any cargo command, with LIBTORCH set
   python ARGS      Python with torch, transformers and TRL

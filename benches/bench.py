@@ -1,4 +1,4 @@
-"""Runs Tidepool and TRL one after the other and compares time and memory, or checks learning or memory budgets.
+"""Runs Tidepool and TRL one after the other and compares time and memory, or checks one of the other targets.
 
 Exits with status 1 if a target is missed. Use a machine that is otherwise idle: TRL takes about 25 minutes on 2 cores.
 """
@@ -12,13 +12,14 @@ from dataclasses import asdict
 from pathlib import Path
 
 import budget
+import checkpoint
 import learning
 from report import compare, comparison_table, describe_cpu
 from speed import Figures, Trial, measure_tidepool, measure_trl
 from workloads import GSM8K, MODEL, SUMS, SUMS_DATA, WORKLOADS
 
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
-NAMES = [*WORKLOADS, "learning", "budget"]
+NAMES = [*WORKLOADS, "learning", "budget", "checkpoint", "lora"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -78,6 +79,10 @@ def main() -> None:
         results.append(learning.check_learning(arguments.steps or learning.NUM_STEPS))
     if "budget" in arguments.names:
         results.append(budget.check_budget(arguments.gsm8k))
+    if "checkpoint" in arguments.names:
+        results.append(checkpoint.check_checkpoint(max(arguments.steps or checkpoint.NUM_STEPS, 2)))
+    if "lora" in arguments.names:
+        results.append(checkpoint.check_lora())
     sys.exit(0 if all(results) else 1)
 
 

@@ -5,13 +5,7 @@ use std::io::{BufRead, BufReader, Write};
 use std::net::TcpListener;
 use std::process::Command;
 
-use crate::support::Trial;
-
-struct Ended {
-    status: i32,
-    stdout: String,
-    stderr: String,
-}
+use crate::support::{Ended, Trial};
 
 /// The address of a hub that answers every request with `response`.
 fn hub(response: &'static str) -> String {
@@ -42,8 +36,7 @@ fn tidepool(trial: &Trial, arguments: &[&str], hub: &str) -> Ended {
         .env("HF_ENDPOINT", hub)
         .output()
         .unwrap();
-    let text = |bytes| String::from_utf8(bytes).unwrap();
-    Ended { status: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
+    output.into()
 }
 
 #[track_caller]
@@ -78,10 +71,11 @@ fn the_quick_start_runs_from_any_folder_and_never_overwrites_a_run() {
     assert!(stdout.contains("\"Add 10 and 16.\" -> \"") && !stdout.contains(|c: char| c.is_control() && c != '\n'));
 
     let metrics = fs::read(trial.path("runs/1/metrics.jsonl")).unwrap();
+    tidepool(&trial, &["--out", "runs/1"], &hub_without_models()).said(0, &["runs/1 finished at step 2"]);
     assert_one_message(
-        &tidepool(&trial, &["--out", "runs/1"], &hub_without_models()),
+        &tidepool(&trial, &["--out", "runs/1", "--set", "seed=1"], &hub_without_models()),
         2,
-        &["runs/1 already has", "new folder"],
+        &["runs/1 holds a different run", "`seed` was 0 and is now 1", "new folder"],
     );
     assert!(tidepool(&trial, &["runs/1/config.ron"], &hub_without_models()).stdout.ends_with("runs/2\n"));
     assert_eq!(fs::read(trial.path("runs/1/metrics.jsonl")).unwrap(), metrics);

@@ -3,17 +3,21 @@
 
 #![allow(clippy::print_stderr, reason = "tests print their figures")]
 
+mod checkpoints;
 mod command;
 mod export;
 mod generation;
 mod hardware;
 mod kernels;
+mod lora;
 mod memory;
 mod oracles;
 mod parity;
 mod placement;
 mod plugins;
+mod resume;
 mod scheduler;
+mod stopping;
 mod support;
 mod token_tree;
 mod training;

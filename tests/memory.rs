@@ -4,15 +4,13 @@ use std::fs;
 use std::process::{Command, Stdio};
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use serde_json::{Map, Value, json};
-use tch::{Device, Kind, Tensor};
+use serde_json::json;
+use tch::{Kind, Tensor};
 use tidepool::Plan;
 use tidepool::prelude::{Added, AdvanceSystems, App, IntoScheduleConfigs, Job, Query, RegisterKernel, Stage, Update};
-use tidepool_model::Architecture;
 
 use crate::support::*;
 
-const KL_LOSS: &str = "algorithm.kl_loss=(name: \"k3\", args: (kl_coef: 0.1))";
 /// Settled by hand, so that they do not follow the budget.
 const SHAPES: [&str; 4] = [
     "train.micro_batch_tokens=96",
@@ -21,55 +19,8 @@ const SHAPES: [&str; 4] = [
     "rollout.kv_cache_tokens=300",
 ];
 
-/// A model with 8 MB of weights, so that they are more than the kernels' workspaces.
-fn mid_sized() -> Trial {
-    let trial = Trial::of_copy("qwen2");
-    let mut config: Map<String, Value> = read_json(trial.path("model/config.json"));
-    let larger = json!({"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 8, "num_key_value_heads": 2, "layer_types": null});
-    config.extend(larger.as_object().unwrap().clone());
-    fs::write(trial.path("model/config.json"), serde_json::to_vec(&config).unwrap()).unwrap();
-    let architecture = Architecture::parse(&config.into(), &Map::new()).unwrap();
-    let tensors = architecture.parameters().map(|parameter| {
-        let count = Tensor::arange(parameter.elements(), (Kind::Double, Device::Cpu)) + parameter.offset;
-        let values = (count.square() * 0.7).sin() * 0.1 + f64::from(parameter.name.ends_with("norm.weight"));
-        (parameter.name, values.view(&parameter.shape[..]).to_kind(Kind::Float))
-    });
-    Tensor::write_safetensors(&tensors.collect::<Vec<_>>(), trial.path("model/model.safetensors")).unwrap();
-    trial
-}
-
-fn plan(trial: &Trial) -> Plan {
-    Plan::new(&trial.config(), None).unwrap()
-}
-
-fn with_budget(trial: Trial, bytes: u64) -> Trial {
-    trial.set(format!("devices.memory={bytes}B"))
-}
-
-fn with_least_budget(trial: Trial) -> Trial {
-    let least = plan(&trial).least_budget_bytes();
-    with_budget(trial, least)
-}
-
-fn command(trial: &Trial, shell: &str) -> Command {
-    let mut command = Command::new("sh");
-    command.args([
-        "-c",
-        &format!("{shell} exec \"$@\""),
-        "sh",
-        env!("CARGO_BIN_EXE_tidepool"),
-        "run",
-        "config.ron",
-        "--out",
-        "out",
-    ]);
-    command.args(trial.overrides.iter().flat_map(|setting| ["--set", setting])).current_dir(trial.folder.path());
-    command
-}
-
 fn run_command(trial: Trial) -> Outcome {
-    let output = command(&trial, "").output().unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    trial.launch().succeeded();
     trial.outcome()
 }
 
@@ -111,13 +62,16 @@ fn w1_every_placement_gives_the_same_bits() {
 #[test]
 fn w2_ten_swaps_at_a_rate_of_0_change_nothing() {
     tidepool_torch::poison_cpu_memory();
-    for model in ["llama", "llama_tied"] {
-        let trial = || Trial::new(model).set_all(&SHAPES).set_all(&["steps=10", "policy.optimizer.lr=0", KL_LOSS]);
-        let swapped =
-            with_least_budget(trial().set_all(&["devices.offload=weights", "devices.host_memory=60KiB"])).run();
+    for (model, lora) in ["llama", "llama_tied"].into_iter().flat_map(|model| [(model, "None"), (model, "(rank: 2)")]) {
+        let settings = ["steps=10", "policy.optimizer.lr=0", KL_LOSS, &format!("policy.lora={lora}")];
+        let trial = || Trial::new(model).set_all(&SHAPES).set_all(&settings);
+        let swapped = with_least_budget(
+            trial().set_all(&[r#"devices.offload=["weights", "adapters"]"#, "devices.host_memory=60KiB"]),
+        )
+        .run();
         assert!(swapped.series("memory/moved_bytes").iter().all(|&bytes| bytes > 0.0));
-        assert_eq!(relative_error(&swapped.weights(), &read_weights(&model_folder(model))), 0.0);
-        assert_eq!(swapped.rollouts, trial().run().rollouts);
+        assert_eq!(relative_error(&swapped.weights(), &trial().set("steps=0").run().weights()), 0.0);
+        assert_eq!(swapped.rollouts, trial().set("policy.lora=None").run().rollouts);
     }
 }
 
@@ -126,9 +80,14 @@ fn m1_the_budget_holds_through_evaluation_and_steps_with_nothing_to_train() {
     for precision in ["policy.precision=F32", "policy.precision=Bf16"] {
         // So few completions match that in some steps none does.
         let trial = || {
-            let settings =
-                ["steps=6", "rewards.0.args.pattern=^[a-d]", "eval=(every_steps: 2, max_new_tokens: 3)", precision];
-            mid_sized().set_all(&settings).set_file("data.eval", &"{\"prompt\": \"Add 1 and 2.\"}\n".repeat(20))
+            let settings = [
+                "steps=6",
+                "rewards.0.args.pattern=^[a-d]",
+                "eval=(every_steps: 2, max_new_tokens: 3)",
+                "checkpoint.every_steps=3",
+                precision,
+            ];
+            Trial::mid_sized().set_all(&settings).set_file("data.eval", &"{\"prompt\": \"Add 1 and 2.\"}\n".repeat(20))
         };
         let least = plan(&trial()).least_budget_bytes();
         for budget in [least, 2 * least] {
@@ -150,12 +109,13 @@ fn m2_memory_and_open_files_are_flat_over_a_long_run() {
         "rollout.max_new_tokens=3",
         "devices.host_memory=100KiB",
         "log.rollouts=Off",
+        "checkpoint.every_steps=7",
     ]));
-    let mut child = command(&trial, "").stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut child = trial.command("").stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
     let process = format!("/proc/{}", child.id());
     let mut samples = Vec::new();
     for line in std::io::BufRead::lines(std::io::BufReader::new(child.stderr.take().unwrap())).map(Result::unwrap) {
-        if ["step  20/", "step 450/"].iter().any(|start| line.starts_with(start)) {
+        if ["step  20/", "step 447/"].iter().any(|start| line.starts_with(start)) {
             let status = fs::read_to_string(format!("{process}/status")).unwrap();
             let kibibytes = status
                 .lines()
@@ -165,15 +125,15 @@ fn m2_memory_and_open_files_are_flat_over_a_long_run() {
     }
     assert!(child.wait().unwrap().success());
     let [(early_memory, early_files), (late_memory, late_files)] = samples[..] else { panic!("{samples:?}") };
-    // A log may be open at either moment.
-    assert!(late_memory - early_memory < 4096 && late_files <= early_files + 1, "{samples:?}");
-    assert_eq!(fs::read_dir(trial.path("out")).unwrap().count(), 3, "no spill file is left");
+    // A log or a checkpoint's file may be open at either moment.
+    assert!(late_memory - early_memory < 4096 && late_files <= early_files + 3, "{samples:?}");
+    assert_eq!(fs::read_dir(trial.path("out")).unwrap().count(), 7, "no spill file is left");
 }
 
 #[test]
 fn m3_nothing_moves_with_room_and_about_the_shortfall_without() {
     let trial = || {
-        mid_sized().set_all(&SHAPES).set_all(&[
+        Trial::mid_sized().set_all(&SHAPES).set_all(&[
             "steps=3",
             "train.recompute=false",
             "algorithm.entropy_loss.args.entropy_coef=0.01",
@@ -189,10 +149,14 @@ fn m3_nothing_moves_with_room_and_about_the_shortfall_without() {
 
 #[test]
 fn the_plan_is_close_above_the_measured_peak() {
-    for settings in
-        [&["policy.precision=F32"][..], &["policy.precision=Bf16"], &["train.recompute=true"], &["rollout.top_p=0.9"]]
-    {
-        let trial = mid_sized().set_all(&[KL_LOSS, "rollout.max_new_tokens=40"]).set_all(settings);
+    for settings in [
+        &["policy.precision=F32"][..],
+        &["policy.precision=Bf16"],
+        &["train.recompute=true"],
+        &["rollout.top_p=0.9"],
+        &["policy.lora=(rank: 16)"],
+    ] {
+        let trial = Trial::mid_sized().set_all(&[KL_LOSS, "rollout.max_new_tokens=40"]).set_all(settings);
         let planned = plan(&trial).peak_bytes();
         let ratio = planned as f64 / measured_peak(&run_command(trial)) as f64;
         assert!((1.0..1.15).contains(&ratio), "{settings:?}: {ratio}");
@@ -228,18 +192,18 @@ fn a_plan_needs_only_config_json_and_knows_cards_by_name() {
 
 #[test]
 fn a_run_that_cannot_fit_is_refused_with_a_budget_that_does() {
-    let trial = mid_sized().set("devices.memory=1MiB");
-    let output = command(&trial, "").output().unwrap();
+    let trial = Trial::mid_sized().set("devices.memory=1MiB");
+    let output = trial.command("").output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
     assert!(output.status.code() == Some(2) && message.contains("Bf16") && !trial.path("out").exists(), "{message}");
     let least = plan(&trial).least_budget_bytes();
-    assert!(!plan(&with_budget(mid_sized(), least - 1)).fits());
+    assert!(!plan(&with_budget(Trial::mid_sized(), least - 1)).fits());
     run_command(trial.set(format!("devices.memory={}", message.split('"').nth(1).unwrap())));
 }
 
 #[test]
 fn shapes_shrink_with_the_budget_and_every_budget_from_the_least_up_fits() {
-    let trial = mid_sized().set_all(&["rollout.max_new_tokens=100", KL_LOSS]);
+    let trial = Trial::mid_sized().set_all(&["rollout.max_new_tokens=100", KL_LOSS]);
     let (mut config, least) = (trial.config(), plan(&trial).least_budget_bytes());
     let shapes = [10, 11, 13, 20, 30, 50, 100].map(|tenths| {
         config.run.devices.memory = Some(tidepool_config::ByteSize(least * tenths / 10));
@@ -275,8 +239,8 @@ fn a_run_that_is_said_to_fit_survives_prompts_that_its_sample_missed() {
 #[test]
 fn a_spill_disk_that_fills_up_is_a_clear_error() {
     // A limit on file size makes writes fail as a full disk does, and needs no privilege.
-    let trial = with_least_budget(mid_sized());
-    let output = command(&trial, "trap '' XFSZ; ulimit -f 2000;").output().unwrap();
+    let trial = with_least_budget(Trial::mid_sized());
+    let output = trial.command("trap '' XFSZ; ulimit -f 2000;").output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
     let last = message.lines().last().unwrap();
     assert!(
@@ -292,7 +256,7 @@ fn a_spill_folder_in_memory_is_reported() {
     let in_memory = tempfile::tempdir_in("/dev/shm").unwrap();
     let trial =
         with_least_budget(Trial::new("llama")).set(format!("devices.spill_folder={}", in_memory.path().display()));
-    let output = command(&trial, "").output().unwrap();
+    let output = trial.command("").output().unwrap();
     assert!(output.status.success() && String::from_utf8(output.stderr).unwrap().contains("is itself in memory"));
     let not_a_folder = trial.set_file("devices.spill_folder", "");
     assert!(Plan::new(&not_a_folder.config(), None).is_err_and(|error| error.to_string().contains("not a folder")));

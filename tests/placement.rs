@@ -39,8 +39,12 @@ impl Program {
     fn largest_stage_bytes(&self) -> u64 {
         let mut live_pinned = Vec::new();
         let stage_bytes = |(needs, scratch): &(Vec<(usize, Access)>, u64)| {
-            let mut held: Vec<_> =
-                needs.iter().map(|&(resource, _)| resource).chain(live_pinned.iter().copied()).collect();
+            let mut held: Vec<_> = needs
+                .iter()
+                .filter(|need| need.1 != Access::Stream)
+                .map(|&(resource, _)| resource)
+                .chain(live_pinned.iter().copied())
+                .collect();
             held.sort_unstable();
             held.dedup();
             live_pinned =
@@ -57,7 +61,7 @@ fn run(pool: Vec<(Program, u64)>) -> anyhow::Result<App> {
     let last_step = pool.iter().map(|(program, _)| program.steps.len()).max().unwrap() as u64;
     let unused = DevicesPlugin { name: "unused".into(), budget: Budget::default(), real: None };
     let mut app = App::new();
-    app.add_plugins((WorldPlugin, PlacementPlugin, unused, CollectPlugin, StepsPlugin { last_step }))
+    app.add_plugins((WorldPlugin, PlacementPlugin, unused, CollectPlugin, StepsPlugin { steps: 0..=last_step }))
         .insert_resource(Pool(pool))
         .init_resource::<Kernels>()
         .init_resource::<Record>()
@@ -132,6 +136,7 @@ fn program() -> impl Strategy<Value = Program> {
                         (None, _) => Access::Create,
                         (_, 0) => Access::Consume,
                         (_, 1..5) => Access::Write,
+                        (_, 5) => Access::Stream,
                         _ => Access::Read,
                     };
                     last_access[resource] = Some(access);
@@ -181,6 +186,7 @@ fn moves(sizes: &[u64], budget: u64, script: &[(usize, Access)]) -> Vec<(String,
                 Movement::Drop => "drop",
                 Movement::Load(_) => "load",
                 Movement::Forget => "forget",
+                Movement::Stream => "stream",
             };
             format!("{verb} {}", entities.iter().position(|&one| one == transfer.resource).unwrap())
         });

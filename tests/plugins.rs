@@ -15,6 +15,10 @@ struct RunningTotalPlugin;
 #[derive(Resource)]
 struct Total(Entity);
 
+/// It changes before a step's update, so a stop must not save its latest value.
+#[derive(Resource, Clone, Default, serde::Serialize, serde::Deserialize)]
+struct StepsOpened(u32);
+
 struct CreateTotal(Entity);
 
 struct AddToTotal {
@@ -24,8 +28,11 @@ struct AddToTotal {
 
 impl Plugin for RunningTotalPlugin {
     fn build(&self, app: &mut App) {
-        let total =
-            app.world_mut().spawn((Name::new("running total"), Footprint::new(ResourceKind("total"), 32 * 4))).id();
+        let saved = Saved::new("total.safetensors", [("total".into(), vec![32])]);
+        let total = app
+            .world_mut()
+            .spawn((Name::new("running total"), Footprint::new(ResourceKind("total"), 32 * 4), saved))
+            .id();
         app.insert_resource(Total(total))
             .register_kernel(|&CreateTotal(total), context| {
                 context.create(total, Tensor::zeros(32, (Kind::Float, context.device())))
@@ -36,7 +43,24 @@ impl Plugin for RunningTotalPlugin {
                 context.metrics().add("total/mean", total.mean(None).double_value(&[]));
                 Ok(())
             })
-            .add_systems(Update, add_to_total.in_set(AdvanceSystems::Record));
+            .init_resource::<StepsOpened>()
+            .save_resource::<StepsOpened>("steps_opened")
+            .add_systems(Update, (create_total, add_to_total).chain().in_set(AdvanceSystems::Record));
+    }
+}
+
+fn create_total(
+    mut commands: Commands,
+    step: Single<(Entity, &Step, &mut Metrics), Added<Step>>,
+    policy: Single<&Model, With<Policy>>,
+    (total, mut opened): (Res<Total>, ResMut<StepsOpened>),
+) {
+    let (entity, step, mut metrics) = step.into_inner();
+    opened.0 += 1;
+    metrics.set("total/opened", opened.0.into());
+    if step.is_first {
+        let stage = Stage::new(CreateTotal(total.0)).needs(Access::Create, [total.0]);
+        commands.spawn((Job::new("total", policy.device, [stage]), PartOf(entity)));
     }
 }
 
@@ -47,11 +71,56 @@ fn add_to_total(
     total: Res<Total>,
 ) {
     let (weights, total) = (policy.weights.get(Shard::Head), total.0);
-    let stage = match step.1.number {
-        0 => Stage::new(CreateTotal(total)).needs(Access::Create, [total]),
-        _ => Stage::new(AddToTotal { weights, total }).needs(Access::Read, [weights]).needs(Access::Write, [total]),
+    let stage = Stage::new(AddToTotal { weights, total }).needs(Access::Read, [weights]).needs(Access::Write, [total]);
+    if !step.1.is_first {
+        commands.spawn((Job::new("total", policy.device, [stage]), PartOf(step.0)));
+    }
+}
+
+#[test]
+fn a_plugins_tensors_and_plain_state_survive_a_stop_at_any_moment() {
+    let trial = || {
+        Trial::new("qwen2").set_all(&[
+            "steps=6",
+            "data.eval=builtin:sums/eval.jsonl",
+            "eval=(every_steps: 3, max_new_tokens: 2)",
+        ])
     };
-    commands.spawn((Job::new("total", policy.device, [stage]), PartOf(step.0)));
+    let with_total = |app: &mut App| {
+        app.add_plugins(RunningTotalPlugin);
+    };
+    let broken = trial();
+    // A step that has begun to change saved tensors goes on until it is whole. Any other is dropped.
+    for (step, phase, saved) in
+        [(2, "generate", 1), (3, "reward", 2), (3, "eval", 3), (5, "total", 5), (6, "export", 6)]
+    {
+        let stop = move |jobs: Query<&Job, Added<Job>>, current: Single<&Step>, stop: Res<Stop>| {
+            if current.number == step && jobs.iter().any(|job| job.phase == phase) {
+                stop.request("the test says so");
+            }
+        };
+        // Runs until it is interrupted, so that the job cannot win the race with the stop.
+        struct Linger;
+        let linger = move |mut jobs: Query<&mut Job, Added<Job>>, current: Single<&Step>| {
+            for mut job in jobs.iter_mut().filter(|job| current.number == step && job.phase == "export") {
+                job.stages.insert(1, Stage::new(Linger));
+            }
+        };
+        let ended = broken.try_run_with(|app| {
+            with_total(app);
+            app.add_systems(Update, (stop.in_set(TickSystems::Report), linger.in_set(TickSystems::Claim)));
+            app.register_kernel(|Linger, context| {
+                loop {
+                    context.keep_going()?;
+                    std::thread::yield_now();
+                }
+            });
+        });
+        assert!(ended.unwrap_err().is::<tidepool::Stopped>(), "{phase}");
+        assert_eq!(broken.checkpoints().last(), Some(&format!("step_{saved}")), "{phase}");
+    }
+    assert!(!broken.path("out/model").exists());
+    broken.run_with(with_total).assert_same_run(&trial().run_with(with_total));
 }
 
 /// Adds the stage that `make` gives to the end of each step's `train` job.
@@ -148,6 +217,7 @@ fn m2_a_step_leaves_no_entity_behind_and_versions_follow_updates() {
             "train.updates_per_step=2",
             "data.eval=builtin:sums/eval.jsonl",
             "devices.offload=optimizer_state",
+            "checkpoint.every_steps=2",
         ]);
         let mut app = trial.set(format!("steps={steps}")).try_run_with(|_| {}).unwrap();
         let world = app.world_mut();

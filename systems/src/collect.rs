@@ -3,14 +3,14 @@
 use anyhow::{Context, Result};
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{Entity, IntoScheduleConfigs, IntoSystem, QueryState, World};
-use tidepool_device::{Backend, Report, StageOutcome};
+use tidepool_device::{Backend, Interrupted, Report, StageOutcome};
 use tidepool_torch::OutOfMemory;
 use tidepool_world::{
     Access, CleanCopy, InFlight, Job, Metrics, Movement, PartOf, Progress, Residency, TickSystems, Transfer,
     record_failure,
 };
 
-use crate::recover;
+use crate::{recover, stop};
 
 /// Applies devices' reports to resources, jobs and steps.
 #[derive(Debug, Default)]
@@ -30,6 +30,7 @@ fn collect_reports(world: &mut World, devices: &mut QueryState<(Entity, &mut Bac
             Report::Moved(Err(error)) if error.is::<OutOfMemory>() => anyhow::bail!("{error}; {}", recover::ADVICE),
             Report::Moved(transfer) => finish_transfer(world, device, transfer?),
             Report::Stage(job, Ok(outcome)) => finish_stage(world, job, outcome)?,
+            Report::Stage(_, Err(error)) if error.is::<Interrupted>() => stop::halt_interrupted(world, device)?,
             Report::Stage(job, Err(error)) => {
                 let phase = world.get::<Job>(job).map_or("a job", |job| job.phase);
                 let outcome =
@@ -49,6 +50,7 @@ fn finish_transfer(world: &mut World, device: Entity, transfer: Transfer) {
         }
         (Movement::Drop, None) => resource.insert(Residency::Unplaced),
         (Movement::Load(_), _) => resource.insert(Residency::Resident(device)),
+        (Movement::Stream, _) => return,
         (Movement::Forget, _) => resource.remove::<CleanCopy>(),
     };
 }

@@ -21,7 +21,7 @@ impl Plugin for ColocatePlugin {
 }
 
 fn claim_shared_weights(mut commands: Commands, policies: Query<&Model, (With<Policy>, Added<Model>)>) {
-    for shard in policies.iter().flat_map(|model| model.weights.entities()) {
+    for shard in policies.iter().flat_map(Model::all_resources) {
         commands.entity(shard).insert(Claim::Next);
     }
 }

@@ -70,7 +70,7 @@ fn keep_sample(
     for (experience, Prompts(prompts), Rewarded(groups)) in &batches {
         if experience.usage == Usage::Evaluation {
             evaluations.sample =
-                format!("{} -> {}", quote(prompts[0].example.prompt.text()), quote(&groups[0][0].text));
+                format!("\n  {} -> {}", quote(prompts[0].example.prompt.text()), quote(&groups[0][0].text));
         }
     }
 }
@@ -88,7 +88,7 @@ fn print_step(
     mut evaluations: ResMut<Evaluations>,
 ) {
     let (step, metrics) = *finished;
-    if let Some(seconds) = metrics.get("timing/step_s") {
+    if let Some(seconds) = metrics.get("timing/step_s").filter(|_| !step.is_first) {
         let column = |&(key, label, decimals): &(_, _, usize)| {
             Some(format!("  {label} {:>1$.decimals$}", metrics.get(key)?, decimals + 3))
         };
@@ -99,8 +99,7 @@ fn print_step(
 
     let scores = metrics.iter().filter_map(|(key, value)| Some(format!("  {} {value:.3}", key.strip_prefix("eval/")?)));
     let evaluation = Some(scores.collect::<String>()).filter(|scores| !scores.is_empty());
-    let evaluation =
-        evaluation.map(|scores| format!("held out, step {}:{scores}\n  {}", step.number, evaluations.sample));
+    let evaluation = evaluation.map(|scores| format!("held out, step {}:{scores}{}", step.number, evaluations.sample));
     if step.is_last {
         console.bar.finish_and_clear();
         for result in [evaluations.first.take(), evaluation].into_iter().flatten() {

@@ -4,7 +4,10 @@ use anyhow::Result;
 use bevy_app::{App, Plugin, Startup, Update};
 use bevy_ecs::prelude::*;
 use tidepool_device::{Backend, DeviceThread, Executor, Kernels, Order, SimulatedDevice, SpillFolder, StageOrder};
-use tidepool_world::{Budget, Device, Footprint, Host, InFlight, Job, Progress, TickSystems, Waker, record_failure};
+use tidepool_world::{
+    Budget, Device, Footprint, Host, InFlight, Job, MidUpdate, Progress, Saved, Step, TickSystems, Uninterruptible,
+    Waker, record_failure,
+};
 
 use crate::Ledger;
 
@@ -58,11 +61,16 @@ fn start_devices(mut commands: Commands, settings: Res<DevicesPlugin>, waker: Re
 }
 
 fn dispatch_stages(
+    mut commands: Commands,
     mut jobs: Query<(Entity, &Job, &mut Progress)>,
     mut devices: Query<(&mut Backend, &mut InFlight)>,
     footprints: Query<&Footprint>,
     kernels: Res<Kernels>,
+    (saved, uninterruptible): (Query<(), With<Saved>>, Query<(), With<Uninterruptible>>),
+    (mid_update, steps): (Option<Res<MidUpdate>>, Query<&Step>),
 ) -> Result<()> {
+    // The first step changes nothing that could not be loaded again.
+    let (mut is_mid_update, is_loading) = (mid_update.is_some(), steps.iter().any(|step| step.is_first));
     let mut ready: Vec<_> =
         jobs.iter_mut().filter(|(.., progress)| progress.dispatched < progress.placements.len()).collect();
     ready.sort_by_key(|(_, job, _)| job.ticket());
@@ -72,7 +80,15 @@ fn dispatch_stages(
             let stage = job.stages[index].clone();
             let need_bytes =
                 stage.needs.iter().map(|need| Ok(footprints.get(need.resource)?.bytes)).collect::<Result<_>>()?;
+            if !is_mid_update
+                && !is_loading
+                && stage.needs.iter().any(|need| need.access.changes() && saved.contains(need.resource))
+            {
+                is_mid_update = true;
+                commands.insert_resource(MidUpdate);
+            }
             let run = StageOrder {
+                is_interruptible: !is_mid_update && !uninterruptible.contains(entity),
                 job: entity,
                 stage,
                 need_bytes,

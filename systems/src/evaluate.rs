@@ -6,7 +6,7 @@ use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_data::PromptStream;
 use tidepool_device::RegisterKernel;
-use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage, Step, Trained};
+use tidepool_world::{AdvanceSystems, Host, Job, Metrics, PartOf, Stage, Step, Whole};
 
 use crate::experience::{Consumed, Experience, Prompts, Rewarded, Usage};
 
@@ -37,12 +37,14 @@ impl Plugin for EvaluatePlugin {
 fn start_evaluation(
     mut commands: Commands,
     settings: Res<EvaluatePlugin>,
-    trained: Single<(Entity, &Step), Added<Trained>>,
+    whole: Single<(Entity, &Step, &Metrics), Added<Whole>>,
     host: Single<Entity, With<Host>>,
 ) {
-    let (step, &Step { number, is_last, .. }) = *trained;
+    let (step, &Step { number, is_last, .. }, metrics) = *whole;
+    // A resumed step has its evaluation already, unless the run was stopped during it.
+    let is_evaluated = metrics.iter().any(|(key, _)| key.starts_with("eval/"));
     // 0 is a multiple of everything, 0 included.
-    if is_last || number.is_multiple_of(settings.every_steps) {
+    if !is_evaluated && (is_last || number.is_multiple_of(settings.every_steps)) {
         let batch = commands.spawn((Experience { step: number, usage: Usage::Evaluation }, PartOf(step))).id();
         commands.spawn((Job::new("eval", *host, [Stage::new(TakeHeldOutPrompts)]).about(batch), PartOf(step)));
     }

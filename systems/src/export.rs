@@ -6,7 +6,7 @@ use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_model::{Export, Model};
 use tidepool_train::Optimizer;
-use tidepool_world::{AdvanceSystems, Failure, Job, PartOf, Step, Trained, WeightVersion};
+use tidepool_world::{AdvanceSystems, Failure, Job, PartOf, Step, WeightVersion, Whole};
 
 use crate::Policy;
 
@@ -26,15 +26,15 @@ impl Plugin for ExportPlugin {
 fn export_policy(
     mut commands: Commands,
     settings: Res<ExportPlugin>,
-    trained: Single<(Entity, &Step), Added<Trained>>,
+    whole: Single<(Entity, &Step), Added<Whole>>,
     policy: Single<(&Model, &Optimizer, &WeightVersion), With<Policy>>,
     mut failure: ResMut<Failure>,
 ) {
-    let ((step, Step { is_last: true, number, .. }), (model, optimizer, version)) = (*trained, *policy) else { return };
+    let ((step, Step { is_last: true, number, .. }), (model, optimizer, version)) = (*whole, *policy) else { return };
     if *number > 0 && version.0 == 0 {
         return failure
             .record(anyhow::anyhow!("no update had a finite gradient, so there is no trained model to write"));
     }
-    let stages = settings.export.stages(&model.network.architecture, &optimizer.master_weights);
+    let stages = settings.export.stages(&model.network, &optimizer.master_weights);
     commands.spawn((Job::new("export", model.device, stages), PartOf(step)));
 }

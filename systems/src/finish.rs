@@ -2,7 +2,7 @@
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_model::Model;
+use tidepool_model::{Model, Shards};
 use tidepool_train::Optimizer;
 use tidepool_world::{Claim, TickSystems};
 
@@ -29,8 +29,8 @@ impl Plugin for FinishTrainingPlugin {
     }
 }
 
-fn finish_inference(mut commands: Commands, models: Query<&Model, With<Reference>>) {
-    for shard in models.iter().flat_map(|model| model.weights.entities()) {
+fn finish_inference(mut commands: Commands, models: Query<&Shards, With<Reference>>) {
+    for shard in models.iter().flat_map(|own| own.iter()) {
         commands.entity(shard).remove::<Claim>();
     }
 }

@@ -4,8 +4,10 @@
 //! a component or by making a job. [`experience`] lists the states of a batch.
 
 mod advantage;
+mod checkpoint;
 mod collect;
 mod colocate;
+mod completion;
 mod console;
 mod devices;
 mod evaluate;
@@ -19,6 +21,7 @@ mod placement;
 mod policy;
 mod prepare;
 mod prompts;
+mod queue;
 mod recover;
 mod reference;
 mod reward;
@@ -30,11 +33,14 @@ pub mod setup_timing;
 mod split;
 mod stand_ins;
 mod steps;
+mod stop;
 mod train;
 
 pub use advantage::AdvantagePlugin;
+pub use checkpoint::{CheckpointPlugin, RestorePlugin, Restored, SaveResource, checkpoint_plugin};
 pub use collect::CollectPlugin;
 pub use colocate::ColocatePlugin;
+pub use completion::CompletionPlugin;
 pub use console::ConsolePlugin;
 pub use devices::{DevicesPlugin, RealDevice};
 pub use evaluate::EvaluatePlugin;
@@ -56,4 +62,5 @@ pub use setup::SetupTimingPlugin;
 pub use split::SplitPlugin;
 pub use stand_ins::StandInsPlugin;
 pub use steps::StepsPlugin;
+pub use stop::StopPlugin;
 pub use train::{PolicyUpdate, TrainPlugin};

@@ -1,11 +1,9 @@
 //! The model being trained.
 
-use std::sync::Arc;
-
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_config as config;
-use tidepool_model::{Model, Network, WeightFiles};
+use tidepool_model::{Blueprint, Model};
 use tidepool_train::Optimizer;
 use tidepool_world::{AdvanceSystems, Device, Host, Job, PartOf, Step};
 
@@ -16,13 +14,16 @@ pub(crate) const LOAD_POLICY: &str = "load_policy";
 #[derive(Component, Debug)]
 pub struct Policy;
 
-/// Loads the policy in step 0, and registers the kernels that run models.
+impl Policy {
+    /// Its entity's name, and its folder in a checkpoint.
+    pub const NAME: &str = "policy";
+}
+
+/// Loads the policy in the first step, and registers the kernels that run models.
 #[derive(Resource, Debug, Clone)]
 pub struct PolicyPlugin {
-    /// What it computes.
-    pub network: Arc<Network>,
-    /// Its first weights.
-    pub files: Arc<WeightFiles>,
+    /// What it is.
+    pub blueprint: Blueprint,
     /// How it is updated.
     pub optimizer: config::Optimizer,
 }
@@ -35,17 +36,18 @@ impl Plugin for PolicyPlugin {
     }
 }
 
-fn load_policy(
+pub(crate) fn load_policy(
     mut commands: Commands,
     settings: Res<PolicyPlugin>,
     opened: Single<(Entity, &Step), Added<Step>>,
     device: Single<Entity, (With<Device>, Without<Host>)>,
 ) {
-    let (step, Step { number: 0, .. }) = *opened else { return };
-    let policy = commands.spawn((Name::new("policy"), Policy)).id();
-    let (model, loads) = Model::spawn(&mut commands, policy, &settings.network, &settings.files, *device);
+    let (step, Step { is_first: true, .. }) = *opened else { return };
+    let policy = commands.spawn((Name::new(Policy::NAME), Policy)).id();
+    let (model, loads) = Model::spawn(&mut commands, policy, &settings.blueprint, *device, None);
     let (optimizer, creations) =
-        Optimizer::spawn(&mut commands, policy, &model, &settings.files, settings.optimizer.clone());
+        Optimizer::spawn(&mut commands, policy, &model, &settings.blueprint.origin, settings.optimizer.clone());
+    optimizer.save_as(&mut commands, &model, Policy::NAME);
     commands.spawn((Job::new(LOAD_POLICY, *device, loads.into_iter().chain(creations)), PartOf(step)));
     commands.entity(policy).insert((model, optimizer));
 }

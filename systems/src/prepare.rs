@@ -2,7 +2,7 @@
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_model::Model;
+use tidepool_model::{Model, Shards};
 use tidepool_train::Optimizer;
 use tidepool_world::{Claim, TickSystems};
 
@@ -33,8 +33,8 @@ fn training_batch_started(batches: Query<&Experience, Added<Experience>>) -> boo
     batches.iter().any(|experience| experience.usage == Usage::Training)
 }
 
-fn prepare_for_inference(mut commands: Commands, models: Query<&Model, With<Reference>>) {
-    for shard in models.iter().flat_map(|model| model.weights.entities()) {
+fn prepare_for_inference(mut commands: Commands, models: Query<&Shards, With<Reference>>) {
+    for shard in models.iter().flat_map(|own| own.iter()) {
         commands.entity(shard).insert(Claim::Next);
     }
 }

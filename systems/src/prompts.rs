@@ -4,10 +4,12 @@ use std::sync::Arc;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
+use serde::{Deserialize, Serialize};
 use tidepool_data::PromptStream;
 use tidepool_device::RegisterKernel;
 use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage, Step};
 
+use crate::SaveResource;
 use crate::experience::{Experience, Prompts, Usage};
 
 /// Takes the next prompts of the training data for each step.
@@ -27,7 +29,7 @@ struct TakePrompts {
 struct TakenUpTo(u64);
 
 /// How many rows of the training data have been used, across epochs.
-#[derive(Resource, Default)]
+#[derive(Resource, Clone, Default, Serialize, Deserialize)]
 struct StreamPosition(u64);
 
 impl Plugin for PromptsPlugin {
@@ -39,6 +41,7 @@ impl Plugin for PromptsPlugin {
             Ok(())
         });
         app.init_resource::<StreamPosition>()
+            .save_resource::<StreamPosition>("data_position")
             .add_systems(Update, (follow_stream, start_batch).chain().in_set(AdvanceSystems::Prompt));
     }
 }
@@ -53,7 +56,7 @@ fn start_batch(
     position: Res<StreamPosition>,
     host: Single<Entity, With<Host>>,
 ) {
-    let (step, &Step { number: number @ 1.., .. }) = *opened else { return };
+    let (step, &Step { number, is_first: false, .. }) = *opened else { return };
     let batch = commands.spawn((Experience { step: number, usage: Usage::Training }, PartOf(step))).id();
     commands.spawn((
         Job::new("prompts", *host, [Stage::new(TakePrompts { position: position.0 })]).about(batch),

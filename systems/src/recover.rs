@@ -4,14 +4,14 @@
 //! budget. That is safe only until the batch's first update, because nothing before it changes the model.
 
 use anyhow::Result;
-use bevy_ecs::prelude::{Component, Entity, Mut, World};
+use bevy_ecs::prelude::{Component, Entity, World};
 use tidepool_config::ByteSize;
-use tidepool_device::{Backend, Kernels, Order};
-use tidepool_world::{Access, Budget, CleanCopy, Footprint, InFlight, Job, Metrics, PartOf, Progress, Residency};
+use tidepool_world::{Access, Budget, Footprint, Job, Metrics, PartOf, Progress};
 
 use crate::experience::{Advantages, Completions, Experience, Prompts, Updates};
 use crate::placement::LoweredFrom;
-use crate::{Ledger, PolicyUpdate, RolloutPlugin, SplitPlugin};
+use crate::queue::{drop_jobs, resume};
+use crate::{PolicyUpdate, RolloutPlugin, SplitPlugin};
 
 pub(crate) const ADVICE: &str = "lower `devices.memory`, or free the memory that something else has taken";
 const MOST_RETRIES: u32 = 3;
@@ -25,20 +25,8 @@ pub(crate) fn retry_smaller(world: &mut World, failed: Entity, error: anyhow::Er
     let (Some(device), Some(batch)) = (device, batch_to_retry(world, failed)) else {
         anyhow::bail!("{error}; {ADVICE}");
     };
-    let queued: Vec<_> = world
-        .query::<(Entity, &Job)>()
-        .iter(world)
-        .filter(|(_, job)| job.device == device)
-        .map(|(one, _)| one)
-        .collect();
     let tried_bytes = resume(world, device)? + added_bytes(world, failed);
-    for job in queued {
-        if batch_of(world, job) == Some(batch) {
-            abandon(world, job);
-        } else {
-            world.entity_mut(job).insert(Progress::default());
-        }
-    }
+    drop_jobs(world, device, |world, job| batch_of(world, job) == Some(batch));
 
     let mut device = world.entity_mut(device);
     let mut budget = *device.get::<Budget>().expect("a device has one");
@@ -76,23 +64,6 @@ fn batch_to_retry(world: &World, failed: Entity) -> Option<Entity> {
     (!is_past_an_update && has_retries_left && world.get::<Prompts>(batch).is_some()).then_some(batch)
 }
 
-/// Restarts `device`, with a ledger of what it really holds. Returns the bytes on it.
-fn resume(world: &mut World, device: Entity) -> Result<u64> {
-    let (mut ledger, mut held_bytes) = (Ledger::default(), 0);
-    for (resource, footprint, &residency, copy) in
-        world.query::<(Entity, &Footprint, &Residency, Option<&CleanCopy>)>().iter(world)
-    {
-        let is_on_device = residency == Residency::Resident(device);
-        ledger.adopt(resource, footprint.bytes, is_on_device, copy.map(|copy| copy.0));
-        held_bytes += if is_on_device { footprint.bytes } else { 0 };
-    }
-    world.entity_mut(device).insert((ledger, InFlight(0)));
-    world.resource_scope(|world, kernels: Mut<Kernels>| {
-        world.get_mut::<Backend>(device).expect("a device has one").0.send(Order::Resume, &kernels)
-    })?;
-    Ok(held_bytes)
-}
-
 /// What the job's failed stage would have added to the device.
 fn added_bytes(world: &World, failed: Entity) -> u64 {
     let (job, progress) = world.entity(failed).components::<(&Job, &Progress)>();
@@ -100,15 +71,6 @@ fn added_bytes(world: &World, failed: Entity) -> u64 {
     let created = stage.needs.iter().filter(|need| need.access == Access::Create);
     stage.cost.scratch_bytes
         + created.filter_map(|need| world.get::<Footprint>(need.resource)).map(|one| one.bytes).sum::<u64>()
-}
-
-/// Despawns a job, and every resource that it would have consumed.
-fn abandon(world: &mut World, entity: Entity) {
-    let job = world.entity_mut(entity).take::<Job>().expect("it was queried as a job");
-    for need in job.stages.iter().flat_map(|stage| &stage.needs).filter(|need| need.access == Access::Consume) {
-        let _ = world.try_despawn(need.resource);
-    }
-    world.despawn(entity);
 }
 
 /// Halves the shapes of the batch's phase, and has that phase start again. Returns what they now are.

@@ -1,11 +1,12 @@
 //! The frozen model that a KL loss compares with.
 
-use std::sync::Arc;
-
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_model::{Model, Network, WeightFiles};
-use tidepool_world::{AdvanceSystems, Device, Host, Job, PartOf, Step};
+use tidepool_model::{Blueprint, Model};
+use tidepool_world::{AdvanceSystems, Job, PartOf, Step};
+
+use crate::Policy;
+use crate::policy::load_policy;
 
 /// The phase in which the reference is created.
 pub(crate) const LOAD_REFERENCE: &str = "load_reference";
@@ -14,18 +15,17 @@ pub(crate) const LOAD_REFERENCE: &str = "load_reference";
 #[derive(Component, Debug)]
 pub struct Reference;
 
-/// Loads the reference in step 0. A run whose loss does not use one leaves this plugin out.
+/// Loads the reference in the first step. A run whose loss does not use one leaves this plugin out.
 #[derive(Resource, Debug, Clone)]
 pub struct ReferencePlugin {
-    /// What it computes.
-    pub network: Arc<Network>,
-    /// Its weights.
-    pub files: Arc<WeightFiles>,
+    /// The policy as it was before step 1. Under LoRA it shares the policy's frozen weights.
+    pub blueprint: Blueprint,
 }
 
 impl Plugin for ReferencePlugin {
     fn build(&self, app: &mut App) {
-        app.insert_resource(self.clone()).add_systems(Update, load_reference.in_set(AdvanceSystems::Models));
+        app.insert_resource(self.clone())
+            .add_systems(Update, load_reference.after(load_policy).in_set(AdvanceSystems::Models));
     }
 }
 
@@ -33,11 +33,12 @@ fn load_reference(
     mut commands: Commands,
     settings: Res<ReferencePlugin>,
     opened: Single<(Entity, &Step), Added<Step>>,
-    device: Single<Entity, (With<Device>, Without<Host>)>,
+    policy: Single<&Model, With<Policy>>,
 ) {
-    let (step, Step { number: 0, .. }) = *opened else { return };
+    let (step, Step { is_first: true, .. }) = *opened else { return };
     let reference = commands.spawn((Name::new("reference"), Reference)).id();
-    let (model, loads) = Model::spawn(&mut commands, reference, &settings.network, &settings.files, *device);
-    commands.spawn((Job::new(LOAD_REFERENCE, *device, loads), PartOf(step)));
+    let shared = policy.adapters.is_some().then(|| policy.weights.clone());
+    let (model, loads) = Model::spawn(&mut commands, reference, &settings.blueprint, policy.device, shared);
+    commands.spawn((Job::new(LOAD_REFERENCE, policy.device, loads), PartOf(step)));
     commands.entity(reference).insert(model);
 }

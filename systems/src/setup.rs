@@ -1,17 +1,17 @@
-//! Measures set-up, and logs it at step 0.
+//! Measures set-up, and logs it at the first step.
 
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_world::{AdvanceSystems, Metrics, Step, TickSystems, Trained, record_failure};
+use tidepool_world::{AdvanceSystems, Metrics, Step, TickSystems, Whole, record_failure};
 
 use crate::policy::LOAD_POLICY;
 use crate::reference::LOAD_REFERENCE;
 use crate::setup_timing::{PREFIX, SetupTiming, phase_seconds};
 
-/// Gives step 0 a [`SetupTiming`] and its metrics.
+/// Gives the first step a [`SetupTiming`] and its metrics.
 #[derive(Resource, Debug, Clone)]
 pub struct SetupTimingPlugin {
     /// When set-up began.
@@ -38,9 +38,9 @@ impl Plugin for SetupTimingPlugin {
 fn measure_setup(
     mut commands: Commands,
     settings: Res<SetupTimingPlugin>,
-    mut trained: Query<(Entity, &Step, &mut Metrics), Added<Trained>>,
+    mut whole: Query<(Entity, &Step, &mut Metrics), Added<Whole>>,
 ) -> Result<()> {
-    let Ok((entity, Step { number: 0, opened, .. }, mut metrics)) = trained.single_mut() else { return Ok(()) };
+    let Ok((entity, Step { is_first: true, opened, .. }, mut metrics)) = whole.single_mut() else { return Ok(()) };
     let (workers, total) = (settings.generation_init + opened.elapsed(), settings.started.elapsed());
     let load_time = |phase| metrics.get(&format!("timing/{phase}_s"));
     let mut timing = SetupTiming::default();
@@ -59,7 +59,7 @@ fn measure_setup(
         tracing::debug!(phase, seconds, "set-up");
     }
     for (key, value) in entries {
-        metrics.add(format!("{PREFIX}/{key}"), value);
+        metrics.set(format!("{PREFIX}/{key}"), value);
     }
     commands.entity(entity).insert(timing);
     Ok(())

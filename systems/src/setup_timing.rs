@@ -31,7 +31,7 @@ const FIELDS: [&str; 17] = [
     "other_setup_time_s",
 ];
 
-/// The times of one set-up. Step 0 gets one when its models have loaded.
+/// The times of one set-up. The first step gets one when its models have loaded.
 #[derive(Component, Debug, Clone, Default)]
 pub struct SetupTiming {
     fields: [Option<f64>; FIELDS.len()],

@@ -7,7 +7,7 @@ use bevy_ecs::prelude::*;
 use tidepool_data::Score;
 use tidepool_rollout::{Completion, FinishReason};
 use tidepool_train::{BatchSize, UpdateOutcome};
-use tidepool_world::{AdvanceSystems, Job, PartOf, Step, TickSystems, Trained};
+use tidepool_world::{AdvanceSystems, Job, PartOf, Step, TickSystems, Whole};
 
 use crate::experience::{Completions, Consumed, Experience, Prompts, Rewarded, UpdateBatch, Updates, Usage, Verdict};
 use crate::{RolloutPlugin, SplitPlugin};
@@ -41,17 +41,15 @@ impl Plugin for StandInsPlugin {
 fn start_batches(
     mut commands: Commands,
     settings: Res<StandInsPlugin>,
-    step: Single<(Entity, Ref<Step>, Option<Ref<Trained>>)>,
+    step: Single<(Entity, Ref<Step>, Option<Ref<Whole>>)>,
 ) {
-    let (entity, step, trained) = step.into_inner();
+    let (entity, step, whole) = step.into_inner();
     let mut start = |usage, prompts: &Prompts| {
         commands.spawn((Experience { step: step.number, usage }, prompts.clone(), PartOf(entity)));
     };
     if step.is_added() && step.number > 0 {
         start(Usage::Training, &settings.training);
-    } else if let Some(prompts) =
-        settings.held_out.as_ref().filter(|_| trained.is_some_and(|trained| trained.is_added()))
-    {
+    } else if let Some(prompts) = settings.held_out.as_ref().filter(|_| whole.is_some_and(|whole| whole.is_added())) {
         start(Usage::Evaluation, prompts);
     }
 }

@@ -1,14 +1,16 @@
 //! Opens each step when the one before has nothing left to wait for.
 
+use std::ops::RangeInclusive;
+
 use bevy_app::{App, AppExit, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_world::{AdvanceSystems, Finished, Metrics, Parts, Step, Trained, Waker};
+use tidepool_world::{AdvanceSystems, Finished, Metrics, MidUpdate, Parts, Step, Trained, Waker, Whole};
 
-/// Runs steps 0 to `last_step`, then ends the run.
+/// Runs the steps, then ends the run.
 #[derive(Resource, Debug, Clone)]
 pub struct StepsPlugin {
-    /// The number of the last step.
-    pub last_step: u64,
+    /// Their numbers. The first only loads.
+    pub steps: RangeInclusive<u64>,
 }
 
 impl Plugin for StepsPlugin {
@@ -21,30 +23,33 @@ impl Plugin for StepsPlugin {
 fn advance_step(
     mut commands: Commands,
     settings: Res<StepsPlugin>,
-    mut steps: Query<(Entity, &Step, &mut Metrics, Has<Parts>, Has<Trained>, Has<Finished>)>,
+    mut steps: Query<(Entity, &Step, &mut Metrics, Has<Parts>, (Has<Trained>, Has<Whole>, Has<Finished>))>,
     waker: Res<Waker>,
     mut exit: MessageWriter<AppExit>,
 ) {
-    let open = |number| Step::new(number, number == settings.last_step);
-    let Ok((entity, step, mut metrics, has_parts, is_trained, is_finished)) = steps.single_mut() else {
-        commands.spawn(open(0));
+    let Ok((entity, step, mut metrics, has_parts, (is_trained, is_whole, is_finished))) = steps.single_mut() else {
+        commands.spawn(Step::new(*settings.steps.start(), &settings.steps));
         return waker.wake();
     };
     if has_parts {
         return;
     }
-    if !is_trained {
+    let is_resumed = step.is_first && step.number > 0;
+    if !is_trained && !is_resumed {
         if step.number > 0 {
             metrics.add("timing/step_s", step.opened.elapsed().as_secs_f64());
         }
         commands.entity(entity).insert(Trained);
+    } else if !is_whole {
+        commands.entity(entity).insert(Whole);
+        commands.remove_resource::<MidUpdate>();
     } else if !is_finished {
         commands.entity(entity).insert(Finished);
     } else if step.is_last {
         exit.write(AppExit::Success);
     } else {
         commands.entity(entity).despawn();
-        commands.spawn(open(step.number + 1));
+        commands.spawn(Step::new(step.number + 1, &settings.steps));
     }
     waker.wake();
 }

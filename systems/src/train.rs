@@ -7,7 +7,7 @@ use bevy_ecs::prelude::*;
 use tidepool_algorithm::Loss;
 use tidepool_model::Model;
 use tidepool_train::{Gradients, LossInputs, MISMATCH_KEY, Optimizer, Pass, PassSettings, UpdateOutcome};
-use tidepool_world::{AdvanceSystems, Job, Metrics, PartOf, Step, Trained, WeightVersion};
+use tidepool_world::{AdvanceSystems, Job, Metrics, PartOf, Step, Stop, Trained, WeightVersion};
 
 use crate::Policy;
 use crate::experience::{Consumed, Updates};
@@ -22,6 +22,8 @@ pub struct TrainPlugin {
     pub loss: Arc<Loss>,
     /// How log-probabilities are taken.
     pub pass: PassSettings,
+    /// The run saves and fails after this many skipped updates in a row.
+    pub max_skipped_updates: usize,
 }
 
 /// One optimizer update. It has [`Gradients`], and is the subject of a `train` job and then of an `update` job.
@@ -85,9 +87,12 @@ fn finish_updates(
     policy: Single<(Entity, &Model, &Optimizer), With<Policy>>,
     mut versions: Query<&mut WeightVersion>,
     mut steps: Query<(&Step, &mut Metrics)>,
+    (settings, stop, mut skipped): (Res<TrainPlugin>, Res<Stop>, Local<usize>),
 ) {
     let (policy, model, optimizer) = *policy;
-    for (entity, update, outcome, &PartOf(step)) in &updates {
+    for (entity, update, outcome, &PartOf(step)) in
+        updates.iter().sort_by_key::<&PolicyUpdate, _>(|update| update.index)
+    {
         let Ok((step, mut metrics)) = steps.get_mut(step) else { continue };
         // An update that ran no completion has these too.
         metrics.add("train/loss", 0.0);
@@ -96,11 +101,19 @@ fn finish_updates(
         metrics.average("train/lr", optimizer.settings.lr, 1.0);
         metrics.add("train/skipped_updates", f64::from(!outcome.applied));
         if outcome.applied {
-            for changed in model.weights.entities().chain([policy]) {
+            for changed in model.trained().entities().chain([policy]) {
                 versions.get_mut(changed).into_iter().for_each(|mut version| version.0 += 1);
             }
         } else {
             tracing::warn!("step {}: the gradient is not finite, so the update was skipped", step.number);
+        }
+        *skipped = if outcome.applied { 0 } else { *skipped + 1 };
+        if *skipped >= settings.max_skipped_updates {
+            stop.fail(format!(
+                "the gradient was not finite in {} updates in a row (`train.max_skipped_updates`); \
+                 branch from an earlier checkpoint with `--from`, at a lower rate",
+                *skipped
+            ));
         }
         if update.is_last {
             commands.entity(update.batch).insert(Consumed);

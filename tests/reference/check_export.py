@@ -1,39 +1,65 @@
-"""Checks that transformers loads the model that a run saved, with no weight missing or left over, and generates."""
+"""Checks that transformers or PEFT loads exported folders cleanly, and gives Tidepool's log-probabilities."""
 
 import argparse
+import json
 import sys
+import warnings
 from pathlib import Path
 
 import torch
+from peft import AutoPeftModelForCausalLM, get_peft_model_state_dict
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from prompts import Prompt
+TOLERANCE = 1e-4
 
-MAX_NEW_TOKENS = 12
+
+def load(folder: Path) -> torch.nn.Module:
+    if (folder / "adapter_config.json").is_file():
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", message=".*missing adapter keys.*")
+            model = AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+        loaded = get_peft_model_state_dict(model, save_embedding_layers=False)
+        if loaded.keys() != load_file(folder / "adapter_model.safetensors").keys():
+            sys.exit(f"{folder}: PEFT has other adapters than the file holds")
+        return model
+    model, loading = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    if problems := [f"{kind}: {sorted(entries)}" for kind, entries in loading.items() if entries]:
+        sys.exit("\n".join([f"{folder} does not load cleanly", *problems]))
+    return model
+
+
+@torch.no_grad()
+def score(model: torch.nn.Module, prompt_ids: list[int], completion_ids: list[int], vocabulary: int) -> torch.Tensor:
+    logits = model(input_ids=torch.tensor([prompt_ids + completion_ids])).logits[0, len(prompt_ids) - 1 : -1]
+    return logits[:, :vocabulary].log_softmax(-1).gather(1, torch.tensor(completion_ids)[:, None])[:, 0]
+
+
+def check(folder: Path, rollouts_file: Path) -> None:
+    model, vocabulary = load(folder), len(AutoTokenizer.from_pretrained(folder))
+    rollouts = [json.loads(line) for line in rollouts_file.read_text(encoding="utf-8").splitlines()]
+    last = [rollout for rollout in rollouts if rollout["step"] == rollouts[-1]["step"]]
+    theirs = torch.cat([score(model, one["prompt_ids"], one["completion_ids"], vocabulary) for one in last])
+    gap = (theirs - torch.tensor([logprob for one in last for logprob in one["logprobs"]])).abs().max().item()
+    print(f"{folder} as {type(model).__name__}: {len(theirs)} log-probabilities differ by at most {gap:.1e}")
+    if not gap < TOLERANCE:
+        sys.exit(f"{folder}: {gap} is over {TOLERANCE}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("run_dir", type=Path, help="a run folder, which holds model/")
-    parser.add_argument("--prompt", default="Add 15 and 34.")
-    arguments = parser.parse_args()
-    folder = arguments.run_dir / "model"
-    if not (folder / "config.json").is_file():
-        parser.error(f"{folder} holds no config.json; give the folder of a finished run")
-
-    model, loading = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-    if problems := [f"{kind}: {sorted(entries)}" for kind, entries in loading.items() if entries]:
-        sys.exit("\n".join([f"{folder} does not load cleanly", *problems]))
-    if broken := [name for name, weight in model.named_parameters() if not weight.isfinite().all()]:
-        sys.exit(f"{folder} has weights that are not finite: {broken}")
-
-    tokenizer = AutoTokenizer.from_pretrained(folder)
-    prompt_ids = torch.tensor([Prompt(arguments.prompt).encode(tokenizer)])
-    output_ids = model.generate(
-        prompt_ids, attention_mask=torch.ones_like(prompt_ids), max_new_tokens=MAX_NEW_TOKENS, do_sample=False
+    parser.add_argument(
+        "paths",
+        nargs="+",
+        type=Path,
+        metavar="FOLDER ROLLOUTS",
+        help="an export, and a rollouts.jsonl whose last step was sampled from it at temperature 1",
     )
-    print(f"{folder} loads as {type(model).__name__} in {model.dtype}, with no weight missing or unexpected")
-    print(f"{arguments.prompt!r} -> {tokenizer.decode(output_ids[0, prompt_ids.shape[1] :])!r}")
+    paths = parser.parse_args().paths
+    if len(paths) % 2:
+        parser.error("give a rollouts file after each folder")
+    for folder, rollouts_file in zip(paths[::2], paths[1::2], strict=True):
+        check(folder, rollouts_file)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import torch
 import transformers
 from huggingface_hub import snapshot_download
 
+from adapter import write_adapter
 from expected import Subject, write_expected
 from files import FIXTURES, write_json
 from grpo import OptimizerSettings
@@ -22,7 +23,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_STRIDE = 2503
 TINY_OPTIMIZER = OptimizerSettings(lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.1, clip_grad_norm=1.0)
 SMOLLM2_OPTIMIZER = replace(TINY_OPTIMIZER, lr=1e-5, weight_decay=0.0)
-NAMES = [*TINY_MODELS, "smollm2", "rope"]
+NAMES = [*TINY_MODELS, "smollm2", "rope", "peft_adapter"]
 
 
 def build_tiny(name: str, out: Path, stride: int | None) -> Subject:
@@ -62,6 +63,8 @@ def main() -> None:
     for name in arguments.names or NAMES:
         if name == "rope":
             write_json(expected / "rope.json", expected_rope())
+        elif name == "peft_adapter":
+            write_adapter(arguments.out)
         elif name == "smollm2":
             write_expected(name, download_smollm2(arguments.stride), expected)
         else:

@@ -1,5 +1,7 @@
 //! What the tests share.
 
+mod budget;
+mod process;
 mod replay;
 mod trial;
 mod twin;
@@ -7,6 +9,8 @@ mod twin;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
+pub use budget::{plan, with_budget, with_least_budget};
+pub use process::Ended;
 use proptest::test_runner::{Config, RngSeed};
 pub use replay::Rollout;
 use serde::de::DeserializeOwned;
@@ -14,6 +18,7 @@ use tch::{Kind, Tensor};
 pub use trial::{Outcome, Trial};
 pub use twin::Twin;
 
+pub const KL_LOSS: &str = "algorithm.kl_loss=(name: \"k3\", args: (kl_coef: 0.1))";
 pub const MODELS: [&str; 4] = ["llama", "llama_tied", "qwen2", "qwen3"];
 
 /// Tensors by their Hugging Face names.
@@ -25,6 +30,18 @@ pub fn fixture(path: &str) -> PathBuf {
 
 pub fn model_folder(name: &str) -> PathBuf {
     fixture(&format!("models/{name}"))
+}
+
+pub fn copy_folder(from: &Path, to: &Path) {
+    std::fs::create_dir_all(to).unwrap();
+    for entry in std::fs::read_dir(from).unwrap().map(Result::unwrap) {
+        let target = to.join(entry.file_name());
+        if entry.path().is_dir() {
+            copy_folder(&entry.path(), &target)
+        } else {
+            std::fs::copy(entry.path(), target).map(drop).unwrap()
+        }
+    }
 }
 
 pub fn read_json<T: DeserializeOwned>(path: impl AsRef<Path>) -> T {

@@ -68,7 +68,7 @@ impl Trial {
             .register_kernel(move |RecordGradients(model, Gradients(buffers)), context| {
                 let mut named = Tensors::new();
                 for (shard, buffer) in buffers.iter() {
-                    let (layout, buffer) = (model.network.architecture.layout(shard), context.tensor(buffer)?);
+                    let (layout, buffer) = (model.network.trained_layout(shard), context.tensor(buffer)?);
                     named.extend(
                         layout
                             .parameters

@@ -7,9 +7,11 @@ use anyhow::Result;
 use serde_json::Value;
 use tempfile::TempDir;
 use tidepool::bevy_app::PluginGroupBuilder;
-use tidepool::prelude::{App, Config, Setup};
+use tidepool::prelude::{
+    Added, App, Config, Finished, IntoScheduleConfigs, Res, Setup, Single, Step, Stop, TickSystems, Update,
+};
 
-use super::{Tensors, model_folder, read_weights};
+use super::{Tensors, copy_folder, model_folder, read_weights, relative_error};
 
 /// A random model matches this pattern in some completions and not in others.
 const CONFIG: &str = r#"Run(
@@ -48,10 +50,7 @@ impl Trial {
     /// A trial of a copy of `model`, in `self.path("model")`, that the test may damage.
     pub fn of_copy(model: &str) -> Self {
         let trial = Self::new(model);
-        fs::create_dir(trial.path("model")).unwrap();
-        for entry in fs::read_dir(model_folder(model)).unwrap().map(Result::unwrap) {
-            fs::copy(entry.path(), trial.path("model").join(entry.file_name())).unwrap();
-        }
+        copy_folder(&model_folder(model), &trial.path("model"));
         let setting = format!("policy.model={}", trial.path("model").display());
         trial.set(setting)
     }
@@ -80,9 +79,44 @@ impl Trial {
         Config::from_file(&self.path("config.ron"), &self.overrides).unwrap()
     }
 
+    pub fn set_up(&self) -> Result<Setup> {
+        Setup::new(&self.config(), Some(&self.path("out")))
+    }
+
+    /// The message with which set-up refuses the trial as bad input.
+    #[track_caller]
+    pub fn refusal(&self) -> String {
+        let error = self.set_up().err().expect("it was accepted");
+        assert!(tidepool::InputError::caused(&error), "{error:#}");
+        format!("{error:#}")
+    }
+
+    /// Runs or resumes, and stops once `step` has finished.
+    pub fn run_until(&self, step: u64) {
+        let stop = move |finished: Single<&Step, Added<Finished>>, stop: Res<Stop>| {
+            if finished.number == step {
+                stop.request("the test says so");
+            }
+        };
+        let error = self
+            .try_run_with(|app| {
+                app.add_systems(Update, stop.in_set(TickSystems::Report));
+            })
+            .unwrap_err();
+        assert!(error.is::<tidepool::Stopped>(), "{error:#}");
+    }
+
+    /// The names in `out/checkpoints`.
+    pub fn checkpoints(&self) -> Vec<String> {
+        let entries = fs::read_dir(self.path("out/checkpoints")).into_iter().flatten();
+        let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
     pub fn app(&self, choose: impl FnOnce(PluginGroupBuilder) -> PluginGroupBuilder) -> App {
         let mut app = App::new();
-        app.add_plugins(choose(Setup::new(&self.config(), Some(&self.path("out"))).unwrap().plugins()));
+        app.add_plugins(choose(self.set_up().unwrap().plugins()));
         app
     }
 
@@ -119,6 +153,23 @@ impl Outcome {
     /// The metric of each training step.
     pub fn series(&self, key: &str) -> Vec<f64> {
         (1..self.metrics.len()).map(|step| self.metric(step, key)).collect()
+    }
+
+    /// The same weights, rollouts and metrics to the bit, but for what is measured.
+    #[track_caller]
+    pub fn assert_same_run(&self, unbroken: &Self) {
+        let computed = |outcome: &Self| {
+            let mut lines = outcome.metrics.clone();
+            for line in &mut lines {
+                line.as_object_mut()
+                    .unwrap()
+                    .retain(|key, _| !["timing/", "memory/"].iter().any(|start| key.starts_with(start)));
+            }
+            lines
+        };
+        assert_eq!(computed(self), computed(unbroken));
+        assert!(self.rollouts == unbroken.rollouts && !self.rollouts.is_empty());
+        assert_eq!(relative_error(&self.weights(), &unbroken.weights()), 0.0);
     }
 
     pub fn weights(&self) -> Tensors {

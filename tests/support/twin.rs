@@ -13,6 +13,8 @@ pub struct Twin {
     architecture: Architecture,
     vocabulary: i64,
     weights: Tensors,
+    /// PEFT's tensors, and their scale.
+    adapter: Option<(Tensors, f64)>,
 }
 
 /// The log-probabilities and entropies of one completion.
@@ -30,7 +32,12 @@ impl Twin {
         let vocabulary = ids.map(|id| id.as_i64().unwrap()).max().unwrap() + 1;
         let weights =
             read_weights(folder).into_iter().map(|(name, weight)| (name, weight.set_requires_grad(true))).collect();
-        Self { architecture, vocabulary, weights }
+        Self { architecture, vocabulary, weights, adapter: None }
+    }
+
+    pub fn with_adapter(self, folder: &Path, scale: f64) -> Self {
+        let tensors = read_weights(folder).into_iter().map(|(name, weight)| (name, weight.set_requires_grad(true)));
+        Self { adapter: Some((tensors.collect(), scale)), ..self }
     }
 
     pub fn score(&self, rollouts: &[Rollout], temperature: f64) -> Vec<TwinScores> {
@@ -56,8 +63,9 @@ impl Twin {
     }
 
     pub fn gradients(&self, loss: &Tensor) -> Tensors {
-        let gradients = Tensor::run_backward(&[loss], &self.weights.values().collect::<Vec<_>>(), false, false);
-        self.weights.keys().cloned().zip(gradients).collect()
+        let trained = self.adapter.as_ref().map_or(&self.weights, |(tensors, _)| tensors);
+        let gradients = Tensor::run_backward(&[loss], &trained.values().collect::<Vec<_>>(), false, false);
+        trained.keys().cloned().zip(gradients).collect()
     }
 
     fn logits(&self, tokens: &Tensor) -> Tensor {
@@ -102,7 +110,14 @@ impl Twin {
     }
 
     fn linear(&self, input: &Tensor, module: &str) -> Tensor {
-        input.linear(&self.weights[&format!("{module}.weight")], self.weights.get(&format!("{module}.bias")))
+        let output =
+            input.linear(&self.weights[&format!("{module}.weight")], self.weights.get(&format!("{module}.bias")));
+        let change = self.adapter.as_ref().and_then(|(tensors, scale)| {
+            let [down, up] =
+                ["A", "B"].map(|name| tensors.get(&format!("base_model.model.{module}.lora_{name}.weight")));
+            Some(input.matmul(&down?.tr()).matmul(&up?.tr()) * *scale)
+        });
+        change.into_iter().fold(output, |output, change| output + change)
     }
 
     fn norm(&self, input: &Tensor, module: &str) -> Tensor {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::setting_path::segments;
 use crate::tree::{Node, Origin};
-use crate::{Run, SettingError, file_paths, input_error, overrides, text_file};
+use crate::{Difference, Run, SettingError, file_paths, input_error, overrides, text_file};
 
 const QUICK_START: &str = include_str!("../../../assets/configs/sums.ron");
 
@@ -79,6 +79,13 @@ impl Run {
     /// The run as a config file with every setting written out, which loads back equal.
     pub fn to_ron(&self) -> anyhow::Result<String> {
         Ok(format!("Run{}\n", Node::of(self)?.to_lines()))
+    }
+
+    /// The settings that `new` has changed.
+    pub fn differences(&self, new: &Self) -> anyhow::Result<Vec<Difference>> {
+        let mut found = Vec::new();
+        Node::of(self)?.compare(&Node::of(new)?, "", &mut found);
+        Ok(found)
     }
 }
 

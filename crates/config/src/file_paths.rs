@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::{BUILTIN_PREFIX, Run, setting_error};
+use crate::{BUILTIN_PREFIX, Resume, Run, setting_error};
 
 /// Resolves each path in `run` against the folder that `base_of` gives for its setting.
 pub(crate) fn make_absolute<'a>(run: &mut Run, base_of: impl Fn(&str) -> &'a Path) -> anyhow::Result<()> {
@@ -24,11 +24,19 @@ pub(crate) fn make_absolute<'a>(run: &mut Run, base_of: impl Fn(&str) -> &'a Pat
             *file = resolve(&format!("data.{list}[{index}]"), file.as_ref())?;
         }
     }
-    if let Some(template) = &mut run.data.chat_template {
-        *template = resolve("data.chat_template", template)?.into();
-    }
-    if let Some(folder) = &mut run.devices.spill_folder {
-        *folder = resolve("devices.spill_folder", folder)?.into();
+    let checkpoint = match &mut run.checkpoint.resume {
+        Resume::From(path) | Resume::Branch(path) => Some(path),
+        Resume::Auto | Resume::Never => None,
+    };
+    for (setting, path) in [
+        ("policy.lora.adapter", run.policy.lora.as_mut().and_then(|lora| lora.adapter.as_mut())),
+        ("data.chat_template", run.data.chat_template.as_mut()),
+        ("devices.spill_folder", run.devices.spill_folder.as_mut()),
+        ("checkpoint.resume", checkpoint),
+    ] {
+        if let Some(path) = path {
+            *path = resolve(setting, path)?.into();
+        }
     }
     Ok(())
 }

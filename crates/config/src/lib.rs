@@ -25,9 +25,7 @@ pub use input_error::InputError;
 pub use part::{Args, NoArgs, Part};
 pub use random::{Purpose, RandomKey};
 pub use registry::Registry;
-pub use schema::{
-    Algorithm, BUILTIN_PREFIX, Data, DeviceKind, Devices, Eval, Log, Optimizer, Policy, Precision, Reward, Rollout,
-    RolloutLog, Run, Train,
-};
+pub use schema::*;
 pub use setting_error::SettingError;
 pub use suggest::unknown_name;
+pub use tree::Difference;

@@ -10,6 +10,8 @@ pub enum Purpose {
     Rollout = 2,
     /// The tokens of held-out evaluation.
     Evaluation = 3,
+    /// The first values of parameters that no file holds.
+    Initialisation = 4,
 }
 
 /// A path from the run's seed to one draw: seed, purpose, then counters such as step, prompt and position.

@@ -1,6 +1,6 @@
 //! The checks on a run that need nothing but its settings.
 
-use crate::{BUILTIN_PREFIX, Data, Eval, Optimizer, Rollout, Run, setting_error};
+use crate::{BUILTIN_PREFIX, Checkpoints, Data, Eval, Lora, Optimizer, Rollout, Run, setting_error};
 
 // Far above any real run, and low enough that products of them fit in 64 bits.
 const MAX_STEPS: u64 = 1_000_000_000;
@@ -9,6 +9,8 @@ const MAX_NEW_TOKENS: u64 = 1 << 20;
 const MAX_VOCABULARY: u64 = 1 << 24;
 const MAX_BATCH_TOKENS: u64 = 1 << 30;
 const MAX_THREADS: u64 = 1024;
+const MAX_RANK: u64 = 1 << 14;
+const MAX_MINUTES: f64 = 1e9;
 
 /// Outside this range, dividing f32 logits by a temperature loses them.
 const TEMPERATURES: std::ops::RangeInclusive<f64> = 1e-6..=1e6;
@@ -25,7 +27,17 @@ impl Run {
         )?;
         require(self.policy.revision.as_deref() != Some(""), "policy.revision", "is empty; name one or leave it out")?;
         self.policy.optimizer.validate()?;
+        self.policy.lora.iter().try_for_each(|lora| lora.validate("policy.lora"))?;
+        if let Some(minutes) = self.time_limit_minutes {
+            number("time_limit_minutes", minutes, "above 0 and at most 1e9", |limit| {
+                limit > 0.0 && limit <= MAX_MINUTES
+            })?;
+        }
+        self.checkpoint.validate()?;
         self.data.validate()?;
+        count("data.max_prompt_tokens", self.data.max_prompt_tokens, MAX_BATCH_TOKENS)?;
+        count("eval.max_prompt_tokens", self.eval.max_prompt_tokens, MAX_BATCH_TOKENS)?;
+        count("train.max_skipped_updates", Some(self.train.max_skipped_updates), MAX_STEPS)?;
         require(
             !self.rewards.is_empty(),
             "rewards",
@@ -60,6 +72,22 @@ impl Optimizer {
         number("policy.optimizer.eps", self.eps, "above 0 in 32 bits", |eps| eps as f32 > 0.0)?;
         number("policy.optimizer.weight_decay", self.weight_decay, "0 or more", |decay| decay >= 0.0)?;
         number("policy.optimizer.clip_grad_norm", self.clip_grad_norm, "0 (no clipping) or more", |norm| norm >= 0.0)
+    }
+}
+
+impl Lora {
+    fn validate(&self, path: &str) -> anyhow::Result<()> {
+        count(&format!("{path}.rank"), self.rank, MAX_RANK)?;
+        self.alpha.map_or(Ok(()), |alpha| number(&format!("{path}.alpha"), alpha, "above 0", |alpha| alpha > 0.0))
+    }
+}
+
+impl Checkpoints {
+    fn validate(&self) -> anyhow::Result<()> {
+        let is_interval = |minutes| (0.0..=MAX_MINUTES).contains(&minutes);
+        number("checkpoint.every_minutes", self.every_minutes, "from 0 (never) to 1e9", is_interval)?;
+        let is_named = self.resume.named().is_none_or(|path| !path.as_os_str().is_empty());
+        require(is_named, "checkpoint.resume", "names no checkpoint; give one, such as `runs/1/checkpoints/step_10`")
     }
 }
 

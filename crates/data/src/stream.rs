@@ -94,8 +94,8 @@ impl PromptStream {
             match (skipped.len(), ids.len()) {
                 (..=MOST_WARNINGS, 0) => tracing::warn!("{origin}: skipped, because the prompt has no tokens"),
                 (..=MOST_WARNINGS, length) => tracing::warn!(
-                    "{origin}: skipped, because the prompt has {length} tokens; the model's context, \
-                     `rollout.kv_cache_tokens` or `devices.memory` leaves {limit} beside `max_new_tokens`"
+                    "{origin}: skipped, because the prompt has {length} tokens; `max_prompt_tokens`, the model's \
+                     context, `rollout.kv_cache_tokens` or `devices.memory` leaves {limit}"
                 ),
                 (count, _) if count.is_power_of_two() => tracing::warn!("{count} prompts have now been skipped"),
                 _ => {}

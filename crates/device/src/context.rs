@@ -8,6 +8,9 @@ use bevy_ecs::prelude::{Bundle, Entity, EntityWorldMut};
 use tch::{Device, Tensor};
 use tidepool_world::{Access, Metrics, Need};
 
+use crate::Interrupted;
+use crate::stream::{Sink, Streamed};
+
 pub(crate) type Store = HashMap<Entity, Contents>;
 pub(crate) type Output = Box<dyn FnOnce(&mut EntityWorldMut<'_>) + Send + Sync>;
 
@@ -25,6 +28,10 @@ impl Contents {
     /// Contents with no tensor.
     pub fn of_scalars(scalars: impl Into<Vec<f64>>) -> Self {
         Self { tensors: Vec::new(), scalars: scalars.into() }
+    }
+
+    pub(crate) fn share(&self) -> Self {
+        Self { tensors: self.tensors.iter().map(Tensor::shallow_clone).collect(), scalars: self.scalars.clone() }
     }
 
     /// Views of its tensors, when there are exactly `N`.
@@ -52,6 +59,9 @@ pub struct StageContext<'a> {
     pub(crate) needs: &'a [Need],
     pub(crate) store: &'a mut Store,
     pub(crate) stopping: &'a AtomicBool,
+    /// None for a stage that must run to its end.
+    pub(crate) interrupted: Option<&'a AtomicBool>,
+    pub(crate) sinks: &'a mut HashMap<Entity, Sink>,
     pub(crate) metrics: Metrics,
     pub(crate) outputs: Vec<Output>,
 }
@@ -91,6 +101,13 @@ impl StageContext<'_> {
         self.write(resource)?.views().map(|[tensor]| tensor)
     }
 
+    /// Has `sink` called with a resource that the stage streams, on the transfer thread and in the order of the needs.
+    pub fn stream(&mut self, resource: Entity, sink: impl FnOnce(Streamed<'_>) + Send + 'static) -> Result<()> {
+        self.check(resource, &[Access::Stream])?;
+        self.sinks.insert(resource, Box::new(sink));
+        Ok(())
+    }
+
     /// This stage's contribution to the metrics of its job's step.
     pub fn metrics(&mut self) -> &mut Metrics {
         &mut self.metrics
@@ -103,9 +120,10 @@ impl StageContext<'_> {
         }));
     }
 
-    /// Fails once the run is shutting down. A long kernel calls it now and then.
+    /// Fails once the run is shutting down, or its step is being abandoned. A long kernel calls it now and then.
     pub fn keep_going(&self) -> Result<()> {
         ensure!(!self.stopping.load(Ordering::Relaxed), "the run is stopping");
+        ensure!(!self.interrupted.is_some_and(|flag| flag.load(Ordering::Relaxed)), Interrupted);
         Ok(())
     }
 

@@ -20,7 +20,22 @@ pub trait Executor: Send + Sync {
 
     /// What has happened since the last call, in order.
     fn reports(&mut self) -> Vec<Report>;
+
+    /// From now on, fails every stage that [may be interrupted](StageOrder::is_interruptible) with [`Interrupted`].
+    fn interrupt(&mut self) {}
 }
+
+/// The error of a stage that was cut short on request.
+#[derive(Debug)]
+pub struct Interrupted;
+
+impl std::fmt::Display for Interrupted {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("the step was abandoned")
+    }
+}
+
+impl std::error::Error for Interrupted {}
 
 /// From the world to a device.
 #[derive(Debug)]
@@ -46,6 +61,8 @@ pub struct StageOrder {
     pub awaited: u64,
     /// Whether it is its job's last. The device then catches up, so that the job's time and peak are true.
     pub ends_job: bool,
+    /// Whether the last whole step would still be intact if this stage and all that follow were dropped.
+    pub is_interruptible: bool,
 }
 
 /// From a device to the world.

@@ -7,12 +7,15 @@ mod kernels;
 mod lane;
 mod simulated;
 mod spill;
+mod stream;
 mod thread;
+mod tiers;
 mod worker;
 
 pub use context::{Contents, StageContext};
-pub use executor::{Backend, Executor, Order, Report, StageOrder, StageOutcome};
+pub use executor::{Backend, Executor, Interrupted, Order, Report, StageOrder, StageOutcome};
 pub use kernels::{Kernels, RegisterKernel};
 pub use simulated::SimulatedDevice;
 pub use spill::SpillFolder;
+pub use stream::Streamed;
 pub use thread::DeviceThread;

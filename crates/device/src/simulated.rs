@@ -21,6 +21,8 @@ pub struct SimulatedDevice {
     host_bytes: u64,
     peak_bytes: u64,
     unfinished: VecDeque<Transfer>,
+    /// What each stream that has not ended should see.
+    streams: VecDeque<(Entity, Option<u64>)>,
     ended: u64,
     reports: Vec<Report>,
 }
@@ -38,6 +40,7 @@ impl SimulatedDevice {
             host_bytes: 0,
             peak_bytes: 0,
             unfinished: VecDeque::new(),
+            streams: VecDeque::new(),
             ended: 0,
             reports: Vec::new(),
         }
@@ -51,16 +54,17 @@ impl SimulatedDevice {
         }
         let needs = order.stage.needs.iter().zip(&order.need_bytes);
         for (need, &bytes) in needs.clone() {
+            if need.access == Access::Stream {
+                self.streams.push_back((need.resource, self.writes.get(&need.resource).copied()));
+                continue;
+            }
             if need.access == Access::Create {
                 ensure!(self.writes.insert(need.resource, 0).is_none(), "{} is created twice", need.resource);
                 self.on_device.insert(need.resource, 0);
                 self.device_bytes += i128::from(bytes);
             }
             let held = self.on_device.get(&need.resource);
-            let is_moving = self
-                .unfinished
-                .iter()
-                .any(|other| other.resource == need.resource && other.movement != Movement::Forget);
+            let is_moving = self.unfinished.iter().any(|transfer| transfer.holds_up(need));
             ensure!(
                 held.is_some() && held == self.writes.get(&need.resource) && !is_moving,
                 "a stage lacks {}",
@@ -110,6 +114,13 @@ impl SimulatedDevice {
                 let copy = self.copies.get(&resource).filter(|(place, _)| *place == tier);
                 let (_, writes) = copy.with_context(|| format!("{resource} has no copy in that tier"))?;
                 ensure!(self.on_device.insert(resource, *writes).is_none(), "{resource} is loaded twice");
+            }
+            Movement::Stream => {
+                let seen = self.on_device.get(&resource).or(self.copies.get(&resource).map(|(_, writes)| writes));
+                ensure!(
+                    self.streams.pop_front() == Some((resource, seen.copied())),
+                    "{resource} is streamed out of date"
+                );
             }
             Movement::Forget => {
                 let (tier, _) = self.copies.remove(&resource).with_context(|| format!("{resource} has no copy"))?;

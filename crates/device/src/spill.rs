@@ -78,15 +78,21 @@ impl SpillFile {
         Ok(Extent { start, room })
     }
 
-    pub fn read(&mut self, extent: &Extent, chunks: &mut [Tensor]) -> Result<()> {
+    /// Gives `take` each chunk and its index. `lengths` are those of the chunks that were written.
+    pub fn read(
+        &mut self,
+        extent: &Extent,
+        lengths: &[usize],
+        mut take: impl FnMut(&mut HostBuffer, usize) -> Result<()>,
+    ) -> Result<()> {
         let (open, mut at) = (self.open.as_mut().expect("an extent comes from a write"), extent.start);
-        for chunk in chunks {
-            let bytes = &mut open.buffer.bytes()[..padded(chunk)];
+        for (index, length) in lengths.iter().enumerate() {
+            let bytes = &mut open.buffer.bytes()[..length.next_multiple_of(HostBuffer::PAGE_BYTES)];
             open.file
                 .read_exact_at(bytes, at)
                 .with_context(|| format!("cannot read the spill file in {}", self.folder.0.display()))?;
             at += bytes.len() as u64;
-            open.buffer.copy_to(chunk)?;
+            take(&mut open.buffer, index)?;
         }
         open.leave_page_cache()
     }

@@ -18,6 +18,7 @@ pub struct DeviceThread {
     tasks: Option<Sender<Task>>,
     reports: Receiver<Report>,
     stopping: Arc<AtomicBool>,
+    interrupted: Arc<AtomicBool>,
     handle: Option<JoinHandle<()>>,
 }
 
@@ -56,14 +57,15 @@ impl DeviceThread {
         let (report_sender, reports) = crossbeam_channel::unbounded();
         let (reporter, stopping) = (Reporter(report_sender, waker), Arc::new(AtomicBool::new(false)));
         let lane = Lane::start(device.unwrap_or(Device::Cpu), spill_folder, reporter.clone(), stopping.clone())?;
-        let worker = Worker::new(device, lane, reporter, stopping.clone());
+        let interrupted = Arc::new(AtomicBool::new(false));
+        let worker = Worker::new(device, lane, reporter, stopping.clone(), interrupted.clone());
         let serve = move || {
             prepare();
             worker.serve(&task_receiver);
         };
         let handle =
             std::thread::Builder::new().name(name.into()).spawn(serve).context("cannot start a device thread")?;
-        Ok(Self { tasks: Some(tasks), reports, stopping, handle: Some(handle) })
+        Ok(Self { tasks: Some(tasks), reports, stopping, interrupted, handle: Some(handle) })
     }
 }
 
@@ -79,6 +81,10 @@ impl Executor for DeviceThread {
 
     fn reports(&mut self) -> Vec<Report> {
         self.reports.try_iter().collect()
+    }
+
+    fn interrupt(&mut self) {
+        self.interrupted.store(true, Ordering::Relaxed);
     }
 }
 

@@ -28,11 +28,18 @@ pub(crate) struct Worker {
     lane: Lane,
     reporter: Reporter,
     stopping: Arc<AtomicBool>,
+    interrupted: Arc<AtomicBool>,
 }
 
 impl Worker {
-    pub fn new(device: Option<Device>, lane: Lane, reporter: Reporter, stopping: Arc<AtomicBool>) -> Self {
-        Self { device, store: Store::new(), lane, reporter, stopping }
+    pub fn new(
+        device: Option<Device>,
+        lane: Lane,
+        reporter: Reporter,
+        stopping: Arc<AtomicBool>,
+        interrupted: Arc<AtomicBool>,
+    ) -> Self {
+        Self { device, store: Store::new(), lane, reporter, stopping, interrupted }
     }
 
     pub fn serve(mut self, tasks: &Receiver<Task>) {
@@ -61,7 +68,7 @@ impl Worker {
     fn run(
         &mut self,
         kernel: &Kernel,
-        StageOrder { stage, awaited, ends_job, .. }: &StageOrder,
+        StageOrder { stage, awaited, ends_job, is_interruptible, .. }: &StageOrder,
     ) -> Result<StageOutcome> {
         let ordered = Instant::now();
         self.lane.wait_for(*awaited, &mut self.store)?;
@@ -71,6 +78,8 @@ impl Worker {
             needs: &stage.needs,
             store: &mut self.store,
             stopping: &self.stopping,
+            interrupted: is_interruptible.then_some(&self.interrupted),
+            sinks: &mut self.lane.sinks,
             metrics: Metrics::default(),
             outputs: Vec::new(),
         };
@@ -83,6 +92,11 @@ impl Worker {
                 Access::Create => ensure!(
                     self.store.contains_key(&need.resource),
                     "the kernel did not create resource {}, which its stage declared",
+                    need.resource
+                ),
+                Access::Stream => ensure!(
+                    self.lane.sinks.contains_key(&need.resource),
+                    "the kernel gave no sink for resource {}, which its stage streams",
                     need.resource
                 ),
                 _ => {}

@@ -1,113 +1,147 @@
-//! Writes a model as a folder that transformers loads, one shard at a time.
-//!
-//! The weights stay f32: in bf16, most of what a short run learns would round away.
+//! Writes a model as a folder that transformers or PEFT loads, a piece at a time.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::path::PathBuf;
-use std::sync::Arc;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use bevy_app::App;
 use bevy_ecs::prelude::Entity;
-use safetensors::Dtype;
-use safetensors::tensor::{Metadata, TensorInfo};
+use serde_json::Value;
+use tch::{Kind, Tensor};
+use tidepool_checkpoint::{Dtype, TensorFile, sync_and_rename};
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_torch::to_vec;
 use tidepool_world::{Access, Stage};
 
-use crate::{Architecture, PerShard};
+use crate::{ADAPTER_WEIGHTS, Architecture, Network, PerShard};
 
-const WEIGHTS: &str = "model.safetensors";
+/// A whole model's settings.
+pub const MODEL_CONFIG: &str = "config.json";
+/// Its weights.
+pub const MODEL_WEIGHTS: &str = "model.safetensors";
 const CHUNK_ELEMENTS: i64 = 1 << 20;
 
-/// Where a model goes, and what goes with it.
-#[derive(Debug, Clone)]
-pub struct Export {
-    /// The folder. It appears only when it is complete.
-    pub folder: PathBuf,
-    /// The names and contents of the other files, such as the tokenizer's.
-    pub companions: Vec<(String, Vec<u8>)>,
+/// The names and contents of the files beside a model's weights, such as its config and its tokenizer.
+pub type Companions = Vec<(String, Vec<u8>)>;
+
+impl Network {
+    /// The name of the file that its trained parameters go in.
+    pub fn trained_file(&self) -> &'static str {
+        if self.lora.is_some() { ADAPTER_WEIGHTS } else { MODEL_WEIGHTS }
+    }
 }
 
-struct StartExport(Arc<Export>, Architecture);
-struct ExportShard(Arc<Export>, Entity);
-struct FinishExport(Arc<Export>);
+impl Architecture {
+    /// Its `config.json`, for weights stored as `kind`.
+    pub fn config_file(&self, kind: Kind) -> (String, Vec<u8>) {
+        let (mut config, name) = (self.config.clone(), if kind == Kind::Float { "float32" } else { "bfloat16" });
+        config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), name.into())));
+        (MODEL_CONFIG.into(), format!("{:#}\n", Value::from(config)).into())
+    }
+}
+
+/// A model's folder, which appears only when it is complete.
+pub struct ExportWriter {
+    unfinished: Unfinished,
+    folder: PathBuf,
+    kind: Kind,
+    weights: TensorFile,
+}
+
+/// A folder that is removed unless it has been renamed.
+struct Unfinished(PathBuf);
+
+impl Drop for Unfinished {
+    fn drop(&mut self) {
+        let _ = fs::remove_dir_all(&self.0);
+    }
+}
+
+impl ExportWriter {
+    /// Starts `folder` with `companions`, and with a `file` that is to hold `tensors` in f32 or bf16.
+    ///
+    /// Until it is complete it has the extension `partial`, and no folder of that name may exist.
+    pub fn start(
+        folder: &Path,
+        companions: &Companions,
+        (file, kind): (&str, Kind),
+        tensors: impl IntoIterator<Item = (String, Vec<i64>)>,
+    ) -> Result<Self> {
+        let partial = folder.with_added_extension("partial");
+        folder.parent().map_or(Ok(()), fs::create_dir_all)?;
+        fs::create_dir(&partial).with_context(|| format!("cannot create {}", partial.display()))?;
+        let unfinished = Unfinished(partial);
+        companions.iter().try_for_each(|(name, contents)| fs::write(unfinished.0.join(name), contents))?;
+        let dtype = if kind == Kind::Float { Dtype::F32 } else { Dtype::BF16 };
+        let weights = TensorFile::create(&unfinished.0.join(file), dtype, tensors)?;
+        Ok(Self { unfinished, folder: folder.into(), kind, weights })
+    }
+
+    /// Writes the next elements.
+    pub fn append(&mut self, elements: &Tensor) -> Result<()> {
+        let bytes = |chunk: &Tensor| to_vec::<u8>(&chunk.to_kind(self.kind).view_dtype(Kind::Uint8));
+        elements.view(-1).split(CHUNK_ELEMENTS, 0).iter().try_for_each(|chunk| self.weights.append(&bytes(chunk)))
+    }
+
+    /// Gives the folder its name.
+    pub fn finish(self) -> Result<()> {
+        self.weights.finish()?;
+        Ok(sync_and_rename(&self.unfinished.0, &self.folder)?)
+    }
+}
+
+/// Where a run's trained model goes. It stays f32: in bf16, most of what a short run learns would round away.
+#[derive(Debug, Clone, Default)]
+pub struct Export {
+    /// The folder.
+    pub folder: PathBuf,
+    /// What goes with the weights.
+    pub companions: Companions,
+}
+
+struct ExportShard {
+    export: Arc<Export>,
+    network: Arc<Network>,
+    /// The first stage opens it and the last takes it.
+    writer: Arc<Mutex<Option<ExportWriter>>>,
+    buffer: Entity,
+    is_last: bool,
+}
 
 impl Export {
-    /// The stages that write the f32 buffers `weights`.
-    pub fn stages(self: &Arc<Self>, architecture: &Architecture, weights: &PerShard) -> Vec<Stage> {
-        let shards = weights
-            .entities()
-            .map(|buffer| Stage::new(ExportShard(self.clone(), buffer)).needs(Access::Read, [buffer]));
-        let (start, finish) = (StartExport(self.clone(), architecture.clone()), FinishExport(self.clone()));
-        [Stage::new(start)].into_iter().chain(shards).chain([Stage::new(finish)]).collect()
+    /// The stages that write `trained`, which are the f32 buffers of the trained parameters of `network`.
+    pub fn stages(self: &Arc<Self>, network: &Arc<Network>, trained: &PerShard) -> Vec<Stage> {
+        let (writer, last) = (Arc::default(), trained.entities().last());
+        let stage = |buffer| {
+            let (export, network, writer) = (self.clone(), network.clone(), Arc::clone(&writer));
+            Stage::new(ExportShard { export, network, writer, buffer, is_last: last == Some(buffer) })
+                .needs(Access::Read, [buffer])
+        };
+        trained.entities().map(stage).collect()
     }
-
-    fn unfinished(&self) -> PathBuf {
-        self.folder.with_added_extension("partial")
-    }
-
-    fn failure(&self) -> String {
-        format!("cannot write the model to {}", self.folder.display())
-    }
-
-    fn start(&self, architecture: &Architecture) -> Result<()> {
-        let mut config = architecture.config.clone();
-        config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), "float32".into())));
-        let folder = self.unfinished();
-        fs::create_dir_all(&folder)?;
-        fs::write(folder.join("config.json"), serde_json::to_string_pretty(&config)? + "\n")?;
-        for (name, contents) in &self.companions {
-            fs::write(folder.join(name), contents)?;
-        }
-        Ok(fs::write(folder.join(WEIGHTS), header(architecture)?)?)
-    }
-
-    fn append(&self, buffer: &tch::Tensor) -> Result<()> {
-        let mut file = File::options().append(true).open(self.unfinished().join(WEIGHTS))?;
-        for chunk in buffer.split(CHUNK_ELEMENTS, 0) {
-            let values = to_vec::<f32>(&chunk);
-            ensure!(
-                values.iter().all(|value| value.is_finite()),
-                "its weights are not finite; lower `policy.optimizer.lr`"
-            );
-            let words: Vec<_> = values.into_iter().map(f32::to_le_bytes).collect();
-            file.write_all(words.as_flattened())?;
-        }
-        Ok(())
-    }
-
-    fn finish(&self) -> Result<()> {
-        for entry in fs::read_dir(self.unfinished())? {
-            File::open(entry?.path())?.sync_all()?;
-        }
-        Ok(fs::rename(self.unfinished(), &self.folder)?)
-    }
-}
-
-/// The start of a safetensors file whose data is the shards' buffers, end to end.
-fn header(architecture: &Architecture) -> Result<Vec<u8>> {
-    let mut end = 0;
-    let tensors = architecture.parameters().map(|parameter| {
-        let start = end;
-        end += parameter.elements() as usize * size_of::<f32>();
-        let shape = parameter.shape.iter().map(|&size| size as usize).collect();
-        (parameter.name, TensorInfo { dtype: Dtype::F32, shape, data_offsets: (start, end) })
-    });
-    let mut json =
-        serde_json::to_vec(&Metadata::new(Some([("format".into(), "pt".into())].into()), tensors.collect())?)?;
-    // Readers that map the file need the data aligned.
-    json.resize(json.len().next_multiple_of(8), b' ');
-    Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
 }
 
 pub(crate) fn register_kernels(app: &mut App) {
-    app.register_kernel(|StartExport(export, architecture), _| {
-        export.start(architecture).with_context(|| export.failure())
-    })
-    .register_kernel(|ExportShard(export, buffer), context: &mut StageContext<'_>| {
-        export.append(&context.tensor(*buffer)?).with_context(|| export.failure())
-    })
-    .register_kernel(|FinishExport(export), _| export.finish().with_context(|| export.failure()));
+    app.register_kernel(|stage: &ExportShard, context| {
+        export_shard(stage, context)
+            .with_context(|| format!("cannot write the model to {}", stage.export.folder.display()))
+    });
+}
+
+fn export_shard(
+    ExportShard { export, network, writer, buffer, is_last }: &ExportShard,
+    context: &StageContext<'_>,
+) -> Result<()> {
+    let mut slot = writer.lock().ok().context("an earlier stage failed")?;
+    let tensors = network.architecture.shards().flat_map(|shard| network.trained_layout(shard).tensors());
+    let start =
+        || ExportWriter::start(&export.folder, &export.companions, (network.trained_file(), Kind::Float), tensors);
+    let mut writer = slot.take().map_or_else(start, Ok)?;
+    writer.append(&context.tensor(*buffer)?)?;
+    if *is_last {
+        return writer.finish();
+    }
+    *slot = Some(writer);
+    Ok(())
 }

@@ -5,11 +5,11 @@
 use tch::{Kind, Tensor};
 use tidepool_torch::{add_matmul, linear, matmul};
 
-use crate::layout::{FINAL_NORM, LM_HEAD};
+use crate::layout::{EMBED_TOKENS, FINAL_NORM, LM_HEAD};
 use crate::operations::RmsNorm;
-use crate::{Embedding, Network, Shard};
+use crate::{Buffers, Network};
 
-/// Views of the final norm and the output weights, or of their gradients.
+/// Views of the final norm and the output weights.
 #[derive(Debug)]
 pub struct Head {
     norm: RmsNorm,
@@ -52,16 +52,10 @@ impl Head {
         (3 * slice + per_slice_totals + 7 * network.architecture.hidden_size as u64) * size_of::<f32>() as u64
     }
 
-    /// Views the buffers of the head shard and of the [output shard](crate::Architecture::output_shard).
-    pub fn view(network: &Network, head_buffer: &Tensor, output_buffer: &Tensor) -> Self {
-        let architecture = &network.architecture;
-        let layout = architecture.layout(Shard::Head);
-        let untied = layout.fused(output_buffer, &[LM_HEAD], "weight");
-        let lm_head = untied.unwrap_or_else(|| Embedding::view(architecture, output_buffer).weight);
-        Self {
-            norm: RmsNorm::view(architecture, &layout, head_buffer, FINAL_NORM),
-            lm_head: lm_head.narrow(0, 0, network.vocabulary),
-        }
+    /// Views the buffers of the [head shards](crate::Architecture::head_shards).
+    pub fn view(network: &Network, buffers: &Buffers<'_>) -> Self {
+        let lm_head = output_weights(buffers, network.vocabulary).expect("the head shards have output weights");
+        Self { norm: RmsNorm::view(&network.architecture, buffers, FINAL_NORM), lm_head }
     }
 
     /// All the logits [R, V] of `hidden` [R, H], in f32 and after temperature.
@@ -91,10 +85,10 @@ impl Head {
         Scores { logprobs: chosen - log_totals.index_select(0, &targets.rows), log_totals, entropies }
     }
 
-    /// Adds to `gradient` and returns the gradient of `hidden`, given those of each target's log-probability and entropy.
+    /// Adds to `gradients` and returns the gradient of `hidden`, given those of each target's log-probability and entropy.
     pub fn backward(
         &self,
-        gradient: &mut Self,
+        gradients: &Buffers<'_>,
         hidden: &Tensor,
         targets: &Targets,
         scores: &Scores,
@@ -107,8 +101,9 @@ impl Head {
         let entropy_terms = scores.entropies.as_ref().zip(d_entropies.map(by_row));
         let normed = self.norm.forward(hidden);
         let mut d_normed = hidden.zeros_like();
-        let d_weights = gradient.lm_head.split(targets.vocabulary_slice, 0);
-        for (slice, mut d_weight) in self.slices(targets).zip(d_weights) {
+        let d_weights = output_weights(gradients, self.lm_head.size()[0]);
+        let mut d_weights = d_weights.iter().flat_map(|all| all.split(targets.vocabulary_slice, 0));
+        for slice in self.slices(targets) {
             let mut d_logits = logits(&normed, &slice.weight, targets.temperature);
             d_logits -= scores.log_totals.unsqueeze(1);
             // The entropy's slope at a logit is -p (log p + entropy).
@@ -118,10 +113,12 @@ impl Head {
             d_logits *= factors.as_ref().unwrap_or(&row_factors);
             let _ = d_logits.view(-1).index_add_(0, &slice.places, &(&d_chosen * &slice.holds_target));
             let d_logits = d_logits.to_kind(normed.kind());
-            add_matmul(&mut d_weight, &d_logits.tr(), &normed);
+            if let Some(mut d_weight) = d_weights.next() {
+                add_matmul(&mut d_weight, &d_logits.tr(), &normed);
+            }
             d_normed += matmul(&d_logits, &slice.weight);
         }
-        self.norm.backward(&mut gradient.norm, hidden, &d_normed)
+        self.norm.backward(gradients, hidden, &d_normed)
     }
 
     fn slices(&self, targets: &Targets) -> impl Iterator<Item = Slice> {
@@ -140,6 +137,10 @@ struct Slice {
     holds_target: Tensor,
     /// \[T\] If so, its place in the slice's flattened logits.
     places: Tensor,
+}
+
+fn output_weights(buffers: &Buffers<'_>, vocabulary: i64) -> Option<Tensor> {
+    [LM_HEAD, EMBED_TOKENS].iter().find_map(|&module| Some(buffers.get(&[module], "weight")?.narrow(0, 0, vocabulary)))
 }
 
 fn logits(normed: &Tensor, weight: &Tensor, temperature: f64) -> Tensor {

@@ -7,9 +7,9 @@ use tch::{Kind, Tensor};
 
 use crate::layout::{DOWN_PROJ, GATE_UP, INPUT_NORM, MLP_NORM, O_PROJ, QK_NORMS, QKV};
 use crate::operations::{Linear, RmsNorm, swiglu, swiglu_backward};
-use crate::{Architecture, Network, Rotary, Shard};
+use crate::{Buffers, Network, Rotary};
 
-/// Views of one layer's parameters, or of their gradients.
+/// Views of one layer's parameters.
 #[derive(Debug)]
 pub struct Layer {
     input_layernorm: RmsNorm,
@@ -77,20 +77,20 @@ impl Layer {
     pub fn forward_scratch_per_token(network: &Network) -> u64 {
         let (hidden, intermediate, qkv) = widths(network);
         // The MLP's gate and its output, or the heads as they are rotated and attended, then the new residual stream.
-        ((intermediate + 2 * hidden).max(4 * qkv) + hidden) * size_of::<f32>() as u64
+        ((intermediate + 2 * hidden).max(4 * qkv) + hidden + 2 * rank(network)) * size_of::<f32>() as u64
     }
 
     /// The same for [`backward`](Self::backward).
     pub fn backward_scratch_per_token(network: &Network) -> u64 {
         let (hidden, intermediate, qkv) = widths(network);
-        ((4 * intermediate + 2 * hidden).max(6 * qkv + 4 * hidden)) * size_of::<f32>() as u64
+        ((4 * intermediate + 2 * hidden).max(6 * qkv + 4 * hidden) + 4 * rank(network)) * size_of::<f32>() as u64
     }
 
-    /// Views the `buffer` of any layer's shard.
-    pub fn view(architecture: &Architecture, buffer: &Tensor) -> Self {
-        let layout = architecture.layout(Shard::Layer(0));
-        let norm = |module| RmsNorm::view(architecture, &layout, buffer, module);
-        let linear = |modules: &[&str]| Linear::view(&layout, buffer, modules);
+    /// Views one layer's weights and adapters.
+    pub fn view(network: &Network, buffers: &Buffers<'_>) -> Self {
+        let architecture = &network.architecture;
+        let norm = |module| RmsNorm::view(architecture, buffers, module);
+        let linear = |modules| Linear::view(network, buffers, modules);
         let (heads, kv_heads) = (architecture.num_attention_heads, architecture.num_key_value_heads);
         Self {
             input_layernorm: norm(INPUT_NORM),
@@ -120,32 +120,31 @@ impl Layer {
         (output, LayerActivations { input, qkv, attended, middle, gate_up })
     }
 
-    /// Adds to `gradient`, and turns `d_hidden` from the gradient of the output into that of the input.
+    /// Adds to `gradients`, and turns `d_hidden` from the gradient of the output into that of the input.
     ///
     /// `attend_backward` gets attention's inputs, its output, and the gradient of its output.
     pub fn backward(
         &self,
-        gradient: &mut Self,
+        gradients: &Buffers<'_>,
         saved: LayerActivations,
         rotary: &Rotary,
         d_hidden: &mut Tensor,
         attend_backward: impl FnOnce(&Heads, &Tensor, &Tensor) -> Heads,
     ) {
         let LayerActivations { input, qkv, attended, middle, gate_up } = saved;
-        let d_gated = self.down_proj.backward(&mut gradient.down_proj, &swiglu(&gate_up), d_hidden);
+        let d_gated = self.down_proj.backward(gradients, &swiglu(&gate_up), d_hidden);
         let normed = self.post_attention_layernorm.forward(&middle);
-        let d_normed =
-            self.gate_up_proj.backward(&mut gradient.gate_up_proj, &normed, &swiglu_backward(&gate_up, &d_gated));
-        *d_hidden += self.post_attention_layernorm.backward(&mut gradient.post_attention_layernorm, &middle, &d_normed);
+        let d_normed = self.gate_up_proj.backward(gradients, &normed, &swiglu_backward(&gate_up, &d_gated));
+        *d_hidden += self.post_attention_layernorm.backward(gradients, &middle, &d_normed);
 
         drop((d_gated, normed, d_normed));
 
-        let d_attended = self.o_proj.backward(&mut gradient.o_proj, &attended.flatten(1, 2), d_hidden);
+        let d_attended = self.o_proj.backward(gradients, &attended.flatten(1, 2), d_hidden);
         let d_heads = attend_backward(&self.heads(&qkv, rotary), &attended, &d_attended.view_as(&attended));
-        let d_qkv = self.heads_backward(gradient, &qkv, rotary, d_heads);
+        let d_qkv = self.heads_backward(gradients, &qkv, rotary, d_heads);
         let normed = self.input_layernorm.forward(&input);
-        let d_normed = self.qkv_proj.backward(&mut gradient.qkv_proj, &normed, &d_qkv.flatten(1, 2));
-        *d_hidden += self.input_layernorm.backward(&mut gradient.input_layernorm, &input, &d_normed);
+        let d_normed = self.qkv_proj.backward(gradients, &normed, &d_qkv.flatten(1, 2));
+        *d_hidden += self.input_layernorm.backward(gradients, &input, &d_normed);
     }
 
     fn heads(&self, qkv: &Tensor, rotary: &Rotary) -> Heads {
@@ -157,13 +156,13 @@ impl Layer {
         Heads { queries, keys, values: parts[2].shallow_clone() }
     }
 
-    fn heads_backward(&self, gradient: &mut Self, qkv: &Tensor, rotary: &Rotary, d_heads: Heads) -> Tensor {
+    fn heads_backward(&self, gradients: &Buffers<'_>, qkv: &Tensor, rotary: &Rotary, d_heads: Heads) -> Tensor {
         let mut d_parts =
             [rotary.backward(&d_heads.queries), rotary.backward(&d_heads.keys), d_heads.values.to_kind(Kind::Float)];
-        if let Some((norms, d_norms)) = self.qk_norms.as_ref().zip(gradient.qk_norms.as_mut()) {
+        if let Some(norms) = &self.qk_norms {
             let parts = qkv.split_with_sizes(self.head_counts, 1);
             for part in 0..2 {
-                d_parts[part] = norms[part].backward(&mut d_norms[part], &parts[part], &d_parts[part]);
+                d_parts[part] = norms[part].backward(gradients, &parts[part], &d_parts[part]);
             }
         }
         Tensor::cat(&d_parts, 1)
@@ -174,4 +173,8 @@ impl Layer {
 fn widths(Network { architecture: shape, .. }: &Network) -> (u64, u64, u64) {
     let qkv = (shape.num_attention_heads + 2 * shape.num_key_value_heads) * shape.head_dim;
     (shape.hidden_size as u64, shape.intermediate_size as u64, qkv as u64)
+}
+
+fn rank(network: &Network) -> u64 {
+    network.lora.as_ref().map_or(0, |lora| lora.rank as u64)
 }

@@ -7,7 +7,7 @@ use tch::Tensor;
 use crate::Architecture;
 
 /// A part of a model that is placed as a whole.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Shard {
     /// The token embeddings, which are also the output weights when the two are tied.
@@ -64,17 +64,29 @@ pub struct Layout {
 }
 
 impl Layout {
+    /// Each parameter's name and shape.
+    pub fn tensors(&self) -> impl Iterator<Item = (String, Vec<i64>)> {
+        self.parameters.iter().map(|parameter| (parameter.name.clone(), parameter.shape.clone()))
+    }
+
+    pub(crate) fn with_prefix(prefix: String) -> Self {
+        Self { prefix, ..Self::default() }
+    }
+
     /// The view of `modules`, which are neighbours, as one tensor joined along the first axis. None if they are absent.
-    pub(crate) fn fused(&self, buffer: &Tensor, modules: &[&str], suffix: &str) -> Option<Tensor> {
-        let name = format!("{}{}.{suffix}", self.prefix, modules[0]);
-        let first = self.parameters.iter().position(|parameter| parameter.name == name)?;
+    fn fused(&self, buffer: &Tensor, modules: &[&str], suffix: &str) -> Option<Tensor> {
+        let is_first = |parameter: &Parameter| {
+            let rest = parameter.name[self.prefix.len()..].strip_prefix(modules[0]);
+            rest.and_then(|rest| rest.strip_prefix('.')) == Some(suffix)
+        };
+        let first = self.parameters.iter().position(is_first)?;
         let parts = &self.parameters[first..first + modules.len()];
         let mut fused = parts[0].clone();
         fused.shape[0] = parts.iter().map(|part| part.shape[0]).sum();
         Some(fused.view(buffer))
     }
 
-    fn push(&mut self, module: &str, suffix: &str, shape: &[i64]) {
+    pub(crate) fn push(&mut self, module: &str, suffix: &str, shape: &[i64]) {
         let name = format!("{}{module}.{suffix}", self.prefix);
         let parameter = Parameter { name, shape: shape.into(), offset: self.elements };
         self.elements += parameter.elements();
@@ -89,6 +101,16 @@ impl Layout {
     }
 }
 
+/// The buffers in which an operation finds its parameters, or their gradients. A frozen parameter has no gradient.
+#[derive(Debug, Default)]
+pub struct Buffers<'a>(pub Vec<(&'a Layout, Tensor)>);
+
+impl Buffers<'_> {
+    pub(crate) fn get(&self, modules: &[&str], suffix: &str) -> Option<Tensor> {
+        self.0.iter().find_map(|(layout, buffer)| layout.fused(buffer, modules, suffix))
+    }
+}
+
 pub(crate) const EMBED_TOKENS: &str = "model.embed_tokens";
 pub(crate) const FINAL_NORM: &str = "model.norm";
 pub(crate) const LM_HEAD: &str = "lm_head";
@@ -100,15 +122,20 @@ pub(crate) const MLP_NORM: &str = "post_attention_layernorm";
 pub(crate) const GATE_UP: [&str; 2] = ["mlp.gate_proj", "mlp.up_proj"];
 pub(crate) const DOWN_PROJ: [&str; 1] = ["mlp.down_proj"];
 
+/// The start of the names in a layer.
+pub(crate) fn layer_prefix(index: usize) -> String {
+    format!("model.layers.{index}.")
+}
+
 impl Architecture {
     /// Every shard, in the order of a forward pass.
     pub fn shards(&self) -> impl Iterator<Item = Shard> + use<> {
         [Shard::Embedding].into_iter().chain((0..self.num_hidden_layers).map(Shard::Layer)).chain([Shard::Head])
     }
 
-    /// The shard that holds the output weights.
-    pub fn output_shard(&self) -> Shard {
-        if self.tie_word_embeddings { Shard::Embedding } else { Shard::Head }
+    /// The shards that the head computes with.
+    pub fn head_shards(&self) -> impl Iterator<Item = Shard> + use<> {
+        [Shard::Head].into_iter().chain(self.tie_word_embeddings.then_some(Shard::Embedding))
     }
 
     /// The parameters of `shard`.
@@ -119,7 +146,7 @@ impl Architecture {
         match shard {
             Shard::Embedding => layout.push(EMBED_TOKENS, "weight", &[self.vocab_size, hidden]),
             Shard::Layer(index) => {
-                layout.prefix = format!("model.layers.{index}.");
+                layout.prefix = layer_prefix(index);
                 layout.push(INPUT_NORM, "weight", &[hidden]);
                 layout.push_projections(&QKV, &[queries, keys, keys], hidden, self.qkv_bias);
                 if self.qk_norm {

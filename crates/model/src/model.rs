@@ -2,61 +2,21 @@
 
 use std::sync::Arc;
 
-use bevy_ecs::prelude::*;
+use anyhow::Result;
+use bevy_ecs::prelude::{Commands, Component, Entity, Name};
 use tch::Kind;
+use tidepool_device::StageContext;
 use tidepool_world::{Footprint, ResourceKind, Stage, WeightVersion};
 
-use crate::{Architecture, Shard, WeightFiles, load_stage};
+use crate::{Buffers, Embedding, Head, Layer, Network, Origin, Shard};
 
-/// An architecture, with all else that decides what it computes.
+/// All that it takes to spawn a model.
 #[derive(Debug, Clone)]
-#[non_exhaustive]
-pub struct Network {
-    /// The shape of the model.
-    pub architecture: Architecture,
-    /// The type of its weights and matrix products.
-    pub kind: Kind,
-    /// How many output rows are tokens. The rest are padding, which no probability includes.
-    pub vocabulary: i64,
-    /// Whether it runs on a GPU, which changes the scratch that some kernels need.
-    pub is_on_gpu: bool,
-    threads: usize,
-    layer_parameters: i64,
-}
-
-impl Network {
-    /// A network that computes in `kind`, for a tokenizer with `tokenizer_size` ids.
-    pub fn new(architecture: Architecture, kind: Kind, tokenizer_size: usize, is_on_gpu: bool, threads: usize) -> Self {
-        let vocabulary = architecture.vocab_size.min(tokenizer_size as i64);
-        let layer_parameters = architecture.layout(Shard::Layer(0)).elements;
-        Self { architecture, kind, vocabulary, is_on_gpu, threads, layer_parameters }
-    }
-
-    /// The bytes of one weight.
-    pub fn element_bytes(&self) -> u64 {
-        self.kind.elt_size_in_bytes() as u64
-    }
-
-    /// What libtorch's kernels allocate for themselves: on a CPU, each thread's blocks of attention scores and of
-    /// repacked weights. A GPU's libraries keep theirs outside the budget.
-    pub fn workspace_bytes(&self) -> u64 {
-        if self.is_on_gpu { 0 } else { self.threads as u64 * (1 << 20) }
-    }
-
-    /// What a weight gradient of `elements` takes before it is added to the f32 buffer, which in f32 is nothing.
-    pub fn product_bytes(&self, elements: u64) -> u64 {
-        if self.kind == Kind::Float { 0 } else { elements * (self.element_bytes() + size_of::<f32>() as u64) }
-    }
-
-    /// The arithmetic of a forward pass of `tokens` through `shard`, less attention.
-    pub fn forward_flops(&self, shard: Shard, tokens: usize) -> u64 {
-        let multiplied = match shard {
-            Shard::Embedding => 0,
-            Shard::Layer(_) => self.layer_parameters,
-            Shard::Head => self.vocabulary * self.architecture.hidden_size,
-        };
-        (2 * multiplied as u64).saturating_mul(tokens as u64)
-    }
+pub struct Blueprint {
+    /// What it computes.
+    pub network: Arc<Network>,
+    /// Its first weights.
+    pub origin: Arc<Origin>,
 }
 
 /// A model on a device.
@@ -68,31 +28,106 @@ pub struct Model {
     pub network: Arc<Network>,
     /// Where it computes.
     pub device: Entity,
-    /// The weights that generation and training both read.
+    /// The weights that generation and training both read. If they are frozen, they may be another model's.
     pub weights: PerShard,
+    /// Its adapters, in f32.
+    pub adapters: Option<PerShard>,
 }
 
 impl Model {
-    /// Spawns the shards of the model entity `owner`, with the stages that load them from `files`.
+    /// Spawns the shards of the model entity `owner`, with the stages that load them. `shared` weights are not loaded again.
     pub fn spawn(
         commands: &mut Commands,
         owner: Entity,
-        network: &Arc<Network>,
-        files: &Arc<WeightFiles>,
+        Blueprint { network, origin }: &Blueprint,
         device: Entity,
+        shared: Option<PerShard>,
     ) -> (Self, Vec<Stage>) {
-        let weights =
-            PerShard::spawn(commands, owner, &network.architecture, ResourceKind::WEIGHTS, network.element_bytes());
-        for entity in weights.entities() {
-            commands.entity(entity).insert(WeightVersion::default());
+        let mut loads = Vec::new();
+        let weights = shared.unwrap_or_else(|| {
+            let sizes = network
+                .architecture
+                .shards()
+                .map(|shard| (shard, network.layout(shard).elements as u64 * network.element_bytes()));
+            let weights = PerShard::spawn(commands, owner, ResourceKind::WEIGHTS, sizes);
+            loads.extend(
+                weights.iter().map(|(shard, buffer)| origin.load_stage(network.layout(shard), buffer, network.kind)),
+            );
+            weights
+        });
+        let adapters = network.lora.is_some().then(|| {
+            let adapters = PerShard::spawn_trained(commands, owner, network, ResourceKind::ADAPTERS, 1);
+            loads.extend(
+                adapters
+                    .iter()
+                    .map(|(shard, buffer)| origin.load_stage(network.trained_layout(shard), buffer, Kind::Float)),
+            );
+            adapters
+        });
+        let model = Self { network: network.clone(), device, weights, adapters };
+        for entity in model.trained().entities() {
+            commands.entity(entity).insert_if_new(WeightVersion::default());
         }
-        let model = Self { network: network.clone(), device, weights };
-        let loads = model
-            .weights
-            .iter()
-            .map(|(shard, buffer)| load_stage(&model, files, shard, buffer, network.kind))
-            .collect();
         (model, loads)
+    }
+
+    /// The resources that an update changes: the adapters, or else the weights.
+    pub fn trained(&self) -> &PerShard {
+        self.adapters.as_ref().unwrap_or(&self.weights)
+    }
+
+    /// The resources that `shards` compute with.
+    pub fn resources(&self, shards: impl IntoIterator<Item = Shard>) -> Vec<Entity> {
+        let of_shard =
+            |shard| self.adapters.iter().chain([&self.weights]).filter_map(move |buffers| buffers.find(shard));
+        shards.into_iter().flat_map(of_shard).collect()
+    }
+
+    /// Those of all its shards.
+    pub fn all_resources(&self) -> Vec<Entity> {
+        self.resources(self.network.architecture.shards())
+    }
+}
+
+/// Views, for kernels whose stages have declared the [resources](Model::resources).
+impl Model {
+    /// The embeddings.
+    pub fn embedding(&self, context: &StageContext<'_>) -> Result<Embedding> {
+        Ok(Embedding::view(&self.network.architecture, &self.buffers([Shard::Embedding], context)?))
+    }
+
+    /// One layer.
+    pub fn layer(&self, index: usize, context: &StageContext<'_>) -> Result<Layer> {
+        Ok(Layer::view(&self.network, &self.buffers([Shard::Layer(index)], context)?))
+    }
+
+    /// The head.
+    pub fn head(&self, context: &StageContext<'_>) -> Result<Head> {
+        Ok(Head::view(&self.network, &self.buffers(self.network.architecture.head_shards(), context)?))
+    }
+
+    /// The part of `gradients` that belongs to `shards`.
+    pub fn gradients(
+        &self,
+        gradients: &PerShard,
+        shards: impl IntoIterator<Item = Shard>,
+        context: &mut StageContext<'_>,
+    ) -> Result<Buffers<'_>> {
+        let present = shards.into_iter().filter_map(|shard| Some((shard, gradients.find(shard)?)));
+        let views =
+            present.map(|(shard, buffer)| Ok((self.network.trained_layout(shard), context.tensor_mut(buffer)?)));
+        views.collect::<Result<_>>().map(Buffers)
+    }
+
+    fn buffers(&self, shards: impl IntoIterator<Item = Shard>, context: &StageContext<'_>) -> Result<Buffers<'_>> {
+        let mut buffers = Buffers::default();
+        for shard in shards {
+            if let Some(adapters) = self.adapters.as_ref().and_then(|adapters| adapters.find(shard)) {
+                buffers.0.push((self.network.trained_layout(shard), context.tensor(adapters)?));
+            }
+            buffers.0.push((self.network.layout(shard), context.tensor(self.weights.get(shard))?));
+        }
+        Ok(buffers)
     }
 }
 
@@ -106,34 +141,48 @@ pub struct ShardOf(pub Entity);
 #[relationship_target(relationship = ShardOf, linked_spawn)]
 pub struct Shards(Vec<Entity>);
 
-/// One resource for each shard of a model.
+/// One resource for each shard of a model that has something of this kind.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct PerShard(Arc<[(Shard, Entity)]>);
 
 impl PerShard {
-    /// Spawns resources of `kind` for the model entity `owner`, with `parameter_bytes` for each parameter.
-    pub fn spawn(
+    /// Spawns resources of `kind` for the model entity `owner`, with `count` f32 numbers for each trained parameter.
+    pub fn spawn_trained(
         commands: &mut Commands,
         owner: Entity,
-        architecture: &Architecture,
+        network: &Network,
         kind: ResourceKind,
-        parameter_bytes: u64,
+        count: u64,
     ) -> Self {
-        let spawn = |shard| {
-            let footprint = Footprint::new(kind, architecture.layout(shard).elements as u64 * parameter_bytes);
-            (shard, commands.spawn((Name::new(format!("{}, {shard}", kind.0)), footprint, ShardOf(owner))).id())
+        let bytes = |shard| network.trained_layout(shard).elements as u64 * count * size_of::<f32>() as u64;
+        Self::spawn(commands, owner, kind, network.architecture.shards().map(|shard| (shard, bytes(shard))))
+    }
+
+    fn spawn(
+        commands: &mut Commands,
+        owner: Entity,
+        kind: ResourceKind,
+        sizes: impl Iterator<Item = (Shard, u64)>,
+    ) -> Self {
+        let spawn = |(shard, bytes)| {
+            let name = Name::new(format!("{}, {shard}", kind.0));
+            (shard, commands.spawn((name, Footprint::new(kind, bytes), ShardOf(owner))).id())
         };
-        Self(architecture.shards().map(spawn).collect())
+        Self(sizes.filter(|&(_, bytes)| bytes > 0).map(spawn).collect())
+    }
+
+    /// The resource of `shard`, if it has one.
+    pub fn find(&self, shard: Shard) -> Option<Entity> {
+        self.0.binary_search_by_key(&shard, |&(one, _)| one).ok().map(|index| self.0[index].1)
     }
 
     /// The resource of `shard`.
+    ///
+    /// # Panics
+    ///
+    /// If it has none. Every shard has weights.
     pub fn get(&self, shard: Shard) -> Entity {
-        let index = match shard {
-            Shard::Embedding => 0,
-            Shard::Layer(index) => index + 1,
-            Shard::Head => self.0.len() - 1,
-        };
-        self.0[index].1
+        self.find(shard).expect("the shard has a resource of this kind")
     }
 
     /// Each shard and its resource, in the order of a forward pass.

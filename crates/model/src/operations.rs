@@ -1,7 +1,7 @@
 //! The operations that layers are made of.
 //!
-//! A `backward` takes the gradient of the output, adds to the gradients of the parameters, which are views of the same
-//! type into the gradient buffer, and returns the gradient of the input.
+//! A `backward` takes the gradient of the output, adds to the gradients of the parameters, if they are trained,
+//! and returns the gradient of the input.
 //!
 //! Shapes: N tokens, H hidden size, D head size, V vocabulary.
 
@@ -9,19 +9,20 @@ use tch::{Kind, Tensor};
 use tidepool_torch::{add_matmul, linear, matmul};
 
 use crate::layout::EMBED_TOKENS;
-use crate::{Architecture, Layout, Rope, Shard};
+use crate::lora::Adapter;
+use crate::{Architecture, Buffers, Network, Rope};
 
 /// The token embeddings.
 #[derive(Debug)]
 pub struct Embedding {
-    pub(crate) weight: Tensor,
+    weight: Tensor,
     padding_row: Option<i64>,
 }
 
 impl Embedding {
-    /// Views the embedding shard's `buffer`.
-    pub fn view(architecture: &Architecture, buffer: &Tensor) -> Self {
-        let weight = architecture.layout(Shard::Embedding).fused(buffer, &[EMBED_TOKENS], "weight");
+    /// Views the embeddings, or their gradient.
+    pub fn view(architecture: &Architecture, buffers: &Buffers<'_>) -> Self {
+        let weight = buffers.get(&[EMBED_TOKENS], "weight");
         let padding_row = architecture.pad_token_id.map(|id| if id < 0 { id + architecture.vocab_size } else { id });
         Self { weight: weight.expect("the shard has embeddings"), padding_row }
     }
@@ -39,16 +40,20 @@ impl Embedding {
     }
 }
 
+/// Projections of one input, computed as one.
 #[derive(Debug)]
 pub(crate) struct Linear {
+    modules: &'static [&'static str],
     weight: Tensor,
     bias: Option<Tensor>,
+    adapters: Vec<Adapter>,
 }
 
 impl Linear {
-    pub fn view(layout: &Layout, buffer: &Tensor, modules: &[&str]) -> Self {
-        let weight = layout.fused(buffer, modules, "weight").expect("every layer has this projection");
-        Self { weight, bias: layout.fused(buffer, modules, "bias") }
+    pub fn view(network: &Network, buffers: &Buffers<'_>, modules: &'static [&'static str]) -> Self {
+        let weight = buffers.get(modules, "weight").expect("the shard has this projection");
+        let adapters = network.lora.iter().flat_map(|lora| Adapter::view_all(lora, buffers, modules)).collect();
+        Self { modules, weight, bias: buffers.get(modules, "bias"), adapters }
     }
 
     pub fn forward(&self, input: &Tensor) -> Tensor {
@@ -56,29 +61,35 @@ impl Linear {
         if let Some(bias) = &self.bias {
             output += bias;
         }
+        self.adapters.iter().for_each(|adapter| adapter.forward(input, &output));
         output
     }
 
-    pub fn backward(&self, gradient: &mut Self, input: &Tensor, d_output: &Tensor) -> Tensor {
+    pub fn backward(&self, gradients: &Buffers<'_>, input: &Tensor, d_output: &Tensor) -> Tensor {
         let d_output = d_output.to_kind(self.weight.kind());
-        add_matmul(&mut gradient.weight, &d_output.tr(), input);
-        if let Some(d_bias) = &mut gradient.bias {
-            *d_bias += d_output.sum_dim_intlist(0, false, Kind::Float);
+        if let Some(mut d_weight) = gradients.get(self.modules, "weight") {
+            add_matmul(&mut d_weight, &d_output.tr(), input);
         }
-        matmul(&d_output, &self.weight)
+        if let Some(mut d_bias) = gradients.get(self.modules, "bias") {
+            d_bias += d_output.sum_dim_intlist(0, false, Kind::Float);
+        }
+        let mut d_input = matmul(&d_output, &self.weight);
+        self.adapters.iter().for_each(|adapter| adapter.backward(gradients, input, &d_output, &mut d_input));
+        d_input
     }
 }
 
 #[derive(Debug)]
 pub(crate) struct RmsNorm {
+    module: &'static str,
     weight: Tensor,
     eps: f64,
 }
 
 impl RmsNorm {
-    pub fn view(architecture: &Architecture, layout: &Layout, buffer: &Tensor, module: &str) -> Self {
-        let weight = layout.fused(buffer, &[module], "weight").expect("the layout has this norm");
-        Self { weight, eps: architecture.rms_norm_eps }
+    pub fn view(architecture: &Architecture, buffers: &Buffers<'_>, module: &'static str) -> Self {
+        let weight = buffers.get(&[module], "weight").expect("the shard has this norm");
+        Self { module, weight, eps: architecture.rms_norm_eps }
     }
 
     /// Normalises the last axis in f32. The output has the weights' type.
@@ -88,11 +99,13 @@ impl RmsNorm {
         output.to_kind(self.weight.kind())
     }
 
-    pub fn backward(&self, gradient: &mut Self, input: &Tensor, d_output: &Tensor) -> Tensor {
+    pub fn backward(&self, gradients: &Buffers<'_>, input: &Tensor, d_output: &Tensor) -> Tensor {
         let (inverse_rms, width) = (self.inverse_rms(input), self.weight.size()[0]);
         let normalised = input * &inverse_rms;
         let products = d_output * &normalised;
-        gradient.weight += products.reshape([-1, width]).sum_dim_intlist(0, false, Kind::Float);
+        if let Some(mut d_weight) = gradients.get(&[self.module], "weight") {
+            d_weight += products.reshape([-1, width]).sum_dim_intlist(0, false, Kind::Float);
+        }
         let along_input = (products * &self.weight).mean_dim(-1, true, Kind::Float);
         let mut d_input = d_output.to_kind(Kind::Float) * &self.weight;
         let _ = d_input.addcmul_(&normalised, &-along_input);

@@ -1,30 +1,30 @@
 //! Reads a model's safetensors files. Every header is checked before any weight is read.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
-use tch::{Device, Kind, Tensor};
+use tch::{Kind, Tensor};
 use tidepool_config::input_error;
 
-use crate::{Architecture, Layout, Parameter};
+use crate::{Architecture, Parameter};
 
 /// The format's own limit.
 const MOST_HEADER_BYTES: u64 = 100_000_000;
 /// Loading holds no more than this beside the weights.
-pub(crate) const CHUNK_BYTES: usize = 4 << 20;
+const CHUNK_BYTES: usize = 4 << 20;
 
-/// Where each of a model's parameters is stored. The default has none, which is all that a simulated run needs.
+/// Where each of some tensors is stored. The default has none.
 #[derive(Debug, Default)]
 pub struct WeightFiles {
     /// Kept open, so that a file replaced after the check cannot be read in its place.
     files: Vec<(PathBuf, File)>,
-    tensors: HashMap<String, StoredTensor>,
+    tensors: BTreeMap<String, StoredTensor>,
 }
 
 #[derive(Debug)]
@@ -36,17 +36,23 @@ struct StoredTensor {
 }
 
 impl WeightFiles {
-    /// Opens `paths`, and checks that they are whole and hold every parameter of `architecture`.
-    pub fn open(paths: &[PathBuf], architecture: &Architecture) -> Result<Self> {
-        let mut opened = Self { files: Vec::new(), tensors: HashMap::new() };
+    /// Opens `paths`, and checks that they are whole.
+    pub fn open(paths: &[PathBuf]) -> Result<Self> {
+        let mut opened = Self::default();
         for path in paths {
             opened.add_file(path).map_err(|cause| {
                 input_error!("the weight file {} {cause}; delete it, and download or copy it again", path.display())
             })?;
         }
-        let parameters: Vec<_> = architecture.parameters().collect();
-        for parameter in &parameters {
-            opened.find(parameter)?;
+        Ok(opened)
+    }
+
+    /// The same, and checks that they hold every parameter of `architecture`.
+    pub fn of_model(paths: &[PathBuf], architecture: &Architecture) -> Result<Self> {
+        const FIX: &str = "check that config.json and `policy.config_overrides` describe these weights";
+        let (opened, parameters) = (Self::open(paths)?, Vec::from_iter(architecture.parameters()));
+        for Parameter { name, shape, .. } in &parameters {
+            opened.require(name, shape, FIX)?;
         }
         if architecture.tie_word_embeddings && !opened.has_tied_head()? {
             return Err(input_error!(
@@ -63,22 +69,50 @@ impl WeightFiles {
         Ok(opened)
     }
 
-    /// Reads the shard with `layout` into a new buffer.
-    pub fn read(&self, layout: &Layout, kind: Kind, device: Device) -> Result<Tensor> {
-        let buffer = Tensor::empty(layout.elements, (kind, device));
-        let mut bytes = Vec::new();
-        for parameter in &layout.parameters {
-            let (stored, stored_kind) = self.find(parameter)?;
-            let ((path, file), element_bytes) = (&self.files[stored.file], stored_kind.elt_size_in_bytes());
-            let mut start = stored.start;
-            for mut chunk in parameter.view(&buffer).view(-1).split((CHUNK_BYTES / element_bytes) as i64, 0) {
-                bytes.resize(chunk.numel() * element_bytes, 0);
-                file.read_exact_at(&mut bytes, start).with_context(|| format!("cannot read {}", path.display()))?;
-                chunk.copy_(&Tensor::from_data_size(&bytes, &chunk.size(), stored_kind));
-                start += bytes.len() as u64;
+    /// The names of the tensors, in alphabetical order.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.tensors.keys().map(String::as_str)
+    }
+
+    /// The tensors, in the same order, each as if it had a buffer to itself.
+    pub fn parameters(&self) -> impl Iterator<Item = Parameter> {
+        self.names().filter_map(|name| Some(Parameter { name: name.into(), shape: self.shape(name)?, offset: 0 }))
+    }
+
+    /// The shape of the tensor `name`, if there is one.
+    pub fn shape(&self, name: &str) -> Option<Vec<i64>> {
+        Some(self.tensors.get(name)?.shape.iter().map(|&size| size as i64).collect())
+    }
+
+    /// Fails, with the advice `fix`, unless the tensor `name` can be read and has `shape`.
+    pub fn require(&self, name: &str, shape: &[i64], fix: &str) -> Result<()> {
+        match self.shape(name) {
+            None => Err(input_error!("the weight files have no `{name}`; {fix}")),
+            Some(stored) if stored != shape => {
+                Err(input_error!("`{name}` is stored with shape {stored:?} but should have {shape:?}; {fix}"))
             }
+            Some(_) => self.find(name).map(drop),
         }
-        Ok(buffer)
+    }
+
+    /// Copies the tensor `name` into `target`, which is contiguous and of the same size.
+    pub fn read_into(&self, name: &str, target: &Tensor) -> Result<()> {
+        let (stored, stored_kind) = self.find(name)?;
+        ensure!(stored.shape.iter().product::<usize>() == target.numel(), "`{name}` has another size than its target");
+        let ((path, file), element_bytes) = (&self.files[stored.file], stored_kind.elt_size_in_bytes());
+        let (mut bytes, mut start) = (Vec::new(), stored.start);
+        for mut chunk in target.view(-1).split((CHUNK_BYTES / element_bytes) as i64, 0) {
+            bytes.resize(chunk.numel() * element_bytes, 0);
+            file.read_exact_at(&mut bytes, start).with_context(|| format!("cannot read {}", path.display()))?;
+            chunk.copy_(&Tensor::from_data_size(&bytes, &chunk.size(), stored_kind));
+            start += bytes.len() as u64;
+        }
+        Ok(())
+    }
+
+    /// What [`read_into`](Self::read_into) holds beside a target of `elements`.
+    pub fn scratch_bytes(elements: u64) -> u64 {
+        (CHUNK_BYTES as u64).min(elements * size_of::<f32>() as u64)
     }
 
     /// Whether the output weights are absent, or the same bytes as the embeddings.
@@ -145,15 +179,8 @@ impl WeightFiles {
         Ok(())
     }
 
-    fn find(&self, Parameter { name, shape, .. }: &Parameter) -> Result<(&StoredTensor, Kind)> {
-        const FIX: &str = "check that config.json and `policy.config_overrides` describe these weights";
-        let stored = self.tensors.get(name).ok_or_else(|| input_error!("the weight files have no `{name}`; {FIX}"))?;
-        if !stored.shape.iter().map(|&size| size as i64).eq(shape.iter().copied()) {
-            return Err(input_error!(
-                "`{name}` is stored with shape {:?} but should have {shape:?}; {FIX}",
-                stored.shape
-            ));
-        }
+    fn find(&self, name: &str) -> Result<(&StoredTensor, Kind)> {
+        let stored = self.tensors.get(name).with_context(|| format!("the weight files have no `{name}`"))?;
         match stored.dtype {
             Dtype::F32 => Ok((stored, Kind::Float)),
             Dtype::BF16 => Ok((stored, Kind::BFloat16)),

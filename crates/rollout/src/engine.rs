@@ -5,7 +5,7 @@
 use anyhow::Result;
 use tch::{Device, Tensor};
 use tidepool_device::StageContext;
-use tidepool_model::{Embedding, Head, Heads, Layer, Model, Network, Rotary, Shard};
+use tidepool_model::{Embedding, Head, Heads, Layer, Model, Network, Rotary};
 use tidepool_torch::{MaskedAttention, PagedRows, indices};
 
 use crate::{Chunk, Draw, Pass, Sampling, sample};
@@ -24,17 +24,16 @@ impl<'a> Engine<'a> {
     /// `cache` is [layers, 2, P, K, D].
     pub fn new(model: &'a Model, cache: &Tensor, context: &StageContext<'_>) -> Result<Self> {
         let (network, architecture) = (&*model.network, &model.network.architecture);
-        let buffer = |shard| context.tensor(model.weights.get(shard));
         let layer = |index| {
             let pages = cache.get(index as i64);
-            Ok((Layer::view(architecture, &buffer(Shard::Layer(index))?), pages.get(0), pages.get(1)))
+            Ok((model.layer(index, context)?, pages.get(0), pages.get(1)))
         };
         Ok(Self {
             network,
             device: context.device(),
-            embedding: Embedding::view(architecture, &buffer(Shard::Embedding)?),
+            embedding: model.embedding(context)?,
             layers: (0..architecture.num_hidden_layers).map(layer).collect::<Result<_>>()?,
-            head: Head::view(network, &buffer(Shard::Head)?, &buffer(architecture.output_shard())?),
+            head: model.head(context)?,
         })
     }
 

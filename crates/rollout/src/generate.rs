@@ -113,12 +113,12 @@ impl Generation {
             ..self.limits
         };
         let (weights, scratch_bytes) =
-            (self.model.weights.clone(), used.scratch_bytes(&network, &self.sampling, longest));
+            (self.model.all_resources(), used.scratch_bytes(&network, &self.sampling, longest));
         [
             Stage::new(AllocateCache { cache, shape: cache_shape(&network, pages), kind: network.kind })
                 .needs(Access::Create, [cache]),
             Stage::new(Generate { generation: self, cache })
-                .needs(Access::Read, weights.entities())
+                .needs(Access::Read, weights)
                 .needs(Access::Consume, [cache])
                 .costs(flops, scratch_bytes),
         ]

@@ -1,6 +1,6 @@
 //! Warns of settings that are valid, but that cannot do what they seem to.
 
-use tidepool_config::{Precision, Run};
+use tidepool_config::{Eval, Precision, Resume, Run};
 
 /// `run` has its algorithm and precision resolved.
 pub fn warn(run: &Run) {
@@ -11,7 +11,7 @@ pub fn warn(run: &Run) {
     let names_master_weights = run.devices.pin.iter().chain(&run.devices.offload).any(|kind| kind == "master_weights");
     for (applies, warning) in [
         (
-            run.data.eval.is_empty() && run.eval != Default::default(),
+            run.data.eval.is_empty() && Eval::default() != run.eval,
             "`data.eval` names no file, so nothing is evaluated and the `eval` settings have no effect",
         ),
         (
@@ -27,8 +27,17 @@ pub fn warn(run: &Run) {
             "with one update in a step every ratio is 1, so the policy loss's arguments have no effect; see `train.updates_per_step`",
         ),
         (
-            names_master_weights && run.policy.precision == Precision::F32,
-            "in F32 the `weights` are the master weights, so naming `master_weights` has no effect",
+            names_master_weights && (run.policy.precision == Precision::F32 || run.policy.lora.is_some()),
+            "in F32, and under LoRA, there are no separate master weights, so naming `master_weights` has no effect",
+        ),
+        (
+            !run.checkpoint.load_optimizer && !matches!(run.checkpoint.resume, Resume::Branch(_)),
+            "`checkpoint.load_optimizer` applies only to a branch (`--from`); a resumed run always takes its optimizer",
+        ),
+        (
+            run.checkpoint.keep_best == 0
+                && (run.checkpoint.best_is_lowest || run.checkpoint.best_metric != "eval/reward"),
+            "with `checkpoint.keep_best: 0` no checkpoint is chosen by a metric",
         ),
     ] {
         if applies {

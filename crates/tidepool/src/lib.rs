@@ -15,28 +15,36 @@
 //! What this crate exports is the public API. The `tidepool-*` crates behind it are internal.
 
 mod assemble;
+mod export;
 mod hardware;
 mod idle_settings;
+mod model_files;
 mod plan;
 mod prompt_sample;
+mod resume;
 mod run_folder;
 mod setup;
 mod shapes;
 mod workload;
 
+pub use export::{ExportOptions, export};
 pub use plan::Plan;
+pub use resume::AlreadyFinished;
 pub use setup::Setup;
 pub use tidepool_config::{Config, InputError};
 pub use tidepool_systems::experience;
-pub use tidepool_world::run;
+pub use tidepool_world::{Stopped, run};
 pub use {anyhow, bevy_app, bevy_ecs, tch};
+
+#[doc(hidden)]
+pub use resume::stored_config;
 
 /// The built-in plugins, by which to disable one in [`Setup::plugins`] and add your own in its place.
 pub mod plugins {
     pub use tidepool_systems::{
-        AdvantagePlugin, ColocatePlugin, EvaluatePlugin, ExportPlugin, FinishInferencePlugin, FinishTrainingPlugin,
-        MetricsLogPlugin, OffloadPlugin, PrepareForInferencePlugin, PrepareForTrainingPlugin, PromptsPlugin,
-        RewardPlugin, RolloutLogPlugin, RolloutPlugin,
+        AdvantagePlugin, CheckpointPlugin, ColocatePlugin, EvaluatePlugin, ExportPlugin, FinishInferencePlugin,
+        FinishTrainingPlugin, MetricsLogPlugin, OffloadPlugin, PrepareForInferencePlugin, PrepareForTrainingPlugin,
+        PromptsPlugin, RewardPlugin, RolloutLogPlugin, RolloutPlugin,
     };
 }
 
@@ -46,11 +54,12 @@ pub mod prelude {
     pub use bevy_ecs::prelude::*;
     pub use tidepool_device::{Contents, RegisterKernel, StageContext};
     pub use tidepool_model::{Model, Shard};
-    pub use tidepool_systems::{Policy, PolicyUpdate, Reference};
+    pub use tidepool_systems::{Policy, PolicyUpdate, Reference, SaveResource};
     pub use tidepool_train::{Gradients, Optimizer};
     pub use tidepool_world::{
         Access, AdvanceSystems, Claim, Device, Finished, Footprint, Host, Job, Metrics, PartOf, Pinning, Residency,
-        ResourceKind, Stage, Step, TickSystems, Tier, Trained, Waker, WeightVersion, record_failure,
+        ResourceKind, Saved, Stage, Step, Stop, TickSystems, Tier, Trained, Waker, WeightVersion, Whole,
+        record_failure,
     };
 
     pub use crate::{Config, Setup};

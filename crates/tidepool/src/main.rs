@@ -1,6 +1,7 @@
 //! The `tidepool` command.
 
 mod doctor;
+mod signals;
 
 use std::io::{self, IsTerminal, Write};
 use std::path::{Path, PathBuf};
@@ -8,23 +9,45 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use bevy_app::App;
-use clap::{Args, Parser};
+use clap::{Args, Parser, ValueEnum};
 use indicatif::ProgressBar;
-use tidepool::{Config, InputError, Plan, Setup};
+use tidepool::{AlreadyFinished, Config, ExportOptions, InputError, Plan, Setup, Stopped};
+use tidepool_config::Resume;
 use tidepool_systems::ConsolePlugin;
+use tidepool_world::Stop;
 use tracing_subscriber::EnvFilter;
 
 /// Reinforcement-learning post-training for language models
 #[derive(Parser)]
 #[command(name = "tidepool", version)]
 enum Command {
-    /// Train a model
+    /// Train a model, or resume the run that `--out` holds
     Run {
         #[command(flatten)]
         config: ConfigArgs,
         /// The run folder [default: a new one under runs/]
         #[arg(long, value_name = "DIR")]
         out: Option<PathBuf>,
+        /// Branch from this checkpoint, with any settings changed. With no CONFIG, its own is used
+        #[arg(long, value_name = "CHECKPOINT")]
+        from: Option<PathBuf>,
+    },
+    /// Write a checkpoint as a Hugging Face model or a PEFT adapter
+    Export {
+        /// A checkpoint, or a run folder for its newest
+        dir: PathBuf,
+        /// The new folder
+        #[arg(long, value_name = "OUT")]
+        to: PathBuf,
+        /// Add LoRA adapters to the base model's weights, and write a whole model
+        #[arg(long)]
+        merge: bool,
+        /// The number format of the weights
+        #[arg(long, value_enum, ignore_case = true, default_value = "f32")]
+        dtype: Dtype,
+        /// The base model's folder, if it has moved since the run
+        #[arg(long, value_name = "DIR", requires = "merge")]
+        base: Option<PathBuf>,
     },
     /// Simulate a run without loading weights: its memory, what moves, and whether it fits
     Plan {
@@ -41,9 +64,15 @@ enum Command {
     Doctor,
 }
 
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Dtype {
+    F32,
+    Bf16,
+}
+
 #[derive(Args)]
 struct ConfigArgs {
-    /// A RON config [default: the quick start, which teaches SmolLM2 to add]
+    /// A RON config [default: that of the run being continued, or else the quick start, which teaches SmolLM2 to add]
     config: Option<PathBuf>,
     /// Change a setting, as in `--set policy.optimizer.lr=3e-6`; VALUE is RON or a bare string
     #[arg(long = "set", value_name = "PATH=VALUE")]
@@ -64,7 +93,12 @@ fn main() -> ExitCode {
     let bar = ProgressBar::hidden();
     start_logging(&bar);
     let outcome = match command {
-        Command::Run { config, out } => config.load().and_then(|config| train(&config, out.as_deref(), &bar)),
+        Command::Run { config, out, from } => train(config, out.as_deref(), from.as_deref(), &bar),
+        Command::Export { dir, to, merge, dtype, base } => {
+            let mut options = ExportOptions::default();
+            (options.merge, options.bf16, options.base_model) = (merge, dtype == Dtype::Bf16, base);
+            tidepool::export(&dir, &to, &options).map(|line| print_result(&line))
+        }
         Command::Plan { config, devices, json } => {
             config.load().and_then(|config| plan(&config, devices.as_deref(), json))
         }
@@ -72,8 +106,16 @@ fn main() -> ExitCode {
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     bar.finish_and_clear();
-    let _ = writeln!(io::stderr(), "error: {}", as_plain_text(&format!("{error:#}")));
-    ExitCode::from(if InputError::caused(&error) { 2 } else { 1 })
+    let (message, status) = match error {
+        _ if error.is::<AlreadyFinished>() => {
+            print_result(&error.to_string());
+            return ExitCode::SUCCESS;
+        }
+        _ if error.is::<Stopped>() => (format!("stopped: {error}"), signals::RESUMABLE),
+        _ => (format!("error: {error:#}"), if InputError::caused(&error) { 2 } else { 1 }),
+    };
+    let _ = writeln!(io::stderr(), "{}", as_plain_text(&message));
+    ExitCode::from(status)
 }
 
 /// A run that does not fit is still a plan that succeeded, so it is no error.
@@ -85,17 +127,32 @@ fn plan(config: &Config, card: Option<&str>, as_json: bool) -> Result<()> {
     Ok(())
 }
 
-fn train(config: &Config, out: Option<&Path>, bar: &ProgressBar) -> Result<()> {
-    let setup = Setup::new(config, out)?;
+fn train(mut arguments: ConfigArgs, out: Option<&Path>, from: Option<&Path>, bar: &ProgressBar) -> Result<()> {
+    let stop = signals::listen()?;
+    if arguments.config.is_none() {
+        arguments.config = tidepool::stored_config(out, from)?;
+    }
+    let mut config = arguments.load()?;
+    if let Some(checkpoint) = from {
+        config.run.checkpoint.resume = Resume::Branch(std::path::absolute(checkpoint)?);
+    }
+    let setup = Setup::new(&config, out)?;
     let _ = write!(io::stderr(), "{}", as_plain_text(&setup.summary()));
-    let console = ConsolePlugin { bar: bar.clone(), last_step: config.run.steps };
-    tidepool::run(App::new().add_plugins((setup.plugins(), console)))?;
-    let _ = writeln!(
-        io::stdout(),
-        "the trained model and its logs are in {}",
-        as_plain_text(&setup.folder().to_string_lossy())
-    );
-    Ok(())
+    let mut app = App::new();
+    app.add_plugins((setup.plugins(), ConsolePlugin { bar: bar.clone(), last_step: config.run.steps }));
+    let _ = stop.set(app.world().resource::<Stop>().clone());
+    let folder = setup.folder().display();
+    match tidepool::run(&mut app) {
+        Err(error) if error.is::<Stopped>() => {
+            let message = format!("{error}; `tidepool run --out {folder}` resumes the run");
+            Err(error.context(message))
+        }
+        outcome => outcome.map(|()| print_result(&format!("the trained model and its logs are in {folder}"))),
+    }
+}
+
+fn print_result(line: &str) {
+    let _ = writeln!(io::stdout(), "{}", as_plain_text(line));
 }
 
 /// Messages quote files and paths, which must not drive the terminal.

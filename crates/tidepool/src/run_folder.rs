@@ -1,43 +1,155 @@
-//! The folder that a run writes to.
+//! The folder that a run writes to. One process has it at a time.
 
-use std::fs;
-use std::io::{ErrorKind, Write};
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tidepool_config::{Run, input_error};
+use bevy_app::{App, Plugin};
+use tidepool_checkpoint::{CONFIG, Fingerprints, INPUTS, Store, replace_file};
+use tidepool_config::{Config, Run, input_error};
 
-pub const CONFIG: &str = "config.ron";
 pub const METRICS: &str = "metrics.jsonl";
 pub const ROLLOUTS: &str = "rollouts.jsonl";
 pub const MODEL: &str = "model";
+/// Holds the last step's number once the run has ended with it.
+pub const FINISHED: &str = "finished";
+const LOCK: &str = ".lock";
 
-/// Refuses a folder in which a run would overwrite something, or that cannot be one.
-pub fn check(folder: &Path) -> Result<()> {
-    if let Some(file) = folder.ancestors().find(|path| path.exists() && !path.is_dir()) {
-        return Err(input_error!("{} is a file, so the run cannot go there; give `--out` a folder", file.display()));
+/// A folder that this process holds. The kernel releases it however the process ends.
+#[derive(Debug)]
+pub struct RunFolder {
+    pub path: PathBuf,
+    lock: File,
+}
+
+/// What a folder says of the run that it holds.
+pub struct EarlierRun {
+    pub folder: RunFolder,
+    pub run: Run,
+    pub fingerprints: Fingerprints,
+    pub finished_at: Option<u64>,
+}
+
+impl EarlierRun {
+    /// None if a new run may go in `path`.
+    pub fn find(path: &Path) -> Result<Option<Self>> {
+        if let Some(file) = path.ancestors().find(|path| path.exists() && !path.is_dir()) {
+            return Err(input_error!(
+                "{} is a file, so the run cannot go there; give `--out` a folder",
+                file.display()
+            ));
+        }
+        if !holds_run(path) {
+            return require_unused(path).map(|()| None);
+        }
+        let folder = RunFolder::lock(path)?;
+        let unreadable = |name: &str, error: String| input_error!("cannot read {}: {error}", path.join(name).display());
+        let read = |name| fs::read_to_string(path.join(name)).map_err(|error| unreadable(name, error.to_string()));
+        let fingerprints =
+            serde_json::from_str(&read(INPUTS)?).map_err(|error| unreadable(INPUTS, error.to_string()))?;
+        let finished_at =
+            || read(FINISHED)?.trim().parse::<u64>().map_err(|error| unreadable(FINISHED, error.to_string()));
+        let finished_at = path.join(FINISHED).exists().then(finished_at).transpose()?;
+        Ok(Some(Self { run: Config::from_file(&path.join(CONFIG), &[])?.run, folder, fingerprints, finished_at }))
     }
-    match [CONFIG, METRICS, ROLLOUTS, MODEL].into_iter().find(|name| folder.join(name).symlink_metadata().is_ok()) {
-        Some(name) => Err(input_error!("{} already has a run's `{name}`; give `--out` a new folder", folder.display())),
+
+    /// Clears the way for the run to go on, up to step `steps`. A finished model of another step is kept.
+    pub fn reopen(self, steps: u64) -> Result<RunFolder> {
+        let (path, model) = (&self.folder.path, self.folder.path.join(MODEL));
+        Store::of(path).sweep()?;
+        let clear = || {
+            if self.finished_at.is_some() {
+                fs::remove_file(path.join(FINISHED))?;
+            }
+            if model.exists() && self.run.steps != steps {
+                fs::rename(&model, path.join(format!("{MODEL}_step_{}", self.run.steps)))?;
+            }
+            // What is left was written by a process that was killed before it finished, and is written again.
+            [model.with_added_extension("partial"), model.clone()]
+                .iter()
+                .filter(|left| left.exists())
+                .try_for_each(fs::remove_dir_all)
+        };
+        clear().with_context(|| format!("cannot move the earlier model in {}", path.display()))?;
+        Ok(self.folder)
+    }
+}
+
+/// Whether Tidepool has started a run in `path`. A `config.ron` alone may be the user's own.
+pub fn holds_run(path: &Path) -> bool {
+    [CONFIG, INPUTS].iter().all(|name| path.join(name).exists())
+}
+
+fn require_unused(path: &Path) -> Result<()> {
+    let names = [CONFIG, METRICS, ROLLOUTS, MODEL, "model.partial", FINISHED, "checkpoints"];
+    // A process that was killed as it made the folder leaves the lock and the inputs, but no config.
+    let foreign_inputs = (!path.join(LOCK).exists()).then_some(INPUTS);
+    match names.into_iter().chain(foreign_inputs).find(|name| path.join(name).symlink_metadata().is_ok()) {
+        Some(name) => Err(input_error!(
+            "{} already has a `{name}` that the run would overwrite; give `--out` a new folder",
+            path.display()
+        )),
         None => Ok(()),
     }
 }
 
-/// Creates `requested`, or else the first free one of `runs/1`, `runs/2` and so on, and writes `run` into it.
-pub fn create(requested: Option<&Path>, run: &Run) -> Result<PathBuf> {
-    let cannot_create =
-        |folder: &Path, error| input_error!("cannot create {}: {error}; give `--out` another folder", folder.display());
-    let parent = requested.unwrap_or("runs".as_ref());
-    fs::create_dir_all(parent).map_err(|error| cannot_create(parent, error))?;
-    let folder = match requested {
-        Some(folder) => folder.into(),
-        None => first_free(parent).map_err(|error| cannot_create(parent, error))?,
-    };
-    // Exclusive, so that of two runs that raced for the folder only one goes on.
-    let path = folder.join(CONFIG);
-    let mut file = fs::File::create_new(&path).map_err(|error| cannot_create(&path, error))?;
-    file.write_all(run.to_ron()?.as_bytes()).with_context(|| format!("cannot write {}", path.display()))?;
-    Ok(folder)
+impl RunFolder {
+    /// Creates `requested`, or else the first free one of `runs/1`, `runs/2` and so on.
+    pub fn create(requested: Option<&Path>) -> Result<Self> {
+        let parent = requested.unwrap_or("runs".as_ref());
+        let path = fs::create_dir_all(parent)
+            .and_then(|()| requested.map_or_else(|| first_free(parent), |path| Ok(path.into())))
+            .map_err(|error| {
+                input_error!("cannot create {}: {error}; give `--out` another folder", parent.display())
+            })?;
+        let folder = Self::lock(&path)?;
+        // Another process may have used it since it was checked.
+        require_unused(&path).map(|()| folder)
+    }
+
+    /// Writes the files that say what the run is. They come last in set-up, and the config last of them.
+    pub fn describe(&self, files: &[(String, Vec<u8>)]) -> Result<()> {
+        files.iter().try_for_each(|(name, contents)| {
+            let path = self.path.join(name);
+            replace_file(&path, contents).with_context(|| format!("cannot write {}", path.display()))
+        })
+    }
+
+    fn lock(path: &Path) -> Result<Self> {
+        let lock = File::options().create(true).append(true).open(path.join(LOCK));
+        let lock = lock.map_err(|error| {
+            input_error!("cannot write in {}: {error}; give `--out` another folder", path.display())
+        })?;
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                return Err(input_error!(
+                    "another process is running in {}; stop it, or give `--out` another folder",
+                    path.display()
+                ));
+            }
+            // Some cluster file systems are mounted without locks.
+            Err(TryLockError::Error(error)) => {
+                tracing::warn!("cannot lock the run folder ({error}), so a second process would not be kept out of it");
+            }
+        }
+        Ok(Self { path: path.into(), lock })
+    }
+}
+
+impl Drop for RunFolder {
+    fn drop(&mut self) {
+        // Closing would not do, while a child process that has just been forked has the file too.
+        let _ = self.lock.unlock();
+    }
+}
+
+/// Holds the folder for as long as the app exists.
+pub struct HoldFolderPlugin(#[expect(dead_code, reason = "it is only held")] pub std::sync::Arc<RunFolder>);
+
+impl Plugin for HoldFolderPlugin {
+    fn build(&self, _: &mut App) {}
 }
 
 fn first_free(parent: &Path) -> std::io::Result<PathBuf> {

@@ -25,8 +25,8 @@ impl Shapes {
         let Workload { run, network, hardware, .. } = workload;
         let (usual_tokens, usual_slots, usual_cache_bytes) =
             if network.is_on_gpu { (4096, 256, 8 << 30) } else { (1024, 64, 1 << 30) };
-        let (parameters, longest) = (network.architecture.parameter_count(), workload.longest_sequence());
-        let beside_weights = hardware.budget.device_bytes.saturating_sub(parameters * network.element_bytes());
+        let (parameters, longest) = (network.trained_count(), workload.longest_sequence());
+        let beside_weights = hardware.budget.device_bytes.saturating_sub(network.bytes());
         let beside_gradients =
             beside_weights.saturating_sub(parameters * size_of::<f32>() as u64 + network.workspace_bytes());
 

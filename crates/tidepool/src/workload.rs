@@ -12,7 +12,8 @@ use tidepool_rollout::Sampling;
 use tidepool_world::ResourceKind;
 
 use crate::hardware::Hardware;
-use crate::{idle_settings, prompt_sample};
+use crate::model_files::{resolve_lora, unusable};
+use crate::prompt_sample;
 
 /// What a run has to do, and what with.
 pub struct Workload {
@@ -36,6 +37,8 @@ pub struct Split {
     pub max_new_tokens: usize,
     /// Some prompts that fit, longest first. Not empty.
     pub sample: Vec<EncodedPrompt>,
+    /// The longest prompt, if the config says.
+    limit: Option<usize>,
 }
 
 impl Workload {
@@ -45,6 +48,7 @@ impl Workload {
         check_kinds(&run)?;
         let objective = Objective::resolve(&mut run.algorithm)?;
         let rewards = Arc::new(Rewards::build(&builtin_rewards(), &mut run.rewards)?);
+        check_best_metric(&run, &rewards)?;
         let open = |files: &[String], path| {
             let dataset = Dataset::open(files, &run.data, path)?;
             rewards.check(&dataset).map(|()| dataset)
@@ -69,6 +73,7 @@ impl Workload {
         run.policy.revision = source.commit().map(Into::into);
         let architecture =
             Architecture::parse(source.config(), &run.policy.config_overrides).with_context(|| unusable(&source))?;
+        let lora = run.policy.lora.as_mut().map(|lora| resolve_lora(lora, &architecture, "policy.lora")).transpose()?;
         let started = Instant::now();
         let tokenizer =
             source.file("tokenizer.json")?.map(|_| Tokenizer::load(&source, &run.data).map(Arc::new)).transpose()?;
@@ -76,7 +81,8 @@ impl Workload {
         let tokenizer_size =
             tokenizer.as_ref().map_or(architecture.vocab_size as usize, |tokenizer| tokenizer.vocabulary_size());
         let network =
-            Network::new(architecture, hardware.kind, tokenizer_size, hardware.device.is_cuda(), hardware.threads);
+            Network::new(architecture, hardware.kind, tokenizer_size, hardware.device.is_cuda(), hardware.threads)
+                .with_lora(lora);
         if let Some(id) = run.rollout.stop_token_ids.iter().find(|&&id| i64::from(id) >= network.vocabulary) {
             return Err(setting_error!(
                 "rollout.stop_token_ids",
@@ -85,13 +91,22 @@ impl Workload {
             ));
         }
 
-        let split = |dataset, max_new_tokens, path| {
-            Split::new(dataset, tokenizer.as_deref(), &run, &network, max_new_tokens, path)
-        };
-        let training = split(training, run.rollout.max_new_tokens, "rollout.max_new_tokens")?;
+        let split = |dataset, limits, paths| Split::new(dataset, tokenizer.as_deref(), &run, &network, limits, paths);
+        let training = split(
+            training,
+            (run.data.max_prompt_tokens, run.rollout.max_new_tokens),
+            ("data.max_prompt_tokens", "rollout.max_new_tokens"),
+        )?;
         let held_out_tokens = run.eval.max_new_tokens.unwrap_or(run.rollout.max_new_tokens);
-        let held_out = held_out.map(|dataset| split(dataset, held_out_tokens, "eval.max_new_tokens")).transpose()?;
-        idle_settings::warn(&run);
+        let held_out = held_out
+            .map(|dataset| {
+                split(
+                    dataset,
+                    (run.eval.max_prompt_tokens, held_out_tokens),
+                    ("eval.max_prompt_tokens", "eval.max_new_tokens"),
+                )
+            })
+            .transpose()?;
         Ok(Self {
             run,
             objective,
@@ -108,7 +123,7 @@ impl Workload {
 
     /// The longest prompt of the samples, with its longest completion.
     pub fn longest_sequence(&self) -> usize {
-        let longest = |split: &Split| split.sample[0].ids.len() + split.max_new_tokens;
+        let longest = |split: &Split| split.longest_prompt(1, usize::MAX) + split.max_new_tokens;
         longest(&self.training).max(self.held_out.as_ref().map_or(0, longest))
     }
 
@@ -126,25 +141,25 @@ impl Workload {
 }
 
 impl Split {
-    /// The longest prompt that the run takes: `factor` times the sample's longest, if `context` has room for that.
+    /// The longest prompt that the run takes: the config's limit or `factor` times the sample's longest, within `context`.
     pub fn longest_prompt(&self, factor: usize, context: usize) -> usize {
-        (factor * self.sample[0].ids.len()).min(context - self.max_new_tokens)
+        self.limit.unwrap_or(factor * self.sample[0].ids.len()).min(context - self.max_new_tokens)
     }
 
-    /// `path` is the setting that `max_new_tokens` comes from.
+    /// The paths are the settings that the two limits come from.
     fn new(
         dataset: Dataset,
         tokenizer: Option<&Tokenizer>,
         run: &Run,
         network: &Network,
-        max_new_tokens: usize,
-        path: &str,
+        (max_prompt_tokens, max_new_tokens): (Option<usize>, usize),
+        (prompt_path, path): (&str, &str),
     ) -> Result<Self> {
         let (limit, context) = match run.rollout.kv_cache_tokens {
             Some(tokens) if tokens < network.architecture.max_positions => ("`rollout.kv_cache_tokens`", tokens),
             _ => ("the model's context", network.architecture.max_positions),
         };
-        let room = context.saturating_sub(max_new_tokens);
+        let room = context.saturating_sub(max_new_tokens).min(max_prompt_tokens.unwrap_or(usize::MAX));
         let mut sample = prompt_sample::sample(&dataset, tokenizer)?;
         let shortest = sample.iter().rev().map(|prompt| prompt.ids.len()).find(|&length| length > 0);
         // If all of the longest rows are too long, the longest that is not may be as long as there is room for.
@@ -155,7 +170,13 @@ impl Split {
         }
         sample.retain(|prompt| (1..=room).contains(&prompt.ids.len()));
         match shortest {
-            _ if !sample.is_empty() => Ok(Self { dataset: Arc::new(dataset), max_new_tokens, sample }),
+            _ if !sample.is_empty() => {
+                Ok(Self { dataset: Arc::new(dataset), max_new_tokens, sample, limit: max_prompt_tokens.map(|_| room) })
+            }
+            Some(length) if max_prompt_tokens == Some(room) => Err(setting_error!(
+                prompt_path,
+                "the shortest prompt tried has {length} tokens, so {room} leaves none; raise it"
+            )),
             Some(length) => Err(setting_error!(
                 path,
                 "{max_new_tokens} leaves {room} tokens for a prompt, as {limit} is {context}, and the shortest one tried has {length}; \
@@ -169,11 +190,6 @@ impl Split {
     }
 }
 
-/// The context of an error in the model's files.
-pub fn unusable(source: &ModelSource) -> String {
-    format!("cannot use the model {}", source.name().escape_debug())
-}
-
 fn check_kinds(run: &Run) -> Result<()> {
     let known: Vec<_> = ResourceKind::BUILT_IN.iter().map(|kind| kind.0).collect();
     for (path, kinds) in [("devices.pin", &run.devices.pin), ("devices.offload", &run.devices.offload)] {
@@ -184,5 +200,24 @@ fn check_kinds(run: &Run) -> Result<()> {
     match run.devices.pin.iter().find(|kind| run.devices.offload.contains(kind)) {
         Some(kind) => Err(setting_error!("devices.offload", "`{kind}` is also in `devices.pin`; remove it from one")),
         None => Ok(()),
+    }
+}
+
+fn check_best_metric(run: &Run, rewards: &Rewards) -> Result<()> {
+    let (name, keys) =
+        (&run.checkpoint.best_metric, ["reward"].into_iter().chain(rewards.names().iter().map(AsRef::as_ref)));
+    let known: Vec<_> = keys.map(|key| format!("eval/{key}")).collect();
+    if run.checkpoint.keep_best == 0 {
+        Ok(())
+    } else if run.data.eval.is_empty() {
+        Err(setting_error!(
+            "checkpoint.keep_best",
+            "needs evaluations to choose by; name held-out files in `data.eval`"
+        ))
+    } else if !known.contains(name) {
+        let known: Vec<_> = known.iter().map(String::as_str).collect();
+        Err(setting_error!("checkpoint.best_metric", "{}", unknown_name("metric", name, &known)))
+    } else {
+        Ok(())
     }
 }

@@ -70,6 +70,16 @@ impl HostBuffer {
         Ok(())
     }
 
+    /// The bytes of `source`, which is as for [`copy_from`](Self::copy_from). They are copied only from a GPU.
+    pub fn read<'a>(&'a mut self, source: &'a Tensor) -> Result<&'a [u8]> {
+        if let Backing::Plain(_) = self.0 {
+            // SAFETY: the bytes are the tensor's, which is borrowed for as long, and the caller promises no write.
+            return Ok(unsafe { &*std::ptr::from_ref(Elements::<u8>::of(source).all()) });
+        }
+        self.copy_from(source)?;
+        Ok(&self.bytes()[..source.numel()])
+    }
+
     /// Fills `target`, a vector of bytes that is not empty and that nothing else is using, from its start.
     pub fn copy_to(&mut self, target: &mut Tensor) -> Result<()> {
         let len = target.numel();

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use bevy_app::App;
 use bevy_ecs::prelude::Entity;
 use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::{Embedding, Layer, LayerActivations, PerShard, Shard};
+use tidepool_model::{Embedding, LayerActivations, PerShard, Shard};
 
 use crate::forward::{read_scores, run_layer};
 use crate::{AttentionKernel, Pass};
@@ -22,12 +22,12 @@ pub(crate) struct LayerBackward {
     pub pass: Arc<Pass>,
     pub index: usize,
     pub saved: Entity,
-    pub gradient: Entity,
+    pub gradients: PerShard,
 }
 
 pub(crate) struct EmbeddingBackward {
     pub pass: Arc<Pass>,
-    pub gradient: Entity,
+    pub gradients: PerShard,
 }
 
 pub(crate) fn register_kernels(app: &mut App) {
@@ -39,9 +39,10 @@ fn head_backward(
     context: &mut StageContext<'_>,
 ) -> Result<()> {
     let (hidden, nodes) = (context.tensor(pass.hidden)?, pass.head_nodes(context.device()));
+    let gradients = pass.model.gradients(gradients, pass.model.network.architecture.head_shards(), context)?;
     let d_scores = &context.read(*d_scores)?.tensors;
-    let d_rows = pass.head(&pass.model.weights, context)?.backward(
-        &mut pass.head(gradients, context)?,
+    let d_rows = pass.model.head(context)?.backward(
+        &gradients,
         &hidden.index_select(0, &nodes),
         &pass.targets(context.device()),
         &read_scores(pass.scores, context)?,
@@ -52,9 +53,8 @@ fn head_backward(
 }
 
 fn layer_backward(stage: &LayerBackward, context: &mut StageContext<'_>) -> Result<()> {
-    let (pass, architecture) = (&stage.pass, &stage.pass.model.network.architecture);
-    let layer = Layer::view(architecture, &context.tensor(pass.model.weights.get(Shard::Layer(stage.index)))?);
-    let mut gradient = Layer::view(architecture, &context.tensor_mut(stage.gradient)?);
+    let (pass, layer) = (&stage.pass, stage.pass.model.layer(stage.index, context)?);
+    let gradients = pass.model.gradients(&stage.gradients, [Shard::Layer(stage.index)], context)?;
     let ((rotary, masks), kernel) = (pass.rotary_and_masks(context)?, AttentionKernel::for_device(context.device()));
     let mut saved = std::mem::take(&mut context.write(stage.saved)?.tensors);
     if pass.settings.recompute {
@@ -62,17 +62,20 @@ fn layer_backward(stage: &LayerBackward, context: &mut StageContext<'_>) -> Resu
     }
     let log_totals = saved.pop().context("the layer saved nothing")?;
     let (activations, mut d_hidden) = (LayerActivations::from_tensors(saved)?, context.tensor_mut(pass.hidden)?);
-    layer.backward(&mut gradient, activations, &rotary, &mut d_hidden, |heads, attended, d_attended| {
+    layer.backward(&gradients, activations, &rotary, &mut d_hidden, |heads, attended, d_attended| {
         pass.batch.attention.backward(kernel, &masks, heads, (attended, &log_totals), d_attended)
     });
     Ok(())
 }
 
 fn embedding_backward(
-    EmbeddingBackward { pass, gradient }: &EmbeddingBackward,
+    EmbeddingBackward { pass, gradients }: &EmbeddingBackward,
     context: &mut StageContext<'_>,
 ) -> Result<()> {
-    let mut gradient = Embedding::view(&pass.model.network.architecture, &context.tensor_mut(*gradient)?);
-    gradient.accumulate(&pass.tokens(context.device()), &context.tensor(pass.hidden)?);
+    if gradients.find(Shard::Embedding).is_some() {
+        let gradients = pass.model.gradients(gradients, [Shard::Embedding], context)?;
+        Embedding::view(&pass.model.network.architecture, &gradients)
+            .accumulate(&pass.tokens(context.device()), &context.tensor(pass.hidden)?);
+    }
     Ok(())
 }

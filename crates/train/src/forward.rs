@@ -7,7 +7,7 @@ use bevy_app::App;
 use bevy_ecs::prelude::Entity;
 use tch::Tensor;
 use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::{Embedding, Layer, Rotary, Scores, Shard};
+use tidepool_model::{Rotary, Scores};
 use tidepool_torch::indices;
 
 use crate::{AttentionKernel, Pass};
@@ -32,8 +32,7 @@ pub(crate) fn register_kernels(app: &mut App) {
 
 fn embedding_forward(EmbeddingForward(pass): &EmbeddingForward, context: &mut StageContext<'_>) -> Result<()> {
     let (network, device) = (&pass.model.network, context.device());
-    let embedding = Embedding::view(&network.architecture, &context.tensor(pass.model.weights.get(Shard::Embedding))?);
-    context.create(pass.hidden, embedding.forward(&pass.tokens(device)))?;
+    context.create(pass.hidden, pass.model.embedding(context)?.forward(&pass.tokens(device)))?;
 
     let Rotary { cos, sin } =
         Rotary::new(&network.architecture.rope, &indices(pass.batch.tree.positions.iter().copied(), device));
@@ -55,8 +54,7 @@ pub(crate) fn run_layer(
     input: Tensor,
     context: &StageContext<'_>,
 ) -> Result<(Tensor, Vec<Tensor>)> {
-    let layer =
-        Layer::view(&pass.model.network.architecture, &context.tensor(pass.model.weights.get(Shard::Layer(index)))?);
+    let layer = pass.model.layer(index, context)?;
     let ((rotary, masks), kernel) = (pass.rotary_and_masks(context)?, AttentionKernel::for_device(context.device()));
     let mut log_totals = None;
     let (output, activations) = layer.forward(input, &rotary, |heads| {
@@ -71,7 +69,7 @@ fn head_forward(HeadForward { pass, with_entropies }: &HeadForward, context: &mu
     let device = context.device();
     let hidden = context.tensor(pass.hidden)?.index_select(0, &pass.head_nodes(device));
     let Scores { logprobs, log_totals, entropies } =
-        pass.head(&pass.model.weights, context)?.score(&hidden, &pass.targets(device), *with_entropies);
+        pass.model.head(context)?.score(&hidden, &pass.targets(device), *with_entropies);
     context.create(pass.scores, [logprobs, log_totals].into_iter().chain(entropies).collect::<Vec<_>>())
 }
 

@@ -11,7 +11,7 @@ mod tree_attention;
 
 pub use loss::{LossInputs, MISMATCH_KEY};
 pub use micro_batch::{BatchSize, MicroBatch, Sequence};
-pub use optimizer::{Gradients, Optimizer, UpdateOutcome};
+pub use optimizer::{Gradients, OPTIMIZER_FILE, Optimizer, UpdateOutcome};
 pub use pass::{Pass, PassSettings};
 pub use token_tree::{TokenTree, common_prefix};
 pub use tree_attention::{AttentionKernel, TreeAttention};

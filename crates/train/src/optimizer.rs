@@ -8,11 +8,14 @@ use bevy_ecs::prelude::{Commands, Component, Entity, Name};
 use tch::{Kind, Tensor};
 use tidepool_config as config;
 use tidepool_device::{Contents, RegisterKernel, StageContext};
-use tidepool_model::{Model, PerShard, Shard, ShardOf, WeightFiles, load_stage};
+use tidepool_model::{Model, Origin, PerShard, Shard, ShardOf};
 use tidepool_torch::AdamW;
-use tidepool_world::{Access, Footprint, ResourceKind, Stage};
+use tidepool_world::{Access, Footprint, ResourceKind, Saved, Stage};
 
-const F32_BYTES: u64 = size_of::<f32>() as u64;
+/// The name of an optimizer's file, in its model's folder of a checkpoint.
+pub const OPTIMIZER_FILE: &str = "optimizer.safetensors";
+/// As PyTorch names them.
+const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 /// Squares are summed in f32 over runs this long, and in f64 across them.
 const NORM_RUN: i64 = 1 << 14;
 
@@ -22,7 +25,7 @@ const NORM_RUN: i64 = 1 << 14;
 pub struct Optimizer {
     /// Its settings.
     pub settings: config::Optimizer,
-    /// The f32 weights. In an f32 model these are the model's own.
+    /// The trained parameters in f32. For adapters, and in an f32 model, these are the model's own.
     pub master_weights: PerShard,
     /// The first and second moments.
     pub moments: PerShard,
@@ -46,7 +49,7 @@ pub struct UpdateOutcome {
 impl Gradients {
     /// Spawns gradients for the model entity `owner`, with the stages that create them as zeros.
     pub fn spawn(commands: &mut Commands, owner: Entity, model: &Model) -> (Self, Vec<Stage>) {
-        let buffers = PerShard::spawn(commands, owner, &model.network.architecture, ResourceKind::GRADIENTS, F32_BYTES);
+        let buffers = PerShard::spawn_trained(commands, owner, &model.network, ResourceKind::GRADIENTS, 1);
         let stages = buffers.iter().map(|(shard, resource)| zeros(model, shard, resource, 1)).collect();
         (Self(buffers), stages)
     }
@@ -58,30 +61,49 @@ impl Optimizer {
         commands: &mut Commands,
         owner: Entity,
         model: &Model,
-        files: &Arc<WeightFiles>,
+        origin: &Arc<Origin>,
         settings: config::Optimizer,
     ) -> (Self, Vec<Stage>) {
-        let architecture = &model.network.architecture;
-        let moments = PerShard::spawn(commands, owner, architecture, ResourceKind::OPTIMIZER_STATE, 2 * F32_BYTES);
+        let network = &model.network;
+        let moments = PerShard::spawn_trained(commands, owner, network, ResourceKind::OPTIMIZER_STATE, 2);
         let clock = commands
             .spawn((Name::new("update count"), Footprint::new(ResourceKind::OPTIMIZER_STATE, 0), ShardOf(owner)))
             .id();
         let mut stages: Vec<_> = moments.iter().map(|(shard, resource)| zeros(model, shard, resource, 2)).collect();
         stages.push(Stage::new(StartClock(clock)).needs(Access::Create, [clock]));
 
-        let mut master_weights = model.weights.clone();
-        if model.network.kind != Kind::Float {
-            master_weights = PerShard::spawn(commands, owner, architecture, ResourceKind::MASTER_WEIGHTS, F32_BYTES);
+        let mut master_weights = model.trained().clone();
+        if network.kind != Kind::Float && model.adapters.is_none() {
+            master_weights = PerShard::spawn_trained(commands, owner, network, ResourceKind::MASTER_WEIGHTS, 1);
             stages.extend(
-                master_weights.iter().map(|(shard, buffer)| load_stage(model, files, shard, buffer, Kind::Float)),
+                master_weights
+                    .iter()
+                    .map(|(shard, buffer)| origin.load_stage(network.layout(shard), buffer, Kind::Float)),
             );
         }
         (Self { settings, master_weights, moments, clock }, stages)
     }
 
+    /// Puts `model`'s trained parameters and this state into checkpoints, in the folder `name`.
+    pub fn save_as(&self, commands: &mut Commands, model: &Model, name: &str) {
+        let [weights_file, own_file] =
+            [model.network.trained_file(), OPTIMIZER_FILE].map(|file| format!("{name}/{file}"));
+        for (shard, master) in self.master_weights.iter() {
+            let layout = model.network.trained_layout(shard);
+            let saved = Saved::new(&weights_file, layout.tensors());
+            commands.entity(model.trained().get(shard)).insert(saved.clone().as_copy());
+            commands.entity(master).insert(saved);
+            let moment = |moment| layout.tensors().map(move |(name, shape)| (format!("{name}.{moment}"), shape));
+            commands
+                .entity(self.moments.get(shard))
+                .insert(Saved::new(&own_file, MOMENTS.into_iter().flat_map(moment)));
+        }
+        commands.entity(self.clock).insert(Saved::new(own_file, []).with_scalars(&["updates"]));
+    }
+
     /// The shards that only the optimizer needs: its moments, and its master weights unless they are `model`'s own.
     pub fn own_state(&self, model: &Model) -> impl Iterator<Item = Entity> {
-        let separate = (self.master_weights != model.weights).then_some(&self.master_weights);
+        let separate = (&self.master_weights != model.trained()).then_some(&self.master_weights);
         separate.into_iter().chain([&self.moments]).flat_map(PerShard::entities)
     }
 
@@ -95,7 +117,7 @@ impl Optimizer {
         let norm = commands
             .spawn((Name::new("gradient norm"), Footprint::new(ResourceKind::GRADIENTS, size_of::<f64>() as u64)))
             .id();
-        let elements = |shard| model.network.architecture.layout(shard).elements as u64;
+        let elements = |shard| model.network.trained_layout(shard).elements as u64;
         let mut stages = vec![Stage::new(StartNorm(norm)).needs(Access::Create, [norm])];
         stages.extend(gradients.iter().map(|(shard, gradient)| {
             Stage::new(AddToNorm { gradient, norm })
@@ -106,7 +128,7 @@ impl Optimizer {
         stages.push(Stage::new(FinishNorm { norm, clock: self.clock }).needs(Access::Write, [norm, self.clock]));
         stages.extend(gradients.iter().map(|(shard, gradient)| {
             let (master, moments) = (self.master_weights.get(shard), self.moments.get(shard));
-            let rounded = Some(model.weights.get(shard)).filter(|&weights| weights != master);
+            let rounded = Some(model.trained().get(shard)).filter(|&weights| weights != master);
             Stage::new(UpdateShard {
                 settings: self.settings.clone(),
                 norm,
@@ -127,7 +149,7 @@ impl Optimizer {
 }
 
 fn zeros(model: &Model, shard: Shard, resource: Entity, count: usize) -> Stage {
-    let elements = model.network.architecture.layout(shard).elements;
+    let elements = model.network.trained_layout(shard).elements;
     Stage::new(CreateZeros { resource, elements, count }).needs(Access::Create, [resource])
 }
 

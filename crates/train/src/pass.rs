@@ -147,7 +147,7 @@ impl Pass {
 
     fn trunk_forward(self: &Arc<Self>, saved: impl Fn(usize) -> Option<Entity>) -> Vec<Stage> {
         let embed = Stage::new(EmbeddingForward(self.clone()))
-            .needs(Access::Read, [self.model.weights.get(Shard::Embedding)])
+            .needs(Access::Read, self.model.resources([Shard::Embedding]))
             .needs(Access::Create, [self.hidden, self.geometry])
             .costs(0, self.embedding_scratch_bytes());
         let network = &self.model.network;
@@ -169,21 +169,19 @@ impl Pass {
     fn backward(self: &Arc<Self>, gradients: &PerShard, saved: &[Entity], d_scores: Entity) -> Vec<Stage> {
         let head = self
             .through_head(Stage::new(HeadBackward { pass: self.clone(), gradients: gradients.clone(), d_scores }), 3)
-            .needs(Access::Write, self.head_buffers(gradients).chain([self.hidden]))
+            .needs(Access::Write, self.head_shards().filter_map(|shard| gradients.find(shard)).chain([self.hidden]))
             .needs(Access::Consume, [self.scores, d_scores]);
         let (network, shape) = (&self.model.network, &self.model.network.architecture);
         let largest_product = network.product_bytes((2 * shape.intermediate_size * shape.hidden_size) as u64);
         let scratch_bytes = self.num_tokens() * self.settings.backward_scratch_per_token(network) + largest_product;
         let layers = saved.iter().enumerate().rev().map(|(index, &saved)| {
-            let gradient = gradients.get(Shard::Layer(index));
-            let stage = Stage::new(LayerBackward { pass: self.clone(), index, saved, gradient });
+            let stage = Stage::new(LayerBackward { pass: self.clone(), index, saved, gradients: gradients.clone() });
             self.through_layer(stage, index, 2 + u64::from(self.settings.recompute), scratch_bytes)
-                .needs(Access::Write, [gradient])
+                .needs(Access::Write, gradients.find(Shard::Layer(index)))
                 .needs(Access::Consume, [saved])
         });
-        let gradient = gradients.get(Shard::Embedding);
-        let embed = Stage::new(EmbeddingBackward { pass: self.clone(), gradient })
-            .needs(Access::Write, [gradient])
+        let embed = Stage::new(EmbeddingBackward { pass: self.clone(), gradients: gradients.clone() })
+            .needs(Access::Write, gradients.find(Shard::Embedding))
             .needs(Access::Consume, [self.hidden, self.geometry])
             .costs(0, self.embedding_scratch_bytes());
         [head].into_iter().chain(layers).chain([embed]).collect()
@@ -196,7 +194,8 @@ impl Pass {
         let flops =
             network.forward_flops(Shard::Layer(index), tokens) + 4 * self.batch.attention.pairs() as u64 * query_width;
         stage
-            .needs(Access::Read, [self.model.weights.get(Shard::Layer(index)), self.geometry])
+            .needs(Access::Read, self.model.resources([Shard::Layer(index)]))
+            .needs(Access::Read, [self.geometry])
             .needs(Access::Write, [self.hidden])
             .costs(work * flops, scratch_bytes + network.workspace_bytes())
     }
@@ -213,7 +212,7 @@ impl Pass {
             + backward_bytes
             + network.workspace_bytes();
         let flops = work * network.forward_flops(Shard::Head, rows);
-        stage.needs(Access::Read, self.head_buffers(&self.model.weights)).costs(flops, scratch_bytes)
+        stage.needs(Access::Read, self.model.resources(self.head_shards())).costs(flops, scratch_bytes)
     }
 
     /// What looking up the embeddings, or adding to their gradient, holds beside the residual stream.
@@ -227,9 +226,8 @@ impl Pass {
         self.batch.size.tokens
     }
 
-    fn head_buffers(&self, buffers: &PerShard) -> impl Iterator<Item = Entity> {
-        let tied = self.model.network.architecture.tie_word_embeddings.then_some(Shard::Embedding);
-        [Shard::Head].into_iter().chain(tied).map(|shard| buffers.get(shard))
+    fn head_shards(&self) -> impl Iterator<Item = Shard> {
+        self.model.network.architecture.head_shards()
     }
 
     fn vocabulary_slice(&self) -> i64 {
@@ -254,13 +252,6 @@ impl Pass {
             temperature: self.settings.temperature,
             vocabulary_slice: self.vocabulary_slice(),
         }
-    }
-
-    /// The head as a view of `buffers`, which are the weights or their gradients.
-    pub(crate) fn head(&self, buffers: &PerShard, context: &StageContext<'_>) -> Result<Head> {
-        let network = &self.model.network;
-        let buffer = |shard| context.tensor(buffers.get(shard));
-        Ok(Head::view(network, &buffer(Shard::Head)?, &buffer(network.architecture.output_shard())?))
     }
 
     pub(crate) fn rotary_and_masks(&self, context: &StageContext<'_>) -> Result<(Rotary, Vec<Tensor>)> {

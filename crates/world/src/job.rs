@@ -119,8 +119,17 @@ pub enum Access {
     Read,
     /// Changes it in place.
     Write,
+    /// Has its bytes sent to a sink after the stage, from the tier where it lies. Later stages may read it meanwhile.
+    Stream,
     /// Uses it for the last time. Its memory is freed and its entity despawned.
     Consume,
+}
+
+impl Access {
+    /// Whether the resource is afterwards not what it was.
+    pub fn changes(self) -> bool {
+        !matches!(self, Self::Read | Self::Stream)
+    }
 }
 
 /// An estimate of what a stage takes, beyond its needs.

@@ -29,6 +29,8 @@ pub struct ResourceKind(pub &'static str);
 impl ResourceKind {
     /// A model shard, in the precision that it computes in.
     pub const WEIGHTS: Self = Self("weights");
+    /// A shard's low-rank adapters.
+    pub const ADAPTERS: Self = Self("adapters");
     /// The f32 copy of a shard that computes in a lower precision.
     pub const MASTER_WEIGHTS: Self = Self("master_weights");
     /// A shard's gradient.
@@ -45,6 +47,7 @@ impl ResourceKind {
     /// All of the above.
     pub const BUILT_IN: &[Self] = &[
         Self::WEIGHTS,
+        Self::ADAPTERS,
         Self::MASTER_WEIGHTS,
         Self::GRADIENTS,
         Self::OPTIMIZER_STATE,

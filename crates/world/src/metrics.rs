@@ -10,8 +10,13 @@ pub struct Metrics(IndexMap<String, Value>);
 #[derive(Debug, Clone, Copy)]
 enum Value {
     Sum(f64),
-    Mean { total: f64, weight: f64 },
+    Mean {
+        total: f64,
+        weight: f64,
+    },
     Max(f64),
+    /// Whatever follows decides whether it was a sum or a maximum.
+    Given(f64),
 }
 
 impl Metrics {
@@ -28,6 +33,11 @@ impl Metrics {
     /// Raises a maximum to at least `value`.
     pub fn raise(&mut self, key: impl Into<String>, value: f64) {
         self.combine(key.into(), Value::Max(value));
+    }
+
+    /// Sets a value, whatever it was.
+    pub fn set(&mut self, key: impl Into<String>, value: f64) {
+        self.combine(key.into(), Value::Given(value));
     }
 
     /// Takes in the contributions of `other`.
@@ -49,8 +59,8 @@ impl Metrics {
 
     fn combine(&mut self, key: String, new: Value) {
         let combined = match (self.0.get(&key), new) {
-            (Some(Value::Sum(sum)), Value::Sum(amount)) => Value::Sum(sum + amount),
-            (Some(Value::Max(max)), Value::Max(value)) => Value::Max(max.max(value)),
+            (Some(Value::Sum(sum) | Value::Given(sum)), Value::Sum(amount)) => Value::Sum(sum + amount),
+            (Some(Value::Max(max) | Value::Given(max)), Value::Max(value)) => Value::Max(max.max(value)),
             (Some(Value::Mean { total, weight }), Value::Mean { total: more, weight: added }) => {
                 Value::Mean { total: total + more, weight: weight + added }
             }
@@ -63,7 +73,7 @@ impl Metrics {
 impl Value {
     fn resolve(&self) -> Option<f64> {
         match *self {
-            Self::Sum(value) | Self::Max(value) => Some(value),
+            Self::Sum(value) | Self::Max(value) | Self::Given(value) => Some(value),
             Self::Mean { total, weight } => (weight > 0.0).then(|| total / weight),
         }
     }

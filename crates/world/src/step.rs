@@ -1,18 +1,21 @@
 //! A step is an entity that stays open while anything is part of it.
 
+use std::ops::RangeInclusive;
 use std::time::Instant;
 
 use bevy_ecs::prelude::*;
 
 use crate::Metrics;
 
-/// The step in progress. Step 0 loads the models, and each later one trains on one batch.
+/// The step in progress. The first loads the models, and each later one trains on one batch.
 #[derive(Component, Debug)]
 #[require(Metrics)]
 #[non_exhaustive]
 pub struct Step {
     /// Its number.
     pub number: u64,
+    /// Whether the process starts with it. It is then step 0, or the step that a checkpoint ends with.
+    pub is_first: bool,
     /// Whether the run ends with it.
     pub is_last: bool,
     /// When it opened.
@@ -20,15 +23,23 @@ pub struct Step {
 }
 
 impl Step {
-    /// A step that opens now.
-    pub fn new(number: u64, is_last: bool) -> Self {
-        Self { number, is_last, opened: Instant::now() }
+    /// Step `number` of `all`, opening now.
+    pub fn new(number: u64, all: &RangeInclusive<u64>) -> Self {
+        Self { number, is_first: number == *all.start(), is_last: number == *all.end(), opened: Instant::now() }
     }
 }
 
-/// Added to a step when the parts that it opened with are gone. Evaluation and saving start from here.
+/// Added to a step when the parts that it opened with are gone. A plugin that changes saved tensors starts from here.
+///
+/// The step that a checkpoint ends with does not get it again on resume.
 #[derive(Component, Debug)]
 pub struct Trained;
+
+/// Added to a step when those parts are gone too. A checkpoint holds the run as it is at this moment.
+///
+/// What starts from here, such as evaluation and export, must not change a saved tensor, and is done again on resume.
+#[derive(Component, Debug)]
+pub struct Whole;
 
 /// Added to a step when its metrics are final. It is despawned in the next tick.
 #[derive(Component, Debug)]

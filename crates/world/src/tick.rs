@@ -6,7 +6,7 @@ use bevy_ecs::schedule::SingleThreadedExecutor;
 use crossbeam_channel::{Receiver, Sender};
 
 use crate::failure::healthy;
-use crate::{Failure, Job, PartOf};
+use crate::{Failure, Halted, Job, PartOf, Stop};
 
 /// The parts of a tick, in order. All are in the `Update` schedule.
 #[derive(SystemSet, Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -16,6 +16,8 @@ pub enum TickSystems {
     Collect,
     /// Moves the algorithm on and makes jobs. See [`AdvanceSystems`].
     Advance,
+    /// Starts and finishes checkpoints, and restores from one.
+    Save,
     /// States and releases claims on resources, for what follows the jobs that exist.
     Claim,
     /// Decides what moves, so that each stage has its needs within the budget.
@@ -32,6 +34,8 @@ pub enum TickSystems {
 pub enum AdvanceSystems {
     /// Opens and finishes steps.
     Step,
+    /// Notes the state of a step that has just become whole.
+    Snapshot,
     /// Loads models, and counts their updates.
     Models,
     /// Starts experience batches.
@@ -78,15 +82,18 @@ impl Plugin for WorldPlugin {
         use {AdvanceSystems::*, TickSystems::*};
 
         let (sender, receiver) = crossbeam_channel::bounded(1);
+        app.insert_resource(Stop::new(Waker(sender.clone())));
         app.insert_resource(Waker(sender)).insert_resource(Wakeups(receiver)).init_resource::<Failure>();
         app.edit_schedule(Update, |schedule| {
             schedule.set_executor(SingleThreadedExecutor::new());
         });
         app.configure_sets(
             Update,
-            (Collect, Advance, Claim, Place, Dispatch, Report).chain().distributive_run_if(healthy),
+            (Collect, Advance, Save, Claim, Place, Dispatch, Report).chain().distributive_run_if(healthy),
         );
-        let advance = (Step, Models, Prompt, Generate, Reward, Advantage, Split, Score, Train, Record, Retire);
+        app.configure_sets(Update, Advance.run_if(not(resource_exists::<Halted>)));
+        let advance =
+            (Step, Snapshot, Models, Prompt, Generate, Reward, Advantage, Split, Score, Train, Record, Retire);
         app.configure_sets(Update, advance.chain().distributive_run_if(healthy).in_set(Advance));
         // These can happen after the systems that act on them have run.
         app.add_observer(|_: On<Add<Job>>, waker: Res<Waker>| waker.wake());

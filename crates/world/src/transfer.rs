@@ -4,6 +4,8 @@ use std::fmt;
 
 use bevy_ecs::prelude::*;
 
+use crate::{Access, Need};
+
 /// Where a device puts what it has no room for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -42,6 +44,8 @@ pub enum Movement {
     Load(Tier),
     /// Discards the copy below.
     Forget,
+    /// Sends its bytes to the sink that the stage before gave for it, and leaves it where it is.
+    Stream,
 }
 
 impl Transfer {
@@ -50,15 +54,25 @@ impl Transfer {
         match self.movement {
             Movement::Store(_) | Movement::Drop => -i128::from(self.bytes),
             Movement::Load(_) => self.bytes.into(),
-            Movement::Forget => 0,
+            Movement::Forget | Movement::Stream => 0,
         }
+    }
+
+    /// Whether a stage with `need` must wait until it has ended.
+    pub fn holds_up(&self, need: &Need) -> bool {
+        let is_in_the_way = match self.movement {
+            Movement::Forget => false,
+            Movement::Stream => need.access.changes(),
+            _ => need.access != Access::Stream,
+        };
+        is_in_the_way && need.resource == self.resource
     }
 
     /// The tier that it reads or writes, if it copies anything.
     pub fn tier(&self) -> Option<Tier> {
         match self.movement {
             Movement::Store(tier) | Movement::Load(tier) => Some(tier),
-            Movement::Drop | Movement::Forget => None,
+            Movement::Drop | Movement::Forget | Movement::Stream => None,
         }
     }
 }

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use bevy_ecs::prelude::Entity;
-use tidepool_world::{Access, Budget, Claim, Movement, Pinning, Stage, Tier, Transfer};
+use tidepool_world::{Access, Budget, Claim, Movement, Need, Pinning, Stage, Tier, Transfer};
 
 use super::Ledger;
 
@@ -61,7 +61,7 @@ pub(super) fn choose_moves(
 ) -> Result<Choices, Shortage> {
     let mut uses = HashMap::<_, VecDeque<_>>::new();
     for (index, stage) in stages.iter().enumerate() {
-        stage.needs.iter().for_each(|need| uses.entry(need.resource).or_default().push_back(index));
+        on_device_needs(stage).for_each(|need| uses.entry(need.resource).or_default().push_back(index));
     }
     let mut chooser =
         Chooser { ledger, budget, facts, uses, idle_from: HashMap::new(), now: 0, moves: Vec::new(), growth: 0 };
@@ -72,10 +72,15 @@ pub(super) fn choose_moves(
     Ok(Choices { moves: chooser.moves, demand })
 }
 
+fn on_device_needs(stage: &Stage) -> impl Iterator<Item = &Need> {
+    stage.needs.iter().filter(|need| need.access != Access::Stream)
+}
+
 impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
     /// Meets one stage's needs and applies its effects. Returns its demand.
     fn pass(&mut self, stage: &Stage, pinned: &mut BTreeMap<Entity, u64>) -> Result<i128, Shortage> {
-        let needs: BTreeMap<_, _> = stage.needs.iter().map(|need| (need.resource, self.facts(need.resource))).collect();
+        let needs: BTreeMap<_, _> =
+            on_device_needs(stage).map(|need| (need.resource, self.facts(need.resource))).collect();
         pinned.extend(
             needs
                 .iter()
@@ -100,7 +105,7 @@ impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
                 self.ledger.enter(resource, facts.bytes);
             }
         }
-        for need in stage.needs.iter().filter(|need| need.access != Access::Read) {
+        for need in stage.needs.iter().filter(|need| need.access.changes()) {
             if let Some(transfer) = self.ledger.forgetting(need.resource) {
                 self.push(transfer, 0);
             }
@@ -108,7 +113,10 @@ impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
         let demand = i128::from(self.ledger.device_bytes) - self.growth + i128::from(stage.cost.scratch_bytes);
 
         self.now += 1;
-        for need in &stage.needs {
+        for &Need { resource, .. } in stage.needs.iter().filter(|need| need.access == Access::Stream) {
+            self.push(Transfer { resource, bytes: self.facts(resource).bytes, movement: Movement::Stream }, self.now);
+        }
+        for need in on_device_needs(stage) {
             self.uses.get_mut(&need.resource).and_then(VecDeque::pop_front);
             self.idle_from.insert(need.resource, self.now);
             if need.access == Access::Consume {

@@ -80,6 +80,7 @@ impl Ledger {
         match movement {
             Movement::Load(_) => self.enter(resource, bytes),
             Movement::Drop => self.leave(resource),
+            Movement::Stream => {}
             Movement::Store(tier) => {
                 self.leave(resource);
                 self.copies.insert(resource, (tier, bytes));

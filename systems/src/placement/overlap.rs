@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use tidepool_world::{Movement, Placement, Stage, Transfer};
+use tidepool_world::{Placement, Stage, Transfer};
 
 use super::choose::{Choices, Move};
 
@@ -61,9 +61,7 @@ impl Lane {
     ///
     /// `spare_bytes` is the room that the stage would have if every transfer had ended.
     fn wait_as_needed(&mut self, stage: &Stage, mut spare_bytes: i128) {
-        let is_needed = |transfer: &Transfer| {
-            transfer.movement != Movement::Forget && stage.needs.iter().any(|need| need.resource == transfer.resource)
-        };
+        let is_needed = |transfer: &Transfer| stage.needs.iter().any(|need| transfer.holds_up(need));
         let last_to_wait_for = self.unfinished.iter().rposition(|transfer| {
             spare_bytes += transfer.growth();
             spare_bytes < 0 || is_needed(transfer)

@@ -4,11 +4,13 @@
 //! still read and written by `ron`.
 
 mod deserialize;
+mod difference;
 mod parse;
 mod print;
 
 use serde::Serialize;
 
+pub use self::difference::Difference;
 use crate::setting_path::Segment;
 
 /// Bounds the recursion of everything that walks a tree.

@@ -4,6 +4,7 @@ mod example;
 mod json_lines;
 
 use anyhow::Result;
+use tidepool_checkpoint::Checksum;
 use tidepool_config::{BUILTIN_PREFIX, Data, input_error, setting_error, unknown_name};
 
 pub use self::example::{Example, Prompt};
@@ -21,6 +22,7 @@ pub struct Dataset {
     answer_column: String,
     /// The first row's columns, in which to look for a misnamed answer column.
     columns: Vec<String>,
+    checksum: String,
 }
 
 #[expect(clippy::len_without_is_empty, reason = "a data set is never empty")]
@@ -30,9 +32,16 @@ impl Dataset {
         if files.is_empty() {
             return Err(setting_error!(setting, "name at least one JSON Lines file"));
         }
-        let mut dataset = Self { examples: Vec::new(), answer_column: data.answer_column.clone(), columns: Vec::new() };
+        let mut dataset = Self {
+            examples: Vec::new(),
+            answer_column: data.answer_column.clone(),
+            columns: Vec::new(),
+            checksum: String::new(),
+        };
+        let mut checksum = Checksum::default();
         for (index, file) in files.iter().enumerate() {
             let bytes = read(file).map_err(|problem| setting_error!(format!("{setting}[{index}]"), "{problem}"))?;
+            checksum.add(&bytes);
             for row in json_lines::rows(file, &bytes)? {
                 let row = row?;
                 if dataset.examples.is_empty() {
@@ -41,7 +50,12 @@ impl Dataset {
                 dataset.examples.push(row.into_example(data)?);
             }
         }
-        Ok(dataset)
+        Ok(Self { checksum: checksum.text(), ..dataset })
+    }
+
+    /// The checksum of its files, end to end.
+    pub fn checksum(&self) -> &str {
+        &self.checksum
     }
 
     /// The number of rows.

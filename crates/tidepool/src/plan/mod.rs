@@ -34,6 +34,7 @@ impl Plan {
     /// Plans `config` for this machine, or for the kind of GPU that `card` names, such as `H100`.
     pub fn new(config: &Config, card: Option<&str>) -> Result<Self> {
         let workload = Workload::gather(config.run.clone(), card).map_err(|error| config.locate(error))?;
+        crate::idle_settings::warn(&workload.run);
         let plan = Self::of(&workload)?;
         // A named card's disk is not this machine's.
         if card.is_none() {
@@ -86,16 +87,23 @@ impl Plan {
         };
         let architecture = &workload.network.architecture;
         let millions = architecture.parameter_count() as f64 / 1e6;
+        let trained_millions = workload.network.trained_count() as f64 / 1e6;
+        let adapters = workload
+            .network
+            .lora
+            .as_ref()
+            .map(|lora| format!(", {trained_millions:.2}M in adapters of rank {}", lora.rank));
+        let adapters = adapters.unwrap_or_default();
         Ok(Self {
             shapes,
             run: workload.run.clone(),
             hardware: workload.hardware.clone(),
             model: format!(
-                "{} ({}, {millions:.1}M parameters)",
+                "{} ({}, {millions:.1}M parameters{adapters})",
                 workload.run.policy.model.escape_debug(),
                 architecture.model_type
             ),
-            weight_bytes: architecture.parameter_count() * workload.network.element_bytes(),
+            weight_bytes: workload.network.bytes(),
             has_tokenizer: workload.tokenizer.is_some(),
             longest_sequence: workload.longest_sequence(),
             least_budget_bytes,
@@ -140,12 +148,13 @@ impl Plan {
     }
 
     fn remedies(&self) -> Vec<&'static str> {
-        let Run { policy, rollout, train, devices, .. } = &self.run;
+        let Run { policy, data, rollout, train, devices, .. } = &self.run;
         let remedies = [
             (!devices.pin.is_empty(), "remove `devices.pin`"),
             (train.micro_batch_tokens.is_some(), "leave `train.micro_batch_tokens` unset"),
             (train.vocabulary_slice.is_some(), "leave `train.vocabulary_slice` unset"),
             (rollout.kv_cache_tokens.is_some(), "leave `rollout.kv_cache_tokens` unset"),
+            (data.max_prompt_tokens.is_some(), "lower `data.max_prompt_tokens`"),
             (rollout.decode_slots.is_some(), "leave `rollout.decode_slots` unset"),
             (
                 policy.precision == Precision::F32 && self.weight_bytes > self.least_budget_bytes / 2,

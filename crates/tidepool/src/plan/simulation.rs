@@ -7,7 +7,7 @@ use bevy_app::{App, Update};
 use bevy_ecs::prelude::*;
 use indexmap::IndexMap;
 use serde::Serialize;
-use tidepool_model::{Export, ShardOf};
+use tidepool_model::ShardOf;
 use tidepool_systems::experience::{Prompts, Updates};
 use tidepool_systems::{DevicesPlugin, Ledger, StandInsPlugin};
 use tidepool_train::common_prefix;
@@ -56,9 +56,9 @@ pub fn simulate_stretched(workload: &Workload, shapes: &Shapes, budget: Budget, 
     let prompts = |split: &Split, count| prompts(split, count, split.longest_prompt(factor, shapes.context(workload)));
     let particulars = Particulars {
         devices: DevicesPlugin { name: workload.hardware.name.clone(), budget, real: None },
-        last_step: workload.run.steps.min(STEPS),
-        files: Arc::default(),
-        export: Arc::new(Export { folder: Default::default(), companions: Vec::new() }),
+        steps: 0..=workload.run.steps.min(STEPS),
+        origin: Arc::default(),
+        export: Arc::default(),
         stop_ids: Vec::new(),
     };
     let sample = &workload.training.sample;

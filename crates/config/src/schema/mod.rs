@@ -2,11 +2,16 @@
 //!
 //! The required settings default to empty here, so that [`Run::validate`] can say what belongs in them.
 
+mod checkpoint;
+mod models;
+
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+pub use self::checkpoint::{Checkpoints, Resume};
+pub use self::models::{Lora, Optimizer, Policy, Precision};
 use crate::{Args, ByteSize, Part};
 
 /// The start of a data entry that names data embedded in the binary rather than a file.
@@ -21,6 +26,8 @@ pub struct Run {
     pub seed: u64,
     /// Training steps. With 0 the run only evaluates and exports.
     pub steps: u64,
+    /// How long one launch may run before it saves and stops.
+    pub time_limit_minutes: Option<f64>,
     /// The model being trained.
     pub policy: Policy,
     /// The objective.
@@ -35,6 +42,8 @@ pub struct Run {
     pub train: Train,
     /// Where the run computes.
     pub devices: Devices,
+    /// Saving and resuming.
+    pub checkpoint: Checkpoints,
     /// Held-out evaluation.
     pub eval: Eval,
     /// What the run folder records.
@@ -46,6 +55,7 @@ impl Default for Run {
         Self {
             seed: 0,
             steps: 100,
+            time_limit_minutes: None,
             policy: Policy::default(),
             algorithm: Algorithm::default(),
             data: Data::default(),
@@ -53,62 +63,10 @@ impl Default for Run {
             rollout: Rollout::default(),
             train: Train::default(),
             devices: Devices::default(),
+            checkpoint: Checkpoints::default(),
             eval: Eval::default(),
             log: Log::default(),
         }
-    }
-}
-
-/// The model being trained.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Policy {
-    /// A hub id, or a folder. Loading a config makes a folder absolute.
-    pub model: String,
-    /// The hub branch, tag or commit.
-    pub revision: Option<String>,
-    /// The number format of compute. Master weights are always f32.
-    pub precision: Precision,
-    /// Laid over the model's `config.json`.
-    pub config_overrides: Map<String, Value>,
-    /// AdamW's settings.
-    pub optimizer: Optimizer,
-}
-
-/// The number format of compute.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Precision {
-    /// Chosen at start-up to suit the device.
-    #[default]
-    Auto,
-    /// 32-bit floats.
-    F32,
-    /// 16-bit brain floats.
-    Bf16,
-}
-
-/// AdamW's settings.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Optimizer {
-    /// The learning rate.
-    pub lr: f64,
-    /// The decay rates of the first and second moments.
-    pub betas: (f64, f64),
-    /// Added to the update's denominator.
-    pub eps: f64,
-    /// Decoupled weight decay.
-    pub weight_decay: f64,
-    /// The largest global gradient norm. 0 turns clipping off.
-    pub clip_grad_norm: f64,
-}
-
-impl Default for Optimizer {
-    fn default() -> Self {
-        Self { lr: 1e-6, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.0, clip_grad_norm: 1.0 }
     }
 }
 
@@ -165,6 +123,8 @@ pub struct Data {
     pub chat_template: Option<PathBuf>,
     /// Variables for the chat template, such as `enable_thinking`.
     pub chat_template_args: Map<String, Value>,
+    /// Longer training prompts are skipped. `None` is settled at start-up.
+    pub max_prompt_tokens: Option<usize>,
 }
 
 impl Default for Data {
@@ -178,6 +138,7 @@ impl Default for Data {
             chat: true,
             chat_template: None,
             chat_template_args: Map::new(),
+            max_prompt_tokens: None,
         }
     }
 }
@@ -267,11 +228,19 @@ pub struct Train {
     pub vocabulary_slice: Option<usize>,
     /// Whether each layer runs forward again in the backward pass, to save memory. `None` is settled at start-up.
     pub recompute: Option<bool>,
+    /// The run saves and fails after this many updates in a row whose gradient is not finite.
+    pub max_skipped_updates: usize,
 }
 
 impl Default for Train {
     fn default() -> Self {
-        Self { micro_batch_tokens: None, updates_per_step: 1, vocabulary_slice: None, recompute: None }
+        Self {
+            micro_batch_tokens: None,
+            updates_per_step: 1,
+            vocabulary_slice: None,
+            recompute: None,
+            max_skipped_updates: 5,
+        }
     }
 }
 
@@ -320,6 +289,8 @@ pub struct Eval {
     pub temperature: f64,
     /// The longest completion. `None` takes the rollout's.
     pub max_new_tokens: Option<usize>,
+    /// Longer held-out prompts are skipped. `None` is settled at start-up.
+    pub max_prompt_tokens: Option<usize>,
 }
 
 /// What the run folder records.

@@ -1,0 +1,20 @@
+//! Checkpoints as files. This crate sees bytes, and never a tensor or the world.
+//!
+//! A [`Draft`] becomes a checkpoint in one rename. A [`Checkpoint`] has been verified against its manifest. A [`Store`]
+//! is the folder that holds a run's checkpoints.
+
+mod checksum;
+mod draft;
+mod durable;
+mod format;
+mod retention;
+mod store;
+mod tensor_file;
+
+pub use checksum::Checksum;
+pub use draft::Draft;
+pub use durable::{replace_file, sync, sync_and_rename};
+pub use format::{CONFIG, Checkpoint, Fingerprints, INPUTS, Record, Unusable};
+pub use retention::Retention;
+pub use store::{Found, Store};
+pub use tensor_file::{Dtype, TensorFile};

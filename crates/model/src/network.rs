@@ -1,0 +1,114 @@
+//! What a model computes, apart from where its weights are.
+
+use tch::Kind;
+
+use crate::{Architecture, Layout, Lora, Shard};
+
+/// An architecture, with all else that decides what it computes.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Network {
+    /// The shape of the model.
+    pub architecture: Architecture,
+    /// The type of its weights and matrix products.
+    pub kind: Kind,
+    /// How many output rows are tokens. The rest are padding, which no probability includes.
+    pub vocabulary: i64,
+    /// Whether it runs on a GPU, which changes the scratch that some kernels need.
+    pub is_on_gpu: bool,
+    /// Its adapters. With them, its own weights are frozen.
+    pub lora: Option<Lora>,
+    threads: usize,
+    /// By shard.
+    layouts: Vec<Layout>,
+    trained_layouts: Vec<Layout>,
+}
+
+impl Network {
+    /// A network that computes in `kind`, for a tokenizer with `tokenizer_size` ids.
+    pub fn new(architecture: Architecture, kind: Kind, tokenizer_size: usize, is_on_gpu: bool, threads: usize) -> Self {
+        let vocabulary = architecture.vocab_size.min(tokenizer_size as i64);
+        let layouts: Vec<_> = architecture.shards().map(|shard| architecture.layout(shard)).collect();
+        Self {
+            architecture,
+            kind,
+            vocabulary,
+            is_on_gpu,
+            lora: None,
+            threads,
+            trained_layouts: layouts.clone(),
+            layouts,
+        }
+    }
+
+    /// The same network with other adapters, or none.
+    #[must_use]
+    pub fn with_lora(self, lora: Option<Lora>) -> Self {
+        let trained_layouts = match &lora {
+            Some(lora) => self.architecture.shards().map(|shard| lora.layout(&self.architecture, shard)).collect(),
+            None => self.layouts.clone(),
+        };
+        Self { lora, trained_layouts, ..self }
+    }
+
+    /// The base model's parameters in `shard`.
+    pub fn layout(&self, shard: Shard) -> &Layout {
+        &self.layouts[self.index(shard)]
+    }
+
+    /// The parameters that training changes there: the same, or the adapters, or none.
+    pub fn trained_layout(&self, shard: Shard) -> &Layout {
+        &self.trained_layouts[self.index(shard)]
+    }
+
+    /// How many of those there are in all.
+    pub fn trained_count(&self) -> u64 {
+        self.trained_layouts.iter().map(|layout| layout.elements as u64).sum()
+    }
+
+    /// The size of its weights and adapters.
+    pub fn bytes(&self) -> u64 {
+        let adapters = if self.lora.is_some() { self.trained_count() * size_of::<f32>() as u64 } else { 0 };
+        self.layouts.iter().map(|layout| layout.elements as u64).sum::<u64>() * self.element_bytes() + adapters
+    }
+
+    fn index(&self, shard: Shard) -> usize {
+        match shard {
+            Shard::Embedding => 0,
+            Shard::Layer(index) => index + 1,
+            Shard::Head => self.layouts.len() - 1,
+        }
+    }
+
+    /// The bytes of one weight.
+    pub fn element_bytes(&self) -> u64 {
+        self.kind.elt_size_in_bytes() as u64
+    }
+
+    /// What libtorch's kernels allocate for themselves: on a CPU, each thread's blocks of attention scores and of
+    /// repacked weights. A GPU's libraries keep theirs outside the budget. An adapter adds a rounded copy and a gradient.
+    pub fn workspace_bytes(&self) -> u64 {
+        let widest = self.architecture.intermediate_size.max(self.architecture.hidden_size) as u64;
+        let adapter = self.lora.as_ref().map_or(0, |lora| 2 * lora.rank as u64 * widest * size_of::<f32>() as u64);
+        adapter + if self.is_on_gpu { 0 } else { self.threads as u64 * (1 << 20) }
+    }
+
+    /// What a weight gradient of `elements` takes before it is added to the f32 buffer, which in f32 is nothing.
+    pub fn product_bytes(&self, elements: u64) -> u64 {
+        if self.kind == Kind::Float || self.lora.is_some() {
+            0
+        } else {
+            elements * (self.element_bytes() + size_of::<f32>() as u64)
+        }
+    }
+
+    /// The arithmetic of a forward pass of `tokens` through `shard`, less attention.
+    pub fn forward_flops(&self, shard: Shard, tokens: usize) -> u64 {
+        let multiplied = match shard {
+            Shard::Embedding => 0,
+            Shard::Layer(_) => self.layout(shard).elements,
+            Shard::Head => self.vocabulary * self.architecture.hidden_size,
+        };
+        (2 * multiplied as u64).saturating_mul(tokens as u64)
+    }
+}

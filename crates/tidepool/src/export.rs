@@ -1,0 +1,142 @@
+//! `tidepool export`: a checkpoint's policy as a folder that other libraries load. It holds one tensor at a time.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde_json::Map;
+use tch::Kind;
+use tidepool_checkpoint::Checkpoint;
+use tidepool_config::input_error;
+use tidepool_data::ModelSource;
+use tidepool_model::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, Architecture, Companions, ExportWriter, Lora, MODEL_CONFIG, MODEL_WEIGHTS,
+    Network, Origin, Parameter, WeightFiles,
+};
+use tidepool_systems::Policy;
+
+use crate::{model_files, resume};
+
+/// How a checkpoint is exported.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct ExportOptions {
+    /// Whether adapters are added to the base model's weights, which gives a whole model.
+    pub merge: bool,
+    /// Whether the weights are rounded to bf16.
+    pub bf16: bool,
+    /// The base model to merge into, if it has moved since the run. Its files must be the same.
+    pub base_model: Option<PathBuf>,
+}
+
+/// What goes into the folder.
+struct Contents {
+    what: &'static str,
+    file: &'static str,
+    config: (String, Vec<u8>),
+    origin: Origin,
+    parameters: Vec<Parameter>,
+    merged: Option<Lora>,
+}
+
+/// Writes the policy of `from`, a checkpoint or a run folder, to the new folder `to`. Returns a line that says what it wrote.
+pub fn export(from: &Path, to: &Path, options: &ExportOptions) -> Result<String> {
+    // Without any slash at its end, so that it can take an extension.
+    let to: PathBuf = to.components().collect();
+    let is_free = to.symlink_metadata().is_err() || to.read_dir().is_ok_and(|mut entries| entries.next().is_none());
+    if !is_free || to.file_name().is_none() {
+        return Err(input_error!("{} exists, and nothing is overwritten; give `--to` a new folder", to.display()));
+    }
+    let checkpoint = resume::open_named(from)?;
+    let kind = if options.bf16 { Kind::BFloat16 } else { Kind::Float };
+    let is_adapter = checkpoint.file(&in_policy(ADAPTER_WEIGHTS)).is_some();
+    if options.base_model.is_some() && !(is_adapter && options.merge) {
+        return Err(input_error!("`--base` applies only when an adapter is merged; leave it out"));
+    }
+    let Contents { what, file, config, origin, parameters, merged } =
+        tidepool_torch::catch(|| match (is_adapter, options.merge) {
+            (false, _) => whole_model(&checkpoint, kind),
+            (true, false) => adapter(&checkpoint),
+            (true, true) => merged_model(&checkpoint, options.base_model.as_deref(), kind),
+        })?;
+    let mut companions = tokenizer_files(&checkpoint)?;
+    companions.push(config);
+    let write = || {
+        let tensors = parameters.iter().map(|parameter| (parameter.name.clone(), parameter.shape.clone()));
+        let mut writer = ExportWriter::start(&to, &companions, (file, kind), tensors)?;
+        parameters.iter().try_for_each(|parameter| writer.append(&origin.read_merged(parameter, merged.as_ref())?))?;
+        writer.finish()
+    };
+    tidepool_torch::catch(write).with_context(|| format!("cannot write the model to {}", to.display()))?;
+    let precision = if options.bf16 { "bf16" } else { "f32" };
+    Ok(format!("wrote step {} to {}, as {what} in {precision}", checkpoint.record.step, to.display()))
+}
+
+fn whole_model(checkpoint: &Checkpoint, kind: Kind) -> Result<Contents> {
+    let architecture =
+        Architecture::parse(&serde_json::from_slice(&checkpoint.read(&in_policy(MODEL_CONFIG))?)?, &Map::new())?;
+    let files = WeightFiles::of_model(&[checkpoint.folder().join(in_policy(MODEL_WEIGHTS))], &architecture)?;
+    Ok(Contents {
+        what: "a Hugging Face model",
+        file: MODEL_WEIGHTS,
+        config: architecture.config_file(kind),
+        origin: Origin { files: vec![files], seed: 0 },
+        parameters: architecture.parameters().collect(),
+        merged: None,
+    })
+}
+
+fn adapter(checkpoint: &Checkpoint) -> Result<Contents> {
+    if !checkpoint.run()?.policy.config_overrides.is_empty() {
+        tracing::warn!(
+            "an adapter cannot carry `policy.config_overrides`; apply them to the base model when you load it, or use `--merge`"
+        );
+    }
+    let files = WeightFiles::open(&[checkpoint.folder().join(in_policy(ADAPTER_WEIGHTS))])?;
+    Ok(Contents {
+        what: "a PEFT adapter",
+        file: ADAPTER_WEIGHTS,
+        config: (ADAPTER_CONFIG.into(), checkpoint.read(&in_policy(ADAPTER_CONFIG))?),
+        parameters: files.parameters().collect(),
+        origin: Origin { files: vec![files], seed: 0 },
+        merged: None,
+    })
+}
+
+fn merged_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind) -> Result<Contents> {
+    let (policy, folder) = (checkpoint.run()?.policy, checkpoint.folder().join(Policy::NAME));
+    let source = match moved_base {
+        Some(path) => ModelSource::open(&std::path::absolute(path)?.to_string_lossy(), None)?,
+        None => ModelSource::open(&policy.model, policy.revision.as_deref())
+            .context("merging needs the base model, which `--base` can name")?,
+    };
+    let recorded = checkpoint.fingerprints()?;
+    if model_files::fingerprints(Policy::NAME, &source, None)?.iter().any(|(name, sum)| recorded.get(name) != Some(sum))
+    {
+        return Err(input_error!(
+            "the files of {} are not those that the adapter was trained on; name those with `--base`",
+            source.name()
+        ));
+    }
+    let architecture = Architecture::parse(source.config(), &policy.config_overrides)?;
+    let lora = Lora::read(&folder, &architecture)?;
+    let network = Network::new(architecture, Kind::Float, usize::MAX >> 1, false, 1).with_lora(Some(lora));
+    Ok(Contents {
+        what: "a merged model",
+        file: MODEL_WEIGHTS,
+        config: network.architecture.config_file(kind),
+        origin: model_files::open_origin(&source, &network, Some(&folder), 0)?,
+        parameters: network.architecture.parameters().collect(),
+        merged: network.lora,
+    })
+}
+
+fn tokenizer_files(checkpoint: &Checkpoint) -> Result<Companions> {
+    let prefix = in_policy("");
+    let names = checkpoint.names().filter_map(|name| name.strip_prefix(&prefix));
+    let others = names.filter(|name| !name.ends_with(".safetensors") && ![MODEL_CONFIG, ADAPTER_CONFIG].contains(name));
+    others.map(|name| Ok((name.into(), checkpoint.read(&in_policy(name))?))).collect()
+}
+
+fn in_policy(name: &str) -> String {
+    format!("{}/{name}", Policy::NAME)
+}

@@ -1,0 +1,276 @@
+//! Where a run starts: afresh, from its own newest checkpoint, or from one that it names.
+
+mod logs;
+mod settings;
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use tidepool_checkpoint::{CONFIG, Checkpoint, Fingerprints, Found, Store};
+use tidepool_config::{InputError, Resume, Run, input_error, setting_error};
+use tidepool_systems::Restored;
+
+use crate::run_folder::{EarlierRun, RunFolder, holds_run};
+
+/// The error of setting up a run in a folder where it has already ended. Nothing has been changed.
+#[derive(Debug, Clone)]
+pub struct AlreadyFinished(String);
+
+impl fmt::Display for AlreadyFinished {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for AlreadyFinished {}
+
+/// What a run continues. Finding that out changes nothing on disk.
+#[derive(Default)]
+pub struct Start {
+    earlier: Option<EarlierRun>,
+    checkpoint: Option<Checkpoint>,
+    /// The steps of the folder's checkpoints that are damaged and later than `checkpoint`.
+    damaged: Vec<u64>,
+    /// Whether `checkpoint` is another run's.
+    is_foreign: bool,
+    /// The settings and inputs to compare with.
+    recorded: Option<(Run, Fingerprints)>,
+}
+
+impl Start {
+    /// Looks at `out` and at any checkpoint that `run` names, and has `run` take over what was settled there.
+    pub fn find(run: &mut Run, out: Option<&Path>) -> Result<Self> {
+        let mut start = Self { earlier: out.map(EarlierRun::find).transpose()?.flatten(), ..Self::default() };
+        if let Some(earlier) = &start.earlier {
+            let store = Store::of(&earlier.folder.path);
+            keep_lineage(&mut run.checkpoint.resume, earlier, &store)?;
+            let found = newest(&store)?;
+            start.damaged = found.damaged.into_iter().map(|(step, _)| step).collect();
+            start.checkpoint = found.checkpoint;
+        }
+        if let (None, Some(path)) = (&start.checkpoint, run.checkpoint.resume.named()) {
+            let checkpoint = open_named(path)?;
+            // A run folder gains checkpoints, so the config has to say which one it was.
+            if let Resume::From(path) | Resume::Branch(path) = &mut run.checkpoint.resume {
+                *path = checkpoint.folder().into();
+            }
+            (start.checkpoint, start.is_foreign) = (Some(checkpoint), true);
+        }
+        start.recorded = match (&start.earlier, &start.checkpoint) {
+            (Some(earlier), checkpoint) if checkpoint.is_none() || start.is_foreign => {
+                Some((earlier.run.clone(), earlier.fingerprints.clone()))
+            }
+            (_, Some(checkpoint)) => Some((checkpoint.run()?, checkpoint.fingerprints()?)),
+            _ => None,
+        };
+        if let Some((recorded, _)) = &start.recorded {
+            settings::inherit(run, recorded);
+            if start.is_new_branch(run)
+                && (&run.data.train, &run.data.eval) != (&recorded.data.train, &recorded.data.eval)
+            {
+                settings::unsettle(run, recorded);
+            }
+        }
+        Ok(start)
+    }
+
+    /// Tries `settle` with the shapes that `run` took over. If they no longer suit, they are settled again.
+    pub fn keeping_shapes<T>(&self, mut run: Run, settle: impl Fn(Run) -> Result<T>) -> Result<T> {
+        let Some((recorded, _)) = &self.recorded else { return settle(run) };
+        match settle(run.clone()) {
+            Err(error) if InputError::caused(&error) => {
+                settings::unsettle(&mut run, recorded);
+                settle(run)
+            }
+            outcome => outcome,
+        }
+    }
+
+    /// Refuses a `run` that is not the recorded one, unless it is a new branch. Returns the changes, for a person to read.
+    pub fn compare(&self, run: &Run, fingerprints: &Fingerprints) -> Result<Vec<String>> {
+        let Some((recorded, recorded_inputs)) = &self.recorded else { return Ok(Vec::new()) };
+        let differences = settings::differences(recorded, run)?;
+        let drifted = settings::drifted(recorded_inputs, fingerprints)
+            .into_iter()
+            .map(|name| format!("the files of `{name}` have changed"));
+        let (allowed, refused): (Vec<_>, Vec<_>) =
+            differences.iter().partition(|one| settings::may_change(one, fingerprints));
+        let refused: Vec<_> = refused.iter().map(ToString::to_string).chain(drifted).collect();
+        if !refused.is_empty() && !self.is_new_branch(run) {
+            let (place, remedy) = match (&self.checkpoint, &self.earlier) {
+                (Some(checkpoint), earlier) => (
+                    earlier.as_ref().map_or(checkpoint.folder(), |earlier| &earlier.folder.path),
+                    format!("to branch, add `--from {}` and", checkpoint.folder().display()),
+                ),
+                (None, earlier) => {
+                    (&*earlier.as_ref().expect("something was recorded").folder.path, "to start another,".into())
+                }
+            };
+            return Err(input_error!(
+                "{} holds a different run: {}. Undo that to resume it; {remedy} give `--out` a new folder",
+                place.display(),
+                refused.join("; ")
+            ));
+        }
+        self.require_steps_left(run)?;
+        Ok(allowed.iter().map(ToString::to_string).chain(refused).collect())
+    }
+
+    /// Makes or reopens the run's folder.
+    pub fn take_folder(
+        self,
+        run: &Run,
+        fingerprints: &Fingerprints,
+        out: Option<&Path>,
+    ) -> Result<(RunFolder, Option<Restored>)> {
+        let is_branch = self.is_foreign && matches!(run.checkpoint.resume, Resume::Branch(_));
+        let restored =
+            self.checkpoint.map(|checkpoint| restored(checkpoint, is_branch, run, fingerprints)).transpose()?;
+        let folder = match self.earlier {
+            Some(earlier) => earlier.reopen(run.steps)?,
+            None => RunFolder::create(out)?,
+        };
+        self.damaged.iter().try_for_each(|&step| Store::of(&folder.path).set_aside(step))?;
+        Ok((folder, restored))
+    }
+
+    fn is_new_branch(&self, run: &Run) -> bool {
+        self.earlier.is_none() && matches!(run.checkpoint.resume, Resume::Branch(_))
+    }
+
+    fn require_steps_left(&self, run: &Run) -> Result<()> {
+        let (steps, saved) = (run.steps, self.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.record.step));
+        if let Some(EarlierRun { finished_at: Some(last), folder, .. }) = &self.earlier {
+            let folder = folder.path.display();
+            if steps <= *last {
+                let message = format!("the run in {folder} finished at step {last}; raise `steps` to train it further");
+                return Err(AlreadyFinished(message).into());
+            } else if saved < *last && self.damaged.is_empty() {
+                return Err(input_error!(
+                    "the run in {folder} finished at step {last}, which has no checkpoint to go on from; \
+                     give `--out` a new folder, and set `policy.model` to {folder}/model or use `--from`"
+                ));
+            }
+        }
+        if steps < saved {
+            return Err(setting_error!(
+                "steps",
+                "the checkpoint is at step {saved}, so {steps} is too few; steps count from the start of training"
+            ));
+        }
+        Ok(())
+    }
+}
+
+/// Brings the logs of `folder` to the step that the run starts with. It can be repeated after a crash.
+pub fn prepare_logs(folder: &Path, restored: Option<&Restored>) -> Result<()> {
+    let step = restored.map_or(0, |restored| restored.checkpoint.record.step);
+    let source = restored.and_then(|restored| run_folder_of(restored.checkpoint.folder()));
+    if let Some(source) =
+        source.filter(|source| !is_same_folder(source, folder) && !folder.join(crate::run_folder::METRICS).exists())
+    {
+        logs::copy_history(source, folder, step)?;
+    }
+    logs::rewind(folder, step)
+}
+
+fn restored(checkpoint: Checkpoint, is_branch: bool, run: &Run, fingerprints: &Fingerprints) -> Result<Restored> {
+    let (record, name) = (&checkpoint.record, checkpoint.folder().display());
+    if record.omits_optimizers && !is_branch {
+        return Err(input_error!(
+            "{name} was saved with `checkpoint.save_optimizer: false`, so the run cannot resume; \
+             `--from {name}` with a new `--out` starts a fresh optimizer"
+        ));
+    }
+    let mut left_out = Vec::new();
+    if is_branch {
+        let shape = |run: &Run| {
+            run.policy.lora.as_ref().map(|lora| (lora.rank, lora.target_modules.clone(), lora.exclude_modules.clone()))
+        };
+        if shape(&checkpoint.run()?) != shape(run) {
+            return Err(setting_error!(
+                "policy.lora",
+                "{name} holds other trained tensors than these settings make; \
+                 `tidepool export {name} --to DIR --merge` gives a model to start a new run from"
+            ));
+        }
+        left_out.extend((!run.checkpoint.load_optimizer).then_some(Restored::OPTIMIZERS));
+        let has_new_data = checkpoint.fingerprints()?.get("data.train") != fingerprints.get("data.train");
+        left_out.extend(has_new_data.then_some(Restored::DATA_POSITION));
+    }
+    let logged = run_folder_of(checkpoint.folder()).and_then(|folder| logs::logged_metrics(folder, record.step));
+    let metrics = match logged {
+        Some(line) => line.into_iter().map(|(key, value)| (key, value.as_f64())).collect(),
+        None => record.metrics.clone(),
+    };
+    let metrics = metrics.into_iter().map(|(key, value)| (key, value.unwrap_or(f64::NAN))).collect();
+    Ok(Restored { checkpoint, is_branch, left_out, metrics })
+}
+
+/// A run keeps the starting point that it was first given, and cannot be sent back over its own later checkpoints.
+fn keep_lineage(resume: &mut Resume, earlier: &EarlierRun, store: &Store) -> Result<()> {
+    let (recorded, folder) = (&earlier.run.checkpoint.resume, earlier.folder.path.display());
+    let newest = store.steps()?.last().map(|&step| store.path(step));
+    let is_known = |path: &Path| {
+        recorded
+            .named()
+            .into_iter()
+            .chain(newest.as_deref())
+            .any(|known| known.ancestors().step_by(2).take(2).any(|one| one == path || is_same_folder(one, path)))
+    };
+    match resume.named() {
+        None if *resume == Resume::Never => Err(setting_error!(
+            "checkpoint.resume",
+            "is `Never`, and {folder} already holds a run; give `--out` a new folder"
+        )),
+        Some(path) if !is_known(path) => Err(input_error!(
+            "{folder} holds a run that did not start from {}, or has gone past it; give `--out` a new folder",
+            path.display()
+        )),
+        _ => {
+            *resume = if recorded.named().is_some() { recorded.clone() } else { Resume::Auto };
+            Ok(())
+        }
+    }
+}
+
+/// Opens the checkpoint at `path`, or the newest whole one of the run there.
+pub fn open_named(path: &Path) -> Result<Checkpoint> {
+    if Checkpoint::is_at(path) {
+        return Checkpoint::open(path).map_err(|fault| input_error!("the checkpoint {} {fault}", path.display()));
+    }
+    newest(&Store::of(path))?.checkpoint.ok_or_else(|| {
+        input_error!(
+            "{} is no checkpoint and holds none; name one such as `runs/1/checkpoints/step_10`",
+            path.display()
+        )
+    })
+}
+
+fn newest(store: &Store) -> Result<Found> {
+    let found = store.newest()?;
+    for (_, fault) in &found.damaged {
+        tracing::warn!("{}; an earlier one is used", fault.replace(char::is_control, " "));
+    }
+    Ok(found)
+}
+
+fn run_folder_of(checkpoint: &Path) -> Option<&Path> {
+    checkpoint.ancestors().nth(2).filter(|folder| holds_run(folder))
+}
+
+fn is_same_folder(first: &Path, second: &Path) -> bool {
+    first.canonicalize().is_ok_and(|first| second.canonicalize().is_ok_and(|second| first == second))
+}
+
+/// The config that `tidepool run` takes when it is given none: that of the run in `out`, or else that of `from`.
+pub fn stored_config(out: Option<&Path>, from: Option<&Path>) -> Result<Option<PathBuf>> {
+    let folder = match (out.filter(|out| holds_run(out)), from) {
+        (Some(out), _) => out,
+        (None, Some(from)) if from.join(CONFIG).exists() => from,
+        (None, Some(from)) => return open_named(from).map(|checkpoint| checkpoint.file(CONFIG)),
+        (None, None) => return Ok(None),
+    };
+    Ok(Some(folder.join(CONFIG)))
+}

@@ -1,0 +1,66 @@
+//! Ending a run early, in a state that it can go on from.
+
+use std::fmt;
+use std::sync::{Arc, OnceLock};
+
+use bevy_ecs::prelude::*;
+
+use crate::Waker;
+
+/// Asks the run to abandon the step in progress, save the last whole one and end. Any thread may hold one.
+#[derive(Resource, Debug, Clone)]
+pub struct Stop {
+    request: Arc<OnceLock<(String, bool)>>,
+    waker: Waker,
+}
+
+impl Stop {
+    pub(crate) fn new(waker: Waker) -> Self {
+        Self { request: Arc::default(), waker }
+    }
+
+    /// Ends the run with a [`Stopped`] that gives `reason`. Only the first request counts.
+    pub fn request(&self, reason: impl Into<String>) {
+        self.set(reason.into(), false);
+    }
+
+    /// The same, but the run ends as a failure.
+    pub fn fail(&self, reason: impl Into<String>) {
+        self.set(reason.into(), true);
+    }
+
+    /// The error that the run is to end with, once a request has been made.
+    pub fn requested(&self) -> Option<anyhow::Error> {
+        let (reason, is_failure) = self.request.get()?.clone();
+        Some(if is_failure { anyhow::anyhow!(reason) } else { Stopped(reason).into() })
+    }
+
+    fn set(&self, reason: String, is_failure: bool) {
+        let _ = self.request.set((reason, is_failure));
+        self.waker.wake();
+    }
+}
+
+/// The error of a run that stopped on request, and that resumes when it is run again in the same folder.
+#[derive(Debug, Clone)]
+pub struct Stopped(String);
+
+impl fmt::Display for Stopped {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Stopped {}
+
+/// Exists once the step in progress has been abandoned. Nothing advances any more.
+#[derive(Resource, Debug)]
+pub struct Halted;
+
+/// On a job, keeps a [`Stop`] from interrupting it. On any entity, makes a halted run wait until that is despawned.
+#[derive(Component, Debug)]
+pub struct Uninterruptible;
+
+/// Exists from when a stage that changes a [`Saved`](crate::Saved) resource is dispatched, until its step is whole.
+#[derive(Resource, Debug)]
+pub struct MidUpdate;

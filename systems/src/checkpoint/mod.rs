@@ -1,0 +1,62 @@
+//! Saves the run in the background, and restores it.
+//!
+//! A save is one stage that streams every [`Saved`](tidepool_world::Saved) resource. So it copies nothing on the device,
+//! reads each resource from the tier where it lies, and holds up only a stage that would change one before it is written.
+
+mod restore;
+mod save;
+mod scribe;
+mod state;
+mod write;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bevy_app::{App, Plugin, Startup, Update};
+use bevy_ecs::prelude::*;
+pub use restore::{RestorePlugin, Restored};
+pub use state::SaveResource;
+use tidepool_checkpoint::Store;
+use tidepool_config::Checkpoints;
+use tidepool_device::RegisterKernel;
+use tidepool_model::Companions;
+use tidepool_world::{AdvanceSystems, TickSystems, record_failure};
+
+/// Writes checkpoints when they are due and when the run is stopped, and removes those that are no longer wanted.
+#[derive(Resource, Debug, Clone)]
+pub struct CheckpointPlugin {
+    pub(crate) settings: Checkpoints,
+    pub(crate) store: Store,
+    /// What every checkpoint holds unchanged.
+    pub(crate) files: Arc<Companions>,
+    /// They reach the disk before a checkpoint does, so that a power cut leaves no gap in them.
+    pub(crate) logs: Vec<PathBuf>,
+}
+
+/// The plugin that saves into `store`, with `files` in each checkpoint and `logs` synced before it.
+pub fn checkpoint_plugin(
+    settings: Checkpoints,
+    store: Store,
+    files: Companions,
+    logs: Vec<PathBuf>,
+) -> CheckpointPlugin {
+    CheckpointPlugin { settings, store, files: Arc::new(files), logs }
+}
+
+impl Plugin for CheckpointPlugin {
+    fn build(&self, app: &mut App) {
+        let systems = (
+            save::collect_outcomes,
+            save::rank_step,
+            save::start_save.pipe(record_failure),
+            save::report_last_failure.pipe(record_failure),
+        );
+        app.insert_resource(self.clone())
+            .init_resource::<save::Scores>()
+            .save_resource::<save::Scores>("scores")
+            .register_kernel(write::stream_resources)
+            .add_systems(Startup, save::start.pipe(record_failure))
+            .add_systems(Update, state::take_snapshot.in_set(AdvanceSystems::Snapshot))
+            .add_systems(Update, systems.chain().in_set(TickSystems::Save));
+    }
+}

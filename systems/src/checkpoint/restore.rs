@@ -1,0 +1,175 @@
+//! Puts a checkpoint's state back. Plugins create their resources as in a new run, and each is filled right afterwards.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use bevy_app::{App, Plugin, Update};
+use bevy_ecs::prelude::{
+    Added, Entity, IntoScheduleConfigs, IntoSystem, Name, Query, QueryState, Res, Resource, With, World,
+};
+use tch::Tensor;
+use tidepool_checkpoint::Checkpoint;
+use tidepool_config::input_error;
+use tidepool_device::{RegisterKernel, StageContext};
+use tidepool_model::{Model, WeightFiles};
+use tidepool_train::{OPTIMIZER_FILE, Optimizer};
+use tidepool_world::{
+    Access, AdvanceSystems, Job, Metrics, Saved, Stage, Step, TickSystems, WeightVersion, Whole, record_failure,
+};
+
+use super::state::Codecs;
+
+/// The checkpoint that a run starts from.
+#[derive(Debug)]
+pub struct Restored {
+    /// The checkpoint.
+    pub checkpoint: Checkpoint,
+    /// Whether this is a new run, in which whatever the checkpoint lacks starts afresh.
+    pub is_branch: bool,
+    /// The ends of the names of files that are not to be restored.
+    pub left_out: Vec<&'static str>,
+    /// The step's metrics, with its evaluation if that was logged.
+    pub metrics: Vec<(String, f64)>,
+}
+
+impl Restored {
+    /// The data position's file.
+    pub const DATA_POSITION: &str = "state/data_position.ron";
+    /// The name of each optimizer's file.
+    pub const OPTIMIZERS: &str = OPTIMIZER_FILE;
+
+    /// Whether `file` is restored. It is an error if the run cannot go on without it.
+    fn takes(&self, file: &str) -> Result<bool> {
+        let is_there = self.checkpoint.file(file).is_some();
+        if !is_there && !self.is_branch {
+            return Err(input_error!(
+                "{} has no {file}, so the run cannot resume; `--from` with a new `--out` starts that part afresh",
+                self.checkpoint.folder().display()
+            ));
+        }
+        Ok(is_there && !self.left_out.iter().any(|end| file.ends_with(end)))
+    }
+}
+
+/// Starts the run from a checkpoint.
+#[derive(Resource, Debug, Clone)]
+pub struct RestorePlugin(pub Arc<Restored>);
+
+impl Plugin for RestorePlugin {
+    fn build(&self, app: &mut App) {
+        let plain = restore_plain_state.pipe(record_failure);
+        let tensors = add_restoring_stages
+            .pipe(record_failure)
+            .run_if(|steps: Query<&Step>| steps.iter().any(|step| step.is_first));
+        app.insert_resource(self.clone())
+            .init_resource::<Codecs>()
+            .register_kernel(restore_resource)
+            .add_systems(
+                Update,
+                plain.in_set(TickSystems::Advance).after(AdvanceSystems::Step).before(AdvanceSystems::Snapshot),
+            )
+            .add_systems(Update, tensors.after(TickSystems::Advance).before(TickSystems::Save));
+    }
+}
+
+struct RestoreResource {
+    resource: Entity,
+    saved: Saved,
+    files: Arc<WeightFiles>,
+    scalars: Vec<f64>,
+}
+
+fn add_restoring_stages(
+    plugin: Res<RestorePlugin>,
+    mut jobs: Query<&mut Job, Added<Job>>,
+    resources: Query<&Saved>,
+) -> Result<()> {
+    let (restored, mut opened) = (&plugin.0, HashMap::new());
+    let folder = restored.checkpoint.folder();
+    let mut restoring_stage = |resource, saved: &Saved| -> Result<Stage> {
+        if !opened.contains_key(&saved.file) {
+            opened.insert(saved.file.clone(), Arc::new(WeightFiles::open(&[folder.join(&saved.file)])?));
+        }
+        let files = opened[&saved.file].clone();
+        saved
+            .tensors
+            .iter()
+            .try_for_each(|(name, shape)| files.require(name, shape, "the run differs from the one that was saved"))?;
+        let stored = restored.checkpoint.record.scalars.get(&saved.file);
+        let scalar = |name| {
+            stored.and_then(|stored| stored.get(name).copied()).ok_or_else(|| input_error!("it has no `{name}`"))
+        };
+        let scalars = saved.scalars.iter().map(scalar).collect::<Result<_>>()?;
+        Ok(Stage::new(RestoreResource { resource, saved: saved.clone(), files, scalars })
+            .needs(Access::Write, [resource])
+            .costs(0, WeightFiles::scratch_bytes(saved.elements())))
+    };
+    for mut job in &mut jobs {
+        for stage in std::mem::take(&mut job.stages) {
+            let created: Vec<_> =
+                stage.needs.iter().filter(|need| need.access == Access::Create).map(|need| need.resource).collect();
+            job.stages.push(stage);
+            for (resource, saved) in created.into_iter().filter_map(|one| Some((one, resources.get(one).ok()?))) {
+                if restored.takes(&saved.file)? {
+                    let stage = restoring_stage(resource, saved);
+                    job.stages
+                        .push(stage.with_context(|| format!("cannot restore {}", folder.join(&saved.file).display()))?);
+                }
+            }
+        }
+    }
+    Ok(())
+}
+
+fn restore_resource(
+    RestoreResource { resource, saved, files, scalars }: &RestoreResource,
+    context: &mut StageContext<'_>,
+) -> Result<()> {
+    let contents = context.write(*resource)?;
+    contents.scalars.clone_from(scalars);
+    let mut buffers = contents.tensors.iter().map(|tensor| tensor.view(-1));
+    let mut rest: Option<Tensor> = None;
+    for (name, shape) in &saved.tensors {
+        let buffer = rest.take().filter(|rest| rest.numel() > 0).or_else(|| buffers.next());
+        let elements = shape.iter().product::<i64>();
+        let buffer = buffer
+            .filter(|buffer| buffer.numel() as i64 >= elements)
+            .with_context(|| format!("the resource has no room for `{name}`"))?;
+        files.read_into(name, &buffer.narrow(0, 0, elements))?;
+        rest = Some(buffer.narrow(0, elements, buffer.numel() as i64 - elements));
+    }
+    ensure!(
+        buffers.chain(rest).all(|left| left.numel() == 0),
+        "the resource is larger than what {} holds of it",
+        saved.file
+    );
+    Ok(())
+}
+
+fn restore_plain_state(
+    world: &mut World,
+    steps: &mut QueryState<(&Step, &mut Metrics), Added<Whole>>,
+    models: &mut QueryState<(Entity, &Name, &Model), With<Optimizer>>,
+) -> Result<()> {
+    let restored = world.resource::<RestorePlugin>().0.clone();
+    let Ok((Step { is_first: true, .. }, mut metrics)) = steps.single_mut(world) else { return Ok(()) };
+    restored.metrics.iter().for_each(|(key, value)| metrics.set(key, *value));
+
+    let mut versions = Vec::new();
+    for (entity, name, model) in models.iter(world) {
+        let version =
+            WeightVersion(restored.checkpoint.record.weight_versions.get(name.as_str()).copied().unwrap_or(0));
+        versions.extend(model.trained().entities().chain([entity]).map(|one| (one, version)));
+    }
+    world.insert_batch(versions);
+    for (file, codec) in world.resource::<Codecs>().0.clone() {
+        // A resource that does not exist yet was not saved either.
+        if restored.checkpoint.file(&file).is_some() && restored.takes(&file)? {
+            (codec.restore)(world, &restored.checkpoint.read(&file)?).map_err(|error| {
+                input_error!("cannot restore {}: {error}", restored.checkpoint.folder().join(&file).display())
+            })?;
+        }
+    }
+    Ok(())
+}

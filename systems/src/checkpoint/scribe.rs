@@ -1,0 +1,57 @@
+//! The thread that waits for the disk, so that neither a tick nor a transfer has to.
+
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use crossbeam_channel::{Receiver, Sender};
+use tidepool_world::Waker;
+
+/// What has been done.
+pub(super) enum Outcome {
+    /// The checkpoint of this step is on disk, and took this long.
+    Saved(u64, Result<Duration>),
+    Pruned(Result<()>),
+}
+
+type Task = Box<dyn FnOnce() -> Outcome + Send>;
+
+/// Gives the scribe work, from any thread. None ends it.
+#[derive(Clone)]
+pub(super) struct Desk(Sender<Option<Task>>);
+
+impl Desk {
+    pub fn submit(&self, task: impl FnOnce() -> Outcome + Send + 'static) {
+        let _ = self.0.send(Some(Box::new(task)));
+    }
+}
+
+/// Does its tasks in order. Dropping it waits for those that it has been given.
+pub(super) struct Scribe {
+    pub desk: Desk,
+    pub outcomes: Receiver<Outcome>,
+    handle: Option<JoinHandle<()>>,
+}
+
+impl Scribe {
+    pub fn start(waker: Waker) -> Result<Self> {
+        let ((desk, tasks), (report, outcomes)) =
+            (crossbeam_channel::unbounded::<Option<Task>>(), crossbeam_channel::unbounded());
+        let serve = move || {
+            for task in tasks.into_iter().map_while(|task| task) {
+                let _ = report.send(task());
+                waker.wake();
+            }
+        };
+        let handle =
+            std::thread::Builder::new().name("checkpoints".into()).spawn(serve).context("cannot start a thread")?;
+        Ok(Self { desk: Desk(desk), outcomes, handle: Some(handle) })
+    }
+}
+
+impl Drop for Scribe {
+    fn drop(&mut self) {
+        let _ = self.desk.0.send(None);
+        let _ = self.handle.take().map(JoinHandle::join);
+    }
+}

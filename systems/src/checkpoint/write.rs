@@ -1,0 +1,103 @@
+//! Turns streamed resources into a checkpoint's files.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Instant;
+
+use anyhow::{Context, Result, ensure};
+use bevy_ecs::prelude::Entity;
+use tch::Kind;
+use tidepool_checkpoint::{Draft, TensorFile, sync};
+use tidepool_device::{StageContext, Streamed};
+use tidepool_world::{Access, Saved, Stage};
+
+use super::CheckpointPlugin;
+use super::scribe::{Desk, Outcome};
+use super::state::Snapshot;
+
+/// The resources of each file, in the order in which they are written.
+pub(super) type Files = BTreeMap<String, Vec<(Entity, Saved)>>;
+
+#[derive(Clone)]
+pub(super) struct StreamResources {
+    pub plugin: CheckpointPlugin,
+    pub desk: Desk,
+    pub snapshot: Snapshot,
+    pub files: Arc<Files>,
+}
+
+impl StreamResources {
+    pub fn into_stage(self) -> Stage {
+        let resources: Vec<_> = self.files.values().flatten().map(|&(resource, _)| resource).collect();
+        Stage::new(self).needs(Access::Stream, resources)
+    }
+}
+
+/// One save. Its failure is reported once all its resources have passed, and does not stop the device.
+struct Writer {
+    save: StreamResources,
+    started: Instant,
+    draft: Result<Draft>,
+    open: Option<TensorFile>,
+}
+
+pub(super) fn stream_resources(save: &StreamResources, context: &mut StageContext<'_>) -> Result<()> {
+    let (started, draft) = (Instant::now(), Draft::new(&save.plugin.store, save.snapshot.record.step));
+    let writer = Arc::new(Mutex::new(Some(Writer { save: save.clone(), started, draft, open: None })));
+    let last = save.files.values().flatten().last().map(|&(resource, _)| resource);
+    for (file, resources) in save.files.iter() {
+        for (index, &(resource, _)) in resources.iter().enumerate() {
+            let (writer, file) = (writer.clone(), file.clone());
+            context.stream(resource, move |streamed| {
+                let mut writer = writer.lock().unwrap_or_else(PoisonError::into_inner);
+                let Some(open) = writer.as_mut() else { return };
+                if let Err(error) = open.take_in(&file, index, streamed) {
+                    open.draft = Err(error.context(file));
+                }
+                if let Some(full) = writer.take_if(|_| last == Some(resource)) {
+                    let step = full.save.snapshot.record.step;
+                    full.save.desk.clone().submit(move || {
+                        let started = full.started;
+                        Outcome::Saved(step, full.commit().map(|()| started.elapsed()))
+                    });
+                }
+            })?;
+        }
+    }
+    Ok(())
+}
+
+impl Writer {
+    fn take_in(&mut self, name: &str, index: usize, streamed: Streamed<'_>) -> Result<()> {
+        let Ok(draft) = &mut self.draft else { return Ok(()) };
+        let (resources, scalars) = (&self.save.files[name], &streamed.scalars);
+        let saved = &resources[index].1;
+        ensure!(streamed.kinds.iter().all(|&kind| kind == Kind::Float), "a saved resource must hold only f32 tensors");
+        ensure!(
+            scalars.len() == saved.scalars.len() && scalars.iter().all(|scalar| scalar.is_finite()),
+            "a saved resource's scalars must be named and finite"
+        );
+        for (scalar, &value) in saved.scalars.iter().zip(scalars) {
+            self.save.snapshot.record.scalars.entry(name.into()).or_default().insert(scalar.clone(), value);
+        }
+        let start =
+            || draft.start_tensors(name, resources.iter().flat_map(|(_, saved)| saved.tensors.clone()).collect());
+        let mut file = self.open.take().map_or_else(start, Ok)?;
+        streamed.read(|bytes| file.append(bytes))?;
+        if index + 1 == resources.len() {
+            return draft.add_tensors(name, file);
+        }
+        self.open = Some(file);
+        Ok(())
+    }
+
+    fn commit(self) -> Result<()> {
+        let (StreamResources { plugin, snapshot, .. }, mut draft) = (self.save, self.draft?);
+        plugin.files.iter().try_for_each(|(name, contents)| draft.write(name, contents))?;
+        for (name, serialise) in &snapshot.resources {
+            draft.write(name, serialise().with_context(|| name.clone())?.as_bytes())?;
+        }
+        plugin.logs.iter().filter(|log| log.exists()).try_for_each(|log| sync(log))?;
+        draft.commit(&snapshot.record)
+    }
+}

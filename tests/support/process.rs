@@ -1,0 +1,57 @@
+//! Trials through the command.
+
+use std::process::{Command, Output};
+
+use super::Trial;
+
+pub struct Ended {
+    pub status: i32,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl From<Output> for Ended {
+    fn from(Output { status, stdout, stderr }: Output) -> Self {
+        let text = |bytes| String::from_utf8(bytes).unwrap();
+        Self { status: status.code().unwrap_or(-1), stdout: text(stdout), stderr: text(stderr) }
+    }
+}
+
+impl Ended {
+    #[track_caller]
+    pub fn succeeded(self) -> Self {
+        self.said(0, &[])
+    }
+
+    #[track_caller]
+    pub fn said(self, status: i32, words: &[&str]) -> Self {
+        let text = format!("{}{}", self.stderr, self.stdout);
+        assert!(
+            self.status == status && words.iter().all(|word| text.contains(word)),
+            "{}, {words:?}: {text}",
+            self.status
+        );
+        self
+    }
+}
+
+impl Trial {
+    /// `tidepool run` into `out`, after the commands `shell`.
+    pub fn command(&self, shell: &str) -> Command {
+        let mut command = Command::new("sh");
+        command.args(["-c", &format!("{shell} exec \"$@\""), "sh", env!("CARGO_BIN_EXE_tidepool")]);
+        command.args(["run", "config.ron", "--out", "out"]).current_dir(self.folder.path());
+        command.args(self.overrides.iter().flat_map(|setting| ["--set", setting]));
+        command
+    }
+
+    pub fn launch(&self) -> Ended {
+        self.command("").output().unwrap().into()
+    }
+
+    /// Any other command line, in the trial's folder. Its words are separated by spaces.
+    pub fn tidepool(&self, arguments: &str) -> Ended {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_tidepool"));
+        command.args(arguments.split(' ')).current_dir(self.folder.path()).output().unwrap().into()
+    }
+}
