@@ -117,6 +117,7 @@ fn retention_survives_restarts_and_leaves_other_files_alone() {
     fs::create_dir_all(trial.path("out/checkpoints/step_01")).unwrap();
     fs::write(trial.path("out/checkpoints/notes.txt"), "mine").unwrap();
     (2..9).step_by(3).for_each(|step| trial.run_until(step));
+    let trial = trial.set("checkpoint.keep_every_steps=0");
     drop(trial.try_run_with(|_| {}).unwrap());
     let (names, outcome) = (trial.checkpoints(), trial.outcome());
     let best =

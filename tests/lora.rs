@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::Path;
-use std::process::Command;
 
 use serde_json::{Map, Value, json};
 use tch::{Kind, Tensor};
@@ -107,6 +106,7 @@ fn what_an_adapter_would_compute_wrongly_is_refused() {
         ("bias", json!("all"), "`bias`"),
         ("peft_type", json!("IA3"), "IA3"),
         ("init_lora_weights", json!("pissa_niter_4"), "pissa"),
+        ("init_lora_weights", json!("lora_ga"), "lora_ga"),
         ("r", json!(3), "check its `r`"),
         ("r", json!("two"), "`r`: invalid type"),
     ] {
@@ -126,14 +126,6 @@ fn what_an_adapter_would_compute_wrongly_is_refused() {
     ] {
         assert!(trial.refusal().contains(words), "{}", trial.refusal());
     }
-}
-
-/// Runs `tests/reference/check_export.py`.
-fn in_python(trial: &Trial, arguments: &[&str]) {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
-    let mut command = Command::new(root.join("x"));
-    command.arg("python").arg(root.join("tests/reference/check_export.py")).args(arguments);
-    eprint!("{}", Ended::from(command.current_dir(trial.folder.path()).output().unwrap()).succeeded().stdout);
 }
 
 #[test]
@@ -172,7 +164,7 @@ fn transformers_and_peft_load_every_kind_of_export() {
             fs::copy(sampler.run().folder.join("rollouts.jsonl"), source.path(&format!("{name}.jsonl"))).unwrap();
             checks.extend([name.clone(), format!("{name}.jsonl")]);
         }
-        in_python(&source, &checks.iter().map(String::as_str).collect::<Vec<_>>());
+        source.python("check_export.py", &checks.iter().map(String::as_str).collect::<Vec<_>>());
     }
 }
 

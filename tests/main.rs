@@ -3,19 +3,24 @@
 
 #![allow(clippy::print_stderr, reason = "tests print their figures")]
 
+mod algorithms;
+mod buffer;
 mod checkpoints;
 mod command;
+mod critic;
 mod export;
 mod generation;
 mod hardware;
 mod kernels;
 mod lora;
 mod memory;
+mod offline;
 mod oracles;
 mod parity;
 mod placement;
 mod plugins;
 mod resume;
+mod reward_model;
 mod scheduler;
 mod stopping;
 mod support;

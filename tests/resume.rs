@@ -48,11 +48,15 @@ fn shapes_are_kept_under_any_budget_that_they_fit_and_else_settled_again() {
     let broken = with_budget(broken, tidepool::Plan::new(&kept, None).unwrap().least_budget_bytes());
     broken.run().assert_same_run(&trial().run());
 
-    let squeezed = trial();
+    let squeezed = trial().set("train.vocabulary_slice=32");
     squeezed.run_until(1);
     squeezed
         .tidepool(&format!("run --out out --set devices.memory={least}B"))
         .said(0, &["`rollout.decode_slots` was 64 and is now"]);
+    assert!(
+        fs::read_to_string(squeezed.path("out/config.ron")).unwrap().contains("vocabulary_slice: 32"),
+        "the user's own shape stays"
+    );
 }
 
 #[test]
@@ -94,7 +98,9 @@ fn a_finished_run_says_so_and_goes_further_without_losing_its_model() {
     trial.launch().succeeded();
     let first = read_weights(&trial.path("out/model"));
     trial.launch().said(0, &["finished at step 2"]);
-    trial.tidepool("run --out out --set steps=4").succeeded();
+    let config = fs::read_to_string(trial.path("out/config.ron")).unwrap();
+    fs::write(trial.path("out/config.ron"), config.replace("steps: 2,", "steps: 4,")).unwrap();
+    trial.tidepool("run --out out").succeeded();
     assert_eq!(relative_error(&read_weights(&trial.path("out/model_step_2")), &first), 0.0);
     trial.outcome().assert_same_run(&Trial::new("llama").set("steps=4").run());
 
@@ -128,9 +134,11 @@ fn a_named_checkpoint_resumes_in_a_new_folder_and_a_branch_may_change_anything()
             && relative_error(&fresh_optimizer.weights(), &trunk.weights()) > 0.0
     );
     assert!(branch().set("policy.lora=()").refusal().contains("tidepool export"));
-    // Stopped before it has a checkpoint of its own, a branch still knows where it came from.
+    // A branch saves at once. Killed before that, it still knows where it came from.
     let early = branch().set("rollout.temperature=0.7");
     early.run_until(2);
+    assert_eq!(early.checkpoints(), ["step_2"]);
+    fs::remove_dir_all(early.path("out/checkpoints")).unwrap();
     early.tidepool("run --out out").said(0, &["branched from"]);
 
     let changed = trial();

@@ -164,8 +164,10 @@ fn updates_that_stay_non_finite_save_and_fail() {
         "algorithm.entropy_loss.args.entropy_coef=1e300",
         "train.max_skipped_updates=3",
     ]);
+    trial.run_until(1);
     trial.launch().said(1, &["not finite in 3 updates in a row"]);
-    assert_eq!(trial.checkpoints(), ["step_3"]);
+    trial.launch().said(1, &["not finite in 4 updates in a row"]);
+    assert_eq!(trial.checkpoints(), ["step_1", "step_3", "step_4"]);
     assert_eq!(
         relative_error(
             &read_weights(&trial.path("out/checkpoints/step_3/policy"))

@@ -6,7 +6,8 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use tch::{Kind, Tensor};
-use tidepool_train::{BatchSize, MicroBatch, Sequence, TokenTree, TreeAttention};
+use tidepool_algorithm::Sample;
+use tidepool_train::{BatchSize, Cut, TokenTree, TreeAttention};
 
 use crate::support::*;
 
@@ -79,21 +80,23 @@ proptest! {
     }
 
     #[test]
-    fn a_micro_batch_computes_each_prefix_once_and_keeps_to_its_budget(rollouts in rollouts(), budget in 1..600_usize) {
-        let sequence = |rollout: &Rollout| Sequence { tokens: rollout.tokens(), sampled_logprobs: rollout.logprobs.clone(), advantage: 1.0 };
-        let batches = MicroBatch::cut(rollouts.iter().map(sequence).collect(), budget);
-        prop_assert_eq!(batches.iter().map(|batch| batch.sequences.len()).sum::<usize>(), rollouts.len());
-        let longest = |length: fn(&Rollout) -> usize| rollouts.iter().map(length).max().unwrap();
-        let prompt_prefixes: HashSet<_> = rollouts.iter().flat_map(|one| (0..one.prompt_ids.len()).map(|end| &one.prompt_ids[..=end])).collect();
-        let prompts = (longest(|one| one.prompt_ids.len()), prompt_prefixes.len());
-        let most = BatchSize::most(budget, prompts, (rollouts.len(), longest(|one| one.completion_ids.len())));
+    fn a_micro_batch_computes_each_prefix_once_and_keeps_to_its_budget(rollouts in rollouts(), budget in 1..600_usize, rows in 1..20_usize, unit in 1..3_usize) {
+        let sample = |rollout: &Rollout| Sample::new(rollout.prompt_ids.clone(), rollout.completion_ids.clone());
+        let groups = rollouts.chunk_by(|a, b| a.group == b.group);
+        let samples: std::sync::Arc<[_]> = groups.flat_map(|group| group.chunks_exact(unit).flatten()).map(sample).collect();
+        let cut = Cut { tokens: budget, rows, unit, worst_case: None };
+        let (batches, most) = (cut.apply(&samples, &Vec::from_iter(0..samples.len())), cut.largest_size(samples.iter(), 0));
+        prop_assert_eq!(batches.iter().map(|batch| batch.samples().count()).sum::<usize>(), samples.len());
         let counts = |size: BatchSize| [size.tokens, size.head_rows, size.targets, size.mask_elements, size.column_elements];
         for batch in batches {
             prop_assert!(counts(batch.size).iter().zip(counts(most)).all(|(&count, most)| count <= most), "{:?} {most:?}", batch.size);
-            let prefixes: HashSet<_> = batch.sequences.iter().flat_map(|one| (1..one.tokens.len()).map(|end| &one.tokens[..end])).collect();
-            prop_assert_eq!(batch.tree.tokens.len(), prefixes.len());
-            let longest = batch.sequences.iter().map(|one| one.tokens.len() - 1).max().unwrap();
-            prop_assert!(prefixes.len() <= budget.max(longest));
+            let sequences = Vec::from_iter(batch.samples().map(|one| [&one.prompt[..], &one.response].concat()));
+            prop_assert!(sequences.len().is_multiple_of(unit) && sequences.len() <= rows.max(unit));
+            if unit == 1 {
+                let prefixes: HashSet<_> = sequences.iter().flat_map(|one| (1..one.len()).map(|end| &one[..end])).collect();
+                prop_assert_eq!(batch.tree.tokens.len(), prefixes.len());
+                prop_assert!(prefixes.len() <= budget.max(sequences.iter().map(|one| one.len() - 1).max().unwrap()));
+            }
         }
     }
 }
@@ -142,5 +145,73 @@ fn p2_the_gradient_does_not_depend_on_the_micro_batch_split() {
         }
         assert!(by_mode.iter().all(|other| relative_error(&whole, other) > 0.1), "{mode} is no different from another");
         by_mode.push(whole);
+    }
+}
+
+/// In step 2, the reference and the old weights differ from the current ones, so every term has a gradient.
+#[test]
+fn p2_holds_for_every_loss() {
+    let prompts = [(50..80).collect(), (90..99).collect::<Vec<u32>>()];
+    let lengths = [(1, 1.0), (2, 0.0), (50, 0.7), (200, 0.2)];
+    let rollout = |group: usize, (length, reward): (u32, f64)| {
+        let mut rollout = Rollout::new(
+            group,
+            &prompts[group],
+            (length + 10..2 * length + 10).map(|id| id.min(id % 200 + 90)).collect(),
+            reward,
+        );
+        rollout.logprobs.fill(-5.5);
+        rollout
+    };
+    let rollouts = Vec::from_iter((0..2).flat_map(|group| lengths.map(|one| rollout(group, one))));
+    let library = tidepool_algorithm::Library::default();
+    let others = ["critic", "tis"];
+    for (name, (mode, _)) in library
+        .policy_losses
+        .names()
+        .into_iter()
+        .chain(others)
+        .zip(tidepool_algorithm::AggregationMode::ALL.into_iter().cycle())
+    {
+        let settings: &[&str] = match name {
+            "dpo" => &[
+                "algorithm.name=dpo",
+                "data.train=builtin:sums/preferences.jsonl",
+                "rewards=[]",
+                "train.prompts_per_step=6",
+            ],
+            "sft" | "sft_is" | "sft_phi" => &["algorithm.advantage.name=none"],
+            "mix" | "mix_chord" => &["algorithm.name=mix", "data.expert=builtin:sums/demonstrations.jsonl"],
+            "critic" => &["algorithm.name=ppo", "critic=(cliprange_value: 0.05, optimizer: (kind: Sgd, lr: 0.1))"],
+            "tis" => &["algorithm.importance_sampling=(name: \"tis\", args: (ratio_max: 1.5))"],
+            _ => &[],
+        };
+        let [whole, cut @ ..] = [2000, 60, 1].map(|tokens| {
+            let trial = Trial::new("llama")
+                .set_all(&[
+                    KL_LOSS,
+                    "policy.optimizer=(kind: Sgd, lr: 0.01)",
+                    "train.updates_per_step=2",
+                    "checkpoint.at_end=false",
+                ])
+                .set_all(&["algorithm.entropy_loss.args.entropy_coef=0.1", &format!("algorithm.loss_agg_mode={mode}")])
+                .set(format!("algorithm.policy_loss.name={}", if others.contains(&name) { "ppo" } else { name }))
+                .set(format!("train.micro_batch_tokens={tokens}"))
+                .set_all(settings);
+            if name == "dpo" { trial.record().0 } else { trial.replay(&rollouts).0 }
+        });
+        for replayed in cut {
+            assert!(
+                replayed.micro_batches.len() > whole.micro_batches.len() && replayed.gradients.len() >= 4,
+                "{name}"
+            );
+            for (gradients, expected) in replayed.gradients.iter().zip(&whole.gradients) {
+                assert!(
+                    relative_error(gradients, expected) < 1e-4,
+                    "{name}, {mode}: {}",
+                    relative_error(gradients, expected)
+                );
+            }
+        }
     }
 }

@@ -5,7 +5,6 @@ use tidepool::prelude::*;
 
 use crate::support::*;
 
-const KL_LOSS: &str = "algorithm.kl_loss=(name: \"k3\", args: (kl_coef: 0.1))";
 const HELD_OUT: &str = "data.eval=builtin:sums/eval.jsonl";
 
 fn group(group: usize, rewards: [f64; 3]) -> [Rollout; 3] {
@@ -152,7 +151,7 @@ fn a_gradient_that_is_not_finite_skips_the_update_and_leaves_no_trace() {
 fn the_run_folder_has_the_documented_keys() {
     let outcome =
         Trial::new("qwen2").set_all(&["steps=3", KL_LOSS, HELD_OUT, "eval.every_steps=2", "log.rollouts=Sample"]).run();
-    let manual = include_str!("../docs/run-folder.md");
+    let manual = concat!(include_str!("../docs/run-folder.md"), include_str!("../docs/metrics.md"));
     for key in outcome.metrics.iter().chain(&outcome.rollouts).flat_map(|line| line.as_object().unwrap().keys()) {
         let is_phase_peak = key.starts_with("memory/") && key.ends_with("_peak_bytes");
         let name = if is_phase_peak {

@@ -14,11 +14,13 @@ use crate::experience::{Experience, Prompts, Rewarded, Usage};
 use crate::setup_timing::SetupTiming;
 
 /// The metric, label and decimals of each column of a step's line.
-const COLUMNS: [(&str, &str, usize); 7] = [
+const COLUMNS: [(&str, &str, usize); 9] = [
     ("train/reward", "reward", 3),
     ("train/loss", "loss", 4),
     ("train/grad_norm", "grad norm", 2),
     ("train/kl", "kl", 4),
+    ("actor/accuracy_mean", "accuracy", 2),
+    ("critic/explained_var", "explained", 2),
     ("train/entropy", "entropy", 2),
     ("train/mean_gen_tokens_per_sample", "tokens", 1),
     (MISMATCH_KEY, "mismatch", 3),
@@ -97,7 +99,9 @@ fn print_step(
     }
     console.bar.set_position(step.number);
 
-    let scores = metrics.iter().filter_map(|(key, value)| Some(format!("  {} {value:.3}", key.strip_prefix("eval/")?)));
+    let scores = metrics.iter().filter_map(|(key, value)| {
+        Some(format!("  {} {value:.3}", key.strip_prefix("eval/").filter(|name| !name.contains('/'))?))
+    });
     let evaluation = Some(scores.collect::<String>()).filter(|scores| !scores.is_empty());
     let evaluation = evaluation.map(|scores| format!("held out, step {}:{scores}{}", step.number, evaluations.sample));
     if step.is_last {

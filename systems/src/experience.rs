@@ -1,25 +1,37 @@
-//! An experience batch is an entity that gains these components, in this order. All index by group, then completion.
+//! The components of experience batches.
+//!
+//! A round of prompts is an entity that gains these, in this order. They index by group, then completion.
 //!
 //! | Component | Added by |
 //! | --- | --- |
-//! | [`Experience`], then [`Prompts`] | `PromptsPlugin`, `EvaluatePlugin` |
+//! | [`Experience`], then [`Prompts`] | `BufferPlugin` and `PromptsPlugin`, or `EvaluatePlugin` |
 //! | `WeightVersion`, then [`Completions`] | `RolloutPlugin` |
 //! | [`Rewarded`] | `RewardPlugin` |
-//! | [`Advantages`] | `AdvantagePlugin` |
+//! | [`Consumed`] | `BufferPlugin`, which keeps its groups |
+//!
+//! What a step takes from the buffer is another entity, which gains these.
+//!
+//! | Component | Added by |
+//! | --- | --- |
+//! | [`Experience`] and [`Samples`] | `BufferPlugin` |
+//! | [`Scored`] | `ScorePlugin` |
+//! | [`Advantaged`] | `AdvantagePlugin` |
 //! | [`Updates`] | `SplitPlugin` |
-//! | [`Consumed`] | `TrainPlugin`, `EvaluatePlugin` |
+//! | [`Consumed`] | `TallyPlugin` |
 
 use std::sync::Arc;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_algorithm::Totals;
-use tidepool_data::{EncodedPrompt, Score};
+use tidepool_algorithm::{Sample, Totals};
+use tidepool_data::{EncodedPrompt, Score, Transcript};
 pub use tidepool_rollout::Completions;
+use tidepool_rollout::{Completion, FinishReason};
 use tidepool_train::MicroBatch;
+pub use tidepool_train::Scored;
 use tidepool_world::AdvanceSystems;
 
-/// A batch of prompts and all that is derived from them.
+/// A batch and all that is derived from it.
 #[derive(Component, Debug, Clone, Copy)]
 #[non_exhaustive]
 pub struct Experience {
@@ -27,6 +39,8 @@ pub struct Experience {
     pub step: u64,
     /// What it is for.
     pub usage: Usage,
+    /// How many groups the step's earlier rounds had.
+    pub first_group: usize,
 }
 
 /// What a batch is for.
@@ -35,20 +49,73 @@ pub struct Experience {
 pub enum Usage {
     /// To be trained on.
     Training,
-    /// To measure the policy on held-out prompts.
+    /// To measure a model on held-out data.
     Evaluation,
+    /// To give each prompt of a training round the reward of its greedy completion.
+    Baseline,
+    /// To be mixed into a step's rollouts as demonstrations.
+    Expert,
 }
 
 impl Experience {
+    /// A batch of `step`.
+    pub fn new(step: u64, usage: Usage) -> Self {
+        Self { step, usage, first_group: 0 }
+    }
+
     /// The phase under which the batch's work is timed. All of an evaluation counts as one.
     pub fn phase(&self, in_training: &'static str) -> &'static str {
-        if self.usage == Usage::Training { in_training } else { "eval" }
+        if self.usage == Usage::Evaluation { "eval" } else { in_training }
     }
 }
+
+/// Asks for this many rows of the training data, or of the demonstrations, as [`Prompts`].
+#[derive(Component, Debug, Clone, Copy)]
+pub struct PromptRequest(pub usize);
 
 /// One prompt for each group.
 #[derive(Component, Debug, Clone)]
 pub struct Prompts(pub Arc<[EncodedPrompt]>);
+
+impl Prompts {
+    /// Whether they come with their responses, so that nothing is generated.
+    pub fn have_responses(&self) -> bool {
+        self.0.iter().any(|prompt| !prompt.transcripts.is_empty())
+    }
+
+    /// Those responses, by group.
+    pub(crate) fn given_samples(&self) -> impl Iterator<Item = Vec<Sample>> {
+        let sample = |Transcript { ids, mask }: &Transcript| {
+            let start = mask.iter().position(|&is_learned| is_learned).expect("a transcript has something to learn");
+            let mut sample = Sample::new(ids[..start].into(), ids[start..].into());
+            sample.mask = mask[start..].into();
+            sample
+        };
+        self.0.iter().map(move |prompt| prompt.transcripts.iter().map(sample).collect())
+    }
+
+    /// Their completions, by group. One with no reward takes no part in training.
+    pub(crate) fn rewarded_samples(
+        &self,
+        Completions(groups): &Completions,
+        Rewarded(verdicts): &Rewarded,
+    ) -> Vec<Vec<Sample>> {
+        let sample = |prompt: &EncodedPrompt, (run, (completion, verdict)): (usize, (&Completion, &Verdict))| {
+            let mut sample = Sample::new(prompt.ids.clone(), completion.ids.clone());
+            (sample.run, sample.reward) = (run, verdict.score.total?);
+            sample.is_truncated = completion.finish_reason == FinishReason::Length;
+            sample.sampled_logprobs = completion.logprobs.iter().map(|&logprob| logprob.into()).collect();
+            Some(sample)
+        };
+        let members =
+            groups.iter().zip(verdicts.iter()).map(|(group, verdicts)| group.iter().zip(verdicts).enumerate());
+        self.0
+            .iter()
+            .zip(members)
+            .map(|(prompt, members)| members.filter_map(|member| sample(prompt, member)).collect())
+            .collect()
+    }
+}
 
 /// Each completion's text and score.
 #[derive(Component, Debug, Clone)]
@@ -63,40 +130,60 @@ pub struct Verdict {
     pub score: Score,
 }
 
-/// Each completion's advantage. One with no reward has none, and takes no part in training.
+/// The sequences that a step trains on, group by group.
 #[derive(Component, Debug, Clone)]
-pub struct Advantages(pub Vec<Vec<Option<f64>>>);
+pub struct Samples {
+    pub(crate) all: Arc<[Sample]>,
+    /// The length of the batch's columns.
+    pub(crate) num_targets: usize,
+}
+
+impl Samples {
+    /// Numbers `groups` and lays them end to end. Each sample has a prompt, a response, and a mask as long as that.
+    pub fn new(groups: impl IntoIterator<Item = Vec<Sample>>) -> Self {
+        let (mut all, mut num_targets) = (Vec::new(), 0);
+        for (group, samples) in groups.into_iter().enumerate() {
+            for mut sample in samples {
+                (sample.group, sample.offset) = (group, num_targets);
+                num_targets += sample.response.len();
+                all.push(sample);
+            }
+        }
+        Self { all: all.into(), num_targets }
+    }
+
+    /// The sequences.
+    pub fn all(&self) -> &[Sample] {
+        &self.all
+    }
+}
+
+/// The samples that are left to train on, with their advantages and returns.
+#[derive(Component, Debug, Clone)]
+pub struct Advantaged(pub Arc<[Sample]>);
 
 /// The optimizer updates that the batch is cut into, in order.
 #[derive(Component, Debug)]
 #[non_exhaustive]
 pub struct Updates {
-    /// The updates.
+    /// The updates of every trained model.
     pub all: Vec<UpdateBatch>,
-    /// When no completion has a gradient, one to compare sampler and trainer on.
-    pub probe: Option<Arc<MicroBatch>>,
 }
 
-/// The completions of one update.
+/// The samples of one update.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct UpdateBatch {
+    /// The model that it changes.
+    pub model: Entity,
+    /// The pass over the batch that it is part of, from 0.
+    pub epoch: usize,
     /// Their size, including those that have no gradient.
     pub totals: Totals,
-    /// Those that have one.
-    pub micro_batches: Vec<ScoredMicroBatch>,
-}
-
-/// A micro-batch, and the resources in which earlier passes will have left their scores of it.
-#[derive(Debug)]
-#[non_exhaustive]
-pub struct ScoredMicroBatch {
-    /// The sequences.
-    pub batch: Arc<MicroBatch>,
-    /// Under the weights that the step began with, if those have changed by this update.
-    pub old_scores: Option<Entity>,
-    /// Under the reference model, if there is one.
-    pub reference_scores: Option<Entity>,
+    /// The indices in [`Advantaged`] of those that have one.
+    pub rows: Vec<usize>,
+    /// The same, cut into micro-batches.
+    pub micro_batches: Vec<Arc<MicroBatch>>,
 }
 
 /// The batch has served its purpose, and is despawned at the end of this tick's `Advance`.

@@ -6,7 +6,7 @@ use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_model::{Export, Model};
 use tidepool_train::Optimizer;
-use tidepool_world::{AdvanceSystems, Failure, Job, PartOf, Step, WeightVersion, Whole};
+use tidepool_world::{AdvanceSystems, Failure, Job, Metrics, PartOf, Step, WeightVersion, Whole};
 
 use crate::Policy;
 
@@ -26,12 +26,12 @@ impl Plugin for ExportPlugin {
 fn export_policy(
     mut commands: Commands,
     settings: Res<ExportPlugin>,
-    whole: Single<(Entity, &Step), Added<Whole>>,
+    whole: Single<(Entity, &Step, &Metrics), Added<Whole>>,
     policy: Single<(&Model, &Optimizer, &WeightVersion), With<Policy>>,
     mut failure: ResMut<Failure>,
 ) {
-    let ((step, Step { is_last: true, number, .. }), (model, optimizer, version)) = (*whole, *policy) else { return };
-    if *number > 0 && version.0 == 0 {
+    let ((step, Step { is_last: true, .. }, metrics), (model, optimizer, version)) = (*whole, *policy) else { return };
+    if version.0 == 0 && metrics.get("train/skipped_updates") > Some(0.0) {
         return failure
             .record(anyhow::anyhow!("no update had a finite gradient, so there is no trained model to write"));
     }

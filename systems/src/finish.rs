@@ -2,14 +2,14 @@
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_model::{Model, Shards};
+use tidepool_model::Model;
 use tidepool_train::Optimizer;
 use tidepool_world::{Claim, TickSystems};
 
-use crate::Reference;
+use crate::Policy;
 use crate::experience::Updates;
 
-/// Releases the reference model's weights.
+/// Releases the weights of the models other than the policy.
 #[derive(Debug, Default)]
 pub struct FinishInferencePlugin;
 
@@ -29,8 +29,12 @@ impl Plugin for FinishTrainingPlugin {
     }
 }
 
-fn finish_inference(mut commands: Commands, models: Query<&Shards, With<Reference>>) {
-    for shard in models.iter().flat_map(|own| own.iter()) {
+fn finish_inference(
+    mut commands: Commands,
+    models: Query<&Model, Without<Policy>>,
+    policy: Single<&Model, With<Policy>>,
+) {
+    for shard in models.iter().flat_map(|model| model.resources_apart_from(&policy)) {
         commands.entity(shard).remove::<Claim>();
     }
 }

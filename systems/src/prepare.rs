@@ -2,14 +2,14 @@
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_model::{Model, Shards};
+use tidepool_model::Model;
 use tidepool_train::Optimizer;
 use tidepool_world::{Claim, TickSystems};
 
-use crate::Reference;
+use crate::Policy;
 use crate::experience::{Experience, Usage};
 
-/// Claims the reference model's weights, which score the batch first.
+/// Claims the weights of the other models, which score the batch first.
 #[derive(Debug, Default)]
 pub struct PrepareForInferencePlugin;
 
@@ -33,8 +33,12 @@ fn training_batch_started(batches: Query<&Experience, Added<Experience>>) -> boo
     batches.iter().any(|experience| experience.usage == Usage::Training)
 }
 
-fn prepare_for_inference(mut commands: Commands, models: Query<&Shards, With<Reference>>) {
-    for shard in models.iter().flat_map(|own| own.iter()) {
+fn prepare_for_inference(
+    mut commands: Commands,
+    models: Query<&Model, Without<Policy>>,
+    policy: Single<&Model, With<Policy>>,
+) {
+    for shard in models.iter().flat_map(|model| model.resources_apart_from(&policy)) {
         commands.entity(shard).insert(Claim::Next);
     }
 }

@@ -1,27 +1,33 @@
-//! Starts each step's training batch.
+//! Reads the training data as steps ask for it.
 
 use std::sync::Arc;
 
+use anyhow::Context;
 use bevy_app::{App, Plugin, Update};
-use bevy_ecs::prelude::*;
+use bevy_ecs::prelude::{
+    Added, Commands, Component, Entity, IntoScheduleConfigs, Query, ResMut, Resource, Single, With,
+};
 use serde::{Deserialize, Serialize};
 use tidepool_data::PromptStream;
 use tidepool_device::RegisterKernel;
-use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage, Step};
+use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage};
 
 use crate::SaveResource;
-use crate::experience::{Experience, Prompts, Usage};
+use crate::experience::{Experience, PromptRequest, Prompts, Usage};
 
-/// Takes the next prompts of the training data for each step.
+/// Answers each [`PromptRequest`] with the next rows.
+#[derive(Clone)]
 pub struct PromptsPlugin {
     /// The training data.
-    pub stream: Arc<PromptStream>,
-    /// How many prompts a step takes.
-    pub prompts_per_step: usize,
+    pub training: Arc<PromptStream>,
+    /// The demonstrations, if any are mixed in.
+    pub expert: Option<Arc<PromptStream>>,
 }
 
 struct TakePrompts {
+    usage: Usage,
     position: u64,
+    count: usize,
 }
 
 /// Where the stream stood after a batch was taken.
@@ -32,34 +38,47 @@ struct TakenUpTo(u64);
 #[derive(Resource, Clone, Default, Serialize, Deserialize)]
 struct StreamPosition(u64);
 
+/// The same for the demonstrations.
+#[derive(Resource, Clone, Default, Serialize, Deserialize)]
+struct ExpertPosition(u64);
+
 impl Plugin for PromptsPlugin {
     fn build(&self, app: &mut App) {
-        let (stream, count) = (self.stream.clone(), self.prompts_per_step);
-        app.register_kernel(move |&TakePrompts { position }, context| {
+        let Self { training, expert } = self.clone();
+        app.register_kernel(move |&TakePrompts { usage, position, count }, context| {
+            let stream = if usage == Usage::Expert {
+                expert.as_ref().context("`data.expert` names no file")?
+            } else {
+                &training
+            };
             let (prompts, next) = stream.take(position, count)?;
             context.output((Prompts(prompts.into()), TakenUpTo(next)));
             Ok(())
         });
         app.init_resource::<StreamPosition>()
+            .init_resource::<ExpertPosition>()
             .save_resource::<StreamPosition>("data_position")
-            .add_systems(Update, (follow_stream, start_batch).chain().in_set(AdvanceSystems::Prompt));
+            .save_resource::<ExpertPosition>("expert_position")
+            .add_systems(Update, read_streams.in_set(AdvanceSystems::Prompt));
     }
 }
 
-fn follow_stream(taken: Single<&TakenUpTo, Added<TakenUpTo>>, mut position: ResMut<StreamPosition>) {
-    position.0 = taken.0;
-}
-
-fn start_batch(
+/// A step has one request at a time, so each starts where the one before ended.
+fn read_streams(
     mut commands: Commands,
-    opened: Single<(Entity, &Step), Added<Step>>,
-    position: Res<StreamPosition>,
+    taken: Query<(&Experience, &TakenUpTo), Added<TakenUpTo>>,
+    requests: Query<(Entity, &Experience, &PromptRequest, &PartOf), Added<PromptRequest>>,
+    (mut training, mut expert): (ResMut<StreamPosition>, ResMut<ExpertPosition>),
     host: Single<Entity, With<Host>>,
 ) {
-    let (step, &Step { number, is_first: false, .. }) = *opened else { return };
-    let batch = commands.spawn((Experience { step: number, usage: Usage::Training }, PartOf(step))).id();
-    commands.spawn((
-        Job::new("prompts", *host, [Stage::new(TakePrompts { position: position.0 })]).about(batch),
-        PartOf(step),
-    ));
+    for (experience, &TakenUpTo(next)) in &taken {
+        *if experience.usage == Usage::Expert { &mut expert.0 } else { &mut training.0 } = next;
+    }
+    for (batch, &Experience { usage, .. }, &PromptRequest(count), &step) in &requests {
+        let position = if usage == Usage::Expert { expert.0 } else { training.0 };
+        commands.spawn((
+            Job::new("prompts", *host, [Stage::new(TakePrompts { usage, position, count })]).about(batch),
+            step,
+        ));
+    }
 }

@@ -8,10 +8,11 @@ use bevy_ecs::prelude::{Component, Entity, World};
 use tidepool_config::ByteSize;
 use tidepool_world::{Access, Budget, Footprint, Job, Metrics, PartOf, Progress};
 
-use crate::experience::{Advantages, Completions, Experience, Prompts, Updates};
+use crate::experience::{Advantaged, Experience, Prompts, Samples, Updates};
 use crate::placement::LoweredFrom;
 use crate::queue::{drop_jobs, resume};
-use crate::{PolicyUpdate, RolloutPlugin, SplitPlugin};
+use crate::score::ToJudge;
+use crate::{ModelUpdate, RolloutPlugin, Scorer, Trainee};
 
 pub(crate) const ADVICE: &str = "lower `devices.memory`, or free the memory that something else has taken";
 const MOST_RETRIES: u32 = 3;
@@ -52,16 +53,16 @@ pub(crate) fn retry_smaller(world: &mut World, failed: Entity, error: anyhow::Er
 /// The experience batch that a job works on.
 fn batch_of(world: &World, job: Entity) -> Option<Entity> {
     let subject = world.get::<Job>(job)?.subject?;
-    let batch = world.get::<PolicyUpdate>(subject).map_or(subject, |update| update.batch);
+    let batch = world.get::<ModelUpdate>(subject).map_or(subject, |update| update.batch);
     world.get::<Experience>(batch).map(|_| batch)
 }
 
 fn batch_to_retry(world: &World, failed: Entity) -> Option<Entity> {
     let (job, batch) = (world.get::<Job>(failed)?, batch_of(world, failed)?);
     let is_past_an_update =
-        job.phase == "update" || world.get::<PolicyUpdate>(job.subject?).is_some_and(|update| update.index > 0);
+        job.phase.ends_with("update") || world.get::<ModelUpdate>(job.subject?).is_some_and(|update| update.index > 0);
     let has_retries_left = world.get::<Retries>(batch).is_none_or(|retries| retries.0 < MOST_RETRIES);
-    (!is_past_an_update && has_retries_left && world.get::<Prompts>(batch).is_some()).then_some(batch)
+    (!is_past_an_update && has_retries_left).then_some(batch)
 }
 
 /// What the job's failed stage would have added to the device.
@@ -79,14 +80,14 @@ fn redo_in_halves(world: &mut World, batch: Entity) -> String {
         *size = size.div_ceil(2);
         *size
     };
-    if world.get::<Completions>(batch).is_none() {
+    if world.get::<Samples>(batch).is_none() && world.get::<ToJudge>(batch).is_none() {
         add_again::<Prompts>(world, batch);
         let limits = &mut world.resource_mut::<RolloutPlugin>().into_inner().limits;
         halve(&mut limits.prompt_tokens_per_pass);
         return format!("`rollout.decode_slots: {}`", halve(&mut limits.decode_slots));
     }
     let updates: Vec<_> = world
-        .query::<(Entity, &PolicyUpdate)>()
+        .query::<(Entity, &ModelUpdate)>()
         .iter(world)
         .filter(|(_, one)| one.batch == batch)
         .map(|(one, _)| one)
@@ -94,9 +95,19 @@ fn redo_in_halves(world: &mut World, batch: Entity) -> String {
     for update in updates {
         world.despawn(update);
     }
-    world.entity_mut(batch).remove::<Updates>();
-    add_again::<Advantages>(world, batch);
-    format!("`train.micro_batch_tokens: {}`", halve(&mut world.resource_mut::<SplitPlugin>().micro_batch_tokens))
+    // The latest of its states is taken up again.
+    if world.entity_mut(batch).take::<Updates>().is_some() {
+        add_again::<Advantaged>(world, batch);
+    } else {
+        add_again::<Samples>(world, batch);
+        add_again::<ToJudge>(world, batch);
+    }
+    let mut models = world.query::<(&mut Scorer, Option<&mut Trainee>)>();
+    let halved = models.iter_mut(world).flat_map(|(mut scorer, trainee)| {
+        halve(&mut scorer.cut.tokens);
+        trainee.map(|mut trainee| halve(&mut trainee.cut.tokens))
+    });
+    format!("`train.micro_batch_tokens: {}`", halved.max().unwrap_or(0))
 }
 
 /// Makes the systems that wait for a `C` see it as new.

@@ -40,22 +40,21 @@ fn generate(
     policy: Single<(&Model, &WeightVersion), With<Policy>>,
 ) {
     let (model, &version) = *policy;
-    for (batch, experience, Prompts(prompts), &step) in &batches {
+    for (batch, experience, Prompts(prompts), &step) in
+        batches.iter().filter(|(_, _, prompts, _)| !prompts.have_responses())
+    {
         let (purpose, sampling, group_size) = match experience.usage {
-            Usage::Training => (Purpose::Rollout, &settings.training, settings.completions_per_prompt),
-            Usage::Evaluation => (Purpose::Evaluation, &settings.evaluation, 1),
+            Usage::Evaluation => (Purpose::Evaluation, settings.evaluation.clone(), 1),
+            Usage::Baseline => (Purpose::Rollout, Sampling { temperature: 0.0, ..settings.training.clone() }, 1),
+            _ => (Purpose::Rollout, settings.training.clone(), settings.completions_per_prompt),
         };
         let key = RandomKey::new(settings.seed, purpose).with(experience.step);
-        let requests = prompts.iter().zip(0..).map(|(prompt, group)| Request {
+        let requests = prompts.iter().zip(experience.first_group as u64..).map(|(prompt, group)| Request {
             prompt: prompt.ids.clone(),
             keys: (0..group_size as u64).map(|completion| key.with(group).with(completion)).collect(),
         });
-        let generation = Generation {
-            model: model.clone(),
-            requests: requests.collect(),
-            sampling: sampling.clone(),
-            limits: settings.limits,
-        };
+        let generation =
+            Generation { model: model.clone(), requests: requests.collect(), sampling, limits: settings.limits };
         let stages = generation.stages(&mut commands, version);
         commands.spawn((Job::new(experience.phase("generate"), model.device, stages).about(batch), step));
         commands.entity(batch).insert(version);

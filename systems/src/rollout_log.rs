@@ -12,17 +12,18 @@ use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage, WeightVersion};
 use crate::experience::{Completions, Experience, Prompts, Rewarded, Usage};
 use crate::json_lines;
 
-/// Appends one object for each completion of a training batch's first groups.
+/// Appends one object for each completion of a step's first groups.
 #[derive(Resource, Debug, Clone)]
 pub struct RolloutLogPlugin {
     /// The file.
     pub path: PathBuf,
-    /// How many groups of each batch are written.
+    /// How many groups of each step are written.
     pub groups: usize,
 }
 
 struct WriteRollouts {
     step: u64,
+    first_group: usize,
     version: WeightVersion,
     prompts: Prompts,
     groups: Vec<Vec<Completion>>,
@@ -59,9 +60,10 @@ fn log_rollouts(
 ) {
     for (experience, &version, prompts, Completions(groups), rewarded, &step) in &batches {
         if experience.usage == Usage::Training {
-            let groups = groups.iter().take(settings.groups).cloned().collect();
+            let groups = groups.iter().take(settings.groups.saturating_sub(experience.first_group)).cloned().collect();
             let rollouts = WriteRollouts {
                 step: experience.step,
+                first_group: experience.first_group,
                 version,
                 prompts: prompts.clone(),
                 groups,
@@ -77,7 +79,7 @@ impl WriteRollouts {
         self.groups.iter().enumerate().flat_map(move |(group, completions)| {
             completions.iter().zip(&self.rewarded.0[group]).map(move |(completion, verdict)| Line {
                 step: self.step,
-                group,
+                group: self.first_group + group,
                 prompt_ids: &self.prompts.0[group].ids,
                 completion_ids: &completion.ids,
                 logprobs: &completion.logprobs,

@@ -1,60 +1,107 @@
-//! The forward passes that come before a batch's first update.
+//! The forward passes whose results the host needs: for advantages, and for a reward model's rewards.
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
+use tidepool_algorithm::{Need, Needs, Sample};
 use tidepool_model::Model;
-use tidepool_train::{Pass, PassSettings};
-use tidepool_world::{AdvanceSystems, Job, PartOf};
+use tidepool_train::{Cut, Pass, PassSettings, ScoreColumns, Scored};
+use tidepool_world::{AdvanceSystems, Job, PartOf, Stage};
 
-use crate::experience::Updates;
-use crate::{Policy, Reference};
+use crate::experience::{Experience, Samples};
 
-/// Fills in the scores of [`Updates`].
+/// On a model: the columns that its forward pass can fill.
+#[derive(Component, Debug, Clone)]
+pub struct Scorer {
+    /// The columns.
+    pub gives: &'static [Need],
+    /// The phase of such a pass.
+    pub phase: &'static str,
+    /// The size of its micro-batches.
+    pub cut: Cut,
+    /// How it takes log-probabilities.
+    pub pass: PassSettings,
+}
+
+impl Scorer {
+    /// The passes over each of `parts`, which are rows of `samples`, that fill `columns`.
+    pub(crate) fn passes<'a>(
+        &self,
+        commands: &mut Commands,
+        model: &Model,
+        (samples, parts): (&std::sync::Arc<[Sample]>, impl IntoIterator<Item = &'a [usize]>),
+        columns: &ScoreColumns,
+    ) -> Vec<Stage> {
+        let micro_batches = parts.into_iter().flat_map(|rows| self.cut.apply(samples, rows));
+        micro_batches.flat_map(|batch| Pass::score(commands, model, &batch, self.pass, columns)).collect()
+    }
+}
+
+/// A round's completions in the reward model's tokens. Each sample has one target, whose value is its score.
+#[derive(Component, Debug, Clone)]
+pub(crate) struct ToJudge(pub Samples);
+
+/// Gives [`Samples`] their [`Scored`] columns.
 #[derive(Resource, Debug, Clone)]
 pub struct ScorePlugin {
-    /// How log-probabilities are taken.
-    pub pass: PassSettings,
+    /// The columns that are needed before a batch can be split.
+    pub needs: Needs,
 }
 
 impl Plugin for ScorePlugin {
     fn build(&self, app: &mut App) {
         app.insert_resource(self.clone())
-            .add_systems(Update, (score_with_reference, score_with_old_weights).chain().in_set(AdvanceSystems::Score));
+            .add_systems(Update, judge_completions.in_set(AdvanceSystems::Reward))
+            .add_systems(Update, score_samples.in_set(AdvanceSystems::Score));
     }
 }
 
-fn score_with_reference(
+fn score_samples(
     mut commands: Commands,
     settings: Res<ScorePlugin>,
-    mut batches: Query<(Entity, &mut Updates, &PartOf), Added<Updates>>,
-    reference: Single<&Model, With<Reference>>,
+    batches: Query<(Entity, &Experience, &Samples, &PartOf), Added<Samples>>,
+    models: Query<(&Model, &Scorer)>,
 ) {
-    for (batch, mut updates, &step) in &mut batches {
-        let mut job = Job::new("reference", reference.device, []).about(batch);
-        for micro_batch in updates.all.iter_mut().flat_map(|update| &mut update.micro_batches) {
-            let pass = Pass::spawn(&mut commands, &reference, &micro_batch.batch, settings.pass);
-            micro_batch.reference_scores = Some(pass.score(&mut job.stages));
-        }
-        commands.spawn((job, step));
+    // A sample has its reward already.
+    let needs = settings.needs.iter().copied().filter(|&need| need != Need::Rewards).collect();
+    batches.iter().for_each(|batch| score(&mut commands, batch, &needs, &models));
+}
+
+fn judge_completions(
+    mut commands: Commands,
+    rounds: Query<(Entity, &Experience, &ToJudge, &PartOf), Added<ToJudge>>,
+    models: Query<(&Model, &Scorer)>,
+) {
+    for (round, experience, ToJudge(samples), step) in &rounds {
+        score(&mut commands, (round, experience, samples, step), &[Need::Rewards].into(), &models);
     }
 }
 
-/// The first update needs no such pass: its own forward pass has the old weights.
-fn score_with_old_weights(
-    mut commands: Commands,
-    settings: Res<ScorePlugin>,
-    mut batches: Query<(Entity, &mut Updates, &PartOf), Added<Updates>>,
-    policy: Single<&Model, With<Policy>>,
+fn score(
+    commands: &mut Commands,
+    (batch, experience, samples, &step): (Entity, &Experience, &Samples, &PartOf),
+    needs: &Needs,
+    models: &Query<(&Model, &Scorer)>,
 ) {
-    for (batch, mut updates, &step) in &mut batches {
-        let mut job = Job::new("score", policy.device, []).about(batch);
-        for micro_batch in updates.all.iter_mut().skip(1).flat_map(|update| &mut update.micro_batches) {
-            let pass = Pass::spawn(&mut commands, &policy, &micro_batch.batch, settings.pass);
-            micro_batch.old_scores = Some(pass.score(&mut job.stages));
+    let (rows, mut all, mut jobs) = (Vec::from_iter(0..samples.all.len()), ScoreColumns::default(), Vec::new());
+    // The critic is last, and so still on the device for its update, which is first.
+    for (model, scorer) in models.iter().sort_by_key::<&Scorer, _>(|scorer| scorer.gives[0]) {
+        let wanted = Vec::from_iter(scorer.gives.iter().copied().filter(|need| needs.contains(need)));
+        if !wanted.is_empty() {
+            let (columns, creation) = ScoreColumns::spawn(commands, batch, wanted, samples.num_targets);
+            let passes = scorer.passes(commands, model, (&samples.all, [&rows[..]]), &columns);
+            jobs.push(
+                Job::new(experience.phase(scorer.phase), model.device, [creation].into_iter().chain(passes))
+                    .about(batch),
+            );
+            all.0.extend(columns.0);
         }
-        if let Some(probe) = &updates.probe {
-            Pass::spawn(&mut commands, &policy, probe, settings.pass).compare(&mut job.stages);
-        }
-        commands.spawn((job, step));
     }
+    match jobs.last_mut() {
+        Some(job) => job.stages.push(all.fetch()),
+        None => {
+            commands.entity(batch).insert(Scored::default());
+        }
+    }
+    commands.entity(batch).insert(all);
+    commands.spawn_batch(jobs.into_iter().map(move |job| (job, step)));
 }

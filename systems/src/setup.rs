@@ -7,9 +7,8 @@ use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_world::{AdvanceSystems, Metrics, Step, TickSystems, Whole, record_failure};
 
-use crate::policy::LOAD_POLICY;
-use crate::reference::LOAD_REFERENCE;
 use crate::setup_timing::{PREFIX, SetupTiming, phase_seconds};
+use crate::{Critic, Policy, Reference, RewardModel, Role, Teacher};
 
 /// Gives the first step a [`SetupTiming`] and its metrics.
 #[derive(Resource, Debug, Clone)]
@@ -45,13 +44,21 @@ fn measure_setup(
     let load_time = |phase| metrics.get(&format!("timing/{phase}_s"));
     let mut timing = SetupTiming::default();
     timing.set("generation_init_time_s", settings.generation_init.as_secs_f64())?;
-    timing.set("policy_init_time_s", [LOAD_POLICY, LOAD_REFERENCE].into_iter().filter_map(load_time).sum())?;
+    timing.set(
+        "policy_init_time_s",
+        [Policy::LOAD_PHASE, Reference::LOAD_PHASE].into_iter().filter_map(load_time).sum(),
+    )?;
     timing.set("worker_setup_time_s", workers.as_secs_f64())?;
     timing.set("other_setup_time_s", total.saturating_sub(workers).as_secs_f64())?;
     timing.set("total_setup_time_s", total.as_secs_f64())?;
     timing.set_extra("weight_fetch_time_s", settings.weight_fetch.as_secs_f64());
-    if let Some(seconds) = load_time(LOAD_REFERENCE) {
-        timing.set_extra("reference_init_time_s", seconds);
+    for (field, phase) in [("value_init_time_s", Critic::LOAD_PHASE), ("teacher_init_time_s", Teacher::LOAD_PHASE)] {
+        load_time(phase).map_or(Ok(()), |seconds| timing.set(field, seconds))?;
+    }
+    for (name, phase) in
+        [("reference_init_time_s", Reference::LOAD_PHASE), ("reward_model_init_time_s", RewardModel::LOAD_PHASE)]
+    {
+        load_time(phase).into_iter().for_each(|seconds| timing.set_extra(name, seconds));
     }
 
     let entries = timing.to_metrics();

@@ -1,76 +1,102 @@
-//! Cuts a batch into updates, and those into micro-batches.
+//! Cuts a batch into each trained model's updates, and those into micro-batches.
 
-use std::sync::Arc;
+use std::ops::RangeInclusive;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_algorithm::Totals;
-use tidepool_data::EncodedPrompt;
-use tidepool_rollout::Completion;
-use tidepool_train::{MicroBatch, Sequence};
+use tidepool_algorithm::{Sample, Totals};
+use tidepool_config::{Purpose, RandomKey};
+use tidepool_train::{Criterion, Cut, PassSettings};
 use tidepool_world::AdvanceSystems;
 
-use crate::experience::{Advantages, Completions, Prompts, ScoredMicroBatch, UpdateBatch, Updates};
+use crate::experience::{Advantaged, Experience, UpdateBatch, Updates, Usage};
 
-/// Turns [`Advantages`] into [`Updates`].
-#[derive(Resource, Debug, Clone)]
-pub struct SplitPlugin {
-    /// How many updates share a batch's groups.
-    pub updates_per_step: usize,
-    /// The most tokens in a micro-batch's tree.
-    pub micro_batch_tokens: usize,
-    /// The longest completion.
-    pub max_new_tokens: usize,
-    /// Whether the loss gives a gradient to completions whose advantage is 0.
-    pub keep_zero_advantages: bool,
+/// On a model with an optimizer: what it minimises, and how it goes through a batch.
+#[derive(Component, Clone)]
+pub struct Trainee {
+    /// Its loss.
+    pub criterion: Criterion,
+    /// The steps in which it trains.
+    pub steps: RangeInclusive<u64>,
+    /// Its passes over a batch.
+    pub epochs: usize,
+    /// The updates in each.
+    pub updates_per_epoch: usize,
+    /// The seed by which each pass reorders the groups, if it does.
+    pub shuffle_seed: Option<u64>,
+    /// The size of its micro-batches.
+    pub cut: Cut,
+    /// How they are run.
+    pub pass: PassSettings,
+    /// Whether it is measured on held-out samples.
+    pub is_evaluated: bool,
 }
+
+/// Turns [`Advantaged`] into [`Updates`].
+#[derive(Debug, Default)]
+pub struct SplitPlugin;
 
 impl Plugin for SplitPlugin {
     fn build(&self, app: &mut App) {
-        app.insert_resource(self.clone()).add_systems(Update, split_batches.in_set(AdvanceSystems::Split));
+        app.add_systems(Update, split_batches.in_set(AdvanceSystems::Split));
     }
 }
 
 fn split_batches(
     mut commands: Commands,
-    settings: Res<SplitPlugin>,
-    batches: Query<(Entity, &Prompts, &Completions, &Advantages), Added<Advantages>>,
+    batches: Query<(Entity, &Experience, &Advantaged), Added<Advantaged>>,
+    models: Query<(Entity, &Trainee)>,
 ) {
-    for (batch, Prompts(prompts), Completions(groups), Advantages(advantages)) in &batches {
-        let first_group = |update| update * groups.len() / settings.updates_per_step;
-        let updates = (0..settings.updates_per_step).map(|update| {
-            let sequences = (first_group(update)..first_group(update + 1)).flat_map(|group| {
-                let members = groups[group].iter().zip(&advantages[group]);
-                members
-                    .filter_map(move |(completion, &advantage)| Some(sequence(&prompts[group], completion, advantage?)))
-            });
-            settings.cut(sequences.collect())
-        });
-        let all: Vec<_> = updates.collect();
-        let is_idle = all.iter().all(|update| update.micro_batches.is_empty());
-        let probe = is_idle
-            .then(|| MicroBatch::cut(vec![sequence(&prompts[0], &groups[0][0], 0.0)], usize::MAX).remove(0).into());
-        commands.entity(batch).insert(Updates { all, probe });
-    }
-}
-
-impl SplitPlugin {
-    fn cut(&self, mut sequences: Vec<Sequence>) -> UpdateBatch {
-        let tokens = sequences.iter().map(|sequence| sequence.completion().len()).sum();
-        let totals = Totals { tokens, sequences: sequences.len(), max_new_tokens: self.max_new_tokens };
-        sequences.retain(|sequence| self.keep_zero_advantages || sequence.advantage != 0.0);
-        let unscored = |batch| ScoredMicroBatch { batch: Arc::new(batch), old_scores: None, reference_scores: None };
-        UpdateBatch {
-            totals,
-            micro_batches: MicroBatch::cut(sequences, self.micro_batch_tokens).into_iter().map(unscored).collect(),
+    for (batch, experience, Advantaged(samples)) in &batches {
+        let mut all = Vec::new();
+        // The critic goes first.
+        for (model, trainee) in models.iter().sort_by_key::<&Trainee, _>(|trainee| !trainee.is_critic()) {
+            for (epoch, mut rows) in trainee.mini_batches(samples, experience) {
+                let totals = Totals::of(rows.iter().map(|&row| &samples[row]));
+                rows.retain(|&row| trainee.has_gradient(&samples[row]));
+                all.push(UpdateBatch { model, epoch, totals, micro_batches: trainee.cut.apply(samples, &rows), rows });
+            }
         }
+        commands.entity(batch).insert(Updates { all });
     }
 }
 
-fn sequence(prompt: &EncodedPrompt, completion: &Completion, advantage: f64) -> Sequence {
-    Sequence {
-        tokens: [&prompt.ids[..], &completion.ids].concat(),
-        sampled_logprobs: completion.logprobs.clone(),
-        advantage,
+impl Trainee {
+    pub(crate) fn is_critic(&self) -> bool {
+        matches!(self.criterion, Criterion::Value(_))
+    }
+
+    /// The epoch and the rows of each update. A group stays in one, so that it shares its prompt's computation.
+    fn mini_batches(&self, samples: &[Sample], experience: &Experience) -> Vec<(usize, Vec<usize>)> {
+        let rows = Vec::from_iter(0..samples.len());
+        if experience.usage == Usage::Evaluation {
+            return Vec::from_iter(self.is_evaluated.then_some((0, rows)));
+        } else if !self.steps.contains(&experience.step) || samples.is_empty() {
+            return Vec::new();
+        }
+        let (experts, usual): (Vec<_>, Vec<_>) =
+            rows.chunk_by(|&a, &b| samples[a].group == samples[b].group).partition(|group| samples[group[0]].is_expert);
+        let count = self.updates_per_epoch.min(usual.len()).max(1);
+        let share = |groups: &[&[usize]], epoch: usize, update: usize| {
+            let key = self
+                .shuffle_seed
+                .map(|seed| RandomKey::new(seed, Purpose::MiniBatches).with(experience.step).with(epoch as u64));
+            let order = key.map_or_else(|| (0..groups.len()).collect(), |key| key.permutation(groups.len()));
+            let own = &order[update * groups.len() / count..(update + 1) * groups.len() / count];
+            Vec::from_iter(own.iter().flat_map(|&group| groups[group]).copied())
+        };
+        let updates = (0..self.epochs).flat_map(|epoch| (0..count).map(move |update| (epoch, update)));
+        updates
+            .map(|(epoch, update)| (epoch, [share(&usual, epoch, update), share(&experts, epoch, update)].concat()))
+            .collect()
+    }
+
+    fn has_gradient(&self, sample: &Sample) -> bool {
+        match &self.criterion {
+            Criterion::Policy(loss) if !sample.is_expert && self.cut.unit == 1 && loss.ignores_zero_advantages() => {
+                sample.trained(&sample.advantages).any(|advantage| advantage != 0.0)
+            }
+            _ => true,
+        }
     }
 }

@@ -1,77 +1,70 @@
 //! Supplies, on a simulated pool, what kernels would have output. Each stand-in is the case that takes the most memory.
 
-use std::sync::Arc;
-
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
+use tidepool_algorithm::Sample;
 use tidepool_data::Score;
 use tidepool_rollout::{Completion, FinishReason};
-use tidepool_train::{BatchSize, UpdateOutcome};
-use tidepool_world::{AdvanceSystems, Job, PartOf, Step, TickSystems, Whole};
+use tidepool_train::{FetchColumns, UpdateOutcome};
+use tidepool_world::{AdvanceSystems, Job, PartOf, Step, Waker, Whole};
 
-use crate::experience::{Completions, Consumed, Experience, Prompts, Rewarded, UpdateBatch, Updates, Usage, Verdict};
-use crate::{RolloutPlugin, SplitPlugin};
+use crate::advantage::ComputeAdvantages;
+use crate::experience::{
+    Advantaged, Completions, Experience, PromptRequest, Prompts, Rewarded, Samples, Scored, Usage, Verdict,
+};
+use crate::score::ToJudge;
+use crate::{ModelUpdate, RolloutPlugin};
+
+/// More held-out sequences than this would only make more micro-batches of the same size.
+const MOST_HELD_OUT_SAMPLES: usize = 64;
 
 /// Takes the place of the plugins for prompts, rewards and evaluation.
 #[derive(Resource, Debug, Clone)]
 pub struct StandInsPlugin {
-    /// The prompts of every step.
+    /// The prompts of every round.
     pub training: Prompts,
+    /// The demonstrations that a step mixes in, if it does.
+    pub expert: Option<Prompts>,
     /// The prompts of the evaluation that follows every step, if there is one.
     pub held_out: Option<Prompts>,
-    /// How many tokens every training prompt starts with, such as those of a system message.
-    pub common_prefix_tokens: usize,
+    /// The longest input of the reward model, if there is one.
+    pub judged_tokens: Option<usize>,
 }
 
 impl Plugin for StandInsPlugin {
     fn build(&self, app: &mut App) {
         app.insert_resource(self.clone())
-            .add_systems(Update, start_batches.in_set(AdvanceSystems::Prompt))
-            .add_systems(
-                Update,
-                assume_fullest_micro_batch
-                    .in_set(TickSystems::Advance)
-                    .after(AdvanceSystems::Split)
-                    .before(AdvanceSystems::Score),
-            )
+            .add_systems(Update, (supply_prompts, start_evaluation).in_set(AdvanceSystems::Prompt))
             .add_observer(supply_outputs);
     }
 }
 
-fn start_batches(
+fn supply_prompts(
     mut commands: Commands,
     settings: Res<StandInsPlugin>,
-    step: Single<(Entity, Ref<Step>, Option<Ref<Whole>>)>,
+    requests: Query<(Entity, &Experience), Added<PromptRequest>>,
+    waker: Res<Waker>,
 ) {
-    let (entity, step, whole) = step.into_inner();
-    let mut start = |usage, prompts: &Prompts| {
-        commands.spawn((Experience { step: step.number, usage }, prompts.clone(), PartOf(entity)));
-    };
-    if step.is_added() && step.number > 0 {
-        start(Usage::Training, &settings.training);
-    } else if let Some(prompts) = settings.held_out.as_ref().filter(|_| whole.is_some_and(|whole| whole.is_added())) {
-        start(Usage::Evaluation, prompts);
+    for (round, experience) in &requests {
+        let expert = settings.expert.as_ref().filter(|_| experience.usage == Usage::Expert);
+        commands.entity(round).insert(expert.unwrap_or(&settings.training).clone());
+        waker.wake();
     }
 }
 
-/// Real completions of uneven length can pack a micro-batch fuller than these even ones do.
-fn assume_fullest_micro_batch(
-    batch: Single<(&mut Updates, &Prompts), Added<Updates>>,
-    split: Res<SplitPlugin>,
+fn start_evaluation(
+    mut commands: Commands,
     settings: Res<StandInsPlugin>,
+    whole: Single<(Entity, &Step), Added<Whole>>,
 ) {
-    let (mut updates, Prompts(prompts)) = batch.into_inner();
-    let groups = prompts.len().div_ceil(updates.all.len());
-    let longest_prompt = prompts.iter().map(|prompt| prompt.ids.len()).max().unwrap_or(0);
-    let prompt_nodes = longest_prompt + (groups - 1) * (longest_prompt - settings.common_prefix_tokens);
-    for UpdateBatch { totals, micro_batches } in &mut updates.all {
-        if let Some(first) = micro_batches.first_mut().and_then(|scored| Arc::get_mut(&mut scored.batch)) {
-            first.size = BatchSize::most(
-                split.micro_batch_tokens,
-                (longest_prompt, prompt_nodes),
-                (totals.sequences, totals.max_new_tokens),
-            );
-        }
+    if let Some(Prompts(prompts)) = &settings.held_out {
+        let count =
+            if prompts[0].transcripts.is_empty() { prompts.len() } else { prompts.len().min(MOST_HELD_OUT_SAMPLES) };
+        commands.spawn((
+            Experience::new(whole.1.number, Usage::Evaluation),
+            Prompts(prompts[..count].into()),
+            PartOf(whole.0),
+        ));
     }
 }
 
@@ -79,35 +72,63 @@ fn supply_outputs(
     ended: On<Remove<Job>>,
     mut commands: Commands,
     jobs: Query<&Job>,
-    batches: Query<(&Experience, &Prompts), Without<Completions>>,
-    rollout: Res<RolloutPlugin>,
+    rounds: Query<(&Experience, &Prompts, Option<&Completions>)>,
+    updates: Query<(), With<ModelUpdate>>,
+    (settings, rollout): (Res<StandInsPlugin>, Res<RolloutPlugin>),
 ) {
-    let Ok(&Job { phase, subject: Some(subject), .. }) = jobs.get(ended.entity) else { return };
-    match batches.get(subject) {
-        Ok((Experience { usage: Usage::Training, .. }, Prompts(prompts))) => {
-            // Every completion runs to the limit, differs from its first token, and has a gradient.
-            let (members, length) = (0..rollout.completions_per_prompt as u32, rollout.training.max_new_tokens);
-            let completion = |id| Completion {
-                ids: vec![id; length],
-                logprobs: vec![0.0; length],
-                total_entropy: 0.0,
-                finish_reason: FinishReason::Length,
+    let Ok(Job { phase, subject: Some(subject), stages, .. }) = jobs.get(ended.entity) else { return };
+    let (Some(last), mut output) = (stages.last().map(|stage| stage.payload.value()), commands.entity(*subject)) else {
+        return;
+    };
+    match rounds.get(*subject) {
+        Ok((experience, Prompts(prompts), None)) => {
+            let completions = longest_completions(experience.usage, prompts.len(), &rollout);
+            match settings.judged_tokens {
+                Some(tokens) => {
+                    let inputs = (0..completions.0.iter().map(Vec::len).sum::<usize>() as u32)
+                        .map(|id| Sample::new(vec![id; tokens], vec![0]));
+                    output.insert((ToJudge(Samples::new([inputs.collect()])), completions))
+                }
+                None => output.insert((distinct_rewards(&completions), completions)),
             };
-            let verdict = |id| Verdict {
-                text: String::new(),
-                score: Score { total: Some(f64::from(id + 1).sqrt()), parts: Vec::new() },
-            };
-            let completions = Completions(vec![members.clone().map(completion).collect(); prompts.len()]);
-            commands
-                .entity(subject)
-                .insert((completions, Rewarded(vec![members.map(verdict).collect(); prompts.len()].into())));
         }
-        Ok(_) => {
-            commands.entity(subject).insert(Consumed);
+        Ok((.., Some(completions))) => {
+            output.insert(distinct_rewards(completions));
         }
-        Err(_) if phase == "update" => {
-            commands.entity(subject).insert(UpdateOutcome { grad_norm: 0.0, applied: true });
+        _ if last.is::<FetchColumns>() => {
+            output.insert(Scored::default());
         }
-        Err(_) => {}
+        _ if updates.contains(*subject) && phase.ends_with("update") => {
+            output.insert(UpdateOutcome { grad_norm: 0.0, applied: true });
+        }
+        _ => {
+            if let Some(ComputeAdvantages { samples, .. }) = last.downcast_ref() {
+                let mut samples = samples.all().to_vec();
+                samples.iter_mut().for_each(|sample| sample.set_score(1.0));
+                output.insert(Advantaged(samples.into()));
+            }
+        }
     }
+}
+
+/// Every completion runs to the limit, and differs from the others from its first token.
+fn longest_completions(usage: Usage, groups: usize, rollout: &RolloutPlugin) -> Completions {
+    let (groups, members, length) = match usage {
+        Usage::Training => (groups, rollout.completions_per_prompt, rollout.training.max_new_tokens),
+        Usage::Evaluation => (groups.min(MOST_HELD_OUT_SAMPLES), 1, rollout.evaluation.max_new_tokens),
+        _ => (groups, 1, rollout.training.max_new_tokens),
+    };
+    let completion = |id| Completion {
+        ids: vec![id; length],
+        logprobs: vec![0.0; length],
+        total_entropy: 0.0,
+        finish_reason: FinishReason::Stop,
+    };
+    Completions(vec![(0..members as u32).map(completion).collect(); groups])
+}
+
+fn distinct_rewards(Completions(groups): &Completions) -> Rewarded {
+    let verdict =
+        |member| Verdict { text: String::new(), score: Score { total: Some(member as f64), parts: Vec::new() } };
+    Rewarded(groups.iter().map(|group| (0..group.len()).map(verdict).collect()).collect())
 }

@@ -1,134 +1,174 @@
-//! Computes gradients and updates the policy.
+//! Makes all the jobs that are left of a batch at once, so that the queue shows the rest of the step.
 
 use std::sync::Arc;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_algorithm::Loss;
+use tidepool_algorithm::{Loss, Need, Rates, Sample, Totals};
 use tidepool_model::Model;
-use tidepool_train::{Gradients, LossInputs, MISMATCH_KEY, Optimizer, Pass, PassSettings, UpdateOutcome};
-use tidepool_world::{AdvanceSystems, Job, Metrics, PartOf, Step, Stop, Trained, WeightVersion};
+use tidepool_train::{Criterion, Gradients, LossInputs, Optimizer, Pass, ScoreColumns};
+use tidepool_world::{AdvanceSystems, Job, PartOf};
 
-use crate::Policy;
-use crate::experience::{Consumed, Updates};
+use crate::experience::{Advantaged, Experience, Samples, UpdateBatch, Updates, Usage};
+use crate::{Scorer, Trainee};
 
-/// Above this mismatch, the gradient is for a noticeably different policy than the one that was sampled.
-const MOST_MISMATCH: f64 = 1.05;
-
-/// Trains the policy on each batch's [`Updates`].
-#[derive(Resource, Clone)]
+/// Trains each model on its [`Updates`], or measures it on held-out ones.
+#[derive(Resource, Debug, Clone)]
 pub struct TrainPlugin {
-    /// What is minimised.
-    pub loss: Arc<Loss>,
-    /// How log-probabilities are taken.
-    pub pass: PassSettings,
-    /// The run saves and fails after this many skipped updates in a row.
-    pub max_skipped_updates: usize,
+    /// Whether ratios start from the sampler's log-probabilities, so that no pass is needed for them.
+    pub starts_from_sampler: bool,
 }
 
-/// One optimizer update. It has [`Gradients`], and is the subject of a `train` job and then of an `update` job.
+/// One optimizer update. It has [`Gradients`], and is the subject of a job that computes them and of one that applies them.
 #[derive(Component, Debug)]
 #[non_exhaustive]
-pub struct PolicyUpdate {
+pub struct ModelUpdate {
+    /// The model that it changes.
+    pub model: Entity,
     /// The experience batch that it trains on.
     pub batch: Entity,
-    /// Its place among that batch's updates, from 0.
+    /// Its place among all that batch's updates, from 0.
     pub index: usize,
-    /// Whether it is that batch's last.
-    pub is_last: bool,
+    /// Its learning rate and weight decay.
+    pub rates: Rates,
 }
 
 impl Plugin for TrainPlugin {
     fn build(&self, app: &mut App) {
-        app.insert_resource(self.clone())
-            .add_systems(Update, finish_updates.in_set(AdvanceSystems::Models))
-            .add_systems(Update, start_updates.in_set(AdvanceSystems::Train))
-            .add_systems(Update, warn_of_mismatch.in_set(AdvanceSystems::Record));
+        app.insert_resource(self.clone()).add_systems(Update, start_updates.in_set(AdvanceSystems::Train));
     }
+}
+
+/// A batch, as its jobs are being made.
+struct Batch<'a> {
+    entity: Entity,
+    experience: Experience,
+    step: PartOf,
+    samples: &'a Arc<[Sample]>,
+    num_targets: usize,
+    columns: ScoreColumns,
+    starts_from_sampler: bool,
 }
 
 fn start_updates(
     mut commands: Commands,
     settings: Res<TrainPlugin>,
-    batches: Query<(Entity, &Updates, &PartOf), Added<Updates>>,
-    policy: Single<(Entity, &Model, &Optimizer), With<Policy>>,
+    batches: Query<(Entity, &Experience, &PartOf, (&Samples, &ScoreColumns, &Advantaged, &Updates)), Added<Updates>>,
+    trainees: Query<(&Model, &Optimizer, &Trainee)>,
+    scorers: Query<(&Model, &Scorer)>,
 ) {
-    let (policy, model, optimizer) = *policy;
-    for (batch, Updates { all, .. }, &step) in &batches {
-        for (index, update) in all.iter().enumerate() {
-            let (gradients, mut stages) = Gradients::spawn(&mut commands, policy, model);
-            for micro_batch in &update.micro_batches {
-                let inputs = LossInputs {
-                    loss: settings.loss.clone(),
-                    totals: update.totals,
-                    old_scores: micro_batch.old_scores,
-                    reference_scores: micro_batch.reference_scores,
-                    metric_share: 1.0 / all.len() as f64,
-                };
-                Pass::spawn(&mut commands, model, &micro_batch.batch, settings.pass).train(
-                    &mut commands,
-                    inputs,
-                    &gradients,
-                    &mut stages,
-                );
-            }
-            let update_stages = optimizer.update_stages(&mut commands, model, &gradients);
-            let subject =
-                commands.spawn((PolicyUpdate { batch, index, is_last: index + 1 == all.len() }, gradients, step)).id();
-            commands.spawn((Job::new("train", model.device, stages).about(subject), step));
-            commands.spawn((Job::new("update", model.device, update_stages).about(subject), step));
-        }
-    }
-}
-
-fn finish_updates(
-    mut commands: Commands,
-    updates: Query<(Entity, &PolicyUpdate, &UpdateOutcome, &PartOf)>,
-    policy: Single<(Entity, &Model, &Optimizer), With<Policy>>,
-    mut versions: Query<&mut WeightVersion>,
-    mut steps: Query<(&Step, &mut Metrics)>,
-    (settings, stop, mut skipped): (Res<TrainPlugin>, Res<Stop>, Local<usize>),
-) {
-    let (policy, model, optimizer) = *policy;
-    for (entity, update, outcome, &PartOf(step)) in
-        updates.iter().sort_by_key::<&PolicyUpdate, _>(|update| update.index)
+    for (entity, &experience, &step, (&Samples { num_targets, .. }, columns, Advantaged(samples), Updates { all })) in
+        &batches
     {
-        let Ok((step, mut metrics)) = steps.get_mut(step) else { continue };
-        // An update that ran no completion has these too.
-        metrics.add("train/loss", 0.0);
-        metrics.add("train/clip_fraction", 0.0);
-        metrics.average("train/grad_norm", outcome.grad_norm, 1.0);
-        metrics.average("train/lr", optimizer.settings.lr, 1.0);
-        metrics.add("train/skipped_updates", f64::from(!outcome.applied));
-        if outcome.applied {
-            for changed in model.trained().entities().chain([policy]) {
-                versions.get_mut(changed).into_iter().for_each(|mut version| version.0 += 1);
+        let (columns, starts_from_sampler) = (columns.clone(), settings.starts_from_sampler);
+        let mut batch = Batch { entity, experience, step, samples, num_targets, columns, starts_from_sampler };
+        let by_model = || {
+            all.chunk_by(|a, b| a.model == b.model)
+                .filter_map(|updates| Some((updates, trainees.get(updates[0].model).ok()?)))
+        };
+        // Before any update, since only until then can the step be abandoned or retried.
+        for (updates, (model, _, trainee)) in by_model() {
+            if let Criterion::Policy(loss) = &trainee.criterion {
+                batch.score_for(&mut commands, loss, updates, &scorers);
+                if updates.iter().all(|update| update.rows.is_empty()) {
+                    batch.compare_with_sampler(&mut commands, model, trainee, loss);
+                }
             }
-        } else {
-            tracing::warn!("step {}: the gradient is not finite, so the update was skipped", step.number);
         }
-        *skipped = if outcome.applied { 0 } else { *skipped + 1 };
-        if *skipped >= settings.max_skipped_updates {
-            stop.fail(format!(
-                "the gradient was not finite in {} updates in a row (`train.max_skipped_updates`); \
-                 branch from an earlier checkpoint with `--from`, at a lower rate",
-                *skipped
-            ));
+        let mut index = 0;
+        for (updates, trainee) in by_model() {
+            batch.update(&mut commands, trainee, updates, index);
+            index += updates.len();
         }
-        if update.is_last {
-            commands.entity(update.batch).insert(Consumed);
-        }
-        commands.entity(entity).despawn();
     }
 }
 
-fn warn_of_mismatch(trained: Single<(&Step, &Metrics), Added<Trained>>) {
-    let (step, metrics) = *trained;
-    if let Some(mismatch) = metrics.get(MISMATCH_KEY).filter(|mismatch| !(..=MOST_MISMATCH).contains(mismatch)) {
-        tracing::warn!(
-            "step {}: sampler and trainer disagree ({MISMATCH_KEY} is {mismatch:.3}, above {MOST_MISMATCH}); \
-             bf16 or a very low temperature can cause this",
-            step.number
-        );
+impl Batch<'_> {
+    /// Fills the columns that `loss` needs and the batch lacks, for the rows that are run.
+    fn score_for(
+        &mut self,
+        commands: &mut Commands,
+        loss: &Loss,
+        updates: &[UpdateBatch],
+        scorers: &Query<(&Model, &Scorer)>,
+    ) {
+        let needs = loss.needs();
+        for need in [Need::ReferenceLogprobs, Need::TeacherLogprobs, Need::OldLogprobs] {
+            // The first update's own pass gives its old log-probabilities.
+            let (skipped, is_old) = (usize::from(need == Need::OldLogprobs), need == Need::OldLogprobs);
+            if !needs.contains(&need)
+                || self.columns.0.contains_key(&need)
+                || (is_old && (self.starts_from_sampler || updates.len() == 1))
+            {
+                continue;
+            }
+            let Some((model, scorer)) = scorers.iter().find(|(_, scorer)| scorer.gives.contains(&need)) else {
+                continue;
+            };
+            let (column, creation) = ScoreColumns::spawn(commands, self.entity, [need], self.num_targets);
+            let parts =
+                updates.iter().take_while(|update| update.epoch == 0).skip(skipped).map(|update| &update.rows[..]);
+            let stages = [creation].into_iter().chain(scorer.passes(commands, model, (self.samples, parts), &column));
+            commands.spawn((
+                Job::new(self.experience.phase(scorer.phase), model.device, stages).about(self.entity),
+                self.step,
+            ));
+            self.columns.0.extend(column.0);
+        }
+    }
+
+    /// When no completion has a gradient, one is run all the same.
+    fn compare_with_sampler(&self, commands: &mut Commands, model: &Model, trainee: &Trainee, loss: &Arc<Loss>) {
+        let inputs = self.inputs(Criterion::Mismatch(loss.clone()), Totals::of(&self.samples[..1]), 0, 1);
+        let stages = Pass::evaluate(commands, model, &trainee.cut.apply(self.samples, &[0])[0], trainee.pass, inputs);
+        commands.spawn((Job::new("score", model.device, stages).about(self.entity), self.step));
+    }
+
+    fn update(
+        &self,
+        commands: &mut Commands,
+        (model, optimizer, trainee): (&Model, &Optimizer, &Trainee),
+        updates: &[UpdateBatch],
+        first_index: usize,
+    ) {
+        let [train_phase, update_phase] =
+            if trainee.is_critic() { ["critic_train", "critic_update"] } else { ["train", "update"] };
+        for (number, update) in updates.iter().enumerate() {
+            let inputs = self.inputs(trainee.criterion.clone(), update.totals, number, updates.len());
+            if inputs.is_held_out {
+                let stages = update
+                    .micro_batches
+                    .iter()
+                    .flat_map(|batch| Pass::evaluate(commands, model, batch, trainee.pass, inputs.clone()));
+                let job = Job::new("eval", model.device, stages).about(self.entity);
+                commands.spawn((job, self.step));
+                continue;
+            }
+            let (gradients, mut stages) = Gradients::spawn(commands, update.model, model);
+            for batch in &update.micro_batches {
+                stages.extend(Pass::train(commands, model, batch, trainee.pass, (inputs.clone(), &gradients)));
+            }
+            let (first, last) = (*trainee.steps.start(), *trainee.steps.end());
+            let rates = Rates::after(&optimizer.settings, self.experience.step - first, last + 1 - first);
+            let applying = optimizer.update_stages(commands, model, &gradients, rates);
+            let marker = ModelUpdate { model: update.model, batch: self.entity, index: first_index + number, rates };
+            let subject = commands.spawn((marker, gradients, self.step)).id();
+            commands.spawn((Job::new(train_phase, model.device, stages).about(subject), self.step));
+            commands.spawn((Job::new(update_phase, model.device, applying).about(subject), self.step));
+        }
+    }
+
+    /// For a model's update `number` of `count`.
+    fn inputs(&self, criterion: Criterion, totals: Totals, number: usize, count: usize) -> LossInputs {
+        LossInputs {
+            criterion,
+            totals,
+            step: self.experience.step,
+            columns: self.columns.clone(),
+            is_first_update: number == 0,
+            starts_from_sampler: self.starts_from_sampler,
+            metric_share: 1.0 / count as f64,
+            is_held_out: self.experience.usage == Usage::Evaluation,
+        }
     }
 }

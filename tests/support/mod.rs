@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 pub use budget::{plan, with_budget, with_least_budget};
 pub use process::Ended;
 use proptest::test_runner::{Config, RngSeed};
-pub use replay::Rollout;
+pub use replay::{Replayed, Rollout};
 use serde::de::DeserializeOwned;
 use tch::{Kind, Tensor};
 pub use trial::{Outcome, Trial};

@@ -49,6 +49,17 @@ impl Trial {
         self.command("").output().unwrap().into()
     }
 
+    /// Runs a script of `tests/reference` in the trial's folder, and prints what it does.
+    pub fn python(&self, script: &str, arguments: &[&str]) {
+        let mut command = Command::new(super::fixture("../../x"));
+        command
+            .arg("python")
+            .arg(super::fixture("../reference").join(script))
+            .args(arguments)
+            .current_dir(self.folder.path());
+        eprint!("{}", Ended::from(command.output().unwrap()).succeeded().stdout);
+    }
+
     /// Any other command line, in the trial's folder. Its words are separated by spaces.
     pub fn tidepool(&self, arguments: &str) -> Ended {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tidepool"));

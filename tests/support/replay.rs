@@ -4,12 +4,13 @@ use std::sync::{Arc, Mutex};
 
 use serde::Deserialize;
 use tidepool::prelude::*;
+use tidepool_algorithm::{Need, Sample};
 use tidepool_data::Score;
 use tidepool_rollout::{Completion, FinishReason};
-use tidepool_systems::experience::{Completions, Prompts, Rewarded, Updates, Verdict};
-use tidepool_systems::{RewardPlugin, RolloutPlugin, ScorePlugin};
+use tidepool_systems::experience::{Advantaged, Completions, Prompts, Rewarded, Samples, Updates, Verdict};
+use tidepool_systems::{RewardPlugin, RolloutPlugin, Scorer};
 use tidepool_torch::to_vec;
-use tidepool_train::{Gradients, MicroBatch, Pass};
+use tidepool_train::{Gradients, MicroBatch, Pass, ScoreColumns};
 
 use super::{Outcome, Tensors, Trial};
 
@@ -43,6 +44,8 @@ impl Rollout {
 pub struct Replayed {
     /// By update, before clipping.
     pub gradients: Vec<Tensors>,
+    /// The first step's, with their advantages.
+    pub samples: Vec<Sample>,
     /// The micro-batches of the first step.
     pub micro_batches: Vec<Arc<MicroBatch>>,
     /// The tokens of each of their sequences, and its log-probabilities before any update.
@@ -53,17 +56,29 @@ pub struct Replayed {
 struct Given(Vec<Rollout>);
 
 struct RecordGradients(Model, Gradients);
-struct RecordScores(Arc<MicroBatch>, Entity);
+struct RecordScores(Vec<Arc<MicroBatch>>, Entity, Advantaged);
 
 impl Trial {
     /// Runs with `rollouts`, which are in order of group, as the batch of every step.
     pub fn replay(self, rollouts: &[Rollout]) -> (Replayed, Outcome) {
+        let groups = rollouts.chunk_by(|a, b| a.group == b.group).count();
+        let trial = self.set(format!("rollout.prompts_per_step={groups}"));
+        let mut app = trial.app(|plugins| plugins.disable::<RolloutPlugin>().disable::<RewardPlugin>());
+        app.insert_resource(Given(rollouts.into()))
+            .add_systems(Update, substitute_rollouts.in_set(AdvanceSystems::Generate));
+        trial.record_in(app)
+    }
+
+    /// Runs as it is, and records the same.
+    pub fn record(self) -> (Replayed, Outcome) {
+        let app = self.app(|plugins| plugins);
+        self.record_in(app)
+    }
+
+    pub fn record_in(self, mut app: App) -> (Replayed, Outcome) {
         let record = Arc::new(Mutex::new(Replayed::default()));
         let (gradients, scores) = (record.clone(), record.clone());
-        let mut app = self.app(|plugins| plugins.disable::<RolloutPlugin>().disable::<RewardPlugin>());
-        app.insert_resource(Given(rollouts.into()))
-            .add_systems(Update, substitute_rollouts.in_set(AdvanceSystems::Generate))
-            .add_systems(Update, score_first_batch.in_set(AdvanceSystems::Score))
+        app.add_systems(Update, score_first_batch.after(AdvanceSystems::Split).before(AdvanceSystems::Train))
             .add_systems(Update, watch_gradients.in_set(AdvanceSystems::Record))
             .register_kernel(move |RecordGradients(model, Gradients(buffers)), context| {
                 let mut named = Tensors::new();
@@ -79,15 +94,14 @@ impl Trial {
                 gradients.lock().unwrap().gradients.push(named);
                 Ok(())
             })
-            .register_kernel(move |RecordScores(batch, resource), context| {
-                let mut logprobs = to_vec::<f32>(&context.read(*resource)?.tensors[0]).into_iter();
-                let mut record = scores.lock().unwrap();
-                for sequence in &batch.sequences {
+            .register_kernel(move |RecordScores(batches, column, Advantaged(samples)), context| {
+                let (logprobs, mut record) = (to_vec::<f32>(&context.tensor(*column)?), scores.lock().unwrap());
+                for Sample { prompt, response, offset, .. } in batches.iter().flat_map(|batch| batch.samples()) {
                     record
                         .logprobs
-                        .push((sequence.tokens.clone(), logprobs.by_ref().take(sequence.completion().len()).collect()));
+                        .push(([&prompt[..], response].concat(), logprobs[*offset..][..response.len()].into()));
                 }
-                record.micro_batches.push(batch.clone());
+                (record.micro_batches, record.samples) = (batches.clone(), samples.to_vec());
                 Ok(())
             });
         tidepool::run(&mut app).unwrap();
@@ -101,6 +115,9 @@ fn substitute_rollouts(
     batch: Single<(Entity, &mut Prompts), Added<Prompts>>,
 ) {
     let (batch, mut prompts) = batch.into_inner();
+    if prompts.have_responses() {
+        return;
+    }
     let groups = given.0.chunk_by(|a, b| a.group == b.group);
     let prompt = |group: &[Rollout]| {
         let mut prompt = prompts.0[0].clone();
@@ -124,28 +141,32 @@ fn substitute_rollouts(
 
 fn score_first_batch(
     mut commands: Commands,
-    settings: Res<ScorePlugin>,
-    batch: Single<(&Updates, &PartOf), Added<Updates>>,
-    policy: Single<&Model, With<Policy>>,
+    batch: Single<(Entity, &Updates, &Samples, &Advantaged, &PartOf), Added<Updates>>,
+    policy: Single<(Entity, &Model, &Scorer), With<Policy>>,
     step: Single<&Step>,
 ) {
-    let (mut job, (updates, &part_of)) = (Job::new("record", policy.device, []), *batch);
-    for micro_batch in updates.all.iter().flat_map(|update| &update.micro_batches).filter(|_| step.number == 1) {
-        let scores = Pass::spawn(&mut commands, &policy, &micro_batch.batch, settings.pass).score(&mut job.stages);
-        job.stages.push(Stage::new(RecordScores(micro_batch.batch.clone(), scores)).needs(Access::Consume, [scores]));
+    let ((batch, updates, samples, advantaged, &part_of), (policy, model, scorer)) = (*batch, *policy);
+    if step.number == 1 {
+        let length = samples.all().iter().map(|sample| sample.response.len()).sum();
+        let (columns, creation) = ScoreColumns::spawn(&mut commands, batch, [Need::OldLogprobs], length);
+        let own = updates.all.iter().filter(|update| update.model == policy);
+        let (batches, column) =
+            (Vec::from_iter(own.flat_map(|update| update.micro_batches.clone())), columns.0[&Need::OldLogprobs]);
+        let mut job = Job::new("record", model.device, [creation]).about(batch);
+        job.stages.extend(batches.iter().flat_map(|one| Pass::score(&mut commands, model, one, scorer.pass, &columns)));
+        job.stages.push(Stage::new(RecordScores(batches, column, advantaged.clone())).needs(Access::Read, [column]));
+        commands.spawn((job, part_of));
     }
-    commands.spawn((job, part_of));
 }
 
 fn watch_gradients(
     mut jobs: Query<&mut Job, Added<Job>>,
-    updates: Query<&Gradients>,
-    policy: Single<&Model, With<Policy>>,
+    updates: Query<(&ModelUpdate, &Gradients)>,
+    models: Query<&Model>,
 ) {
-    for mut job in jobs.iter_mut().filter(|job| job.phase == "train") {
-        let gradients = updates.get(job.subject.unwrap()).unwrap();
-        job.stages.push(
-            Stage::new(RecordGradients(policy.clone(), gradients.clone())).needs(Access::Read, gradients.0.entities()),
-        );
+    for mut job in jobs.iter_mut().filter(|job| job.phase.ends_with("train")) {
+        let (update, gradients) = updates.get(job.subject.unwrap()).unwrap();
+        let record = RecordGradients(models.get(update.model).unwrap().clone(), gradients.clone());
+        job.stages.push(Stage::new(record).needs(Access::Read, gradients.0.entities()));
     }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::Map;
 use tch::{Device, Kind, Tensor};
-use tidepool_model::Architecture;
+use tidepool_model::{Architecture, Output};
 use tidepool_torch::{indices, to_vec};
 
 use super::{Rollout, Tensors, read_json, read_weights};
@@ -25,7 +25,8 @@ pub struct TwinScores {
 
 impl Twin {
     pub fn load(folder: &Path) -> Self {
-        let architecture = Architecture::parse(&read_json(folder.join("config.json")), &Map::new()).unwrap();
+        let architecture =
+            Architecture::parse_as(Output::Value, &read_json(folder.join("config.json")), &Map::new()).unwrap();
         let tokenizer: serde_json::Value = read_json(folder.join("tokenizer.json"));
         let last_id = tokenizer["added_tokens"].as_array().unwrap().iter().map(|token| &token["id"]);
         let ids = last_id.chain(tokenizer["model"]["vocab"].as_object().unwrap().values());
@@ -68,7 +69,25 @@ impl Twin {
         trained.keys().cloned().zip(gradients).collect()
     }
 
+    /// What the scalar head `module` gives at each of `tokens`.
+    pub fn scalars(&self, module: &str, tokens: &[u32]) -> Tensor {
+        self.linear(&self.last_hidden(&indices(tokens.iter().copied(), Device::Cpu).unsqueeze(0)), module).view(-1)
+    }
+
+    /// The log-probability of every token after each of `tokens`.
+    pub fn distributions(&self, tokens: &[u32]) -> Tensor {
+        self.logits(&indices(tokens.iter().copied(), Device::Cpu).unsqueeze(0))
+            .get(0)
+            .narrow(1, 0, self.vocabulary)
+            .log_softmax(1, Kind::Double)
+    }
+
     fn logits(&self, tokens: &Tensor) -> Tensor {
+        self.last_hidden(tokens)
+            .matmul(&self.weights.get("lm_head.weight").unwrap_or(&self.weights["model.embed_tokens.weight"]).tr())
+    }
+
+    fn last_hidden(&self, tokens: &Tensor) -> Tensor {
         let embeddings = &self.weights["model.embed_tokens.weight"];
         let mut hidden =
             Tensor::embedding(embeddings, tokens, self.architecture.pad_token_id.unwrap_or(-1), false, false);
@@ -80,7 +99,7 @@ impl Twin {
             let [gate, up] = ["gate", "up"].map(|name| self.linear(&normed, &format!("{layer}.mlp.{name}_proj")));
             hidden = &hidden + self.linear(&(gate.silu() * up), &format!("{layer}.mlp.down_proj"));
         }
-        self.norm(&hidden, "model.norm").matmul(&self.weights.get("lm_head.weight").unwrap_or(embeddings).tr())
+        self.norm(&hidden, "model.norm")
     }
 
     fn attention(&self, input: &Tensor, module: &str) -> Tensor {

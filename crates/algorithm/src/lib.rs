@@ -1,14 +1,43 @@
-//! Advantages and losses. They see per-sequence columns, and know nothing of models or token trees.
+//! Algorithms and their parts. They see samples and per-sequence columns, and know nothing of models or token trees.
+//!
+//! A [`Library`] holds the parts by name. [`Objective::resolve`] builds those that a run asks for, and checks that they
+//! fit together.
 
 mod advantage;
 mod aggregate;
+mod arguments;
+mod combination;
+mod correction;
 mod entropy;
 mod kl;
+mod library;
 mod loss;
 mod objective;
 mod policy_loss;
+mod preset;
+mod sample;
+mod schedule;
+mod selection;
+mod shaping;
+mod statistics;
+mod strategy;
+mod value;
 
-pub use advantage::{AdvantageFn, advantage_fns};
-pub use aggregate::{AggregationMode, Aggregator, Totals};
-pub use loss::{Columns, Evaluation, Inputs, Loss};
+pub use advantage::{AdvantageContext, AdvantageFn, baseline_of};
+pub use aggregate::{Aggregation, AggregationMode, Aggregator, Counts, Totals};
+pub use correction::Correction;
+pub use entropy::EntropyLossFn;
+pub use kl::{KlCoefficient, KlFn, apply_kl_penalty};
+pub use library::Library;
+pub use loss::{Columns, Evaluation, Loss};
 pub use objective::Objective;
+pub use policy_loss::PolicyLossFn;
+pub use preset::{AlgorithmType, Preset};
+pub use sample::{Group, Need, Needs, Sample};
+pub use schedule::Rates;
+pub use selection::{Exclusions, GroupFilter};
+pub use shaping::Shaping;
+pub use statistics::{is_uniform, whiten};
+pub use strategy::SampleStrategy;
+pub use tidepool_config::Schema;
+pub use value::{ValueLoss, explained_variance};

@@ -1,121 +1,158 @@
-//! A loss is a sum of terms over per-sequence columns.
+//! The policy's loss: a sum of terms over per-sequence columns.
 //!
-//! Shapes: B sequences, T completion positions.
+//! Shapes: B sequences, T response positions.
 
-use anyhow::Result;
+use std::sync::Arc;
+
 use tch::{Kind, Tensor};
-use tidepool_config::{NoArgs, Registry, setting_error};
+use tidepool_world::Metrics;
 
-use crate::{AggregationMode, Aggregator, Totals};
+use crate::correction::log_mismatch;
+use crate::{Aggregation, Aggregator, Correction, EntropyLossFn, KlFn, Need, Needs, PolicyLossFn, Totals};
 
-/// What a loss sees of a micro-batch. All are f64 [B, T], but for the mask.
+/// What a loss sees of a micro-batch. All are f64 [B, T] unless they say otherwise, and 0 past a response's end.
+///
+/// A column that no term [needs](Need) is all zeros.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Columns {
-    /// Under the weights being trained.
+    /// Under the weights being trained. Only these and `entropies` carry a gradient.
     pub logprobs: Tensor,
-    /// Under the weights that the step began with.
+    /// Under the weights being trained.
+    pub entropies: Tensor,
+    /// Under the weights that the step began with, or the sampler's if the run says so.
     pub old_logprobs: Tensor,
-    /// Under the frozen reference, if [`Inputs::reference`].
-    pub reference_logprobs: Option<Tensor>,
-    /// Under the weights being trained, if [`Inputs::entropies`].
-    pub entropies: Option<Tensor>,
+    /// The sampler's.
+    pub sampled_logprobs: Tensor,
+    /// Under the frozen reference.
+    pub reference_logprobs: Tensor,
+    /// Under the teacher.
+    pub teacher_logprobs: Tensor,
     /// Each token's advantage.
     pub advantages: Tensor,
-    /// True on completion tokens.
+    /// True on the tokens that carry loss.
     pub mask: Tensor,
+    /// [B, 1] True for the demonstrations that are mixed in.
+    pub is_expert: Tensor,
+    /// The step's number, from 1.
+    pub step: u64,
+    /// The trainer's log-probabilities before any update, if they are known and the sequences were sampled.
+    #[doc(hidden)]
+    pub trainer_logprobs: Option<Tensor>,
 }
 
-/// What a loss depends on, so that nothing else is computed.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Inputs {
-    /// The reference model's log-probabilities.
-    pub reference: bool,
-    /// The policy's entropies.
-    pub entropies: bool,
-    /// Completions whose advantage is 0.
-    pub zero_advantages: bool,
-}
+impl Columns {
+    /// Columns of zeros in the shape of `mask`.
+    pub fn new(mask: Tensor, step: u64) -> Self {
+        let zeros = || Tensor::zeros(mask.size(), (Kind::Double, mask.device()));
+        Self {
+            logprobs: zeros(),
+            entropies: zeros(),
+            old_logprobs: zeros(),
+            sampled_logprobs: zeros(),
+            reference_logprobs: zeros(),
+            teacher_logprobs: zeros(),
+            advantages: zeros(),
+            is_expert: Tensor::zeros([mask.size()[0], 1], (Kind::Bool, mask.device())),
+            mask,
+            step,
+            trainer_logprobs: None,
+        }
+    }
 
-/// One summand of the loss.
-pub(crate) trait LossTerm: Send + Sync {
-    fn inputs(&self) -> Inputs;
-
-    /// This micro-batch's share of the term. Its shares of the term's metrics go in `metrics`.
-    fn evaluate(
-        &self,
-        columns: &Columns,
-        aggregator: &Aggregator<'_>,
-        metrics: &mut Vec<(&'static str, Tensor)>,
-    ) -> Tensor;
-}
-
-/// None for a term that is switched off.
-pub(crate) type OptionalTerm = Option<Box<dyn LossTerm>>;
-
-/// A registry of terms that starts with `none`.
-pub(crate) fn optional_terms(kind: &'static str) -> Registry<OptionalTerm> {
-    let mut registry = Registry::new(kind);
-    registry.register("none", |NoArgs| Ok(None));
-    registry
+    /// `logprobs - old_logprobs`.
+    pub fn log_ratio(&self) -> Tensor {
+        &self.logprobs - &self.old_logprobs
+    }
 }
 
 /// What the policy minimises.
 pub struct Loss {
-    pub(crate) terms: Vec<Box<dyn LossTerm>>,
-    pub(crate) mode: AggregationMode,
+    pub(crate) policy: Box<dyn PolicyLossFn>,
+    pub(crate) correction: Option<Correction>,
+    pub(crate) kl: Option<Arc<dyn KlFn>>,
+    pub(crate) entropy: Option<Box<dyn EntropyLossFn>>,
+    pub(crate) aggregation: Aggregation,
 }
 
-/// One micro-batch's share of the loss.
+/// One micro-batch's share of a loss.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Evaluation {
-    /// Its shares of `train/loss` and of the terms' metrics.
-    pub metrics: Vec<(&'static str, f64)>,
-    /// [B, T]
-    pub d_logprobs: Tensor,
-    /// [B, T], if the columns had entropies.
-    pub d_entropies: Option<Tensor>,
+    /// Its share of the loss.
+    pub loss: f64,
+    /// The terms' metrics.
+    pub metrics: Metrics,
+    /// [B, T] The gradient of the log-probabilities, or of the values.
+    pub d_outputs: Tensor,
+    /// [B, T] That of the entropies.
+    pub d_entropies: Tensor,
+}
+
+impl Evaluation {
+    /// Differentiates `loss` by two columns that came from [`leaf`].
+    pub(crate) fn of(loss: &Tensor, metrics: Metrics, outputs: &Tensor, entropies: &Tensor) -> Self {
+        if loss.requires_grad() {
+            loss.backward();
+        }
+        let gradient =
+            |column: &Tensor| Some(column.grad()).filter(Tensor::defined).unwrap_or_else(|| column.zeros_like());
+        Self { loss: loss.double_value(&[]), metrics, d_outputs: gradient(outputs), d_entropies: gradient(entropies) }
+    }
+}
+
+pub(crate) fn leaf(column: &Tensor) -> Tensor {
+    column.detach().set_requires_grad(true)
 }
 
 impl Loss {
     /// What any of its terms depends on.
-    pub fn inputs(&self) -> Inputs {
-        self.terms.iter().map(|term| term.inputs()).fold(Inputs::default(), |all, one| Inputs {
-            reference: all.reference || one.reference,
-            entropies: all.entropies || one.entropies,
-            zero_advantages: all.zero_advantages || one.zero_advantages,
-        })
+    pub fn needs(&self) -> Needs {
+        let mut needs = self.policy.needs();
+        needs.extend(self.correction.iter().flat_map(|_| [Need::OldLogprobs, Need::SampledLogprobs]));
+        needs.extend(self.active_kl().iter().flat_map(|kl| kl.needs()));
+        needs.extend(self.entropy.iter().flat_map(|entropy| entropy.needs()));
+        needs
+    }
+
+    /// Whether a rollout whose advantages are all 0 has no gradient, and so need not be run.
+    pub fn ignores_zero_advantages(&self) -> bool {
+        self.policy.ignores_zero_advantages() && self.active_kl().is_none() && !self.needs().contains(&Need::Entropies)
     }
 
     /// The loss of `columns` as part of an update of size `totals`, and its gradients.
     pub fn evaluate(&self, mut columns: Columns, totals: Totals) -> Evaluation {
-        columns.logprobs = leaf(&columns.logprobs);
-        columns.entropies = columns.entropies.as_ref().map(leaf);
-        let aggregator = Aggregator { mode: self.mode, totals, mask: &columns.mask };
-        let mut metrics = Vec::new();
-        let mut loss = Tensor::zeros([], (Kind::Double, columns.mask.device()));
-        for term in &self.terms {
-            loss += term.evaluate(&columns, &aggregator, &mut metrics);
+        (columns.logprobs, columns.entropies) = (leaf(&columns.logprobs), leaf(&columns.entropies));
+        let mut metrics = self.mismatch(&columns, totals);
+        let mut batch = Aggregator::new(self.aggregation, totals, &columns.mask, &mut metrics);
+        let weights = self.correction.as_ref().and_then(|correction| correction.weights(&columns, &mut batch));
+        batch.set_weights(weights);
+        let mut loss = self.policy.loss(&columns, &mut batch);
+        batch.set_weights(None);
+        if let Some(kl) = self.active_kl() {
+            let coefficient = kl.coefficient().initial;
+            batch.log_constant("kl_coef", coefficient);
+            loss = loss + batch.aggregate_as("kl_loss", &kl.per_token(&columns)) * coefficient;
         }
-        loss.backward();
-        metrics.insert(0, ("train/loss", loss));
-        Evaluation {
-            metrics: metrics.into_iter().map(|(key, share)| (key, share.double_value(&[]))).collect(),
-            d_logprobs: columns.logprobs.grad(),
-            d_entropies: columns.entropies.as_ref().map(Tensor::grad),
+        if let Some(entropy) = self.entropy.as_ref().filter(|entropy| entropy.needs().contains(&Need::Entropies)) {
+            loss = loss - entropy.bonus(&columns, &mut batch);
         }
+        Evaluation::of(&loss, metrics, &columns.logprobs, &columns.entropies)
     }
-}
 
-fn leaf(column: &Tensor) -> Tensor {
-    column.detach().set_requires_grad(true)
-}
+    /// Only the metrics that compare the trainer with the sampler.
+    pub fn mismatch(&self, columns: &Columns, totals: Totals) -> Metrics {
+        let mut metrics = Metrics::default();
+        let mut batch = Aggregator::new(self.aggregation, totals, &columns.mask, &mut metrics);
+        if let Some((trainer, mut sampled)) =
+            columns.trainer_logprobs.as_ref().zip(batch.side(&columns.is_expert, false))
+        {
+            log_mismatch(columns, trainer, self.kl.as_deref(), &mut sampled);
+        }
+        metrics
+    }
 
-pub(crate) fn require(name: &str, value: f64, holds: bool, requirement: &str) -> Result<()> {
-    if holds && value.is_finite() { Ok(()) } else { Err(setting_error!(name, "must be {requirement}, not {value}")) }
-}
-
-pub(crate) fn require_positive(name: &str, value: f64) -> Result<()> {
-    require(name, value, value > 0.0, "a number above 0")
+    fn active_kl(&self) -> Option<&dyn KlFn> {
+        self.kl.as_deref().filter(|kl| kl.coefficient().initial > 0.0)
+    }
 }

@@ -3,62 +3,160 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use tidepool_config::{Algorithm, Part, Registry, setting_error, unknown_name};
+use tidepool_config::{OldLogprobs, Part, Registry, Run};
 
-use crate::entropy::entropy_losses;
-use crate::kl::kl_losses;
-use crate::policy_loss::policy_losses;
-use crate::{AdvantageFn, AggregationMode, Loss, advantage_fns};
-
-/// An algorithm's default choice of each part.
-struct Preset {
-    name: &'static str,
-    advantage: &'static str,
-    policy_loss: &'static str,
-    kl_loss: &'static str,
-    entropy_loss: &'static str,
-    loss_agg_mode: &'static str,
-}
-
-const PRESETS: [Preset; 1] = [Preset {
-    name: "grpo",
-    advantage: "grpo",
-    policy_loss: "ppo",
-    kl_loss: "k2",
-    entropy_loss: "default",
-    loss_agg_mode: "token-mean",
-}];
+use crate::{
+    AdvantageFn, Aggregation, AggregationMode, Exclusions, GroupFilter, KlFn, Library, Loss, Need, Needs, Sample,
+    SampleStrategy, Schema, Shaping, ValueLoss, combination, correction, selection, shaping,
+};
 
 /// What a run optimises.
 #[derive(Clone)]
 #[non_exhaustive]
 pub struct Objective {
+    /// What its training data is.
+    pub schema: Schema,
+    /// The completions of each prompt.
+    pub group_size: usize,
+    scaling: Option<Arc<Shaping>>,
+    shaping: Option<Arc<Shaping>>,
+    /// What enters the buffer.
+    pub filter: GroupFilter,
+    /// What leaves it.
+    pub strategy: Arc<dyn SampleStrategy>,
+    /// The penalty on token rewards.
+    pub kl_penalty: Option<Arc<dyn KlFn>>,
     /// From rewards to advantages.
-    pub advantage: Arc<dyn AdvantageFn>,
-    /// From advantages to gradients.
+    pub advantage: Option<Arc<dyn AdvantageFn>>,
+    /// What is then left out.
+    pub exclusions: Exclusions,
+    /// What the policy minimises.
     pub loss: Arc<Loss>,
+    /// What the critic minimises, if there is one.
+    pub value_loss: Option<ValueLoss>,
+    /// Where the old log-probabilities come from.
+    pub old_logprobs: OldLogprobs,
 }
 
 impl Objective {
-    /// Builds what `algorithm` asks for, and fills in every choice and argument that it left to the preset.
-    pub fn resolve(algorithm: &mut Algorithm) -> Result<Self> {
-        let Some(preset) = PRESETS.iter().find(|preset| preset.name == algorithm.name) else {
-            let names = PRESETS.map(|preset| preset.name);
-            return Err(setting_error!("algorithm.name", "{}", unknown_name("algorithm", &algorithm.name, &names)));
+    /// Builds what `run` asks for and fills in what it left open. Parts that cannot work together are refused.
+    pub fn resolve(run: &mut Run, library: &Library) -> Result<Self> {
+        let (kind, _) = library.algorithms.build(&Part::named(&run.algorithm.name), "algorithm")?;
+        let objective = Self::build(run, library, kind.preset())?;
+        combination::check(&objective, run)?;
+        kind.check(run).map(|()| objective)
+    }
+
+    /// What the penalty, the advantage and the exclusions read. It is scored before the batch is split.
+    pub fn advantage_needs(&self) -> Needs {
+        let mut needs: Needs = self.advantage.iter().flat_map(|advantage| advantage.needs()).collect();
+        needs.extend(self.kl_penalty.iter().flat_map(|kl| kl.needs().into_iter().chain([Need::OldLogprobs])));
+        needs.extend(self.exclusions.mismatch_above.iter().flat_map(|_| [Need::OldLogprobs, Need::SampledLogprobs]));
+        needs
+    }
+
+    /// Whether any part has `need`.
+    pub fn needs(&self, need: Need) -> bool {
+        let by_filter = self.filter != GroupFilter::All && [Need::Rewards, Need::Groups].contains(&need);
+        by_filter || self.advantage_needs().contains(&need) || self.loss.needs().contains(&need)
+    }
+
+    /// Scales and shapes the reward of `sample`. Returns it as it was in between.
+    pub fn shape(&self, sample: &mut Sample) -> f64 {
+        let [scaled, _] = [&self.scaling, &self.shaping].map(|change| {
+            sample.reward = change.as_ref().map_or(sample.reward, |change| change(sample));
+            sample.reward
+        });
+        scaled
+    }
+
+    pub(crate) fn changes_rewards(&self) -> bool {
+        self.scaling.is_some() || self.shaping.is_some()
+    }
+
+    fn build(run: &mut Run, library: &Library, preset: &crate::Preset) -> Result<Self> {
+        let leaves_groups_over = !run.groups_per_step().is_multiple_of(run.rollout.prompts_per_step);
+        let (algorithm, defaults) = (&mut run.algorithm, &preset.parts);
+        macro_rules! part {
+            ($field:ident, $registry:expr, $fallback:literal) => {
+                build(
+                    &$registry,
+                    stringify!($field),
+                    &mut algorithm.$field,
+                    defaults.$field.clone().unwrap_or_else(|| Part::named($fallback)),
+                )?
+            };
+        }
+        let scaling = part!(reward_scaling, shaping::scalings(), "none").map(Arc::new);
+        let shaping = part!(reward_shaping, shaping::shapings(run.rollout.max_new_tokens), "none").map(Arc::new);
+        let filter = part!(group_filter, selection::group_filters(), "none");
+        let strategy = part!(sample_strategy, library.sample_strategies, "default").into();
+        let kl_penalty =
+            part!(kl_penalty, library.kl_fns, "none").filter(|kl| kl.coefficient().initial > 0.0).map(Arc::from);
+        let advantage: Option<Arc<dyn AdvantageFn>> = part!(advantage, library.advantages, "ppo").map(Arc::from);
+        let policy = part!(policy_loss, library.policy_losses, "ppo");
+        let correction = part!(importance_sampling, correction::corrections(), "none");
+        let kl = part!(kl_loss, library.kl_fns, "none").map(Arc::from);
+        let entropy = part!(entropy_loss, library.entropy_losses, "default");
+
+        let mode = algorithm.loss_agg_mode.get_or_insert_with(|| {
+            defaults.loss_agg_mode.clone().unwrap_or_else(|| policy.default_mode().name().into())
+        });
+        algorithm.loss_scale_factor = algorithm.loss_scale_factor.or(defaults.loss_scale_factor);
+        let aggregation = Aggregation {
+            mode: AggregationMode::named(mode, "algorithm.loss_agg_mode")?,
+            convention: *algorithm.loss_agg_convention.get_or_insert(defaults.loss_agg_convention.unwrap_or_default()),
+            length: algorithm.loss_scale_factor.unwrap_or(run.rollout.max_new_tokens as f64),
         };
-        let advantage = build(&advantage_fns(), "advantage", &mut algorithm.advantage, preset.advantage)?;
-        let mut terms = vec![build(&policy_losses(), "policy_loss", &mut algorithm.policy_loss, preset.policy_loss)?];
-        terms.extend(build(&kl_losses(), "kl_loss", &mut algorithm.kl_loss, preset.kl_loss)?);
-        terms.extend(build(&entropy_losses(), "entropy_loss", &mut algorithm.entropy_loss, preset.entropy_loss)?);
-        let mode = AggregationMode::named(algorithm.loss_agg_mode.get_or_insert_with(|| preset.loss_agg_mode.into()))?;
-        Ok(Self { advantage: advantage.into(), loss: Arc::new(Loss { terms, mode }) })
+        algorithm.seq_logprob_error_threshold =
+            algorithm.seq_logprob_error_threshold.or(defaults.seq_logprob_error_threshold);
+        let exclusions = Exclusions {
+            truncated: *algorithm.overlong_filtering.get_or_insert(defaults.overlong_filtering.unwrap_or(false)),
+            mismatch_above: algorithm.seq_logprob_error_threshold,
+        };
+        // With stale completions, a ratio from the trainer's own weights would hide how far off-policy they are.
+        let can_be_stale = leaves_groups_over
+            && preset.schema == Schema::Rollouts
+            && !matches!(filter, GroupFilter::DynamicSampling { .. });
+        let suits_sampler = can_be_stale && correction.is_none() && exclusions.mismatch_above.is_none();
+        let usual_source =
+            defaults.old_logprobs.unwrap_or(if suits_sampler { OldLogprobs::Sampler } else { OldLogprobs::Trainer });
+        let old_logprobs = *algorithm.old_logprobs.get_or_insert(usual_source);
+
+        let critic = advantage
+            .as_ref()
+            .filter(|advantage| advantage.needs().contains(&Need::Values))
+            .map(|_| run.critic.get_or_insert_default());
+        let value_loss = critic.map(|critic| {
+            let aggregation = Aggregation {
+                mode: AggregationMode::named(&critic.loss_agg_mode, "critic.loss_agg_mode")?,
+                ..aggregation
+            };
+            anyhow::Ok(ValueLoss { clip_range: critic.cliprange_value, scale: critic.loss_scale, aggregation })
+        });
+        Ok(Self {
+            schema: preset.schema,
+            group_size: *run.rollout.completions_per_prompt.get_or_insert(preset.completions_per_prompt),
+            scaling,
+            shaping,
+            filter,
+            strategy,
+            kl_penalty,
+            advantage,
+            exclusions,
+            loss: Arc::new(Loss { policy, correction, kl, entropy, aggregation }),
+            value_loss: value_loss.transpose()?,
+            old_logprobs,
+        })
     }
 }
 
-fn build<T>(registry: &Registry<T>, field: &str, choice: &mut Option<Part>, preset: &str) -> Result<T> {
+/// The user's arguments win over the preset's, and those over the function's own.
+fn build<T>(registry: &Registry<T>, field: &str, choice: &mut Option<Part>, preset: Part) -> Result<T> {
     let part = choice.get_or_insert_default();
-    if part.name.is_empty() {
-        part.name = preset.into();
+    if part.name.is_empty() || part.name == preset.name {
+        part.args = part.args.over(&preset.args);
+        part.name = preset.name;
     }
     let built;
     (built, *part) = registry.build(part, &format!("algorithm.{field}"))?;

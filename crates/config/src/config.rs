@@ -4,7 +4,7 @@ use std::path::Path;
 
 use crate::setting_path::segments;
 use crate::tree::{Node, Origin};
-use crate::{Difference, Run, SettingError, file_paths, input_error, overrides, text_file};
+use crate::{Difference, Run, SettingError, file_paths, input_error, overrides, setting_error, text_file};
 
 const QUICK_START: &str = include_str!("../../../assets/configs/sums.ron");
 
@@ -57,6 +57,19 @@ impl Config {
 
     fn read_run(&self, base_dir: &Path) -> anyhow::Result<Run> {
         let mut run: Run = self.tree.read()?;
+        if run.epochs.is_some() {
+            // An override of either replaces the file's other.
+            match ["steps", "epochs"]
+                .map(|setting| self.origin_of(setting).map(|origin| matches!(origin, Origin::Override(_))))
+            {
+                [Some(true), Some(false)] => run.epochs = None,
+                [Some(steps), Some(epochs)] if steps == epochs => {
+                    return Err(setting_error!("epochs", "`steps` is set too; remove one"));
+                }
+                _ => {}
+            }
+        }
+        run.settled.retain(|setting| !matches!(self.origin_of(setting), Some(Origin::Override(_))));
         run.validate()?;
         file_paths::make_absolute(&mut run, |setting| match self.origin_of(setting) {
             Some(Origin::Override(_)) => Path::new(""),

@@ -14,12 +14,16 @@ pub(crate) fn make_absolute<'a>(run: &mut Run, base_of: impl Fn(&str) -> &'a Pat
             .map_err(|path| setting_error!(setting, "{path:?} is not valid UTF-8; move or rename it"))
     };
 
-    let model = &mut run.policy.model;
-    let looks_like_path = ["./", "../", "/", "~/"].iter().any(|start| model.starts_with(start));
-    if looks_like_path || base_of("policy.model").join(&model).is_dir() {
-        *model = resolve("policy.model", model.as_ref())?;
+    for (section, model, _) in run.models_mut().into_iter().filter(|(_, model, _)| !model.is_empty()) {
+        let (setting, looks_like_path) =
+            (format!("{section}.model"), ["./", "../", "/", "~/"].iter().any(|start| model.starts_with(start)));
+        if looks_like_path || base_of(&setting).join(&model).is_dir() {
+            *model = resolve(&setting, model.as_ref())?;
+        }
     }
-    for (list, files) in [("train", &mut run.data.train), ("eval", &mut run.data.eval)] {
+    for (list, files) in
+        [("train", &mut run.data.train), ("eval", &mut run.data.eval), ("expert", &mut run.data.expert)]
+    {
         for (index, file) in files.iter_mut().enumerate().filter(|(_, file)| !file.starts_with(BUILTIN_PREFIX)) {
             *file = resolve(&format!("data.{list}[{index}]"), file.as_ref())?;
         }
@@ -30,6 +34,7 @@ pub(crate) fn make_absolute<'a>(run: &mut Run, base_of: impl Fn(&str) -> &'a Pat
     };
     for (setting, path) in [
         ("policy.lora.adapter", run.policy.lora.as_mut().and_then(|lora| lora.adapter.as_mut())),
+        ("critic.lora.adapter", run.critic.as_mut().and_then(|critic| critic.lora.as_mut()?.adapter.as_mut())),
         ("data.chat_template", run.data.chat_template.as_mut()),
         ("devices.spill_folder", run.devices.spill_folder.as_mut()),
         ("checkpoint.resume", checkpoint),

@@ -55,6 +55,19 @@ impl Args {
         Ok(Node::parse(&self.0, Origin::Generated, 0)?.read()?)
     }
 
+    /// The arguments that RON `text`, such as `(epsilon: 0.1)`, spells.
+    pub fn from_ron(text: &str) -> anyhow::Result<Self> {
+        Ok(Self(Node::parse(text, Origin::Generated, 0)?.to_line()))
+    }
+
+    /// These arguments, and those of `defaults` that they do not name.
+    #[must_use]
+    pub fn over(&self, defaults: &Self) -> Self {
+        let [own, defaults] =
+            [self, defaults].map(|args| Node::parse(&args.0, Origin::Generated, 0).expect("it was parsed before"));
+        Self(own.over(defaults).to_line())
+    }
+
     /// Whether no argument is given.
     pub fn is_empty(&self) -> bool {
         *self == Self::default()

@@ -12,6 +12,10 @@ pub enum Purpose {
     Evaluation = 3,
     /// The first values of parameters that no file holds.
     Initialisation = 4,
+    /// The choices that an advantage function makes.
+    Advantage = 5,
+    /// The split of a batch into updates.
+    MiniBatches = 6,
 }
 
 /// A path from the run's seed to one draw: seed, purpose, then counters such as step, prompt and position.
@@ -33,6 +37,15 @@ impl RandomKey {
     /// This key's draw from `[0, 1)`.
     pub fn uniform(self) -> f32 {
         (self.0 >> 40) as f32 / (1 << 24) as f32
+    }
+
+    /// This key's order of `0..length`, by Fisher and Yates's method.
+    pub fn permutation(self, length: usize) -> Vec<usize> {
+        let mut order: Vec<usize> = (0..length).collect();
+        for last in (1..length).rev() {
+            order.swap(last, self.with(last as u64).below(last + 1));
+        }
+        order
     }
 
     /// This key's draw from `0..bound`.

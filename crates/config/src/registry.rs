@@ -2,13 +2,18 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::{Args, Part, SettingError, setting_error, unknown_name};
 
-type Builder<T> = Box<dyn Fn(&Args) -> anyhow::Result<(T, Args)> + Send + Sync>;
+struct Builder<T> {
+    build: Arc<dyn Fn(&Args) -> anyhow::Result<(T, Args)> + Send + Sync>,
+    /// An alias's own defaults, and the name that it stands for.
+    alias: Option<(Args, String)>,
+}
 
 /// The parts of one kind, by name. Built-in parts and a plugin's are registered in the same way.
 pub struct Registry<T> {
@@ -36,7 +41,27 @@ impl<T> Registry<T> {
             let with_defaults = Args::of(&args);
             Ok((build(args)?, with_defaults))
         };
-        self.builders.insert(name.into(), Box::new(builder));
+        self.builders.insert(name.into(), Builder { build: Arc::new(builder), alias: None });
+    }
+
+    /// Adds `name` as the part `target` with other `defaults`, given as RON.
+    ///
+    /// # Panics
+    ///
+    /// If `target` is not registered, or `defaults` is not RON.
+    pub fn alias(&mut self, name: &str, target: &str, defaults: &str) {
+        let alias = Some((Args::from_ron(defaults).expect("an alias's defaults are RON"), target.into()));
+        self.builders.insert(name.into(), Builder { build: self.builders[target].build.clone(), alias });
+    }
+
+    /// Each name, with what it is an alias of or else with its default arguments, for a person to read.
+    pub fn describe(&self) -> Vec<(&str, String)> {
+        let describe = |builder: &Builder<T>| match (&builder.alias, (builder.build)(&Args::default())) {
+            (Some((args, name)), _) => format!("= {}", Part { name: name.clone(), args: args.clone() }),
+            (None, Ok((_, args))) => Part { name: String::new(), args }.to_string().trim().into(),
+            (None, Err(error)) => format!("needs arguments: {error}"),
+        };
+        self.builders.iter().map(|(name, builder)| (name.as_str(), describe(builder))).collect()
     }
 
     /// The registered names, in alphabetical order.
@@ -55,7 +80,8 @@ impl<T> Registry<T> {
                 unknown_name(self.kind, &part.name, &self.names())
             ));
         };
-        let (built, args) = builder(&part.args).map_err(|error| {
+        let given = builder.alias.as_ref().map_or_else(|| part.args.clone(), |(defaults, _)| part.args.over(defaults));
+        let (built, args) = (builder.build)(&given).map_err(|error| {
             let cause = error.downcast_ref::<SettingError>().cloned();
             let mut cause = cause.unwrap_or_else(|| SettingError::new("", format!("{error:#}")));
             cause.message = format!("{} (in the {} `{}`)", cause.message, self.kind, part.name);

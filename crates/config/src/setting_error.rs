@@ -20,7 +20,8 @@ impl SettingError {
     }
 
     /// The same mistake, seen from the setting that holds it.
-    pub(crate) fn within(mut self, parent: &str) -> Self {
+    #[must_use]
+    pub fn within(mut self, parent: &str) -> Self {
         let needs_dot = !(parent.is_empty() || self.path.is_empty() || self.path.starts_with('['));
         self.path = format!("{parent}{}{}", if needs_dot { "." } else { "" }, self.path);
         self

@@ -16,4 +16,4 @@ pub use dataset::{Dataset, Example, Prompt};
 pub use reward::{Attempt, RewardFunction, Rewards, Score, builtin_rewards};
 pub use source::ModelSource;
 pub use stream::{EncodedPrompt, Order, PromptStream};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Tokenizer, Transcript};

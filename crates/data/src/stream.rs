@@ -4,17 +4,37 @@ use std::collections::HashSet;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use anyhow::{Context, Result};
-use tidepool_config::{Purpose, RandomKey, input_error};
+use tidepool_config::{Purpose, RandomKey, Schema, input_error};
 
-use crate::{Dataset, Example, Tokenizer};
+use crate::{Dataset, Example, Tokenizer, Transcript};
 
 /// A row with the ids of its prompt.
 #[derive(Debug, Clone, PartialEq)]
 pub struct EncodedPrompt {
     /// The row.
     pub example: Example,
-    /// The ids from which the model continues. There is at least one.
+    /// The ids from which the model continues, or those of the longest transcript. In a stream there is at least one.
     pub ids: Vec<u32>,
+    /// The sequences of a row of given responses.
+    pub transcripts: Vec<Transcript>,
+}
+
+impl EncodedPrompt {
+    /// Tokenises a row of `schema`. Plain text is cut into pieces of at most `most_tokens`.
+    pub fn new(example: &Example, schema: Schema, tokenizer: &Tokenizer, most_tokens: usize) -> Result<Self> {
+        let encode = || {
+            if schema == Schema::Rollouts {
+                return anyhow::Ok((tokenizer.encode_prompt(&example.prompt)?, Vec::new()));
+            }
+            let transcripts = tokenizer.encode_transcripts(example, schema, most_tokens)?;
+            Ok((
+                transcripts.iter().map(|one| &one.ids).max_by_key(|ids| ids.len()).cloned().unwrap_or_default(),
+                transcripts,
+            ))
+        };
+        let (ids, transcripts) = encode().with_context(|| example.origin.clone())?;
+        Ok(Self { example: example.clone(), ids, transcripts })
+    }
 }
 
 /// The order of the rows within an epoch.
@@ -77,7 +97,7 @@ impl PromptStream {
         let mut permutation = lock(&self.permutation);
         permutation.take_if(|(shuffled_epoch, _)| *shuffled_epoch != epoch);
         let key = RandomKey::new(seed, Purpose::Shuffle).with(epoch);
-        permutation.get_or_insert_with(|| (epoch, shuffle(num_rows, key))).1[offset]
+        permutation.get_or_insert_with(|| (epoch, key.permutation(num_rows))).1[offset]
     }
 
     /// The prompt of `row`, or `None` if it is skipped. Fails once every row has been skipped.
@@ -85,14 +105,16 @@ impl PromptStream {
         let (example, limit) = (self.dataset.get(row), self.max_prompt_tokens);
         let origin = &example.origin;
         if !lock(&self.skipped).contains(&row) {
-            let ids = self.tokenizer.encode_prompt(&example.prompt).with_context(|| origin.clone())?;
-            if (1..=limit).contains(&ids.len()) {
-                return Ok(Some(EncodedPrompt { example: example.clone(), ids }));
+            let prompt = EncodedPrompt::new(example, self.dataset.schema(), &self.tokenizer, limit)?;
+            if (1..=limit).contains(&prompt.ids.len()) {
+                return Ok(Some(prompt));
             }
             let mut skipped = lock(&self.skipped);
             skipped.insert(row);
-            match (skipped.len(), ids.len()) {
-                (..=MOST_WARNINGS, 0) => tracing::warn!("{origin}: skipped, because the prompt has no tokens"),
+            match (skipped.len(), prompt.ids.len()) {
+                (..=MOST_WARNINGS, 0) => {
+                    tracing::warn!("{origin}: skipped, because the prompt has no tokens, or its response none to learn")
+                }
                 (..=MOST_WARNINGS, length) => tracing::warn!(
                     "{origin}: skipped, because the prompt has {length} tokens; `max_prompt_tokens`, the model's \
                      context, `rollout.kv_cache_tokens` or `devices.memory` leaves {limit}"
@@ -110,15 +132,6 @@ impl PromptStream {
         }
         Ok(None)
     }
-}
-
-/// A Fisher-Yates permutation of `0..length`.
-fn shuffle(length: usize, key: RandomKey) -> Vec<usize> {
-    let mut rows: Vec<usize> = (0..length).collect();
-    for last in (1..length).rev() {
-        rows.swap(last, key.with(last as u64).below(last + 1));
-    }
-    rows
 }
 
 /// Both caches are valid at every moment, so a panic elsewhere does not spoil them.

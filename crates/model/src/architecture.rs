@@ -30,6 +30,18 @@ const OVERRIDABLE: [&str; 17] = [
     "vocab_size",
 ];
 
+/// What a model's head gives for each position.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Output {
+    /// A logit for each token.
+    Tokens,
+    /// One number, from a new head that is trained.
+    Value,
+    /// One number, from a sequence classifier's own head.
+    Score,
+}
+
 /// The shape of a decoder of the Llama family. Fields are named as in `config.json` where it has them.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -52,6 +64,8 @@ pub struct Architecture {
     /// Whether each query and key head is normalised before it is rotated.
     pub qk_norm: bool,
     pub rope: Rope,
+    /// What its head gives.
+    pub output: Output,
     /// The longest sequence that the model takes, rope scaling included.
     pub max_positions: usize,
     /// The whole file, with overrides applied and the rope settings in both spellings.
@@ -61,8 +75,13 @@ pub struct Architecture {
 impl Architecture {
     /// Reads `config` with `overrides` laid over it. Whatever would be computed wrongly is refused.
     pub fn parse(config: &Value, overrides: &Map<String, Value>) -> Result<Self> {
+        Self::parse_as(Output::Tokens, config, overrides)
+    }
+
+    /// The same, for a model that is to give `output`.
+    pub fn parse_as(output: Output, config: &Value, overrides: &Map<String, Value>) -> Result<Self> {
         let mut config = config.as_object().cloned().ok_or_else(|| input_error!("config.json is not a JSON object"))?;
-        let model_type = supported_type(&config)?;
+        let model_type = supported_type(&config, output)?;
         if let Some(key) = overrides.keys().find(|key| !OVERRIDABLE.contains(&key.as_str())) {
             return Err(setting_error!("policy.config_overrides", "{}", unknown_name("override", key, &OVERRIDABLE)));
         }
@@ -96,7 +115,7 @@ impl Architecture {
             num_key_value_heads,
             head_dim,
             rms_norm_eps: fields.get("rms_norm_eps")?.unwrap_or(1e-6),
-            tie_word_embeddings: fields.flag("tie_word_embeddings")?,
+            tie_word_embeddings: output == Output::Tokens && fields.flag("tie_word_embeddings")?,
             pad_token_id: fields.get("pad_token_id")?,
             qkv_bias: is_qwen2 || attention_bias,
             o_bias: attention_bias,
@@ -104,6 +123,7 @@ impl Architecture {
             qk_norm: is_qwen3,
             max_positions: rope.max_positions,
             rope,
+            output,
             model_type,
             config,
         };
@@ -133,7 +153,7 @@ impl Architecture {
     }
 }
 
-fn supported_type(config: &Map<String, Value>) -> Result<String> {
+fn supported_type(config: &Map<String, Value>, output: Output) -> Result<String> {
     let fields = Fields(config);
     let supported = SUPPORTED.join(", ");
     let Some(model_type) = fields.get::<String>("model_type")? else {
@@ -144,8 +164,17 @@ fn supported_type(config: &Map<String, Value>) -> Result<String> {
     }
     // A classifier with tied embeddings would otherwise load, and generate nonsense.
     let classes = fields.get::<Vec<String>>("architectures")?.unwrap_or_default();
-    if !classes.is_empty() && !classes.iter().any(|class| class.ends_with("ForCausalLM")) {
-        return Err(input_error!("the architecture {:?} is not supported; use a causal language model", classes[0]));
+    let (suffix, wanted) = match output {
+        Output::Tokens => ("ForCausalLM", "a causal language model"),
+        Output::Score => ("ForSequenceClassification", "a sequence classifier"),
+        Output::Value => return Ok(model_type),
+    };
+    if !classes.is_empty() && !classes.iter().any(|class| class.ends_with(suffix)) {
+        return Err(input_error!("the architecture {:?} is not supported; use {wanted}", classes[0]));
+    }
+    let labels = fields.get::<Map<String, Value>>("id2label")?.map(|labels| labels.len()).or(fields.get("num_labels")?);
+    if let Some(labels) = labels.filter(|&labels| output == Output::Score && labels != 1) {
+        return Err(input_error!("the classifier has {labels} labels; use one with a single output"));
     }
     Ok(model_type)
 }

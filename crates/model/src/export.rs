@@ -70,7 +70,9 @@ impl ExportWriter {
     ) -> Result<Self> {
         let partial = folder.with_added_extension("partial");
         folder.parent().map_or(Ok(()), fs::create_dir_all)?;
-        fs::create_dir(&partial).with_context(|| format!("cannot create {}", partial.display()))?;
+        fs::create_dir(&partial).with_context(|| {
+            format!("cannot create {}; if an interrupted export left it, remove it", partial.display())
+        })?;
         let unfinished = Unfinished(partial);
         companions.iter().try_for_each(|(name, contents)| fs::write(unfinished.0.join(name), contents))?;
         let dtype = if kind == Kind::Float { Dtype::F32 } else { Dtype::BF16 };

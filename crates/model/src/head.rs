@@ -30,6 +30,24 @@ pub struct Targets {
     pub vocabulary_slice: i64,
 }
 
+/// How much is worked out for each row, beside its targets' log-probabilities.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Detail {
+    /// Only what the backward pass needs.
+    Plain,
+    /// Its entropy too.
+    Entropies,
+    /// And its sums of squared probabilities.
+    Squares,
+}
+
+impl Detail {
+    /// How many numbers that is.
+    pub fn per_row(self) -> u64 {
+        [1, 2, 4][self as usize]
+    }
+}
+
 /// What the head says of its targets.
 #[derive(Debug)]
 pub struct Scores {
@@ -39,6 +57,26 @@ pub struct Scores {
     pub log_totals: Tensor,
     /// \[R\], if asked for.
     pub entropies: Option<Tensor>,
+    /// \[R\] The sums of `p²` and of `p² (entropy + ln p)`, if asked for.
+    pub squares: Option<[Tensor; 2]>,
+}
+
+impl Scores {
+    /// As a device stores them.
+    pub fn into_tensors(self) -> Vec<Tensor> {
+        [self.logprobs, self.log_totals]
+            .into_iter()
+            .chain(self.entropies)
+            .chain(self.squares.into_iter().flatten())
+            .collect()
+    }
+
+    /// Views of what [`into_tensors`](Self::into_tensors) gave.
+    pub fn view(tensors: &[Tensor]) -> Self {
+        let get = |index: usize| tensors.get(index).map(Tensor::shallow_clone);
+        let [logprobs, log_totals] = [0, 1].map(|index| tensors[index].shallow_clone());
+        Self { logprobs, log_totals, entropies: get(2), squares: get(3).zip(get(4)).map(Into::into) }
+    }
 }
 
 impl Head {
@@ -48,7 +86,7 @@ impl Head {
     /// The most that scoring or its backward pass holds for each row: a few slices of logits, and the norm's work.
     pub fn scratch_per_row(network: &Network, vocabulary_slice: usize) -> u64 {
         let slice = (vocabulary_slice as u64).min(network.vocabulary as u64);
-        let per_slice_totals = 4 * (network.vocabulary as u64).div_ceil(slice);
+        let per_slice_totals = 8 * (network.vocabulary as u64).div_ceil(slice);
         (3 * slice + per_slice_totals + 7 * network.architecture.hidden_size as u64) * size_of::<f32>() as u64
     }
 
@@ -64,25 +102,36 @@ impl Head {
     }
 
     /// Scores `targets`, given `hidden` [R, H].
-    pub fn score(&self, hidden: &Tensor, targets: &Targets, with_entropies: bool) -> Scores {
+    pub fn score(&self, hidden: &Tensor, targets: &Targets, detail: Detail) -> Scores {
         let normed = self.norm.forward(hidden);
         let mut chosen = Tensor::zeros(targets.tokens.size(), (Kind::Float, hidden.device()));
-        let (mut slice_totals, mut slice_means) = (Vec::new(), Vec::new());
+        // For each slice, with its own softmax `q` of its logits `z`: its log total, and the sums of q z, q² and q² z.
+        let mut by_slice: [Vec<Tensor>; 4] = Default::default();
+        let row_sums = |terms: &Tensor| terms.sum_dim_intlist(1, false, Kind::Float);
         for slice in self.slices(targets) {
             let logits = logits(&normed, &slice.weight, targets.temperature);
             chosen = logits.take(&slice.places).where_self(&slice.holds_target, &chosen);
-            slice_totals.push(logits.logsumexp(1, false));
-            if with_entropies {
-                slice_means.push((logits.softmax(1, Kind::Float) * &logits).sum_dim_intlist(1, false, Kind::Float));
+            by_slice[0].push(logits.logsumexp(1, false));
+            if detail >= Detail::Entropies {
+                let mut shares = logits.softmax(1, Kind::Float);
+                by_slice[1].push(row_sums(&(&shares * &logits)));
+                if detail == Detail::Squares {
+                    by_slice[2].push(row_sums(&shares.square_()));
+                    by_slice[3].push(row_sums(&(shares * &logits)));
+                }
             }
         }
-        let slice_totals = Tensor::stack(&slice_totals, 1);
-        let log_totals = slice_totals.logsumexp(1, false);
-        let entropies = with_entropies.then(|| {
-            let weighted_means = slice_totals.softmax(1, Kind::Float) * Tensor::stack(&slice_means, 1);
-            &log_totals - weighted_means.sum_dim_intlist(1, false, Kind::Float)
+        let stacked = |index: usize| Tensor::stack(&by_slice[index], 1);
+        let (log_totals, weights) = (stacked(0).logsumexp(1, false), stacked(0).softmax(1, Kind::Float));
+        let mean_logits = (detail >= Detail::Entropies).then(|| row_sums(&(&weights * stacked(1))));
+        let squares = mean_logits.as_ref().filter(|_| detail == Detail::Squares).map(|mean_logits| {
+            let [plain, by_logit] = [2, 3].map(|index| row_sums(&(weights.square() * stacked(index))));
+            // A token's `entropy + ln p` is its logit less the mean logit.
+            let centred = by_logit - &plain * mean_logits;
+            [plain, centred]
         });
-        Scores { logprobs: chosen - log_totals.index_select(0, &targets.rows), log_totals, entropies }
+        let entropies = mean_logits.map(|mean_logits| &log_totals - mean_logits);
+        Scores { logprobs: chosen - log_totals.index_select(0, &targets.rows), log_totals, entropies, squares }
     }
 
     /// Adds to `gradients` and returns the gradient of `hidden`, given those of each target's log-probability and entropy.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use tch::Tensor;
 
-use crate::Architecture;
+use crate::{Architecture, Output};
 
 /// A part of a model that is placed as a whole.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -44,6 +44,11 @@ impl Parameter {
     /// How many elements it has.
     pub fn elements(&self) -> i64 {
         self.shape.iter().product()
+    }
+
+    /// Whether it belongs to a value head, which a base model's files do not hold.
+    pub fn is_of_value_head(&self) -> bool {
+        self.name.starts_with(VALUE_HEAD)
     }
 
     /// Its part of a shard's buffer.
@@ -93,6 +98,10 @@ impl Layout {
         self.parameters.push(parameter);
     }
 
+    pub(crate) fn push_value_head(&mut self, hidden_size: i64) {
+        self.push_projections(&[VALUE_HEAD], &[1], hidden_size, true);
+    }
+
     fn push_projections(&mut self, modules: &[&str], outputs: &[i64], inputs: i64, has_bias: bool) {
         modules.iter().zip(outputs).for_each(|(module, &rows)| self.push(module, "weight", &[rows, inputs]));
         if has_bias {
@@ -114,6 +123,8 @@ impl Buffers<'_> {
 pub(crate) const EMBED_TOKENS: &str = "model.embed_tokens";
 pub(crate) const FINAL_NORM: &str = "model.norm";
 pub(crate) const LM_HEAD: &str = "lm_head";
+pub(crate) const VALUE_HEAD: &str = "value_head";
+pub(crate) const SCORE: &str = "score";
 pub(crate) const INPUT_NORM: &str = "input_layernorm";
 pub(crate) const QKV: [&str; 3] = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"];
 pub(crate) const QK_NORMS: [&str; 2] = ["self_attn.q_norm", "self_attn.k_norm"];
@@ -159,8 +170,11 @@ impl Architecture {
             }
             Shard::Head => {
                 layout.push(FINAL_NORM, "weight", &[hidden]);
-                if !self.tie_word_embeddings {
-                    layout.push(LM_HEAD, "weight", &[self.vocab_size, hidden]);
+                match self.output {
+                    Output::Tokens if self.tie_word_embeddings => {}
+                    Output::Tokens => layout.push(LM_HEAD, "weight", &[self.vocab_size, hidden]),
+                    Output::Value => layout.push_value_head(hidden),
+                    Output::Score => layout.push(SCORE, "weight", &[1, hidden]),
                 }
             }
         }

@@ -16,11 +16,12 @@ mod network;
 mod operations;
 mod peft;
 mod rope;
+mod scalar_head;
 mod weight_files;
 
-pub use architecture::Architecture;
+pub use architecture::{Architecture, Output};
 pub use export::{Companions, Export, ExportWriter, MODEL_CONFIG, MODEL_WEIGHTS};
-pub use head::{Head, Scores, Targets};
+pub use head::{Detail, Head, Scores, Targets};
 pub use layer::{Heads, Layer, LayerActivations};
 pub use layout::{Buffers, Layout, Parameter, Shard};
 pub use load::Origin;
@@ -30,6 +31,7 @@ pub use network::Network;
 pub use operations::{Embedding, Rotary};
 pub use peft::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
 pub use rope::Rope;
+pub use scalar_head::ScalarHead;
 pub use weight_files::WeightFiles;
 
 /// Registers the kernels that load and export shards.

@@ -31,8 +31,8 @@ impl Origin {
         if let Some(files) = self.files.iter().find(|files| files.shape(name).is_some()) {
             return files.read_into(name, target);
         }
-        // A new adapter changes nothing until it is trained.
-        if name.ends_with(UP) || shape.len() == 1 {
+        // A new adapter changes nothing until it is trained, and a new value head predicts 0.
+        if name.ends_with(UP) || parameter.is_of_value_head() || shape.len() == 1 {
             let _ = target.fill_(f64::from(name.ends_with("norm.weight")));
             return Ok(());
         }

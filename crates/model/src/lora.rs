@@ -9,7 +9,7 @@ use tch::Tensor;
 use tidepool_config::{self as config, setting_error, unknown_name};
 
 use crate::layout::{DOWN_PROJ, GATE_UP, O_PROJ, QKV, layer_prefix};
-use crate::{Architecture, Buffers, Layout, Shard};
+use crate::{Architecture, Buffers, Layout, Output, Shard};
 
 /// What PEFT puts before a module's name.
 pub(crate) const PEFT_PREFIX: &str = "base_model.model.";
@@ -58,9 +58,15 @@ impl Lora {
         self.alpha / if self.use_rslora { (self.rank as f64).sqrt() } else { self.rank as f64 }
     }
 
-    /// The adapters of `shard`, under PEFT's names.
+    /// The adapters of `shard`, under PEFT's names. A value head is trained beside them.
     pub(crate) fn layout(&self, architecture: &Architecture, shard: Shard) -> Layout {
-        let Shard::Layer(index) = shard else { return Layout::default() };
+        let Shard::Layer(index) = shard else {
+            let mut layout = Layout::default();
+            if shard == Shard::Head && architecture.output == Output::Value {
+                layout.push_value_head(architecture.hidden_size);
+            }
+            return layout;
+        };
         let (prefix, rank) = (layer_prefix(index), self.rank as i64);
         let mut layout = Layout::with_prefix(format!("{PEFT_PREFIX}{prefix}"));
         for parameter in architecture.layout(shard).parameters {

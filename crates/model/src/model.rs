@@ -8,7 +8,7 @@ use tch::Kind;
 use tidepool_device::StageContext;
 use tidepool_world::{Footprint, ResourceKind, Stage, WeightVersion};
 
-use crate::{Buffers, Embedding, Head, Layer, Network, Origin, Shard};
+use crate::{Buffers, Embedding, Head, Layer, Network, Origin, ScalarHead, Shard};
 
 /// All that it takes to spawn a model.
 #[derive(Debug, Clone)]
@@ -87,6 +87,14 @@ impl Model {
     pub fn all_resources(&self) -> Vec<Entity> {
         self.resources(self.network.architecture.shards())
     }
+
+    /// The same, less any weights that it shares with `other`.
+    pub fn resources_apart_from(&self, other: &Self) -> impl Iterator<Item = Entity> + use<'_> {
+        self.adapters
+            .iter()
+            .chain((self.weights != other.weights).then_some(&self.weights))
+            .flat_map(PerShard::entities)
+    }
 }
 
 /// Views, for kernels whose stages have declared the [resources](Model::resources).
@@ -104,6 +112,11 @@ impl Model {
     /// The head.
     pub fn head(&self, context: &StageContext<'_>) -> Result<Head> {
         Ok(Head::view(&self.network, &self.buffers(self.network.architecture.head_shards(), context)?))
+    }
+
+    /// The head of a model whose output is one number.
+    pub fn scalar_head(&self, context: &StageContext<'_>) -> Result<ScalarHead> {
+        Ok(ScalarHead::view(&self.network, &self.buffers([Shard::Head], context)?))
     }
 
     /// The part of `gradients` that belongs to `shards`.

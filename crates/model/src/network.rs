@@ -2,7 +2,7 @@
 
 use tch::Kind;
 
-use crate::{Architecture, Layout, Lora, Shard};
+use crate::{Architecture, Layout, Lora, Output, Shard};
 
 /// An architecture, with all else that decides what it computes.
 #[derive(Debug, Clone)]
@@ -12,7 +12,7 @@ pub struct Network {
     pub architecture: Architecture,
     /// The type of its weights and matrix products.
     pub kind: Kind,
-    /// How many output rows are tokens. The rest are padding, which no probability includes.
+    /// How many output rows are tokens. The rest are padding, which no probability includes. 1 for a scalar head.
     pub vocabulary: i64,
     /// Whether it runs on a GPU, which changes the scratch that some kernels need.
     pub is_on_gpu: bool,
@@ -27,7 +27,8 @@ pub struct Network {
 impl Network {
     /// A network that computes in `kind`, for a tokenizer with `tokenizer_size` ids.
     pub fn new(architecture: Architecture, kind: Kind, tokenizer_size: usize, is_on_gpu: bool, threads: usize) -> Self {
-        let vocabulary = architecture.vocab_size.min(tokenizer_size as i64);
+        let vocabulary =
+            if architecture.output == Output::Tokens { architecture.vocab_size.min(tokenizer_size as i64) } else { 1 };
         let layouts: Vec<_> = architecture.shards().map(|shard| architecture.layout(shard)).collect();
         Self {
             architecture,

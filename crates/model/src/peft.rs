@@ -17,7 +17,10 @@ pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
 
 /// What changes an adapter's output in ways that are not implemented.
-const REFUSED: [&str; 11] = [
+const REFUSED: [&str; 14] = [
+    "kasa_config",
+    "monteclora_config",
+    "use_bdlora",
     "alora_invocation_tokens",
     "alpha_pattern",
     "arrow_config",
@@ -49,10 +52,8 @@ impl Lora {
                 return Err(refusal(format!("`{key}` {other:?}")));
             }
         }
-        // These rewrite the base weights when PEFT loads the adapter.
-        let rewrites_base = |name: &&str| {
-            ["pissa", "olora", "corda", "loftq"].iter().any(|start| name.to_lowercase().starts_with(start))
-        };
+        // Others, such as PiSSA, rewrite the base weights when PEFT loads the adapter.
+        let rewrites_base = |name: &&str| !["gaussian", "eva", "orthogonal"].contains(&name.to_lowercase().as_str());
         if let Some(name) = file.0.get("init_lora_weights").and_then(Value::as_str).filter(rewrites_base) {
             return Err(refusal(format!("`init_lora_weights` {name:?}")));
         }

@@ -49,9 +49,9 @@ impl WeightFiles {
 
     /// The same, and checks that they hold every parameter of `architecture`.
     pub fn of_model(paths: &[PathBuf], architecture: &Architecture) -> Result<Self> {
-        const FIX: &str = "check that config.json and `policy.config_overrides` describe these weights";
+        const FIX: &str = "check that config.json and any `config_overrides` describe these weights";
         let (opened, parameters) = (Self::open(paths)?, Vec::from_iter(architecture.parameters()));
-        for Parameter { name, shape, .. } in &parameters {
+        for Parameter { name, shape, .. } in parameters.iter().filter(|parameter| !parameter.is_of_value_head()) {
             opened.require(name, shape, FIX)?;
         }
         if architecture.tie_word_embeddings && !opened.has_tied_head()? {
@@ -60,7 +60,8 @@ impl WeightFiles {
                  set `policy.config_overrides` to {{\"tie_word_embeddings\": false}}"
             ));
         }
-        let harmless = |name: &str| name.ends_with("rotary_emb.inv_freq") || name == "lm_head.weight";
+        let harmless =
+            |name: &str| name.ends_with("rotary_emb.inv_freq") || ["lm_head.weight", "score.weight"].contains(&name);
         let is_used = |name: &str| parameters.iter().any(|parameter| parameter.name == name);
         let unused: Vec<_> = opened.tensors.keys().filter(|name| !harmless(name) && !is_used(name)).collect();
         if let Some(example) = unused.iter().min() {

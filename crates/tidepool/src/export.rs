@@ -1,20 +1,23 @@
 //! `tidepool export`: a checkpoint's policy as a folder that other libraries load. It holds one tensor at a time.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use serde_json::Map;
 use tch::Kind;
 use tidepool_checkpoint::Checkpoint;
-use tidepool_config::input_error;
+use tidepool_config::{Run, input_error};
 use tidepool_data::ModelSource;
 use tidepool_model::{
     ADAPTER_CONFIG, ADAPTER_WEIGHTS, Architecture, Companions, ExportWriter, Lora, MODEL_CONFIG, MODEL_WEIGHTS,
     Network, Origin, Parameter, WeightFiles,
 };
-use tidepool_systems::Policy;
+use tidepool_systems::{Policy, Role};
 
-use crate::{model_files, resume};
+use crate::models::Member;
+use crate::resume;
+use crate::run_folder::FINISHED;
 
 /// How a checkpoint is exported.
 #[derive(Debug, Clone, Default)]
@@ -47,8 +50,18 @@ pub fn export(from: &Path, to: &Path, options: &ExportOptions) -> Result<String>
         return Err(input_error!("{} exists, and nothing is overwritten; give `--to` a new folder", to.display()));
     }
     let checkpoint = resume::open_named(from)?;
+    let finished_at =
+        std::fs::read_to_string(from.join(FINISHED)).ok().and_then(|text| text.trim().parse::<u64>().ok());
+    if let Some(last) = finished_at.filter(|&last| last > checkpoint.record.step) {
+        tracing::warn!(
+            "the run finished at step {last}, which has no checkpoint; its `model` folder is newer than this export"
+        );
+    }
     let kind = if options.bf16 { Kind::BFloat16 } else { Kind::Float };
     let is_adapter = checkpoint.file(&in_policy(ADAPTER_WEIGHTS)).is_some();
+    if options.merge && !is_adapter {
+        tracing::warn!("the run trained all its weights, so there is nothing to merge");
+    }
     if options.base_model.is_some() && !(is_adapter && options.merge) {
         return Err(input_error!("`--base` applies only when an adapter is merged; leave it out"));
     }
@@ -103,30 +116,31 @@ fn adapter(checkpoint: &Checkpoint) -> Result<Contents> {
 }
 
 fn merged_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind) -> Result<Contents> {
-    let (policy, folder) = (checkpoint.run()?.policy, checkpoint.folder().join(Policy::NAME));
+    let (Run { policy, seed, .. }, folder) = (checkpoint.run()?, checkpoint.folder().join(Policy::NAME));
     let source = match moved_base {
         Some(path) => ModelSource::open(&std::path::absolute(path)?.to_string_lossy(), None)?,
         None => ModelSource::open(&policy.model, policy.revision.as_deref())
             .context("merging needs the base model, which `--base` can name")?,
     };
+    let architecture = Architecture::parse(source.config(), &policy.config_overrides)?;
+    let (lora, size) = (Lora::read(&folder, &architecture), architecture.vocab_size as usize);
+    let network = Arc::new(Network::new(architecture, Kind::Float, size, false, 1));
+    let mut base = Member { section: Policy::NAME, source, network, adapter: None, loads_weights: policy.load_weights };
     let recorded = checkpoint.fingerprints()?;
-    if model_files::fingerprints(Policy::NAME, &source, None)?.iter().any(|(name, sum)| recorded.get(name) != Some(sum))
-    {
+    if base.fingerprints()?.iter().any(|(name, sum)| recorded.get(name) != Some(sum)) {
         return Err(input_error!(
             "the files of {} are not those that the adapter was trained on; name those with `--base`",
-            source.name()
+            base.source.name()
         ));
     }
-    let architecture = Architecture::parse(source.config(), &policy.config_overrides)?;
-    let lora = Lora::read(&folder, &architecture)?;
-    let network = Network::new(architecture, Kind::Float, usize::MAX >> 1, false, 1).with_lora(Some(lora));
+    (base.network, base.adapter) = (Arc::new(base.network.as_ref().clone().with_lora(Some(lora?))), Some(folder));
     Ok(Contents {
         what: "a merged model",
         file: MODEL_WEIGHTS,
-        config: network.architecture.config_file(kind),
-        origin: model_files::open_origin(&source, &network, Some(&folder), 0)?,
-        parameters: network.architecture.parameters().collect(),
-        merged: network.lora,
+        config: base.network.architecture.config_file(kind),
+        origin: base.open_origin(seed)?,
+        parameters: base.network.architecture.parameters().collect(),
+        merged: base.network.lora.clone(),
     })
 }
 

@@ -1,47 +1,128 @@
 //! Warns of settings that are valid, but that cannot do what they seem to.
 
-use tidepool_config::{Eval, Precision, Resume, Run};
+use tidepool_algorithm::{Library, Need, Objective};
+use tidepool_config::{Decay, Eval, OldLogprobs, Optimizer, Precision, Resume, Run};
 
-/// `run` has its algorithm and precision resolved.
-pub fn warn(run: &Run) {
-    let mut with_defaults = run.algorithm.clone();
-    with_defaults.policy_loss.iter_mut().for_each(|part| part.args = Default::default());
-    let tunes_policy_loss = tidepool_algorithm::Objective::resolve(&mut with_defaults).is_ok()
-        && with_defaults.policy_loss != run.algorithm.policy_loss;
-    let names_master_weights = run.devices.pin.iter().chain(&run.devices.offload).any(|kind| kind == "master_weights");
-    for (applies, warning) in [
+use crate::workload::{Workload, has_rewards};
+
+/// The losses whose arguments all say what happens when the ratio leaves 1.
+const CLIPPING_LOSSES: [&str; 4] = ["ppo", "gspo", "cispo", "sppo"];
+
+pub fn warn(workload: &Workload, library: &Library) {
+    for (_, warning) in
+        [of_algorithm(workload, library), of_run(workload)].into_iter().flatten().filter(|(applies, _)| *applies)
+    {
+        tracing::warn!("{warning}");
+    }
+}
+
+fn of_algorithm(
+    Workload { run, objective, models, training, .. }: &Workload,
+    library: &Library,
+) -> Vec<(bool, &'static str)> {
+    let mut with_defaults = run.clone();
+    with_defaults
+        .algorithm
+        .policy_loss
+        .iter_mut()
+        .filter(|part| CLIPPING_LOSSES.contains(&&*part.name))
+        .for_each(|part| part.args = Default::default());
+    let tunes_clipping = Objective::resolve(&mut with_defaults, library).is_ok()
+        && with_defaults.algorithm.policy_loss != run.algorithm.policy_loss;
+    let has_one_update =
+        run.train.updates_per_step * run.train.epochs == 1 && objective.old_logprobs == OldLogprobs::Trainer;
+    let (critic, generates) = (run.critic.as_ref().filter(|_| models.critic.is_some()), training.generates());
+    let ends_at_zero = |Optimizer { schedule, .. }: &Optimizer| {
+        schedule.decay != Decay::Constant
+            && schedule.min_lr_ratio == 0.0
+            && schedule
+                .decay_steps
+                .is_some_and(|end| end.saturating_add(critic.map_or(0, |critic| critic.warmup_steps)) < run.steps)
+    };
+    vec![
+        (
+            objective.group_size == 1 && objective.needs(Need::Groups),
+            "with one completion per prompt there is no group to compare with: the reward is the advantage",
+        ),
+        (
+            run.rollout.top_k == Some(1) && objective.needs(Need::Groups),
+            "with `rollout.top_k: 1` a group's completions are all the same, so none has an advantage",
+        ),
+        (
+            tunes_clipping && has_one_update,
+            "with one update in a step every ratio is 1, so nothing is clipped; see `train.updates_per_step` and `train.epochs`",
+        ),
+        (
+            run.critic.is_some() && critic.is_none(),
+            "this algorithm has no critic, so the `critic` settings have no effect",
+        ),
+        (
+            run.teacher.is_some() && models.teacher.is_none(),
+            "this algorithm has no teacher, so the `teacher` settings have no effect",
+        ),
+        (
+            critic.is_some_and(|critic| critic.warmup_steps >= run.steps.max(1)),
+            "`critic.warmup_steps` covers the whole run, so the policy is not trained",
+        ),
+        (
+            critic.is_some_and(|critic| critic.evaluate && run.data.eval.is_empty()),
+            "`critic.evaluate` has no effect without `data.eval`",
+        ),
+        (
+            !generates && has_rewards(run) && run.data.eval.is_empty(),
+            "this algorithm trains on given responses, so rewards are used only on `data.eval`, which is empty",
+        ),
+        (
+            !generates && objective.group_size > 1,
+            "this algorithm generates nothing to train on, so `rollout.completions_per_prompt` has no effect",
+        ),
+        (
+            run.train.shuffle
+                && run.train.updates_per_step == 1
+                && critic.is_none_or(|critic| critic.updates_per_step.unwrap_or(1) == 1),
+            "with one update in an epoch, `train.shuffle` has no effect; `data.shuffle` orders the prompts",
+        ),
+        (
+            run.train.shuffle_seed.is_some()
+                && !run.train.shuffle
+                && critic.is_none_or(|critic| critic.shuffle != Some(true)),
+            "`train.shuffle_seed` has no effect without `train.shuffle`",
+        ),
+        (
+            ends_at_zero(&run.policy.optimizer),
+            "the policy's learning rate reaches 0 before the run ends; see `schedule.decay_steps`",
+        ),
+        (
+            [&run.policy.optimizer]
+                .into_iter()
+                .chain(critic.map(|critic| &critic.optimizer))
+                .any(|one| one.schedule.decay == Decay::Constant && one.schedule.min_lr_ratio > 0.0),
+            "`schedule.min_lr_ratio` has no effect while `schedule.decay` is `Constant`",
+        ),
+    ]
+}
+
+fn of_run(Workload { run, models, .. }: &Workload) -> Vec<(bool, &'static str)> {
+    let Run { devices, checkpoint, .. } = run;
+    let names_master_weights = devices.pin.iter().chain(&devices.offload).any(|kind| kind == "master_weights");
+    vec![
         (
             run.data.eval.is_empty() && Eval::default() != run.eval,
             "`data.eval` names no file, so nothing is evaluated and the `eval` settings have no effect",
         ),
         (
-            run.rollout.completions_per_prompt == 1,
-            "with one completion per prompt there is no group to compare with: the reward is the advantage",
-        ),
-        (
-            run.rollout.top_k == Some(1),
-            "with `rollout.top_k: 1` a group's completions are all the same, so none has an advantage",
-        ),
-        (
-            tunes_policy_loss && run.train.updates_per_step == 1,
-            "with one update in a step every ratio is 1, so the policy loss's arguments have no effect; see `train.updates_per_step`",
-        ),
-        (
-            names_master_weights && (run.policy.precision == Precision::F32 || run.policy.lora.is_some()),
+            names_master_weights
+                && (run.policy.precision == Precision::F32
+                    || models.trained().all(|member| member.network.lora.is_some())),
             "in F32, and under LoRA, there are no separate master weights, so naming `master_weights` has no effect",
         ),
         (
-            !run.checkpoint.load_optimizer && !matches!(run.checkpoint.resume, Resume::Branch(_)),
+            !checkpoint.load_optimizer && !matches!(checkpoint.resume, Resume::Branch(_)),
             "`checkpoint.load_optimizer` applies only to a branch (`--from`); a resumed run always takes its optimizer",
         ),
         (
-            run.checkpoint.keep_best == 0
-                && (run.checkpoint.best_is_lowest || run.checkpoint.best_metric != "eval/reward"),
+            checkpoint.keep_best == 0 && (checkpoint.best_is_lowest || checkpoint.best_metric != "eval/reward"),
             "with `checkpoint.keep_best: 0` no checkpoint is chosen by a metric",
         ),
-    ] {
-        if applies {
-            tracing::warn!("{warning}");
-        }
-    }
+    ]
 }

@@ -18,13 +18,14 @@ mod assemble;
 mod export;
 mod hardware;
 mod idle_settings;
-mod model_files;
+mod models;
 mod plan;
 mod prompt_sample;
 mod resume;
 mod run_folder;
 mod setup;
 mod shapes;
+mod split;
 mod workload;
 
 pub use export::{ExportOptions, export};
@@ -39,12 +40,22 @@ pub use {anyhow, bevy_app, bevy_ecs, tch};
 #[doc(hidden)]
 pub use resume::stored_config;
 
+/// What it takes to write an algorithm or one of its parts. Register it in a [`Library`](algorithm::Library), and give
+/// that to [`Setup::with_library`].
+pub mod algorithm {
+    pub use tidepool_algorithm::{
+        AdvantageContext, AdvantageFn, AggregationMode, Aggregator, AlgorithmType, Columns, EntropyLossFn, Group,
+        KlCoefficient, KlFn, Library, Need, Needs, PolicyLossFn, Preset, Sample, SampleStrategy, Schema,
+    };
+    pub use tidepool_config::{NoArgs, Registry, Run, SettingError};
+}
+
 /// The built-in plugins, by which to disable one in [`Setup::plugins`] and add your own in its place.
 pub mod plugins {
     pub use tidepool_systems::{
-        AdvantagePlugin, CheckpointPlugin, ColocatePlugin, EvaluatePlugin, ExportPlugin, FinishInferencePlugin,
-        FinishTrainingPlugin, MetricsLogPlugin, OffloadPlugin, PrepareForInferencePlugin, PrepareForTrainingPlugin,
-        PromptsPlugin, RewardPlugin, RolloutLogPlugin, RolloutPlugin,
+        AdvantagePlugin, BufferPlugin, CheckpointPlugin, ColocatePlugin, EvaluatePlugin, ExportPlugin,
+        FinishInferencePlugin, FinishTrainingPlugin, MetricsLogPlugin, OffloadPlugin, PrepareForInferencePlugin,
+        PrepareForTrainingPlugin, PromptsPlugin, RewardPlugin, RolloutLogPlugin, RolloutPlugin,
     };
 }
 
@@ -54,7 +65,7 @@ pub mod prelude {
     pub use bevy_ecs::prelude::*;
     pub use tidepool_device::{Contents, RegisterKernel, StageContext};
     pub use tidepool_model::{Model, Shard};
-    pub use tidepool_systems::{Policy, PolicyUpdate, Reference, SaveResource};
+    pub use tidepool_systems::{Critic, ModelUpdate, Policy, Reference, RewardModel, SaveResource, Teacher};
     pub use tidepool_train::{Gradients, Optimizer};
     pub use tidepool_world::{
         Access, AdvanceSystems, Claim, Device, Finished, Footprint, Host, Job, Metrics, PartOf, Pinning, Residency,

@@ -60,6 +60,8 @@ enum Command {
         #[arg(long)]
         json: bool,
     },
+    /// List the algorithms and their parts, with their defaults
+    Algorithms,
     /// Show the libraries and devices found, and test the device with a tiny random model
     Doctor,
 }
@@ -102,6 +104,10 @@ fn main() -> ExitCode {
         Command::Plan { config, devices, json } => {
             config.load().and_then(|config| plan(&config, devices.as_deref(), json))
         }
+        Command::Algorithms => {
+            print_result(tidepool::algorithm::Library::default().to_string().trim_end());
+            Ok(())
+        }
         Command::Doctor => doctor::examine(&mut io::stdout()),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
@@ -139,12 +145,20 @@ fn train(mut arguments: ConfigArgs, out: Option<&Path>, from: Option<&Path>, bar
     let setup = Setup::new(&config, out)?;
     let _ = write!(io::stderr(), "{}", as_plain_text(&setup.summary()));
     let mut app = App::new();
-    app.add_plugins((setup.plugins(), ConsolePlugin { bar: bar.clone(), last_step: config.run.steps }));
+    app.add_plugins((setup.plugins(), ConsolePlugin { bar: bar.clone(), last_step: setup.steps() }));
     let _ = stop.set(app.world().resource::<Stop>().clone());
     let folder = setup.folder().display();
     match tidepool::run(&mut app) {
         Err(error) if error.is::<Stopped>() => {
-            let message = format!("{error}; `tidepool run --out {folder}` resumes the run");
+            let message = match &config.run.checkpoint {
+                settings if !settings.save_optimizer => {
+                    format!("{error}; `tidepool run --from {folder}` goes on with a fresh optimizer")
+                }
+                settings if settings.resume == Resume::Never => {
+                    format!("{error}; `tidepool run --out {folder} --set checkpoint.resume=Auto` resumes the run")
+                }
+                _ => format!("{error}; `tidepool run --out {folder}` resumes the run"),
+            };
             Err(error.context(message))
         }
         outcome => outcome.map(|()| print_result(&format!("the trained model and its logs are in {folder}"))),

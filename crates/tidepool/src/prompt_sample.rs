@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashSet};
 
-use anyhow::{Context, Result};
-use tidepool_data::{Dataset, EncodedPrompt, Prompt, Tokenizer};
+use anyhow::Result;
+use tidepool_data::{Dataset, EncodedPrompt, Example, Prompt, Tokenizer};
 
 /// How many rows are taken from the start, and how many of the longest.
 pub const ROWS: usize = 64;
@@ -12,8 +12,8 @@ pub const ROWS: usize = 64;
 const BYTES_PER_TOKEN: usize = 3;
 
 /// The first rows, the longest, and one of each sequence of roles, since templates refuse some. Longest first.
-pub fn sample(dataset: &Dataset, tokenizer: Option<&Tokenizer>) -> Result<Vec<EncodedPrompt>> {
-    let mut by_length: Vec<_> = dataset.iter().map(|example| Reverse(text_bytes(&example.prompt))).zip(0..).collect();
+pub fn sample(dataset: &Dataset, tokenizer: Option<&Tokenizer>, most_tokens: usize) -> Result<Vec<EncodedPrompt>> {
+    let mut by_length: Vec<_> = dataset.iter().map(|example| Reverse(row_bytes(example))).zip(0..).collect();
     by_length.sort_unstable();
     let mut seen = HashSet::new();
     let new_shapes = (0..dataset.len()).filter(|&row| seen.insert(roles(&dataset.get(row).prompt))).take(ROWS);
@@ -23,16 +23,24 @@ pub fn sample(dataset: &Dataset, tokenizer: Option<&Tokenizer>) -> Result<Vec<En
         .collect();
 
     let encode = |row| {
-        let example = dataset.get(row).clone();
-        let ids = match tokenizer {
-            Some(tokenizer) => tokenizer.encode_prompt(&example.prompt).with_context(|| example.origin.clone())?,
-            None => vec![row as u32; text_bytes(&example.prompt).div_ceil(BYTES_PER_TOKEN)],
+        let example = dataset.get(row);
+        let guess = || EncodedPrompt {
+            example: example.clone(),
+            ids: vec![row as u32; row_bytes(example).div_ceil(BYTES_PER_TOKEN)],
+            transcripts: Vec::new(),
         };
-        Ok(EncodedPrompt { example, ids })
+        tokenizer.map_or_else(
+            || Ok(guess()),
+            |tokenizer| EncodedPrompt::new(example, dataset.schema(), tokenizer, most_tokens),
+        )
     };
     let mut prompts = rows.into_iter().map(encode).collect::<Result<Vec<_>>>()?;
     prompts.sort_by_key(|prompt| Reverse(prompt.ids.len()));
     Ok(prompts)
+}
+
+fn row_bytes(example: &Example) -> usize {
+    text_bytes(&example.prompt) + example.responses.iter().map(text_bytes).max().unwrap_or(0)
 }
 
 fn text_bytes(prompt: &Prompt) -> usize {

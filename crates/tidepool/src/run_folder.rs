@@ -54,22 +54,23 @@ impl EarlierRun {
         Ok(Some(Self { run: Config::from_file(&path.join(CONFIG), &[])?.run, folder, fingerprints, finished_at }))
     }
 
-    /// Clears the way for the run to go on, up to step `steps`. A finished model of another step is kept.
-    pub fn reopen(self, steps: u64) -> Result<RunFolder> {
+    /// Clears the way for the run to go on. Any model that is there is kept, under another name.
+    pub fn reopen(self) -> Result<RunFolder> {
         let (path, model) = (&self.folder.path, self.folder.path.join(MODEL));
         Store::of(path).sweep()?;
         let clear = || {
-            if self.finished_at.is_some() {
-                fs::remove_file(path.join(FINISHED))?;
+            if model.symlink_metadata().is_ok() {
+                let stem = self.finished_at.map_or(format!("{MODEL}_earlier"), |step| format!("{MODEL}_step_{step}"));
+                let mut names = [stem.clone()]
+                    .into_iter()
+                    .chain((2..).map(|number| format!("{stem}.{number}")))
+                    .map(|name| path.join(name));
+                let free = names.find(|name| name.symlink_metadata().is_err()).expect("the names do not run out");
+                fs::rename(&model, &free)?;
+                tracing::info!("the earlier model is now {:?}", free.file_name().unwrap_or_default());
             }
-            if model.exists() && self.run.steps != steps {
-                fs::rename(&model, path.join(format!("{MODEL}_step_{}", self.run.steps)))?;
-            }
-            // What is left was written by a process that was killed before it finished, and is written again.
-            [model.with_added_extension("partial"), model.clone()]
-                .iter()
-                .filter(|left| left.exists())
-                .try_for_each(fs::remove_dir_all)
+            self.finished_at.map_or(Ok(()), |_| fs::remove_file(path.join(FINISHED)))?;
+            Some(model.with_added_extension("partial")).filter(|left| left.exists()).map_or(Ok(()), fs::remove_dir_all)
         };
         clear().with_context(|| format!("cannot move the earlier model in {}", path.display()))?;
         Ok(self.folder)

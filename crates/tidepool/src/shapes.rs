@@ -22,7 +22,8 @@ pub struct Shapes {
 impl Shapes {
     /// The largest that should suit the budget: weights and gradients stay put while micro-batches run, if they can.
     pub fn for_budget(workload: &Workload) -> Self {
-        let Workload { run, network, hardware, .. } = workload;
+        let Workload { run, hardware, .. } = workload;
+        let network = workload.network();
         let (usual_tokens, usual_slots, usual_cache_bytes) =
             if network.is_on_gpu { (4096, 256, 8 << 30) } else { (1024, 64, 1 << 30) };
         let (parameters, longest) = (network.trained_count(), workload.longest_sequence());
@@ -80,7 +81,8 @@ impl Shapes {
         Self {
             micro_batch_tokens,
             pass: PassSettings {
-                temperature: rollout.temperature,
+                // Given responses were not sampled at any temperature.
+                temperature: if workload.training.generates() { rollout.temperature } else { 1.0 },
                 vocabulary_slice,
                 recompute: train.recompute.unwrap_or(false),
             },
@@ -94,7 +96,7 @@ impl Shapes {
 
     /// The longest sequence that both the model and the KV cache take.
     pub fn context(&self, workload: &Workload) -> usize {
-        workload.network.architecture.max_positions.min(self.engine.kv_cache_tokens)
+        workload.network().architecture.max_positions.min(self.engine.kv_cache_tokens)
     }
 
     /// Records them, so that `config.ron` repeats the run.
@@ -105,4 +107,30 @@ impl Shapes {
         run.rollout.decode_slots = Some(self.engine.decode_slots);
         run.rollout.kv_cache_tokens = Some(self.engine.kv_cache_tokens);
     }
+}
+
+/// The one shape that is not a size.
+pub const RECOMPUTE: &str = "train.recompute";
+
+/// The others, with their settings.
+pub fn sizes(run: &mut Run) -> [(&'static str, &mut Option<usize>); 6] {
+    [
+        ("train.micro_batch_tokens", &mut run.train.micro_batch_tokens),
+        ("train.vocabulary_slice", &mut run.train.vocabulary_slice),
+        ("rollout.decode_slots", &mut run.rollout.decode_slots),
+        ("rollout.kv_cache_tokens", &mut run.rollout.kv_cache_tokens),
+        ("data.max_prompt_tokens", &mut run.data.max_prompt_tokens),
+        ("eval.max_prompt_tokens", &mut run.eval.max_prompt_tokens),
+    ]
+}
+
+/// Lists the shapes that the user has left open, before they are filled in.
+pub fn note_open_shapes(run: &mut Run) {
+    let recompute = run.train.recompute.is_none().then_some(RECOMPUTE);
+    let open = Vec::from_iter(
+        sizes(run).into_iter().filter_map(|(name, size)| size.is_none().then_some(name)).chain(recompute),
+    );
+    run.settled.extend(open.into_iter().map(String::from));
+    run.settled.sort();
+    run.settled.dedup();
 }

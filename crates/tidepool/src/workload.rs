@@ -1,19 +1,22 @@
 //! Checks a config and gathers all that it names but the weights, cheapest first, so that a mistake shows early.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
-use tidepool_algorithm::Objective;
-use tidepool_config::{Run, setting_error, unknown_name};
-use tidepool_data::{Dataset, EncodedPrompt, ModelSource, Rewards, Tokenizer, builtin_rewards};
-use tidepool_model::{Architecture, Network};
+use anyhow::Result;
+use tidepool_algorithm::{Library, Objective};
+use tidepool_config::{Run, Schema, setting_error, unknown_name};
+use tidepool_data::{Dataset, Rewards, builtin_rewards};
+use tidepool_model::Network;
 use tidepool_rollout::Sampling;
+use tidepool_systems::{RewardModel, Role};
 use tidepool_world::ResourceKind;
 
 use crate::hardware::Hardware;
-use crate::model_files::{resolve_lora, unusable};
-use crate::prompt_sample;
+use crate::models::Models;
+use crate::split::{Limits, Split};
+
+/// Room for a reward model's own chat template.
+const TEMPLATE_TOKENS: usize = 64;
 
 /// What a run has to do, and what with.
 pub struct Workload {
@@ -22,39 +25,37 @@ pub struct Workload {
     pub objective: Objective,
     pub rewards: Arc<Rewards>,
     pub hardware: Hardware,
-    pub source: ModelSource,
-    pub network: Arc<Network>,
-    /// None if the model has only its `config.json`, which is enough for a plan.
-    pub tokenizer: Option<Arc<Tokenizer>>,
-    pub tokenizer_time: Duration,
+    pub models: Models,
     pub training: Split,
     pub held_out: Option<Split>,
-}
-
-/// The training data or the held-out data.
-pub struct Split {
-    pub dataset: Arc<Dataset>,
-    pub max_new_tokens: usize,
-    /// Some prompts that fit, longest first. Not empty.
-    pub sample: Vec<EncodedPrompt>,
-    /// The longest prompt, if the config says.
-    limit: Option<usize>,
+    pub expert: Option<Split>,
 }
 
 impl Workload {
     /// With `card`, for that kind of GPU in place of this machine's device.
-    pub fn gather(mut run: Run, card: Option<&str>) -> Result<Self> {
+    pub fn gather(mut run: Run, library: &Library, card: Option<&str>) -> Result<Self> {
         run.validate()?;
         check_kinds(&run)?;
-        let objective = Objective::resolve(&mut run.algorithm)?;
+        let objective = Objective::resolve(&mut run, library)?;
         let rewards = Arc::new(Rewards::build(&builtin_rewards(), &mut run.rewards)?);
-        check_best_metric(&run, &rewards)?;
-        let open = |files: &[String], path| {
-            let dataset = Dataset::open(files, &run.data, path)?;
-            rewards.check(&dataset).map(|()| dataset)
+        check_best_metric(&run, &objective, &rewards)?;
+        let open = |schema, files: &[String], path| {
+            let dataset = Dataset::open_as(schema, files, &run.data, path)?;
+            if schema == Schema::Rollouts { rewards.check(&dataset).map(|()| dataset) } else { Ok(dataset) }
         };
-        let training = open(&run.data.train, "data.train")?;
-        let held_out = (!run.data.eval.is_empty()).then(|| open(&run.data.eval, "data.eval")).transpose()?;
+        let open_if_named =
+            |schema, files: &[String], path| (!files.is_empty()).then(|| open(schema, files, path)).transpose();
+        let training = open(objective.schema, &run.data.train, "data.train")?;
+        let held_out = open_if_named(
+            if has_rewards(&run) { Schema::Rollouts } else { objective.schema },
+            &run.data.eval,
+            "data.eval",
+        )?;
+        let expert = open_if_named(Schema::Demonstrations, &run.data.expert, "data.expert")?;
+        if let Some(epochs) = run.epochs.take() {
+            run.steps = (epochs * training.len() as f64 / run.groups_per_step() as f64).ceil() as u64;
+            run.validate()?;
+        }
         if let Some(path) = &run.data.chat_template
             && let Err(error) = std::fs::read(path)
         {
@@ -69,62 +70,45 @@ impl Workload {
             None => Hardware::find(&mut run)?,
         };
 
-        let source = ModelSource::open(&run.policy.model, run.policy.revision.as_deref())?;
-        run.policy.revision = source.commit().map(Into::into);
-        let architecture =
-            Architecture::parse(source.config(), &run.policy.config_overrides).with_context(|| unusable(&source))?;
-        let lora = run.policy.lora.as_mut().map(|lora| resolve_lora(lora, &architecture, "policy.lora")).transpose()?;
-        let started = Instant::now();
-        let tokenizer =
-            source.file("tokenizer.json")?.map(|_| Tokenizer::load(&source, &run.data).map(Arc::new)).transpose()?;
-        let tokenizer_time = started.elapsed();
-        let tokenizer_size =
-            tokenizer.as_ref().map_or(architecture.vocab_size as usize, |tokenizer| tokenizer.vocabulary_size());
-        let network =
-            Network::new(architecture, hardware.kind, tokenizer_size, hardware.device.is_cuda(), hardware.threads)
-                .with_lora(lora);
-        if let Some(id) = run.rollout.stop_token_ids.iter().find(|&&id| i64::from(id) >= network.vocabulary) {
+        let models = Models::gather(&mut run, &objective, &hardware)?;
+        let vocabulary = models.policy.network.vocabulary;
+        if let Some(id) = run.rollout.stop_token_ids.iter().find(|&&id| i64::from(id) >= vocabulary) {
             return Err(setting_error!(
                 "rollout.stop_token_ids",
-                "{id} is not a token; this model's ids are below {}",
-                network.vocabulary
+                "{id} is not a token; this model's ids are below {vocabulary}"
             ));
         }
-
-        let split = |dataset, limits, paths| Split::new(dataset, tokenizer.as_deref(), &run, &network, limits, paths);
-        let training = split(
-            training,
-            (run.data.max_prompt_tokens, run.rollout.max_new_tokens),
-            ("data.max_prompt_tokens", "rollout.max_new_tokens"),
-        )?;
-        let held_out_tokens = run.eval.max_new_tokens.unwrap_or(run.rollout.max_new_tokens);
+        let (new_tokens, prompt_tokens) = (run.rollout.max_new_tokens, run.data.max_prompt_tokens);
+        let split = |dataset, prompt, response| Split::new(dataset, &models, &run, Limits { prompt, response });
+        let mut training =
+            split(training, ("data.max_prompt_tokens", prompt_tokens), ("rollout.max_new_tokens", new_tokens))?;
+        let held_out_limit = ("eval.max_new_tokens", run.eval.max_new_tokens.unwrap_or(new_tokens));
         let held_out = held_out
-            .map(|dataset| {
-                split(
-                    dataset,
-                    (run.eval.max_prompt_tokens, held_out_tokens),
-                    ("eval.max_prompt_tokens", "eval.max_new_tokens"),
-                )
-            })
+            .map(|dataset| split(dataset, ("eval.max_prompt_tokens", run.eval.max_prompt_tokens), held_out_limit))
             .transpose()?;
-        Ok(Self {
-            run,
-            objective,
-            rewards,
-            hardware,
-            source,
-            network: Arc::new(network),
-            tokenizer,
-            tokenizer_time,
-            training,
-            held_out,
-        })
+        // A demonstration may be as long as a rollout with its prompt.
+        let expert_limit = ("data.max_prompt_tokens", prompt_tokens.map(|tokens| tokens + new_tokens));
+        let expert = expert.map(|dataset| split(dataset, expert_limit, ("data.expert", 0))).transpose()?;
+        expert.iter().for_each(|expert| training.make_room_for(expert));
+        Ok(Self { run, objective, rewards, hardware, models, training, held_out, expert })
+    }
+
+    /// What the policy computes.
+    pub fn network(&self) -> &Arc<Network> {
+        &self.models.policy.network
     }
 
     /// The longest prompt of the samples, with its longest completion.
     pub fn longest_sequence(&self) -> usize {
-        let longest = |split: &Split| split.longest_prompt(1, usize::MAX) + split.max_new_tokens;
-        longest(&self.training).max(self.held_out.as_ref().map_or(0, longest))
+        self.longest_stretched(1, usize::MAX)
+    }
+
+    /// The longest input of the reward model, when prompts may be `factor` times as long as the samples' within `context`.
+    pub fn judged_tokens(&self, factor: usize, context: usize) -> Option<usize> {
+        let (settings, member) = self.run.reward_model.as_ref().zip(self.models.reward_model.as_ref())?;
+        // Its tokenizer may split the same text more finely.
+        let usual = 2 * self.longest_stretched(factor, context) + TEMPLATE_TOKENS;
+        Some(settings.max_tokens.unwrap_or(usual).min(member.network.architecture.max_positions))
     }
 
     /// How training batches are sampled.
@@ -138,56 +122,15 @@ impl Workload {
             stop_ids,
         }
     }
+
+    fn longest_stretched(&self, factor: usize, context: usize) -> usize {
+        let splits = [&self.training].into_iter().chain(&self.held_out);
+        splits.map(|split| split.longest_prompt(factor, context) + split.max_new_tokens).max().unwrap_or(0)
+    }
 }
 
-impl Split {
-    /// The longest prompt that the run takes: the config's limit or `factor` times the sample's longest, within `context`.
-    pub fn longest_prompt(&self, factor: usize, context: usize) -> usize {
-        self.limit.unwrap_or(factor * self.sample[0].ids.len()).min(context - self.max_new_tokens)
-    }
-
-    /// The paths are the settings that the two limits come from.
-    fn new(
-        dataset: Dataset,
-        tokenizer: Option<&Tokenizer>,
-        run: &Run,
-        network: &Network,
-        (max_prompt_tokens, max_new_tokens): (Option<usize>, usize),
-        (prompt_path, path): (&str, &str),
-    ) -> Result<Self> {
-        let (limit, context) = match run.rollout.kv_cache_tokens {
-            Some(tokens) if tokens < network.architecture.max_positions => ("`rollout.kv_cache_tokens`", tokens),
-            _ => ("the model's context", network.architecture.max_positions),
-        };
-        let room = context.saturating_sub(max_new_tokens).min(max_prompt_tokens.unwrap_or(usize::MAX));
-        let mut sample = prompt_sample::sample(&dataset, tokenizer)?;
-        let shortest = sample.iter().rev().map(|prompt| prompt.ids.len()).find(|&length| length > 0);
-        // If all of the longest rows are too long, the longest that is not may be as long as there is room for.
-        if sample.iter().filter(|prompt| prompt.ids.len() > room).count() >= prompt_sample::ROWS
-            && shortest <= Some(room)
-        {
-            sample[0].ids.truncate(room);
-        }
-        sample.retain(|prompt| (1..=room).contains(&prompt.ids.len()));
-        match shortest {
-            _ if !sample.is_empty() => {
-                Ok(Self { dataset: Arc::new(dataset), max_new_tokens, sample, limit: max_prompt_tokens.map(|_| room) })
-            }
-            Some(length) if max_prompt_tokens == Some(room) => Err(setting_error!(
-                prompt_path,
-                "the shortest prompt tried has {length} tokens, so {room} leaves none; raise it"
-            )),
-            Some(length) => Err(setting_error!(
-                path,
-                "{max_new_tokens} leaves {room} tokens for a prompt, as {limit} is {context}, and the shortest one tried has {length}; \
-                 lower it, or shorten the prompts"
-            )),
-            None => Err(tidepool_config::input_error!(
-                "the prompts from {} on have no tokens; check `data.prompt_column`",
-                dataset.get(0).origin
-            )),
-        }
-    }
+pub fn has_rewards(run: &Run) -> bool {
+    !run.rewards.is_empty() || run.reward_model.is_some()
 }
 
 fn check_kinds(run: &Run) -> Result<()> {
@@ -203,10 +146,12 @@ fn check_kinds(run: &Run) -> Result<()> {
     }
 }
 
-fn check_best_metric(run: &Run, rewards: &Rewards) -> Result<()> {
-    let (name, keys) =
-        (&run.checkpoint.best_metric, ["reward"].into_iter().chain(rewards.names().iter().map(AsRef::as_ref)));
-    let known: Vec<_> = keys.map(|key| format!("eval/{key}")).collect();
+fn check_best_metric(run: &Run, objective: &Objective, rewards: &Rewards) -> Result<()> {
+    let mut names: Vec<&str> =
+        rewards.names().iter().map(AsRef::as_ref).chain(run.reward_model.as_ref().map(|_| RewardModel::NAME)).collect();
+    names.push(if has_rewards(run) { "reward" } else { "loss" });
+    names.extend((objective.schema == Schema::Preferences && !has_rewards(run)).then_some("accuracy"));
+    let (name, known) = (&run.checkpoint.best_metric, Vec::from_iter(names.iter().map(|name| format!("eval/{name}"))));
     if run.checkpoint.keep_best == 0 {
         Ok(())
     } else if run.data.eval.is_empty() {
@@ -215,8 +160,16 @@ fn check_best_metric(run: &Run, rewards: &Rewards) -> Result<()> {
             "needs evaluations to choose by; name held-out files in `data.eval`"
         ))
     } else if !known.contains(name) {
-        let known: Vec<_> = known.iter().map(String::as_str).collect();
-        Err(setting_error!("checkpoint.best_metric", "{}", unknown_name("metric", name, &known)))
+        Err(setting_error!(
+            "checkpoint.best_metric",
+            "{}",
+            unknown_name("metric", name, &Vec::from_iter(known.iter().map(String::as_str)))
+        ))
+    } else if name == "eval/loss" && !run.checkpoint.best_is_lowest {
+        Err(setting_error!(
+            "checkpoint.best_is_lowest",
+            "must be true for a loss, or the worst checkpoints would be kept"
+        ))
     } else {
         Ok(())
     }

@@ -6,9 +6,9 @@ use anyhow::{Context, Result};
 use bevy_app::App;
 use bevy_ecs::prelude::Entity;
 use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::{Embedding, LayerActivations, PerShard, Shard};
+use tidepool_model::{Embedding, LayerActivations, PerShard, Scores, Shard};
 
-use crate::forward::{read_scores, run_layer};
+use crate::forward::run_layer;
 use crate::{AttentionKernel, Pass};
 
 pub(crate) struct HeadBackward {
@@ -41,13 +41,14 @@ fn head_backward(
     let (hidden, nodes) = (context.tensor(pass.hidden)?, pass.head_nodes(context.device()));
     let gradients = pass.model.gradients(gradients, pass.model.network.architecture.head_shards(), context)?;
     let d_scores = &context.read(*d_scores)?.tensors;
-    let d_rows = pass.model.head(context)?.backward(
-        &gradients,
-        &hidden.index_select(0, &nodes),
-        &pass.targets(context.device()),
-        &read_scores(pass.scores, context)?,
-        (&d_scores[0], d_scores.get(1)),
-    );
+    let (rows, targets) = (hidden.index_select(0, &nodes), pass.targets(context.device()));
+    let d_rows = if pass.gives_tokens() {
+        let scores = Scores::view(&context.read(pass.scores)?.tensors);
+        pass.model.head(context)?.backward(&gradients, &rows, &targets, &scores, (&d_scores[0], d_scores.get(1)))
+    } else {
+        pass.model.scalar_head(context)?.backward(&gradients, &rows, &targets.rows, &d_scores[0])
+    };
+    drop(rows);
     *context.write(pass.hidden)? = hidden.zeros_like().index_copy_(0, &nodes, &d_rows).into();
     Ok(())
 }

@@ -7,7 +7,7 @@ use bevy_app::App;
 use bevy_ecs::prelude::Entity;
 use tch::Tensor;
 use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::{Rotary, Scores};
+use tidepool_model::{Detail, Rotary, Scores};
 use tidepool_torch::indices;
 
 use crate::{AttentionKernel, Pass};
@@ -23,7 +23,7 @@ pub(crate) struct LayerForward {
 
 pub(crate) struct HeadForward {
     pub pass: Arc<Pass>,
-    pub with_entropies: bool,
+    pub detail: Detail,
 }
 
 pub(crate) fn register_kernels(app: &mut App) {
@@ -65,17 +65,16 @@ pub(crate) fn run_layer(
     Ok((output, activations.into_tensors().into_iter().chain(log_totals).collect()))
 }
 
-fn head_forward(HeadForward { pass, with_entropies }: &HeadForward, context: &mut StageContext<'_>) -> Result<()> {
-    let device = context.device();
-    let hidden = context.tensor(pass.hidden)?.index_select(0, &pass.head_nodes(device));
-    let Scores { logprobs, log_totals, entropies } =
-        pass.model.head(context)?.score(&hidden, &pass.targets(device), *with_entropies);
-    context.create(pass.scores, [logprobs, log_totals].into_iter().chain(entropies).collect::<Vec<_>>())
-}
-
-/// Views of what [`head_forward`] stored in `resource`.
-pub(crate) fn read_scores(resource: Entity, context: &StageContext<'_>) -> Result<Scores> {
-    let tensors = &context.read(resource)?.tensors;
-    let entropies = tensors.get(2).map(Tensor::shallow_clone);
-    Ok(Scores { logprobs: tensors[0].shallow_clone(), log_totals: tensors[1].shallow_clone(), entropies })
+fn head_forward(HeadForward { pass, detail }: &HeadForward, context: &mut StageContext<'_>) -> Result<()> {
+    let hidden = context.tensor(pass.hidden)?.index_select(0, &pass.head_nodes(context.device()));
+    let targets = pass.targets(context.device());
+    let scores = if pass.gives_tokens() {
+        pass.model.head(context)?.score(&hidden, &targets, *detail)
+    } else {
+        // Values take the place of log-probabilities, and have no normalising sums.
+        let (logprobs, log_totals) =
+            (pass.model.scalar_head(context)?.forward(&hidden, &targets.rows), hidden.select(1, 0).zeros_like());
+        Scores { logprobs, log_totals, entropies: None, squares: None }
+    };
+    context.create(pass.scores, scores.into_tensors())
 }

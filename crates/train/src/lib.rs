@@ -1,6 +1,7 @@
 //! Scoring and training on trees of tokens, and the optimizer, as stages.
 
 mod backward;
+mod columns;
 mod forward;
 mod loss;
 mod micro_batch;
@@ -9,8 +10,9 @@ mod pass;
 mod token_tree;
 mod tree_attention;
 
-pub use loss::{LossInputs, MISMATCH_KEY};
-pub use micro_batch::{BatchSize, MicroBatch, Sequence};
+pub use columns::{FetchColumns, ScoreColumns, Scored};
+pub use loss::{Criterion, LossInputs, MISMATCH_KEY};
+pub use micro_batch::{BatchSize, Cut, MicroBatch};
 pub use optimizer::{Gradients, OPTIMIZER_FILE, Optimizer, UpdateOutcome};
 pub use pass::{Pass, PassSettings};
 pub use token_tree::{TokenTree, common_prefix};
@@ -19,6 +21,7 @@ pub use tree_attention::{AttentionKernel, TreeAttention};
 /// Registers the kernels of scoring, training and the optimizer.
 pub fn register_kernels(app: &mut bevy_app::App) {
     forward::register_kernels(app);
+    columns::register_kernels(app);
     loss::register_kernels(app);
     backward::register_kernels(app);
     optimizer::register_kernels(app);

@@ -1,6 +1,6 @@
 //! Where the tree meets the loss: targets are laid out as per-sequence columns, and their gradients read back.
 //!
-//! Shapes: B sequences, T positions of the longest completion.
+//! Shapes: B sequences, T positions of the longest response.
 
 use std::sync::Arc;
 
@@ -8,87 +8,200 @@ use anyhow::Result;
 use bevy_app::App;
 use bevy_ecs::prelude::Entity;
 use tch::{Kind, Tensor};
-use tidepool_algorithm::{Columns, Loss, Totals};
+use tidepool_algorithm::{Columns, Evaluation, Loss, Need, Sample, Totals, ValueLoss};
 use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_torch::{indices, to_vec};
+use tidepool_model::{Detail, Scores};
+use tidepool_torch::indices;
+use tidepool_world::{Access, Stage};
 
-use crate::forward::read_scores;
-use crate::{MicroBatch, Pass};
+use crate::{MicroBatch, ScoreColumns};
 
 /// The metric that compares sampler and trainer: the mean over tokens of `exp(|gen - old|)`.
 pub const MISMATCH_KEY: &str = "train/token_mult_prob_error";
+
+/// What a pass measures.
+#[derive(Clone)]
+pub enum Criterion {
+    /// The policy's loss.
+    Policy(Arc<Loss>),
+    /// Only that loss's comparison of trainer and sampler.
+    Mismatch(Arc<Loss>),
+    /// The critic's loss.
+    Value(ValueLoss),
+}
 
 /// What the loss of one micro-batch needs, beside its own forward pass.
 #[derive(Clone)]
 pub struct LossInputs {
     /// The loss.
-    pub loss: Arc<Loss>,
+    pub criterion: Criterion,
     /// The size of the whole update.
     pub totals: Totals,
-    /// The scores under the weights that the step began with. None if those are still the weights.
-    pub old_scores: Option<Entity>,
-    /// The scores under the reference model, if the loss wants them.
-    pub reference_scores: Option<Entity>,
+    /// The step's number.
+    pub step: u64,
+    /// The batch's scores.
+    pub columns: ScoreColumns,
+    /// Whether the weights are still those that the step began with. The pass's own log-probabilities are then the old
+    /// ones, and go into that column if there is one.
+    pub is_first_update: bool,
+    /// Whether ratios start from the sampler's log-probabilities instead.
+    pub starts_from_sampler: bool,
     /// The update's share of the step's metrics.
     pub metric_share: f64,
+    /// Whether those are an evaluation's.
+    pub is_held_out: bool,
 }
 
-pub(crate) struct EvaluateLoss {
-    pub pass: Arc<Pass>,
-    pub inputs: LossInputs,
-    pub d_scores: Entity,
+impl LossInputs {
+    pub(crate) fn detail(&self) -> Detail {
+        let has_entropies =
+            matches!(&self.criterion, Criterion::Policy(loss) if loss.needs().contains(&Need::Entropies));
+        if has_entropies { Detail::Entropies } else { Detail::Plain }
+    }
+
+    /// The stage that reads `scores`, and creates any `d_scores`.
+    pub(crate) fn into_stage(self, batch: &Arc<MicroBatch>, scores: Entity, d_scores: Option<Entity>) -> Stage {
+        let (columns, recorded) = (self.columns.clone(), self.recorded_column());
+        // The loss keeps some dozens of f64 columns for its own backward pass.
+        let scratch_bytes = 72 * size_of::<f64>() as u64 * batch.size.column_elements;
+        Stage::new(EvaluateLoss { batch: batch.clone(), inputs: self, scores, d_scores })
+            .needs(if d_scores.is_some() { Access::Read } else { Access::Consume }, [scores])
+            .needs(Access::Read, columns.resources())
+            .needs(Access::Write, recorded)
+            .needs(Access::Create, d_scores)
+            .costs(0, scratch_bytes)
+    }
+
+    fn recorded_column(&self) -> Option<Entity> {
+        let records = self.is_first_update && matches!(self.criterion, Criterion::Policy(_));
+        self.columns.0.get(&Need::OldLogprobs).copied().filter(|_| records)
+    }
+
+    /// The key under which the loss's metric `name` is logged.
+    fn key(&self, name: &str) -> String {
+        match (&self.criterion, self.is_held_out, name) {
+            (Criterion::Value(_), false, _) => format!("critic/{name}"),
+            (Criterion::Value(_), true, _) => format!("eval/critic/{name}"),
+            (_, true, "total") => "eval/loss".into(),
+            (_, true, "accuracy_mean") => "eval/accuracy".into(),
+            (_, true, _) => format!("eval/actor/{name}"),
+            (_, _, "total") => "train/loss".into(),
+            (_, _, "kl_loss") => "train/kl".into(),
+            (_, _, "pg_clipfrac" | "usual/pg_clipfrac") => "train/clip_fraction".into(),
+            (_, _, "token_mult_prob_error") => MISMATCH_KEY.into(),
+            _ => format!("actor/{name}"),
+        }
+    }
 }
 
-pub(crate) struct CompareWithSampler {
-    pub batch: Arc<MicroBatch>,
-    pub scores: Entity,
-}
-
-/// The loss keeps a few dozen f64 columns for its own backward pass.
-pub(crate) fn loss_scratch_bytes(batch: &MicroBatch) -> u64 {
-    48 * size_of::<f64>() as u64 * batch.size.column_elements
+struct EvaluateLoss {
+    batch: Arc<MicroBatch>,
+    inputs: LossInputs,
+    scores: Entity,
+    d_scores: Option<Entity>,
 }
 
 pub(crate) fn register_kernels(app: &mut App) {
-    app.register_kernel(evaluate_loss).register_kernel(|CompareWithSampler { batch, scores }, context| {
-        compare_with_sampler(batch, &read_scores(*scores, context)?.logprobs, context);
-        Ok(())
-    });
+    app.register_kernel(evaluate_loss);
 }
 
-fn evaluate_loss(EvaluateLoss { pass, inputs, d_scores }: &EvaluateLoss, context: &mut StageContext<'_>) -> Result<()> {
-    let (batch, device) = (&pass.batch, context.device());
-    let scores = read_scores(pass.scores, context)?;
-    let old = read_scores(inputs.old_scores.unwrap_or(pass.scores), context)?;
-    let reference = inputs.reference_scores.map(|resource| read_scores(resource, context)).transpose()?;
-    compare_with_sampler(batch, &old.logprobs, context);
+/// Lays out the numbers of a micro-batch's targets as f64 [B, T].
+struct Grid<'a> {
+    batch: &'a MicroBatch,
+    /// [B, T] True where there is a target, whether or not it carries loss.
+    is_target: Tensor,
+    places: Tensor,
+}
 
-    let lengths = batch.sequences.iter().map(|sequence| sequence.completion().len());
-    let mask = indices(0..lengths.clone().max().unwrap_or(0), device).lt_tensor(&indices(lengths, device).unsqueeze(1));
-    let column = |targets: &Tensor| {
-        Tensor::zeros(mask.size(), (Kind::Double, device)).masked_scatter(&mask, &targets.to_kind(Kind::Double))
-    };
-    let advantages: Vec<f64> = batch.sequences.iter().map(|sequence| sequence.advantage).collect();
-    let columns = Columns {
-        logprobs: column(&scores.logprobs),
-        old_logprobs: column(&old.logprobs),
-        reference_logprobs: reference.map(|scores| column(&scores.logprobs)),
-        entropies: scores.entropies.map(|rows| column(&rows.index_select(0, &pass.targets(device).rows))),
-        advantages: Tensor::from_slice(&advantages).to_device(device).unsqueeze(1) * &mask,
-        mask: mask.shallow_clone(),
-    };
-    let evaluation = inputs.loss.evaluate(columns, inputs.totals);
-    for &(key, share) in &evaluation.metrics {
-        context.metrics().add(key, share * inputs.metric_share);
+impl Grid<'_> {
+    fn of_targets(&self, targets: &Tensor) -> Tensor {
+        self.is_target
+            .zeros_like()
+            .to_kind(Kind::Double)
+            .masked_scatter(&self.is_target, &targets.to_kind(Kind::Double))
     }
-    let gradients = [evaluation.d_logprobs].into_iter().chain(evaluation.d_entropies);
-    context
-        .create(*d_scores, gradients.map(|column| column.masked_select(&mask).to_kind(Kind::Float)).collect::<Vec<_>>())
+
+    /// A sample that lacks the column gives zeros.
+    fn of_samples(&self, column: impl Fn(&Sample, usize) -> Option<f64>) -> Tensor {
+        let targets = self.batch.samples().flat_map(|sample| (0..sample.response.len()).map(move |at| (sample, at)));
+        let values = Vec::from_iter(targets.map(|(sample, at)| column(sample, at).unwrap_or(0.0)));
+        self.of_targets(&Tensor::from_slice(&values).to_device(self.places.device()))
+    }
+
+    fn mask(&self) -> Tensor {
+        self.of_samples(|sample, at| Some(sample.mask[at].into())).to_kind(Kind::Bool)
+    }
+
+    fn of_column(&self, columns: &ScoreColumns, need: Need, context: &StageContext<'_>) -> Result<Option<Tensor>> {
+        columns
+            .0
+            .get(&need)
+            .map(|&resource| Ok(self.of_targets(&context.tensor(resource)?.index_select(0, &self.places))))
+            .transpose()
+    }
 }
 
-fn compare_with_sampler(batch: &MicroBatch, old_logprobs: &Tensor, context: &mut StageContext<'_>) {
-    let sampled = batch.sequences.iter().flat_map(|sequence| &sequence.sampled_logprobs);
-    let factors =
-        to_vec::<f32>(old_logprobs).into_iter().zip(sampled).map(|(old, sampled)| f64::from(old - sampled).abs().exp());
-    context.metrics().average(MISMATCH_KEY, factors.sum(), batch.target_rows.len() as f64);
+fn evaluate_loss(
+    EvaluateLoss { batch, inputs, scores, d_scores }: &EvaluateLoss,
+    context: &mut StageContext<'_>,
+) -> Result<()> {
+    let (scores, device) = (Scores::view(&context.read(*scores)?.tensors), context.device());
+    let lengths = batch.samples().map(|sample| sample.response.len());
+    let is_target =
+        indices(0..lengths.clone().max().unwrap_or(0), device).lt_tensor(&indices(lengths, device).unsqueeze(1));
+    let grid = Grid { batch, is_target, places: indices(batch.places(), device) };
+    if let Some(column) = inputs.recorded_column() {
+        let _ = context.tensor_mut(column)?.index_copy_(0, &grid.places, &scores.logprobs);
+    }
+    let (Evaluation { loss, mut metrics, d_outputs, d_entropies, .. }, name) = match &inputs.criterion {
+        Criterion::Policy(loss) => {
+            (loss.evaluate(policy_columns(&grid, &scores, inputs, context)?, inputs.totals), "total")
+        }
+        Criterion::Value(loss) => {
+            let values = grid.of_targets(&scores.logprobs);
+            let old = grid.of_column(&inputs.columns, Need::Values, context)?.unwrap_or_else(|| values.shallow_clone());
+            let returns = grid.of_samples(|sample, at| sample.returns.get(at).copied());
+            (loss.evaluate(&values, [&old, &returns, &grid.mask()], inputs.totals), "loss")
+        }
+        Criterion::Mismatch(loss) => {
+            let metrics = loss.mismatch(&policy_columns(&grid, &scores, inputs, context)?, inputs.totals);
+            context.metrics().merge(metrics.restated(1.0, |name| inputs.key(name)));
+            return Ok(());
+        }
+    };
+    metrics.add(name, loss);
+    context.metrics().merge(metrics.restated(inputs.metric_share, |name| inputs.key(name)));
+    let gradients = [d_outputs].into_iter().chain(scores.entropies.map(|_| d_entropies));
+    let gradients = gradients.map(|column| column.masked_select(&grid.is_target).to_kind(Kind::Float));
+    d_scores.map_or(Ok(()), |resource| context.create(resource, gradients.collect::<Vec<_>>()))
+}
+
+fn policy_columns(
+    grid: &Grid<'_>,
+    scores: &Scores,
+    inputs: &LossInputs,
+    context: &StageContext<'_>,
+) -> Result<Columns> {
+    let (mut columns, device) = (Columns::new(grid.mask(), inputs.step), context.device());
+    let stored = |need| grid.of_column(&inputs.columns, need, context);
+    columns.logprobs = grid.of_targets(&scores.logprobs);
+    columns.advantages = grid.of_samples(|sample, at| sample.advantages.get(at).copied());
+    columns.sampled_logprobs = grid.of_samples(|sample, at| sample.sampled_logprobs.get(at).copied());
+    columns.is_expert = Tensor::from_slice(&Vec::from_iter(grid.batch.samples().map(|sample| sample.is_expert)))
+        .to_device(device)
+        .unsqueeze(1);
+    if let Some(by_row) = &scores.entropies {
+        columns.entropies =
+            grid.of_targets(&by_row.index_select(0, &indices(grid.batch.target_rows.iter().copied(), device)));
+    }
+    columns.reference_logprobs = stored(Need::ReferenceLogprobs)?.unwrap_or(columns.reference_logprobs);
+    columns.teacher_logprobs = stored(Need::TeacherLogprobs)?.unwrap_or(columns.teacher_logprobs);
+    let trainer =
+        if inputs.is_first_update { Some(columns.logprobs.shallow_clone()) } else { stored(Need::OldLogprobs)? };
+    if let Some(old) = if inputs.starts_from_sampler { Some(&columns.sampled_logprobs) } else { trainer.as_ref() } {
+        columns.old_logprobs = old.shallow_clone();
+    }
+    columns.trainer_logprobs =
+        trainer.filter(|_| grid.batch.samples().any(|sample| !sample.sampled_logprobs.is_empty()));
+    Ok(columns)
 }

@@ -1,48 +1,29 @@
-//! Cuts an update's completions into trees of bounded size.
+//! Cuts samples into trees of bounded size.
+
+use std::sync::Arc;
+
+use tidepool_algorithm::Sample;
 
 use crate::token_tree::common_prefix;
 use crate::tree_attention::MOST_MASKED_NODES;
 use crate::{TokenTree, TreeAttention};
 
-/// Identical completions add no node, so the loss's columns have a limit of their own: this many elements for each.
+/// Identical responses add no node, so the loss's columns have a limit of their own: this many elements for each.
 const COLUMN_ELEMENTS_PER_TOKEN: usize = 16;
 
-/// A prompt and one of its completions. Neither is empty.
-#[derive(Debug, Clone)]
-pub struct Sequence {
-    /// The prompt's ids, then the completion's.
-    pub tokens: Vec<u32>,
-    /// The sampler's log-probability of each completion token.
-    pub sampled_logprobs: Vec<f32>,
-    /// The completion's advantage.
-    pub advantage: f64,
-}
-
-impl Sequence {
-    /// The completion's ids.
-    pub fn completion(&self) -> &[u32] {
-        &self.tokens[self.tokens.len() - self.sampled_logprobs.len()..]
-    }
-
-    /// The last token predicts nothing, so it is not computed.
-    fn inputs(&self) -> &[u32] {
-        &self.tokens[..self.tokens.len() - 1]
-    }
-}
-
-/// The sequences of one forward pass. Its targets are their completions' tokens, in order.
+/// The sequences of one forward pass. Its targets are their responses' tokens, in order.
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct MicroBatch {
-    /// The sequences, sorted by their tokens.
-    pub sequences: Vec<Sequence>,
+    batch: Arc<[Sample]>,
+    rows: Vec<usize>,
     /// The tokens that are computed.
     pub tree: TokenTree,
     /// How they attend to each other.
     pub attention: TreeAttention,
     /// The nodes that predict a target, in order. Only these go through the head.
     pub head_nodes: Vec<usize>,
-    /// For each target, its node's index in `head_nodes`.
+    /// For each target, the index in `head_nodes` of the node before it.
     pub target_rows: Vec<usize>,
     /// What its memory depends on.
     pub size: BatchSize,
@@ -56,26 +37,80 @@ pub struct BatchSize {
     pub tokens: u64,
     /// Those that go through the head.
     pub head_rows: u64,
-    /// The completions' tokens.
+    /// The responses' tokens.
     pub targets: u64,
     /// The elements of attention's masks.
     pub mask_elements: u64,
-    /// The sequences, times the longest completion.
+    /// The sequences, times the longest response.
     pub column_elements: u64,
 }
 
-impl BatchSize {
-    /// A size that no micro-batch exceeds in any count, if it is [cut](MicroBatch::cut) from prompts of at most
-    /// `longest_prompt` whose tree has `prompt_nodes`, with `sequences` completions of at most `new_tokens`.
-    pub fn most(
-        most_tokens: usize,
-        (longest_prompt, prompt_nodes): (usize, usize),
-        (sequences, new_tokens): (usize, usize),
-    ) -> Self {
-        let all_targets = sequences * new_tokens;
-        let tokens = most_tokens.max(longest_prompt + new_tokens - 1).min(prompt_nodes + all_targets - sequences);
-        let column_elements = (COLUMN_ELEMENTS_PER_TOKEN * most_tokens).max(new_tokens).min(all_targets) as u64;
-        Self {
+/// How large a micro-batch may be. A unit that is larger gets one to itself.
+#[derive(Debug, Clone, Copy)]
+pub struct Cut {
+    /// The most nodes in its tree.
+    pub tokens: usize,
+    /// The most sequences.
+    pub rows: usize,
+    /// How many consecutive samples must stay together, as those of a pair do.
+    pub unit: usize,
+    /// In a simulation, how many tokens all prompts share. Uneven real responses pack fuller than its even ones, so the
+    /// first micro-batch then claims the largest size that any could have.
+    pub worst_case: Option<usize>,
+}
+
+/// The tokens that are computed for `sample`. Its last predicts nothing.
+fn inputs(sample: &Sample) -> Vec<u32> {
+    [&sample.prompt[..], &sample.response[..sample.response.len() - 1]].concat()
+}
+
+impl Cut {
+    /// Cuts the samples `rows` of `batch`.
+    pub fn apply(&self, batch: &Arc<[Sample]>, rows: &[usize]) -> Vec<Arc<MicroBatch>> {
+        let with_inputs = |unit: &[usize]| Vec::from_iter(unit.iter().map(|&row| (inputs(&batch[row]), row)));
+        let mut units = Vec::from_iter(rows.chunks(self.unit).map(with_inputs));
+        units.sort();
+        let (mut batches, mut current, mut tokens, mut longest) = (Vec::new(), Vec::<(Vec<u32>, usize)>::new(), 0, 0);
+        for unit in units {
+            let after = |previous: &[u32]| unit[0].0.len() - common_prefix(previous, &unit[0].0);
+            let within: usize =
+                unit.windows(2).map(|pair| pair[1].0.len() - common_prefix(&pair[0].0, &pair[1].0)).sum();
+            let added = after(current.last().map_or(&[], |last| &last.0)) + within;
+            let own_longest = unit.iter().map(|&(_, row)| batch[row].response.len()).max().unwrap_or(0);
+            (tokens, longest) = (tokens + added, longest.max(own_longest));
+            let num_rows = current.len() + unit.len();
+            let is_too_wide =
+                num_rows > self.rows || num_rows * longest > self.tokens.saturating_mul(COLUMN_ELEMENTS_PER_TOKEN);
+            if ((tokens > self.tokens && added > 0) || is_too_wide) && !current.is_empty() {
+                batches.push(MicroBatch::new(batch, std::mem::take(&mut current)));
+                (tokens, longest) = (after(&[]) + within, own_longest);
+            }
+            current.extend(unit);
+        }
+        batches.extend((!current.is_empty()).then(|| MicroBatch::new(batch, current)));
+        if let Some((first, shared)) = batches.first_mut().zip(self.worst_case) {
+            first.size = self.largest_size(rows.iter().map(|&row| &batch[row]), shared);
+        }
+        batches.into_iter().map(Arc::new).collect()
+    }
+
+    /// A size that no micro-batch exceeds in any count, if its samples are no longer than the longest of these and its
+    /// prompts all start with the same `shared` tokens.
+    pub fn largest_size<'a>(&self, samples: impl Iterator<Item = &'a Sample> + Clone, shared: usize) -> BatchSize {
+        let longest = |length: fn(&Sample) -> usize| samples.clone().map(length).max().unwrap_or(1);
+        let (prompt, response) = (longest(|one| one.prompt.len()), longest(|one| one.response.len()));
+        let sequences = samples.clone().count().min(self.rows.max(self.unit));
+        let prompts = samples
+            .map(|sample| &sample.prompt)
+            .collect::<std::collections::HashSet<_>>()
+            .len()
+            .clamp(1, sequences.max(1));
+        let (all_targets, prompt_nodes) =
+            (sequences * response, prompt + (prompts - 1) * prompt.saturating_sub(shared));
+        let tokens = self.tokens.max(prompt + self.unit * (response - 1)).min(prompt_nodes + all_targets - sequences);
+        let column_elements =
+            (COLUMN_ELEMENTS_PER_TOKEN * self.tokens).max(self.unit * response).min(all_targets) as u64;
+        BatchSize {
             tokens: tokens as u64,
             head_rows: tokens.min(all_targets) as u64,
             targets: column_elements,
@@ -86,48 +121,33 @@ impl BatchSize {
 }
 
 impl MicroBatch {
-    /// Cuts `sequences` into trees of at most `most_tokens` nodes. A longer sequence gets a tree to itself.
-    pub fn cut(mut sequences: Vec<Sequence>, most_tokens: usize) -> Vec<Self> {
-        sequences.sort_by(|a, b| a.inputs().cmp(b.inputs()));
-        let mut batches = Vec::new();
-        let (mut current, mut tokens, mut longest) = (Vec::<Sequence>::new(), 0, 0);
-        for sequence in sequences {
-            let shared = current.last().map_or(0, |last| common_prefix(last.inputs(), sequence.inputs()));
-            let added = sequence.inputs().len() - shared;
-            tokens += added;
-            longest = sequence.completion().len().max(longest);
-            let has_too_many_columns =
-                (current.len() + 1) * longest > most_tokens.saturating_mul(COLUMN_ELEMENTS_PER_TOKEN);
-            if ((tokens > most_tokens && added > 0) || has_too_many_columns) && !current.is_empty() {
-                batches.push(Self::new(std::mem::take(&mut current)));
-                (tokens, longest) = (sequence.inputs().len(), sequence.completion().len());
-            }
-            current.push(sequence);
-        }
-        batches.extend((!current.is_empty()).then(|| Self::new(current)));
-        batches
+    /// Its samples, in the order of its targets.
+    pub fn samples(&self) -> impl Iterator<Item = &Sample> + Clone {
+        self.rows.iter().map(|&row| &self.batch[row])
     }
 
-    fn new(sequences: Vec<Sequence>) -> Self {
-        let tree = TokenTree::new(sequences.iter().map(Sequence::inputs));
-        let predictors = tree
-            .paths
-            .iter()
-            .zip(&sequences)
-            .flat_map(|(path, sequence)| &path[path.len() - sequence.completion().len()..]);
+    /// Each target's place in the columns of the whole batch.
+    pub(crate) fn places(&self) -> impl Iterator<Item = usize> {
+        self.samples().flat_map(|sample| sample.offset..sample.offset + sample.response.len())
+    }
+
+    fn new(batch: &Arc<[Sample]>, sequences: Vec<(Vec<u32>, usize)>) -> Self {
+        let tree = TokenTree::new(sequences.iter().map(|(inputs, _)| &inputs[..]));
+        let rows = Vec::from_iter(sequences.iter().map(|&(_, row)| row));
+        let lengths = rows.iter().map(|&row| batch[row].response.len());
+        let predictors = tree.paths.iter().zip(lengths.clone()).flat_map(|(path, length)| &path[path.len() - length..]);
         let mut head_nodes: Vec<usize> = predictors.clone().copied().collect();
         head_nodes.sort_unstable();
         head_nodes.dedup();
         let target_rows: Vec<_> = predictors.map(|node| head_nodes.partition_point(|other| other < node)).collect();
         let attention = TreeAttention::new(&tree);
-        let longest = sequences.iter().map(|sequence| sequence.completion().len()).max().unwrap_or(0);
         let size = BatchSize {
             tokens: tree.tokens.len() as u64,
             head_rows: head_nodes.len() as u64,
             targets: target_rows.len() as u64,
             mask_elements: attention.mask_elements() as u64,
-            column_elements: (sequences.len() * longest) as u64,
+            column_elements: (rows.len() * lengths.max().unwrap_or(0)) as u64,
         };
-        Self { sequences, tree, attention, head_nodes, target_rows, size }
+        Self { batch: batch.clone(), rows, tree, attention, head_nodes, target_rows, size }
     }
 }

@@ -1,4 +1,4 @@
-//! Gradient clipping and AdamW on f32 master weights, one shard at a time.
+//! Gradient clipping and AdamW or SGD on f32 master weights, one shard at a time.
 
 use std::sync::Arc;
 
@@ -6,7 +6,8 @@ use anyhow::Result;
 use bevy_app::App;
 use bevy_ecs::prelude::{Commands, Component, Entity, Name};
 use tch::{Kind, Tensor};
-use tidepool_config as config;
+use tidepool_algorithm::Rates;
+use tidepool_config::{self as config, OptimizerKind};
 use tidepool_device::{Contents, RegisterKernel, StageContext};
 use tidepool_model::{Model, Origin, PerShard, Shard, ShardOf};
 use tidepool_torch::AdamW;
@@ -14,8 +15,6 @@ use tidepool_world::{Access, Footprint, ResourceKind, Saved, Stage};
 
 /// The name of an optimizer's file, in its model's folder of a checkpoint.
 pub const OPTIMIZER_FILE: &str = "optimizer.safetensors";
-/// As PyTorch names them.
-const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 /// Squares are summed in f32 over runs this long, and in f64 across them.
 const NORM_RUN: i64 = 1 << 14;
 
@@ -27,7 +26,7 @@ pub struct Optimizer {
     pub settings: config::Optimizer,
     /// The trained parameters in f32. For adapters, and in an f32 model, these are the model's own.
     pub master_weights: PerShard,
-    /// The first and second moments.
+    /// AdamW's two moments, or SGD's momentum if it has any.
     pub moments: PerShard,
     /// One scalar: how many updates have been applied.
     clock: Entity,
@@ -65,11 +64,12 @@ impl Optimizer {
         settings: config::Optimizer,
     ) -> (Self, Vec<Stage>) {
         let network = &model.network;
-        let moments = PerShard::spawn_trained(commands, owner, network, ResourceKind::OPTIMIZER_STATE, 2);
+        let count = moment_names(&settings).len();
+        let moments = PerShard::spawn_trained(commands, owner, network, ResourceKind::OPTIMIZER_STATE, count as u64);
         let clock = commands
             .spawn((Name::new("update count"), Footprint::new(ResourceKind::OPTIMIZER_STATE, 0), ShardOf(owner)))
             .id();
-        let mut stages: Vec<_> = moments.iter().map(|(shard, resource)| zeros(model, shard, resource, 2)).collect();
+        let mut stages: Vec<_> = moments.iter().map(|(shard, resource)| zeros(model, shard, resource, count)).collect();
         stages.push(Stage::new(StartClock(clock)).needs(Access::Create, [clock]));
 
         let mut master_weights = model.trained().clone();
@@ -94,9 +94,11 @@ impl Optimizer {
             commands.entity(model.trained().get(shard)).insert(saved.clone().as_copy());
             commands.entity(master).insert(saved);
             let moment = |moment| layout.tensors().map(move |(name, shape)| (format!("{name}.{moment}"), shape));
-            commands
-                .entity(self.moments.get(shard))
-                .insert(Saved::new(&own_file, MOMENTS.into_iter().flat_map(moment)));
+            if let Some(moments) = self.moments.find(shard) {
+                commands
+                    .entity(moments)
+                    .insert(Saved::new(&own_file, moment_names(&self.settings).iter().flat_map(moment)));
+            }
         }
         commands.entity(self.clock).insert(Saved::new(own_file, []).with_scalars(&["updates"]));
     }
@@ -113,6 +115,7 @@ impl Optimizer {
         commands: &mut Commands,
         model: &Model,
         Gradients(gradients): &Gradients,
+        rates: Rates,
     ) -> Vec<Stage> {
         let norm = commands
             .spawn((Name::new("gradient norm"), Footprint::new(ResourceKind::GRADIENTS, size_of::<f64>() as u64)))
@@ -127,10 +130,11 @@ impl Optimizer {
         }));
         stages.push(Stage::new(FinishNorm { norm, clock: self.clock }).needs(Access::Write, [norm, self.clock]));
         stages.extend(gradients.iter().map(|(shard, gradient)| {
-            let (master, moments) = (self.master_weights.get(shard), self.moments.get(shard));
+            let (master, moments) = (self.master_weights.get(shard), self.moments.find(shard));
             let rounded = Some(model.trained().get(shard)).filter(|&weights| weights != master);
             Stage::new(UpdateShard {
                 settings: self.settings.clone(),
+                rates,
                 norm,
                 clock: self.clock,
                 gradient,
@@ -139,12 +143,21 @@ impl Optimizer {
                 rounded,
             })
             .needs(Access::Read, [norm, self.clock])
-            .needs(Access::Write, [master, moments].into_iter().chain(rounded))
+            .needs(Access::Write, [master].into_iter().chain(moments).chain(rounded))
             .needs(Access::Consume, [gradient])
             .costs(12 * elements(shard), 0)
         }));
         stages.push(Stage::new(ReportUpdate(norm)).needs(Access::Consume, [norm]));
         stages
+    }
+}
+
+/// As PyTorch names them.
+fn moment_names(settings: &config::Optimizer) -> &'static [&'static str] {
+    match settings.kind {
+        OptimizerKind::Sgd if settings.momentum == 0.0 => &[],
+        OptimizerKind::Sgd => &["momentum_buffer"],
+        _ => &["exp_avg", "exp_avg_sq"],
     }
 }
 
@@ -176,11 +189,12 @@ struct FinishNorm {
 
 struct UpdateShard {
     settings: config::Optimizer,
+    rates: Rates,
     norm: Entity,
     clock: Entity,
     gradient: Entity,
     master: Entity,
-    moments: Entity,
+    moments: Option<Entity>,
     /// The model's weights, if they are a copy of the master weights in a lower precision.
     rounded: Option<Entity>,
 }
@@ -229,14 +243,25 @@ fn update_shard(stage: &UpdateShard, context: &mut StageContext<'_>) -> Result<(
     if !norm.is_finite() {
         return Ok(());
     }
-    let config::Optimizer { lr, betas, eps, weight_decay, clip_grad_norm, .. } = stage.settings;
-    let gradient_scale = if clip_grad_norm > 0.0 { (clip_grad_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
-    let (mut master, mut moments) = (context.tensor_mut(stage.master)?, context.write(stage.moments)?.views()?);
-    AdamW { lr, betas, eps, weight_decay, number, gradient_scale }.apply(
-        &mut master,
-        &context.tensor(stage.gradient)?,
-        &mut moments,
-    );
+    let (config::Optimizer { kind, betas, eps, momentum, clip_grad_norm, .. }, Rates { lr, weight_decay, .. }) =
+        (&stage.settings, stage.rates);
+    let gradient_scale = if *clip_grad_norm > 0.0 { (clip_grad_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
+    let (mut master, mut gradient) = (context.tensor_mut(stage.master)?, context.tensor_mut(stage.gradient)?);
+    if let (OptimizerKind::AdamW, Some(moments)) = (kind, stage.moments) {
+        let adamw = AdamW { lr, betas: *betas, eps: *eps, weight_decay, number, gradient_scale };
+        adamw.apply(&mut master, &gradient, &mut context.write(moments)?.views()?);
+    } else {
+        // The gradient is consumed, so it serves as scratch.
+        gradient *= gradient_scale;
+        if let Some(mut velocity) = stage.moments.map(|resource| context.tensor_mut(resource)).transpose()? {
+            velocity *= *momentum;
+            velocity += &gradient;
+            gradient.copy_(&velocity);
+        }
+        gradient *= lr;
+        master *= 1.0 - lr * weight_decay;
+        master -= gradient;
+    }
     if let Some(rounded) = stage.rounded {
         context.tensor_mut(rounded)?.copy_(&master);
     }

@@ -6,14 +6,14 @@ use anyhow::Result;
 use bevy_ecs::prelude::{Commands, Entity, Name};
 use tch::{Device, Tensor};
 use tidepool_device::StageContext;
-use tidepool_model::{Head, Layer, LayerActivations, Model, Network, PerShard, Rotary, Shard, Targets};
+use tidepool_model::{Detail, Head, Layer, LayerActivations, Model, Network, Output, PerShard, Rotary, Shard, Targets};
 use tidepool_torch::indices;
 use tidepool_world::{Access, Footprint, ResourceKind, Stage};
 
 use crate::backward::{EmbeddingBackward, HeadBackward, LayerBackward};
+use crate::columns::RecordScores;
 use crate::forward::{EmbeddingForward, HeadForward, LayerForward};
-use crate::loss::{CompareWithSampler, EvaluateLoss, loss_scratch_bytes};
-use crate::{Gradients, LossInputs, MicroBatch};
+use crate::{Gradients, LossInputs, MicroBatch, ScoreColumns};
 
 const F32_BYTES: u64 = size_of::<f32>() as u64;
 
@@ -69,80 +69,90 @@ pub struct Pass {
     pub(crate) geometry: Entity,
     /// The residual stream on the way up, and its gradient on the way down.
     pub(crate) hidden: Entity,
-    /// The targets' log-probabilities, the rows' log totals, then their entropies if the loss wants them.
+    /// The head's [`Scores`](tidepool_model::Scores).
     pub(crate) scores: Entity,
 }
 
 impl Pass {
-    /// Spawns the resources that the pass needs from end to end. One of the methods must follow, to consume them.
-    pub fn spawn(commands: &mut Commands, model: &Model, batch: &Arc<MicroBatch>, settings: PassSettings) -> Self {
+    /// Spawns the resources that the pass needs from end to end.
+    fn spawn(
+        commands: &mut Commands,
+        model: &Model,
+        batch: &Arc<MicroBatch>,
+        settings: PassSettings,
+        detail: Detail,
+    ) -> Arc<Self> {
         let (architecture, tokens) = (&model.network.architecture, batch.size.tokens);
         let mask_bytes = batch.size.mask_elements * model.network.element_bytes();
         let geometry_bytes = 2 * tokens * architecture.head_dim as u64 * F32_BYTES + mask_bytes;
 
-        Self {
+        let hidden_bytes = tokens * architecture.hidden_size as u64 * F32_BYTES;
+        let score_bytes = (batch.size.targets + detail.per_row() * batch.size.head_rows) * F32_BYTES;
+        Arc::new(Self {
             geometry: spawn(commands, "tree geometry", ResourceKind::ACTIVATIONS, geometry_bytes),
-            hidden: spawn(
-                commands,
-                "residual stream",
-                ResourceKind::ACTIVATIONS,
-                tokens * architecture.hidden_size as u64 * F32_BYTES,
-            ),
-            scores: spawn(commands, "log-probabilities", ResourceKind::EXPERIENCE, score_bytes(batch, 1)),
+            hidden: spawn(commands, "residual stream", ResourceKind::ACTIVATIONS, hidden_bytes),
+            scores: spawn(commands, "scores", ResourceKind::EXPERIENCE, score_bytes),
             model: model.clone(),
             batch: batch.clone(),
             settings,
-        }
+        })
     }
 
-    /// Appends a forward pass. Returns the resource in which it leaves its scores, for a later loss to consume.
-    pub fn score(self, stages: &mut Vec<Stage>) -> Entity {
-        let pass = Arc::new(self);
-        stages.extend(pass.trunk_forward(|_| None));
-        stages.push(pass.head_forward(false).needs(Access::Consume, [pass.hidden, pass.geometry]));
-        pass.scores
-    }
-
-    /// Appends a forward pass that only compares the model's log-probabilities with the sampler's.
-    pub fn compare(self, stages: &mut Vec<Stage>) {
-        let batch = self.batch.clone();
-        let scores = self.score(stages);
-        stages.push(Stage::new(CompareWithSampler { batch, scores }).needs(Access::Consume, [scores]));
-    }
-
-    /// Appends a forward pass, the loss, and a backward pass that adds to `gradients`.
-    pub fn train(
-        self,
+    /// A forward pass that fills its part of `columns`: with log-probabilities or values, and any statistics.
+    pub fn score(
         commands: &mut Commands,
+        model: &Model,
+        batch: &Arc<MicroBatch>,
+        settings: PassSettings,
+        columns: &ScoreColumns,
+    ) -> Vec<Stage> {
+        let pass = Self::spawn(commands, model, batch, settings, columns.detail());
+        let record = Stage::new(RecordScores { batch: batch.clone(), scores: pass.scores, columns: columns.clone() })
+            .needs(Access::Write, columns.resources())
+            .needs(Access::Consume, [pass.scores])
+            .costs(0, batch.size.targets * Head::SCRATCH_PER_TARGET);
+        pass.forward_only(columns.detail(), record)
+    }
+
+    /// A forward pass and the loss, for its metrics alone. It changes no weight, gradient or optimizer state.
+    pub fn evaluate(
+        commands: &mut Commands,
+        model: &Model,
+        batch: &Arc<MicroBatch>,
+        settings: PassSettings,
         inputs: LossInputs,
-        Gradients(gradients): &Gradients,
-        stages: &mut Vec<Stage>,
-    ) {
-        let pass = Arc::new(self);
+    ) -> Vec<Stage> {
+        let pass = Self::spawn(commands, model, batch, settings, inputs.detail());
+        pass.forward_only(inputs.detail(), inputs.into_stage(batch, pass.scores, None))
+    }
+
+    /// A forward pass, the loss, and a backward pass that adds to `gradients`.
+    pub fn train(
+        commands: &mut Commands,
+        model: &Model,
+        batch: &Arc<MicroBatch>,
+        settings: PassSettings,
+        (inputs, Gradients(gradients)): (LossInputs, &Gradients),
+    ) -> Vec<Stage> {
+        let (detail, pass) = (inputs.detail(), Self::spawn(commands, model, batch, settings, inputs.detail()));
         let (network, architecture) = (&pass.model.network, &pass.model.network.architecture);
         let saved_bytes = pass.batch.size.tokens * pass.settings.saved_per_token(network);
         let saved: Vec<_> = (0..architecture.num_hidden_layers)
             .map(|index| spawn(commands, format!("activations, layer {index}"), ResourceKind::ACTIVATIONS, saved_bytes))
             .collect();
-        let with_entropies = inputs.loss.inputs().entropies;
-        let columns = 1 + u64::from(with_entropies);
-        commands
-            .entity(pass.scores)
-            .insert(Footprint::new(ResourceKind::EXPERIENCE, score_bytes(&pass.batch, columns)));
-        let d_score_bytes = columns * pass.batch.size.targets * F32_BYTES;
-        let d_scores = spawn(commands, "gradient of log-probabilities", ResourceKind::EXPERIENCE, d_score_bytes);
+        let d_score_bytes = detail.per_row() * batch.size.targets * F32_BYTES;
+        let d_scores = spawn(commands, "gradient of scores", ResourceKind::EXPERIENCE, d_score_bytes);
 
-        stages.extend(pass.trunk_forward(|index| Some(saved[index])));
-        stages.push(pass.head_forward(with_entropies).needs(Access::Read, [pass.hidden]));
-        let earlier_scores = [inputs.old_scores, inputs.reference_scores];
-        stages.push(
-            Stage::new(EvaluateLoss { pass: pass.clone(), inputs, d_scores })
-                .needs(Access::Read, [pass.scores])
-                .needs(Access::Consume, earlier_scores.into_iter().flatten())
-                .needs(Access::Create, [d_scores])
-                .costs(0, loss_scratch_bytes(&pass.batch)),
-        );
+        let mut stages = pass.trunk_forward(|index| Some(saved[index]));
+        stages.push(pass.head_forward(detail).needs(Access::Read, [pass.hidden]));
+        stages.push(inputs.into_stage(batch, pass.scores, Some(d_scores)));
         stages.extend(pass.backward(gradients, &saved, d_scores));
+        stages
+    }
+
+    fn forward_only(self: &Arc<Self>, detail: Detail, last: Stage) -> Vec<Stage> {
+        let head = self.head_forward(detail).needs(Access::Consume, [self.hidden, self.geometry]);
+        self.trunk_forward(|_| None).into_iter().chain([head, last]).collect()
     }
 
     fn trunk_forward(self: &Arc<Self>, saved: impl Fn(usize) -> Option<Entity>) -> Vec<Stage> {
@@ -161,8 +171,8 @@ impl Pass {
         [embed].into_iter().chain(layers).collect()
     }
 
-    fn head_forward(self: &Arc<Self>, with_entropies: bool) -> Stage {
-        self.through_head(Stage::new(HeadForward { pass: self.clone(), with_entropies }), 1)
+    fn head_forward(self: &Arc<Self>, detail: Detail) -> Stage {
+        self.through_head(Stage::new(HeadForward { pass: self.clone(), detail }), 1)
             .needs(Access::Create, [self.scores])
     }
 
@@ -237,6 +247,10 @@ impl Pass {
 
 /// What the kernels of several stages share.
 impl Pass {
+    pub(crate) fn gives_tokens(&self) -> bool {
+        self.model.network.architecture.output == Output::Tokens
+    }
+
     pub(crate) fn tokens(&self, device: Device) -> Tensor {
         indices(self.batch.tree.tokens.iter().copied(), device)
     }
@@ -248,7 +262,7 @@ impl Pass {
     pub(crate) fn targets(&self, device: Device) -> Targets {
         Targets {
             rows: indices(self.batch.target_rows.iter().copied(), device),
-            tokens: indices(self.batch.sequences.iter().flat_map(|sequence| sequence.completion()).copied(), device),
+            tokens: indices(self.batch.samples().flat_map(|sample| &sample.response).copied(), device),
             temperature: self.settings.temperature,
             vocabulary_slice: self.vocabulary_slice(),
         }
@@ -259,11 +273,6 @@ impl Pass {
         let rotary = Rotary { cos: tensors[0].shallow_clone(), sin: tensors[1].shallow_clone() };
         Ok((rotary, tensors[2..].iter().map(Tensor::shallow_clone).collect()))
     }
-}
-
-/// One number for each target, and `row_columns` for each row of the head.
-fn score_bytes(batch: &MicroBatch, row_columns: u64) -> u64 {
-    (batch.size.targets + row_columns * batch.size.head_rows) * F32_BYTES
 }
 
 fn spawn(

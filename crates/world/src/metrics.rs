@@ -15,6 +15,7 @@ enum Value {
         weight: f64,
     },
     Max(f64),
+    Min(f64),
     /// Whatever follows decides whether it was a sum or a maximum.
     Given(f64),
 }
@@ -33,6 +34,25 @@ impl Metrics {
     /// Raises a maximum to at least `value`.
     pub fn raise(&mut self, key: impl Into<String>, value: f64) {
         self.combine(key.into(), Value::Max(value));
+    }
+
+    /// Lowers a minimum to at most `value`.
+    pub fn lower(&mut self, key: impl Into<String>, value: f64) {
+        self.combine(key.into(), Value::Min(value));
+    }
+
+    /// Adds one sample to `<key>/mean`, `<key>/max` and `<key>/min`.
+    pub fn summarise(&mut self, key: &str, value: f64) {
+        self.average(format!("{key}/mean"), value, 1.0);
+        self.raise(format!("{key}/max"), value);
+        self.lower(format!("{key}/min"), value);
+    }
+
+    /// The same contributions under other keys, with each sum multiplied by `share`.
+    #[must_use]
+    pub fn restated(self, share: f64, rename: impl Fn(&str) -> String) -> Self {
+        let scaled = |value| if let Value::Sum(sum) = value { Value::Sum(sum * share) } else { value };
+        Self(self.0.into_iter().map(|(key, value)| (rename(&key), scaled(value))).collect())
     }
 
     /// Sets a value, whatever it was.
@@ -61,6 +81,7 @@ impl Metrics {
         let combined = match (self.0.get(&key), new) {
             (Some(Value::Sum(sum) | Value::Given(sum)), Value::Sum(amount)) => Value::Sum(sum + amount),
             (Some(Value::Max(max) | Value::Given(max)), Value::Max(value)) => Value::Max(max.max(value)),
+            (Some(Value::Min(min)), Value::Min(value)) => Value::Min(min.min(value)),
             (Some(Value::Mean { total, weight }), Value::Mean { total: more, weight: added }) => {
                 Value::Mean { total: total + more, weight: weight + added }
             }
@@ -73,7 +94,7 @@ impl Metrics {
 impl Value {
     fn resolve(&self) -> Option<f64> {
         match *self {
-            Self::Sum(value) | Self::Max(value) | Self::Given(value) => Some(value),
+            Self::Sum(value) | Self::Max(value) | Self::Min(value) | Self::Given(value) => Some(value),
             Self::Mean { total, weight } => (weight > 0.0).then(|| total / weight),
         }
     }

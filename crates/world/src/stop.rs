@@ -35,6 +35,11 @@ impl Stop {
         Some(if is_failure { anyhow::anyhow!(reason) } else { Stopped(reason).into() })
     }
 
+    /// Whether the run is to end as a failure.
+    pub fn is_failure(&self) -> bool {
+        self.request.get().is_some_and(|&(_, is_failure)| is_failure)
+    }
+
     fn set(&self, reason: String, is_failure: bool) {
         let _ = self.request.set((reason, is_failure));
         self.waker.wake();

@@ -44,13 +44,15 @@ pub enum AdvanceSystems {
     Generate,
     /// Rewards them.
     Reward,
+    /// Puts them in the experience buffer, and takes a step's samples from it.
+    Gather,
+    /// Runs the forward passes that advantages depend on.
+    Score,
     /// Turns rewards into advantages.
     Advantage,
     /// Cuts a batch into updates and micro-batches.
     Split,
-    /// Takes the log-probabilities that the loss compares with.
-    Score,
-    /// Makes the jobs that compute gradients and update the weights.
+    /// Makes the jobs that score for the loss, compute gradients and update the weights.
     Train,
     /// Logs and exports, while finished batches still exist.
     Record,
@@ -93,7 +95,7 @@ impl Plugin for WorldPlugin {
         );
         app.configure_sets(Update, Advance.run_if(not(resource_exists::<Halted>)));
         let advance =
-            (Step, Snapshot, Models, Prompt, Generate, Reward, Advantage, Split, Score, Train, Record, Retire);
+            (Step, Snapshot, Models, Prompt, Generate, Reward, Gather, Score, Advantage, Split, Train, Record, Retire);
         app.configure_sets(Update, advance.chain().distributive_run_if(healthy).in_set(Advance));
         // These can happen after the systems that act on them have run.
         app.add_observer(|_: On<Add<Job>>, waker: Res<Waker>| waker.wake());

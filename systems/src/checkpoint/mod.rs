@@ -46,6 +46,7 @@ pub fn checkpoint_plugin(
 impl Plugin for CheckpointPlugin {
     fn build(&self, app: &mut App) {
         let systems = (
+            save::note_milestone,
             save::collect_outcomes,
             save::rank_step,
             save::start_save.pipe(record_failure),
@@ -54,6 +55,8 @@ impl Plugin for CheckpointPlugin {
         app.insert_resource(self.clone())
             .init_resource::<save::Scores>()
             .save_resource::<save::Scores>("scores")
+            .init_resource::<save::Milestones>()
+            .save_resource::<save::Milestones>("milestones")
             .register_kernel(write::stream_resources)
             .add_systems(Startup, save::start.pipe(record_failure))
             .add_systems(Update, state::take_snapshot.in_set(AdvanceSystems::Snapshot))

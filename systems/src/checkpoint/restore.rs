@@ -25,10 +25,12 @@ use super::state::Codecs;
 pub struct Restored {
     /// The checkpoint.
     pub checkpoint: Checkpoint,
+    /// Whether it is in another folder than the run's.
+    pub is_foreign: bool,
     /// Whether this is a new run, in which whatever the checkpoint lacks starts afresh.
     pub is_branch: bool,
-    /// The ends of the names of files that are not to be restored.
-    pub left_out: Vec<&'static str>,
+    /// The files that are not to be restored.
+    pub left_out: Vec<String>,
     /// The step's metrics, with its evaluation if that was logged.
     pub metrics: Vec<(String, f64)>,
 }
@@ -36,8 +38,17 @@ pub struct Restored {
 impl Restored {
     /// The data position's file.
     pub const DATA_POSITION: &str = "state/data_position.ron";
-    /// The name of each optimizer's file.
-    pub const OPTIMIZERS: &str = OPTIMIZER_FILE;
+    /// The experience buffer's.
+    pub const BUFFER: &str = "state/buffer.ron";
+    /// The demonstrations' position's.
+    pub const EXPERT_POSITION: &str = "state/expert_position.ron";
+    /// That of the count of skipped updates.
+    pub const SKIPPED_UPDATES: &str = "state/skipped_updates.ron";
+
+    /// The file of the optimizer of the model called `name`.
+    pub fn optimizer_of(name: &str) -> String {
+        format!("{name}/{OPTIMIZER_FILE}")
+    }
 
     /// Whether `file` is restored. It is an error if the run cannot go on without it.
     fn takes(&self, file: &str) -> Result<bool> {
@@ -48,7 +59,7 @@ impl Restored {
                 self.checkpoint.folder().display()
             ));
         }
-        Ok(is_there && !self.left_out.iter().any(|end| file.ends_with(end)))
+        Ok(is_there && !self.left_out.iter().any(|other| other == file))
     }
 }
 

@@ -13,17 +13,31 @@ use serde::{Deserialize, Serialize};
 use tidepool_checkpoint::Retention;
 use tidepool_train::OPTIMIZER_FILE;
 use tidepool_world::{
-    Device, Finished, Halted, Host, Job, Metrics, PartOf, Residency, Saved, Step, Uninterruptible, Waker, Whole,
+    Device, Finished, Halted, Host, Job, Metrics, PartOf, Residency, Saved, Step, Stop, Uninterruptible, Waker, Whole,
 };
 
-use super::CheckpointPlugin;
 use super::scribe::{Outcome, Scribe};
 use super::state::Snapshot;
 use super::write::{Files, StreamResources};
+use super::{CheckpointPlugin, RestorePlugin};
 
 /// By metric, its value at each saved step.
 #[derive(Resource, Clone, Default, Serialize, Deserialize)]
 pub(super) struct Scores(BTreeMap<String, BTreeMap<u64, f64>>);
+
+/// The steps that `keep_every_steps` has ever chosen. They stay even if a later launch leaves that setting out.
+#[derive(Resource, Clone, Default, Serialize, Deserialize)]
+pub(super) struct Milestones(BTreeSet<u64>);
+
+pub(super) fn note_milestone(
+    plugin: Res<CheckpointPlugin>,
+    mut milestones: ResMut<Milestones>,
+    opened: Single<&Step, Added<Step>>,
+) {
+    if !opened.is_first && opened.number.is_multiple_of(plugin.settings.keep_every_steps) {
+        milestones.0.insert(opened.number);
+    }
+}
 
 #[derive(Resource)]
 pub(super) struct Saves {
@@ -58,9 +72,10 @@ pub(super) fn start(mut commands: Commands, plugin: Res<CheckpointPlugin>, waker
 }
 
 impl Saves {
-    fn prune(&mut self, plugin: &CheckpointPlugin, scores: &mut Scores) {
+    fn prune(&mut self, plugin: &CheckpointPlugin, scores: &mut Scores, milestones: &Milestones) {
         let scores = scores.0.entry(plugin.settings.best_metric.clone()).or_default();
-        for step in (Retention { settings: &plugin.settings, scores }).surplus(&self.stored) {
+        let surplus = Retention { settings: &plugin.settings, scores }.surplus(&self.stored);
+        for step in surplus.into_iter().filter(|step| !milestones.0.contains(step)) {
             self.stored.remove(&step);
             scores.remove(&step);
             self.prunings += 1;
@@ -75,6 +90,7 @@ pub(super) fn collect_outcomes(
     mut saves: ResMut<Saves>,
     mut scores: ResMut<Scores>,
     mut metrics: Single<&mut Metrics>,
+    (milestones, stop): (Res<Milestones>, Res<Stop>),
 ) {
     while let Ok(outcome) = saves.scribe.outcomes.try_recv() {
         match outcome {
@@ -83,7 +99,10 @@ pub(super) fn collect_outcomes(
                 metrics.add("timing/checkpoint_write_s", elapsed.as_secs_f64());
                 saves.is_writing = false;
                 saves.stored.insert(step);
-                saves.prune(&plugin, &mut scores);
+                // A failing run that is launched again and again must not push out the checkpoints from before it failed.
+                if !stop.is_failure() {
+                    saves.prune(&plugin, &mut scores, &milestones);
+                }
             }
             Outcome::Saved(step, Err(error)) => {
                 let error = error.context(format!("cannot save {}", plugin.store.path(step).display()));
@@ -104,6 +123,7 @@ pub(super) fn rank_step(
     plugin: Res<CheckpointPlugin>,
     mut saves: ResMut<Saves>,
     mut scores: ResMut<Scores>,
+    milestones: Res<Milestones>,
     finished: Single<(&Step, &Metrics), Added<Finished>>,
 ) {
     let (settings, (step, metrics)) = (&plugin.settings, *finished);
@@ -118,8 +138,8 @@ pub(super) fn rank_step(
     known.retain(|number, _| {
         saves.stored.contains(number) || Some(*number) == saves.attempted || *number == step.number
     });
-    if saves.stored.contains(&step.number) {
-        saves.prune(&plugin, &mut scores);
+    if saves.stored.contains(&step.number) && settings.keep_best > 0 {
+        saves.prune(&plugin, &mut scores, &milestones);
     }
 }
 
@@ -127,7 +147,7 @@ pub(super) fn start_save(
     mut commands: Commands,
     plugin: Res<CheckpointPlugin>,
     mut saves: ResMut<Saves>,
-    (snapshot, halted): (Option<Res<Snapshot>>, Option<Res<Halted>>),
+    (snapshot, halted, restored): (Option<Res<Snapshot>>, Option<Res<Halted>>, Option<Res<RestorePlugin>>),
     step: Single<(Entity, &Step, Has<Whole>)>,
     resources: Query<(Entity, &Saved, &Residency)>,
     device: Single<Entity, (With<Device>, Without<Host>)>,
@@ -135,13 +155,18 @@ pub(super) fn start_save(
     let (settings, (step_entity, step, is_whole)) = (&plugin.settings, *step);
     let Some(snapshot) = snapshot else { return Ok(()) };
     let number = snapshot.record.step;
-    saves.attempted.get_or_insert(number);
+    // Another run may remove its checkpoint at any time, so one that starts from there saves at once.
+    let has_no_origin = step.is_first && restored.is_some_and(|restored| restored.0.is_foreign);
+    if !has_no_origin {
+        saves.attempted.get_or_insert(number);
+    }
     if snapshot.is_changed() || halted.is_some() {
         let minutes = saves.last_started.elapsed().as_secs_f64() / 60.0;
         let is_scheduled =
             [settings.every_steps, settings.keep_every_steps].iter().any(|&every| number.is_multiple_of(every))
                 || (settings.every_minutes > 0.0 && minutes >= settings.every_minutes)
-                || (settings.at_end && step.is_last);
+                || (settings.at_end && step.is_last)
+                || has_no_origin;
         let is_last_chance = saves.failure.is_some() && halted.as_ref().is_some_and(Res::is_added);
         saves.is_due = is_last_chance || ((is_scheduled || halted.is_some()) && saves.attempted != Some(number));
     }

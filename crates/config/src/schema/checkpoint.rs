@@ -31,6 +31,8 @@ pub struct Checkpoints {
     pub save_optimizer: bool,
     /// Whether a branch takes over its checkpoint's optimizer state.
     pub load_optimizer: bool,
+    /// Whether a resumed run keeps its checkpoint's rates and schedules, whatever the config now says.
+    pub keep_schedule: bool,
     /// Where the run starts.
     pub resume: Resume,
 }
@@ -49,6 +51,7 @@ impl Default for Checkpoints {
             background: true,
             save_optimizer: true,
             load_optimizer: true,
+            keep_schedule: false,
             resume: Resume::Auto,
         }
     }

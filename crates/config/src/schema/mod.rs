@@ -2,22 +2,26 @@
 //!
 //! The required settings default to empty here, so that [`Run::validate`] can say what belongs in them.
 
+mod algorithm;
 mod checkpoint;
 mod models;
+mod optimizer;
 
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+pub use self::algorithm::{Algorithm, Convention, OldLogprobs, Schema};
 pub use self::checkpoint::{Checkpoints, Resume};
-pub use self::models::{Lora, Optimizer, Policy, Precision};
+pub use self::models::{Critic, Lora, Policy, Precision, RewardModel, Teacher};
+pub use self::optimizer::{Decay, Optimizer, OptimizerKind, Schedule};
 use crate::{Args, ByteSize, Part};
 
 /// The start of a data entry that names data embedded in the binary rather than a file.
 pub const BUILTIN_PREFIX: &str = "builtin:";
 
-/// The settings of a run. Only `policy.model`, `data.train` and `rewards` are required.
+/// The settings of a run. Only `policy.model`, `data.train` and, for most algorithms, `rewards` are required.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
@@ -26,10 +30,18 @@ pub struct Run {
     pub seed: u64,
     /// Training steps. With 0 the run only evaluates and exports.
     pub steps: u64,
+    /// Passes over the training data, in place of `steps`. Set-up turns it into those.
+    pub epochs: Option<f64>,
     /// How long one launch may run before it saves and stops.
     pub time_limit_minutes: Option<f64>,
     /// The model being trained.
     pub policy: Policy,
+    /// The value model, for algorithms that use one.
+    pub critic: Option<Critic>,
+    /// The model to imitate, for distillation.
+    pub teacher: Option<Teacher>,
+    /// A model that scores completions.
+    pub reward_model: Option<RewardModel>,
     /// The objective.
     pub algorithm: Algorithm,
     /// The prompts.
@@ -48,6 +60,8 @@ pub struct Run {
     pub eval: Eval,
     /// What the run folder records.
     pub log: Log,
+    /// The shapes that start-up chose, which a resumed run may choose again. Only `config.ron` has any.
+    pub settled: Vec<String>,
 }
 
 impl Default for Run {
@@ -55,8 +69,12 @@ impl Default for Run {
         Self {
             seed: 0,
             steps: 100,
+            epochs: None,
             time_limit_minutes: None,
             policy: Policy::default(),
+            critic: None,
+            teacher: None,
+            reward_model: None,
             algorithm: Algorithm::default(),
             data: Data::default(),
             rewards: Vec::new(),
@@ -66,39 +84,24 @@ impl Default for Run {
             checkpoint: Checkpoints::default(),
             eval: Eval::default(),
             log: Log::default(),
+            settled: Vec::new(),
         }
     }
 }
 
-/// A preset and the parts that replace its own. `None` keeps the preset's choice.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Algorithm {
-    /// The preset.
-    pub name: String,
-    /// Turns rewards into advantages.
-    pub advantage: Option<Part>,
-    /// The policy-gradient term.
-    pub policy_loss: Option<Part>,
-    /// The term that keeps the policy near the reference.
-    pub kl_loss: Option<Part>,
-    /// The entropy term.
-    pub entropy_loss: Option<Part>,
-    /// How the losses of tokens become one number.
-    pub loss_agg_mode: Option<String>,
-}
+impl Run {
+    /// The section, the name and the revision of each model that it has.
+    pub fn models_mut(&mut self) -> Vec<(&'static str, &mut String, &mut Option<String>)> {
+        let mut models = vec![("policy", &mut self.policy.model, &mut self.policy.revision)];
+        models.extend(self.critic.as_mut().map(|one| ("critic", &mut one.model, &mut one.revision)));
+        models.extend(self.teacher.as_mut().map(|one| ("teacher", &mut one.model, &mut one.revision)));
+        models.extend(self.reward_model.as_mut().map(|one| ("reward_model", &mut one.model, &mut one.revision)));
+        models
+    }
 
-impl Default for Algorithm {
-    fn default() -> Self {
-        Self {
-            name: "grpo".into(),
-            advantage: None,
-            policy_loss: None,
-            kl_loss: None,
-            entropy_loss: None,
-            loss_agg_mode: None,
-        }
+    /// How many groups a step trains on.
+    pub fn groups_per_step(&self) -> usize {
+        self.train.prompts_per_step.unwrap_or(self.rollout.prompts_per_step)
     }
 }
 
@@ -111,10 +114,14 @@ pub struct Data {
     pub train: Vec<String>,
     /// Held-out files, named in the same way.
     pub eval: Vec<String>,
+    /// Demonstrations, for an algorithm that mixes them in.
+    pub expert: Vec<String>,
     /// The column that holds the prompt.
     pub prompt_column: String,
     /// The column that holds the right answer.
     pub answer_column: String,
+    /// The column that holds a demonstration's response.
+    pub completion_column: String,
     /// Whether each epoch takes the prompts in a new order.
     pub shuffle: bool,
     /// Whether a plain-string prompt becomes one user message when the model has a chat template.
@@ -132,8 +139,10 @@ impl Default for Data {
         Self {
             train: Vec::new(),
             eval: Vec::new(),
+            expert: Vec::new(),
             prompt_column: "prompt".into(),
             answer_column: "answer".into(),
+            completion_column: "completion".into(),
             shuffle: true,
             chat: true,
             chat_template: None,
@@ -179,10 +188,10 @@ impl Reward {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Rollout {
-    /// Groups in a step.
+    /// Groups in a round of generation.
     pub prompts_per_step: usize,
-    /// Completions in a group.
-    pub completions_per_prompt: usize,
+    /// Completions in a group. `None` is the algorithm's own number.
+    pub completions_per_prompt: Option<usize>,
     /// The longest completion.
     pub max_new_tokens: usize,
     /// Divides the logits. Above 0.
@@ -203,7 +212,7 @@ impl Default for Rollout {
     fn default() -> Self {
         Self {
             prompts_per_step: 8,
-            completions_per_prompt: 8,
+            completions_per_prompt: None,
             max_new_tokens: 256,
             temperature: 1.0,
             top_p: 1.0,
@@ -222,6 +231,20 @@ impl Default for Rollout {
 pub struct Train {
     /// Tokens in one forward and backward pass. `None` is settled at start-up.
     pub micro_batch_tokens: Option<usize>,
+    /// The most sequences in one.
+    pub micro_batch_rows: Option<usize>,
+    /// Tokens in a pass that only goes forward. `None` is `micro_batch_tokens`.
+    pub score_micro_batch_tokens: Option<usize>,
+    /// The most sequences in one. `None` is `micro_batch_rows`.
+    pub score_micro_batch_rows: Option<usize>,
+    /// The groups that a step takes from the experience buffer. `None` is `rollout.prompts_per_step`.
+    pub prompts_per_step: Option<usize>,
+    /// Passes over a step's batch.
+    pub epochs: usize,
+    /// Whether each pass splits the groups in a new way.
+    pub shuffle: bool,
+    /// The seed of that. `None` is the run's.
+    pub shuffle_seed: Option<u64>,
     /// The number of optimizer updates among which a step's groups are split.
     pub updates_per_step: usize,
     /// Rows of the output head taken at once. `None` is settled at start-up.
@@ -236,6 +259,13 @@ impl Default for Train {
     fn default() -> Self {
         Self {
             micro_batch_tokens: None,
+            micro_batch_rows: None,
+            score_micro_batch_tokens: None,
+            score_micro_batch_rows: None,
+            prompts_per_step: None,
+            epochs: 1,
+            shuffle: false,
+            shuffle_seed: None,
             updates_per_step: 1,
             vocabulary_slice: None,
             recompute: None,
@@ -279,10 +309,12 @@ pub enum DeviceKind {
 }
 
 /// Held-out evaluation.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Eval {
+    /// Whether there is one before the first step.
+    pub before_training: bool,
     /// Steps between evaluations. With 0 they come only before the first step and after the last.
     pub every_steps: u64,
     /// Divides the logits. 0 is greedy.
@@ -293,6 +325,12 @@ pub struct Eval {
     pub max_prompt_tokens: Option<usize>,
 }
 
+impl Default for Eval {
+    fn default() -> Self {
+        Self { before_training: true, every_steps: 0, temperature: 0.0, max_new_tokens: None, max_prompt_tokens: None }
+    }
+}
+
 /// What the run folder records.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -300,6 +338,8 @@ pub struct Eval {
 pub struct Log {
     /// Which completions go to `rollouts.jsonl`.
     pub rollouts: RolloutLog,
+    /// Whether the mean sum of squared probabilities is logged, which costs a forward pass.
+    pub sum_pi_squared: bool,
 }
 
 /// Which completions go to `rollouts.jsonl`.

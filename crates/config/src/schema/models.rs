@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
+use crate::Optimizer;
+
 /// The model being trained.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Policy {
@@ -18,10 +20,148 @@ pub struct Policy {
     pub precision: Precision,
     /// Laid over the model's `config.json`.
     pub config_overrides: Map<String, Value>,
-    /// AdamW's settings.
+    /// Whether its weights are read. Otherwise they are random.
+    pub load_weights: bool,
+    /// How it is updated.
     pub optimizer: Optimizer,
     /// Trains low-rank adapters in place of the weights.
     pub lora: Option<Lora>,
+}
+
+impl Default for Policy {
+    fn default() -> Self {
+        Self {
+            model: String::new(),
+            revision: None,
+            precision: Precision::default(),
+            config_overrides: Map::new(),
+            load_weights: true,
+            optimizer: Optimizer::default(),
+            lora: None,
+        }
+    }
+}
+
+/// The model that estimates each token's value. What is `None` follows `train` or `algorithm`.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Critic {
+    /// Its backbone, which has the policy's tokenizer. Empty means the policy's model.
+    pub model: String,
+    /// The hub branch, tag or commit.
+    pub revision: Option<String>,
+    /// Laid over the model's `config.json`.
+    pub config_overrides: Map<String, Value>,
+    /// Whether its weights are read. Otherwise they are random.
+    pub load_weights: bool,
+    /// How it is updated.
+    pub optimizer: Optimizer,
+    /// Trains low-rank adapters and the value head, in place of all the weights.
+    pub lora: Option<Lora>,
+    /// How many steps train only the critic.
+    pub warmup_steps: u64,
+    /// How far a value may move from the old one in a step. 0 turns clipping off.
+    pub cliprange_value: f64,
+    /// The factor on its loss.
+    pub loss_scale: f64,
+    /// How the losses of tokens become one number.
+    pub loss_agg_mode: String,
+    /// Whether each evaluation also measures it on the held-out completions.
+    pub evaluate: bool,
+    /// The number of its updates among which a step's groups are split.
+    pub updates_per_step: Option<usize>,
+    /// Its passes over a step's batch.
+    pub epochs: Option<usize>,
+    /// Whether each pass splits the groups in a new way.
+    pub shuffle: Option<bool>,
+    /// The seed of that.
+    pub shuffle_seed: Option<u64>,
+    /// Tokens in one forward and backward pass.
+    pub micro_batch_tokens: Option<usize>,
+    /// The most sequences in one.
+    pub micro_batch_rows: Option<usize>,
+    /// Tokens in a pass that only goes forward.
+    pub score_micro_batch_tokens: Option<usize>,
+    /// The most sequences in one.
+    pub score_micro_batch_rows: Option<usize>,
+    /// Whether each layer runs forward again in the backward pass.
+    pub recompute: Option<bool>,
+}
+
+impl Default for Critic {
+    fn default() -> Self {
+        Self {
+            model: String::new(),
+            revision: None,
+            config_overrides: Map::new(),
+            load_weights: true,
+            optimizer: Optimizer::default(),
+            lora: None,
+            warmup_steps: 0,
+            cliprange_value: 0.0,
+            loss_scale: 1.0,
+            loss_agg_mode: "token-mean".into(),
+            evaluate: false,
+            updates_per_step: None,
+            epochs: None,
+            shuffle: None,
+            shuffle_seed: None,
+            micro_batch_tokens: None,
+            micro_batch_rows: None,
+            score_micro_batch_tokens: None,
+            score_micro_batch_rows: None,
+            recompute: None,
+        }
+    }
+}
+
+/// The frozen model that distillation imitates. It has the policy's tokenizer.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct Teacher {
+    /// A hub id, or a folder.
+    pub model: String,
+    /// The hub branch, tag or commit.
+    pub revision: Option<String>,
+    /// Laid over the model's `config.json`.
+    pub config_overrides: Map<String, Value>,
+}
+
+/// A sequence classifier with one output, whose score is one more term of the reward.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RewardModel {
+    /// A hub id, or a folder. It has a tokenizer and a chat template of its own.
+    pub model: String,
+    /// The hub branch, tag or commit.
+    pub revision: Option<String>,
+    /// Laid over the model's `config.json`.
+    pub config_overrides: Map<String, Value>,
+    /// The factor on its score.
+    pub weight: f64,
+    /// A longer input loses its start. `None` is twice the policy's longest sequence, within the model's context.
+    pub max_tokens: Option<usize>,
+    /// Tokens in one pass. `None` follows `train`.
+    pub micro_batch_tokens: Option<usize>,
+    /// The most sequences in one. `None` follows `train`.
+    pub micro_batch_rows: Option<usize>,
+}
+
+impl Default for RewardModel {
+    fn default() -> Self {
+        Self {
+            model: String::new(),
+            revision: None,
+            config_overrides: Map::new(),
+            weight: 1.0,
+            max_tokens: None,
+            micro_batch_tokens: None,
+            micro_batch_rows: None,
+        }
+    }
 }
 
 /// The number format of compute.
@@ -35,29 +175,6 @@ pub enum Precision {
     F32,
     /// 16-bit brain floats.
     Bf16,
-}
-
-/// AdamW's settings.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Optimizer {
-    /// The learning rate.
-    pub lr: f64,
-    /// The decay rates of the first and second moments.
-    pub betas: (f64, f64),
-    /// Added to the update's denominator.
-    pub eps: f64,
-    /// Decoupled weight decay.
-    pub weight_decay: f64,
-    /// The largest global gradient norm. 0 turns clipping off.
-    pub clip_grad_norm: f64,
-}
-
-impl Default for Optimizer {
-    fn default() -> Self {
-        Self { lr: 1e-6, betas: (0.9, 0.999), eps: 1e-8, weight_decay: 0.0, clip_grad_norm: 1.0 }
-    }
 }
 
 /// Low-rank adapters. What is `None` comes from `adapter` if there is one.

@@ -85,6 +85,17 @@ impl Node {
         Ok(Self::parse(&ron::to_string(value)?, Origin::Generated, 0)?)
     }
 
+    /// This struct, with the fields of `defaults` that it lacks. Anything else stays as it is.
+    pub fn over(mut self, defaults: Self) -> Self {
+        if let (Value::Group(own), Value::Group(defaults)) = (&mut self.value, defaults.value)
+            && own.has_keys()
+        {
+            let named: Vec<_> = own.entries.iter().map(Entry::key_text).collect();
+            own.entries.extend(defaults.entries.into_iter().filter(|entry| !named.contains(&entry.key_text())));
+        }
+        self
+    }
+
     pub fn is_none(&self) -> bool {
         matches!(&self.value, Value::Word(word) if word == "None")
     }

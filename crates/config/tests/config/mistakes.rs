@@ -66,7 +66,6 @@ fn slips_of_syntax_are_explained() {
 fn required_settings_say_what_belongs_in_them() {
     check("Run()", ": policy.model: is required: a hub id or a folder");
     check(r#"(policy: (model: "m"), data: ())"#, ":1:24: data.train: needs at least one file");
-    check(r#"(policy: (model: "m"), data: (train: ["a"]))"#, ": rewards: needs at least one reward");
     check("(rewards: [(weight: 1)])", ":1:12: rewards[0].name: is required");
 }
 
@@ -89,7 +88,6 @@ fn values_out_of_range_name_their_setting() {
         ("data.eval", ""),
         ("data.prompt_column", ""),
         ("data.chat_template", ""),
-        ("rewards", "[]"),
         ("rewards[0].weight", "-inf"),
         ("rollout.prompts_per_step", "0"),
         ("rollout.completions_per_prompt", "1000000"),

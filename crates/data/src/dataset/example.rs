@@ -7,10 +7,12 @@ use serde_json::Value;
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Example {
-    /// What the model is asked.
+    /// What the model is asked. For a row of plain text or a whole conversation, all of it.
     pub prompt: Prompt,
     /// The right answer, if the row has one. A number is kept as it was written.
     pub answer: Option<String>,
+    /// A demonstration's response, or the chosen and the rejected one.
+    pub responses: Vec<Prompt>,
     /// Where the row is, as `file:line`.
     pub origin: String,
 }
@@ -18,7 +20,7 @@ pub struct Example {
 impl Example {
     /// An example that does not come from a [`Dataset`](crate::Dataset). `origin` stands for it in messages.
     pub fn new(prompt: Prompt, answer: Option<String>, origin: impl Into<String>) -> Self {
-        Self { prompt, answer, origin: origin.into() }
+        Self { prompt, answer, responses: Vec::new(), origin: origin.into() }
     }
 }
 

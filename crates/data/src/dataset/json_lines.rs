@@ -3,9 +3,9 @@
 use anyhow::Result;
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
-use tidepool_config::{Data, input_error};
+use tidepool_config::{Data, Schema, input_error};
 
-use super::{Example, missing_column};
+use super::{Example, Prompt, missing_column};
 use crate::quote::{quote, shorten_message};
 
 /// One line. Its values stay as text until they are needed, so that numbers keep every digit.
@@ -72,23 +72,63 @@ impl<'a> Row<'a> {
         self.values.keys().map(String::as_str)
     }
 
-    /// Picks out the columns that `data` names.
-    pub fn into_example(self, data: &Data) -> Result<Example> {
-        let Some(prompt) = self.values.get(&data.prompt_column) else {
-            let problem = missing_column("data.prompt_column", &data.prompt_column, self.columns());
-            return Err(input_error!("{}: {problem}", self.origin));
+    /// Picks out the columns that `schema` has, in TRL's layouts.
+    pub fn into_example(self, data: &Data, schema: Schema) -> Result<Example> {
+        let prompt = || self.required(&data.prompt_column, "data.prompt_column");
+        let (prompt, responses) = match schema {
+            Schema::Rollouts => {
+                let answer = self.values.get(&data.answer_column).map(|value| {
+                    parse_answer(value).map_err(|problem| self.unusable(&data.answer_column, value, problem))
+                });
+                return Ok(Example::new(prompt()?, answer.transpose()?.flatten(), self.origin));
+            }
+            Schema::Preferences => {
+                let pair =
+                    ["chosen", "rejected"].into_iter().map(|column| self.required(column, "a row of preferences"));
+                let mut pair = pair.collect::<Result<Vec<_>>>()?;
+                let shared = self.optional(&data.prompt_column)?.or_else(|| take_shared_messages(&mut pair));
+                (shared.map_or_else(prompt, Ok)?, pair)
+            }
+            _ => match (self.optional(&data.completion_column)?, self.optional("messages")?, self.optional("text")?) {
+                (None, Some(whole), _) | (None, _, Some(whole)) => (whole, Vec::new()),
+                (Some(response), ..) => (prompt()?, vec![response]),
+                _ => {
+                    return Err(self.lacks(
+                        &data.completion_column,
+                        "there is no `messages` or `text`, and data.completion_column",
+                    ));
+                }
+            },
         };
-        let unusable = |column: &str, value: &RawValue, problem: String| {
-            input_error!("{}: the column {} holds {}: {problem}", self.origin, quote(column), quote(value.get()))
-        };
-        let prompt =
-            serde_json::from_str(prompt.get()).map_err(|error| unusable(&data.prompt_column, prompt, cause(&error)))?;
-        let answer = match self.values.get(&data.answer_column) {
-            Some(value) => parse_answer(value).map_err(|problem| unusable(&data.answer_column, value, problem))?,
-            None => None,
-        };
-        Ok(Example::new(prompt, answer, self.origin))
+        Ok(Example { responses, ..Example::new(prompt, None, self.origin) })
     }
+
+    fn optional(&self, column: &str) -> Result<Option<Prompt>> {
+        let Some(value) = self.values.get(column) else { return Ok(None) };
+        serde_json::from_str(value.get()).map_err(|error| self.unusable(column, value, cause(&error)))
+    }
+
+    fn required(&self, column: &str, named_by: &str) -> Result<Prompt> {
+        let value = self.values.get(column).ok_or_else(|| self.lacks(column, named_by))?;
+        serde_json::from_str(value.get()).map_err(|error| self.unusable(column, value, cause(&error)))
+    }
+
+    fn lacks(&self, column: &str, named_by: &str) -> anyhow::Error {
+        input_error!("{}: {}", self.origin, missing_column(named_by, column, self.columns()))
+    }
+
+    fn unusable(&self, column: &str, value: &RawValue, problem: String) -> anyhow::Error {
+        input_error!("{}: the column {} holds {}: {problem}", self.origin, quote(column), quote(value.get()))
+    }
+}
+
+/// Splits off the prompt of two whole conversations, which is the messages that they share.
+fn take_shared_messages(pair: &mut [Prompt]) -> Option<Prompt> {
+    let [Prompt::Messages(chosen), Prompt::Messages(rejected)] = pair else { return None };
+    let most = chosen.len().min(rejected.len()) - 1;
+    let shared = chosen.iter().zip(&*rejected).take(most).take_while(|(a, b)| a == b).count();
+    rejected.drain(..shared);
+    (shared > 0).then(|| Prompt::Messages(chosen.drain(..shared).collect()))
 }
 
 fn parse_answer(value: &RawValue) -> Result<Option<String>, String> {

@@ -5,12 +5,14 @@ mod json_lines;
 
 use anyhow::Result;
 use tidepool_checkpoint::Checksum;
-use tidepool_config::{BUILTIN_PREFIX, Data, input_error, setting_error, unknown_name};
+use tidepool_config::{BUILTIN_PREFIX, Data, Schema, input_error, setting_error, unknown_name};
 
 pub use self::example::{Example, Prompt};
 use crate::quote::shorten;
 
-const BUILTIN_FILES: [(&str, &str); 2] = [
+const BUILTIN_FILES: [(&str, &str); 4] = [
+    ("builtin:sums/preferences.jsonl", include_str!("../../../../assets/data/sums/preferences.jsonl")),
+    ("builtin:sums/demonstrations.jsonl", include_str!("../../../../assets/data/sums/demonstrations.jsonl")),
     ("builtin:sums/train.jsonl", include_str!("../../../../assets/data/sums/train.jsonl")),
     ("builtin:sums/eval.jsonl", include_str!("../../../../assets/data/sums/eval.jsonl")),
 ];
@@ -23,12 +25,18 @@ pub struct Dataset {
     /// The first row's columns, in which to look for a misnamed answer column.
     columns: Vec<String>,
     checksum: String,
+    schema: Schema,
 }
 
 #[expect(clippy::len_without_is_empty, reason = "a data set is never empty")]
 impl Dataset {
     /// Reads `files`, each a path or a `builtin:` name. `setting` is where the config lists them, such as `data.train`.
     pub fn open(files: &[String], data: &Data, setting: &str) -> Result<Self> {
+        Self::open_as(Schema::Rollouts, files, data, setting)
+    }
+
+    /// The same, for rows of any `schema`.
+    pub fn open_as(schema: Schema, files: &[String], data: &Data, setting: &str) -> Result<Self> {
         if files.is_empty() {
             return Err(setting_error!(setting, "name at least one JSON Lines file"));
         }
@@ -37,6 +45,7 @@ impl Dataset {
             answer_column: data.answer_column.clone(),
             columns: Vec::new(),
             checksum: String::new(),
+            schema,
         };
         let mut checksum = Checksum::default();
         for (index, file) in files.iter().enumerate() {
@@ -47,7 +56,7 @@ impl Dataset {
                 if dataset.examples.is_empty() {
                     dataset.columns = row.columns().map(str::to_owned).collect();
                 }
-                dataset.examples.push(row.into_example(data)?);
+                dataset.examples.push(row.into_example(data, schema)?);
             }
         }
         Ok(Self { checksum: checksum.text(), ..dataset })
@@ -56,6 +65,11 @@ impl Dataset {
     /// The checksum of its files, end to end.
     pub fn checksum(&self) -> &str {
         &self.checksum
+    }
+
+    /// What its rows are.
+    pub fn schema(&self) -> Schema {
+        self.schema
     }
 
     /// The number of rows.

@@ -59,7 +59,17 @@ impl ChatTemplate {
 
     /// The text of `messages`, followed by the opening of the assistant's turn.
     pub fn render(&self, messages: &[Value]) -> Result<String> {
+        self.render_with(self.variables.clone(), messages)
+    }
+
+    /// The text of `messages` alone.
+    pub fn render_closed(&self, messages: &[Value]) -> Result<String> {
         let mut variables = self.variables.clone();
+        variables.insert("add_generation_prompt".into(), false.into());
+        self.render_with(variables, messages)
+    }
+
+    fn render_with(&self, mut variables: Map<String, Value>, messages: &[Value]) -> Result<String> {
         variables.insert("messages".into(), messages.iter().map(normalize).collect());
         self.template.render(&variables).map_err(|error| {
             let (origin, cause) = (&self.origin, jinja::describe(&error));

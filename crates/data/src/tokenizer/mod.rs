@@ -5,6 +5,7 @@ mod class;
 mod jinja;
 mod python_json;
 mod settings;
+mod transcript;
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -15,6 +16,7 @@ use tidepool_config::{Data, input_error};
 
 use self::chat_template::ChatTemplate;
 use self::settings::TokenizerSettings;
+pub use self::transcript::Transcript;
 use crate::quote::{quote, shorten_message};
 use crate::source::{damaged, read_text};
 use crate::{ModelSource, Prompt};
@@ -26,6 +28,8 @@ pub struct Tokenizer {
     text_is_chat: bool,
     vocabulary_size: usize,
     end_of_sequence_ids: Vec<u32>,
+    /// The one among them that ends a text.
+    end_of_text_id: Option<u32>,
 }
 
 impl Tokenizer {
@@ -39,11 +43,14 @@ impl Tokenizer {
         })?;
         let settings = TokenizerSettings::load(source)?;
         let backend = configure(&read_text(&path)?, &settings).map_err(|error| damaged(&path, error))?;
+        let end_of_sequence_ids = find_end_of_sequence_ids(source, &settings, &backend)?;
+        let named_end = settings.special_token("eos_token").and_then(|token| backend.token_to_id(token));
         Ok(Self {
+            end_of_text_id: named_end.or(end_of_sequence_ids.first().copied()),
             template: ChatTemplate::load(source, &settings, data)?,
             text_is_chat: data.chat,
             vocabulary_size: backend.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1),
-            end_of_sequence_ids: find_end_of_sequence_ids(source, &settings, &backend)?,
+            end_of_sequence_ids,
             backend,
         })
     }
@@ -60,18 +67,14 @@ impl Tokenizer {
             }
             (Prompt::Messages(messages), Some(template)) => self.backend.encode_fast(template.render(messages)?, false),
             (Prompt::Text(text), _) => self.backend.encode_fast(text.as_str(), true),
-            (Prompt::Messages(_), None) => {
-                return Err(input_error!(
-                    "the prompt is a list of messages, but the model has no chat template; \
-                     set data.chat_template to a Jinja file, or write prompts as strings"
-                ));
-            }
+            (Prompt::Messages(_), None) => return Err(no_template()),
         };
-        let encoding = encoding.map_err(|error| {
-            let (text, cause) = (quote(prompt.text()), shorten_message(&error.to_string()));
-            input_error!("the model's tokenizer cannot encode {text}: {cause}; change or remove that prompt")
-        })?;
-        Ok(encoding.get_ids().to_vec())
+        Ok(encoding.map_err(|error| cannot_encode(prompt.text(), &error))?.get_ids().to_vec())
+    }
+
+    /// Whether every id means the same to `other`. It may have more.
+    pub fn is_read_by(&self, other: &Self) -> bool {
+        self.backend.get_vocab(true).into_iter().all(|(token, id)| other.backend.token_to_id(&token) == Some(id))
     }
 
     /// The text of `ids`, without special tokens. Ids outside the vocabulary are left out too.
@@ -98,6 +101,18 @@ impl fmt::Debug for Tokenizer {
             .field("end_of_sequence_ids", &self.end_of_sequence_ids)
             .finish_non_exhaustive()
     }
+}
+
+fn no_template() -> anyhow::Error {
+    input_error!(
+        "the prompt is a list of messages, but the model has no chat template; \
+         set data.chat_template to a Jinja file, or write prompts as strings"
+    )
+}
+
+fn cannot_encode(text: &str, error: &tokenizers::Error) -> anyhow::Error {
+    let (text, cause) = (quote(text), shorten_message(&error.to_string()));
+    input_error!("the model's tokenizer cannot encode {text}: {cause}; change or remove that prompt")
 }
 
 /// Parses `tokenizer.json`, and changes in it what transformers changes.

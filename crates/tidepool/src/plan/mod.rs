@@ -6,6 +6,7 @@ mod simulation;
 use std::path::Path;
 
 use anyhow::Result;
+use tidepool_algorithm::Library;
 use tidepool_config::{ByteSize, Config, InputError, Precision, Run, input_error};
 use tidepool_device::SpillFolder;
 use tidepool_world::Budget;
@@ -21,7 +22,9 @@ pub struct Plan {
     pub(crate) shapes: Shapes,
     run: Run,
     hardware: Hardware,
-    model: String,
+    /// A label and a line for each.
+    models: Vec<(&'static str, String)>,
+    batch: String,
     weight_bytes: u64,
     has_tokenizer: bool,
     longest_sequence: usize,
@@ -33,8 +36,13 @@ pub struct Plan {
 impl Plan {
     /// Plans `config` for this machine, or for the kind of GPU that `card` names, such as `H100`.
     pub fn new(config: &Config, card: Option<&str>) -> Result<Self> {
-        let workload = Workload::gather(config.run.clone(), card).map_err(|error| config.locate(error))?;
-        crate::idle_settings::warn(&workload.run);
+        Self::with_library(config, card, &Library::default())
+    }
+
+    /// The same, where the config may name any algorithm or part in `library`.
+    pub fn with_library(config: &Config, card: Option<&str>, library: &Library) -> Result<Self> {
+        let workload = Workload::gather(config.run.clone(), library, card).map_err(|error| config.locate(error))?;
+        crate::idle_settings::warn(&workload, library);
         let plan = Self::of(&workload)?;
         // A named card's disk is not this machine's.
         if card.is_none() {
@@ -85,26 +93,14 @@ impl Plan {
             Err(error) if InputError::caused(&error) => in_smallest()?,
             outcome => (suited, outcome?),
         };
-        let architecture = &workload.network.architecture;
-        let millions = architecture.parameter_count() as f64 / 1e6;
-        let trained_millions = workload.network.trained_count() as f64 / 1e6;
-        let adapters = workload
-            .network
-            .lora
-            .as_ref()
-            .map(|lora| format!(", {trained_millions:.2}M in adapters of rank {}", lora.rank));
-        let adapters = adapters.unwrap_or_default();
         Ok(Self {
             shapes,
             run: workload.run.clone(),
             hardware: workload.hardware.clone(),
-            model: format!(
-                "{} ({}, {millions:.1}M parameters{adapters})",
-                workload.run.policy.model.escape_debug(),
-                architecture.model_type
-            ),
-            weight_bytes: workload.network.bytes(),
-            has_tokenizer: workload.tokenizer.is_some(),
+            models: workload.models.all().map(report::describe_model).collect(),
+            batch: report::describe_batch(workload),
+            weight_bytes: workload.network().bytes(),
+            has_tokenizer: workload.models.tokenizer.is_some(),
             longest_sequence: workload.longest_sequence(),
             least_budget_bytes,
             simulation,

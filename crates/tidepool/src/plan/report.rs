@@ -7,16 +7,44 @@ use tidepool_config::{ByteSize, Run};
 
 use super::Plan;
 use super::simulation::Phase;
+use crate::models::Member;
+use crate::workload::Workload;
 
 /// Round figures for a solid-state disk, and for a copy in memory or over PCIe 4. The report states them.
 const DISK_BYTES_PER_S: f64 = 1e9;
 const HOST_BYTES_PER_S: f64 = 1e10;
-/// The phases that are not part of every step.
-const OCCASIONAL: [&str; 4] = ["load_policy", "load_reference", "eval", "export"];
 
 /// Lines that each start with a label.
 pub(crate) fn labelled(lines: &[(&str, String)]) -> String {
     lines.iter().map(|(label, text)| format!("{label:<16}{text}\n")).collect()
+}
+
+pub(super) fn describe_model(Member { section, source, network, .. }: &Member) -> (&'static str, String) {
+    let [all, trained] =
+        [network.architecture.parameter_count(), network.trained_count()].map(|count| count as f64 / 1e6);
+    let adapters = network
+        .lora
+        .as_ref()
+        .map(|lora| format!(", {trained:.2}M in adapters of rank {}", lora.rank))
+        .unwrap_or_default();
+    let text = format!(
+        "{} ({}, {all:.1}M parameters{adapters})",
+        source.name().escape_debug(),
+        network.architecture.model_type
+    );
+    (if *section == "policy" { "model" } else { section }, text)
+}
+
+pub(super) fn describe_batch(Workload { run, objective, training, .. }: &Workload) -> String {
+    let (groups, group_size) = (run.groups_per_step(), objective.group_size);
+    if !training.generates() {
+        return format!("{groups} rows of {}", format!("{:?}", objective.schema).to_lowercase());
+    }
+    format!(
+        "{groups} prompts x {group_size} = {} completions of up to {} tokens",
+        groups * group_size,
+        run.rollout.max_new_tokens
+    )
 }
 
 impl Phase {
@@ -56,13 +84,11 @@ impl Plan {
 
     /// The lines that a run prints too.
     pub(crate) fn headlines(&self) -> Vec<(&'static str, String)> {
-        let (Run { policy, rollout, .. }, hardware, shapes) = (&self.run, &self.hardware, &self.shapes);
+        let (Run { policy, .. }, hardware, shapes) = (&self.run, &self.hardware, &self.shapes);
         let moved = ByteSize(self.step_phases().map(Phase::moved_bytes).sum());
         let moves = if moved.0 == 0 { "nothing moves".into() } else { format!("up to {moved} moves in a step") };
         let recompute = if shapes.pass.recompute { ", layers recomputed" } else { "" };
-        let (groups, group_size) = (rollout.prompts_per_step, rollout.completions_per_prompt);
-        vec![
-            ("model", self.model.clone()),
+        let facts = [
             ("device", format!("{}, {:?}, {} threads", hardware.name, policy.precision, hardware.threads)),
             (
                 "memory",
@@ -72,14 +98,7 @@ impl Plan {
                     ByteSize(hardware.budget.device_bytes)
                 ),
             ),
-            (
-                "batch",
-                format!(
-                    "{groups} prompts x {group_size} = {} completions of up to {} tokens",
-                    groups * group_size,
-                    rollout.max_new_tokens
-                ),
-            ),
+            ("batch", self.batch.clone()),
             (
                 "shapes",
                 format!(
@@ -87,11 +106,16 @@ impl Plan {
                     shapes.engine.decode_slots, shapes.engine.kv_cache_tokens, shapes.micro_batch_tokens
                 ),
             ),
-        ]
+        ];
+        self.models.iter().cloned().chain(facts).collect()
     }
 
     fn step_phases(&self) -> impl Iterator<Item = &Phase> {
-        self.simulation.phases.iter().filter(|(name, _)| !OCCASIONAL.contains(name)).map(|(_, phase)| phase)
+        self.simulation
+            .phases
+            .iter()
+            .filter(|(name, _)| !name.starts_with("load_") && !["eval", "export"].contains(name))
+            .map(|(_, phase)| phase)
     }
 }
 
@@ -103,7 +127,7 @@ impl fmt::Display for Plan {
         lines.push(("longest", format!("{} tokens with its completion{guess}", self.longest_sequence)));
         if !simulation.model_state.is_empty() {
             let (tokens, micro_batches, updates) =
-                (simulation.trained_tokens, simulation.micro_batches, self.run.train.updates_per_step);
+                (simulation.trained_tokens, simulation.micro_batches, simulation.updates);
             let kinds: Vec<_> =
                 simulation.model_state.iter().map(|(kind, &bytes)| format!("{kind} {}", ByteSize(bytes))).collect();
             lines.push((

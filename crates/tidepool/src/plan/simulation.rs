@@ -7,15 +7,18 @@ use bevy_app::{App, Update};
 use bevy_ecs::prelude::*;
 use indexmap::IndexMap;
 use serde::Serialize;
-use tidepool_model::ShardOf;
-use tidepool_systems::experience::{Prompts, Updates};
-use tidepool_systems::{DevicesPlugin, Ledger, StandInsPlugin};
+use tidepool_config::Schema;
+use tidepool_data::Transcript;
+use tidepool_model::{Model, ShardOf};
+use tidepool_systems::experience::{Experience, Prompts, Updates, Usage};
+use tidepool_systems::{DevicesPlugin, Ledger, StandInsPlugin, Trainee};
 use tidepool_train::common_prefix;
-use tidepool_world::{Budget, Finished, Footprint, Host, Job, Metrics, Progress, Step, TickSystems};
+use tidepool_world::{Budget, Finished, Footprint, Host, Job, Metrics, Progress, ResourceKind, Step, TickSystems};
 
-use crate::assemble::{Particulars, scheduling_plugins};
+use crate::assemble::{Particulars, buffer_plugin, scheduling_plugins};
 use crate::shapes::Shapes;
-use crate::workload::{Split, Workload};
+use crate::split::Split;
+use crate::workload::Workload;
 
 /// The first step starts from a fresh load, and the second from where every later one does.
 const STEPS: u64 = 2;
@@ -29,6 +32,7 @@ pub struct Simulation {
     pub phases: IndexMap<&'static str, Phase>,
     /// The bytes of each kind of resource that models keep.
     pub model_state: IndexMap<&'static str, u64>,
+    pub updates: usize,
     pub micro_batches: usize,
     pub trained_tokens: usize,
     pub least_budget_bytes: u64,
@@ -53,22 +57,27 @@ pub fn simulate(workload: &Workload, shapes: &Shapes, budget: Budget) -> Result<
 
 /// The same, with one prompt of each batch made `factor` times as long.
 pub fn simulate_stretched(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize) -> Result<Simulation> {
-    let prompts = |split: &Split, count| prompts(split, count, split.longest_prompt(factor, shapes.context(workload)));
+    let (Workload { run, training, objective, .. }, context) = (workload, shapes.context(workload));
+    let prompts = |split: &Split, count| prompts(split, count, split.longest_prompt(factor, context));
+    let shared_tokens = training.sample.iter().map(|prompt| common_prefix(&prompt.ids, &training.sample[0].ids)).min();
     let particulars = Particulars {
         devices: DevicesPlugin { name: workload.hardware.name.clone(), budget, real: None },
-        steps: 0..=workload.run.steps.min(STEPS),
-        origin: Arc::default(),
+        steps: 0..=run.steps.min(STEPS),
+        origins: Default::default(),
         export: Arc::default(),
         stop_ids: Vec::new(),
+        worst_case: Some(shared_tokens.filter(|_| training.generates()).unwrap_or(0)),
     };
-    let sample = &workload.training.sample;
+    let expert_rows = objective.strategy.expert_rows(run.groups_per_step() * objective.group_size).unwrap_or(0).max(1);
+    let longest_expert = training.longest_prompt(factor, context) + training.max_new_tokens;
     let stand_ins = StandInsPlugin {
-        common_prefix_tokens: sample.iter().map(|prompt| common_prefix(&prompt.ids, &sample[0].ids)).min().unwrap_or(0),
-        training: prompts(&workload.training, workload.run.rollout.prompts_per_step),
+        training: prompts(training, buffer_plugin(workload).rounds().0),
+        expert: workload.expert.as_ref().map(|split| self::prompts(split, expert_rows, longest_expert)),
         held_out: workload
             .held_out
             .as_ref()
             .map(|split| prompts(split, split.dataset.len().min(MOST_HELD_OUT_PROMPTS))),
+        judged_tokens: workload.judged_tokens(factor, context),
     };
     let mut app = App::new();
     app.add_plugins(scheduling_plugins(workload, shapes, particulars).add(stand_ins))
@@ -86,6 +95,14 @@ fn prompts(split: &Split, count: usize, first_length: usize) -> Prompts {
             prompt.ids.resize(first_length, 0);
         }
         *prompt.ids.last_mut().expect("sampled prompts have tokens") = index;
+        // Given responses share nothing, and all of each is learned.
+        let (length, count) =
+            (prompt.ids.len().max(2), if split.dataset.schema() == Schema::Preferences { 2 } else { 1 });
+        let transcript = |member| Transcript {
+            ids: [vec![index], vec![member; length - 1]].concat(),
+            mask: (0..length).map(|at| at > 0).collect(),
+        };
+        prompt.transcripts = (0..count).filter(|_| !split.generates()).map(transcript).collect();
         prompt
     });
     Prompts(distinct.collect())
@@ -108,20 +125,21 @@ fn record_jobs(mut simulation: ResMut<Simulation>, jobs: Query<(&Job, &Progress)
 
 fn record_batches(
     mut simulation: ResMut<Simulation>,
-    updates: Single<&Updates, Added<Updates>>,
+    batch: Single<(&Experience, &Updates), Added<Updates>>,
     state: Query<&Footprint, With<ShardOf>>,
+    trained: Query<&Model, With<Trainee>>,
 ) {
-    let micro_batches = updates.all.iter().flat_map(|update| &update.micro_batches);
-    simulation.micro_batches = micro_batches.clone().count();
-    simulation.trained_tokens = micro_batches.map(|scored| scored.batch.tree.tokens.len()).sum();
+    let (Experience { usage: Usage::Training, .. }, Updates { all, .. }) = *batch else { return };
+    let micro_batches = all.iter().flat_map(|update| &update.micro_batches);
+    (simulation.updates, simulation.micro_batches) = (all.len(), micro_batches.clone().count());
+    simulation.trained_tokens = micro_batches.map(|batch| batch.tree.tokens.len()).sum();
     simulation.model_state.clear();
     for footprint in &state {
         *simulation.model_state.entry(footprint.kind.0).or_default() += footprint.bytes;
     }
-    // Each update has gradients of its own, but only one set exists at a time.
-    if let Some(bytes) = simulation.model_state.get_mut(tidepool_world::ResourceKind::GRADIENTS.0) {
-        *bytes /= updates.all.len() as u64;
-    }
+    // Each update has gradients of its own, but a model has only one set at a time.
+    let gradient_bytes = trained.iter().map(|model| model.network.trained_count() * size_of::<f32>() as u64).sum();
+    simulation.model_state.insert(ResourceKind::GRADIENTS.0, gradient_bytes);
     simulation.model_state.sort_keys();
 }
 

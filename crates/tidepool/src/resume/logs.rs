@@ -8,6 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value};
+use tidepool_checkpoint::sync_and_rename;
 
 use crate::run_folder::{METRICS, ROLLOUTS};
 
@@ -46,17 +47,22 @@ pub fn rewind(folder: &Path, step: u64) -> Result<()> {
         })
 }
 
-/// Starts the logs of `folder` with those of `source` up to `step`.
+/// Starts each log that `folder` lacks with that of `source`, up to `step`.
 pub fn copy_history(source: &Path, folder: &Path, step: u64) -> Result<()> {
-    [METRICS, ROLLOUTS].into_iter().filter(|name| source.join(name).exists()).try_for_each(|name| {
-        let copy = || {
-            let mut file = File::open(source.join(name))?;
-            let end = lines_of(&file, step)?.end;
-            file.rewind()?;
-            io::copy(&mut file.take(end), &mut File::create(folder.join(name))?).map(drop)
-        };
-        copy().with_context(|| format!("cannot copy {}", source.join(name).display()))
-    })
+    [ROLLOUTS, METRICS]
+        .into_iter()
+        .filter(|name| source.join(name).exists() && !folder.join(name).exists())
+        .try_for_each(|name| {
+            let copy = || {
+                let (mut file, partial) =
+                    (File::open(source.join(name))?, folder.join(name).with_added_extension("partial"));
+                let end = lines_of(&file, step)?.end;
+                file.rewind()?;
+                io::copy(&mut file.take(end), &mut File::create(&partial)?)?;
+                sync_and_rename(&partial, &folder.join(name))
+            };
+            copy().with_context(|| format!("cannot copy {}", source.join(name).display()))
+        })
 }
 
 /// The bytes that the lines of `step` take, or where they would be. A line that a crash tore counts as later.

@@ -1,17 +1,20 @@
 //! Where a run starts: afresh, from its own newest checkpoint, or from one that it names.
 
 mod logs;
+mod restoring;
 mod settings;
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use tidepool_algorithm::Library;
 use tidepool_checkpoint::{CONFIG, Checkpoint, Fingerprints, Found, Store};
 use tidepool_config::{InputError, Resume, Run, input_error, setting_error};
 use tidepool_systems::Restored;
 
 use crate::run_folder::{EarlierRun, RunFolder, holds_run};
+use crate::workload::Workload;
 
 /// The error of setting up a run in a folder where it has already ended. Nothing has been changed.
 #[derive(Debug, Clone)]
@@ -40,7 +43,7 @@ pub struct Start {
 
 impl Start {
     /// Looks at `out` and at any checkpoint that `run` names, and has `run` take over what was settled there.
-    pub fn find(run: &mut Run, out: Option<&Path>) -> Result<Self> {
+    pub fn find(run: &mut Run, out: Option<&Path>, library: &Library) -> Result<Self> {
         let mut start = Self { earlier: out.map(EarlierRun::find).transpose()?.flatten(), ..Self::default() };
         if let Some(earlier) = &start.earlier {
             let store = Store::of(&earlier.folder.path);
@@ -57,13 +60,14 @@ impl Start {
             }
             (start.checkpoint, start.is_foreign) = (Some(checkpoint), true);
         }
-        start.recorded = match (&start.earlier, &start.checkpoint) {
+        let recorded = match (&start.earlier, &start.checkpoint) {
             (Some(earlier), checkpoint) if checkpoint.is_none() || start.is_foreign => {
                 Some((earlier.run.clone(), earlier.fingerprints.clone()))
             }
             (_, Some(checkpoint)) => Some((checkpoint.run()?, checkpoint.fingerprints()?)),
             _ => None,
         };
+        start.recorded = recorded.map(|(run, inputs)| (settings::with_current_defaults(run, library), inputs));
         if let Some((recorded, _)) = &start.recorded {
             settings::inherit(run, recorded);
             if start.is_new_branch(run)
@@ -113,6 +117,12 @@ impl Start {
                 refused.join("; ")
             ));
         }
+        if recorded.algorithm.name != run.algorithm.name && recorded.algorithm.parts() == run.algorithm.parts() {
+            tracing::warn!(
+                "the stored config spells out every part, so a new `algorithm.name` alone changes none; use `--set 'algorithm=(name: {:?})'`",
+                run.algorithm.name
+            );
+        }
         self.require_steps_left(run)?;
         Ok(allowed.iter().map(ToString::to_string).chain(refused).collect())
     }
@@ -120,15 +130,16 @@ impl Start {
     /// Makes or reopens the run's folder.
     pub fn take_folder(
         self,
-        run: &Run,
+        workload: &Workload,
         fingerprints: &Fingerprints,
         out: Option<&Path>,
     ) -> Result<(RunFolder, Option<Restored>)> {
-        let is_branch = self.is_foreign && matches!(run.checkpoint.resume, Resume::Branch(_));
-        let restored =
-            self.checkpoint.map(|checkpoint| restored(checkpoint, is_branch, run, fingerprints)).transpose()?;
+        let restored = self
+            .checkpoint
+            .map(|checkpoint| restoring::plan(checkpoint, self.is_foreign, workload, fingerprints))
+            .transpose()?;
         let folder = match self.earlier {
-            Some(earlier) => earlier.reopen(run.steps)?,
+            Some(earlier) => earlier.reopen()?,
             None => RunFolder::create(out)?,
         };
         self.damaged.iter().try_for_each(|&step| Store::of(&folder.path).set_aside(step))?;
@@ -167,45 +178,10 @@ impl Start {
 pub fn prepare_logs(folder: &Path, restored: Option<&Restored>) -> Result<()> {
     let step = restored.map_or(0, |restored| restored.checkpoint.record.step);
     let source = restored.and_then(|restored| run_folder_of(restored.checkpoint.folder()));
-    if let Some(source) =
-        source.filter(|source| !is_same_folder(source, folder) && !folder.join(crate::run_folder::METRICS).exists())
-    {
+    if let Some(source) = source.filter(|source| !is_same_folder(source, folder)) {
         logs::copy_history(source, folder, step)?;
     }
     logs::rewind(folder, step)
-}
-
-fn restored(checkpoint: Checkpoint, is_branch: bool, run: &Run, fingerprints: &Fingerprints) -> Result<Restored> {
-    let (record, name) = (&checkpoint.record, checkpoint.folder().display());
-    if record.omits_optimizers && !is_branch {
-        return Err(input_error!(
-            "{name} was saved with `checkpoint.save_optimizer: false`, so the run cannot resume; \
-             `--from {name}` with a new `--out` starts a fresh optimizer"
-        ));
-    }
-    let mut left_out = Vec::new();
-    if is_branch {
-        let shape = |run: &Run| {
-            run.policy.lora.as_ref().map(|lora| (lora.rank, lora.target_modules.clone(), lora.exclude_modules.clone()))
-        };
-        if shape(&checkpoint.run()?) != shape(run) {
-            return Err(setting_error!(
-                "policy.lora",
-                "{name} holds other trained tensors than these settings make; \
-                 `tidepool export {name} --to DIR --merge` gives a model to start a new run from"
-            ));
-        }
-        left_out.extend((!run.checkpoint.load_optimizer).then_some(Restored::OPTIMIZERS));
-        let has_new_data = checkpoint.fingerprints()?.get("data.train") != fingerprints.get("data.train");
-        left_out.extend(has_new_data.then_some(Restored::DATA_POSITION));
-    }
-    let logged = run_folder_of(checkpoint.folder()).and_then(|folder| logs::logged_metrics(folder, record.step));
-    let metrics = match logged {
-        Some(line) => line.into_iter().map(|(key, value)| (key, value.as_f64())).collect(),
-        None => record.metrics.clone(),
-    };
-    let metrics = metrics.into_iter().map(|(key, value)| (key, value.unwrap_or(f64::NAN))).collect();
-    Ok(Restored { checkpoint, is_branch, left_out, metrics })
 }
 
 /// A run keeps the starting point that it was first given, and cannot be sent back over its own later checkpoints.

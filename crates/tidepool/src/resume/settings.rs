@@ -1,73 +1,109 @@
 //! Which settings a resumed run takes over, and which it may change.
 
 use anyhow::Result;
+use tidepool_algorithm::{Library, Objective};
 use tidepool_checkpoint::Fingerprints;
-use tidepool_config::{Difference, Precision, Run};
+use tidepool_config::{Difference, Optimizer, Precision, Run};
+use tidepool_data::{Rewards, builtin_rewards};
 
-/// They do not change what is being learned, or they are what a person tunes as a run goes.
+use crate::shapes::{RECOMPUTE, sizes};
+
+/// What a person tunes as a run goes, or has to change to fit another machine.
 const MAY_CHANGE: &[&str] = &[
     "steps",
     "time_limit_minutes",
     "policy.optimizer.lr",
+    "policy.optimizer.schedule",
+    "critic.optimizer.lr",
+    "critic.optimizer.schedule",
+    "critic.evaluate",
     "data.max_prompt_tokens",
     "rollout.decode_slots",
     "rollout.kv_cache_tokens",
-    "train.micro_batch_tokens",
     "train.vocabulary_slice",
-    "train.recompute",
     "train.max_skipped_updates",
     "devices",
     "checkpoint",
     "eval",
     "log",
 ];
+/// The same, in whichever section.
+const MAY_CHANGE_ENDINGS: [&str; 4] = ["micro_batch_tokens", "micro_batch_rows", ".recompute", ".revision"];
+
+/// Fills in the settings that have been added since `recorded` was written, so that they do not count as changed.
+pub fn with_current_defaults(mut recorded: Run, library: &Library) -> Run {
+    let mut resolved = recorded.clone();
+    // A part that is not registered now shows up as a difference.
+    if Objective::resolve(&mut resolved, library).is_ok()
+        && Rewards::build(&builtin_rewards(), &mut resolved.rewards).is_ok()
+    {
+        recorded = resolved;
+    }
+    recorded
+}
 
 /// Gives the settings that `run` leaves open the values that were settled for `recorded`.
 pub fn inherit(run: &mut Run, recorded: &Run) {
+    let mut recorded = recorded.clone();
     if run.policy.precision == Precision::Auto {
         run.policy.precision = recorded.policy.precision;
     }
-    if run.policy.model == recorded.policy.model && run.policy.revision.as_deref().is_none_or(|name| name == "main") {
-        run.policy.revision.clone_from(&recorded.policy.revision);
+    for (_, model, revision) in
+        run.models_mut().into_iter().filter(|(.., revision)| revision.as_deref().is_none_or(|name| name == "main"))
+    {
+        if let Some((.., pinned)) = recorded.models_mut().into_iter().find(|(_, other, _)| *other == model) {
+            revision.clone_from(pinned);
+        }
     }
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     run.devices.threads = run.devices.threads.or(recorded.devices.threads.filter(|&threads| threads <= cores));
+    crate::shapes::note_open_shapes(run);
     run.train.recompute = run.train.recompute.or(recorded.train.recompute);
-    for (size, settled) in sizes(run).into_iter().zip(sizes(&mut recorded.clone())) {
+    for ((_, size), (_, settled)) in sizes(run).into_iter().zip(sizes(&mut recorded)) {
         *size = size.or(*settled);
     }
-}
-
-/// Opens again the shapes that were settled for `recorded`, since they no longer suit.
-pub fn unsettle(run: &mut Run, recorded: &Run) {
-    run.train.recompute.take_if(|recompute| Some(*recompute) == recorded.train.recompute);
-    for (size, settled) in sizes(run).into_iter().zip(sizes(&mut recorded.clone())) {
-        size.take_if(|size| Some(*size) == *settled);
+    if run.checkpoint.keep_schedule {
+        let warmup = recorded.critic.as_ref().map_or(0, |critic| critic.warmup_steps);
+        keep_schedule(&mut run.policy.optimizer, &recorded.policy.optimizer, recorded.steps.saturating_sub(warmup));
+        if let Some(critic) = &recorded.critic {
+            keep_schedule(&mut run.critic.get_or_insert_default().optimizer, &critic.optimizer, recorded.steps);
+        }
     }
 }
 
-fn sizes(run: &mut Run) -> [&mut Option<usize>; 6] {
-    [
-        &mut run.train.micro_batch_tokens,
-        &mut run.train.vocabulary_slice,
-        &mut run.rollout.decode_slots,
-        &mut run.rollout.kv_cache_tokens,
-        &mut run.data.max_prompt_tokens,
-        &mut run.eval.max_prompt_tokens,
-    ]
+fn keep_schedule(optimizer: &mut Optimizer, recorded: &Optimizer, steps: u64) {
+    (optimizer.lr, optimizer.schedule) = (recorded.lr, recorded.schedule.clone());
+    let schedule = &mut optimizer.schedule;
+    if *schedule != Default::default() {
+        schedule.decay_steps =
+            schedule.decay_steps.or(Some(steps).filter(|&end| end > schedule.warmup_steps.unwrap_or(0)));
+    }
+}
+
+/// Opens again the shapes that start-up chose for `recorded`, since they no longer suit. The user's own stay.
+pub fn unsettle(run: &mut Run, recorded: &Run) {
+    let chosen = run.settled.clone();
+    let was_chosen = |name: &str| chosen.iter().any(|one| one == name);
+    run.train.recompute.take_if(|recompute| was_chosen(RECOMPUTE) && Some(*recompute) == recorded.train.recompute);
+    for ((name, size), (_, settled)) in sizes(run).into_iter().zip(sizes(&mut recorded.clone())) {
+        size.take_if(|size| was_chosen(name) && Some(*size) == *settled);
+    }
 }
 
 /// Whether a resumed run may differ so. Where an input lies may change, because its contents are compared.
 pub fn may_change(difference: &Difference, fingerprints: &Fingerprints) -> bool {
-    let is_location =
-        difference.path.ends_with(".revision") || fingerprints.keys().any(|input| difference.is_within(input));
-    is_location || MAY_CHANGE.iter().any(|setting| difference.is_within(setting))
+    MAY_CHANGE_ENDINGS.iter().any(|ending| difference.path.ends_with(ending))
+        || MAY_CHANGE
+            .iter()
+            .copied()
+            .chain(fingerprints.keys().map(String::as_str))
+            .any(|setting| difference.is_within(setting))
 }
 
-/// The settings in which `run` differs from `recorded`, but for where it starts.
+/// The settings in which `run` differs from `recorded`, but for those that are not the user's to choose on resume.
 pub fn differences(recorded: &Run, run: &Run) -> Result<Vec<Difference>> {
     let mut all = recorded.differences(run)?;
-    all.retain(|difference| !difference.is_within("checkpoint.resume"));
+    all.retain(|difference| !difference.is_within("checkpoint.resume") && !difference.is_within("settled"));
     Ok(all)
 }
 

@@ -1,6 +1,9 @@
 //! The checks on a run that need nothing but its settings.
 
-use crate::{BUILTIN_PREFIX, Checkpoints, Data, Eval, Lora, Optimizer, Rollout, Run, setting_error};
+mod models;
+mod optimizer;
+
+use crate::{BUILTIN_PREFIX, Checkpoints, Data, Eval, Rollout, Run, setting_error};
 
 // Far above any real run, and low enough that products of them fit in 64 bits.
 const MAX_STEPS: u64 = 1_000_000_000;
@@ -9,7 +12,7 @@ const MAX_NEW_TOKENS: u64 = 1 << 20;
 const MAX_VOCABULARY: u64 = 1 << 24;
 const MAX_BATCH_TOKENS: u64 = 1 << 30;
 const MAX_THREADS: u64 = 1024;
-const MAX_RANK: u64 = 1 << 14;
+const MAX_EPOCHS: u64 = 1000;
 const MAX_MINUTES: f64 = 1e9;
 
 /// Outside this range, dividing f32 logits by a temperature loses them.
@@ -20,14 +23,10 @@ impl Run {
     /// [`SettingError`](crate::SettingError).
     pub fn validate(&self) -> anyhow::Result<()> {
         require(self.steps <= MAX_STEPS, "steps", &format!("must be at most {MAX_STEPS}, not {}", self.steps))?;
-        require(
-            !self.policy.model.trim().is_empty(),
-            "policy.model",
-            r#"is required: a hub id or a folder, as in `policy: (model: "Qwen/Qwen3-0.6B")`"#,
-        )?;
-        require(self.policy.revision.as_deref() != Some(""), "policy.revision", "is empty; name one or leave it out")?;
-        self.policy.optimizer.validate()?;
-        self.policy.lora.iter().try_for_each(|lora| lora.validate("policy.lora"))?;
+        if let Some(epochs) = self.epochs {
+            number("epochs", epochs, "above 0", |epochs| epochs > 0.0)?;
+        }
+        self.validate_models()?;
         if let Some(minutes) = self.time_limit_minutes {
             number("time_limit_minutes", minutes, "above 0 and at most 1e9", |limit| {
                 limit > 0.0 && limit <= MAX_MINUTES
@@ -38,47 +37,39 @@ impl Run {
         count("data.max_prompt_tokens", self.data.max_prompt_tokens, MAX_BATCH_TOKENS)?;
         count("eval.max_prompt_tokens", self.eval.max_prompt_tokens, MAX_BATCH_TOKENS)?;
         count("train.max_skipped_updates", Some(self.train.max_skipped_updates), MAX_STEPS)?;
-        require(
-            !self.rewards.is_empty(),
-            "rewards",
-            r#"needs at least one reward, as in `rewards: [(name: "exact_match")]`"#,
-        )?;
         for (index, reward) in self.rewards.iter().enumerate() {
             number(&format!("rewards[{index}].weight"), reward.weight, "a finite number", |_| true)?;
         }
         self.rollout.validate()?;
-        count("train.micro_batch_tokens", self.train.micro_batch_tokens, MAX_BATCH_TOKENS)?;
-        let (updates, prompts) = (self.train.updates_per_step, self.rollout.prompts_per_step);
-        require(
-            (1..=prompts).contains(&updates),
-            "train.updates_per_step",
-            &format!(
-                "must be from 1 to rollout.prompts_per_step ({prompts}), not {updates}: each update needs a group"
-            ),
-        )?;
+        let train = &self.train;
+        count("train.prompts_per_step", train.prompts_per_step, MAX_SEQUENCES)?;
+        self.validate_updates("train", Some(train.updates_per_step), Some(train.epochs))?;
+        micro_batch("train.", train.micro_batch_tokens, train.micro_batch_rows)?;
+        micro_batch("train.score_", train.score_micro_batch_tokens, train.score_micro_batch_rows)?;
+        if let Some(factor) = self.algorithm.loss_scale_factor {
+            number("algorithm.loss_scale_factor", factor, "above 0", |factor| factor > 0.0)?;
+        }
+        if let Some(factor) = self.algorithm.seq_logprob_error_threshold {
+            number("algorithm.seq_logprob_error_threshold", factor, "above 1, which is full agreement", |factor| {
+                factor > 1.0
+            })?;
+        }
         count("train.vocabulary_slice", self.train.vocabulary_slice, MAX_VOCABULARY)?;
         count("devices.threads", self.devices.threads, MAX_THREADS)?;
         self.eval.validate()
     }
-}
 
-impl Optimizer {
-    fn validate(&self) -> anyhow::Result<()> {
-        number("policy.optimizer.lr", self.lr, "0 or more", |lr| lr >= 0.0)?;
-        for (index, beta) in [self.betas.0, self.betas.1].into_iter().enumerate() {
-            let path = format!("policy.optimizer.betas[{index}]");
-            number(&path, beta, "at least 0 and below 1", |beta| (0.0..1.0).contains(&beta))?;
-        }
-        number("policy.optimizer.eps", self.eps, "above 0 in 32 bits", |eps| eps as f32 > 0.0)?;
-        number("policy.optimizer.weight_decay", self.weight_decay, "0 or more", |decay| decay >= 0.0)?;
-        number("policy.optimizer.clip_grad_norm", self.clip_grad_norm, "0 (no clipping) or more", |norm| norm >= 0.0)
-    }
-}
-
-impl Lora {
-    fn validate(&self, path: &str) -> anyhow::Result<()> {
-        count(&format!("{path}.rank"), self.rank, MAX_RANK)?;
-        self.alpha.map_or(Ok(()), |alpha| number(&format!("{path}.alpha"), alpha, "above 0", |alpha| alpha > 0.0))
+    fn validate_updates(&self, section: &str, updates: Option<usize>, epochs: Option<usize>) -> anyhow::Result<()> {
+        let (updates, prompts) = (updates.unwrap_or(1), self.groups_per_step());
+        let source = if self.train.prompts_per_step.is_some() { "train" } else { "rollout" };
+        require(
+            (1..=prompts).contains(&updates),
+            &format!("{section}.updates_per_step"),
+            &format!(
+                "must be from 1 to {source}.prompts_per_step ({prompts}), not {updates}: each update needs a group"
+            ),
+        )?;
+        count(&format!("{section}.epochs"), epochs, MAX_EPOCHS)
     }
 }
 
@@ -98,7 +89,7 @@ impl Data {
             "data.train",
             r#"needs at least one file, as in `data: (train: ["train.jsonl"])`"#,
         )?;
-        for (list, files) in [("train", &self.train), ("eval", &self.eval)] {
+        for (list, files) in [("train", &self.train), ("eval", &self.eval), ("expert", &self.expert)] {
             for (index, file) in files.iter().enumerate() {
                 let is_named = !file.trim().is_empty() && file != BUILTIN_PREFIX;
                 require(is_named, &format!("data.{list}[{index}]"), "names no file; for no files write `[]`")?;
@@ -106,6 +97,7 @@ impl Data {
         }
         require(!self.prompt_column.is_empty(), "data.prompt_column", "is empty; name a column")?;
         require(!self.answer_column.is_empty(), "data.answer_column", "is empty; name a column")?;
+        require(!self.completion_column.is_empty(), "data.completion_column", "is empty; name a column")?;
         let is_named = self.chat_template.as_ref().is_none_or(|file| !file.as_os_str().is_empty());
         require(is_named, "data.chat_template", "is empty; name a Jinja file or leave it out")
     }
@@ -113,7 +105,7 @@ impl Data {
 
 impl Rollout {
     fn validate(&self) -> anyhow::Result<()> {
-        let (prompts, completions) = (self.prompts_per_step, self.completions_per_prompt);
+        let (prompts, completions) = (self.prompts_per_step, self.completions_per_prompt.unwrap_or(1));
         count("rollout.prompts_per_step", Some(prompts), MAX_SEQUENCES)?;
         count("rollout.completions_per_prompt", Some(completions), MAX_SEQUENCES)?;
         require(
@@ -139,6 +131,11 @@ impl Eval {
         })?;
         count("eval.max_new_tokens", self.max_new_tokens, MAX_NEW_TOKENS)
     }
+}
+
+fn micro_batch(prefix: &str, tokens: Option<usize>, rows: Option<usize>) -> anyhow::Result<()> {
+    count(&format!("{prefix}micro_batch_tokens"), tokens, MAX_BATCH_TOKENS)?;
+    count(&format!("{prefix}micro_batch_rows"), rows, MAX_SEQUENCES)
 }
 
 fn require(holds: bool, path: &str, message: &str) -> anyhow::Result<()> {

@@ -1,13 +1,17 @@
 //! Hands each built-in plugin its own settings.
 
+mod models;
+
+use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bevy_app::{NoopPluginGroup, PluginGroupBuilder};
+use tidepool_algorithm::Need;
 use tidepool_checkpoint::Store;
-use tidepool_config::RolloutLog;
-use tidepool_model::{Blueprint, Export, Origin};
+use tidepool_config::{OldLogprobs, RolloutLog, Schema};
+use tidepool_model::{Export, Origin};
 use tidepool_rollout::Sampling;
 use tidepool_systems::*;
 use tidepool_world::WorldPlugin;
@@ -21,21 +25,33 @@ use crate::{Setup, run_folder};
 pub(crate) struct Particulars {
     pub devices: DevicesPlugin,
     pub steps: RangeInclusive<u64>,
-    pub origin: Arc<Origin>,
+    /// By section. A simulation has none.
+    pub origins: BTreeMap<&'static str, Arc<Origin>>,
     pub export: Arc<Export>,
     pub stop_ids: Vec<u32>,
+    /// Only in a simulation: how many tokens all its prompts share.
+    pub worst_case: Option<usize>,
+}
+
+pub(crate) fn buffer_plugin(Workload { run, objective, .. }: &Workload) -> BufferPlugin {
+    let groups_per_step = run.groups_per_step();
+    let prompts_per_round =
+        if objective.schema == Schema::Rollouts { run.rollout.prompts_per_step } else { groups_per_step };
+    BufferPlugin { objective: objective.clone(), prompts_per_round, groups_per_step }
 }
 
 /// The plugins that make and place jobs.
 pub(crate) fn scheduling_plugins(workload: &Workload, shapes: &Shapes, particulars: Particulars) -> PluginGroupBuilder {
-    let Workload { run, network, objective, .. } = workload;
-    let Particulars { devices, steps, origin, export, stop_ids } = particulars;
-    let (loss_inputs, training) = (objective.loss.inputs(), workload.sampling(stop_ids));
+    let (Workload { run, objective, .. }, training) = (workload, workload.sampling(particulars.stop_ids.clone()));
     let held_out_tokens = run.eval.max_new_tokens.unwrap_or(training.max_new_tokens);
+    let starts_from_sampler = objective.old_logprobs == OldLogprobs::Sampler;
+    let mut needs = objective.advantage_needs();
+    needs.retain(|&need| need != Need::OldLogprobs || !starts_from_sampler);
+    needs.extend(run.log.sum_pi_squared.then_some(Need::SumPiSquared));
     let plugins = PluginGroupBuilder::start::<NoopPluginGroup>()
         .add(WorldPlugin)
         .add(PlacementPlugin)
-        .add(devices)
+        .add(particulars.devices.clone())
         .add(CollectPlugin)
         .add(OffloadPlugin { pinned: run.devices.pin.clone(), offloaded: run.devices.offload.clone() })
         .add(ColocatePlugin)
@@ -43,15 +59,11 @@ pub(crate) fn scheduling_plugins(workload: &Workload, shapes: &Shapes, particula
         .add(PrepareForTrainingPlugin)
         .add(FinishInferencePlugin)
         .add(FinishTrainingPlugin)
-        .add(StepsPlugin { steps })
-        .add(PolicyPlugin {
-            blueprint: Blueprint { network: network.clone(), origin: origin.clone() },
-            optimizer: run.policy.optimizer.clone(),
-        })
+        .add(StepsPlugin { steps: particulars.steps.clone() })
         .add(ExperiencePlugin)
         .add(RolloutPlugin {
             seed: run.seed,
-            completions_per_prompt: run.rollout.completions_per_prompt,
+            completions_per_prompt: objective.group_size,
             evaluation: Sampling {
                 temperature: run.eval.temperature,
                 max_new_tokens: held_out_tokens,
@@ -60,27 +72,14 @@ pub(crate) fn scheduling_plugins(workload: &Workload, shapes: &Shapes, particula
             training,
             limits: shapes.engine,
         })
-        .add(AdvantagePlugin { function: objective.advantage.clone() })
-        .add(SplitPlugin {
-            updates_per_step: run.train.updates_per_step,
-            micro_batch_tokens: shapes.micro_batch_tokens,
-            max_new_tokens: run.rollout.max_new_tokens,
-            keep_zero_advantages: loss_inputs.zero_advantages,
-        })
-        .add(ScorePlugin { pass: shapes.pass })
-        .add(TrainPlugin {
-            loss: objective.loss.clone(),
-            pass: shapes.pass,
-            max_skipped_updates: run.train.max_skipped_updates,
-        })
-        .add(ExportPlugin { export });
-    if !loss_inputs.reference {
-        return plugins;
-    }
-    // New adapters change nothing, so only those that the run starts from are part of the reference.
-    let starts_from_adapter = run.policy.lora.as_ref().is_some_and(|lora| lora.adapter.is_some());
-    let network = Arc::new(network.as_ref().clone().with_lora(network.lora.clone().filter(|_| starts_from_adapter)));
-    plugins.add(ReferencePlugin { blueprint: Blueprint { network, origin } })
+        .add(buffer_plugin(workload))
+        .add(ScorePlugin { needs })
+        .add(AdvantagePlugin { objective: objective.clone(), seed: run.seed })
+        .add(SplitPlugin)
+        .add(TrainPlugin { starts_from_sampler })
+        .add(TallyPlugin { max_skipped_updates: run.train.max_skipped_updates })
+        .add(ExportPlugin { export: particulars.export.clone() });
+    models::add_models(plugins, workload, shapes, &particulars)
 }
 
 impl Setup {
@@ -96,7 +95,8 @@ impl Setup {
         let particulars = Particulars {
             devices: DevicesPlugin { name: hardware.name.clone(), budget: hardware.budget, real: Some(real) },
             steps: self.first_step()..=run.steps,
-            origin: self.origin.clone(),
+            origins: self.origins.clone(),
+            worst_case: None,
             export: self.export.clone(),
             stop_ids: self.stop_ids.clone(),
         };
@@ -104,11 +104,12 @@ impl Setup {
         let time_limit = run.time_limit_minutes.map(|minutes| Duration::from_secs_f64(60.0 * minutes));
         let mut plugins = scheduling_plugins(&self.workload, &self.plan.shapes, particulars)
             .add(self.timing.clone())
-            .add(PromptsPlugin {
-                stream: self.training_prompts.clone(),
-                prompts_per_step: run.rollout.prompts_per_step,
+            .add(self.prompts.clone())
+            .add(RewardPlugin {
+                rewards: rewards.clone(),
+                tokenizer: self.tokenizer.clone(),
+                judge: self.judge.clone(),
             })
-            .add(RewardPlugin { rewards: rewards.clone(), tokenizer: self.tokenizer.clone() })
             .add(MetricsLogPlugin { path: folder.join(run_folder::METRICS) })
             .add(checkpoint_plugin(
                 run.checkpoint.clone(),
@@ -123,7 +124,11 @@ impl Setup {
             plugins = plugins.add(RestorePlugin(restored.clone()));
         }
         if let Some(stream) = &self.held_out_prompts {
-            plugins = plugins.add(EvaluatePlugin { stream: stream.clone(), every_steps: run.eval.every_steps });
+            plugins = plugins.add(EvaluatePlugin {
+                stream: stream.clone(),
+                before_training: run.eval.before_training,
+                every_steps: run.eval.every_steps,
+            });
         }
         if run.log.rollouts != RolloutLog::Off {
             let groups = if run.log.rollouts == RolloutLog::All { usize::MAX } else { 1 };

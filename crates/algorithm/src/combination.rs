@@ -1,0 +1,134 @@
+//! Refuses parts that cannot work together, or of which one would silently do nothing.
+
+use anyhow::Result;
+use tidepool_config::{OldLogprobs, Run, setting_error};
+
+use crate::{AggregationMode, Exclusions, GroupFilter, Need, Objective, Schema};
+
+/// What a loss can be given.
+const LOSS_NEEDS: [Need; 8] = [
+    Need::Advantages,
+    Need::SampledLogprobs,
+    Need::OldLogprobs,
+    Need::ReferenceLogprobs,
+    Need::TeacherLogprobs,
+    Need::Entropies,
+    Need::ExpertRows,
+    Need::Pairs,
+];
+
+pub(crate) fn check(objective: &Objective, run: &Run) -> Result<()> {
+    let faults = [between_parts(objective, run), with_data(objective, run)];
+    match faults.into_iter().flatten().find(|(applies, ..)| *applies) {
+        Some((_, path, message)) => Err(setting_error!(path, "{message} (in the algorithm `{}`)", run.algorithm.name)),
+        None => Ok(()),
+    }
+}
+
+/// Whether it applies, the setting to blame, and the message.
+type Fault = (bool, &'static str, &'static str);
+
+fn between_parts(objective: &Objective, run: &Run) -> Vec<Fault> {
+    let (loss, has_advantage) = (&objective.loss, objective.advantage.is_some());
+    let (loss_needs, mixes) = (loss.needs(), objective.strategy.expert_rows(1).is_some());
+    let reads_rewards =
+        objective.advantage.as_ref().is_some_and(|advantage| advantage.needs().contains(&Need::Rewards));
+    let modes = [Some(loss.aggregation), objective.value_loss.map(|loss| loss.aggregation)];
+    let has_constant = modes.into_iter().flatten().any(|rule| rule.mode == AggregationMode::SeqMeanTokenSumNorm);
+    let compares_with_sampler = loss.correction.is_some() || objective.exclusions.mismatch_above.is_some();
+    vec![
+        (
+            loss_needs.iter().any(|need| !LOSS_NEEDS.contains(need)),
+            "algorithm.policy_loss",
+            "a term of the loss needs something that only an advantage function can have",
+        ),
+        (
+            loss_needs.contains(&Need::Advantages) && !has_advantage,
+            "algorithm.advantage",
+            "is `none`, but the policy loss needs advantages",
+        ),
+        (
+            has_advantage && !loss_needs.contains(&Need::Advantages),
+            "algorithm.advantage",
+            r#"the policy loss takes no advantages; set this to `(name: "none")`"#,
+        ),
+        (
+            objective.kl_penalty.is_some() && !reads_rewards,
+            "algorithm.kl_penalty",
+            "changes rewards, which the advantage function does not read; use `kl_loss`",
+        ),
+        (
+            loss.kl.as_ref().is_some_and(|kl| kl.coefficient().target_and_horizon.is_some()),
+            "algorithm.kl_loss",
+            "only a `kl_penalty` can be adaptive",
+        ),
+        (
+            loss_needs.contains(&Need::ExpertRows) != mixes,
+            "algorithm.sample_strategy",
+            "the strategy `mix` goes together with the policy loss `mix` or `mix_chord`; use both or neither",
+        ),
+        (
+            compares_with_sampler && objective.old_logprobs == OldLogprobs::Sampler,
+            "algorithm.old_logprobs",
+            "must be `Trainer` for `importance_sampling` or `seq_logprob_error_threshold`, which compare the two",
+        ),
+        (
+            run.algorithm.loss_scale_factor.is_some() && !has_constant && !mixes,
+            "algorithm.loss_scale_factor",
+            "applies only to the mode `seq-mean-token-sum-norm`",
+        ),
+        (
+            objective.filter != GroupFilter::All && objective.group_size == 1,
+            "rollout.completions_per_prompt",
+            "must be at least 2, or the group filter has nothing to compare",
+        ),
+        (
+            objective.changes_rewards() && !objective.needs(Need::Rewards),
+            "algorithm.reward_shaping",
+            "no part reads rewards, so scaling or shaping them has no effect",
+        ),
+    ]
+}
+
+fn with_data(objective: &Objective, run: &Run) -> Vec<Fault> {
+    let (is_offline, mixes) = (objective.schema != Schema::Rollouts, objective.strategy.expert_rows(1).is_some());
+    let has_rewards = !run.rewards.is_empty() || run.reward_model.is_some();
+    let needs_rollouts = [Need::Rewards, Need::SampledLogprobs].into_iter().any(|need| objective.needs(need))
+        || objective.exclusions != Exclusions::default()
+        || objective.old_logprobs == OldLogprobs::Sampler
+        || mixes;
+    vec![
+        (
+            is_offline && needs_rollouts,
+            "algorithm.name",
+            "trains on given responses, but one of the chosen parts needs rollouts",
+        ),
+        (
+            objective.needs(Need::Pairs) && objective.schema != Schema::Preferences,
+            "algorithm.policy_loss",
+            "needs pairs of chosen and rejected responses; use the algorithm `dpo`",
+        ),
+        (
+            !objective.needs(Need::Pairs) && objective.schema == Schema::Preferences,
+            "algorithm.policy_loss",
+            "would train on rejected responses as on chosen ones; use one that takes pairs",
+        ),
+        (
+            objective.needs(Need::Rewards) && !has_rewards,
+            "rewards",
+            r#"needs at least one reward, as in `rewards: [(name: "exact_match")]`, or a `reward_model`"#,
+        ),
+        (
+            !is_offline && !has_rewards && !run.data.eval.is_empty(),
+            "data.eval",
+            "there is no reward to evaluate completions by; add one, or remove these files",
+        ),
+        (
+            objective.needs(Need::TeacherLogprobs) && run.teacher.is_none(),
+            "teacher",
+            r#"is required, as in `teacher: (model: "Qwen/Qwen3-8B")`"#,
+        ),
+        (mixes && run.data.expert.is_empty(), "data.expert", "needs at least one file of demonstrations to mix in"),
+        (!mixes && !run.data.expert.is_empty(), "data.expert", "is read only by the sample strategy `mix`"),
+    ]
+}

@@ -1,0 +1,203 @@
+//! Finds each model that a run needs, and checks all of it but the weights.
+
+mod files;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+pub use files::checksum;
+use serde_json::{Map, Value};
+use tidepool_algorithm::{Need, Objective};
+use tidepool_config::{self as config, Data, Run, SettingError, setting_error};
+use tidepool_data::{ModelSource, Tokenizer};
+use tidepool_model::{Architecture, Lora, Network, Output};
+use tidepool_systems::{Critic, Policy, RewardModel, Role, Teacher};
+
+use crate::hardware::Hardware;
+
+/// One model of a run.
+pub struct Member {
+    /// Its section in the config.
+    pub section: &'static str,
+    pub source: ModelSource,
+    pub network: Arc<Network>,
+    /// The adapter that it starts from.
+    pub adapter: Option<PathBuf>,
+    pub loads_weights: bool,
+}
+
+/// The models that the algorithm uses. The reference follows from the policy.
+pub struct Models {
+    pub policy: Member,
+    pub critic: Option<Member>,
+    pub teacher: Option<Member>,
+    pub reward_model: Option<Member>,
+    /// The policy's. None if the model has only its `config.json`, which is enough for a plan.
+    pub tokenizer: Option<Arc<Tokenizer>>,
+    pub tokenizer_time: Duration,
+}
+
+/// What each model's section says of it.
+struct Choice<'a> {
+    section: &'static str,
+    model: &'a str,
+    revision: &'a mut Option<String>,
+    overrides: &'a Map<String, Value>,
+    lora: Option<&'a mut config::Lora>,
+    loads_weights: bool,
+}
+
+impl Models {
+    /// Their commits and adapters' settings are written back into `run`.
+    pub fn gather(run: &mut Run, objective: &Objective, hardware: &Hardware) -> Result<Self> {
+        let (config::Policy { model, revision, config_overrides, load_weights, lora, .. }, data) =
+            (&mut run.policy, &run.data);
+        let (mut tokenizer, mut tokenizer_time) = (None, Duration::ZERO);
+        let choice = Choice {
+            section: Policy::NAME,
+            model,
+            revision,
+            overrides: config_overrides,
+            lora: lora.as_mut(),
+            loads_weights: *load_weights,
+        };
+        let policy = choice.open(Output::Tokens, hardware, |source| {
+            let started = Instant::now();
+            tokenizer =
+                source.file("tokenizer.json")?.map(|_| Tokenizer::load(source, data).map(Arc::new)).transpose()?;
+            tokenizer_time = started.elapsed();
+            Ok(tokenizer.as_ref().map(|tokenizer| tokenizer.vocabulary_size()))
+        })?;
+        let mut models = Self { policy, critic: None, teacher: None, reward_model: None, tokenizer, tokenizer_time };
+
+        if let Some(critic) = run.critic.as_mut().filter(|_| objective.value_loss.is_some()) {
+            if critic.model.is_empty() {
+                critic.model = run.policy.model.clone();
+                critic.revision = critic.revision.take().or_else(|| run.policy.revision.clone());
+                critic.config_overrides =
+                    run.policy.config_overrides.clone().into_iter().chain(critic.config_overrides.clone()).collect();
+            }
+            let config::Critic { model, revision, config_overrides, load_weights, lora, .. } = critic;
+            let choice = Choice {
+                section: Critic::NAME,
+                model,
+                revision,
+                overrides: config_overrides,
+                lora: lora.as_mut(),
+                loads_weights: *load_weights,
+            };
+            models.critic = Some(models.open_with_same_tokens(choice, Output::Value, hardware)?);
+        }
+        if let Some(config::Teacher { model, revision, config_overrides, .. }) =
+            run.teacher.as_mut().filter(|_| objective.needs(Need::TeacherLogprobs))
+        {
+            let choice = Choice {
+                section: Teacher::NAME,
+                model,
+                revision,
+                overrides: config_overrides,
+                lora: None,
+                loads_weights: true,
+            };
+            models.teacher = Some(models.open_with_same_tokens(choice, Output::Tokens, hardware)?);
+        }
+        if let Some(config::RewardModel { model, revision, config_overrides, .. }) = &mut run.reward_model {
+            let choice = Choice {
+                section: RewardModel::NAME,
+                model,
+                revision,
+                overrides: config_overrides,
+                lora: None,
+                loads_weights: true,
+            };
+            models.reward_model = Some(choice.open(Output::Score, hardware, |_| Ok(None))?);
+        }
+        Ok(models)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = &Member> {
+        self.trained().chain(&self.teacher).chain(&self.reward_model)
+    }
+
+    pub fn trained(&self) -> impl Iterator<Item = &Member> {
+        [&self.policy].into_iter().chain(&self.critic)
+    }
+
+    /// For a model that is given the policy's token ids.
+    fn open_with_same_tokens(&self, choice: Choice<'_>, output: Output, hardware: &Hardware) -> Result<Member> {
+        let (path, vocabulary) = (format!("{}.model", choice.section), self.policy.network.vocabulary);
+        let member = choice.open(output, hardware, |source| {
+            if let Some(own) = self.tokenizer.as_ref().filter(|_| source.name() != self.policy.source.name())
+                && !own.is_read_by(&Tokenizer::load(source, &Data::default())?)
+            {
+                return Err(setting_error!(path, "its tokenizer is not the policy's, so it would misread the policy's tokens; use a model of the same family"));
+            }
+            Ok(Some(vocabulary as usize))
+        })?;
+        if member.network.architecture.vocab_size < vocabulary {
+            return Err(setting_error!(
+                path,
+                "it embeds fewer tokens than the policy's {vocabulary}; use a model of the same family"
+            ));
+        }
+        Ok(member)
+    }
+}
+
+impl Choice<'_> {
+    /// `count_tokens` gives the size of the tokenizer, if that is known.
+    fn open(
+        self,
+        output: Output,
+        hardware: &Hardware,
+        count_tokens: impl FnOnce(&ModelSource) -> Result<Option<usize>>,
+    ) -> Result<Member> {
+        let Self { section, model, revision, overrides, mut lora, loads_weights } = self;
+        let source = ModelSource::open(model, revision.as_deref())?;
+        *revision = source.commit().map(Into::into);
+        let in_own_section = |error: anyhow::Error| match error.downcast_ref::<SettingError>() {
+            Some(fault) => setting_error!(fault.path.replacen(Policy::NAME, section, 1), "{}", fault.message),
+            None => error,
+        };
+        let architecture = Architecture::parse_as(output, source.config(), overrides)
+            .map_err(in_own_section)
+            .with_context(|| unusable(&source))?;
+        let adapters = lora
+            .as_deref_mut()
+            .map(|settings| resolve_lora(settings, &architecture, &format!("{section}.lora")))
+            .transpose()?;
+        let tokens = count_tokens(&source)?.unwrap_or(architecture.vocab_size as usize);
+        let network = Network::new(architecture, hardware.kind, tokens, hardware.device.is_cuda(), hardware.threads)
+            .with_lora(adapters);
+        Ok(Member {
+            section,
+            source,
+            network: Arc::new(network),
+            adapter: lora.and_then(|lora| lora.adapter.clone()),
+            loads_weights,
+        })
+    }
+}
+
+/// The adapters that `settings`, which are at `path` in the config, ask for. What they left open is filled in.
+fn resolve_lora(settings: &mut config::Lora, architecture: &Architecture, path: &str) -> Result<Lora> {
+    let lora = match &settings.adapter {
+        Some(folder) => {
+            let lora = Lora::read(folder, architecture).with_context(|| unusable_adapter(folder))?;
+            lora.require_match(settings, architecture, path).map(|()| lora)?
+        }
+        None => Lora::new(settings, architecture, path)?,
+    };
+    lora.write_to(settings);
+    Ok(lora)
+}
+
+fn unusable(source: &ModelSource) -> String {
+    format!("cannot use the model {}", source.name().escape_debug())
+}
+
+fn unusable_adapter(folder: &Path) -> String {
+    format!("cannot use the adapter {}", folder.display())
+}

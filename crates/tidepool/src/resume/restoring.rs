@@ -1,0 +1,96 @@
+//! Checks that a checkpoint suits the run, and decides what is taken from it.
+
+use anyhow::{Context, Result};
+use tidepool_checkpoint::{Checkpoint, Fingerprints};
+use tidepool_config::{Resume, input_error, setting_error};
+use tidepool_model::WeightFiles;
+use tidepool_systems::Restored;
+
+use super::{logs, run_folder_of};
+use crate::models::Member;
+use crate::workload::Workload;
+
+/// `is_foreign` says whether `checkpoint` is in another folder than the run's.
+pub fn plan(
+    checkpoint: Checkpoint,
+    is_foreign: bool,
+    workload: &Workload,
+    fingerprints: &Fingerprints,
+) -> Result<Restored> {
+    let (record, name) = (&checkpoint.record, checkpoint.folder().display());
+    let is_branch = is_foreign && matches!(workload.run.checkpoint.resume, Resume::Branch(_));
+    if record.omits_optimizers && !is_branch {
+        return Err(input_error!(
+            "{name} was saved with `checkpoint.save_optimizer: false`, so the run cannot resume; \
+             `--from {name}` with a new `--out` starts a fresh optimizer"
+        ));
+    }
+    let left_out = if is_branch { left_out_of_branch(&checkpoint, workload, fingerprints)? } else { Vec::new() };
+    let logged = run_folder_of(checkpoint.folder()).and_then(|folder| logs::logged_metrics(folder, record.step));
+    let metrics = match logged {
+        Some(line) => line.into_iter().map(|(key, value)| (key, value.as_f64())).collect(),
+        None => record.metrics.clone(),
+    };
+    let metrics = metrics.into_iter().map(|(key, value)| (key, value.unwrap_or(f64::NAN))).collect();
+    Ok(Restored { checkpoint, is_foreign, is_branch, left_out, metrics })
+}
+
+/// The files that mean something else under the branch's settings.
+fn left_out_of_branch(
+    checkpoint: &Checkpoint,
+    workload: &Workload,
+    fingerprints: &Fingerprints,
+) -> Result<Vec<String>> {
+    let (run, recorded, recorded_inputs) = (&workload.run, checkpoint.run()?, checkpoint.fingerprints()?);
+    let has_changed = |input: &str| recorded_inputs.get(input) != fingerprints.get(input);
+    let mut left_out = Vec::new();
+    let critic_optimizers =
+        recorded.critic.as_ref().zip(run.critic.as_ref()).map(|(old, new)| (&old.optimizer, &new.optimizer));
+    for (member, optimizers) in
+        workload.models.trained().zip([Some((&recorded.policy.optimizer, &run.policy.optimizer)), critic_optimizers])
+    {
+        let (section, Some((old, new))) = (member.section, optimizers) else { continue };
+        require_same_tensors(checkpoint, member)?;
+        if has_changed(&format!("{section}.lora.adapter")) && member.adapter.is_some() {
+            return Err(setting_error!(
+                format!("{section}.lora.adapter"),
+                "a branch takes its adapters from the checkpoint; start a new run from this one"
+            ));
+        }
+        if !run.checkpoint.load_optimizer || (old.kind, old.momentum > 0.0) != (new.kind, new.momentum > 0.0) {
+            left_out.push(Restored::optimizer_of(section));
+        }
+    }
+    let samples_otherwise = recorded.differences(run)?.iter().any(|difference| {
+        ["algorithm.name", "rollout", "rewards", "reward_model", "data"]
+            .iter()
+            .any(|section| difference.is_within(section))
+    });
+    for (file, is_outdated) in [
+        (Restored::DATA_POSITION, has_changed("data.train")),
+        (Restored::EXPERT_POSITION, has_changed("data.expert")),
+        (Restored::BUFFER, samples_otherwise),
+        (Restored::SKIPPED_UPDATES, true),
+    ] {
+        left_out.extend(is_outdated.then(|| file.into()));
+    }
+    Ok(left_out)
+}
+
+fn require_same_tensors(checkpoint: &Checkpoint, Member { section, network, .. }: &Member) -> Result<()> {
+    let (name, prefix) = (checkpoint.folder().display(), format!("{section}/"));
+    if !checkpoint.names().any(|file| file.starts_with(&prefix)) {
+        return Ok(());
+    }
+    let fix = format!("`tidepool export {name} --to DIR` gives a model or an adapter to start a new run from");
+    let differs = || input_error!("{name} holds other trained tensors than the `{section}` settings make; {fix}");
+    let files =
+        WeightFiles::open(&[checkpoint.file(&format!("{prefix}{}", network.trained_file())).ok_or_else(differs)?])?;
+    let tensors =
+        Vec::from_iter(network.architecture.shards().flat_map(|shard| network.trained_layout(shard).tensors()));
+    tensors
+        .iter()
+        .try_for_each(|(tensor, shape)| files.require(tensor, shape, &fix))
+        .with_context(|| format!("cannot branch from {name}"))?;
+    if files.names().count() == tensors.len() { Ok(()) } else { Err(differs()) }
+}

@@ -1,0 +1,229 @@
+//! The experience buffer. Rounds of generation fill it, and each step takes its batch from it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bevy_app::{App, Plugin, Update};
+use bevy_ecs::prelude::*;
+use serde::{Deserialize, Serialize};
+use tidepool_algorithm::{Group, GroupFilter, Need, Objective, Sample, is_uniform};
+use tidepool_world::{AdvanceSystems, Metrics, PartOf, Step, Waker};
+
+use crate::experience::{Completions, Consumed, Experience, PromptRequest, Prompts, Rewarded, Samples, Usage};
+use crate::{SaveResource, Trainee};
+
+/// Asks for rounds until a step has its groups, and then makes its [`Samples`].
+#[derive(Resource, Clone)]
+pub struct BufferPlugin {
+    /// Shapes rewards, and chooses what enters and leaves the buffer.
+    pub objective: Objective,
+    /// The groups in a round.
+    pub prompts_per_round: usize,
+    /// The groups that a step takes.
+    pub groups_per_step: usize,
+}
+
+#[derive(Resource, Clone, Default, Serialize, Deserialize)]
+struct Buffer(VecDeque<Arc<Group>>);
+
+/// How far a step has come in getting its batch. It goes once that has been made.
+#[derive(Component, Default)]
+struct Gathering {
+    rounds: usize,
+    demonstrations: Option<Vec<Vec<Sample>>>,
+}
+
+/// The greedy twin of a training round.
+#[derive(Component)]
+struct Baseline(Entity);
+
+impl Plugin for BufferPlugin {
+    fn build(&self, app: &mut App) {
+        let systems =
+            (start_gathering, request_baselines, keep_given_responses, keep_rollouts, pass_on_held_out, fill_or_take);
+        app.insert_resource(self.clone())
+            .init_resource::<Buffer>()
+            .save_resource::<Buffer>("buffer")
+            .add_systems(Update, systems.chain().in_set(AdvanceSystems::Gather));
+    }
+}
+
+impl BufferPlugin {
+    /// The groups in a round, and the most rounds in a step.
+    pub fn rounds(&self) -> (usize, usize) {
+        match self.objective.filter {
+            GroupFilter::DynamicSampling { batch_multiplier, max_gen_batches } => {
+                ((self.prompts_per_round as f64 * batch_multiplier).ceil() as usize, max_gen_batches)
+            }
+            _ => (self.prompts_per_round, self.groups_per_step.div_ceil(self.prompts_per_round)),
+        }
+    }
+}
+
+fn start_gathering(mut commands: Commands, opened: Single<(Entity, &Step), Added<Step>>) {
+    if let (step, Step { is_first: false, .. }) = *opened {
+        commands.entity(step).insert(Gathering::default());
+    }
+}
+
+fn request_baselines(
+    mut commands: Commands,
+    settings: Res<BufferPlugin>,
+    rounds: Query<(Entity, &Experience, &Prompts, &PartOf), Added<Prompts>>,
+) {
+    for (round, experience, prompts, &step) in &rounds {
+        if experience.usage == Usage::Training && settings.objective.needs(Need::GreedyBaselines) {
+            let twin =
+                commands.spawn((Experience { usage: Usage::Baseline, ..*experience }, prompts.clone(), step)).id();
+            commands.entity(round).insert(Baseline(twin));
+        }
+    }
+}
+
+fn keep_given_responses(
+    mut commands: Commands,
+    rounds: Query<(Entity, &Experience, &Prompts), Added<Prompts>>,
+    mut buffer: ResMut<Buffer>,
+    mut gathering: Single<&mut Gathering>,
+) {
+    for (round, experience, prompts) in rounds.iter().filter(|(.., prompts)| prompts.have_responses()) {
+        match experience.usage {
+            Usage::Training => buffer
+                .0
+                .extend(prompts.given_samples().map(|samples| Arc::new(Group::new(samples, experience.step - 1)))),
+            Usage::Expert => {
+                let mut groups = Vec::from_iter(prompts.given_samples());
+                groups.iter_mut().flatten().for_each(|sample| sample.is_expert = true);
+                gathering.demonstrations = Some(groups);
+            }
+            _ => continue,
+        }
+        commands.entity(round).insert(Consumed);
+    }
+}
+
+fn keep_rollouts(
+    mut commands: Commands,
+    settings: Res<BufferPlugin>,
+    rounds: Query<(Entity, &Experience, &Prompts, &Completions, &Rewarded, Option<&Baseline>)>,
+    mut buffer: ResMut<Buffer>,
+    mut metrics: Single<&mut Metrics>,
+) {
+    let objective = &settings.objective;
+    for (round, experience, prompts, completions, rewarded, baseline) in
+        rounds.iter().filter(|round| round.1.usage == Usage::Training)
+    {
+        let mut groups = prompts.rewarded_samples(completions, rewarded);
+        if let Some(&Baseline(twin)) = baseline {
+            let Ok((_, _, prompts, completions, rewarded, _)) = rounds.get(twin) else { continue };
+            for (group, mut greedy) in groups.iter_mut().zip(prompts.rewarded_samples(completions, rewarded)) {
+                let Some(greedy) = greedy.first_mut() else {
+                    group.clear();
+                    continue;
+                };
+                objective.shape(greedy);
+                group.iter_mut().for_each(|sample| sample.greedy_reward = greedy.reward);
+            }
+            commands.entity(twin).insert(Consumed);
+        }
+        for mut samples in groups {
+            let unshaped = Vec::from_iter(samples.iter_mut().map(|sample| objective.shape(sample)));
+            if objective.needs(Need::Groups) {
+                metrics.average("train/zero_variance_fraction", is_uniform(&unshaped).into(), 1.0);
+            }
+            objective.filter.apply(&mut samples, &unshaped);
+            buffer.0.extend((!samples.is_empty()).then(|| Arc::new(Group::new(samples, experience.step - 1))));
+        }
+        commands.entity(round).insert(Consumed);
+    }
+}
+
+/// Held-out rounds pass the buffer by. Their sequences go on only if some model's loss is measured on them.
+fn pass_on_held_out(
+    mut commands: Commands,
+    settings: Res<BufferPlugin>,
+    rounds: Query<(Entity, &Experience, &PartOf, &Prompts, Option<(&Completions, &Rewarded)>)>,
+    trainees: Query<&Trainee>,
+) {
+    for (round, &experience, &step, prompts, outcome) in
+        rounds.iter().filter(|round| round.1.usage == Usage::Evaluation)
+    {
+        let mut groups = match outcome {
+            Some((completions, rewarded)) => prompts.rewarded_samples(completions, rewarded),
+            None if prompts.have_responses() => prompts.given_samples().collect(),
+            None => continue,
+        };
+        for sample in groups.iter_mut().flatten() {
+            settings.objective.shape(sample);
+        }
+        if trainees.iter().any(|trainee| trainee.is_evaluated) && groups.iter().any(|group| !group.is_empty()) {
+            commands.spawn((experience, Samples::new(groups), step));
+        }
+        commands.entity(round).insert(Consumed);
+    }
+}
+
+fn fill_or_take(
+    mut commands: Commands,
+    settings: Res<BufferPlugin>,
+    step: Single<(Entity, &Step, &mut Gathering, &mut Metrics)>,
+    in_progress: Query<(), (With<PromptRequest>, Without<Consumed>)>,
+    mut buffer: ResMut<Buffer>,
+    waker: Res<Waker>,
+) {
+    if !in_progress.is_empty() {
+        return;
+    }
+    let (entity, &Step { number, .. }, mut gathering, mut metrics) = step.into_inner();
+    let ((round_size, most_rounds), wanted, Buffer(buffer)) =
+        (settings.rounds(), settings.groups_per_step, &mut *buffer);
+    let mut request = |usage, count, first_group| {
+        commands.spawn((Experience { step: number, usage, first_group }, PromptRequest(count), PartOf(entity)));
+        waker.wake();
+    };
+    if gathering.demonstrations.is_none() {
+        let held = buffer.len();
+        settings.objective.strategy.arrange(buffer, number);
+        metrics.add("sample/dropped_groups", held.saturating_sub(buffer.len()) as f64);
+        if buffer.len() < wanted && gathering.rounds < most_rounds {
+            gathering.rounds += 1;
+            return request(Usage::Training, round_size, (gathering.rounds - 1) * round_size);
+        }
+        let rollouts = buffer.iter().take(wanted).map(|group| group.samples.len()).sum();
+        if let Some(count @ 1..) = settings.objective.strategy.expert_rows(rollouts) {
+            return request(Usage::Expert, count, 0);
+        }
+    }
+
+    let groups = Vec::from_iter(buffer.drain(..wanted.min(buffer.len())));
+    if let GroupFilter::DynamicSampling { .. } = settings.objective.filter {
+        let surplus: usize = buffer.drain(..).map(|group| group.samples.len()).sum();
+        metrics.add("sample/dynamic_sampling_num_discarded_valid_samples", surplus as f64);
+        if groups.len() < wanted {
+            tracing::warn!(
+                "step {number}: after {most_rounds} round(s) only {} of {wanted} groups have rewards that differ; training on those",
+                groups.len()
+            );
+        }
+    } else if groups.is_empty() {
+        tracing::warn!("step {number}: no group is left to train on");
+    }
+    for (key, value) in [("rounds", gathering.rounds), ("groups", groups.len()), ("buffered_groups", buffer.len())] {
+        metrics.add(format!("sample/{key}"), value as f64);
+    }
+    for group in groups.iter().flat_map(|group| std::iter::repeat_n(group, group.samples.len())) {
+        metrics.summarise("sample/model_version", group.model_version as f64);
+        metrics.summarise(DRIFT, (number - 1).saturating_sub(group.model_version) as f64);
+    }
+    if !groups.is_empty() {
+        let all = groups
+            .iter()
+            .map(|group| group.samples.clone())
+            .chain(gathering.demonstrations.take().into_iter().flatten());
+        commands.spawn((Experience::new(number, Usage::Training), Samples::new(all), PartOf(entity)));
+    }
+    commands.entity(entity).remove::<Gathering>();
+}
+
+/// How many steps old the samples are.
+pub(crate) const DRIFT: &str = "sample/model_version_drift";
