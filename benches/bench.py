@@ -14,12 +14,13 @@ from pathlib import Path
 import budget
 import checkpoint
 import learning
+import recipes
 from report import compare, comparison_table, describe_cpu
 from speed import Figures, Trial, measure_tidepool, measure_trl
 from workloads import GSM8K, MODEL, SUMS, SUMS_DATA, WORKLOADS
 
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
-NAMES = [*WORKLOADS, "learning", "budget", "checkpoint", "lora"]
+NAMES = [*WORKLOADS, "learning", "budget", "checkpoint", "lora", "recipes"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -83,6 +84,8 @@ def main() -> None:
         results.append(checkpoint.check_checkpoint(max(arguments.steps or checkpoint.NUM_STEPS, 2)))
     if "lora" in arguments.names:
         results.append(checkpoint.check_lora())
+    if "recipes" in arguments.names:
+        results.append(recipes.check_recipes())
     sys.exit(0 if all(results) else 1)
 
 

@@ -41,10 +41,10 @@ fn dynamic_sampling_fills_a_batch_with_groups_whose_unshaped_rewards_differ() {
 #[test]
 fn dynamic_sampling_that_runs_out_of_rounds_trains_on_what_it_has_and_says_so() {
     let trial = |pattern| {
-        Trial::new("qwen3").set_all(&[DYNAMIC, "steps=1", "algorithm.group_filter.args.max_gen_batches=2", pattern])
+        Trial::new("qwen3").set_all(&[DYNAMIC, "steps=1", "algorithm.group_filter.args.max_gen_batches=3", pattern])
     };
-    let (short, empty) = (trial("rewards.0.args.pattern=^[0-9]"), trial("rewards.0.args.pattern=.*"));
-    short.launch().said(0, &["after 2 round(s) only", "of 4 groups have rewards that differ; training on those"]);
+    let (short, empty) = (trial("rewards.0.args.pattern=^[n-s]"), trial("rewards.0.args.pattern=.*"));
+    short.launch().said(0, &["after 3 round(s) only", "of 4 groups have rewards that differ; training on those"]);
     empty.launch().said(0, &["only 0 of 4"]);
     let short = short.outcome();
     assert!((1.0..4.0).contains(&short.metric(1, "sample/groups")) && short.metric(1, "train/grad_norm") > 0.0);

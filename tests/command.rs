@@ -58,7 +58,7 @@ fn the_quick_start_runs_from_any_folder_and_never_overwrites_a_run() {
     let Ended { status, stdout, stderr } = tidepool(&trial, &[], &hub_without_models());
     assert_eq!(status, 0, "{stderr}");
     for line in
-        ["policy loss   ppo (clip_range: 0.2", "stop ids [297]", "▶ Worker Initialization Timing:", "step 2/2  reward"]
+        ["policy_loss: ppo (clip_range: 0.2", "stop ids [297]", "▶ Worker Initialization Timing:", "step 2/2  reward"]
     {
         assert!(stderr.contains(line), "{stderr}");
     }

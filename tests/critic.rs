@@ -47,7 +47,7 @@ fn the_critic_learns_in_every_form_and_measuring_it_changes_nothing() {
     let trial = |variant| {
         let task = [
             "rewards.0.args.pattern=^[a-z]",
-            "rollout=(prompts_per_step: 2, completions_per_prompt: 32, max_new_tokens: 4)",
+            "rollout=(prompts_per_step: 2, completions_per_prompt: 64, max_new_tokens: 2)",
             "steps=30",
         ];
         let held_out = "{\"prompt\": \"Add 1 and 2.\"}\n".repeat(60);
@@ -58,10 +58,8 @@ fn the_critic_learns_in_every_form_and_measuring_it_changes_nothing() {
             .set_file("data.eval", &held_out)
     };
     let measured = trial("critic.evaluate=true").run();
-    assert!(
-        measured.metric(0, "eval/critic/explained_var") == 0.0
-            && measured.metric(30, "eval/critic/explained_var") > 0.2
-    );
+    let [before, after] = [0, 30].map(|step| measured.metric(step, "eval/critic/explained_var"));
+    assert!(before.abs() < 1e-9 && after > 0.2, "from {before} to {after}");
     assert_eq!(
         relative_error(&measured.weights(), &read_weights(&model_folder("llama_tied"))),
         0.0,
@@ -69,8 +67,8 @@ fn the_critic_learns_in_every_form_and_measuring_it_changes_nothing() {
     );
     assert_eq!(trial("critic.evaluate=false").run().series("critic/loss"), measured.series("critic/loss"));
     for variant in ["critic.lora=(rank: 8)", "policy.precision=Bf16", "critic.load_weights=false"] {
-        let explained = trial(variant).run().series("critic/explained_var");
-        assert!(explained[25..].iter().sum::<f64>() / 5.0 > 0.1, "{variant}: {explained:?}");
+        let explained = trial(variant).set("steps=50").run().series("critic/explained_var");
+        assert!(explained[45..].iter().sum::<f64>() / 5.0 > 0.1, "{variant}: {explained:?}");
     }
 }
 

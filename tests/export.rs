@@ -30,7 +30,15 @@ fn an_export_keeps_the_template_that_it_was_trained_with() {
 fn the_saved_config_repeats_the_run_to_the_bit() {
     let first = Trial::new("qwen3").set_all(&["algorithm=()", "policy.precision=Auto", "devices=(kind: Cpu)"]).run();
     let saved = std::fs::read_to_string(first.folder.join("config.ron")).unwrap();
-    for unsettled in ["Auto", "threads: None", "batch_tokens: None", "slots: None", "slice: None", "loss: None"] {
+    for unsettled in [
+        "precision: Auto",
+        "kind: Auto",
+        "threads: None",
+        " micro_batch_tokens: None",
+        "slots: None",
+        "slice: None",
+        "loss: None",
+    ] {
         assert!(!saved.contains(unsettled), "{unsettled} in {saved}");
     }
     let mut again = Trial::new("qwen3");

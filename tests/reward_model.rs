@@ -54,7 +54,7 @@ fn the_policy_learns_from_it_within_the_least_budget() {
     let settings = [
         "steps=12",
         "policy.optimizer.lr=1e-2",
-        "rollout=(prompts_per_step: 1, completions_per_prompt: 16, max_new_tokens: 3)",
+        "rollout=(prompts_per_step: 1, completions_per_prompt: 48, max_new_tokens: 1)",
     ];
     let outcome = with_least_budget(judged().set_all(&settings)).run();
     assert!(

@@ -159,7 +159,8 @@ fn the_run_folder_has_the_documented_keys() {
         } else {
             key.replace("regex", "<name>").replace("timing/setup/", "")
         };
-        assert!(manual.contains(&format!("`{name}`")), "{key} is not in the manual");
+        let families = key.match_indices('/').map(|(end, _)| format!("{}/…", &key[..end]));
+        assert!(families.chain([name]).any(|name| manual.contains(&format!("`{name}`"))), "{key} is not in the manual");
     }
     for key in manual.split('`').filter(|key| key.starts_with("train/")).chain([
         "rewards/regex",

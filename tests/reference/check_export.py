@@ -29,9 +29,9 @@ def load(folder: Path) -> torch.nn.Module:
     return model
 
 
-@torch.no_grad()
 def score(model: torch.nn.Module, prompt_ids: list[int], completion_ids: list[int], vocabulary: int) -> torch.Tensor:
-    logits = model(input_ids=torch.tensor([prompt_ids + completion_ids])).logits[0, len(prompt_ids) - 1 : -1]
+    with torch.no_grad():
+        logits = model(input_ids=torch.tensor([prompt_ids + completion_ids])).logits[0, len(prompt_ids) - 1 : -1]
     return logits[:, :vocabulary].log_softmax(-1).gather(1, torch.tensor(completion_ids)[:, None])[:, 0]
 
 

@@ -132,10 +132,10 @@ impl Loss {
         if let Some(kl) = self.active_kl() {
             let coefficient = kl.coefficient().initial;
             batch.log_constant("kl_coef", coefficient);
-            loss = loss + batch.aggregate_as("kl_loss", &kl.per_token(&columns)) * coefficient;
+            loss = &loss + batch.aggregate_as("kl_loss", &kl.per_token(&columns)) * coefficient;
         }
         if let Some(entropy) = self.entropy.as_ref().filter(|entropy| entropy.needs().contains(&Need::Entropies)) {
-            loss = loss - entropy.bonus(&columns, &mut batch);
+            loss = &loss - entropy.bonus(&columns, &mut batch);
         }
         Evaluation::of(&loss, metrics, &columns.logprobs, &columns.entropies)
     }

@@ -48,8 +48,10 @@ impl ValueLoss {
 }
 
 /// The share of the returns' variance that the values account for, from the loss's summed metrics under `prefix`.
+/// None if the returns are all equal.
 pub fn explained_variance(metrics: &Metrics, prefix: &str) -> Option<f64> {
     let get = |key| metrics.get(&format!("{prefix}{key}"));
     let (returns, bias) = (get("returns_mean")?, get("returns_mean")? - get("values_mean")?);
-    Some(1.0 - (get("residual_sq_mean")? - bias * bias) / (get("returns_sq_mean")? - returns * returns).max(1e-8))
+    let (variance, unexplained) = (get("returns_sq_mean")? - returns * returns, get("residual_sq_mean")? - bias * bias);
+    (variance > 1e-8).then(|| 1.0 - unexplained / variance)
 }

@@ -42,9 +42,9 @@ pub enum Detail {
 }
 
 impl Detail {
-    /// How many numbers that is.
-    pub fn per_row(self) -> u64 {
-        [1, 2, 4][self as usize]
+    /// What [`Scores`] then holds for each row.
+    pub fn bytes_per_row(self) -> u64 {
+        (size_of::<f64>() + [0, 1, 3][self as usize] * size_of::<f32>()) as u64
     }
 }
 
@@ -53,7 +53,7 @@ impl Detail {
 pub struct Scores {
     /// \[T\]
     pub logprobs: Tensor,
-    /// \[R\] The log of each row's normalising sum.
+    /// \[R\] The log of each row's normalising sum, in f64.
     pub log_totals: Tensor,
     /// \[R\], if asked for.
     pub entropies: Option<Tensor>,
@@ -86,7 +86,7 @@ impl Head {
     /// The most that scoring or its backward pass holds for each row: a few slices of logits, and the norm's work.
     pub fn scratch_per_row(network: &Network, vocabulary_slice: usize) -> u64 {
         let slice = (vocabulary_slice as u64).min(network.vocabulary as u64);
-        let per_slice_totals = 8 * (network.vocabulary as u64).div_ceil(slice);
+        let per_slice_totals = 16 * (network.vocabulary as u64).div_ceil(slice);
         (3 * slice + per_slice_totals + 7 * network.architecture.hidden_size as u64) * size_of::<f32>() as u64
     }
 
@@ -105,33 +105,24 @@ impl Head {
     pub fn score(&self, hidden: &Tensor, targets: &Targets, detail: Detail) -> Scores {
         let normed = self.norm.forward(hidden);
         let mut chosen = Tensor::zeros(targets.tokens.size(), (Kind::Float, hidden.device()));
-        // For each slice, with its own softmax `q` of its logits `z`: its log total, and the sums of q z, q² and q² z.
-        let mut by_slice: [Vec<Tensor>; 4] = Default::default();
-        let row_sums = |terms: &Tensor| terms.sum_dim_intlist(1, false, Kind::Float);
+        let mut by_slice = Vec::new();
         for slice in self.slices(targets) {
             let logits = logits(&normed, &slice.weight, targets.temperature);
             chosen = logits.take(&slice.places).where_self(&slice.holds_target, &chosen);
-            by_slice[0].push(logits.logsumexp(1, false));
-            if detail >= Detail::Entropies {
-                let mut shares = logits.softmax(1, Kind::Float);
-                by_slice[1].push(row_sums(&(&shares * &logits)));
-                if detail == Detail::Squares {
-                    by_slice[2].push(row_sums(&shares.square_()));
-                    by_slice[3].push(row_sums(&(shares * &logits)));
-                }
-            }
+            by_slice.push(summarise_slice(logits, detail));
         }
-        let stacked = |index: usize| Tensor::stack(&by_slice[index], 1);
-        let (log_totals, weights) = (stacked(0).logsumexp(1, false), stacked(0).softmax(1, Kind::Float));
-        let mean_logits = (detail >= Detail::Entropies).then(|| row_sums(&(&weights * stacked(1))));
-        let squares = mean_logits.as_ref().filter(|_| detail == Detail::Squares).map(|mean_logits| {
-            let [plain, by_logit] = [2, 3].map(|index| row_sums(&(weights.square() * stacked(index))));
-            // A token's `entropy + ln p` is its logit less the mean logit.
-            let centred = by_logit - &plain * mean_logits;
-            [plain, centred]
+        let stacked = |index: usize| Tensor::stack(&Vec::from_iter(by_slice.iter().map(|sums| &sums[index])), 1);
+        let (log_totals, log_shares) = (stacked(0).logsumexp(1, false), stacked(0).log_softmax(1, Kind::Double));
+        let entropies =
+            (detail >= Detail::Entropies).then(|| -row_sums(&(log_shares.exp() * (stacked(1) + &log_shares))));
+        let squares = entropies.as_ref().filter(|_| detail == Detail::Squares).map(|entropies| {
+            let weights = (&log_shares * 2_f64).exp();
+            let [plain, by_log] =
+                [stacked(2), stacked(3) + stacked(2) * &log_shares].map(|sums| row_sums(&(sums * &weights)));
+            [plain.to_kind(Kind::Float), (by_log + plain * entropies).to_kind(Kind::Float)]
         });
-        let entropies = mean_logits.map(|mean_logits| &log_totals - mean_logits);
-        Scores { logprobs: chosen - log_totals.index_select(0, &targets.rows), log_totals, entropies, squares }
+        let logprobs = (chosen - log_totals.index_select(0, &targets.rows)).to_kind(Kind::Float);
+        Scores { logprobs, log_totals, entropies: entropies.map(|entropies| entropies.to_kind(Kind::Float)), squares }
     }
 
     /// Adds to `gradients` and returns the gradient of `hidden`, given those of each target's log-probability and entropy.
@@ -143,18 +134,22 @@ impl Head {
         scores: &Scores,
         (d_logprobs, d_entropies): (&Tensor, Option<&Tensor>),
     ) -> Tensor {
+        // What rounding the log totals to f32 loses is made up for row by row, which costs no pass over the logits.
+        let rounded_totals = scores.log_totals.to_kind(Kind::Float);
+        let lost = (&scores.log_totals - &rounded_totals).to_kind(Kind::Float);
         let by_row = |d_targets: &Tensor| {
-            (scores.log_totals.zeros_like().index_add(0, &targets.rows, d_targets) / -targets.temperature).unsqueeze(1)
+            (lost.zeros_like().index_add(0, &targets.rows, d_targets) * (-&lost).exp() / -targets.temperature)
+                .unsqueeze(1)
         };
         let (d_chosen, row_factors) = (d_logprobs / targets.temperature, by_row(d_logprobs));
-        let entropy_terms = scores.entropies.as_ref().zip(d_entropies.map(by_row));
+        let entropy_terms = scores.entropies.as_ref().map(|entropies| entropies - &lost).zip(d_entropies.map(by_row));
         let normed = self.norm.forward(hidden);
         let mut d_normed = hidden.zeros_like();
         let d_weights = output_weights(gradients, self.lm_head.size()[0]);
         let mut d_weights = d_weights.iter().flat_map(|all| all.split(targets.vocabulary_slice, 0));
         for slice in self.slices(targets) {
             let mut d_logits = logits(&normed, &slice.weight, targets.temperature);
-            d_logits -= scores.log_totals.unsqueeze(1);
+            d_logits -= rounded_totals.unsqueeze(1);
             // The entropy's slope at a logit is -p (log p + entropy).
             let factors =
                 entropy_terms.as_ref().map(|(entropies, d)| (&d_logits + entropies.unsqueeze(1)) * d + &row_factors);
@@ -186,6 +181,30 @@ struct Slice {
     holds_target: Tensor,
     /// \[T\] If so, its place in the slice's flattened logits.
     places: Tensor,
+}
+
+/// In f64 \[R\]: a slice's log total, and then for its own softmax `q` the sums of `q ln q`, `q²` and `q² ln q`.
+fn summarise_slice(mut logits: Tensor, detail: Detail) -> Vec<Tensor> {
+    // The log total has the same bits at every detail, so that a ratio between two passes is exactly 1.
+    let highest = logits.amax(1, false);
+    logits -= highest.unsqueeze(1);
+    let mut shares = if detail == Detail::Plain { logits.exp_() } else { logits.exp() };
+    let sum = |terms: &Tensor| row_sums(terms).to_kind(Kind::Double);
+    let total = sum(&shares);
+    let mut sums = vec![total.log() + highest];
+    if detail >= Detail::Entropies {
+        sums.push(sum(&(&shares * &logits)) / &total - total.log());
+    }
+    if detail == Detail::Squares {
+        let squares = sum(&shares.square_()) / total.square();
+        let by_log = sum(&(shares * logits)) / total.square() - total.log() * &squares;
+        sums.extend([squares, by_log]);
+    }
+    sums
+}
+
+fn row_sums(terms: &Tensor) -> Tensor {
+    terms.sum_dim_intlist(1, false, None)
 }
 
 fn output_weights(buffers: &Buffers<'_>, vocabulary: i64) -> Option<Tensor> {

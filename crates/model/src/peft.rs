@@ -64,7 +64,7 @@ impl Lora {
         }
         // PEFT's defaults.
         let (rank, alpha) = (file.get("r")?.unwrap_or(8), file.get("lora_alpha")?.unwrap_or(8.0));
-        if !(1..=1 << 14).contains(&rank) || !(alpha > 0.0 && (alpha as f32).is_finite()) {
+        if !((1..=1 << 14).contains(&rank) && alpha > 0.0 && (alpha as f32).is_finite()) {
             return Err(input_error!("{ADAPTER_CONFIG}: `r` must be from 1 to 16384, and `lora_alpha` above 0"));
         }
         let use_rslora = file.get("use_rslora")?.unwrap_or(false);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use bevy_app::App;
 use bevy_ecs::prelude::Entity;
-use tch::Tensor;
+use tch::{Kind, Tensor};
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::{Detail, Rotary, Scores};
 use tidepool_torch::indices;
@@ -72,8 +72,10 @@ fn head_forward(HeadForward { pass, detail }: &HeadForward, context: &mut StageC
         pass.model.head(context)?.score(&hidden, &targets, *detail)
     } else {
         // Values take the place of log-probabilities, and have no normalising sums.
-        let (logprobs, log_totals) =
-            (pass.model.scalar_head(context)?.forward(&hidden, &targets.rows), hidden.select(1, 0).zeros_like());
+        let (logprobs, log_totals) = (
+            pass.model.scalar_head(context)?.forward(&hidden, &targets.rows),
+            hidden.select(1, 0).zeros_like().to_kind(Kind::Double),
+        );
         Scores { logprobs, log_totals, entropies: None, squares: None }
     };
     context.create(pass.scores, scores.into_tensors())

@@ -87,7 +87,7 @@ impl Pass {
         let geometry_bytes = 2 * tokens * architecture.head_dim as u64 * F32_BYTES + mask_bytes;
 
         let hidden_bytes = tokens * architecture.hidden_size as u64 * F32_BYTES;
-        let score_bytes = (batch.size.targets + detail.per_row() * batch.size.head_rows) * F32_BYTES;
+        let score_bytes = batch.size.targets * F32_BYTES + batch.size.head_rows * detail.bytes_per_row();
         Arc::new(Self {
             geometry: spawn(commands, "tree geometry", ResourceKind::ACTIVATIONS, geometry_bytes),
             hidden: spawn(commands, "residual stream", ResourceKind::ACTIVATIONS, hidden_bytes),
@@ -140,7 +140,7 @@ impl Pass {
         let saved: Vec<_> = (0..architecture.num_hidden_layers)
             .map(|index| spawn(commands, format!("activations, layer {index}"), ResourceKind::ACTIVATIONS, saved_bytes))
             .collect();
-        let d_score_bytes = detail.per_row() * batch.size.targets * F32_BYTES;
+        let d_score_bytes = (1 + u64::from(detail == Detail::Entropies)) * batch.size.targets * F32_BYTES;
         let d_scores = spawn(commands, "gradient of scores", ResourceKind::EXPERIENCE, d_score_bytes);
 
         let mut stages = pass.trunk_forward(|index| Some(saved[index]));
