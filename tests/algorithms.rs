@@ -41,10 +41,9 @@ fn teacher() -> (Outcome, String) {
 
 #[test]
 fn every_algorithm_with_rewards_raises_them() {
-    let library = Library::default();
-    assert_eq!(library.algorithms.names().len(), 24);
-    for name in
-        library.algorithms.names().into_iter().filter(|name| !OFFLINE.contains(name) && !DISTILLING.contains(name))
+    let library = Algorithms::default();
+    assert_eq!(library.presets.names().len(), 24);
+    for name in library.presets.names().into_iter().filter(|name| !OFFLINE.contains(name) && !DISTILLING.contains(name))
     {
         let trial = digits().set_all(&["steps=12", &format!("algorithm=(name: {name:?})"), "critic.optimizer.lr=1e-3"]);
         let (before, after) =
@@ -71,7 +70,7 @@ fn distillation_moves_its_divergence_with_no_reward() {
 
 #[test]
 fn every_part_is_reachable_and_changes_the_run() {
-    let (library, (_folder, teacher)) = (Library::default(), teacher());
+    let (library, (_folder, teacher)) = (Algorithms::default(), teacher());
     let run = |settings: &[&str]| {
         let small = [
             "steps=3",
@@ -283,15 +282,16 @@ fn a_users_own_algorithm_is_registered_as_the_built_in_ones_are() {
             batch.aggregate_as("plain_loss", &(-&columns.advantages * &columns.logprobs))
         }
     }
-    let mut library = Library::default();
+    let mut whole = tidepool::Library::default();
+    let library = &mut whole.algorithms;
     library.advantages.register("sign", |NoArgs| Ok(Some(Box::new(Sign))));
     library.policy_losses.register("plain", |NoArgs| Ok(Box::new(Plain)));
     let parts = r#"(advantage: (name: "sign"), policy_loss: (name: "plain"))"#;
-    library.algorithms.register("mine", move |NoArgs| Ok(Box::new(Preset::new(Schema::Rollouts, 4, parts)?)));
+    library.presets.register("mine", move |NoArgs| Ok(Box::new(Preset::new(Schema::Rollouts, 4, parts)?)));
     assert!(library.to_string().contains("4 per prompt, advantage: sign, policy_loss: plain"));
 
     let trial = digits().set_all(&["steps=12", "algorithm=(name: \"mine\")"]);
-    let setup = Setup::with_library(&trial.config(), Some(&trial.path("out")), &library).unwrap();
+    let setup = Setup::with_library(&trial.config(), Some(&trial.path("out")), &whole).unwrap();
     tidepool::run(App::new().add_plugins(setup.plugins())).unwrap();
     let outcome = trial.outcome();
     assert!(

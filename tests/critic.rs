@@ -14,9 +14,6 @@ fn values_are_those_of_the_state_before_each_token_and_have_autograds_gradient()
         let trained = Trial::new(model).set_all(&PPO).set("steps=3").run();
         let critic = trained.folder.join("checkpoints/step_3/critic");
         fs::remove_file(critic.join("optimizer.safetensors")).unwrap();
-        for name in ["tokenizer.json", "tokenizer_config.json"] {
-            fs::copy(model_folder(model).join(name), critic.join(name)).unwrap();
-        }
         // They branch inside their completions too, so several targets share a node of the tree.
         let rollouts = [(vec![30, 31, 32], 1.0), (vec![30, 31, 40, 41], 0.0), (vec![50], 0.5)]
             .map(|(ids, reward)| Rollout::new(0, &[20, 21, 22], ids, reward));

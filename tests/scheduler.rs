@@ -17,7 +17,7 @@ fn request(index: usize, prompt: Vec<u32>, completions: u64) -> Request {
 }
 
 fn sampling(max_new_tokens: usize, stop_ids: &[u32]) -> Sampling {
-    Sampling { temperature: 1.0, top_k: None, top_p: 1.0, max_new_tokens, stop_ids: stop_ids.into() }
+    Sampling { temperature: 1.0, top_k: None, top_p: 1.0, max_new_tokens, stop_ids: stop_ids.into(), alternatives: 0 }
 }
 
 /// The completions, and the number of tokens that each pass computed. `model` sees the context as the cache has it.
@@ -27,7 +27,9 @@ fn generate(
     limits: EngineLimits,
     model: impl Fn(&[u32], f32) -> u32,
 ) -> (Completions, Vec<usize>) {
-    let mut scheduler = Scheduler::new(requests, sampling, limits);
+    let (mut scheduler, sampling) = (Scheduler::new(limits), std::sync::Arc::new(sampling.clone()));
+    requests.iter().enumerate().for_each(|(number, request)| scheduler.submit(number, request, &sampling));
+    let mut groups = Vec::from_iter(requests.iter().map(|request| vec![None; request.keys.len()]));
     // A page's contents depend on every token before it, as real keys and values do.
     let mut cache = vec![Vec::new(); limits.kv_cache_tokens];
     let mut work = Vec::new();
@@ -46,14 +48,17 @@ fn generate(
                 token: model(context, uniform),
                 logprob: -(context.len() as f32),
                 entropy: 1.0,
+                alternatives: Vec::new(),
             }));
         }
         assert!(draws.len() <= limits.decode_slots);
         work.push(pass.chunks.iter().map(|chunk| chunk.tokens.len()).sum());
         assert!((1..=limits.decode_slots + limits.prompt_tokens_per_pass).contains(work.last().unwrap()));
-        scheduler.apply(&draws);
+        for progress in scheduler.apply(draws) {
+            groups[progress.request][progress.member] = progress.ended;
+        }
     }
-    (scheduler.into_completions(), work)
+    (Completions(groups.into_iter().map(|group| group.into_iter().map(Option::unwrap).collect()).collect()), work)
 }
 
 fn hashed(context: &[u32], uniform: f32) -> u32 {
@@ -114,4 +119,17 @@ fn t1_a_stop_id_is_a_stop_wherever_it_falls() {
             generate(&[request(0, vec![7], 1)], &sampling(3, &[7, 8]), AMPLE, |context, _| script[context.len() - 1]);
         assert_eq!((&groups[0][0].ids[..], groups[0][0].finish_reason), (&script[..length], reason));
     }
+}
+
+#[test]
+fn a_cancelled_request_frees_its_slots_and_pages() {
+    let mut scheduler = Scheduler::new(EngineLimits { decode_slots: 1, kv_cache_tokens: 12, ..AMPLE });
+    let sampling = std::sync::Arc::new(sampling(2, &[]));
+    (0..3).for_each(|number| scheduler.submit(number, &request(number, vec![number as u32; 10], 1), &sampling));
+    for (expected, cancelled) in [(0, [0, 1]), (2, [2, 2])] {
+        assert_eq!(scheduler.plan().unwrap().chunks[0].tokens, [expected; 10]);
+        scheduler.apply(vec![Draw { token: 9, logprob: 0.0, entropy: 0.0, alternatives: Vec::new() }]);
+        cancelled.into_iter().for_each(|number| scheduler.cancel(number));
+    }
+    assert!(scheduler.is_idle());
 }

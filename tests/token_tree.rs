@@ -164,15 +164,12 @@ fn p2_holds_for_every_loss() {
         rollout
     };
     let rollouts = Vec::from_iter((0..2).flat_map(|group| lengths.map(|one| rollout(group, one))));
-    let library = tidepool_algorithm::Library::default();
+    let library = tidepool_algorithm::Algorithms::default();
     let others = ["critic", "tis"];
-    for (name, (mode, _)) in library
-        .policy_losses
-        .names()
-        .into_iter()
-        .chain(others)
-        .zip(tidepool_algorithm::AggregationMode::ALL.into_iter().cycle())
-    {
+    // Every loss goes through the same aggregation, so each has one mode, and the policy's and the critic's own have all.
+    let modes = tidepool_algorithm::AggregationMode::ALL.map(|(mode, _)| mode);
+    let in_turn = library.policy_losses.names().into_iter().chain(["tis"]).zip(modes.into_iter().cycle());
+    for (name, mode) in in_turn.chain(modes.into_iter().flat_map(|mode| [("ppo", mode), ("critic", mode)])) {
         let settings: &[&str] = match name {
             "dpo" => &[
                 "algorithm.name=dpo",
@@ -198,6 +195,7 @@ fn p2_holds_for_every_loss() {
                 .set(format!("algorithm.policy_loss.name={}", if others.contains(&name) { "ppo" } else { name }))
                 .set(format!("train.micro_batch_tokens={tokens}"))
                 .set_all(settings);
+            let trial = if name == "critic" { trial.set(format!("critic.loss_agg_mode={mode}")) } else { trial };
             if name == "dpo" { trial.record().0 } else { trial.replay(&rollouts).0 }
         });
         for replayed in cut {

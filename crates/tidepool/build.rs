@@ -3,7 +3,9 @@
 fn main() {
     let library = std::env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's folder");
     println!("cargo::rerun-if-changed=build.rs");
-    println!("cargo::rustc-link-arg=-Wl,-rpath,{library}");
+    if std::env::var_os("CARGO_FEATURE_WHEEL").is_none() {
+        println!("cargo::rustc-link-arg=-Wl,-rpath,{library}");
+    }
     // No symbol of libtorch.so is used, but it is what loads the CUDA backend.
     println!("cargo::rustc-link-arg=-Wl,--no-as-needed,-ltorch");
 }

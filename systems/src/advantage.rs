@@ -110,6 +110,9 @@ impl AdvantagePlugin {
             samples.retain(|sample| !objective.exclusions.excludes(sample));
             logged.add("sample/excluded_samples", (before - samples.len()) as f64);
         }
+        if is_training && samples.is_empty() && experts.is_empty() {
+            tracing::warn!("step {}: every completion was filtered out, so nothing is trained", batch.experience.step);
+        }
         if is_training {
             logged.merge(own.restated(1.0, |name| format!("advantage/{name}")));
             context.metrics().merge(logged);

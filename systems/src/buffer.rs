@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tidepool_algorithm::{Group, GroupFilter, Need, Objective, Sample, is_uniform};
 use tidepool_world::{AdvanceSystems, Metrics, PartOf, Step, Waker};
 
-use crate::experience::{Completions, Consumed, Experience, PromptRequest, Prompts, Rewarded, Samples, Usage};
+use crate::experience::{Consumed, Experience, Outcome, PromptRequest, Prompts, Samples, Usage};
 use crate::{SaveResource, Trainee};
 
 /// Asks for rounds until a step has its groups, and then makes its [`Samples`].
@@ -105,18 +105,18 @@ fn keep_given_responses(
 fn keep_rollouts(
     mut commands: Commands,
     settings: Res<BufferPlugin>,
-    rounds: Query<(Entity, &Experience, &Prompts, &Completions, &Rewarded, Option<&Baseline>)>,
+    rounds: Query<(Entity, &Experience, &Prompts, Outcome, Option<&Baseline>)>,
     mut buffer: ResMut<Buffer>,
     mut metrics: Single<&mut Metrics>,
 ) {
     let objective = &settings.objective;
-    for (round, experience, prompts, completions, rewarded, baseline) in
+    for (round, experience, prompts, outcome, baseline) in
         rounds.iter().filter(|round| round.1.usage == Usage::Training)
     {
-        let mut groups = prompts.rewarded_samples(completions, rewarded);
+        let mut groups = prompts.rewarded_samples(outcome, objective.needs(Need::Turns));
         if let Some(&Baseline(twin)) = baseline {
-            let Ok((_, _, prompts, completions, rewarded, _)) = rounds.get(twin) else { continue };
-            for (group, mut greedy) in groups.iter_mut().zip(prompts.rewarded_samples(completions, rewarded)) {
+            let Ok((_, _, prompts, outcome, _)) = rounds.get(twin) else { continue };
+            for (group, mut greedy) in groups.iter_mut().zip(prompts.rewarded_samples(outcome, false)) {
                 let Some(greedy) = greedy.first_mut() else {
                     group.clear();
                     continue;
@@ -142,14 +142,14 @@ fn keep_rollouts(
 fn pass_on_held_out(
     mut commands: Commands,
     settings: Res<BufferPlugin>,
-    rounds: Query<(Entity, &Experience, &PartOf, &Prompts, Option<(&Completions, &Rewarded)>)>,
+    rounds: Query<(Entity, &Experience, &PartOf, &Prompts, Option<Outcome>)>,
     trainees: Query<&Trainee>,
 ) {
     for (round, &experience, &step, prompts, outcome) in
         rounds.iter().filter(|round| round.1.usage == Usage::Evaluation)
     {
         let mut groups = match outcome {
-            Some((completions, rewarded)) => prompts.rewarded_samples(completions, rewarded),
+            Some(outcome) => prompts.rewarded_samples(outcome, false),
             None if prompts.have_responses() => prompts.given_samples().collect(),
             None => continue,
         };

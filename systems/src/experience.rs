@@ -5,7 +5,7 @@
 //! | Component | Added by |
 //! | --- | --- |
 //! | [`Experience`], then [`Prompts`] | `BufferPlugin` and `PromptsPlugin`, or `EvaluatePlugin` |
-//! | `WeightVersion`, then [`Completions`] | `RolloutPlugin` |
+//! | `WeightVersion`, then [`Completions`] and any [`Episodes`] | `RolloutPlugin` |
 //! | [`Rewarded`] | `RewardPlugin` |
 //! | [`Consumed`] | `BufferPlugin`, which keeps its groups |
 //!
@@ -30,6 +30,8 @@ use tidepool_rollout::{Completion, FinishReason};
 use tidepool_train::MicroBatch;
 pub use tidepool_train::Scored;
 use tidepool_world::AdvanceSystems;
+
+pub use crate::episode::{Episode, Episodes, Turn};
 
 /// A batch and all that is derived from it.
 #[derive(Component, Debug, Clone, Copy)]
@@ -97,25 +99,33 @@ impl Prompts {
     /// Their completions, by group. One with no reward takes no part in training.
     pub(crate) fn rewarded_samples(
         &self,
-        Completions(groups): &Completions,
-        Rewarded(verdicts): &Rewarded,
+        (Completions(groups), episodes, Rewarded(verdicts)): Outcome<'_>,
+        by_turn: bool,
     ) -> Vec<Vec<Sample>> {
-        let sample = |prompt: &EncodedPrompt, (run, (completion, verdict)): (usize, (&Completion, &Verdict))| {
-            let mut sample = Sample::new(prompt.ids.clone(), completion.ids.clone());
-            (sample.run, sample.reward) = (run, verdict.score.total?);
+        let samples = |group: usize, run: usize| {
+            let completion = &groups[group][run];
+            let mut sample = Sample::new(self.0[group].ids.clone(), completion.ids.clone());
+            (sample.run, sample.reward) = (run, verdicts[group][run].score.total?);
             sample.is_truncated = completion.finish_reason == FinishReason::Length;
             sample.sampled_logprobs = completion.logprobs.iter().map(|&logprob| logprob.into()).collect();
-            Some(sample)
+            Some(match episodes {
+                Some(Episodes(episodes)) => episodes[group][run].samples(sample, by_turn),
+                None => vec![sample],
+            })
         };
-        let members =
-            groups.iter().zip(verdicts.iter()).map(|(group, verdicts)| group.iter().zip(verdicts).enumerate());
-        self.0
-            .iter()
-            .zip(members)
-            .map(|(prompt, members)| members.filter_map(|member| sample(prompt, member)).collect())
-            .collect()
+        let of_group = |(group, members): (usize, &Vec<_>)| {
+            (0..members.len()).filter_map(|run| samples(group, run)).flatten().collect()
+        };
+        groups.iter().enumerate().map(of_group).collect()
     }
 }
+
+/// What has become of a round's prompts.
+pub(crate) type Outcome<'a> = (&'a Completions, Option<&'a Episodes>, &'a Rewarded);
+
+/// Is told of each group as it ends, while others are still being generated: its index, completions and any episodes.
+#[derive(Component, Clone)]
+pub(crate) struct GroupListener(pub Arc<dyn Fn(usize, &[Completion], &[Episode]) + Send + Sync>);
 
 /// Each completion's text and score.
 #[derive(Component, Debug, Clone)]
@@ -124,7 +134,7 @@ pub struct Rewarded(pub Arc<[Vec<Verdict>]>);
 /// One completion, as the rewards saw it.
 #[derive(Debug, Clone)]
 pub struct Verdict {
-    /// Its text, without special tokens.
+    /// Its text, without special tokens. Of an episode, the last turn.
     pub text: String,
     /// Its rewards.
     pub score: Score,

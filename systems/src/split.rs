@@ -18,6 +18,8 @@ pub struct Trainee {
     pub criterion: Criterion,
     /// The steps in which it trains.
     pub steps: RangeInclusive<u64>,
+    /// It leaves out those up to this one, while a critic that a branch has added warms up.
+    pub waits_until: u64,
     /// Its passes over a batch.
     pub epochs: usize,
     /// The updates in each.
@@ -68,10 +70,11 @@ impl Trainee {
 
     /// The epoch and the rows of each update. A group stays in one, so that it shares its prompt's computation.
     fn mini_batches(&self, samples: &[Sample], experience: &Experience) -> Vec<(usize, Vec<usize>)> {
-        let rows = Vec::from_iter(0..samples.len());
+        // A demonstration has no return to learn.
+        let rows = Vec::from_iter((0..samples.len()).filter(|&row| !(samples[row].is_expert && self.is_critic())));
         if experience.usage == Usage::Evaluation {
             return Vec::from_iter(self.is_evaluated.then_some((0, rows)));
-        } else if !self.steps.contains(&experience.step) || samples.is_empty() {
+        } else if !self.steps.contains(&experience.step) || experience.step <= self.waits_until || rows.is_empty() {
             return Vec::new();
         }
         let (experts, usual): (Vec<_>, Vec<_>) =

@@ -115,7 +115,11 @@ fn supply_outputs(
 fn longest_completions(usage: Usage, groups: usize, rollout: &RolloutPlugin) -> Completions {
     let (groups, members, length) = match usage {
         Usage::Training => (groups, rollout.completions_per_prompt, rollout.training.max_new_tokens),
-        Usage::Evaluation => (groups.min(MOST_HELD_OUT_SAMPLES), 1, rollout.evaluation.max_new_tokens),
+        Usage::Evaluation => (
+            groups.min(MOST_HELD_OUT_SAMPLES.div_ceil(rollout.held_out_completions)),
+            rollout.held_out_completions,
+            rollout.evaluation.max_new_tokens,
+        ),
         _ => (groups, 1, rollout.training.max_new_tokens),
     };
     let completion = |id| Completion {
@@ -128,7 +132,6 @@ fn longest_completions(usage: Usage, groups: usize, rollout: &RolloutPlugin) -> 
 }
 
 fn distinct_rewards(Completions(groups): &Completions) -> Rewarded {
-    let verdict =
-        |member| Verdict { text: String::new(), score: Score { total: Some(member as f64), parts: Vec::new() } };
+    let verdict = |member| Verdict { text: String::new(), score: Score::of(Some(member as f64)) };
     Rewarded(groups.iter().map(|group| (0..group.len()).map(verdict).collect()).collect())
 }

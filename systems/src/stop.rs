@@ -6,9 +6,10 @@
 use std::time::Instant;
 
 use anyhow::Result;
-use bevy_app::{App, Plugin, Startup, Update};
+use bevy_app::{App, AppExit, Plugin, Startup, Update};
 use bevy_ecs::prelude::{
-    Entity, IntoScheduleConfigs, IntoSystem, On, Query, Remove, Res, With, Without, World, resource_exists,
+    Entity, IntoScheduleConfigs, IntoSystem, MessageReader, On, Query, Remove, Res, With, Without, World,
+    resource_exists,
 };
 use crossbeam_channel::RecvTimeoutError;
 use tidepool_device::Backend;
@@ -29,7 +30,7 @@ impl Plugin for StopPlugin {
     fn build(&self, app: &mut App) {
         let end = end_halted_run.pipe(record_failure).run_if(resource_exists::<Halted>);
         app.add_systems(Update, halt_when_possible.after(TickSystems::Collect).before(TickSystems::Advance))
-            .add_systems(Update, end.in_set(TickSystems::Report))
+            .add_systems(Update, (end, report_late_failure.pipe(record_failure)).in_set(TickSystems::Report))
             .add_observer(|_: On<Remove<Uninterruptible>>, waker: Res<Waker>| waker.wake());
         if let Some(deadline) = self.deadline {
             // The sender lives in the system, so the timer ends with the app.
@@ -75,4 +76,9 @@ fn halt_when_possible(world: &mut World) {
 
 fn end_halted_run(stop: Res<Stop>, unfinished: Query<(), With<Uninterruptible>>) -> Result<()> {
     stop.requested().filter(|_| unfinished.is_empty()).map_or(Ok(()), Err)
+}
+
+/// A failure after the last step's update has nothing left to halt, but is still one.
+fn report_late_failure(stop: Res<Stop>, exits: MessageReader<AppExit>) -> Result<()> {
+    stop.requested().filter(|_| stop.is_failure() && !exits.is_empty()).map_or(Ok(()), Err)
 }

@@ -161,7 +161,7 @@ fn advantages() {
             None => shaped("reward_shaping", "overlong", &renamed(args, &[("stop_properly_penalty_coef", "")]), inputs),
         },
         // Its `chunk_size` only bounds the reference's memory.
-        name if Library::default().advantages.names().contains(&name) => {
+        name if Algorithms::default().advantages.names().contains(&name) => {
             compute(name, &renamed(args, &[("chunk_size", "")]), &[], inputs)
         }
         other => unknown(other),

@@ -182,7 +182,7 @@ fn policy_losses() {
                 };
                 Ok(json!({"mu": inputs["steps"].as_array().unwrap().iter().map(at).collect::<Result<Vec<_>>>()?}))
             }
-            name if Library::default().policy_losses.names().contains(&name) => policy_loss(name, args, &[], inputs),
+            name if Algorithms::default().policy_losses.names().contains(&name) => policy_loss(name, args, &[], inputs),
             other => unknown(other),
         }
     });
@@ -192,7 +192,7 @@ fn policy_losses() {
 fn kl_functions() {
     check("kl.json", 1e-6, |function, args, inputs| {
         let (name, usage) = function.split_once('.').unwrap_or(("k1", function));
-        if !Library::default().kl_fns.names().contains(&name) {
+        if !Algorithms::default().kl_fns.names().contains(&name) {
             unknown(function);
         }
         let own = if name == "none" { Args::new() } else { renamed(args, &AGGREGATION) };

@@ -15,7 +15,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value, json};
 use tch::Tensor;
 use tidepool::prelude::Metrics;
-use tidepool_algorithm::{Library, Objective};
+use tidepool_algorithm::{Algorithms, Objective};
 use tidepool_config::Config;
 use tidepool_systems::setup_timing::{SetupTiming, phase_name, phase_seconds};
 use tidepool_torch::to_vec;
@@ -99,7 +99,7 @@ fn part(field: &str, name: &str, args: &Args) -> Vec<String> {
 
 /// The quick start's objective, which has no KL or entropy term, with `settings` changed.
 fn objective(settings: &[String]) -> Result<Objective> {
-    Objective::resolve(&mut Config::quick_start(settings)?.run, &Library::default())
+    Objective::resolve(&mut Config::quick_start(settings)?.run, &Algorithms::default())
 }
 
 /// `args` under our names for them. A pair whose second name is empty is left out.

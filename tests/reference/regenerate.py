@@ -15,6 +15,7 @@ from adapter import write_adapter
 from expected import Subject, write_expected
 from files import FIXTURES, write_json
 from grpo import OptimizerSettings
+from parquet import write_parquet_fixtures
 from rope import expected_rope
 from tiny_models import TINY_MODELS, write_tiny_model
 
@@ -23,7 +24,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_STRIDE = 2503
 TINY_OPTIMIZER = OptimizerSettings(lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.1, clip_grad_norm=1.0)
 SMOLLM2_OPTIMIZER = replace(TINY_OPTIMIZER, lr=1e-5, weight_decay=0.0)
-NAMES = [*TINY_MODELS, "smollm2", "rope", "peft_adapter"]
+NAMES = [*TINY_MODELS, "smollm2", "rope", "peft_adapter", "parquet"]
 
 
 def build_tiny(name: str, out: Path, stride: int | None) -> Subject:
@@ -65,11 +66,13 @@ def main() -> None:
             write_json(expected / "rope.json", expected_rope())
         elif name == "peft_adapter":
             write_adapter(arguments.out)
+        elif name == "parquet":
+            write_parquet_fixtures(arguments.out / "data")
         elif name == "smollm2":
             write_expected(name, download_smollm2(arguments.stride), expected)
         else:
             write_expected(name, build_tiny(name, arguments.out, arguments.stride), expected)
-        print(f"wrote {expected / name}.json")
+        print(f"wrote {name}")
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 pub use budget::{plan, with_budget, with_least_budget};
-pub use process::Ended;
+pub use process::{Ended, eventually, peer_python};
 use proptest::test_runner::{Config, RngSeed};
 pub use replay::{Replayed, Rollout};
 use serde::de::DeserializeOwned;

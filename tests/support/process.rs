@@ -2,6 +2,9 @@
 
 use std::process::{Command, Output};
 
+use anyhow::Result;
+use tidepool::prelude::{App, Setup};
+
 use super::Trial;
 
 pub struct Ended {
@@ -65,4 +68,42 @@ impl Trial {
         let mut command = Command::new(env!("CARGO_BIN_EXE_tidepool"));
         command.args(arguments.split(' ')).current_dir(self.folder.path()).output().unwrap().into()
     }
+}
+
+impl Trial {
+    /// Writes `code` to `code.py`, and makes it the only reward, with any more `args`.
+    pub fn python_reward(self, code: &str, args: &str) -> Self {
+        std::fs::write(self.path("code.py"), code).unwrap();
+        let setting = format!(r#"rewards=[(name: "python", args: (file: {:?}, {args}))]"#, self.path("code.py"));
+        self.set(setting)
+    }
+
+    /// Runs with what `extend` adds to the library.
+    pub fn run_with_library(
+        &self,
+        extend: impl FnOnce(&mut tidepool::Library),
+        plugin: impl Fn(&mut App) + Send + Sync + 'static,
+    ) -> Result<()> {
+        let mut library = tidepool::Library::default();
+        extend(&mut library);
+        let setup = Setup::with_library(&self.config(), Some(&self.path("out")), &library)?;
+        tidepool::run(App::new().add_plugins((setup.plugins(), plugin)))
+    }
+}
+
+/// Whether `holds` comes true within half a minute.
+pub fn eventually(mut holds: impl FnMut() -> bool) -> bool {
+    (0..1500).any(|_| {
+        holds() || {
+            std::thread::sleep(std::time::Duration::from_millis(20));
+            false
+        }
+    })
+}
+
+/// The interpreter that has the other libraries.
+pub fn peer_python() -> String {
+    let output =
+        Command::new(super::fixture("../../x")).args(["python", "-c", "import sys; print(sys.executable)"]).output();
+    Ended::from(output.unwrap()).succeeded().stdout.trim().into()
 }

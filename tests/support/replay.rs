@@ -131,8 +131,7 @@ fn substitute_rollouts(
         total_entropy: 0.0,
         finish_reason: FinishReason::Stop,
     };
-    let verdict =
-        |rollout: &Rollout| Verdict { text: String::new(), score: Score { total: rollout.reward, parts: Vec::new() } };
+    let verdict = |rollout: &Rollout| Verdict { text: String::new(), score: Score::of(rollout.reward) };
     commands.entity(batch).insert((
         Completions(groups.clone().map(|group| group.iter().map(completion).collect()).collect()),
         Rewarded(groups.map(|group| group.iter().map(verdict).collect()).collect()),

@@ -92,7 +92,7 @@ fn between_parts(objective: &Objective, run: &Run) -> Vec<Fault> {
 
 fn with_data(objective: &Objective, run: &Run) -> Vec<Fault> {
     let (is_offline, mixes) = (objective.schema != Schema::Rollouts, objective.strategy.expert_rows(1).is_some());
-    let has_rewards = !run.rewards.is_empty() || run.reward_model.is_some();
+    let has_rewards = run.has_rewards();
     let needs_rollouts = [Need::Rewards, Need::SampledLogprobs].into_iter().any(|need| objective.needs(need))
         || objective.exclusions != Exclusions::default()
         || objective.old_logprobs == OldLogprobs::Sampler
@@ -119,7 +119,7 @@ fn with_data(objective: &Objective, run: &Run) -> Vec<Fault> {
             r#"needs at least one reward, as in `rewards: [(name: "exact_match")]`, or a `reward_model`"#,
         ),
         (
-            !is_offline && !has_rewards && !run.data.eval.is_empty(),
+            !is_offline && !has_rewards && run.data.has_eval(),
             "data.eval",
             "there is no reward to evaluate completions by; add one, or remove these files",
         ),
@@ -127,6 +127,13 @@ fn with_data(objective: &Objective, run: &Run) -> Vec<Fault> {
             objective.needs(Need::TeacherLogprobs) && run.teacher.is_none(),
             "teacher",
             r#"is required, as in `teacher: (model: "Qwen/Qwen3-8B")`"#,
+        ),
+        (
+            run.environment.is_some()
+                && objective.needs(Need::Turns)
+                && matches!(objective.filter, GroupFilter::BestOfGroup { .. }),
+            "algorithm.group_filter",
+            "would keep single turns of episodes, which the advantage function compares whole",
         ),
         (mixes && run.data.expert.is_empty(), "data.expert", "needs at least one file of demonstrations to mix in"),
         (!mixes && !run.data.expert.is_empty(), "data.expert", "is read only by the sample strategy `mix`"),

@@ -1,6 +1,6 @@
 //! Algorithms and their parts. They see samples and per-sequence columns, and know nothing of models or token trees.
 //!
-//! A [`Library`] holds the parts by name. [`Objective::resolve`] builds those that a run asks for, and checks that they
+//! A [`Algorithms`] holds the parts by name. [`Objective::resolve`] builds those that a run asks for, and checks that they
 //! fit together.
 
 mod advantage;
@@ -28,7 +28,7 @@ pub use aggregate::{Aggregation, AggregationMode, Aggregator, Counts, Totals};
 pub use correction::Correction;
 pub use entropy::EntropyLossFn;
 pub use kl::{KlCoefficient, KlFn, apply_kl_penalty};
-pub use library::Library;
+pub use library::Algorithms;
 pub use loss::{Columns, Evaluation, Loss};
 pub use objective::Objective;
 pub use policy_loss::PolicyLossFn;

@@ -1,4 +1,4 @@
-//! Everything that a config can name.
+//! The algorithms and parts that a config can name.
 
 use std::fmt;
 
@@ -12,9 +12,9 @@ use crate::{advantage, correction, entropy, kl, policy_loss, preset, selection, 
 /// A part that builds to `None` is switched off.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Library {
+pub struct Algorithms {
     /// For `algorithm.name`. They take no arguments.
-    pub algorithms: Registry<Box<dyn AlgorithmType>>,
+    pub presets: Registry<Box<dyn AlgorithmType>>,
     /// For `algorithm.advantage`.
     pub advantages: Registry<Option<Box<dyn AdvantageFn>>>,
     /// For `algorithm.policy_loss`.
@@ -27,10 +27,10 @@ pub struct Library {
     pub sample_strategies: Registry<Box<dyn SampleStrategy>>,
 }
 
-impl Default for Library {
+impl Default for Algorithms {
     fn default() -> Self {
         Self {
-            algorithms: preset::algorithm_types(),
+            presets: preset::algorithm_types(),
             advantages: advantage::advantage_fns(),
             policy_losses: policy_loss::policy_losses(),
             kl_fns: kl::kl_fns(),
@@ -41,10 +41,10 @@ impl Default for Library {
 }
 
 /// Lists it all, with defaults.
-impl fmt::Display for Library {
+impl fmt::Display for Algorithms {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let presets = self.algorithms.describe().into_iter().map(|(name, alias)| {
-            let built = self.algorithms.build(&Part::named(name), "algorithm").ok().filter(|_| alias.is_empty());
+        let presets = self.presets.describe().into_iter().map(|(name, alias)| {
+            let built = self.presets.build(&Part::named(name), "algorithm").ok().filter(|_| alias.is_empty());
             let Some((algorithm, _)) = built else { return (name, alias) };
             let preset = algorithm.preset();
             let chosen =

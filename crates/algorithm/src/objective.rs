@@ -6,7 +6,7 @@ use anyhow::Result;
 use tidepool_config::{OldLogprobs, Part, Registry, Run};
 
 use crate::{
-    AdvantageFn, Aggregation, AggregationMode, Exclusions, GroupFilter, KlFn, Library, Loss, Need, Needs, Sample,
+    AdvantageFn, Aggregation, AggregationMode, Algorithms, Exclusions, GroupFilter, KlFn, Loss, Need, Needs, Sample,
     SampleStrategy, Schema, Shaping, ValueLoss, combination, correction, selection, shaping,
 };
 
@@ -40,8 +40,8 @@ pub struct Objective {
 
 impl Objective {
     /// Builds what `run` asks for and fills in what it left open. Parts that cannot work together are refused.
-    pub fn resolve(run: &mut Run, library: &Library) -> Result<Self> {
-        let (kind, _) = library.algorithms.build(&Part::named(&run.algorithm.name), "algorithm")?;
+    pub fn resolve(run: &mut Run, library: &Algorithms) -> Result<Self> {
+        let (kind, _) = library.presets.build(&Part::named(&run.algorithm.name), "algorithm")?;
         let objective = Self::build(run, library, kind.preset())?;
         combination::check(&objective, run)?;
         kind.check(run).map(|()| objective)
@@ -74,7 +74,7 @@ impl Objective {
         self.scaling.is_some() || self.shaping.is_some()
     }
 
-    fn build(run: &mut Run, library: &Library, preset: &crate::Preset) -> Result<Self> {
+    fn build(run: &mut Run, library: &Algorithms, preset: &crate::Preset) -> Result<Self> {
         let leaves_groups_over = !run.groups_per_step().is_multiple_of(run.rollout.prompts_per_step);
         let (algorithm, defaults) = (&mut run.algorithm, &preset.parts);
         macro_rules! part {

@@ -36,6 +36,8 @@ pub enum Need {
     ExpertRows,
     /// Rows in pairs of chosen and rejected.
     Pairs,
+    /// Each turn of an episode as a sample of its own. Otherwise an episode is one sample.
+    Turns,
 }
 
 /// All that something depends on.

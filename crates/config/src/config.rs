@@ -94,6 +94,11 @@ impl Run {
         Ok(format!("Run{}\n", Node::of(self)?.to_lines()))
     }
 
+    /// Every setting as JSON, for other programs to show.
+    pub fn to_json(&self) -> serde_json::Value {
+        Node::of(self).map(|tree| tree.to_json()).unwrap_or_default()
+    }
+
     /// The settings that `new` has changed.
     pub fn differences(&self, new: &Self) -> anyhow::Result<Vec<Difference>> {
         let mut found = Vec::new();

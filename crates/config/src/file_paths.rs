@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::{BUILTIN_PREFIX, Resume, Run, setting_error};
+use crate::{Resume, Run, setting_error};
 
 /// Resolves each path in `run` against the folder that `base_of` gives for its setting.
 pub(crate) fn make_absolute<'a>(run: &mut Run, base_of: impl Fn(&str) -> &'a Path) -> anyhow::Result<()> {
@@ -21,12 +21,15 @@ pub(crate) fn make_absolute<'a>(run: &mut Run, base_of: impl Fn(&str) -> &'a Pat
             *model = resolve(&setting, model.as_ref())?;
         }
     }
-    for (list, files) in
-        [("train", &mut run.data.train), ("eval", &mut run.data.eval), ("expert", &mut run.data.expert)]
-    {
-        for (index, file) in files.iter_mut().enumerate().filter(|(_, file)| !file.starts_with(BUILTIN_PREFIX)) {
-            *file = resolve(&format!("data.{list}[{index}]"), file.as_ref())?;
+    for (list, sources) in run.data.lists_mut() {
+        for (index, source) in sources.iter_mut().enumerate().filter(|(_, source)| source.is_local()) {
+            source.path = resolve(&format!("{list}[{index}].path"), source.path.as_ref())?;
         }
+    }
+    let rewards =
+        run.rewards.iter_mut().enumerate().map(|(index, reward)| (format!("rewards[{index}]"), &mut reward.args));
+    for (part, args) in rewards.chain(run.environment.as_mut().map(|one| ("environment".into(), &mut one.args))) {
+        args.change_text("file", |file| resolve(&format!("{part}.args.file"), file.as_ref()))?;
     }
     let checkpoint = match &mut run.checkpoint.resume {
         Resume::From(path) | Resume::Branch(path) => Some(path),

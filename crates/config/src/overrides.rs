@@ -17,11 +17,29 @@ pub(crate) fn apply(root: &mut Node, assignment: &str, origin: Origin) -> anyhow
         "expected a path such as `rollout.top_p` or `rewards[1].weight` before the `=`"
     );
     let mut node = root;
-    for segment in &path {
+    for (depth, segment) in path.iter().enumerate() {
+        if !matches!(node.value, Value::Group(_)) && !node.is_none() {
+            spell_out(node, &path[..depth], segment);
+        }
         node = child(node, segment, origin)?;
     }
     *node = parse_value(value, origin, path.len());
     Ok(())
+}
+
+/// Undoes the short ways to write data sources, so that `next` can be looked for in `node`.
+fn spell_out(node: &mut Node, path: &[Segment], next: &Segment) {
+    let (brackets, key) = match Vec::from_iter(path.iter().map(Segment::as_str))[..] {
+        ["data", "train" | "eval" | "expert"] if node.bare.is_some() && next.index().is_some() => {
+            (Brackets::Square, None)
+        }
+        ["data", "train" | "eval" | "expert", _] => {
+            (Brackets::Round, Some(Node::new(Value::Text("path".into()), node.origin)))
+        }
+        _ => return,
+    };
+    let entries = vec![Entry { key, node: node.clone() }];
+    *node = Node::new(Value::Group(Group { name: None, brackets, entries }), node.origin);
 }
 
 fn child<'a>(parent: &'a mut Node, segment: &Segment, origin: Origin) -> anyhow::Result<&'a mut Node> {

@@ -4,7 +4,7 @@ use ron::value::RawValue;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-use crate::tree::{Node, Origin};
+use crate::tree::{Node, Origin, Value};
 
 /// A choice among the parts of a [`Registry`](crate::Registry), such as `(name: "k3", args: (kl_coef: 0.04))`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -66,6 +66,20 @@ impl Args {
         let [own, defaults] =
             [self, defaults].map(|args| Node::parse(&args.0, Origin::Generated, 0).expect("it was parsed before"));
         Self(own.over(defaults).to_line())
+    }
+
+    /// Replaces the argument `name`, if it is a string.
+    pub(crate) fn change_text(
+        &mut self,
+        name: &str,
+        change: impl FnOnce(&str) -> anyhow::Result<String>,
+    ) -> anyhow::Result<()> {
+        let mut tree = Node::parse(&self.0, Origin::Generated, 0)?;
+        if let Some(Value::Text(text)) = tree.field_mut(name).map(|node| &mut node.value) {
+            *text = change(text)?;
+            self.0 = tree.to_line();
+        }
+        Ok(())
     }
 
     /// Whether no argument is given.

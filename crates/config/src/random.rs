@@ -16,6 +16,10 @@ pub enum Purpose {
     Advantage = 5,
     /// The split of a batch into updates.
     MiniBatches = 6,
+    /// The training rows that are held out.
+    HoldOut = 7,
+    /// The seed that an environment is reset with.
+    Environment = 8,
 }
 
 /// A path from the run's seed to one draw: seed, purpose, then counters such as step, prompt and position.

@@ -1,9 +1,13 @@
-//! Model downloads, tokenizers, chat templates, data sets and rewards.
+//! Model downloads, tokenizers, chat templates, data sets, rewards and environments.
 //!
 //! This crate never sees a tensor. A [`ModelSource`] finds a model's files, a [`Tokenizer`] turns the prompts of a
 //! [`Dataset`] into ids as a [`PromptStream`] reaches them, and [`Rewards`] scores the completions.
 
 mod dataset;
+mod environment;
+mod formats;
+mod order;
+mod python_code;
 mod quote;
 mod reward;
 mod source;
@@ -12,8 +16,17 @@ mod stream;
 mod testing;
 mod tokenizer;
 
-pub use dataset::{Dataset, Example, Prompt};
-pub use reward::{Attempt, RewardFunction, Rewards, Score, builtin_rewards};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use dataset::{BUILTIN_FILES, Dataset, Example, Prompt};
+pub use environment::{Action, Closing, Environment, Observation, Session, ToolCall, builtin_environments};
+pub use order::Order;
+pub use reward::{Attempt, EpisodeRecord, Mark, RewardFunction, Rewards, Score, builtin_rewards};
 pub use source::ModelSource;
-pub use stream::{EncodedPrompt, Order, PromptStream};
+pub use stream::{EncodedPrompt, PromptStream};
 pub use tokenizer::{Tokenizer, Transcript};
+
+/// What this crate keeps behind locks is valid at every moment, so a panic elsewhere does not spoil it.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

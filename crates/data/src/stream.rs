@@ -1,12 +1,14 @@
 //! The endless sequence of prompts that a run trains on.
 
+use std::borrow::Cow;
 use std::collections::HashSet;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
-use tidepool_config::{Purpose, RandomKey, Schema, input_error};
+use tidepool_config::{Overlong, Schema, input_error};
 
-use crate::{Dataset, Example, Tokenizer, Transcript};
+use crate::order::{Order, Sequence};
+use crate::{Dataset, Example, Tokenizer, Transcript, lock};
 
 /// A row with the ids of its prompt.
 #[derive(Debug, Clone, PartialEq)]
@@ -22,6 +24,8 @@ pub struct EncodedPrompt {
 impl EncodedPrompt {
     /// Tokenises a row of `schema`. Plain text is cut into pieces of at most `most_tokens`.
     pub fn new(example: &Example, schema: Schema, tokenizer: &Tokenizer, most_tokens: usize) -> Result<Self> {
+        let tokenizer =
+            example.variables.as_ref().map_or(Cow::Borrowed(tokenizer), |own| tokenizer.with_variables(own));
         let encode = || {
             if schema == Schema::Rollouts {
                 return anyhow::Ok((tokenizer.encode_prompt(&example.prompt)?, Vec::new()));
@@ -35,21 +39,15 @@ impl EncodedPrompt {
         let (ids, transcripts) = encode().with_context(|| example.origin.clone())?;
         Ok(Self { example: example.clone(), ids, transcripts })
     }
+
+    /// Cuts the start off a prompt, or the ends off given responses. False if one has nothing left to learn.
+    pub fn truncate(&mut self, most_tokens: usize) -> bool {
+        self.ids.drain(..self.ids.len().saturating_sub(most_tokens));
+        self.transcripts.iter_mut().all(|transcript| transcript.truncate(most_tokens))
+    }
 }
 
-/// The order of the rows within an epoch.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Order {
-    /// As in the files.
-    File,
-    /// A new permutation in each epoch.
-    Shuffled {
-        /// The run's seed.
-        seed: u64,
-    },
-}
-
-/// After this many, skipped prompts are only counted.
+/// After this many, such prompts are only counted.
 const MOST_WARNINGS: usize = 8;
 
 /// A data set repeated epoch after epoch, and tokenised only as its rows are reached.
@@ -59,18 +57,40 @@ const MOST_WARNINGS: usize = 8;
 pub struct PromptStream {
     dataset: Arc<Dataset>,
     tokenizer: Arc<Tokenizer>,
-    order: Order,
+    sequence: Sequence,
     max_prompt_tokens: usize,
-    /// The last epoch that was shuffled, and its order of rows.
-    permutation: Mutex<Option<(u64, Vec<usize>)>>,
-    /// The rows already reported as unusable.
-    skipped: Mutex<HashSet<usize>>,
+    overlong: Overlong,
+    reported: Mutex<Reported>,
+}
+
+#[derive(Debug, Default)]
+struct Reported {
+    skipped: HashSet<usize>,
+    truncated: HashSet<usize>,
 }
 
 impl PromptStream {
-    /// A stream that skips, with a warning, prompts with no tokens or more than `max_prompt_tokens`.
-    pub fn new(dataset: Arc<Dataset>, tokenizer: Arc<Tokenizer>, order: Order, max_prompt_tokens: usize) -> Self {
-        Self { dataset, tokenizer, order, max_prompt_tokens, permutation: Mutex::default(), skipped: Mutex::default() }
+    /// A stream that skips prompts with no tokens, and treats those over `max_prompt_tokens` as `overlong` says.
+    pub fn new(
+        dataset: Arc<Dataset>,
+        tokenizer: Arc<Tokenizer>,
+        order: Order,
+        max_prompt_tokens: usize,
+        overlong: Overlong,
+    ) -> Result<Self> {
+        Ok(Self {
+            sequence: Sequence::new(&dataset, order)?,
+            dataset,
+            tokenizer,
+            max_prompt_tokens,
+            overlong,
+            reported: Mutex::default(),
+        })
+    }
+
+    /// Reports now those of `rows` that do not fit, rather than when they are reached.
+    pub fn check(&self, rows: &[usize]) -> Result<()> {
+        rows.iter().try_for_each(|&row| self.encode(row).map(drop))
     }
 
     /// The `count` usable prompts from `position` on, and the position after them.
@@ -79,7 +99,7 @@ impl PromptStream {
     pub fn take(&self, mut position: u64, count: usize) -> Result<(Vec<EncodedPrompt>, u64)> {
         let mut prompts = Vec::new();
         while prompts.len() < count {
-            prompts.extend(self.encode(self.row_at(position))?);
+            prompts.extend(self.encode(self.sequence.row_at(position))?);
             position += 1;
         }
         Ok((prompts, position))
@@ -90,40 +110,41 @@ impl PromptStream {
         (0..self.dataset.len()).filter_map(|row| self.encode(row).transpose()).collect()
     }
 
-    fn row_at(&self, position: u64) -> usize {
-        let num_rows = self.dataset.len();
-        let (epoch, offset) = (position / num_rows as u64, (position % num_rows as u64) as usize);
-        let Order::Shuffled { seed } = self.order else { return offset };
-        let mut permutation = lock(&self.permutation);
-        permutation.take_if(|(shuffled_epoch, _)| *shuffled_epoch != epoch);
-        let key = RandomKey::new(seed, Purpose::Shuffle).with(epoch);
-        permutation.get_or_insert_with(|| (epoch, key.permutation(num_rows))).1[offset]
-    }
-
     /// The prompt of `row`, or `None` if it is skipped. Fails once every row has been skipped.
     fn encode(&self, row: usize) -> Result<Option<EncodedPrompt>> {
         let (example, limit) = (self.dataset.get(row), self.max_prompt_tokens);
-        let origin = &example.origin;
-        if !lock(&self.skipped).contains(&row) {
-            let prompt = EncodedPrompt::new(example, self.dataset.schema(), &self.tokenizer, limit)?;
-            if (1..=limit).contains(&prompt.ids.len()) {
+        if !lock(&self.reported).skipped.contains(&row) {
+            let mut prompt = EncodedPrompt::new(example, self.dataset.schema(), &self.tokenizer, limit)?;
+            let length = prompt.ids.len();
+            if (1..=limit).contains(&length) {
                 return Ok(Some(prompt));
             }
-            let mut skipped = lock(&self.skipped);
-            skipped.insert(row);
-            match (skipped.len(), prompt.ids.len()) {
-                (..=MOST_WARNINGS, 0) => {
-                    tracing::warn!("{origin}: skipped, because the prompt has no tokens, or its response none to learn")
-                }
-                (..=MOST_WARNINGS, length) => tracing::warn!(
-                    "{origin}: skipped, because the prompt has {length} tokens; `max_prompt_tokens`, the model's \
-                     context, `rollout.kv_cache_tokens` or `devices.memory` leaves {limit}"
+            let cause = match length {
+                0 => "the prompt has no tokens, or its response none to learn".into(),
+                _ => format!(
+                    "the prompt has {length} tokens; `max_prompt_tokens`, the model's context, `rollout.kv_cache_tokens` or `devices.memory` leaves {limit}"
                 ),
-                (count, _) if count.is_power_of_two() => tracing::warn!("{count} prompts have now been skipped"),
+            };
+            if length > 0 && self.overlong == Overlong::Refuse {
+                return Err(input_error!(
+                    "{}: {cause}. Shorten it, or set `data.overlong` to `Skip` or `Truncate`",
+                    example.origin
+                ));
+            }
+            let is_kept = length > 0 && self.overlong == Overlong::Truncate && prompt.truncate(limit);
+            let mut reported = lock(&self.reported);
+            let (rows, fate) =
+                if is_kept { (&mut reported.truncated, "truncated") } else { (&mut reported.skipped, "skipped") };
+            match rows.insert(row).then_some(rows.len()) {
+                Some(..=MOST_WARNINGS) => tracing::warn!("{}: {fate}, because {cause}", example.origin),
+                Some(count) if count.is_power_of_two() => tracing::warn!("{count} prompts have now been {fate}"),
                 _ => {}
             }
+            if is_kept {
+                return Ok(Some(prompt));
+            }
         }
-        if lock(&self.skipped).len() == self.dataset.len() {
+        if lock(&self.reported).skipped.len() == self.dataset.len() {
             return Err(input_error!(
                 "every prompt from {} on is empty or longer than {limit} tokens; \
                  shorten the prompts, or allow longer ones",
@@ -132,11 +153,6 @@ impl PromptStream {
         }
         Ok(None)
     }
-}
-
-/// Both caches are valid at every moment, so a panic elsewhere does not spoil them.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 #[cfg(test)]
@@ -152,11 +168,18 @@ mod tests {
         let line = |(row, prompt): (usize, Value)| format!("{}\n", json!({"prompt": prompt, "answer": row}));
         let rows = dataset(prompts.iter().cloned().map(Into::into).enumerate().map(line).collect::<String>());
         let files = [("chat_template.jinja", "{{ messages[0].content + '' }}")];
-        PromptStream::new(Arc::new(rows.unwrap()), Arc::new(tokenizer(&files, &Data::default()).unwrap()), order, 2)
+        PromptStream::new(
+            Arc::new(rows.unwrap()),
+            Arc::new(tokenizer(&files, &Data::default()).unwrap()),
+            order,
+            2,
+            Overlong::Skip,
+        )
+        .unwrap()
     }
 
     fn rows(prompts: &[EncodedPrompt]) -> Vec<usize> {
-        prompts.iter().map(|prompt| prompt.example.answer.as_ref().unwrap().parse().unwrap()).collect()
+        prompts.iter().map(|prompt| prompt.example.answers[0].parse().unwrap()).collect()
     }
 
     #[test]
@@ -166,6 +189,16 @@ mod tests {
         assert_eq!((rows(&prompts), next), (vec![0, 3, 0], 5));
         assert_eq!(prompts[1].ids, [7, 8]);
         assert_eq!(rows(&stream.all().unwrap()), [0, 3]);
+    }
+
+    #[test]
+    fn a_long_prompt_is_truncated_or_refused_if_asked() {
+        let with = |overlong| PromptStream { overlong, ..stream(&["a", "a b c"], Order::File) };
+        assert_eq!(with(Overlong::Truncate).take(1, 1).unwrap().0[0].ids, [7, 8]);
+        assert_mentions(
+            &refusal(with(Overlong::Refuse).check(&[0, 1])),
+            &["rows.jsonl:2", "3 tokens", "data.overlong"],
+        );
     }
 
     #[test]

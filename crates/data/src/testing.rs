@@ -5,7 +5,7 @@ use std::fmt::Debug;
 use anyhow::Result;
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use tidepool_config::{Data, InputError};
+use tidepool_config::{Data, InputError, Schema, Source};
 
 use crate::{Dataset, ModelSource, Tokenizer};
 
@@ -35,10 +35,17 @@ pub(crate) fn assert_mentions(message: &str, expected: &[&str]) {
 
 /// Opens `content` as the data file `rows.jsonl`.
 pub(crate) fn dataset(content: impl AsRef<[u8]>) -> Result<Dataset> {
+    dataset_as("rows.jsonl", content, |_| {})
+}
+
+/// Opens it as the file `name`, with any options that `choose` sets.
+pub(crate) fn dataset_as(name: &str, content: impl AsRef<[u8]>, choose: impl FnOnce(&mut Source)) -> Result<Dataset> {
     let folder = TempDir::new().unwrap();
-    let file = folder.path().join("rows.jsonl");
+    let file = folder.path().join(name);
     std::fs::write(&file, content).unwrap();
-    Dataset::open(&[file.display().to_string()], &Data::default(), "data.train")
+    let mut source = file.to_str().unwrap().into();
+    choose(&mut source);
+    Dataset::open(Schema::Rollouts, &mut [source], &Data::default(), "data.train")
 }
 
 /// One token per word, and `<s>` before plain text. It stores truncation and padding, which must be ignored.

@@ -2,16 +2,65 @@
 //!
 //! Shapes: N tokens of a pass, P pages, C a sequence's context, Q query heads, K key-value heads, D head size.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use tch::{Device, Tensor};
+use tidepool_config::input_error;
 use tidepool_device::StageContext;
 use tidepool_model::{Embedding, Head, Heads, Layer, Model, Network, Rotary};
 use tidepool_torch::{MaskedAttention, PagedRows, indices};
 
-use crate::{Chunk, Draw, Pass, Sampling, sample};
+use crate::{Chunk, Draw, EngineLimits, Pass, Progress, Request, Sampling, Scheduler, sample};
+
+/// Generates for requests that may come and go between its passes.
+pub struct Engine<'a> {
+    scheduler: Scheduler,
+    runner: Runner<'a>,
+}
+
+impl<'a> Engine<'a> {
+    pub(crate) fn new(
+        model: &'a Model,
+        cache: &Tensor,
+        limits: EngineLimits,
+        context: &StageContext<'_>,
+    ) -> Result<Self> {
+        Ok(Self { scheduler: Scheduler::new(limits), runner: Runner::new(model, cache, context)? })
+    }
+
+    /// Queues a request, which must be within the job's [`Demand`](crate::Demand), under a `number` of the caller's.
+    pub fn submit(&mut self, number: usize, request: &Request, sampling: &Arc<Sampling>) -> Result<()> {
+        let embedded = self.runner.network.architecture.vocab_size;
+        if let Some(id) = request.prompt.iter().find(|&&id| i64::from(id) >= embedded) {
+            return Err(input_error!(
+                "a prompt has token {id}, but the model embeds only {embedded}; use the model's own tokenizer"
+            ));
+        }
+        self.scheduler.submit(number, request, sampling);
+        Ok(())
+    }
+
+    /// Drops what is left of a request.
+    pub fn cancel(&mut self, number: usize) {
+        self.scheduler.cancel(number);
+    }
+
+    /// Whether every completion has ended.
+    pub fn is_idle(&self) -> bool {
+        self.scheduler.is_idle()
+    }
+
+    /// Runs one pass, if there is anything to do.
+    pub fn advance(&mut self) -> Result<Vec<Progress>> {
+        let Some(pass) = self.scheduler.plan() else { return Ok(Vec::new()) };
+        let draws = self.runner.run(&pass)?;
+        Ok(self.scheduler.apply(draws))
+    }
+}
 
 /// Views of a model's weights and of a KV cache.
-pub(crate) struct Engine<'a> {
+struct Runner<'a> {
     network: &'a Network,
     device: Device,
     embedding: Embedding,
@@ -20,9 +69,9 @@ pub(crate) struct Engine<'a> {
     head: Head,
 }
 
-impl<'a> Engine<'a> {
+impl<'a> Runner<'a> {
     /// `cache` is [layers, 2, P, K, D].
-    pub fn new(model: &'a Model, cache: &Tensor, context: &StageContext<'_>) -> Result<Self> {
+    fn new(model: &'a Model, cache: &Tensor, context: &StageContext<'_>) -> Result<Self> {
         let (network, architecture) = (&*model.network, &model.network.architecture);
         let layer = |index| {
             let pages = cache.get(index as i64);
@@ -37,7 +86,7 @@ impl<'a> Engine<'a> {
         })
     }
 
-    pub fn run(&mut self, pass: &Pass<'_>, sampling: &Sampling) -> Result<Vec<Draw>> {
+    fn run(&mut self, pass: &Pass<'_>) -> Result<Vec<Draw>> {
         let (chunks, device) = (&pass.chunks, self.device);
         let rotary = Rotary::new(&self.network.architecture.rope, &indices(chunks.iter().flat_map(positions), device));
         let new_pages = indices(chunks.iter().flat_map(|chunk| positions(chunk).map(|at| chunk.pages[at])), device);
@@ -53,13 +102,25 @@ impl<'a> Engine<'a> {
         }
 
         let sampled = with_first_rows(chunks).filter(|(_, chunk)| !chunk.uniforms.is_empty());
-        let (rows, uniforms): (Vec<_>, Vec<_>) =
-            sampled.map(|(first_row, chunk)| (first_row + chunk.tokens.len() - 1, &chunk.uniforms[..])).unzip();
+        let (rows, chunks): (Vec<_>, Vec<_>) =
+            sampled.map(|(first_row, chunk)| (first_row + chunk.tokens.len() - 1, chunk)).unzip();
+        let mut draws = Vec::new();
         if rows.is_empty() {
-            return Ok(Vec::new());
+            return Ok(draws);
         }
-        let temperature = if sampling.temperature == 0.0 { 1.0 } else { sampling.temperature };
-        sample(&self.head.logits(&hidden.index_select(0, &indices(rows, device)), temperature), &uniforms, sampling)
+        let (logits, mut first) = (self.head.logits(&hidden.index_select(0, &indices(rows, device)), 1.0), 0);
+        let way = |Chunk { sampling, .. }: &Chunk<'_>| {
+            (sampling.temperature, sampling.top_k, sampling.top_p, sampling.alternatives)
+        };
+        for alike in chunks.chunk_by(|a, b| way(a) == way(b)) {
+            let (mut logits, sampling) = (logits.narrow(0, first, alike.len() as i64), alike[0].sampling);
+            if ![0.0, 1.0].contains(&sampling.temperature) {
+                logits /= sampling.temperature;
+            }
+            draws.extend(sample(&logits, &Vec::from_iter(alike.iter().map(|chunk| &chunk.uniforms[..])), sampling)?);
+            first += alike.len() as i64;
+        }
+        Ok(draws)
     }
 }
 

@@ -1,16 +1,16 @@
 //! The stages of a generation job. The KV cache lives only as long as the job, so it cannot outlive its weights.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use bevy_app::App;
 use bevy_ecs::prelude::{Commands, Entity, Name};
 use tch::{Kind, Tensor};
-use tidepool_config::input_error;
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::{Layer, LayerActivations, Model, Network};
 use tidepool_world::{Access, Footprint, ResourceKind, Stage, WeightVersion};
 
-use crate::engine::Engine;
-use crate::{Request, Sampling, Scheduler};
+use crate::{Engine, Sampling};
 
 /// The shapes that generation works in.
 #[derive(Debug, Clone, Copy)]
@@ -53,14 +53,46 @@ impl EngineLimits {
     }
 }
 
-/// Completions to generate.
-#[derive(Debug, Clone)]
+/// Feeds an engine until its work is done, and outputs the result. It is called again if its job is retried.
+pub type Driver = Arc<dyn Fn(&mut Engine<'_>, &mut StageContext<'_>) -> Result<()> + Send + Sync>;
+
+/// The most that a driver asks of its engine.
+#[derive(Debug, Clone, Copy)]
+pub struct Demand {
+    /// All the tokens of all the sequences.
+    pub tokens: usize,
+    /// Those among them that are given, and not sampled.
+    pub given_tokens: usize,
+    /// The tokens of the longest sequence, which the cache has room for.
+    pub longest: usize,
+    /// The sequences.
+    pub completions: usize,
+}
+
+impl Demand {
+    /// That of `group_size` completions of each prompt.
+    pub fn of_groups(prompt_lengths: &[usize], group_size: usize, max_new_tokens: usize) -> Self {
+        let (given_tokens, completions) = (prompt_lengths.iter().sum(), prompt_lengths.len() * group_size);
+        let longest = prompt_lengths.iter().max().unwrap_or(&0) + max_new_tokens;
+        Self {
+            tokens: completions.saturating_mul(max_new_tokens).saturating_add(given_tokens),
+            given_tokens,
+            longest,
+            completions,
+        }
+    }
+}
+
+/// A job's worth of generation.
+#[derive(Clone)]
 pub struct Generation {
     /// The model to sample from.
     pub model: Model,
-    /// The prompts, each of which fits the cache with its longest completion.
-    pub requests: Vec<Request>,
-    /// How to sample.
+    /// What is generated.
+    pub driver: Driver,
+    /// How much of it there may be.
+    pub demand: Demand,
+    /// The way of sampling that takes the most memory.
     pub sampling: Sampling,
     /// The shapes to work in.
     pub limits: EngineLimits,
@@ -78,17 +110,11 @@ struct Generate {
 }
 
 impl Generation {
-    /// Spawns a KV cache for weights of `version`, and returns stages that output [`Completions`](crate::Completions).
+    /// Spawns a KV cache for weights of `version`, and returns the stages that run the driver.
     pub fn stages(mut self, commands: &mut Commands, version: WeightVersion) -> [Stage; 2] {
         let network = self.model.network.clone();
-        let lengths = self
-            .requests
-            .iter()
-            .map(|request| request.prompt.len() + request.keys.len() * self.sampling.max_new_tokens);
-        let most_tokens = lengths.fold(0, usize::saturating_add);
+        let Demand { tokens: most_tokens, given_tokens, longest, completions } = self.demand;
         // Beyond this, pages would only keep what finished sequences left behind.
-        let longest =
-            self.requests.iter().map(|request| request.prompt.len()).max().unwrap_or(0) + self.sampling.max_new_tokens;
         let pages = self.limits.kv_cache_tokens.min(most_tokens).min(longest.saturating_mul(self.limits.decode_slots));
         self.limits.kv_cache_tokens = pages;
 
@@ -100,15 +126,13 @@ impl Generation {
             .shards()
             .map(|shard| network.forward_flops(shard, most_tokens))
             .fold(0, u64::saturating_add);
-        let completions = self.requests.iter().map(|request| request.keys.len()).sum();
-        let prompt_tokens = self.requests.iter().map(|request| request.prompt.len()).sum::<usize>();
         let used = EngineLimits {
             decode_slots: self.limits.decode_slots.min(completions),
             // A sequence that was set aside may have to be computed again in full.
             prompt_tokens_per_pass: self.limits.prompt_tokens_per_pass.min(if pages < most_tokens {
                 most_tokens
             } else {
-                prompt_tokens
+                given_tokens
             }),
             ..self.limits
         };
@@ -140,20 +164,6 @@ fn allocate_cache(stage: &AllocateCache, context: &mut StageContext<'_>) -> Resu
 }
 
 fn generate(Generate { generation, cache }: &Generate, context: &mut StageContext<'_>) -> Result<()> {
-    let Generation { model, requests, sampling, limits } = generation;
-    let embedded = model.network.architecture.vocab_size;
-    if let Some(id) = requests.iter().flat_map(|request| &request.prompt).find(|&&id| i64::from(id) >= embedded) {
-        return Err(input_error!(
-            "a prompt has token {id}, but the model embeds only {embedded}; use the model's own tokenizer"
-        ));
-    }
-    let mut engine = Engine::new(model, &context.tensor_mut(*cache)?, context)?;
-    let mut scheduler = Scheduler::new(requests, sampling, *limits);
-    while let Some(pass) = scheduler.plan() {
-        context.keep_going()?;
-        let draws = engine.run(&pass, sampling)?;
-        scheduler.apply(&draws);
-    }
-    context.output(scheduler.into_completions());
-    Ok(())
+    let Generation { model, driver, limits, .. } = generation;
+    driver(&mut Engine::new(model, &context.tensor_mut(*cache)?, *limits, context)?, context)
 }

@@ -1,6 +1,7 @@
 //! Generation on the training weights: a paged KV cache, continuous batching and sampling.
 //!
-//! The [`Scheduler`] and its page table decide with plain data. The engine executes their decisions with tensors.
+//! The [`Scheduler`] and its page table decide with plain data. The [`Engine`] executes their decisions with
+//! tensors, and a [`Driver`] feeds it: with a batch, the turns of episodes, or a server's requests.
 
 mod engine;
 mod generate;
@@ -9,7 +10,8 @@ mod request;
 mod sampler;
 mod scheduler;
 
-pub use generate::{EngineLimits, Generation, register_kernels};
+pub use engine::Engine;
+pub use generate::{Demand, Driver, EngineLimits, Generation, register_kernels};
 pub use request::{Completion, Completions, FinishReason, Request, Sampling};
 pub use sampler::sample;
-pub use scheduler::{Chunk, Draw, Pass, Scheduler};
+pub use scheduler::{Chunk, Draw, Pass, Progress, Scheduler};

@@ -26,6 +26,8 @@ pub struct Sampling {
     pub max_new_tokens: usize,
     /// The ids that end a completion. The one that does so is part of it.
     pub stop_ids: Vec<u32>,
+    /// How many of the likeliest tokens each draw reports.
+    pub alternatives: usize,
 }
 
 /// One sampled continuation of a prompt.

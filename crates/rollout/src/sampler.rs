@@ -34,9 +34,23 @@ pub fn sample(logits: &Tensor, uniforms: &[&[f32]], sampling: &Sampling) -> Resu
         .iter()
         .enumerate()
         .flat_map(|(row, draws)| (0..draws.len()).map(move |at| (row, row * most_draws + at)));
-    Ok(places
-        .map(|(row, at)| Draw { token: tokens[at] as u32, logprob: chosen_logprobs[at], entropy: entropies[row] })
-        .collect())
+    let mut alternatives = likeliest(&logprobs, sampling.alternatives);
+    alternatives.resize(uniforms.len(), Vec::new());
+    let draw = |(row, at): (usize, usize)| Draw {
+        token: tokens[at] as u32,
+        logprob: chosen_logprobs[at],
+        entropy: entropies[row],
+        alternatives: alternatives[row].clone(),
+    };
+    Ok(places.map(draw).collect())
+}
+
+/// For each row, its `count` likeliest tokens.
+fn likeliest(logprobs: &Tensor, count: usize) -> Vec<Vec<(u32, f32)>> {
+    let count @ 1.. = count.min(logprobs.size()[1] as usize) else { return Vec::new() };
+    let (values, ids) = logprobs.topk(count as i64, 1, true, true);
+    let pairs = Vec::from_iter(to_vec::<i64>(&ids).into_iter().map(|id| id as u32).zip(to_vec::<f32>(&values)));
+    pairs.chunks(count).map(Vec::from).collect()
 }
 
 /// Token ids [R, M].

@@ -4,22 +4,21 @@
 //! different tokens, and a finished one makes room at once for a waiting one.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 
 use tidepool_config::RandomKey;
 
 use crate::page_table::PageTable;
-use crate::{Completion, Completions, EngineLimits, FinishReason, Request, Sampling};
+use crate::{Completion, EngineLimits, FinishReason, Request, Sampling};
 
 /// Decides what each forward pass computes. Call [`plan`](Self::plan) and [`apply`](Self::apply) in turn.
 #[derive(Debug)]
-pub struct Scheduler<'a> {
-    sampling: &'a Sampling,
+pub struct Scheduler {
     limits: EngineLimits,
     table: PageTable,
     waiting: VecDeque<Branch>,
     /// Oldest first.
     running: Vec<Branch>,
-    finished: Vec<Vec<Option<Completion>>>,
 }
 
 /// One forward pass. In each layer, all of its keys and values must be stored before any is read.
@@ -38,10 +37,12 @@ pub struct Chunk<'a> {
     pub pages: &'a [u32],
     /// A uniform number for each token to be sampled after the last of these. Empty in the middle of a prompt.
     pub uniforms: Vec<f32>,
+    /// How they are sampled.
+    pub sampling: &'a Sampling,
 }
 
 /// One sampled token.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct Draw {
     /// Its id.
     pub token: u32,
@@ -49,11 +50,27 @@ pub struct Draw {
     pub logprob: f32,
     /// The entropy of the distribution that it came from.
     pub entropy: f32,
+    /// The likeliest tokens with their log-probabilities, if any were asked for.
+    pub alternatives: Vec<(u32, f32)>,
 }
 
-#[derive(Debug, Clone, Default)]
+/// One more token of one completion.
+#[derive(Debug)]
+pub struct Progress {
+    /// The number that its request was submitted with.
+    pub request: usize,
+    /// The index of its key.
+    pub member: usize,
+    /// The token.
+    pub draw: Draw,
+    /// The whole completion, if this ends it.
+    pub ended: Option<Completion>,
+}
+
+#[derive(Debug, Clone)]
 struct Branch {
     request: usize,
+    sampling: Arc<Sampling>,
     /// The completions that have agreed so far: their places in the group, and their keys.
     members: Vec<(usize, RandomKey)>,
     /// The prompt, then what has been sampled.
@@ -72,23 +89,39 @@ impl Branch {
     }
 }
 
-impl<'a> Scheduler<'a> {
-    /// The cache must have room for the longest prompt and its longest completion.
-    pub fn new(requests: &[Request], sampling: &'a Sampling, limits: EngineLimits) -> Self {
-        let mut waiting = VecDeque::new();
-        for (request, Request { prompt, keys }) in requests.iter().enumerate() {
-            assert!(!prompt.is_empty() && prompt.len() + sampling.max_new_tokens <= limits.kv_cache_tokens);
-            let members: Vec<_> = keys.iter().copied().enumerate().collect();
-            let branch = |members: &[_]| Branch {
-                request,
-                members: members.into(),
-                tokens: prompt.clone(),
-                ..Branch::default()
-            };
-            waiting.extend(members.chunks(limits.decode_slots).map(branch));
+impl Scheduler {
+    /// A scheduler with nothing to do.
+    pub fn new(limits: EngineLimits) -> Self {
+        Self { limits, table: PageTable::new(limits.kv_cache_tokens), waiting: VecDeque::new(), running: Vec::new() }
+    }
+
+    /// Queues a request, under a `number` of the caller's. The cache must have room for it with its longest completion.
+    pub fn submit(&mut self, number: usize, Request { prompt, keys }: &Request, sampling: &Arc<Sampling>) {
+        assert!(!prompt.is_empty() && prompt.len() + sampling.max_new_tokens <= self.limits.kv_cache_tokens);
+        let members: Vec<_> = keys.iter().copied().enumerate().collect();
+        self.waiting.extend(members.chunks(self.limits.decode_slots).map(|members| Branch {
+            request: number,
+            sampling: sampling.clone(),
+            members: members.into(),
+            tokens: prompt.clone(),
+            pages: Vec::new(),
+            scheduled: 0,
+            logprobs: Vec::new(),
+            total_entropy: 0.0,
+        }));
+    }
+
+    /// Drops what is left of a request. Not between `plan` and `apply`.
+    pub fn cancel(&mut self, number: usize) {
+        self.waiting.retain(|branch| branch.request != number);
+        for mut branch in self.running.extract_if(.., |branch| branch.request == number) {
+            self.table.release(&mut branch.pages);
         }
-        let finished = requests.iter().map(|request| vec![None; request.keys.len()]).collect();
-        Self { sampling, limits, table: PageTable::new(limits.kv_cache_tokens), waiting, running: Vec::new(), finished }
+    }
+
+    /// Whether every completion has ended.
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty() && self.running.is_empty()
     }
 
     /// The next pass, or None when every completion has ended.
@@ -115,14 +148,19 @@ impl<'a> Scheduler<'a> {
             let sampling = if branch.samples_now() { &branch.members[..] } else { &[] };
             let uniforms = sampling.iter().map(|(_, key)| key.with(branch.logprobs.len() as u64).uniform()).collect();
             let end = branch.pages.len();
-            Chunk { tokens: &branch.tokens[end - branch.scheduled..end], pages: &branch.pages, uniforms }
+            Chunk {
+                tokens: &branch.tokens[end - branch.scheduled..end],
+                pages: &branch.pages,
+                uniforms,
+                sampling: &branch.sampling,
+            }
         });
         (!self.running.is_empty()).then(|| Pass { chunks: chunks.collect() })
     }
 
     /// Takes one draw for each uniform number of the last pass, in order.
-    pub fn apply(&mut self, draws: &[Draw]) {
-        let mut draws = draws.iter();
+    pub fn apply(&mut self, draws: Vec<Draw>) -> Vec<Progress> {
+        let (mut draws, mut progress) = (draws.into_iter(), Vec::new());
         for mut branch in std::mem::take(&mut self.running) {
             if !branch.samples_now() {
                 self.running.push(branch);
@@ -132,22 +170,17 @@ impl<'a> Scheduler<'a> {
             for (member, draw) in std::mem::take(&mut branch.members).into_iter().zip(&mut draws) {
                 match forks.iter_mut().find(|(other, _)| other.token == draw.token) {
                     Some((_, members)) => members.push(member),
-                    None => forks.push((*draw, vec![member])),
+                    None => forks.push((draw, vec![member])),
                 }
             }
             let (last_draw, last_members) = forks.pop().expect("a branch has members, and each has a draw");
             for (draw, members) in forks {
                 self.table.share(&branch.pages);
-                self.extend(Branch { members, ..branch.clone() }, draw);
+                self.extend(Branch { members, ..branch.clone() }, &draw, &mut progress);
             }
-            self.extend(Branch { members: last_members, ..branch }, last_draw);
+            self.extend(Branch { members: last_members, ..branch }, &last_draw, &mut progress);
         }
-    }
-
-    /// The completions, once [`plan`](Self::plan) has returned None.
-    pub fn into_completions(self) -> Completions {
-        let group = |group: Vec<_>| group.into_iter().collect::<Option<_>>().expect("every completion has ended");
-        Completions(self.finished.into_iter().map(group).collect())
+        progress
     }
 
     fn admit(&mut self, slots_in_use: &mut usize) -> bool {
@@ -184,23 +217,28 @@ impl<'a> Scheduler<'a> {
         self.waiting.push_front(branch);
     }
 
-    fn extend(&mut self, mut branch: Branch, draw: Draw) {
+    fn extend(&mut self, mut branch: Branch, draw: &Draw, progress: &mut Vec<Progress>) {
         branch.tokens.push(draw.token);
         branch.logprobs.push(draw.logprob);
         branch.total_entropy += f64::from(draw.entropy);
-        let finish_reason = if self.sampling.stop_ids.contains(&draw.token) {
-            FinishReason::Stop
-        } else if branch.logprobs.len() == self.sampling.max_new_tokens {
-            FinishReason::Length
+        let finish_reason = if branch.sampling.stop_ids.contains(&draw.token) {
+            Some(FinishReason::Stop)
         } else {
-            return self.running.push(branch);
+            (branch.logprobs.len() == branch.sampling.max_new_tokens).then_some(FinishReason::Length)
         };
-        self.table.release(&mut branch.pages);
-        let ids = branch.tokens.split_off(branch.tokens.len() - branch.logprobs.len());
-        let completion =
-            Completion { ids, logprobs: branch.logprobs, total_entropy: branch.total_entropy, finish_reason };
-        for (place, _) in branch.members {
-            self.finished[branch.request][place] = Some(completion.clone());
-        }
+        let ended = finish_reason.map(|finish_reason| Completion {
+            ids: branch.tokens[branch.tokens.len() - branch.logprobs.len()..].into(),
+            logprobs: branch.logprobs.clone(),
+            total_entropy: branch.total_entropy,
+            finish_reason,
+        });
+        let of_member = |&(member, _): &(usize, _)| Progress {
+            request: branch.request,
+            member,
+            draw: draw.clone(),
+            ended: ended.clone(),
+        };
+        progress.extend(branch.members.iter().map(of_member));
+        if ended.is_some() { self.table.release(&mut branch.pages) } else { self.running.push(branch) }
     }
 }

@@ -3,6 +3,8 @@
 use anyhow::Result;
 use tch::{Device, Kind};
 use tidepool_config::{ByteSize, DeviceKind, Precision, Run, input_error, setting_error, unknown_name};
+use tidepool_device::SpillFolder;
+use tidepool_systems::{DevicesPlugin, RealDevice};
 use tidepool_torch::{available_memory_bytes, gpus, has_fast_bf16};
 use tidepool_world::Budget;
 
@@ -55,6 +57,12 @@ impl Hardware {
             return Err(input_error!("--devices: {}", unknown_name("card", name, &CARDS.map(|(known, _)| known))));
         };
         Self::settle(run, name, Device::Cuda(0), gibibytes << 30, true)
+    }
+
+    /// The plugin that runs jobs on it.
+    pub fn plugin(&self, spill_folder: SpillFolder) -> DevicesPlugin {
+        let real = Some(RealDevice { device: self.device, threads: self.threads, spill_folder });
+        DevicesPlugin { name: self.name.clone(), budget: self.budget, real }
     }
 
     fn settle(run: &mut Run, name: &str, device: Device, free_bytes: u64, prefers_bf16: bool) -> Result<Self> {

@@ -1,12 +1,13 @@
 //! Warns of settings that are valid, but that cannot do what they seem to.
 
-use tidepool_algorithm::{Library, Need, Objective};
-use tidepool_config::{Decay, Eval, OldLogprobs, Optimizer, Precision, Resume, Run};
+use tidepool_algorithm::{GroupFilter, Need, Objective};
+use tidepool_config::{Decay, Eval, OldLogprobs, Optimizer, Precision, Resume, Rollout, Run, Schema};
 
-use crate::workload::{Workload, has_rewards};
+use crate::Library;
+use crate::workload::Workload;
 
 /// The losses whose arguments all say what happens when the ratio leaves 1.
-const CLIPPING_LOSSES: [&str; 4] = ["ppo", "gspo", "cispo", "sppo"];
+const CLIPPING_LOSSES: [&str; 5] = ["ppo", "gspo", "cispo", "sapo", "sppo"];
 
 pub fn warn(workload: &Workload, library: &Library) {
     for (_, warning) in
@@ -27,8 +28,16 @@ fn of_algorithm(
         .iter_mut()
         .filter(|part| CLIPPING_LOSSES.contains(&&*part.name))
         .for_each(|part| part.args = Default::default());
-    let tunes_clipping = Objective::resolve(&mut with_defaults, library).is_ok()
-        && with_defaults.algorithm.policy_loss != run.algorithm.policy_loss;
+    let tunes_clipping = Objective::resolve(&mut with_defaults, &library.algorithms).is_ok()
+        && with_defaults.algorithm.policy_loss != run.algorithm.policy_loss
+        && !run.algorithm.policy_loss.iter().any(|part| part.to_string().contains("disable_ppo_ratio: true"));
+    let best_kept = if let GroupFilter::BestOfGroup { keep, .. } = objective.filter { Some(keep) } else { None };
+    let mut last_ids =
+        training.sample.iter().flat_map(|row| &row.transcripts).filter_map(|transcript| transcript.ids.last());
+    let learns_to_stop = models
+        .tokenizer
+        .as_ref()
+        .is_none_or(|tokenizer| last_ids.any(|id| tokenizer.end_of_sequence_ids().contains(id)));
     let has_one_update =
         run.train.updates_per_step * run.train.epochs == 1 && objective.old_logprobs == OldLogprobs::Trainer;
     let (critic, generates) = (run.critic.as_ref().filter(|_| models.critic.is_some()), training.generates());
@@ -49,7 +58,26 @@ fn of_algorithm(
             "with `rollout.top_k: 1` a group's completions are all the same, so none has an advantage",
         ),
         (
-            tunes_clipping && has_one_update,
+            best_kept == Some(1) && objective.needs(Need::Groups),
+            "`best_of_group` leaves one completion, with no group to compare with: the reward is the advantage",
+        ),
+        (best_kept >= Some(objective.group_size), "`best_of_group` keeps the whole group; lower `keep`"),
+        (
+            !generates
+                && run.train.prompts_per_step.is_some()
+                && run.rollout.prompts_per_step != Rollout::default().prompts_per_step,
+            "this algorithm takes `train.prompts_per_step` rows in a step, so `rollout.prompts_per_step` has no effect",
+        ),
+        (
+            critic.is_some_and(|critic| critic.shuffle_seed.is_some() && !critic.shuffle.unwrap_or(run.train.shuffle)),
+            "`critic.shuffle_seed` has no effect without `critic.shuffle`",
+        ),
+        (
+            objective.schema != Schema::Text && !generates && !learns_to_stop,
+            "no response ends with an end-of-sequence token, so the model will not learn to stop; check the chat template",
+        ),
+        (
+            (tunes_clipping || run.algorithm.name == "dapo") && has_one_update,
             "with one update in a step every ratio is 1, so nothing is clipped; see `train.updates_per_step` and `train.epochs`",
         ),
         (
@@ -65,11 +93,11 @@ fn of_algorithm(
             "`critic.warmup_steps` covers the whole run, so the policy is not trained",
         ),
         (
-            critic.is_some_and(|critic| critic.evaluate && run.data.eval.is_empty()),
+            critic.is_some_and(|critic| critic.evaluate && !run.data.has_eval()),
             "`critic.evaluate` has no effect without `data.eval`",
         ),
         (
-            !generates && has_rewards(run) && run.data.eval.is_empty(),
+            !generates && run.has_rewards() && !run.data.has_eval(),
             "this algorithm trains on given responses, so rewards are used only on `data.eval`, which is empty",
         ),
         (
@@ -107,7 +135,7 @@ fn of_run(Workload { run, models, .. }: &Workload) -> Vec<(bool, &'static str)> 
     let names_master_weights = devices.pin.iter().chain(&devices.offload).any(|kind| kind == "master_weights");
     vec![
         (
-            run.data.eval.is_empty() && Eval::default() != run.eval,
+            !run.data.has_eval() && Eval::default() != run.eval,
             "`data.eval` names no file, so nothing is evaluated and the `eval` settings have no effect",
         ),
         (

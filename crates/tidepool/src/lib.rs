@@ -15,20 +15,26 @@
 //! What this crate exports is the public API. The `tidepool-*` crates behind it are internal.
 
 mod assemble;
+mod command;
+mod evaluation;
 mod export;
 mod hardware;
 mod idle_settings;
+mod library;
 mod models;
 mod plan;
 mod prompt_sample;
 mod resume;
 mod run_folder;
+mod service;
 mod setup;
 mod shapes;
 mod split;
 mod workload;
 
+pub use command::main;
 pub use export::{ExportOptions, export};
+pub use library::Library;
 pub use plan::Plan;
 pub use resume::AlreadyFinished;
 pub use setup::Setup;
@@ -37,17 +43,22 @@ pub use tidepool_systems::experience;
 pub use tidepool_world::{Stopped, run};
 pub use {anyhow, bevy_app, bevy_ecs, tch};
 
-#[doc(hidden)]
-pub use resume::stored_config;
-
-/// What it takes to write an algorithm or one of its parts. Register it in a [`Library`](algorithm::Library), and give
+/// What it takes to write an algorithm or one of its parts. Register it in a [`Library`], and give
 /// that to [`Setup::with_library`].
 pub mod algorithm {
     pub use tidepool_algorithm::{
-        AdvantageContext, AdvantageFn, AggregationMode, Aggregator, AlgorithmType, Columns, EntropyLossFn, Group,
-        KlCoefficient, KlFn, Library, Need, Needs, PolicyLossFn, Preset, Sample, SampleStrategy, Schema,
+        AdvantageContext, AdvantageFn, AggregationMode, Aggregator, AlgorithmType, Algorithms, Columns, EntropyLossFn,
+        Group, KlCoefficient, KlFn, Need, Needs, PolicyLossFn, Preset, Sample, SampleStrategy, Schema,
     };
     pub use tidepool_config::{NoArgs, Registry, Run, SettingError};
+}
+
+/// What it takes to write a reward or an environment. Register it in a [`Library`] too.
+pub mod task {
+    pub use tidepool_data::{
+        Action, Attempt, Closing, Environment, EpisodeRecord, Example, Mark, Observation, Prompt, RewardFunction,
+        Session, ToolCall,
+    };
 }
 
 /// The built-in plugins, by which to disable one in [`Setup::plugins`] and add your own in its place.
@@ -65,7 +76,10 @@ pub mod prelude {
     pub use bevy_ecs::prelude::*;
     pub use tidepool_device::{Contents, RegisterKernel, StageContext};
     pub use tidepool_model::{Model, Shard};
-    pub use tidepool_systems::{Critic, ModelUpdate, Policy, Reference, RewardModel, SaveResource, Teacher};
+    pub use tidepool_systems::{
+        AddSink, Critic, MetricSink, ModelUpdate, Policy, Reference, RewardModel, SaveResource, ShownCompletion,
+        StepRecord, Teacher,
+    };
     pub use tidepool_train::{Gradients, Optimizer};
     pub use tidepool_world::{
         Access, AdvanceSystems, Claim, Device, Finished, Footprint, Host, Job, Metrics, PartOf, Pinning, Residency,

@@ -11,8 +11,12 @@ pub const ROWS: usize = 64;
 /// With no tokenizer at hand, a token is taken to be this many bytes, which is few for prose.
 const BYTES_PER_TOKEN: usize = 3;
 
-/// The first rows, the longest, and one of each sequence of roles, since templates refuse some. Longest first.
-pub fn sample(dataset: &Dataset, tokenizer: Option<&Tokenizer>, most_tokens: usize) -> Result<Vec<EncodedPrompt>> {
+/// The first rows, the longest, and one of each sequence of roles, since templates refuse some. Longest first, with their indices.
+pub fn sample(
+    dataset: &Dataset,
+    tokenizer: Option<&Tokenizer>,
+    most_tokens: usize,
+) -> Result<Vec<(usize, EncodedPrompt)>> {
     let mut by_length: Vec<_> = dataset.iter().map(|example| Reverse(row_bytes(example))).zip(0..).collect();
     by_length.sort_unstable();
     let mut seen = HashSet::new();
@@ -34,8 +38,8 @@ pub fn sample(dataset: &Dataset, tokenizer: Option<&Tokenizer>, most_tokens: usi
             |tokenizer| EncodedPrompt::new(example, dataset.schema(), tokenizer, most_tokens),
         )
     };
-    let mut prompts = rows.into_iter().map(encode).collect::<Result<Vec<_>>>()?;
-    prompts.sort_by_key(|prompt| Reverse(prompt.ids.len()));
+    let mut prompts = rows.into_iter().map(|row| Ok((row, encode(row)?))).collect::<Result<Vec<_>>>()?;
+    prompts.sort_by_key(|(_, prompt)| Reverse(prompt.ids.len()));
     Ok(prompts)
 }
 

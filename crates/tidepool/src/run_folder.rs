@@ -14,6 +14,8 @@ pub const ROLLOUTS: &str = "rollouts.jsonl";
 pub const MODEL: &str = "model";
 /// Holds the last step's number once the run has ended with it.
 pub const FINISHED: &str = "finished";
+/// Holds the last whole step's number once a reward or an environment has stopped the run.
+pub const CODE_FAILED: &str = "code_failed";
 const LOCK: &str = ".lock";
 
 /// A folder that this process holds. The kernel releases it however the process ends.
@@ -29,6 +31,7 @@ pub struct EarlierRun {
     pub run: Run,
     pub fingerprints: Fingerprints,
     pub finished_at: Option<u64>,
+    pub code_failed_after: Option<u64>,
 }
 
 impl EarlierRun {
@@ -51,7 +54,14 @@ impl EarlierRun {
         let finished_at =
             || read(FINISHED)?.trim().parse::<u64>().map_err(|error| unreadable(FINISHED, error.to_string()));
         let finished_at = path.join(FINISHED).exists().then(finished_at).transpose()?;
-        Ok(Some(Self { run: Config::from_file(&path.join(CONFIG), &[])?.run, folder, fingerprints, finished_at }))
+        let code_failed_after = read(CODE_FAILED).ok().and_then(|text| text.trim().parse().ok());
+        Ok(Some(Self {
+            run: Config::from_file(&path.join(CONFIG), &[])?.run,
+            folder,
+            fingerprints,
+            finished_at,
+            code_failed_after,
+        }))
     }
 
     /// Clears the way for the run to go on. Any model that is there is kept, under another name.

@@ -6,28 +6,26 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use tidepool_algorithm::Library;
 use tidepool_checkpoint::{CONFIG, Fingerprints, INPUTS};
-use tidepool_config::{Config, Data, Run, setting_error};
-use tidepool_data::{Order, PromptStream, Tokenizer};
+use tidepool_config::{Config, Run};
+use tidepool_data::Order;
 use tidepool_model::{Companions, Export, Origin};
-use tidepool_systems::{Judge, Policy, PromptsPlugin, Restored, Role, SetupTimingPlugin};
+use tidepool_systems::{EvaluatePlugin, Policy, PromptsPlugin, Restored, RewardPlugin, Role, SetupTimingPlugin, Wandb};
 
+use crate::assemble::{evaluate_plugin, open_origins, reward_plugin, stream};
 use crate::resume::{Start, prepare_logs};
 use crate::run_folder::RunFolder;
 use crate::split::Split;
-use crate::workload::Workload;
-use crate::{Plan, idle_settings, models, run_folder, shapes};
+use crate::workload::{CODE, Workload};
+use crate::{Library, Plan, idle_settings, models, run_folder, shapes};
 
 /// A run that has passed its checks and has a folder. No weight is in memory yet.
 pub struct Setup {
     pub(crate) workload: Workload,
     pub(crate) folder: Arc<RunFolder>,
-    pub(crate) tokenizer: Arc<Tokenizer>,
-    pub(crate) stop_ids: Vec<u32>,
     pub(crate) prompts: PromptsPlugin,
-    pub(crate) judge: Option<Judge>,
-    pub(crate) held_out_prompts: Option<Arc<PromptStream>>,
+    pub(crate) reward: RewardPlugin,
+    pub(crate) evaluate: Option<EvaluatePlugin>,
     pub(crate) origins: BTreeMap<&'static str, Arc<Origin>>,
     pub(crate) restored: Option<Arc<Restored>>,
     pub(crate) checkpoint_files: Companions,
@@ -46,7 +44,7 @@ impl Setup {
         Self::with_library(config, out, &Library::default())
     }
 
-    /// The same, where the config may name any algorithm or part in `library`.
+    /// The same, where the config may name anything in `library`.
     pub fn with_library(config: &Config, out: Option<&Path>, library: &Library) -> Result<Self> {
         Self::gather(config.run.clone(), out, library).map_err(|error| config.locate(error))
     }
@@ -80,7 +78,9 @@ impl Setup {
                 "sampling",
                 format!(
                     "temperature {}{top_k}, top-p {}, stop ids {:?}",
-                    rollout.temperature, rollout.top_p, self.stop_ids
+                    rollout.temperature,
+                    rollout.top_p,
+                    self.workload.stop_ids()
                 ),
             ));
         }
@@ -100,17 +100,22 @@ impl Setup {
     fn gather(mut run: Run, out: Option<&Path>, library: &Library) -> Result<Self> {
         let started = Instant::now();
         let start = Start::find(&mut run, out, library)?;
-        let (workload, tokenizer, plan) = start.keeping_shapes(run, |run| settle(run, library))?;
+        let (workload, plan) = start.keeping_shapes(run, |run| settle(run, library, false))?;
         let Workload { run, models, .. } = &workload;
         idle_settings::warn(&workload, library);
         plan.check_spill_folder(out.unwrap_or(".".as_ref()))?;
-        let judge = judge(&workload, &plan)?;
+        let mut reward = reward_plugin(&workload, &plan)?;
+        let order = if run.data.shuffle { Order::Shuffled { seed: run.seed } } else { Order::File };
+        let expert_limit = run.data.max_prompt_tokens.map(|tokens| tokens + run.rollout.max_new_tokens);
+        let prompts = PromptsPlugin {
+            training: stream(&workload, &workload.training, order, run.data.max_prompt_tokens)?,
+            expert: workload.expert.as_ref().map(|split| stream(&workload, split, order, expert_limit)).transpose()?,
+        };
+        let evaluate = evaluate_plugin(&workload)?;
+        run.log.wandb.as_ref().map_or(Ok(()), |_| Wandb::check())?;
 
         let fetch_started = Instant::now();
-        let origins = models
-            .all()
-            .map(|member| Ok((member.section, Arc::new(member.open_origin(run.seed)?))))
-            .collect::<Result<_>>()?;
+        let origins = open_origins(&workload)?;
         let fingerprints = fingerprints(&workload)?;
         let timing = SetupTimingPlugin {
             started,
@@ -124,6 +129,7 @@ impl Setup {
         let mut checkpoint_files =
             vec![(INPUTS.into(), serde_json::to_vec_pretty(&fingerprints)?), (CONFIG.into(), run.to_ron()?.into())];
         folder.describe(&checkpoint_files)?;
+        reward.failure_note = Some(folder.path.join(run_folder::CODE_FAILED));
         prepare_logs(&folder.path, restored.as_ref())?;
         let by_model = companions
             .iter()
@@ -131,35 +137,14 @@ impl Setup {
             .chain(models.critic.iter().map(|critic| (critic.section, critic.config_file())));
         checkpoint_files.extend(by_model.map(|(section, (name, contents))| (format!("{section}/{name}"), contents)));
 
-        let stream = |split: &Split, order, limit: Option<usize>| {
-            Arc::new(PromptStream::new(
-                split.dataset.clone(),
-                tokenizer.clone(),
-                order,
-                limit.expect("it has been settled"),
-            ))
-        };
-        let order = if run.data.shuffle { Order::Shuffled { seed: run.seed } } else { Order::File };
-        let expert_limit = run.data.max_prompt_tokens.map(|tokens| tokens + run.rollout.max_new_tokens);
-        let mut stop_ids = [tokenizer.end_of_sequence_ids(), &run.rollout.stop_token_ids].concat();
-        stop_ids.sort_unstable();
-        stop_ids.dedup();
         Ok(Self {
-            prompts: PromptsPlugin {
-                training: stream(&workload.training, order, run.data.max_prompt_tokens),
-                expert: workload.expert.as_ref().map(|split| stream(split, order, expert_limit)),
-            },
-            held_out_prompts: workload
-                .held_out
-                .as_ref()
-                .map(|split| stream(split, Order::File, run.eval.max_prompt_tokens)),
             export: Arc::new(Export { folder: folder.path.join(run_folder::MODEL), companions }),
             folder: Arc::new(folder),
             restored: restored.map(Arc::new),
             workload,
-            tokenizer,
-            judge,
-            stop_ids,
+            prompts,
+            reward,
+            evaluate,
             origins,
             checkpoint_files,
             changes,
@@ -170,14 +155,10 @@ impl Setup {
 }
 
 /// Checks that `run` fits, and fills in every setting that it left open.
-fn settle(mut run: Run, library: &Library) -> Result<(Workload, Arc<Tokenizer>, Plan)> {
+pub(crate) fn settle(mut run: Run, library: &Library, is_frozen: bool) -> Result<(Workload, Plan)> {
     shapes::note_open_shapes(&mut run);
-    let mut workload = Workload::gather(run, library, None)?;
-    let tokenizer = match workload.models.tokenizer.clone() {
-        Some(tokenizer) => tokenizer,
-        // This fails, and says what is missing.
-        None => Arc::new(Tokenizer::load(&workload.models.policy.source, &workload.run.data)?),
-    };
+    let mut workload = Workload { is_frozen, ..Workload::gather(run, library, None)? };
+    workload.models.require_tokenizer()?;
     let plan = Plan::of(&workload)?;
     plan.require_fit()?;
     plan.shapes.write_to(&mut workload.run);
@@ -186,29 +167,12 @@ fn settle(mut run: Run, library: &Library) -> Result<(Workload, Arc<Tokenizer>, 
     if let Some(split) = &mut workload.held_out {
         workload.run.eval.max_prompt_tokens = Some(split.limit_to(headroom, context));
     }
-    Ok((workload, tokenizer, plan))
+    Ok((workload, plan))
 }
 
-fn judge(workload: &Workload, plan: &Plan) -> Result<Option<Judge>> {
-    let max_tokens = workload.judged_tokens(1, plan.shapes.context(workload));
-    let (Some(member), Some(settings), Some(max_tokens)) =
-        (&workload.models.reward_model, &workload.run.reward_model, max_tokens)
-    else {
-        return Ok(None);
-    };
-    let tokenizer = Arc::new(Tokenizer::load(&member.source, &Data::default())?);
-    let architecture = &member.network.architecture;
-    if tokenizer.vocabulary_size() as i64 > architecture.vocab_size {
-        return Err(setting_error!("reward_model.model", "its tokenizer has more tokens than it embeds"));
-    }
-    for split in [&workload.training].into_iter().chain(&workload.held_out).filter(|split| split.generates()) {
-        split.sample.iter().try_for_each(|prompt| tokenizer.encode_scored(&prompt.example.prompt, "").map(drop))?;
-    }
-    let pad_token_id = architecture.pad_token_id.and_then(|id| id.try_into().ok());
-    Ok(Some(Judge { tokenizer, pad_token_id, max_tokens, weight: settings.weight }))
-}
-
-fn fingerprints(Workload { run, models, training, held_out, expert, .. }: &Workload) -> Result<Fingerprints> {
+fn fingerprints(
+    Workload { run, models, training, held_out, expert, rewards, environment, .. }: &Workload,
+) -> Result<Fingerprints> {
     let mut all = Fingerprints::new();
     for member in models.all() {
         all.extend(member.fingerprints()?);
@@ -218,6 +182,10 @@ fn fingerprints(Workload { run, models, training, held_out, expert, .. }: &Workl
     {
         all.extend(split.map(|split| (setting.into(), split.dataset.checksum().into())));
     }
+    all.extend(rewards.checksums().map(|(index, checksum)| (format!("rewards[{index}]{CODE}"), checksum)));
+    all.extend(
+        environment.as_ref().and_then(|one| one.checksum()).map(|checksum| (format!("environment{CODE}"), checksum)),
+    );
     if let Some(template) = &run.data.chat_template {
         all.insert("data.chat_template".into(), models::checksum([template.clone()])?);
     }

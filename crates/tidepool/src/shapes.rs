@@ -51,8 +51,7 @@ impl Shapes {
         // Generation has all that the weights leave. Its scratch gets at most half of what one sequence does not need.
         let token_bytes = EngineLimits::kv_bytes_per_token(network);
         let spare_bytes = beside_weights.saturating_sub(shapes.engine.kv_cache_tokens as u64 * token_bytes);
-        let scratch_bytes =
-            |engine: &EngineLimits| engine.scratch_bytes(network, &workload.sampling(Vec::new()), longest);
+        let scratch_bytes = |engine: &EngineLimits| engine.scratch_bytes(network, &workload.sampling(), longest);
         let smallest = shapes;
         let mut slots = usual_slots;
         loop {
@@ -96,7 +95,7 @@ impl Shapes {
 
     /// The longest sequence that both the model and the KV cache take.
     pub fn context(&self, workload: &Workload) -> usize {
-        workload.network().architecture.max_positions.min(self.engine.kv_cache_tokens)
+        workload.models.max_positions().min(self.engine.kv_cache_tokens)
     }
 
     /// Records them, so that `config.ron` repeats the run.
@@ -133,4 +132,10 @@ pub fn note_open_shapes(run: &mut Run) {
     run.settled.extend(open.into_iter().map(String::from));
     run.settled.sort();
     run.settled.dedup();
+}
+
+/// Leaves open again the shapes that start-up chose.
+pub fn reopen(run: &mut Run) {
+    let chosen = std::mem::take(&mut run.settled);
+    sizes(run).into_iter().filter(|(name, _)| chosen.iter().any(|one| one == name)).for_each(|(_, size)| *size = None);
 }

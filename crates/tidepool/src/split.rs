@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use tidepool_config::{Run, Schema, input_error, setting_error};
+use tidepool_config::{Overlong, Run, Schema, input_error, setting_error};
 use tidepool_data::{Dataset, EncodedPrompt};
 
 use crate::models::Models;
@@ -16,6 +16,8 @@ pub struct Split {
     pub max_new_tokens: usize,
     /// Some prompts that fit, longest first. Not empty.
     pub sample: Vec<EncodedPrompt>,
+    /// The rows that were tried and may be too long.
+    pub suspect_rows: Vec<usize>,
     /// The longest prompt, if the config says.
     limit: Option<usize>,
     /// Otherwise, the longest that is known to be wanted.
@@ -31,8 +33,7 @@ pub struct Limits {
 
 impl Split {
     pub fn new(dataset: Dataset, models: &Models, run: &Run, limits: Limits) -> Result<Self> {
-        let (generates, max_positions) =
-            (dataset.schema() == Schema::Rollouts, models.policy.network.architecture.max_positions);
+        let (generates, max_positions) = (dataset.schema() == Schema::Rollouts, models.max_positions());
         let ((prompt_path, most_tokens), path) = (limits.prompt, limits.response.0);
         let max_new_tokens = if generates { limits.response.1 } else { 0 };
         let (bound, context) = match run.rollout.kv_cache_tokens {
@@ -40,7 +41,14 @@ impl Split {
             _ => ("the model's context", max_positions),
         };
         let room = context.saturating_sub(max_new_tokens).min(most_tokens.unwrap_or(usize::MAX));
-        let mut sample = prompt_sample::sample(&dataset, models.tokenizer.as_deref(), room)?;
+        let (rows, mut sample): (Vec<_>, Vec<_>) =
+            prompt_sample::sample(&dataset, models.tokenizer.as_deref(), room)?.into_iter().unzip();
+        let suspect_rows = Vec::from_iter(
+            rows.into_iter().zip(&sample).filter(|(_, prompt)| prompt.ids.len() > room).map(|(row, _)| row),
+        );
+        if run.data.overlong == Overlong::Truncate {
+            sample.retain_mut(|prompt| room == 0 || prompt.truncate(room));
+        }
         let shortest = sample.iter().rev().map(|prompt| prompt.ids.len()).find(|&length| length > 0);
         // If all of the longest rows are too long, the longest that is not may be as long as there is room for.
         if sample.iter().filter(|prompt| prompt.ids.len() > room).count() >= prompt_sample::ROWS
@@ -53,7 +61,15 @@ impl Split {
         match (sample.first(), shortest) {
             (Some(longest), _) => {
                 let (limit, longest_seen) = (most_tokens.map(|_| room), longest.ids.len());
-                Ok(Self { dataset: Arc::new(dataset), max_new_tokens, sample, limit, longest_seen, max_positions })
+                Ok(Self {
+                    dataset: Arc::new(dataset),
+                    max_new_tokens,
+                    sample,
+                    suspect_rows,
+                    limit,
+                    longest_seen,
+                    max_positions,
+                })
             }
             (_, Some(length)) if most_tokens == Some(room) => Err(setting_error!(
                 prompt_path,

@@ -1,16 +1,18 @@
 //! Checks a config and gathers all that it names but the weights, cheapest first, so that a mistake shows early.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tidepool_algorithm::{Library, Objective};
+use tidepool_algorithm::{GroupFilter, Need, Objective};
 use tidepool_config::{Run, Schema, setting_error, unknown_name};
-use tidepool_data::{Dataset, Rewards, builtin_rewards};
+use tidepool_data::{Dataset, Environment, Rewards};
 use tidepool_model::Network;
 use tidepool_rollout::Sampling;
-use tidepool_systems::{RewardModel, Role};
+use tidepool_systems::{ENVIRONMENT, RewardModel, Role};
 use tidepool_world::ResourceKind;
 
+use crate::Library;
 use crate::hardware::Hardware;
 use crate::models::Models;
 use crate::split::{Limits, Split};
@@ -18,12 +20,18 @@ use crate::split::{Limits, Split};
 /// Room for a reward model's own chat template.
 const TEMPLATE_TOKENS: usize = 64;
 
+/// How the name of a checksum of the user's code ends.
+pub const CODE: &str = ".args.file";
+
 /// What a run has to do, and what with.
 pub struct Workload {
     /// With every default filled in, but for the shapes.
     pub run: Run,
     pub objective: Objective,
     pub rewards: Arc<Rewards>,
+    pub environment: Option<Arc<dyn Environment>>,
+    /// Whether the policy is only evaluated, and so has no optimizer and is not exported.
+    pub is_frozen: bool,
     pub hardware: Hardware,
     pub models: Models,
     pub training: Split,
@@ -36,23 +44,19 @@ impl Workload {
     pub fn gather(mut run: Run, library: &Library, card: Option<&str>) -> Result<Self> {
         run.validate()?;
         check_kinds(&run)?;
-        let objective = Objective::resolve(&mut run, library)?;
-        let rewards = Arc::new(Rewards::build(&builtin_rewards(), &mut run.rewards)?);
+        let objective = Objective::resolve(&mut run, &library.algorithms)?;
+        let rewards = Arc::new(Rewards::build(&library.rewards, &mut run.rewards)?);
         check_best_metric(&run, &objective, &rewards)?;
-        let open = |schema, files: &[String], path| {
-            let dataset = Dataset::open_as(schema, files, &run.data, path)?;
-            if schema == Schema::Rollouts { rewards.check(&dataset).map(|()| dataset) } else { Ok(dataset) }
-        };
-        let open_if_named =
-            |schema, files: &[String], path| (!files.is_empty()).then(|| open(schema, files, path)).transpose();
-        let training = open(objective.schema, &run.data.train, "data.train")?;
-        let held_out = open_if_named(
-            if has_rewards(&run) { Schema::Rollouts } else { objective.schema },
-            &run.data.eval,
-            "data.eval",
-        )?;
-        let expert = open_if_named(Schema::Demonstrations, &run.data.expert, "data.expert")?;
+        let environment = build_environment(&mut run, library)?;
+        let (training, held_out, expert) = open_data(&mut run, objective.schema)?;
+        let prompts = [&training].into_iter().chain(&held_out).filter(|dataset| dataset.schema() == Schema::Rollouts);
+        start_user_code(&run, &objective, &rewards, environment.as_deref(), &Vec::from_iter(prompts))?;
         if let Some(epochs) = run.epochs.take() {
+            if matches!(objective.filter, GroupFilter::DynamicSampling { .. }) {
+                tracing::warn!(
+                    "`epochs` counts the groups that are trained on, and dynamic sampling reads more prompts than that"
+                );
+            }
             run.steps = (epochs * training.len() as f64 / run.groups_per_step() as f64).ceil() as u64;
             run.validate()?;
         }
@@ -70,7 +74,8 @@ impl Workload {
             None => Hardware::find(&mut run)?,
         };
 
-        let models = Models::gather(&mut run, &objective, &hardware)?;
+        let tools = environment.as_ref().map(|environment| environment.tools()).unwrap_or_default();
+        let models = Models::gather(&mut run, &objective, &hardware, tools)?;
         let vocabulary = models.policy.network.vocabulary;
         if let Some(id) = run.rollout.stop_token_ids.iter().find(|&&id| i64::from(id) >= vocabulary) {
             return Err(setting_error!(
@@ -90,7 +95,18 @@ impl Workload {
         let expert_limit = ("data.max_prompt_tokens", prompt_tokens.map(|tokens| tokens + new_tokens));
         let expert = expert.map(|dataset| split(dataset, expert_limit, ("data.expert", 0))).transpose()?;
         expert.iter().for_each(|expert| training.make_room_for(expert));
-        Ok(Self { run, objective, rewards, hardware, models, training, held_out, expert })
+        Ok(Self {
+            run,
+            objective,
+            rewards,
+            environment,
+            is_frozen: false,
+            hardware,
+            models,
+            training,
+            held_out,
+            expert,
+        })
     }
 
     /// What the policy computes.
@@ -111,15 +127,22 @@ impl Workload {
         Some(settings.max_tokens.unwrap_or(usual).min(member.network.architecture.max_positions))
     }
 
+    /// The ids that end a completion.
+    pub fn stop_ids(&self) -> Vec<u32> {
+        let ends = self.models.tokenizer.iter().flat_map(|tokenizer| tokenizer.end_of_sequence_ids());
+        BTreeSet::from_iter(ends.chain(&self.run.rollout.stop_token_ids).copied()).into_iter().collect()
+    }
+
     /// How training batches are sampled.
-    pub fn sampling(&self, stop_ids: Vec<u32>) -> Sampling {
+    pub fn sampling(&self) -> Sampling {
         let rollout = &self.run.rollout;
         Sampling {
             temperature: rollout.temperature,
             top_k: rollout.top_k,
             top_p: rollout.top_p,
             max_new_tokens: rollout.max_new_tokens,
-            stop_ids,
+            stop_ids: self.stop_ids(),
+            alternatives: 0,
         }
     }
 
@@ -129,8 +152,64 @@ impl Workload {
     }
 }
 
-pub fn has_rewards(run: &Run) -> bool {
-    !run.rewards.is_empty() || run.reward_model.is_some()
+fn build_environment(run: &mut Run, library: &Library) -> Result<Option<Arc<dyn Environment>>> {
+    let Some(settings) = &mut run.environment else { return Ok(None) };
+    let (environment, part) = library.environments.build(&settings.part(), "environment")?;
+    settings.args = part.args;
+    Ok(Some(environment.into()))
+}
+
+/// The training rows, the held-out ones and the demonstrations.
+fn open_data(run: &mut Run, schema: Schema) -> Result<(Dataset, Option<Dataset>, Option<Dataset>)> {
+    let (data, held_out_schema) = (run.data.clone(), if run.has_rewards() { Schema::Rollouts } else { schema });
+    if data.eval_fraction > 0.0 && held_out_schema != schema {
+        let remedy = "remove the rewards to measure their loss, or name prompts in `data.eval`";
+        return Err(setting_error!(
+            "data.eval_fraction",
+            "would hold out given responses, which rewards cannot score; {remedy}"
+        ));
+    }
+    let [training, held_out, expert] = run.data.lists_mut();
+    let open = |schema, (setting, sources): (_, &mut Vec<_>)| {
+        (!sources.is_empty()).then(|| Dataset::open(schema, sources, &data, setting)).transpose()
+    };
+    let (mut training, mut held_out) =
+        (Dataset::open(schema, training.1, &data, training.0)?, open(held_out_schema, held_out)?);
+    if data.eval_fraction > 0.0 {
+        let [kept, taken] = training.split(data.eval_fraction)?;
+        (training, held_out) = (kept, held_out.into_iter().chain([taken]).reduce(Dataset::followed_by));
+    }
+    Ok((training, held_out, open(Schema::Demonstrations, expert)?))
+}
+
+/// Loads the rewards and the environment, and checks them against the `prompts` that they will get.
+fn start_user_code(
+    run: &Run,
+    objective: &Objective,
+    rewards: &Rewards,
+    environment: Option<&dyn Environment>,
+    prompts: &[&Dataset],
+) -> Result<()> {
+    if let Some(environment) = environment {
+        if prompts.is_empty() {
+            return Err(setting_error!(
+                "environment",
+                "this algorithm generates nothing, and there is no `data.eval`; remove it"
+            ));
+        }
+        prompts
+            .iter()
+            .try_for_each(|rows| environment.start(rows.get(0)))
+            .map_err(|error| setting_error!("environment", "{error:#}"))?;
+    }
+    rewards.start(prompts)?;
+    if run.reward_model.is_some() || environment.is_some_and(|environment| environment.gives_rewards()) {
+        return Ok(());
+    }
+    if run.rewards.is_empty() && environment.is_some() && (objective.needs(Need::Rewards) || run.data.has_eval()) {
+        return Err(setting_error!("rewards", "needs at least one reward, since the environment gives none"));
+    }
+    prompts.iter().try_for_each(|rows| rewards.require_coverage(rows))
 }
 
 fn check_kinds(run: &Run) -> Result<()> {
@@ -149,12 +228,13 @@ fn check_kinds(run: &Run) -> Result<()> {
 fn check_best_metric(run: &Run, objective: &Objective, rewards: &Rewards) -> Result<()> {
     let mut names: Vec<&str> =
         rewards.names().iter().map(AsRef::as_ref).chain(run.reward_model.as_ref().map(|_| RewardModel::NAME)).collect();
-    names.push(if has_rewards(run) { "reward" } else { "loss" });
-    names.extend((objective.schema == Schema::Preferences && !has_rewards(run)).then_some("accuracy"));
+    names.extend(run.environment.as_ref().map(|_| ENVIRONMENT));
+    names.push(if run.has_rewards() { "reward" } else { "loss" });
+    names.extend((objective.schema == Schema::Preferences && !run.has_rewards()).then_some("accuracy"));
     let (name, known) = (&run.checkpoint.best_metric, Vec::from_iter(names.iter().map(|name| format!("eval/{name}"))));
     if run.checkpoint.keep_best == 0 {
         Ok(())
-    } else if run.data.eval.is_empty() {
+    } else if !run.data.has_eval() {
         Err(setting_error!(
             "checkpoint.keep_best",
             "needs evaluations to choose by; name held-out files in `data.eval`"

@@ -42,6 +42,8 @@ impl Restored {
     pub const BUFFER: &str = "state/buffer.ron";
     /// The demonstrations' position's.
     pub const EXPERT_POSITION: &str = "state/expert_position.ron";
+    /// The adaptive KL coefficient's.
+    pub const KL_COEFFICIENT: &str = "state/kl_coefficient.ron";
     /// That of the count of skipped updates.
     pub const SKIPPED_UPDATES: &str = "state/skipped_updates.ron";
 

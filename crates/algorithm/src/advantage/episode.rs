@@ -34,7 +34,7 @@ arguments! {
 
 impl AdvantageFn for StepWiseGrpo {
     fn needs(&self) -> Needs {
-        [Need::Rewards, Need::Groups].into()
+        [Need::Rewards, Need::Groups, Need::Turns].into()
     }
 
     fn compute(&self, samples: &mut Vec<Sample>, context: &mut AdvantageContext<'_>) -> Result<()> {
@@ -94,7 +94,7 @@ fn turn_rewards(samples: &[Sample], turns: &[usize]) -> Vec<f64> {
 
 impl AdvantageFn for Gigpo {
     fn needs(&self) -> Needs {
-        [Need::Rewards, Need::Groups].into()
+        [Need::Rewards, Need::Groups, Need::Turns].into()
     }
 
     fn compute(&self, samples: &mut Vec<Sample>, context: &mut AdvantageContext<'_>) -> Result<()> {

@@ -16,6 +16,13 @@ pub(super) fn register(registry: &mut Advantages) {
         ] {
             fraction(name, value)?;
         }
+        let is_alone = gae.lam_policy.is_none() || gae.length_adaptive_alpha == 0.0;
+        crate::arguments::require(
+            "length_adaptive_alpha",
+            gae.length_adaptive_alpha,
+            is_alone,
+            "0 when `lam_policy` is set, which it would replace",
+        )?;
         not_negative("length_adaptive_alpha", gae.length_adaptive_alpha).and(built(gae))
     });
     registry.alias("gae", "ppo", "()");

@@ -24,6 +24,8 @@ pub(super) fn register(registry: &mut Losses) {
         positive("epsilon_high_prime", rec.epsilon_high_prime)?;
         positive("temp", rec.temp)?;
         not_negative("regularizer_coef", rec.regularizer_coef)?;
+        let is_used = rec.regularizer != "none" || rec.regularizer_coef == 0.0;
+        require("regularizer_coef", rec.regularizer_coef, is_used, "0 while there is no `regularizer`")?;
         one_of("clip_mode", &rec.clip_mode, &["none", "two-side", "one-side", "gspo-one-side", "ring"])?;
         one_of("weight", &rec.weight, &["none", "importance_sampling", "gspo_importance_sampling", "advantage"])?;
         one_of("regularizer", &rec.regularizer, &["none", "forward-kl", "k2"]).and(built(rec))

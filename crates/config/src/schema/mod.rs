@@ -4,22 +4,24 @@
 
 mod algorithm;
 mod checkpoint;
+mod data;
 mod models;
 mod optimizer;
+mod reporting;
+mod rewards;
 
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 
 pub use self::algorithm::{Algorithm, Convention, OldLogprobs, Schema};
 pub use self::checkpoint::{Checkpoints, Resume};
+pub use self::data::{BUILTIN_PREFIX, Data, HUB_PREFIX, Overlong, Source};
 pub use self::models::{Critic, Lora, Policy, Precision, RewardModel, Teacher};
 pub use self::optimizer::{Decay, Optimizer, OptimizerKind, Schedule};
-use crate::{Args, ByteSize, Part};
-
-/// The start of a data entry that names data embedded in the binary rather than a file.
-pub const BUILTIN_PREFIX: &str = "builtin:";
+pub use self::reporting::{Eval, Log, RolloutLog, Wandb};
+pub use self::rewards::{Environment, Reward};
+use crate::ByteSize;
 
 /// The settings of a run. Only `policy.model`, `data.train` and, for most algorithms, `rewards` are required.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -48,6 +50,8 @@ pub struct Run {
     pub data: Data,
     /// The terms of the weighted sum that scores a completion.
     pub rewards: Vec<Reward>,
+    /// What answers the policy, in episodes of several turns.
+    pub environment: Option<Environment>,
     /// How completions are sampled.
     pub rollout: Rollout,
     /// How a step's completions become updates.
@@ -78,6 +82,7 @@ impl Default for Run {
             algorithm: Algorithm::default(),
             data: Data::default(),
             rewards: Vec::new(),
+            environment: None,
             rollout: Rollout::default(),
             train: Train::default(),
             devices: Devices::default(),
@@ -99,87 +104,14 @@ impl Run {
         models
     }
 
+    /// Whether anything scores completions.
+    pub fn has_rewards(&self) -> bool {
+        !self.rewards.is_empty() || self.reward_model.is_some() || self.environment.is_some()
+    }
+
     /// How many groups a step trains on.
     pub fn groups_per_step(&self) -> usize {
         self.train.prompts_per_step.unwrap_or(self.rollout.prompts_per_step)
-    }
-}
-
-/// Where prompts come from, and how they become text.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Data {
-    /// Training files, or embedded data named with [`BUILTIN_PREFIX`].
-    pub train: Vec<String>,
-    /// Held-out files, named in the same way.
-    pub eval: Vec<String>,
-    /// Demonstrations, for an algorithm that mixes them in.
-    pub expert: Vec<String>,
-    /// The column that holds the prompt.
-    pub prompt_column: String,
-    /// The column that holds the right answer.
-    pub answer_column: String,
-    /// The column that holds a demonstration's response.
-    pub completion_column: String,
-    /// Whether each epoch takes the prompts in a new order.
-    pub shuffle: bool,
-    /// Whether a plain-string prompt becomes one user message when the model has a chat template.
-    pub chat: bool,
-    /// A Jinja file that replaces the model's chat template.
-    pub chat_template: Option<PathBuf>,
-    /// Variables for the chat template, such as `enable_thinking`.
-    pub chat_template_args: Map<String, Value>,
-    /// Longer training prompts are skipped. `None` is settled at start-up.
-    pub max_prompt_tokens: Option<usize>,
-}
-
-impl Default for Data {
-    fn default() -> Self {
-        Self {
-            train: Vec::new(),
-            eval: Vec::new(),
-            expert: Vec::new(),
-            prompt_column: "prompt".into(),
-            answer_column: "answer".into(),
-            completion_column: "completion".into(),
-            shuffle: true,
-            chat: true,
-            chat_template: None,
-            chat_template_args: Map::new(),
-            max_prompt_tokens: None,
-        }
-    }
-}
-
-/// One term of the weighted sum that scores a completion.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Reward {
-    /// The name under which the reward is registered.
-    pub name: String,
-    /// The factor on its score.
-    #[serde(default = "Reward::default_weight")]
-    pub weight: f64,
-    /// Its own settings.
-    #[serde(default)]
-    pub args: Args,
-}
-
-impl Reward {
-    /// The reward registered as `name`, with the default weight and no arguments.
-    pub fn named(name: &str) -> Self {
-        Self { name: name.into(), weight: Self::default_weight(), args: Args::default() }
-    }
-
-    /// What a [`Registry`](crate::Registry) needs to build this reward.
-    pub fn part(&self) -> Part {
-        Part { name: self.name.clone(), args: self.args.clone() }
-    }
-
-    fn default_weight() -> f64 {
-        1.0
     }
 }
 
@@ -192,7 +124,7 @@ pub struct Rollout {
     pub prompts_per_step: usize,
     /// Completions in a group. `None` is the algorithm's own number.
     pub completions_per_prompt: Option<usize>,
-    /// The longest completion.
+    /// The longest completion. In an episode it counts every turn, and what the environment says.
     pub max_new_tokens: usize,
     /// Divides the logits. Above 0.
     pub temperature: f64,
@@ -306,51 +238,4 @@ pub enum DeviceKind {
     Cpu,
     /// An NVIDIA GPU.
     Cuda,
-}
-
-/// Held-out evaluation.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Eval {
-    /// Whether there is one before the first step.
-    pub before_training: bool,
-    /// Steps between evaluations. With 0 they come only before the first step and after the last.
-    pub every_steps: u64,
-    /// Divides the logits. 0 is greedy.
-    pub temperature: f64,
-    /// The longest completion. `None` takes the rollout's.
-    pub max_new_tokens: Option<usize>,
-    /// Longer held-out prompts are skipped. `None` is settled at start-up.
-    pub max_prompt_tokens: Option<usize>,
-}
-
-impl Default for Eval {
-    fn default() -> Self {
-        Self { before_training: true, every_steps: 0, temperature: 0.0, max_new_tokens: None, max_prompt_tokens: None }
-    }
-}
-
-/// What the run folder records.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Log {
-    /// Which completions go to `rollouts.jsonl`.
-    pub rollouts: RolloutLog,
-    /// Whether the mean sum of squared probabilities is logged, which costs a forward pass.
-    pub sum_pi_squared: bool,
-}
-
-/// Which completions go to `rollouts.jsonl`.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum RolloutLog {
-    /// Every one.
-    All,
-    /// The first group of each step.
-    #[default]
-    Sample,
-    /// None of them.
-    Off,
 }

@@ -61,6 +61,8 @@ pub struct Critic {
     pub lora: Option<Lora>,
     /// How many steps train only the critic.
     pub warmup_steps: u64,
+    /// How many steps the run had before it got its critic. A branch that adds one sets this.
+    pub start_step: u64,
     /// How far a value may move from the old one in a step. 0 turns clipping off.
     pub cliprange_value: f64,
     /// The factor on its loss.
@@ -99,6 +101,7 @@ impl Default for Critic {
             optimizer: Optimizer::default(),
             lora: None,
             warmup_steps: 0,
+            start_step: 0,
             cliprange_value: 0.0,
             loss_scale: 1.0,
             loss_agg_mode: "token-mean".into(),

@@ -74,6 +74,10 @@ impl de::Error for Error {
         Self(SettingError::new("", message.to_string()))
     }
 
+    fn unknown_field(field: &str, known: &'static [&'static str]) -> Self {
+        Self(SettingError::new(field, unknown_name("setting", field, known)))
+    }
+
     fn missing_field(field: &'static str) -> Self {
         Self(SettingError::new(field, format!("is required; add `{field}: ...`")))
     }
@@ -253,9 +257,9 @@ fn is_wrapper(group: &Group) -> bool {
 }
 
 /// Refuses unknown keys, even for a plugin's struct that forgot `deny_unknown_fields`.
-fn check_keys(group: &Group, known: &[&str]) -> Result<()> {
+fn check_keys(group: &Group, known: &'static [&'static str]) -> Result<()> {
     match group.entries.iter().filter_map(Entry::key_text).find(|key| !known.contains(&key.as_str())) {
-        Some(key) => Err(Error(SettingError::new(&key, unknown_name("setting", &key, known)))),
+        Some(key) => Err(de::Error::unknown_field(&key, known)),
         None => Ok(()),
     }
 }

@@ -96,6 +96,11 @@ impl Node {
         self
     }
 
+    pub fn field_mut(&mut self, name: &str) -> Option<&mut Self> {
+        let Value::Group(group) = &mut self.value else { return None };
+        group.entries.iter_mut().find(|entry| entry.key_text().as_deref() == Some(name)).map(|entry| &mut entry.node)
+    }
+
     pub fn is_none(&self) -> bool {
         matches!(&self.value, Value::Word(word) if word == "None")
     }

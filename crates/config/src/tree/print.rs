@@ -27,6 +27,17 @@ impl Node {
         self.wrapped(0, 0)
     }
 
+    /// The nearest JSON. A variant becomes its name.
+    pub fn to_json(&self) -> serde_json::Value {
+        match &self.value {
+            Value::Group(group) if group.has_keys() => {
+                group.entries.iter().filter_map(|entry| Some((entry.key_text()?, entry.node.to_json()))).collect()
+            }
+            Value::Group(group) => group.entries.iter().map(|entry| entry.node.to_json()).collect(),
+            _ => self.read().unwrap_or_else(|_| self.to_line().into()),
+        }
+    }
+
     fn wrapped(&self, depth: usize, label_width: usize) -> String {
         let (line, indent) = (self.to_line(), INDENT.repeat(depth));
         match &self.value {

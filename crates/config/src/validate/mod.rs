@@ -1,9 +1,10 @@
 //! The checks on a run that need nothing but its settings.
 
+mod data;
 mod models;
 mod optimizer;
 
-use crate::{BUILTIN_PREFIX, Checkpoints, Data, Eval, Rollout, Run, setting_error};
+use crate::{Checkpoints, Eval, Rollout, Run, setting_error};
 
 // Far above any real run, and low enough that products of them fit in 64 bits.
 const MAX_STEPS: u64 = 1_000_000_000;
@@ -12,6 +13,7 @@ const MAX_NEW_TOKENS: u64 = 1 << 20;
 const MAX_VOCABULARY: u64 = 1 << 24;
 const MAX_BATCH_TOKENS: u64 = 1 << 30;
 const MAX_THREADS: u64 = 1024;
+const MAX_EVAL_SAMPLES: u64 = 4096;
 const MAX_EPOCHS: u64 = 1000;
 const MAX_MINUTES: f64 = 1e9;
 
@@ -37,9 +39,7 @@ impl Run {
         count("data.max_prompt_tokens", self.data.max_prompt_tokens, MAX_BATCH_TOKENS)?;
         count("eval.max_prompt_tokens", self.eval.max_prompt_tokens, MAX_BATCH_TOKENS)?;
         count("train.max_skipped_updates", Some(self.train.max_skipped_updates), MAX_STEPS)?;
-        for (index, reward) in self.rewards.iter().enumerate() {
-            number(&format!("rewards[{index}].weight"), reward.weight, "a finite number", |_| true)?;
-        }
+        self.validate_rewards()?;
         self.rollout.validate()?;
         let train = &self.train;
         count("train.prompts_per_step", train.prompts_per_step, MAX_SEQUENCES)?;
@@ -82,27 +82,6 @@ impl Checkpoints {
     }
 }
 
-impl Data {
-    fn validate(&self) -> anyhow::Result<()> {
-        require(
-            !self.train.is_empty(),
-            "data.train",
-            r#"needs at least one file, as in `data: (train: ["train.jsonl"])`"#,
-        )?;
-        for (list, files) in [("train", &self.train), ("eval", &self.eval), ("expert", &self.expert)] {
-            for (index, file) in files.iter().enumerate() {
-                let is_named = !file.trim().is_empty() && file != BUILTIN_PREFIX;
-                require(is_named, &format!("data.{list}[{index}]"), "names no file; for no files write `[]`")?;
-            }
-        }
-        require(!self.prompt_column.is_empty(), "data.prompt_column", "is empty; name a column")?;
-        require(!self.answer_column.is_empty(), "data.answer_column", "is empty; name a column")?;
-        require(!self.completion_column.is_empty(), "data.completion_column", "is empty; name a column")?;
-        let is_named = self.chat_template.as_ref().is_none_or(|file| !file.as_os_str().is_empty());
-        require(is_named, "data.chat_template", "is empty; name a Jinja file or leave it out")
-    }
-}
-
 impl Rollout {
     fn validate(&self) -> anyhow::Result<()> {
         let (prompts, completions) = (self.prompts_per_step, self.completions_per_prompt.unwrap_or(1));
@@ -129,6 +108,10 @@ impl Eval {
         number("eval.temperature", self.temperature, "0 (greedy) or from 1e-6 to 1e6", |temperature| {
             temperature == 0.0 || TEMPERATURES.contains(&temperature)
         })?;
+        count("eval.samples", Some(self.samples), MAX_EVAL_SAMPLES)?;
+        let message = "greedy completions are all the same; set `eval.temperature` above 0 too";
+        require(self.samples == 1 || self.temperature > 0.0, "eval.samples", message)?;
+        number("eval.pass_threshold", self.pass_threshold, "a finite number", |_| true)?;
         count("eval.max_new_tokens", self.max_new_tokens, MAX_NEW_TOKENS)
     }
 }

@@ -15,7 +15,7 @@ fn every_shipped_config_loads() {
     }
     let quick_start = Config::quick_start(&[]).unwrap().run;
     assert_eq!(quick_start, Config::from_file(&folder.join("sums.ron"), &[]).unwrap().run);
-    assert_eq!(quick_start.data.train, ["builtin:sums/train.jsonl"]);
+    assert_eq!(quick_start.data.train, ["builtin:sums/train.jsonl".into()]);
 }
 
 #[test]
@@ -33,7 +33,7 @@ fn paths_are_relative_to_the_file() {
         fs::write(&file, text).unwrap();
         let run = Config::from_file(&file, &[]).unwrap().run;
         assert_eq!(run.policy.model, expected);
-        assert_eq!(run.data.train, [format!("{base}/a.jsonl")]);
+        assert_eq!(run.data.train, [format!("{base}/a.jsonl").as_str().into()]);
         assert_eq!(run.data.chat_template, Some(folder.path().join("t.jinja")));
     }
 }

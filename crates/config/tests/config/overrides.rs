@@ -66,9 +66,15 @@ fn missing_parents_are_created() {
 fn paths_are_relative_to_the_working_directory() {
     let here = std::env::current_dir().unwrap().display().to_string();
     for assignment in ["data.train=b.jsonl", "data.train=[\"b.jsonl\"]", "data=(train: [\"b.jsonl\"])"] {
-        check(&[assignment], |run| run.data.train = vec![format!("{here}/b.jsonl")]);
+        check(&[assignment], |run| run.data.train = vec![format!("{here}/b.jsonl").as_str().into()]);
     }
-    check(&["data.train[1]=b"], |run| run.data.train = vec!["/base/a.jsonl".into(), format!("{here}/b")]);
+    check(&["data.train[1]=b"], |run| {
+        run.data.train = vec!["/base/a.jsonl".into(), format!("{here}/b").as_str().into()]
+    });
+    check(&["data.train[0].take=5"], |run| run.data.train[0].take = Some(5));
+    check(&["data.train=b", "data.train[0].skip=2"], |run| {
+        (run.data.train[0].path, run.data.train[0].skip) = (format!("{here}/b"), 2);
+    });
     check(&["policy.model=src"], |run| run.policy.model = format!("{here}/src"));
 }
 

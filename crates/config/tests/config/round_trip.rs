@@ -101,3 +101,23 @@ proptest! {
         }
     }
 }
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(0), failure_persistence: None, ..ProptestConfig::with_cases(256) })]
+
+    #[test]
+    fn set_gives_a_setting_exactly_the_value_that_was_typed(bare in "[a-z0-9][ -~é]{0,12}", quoted in text(), take in 1..usize::MAX, weight in 1e-9..1e9) {
+        prop_assume!(!bare.starts_with("r\"") && !bare.starts_with("r#"));
+        let overrides = [
+            format!("data.system_prompt={bare}"),
+            format!("data.train[0].system_prompt={}", ron::to_string(&quoted).unwrap()),
+            format!("data.train.0.take={take}"),
+            format!("data.train[0].weight={weight:e}"),
+        ];
+        let run = load(SAMPLE, &overrides.each_ref().map(String::as_str)).unwrap().run;
+        let source = &run.data.train[0];
+        prop_assert_eq!((&run.data.system_prompt, &source.system_prompt), (&Some(bare), &Some(quoted)));
+        prop_assert_eq!((source.take, source.weight), (Some(take), Some(weight)));
+        prop_assert_eq!(&load(&run.to_ron().unwrap(), &[]).unwrap().run, &run);
+    }
+}

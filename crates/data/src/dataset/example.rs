@@ -1,32 +1,64 @@
 //! One row of a data set, whatever format it was read from.
 
-use serde::Deserialize;
-use serde_json::Value;
+use std::sync::Arc;
 
-/// A prompt, with the answer that rewards compare a completion to.
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use serde_json::{Map, Value, json};
+
+/// A prompt, with the rest of its row.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Example {
     /// What the model is asked. For a row of plain text or a whole conversation, all of it.
     pub prompt: Prompt,
-    /// The right answer, if the row has one. A number is kept as it was written.
-    pub answer: Option<String>,
+    /// The right answers, any of which will do. A number is kept as it was written, less any `.0`.
+    pub answers: Vec<String>,
     /// A demonstration's response, or the chosen and the rejected one.
     pub responses: Vec<Prompt>,
+    /// The name of its source.
+    pub source: Arc<str>,
     /// Where the row is, as `file:line`.
     pub origin: String,
+    /// The row as JSON, which is parsed only for those who ask.
+    pub(crate) row: Arc<str>,
+    /// The answer as JSON.
+    pub(crate) stored_answer: Box<str>,
+    /// Whether the row's own prompt is a list of messages.
+    pub(crate) is_conversation: bool,
+    /// What the row adds to the chat template's variables.
+    pub(crate) variables: Option<Arc<Map<String, Value>>>,
 }
 
 impl Example {
-    /// An example that does not come from a [`Dataset`](crate::Dataset). `origin` stands for it in messages.
+    /// An example that does not come from a data set. `origin` stands for it in messages.
     pub fn new(prompt: Prompt, answer: Option<String>, origin: impl Into<String>) -> Self {
-        Self { prompt, answer, responses: Vec::new(), origin: origin.into() }
+        Self {
+            is_conversation: matches!(prompt, Prompt::Messages(_)),
+            prompt,
+            stored_answer: Value::from(answer.clone()).to_string().into(),
+            answers: answer.into_iter().collect(),
+            responses: Vec::new(),
+            source: "".into(),
+            origin: origin.into(),
+            row: "{}".into(),
+            variables: None,
+        }
+    }
+
+    /// Every column of its row, as a JSON object.
+    pub fn columns(&self) -> &RawValue {
+        serde_json::from_str(&self.row).expect("it was parsed when it was read")
+    }
+
+    pub(crate) fn stored_answer(&self) -> &RawValue {
+        serde_json::from_str(&self.stored_answer).expect("it was parsed when it was read")
     }
 }
 
 /// What the model is asked. In JSON it is a string or a list of messages.
-#[derive(Debug, Clone, PartialEq, Deserialize)]
-#[serde(try_from = "Value")]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(try_from = "Value", untagged)]
 #[non_exhaustive]
 pub enum Prompt {
     /// One user message, or text to continue when no chat template applies.
@@ -36,6 +68,14 @@ pub enum Prompt {
 }
 
 impl Prompt {
+    /// The conversation, in which a string is one message from `role`.
+    pub fn as_messages(&self, role: &str) -> Vec<Value> {
+        match self {
+            Self::Text(text) => vec![json!({"role": role, "content": text})],
+            Self::Messages(messages) => messages.clone(),
+        }
+    }
+
     /// The text, or that of the last message, for display.
     pub fn text(&self) -> &str {
         match self {

@@ -1,68 +1,142 @@
 //! Data sets: every row is read and checked at the start, and none is tokenised.
 
 mod example;
-mod json_lines;
+mod files;
+mod layout;
+mod row;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeSet;
+use std::ops::Range;
 
 use anyhow::Result;
 use tidepool_checkpoint::Checksum;
-use tidepool_config::{BUILTIN_PREFIX, Data, Schema, input_error, setting_error, unknown_name};
+use tidepool_config::{Data, Purpose, RandomKey, Schema, Source, input_error, setting_error};
 
 pub use self::example::{Example, Prompt};
-use crate::quote::shorten;
+pub use self::files::BUILTIN_FILES;
+use self::layout::Layout;
+pub(crate) use self::row::Columns;
+use self::row::{Row, missing_column};
+use crate::formats::{self, Hints, encoding_named, folded};
+use crate::quote::{quote, shorten};
 
-const BUILTIN_FILES: [(&str, &str); 4] = [
-    ("builtin:sums/preferences.jsonl", include_str!("../../../../assets/data/sums/preferences.jsonl")),
-    ("builtin:sums/demonstrations.jsonl", include_str!("../../../../assets/data/sums/demonstrations.jsonl")),
-    ("builtin:sums/train.jsonl", include_str!("../../../../assets/data/sums/train.jsonl")),
-    ("builtin:sums/eval.jsonl", include_str!("../../../../assets/data/sums/eval.jsonl")),
-];
-
-/// The rows of one or more files, in order. There is at least one.
+/// The rows of one or more sources, in order. Each has at least one.
 #[derive(Debug)]
 pub struct Dataset {
     examples: Vec<Example>,
-    answer_column: String,
-    /// The first row's columns, in which to look for a misnamed answer column.
-    columns: Vec<String>,
+    pub(crate) parts: Vec<Part>,
     checksum: String,
     schema: Schema,
 }
 
+/// The rows of one source.
+#[derive(Debug, Clone)]
+pub(crate) struct Part {
+    pub rows: Range<usize>,
+    pub weight: Option<f64>,
+    answer_column: String,
+}
+
 #[expect(clippy::len_without_is_empty, reason = "a data set is never empty")]
 impl Dataset {
-    /// Reads `files`, each a path or a `builtin:` name. `setting` is where the config lists them, such as `data.train`.
-    pub fn open(files: &[String], data: &Data, setting: &str) -> Result<Self> {
-        Self::open_as(Schema::Rollouts, files, data, setting)
-    }
-
-    /// The same, for rows of any `schema`.
-    pub fn open_as(schema: Schema, files: &[String], data: &Data, setting: &str) -> Result<Self> {
-        if files.is_empty() {
-            return Err(setting_error!(setting, "name at least one JSON Lines file"));
-        }
-        let mut dataset = Self {
-            examples: Vec::new(),
-            answer_column: data.answer_column.clone(),
-            columns: Vec::new(),
-            checksum: String::new(),
-            schema,
-        };
+    /// Reads `sources`, which the config lists at `setting`. The commits of hub data sets are written back.
+    pub fn open(schema: Schema, sources: &mut [Source], data: &Data, setting: &str) -> Result<Self> {
+        let mut dataset = Self { examples: Vec::new(), parts: Vec::new(), checksum: String::new(), schema };
         let mut checksum = Checksum::default();
-        for (index, file) in files.iter().enumerate() {
-            let bytes = read(file).map_err(|problem| setting_error!(format!("{setting}[{index}]"), "{problem}"))?;
-            checksum.add(&bytes);
-            for row in json_lines::rows(file, &bytes)? {
-                let row = row?;
-                if dataset.examples.is_empty() {
-                    dataset.columns = row.columns().map(str::to_owned).collect();
-                }
-                dataset.examples.push(row.into_example(data, schema)?);
+        for (index, source) in sources.iter_mut().enumerate() {
+            dataset.add(source, data, &format!("{setting}[{index}]"), &mut checksum)?;
+            // Where the files lie may change on resume, but not how they are read.
+            let mut options = source.clone();
+            (options.path, options.revision) = Default::default();
+            if options != Source::default() {
+                let mut fields = serde_json::to_value(options)?;
+                fields.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
+                checksum.add(fields.to_string().as_bytes());
             }
         }
         Ok(Self { checksum: checksum.text(), ..dataset })
     }
 
-    /// The checksum of its files, end to end.
+    fn add(&mut self, source: &mut Source, data: &Data, setting: &str, checksum: &mut Checksum) -> Result<()> {
+        let encoding = source.encoding.as_deref().map(|label| {
+            let unknown = || {
+                setting_error!(
+                    format!("{setting}.encoding"),
+                    "{} is not known; name one such as `windows-1252` or `gbk`",
+                    quote(label)
+                )
+            };
+            encoding_named(label).ok_or_else(unknown)
+        });
+        let (encoding, files) = (encoding.transpose()?, files::locate(source, setting)?);
+        let layout = Layout::new(self.schema, source, data, setting)?;
+        let (text_columns, answer_columns) =
+            (layout.text_columns(), Vec::from_iter(layout.answers.iter().map(|name| folded(name))));
+        let hints = Hints { encoding, text_columns: &text_columns, answer_columns: &answer_columns };
+        let (wanted, start, mut seen) =
+            (source.skip..source.skip.saturating_add(source.take.unwrap_or(usize::MAX)), self.len(), 0);
+        for (file, name) in files {
+            let (bytes, name) = (file.read().map_err(|problem| setting_error!(setting, "{problem}"))?, name.into());
+            checksum.add(&bytes);
+            formats::read(&file.name, bytes, &hints, &mut |origin, text| {
+                if wanted.contains(&seen) {
+                    self.examples.push(layout.example(Row::parse(origin, text)?, &name)?);
+                }
+                seen += 1;
+                Ok(())
+            })?;
+        }
+        if self.len() == start {
+            return Err(setting_error!(format!("{setting}.skip"), "leaves none of the {seen} rows; lower it"));
+        }
+        self.parts.push(Part {
+            rows: start..self.len(),
+            weight: source.weight,
+            answer_column: layout.answers[0].clone(),
+        });
+        Ok(())
+    }
+
+    /// Splits `fraction` off each source, as the second of the two. The seed has no say, so runs can be compared.
+    pub fn split(self, fraction: f64) -> Result<[Self; 2]> {
+        let (mut examples, checksum, schema) = (self.examples.into_iter(), self.checksum, self.schema);
+        let mut halves =
+            [(); 2].map(|()| Self { examples: Vec::new(), parts: Vec::new(), checksum: checksum.clone(), schema });
+        for part in self.parts {
+            let (count, starts) = (part.rows.len(), halves.each_ref().map(Self::len));
+            let held_out = (fraction * count as f64).round().max(1.0) as usize;
+            if held_out >= count {
+                return Err(setting_error!(
+                    "data.eval_fraction",
+                    "leaves nothing to train on of a source with {count} row(s); lower it"
+                ));
+            }
+            for (rank, example) in RandomKey::new(0, Purpose::HoldOut).permutation(count).into_iter().zip(&mut examples)
+            {
+                halves[usize::from(rank < held_out)].examples.push(example);
+            }
+            for (half, start) in halves.iter_mut().zip(starts) {
+                half.parts.push(Part { rows: start..half.len(), ..part.clone() });
+            }
+        }
+        Ok(halves)
+    }
+
+    /// Its rows, and then those of `other`.
+    #[must_use]
+    pub fn followed_by(mut self, other: Self) -> Self {
+        let start = self.len();
+        self.parts.extend(
+            other.parts.into_iter().map(|part| Part { rows: start + part.rows.start..start + part.rows.end, ..part }),
+        );
+        self.examples.extend(other.examples);
+        self.checksum = format!("{}+{}", self.checksum, other.checksum);
+        self
+    }
+
+    /// The checksum of its files, end to end, and of how they are read.
     pub fn checksum(&self) -> &str {
         &self.checksum
     }
@@ -87,136 +161,23 @@ impl Dataset {
         self.examples.iter()
     }
 
-    /// Fails unless every row has an answer, which the reward called `reward_name` needs.
-    pub fn require_answers(&self, reward_name: &str) -> Result<()> {
-        let Some(example) = self.iter().find(|example| example.answer.is_none()) else { return Ok(()) };
-        let (origin, column) = (&example.origin, &self.answer_column);
-        let problem = if self.columns.contains(column) || self.iter().any(|example| example.answer.is_some()) {
+    /// The names of its rows' sources.
+    pub fn sources(&self) -> BTreeSet<&str> {
+        self.examples.chunk_by(|a, b| a.source == b.source).map(|rows| &*rows[0].source).collect()
+    }
+
+    /// The error for row `index`, which has no answer although the reward called `reward_name` needs one.
+    pub(crate) fn lacks_answer(&self, index: usize, reward_name: &str) -> anyhow::Error {
+        let part = self.parts.iter().find(|part| part.rows.contains(&index)).expect("every row is in a part");
+        let (example, column) = (self.get(index), &part.answer_column);
+        let Columns(columns) = serde_json::from_str(&example.row).expect("it was parsed when it was read");
+        let is_gap = columns.iter().any(|(name, _)| folded(name) == folded(column))
+            || self.examples[part.rows.clone()].iter().any(|example| !example.answers.is_empty());
+        let problem = if is_gap {
             format!("this row has none; fill in its `{}`, or remove the row", shorten(column))
         } else {
-            missing_column("data.answer_column", column, self.columns.iter().map(String::as_str))
+            missing_column("data.answer_column", column, columns.iter().map(|(name, _)| name.as_str()))
         };
-        Err(input_error!("{origin}: the reward `{reward_name}` needs an answer, but {problem}"))
-    }
-}
-
-fn read(file: &str) -> Result<Vec<u8>, String> {
-    if file.starts_with(BUILTIN_PREFIX) {
-        return match BUILTIN_FILES.iter().find(|(name, _)| *name == file) {
-            Some((_, content)) => Ok(content.as_bytes().to_vec()),
-            None => Err(unknown_name("data set", &shorten(file), &BUILTIN_FILES.map(|(name, _)| name))),
-        };
-    }
-    std::fs::read(file).map_err(|error| match error.kind() {
-        std::io::ErrorKind::IsADirectory => format!("{file} is a folder; list the JSON Lines files in it"),
-        _ => format!("cannot read {file}: {error}; check the path"),
-    })
-}
-
-/// Says that `setting` names a `column` which is not among those `present`.
-fn missing_column<'a>(setting: &str, column: &str, present: impl Iterator<Item = &'a str>) -> String {
-    const MAX_LISTED: usize = 30;
-    let present: Vec<String> = present.take(MAX_LISTED).map(shorten).collect();
-    if present.is_empty() {
-        return "the row has no columns; remove it".into();
-    }
-    let present: Vec<&str> = present.iter().map(String::as_str).collect();
-    format!("{setting} names an {}. Change that setting or the row", unknown_name("column", &shorten(column), &present))
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-    use serde_json::json;
-
-    use super::*;
-    use crate::testing::{assert_mentions, dataset, folder, refusal};
-
-    #[test]
-    fn reads_the_embedded_files_in_order() {
-        let files = BUILTIN_FILES.map(|(name, _)| name.to_owned());
-        let sums = Dataset::open(&files, &Data::default(), "data.train").unwrap();
-        assert_eq!(sums.len(), BUILTIN_FILES.iter().map(|(_, text)| text.lines().count()).sum::<usize>());
-        let first =
-            Example::new(Prompt::Text("Add 15 and 34.".into()), Some("49".into()), "builtin:sums/train.jsonl:1");
-        assert_eq!(sums.get(0), &first);
-    }
-
-    #[test]
-    fn accepts_files_as_editors_save_them() {
-        for ending in ["\n", "\r\n", "\r"] {
-            let lines = ["\u{feff}{\"prompt\": \"a\"}", "", " \t", "\u{feff}{\"prompt\": \"b\"} "];
-            let rows = dataset(lines.join(ending)).unwrap();
-            assert_eq!(rows.iter().map(|row| row.prompt.text()).collect::<Vec<_>>(), ["a", "b"]);
-            assert!(rows.get(1).origin.ends_with("rows.jsonl:4"));
-        }
-    }
-
-    #[test]
-    fn a_numeric_answer_keeps_every_digit() {
-        for answer in ["7", "-0.10", "123456789012345678901234567890"] {
-            let rows = dataset(format!(r#"{{"prompt": "a", "answer": {answer} }}"#)).unwrap();
-            assert_eq!(rows.get(0).answer.as_deref(), Some(answer));
-        }
-    }
-
-    #[test]
-    fn names_the_line_and_the_fix() {
-        let cases: [(&[u8], &[&str]); 17] = [
-            (b" \n\n", &["rows.jsonl has no rows"]),
-            (b"[\n{\"prompt\": \"a\"}\n]", &["rows.jsonl:1", "JSON array", "jq -c"]),
-            (b"{\n\"prompt\": \"a\"\n}", &["rows.jsonl:1", "one line"]),
-            (b"prompt,answer\na,1", &["rows.jsonl:1", "`prompt,answer`", "JSON object"]),
-            (b"{\"prompt\": \"a\"}\n{\"prompt\": 'b'}", &["rows.jsonl:2", "column 12"]),
-            (b"{\"prompt\": \"a\"}\n{\"prompt\": \"caf\xe9\"}", &["rows.jsonl:2", "UTF-8"]),
-            (b"\xff\xfe{\0", &["UTF-16", "UTF-8"]),
-            (b"PAR1\x15\xff", &["Parquet"]),
-            (br#"{"Prompt": "a", "id": 1}"#, &["rows.jsonl:1", "data.prompt_column", "mean `Prompt`", "`id`"]),
-            (br#"{"prompt": null}"#, &["`prompt`", "a string or a list of messages"]),
-            (br#"{"prompt": []}"#, &["no messages"]),
-            (br#"{"prompt": [{"from": "human", "value": "a"}]}"#, &["message 1", "`role`"]),
-            (br#"{"prompt": [{"role": "user"}]}"#, &["message 1", "`content`"]),
-            (br#"{"prompt": [{"role": "User", "content": "a"}]}"#, &["message 1", "exactly as `user`"]),
-            (br#"{"prompt": "a", "score": NaN}"#, &["column 26", "write null"]),
-            (br#"{"prompt": "a", "answer": [1]}"#, &["`answer`", "a string or a number"]),
-            (br#"{"prompt": "a", "answer": "\ud800"}"#, &["`answer`", "rows.jsonl:1"]),
-        ];
-        for (content, expected) in cases {
-            assert_mentions(&refusal(dataset(content)), expected);
-        }
-    }
-
-    #[test]
-    fn names_the_setting_of_a_file_that_cannot_be_read() {
-        let folder = folder(&[]);
-        let refuse = |file: String| refusal(Dataset::open(&[file], &Data::default(), "data.eval"));
-        assert_mentions(&refuse(folder.path().display().to_string()), &["data.eval[0]", "is a folder"]);
-        assert_mentions(&refuse(folder.path().join("absent").display().to_string()), &["cannot read", "absent"]);
-        assert_mentions(&refuse("builtin:sums/evl.jsonl".into()), &["mean `builtin:sums/eval.jsonl`"]);
-    }
-
-    #[test]
-    fn tells_a_misnamed_answer_column_from_a_gap() {
-        let misnamed = dataset(r#"{"prompt": "a", "answers": "1"}"#).unwrap();
-        assert_mentions(&refusal(misnamed.require_answers("r")), &["data.answer_column", "mean `answers`"]);
-        let gap = dataset("{\"prompt\": \"a\", \"answer\": 1}\n{\"prompt\": \"b\", \"answer\": null}").unwrap();
-        assert_mentions(&refusal(gap.require_answers("r")), &["rows.jsonl:2", "this row has none"]);
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: prop::test_runner::RngSeed::Fixed(0),
-            failure_persistence: None,
-            ..ProptestConfig::with_cases(64)
-        })]
-
-        #[test]
-        fn any_text_is_read_back_and_any_cut_is_refused(text in "(?s).{0,20}", cut: prop::sample::Index) {
-            let line = json!({"prompt": [{"role": "user", "content": text}], "answer": text}).to_string();
-            let rows = dataset(&line).unwrap();
-            prop_assert_eq!(rows.get(0).prompt.text(), &text);
-            prop_assert_eq!(rows.get(0).answer.as_ref(), Some(&text));
-            refusal(dataset(&line.as_bytes()[..cut.index(line.len())]));
-        }
+        input_error!("{}: the reward `{reward_name}` needs an answer, but {problem}", example.origin)
     }
 }

@@ -1,22 +1,26 @@
 //! The reward functions that every config can name.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
 use tidepool_config::{NoArgs, Registry, input_error, setting_error};
 
 use super::number::{Number, numbers_in};
-use super::{Attempt, RewardFunction};
+use super::{Attempt, Mark, RewardFunction, final_answer, http, python};
 use crate::Example;
 use crate::quote::{quote, shorten_message};
 
-/// A registry that holds `last_number`, `exact_match`, `regex` and `length`.
+/// A registry that holds them all.
 pub fn builtin_rewards() -> Registry<Box<dyn RewardFunction>> {
     let mut registry = Registry::<Box<dyn RewardFunction>>::new("reward");
     registry.register("last_number", |_: NoArgs| Ok(Box::new(LastNumber)));
     registry.register("exact_match", |_: NoArgs| Ok(Box::new(ExactMatch)));
     registry.register("regex", |args: RegexArgs| Ok(Box::new(Matches::new(&args.pattern)?)));
     registry.register("length", |_: NoArgs| Ok(Box::new(Length)));
+    registry.register("boxed", |_: NoArgs| Ok(Box::new(final_answer::BOXED)));
+    registry.register("hash_answer", |_: NoArgs| Ok(Box::new(final_answer::AFTER_HASHES)));
+    registry.register("python", python::build);
+    registry.register("http", http::build);
     registry
 }
 
@@ -25,8 +29,7 @@ struct LastNumber;
 
 impl LastNumber {
     /// The answer's one number. With several, taking the last would mark `1/4` right where the answer is `3/4`.
-    fn expected(example: &Example) -> Result<Number> {
-        let answer = example.answer.as_deref().unwrap_or_default();
+    fn expected(answer: &str) -> Result<Number> {
         let answer = answer.rsplit_once("####").map_or(answer, |(_, last_part)| last_part).trim();
         let mut numbers = numbers_in(answer);
         let problem = match (numbers.next(), numbers.next()) {
@@ -39,10 +42,11 @@ impl LastNumber {
 }
 
 impl RewardFunction for LastNumber {
-    fn score(&self, attempts: &[Attempt]) -> Result<Vec<Option<f64>>> {
+    fn score(&self, attempts: &[Attempt]) -> Result<Vec<Mark>> {
         let score = |attempt: &Attempt| {
-            let expected = Self::expected(attempt.example).with_context(|| attempt.example.origin.clone())?;
-            Ok(Some(f64::from(numbers_in(attempt.text).last() == Some(expected))))
+            let expected =
+                attempt.example.answers.iter().map(|answer| Self::expected(answer)).collect::<Result<Vec<_>>>()?;
+            Ok(f64::from(numbers_in(attempt.text).last().is_some_and(|last| expected.contains(&last))).into())
         };
         attempts.iter().map(score).collect()
     }
@@ -52,7 +56,7 @@ impl RewardFunction for LastNumber {
     }
 
     fn check(&self, example: &Example) -> Result<()> {
-        Self::expected(example).map(drop)
+        example.answers.iter().try_for_each(|answer| Self::expected(answer).map(drop))
     }
 }
 
@@ -60,9 +64,10 @@ impl RewardFunction for LastNumber {
 struct ExactMatch;
 
 impl RewardFunction for ExactMatch {
-    fn score(&self, attempts: &[Attempt]) -> Result<Vec<Option<f64>>> {
-        let score = |attempt: &Attempt| Some(f64::from(attempt.example.answer.as_ref()?.trim() == attempt.text.trim()));
-        Ok(attempts.iter().map(score).collect())
+    fn score(&self, attempts: &[Attempt]) -> Result<Vec<Mark>> {
+        let is_right =
+            |attempt: &Attempt| attempt.example.answers.iter().any(|answer| answer.trim() == attempt.text.trim());
+        Ok(attempts.iter().map(|attempt| f64::from(is_right(attempt)).into()).collect())
     }
 
     fn needs_answer(&self) -> bool {
@@ -91,8 +96,8 @@ impl Matches {
 }
 
 impl RewardFunction for Matches {
-    fn score(&self, attempts: &[Attempt]) -> Result<Vec<Option<f64>>> {
-        Ok(attempts.iter().map(|attempt| Some(f64::from(self.0.is_match(attempt.text)))).collect())
+    fn score(&self, attempts: &[Attempt]) -> Result<Vec<Mark>> {
+        Ok(attempts.iter().map(|attempt| f64::from(self.0.is_match(attempt.text)).into()).collect())
     }
 }
 
@@ -100,7 +105,7 @@ impl RewardFunction for Matches {
 struct Length;
 
 impl RewardFunction for Length {
-    fn score(&self, attempts: &[Attempt]) -> Result<Vec<Option<f64>>> {
-        Ok(attempts.iter().map(|attempt| Some(attempt.completion_ids.len() as f64)).collect())
+    fn score(&self, attempts: &[Attempt]) -> Result<Vec<Mark>> {
+        Ok(attempts.iter().map(|attempt| Mark::from(attempt.completion_ids.len() as f64)).collect())
     }
 }

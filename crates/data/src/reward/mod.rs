@@ -1,92 +1,111 @@
 //! Scores completions with a weighted sum of reward functions.
 
 mod builtin;
+mod final_answer;
+mod function;
+mod http;
 mod number;
+mod python;
 
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
-use tidepool_config::{Registry, Reward};
+use serde_json::{Map, Value};
+use tidepool_config::{Registry, Reward, input_error, setting_error, unknown_name};
 
 pub use self::builtin::builtin_rewards;
+pub use self::function::{Attempt, EpisodeRecord, Mark, RewardFunction};
+use crate::quote::{quote, shorten};
 use crate::{Dataset, Example};
 
-/// A completion to score.
-#[derive(Debug, Clone, Copy)]
-#[non_exhaustive]
-pub struct Attempt<'a> {
-    /// The row whose prompt was completed.
-    pub example: &'a Example,
-    /// The completion, without special tokens.
-    pub text: &'a str,
-    /// The completion as it was sampled.
-    pub completion_ids: &'a [u32],
-}
-
-impl<'a> Attempt<'a> {
-    /// An attempt at `example`.
-    pub fn new(example: &'a Example, text: &'a str, completion_ids: &'a [u32]) -> Self {
-        Self { example, text, completion_ids }
-    }
-}
-
-/// One way to score completions. To offer it to configs, add it to the registry from [`builtin_rewards`].
-pub trait RewardFunction: Send + Sync {
-    /// One score for each attempt, in order. `None` leaves that attempt unscored, and an error stops the run.
-    fn score(&self, attempts: &[Attempt]) -> Result<Vec<Option<f64>>>;
-
-    /// Whether every row must have an answer.
-    fn needs_answer(&self) -> bool {
-        false
-    }
-
-    /// Refuses, before the run starts, a row that could never be scored. The caller adds the row's place to the error.
-    fn check(&self, _example: &Example) -> Result<()> {
-        Ok(())
-    }
-}
+/// Names that the metrics have other uses for.
+const RESERVED_NAMES: [&str; 5] = ["reward", "reward_model", "environment", "source", "loss"];
 
 /// What one attempt earned.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq)]
+#[non_exhaustive]
 pub struct Score {
-    /// The weighted sum, or `None` if any part is.
+    /// The weighted sum, or `None` if the attempt is unscored.
     pub total: Option<f64>,
-    /// Each reward's unweighted score, in the order of [`Rewards::names`]; `None` if it was missing or not finite.
+    /// Each reward's unweighted score, in the order of the config.
     pub parts: Vec<Option<f64>>,
+    /// What the rewards said beside their scores, as `<reward>/<key>`.
+    pub extras: Map<String, Value>,
+    /// The index of each reward that failed on it, and why.
+    pub failures: Vec<(usize, String)>,
+    /// Whether a part is missing that the rest of its group has, so that no sum would be fair.
+    is_incomplete: bool,
+}
+
+impl Score {
+    /// A score with no parts.
+    pub fn of(total: Option<f64>) -> Self {
+        Self { total, ..Self::default() }
+    }
+
+    /// Adds a part. `is_expected` says whether the attempt is unscored without it.
+    pub fn add_part(&mut self, part: Option<f64>, weight: f64, is_expected: bool) {
+        let part = part.filter(|part| part.is_finite());
+        let total = part.map(|part| self.total.unwrap_or(0.0) + weight * part).or(self.total);
+        self.is_incomplete |= (is_expected && part.is_none()) || total.is_some_and(|total| !total.is_finite());
+        self.total = total.filter(|_| !self.is_incomplete);
+        self.parts.push(part);
+    }
 }
 
 /// The rewards of a run.
 pub struct Rewards {
     names: Vec<String>,
-    weights: Vec<f64>,
-    functions: Vec<Box<dyn RewardFunction>>,
+    terms: Vec<(Reward, Box<dyn RewardFunction>)>,
 }
 
 impl Rewards {
-    /// Builds the config's `rewards`, and fills in the defaults of their arguments.
+    /// Builds the config's `rewards`, and fills in the defaults of their arguments. None of their code runs yet.
     pub fn build(registry: &Registry<Box<dyn RewardFunction>>, rewards: &mut [Reward]) -> Result<Self> {
-        let mut built = Self { names: Vec::new(), weights: Vec::new(), functions: Vec::new() };
+        let mut built = Self { names: Vec::new(), terms: Vec::new() };
         for (index, reward) in rewards.iter_mut().enumerate() {
             let (function, part) = registry.build(&reward.part(), &format!("rewards[{index}]"))?;
             reward.args = part.args;
-            built.names.push(unused_name(&reward.name, &built.names));
-            built.weights.push(reward.weight);
-            built.functions.push(function);
+            built.names.push(unused_name(reward.label.as_ref().unwrap_or(&reward.name), &built.names));
+            built.terms.push((reward.clone(), function));
         }
         Ok(built)
     }
 
-    /// Fails if a row of `dataset` lacks what a reward needs.
-    pub fn check(&self, dataset: &Dataset) -> Result<()> {
-        for (name, function) in self.names.iter().zip(&self.functions) {
-            if function.needs_answer() {
-                dataset.require_answers(name)?;
+    /// Starts each reward, and fails if a row of `datasets` lacks what one needs.
+    pub fn start(&self, datasets: &[&Dataset]) -> Result<()> {
+        let sources = Vec::from_iter(datasets.iter().flat_map(|dataset| dataset.sources()));
+        for (index, (name, (reward, function))) in self.names.iter().zip(&self.terms).enumerate() {
+            if let Some(unknown) = reward.sources.iter().find(|source| !sources.contains(&source.as_str())) {
+                let known = Vec::from_iter(sources.iter().take(30).map(|source| shorten(source)));
+                let problem = unknown_name("source", unknown, &Vec::from_iter(known.iter().map(String::as_str)));
+                return Err(setting_error!(format!("rewards[{index}].sources"), "{problem}"));
             }
-            for example in dataset.iter() {
-                function.check(example).with_context(|| example.origin.clone())?;
+            for dataset in datasets {
+                let mut rows =
+                    dataset.iter().enumerate().filter(|(_, example)| self.applies(index, example)).peekable();
+                if let Some((_, first)) = rows.peek() {
+                    function.start(first).map_err(|error| setting_error!(format!("rewards[{index}]"), "{error:#}"))?;
+                }
+                for (row, example) in rows {
+                    if function.needs_answer() && example.answers.is_empty() {
+                        return Err(dataset.lacks_answer(row, name));
+                    }
+                    function.check(example).with_context(|| example.origin.clone())?;
+                }
             }
         }
         Ok(())
+    }
+
+    /// Fails if some row of `dataset` has no reward.
+    pub fn require_coverage(&self, dataset: &Dataset) -> Result<()> {
+        let is_left_out = |example: &&Example| {
+            !self.terms.is_empty() && !(0..self.terms.len()).any(|index| self.applies(index, example))
+        };
+        dataset.iter().find(is_left_out).map_or(Ok(()), |Example { origin, source, .. }| {
+            Err(input_error!("{origin}: no reward scores the source {}; add it to the `sources` of one", quote(source)))
+        })
     }
 
     /// Each reward's label in the metrics. A repeated name gets `_2`, `_3` and so on.
@@ -94,39 +113,67 @@ impl Rewards {
         &self.names
     }
 
-    /// One score for each attempt, in order.
-    pub fn score(&self, attempts: &[Attempt]) -> Result<Vec<Score>> {
-        let mut parts_by_attempt = vec![Vec::new(); attempts.len()];
-        for (name, function) in self.names.iter().zip(&self.functions) {
-            let scores = function.score(attempts).with_context(|| format!("the reward `{name}` failed"))?;
-            ensure!(
-                scores.len() == attempts.len(),
-                "the reward `{name}` gave {} scores for {} completions; it must give one for each",
-                scores.len(),
-                attempts.len()
-            );
-            for (parts, score) in parts_by_attempt.iter_mut().zip(scores) {
-                parts.push(score.filter(|score| score.is_finite()));
-            }
-        }
-        Ok(parts_by_attempt.into_iter().map(|parts| Score { total: self.total(&parts), parts }).collect())
+    /// The settings of reward `index`.
+    pub fn settings(&self, index: usize) -> &Reward {
+        &self.terms[index].0
     }
 
-    fn total(&self, parts: &[Option<f64>]) -> Option<f64> {
-        let total = parts.iter().zip(&self.weights).try_fold(0.0, |sum, (&part, weight)| Some(sum + part? * weight))?;
-        total.is_finite().then_some(total)
+    /// Whether reward `index` scores the completions of `example`.
+    pub fn applies(&self, index: usize, example: &Example) -> bool {
+        let sources = &self.settings(index).sources;
+        sources.is_empty() || sources.iter().any(|source| **source == *example.source)
+    }
+
+    /// How many groups are worth scoring at once.
+    pub fn concurrency(&self) -> usize {
+        self.terms.iter().map(|(_, function)| function.concurrency()).fold(1, usize::max)
+    }
+
+    /// The index and the checksum of each reward that has code of the user's.
+    pub fn checksums(&self) -> impl Iterator<Item = (usize, String)> {
+        self.terms.iter().enumerate().filter_map(|(index, (_, function))| Some((index, function.checksum()?)))
+    }
+
+    /// One score for each attempt at one prompt. A reward that gives none of them a score is left out of their sums.
+    pub fn score_group(&self, attempts: &[Attempt]) -> Result<Vec<Score>> {
+        let mut scores = vec![Score::default(); attempts.len()];
+        for (index, (name, (reward, function))) in self.names.iter().zip(&self.terms).enumerate() {
+            let marks = match attempts.first() {
+                Some(first) if self.applies(index, first.example) => {
+                    function.score(attempts).with_context(|| format!("the reward `{name}` failed"))?
+                }
+                _ => vec![Mark::default(); attempts.len()],
+            };
+            ensure!(
+                marks.len() == attempts.len(),
+                "the reward `{name}` gave {} scores for {} completions; it must give one for each",
+                marks.len(),
+                attempts.len()
+            );
+            let is_expected = marks.iter().any(|mark| mark.value.is_some() || mark.failure.is_some());
+            for (score, Mark { value, failure, extras }) in scores.iter_mut().zip(marks) {
+                let failure =
+                    failure.or(value.filter(|value| !value.is_finite()).map(|value| format!("it gave {value}")));
+                score.add_part(value.filter(|_| failure.is_none()), reward.weight, is_expected);
+                score.failures.extend(failure.map(|reason| (index, reason)));
+                score.extras.extend(extras.into_iter().map(|(key, value)| (format!("{name}/{key}"), value)));
+            }
+        }
+        Ok(scores)
     }
 }
 
 impl fmt::Debug for Rewards {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.debug_map().entries(self.names.iter().zip(&self.weights)).finish()
+        formatter.debug_list().entries(&self.names).finish()
     }
 }
 
 fn unused_name(name: &str, used: &[String]) -> String {
     let mut candidates = std::iter::once(name.to_owned()).chain((2..).map(|number| format!("{name}_{number}")));
-    candidates.find(|candidate| !used.contains(candidate)).expect("the candidates never run out")
+    candidates
+        .find(|one| !used.contains(one) && !RESERVED_NAMES.contains(&&**one))
+        .expect("the candidates never run out")
 }
 
 #[cfg(test)]
@@ -137,17 +184,20 @@ mod tests {
     use crate::Prompt;
     use crate::testing::{assert_mentions, dataset, refusal};
 
-    struct Fixed;
+    struct Fixed(Vec<Option<f64>>);
 
     impl RewardFunction for Fixed {
-        fn score(&self, _: &[Attempt]) -> Result<Vec<Option<f64>>> {
-            Ok(vec![Some(1.0), None, Some(f64::INFINITY), Some(f64::NAN)])
+        fn score(&self, _: &[Attempt]) -> Result<Vec<Mark>> {
+            Ok(self.0.iter().copied().map(Mark::from).collect())
         }
     }
 
     fn build(rewards: &mut [Reward]) -> Result<Rewards> {
         let mut registry = builtin_rewards();
-        registry.register("fixed", |_: NoArgs| Ok(Box::new(Fixed)));
+        registry.register("fixed", |_: NoArgs| {
+            Ok(Box::new(Fixed(vec![Some(1.0), None, Some(f64::INFINITY), Some(f64::NAN)])))
+        });
+        registry.register("silent", |_: NoArgs| Ok(Box::new(Fixed(vec![None; 4]))));
         Rewards::build(&registry, rewards)
     }
 
@@ -160,7 +210,7 @@ mod tests {
     /// Scores `count` copies of a completion of three tokens.
     fn score(rewards: &mut [Reward], answer: &str, text: &str, count: usize) -> Result<Vec<Score>> {
         let example = Example::new(Prompt::Text("a".into()), Some(answer.into()), "test");
-        build(rewards)?.score(&vec![Attempt::new(&example, text, &[5, 6, 7]); count])
+        build(rewards)?.score_group(&vec![Attempt::new(&example, text, &[5, 6, 7]); count])
     }
 
     #[test]
@@ -170,7 +220,7 @@ mod tests {
         let mut rewards = [Reward::named("exact_match"), length, regex(r"\d"), regex("^x"), regex("2")];
         assert_eq!(build(&mut rewards).unwrap().names(), ["exact_match", "length", "regex", "regex_2", "regex_3"]);
         let parts = [1.0, 3.0, 1.0, 0.0, 1.0].map(Some).to_vec();
-        assert_eq!(score(&mut rewards, "12 ", " 12\n", 1).unwrap(), [Score { total: Some(2.25), parts }]);
+        assert_eq!(score(&mut rewards, "12 ", " 12\n", 1).unwrap(), [Score { parts, ..Score::of(Some(2.25)) }]);
         assert_eq!(score(&mut rewards, "12", "12.", 1).unwrap()[0].parts[0], Some(0.0));
     }
 
@@ -200,9 +250,71 @@ mod tests {
     }
 
     #[test]
+    fn a_reward_that_scores_none_of_a_group_is_left_out() {
+        assert_eq!(
+            score(&mut [Reward::named("silent"), Reward::named("length")], "", "", 4).unwrap()[0].total,
+            Some(3.0)
+        );
+        assert_eq!(score(&mut [Reward::named("silent")], "", "", 4).unwrap()[0].total, None);
+    }
+
+    #[test]
+    fn final_answers_are_compared_by_value() {
+        for (answer, written, expected) in [
+            ("1,000", "1000.0", 1.0),
+            ("1000.0", "2000/2", 1.0),
+            ("So 2 * 500.\n#### 1000", r"\dfrac{2,000}{2}", 1.0),
+            (r"It is \boxed{\frac12}.", "$0.5$.", 1.0),
+            ("-0.25", r"-\frac{1}{4}", 1.0),
+            ("18", r"\$18 \text{ dollars}", 1.0),
+            (r"\left( x, 2 \right)", "(x,2)", 1.0),
+            ("0.3333", "1/3", 0.0),
+            ("9007199254740993", "9007199254740992", 0.0),
+            ("12", "1,2", 0.0),
+            ("5", "5 or 6", 0.0),
+            ("0", "0/0", 0.0),
+            ("0", "", 0.0),
+        ] {
+            for (name, text) in [
+                ("boxed", format!(r"\boxed{{7}}, no: \boxed{{{written}}} 9")),
+                ("hash_answer", format!("#### 7\n#### {written}\n9")),
+            ] {
+                assert_eq!(
+                    score(&mut [Reward::named(name)], answer, &text, 1).unwrap()[0].total,
+                    Some(expected),
+                    "{answer} and {text}"
+                );
+                assert_eq!(score(&mut [Reward::named(name)], answer, written, 1).unwrap()[0].total, Some(0.0));
+            }
+        }
+    }
+
+    #[test]
+    fn each_source_has_its_own_rewards() {
+        let rows = dataset("{\"prompt\": \"a\", \"data_source\": \"x\", \"answer\": [3, 4]}\n{\"prompt\": \"a\", \"data_source\": \"y\"}").unwrap();
+        let only = |name, source: &str| {
+            let mut reward = Reward::named(name);
+            reward.sources = vec![source.into()];
+            reward
+        };
+        let rewards = build(&mut [only("last_number", "x"), only("length", "y")]).unwrap();
+        rewards.start(&[&rows]).and(rewards.require_coverage(&rows)).unwrap();
+        let parts = |row| rewards.score_group(&[Attempt::new(rows.get(row), "4", &[1, 2])]).unwrap().remove(0).parts;
+        assert_eq!([parts(0), parts(1)], [[Some(1.0), None], [None, Some(2.0)]]);
+        assert_mentions(
+            &refusal(build(&mut [only("length", "x")]).unwrap().require_coverage(&rows)),
+            &["rows.jsonl:2", "`y`"],
+        );
+        assert_mentions(
+            &refusal(build(&mut [only("length", "z")]).unwrap().start(&[&rows])),
+            &["rewards[0].sources", "`z`"],
+        );
+    }
+
+    #[test]
     fn mistakes_are_found_before_anything_is_scored() {
         assert_mentions(&refusal(build(&mut [regex("a"), regex("(")])), &["rewards[1].args.pattern", "unclosed group"]);
-        let check = |name, row| build(&mut [Reward::named(name)]).unwrap().check(&dataset(row).unwrap());
+        let check = |name, row| build(&mut [Reward::named(name)]).unwrap().start(&[&dataset(row).unwrap()]);
         check("length", r#"{"prompt": "a"}"#).unwrap();
         assert_mentions(&refusal(check("exact_match", r#"{"prompt": "a"}"#)), &["needs an answer"]);
         let no_number = refusal(check("last_number", r#"{"prompt": "a", "answer": "five"}"#));

@@ -6,7 +6,8 @@ use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::time::{Duration, Instant};
 
 use hf_hub::progress::{DownloadEvent, ProgressEvent, ProgressHandler};
-use hf_hub::{HFError, HFRepositorySync, HFResult, RepoTypeModel};
+use hf_hub::repository::DatasetInfo;
+use hf_hub::{HFError, HFRepositorySync, HFResult, RepoType, RepoTypeDataset, RepoTypeModel};
 use indicatif::{HumanBytes, ProgressBar, ProgressFinish, ProgressStyle};
 
 use super::CONFIG;
@@ -50,9 +51,19 @@ fn commit_of(repository: &Repository, revision: &str, name: &str, patience: Pati
     Ok(watch(name, patience, request)?.0.commit_hash)
 }
 
+/// Asks for a data set's commit, files and card.
+pub(super) fn describe(
+    repository: &HFRepositorySync<RepoTypeDataset>,
+    revision: &str,
+    patience: Patience,
+) -> Result<DatasetInfo, HubError> {
+    let (repository, revision) = (repository.clone(), revision.to_owned());
+    Ok(watch("", patience, move |_| repository.info().revision(revision).send())?.0)
+}
+
 /// Downloads the file `name` into the cache.
 pub(super) fn download(
-    repository: &Repository,
+    repository: &HFRepositorySync<impl RepoType>,
     revision: &str,
     name: &str,
     patience: Patience,

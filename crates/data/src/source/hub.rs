@@ -7,7 +7,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use hf_hub::{HFClientBuilder, HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
+use hf_hub::{HFClient, HFClientBuilder, HFClientSync, HFError, HFRepositorySync, RepoTypeModel};
 use tidepool_config::input_error;
 
 use super::download::{Patience, download, resolve_commit};
@@ -64,19 +64,7 @@ pub(super) struct HubModel {
 impl HubModel {
     /// Pins the commit that `revision` names: the hub's if it answers, and otherwise the cache's.
     pub fn open(id: &str, revision: &str, settings: HubSettings) -> Result<Self> {
-        if !is_hub_id(id) {
-            return Err(input_error!(
-                "the model {} is neither a folder nor a hub id such as `Qwen/Qwen3-0.6B`; check the path or the id",
-                quote(id)
-            ));
-        }
-        if !stays_inside(revision) {
-            return Err(input_error!("the revision {} is not valid; name a branch, tag or commit", quote(revision)));
-        }
-        let client = settings.client.build().map_err(|error| match error {
-            HFError::Url(error) => input_error!("HF_ENDPOINT is not a URL ({error}); correct it or unset it"),
-            error => anyhow!(error).context("cannot set up a connection to the hub"),
-        })?;
+        let client = connect("model", id, revision, settings.client)?;
         let endpoint = client.endpoint().to_owned();
         let branch_file = client.cache_dir().join(format!("models--{}/refs/{revision}", id.replace('/', "--")));
         let (owner, name) = hf_hub::split_id(id);
@@ -101,7 +89,7 @@ impl HubModel {
                 model.revision = commit;
                 // hf-hub records where a branch points only when it downloads by branch, and we download by commit.
                 if model.file(CONFIG)?.is_some() && moved {
-                    record_branch(branch_file, &model.revision);
+                    remember(branch_file, &model.revision);
                 }
             }
             (Err(error), Some(commit)) => {
@@ -167,7 +155,7 @@ impl HubModel {
     }
 
     fn explain(&self, error: &HubError, file: &str) -> anyhow::Error {
-        error.explain(&self.id, &self.revision, file, &self.endpoint)
+        error.explain("model", &self.id, &self.revision, file, &self.endpoint)
     }
 }
 
@@ -177,10 +165,29 @@ impl fmt::Debug for HubModel {
     }
 }
 
-/// Lets a later offline run find the commit. This run does not depend on it, so a read-only cache is no error.
-fn record_branch(file: PathBuf, commit: &str) {
+/// Checks the `id` and `revision` of a `kind` of repository. No request is made yet.
+pub(super) fn connect(kind: &str, id: &str, revision: &str, client: HFClientBuilder) -> Result<HFClient> {
+    if !is_hub_id(id) {
+        let forms = if kind == "model" {
+            "neither a folder nor a hub id such as `Qwen/Qwen3-0.6B`"
+        } else {
+            "not a hub id such as `openai/gsm8k`"
+        };
+        return Err(input_error!("the {kind} {} is {forms}; check the path or the id", quote(id)));
+    }
+    if !stays_inside(revision) {
+        return Err(input_error!("the revision {} is not valid; name a branch, tag or commit", quote(revision)));
+    }
+    client.build().map_err(|error| match error {
+        HFError::Url(error) => input_error!("HF_ENDPOINT is not a URL ({error}); correct it or unset it"),
+        error => anyhow!(error).context("cannot set up a connection to the hub"),
+    })
+}
+
+/// Lets a later offline run find a commit or its files. This run does not depend on it, so a read-only cache is no error.
+pub(super) fn remember(file: PathBuf, text: &str) {
     let created = file.parent().map_or(Ok(()), std::fs::create_dir_all);
-    if let Err(error) = created.and_then(|()| std::fs::write(&file, commit)) {
+    if let Err(error) = created.and_then(|()| std::fs::write(&file, text)) {
         tracing::debug!("cannot write {}: {error}", file.display());
     }
 }

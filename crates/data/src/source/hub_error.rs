@@ -24,25 +24,27 @@ pub(super) enum HubError {
 }
 
 impl HubError {
-    /// The message for a failure to get `file` of the model `id`.
-    pub fn explain(&self, id: &str, revision: &str, file: &str, endpoint: &str) -> anyhow::Error {
+    /// The message for a failure to get `file` of `id`, which is a `kind` of repository.
+    pub fn explain(&self, kind: &str, id: &str, revision: &str, file: &str, endpoint: &str) -> anyhow::Error {
         let endpoint = without_credentials(endpoint);
         match self {
             Self::UnknownOrPrivate => input_error!(
-                "the hub has no model {id}, or it is private; check the id or the folder's path, \
-                 and for a private model set HF_TOKEN to a token that can read it"
+                "the hub has no {kind} {id}, or it is private; check the id or the folder's path, \
+                 and for a private one set HF_TOKEN to a token that can read it"
             ),
             Self::Gated => input_error!(
-                "the model {id} is gated; request access at {endpoint}/{id}, then set HF_TOKEN to that account's token"
+                "the {kind} {id} is gated; request access at {endpoint}/{}{id}, then set HF_TOKEN to that account's token",
+                if kind == "model" { "" } else { "datasets/" }
             ),
             Self::UnknownRevision => input_error!(
-                "the model {id} has no revision {}; name one of its branches, tags or commits",
+                "the {kind} {id} has no revision {}; name one of its branches, tags or commits",
                 quote(revision)
             ),
             Self::NoFile => input_error!(
-                "the hub has no {file} for the model {id} at revision {}; \
-                 check both, and that the model was saved by transformers",
-                quote(revision)
+                "the hub has no {file} for the {kind} {id} at revision {}; \
+                 check both{}",
+                quote(revision),
+                if kind == "model" { ", and that the model was saved by transformers" } else { "" }
             ),
             Self::Locked => anyhow!("another process is downloading {file} of {id}; run again when it has finished"),
             Self::Cache(error) => anyhow!(
@@ -51,7 +53,7 @@ impl HubError {
             ),
             Self::Malformed(cause) | Self::Unreachable(cause) => anyhow!(
                 "cannot get {file} of {id} from the hub at {endpoint}: {cause}; \
-                 check the network, any proxy and HF_ENDPOINT, or name a model folder"
+                 check the network, any proxy and HF_ENDPOINT, or name a local copy"
             ),
         }
     }
@@ -86,8 +88,8 @@ impl From<HFError> for HubError {
 impl fmt::Display for HubError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::UnknownOrPrivate => formatter.write_str("the model is unknown or private"),
-            Self::Gated => formatter.write_str("the model is gated"),
+            Self::UnknownOrPrivate => formatter.write_str("it is unknown or private"),
+            Self::Gated => formatter.write_str("it is gated"),
             Self::UnknownRevision => formatter.write_str("the revision is unknown"),
             Self::NoFile => formatter.write_str("the file is unknown"),
             Self::Locked => formatter.write_str("another process is downloading the file"),

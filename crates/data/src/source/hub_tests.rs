@@ -74,6 +74,24 @@ impl Hub {
 fn answer(mut stream: TcpStream, state: &Mutex<State>) {
     let lines: Vec<_> = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|l| !l.is_empty()).collect();
     let Some(request) = lines.first() else { return };
+    if request.contains("/api/datasets/") {
+        let card = r#"{"configs": [{"config_name": "main", "data_files": [{"split": "train", "path": "main/train-*"}, {"split": "test", "path": "main/test-*"}]}, {"config_name": "other"}]}"#;
+        let files = ["main/train-1.csv", "main/train-0.csv", "main/test-0.csv", "other/train.csv", "README.md"]
+            .map(|name| serde_json::json!({"rfilename": name}));
+        let (head, card) = (state.lock().unwrap().head, if request.contains("acme/plain") { "null" } else { card });
+        let body = format!(
+            r#"{{"id": "x", "sha": "{head:040}", "cardData": {card}, "siblings": {}}}"#,
+            serde_json::json!(files)
+        );
+        let status = if request.contains("acme/absent") { 404 } else { 200 };
+        return drop(write!(
+            stream,
+            "HTTP/1.1 {status} -\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}",
+            body.len()
+        ));
+    }
+    let is_data = request.contains("/datasets/");
+    let request = request.replace("/datasets/", "/");
     let [method, "", "acme", model, "resolve", revision, file, ..] = request.split([' ', '/']).collect::<Vec<_>>()[..]
     else {
         panic!("unexpected request {request}");
@@ -90,7 +108,7 @@ fn answer(mut stream: TcpStream, state: &Mutex<State>) {
         "private" => (401, ""),
         "absent" => (404, "RepoNotFound"),
         _ if commit == u32::MAX => (404, "RevisionNotFound"),
-        _ if !["config.json", "tokenizer.json", weights].contains(&file) => (404, "EntryNotFound"),
+        _ if !is_data && !["config.json", "tokenizer.json", weights].contains(&file) => (404, "EntryNotFound"),
         _ => (200, ""),
     };
     let content = format!(r#"{{"commit": {commit}}}"#);
@@ -201,4 +219,34 @@ fn a_token_opens_a_gated_model() {
     let settings = hub.settings();
     let settings = HubSettings { client: settings.client.token("member"), ..settings };
     ModelSource::open_hub("acme/gated", None, settings).unwrap();
+}
+
+#[test]
+fn a_data_set_is_found_by_its_card_or_its_file_names_and_pinned() {
+    let hub = Hub::start();
+    let fetch = |id: &str, subset: Option<&str>, setting: &str, offline| {
+        let mut source = tidepool_config::Source::default();
+        source.subset = subset.map(Into::into);
+        let files = super::hub_data::fetch(id, &mut source, setting, HubSettings { offline, ..hub.settings() })?;
+        assert!(files.iter().all(|(_, path)| path.is_file()) && source.revision == Some("0".repeat(40)));
+        anyhow::Ok(Vec::from_iter(files.into_iter().map(|(name, _)| name)))
+    };
+    assert_mentions(&refusal(fetch("acme/sums", Some("main"), "data.train[0]", true)), &["HF_HUB_OFFLINE"]);
+    for offline in [false, true] {
+        assert_eq!(
+            fetch("acme/sums", Some("main"), "data.train[0]", offline).unwrap(),
+            ["main/train-0.csv", "main/train-1.csv"]
+        );
+        assert_eq!(fetch("acme/sums", Some("main"), "data.eval[0]", offline).unwrap(), ["main/test-0.csv"]);
+        assert_eq!(fetch("acme/plain", Some("other"), "data.train[0]", offline).unwrap(), ["other/train.csv"]);
+    }
+    assert_mentions(
+        &refusal(fetch("acme/sums", None, "data.train[0]", false)),
+        &["data.train[0].subset", "main, other"],
+    );
+    assert_mentions(
+        &refusal(fetch("acme/plain", Some("other"), "data.eval[0]", false)),
+        &["data.eval[0].split", "`test`"],
+    );
+    assert_mentions(&refusal(fetch("acme/absent", None, "data.train[0]", false)), &["no data set acme/absent"]);
 }

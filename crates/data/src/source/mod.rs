@@ -1,7 +1,8 @@
-//! Finds a model's files, in a folder or on the Hugging Face hub.
+//! Finds a model's files, in a folder or on the Hugging Face hub, and those of a data set on the hub.
 
 mod download;
 mod hub;
+mod hub_data;
 mod hub_error;
 #[cfg(test)]
 mod hub_tests;
@@ -14,6 +15,7 @@ use serde_json::Value;
 use tidepool_config::input_error;
 
 use self::hub::{HubModel, HubSettings};
+pub(crate) use self::hub_data::hub_data_files;
 use crate::quote::quote;
 
 const CONFIG: &str = "config.json";

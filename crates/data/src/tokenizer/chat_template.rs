@@ -1,9 +1,12 @@
 //! Chooses the chat template, and gives it the variables that transformers gives it.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 use tidepool_config::{Data, input_error, setting_error};
 
+use super::conversation::spell_out_tools;
 use super::jinja::{self, Template};
 use super::settings::TokenizerSettings;
 use crate::ModelSource;
@@ -13,11 +16,14 @@ use crate::source::read_text;
 const ARGS_SETTING: &str = "data.chat_template_args";
 
 /// A compiled template with everything but the messages bound.
+#[derive(Clone)]
 pub(super) struct ChatTemplate {
-    template: Template,
+    template: Arc<Template>,
     /// Where the template came from, for messages.
     origin: String,
     variables: Map<String, Value>,
+    /// If not, tools are described in plain messages.
+    knows_tools: bool,
 }
 
 impl ChatTemplate {
@@ -42,7 +48,7 @@ impl ChatTemplate {
         if let Some(name) = ["messages", "add_generation_prompt"].into_iter().find(|name| args.contains_key(*name)) {
             return Err(setting_error!(ARGS_SETTING, "Tidepool sets `{name}` itself; remove it"));
         }
-        for name in args.keys().filter(|name| !mentions(&text, name)) {
+        for name in args.keys().filter(|name| *name != "tools" && !mentions(&text, name)) {
             tracing::warn!("{ARGS_SETTING}: {} has no effect, because {origin} never uses it", quote(name));
         }
         if !data.chat && (data.chat_template.is_some() || !args.is_empty()) {
@@ -54,7 +60,14 @@ impl ChatTemplate {
         let fixed = [("tools", Value::Null), ("documents", Value::Null), ("add_generation_prompt", json!(true))];
         variables.extend(fixed.map(|(name, value)| (name.into(), value)));
         variables.extend(args.clone());
-        Ok(Some(Self { template, origin, variables }))
+        Ok(Some(Self { template: Arc::new(template), origin, variables, knows_tools: mentions(&text, "tools") }))
+    }
+
+    /// The same, with more variables.
+    pub fn with(&self, variables: &Map<String, Value>) -> Self {
+        let mut template = self.clone();
+        template.variables.extend(variables.clone());
+        template
     }
 
     /// The text of `messages`, followed by the opening of the assistant's turn.
@@ -70,7 +83,11 @@ impl ChatTemplate {
     }
 
     fn render_with(&self, mut variables: Map<String, Value>, messages: &[Value]) -> Result<String> {
-        variables.insert("messages".into(), messages.iter().map(normalize).collect());
+        let spelled_out = variables["tools"]
+            .as_array()
+            .filter(|tools| !self.knows_tools && !tools.is_empty())
+            .map(|tools| spell_out_tools(tools, messages));
+        variables.insert("messages".into(), spelled_out.as_deref().unwrap_or(messages).iter().map(normalize).collect());
         self.template.render(&variables).map_err(|error| {
             let (origin, cause) = (&self.origin, jinja::describe(&error));
             input_error!("the chat template in {origin} failed: {cause}; change the prompt, or set data.chat_template")

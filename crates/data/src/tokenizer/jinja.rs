@@ -12,7 +12,7 @@ use crate::quote::shorten_message;
 /// With no extension, the name selects no HTML escaping.
 const NAME: &str = "chat";
 
-pub(super) struct Template(Environment<'static>);
+pub(crate) struct Template(Environment<'static>);
 
 impl Template {
     pub fn compile(text: &str) -> Result<Self, Error> {
@@ -33,13 +33,20 @@ impl Template {
         Ok(Self(environment))
     }
 
+    /// A template in which a variable that is not there is an error, and whose last line ending stays.
+    pub fn compile_strict(text: &str) -> Result<Self, Error> {
+        let mut template = Self::compile(&format!("{text}{{{{ '' }}}}"))?;
+        template.0.set_undefined_behavior(minijinja::UndefinedBehavior::SemiStrict);
+        Ok(template)
+    }
+
     pub fn render(&self, variables: &Map<String, serde_json::Value>) -> Result<String, Error> {
         self.0.get_template(NAME)?.render(Serde(variables))
     }
 }
 
 /// The cause and line of `error`.
-pub(super) fn describe(error: &Error) -> String {
+pub(crate) fn describe(error: &Error) -> String {
     let cause = shorten_message(&error.detail().map_or_else(|| error.kind().to_string(), str::to_owned));
     match error.line() {
         Some(line) => format!("{cause} (line {line})"),

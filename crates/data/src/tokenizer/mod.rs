@@ -2,16 +2,19 @@
 
 mod chat_template;
 mod class;
-mod jinja;
+mod conversation;
+pub(crate) mod jinja;
 mod python_json;
 mod settings;
 mod transcript;
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::fmt;
+use std::sync::Arc;
 
 use anyhow::{Result, anyhow};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tidepool_config::{Data, input_error};
 
 use self::chat_template::ChatTemplate;
@@ -22,8 +25,9 @@ use crate::source::{damaged, read_text};
 use crate::{ModelSource, Prompt};
 
 /// A model's tokenizer and chat template.
+#[derive(Clone)]
 pub struct Tokenizer {
-    backend: tokenizers::Tokenizer,
+    backend: Arc<tokenizers::Tokenizer>,
     template: Option<ChatTemplate>,
     text_is_chat: bool,
     vocabulary_size: usize,
@@ -51,7 +55,7 @@ impl Tokenizer {
             text_is_chat: data.chat,
             vocabulary_size: backend.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1),
             end_of_sequence_ids,
-            backend,
+            backend: Arc::new(backend),
         })
     }
 
@@ -66,10 +70,30 @@ impl Tokenizer {
                 self.backend.encode_fast(template.render(&[json!({"role": "user", "content": text})])?, false)
             }
             (Prompt::Messages(messages), Some(template)) => self.backend.encode_fast(template.render(messages)?, false),
-            (Prompt::Text(text), _) => self.backend.encode_fast(text.as_str(), true),
+            (Prompt::Text(text), _) => return self.encode_plain(text),
             (Prompt::Messages(_), None) => return Err(no_template()),
         };
         Ok(encoding.map_err(|error| cannot_encode(prompt.text(), &error))?.get_ids().to_vec())
+    }
+
+    /// The ids of `text` with no chat template, as `tokenizer(text)` gives them.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        Ok(self.backend.encode_fast(text, true).map_err(|error| cannot_encode(text, &error))?.get_ids().to_vec())
+    }
+
+    /// The same tokenizer, whose chat template also has `variables`, such as `tools`.
+    pub fn with_variables(&self, variables: &Map<String, Value>) -> Cow<'_, Self> {
+        match &self.template {
+            Some(template) if !variables.is_empty() => {
+                Cow::Owned(Self { template: Some(template.with(variables)), ..self.clone() })
+            }
+            _ => Cow::Borrowed(self),
+        }
+    }
+
+    /// The text of one token, even a special one.
+    pub fn spell(&self, id: u32) -> String {
+        self.backend.decode(&[id], false).unwrap_or_default()
     }
 
     /// Whether every id means the same to `other`. It may have more.

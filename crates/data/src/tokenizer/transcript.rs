@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 use tidepool_config::{Schema, input_error};
 
 use super::chat_template::ChatTemplate;
+use super::conversation::{PLACEHOLDER, exchange};
 use super::{Tokenizer, cannot_encode, no_template};
 use crate::{Example, Prompt};
 
@@ -20,6 +21,12 @@ pub struct Transcript {
 }
 
 impl Transcript {
+    /// Cuts off its end. False if nothing is left to learn.
+    pub(crate) fn truncate(&mut self, most_tokens: usize) -> bool {
+        self.mask.truncate(most_tokens);
+        trim_to_last_target(self)
+    }
+
     /// Every token but the first is learned.
     fn of_text(ids: &[u32]) -> Self {
         Self { ids: ids.into(), mask: (0..ids.len()).map(|at| at > 0).collect() }
@@ -58,7 +65,7 @@ impl Tokenizer {
         match (&self.template, prompt) {
             (Some(template), _) => {
                 let messages =
-                    [as_messages(prompt, "user"), vec![json!({"role": "assistant", "content": response})]].concat();
+                    [prompt.as_messages("user"), vec![json!({"role": "assistant", "content": response})]].concat();
                 self.encode_whole(&template.render_closed(&messages)?, false)
             }
             (None, Prompt::Text(text)) => self.encode_whole(&format!("{text}{response}"), true),
@@ -75,9 +82,9 @@ impl Tokenizer {
         {
             return self.encode_text(prompt, response);
         }
-        let (template, mut messages) = (self.template.as_ref().ok_or_else(no_template)?, as_messages(prompt, "user"));
+        let (template, mut messages) = (self.template.as_ref().ok_or_else(no_template)?, prompt.as_messages("user"));
         let mut first_learned = 0;
-        if let Some(mut response) = response.map(|response| as_messages(response, "assistant")) {
+        if let Some(mut response) = response.map(|response| response.as_messages("assistant")) {
             // Many sets repeat the prompt at the start of each response.
             if response.starts_with(&messages) {
                 response.drain(..messages.len());
@@ -140,16 +147,16 @@ fn span_of(template: &ChatTemplate, text: &str, messages: &[Value], turn: usize)
             turn + 1
         ));
     }
-    // A template may write a message otherwise when it is the last. An end-of-sequence token then bounds it.
-    let through = template.render_closed(&messages[..=turn])?;
-    Ok(shared(&template.render(&messages[..turn])?)..through.len())
-}
-
-fn as_messages(turns: &Prompt, role: &str) -> Vec<Value> {
-    match turns {
-        Prompt::Text(text) => vec![json!({"role": role, "content": text})],
-        Prompt::Messages(messages) => messages.clone(),
+    let (start, through) = (shared(&template.render(&messages[..turn])?), template.render_closed(&messages[..=turn])?);
+    if text.starts_with(&through) {
+        return Ok(start..through.len());
     }
+    // A template may write a message otherwise when it is the last. What closes a turn then bounds it.
+    let probe = template.render_closed(&exchange())?;
+    let closing =
+        probe.split_once(PLACEHOLDER).map(|(_, closing)| closing).filter(|closing| !closing.trim().is_empty());
+    let end = closing.and_then(|closing| Some(start + text.get(start..)?.find(closing)? + closing.len()));
+    Ok(start..end.unwrap_or(through.len()))
 }
 
 /// False if nothing is left to learn.

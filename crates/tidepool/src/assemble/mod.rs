@@ -1,5 +1,6 @@
 //! Hands each built-in plugin its own settings.
 
+mod inputs;
 mod models;
 
 use std::collections::BTreeMap;
@@ -7,15 +8,16 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use bevy_app::{NoopPluginGroup, PluginGroupBuilder};
+use bevy_app::{App, NoopPluginGroup, Plugin, PluginGroupBuilder};
 use tidepool_algorithm::Need;
 use tidepool_checkpoint::Store;
-use tidepool_config::{OldLogprobs, RolloutLog, Schema};
+use tidepool_config::{Log, OldLogprobs, RolloutLog, Schema};
 use tidepool_model::{Export, Origin};
 use tidepool_rollout::Sampling;
 use tidepool_systems::*;
 use tidepool_world::WorldPlugin;
 
+pub(crate) use self::inputs::{evaluate_plugin, open_origins, reward_plugin, stream};
 use crate::run_folder::HoldFolderPlugin;
 use crate::shapes::Shapes;
 use crate::workload::Workload;
@@ -28,7 +30,6 @@ pub(crate) struct Particulars {
     /// By section. A simulation has none.
     pub origins: BTreeMap<&'static str, Arc<Origin>>,
     pub export: Arc<Export>,
-    pub stop_ids: Vec<u32>,
     /// Only in a simulation: how many tokens all its prompts share.
     pub worst_case: Option<usize>,
 }
@@ -42,12 +43,19 @@ pub(crate) fn buffer_plugin(Workload { run, objective, .. }: &Workload) -> Buffe
 
 /// The plugins that make and place jobs.
 pub(crate) fn scheduling_plugins(workload: &Workload, shapes: &Shapes, particulars: Particulars) -> PluginGroupBuilder {
-    let (Workload { run, objective, .. }, training) = (workload, workload.sampling(particulars.stop_ids.clone()));
+    let (Workload { run, objective, .. }, training) = (workload, workload.sampling());
     let held_out_tokens = run.eval.max_new_tokens.unwrap_or(training.max_new_tokens);
     let starts_from_sampler = objective.old_logprobs == OldLogprobs::Sampler;
     let mut needs = objective.advantage_needs();
     needs.retain(|&need| need != Need::OldLogprobs || !starts_from_sampler);
     needs.extend(run.log.sum_pi_squared.then_some(Need::SumPiSquared));
+    let arena = || {
+        Some(Arena {
+            environment: workload.environment.clone()?,
+            settings: run.environment.clone()?,
+            tokenizer: workload.models.tokenizer.clone()?,
+        })
+    };
     let plugins = PluginGroupBuilder::start::<NoopPluginGroup>()
         .add(WorldPlugin)
         .add(PlacementPlugin)
@@ -64,6 +72,8 @@ pub(crate) fn scheduling_plugins(workload: &Workload, shapes: &Shapes, particula
         .add(RolloutPlugin {
             seed: run.seed,
             completions_per_prompt: objective.group_size,
+            held_out_completions: run.eval.samples,
+            arena: arena(),
             evaluation: Sampling {
                 temperature: run.eval.temperature,
                 max_new_tokens: held_out_tokens,
@@ -79,37 +89,30 @@ pub(crate) fn scheduling_plugins(workload: &Workload, shapes: &Shapes, particula
         .add(TrainPlugin { starts_from_sampler })
         .add(TallyPlugin { max_skipped_updates: run.train.max_skipped_updates })
         .add(ExportPlugin { export: particulars.export.clone() });
+    let plugins = if workload.is_frozen { plugins.disable::<ExportPlugin>() } else { plugins };
     models::add_models(plugins, workload, shapes, &particulars)
 }
 
 impl Setup {
     /// The plugins that carry out the run. They print nothing.
     pub fn plugins(&self) -> PluginGroupBuilder {
-        let Workload { run, hardware, rewards, .. } = &self.workload;
+        let Workload { run, hardware, .. } = &self.workload;
         let folder = self.folder();
-        let real = RealDevice {
-            device: hardware.device,
-            threads: hardware.threads,
-            spill_folder: self.plan.spill_folder(folder),
-        };
         let particulars = Particulars {
-            devices: DevicesPlugin { name: hardware.name.clone(), budget: hardware.budget, real: Some(real) },
+            devices: hardware.plugin(self.plan.spill_folder(folder)),
             steps: self.first_step()..=run.steps,
             origins: self.origins.clone(),
             worst_case: None,
             export: self.export.clone(),
-            stop_ids: self.stop_ids.clone(),
         };
         let logs = [run_folder::METRICS, run_folder::ROLLOUTS].map(|name| folder.join(name));
         let time_limit = run.time_limit_minutes.map(|minutes| Duration::from_secs_f64(60.0 * minutes));
         let mut plugins = scheduling_plugins(&self.workload, &self.plan.shapes, particulars)
             .add(self.timing.clone())
             .add(self.prompts.clone())
-            .add(RewardPlugin {
-                rewards: rewards.clone(),
-                tokenizer: self.tokenizer.clone(),
-                judge: self.judge.clone(),
-            })
+            .add(self.reward.clone())
+            .add(SinksPlugin { samples: run.log.samples })
+            .add(DashboardsPlugin { settings: run.log.clone(), card: self.card() })
             .add(MetricsLogPlugin { path: folder.join(run_folder::METRICS) })
             .add(checkpoint_plugin(
                 run.checkpoint.clone(),
@@ -123,17 +126,48 @@ impl Setup {
         if let Some(restored) = &self.restored {
             plugins = plugins.add(RestorePlugin(restored.clone()));
         }
-        if let Some(stream) = &self.held_out_prompts {
-            plugins = plugins.add(EvaluatePlugin {
-                stream: stream.clone(),
-                before_training: run.eval.before_training,
-                every_steps: run.eval.every_steps,
-            });
+        if let Some(evaluate) = &self.evaluate {
+            plugins = plugins.add(evaluate.clone());
         }
         if run.log.rollouts != RolloutLog::Off {
             let groups = if run.log.rollouts == RolloutLog::All { usize::MAX } else { 1 };
             plugins = plugins.add(RolloutLogPlugin { path: folder.join(run_folder::ROLLOUTS), groups });
         }
         plugins
+    }
+
+    fn card(&self) -> RunCard {
+        let (run, folder) =
+            (&self.workload.run, std::path::absolute(self.folder()).unwrap_or_else(|_| self.folder().into()));
+        RunCard {
+            name: run
+                .log
+                .name
+                .clone()
+                .unwrap_or_else(|| folder.file_name().unwrap_or_default().to_string_lossy().into()),
+            labels: run.log.labels.clone(),
+            config: run.to_json(),
+            folder,
+        }
+    }
+}
+
+/// Adds the sinks that the config asks for.
+struct DashboardsPlugin {
+    settings: Log,
+    card: RunCard,
+}
+
+impl Plugin for DashboardsPlugin {
+    fn build(&self, app: &mut App) {
+        if self.settings.tensorboard {
+            app.add_sink(
+                "TensorBoard",
+                TensorBoard::new(self.card.clone(), self.card.folder.join(run_folder::METRICS)),
+            );
+        }
+        if let Some(settings) = &self.settings.wandb {
+            app.add_sink("Weights & Biases", Wandb::new(self.card.clone(), settings.clone()));
+        }
     }
 }

@@ -37,14 +37,15 @@ pub(super) fn add_models(
     let scorer = |gives, phase, cut| Scorer { gives, phase, cut, pass: shapes.pass };
 
     // A simulation has to see the policy train.
-    let warmup = run
+    let (start, warmup) = run
         .critic
         .as_ref()
         .filter(|_| models.critic.is_some() && particulars.worst_case.is_none())
-        .map_or(0, |critic| critic.warmup_steps);
+        .map_or((0, 0), |critic| (critic.start_step, critic.warmup_steps));
     let trainee = Trainee {
         criterion: Criterion::Policy(objective.loss.clone()),
         steps: warmup.saturating_add(1)..=run.steps,
+        waits_until: start.saturating_add(warmup),
         epochs: train.epochs,
         updates_per_epoch: train.updates_per_step,
         shuffle_seed: train.shuffle.then(|| train.shuffle_seed.unwrap_or(run.seed)),
@@ -59,7 +60,7 @@ pub(super) fn add_models(
         policy.clone(),
         false,
         own_scores,
-        Some((run.policy.optimizer.clone(), trainee.clone())),
+        (!workload.is_frozen).then(|| (run.policy.optimizer.clone(), trainee.clone())),
     ));
 
     if objective.needs(Need::ReferenceLogprobs) {
@@ -77,7 +78,8 @@ pub(super) fn add_models(
         let cut = resized(training_cut, critic.micro_batch_tokens, critic.micro_batch_rows);
         let trainee = Trainee {
             criterion: Criterion::Value(loss),
-            steps: 1..=run.steps,
+            steps: start.saturating_add(1)..=run.steps,
+            waits_until: 0,
             epochs: critic.epochs.unwrap_or(train.epochs),
             updates_per_epoch: critic.updates_per_step.unwrap_or(train.updates_per_step),
             shuffle_seed: critic

@@ -50,10 +50,11 @@ struct Choice<'a> {
 }
 
 impl Models {
-    /// Their commits and adapters' settings are written back into `run`.
-    pub fn gather(run: &mut Run, objective: &Objective, hardware: &Hardware) -> Result<Self> {
+    /// The policy alone, whose prompts describe `tools`.
+    pub fn of_policy(run: &mut Run, hardware: &Hardware, tools: Vec<Value>) -> Result<Self> {
         let (config::Policy { model, revision, config_overrides, load_weights, lora, .. }, data) =
-            (&mut run.policy, &run.data);
+            (&mut run.policy, &mut run.data.clone());
+        data.chat_template_args.extend((!tools.is_empty()).then(|| ("tools".into(), tools.into())));
         let (mut tokenizer, mut tokenizer_time) = (None, Duration::ZERO);
         let choice = Choice {
             section: Policy::NAME,
@@ -70,8 +71,12 @@ impl Models {
             tokenizer_time = started.elapsed();
             Ok(tokenizer.as_ref().map(|tokenizer| tokenizer.vocabulary_size()))
         })?;
-        let mut models = Self { policy, critic: None, teacher: None, reward_model: None, tokenizer, tokenizer_time };
+        Ok(Self { policy, critic: None, teacher: None, reward_model: None, tokenizer, tokenizer_time })
+    }
 
+    /// Their commits and adapters' settings are written back into `run`.
+    pub fn gather(run: &mut Run, objective: &Objective, hardware: &Hardware, tools: Vec<Value>) -> Result<Self> {
+        let mut models = Self::of_policy(run, hardware, tools)?;
         if let Some(critic) = run.critic.as_mut().filter(|_| objective.value_loss.is_some()) {
             if critic.model.is_empty() {
                 critic.model = run.policy.model.clone();
@@ -117,6 +122,19 @@ impl Models {
         Ok(models)
     }
 
+    /// The policy's tokenizer, or the error that says what is missing.
+    pub fn require_tokenizer(&self) -> Result<Arc<Tokenizer>> {
+        self.tokenizer.clone().map_or_else(|| Tokenizer::load(&self.policy.source, &Data::default()).map(Arc::new), Ok)
+    }
+
+    /// The longest sequence that every model which is given the policy's tokens can take.
+    pub fn max_positions(&self) -> usize {
+        self.trained()
+            .chain(&self.teacher)
+            .map(|member| member.network.architecture.max_positions)
+            .fold(usize::MAX, usize::min)
+    }
+
     pub fn all(&self) -> impl Iterator<Item = &Member> {
         self.trained().chain(&self.teacher).chain(&self.reward_model)
     }
@@ -130,6 +148,8 @@ impl Models {
         let (path, vocabulary) = (format!("{}.model", choice.section), self.policy.network.vocabulary);
         let member = choice.open(output, hardware, |source| {
             if let Some(own) = self.tokenizer.as_ref().filter(|_| source.name() != self.policy.source.name())
+                // A checkpoint's critic has none of its own.
+                && (output != Output::Value || source.file("tokenizer.json")?.is_some())
                 && !own.is_read_by(&Tokenizer::load(source, &Data::default())?)
             {
                 return Err(setting_error!(path, "its tokenizer is not the policy's, so it would misread the policy's tokens; use a model of the same family"));

@@ -6,13 +6,13 @@ mod simulation;
 use std::path::Path;
 
 use anyhow::Result;
-use tidepool_algorithm::Library;
 use tidepool_config::{ByteSize, Config, InputError, Precision, Run, input_error};
 use tidepool_device::SpillFolder;
 use tidepool_world::Budget;
 
 pub(crate) use self::report::labelled;
 use self::simulation::{Simulation, simulate, simulate_stretched};
+use crate::Library;
 use crate::hardware::Hardware;
 use crate::shapes::Shapes;
 use crate::workload::Workload;
@@ -39,7 +39,7 @@ impl Plan {
         Self::with_library(config, card, &Library::default())
     }
 
-    /// The same, where the config may name any algorithm or part in `library`.
+    /// The same, where the config may name anything in `library`.
     pub fn with_library(config: &Config, card: Option<&str>, library: &Library) -> Result<Self> {
         let workload = Workload::gather(config.run.clone(), library, card).map_err(|error| config.locate(error))?;
         crate::idle_settings::warn(&workload, library);

@@ -65,7 +65,6 @@ pub fn simulate_stretched(workload: &Workload, shapes: &Shapes, budget: Budget, 
         steps: 0..=run.steps.min(STEPS),
         origins: Default::default(),
         export: Arc::default(),
-        stop_ids: Vec::new(),
         worst_case: Some(shared_tokens.filter(|_| training.generates()).unwrap_or(0)),
     };
     let expert_rows = objective.strategy.expert_rows(run.groups_per_step() * objective.group_size).unwrap_or(0).max(1);

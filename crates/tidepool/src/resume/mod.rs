@@ -8,13 +8,13 @@ use std::fmt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use tidepool_algorithm::Library;
 use tidepool_checkpoint::{CONFIG, Checkpoint, Fingerprints, Found, Store};
 use tidepool_config::{InputError, Resume, Run, input_error, setting_error};
 use tidepool_systems::Restored;
 
+use crate::Library;
 use crate::run_folder::{EarlierRun, RunFolder, holds_run};
-use crate::workload::Workload;
+use crate::workload::{CODE, Workload};
 
 /// The error of setting up a run in a folder where it has already ended. Nothing has been changed.
 #[derive(Debug, Clone)]
@@ -70,6 +70,14 @@ impl Start {
         start.recorded = recorded.map(|(run, inputs)| (settings::with_current_defaults(run, library), inputs));
         if let Some((recorded, _)) = &start.recorded {
             settings::inherit(run, recorded);
+            let lacks_critic = |checkpoint: &&Checkpoint| !checkpoint.names().any(|name| name.starts_with("critic/"));
+            let added_at = start.checkpoint.as_ref().filter(|_| start.is_new_branch(run)).filter(lacks_critic);
+            let start_step = added_at
+                .map(|checkpoint| checkpoint.record.step)
+                .or(recorded.critic.as_ref().map(|critic| critic.start_step));
+            if let Some(critic) = run.critic.as_mut().filter(|critic| critic.start_step == 0) {
+                critic.start_step = start_step.unwrap_or(0);
+            }
             if start.is_new_branch(run)
                 && (&run.data.train, &run.data.eval) != (&recorded.data.train, &recorded.data.eval)
             {
@@ -95,9 +103,14 @@ impl Start {
     pub fn compare(&self, run: &Run, fingerprints: &Fingerprints) -> Result<Vec<String>> {
         let Some((recorded, recorded_inputs)) = &self.recorded else { return Ok(Vec::new()) };
         let differences = settings::differences(recorded, run)?;
-        let drifted = settings::drifted(recorded_inputs, fingerprints)
+        // Code that has stopped the run has to be mended before it can go on.
+        let step = self.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.record.step);
+        let may_mend = self.earlier.as_ref().is_some_and(|earlier| earlier.code_failed_after == Some(step));
+        let (mended, drifted): (Vec<_>, Vec<_>) = settings::drifted(recorded_inputs, fingerprints)
             .into_iter()
-            .map(|name| format!("the files of `{name}` have changed"));
+            .partition(|name| may_mend && name.ends_with(CODE));
+        let [mended, drifted] =
+            [mended, drifted].map(|names| names.into_iter().map(|name| format!("the files of `{name}` have changed")));
         let (allowed, refused): (Vec<_>, Vec<_>) =
             differences.iter().partition(|one| settings::may_change(one, fingerprints));
         let refused: Vec<_> = refused.iter().map(ToString::to_string).chain(drifted).collect();
@@ -124,7 +137,7 @@ impl Start {
             );
         }
         self.require_steps_left(run)?;
-        Ok(allowed.iter().map(ToString::to_string).chain(refused).collect())
+        Ok(allowed.iter().map(ToString::to_string).chain(mended).chain(refused).collect())
     }
 
     /// Makes or reopens the run's folder.

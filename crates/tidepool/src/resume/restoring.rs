@@ -62,7 +62,7 @@ fn left_out_of_branch(
         }
     }
     let samples_otherwise = recorded.differences(run)?.iter().any(|difference| {
-        ["algorithm.name", "rollout", "rewards", "reward_model", "data"]
+        ["algorithm.name", "rollout", "rewards", "reward_model", "environment", "data"]
             .iter()
             .any(|section| difference.is_within(section))
     });
@@ -70,6 +70,7 @@ fn left_out_of_branch(
         (Restored::DATA_POSITION, has_changed("data.train")),
         (Restored::EXPERT_POSITION, has_changed("data.expert")),
         (Restored::BUFFER, samples_otherwise),
+        (Restored::KL_COEFFICIENT, recorded.algorithm.kl_penalty != run.algorithm.kl_penalty),
         (Restored::SKIPPED_UPDATES, true),
     ] {
         left_out.extend(is_outdated.then(|| file.into()));

@@ -1,11 +1,12 @@
 //! Which settings a resumed run takes over, and which it may change.
 
 use anyhow::Result;
-use tidepool_algorithm::{Library, Objective};
+use tidepool_algorithm::Objective;
 use tidepool_checkpoint::Fingerprints;
 use tidepool_config::{Difference, Optimizer, Precision, Run};
-use tidepool_data::{Rewards, builtin_rewards};
+use tidepool_data::Rewards;
 
+use crate::Library;
 use crate::shapes::{RECOMPUTE, sizes};
 
 /// What a person tunes as a run goes, or has to change to fit another machine.
@@ -28,14 +29,24 @@ const MAY_CHANGE: &[&str] = &[
     "log",
 ];
 /// The same, in whichever section.
-const MAY_CHANGE_ENDINGS: [&str; 4] = ["micro_batch_tokens", "micro_batch_rows", ".recompute", ".revision"];
+const MAY_CHANGE_ENDINGS: [&str; 9] = [
+    "micro_batch_tokens",
+    "micro_batch_rows",
+    ".recompute",
+    ".revision",
+    ".max_failure_rate",
+    ".args.timeout_s",
+    ".args.workers",
+    ".args.retries",
+    ".args.url",
+];
 
 /// Fills in the settings that have been added since `recorded` was written, so that they do not count as changed.
 pub fn with_current_defaults(mut recorded: Run, library: &Library) -> Run {
     let mut resolved = recorded.clone();
     // A part that is not registered now shows up as a difference.
-    if Objective::resolve(&mut resolved, library).is_ok()
-        && Rewards::build(&builtin_rewards(), &mut resolved.rewards).is_ok()
+    if Objective::resolve(&mut resolved, &library.algorithms).is_ok()
+        && Rewards::build(&library.rewards, &mut resolved.rewards).is_ok()
     {
         recorded = resolved;
     }
@@ -53,6 +64,12 @@ pub fn inherit(run: &mut Run, recorded: &Run) {
     {
         if let Some((.., pinned)) = recorded.models_mut().into_iter().find(|(_, other, _)| *other == model) {
             revision.clone_from(pinned);
+        }
+    }
+    for ((_, sources), (_, earlier)) in run.data.lists_mut().into_iter().zip(recorded.data.lists()) {
+        for (source, earlier) in sources.iter_mut().zip(earlier).filter(|(source, earlier)| source.path == earlier.path)
+        {
+            source.revision = source.revision.take().filter(|name| name != "main").or_else(|| earlier.revision.clone());
         }
     }
     let cores = std::thread::available_parallelism().map_or(1, usize::from);

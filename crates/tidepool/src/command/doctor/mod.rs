@@ -6,11 +6,11 @@ use std::fs;
 use std::io::Write;
 use std::path::Path;
 
+use crate::{Config, Plan, Setup};
 use anyhow::{Context, Result, ensure};
 use bevy_app::App;
 use serde_json::Value;
 use tempfile::TempDir;
-use tidepool::{Config, Plan, Setup};
 use tidepool_config::ByteSize;
 use tidepool_device::SpillFolder;
 
@@ -121,7 +121,7 @@ impl<W: Write> Examination<'_, W> {
     fn train(&mut self, settings: &[&str], most_mismatch: f64) -> Result<Vec<Value>> {
         self.runs += 1;
         let setup = Setup::new(&self.config(settings)?, Some(&self.folder.join(self.runs.to_string())))?;
-        tidepool::run(App::new().add_plugins(setup.plugins()))?;
+        crate::run(App::new().add_plugins(setup.plugins()))?;
         let text = fs::read_to_string(setup.folder().join("metrics.jsonl"))?;
         let metrics = text.lines().map(serde_json::from_str).collect::<Result<Vec<Value>, _>>()?;
         let mismatch = number(&metrics[2], "train/token_mult_prob_error")?;

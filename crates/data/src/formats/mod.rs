@@ -1,0 +1,106 @@
+//! File formats. Whatever the format, each row comes out as the text of a JSON object.
+
+mod delimited;
+mod json;
+mod parquet;
+mod text;
+
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::Result;
+use tidepool_config::input_error;
+
+pub(crate) use self::json::cause;
+pub(crate) use self::text::encoding_named;
+
+const MAX_ROW_BYTES: usize = 16 << 20;
+const MAX_DEPTH: usize = 64;
+
+/// What a reader has to be told.
+pub(crate) struct Hints<'a> {
+    pub encoding: Option<&'static encoding_rs::Encoding>,
+    /// The columns that hold prompts or responses, in lower case.
+    pub text_columns: &'a [String],
+    /// Those that hold answers.
+    pub answer_columns: &'a [String],
+}
+
+impl Hints<'_> {
+    fn knows(&self, column: &str) -> bool {
+        self.text_columns.iter().chain(self.answer_columns).any(|known| *known == folded(column))
+    }
+}
+
+/// Takes a row's place and its JSON, which it is for the taker to parse.
+pub(crate) type Visit<'a> = &'a mut dyn FnMut(String, &str) -> Result<()>;
+
+/// Visits each row of the file called `name`. There is at least one.
+pub(crate) fn read(name: &str, mut bytes: Vec<u8>, hints: &Hints<'_>, visit: Visit<'_>) -> Result<()> {
+    if bytes.starts_with(&[0x1f, 0x8b]) {
+        let packed = std::mem::take(&mut bytes);
+        flate2::read::MultiGzDecoder::new(&packed[..])
+            .read_to_end(&mut bytes)
+            .map_err(|error| input_error!("{name} is a damaged gzip file: {error}; copy it again"))?;
+    }
+    let unread = [
+        (&b"PK\x03\x04"[..], "a zip file or a workbook"),
+        (b"\xd0\xcf\x11\xe0", "a workbook"),
+        (b"ARROW1", "an Arrow file"),
+        (b"\xff\xff\xff\xff", "an Arrow file"),
+        (b"\x28\xb5\x2f\xfd", "compressed with zstd"),
+        (b"version https://git-lfs", "only a Git LFS pointer"),
+    ];
+    if let Some((_, kind)) = unread.iter().find(|(start, _)| bytes.starts_with(start)) {
+        return Err(input_error!("{name} is {kind}; Tidepool reads JSON Lines, JSON, Parquet, CSV and TSV"));
+    }
+    let mut is_empty = true;
+    let checked = &mut |origin: String, row: &str| {
+        is_empty = false;
+        check_limits(&origin, row)?;
+        visit(origin, row)
+    };
+    let extension = Path::new(name.trim_end_matches(".gz")).extension().unwrap_or_default().to_ascii_lowercase();
+    if bytes.starts_with(b"PAR1") || (extension == "parquet" && !bytes.is_empty()) {
+        parquet::read(name, bytes, checked)?;
+    } else {
+        let text = text::decode(name, &bytes, hints.encoding)?;
+        let is_json = match extension.to_str().unwrap_or_default() {
+            "json" | "jsonl" | "ndjson" => true,
+            "csv" | "tsv" => text.trim_start().starts_with("{\""),
+            _ => text.trim_start().starts_with(['{', '[']),
+        };
+        if is_json { json::read(name, &text, hints, checked)? } else { delimited::read(name, &text, hints, checked)? }
+    }
+    if is_empty {
+        return Err(input_error!(r#"{name} has no rows; add some, such as {{"prompt": "..."}} on each line"#));
+    }
+    Ok(())
+}
+
+/// A column's name as it is compared.
+pub(crate) fn folded(column: &str) -> String {
+    column.trim().to_lowercase()
+}
+
+fn check_limits(origin: &str, row: &str) -> Result<()> {
+    if row.len() > MAX_ROW_BYTES {
+        return Err(input_error!("{origin}: the row is over the limit of {} MiB; remove it", MAX_ROW_BYTES >> 20));
+    }
+    let (mut depth, mut is_in_string, mut bytes) = (0_usize, false, row.bytes());
+    while let Some(byte) = bytes.next() {
+        match byte {
+            b'\\' => drop(bytes.next()),
+            b'"' => is_in_string = !is_in_string,
+            b'[' | b'{' if !is_in_string && depth == MAX_DEPTH => {
+                return Err(input_error!(
+                    "{origin}: the row is nested over the limit of {MAX_DEPTH} levels; flatten it"
+                ));
+            }
+            b'[' | b'{' if !is_in_string => depth += 1,
+            b']' | b'}' if !is_in_string => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,31 @@
+//! Reads Parquet.
+
+use anyhow::Result;
+use parquet::file::reader::{FileReader, SerializedFileReader};
+use tidepool_config::input_error;
+use tidepool_unwind::quietly;
+
+use super::Visit;
+use crate::quote::shorten_message;
+
+pub(super) fn read(name: &str, bytes: Vec<u8>, visit: Visit<'_>) -> Result<()> {
+    let damaged = |place: &str, cause: &dyn ToString| {
+        input_error!(
+            "{place}: cannot read it as Parquet: {}; write the file again",
+            shorten_message(&cause.to_string())
+        )
+    };
+    let read_all = || {
+        let reader = SerializedFileReader::new(bytes::Bytes::from(bytes)).map_err(|error| damaged(name, &error))?;
+        let mut count = 0;
+        for row in reader.get_row_iter(None).map_err(|error| damaged(name, &error))? {
+            count += 1;
+            let origin = format!("{name}, row {count}");
+            let row = row.map_err(|error| damaged(&origin, &error))?.to_json_value().to_string();
+            visit(origin, &row)?;
+        }
+        Ok(())
+    };
+    // The library panics on types that it does not know, and on some damage.
+    quietly(read_all).unwrap_or_else(|panic| Err(damaged(name, &panic.message)))
+}

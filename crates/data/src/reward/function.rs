@@ -1,0 +1,107 @@
+//! What it takes to write a reward.
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::Example;
+
+/// A completion to score.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Attempt<'a> {
+    /// The row whose prompt was completed.
+    pub example: &'a Example,
+    /// The completion, without special tokens. Of an episode, the last turn.
+    pub text: &'a str,
+    /// The ids that the policy sampled.
+    pub completion_ids: &'a [u32],
+    /// The whole episode, if it was one.
+    pub episode: Option<&'a EpisodeRecord>,
+    /// How many steps had been trained when it was sampled.
+    pub trained_steps: u64,
+    /// How many the run has.
+    pub total_steps: u64,
+}
+
+impl<'a> Attempt<'a> {
+    /// An attempt at `example`.
+    pub fn new(example: &'a Example, text: &'a str, completion_ids: &'a [u32]) -> Self {
+        Self { example, text, completion_ids, episode: None, trained_steps: 0, total_steps: 0 }
+    }
+}
+
+/// What happened in an episode.
+#[derive(Debug, Clone, Default, Serialize)]
+#[non_exhaustive]
+pub struct EpisodeRecord {
+    /// All that follows the prompt: the policy's turns, and the answers to them.
+    pub messages: Vec<Value>,
+    /// The same as the model read it, without special tokens.
+    pub text: String,
+    /// What the environment said of itself at the end.
+    pub attributes: Map<String, Value>,
+}
+
+/// What one reward says of one attempt. A number converts into one, and so does `None` for no score.
+#[derive(Debug, Clone, Default, PartialEq, Deserialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Mark {
+    /// The score.
+    pub value: Option<f64>,
+    /// Why there is none, if that counts against `max_failure_rate`.
+    pub failure: Option<String>,
+    /// Other things to log.
+    pub extras: Map<String, Value>,
+}
+
+impl Mark {
+    /// The mark of an attempt that could not be scored.
+    pub fn failed(reason: impl Into<String>) -> Self {
+        Self { failure: Some(reason.into()), ..Self::default() }
+    }
+}
+
+impl From<Option<f64>> for Mark {
+    fn from(value: Option<f64>) -> Self {
+        Self { value, ..Self::default() }
+    }
+}
+
+impl From<f64> for Mark {
+    fn from(value: f64) -> Self {
+        Some(value).into()
+    }
+}
+
+/// One way to score completions.
+pub trait RewardFunction: Send + Sync {
+    /// One mark for each of the attempts at one prompt, in order. An error makes the run save and stop.
+    fn score(&self, attempts: &[Attempt]) -> Result<Vec<Mark>>;
+
+    /// Gets ready, before any model loads. It is called with the first row that it is to score of each data set.
+    fn start(&self, _example: &Example) -> Result<()> {
+        Ok(())
+    }
+
+    /// Whether every row must have an answer.
+    fn needs_answer(&self) -> bool {
+        false
+    }
+
+    /// Refuses, before the run starts, a row that could never be scored. The caller adds the row's place to the error.
+    fn check(&self, _example: &Example) -> Result<()> {
+        Ok(())
+    }
+
+    /// How many threads should call [`score`](Self::score) at once. More may, for another reward's sake.
+    fn concurrency(&self) -> usize {
+        1
+    }
+
+    /// Once it has started, a checksum of code that a resumed run must find unchanged.
+    fn checksum(&self) -> Option<String> {
+        None
+    }
+}

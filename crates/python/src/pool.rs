@@ -1,0 +1,82 @@
+//! Workers that are started as they are needed, and replaced when they are lost.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use serde_json::Value;
+
+use crate::{Fault, Handler, Worker};
+
+/// Up to a number of workers with the same handler.
+#[derive(Debug)]
+pub struct Pool {
+    handler: Handler,
+    arguments: Value,
+    state: Mutex<State>,
+    returned: Condvar,
+}
+
+#[derive(Debug)]
+struct State {
+    idle: Vec<Worker>,
+    /// How many more may be started.
+    vacancies: usize,
+}
+
+/// A worker that nobody else uses until this is dropped.
+#[derive(Debug)]
+pub struct Lease {
+    pool: Arc<Pool>,
+    /// None only while it is being started.
+    worker: Option<Worker>,
+}
+
+impl Pool {
+    /// A pool of at most `size` workers, of which `first` is one. The others are started with `arguments`.
+    pub fn new(handler: Handler, arguments: Value, first: Worker, size: usize) -> Arc<Self> {
+        let state = Mutex::new(State { idle: vec![first], vacancies: size.saturating_sub(1) });
+        Arc::new(Self { handler, arguments, state, returned: Condvar::new() })
+    }
+
+    /// Waits for a free worker.
+    pub fn lease(self: &Arc<Self>) -> Result<Lease, Fault> {
+        let is_full = |state: &mut State| state.idle.is_empty() && state.vacancies == 0;
+        let mut state = self.returned.wait_while(self.state(), is_full).unwrap_or_else(PoisonError::into_inner);
+        let mut lease = Lease { pool: self.clone(), worker: state.idle.pop() };
+        if lease.worker.is_none() {
+            state.vacancies -= 1;
+            drop(state);
+            lease.worker = Some(Worker::start(self.handler, &self.arguments)?);
+        }
+        Ok(lease)
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Deref for Lease {
+    type Target = Worker;
+
+    fn deref(&self) -> &Worker {
+        self.worker.as_ref().expect("a lease is handed out with its worker")
+    }
+}
+
+impl DerefMut for Lease {
+    fn deref_mut(&mut self) -> &mut Worker {
+        self.worker.as_mut().expect("a lease is handed out with its worker")
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let mut state = self.pool.state();
+        match self.worker.take().filter(Worker::is_alive) {
+            Some(worker) => state.idle.push(worker),
+            None => state.vacancies += 1,
+        }
+        self.pool.returned.notify_one();
+    }
+}

@@ -1,0 +1,172 @@
+//! One process.
+
+use std::fmt;
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::output::Output;
+
+/// Imports can be slow on a network file system.
+const START_PATIENCE: Duration = Duration::from_secs(600);
+const MAX_REPLY_BYTES: u64 = 64 << 20;
+const BOOTSTRAP: &str = include_str!("../tidepool_worker/bootstrap.py");
+const COMMON: [(&str, &str); 2] = [
+    ("protocol", include_str!("../tidepool_worker/protocol.py")),
+    ("user_code", include_str!("../tidepool_worker/user_code.py")),
+];
+
+/// What a worker is for.
+#[derive(Debug, Clone, Copy)]
+pub enum Handler {
+    /// A reward function.
+    Reward,
+    /// An environment, or tools.
+    Environment,
+    /// Logging to Weights & Biases.
+    Wandb,
+}
+
+/// Why a call gave no result.
+#[derive(Debug, Clone)]
+pub enum Fault {
+    /// The code cannot work as it is written or configured, whatever its input.
+    Mistake(String),
+    /// It raised an exception. This is the traceback.
+    Raised(String),
+    /// The worker is gone: it ran out of time, exited, or never started.
+    Lost(String),
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::Mistake(text) | Self::Raised(text) | Self::Lost(text)) = self;
+        formatter.write_str(text.trim_end())
+    }
+}
+
+impl std::error::Error for Fault {}
+
+#[derive(Serialize)]
+struct Request<'a, A> {
+    method: &'a str,
+    arguments: A,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Reply {
+    Result(Box<RawValue>),
+    Mistake(String),
+    Raised(String),
+}
+
+/// A Python process. Dropping it kills it, and all that it has started.
+#[derive(Debug)]
+pub struct Worker {
+    child: Child,
+    socket: BufReader<UnixStream>,
+    output: Output,
+    is_alive: bool,
+}
+
+impl Worker {
+    /// Starts `TIDEPOOL_PYTHON`, or else `python3`, and makes its handler from `arguments`.
+    pub fn start(handler: Handler, arguments: &impl Serialize) -> Result<Self, Fault> {
+        let interpreter =
+            std::env::var_os("TIDEPOOL_PYTHON").filter(|path| !path.is_empty()).unwrap_or("python3".into());
+        let spawn = || {
+            let ((ours, theirs), (reader, writer)) = (UnixStream::pair()?, std::io::pipe()?);
+            let mut command = Command::new(&interpreter);
+            // In a group of its own, Ctrl-C does not reach it, and one signal reaches its children.
+            command.args(["-u", "-B", "-c", BOOTSTRAP]).process_group(0);
+            command.stdin(OwnedFd::from(theirs)).stdout(writer.try_clone()?).stderr(writer);
+            let output = Output::follow(reader)?;
+            std::io::Result::Ok(Self { child: command.spawn()?, socket: BufReader::new(ours), output, is_alive: true })
+        };
+        let mut worker = spawn().map_err(|error| {
+            Fault::Mistake(format!(
+                "cannot start {}: {error}; install Python 3.10 or later, or name it in TIDEPOOL_PYTHON",
+                interpreter.display()
+            ))
+        })?;
+        let own = match handler {
+            Handler::Reward => ("rewards", include_str!("../tidepool_worker/rewards.py")),
+            Handler::Environment => ("environments", include_str!("../tidepool_worker/environments.py")),
+            Handler::Wandb => ("wandb_sink", include_str!("../tidepool_worker/wandb_sink.py")),
+        };
+        worker.exchange::<()>(&[COMMON[0], COMMON[1], own], START_PATIENCE)?;
+        worker.call::<()>("create", arguments, START_PATIENCE).map(|()| worker)
+    }
+
+    /// Calls a method of the handler by keyword. If that takes over `timeout`, the worker is killed.
+    pub fn call<R: DeserializeOwned>(
+        &mut self,
+        method: &str,
+        arguments: &impl Serialize,
+        timeout: Duration,
+    ) -> Result<R, Fault> {
+        self.exchange(&Request { method, arguments }, timeout)
+    }
+
+    /// Whether it can take another call.
+    pub fn is_alive(&self) -> bool {
+        self.is_alive
+    }
+
+    fn exchange<R: DeserializeOwned>(&mut self, request: &impl Serialize, timeout: Duration) -> Result<R, Fault> {
+        let mut round_trip = || {
+            let (mut line, mut socket) = (serde_json::to_vec(request)?, self.socket.get_ref());
+            // Raw JSON may span lines, but only between its tokens.
+            line.iter_mut().filter(|byte| **byte == b'\n').for_each(|byte| *byte = b' ');
+            line.push(b'\n');
+            socket.set_write_timeout(Some(timeout)).and(socket.set_read_timeout(Some(timeout)))?;
+            socket.write_all(&line)?;
+            line.clear();
+            self.socket.by_ref().take(MAX_REPLY_BYTES).read_until(b'\n', &mut line)?;
+            std::io::Result::Ok(line)
+        };
+        let line = match round_trip() {
+            Ok(line) if line.ends_with(b"\n") => line,
+            Ok(line) if line.len() as u64 == MAX_REPLY_BYTES => {
+                self.kill();
+                return Err(Fault::Lost(format!("it returned over {} MiB", MAX_REPLY_BYTES >> 20)));
+            }
+            Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {
+                self.kill();
+                return Err(Fault::Lost(format!("it gave no result in {timeout:?} (`timeout_s`), and was killed")));
+            }
+            _ => return Err(Fault::Lost(format!("its process ended ({}){}", self.kill(), self.output.last_words()))),
+        };
+        let unreadable = |error| Fault::Raised(format!("its result cannot be read: {error}"));
+        match serde_json::from_slice(&line).map_err(unreadable)? {
+            Reply::Result(result) => serde_json::from_str(result.get()).map_err(unreadable),
+            Reply::Mistake(message) => Err(Fault::Mistake(message)),
+            Reply::Raised(traceback) => Err(Fault::Raised(traceback)),
+        }
+    }
+
+    /// Returns how it ended.
+    fn kill(&mut self) -> String {
+        // Once the child has been waited for, its id may be another process's.
+        if std::mem::take(&mut self.is_alive) {
+            let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+            let _ = self.child.kill();
+        }
+        self.child.wait().map_or_else(|error| error.to_string(), |status| status.to_string())
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.kill();
+    }
+}

@@ -1,0 +1,1 @@
+"""The Python side of Tidepool's worker processes. The binary embeds it."""

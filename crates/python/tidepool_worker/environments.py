@@ -1,0 +1,134 @@
+"""Runs one episode at a time of the user's environment, or calls the user's tools."""
+
+import inspect
+import json
+import math
+import re
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tidepool_worker.protocol import MistakeError, to_json
+from tidepool_worker.user_code import UserCode, accepted, finish, named_parameters, require_arguments, with_folded_names
+
+JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
+NOT_TOOLS = ("reset", "step", "close", "get_reward")
+
+
+class Handler:
+    def __init__(self, code: dict[str, Any], class_name: str | None, tools: list[str], kwargs: dict[str, Any]) -> None:
+        self.code = UserCode(**code)
+        self.tools = {name.rpartition(".")[2]: self.code.get(name) for name in tools}
+        self.instance: Any = None
+        if class_name is not None:
+            factory = self.code.get(class_name)
+            require_arguments(factory, kwargs, kwargs)
+            self.instance = factory(**kwargs)
+            if not hasattr(self.instance, "reset"):
+                raise MistakeError(f"`{class_name}` has no `reset` method; add `def reset(self, **row)`")
+        self.has_step = hasattr(self.instance, "step")
+        if self.instance is not None and not self.has_step:
+            names = (name for name, _ in inspect.getmembers(type(self.instance), inspect.isfunction))
+            self.tools |= {name: getattr(self.instance, name) for name in names if name[0] != "_" and name not in NOT_TOOLS}
+        if not self.has_step and not self.tools:
+            raise MistakeError(f"`{class_name}` has no `step` method, and no other public method to serve as a tool")
+
+    def describe(self, row: dict[str, Any]) -> dict[str, object]:
+        if self.instance is not None:
+            require_arguments(self.instance.reset, _reset_arguments(row, 0), {})
+        tools = [_schema(name, function) for name, function in self.tools.items()]
+        gives_rewards = self.has_step or hasattr(self.instance, "get_reward")
+        return self.code.describe() | {"tools": tools, "gives_rewards": gives_rewards}
+
+    def reset(self, row: dict[str, Any], seed: int) -> str | None:
+        opening = finish(self.instance.reset(**accepted(self.instance.reset, _reset_arguments(row, seed))))
+        # Gymnasium's returns a pair.
+        opening = opening[0] if isinstance(opening, tuple) else opening
+        return None if opening is None else _as_text(opening)
+
+    def step(self, text: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
+        if self.tools and calls:
+            results = [self._call_tool(**call) for call in calls]
+            messages = [{"role": "tool", "name": call["name"], "content": result} for call, (result, _) in zip(calls, results, strict=True)]
+            return {"messages": messages, "failed_calls": sum(not worked for _, worked in results)}
+        if not self.has_step:
+            return {"is_done": True}
+        match finish(self.instance.step(text)):
+            case (observation, reward, is_done):
+                info = {}
+            case (observation, reward, is_done, info):
+                pass
+            case (observation, reward, is_terminated, is_truncated, info):
+                is_done = is_terminated or is_truncated
+            case other:
+                raise MistakeError(f"`step` returned {other!r:.80}; it must return (observation, reward, done)")
+        state = info.get("state") if isinstance(info, Mapping) else None
+        return {"messages": _as_messages(observation), "reward": _as_reward(reward), "is_done": bool(is_done), "state": None if state is None else _as_text(state)}
+
+    def close(self) -> dict[str, Any]:
+        reward = finish(self.instance.get_reward()) if hasattr(self.instance, "get_reward") else None
+        public = getattr(self.instance, "__dict__", {}).items()
+        attributes = {name: to_json(value) for name, value in public if name[0] != "_" and not callable(value)}
+        if hasattr(self.instance, "close"):
+            finish(self.instance.close())
+        return {"reward": _as_reward(reward), "attributes": attributes}
+
+    def _call_tool(self, name: str, arguments: Any, fault: str | None) -> tuple[str, bool]:
+        """A bad call is the policy's doing, so the policy is told of it, and the episode goes on."""
+        if fault is None and name not in self.tools:
+            fault = f"there is no tool `{name}`; the tools are: {', '.join(self.tools)}"
+        if fault is None:
+            try:
+                return _as_text(finish(self.tools[name](**arguments))), True
+            except Exception as error:
+                fault = f"{type(error).__name__}: {error}"
+        return json.dumps({"error": fault}, ensure_ascii=False), False
+
+
+def _reset_arguments(row: dict[str, Any], seed: int) -> dict[str, Any]:
+    return {"prompt": row["prompt"], "answer": row["answer"], "seed": seed} | with_folded_names(row["columns"])
+
+
+def _as_text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(to_json(value), ensure_ascii=False)
+
+
+def _as_messages(observation: Any) -> list[Any]:
+    listed = observation if isinstance(observation, list) else [observation]
+    if all(isinstance(one, Mapping) and "role" in one and "content" in one for one in listed):
+        return listed
+    return [] if observation is None else [{"role": "user", "content": _as_text(observation)}]
+
+
+def _as_reward(reward: Any) -> float | None:
+    if reward is not None and not (hasattr(reward, "__float__") and math.isfinite(reward)):
+        raise ValueError(f"the reward {reward!r:.80} is not a finite number")
+    return None if reward is None else float(reward)
+
+
+def _schema(name: str, function: Callable[..., object]) -> dict[str, object]:
+    """What the model is told of a tool, from its type hints and a docstring in Google's style."""
+    summary, *sections = re.split(r"^(Args|Returns|Raises|Examples?):\s*$", inspect.getdoc(function) or "", flags=re.M)
+    described = dict(zip(sections[::2], sections[1::2], strict=True)).get("Args", "")
+    parameters, hints, properties = named_parameters(function), typing.get_type_hints(function), {}
+    _, *notes = re.split(rf"^\s*({'|'.join(parameters) or '(?!)'})(?: \(.*?\))?:", described, flags=re.M)
+    for parameter in parameters:
+        note = dict(zip(notes[::2], notes[1::2], strict=True)).get(parameter)
+        properties[parameter] = _type_schema(hints.get(parameter)) | ({"description": " ".join(note.split())} if note else {})
+    required = [one.name for one in parameters.values() if one.default is one.empty]
+    shape = {"type": "object", "properties": properties, "required": required}
+    return {"type": "function", "function": {"name": name, "description": summary.strip(), "parameters": shape}}
+
+
+def _type_schema(hint: Any) -> dict[str, object]:
+    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    if origin is typing.Literal:
+        return _type_schema(type(arguments[0])) | {"enum": list(arguments)}
+    if origin in (typing.Union, types.UnionType):
+        options = [_type_schema(one) for one in arguments if one is not types.NoneType]
+        nullable = {"nullable": True} if len(options) < len(arguments) else {}
+        return (options[0] if len(options) == 1 else {"anyOf": options}) | nullable
+    if origin is list and arguments:
+        return {"type": "array", "items": _type_schema(arguments[0])}
+    return {"type": JSON_TYPES[origin or hint]} if (origin or hint) in JSON_TYPES else {}

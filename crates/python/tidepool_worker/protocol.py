@@ -1,0 +1,75 @@
+"""Answers requests until the other end closes."""
+
+import json
+import math
+import os
+import select
+import signal
+import traceback
+from collections.abc import Callable, Mapping
+from typing import Any, BinaryIO
+
+MAX_DEPTH = 32
+MAX_TRACEBACK_CHARACTERS = 8000
+
+
+class MistakeError(Exception):
+    """The user's code cannot work as it is written or configured, whatever its input."""
+
+
+def serve(create: Callable[..., object], requests: BinaryIO, replies: BinaryIO) -> None:
+    _start_watchdog(requests, replies)
+    handler = None
+    _send(replies, {"result": None})
+    for line in requests:
+        try:
+            request, result = json.loads(line), None
+            if handler is None:
+                handler = create(**request["arguments"])
+            else:
+                result = getattr(handler, request["method"])(**request["arguments"])
+            reply = {"result": to_json(result)}
+        except MistakeError as error:
+            reply = {"mistake": str(error)}
+        except BaseException as error:
+            reply = {"raised": _describe(error)}
+        _send(replies, reply)
+
+
+def to_json(value: Any, depth: int = 0) -> Any:
+    """The value in JSON's types. Anything else, and a number that is not finite, becomes text."""
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        value = value.tolist()
+    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+        return value
+    if depth < MAX_DEPTH and isinstance(value, Mapping):
+        return {str(key): to_json(item, depth + 1) for key, item in value.items()}
+    if depth < MAX_DEPTH and isinstance(value, list | tuple):
+        return [to_json(item, depth + 1) for item in value]
+    return str(value)
+
+
+def _send(replies: BinaryIO, reply: Mapping[str, object]) -> None:
+    replies.write(json.dumps(reply, ensure_ascii=False).encode(errors="replace") + b"\n")
+    replies.flush()
+
+
+def _describe(error: BaseException) -> str:
+    """The traceback from where the user's code starts."""
+    frames = error.__traceback__
+    ours = ("<tidepool", "<frozen importlib", f"{os.sep}asyncio{os.sep}", f"{os.sep}importlib{os.sep}")
+    while frames is not None and any(part in frames.tb_frame.f_code.co_filename for part in ours):
+        frames = frames.tb_next
+    return "".join(traceback.format_exception(type(error), error, frames))[-MAX_TRACEBACK_CHARACTERS:]
+
+
+def _start_watchdog(*socket_files: BinaryIO) -> None:
+    """Kills the process group once Tidepool is gone. A thread could not, while user code holds the interpreter."""
+    if os.fork() == 0:
+        for file in socket_files:
+            os.close(file.fileno())
+        # Standard output reports an error when its reader has closed.
+        poll = select.poll()
+        poll.register(1, 0)
+        poll.poll()
+        os.killpg(0, signal.SIGKILL)

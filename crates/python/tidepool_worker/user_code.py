@@ -1,0 +1,133 @@
+"""Imports the user's code as it was when the run started, and calls it."""
+
+import asyncio
+import hashlib
+import importlib
+import importlib.util
+import inspect
+import linecache
+import sys
+from collections.abc import Awaitable, Callable
+from importlib.machinery import SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from tidepool_worker.protocol import MistakeError
+
+MAX_SIBLING_BYTES = 1 << 20
+LOOP = asyncio.new_event_loop()
+
+
+class UserCode:
+    """A file or an installed module. The first worker reads its sources, and later ones are given those as `frozen`."""
+
+    def __init__(self, file: str | None, module: str | None, frozen: dict[str, str] | None) -> None:
+        self.name = file or module or ""
+        self.sources = frozen or {}
+        self.imported: list[str] = []
+        self.path = Path(file) if file else _find_module(self.name)
+        # What lies below this counts as part of the code: the file's folder, or the module's top package.
+        packages = (folder for folder in self.path.parents if folder.name == self.name.partition(".")[0])
+        self.root = self.path.parent if file else next(packages, self.path.parent)
+        self._intercept_imports()
+        asyncio.set_event_loop(LOOP)
+        self.module = self._import_file() if file else importlib.import_module(self.name)
+        if frozen is None:
+            # A function may import these only once it is called.
+            for sibling in filter(self._is_own, self.root.glob("*.py")):
+                if sibling.is_file() and sibling.stat().st_size <= MAX_SIBLING_BYTES:
+                    self.sources.setdefault(str(sibling), sibling.read_bytes().decode("latin-1"))
+
+    def describe(self) -> dict[str, object]:
+        imported = "\0".join(self.sources[path] for path in self.imported)
+        return {"frozen": self.sources, "checksum": hashlib.sha256(imported.encode()).hexdigest()}
+
+    def get(self, name: str) -> Any:
+        found = self.module
+        for part in name.split("."):
+            found = getattr(found, part, None)  # type: ignore[assignment]
+        if not callable(found):
+            raise MistakeError(f"{self.name} has no function or class `{name}`; it has: {', '.join(self.own_callables())}")
+        return found
+
+    def own_callables(self) -> dict[str, Any]:
+        members = vars(self.module).items()
+        return {name: one for name, one in members if callable(one) and not name.startswith("_") and getattr(one, "__module__", None) == self.module.__name__}
+
+    def _is_own(self, path: Path) -> bool:
+        is_library = any(part in ("site-packages", "dist-packages") for part in path.parts) or path.is_relative_to(Path(inspect.__file__).parent)
+        return path == self.path or (path.is_relative_to(self.root) and not is_library)
+
+    def _intercept_imports(self) -> None:
+        usual = SourceFileLoader.get_code
+
+        def get_code(loader: SourceFileLoader, name: str) -> CodeType | None:
+            path = loader.path
+            if not self._is_own(Path(path)):
+                return usual(loader, name)
+            if path not in self.sources:
+                # Latin-1 carries any bytes through JSON.
+                self.sources[path] = Path(path).read_bytes().decode("latin-1")
+            self.imported.append(path)
+            source = self.sources[path].encode("latin-1")
+            linecache.cache[path] = (len(source), None, source.decode(errors="replace").splitlines(True), path)
+            return compile(source, path, "exec", dont_inherit=True)
+
+        SourceFileLoader.get_code = get_code  # type: ignore[assignment,method-assign]
+
+    def _import_file(self) -> ModuleType:
+        if str(self.path) not in self.sources and not self.path.is_file():
+            raise MistakeError(f"{self.path} is not a file; check the path")
+        # At the end of the path and under a name of its own, a file called `math.py` can still import `math`.
+        sys.path.append(str(self.root))
+        name = "tidepool_user_code"
+        spec = importlib.util.spec_from_loader(name, loader := SourceFileLoader(name, str(self.path)))
+        assert spec is not None
+        sys.modules[name] = module = importlib.util.module_from_spec(spec)
+        loader.exec_module(module)
+        return module
+
+
+def _find_module(name: str) -> Path:
+    """Its source file, found without running any of it."""
+    top, *below = name.split(".")
+    spec = importlib.util.find_spec(top) if top.isidentifier() else None
+    if spec is None:
+        raise MistakeError(f"{sys.executable} has no module `{top}`; install it, or name another Python in TIDEPOOL_PYTHON")
+    for folder in spec.submodule_search_locations or ():
+        stem = Path(folder, *below)
+        return stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
+    return Path(spec.origin or top).absolute()
+
+
+def finish(result: Any) -> Any:
+    """The result of a call, awaited if the function was async."""
+    return LOOP.run_until_complete(result) if isinstance(result, Awaitable) else result
+
+
+def named_parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:
+    parameters = inspect.signature(function).parameters.items()
+    return {name: one for name, one in parameters if one.kind not in (one.VAR_KEYWORD, one.VAR_POSITIONAL)}
+
+
+def accepted(function: Callable[..., object], offered: dict[str, Any]) -> dict[str, Any]:
+    """Those of the keyword arguments that the function takes."""
+    parameters = inspect.signature(function).parameters
+    if any(one.kind is one.VAR_KEYWORD for one in parameters.values()):
+        return offered
+    return {name: value for name, value in offered.items() if name in parameters}
+
+
+def require_arguments(function: Callable[..., object], offered: dict[str, Any], kwargs: dict[str, Any]) -> None:
+    name = getattr(function, "__name__", "the function")
+    if unknown := kwargs.keys() - accepted(function, kwargs).keys():
+        raise MistakeError(f"`{name}` takes no argument `{min(unknown)}`; remove it from `kwargs`")
+    for parameter in named_parameters(function).values():
+        if parameter.default is parameter.empty and parameter.name not in offered:
+            raise MistakeError(f"`{name}` needs `{parameter.name}`, which is not in `kwargs` or the row; it can have: {', '.join(offered)}")
+
+
+def with_folded_names(columns: dict[str, Any]) -> dict[str, Any]:
+    """The columns, each also under its name in lower case."""
+    return {name.strip().lower(): value for name, value in columns.items()} | columns

@@ -1,0 +1,68 @@
+//! The plugins that bring prompts and rewards into a real run.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tidepool_config::{Data, setting_error};
+use tidepool_data::{Order, PromptStream, Tokenizer};
+use tidepool_model::Origin;
+use tidepool_systems::{EvaluatePlugin, Judge, RewardPlugin};
+
+use crate::Plan;
+use crate::split::Split;
+use crate::workload::Workload;
+
+/// By section. This downloads the weights if need be.
+pub(crate) fn open_origins(Workload { models, run, .. }: &Workload) -> Result<BTreeMap<&'static str, Arc<Origin>>> {
+    models.all().map(|member| Ok((member.section, Arc::new(member.open_origin(run.seed)?)))).collect()
+}
+
+pub(crate) fn stream(
+    workload: &Workload,
+    split: &Split,
+    order: Order,
+    limit: Option<usize>,
+) -> Result<Arc<PromptStream>> {
+    let (tokenizer, limit) = (workload.models.require_tokenizer()?, limit.expect("it has been settled"));
+    let stream = PromptStream::new(split.dataset.clone(), tokenizer, order, limit, workload.run.data.overlong)?;
+    stream.check(&split.suspect_rows).map(|()| Arc::new(stream))
+}
+
+pub(crate) fn evaluate_plugin(workload: &Workload) -> Result<Option<EvaluatePlugin>> {
+    let (Some(split), settings) = (&workload.held_out, &workload.run.eval) else { return Ok(None) };
+    let stream = stream(workload, split, Order::File, settings.max_prompt_tokens)?;
+    Ok(Some(EvaluatePlugin { stream, before_training: settings.before_training, every_steps: settings.every_steps }))
+}
+
+pub(crate) fn reward_plugin(workload: &Workload, plan: &Plan) -> Result<RewardPlugin> {
+    let Workload { run, rewards, models, .. } = workload;
+    Ok(RewardPlugin {
+        rewards: rewards.clone(),
+        tokenizer: models.require_tokenizer()?,
+        judge: judge(workload, plan)?,
+        max_failed_episodes: run.environment.as_ref().map_or(0.0, |environment| environment.max_failure_rate),
+        pass_threshold: run.eval.pass_threshold,
+        total_steps: run.steps,
+        failure_note: None,
+    })
+}
+
+fn judge(workload: &Workload, plan: &Plan) -> Result<Option<Judge>> {
+    let max_tokens = workload.judged_tokens(1, plan.shapes.context(workload));
+    let (Some(member), Some(settings), Some(max_tokens)) =
+        (&workload.models.reward_model, &workload.run.reward_model, max_tokens)
+    else {
+        return Ok(None);
+    };
+    let tokenizer = Arc::new(Tokenizer::load(&member.source, &Data::default())?);
+    let architecture = &member.network.architecture;
+    if tokenizer.vocabulary_size() as i64 > architecture.vocab_size {
+        return Err(setting_error!("reward_model.model", "its tokenizer has more tokens than it embeds"));
+    }
+    for split in [&workload.training].into_iter().chain(&workload.held_out).filter(|split| split.generates()) {
+        split.sample.iter().try_for_each(|prompt| tokenizer.encode_scored(&prompt.example.prompt, "").map(drop))?;
+    }
+    let pad_token_id = architecture.pad_token_id.and_then(|id| id.try_into().ok());
+    Ok(Some(Judge { tokenizer, pad_token_id, max_tokens, weight: settings.weight }))
+}

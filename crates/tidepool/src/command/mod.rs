@@ -1,0 +1,250 @@
+//! The `tidepool` command.
+
+mod doctor;
+mod eval;
+mod generate;
+mod init;
+mod model_args;
+mod serve;
+mod signals;
+
+use std::io::{self, IsTerminal, Write};
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::Result;
+use bevy_app::App;
+use clap::{Args, CommandFactory, Parser, ValueEnum};
+use indicatif::ProgressBar;
+use tidepool_config::Resume;
+use tidepool_systems::ConsolePlugin;
+use tidepool_world::Stop;
+use tracing_subscriber::EnvFilter;
+
+use crate::{AlreadyFinished, Config, ExportOptions, InputError, Library, Plan, Setup, Stopped};
+
+/// Reinforcement-learning post-training for language models
+#[derive(Parser)]
+#[command(name = "tidepool", bin_name = "tidepool", version)]
+enum Command {
+    /// Train a model, or resume the run that `--out` holds
+    Run {
+        #[command(flatten)]
+        config: ConfigArgs,
+        /// The run folder [default: a new one under runs/]
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+        /// Branch from this checkpoint, with any settings changed. With no CONFIG, its own is used
+        #[arg(long, value_name = "CHECKPOINT")]
+        from: Option<PathBuf>,
+    },
+    /// Write a commented config and its sample files, to start from
+    Init {
+        /// Which one, such as grpo, ppo, sft or tools
+        #[arg(default_value = "custom")]
+        recipe: String,
+        /// Where they go
+        #[arg(long, default_value = ".")]
+        dir: PathBuf,
+    },
+    /// Score a model on a data set: accuracy, avg@k and pass@k for each source
+    Eval(eval::EvalArgs),
+    /// Complete one prompt
+    Generate(generate::GenerateArgs),
+    /// Serve a model through OpenAI's chat and completions routes
+    Serve(serve::ServeArgs),
+    /// Write a checkpoint as a Hugging Face model or a PEFT adapter
+    Export {
+        /// A checkpoint, or a run folder for its newest
+        dir: PathBuf,
+        /// The new folder
+        #[arg(long, value_name = "OUT")]
+        to: PathBuf,
+        /// Add LoRA adapters to the base model's weights, and write a whole model
+        #[arg(long)]
+        merge: bool,
+        /// The number format of the weights
+        #[arg(long, value_enum, ignore_case = true, default_value = "f32")]
+        dtype: Dtype,
+        /// The base model's folder, if it has moved since the run
+        #[arg(long, value_name = "DIR", requires = "merge")]
+        base: Option<PathBuf>,
+    },
+    /// Simulate a run without loading weights: its memory, what moves, and whether it fits
+    Plan {
+        #[command(flatten)]
+        config: ConfigArgs,
+        /// Plan for this kind of GPU, such as H100 [default: this machine's device]
+        #[arg(long, value_name = "CARD")]
+        devices: Option<String>,
+        /// Print JSON
+        #[arg(long)]
+        json: bool,
+    },
+    /// List the algorithms and their parts, with their defaults
+    Algorithms,
+    /// Show the libraries and devices found, and test the device with a tiny random model
+    Doctor,
+    /// Print a script that completes commands in a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Dtype {
+    F32,
+    Bf16,
+}
+
+#[derive(Args)]
+struct ConfigArgs {
+    /// A RON config [default: that of the run being continued, or else the quick start, which teaches SmolLM2 to add]
+    config: Option<PathBuf>,
+    /// Change a setting, as in `--set policy.optimizer.lr=3e-6`; VALUE is RON or a bare string
+    #[arg(long = "set", value_name = "PATH=VALUE")]
+    overrides: Vec<String>,
+}
+
+impl ConfigArgs {
+    fn load(&self) -> Result<Config> {
+        match &self.config {
+            Some(path) => Config::from_file(path, &self.overrides),
+            None => Config::quick_start(&self.overrides),
+        }
+    }
+}
+
+/// Does what the process's command line asks, as `tidepool` does.
+pub fn main() -> ExitCode {
+    let command = Command::parse();
+    let bar = ProgressBar::hidden();
+    start_logging(&bar);
+    let outcome = match command {
+        Command::Run { config, out, from } => train(config, out.as_deref(), from.as_deref(), &bar),
+        Command::Export { dir, to, merge, dtype, base } => {
+            let mut options = ExportOptions::default();
+            (options.merge, options.bf16, options.base_model) = (merge, dtype == Dtype::Bf16, base);
+            crate::export(&dir, &to, &options).map(|line| print_result(&line))
+        }
+        Command::Plan { config, devices, json } => {
+            config.load().and_then(|config| plan(&config, devices.as_deref(), json))
+        }
+        Command::Algorithms => {
+            print_result(Library::default().algorithms.to_string().trim_end());
+            Ok(())
+        }
+        Command::Init { recipe, dir } => init::init(&recipe, &dir).map(|text| print_result(&text)),
+        Command::Eval(arguments) => eval::eval(arguments, &Library::default()),
+        Command::Generate(arguments) => generate::generate(arguments),
+        Command::Serve(arguments) => serve::serve(arguments),
+        Command::Completions { shell } => {
+            // It would panic on a closed pipe.
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Command::command(), "tidepool", &mut script);
+            let _ = io::stdout().write_all(&script);
+            Ok(())
+        }
+        Command::Doctor => doctor::examine(&mut io::stdout()),
+    };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
+    bar.finish_and_clear();
+    let (message, status) = match error {
+        _ if error.is::<AlreadyFinished>() => {
+            print_result(&error.to_string());
+            return ExitCode::SUCCESS;
+        }
+        _ if error.is::<Stopped>() => (format!("stopped: {error}"), signals::RESUMABLE),
+        _ => (format!("error: {error:#}"), if InputError::caused(&error) { 2 } else { 1 }),
+    };
+    let _ = writeln!(io::stderr(), "{}", as_plain_text(&message));
+    ExitCode::from(status)
+}
+
+/// A run that does not fit is still a plan that succeeded, so it is no error.
+fn plan(config: &Config, card: Option<&str>, as_json: bool) -> Result<()> {
+    let plan = Plan::new(config, card)?;
+    let advice = plan.require_fit().err().map(|error| format!("\n{error}\n")).unwrap_or_default();
+    let text = if as_json { format!("{:#}\n", plan.to_json()) } else { format!("{plan}{advice}") };
+    let _ = write!(io::stdout(), "{}", as_plain_text(&text));
+    Ok(())
+}
+
+fn train(mut arguments: ConfigArgs, out: Option<&Path>, from: Option<&Path>, bar: &ProgressBar) -> Result<()> {
+    let stop = signals::listen()?;
+    if arguments.config.is_none() {
+        arguments.config = crate::resume::stored_config(out, from)?;
+    }
+    let mut config = arguments.load()?;
+    if let Some(checkpoint) = from {
+        config.run.checkpoint.resume = Resume::Branch(std::path::absolute(checkpoint)?);
+    }
+    let setup = Setup::new(&config, out)?;
+    let _ = write!(io::stderr(), "{}", as_plain_text(&setup.summary()));
+    let mut app = App::new();
+    app.add_plugins((setup.plugins(), ConsolePlugin { bar: bar.clone(), last_step: setup.steps() }));
+    let _ = stop.set(app.world().resource::<Stop>().clone());
+    let folder = setup.folder().display();
+    let outcome = crate::run(&mut app);
+    // This waits for the sinks, so that the console has had its say.
+    drop(app);
+    match outcome {
+        Err(error) if error.is::<Stopped>() => {
+            let message = match &config.run.checkpoint {
+                settings if !settings.save_optimizer => {
+                    format!("{error}; `tidepool run --from {folder}` goes on with a fresh optimizer")
+                }
+                settings if settings.resume == Resume::Never => {
+                    format!("{error}; `tidepool run --out {folder} --set checkpoint.resume=Auto` resumes the run")
+                }
+                _ => format!("{error}; `tidepool run --out {folder}` resumes the run"),
+            };
+            Err(error.context(message))
+        }
+        outcome => outcome.map(|()| print_result(&format!("the trained model and its logs are in {folder}"))),
+    }
+}
+
+fn print_result(line: &str) {
+    let _ = writeln!(io::stdout(), "{}", as_plain_text(line));
+}
+
+/// Rows in columns, of which the first is set left and the others right.
+fn table(rows: Vec<Vec<String>>) -> String {
+    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let cell = |(column, text): (usize, &String)| {
+        if column == 0 { format!("{text:<0$}", width(0)) } else { format!("  {text:>0$}", width(column)) }
+    };
+    Vec::from_iter(rows.iter().map(|row| String::from_iter(row.iter().enumerate().map(cell)))).join("\n")
+}
+
+/// Messages quote files and paths, which must not drive the terminal.
+fn as_plain_text(text: &str) -> String {
+    text.chars()
+        .map(|c| if c.is_control() && !['\n', '\t'].contains(&c) { c.escape_debug().to_string() } else { c.into() })
+        .collect()
+}
+
+fn start_logging(bar: &ProgressBar) {
+    let bar = bar.clone();
+    tracing_subscriber::fmt()
+        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| "tidepool=info".into()))
+        .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
+        .with_writer(move || AboveBar(bar.clone()))
+        .with_target(false)
+        .without_time()
+        .init();
+}
+
+/// Standard error, with the progress bar lifted out of the way.
+struct AboveBar(ProgressBar);
+
+impl Write for AboveBar {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        // The subscriber would report a closed pipe by printing to it, which panics.
+        let _ = self.0.suspend(|| io::stderr().write_all(bytes));
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,170 @@
+//! `tidepool serve`: OpenAI's chat and completions routes, on the engine that training uses.
+
+mod reply;
+mod request;
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use axum::extract::rejection::JsonRejection;
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::{HeaderMap, StatusCode, header};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use clap::Args;
+use serde_json::json;
+use subtle::ConstantTimeEq;
+use tidepool_config::{ByteSize, InputError, input_error};
+use tokio::sync::Semaphore;
+
+use self::reply::Reply;
+use self::request::{Body, Route};
+use super::model_args::ModelArgs;
+use crate::service::Service;
+
+/// Completions that may be running or waiting. Beyond this, clients are told to try again.
+const MOST_OPEN_COMPLETIONS: usize = 4096;
+
+#[derive(Args)]
+pub struct ServeArgs {
+    #[command(flatten)]
+    model: ModelArgs,
+    /// The address to listen on
+    #[arg(long, default_value = "127.0.0.1")]
+    host: IpAddr,
+    /// The port; 0 takes a free one
+    #[arg(long, default_value_t = 8000)]
+    port: u16,
+    /// What clients must send as a bearer token [default: TIDEPOOL_API_KEY, or else none]
+    #[arg(long, value_name = "KEY")]
+    api_key: Option<String>,
+    /// The largest request
+    #[arg(long, value_name = "SIZE", default_value = "4MiB")]
+    max_request: ByteSize,
+}
+
+struct Server {
+    service: Service,
+    model: String,
+    api_key: Option<String>,
+    is_local: bool,
+    vacancies: Arc<Semaphore>,
+}
+
+/// An error, as OpenAI's clients read it.
+struct Refusal(StatusCode, String);
+
+pub fn serve(ServeArgs { model, host, port, api_key, max_request }: ServeArgs) -> Result<()> {
+    let api_key = api_key.or_else(|| std::env::var("TIDEPOOL_API_KEY").ok());
+    if api_key.as_ref().is_some_and(|key| key.trim().is_empty()) {
+        return Err(input_error!("the API key is empty; give one, or leave out `--api-key` and TIDEPOOL_API_KEY"));
+    }
+    let address = SocketAddr::new(host, port);
+    let listener = std::net::TcpListener::bind(address)
+        .map_err(|error| input_error!("cannot listen on {address}: {error}; give another `--port` or `--host`"))?;
+    if api_key.is_none() && !host.is_loopback() {
+        tracing::warn!("anyone who can reach {address} can use the model; `--api-key` keeps them out");
+    }
+    let (service, running) = model.start()?;
+    tracing::info!("the context is {} tokens", service.context);
+    let server = Arc::new(Server {
+        service,
+        model: model.model,
+        api_key,
+        is_local: host.is_loopback(),
+        vacancies: Arc::new(Semaphore::new(MOST_OPEN_COMPLETIONS)),
+    });
+    let router = Router::new()
+        .route("/v1/models", get(list_models))
+        .route("/v1/chat/completions", post(|server, body| complete(server, Route::Chat, body)))
+        .route("/v1/completions", post(|server, body| complete(server, Route::Text, body)))
+        .fallback(async || {
+            Refusal(
+                StatusCode::NOT_FOUND,
+                "the routes are /v1/models, /v1/chat/completions, /v1/completions and /health".into(),
+            )
+        })
+        .layer(middleware::from_fn_with_state(server.clone(), admit))
+        .route("/health", get(async || "ok"))
+        .layer(DefaultBodyLimit::max(max_request.0.try_into().unwrap_or(usize::MAX)))
+        .with_state(server);
+    super::print_result(&format!("serving at http://{}/v1", listener.local_addr()?));
+    listener.set_nonblocking(true)?;
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+        tokio::spawn(axum::serve(tokio::net::TcpListener::from_std(listener)?, router).into_future());
+        tokio::task::spawn_blocking(|| running.join()).await.context("the engine's thread panicked")?
+    })
+}
+
+async fn admit(
+    State(server): State<Arc<Server>>,
+    headers: HeaderMap,
+    request: Request,
+    next: Next,
+) -> Result<Response, Refusal> {
+    let text = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+    match &server.api_key {
+        Some(key) if !bool::from(text(header::AUTHORIZATION).as_bytes().ct_eq(format!("Bearer {key}").as_bytes())) => {
+            return Err(Refusal(StatusCode::UNAUTHORIZED, "the API key is missing or wrong".into()));
+        }
+        // A web page can make its own name resolve to this machine.
+        None if server.is_local && !names_loopback(text(header::HOST)) => {
+            return Err(Refusal(
+                StatusCode::FORBIDDEN,
+                "with no API key, this server answers only as localhost".into(),
+            ));
+        }
+        _ => {}
+    }
+    Ok(next.run(request).await)
+}
+
+fn names_loopback(host: &str) -> bool {
+    let name = host.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(host, |(name, _)| name);
+    name == "localhost" || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
+}
+
+async fn list_models(State(server): State<Arc<Server>>) -> Response {
+    let model = json!({"id": server.model, "object": "model", "created": 0, "owned_by": "tidepool", "max_model_len": server.service.context});
+    Json(json!({"object": "list", "data": [model]})).into_response()
+}
+
+async fn complete(
+    State(server): State<Arc<Server>>,
+    route: Route,
+    body: Result<Json<Body>, JsonRejection>,
+) -> Result<Response, Refusal> {
+    let Json(body) = body.map_err(|rejection| match rejection.status() {
+        StatusCode::UNPROCESSABLE_ENTITY => Refusal(StatusCode::BAD_REQUEST, rejection.body_text()),
+        status => Refusal(status, rejection.body_text()),
+    })?;
+    // Tokenising a long prompt would hold up every stream.
+    let tokenizer = server.service.tokenizer.clone();
+    let (order, options) =
+        tokio::task::spawn_blocking(move || body.read(route, &tokenizer)).await.map_err(anyhow::Error::from)??;
+    let permit = server.vacancies.clone().try_acquire_many_owned((order.prompts.len() * order.count) as u32);
+    let permit = permit.map_err(|_| {
+        Refusal(StatusCode::TOO_MANY_REQUESTS, "too many completions are waiting; try again later".into())
+    })?;
+    let reply = Reply::new(&server, options, &order, permit);
+    Ok(reply.send(server.service.submit(order)?).await?)
+}
+
+impl From<anyhow::Error> for Refusal {
+    fn from(error: anyhow::Error) -> Self {
+        Self(
+            if InputError::caused(&error) { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR },
+            format!("{error:#}"),
+        )
+    }
+}
+
+impl IntoResponse for Refusal {
+    fn into_response(self) -> Response {
+        let kind = if self.0.is_client_error() { "invalid_request_error" } else { "server_error" };
+        (self.0, Json(json!({"error": {"message": self.1, "type": kind, "param": null, "code": null}}))).into_response()
+    }
+}

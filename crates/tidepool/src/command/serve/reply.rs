@@ -1,0 +1,175 @@
+//! Writes a reply, whole or as server-sent events.
+
+use std::convert::Infallible;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use anyhow::Result;
+use axum::Json;
+use axum::response::sse::Event;
+use axum::response::{IntoResponse, Response, Sse};
+use serde_json::{Map, Value, json};
+use tidepool_data::{Action, Tokenizer};
+use tokio::sync::{OwnedSemaphorePermit, mpsc};
+use tokio_stream::wrappers::ReceiverStream;
+
+use super::Server;
+use super::request::{Options, Route};
+use crate::service::{Choices, Delta, Order};
+
+pub(super) struct Reply {
+    options: Options,
+    id: String,
+    created: u64,
+    model: String,
+    tokenizer: Arc<Tokenizer>,
+    prompts: Vec<Vec<u32>>,
+    choices: Vec<Choice>,
+    num_tokens: usize,
+    _permit: OwnedSemaphorePermit,
+}
+
+#[derive(Default)]
+struct Choice {
+    unsent: Vec<Delta>,
+    has_begun: bool,
+    sent_characters: usize,
+}
+
+impl Reply {
+    pub fn new(server: &Server, options: Options, order: &Order, permit: OwnedSemaphorePermit) -> Self {
+        Self {
+            id: format!(
+                "{}-{:016x}",
+                if options.route == Route::Chat { "chatcmpl" } else { "cmpl" },
+                RandomState::new().hash_one(())
+            ),
+            created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            model: server.model.clone(),
+            tokenizer: server.service.tokenizer.clone(),
+            prompts: order.prompts.clone(),
+            choices: (0..order.prompts.len() * order.count).map(|_| Choice::default()).collect(),
+            num_tokens: 0,
+            options,
+            _permit: permit,
+        }
+    }
+
+    /// A client that goes away drops this future or closes the stream, and either drops `choices`.
+    pub async fn send(mut self, mut choices: Choices) -> Result<Response> {
+        if !self.options.is_streamed {
+            while let Some(delta) = choices.next().await? {
+                self.keep(delta);
+            }
+            let all = (0..self.choices.len()).map(|index| self.take(index)).collect();
+            return Ok(Json(self.envelope(all, true)).into_response());
+        }
+        let (sender, events) = mpsc::channel(64);
+        tokio::spawn(async move {
+            let send = async |data: String| sender.send(Ok::<_, Infallible>(Event::default().data(data))).await.ok();
+            loop {
+                let delta = match choices.next().await {
+                    Ok(Some(delta)) => delta,
+                    Ok(None) => break,
+                    Err(error) => {
+                        return send(
+                            json!({"error": {"message": format!("{error:#}"), "type": "server_error"}}).to_string(),
+                        )
+                        .await;
+                    }
+                };
+                // Whether text is a tool call is known only at its end.
+                let (index, is_due) = (delta.choice, !self.options.has_tools || delta.finish_reason.is_some());
+                self.keep(delta);
+                if is_due || sender.is_closed() {
+                    let choice = self.take(index);
+                    send(self.envelope(vec![choice], false).to_string()).await?;
+                }
+            }
+            if self.options.streams_usage {
+                send(self.envelope(Vec::new(), true).to_string()).await?;
+            }
+            send("[DONE]".into()).await
+        });
+        Ok(Sse::new(ReceiverStream::new(events)).into_response())
+    }
+
+    fn keep(&mut self, delta: Delta) {
+        self.num_tokens += 1;
+        self.choices[delta.choice].unsent.push(delta);
+    }
+
+    fn envelope(&self, choices: Vec<Value>, with_usage: bool) -> Value {
+        let object = match self.options {
+            Options { route: Route::Text, .. } => "text_completion",
+            Options { is_streamed: true, .. } => "chat.completion.chunk",
+            _ => "chat.completion",
+        };
+        let prompt_tokens: usize = self.prompts.iter().map(Vec::len).sum();
+        let usage = with_usage.then(|| json!({"prompt_tokens": prompt_tokens, "completion_tokens": self.num_tokens, "total_tokens": prompt_tokens + self.num_tokens}));
+        json!({"id": self.id, "object": object, "created": self.created, "model": self.model, "choices": choices, "usage": usage})
+    }
+
+    /// What has not been sent of choice `index`.
+    fn take(&mut self, index: usize) -> Value {
+        let prompt = &self.prompts[index * self.prompts.len() / self.choices.len()];
+        let Choice { unsent, has_begun, sent_characters } = &mut self.choices[index];
+        let (deltas, is_first, offset) =
+            (std::mem::take(unsent), !std::mem::replace(has_begun, true), *sent_characters);
+        let text = String::from_iter(deltas.iter().map(|delta| &*delta.text));
+        *sent_characters += text.chars().count();
+        let logprobs = self.options.has_logprobs.then(|| self.logprobs(&deltas, offset));
+        let mut choice = json!({"index": index, "finish_reason": deltas.last().and_then(|last| last.finish_reason), "logprobs": logprobs});
+        if self.options.has_token_ids {
+            choice["token_ids"] = deltas.iter().map(|delta| delta.draw.token).collect();
+            choice["prompt_token_ids"] = json!(is_first.then_some(prompt));
+        }
+        if self.options.route == Route::Text {
+            choice["text"] = text.into();
+            return choice;
+        }
+        let mut message = if self.options.has_tools {
+            Action::parse(text).to_message()
+        } else {
+            json!({"role": "assistant", "content": text})
+        };
+        for (call, number) in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten().zip(0..)
+        {
+            call["function"]["arguments"] = call["function"]["arguments"].to_string().into();
+            (call["id"], call["index"]) = (format!("{}-{index}-{number}", self.id).into(), number.into());
+            choice["finish_reason"] = "tool_calls".into();
+        }
+        message.as_object_mut().filter(|_| !is_first).and_then(|fields| fields.shift_remove("role"));
+        choice[if self.options.is_streamed { "delta" } else { "message" }] = message;
+        choice
+    }
+
+    fn logprobs(&self, deltas: &[Delta], offset: usize) -> Value {
+        let (spell, draws) = (|id| self.tokenizer.spell(id), || deltas.iter().map(|delta| &delta.draw));
+        if self.options.route == Route::Text {
+            let top = draws().map(|draw| {
+                Map::from_iter(draw.alternatives.iter().rev().map(|&(id, logprob)| (spell(id), logprob.into())))
+            });
+            let offsets = deltas
+                .iter()
+                .scan(offset, |next, delta| Some(std::mem::replace(next, *next + delta.text.chars().count())));
+            return json!({
+                "tokens": Vec::from_iter(draws().map(|draw| spell(draw.token))),
+                "token_logprobs": Vec::from_iter(draws().map(|draw| draw.logprob)),
+                "top_logprobs": Vec::from_iter(top),
+                "text_offset": Vec::from_iter(offsets),
+            });
+        }
+        let entry = |&(id, logprob): &(u32, f32)| {
+            let token = spell(id);
+            json!({"bytes": (!token.contains(char::REPLACEMENT_CHARACTER)).then_some(token.as_bytes()), "token": token, "logprob": logprob})
+        };
+        let content = draws().map(|draw| {
+            let mut chosen = entry(&(draw.token, draw.logprob));
+            chosen["top_logprobs"] = draw.alternatives.iter().map(entry).collect();
+            chosen
+        });
+        json!({"content": Vec::from_iter(content)})
+    }
+}

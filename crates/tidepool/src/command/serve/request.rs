@@ -1,0 +1,189 @@
+//! Reads a request. One that asks for something which is not implemented is refused, never ignored.
+
+use anyhow::Result;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use tidepool_config::input_error;
+use tidepool_data::{Prompt, Tokenizer};
+
+use crate::service::Order;
+
+const MOST_CHOICES: usize = 256;
+const MOST_ALTERNATIVES: u64 = 20;
+const MOST_STOP_STRINGS: usize = 16;
+/// What OpenAI's completions route defaults to.
+const DEFAULT_TEXT_TOKENS: usize = 16;
+/// Fields that have no bearing on the answer.
+const LABELS: [&str; 6] = ["model", "user", "metadata", "store", "safety_identifier", "prompt_cache_key"];
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Route {
+    Chat,
+    Text,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Body {
+    messages: Option<Vec<Value>>,
+    prompt: Option<Prompts>,
+    tools: Option<Vec<Value>>,
+    chat_template_kwargs: Option<Map<String, Value>>,
+    max_tokens: Option<usize>,
+    max_completion_tokens: Option<usize>,
+    n: Option<usize>,
+    temperature: Option<f64>,
+    top_p: Option<f64>,
+    top_k: Option<i64>,
+    seed: Option<i64>,
+    stop: Option<Strings>,
+    logprobs: Option<Value>,
+    top_logprobs: Option<u64>,
+    return_token_ids: Option<bool>,
+    stream: Option<bool>,
+    stream_options: Option<Value>,
+    #[serde(flatten)]
+    others: Map<String, Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a string or a list of strings")]
+enum Strings {
+    One(String),
+    Several(Vec<String>),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "a string, a list of token ids, or a list of either")]
+enum Prompts {
+    Texts(Strings),
+    Ids(Vec<u32>),
+    ManyIds(Vec<Vec<u32>>),
+}
+
+/// What the reply is to hold.
+pub(super) struct Options {
+    pub route: Route,
+    pub is_streamed: bool,
+    pub streams_usage: bool,
+    pub has_logprobs: bool,
+    pub has_token_ids: bool,
+    pub has_tools: bool,
+}
+
+impl Strings {
+    fn into_vec(self) -> Vec<String> {
+        match self {
+            Self::One(text) => vec![text],
+            Self::Several(texts) => texts,
+        }
+    }
+}
+
+impl Body {
+    pub fn read(self, route: Route, tokenizer: &Tokenizer) -> Result<(Order, Options)> {
+        if let Some((name, _)) = self.others.iter().find(|(name, value)| !changes_nothing(name, value)) {
+            return Err(input_error!("`{name}` is not supported; leave it out"));
+        }
+        let (tools, mut variables) = (self.tools.unwrap_or_default(), self.chat_template_kwargs.unwrap_or_default());
+        let has_tools = !tools.is_empty();
+        variables.extend(has_tools.then(|| ("tools".into(), tools.into())));
+        let prompts = match (route, self.messages, self.prompt) {
+            (Route::Chat, Some(messages), None) => {
+                let messages = Prompt::try_from(Value::from_iter(messages.into_iter().map(for_template)))
+                    .map_err(|problem| input_error!("`messages`: {problem}"))?;
+                vec![tokenizer.with_variables(&variables).encode_prompt(&messages)?]
+            }
+            (Route::Chat, ..) => return Err(input_error!("this route takes `messages`, and no `prompt`")),
+            (_, None, Some(Prompts::Texts(texts))) if variables.is_empty() => {
+                texts.into_vec().iter().map(|text| tokenizer.encode_plain(text)).collect::<Result<_>>()?
+            }
+            (_, None, Some(Prompts::Ids(ids))) if variables.is_empty() => vec![ids],
+            (_, None, Some(Prompts::ManyIds(ids))) if variables.is_empty() => ids,
+            _ => {
+                return Err(input_error!(
+                    "this route takes a `prompt`, and no `messages`, `tools` or `chat_template_kwargs`"
+                ));
+            }
+        };
+        let alternatives = match (route, self.logprobs, self.top_logprobs) {
+            (_, None | Some(Value::Bool(false)), None) => None,
+            (Route::Chat, Some(Value::Bool(true)), count) => Some(count.unwrap_or(0)),
+            (Route::Text, Some(count), None) if count.is_u64() => count.as_u64(),
+            _ => {
+                return Err(input_error!(
+                    "for chat, set `logprobs: true` with any `top_logprobs`; for completions, `logprobs` is a count"
+                ));
+            }
+        };
+        let (count, stop) = (self.n.unwrap_or(1), self.stop.map(Strings::into_vec).unwrap_or_default());
+        if alternatives > Some(MOST_ALTERNATIVES)
+            || count.saturating_mul(prompts.len()) > MOST_CHOICES
+            || stop.len() > MOST_STOP_STRINGS
+        {
+            return Err(input_error!(
+                "a request may have at most {MOST_CHOICES} completions, {MOST_ALTERNATIVES} top log-probabilities and {MOST_STOP_STRINGS} stop strings"
+            ));
+        }
+        let order = Order {
+            prompts,
+            count,
+            max_tokens: self
+                .max_completion_tokens
+                .or(self.max_tokens)
+                .or((route == Route::Text).then_some(DEFAULT_TEXT_TOKENS)),
+            temperature: self.temperature.unwrap_or(1.0),
+            top_p: self.top_p.unwrap_or(1.0),
+            // For vLLM, 0 and -1 mean no limit.
+            top_k: self.top_k.and_then(|count| count.try_into().ok()).filter(|&count| count > 0),
+            alternatives: alternatives.unwrap_or(0) as usize,
+            seed: self.seed.map(i64::cast_unsigned),
+            stop,
+        };
+        let options = Options {
+            route,
+            is_streamed: self.stream == Some(true),
+            streams_usage: self.stream_options.is_some_and(|options| options["include_usage"] == true),
+            has_logprobs: alternatives.is_some(),
+            has_token_ids: self.return_token_ids == Some(true),
+            has_tools,
+        };
+        Ok((order, options))
+    }
+}
+
+/// Clients often send a field's default.
+fn changes_nothing(name: &str, value: &Value) -> bool {
+    match name {
+        _ if value.is_null() || LABELS.contains(&name) => true,
+        "frequency_penalty" | "presence_penalty" | "min_p" => *value == 0.0,
+        "repetition_penalty" | "best_of" => *value == 1.0,
+        "echo" => *value == false,
+        "parallel_tool_calls" => *value == true,
+        "tool_choice" => value == "auto",
+        "logit_bias" => *value == json!({}),
+        "response_format" => *value == json!({"type": "text"}),
+        _ => false,
+    }
+}
+
+/// Templates expect a message's content as one string, and a call's arguments as an object.
+fn for_template(mut message: Value) -> Value {
+    let joined = message["content"]
+        .as_array()
+        .map(|parts| parts.iter().map(|part| part["text"].as_str()).collect::<Option<String>>());
+    if let Some(text) = joined {
+        // Anything but text leaves it with no content, which is refused.
+        message["content"] = text.into();
+    }
+    if message["role"] == "developer" {
+        message["role"] = "system".into();
+    }
+    for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+        if let Some(arguments) = call.pointer_mut("/function/arguments")
+            && let Some(parsed) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok())
+        {
+            *arguments = parsed;
+        }
+    }
+    message
+}

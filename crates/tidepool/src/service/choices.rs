@@ -1,0 +1,152 @@
+//! The completions of one order, as text that arrives piece by piece.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tidepool_config::{Purpose, RandomKey, input_error};
+use tidepool_data::Tokenizer;
+use tidepool_rollout::{Draw, FinishReason, Progress, Request, Sampling};
+use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
+
+use super::{Ask, Service};
+
+/// What is asked of a [`Service`].
+pub struct Order {
+    pub prompts: Vec<Vec<u32>>,
+    /// Completions of each.
+    pub count: usize,
+    /// None is what the context leaves.
+    pub max_tokens: Option<usize>,
+    pub temperature: f64,
+    pub top_p: f64,
+    pub top_k: Option<usize>,
+    pub alternatives: usize,
+    pub seed: Option<u64>,
+    /// Text that ends a completion, and is not part of it.
+    pub stop: Vec<String>,
+}
+
+/// Completions in progress. Dropping this cancels them.
+pub struct Choices {
+    tokenizer: Arc<Tokenizer>,
+    stop: Vec<String>,
+    /// None once it has ended.
+    open: Vec<Option<Choice>>,
+    replies: UnboundedReceiver<(usize, Progress)>,
+}
+
+#[derive(Default)]
+struct Choice {
+    wanted: Arc<()>,
+    /// The last ids that gave text, since how a token is spelt can depend on what precedes it, and those after them.
+    window: Vec<u32>,
+    decoded: usize,
+    /// Text that may be the start of a stop string.
+    held: String,
+}
+
+/// One more token of a completion.
+pub struct Delta {
+    /// Counts through the completions of each prompt in turn.
+    pub choice: usize,
+    pub draw: Draw,
+    /// What has become certain with it.
+    pub text: String,
+    pub finish_reason: Option<FinishReason>,
+}
+
+impl Service {
+    /// Checks `order`, and starts on it.
+    pub fn submit(&self, order: Order) -> Result<Choices> {
+        let Order { temperature, top_p, top_k, alternatives, .. } = order;
+        let longest = order.prompts.iter().map(Vec::len).max().unwrap_or(0);
+        let faults = [
+            (
+                !(temperature == 0.0 || (1e-6..=1e6).contains(&temperature)),
+                "`temperature` must be 0, or from 1e-6 to 1e6".into(),
+            ),
+            (!(top_p > 0.0 && top_p <= 1.0), "`top_p` must be above 0 and at most 1".into()),
+            (top_k == Some(0), "`top_k` must be at least 1".into()),
+            (order.max_tokens == Some(0), "`max_tokens` must be at least 1".into()),
+            (order.count == 0, "`n` must be at least 1".into()),
+            (longest == 0 || order.prompts.iter().any(Vec::is_empty), "the prompt has no tokens".into()),
+            (
+                order.prompts.iter().flatten().any(|&id| id as usize >= self.vocabulary),
+                format!("a prompt's token ids must be below {}", self.vocabulary),
+            ),
+            (
+                longest.saturating_add(order.max_tokens.unwrap_or(1)) > self.context,
+                format!(
+                    "the context is {} tokens, and the prompt has {longest}; shorten it, or lower `max_tokens`",
+                    self.context
+                ),
+            ),
+        ];
+        if let Some((_, message)) = faults.into_iter().find(|(applies, _)| *applies) {
+            return Err(input_error!("{message}"));
+        }
+        let key = RandomKey::new(order.seed.unwrap_or_else(|| RandomState::new().hash_one(())), Purpose::Rollout);
+        let ((sender, replies), mut open) = (unbounded_channel(), Vec::new());
+        for prompt in order.prompts {
+            let (max_new_tokens, stop_ids) =
+                (order.max_tokens.unwrap_or(self.context - prompt.len()), self.tokenizer.end_of_sequence_ids().into());
+            let sampling = Arc::new(Sampling { temperature, top_k, top_p, max_new_tokens, stop_ids, alternatives });
+            for member in 0..order.count as u64 {
+                let (choice, request) =
+                    (Choice::default(), Request { prompt: prompt.clone(), keys: vec![key.with(member)] });
+                let ask = Ask {
+                    request,
+                    sampling: sampling.clone(),
+                    choice: open.len(),
+                    replies: sender.clone(),
+                    wanted: Arc::downgrade(&choice.wanted),
+                };
+                self.asks.send(ask).ok().context("the engine has stopped")?;
+                open.push(Some(choice));
+            }
+        }
+        Ok(Choices {
+            tokenizer: self.tokenizer.clone(),
+            stop: order.stop.into_iter().filter(|stop| !stop.is_empty()).collect(),
+            open,
+            replies,
+        })
+    }
+}
+
+impl Choices {
+    /// The next token of any of them, or None once all have ended.
+    pub async fn next(&mut self) -> Result<Option<Delta>> {
+        while self.open.iter().any(Option::is_some) {
+            let (index, Progress { draw, ended, .. }) = self.replies.recv().await.context("the engine has stopped")?;
+            let Some(choice) = &mut self.open[index] else { continue };
+            let mut finish_reason = ended.map(|completion| completion.finish_reason);
+            choice.decode(&self.tokenizer, draw.token, finish_reason.is_some())?;
+            let held = &mut choice.held;
+            let stops_at = self.stop.iter().filter_map(|stop| held.find(stop)).min();
+            finish_reason = stops_at.map(|_| FinishReason::Stop).or(finish_reason);
+            let may_stop =
+                |&at: &usize| finish_reason.is_none() && self.stop.iter().any(|stop| stop.starts_with(&held[at..]));
+            let certain = stops_at.or(held.char_indices().map(|(at, _)| at).find(may_stop)).unwrap_or(held.len());
+            let text = held.drain(..certain).collect();
+            self.open[index].take_if(|_| finish_reason.is_some());
+            return Ok(Some(Delta { choice: index, draw, text, finish_reason }));
+        }
+        Ok(None)
+    }
+}
+
+impl Choice {
+    fn decode(&mut self, tokenizer: &Tokenizer, token: u32, is_last: bool) -> Result<()> {
+        self.window.push(token);
+        let (before, after) = (tokenizer.decode(&self.window[..self.decoded])?, tokenizer.decode(&self.window)?);
+        // A character may take several tokens.
+        if after.len() > before.len() && (is_last || !after.ends_with(char::REPLACEMENT_CHARACTER)) {
+            self.held += after.get(before.len()..).unwrap_or_default();
+            self.window.drain(..self.decoded);
+            self.decoded = self.window.len();
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,173 @@
+//! A model that completes prompts as they come. Its world has one job, which lasts as long as the service.
+
+mod choices;
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use bevy_app::{App, Update};
+use bevy_ecs::prelude::{Added, Commands, Entity, IntoScheduleConfigs, Name, Single, With, Without};
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use tidepool_config::{ByteSize, Run, input_error};
+use tidepool_data::Tokenizer;
+use tidepool_device::{SpillFolder, StageContext};
+use tidepool_model::{Blueprint, Model, Network};
+use tidepool_rollout::{Demand, Engine, EngineLimits, Generation, Progress, Request, Sampling};
+use tidepool_systems::{CollectPlugin, PlacementPlugin, Policy, Role, StepsPlugin};
+use tidepool_world::{AdvanceSystems, Device, Host, Job, PartOf, Step, WeightVersion, WorldPlugin};
+
+pub use self::choices::{Choices, Delta, Order};
+use crate::hardware::Hardware;
+use crate::models::Models;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(100);
+
+/// The way to ask for completions. The model stays loaded until every copy is dropped.
+#[derive(Clone)]
+pub struct Service {
+    pub tokenizer: Arc<Tokenizer>,
+    /// The longest sequence.
+    pub context: usize,
+    /// The ids that the model embeds are below this.
+    vocabulary: usize,
+    asks: Sender<Ask>,
+}
+
+/// One completion to generate.
+struct Ask {
+    request: Request,
+    sampling: Arc<Sampling>,
+    choice: usize,
+    replies: tokio::sync::mpsc::UnboundedSender<(usize, Progress)>,
+    /// It is cancelled once this is gone.
+    wanted: Weak<()>,
+}
+
+/// The world, on its thread.
+pub struct Running(std::thread::JoinHandle<Result<()>>);
+
+impl Running {
+    /// Waits for it to end, which it does when the service is dropped or on an error.
+    pub fn join(self) -> Result<()> {
+        self.0.join().ok().context("the engine's thread panicked")?
+    }
+}
+
+impl Service {
+    /// Returns once the policy of `run` is loaded.
+    pub fn start(mut run: Run, max_context: Option<usize>) -> Result<(Self, Running)> {
+        let hardware = Hardware::find(&mut run)?;
+        let models = Models::of_policy(&mut run, &hardware, Vec::new())?;
+        let (tokenizer, network) = (models.require_tokenizer()?, models.policy.network.clone());
+        let widest = Sampling {
+            temperature: 1.0,
+            top_k: None,
+            top_p: 0.5,
+            max_new_tokens: 1,
+            stop_ids: Vec::new(),
+            alternatives: 0,
+        };
+        let (limits, context) = fit(&network, &widest, hardware.budget.device_bytes, max_context)?;
+        let blueprint = Blueprint { network: network.clone(), origin: Arc::new(models.policy.open_origin(run.seed)?) };
+
+        let ((asks, queue), (announce, loaded)) = (crossbeam_channel::unbounded(), crossbeam_channel::bounded(1));
+        let driver = Arc::new(move |engine: &mut Engine<'_>, context: &mut StageContext<'_>| {
+            let _ = announce.try_send(());
+            serve(&queue, engine, context)
+        });
+        let start = move |mut commands: Commands,
+                          step: Single<Entity, Added<Step>>,
+                          device: Single<Entity, (With<Device>, Without<Host>)>| {
+            let owner = commands.spawn((Name::new(Policy::NAME), Policy)).id();
+            let (model, loads) = Model::spawn(&mut commands, owner, &blueprint, *device, None);
+            let demand = Demand {
+                tokens: usize::MAX >> 32,
+                given_tokens: usize::MAX,
+                longest: context,
+                completions: usize::MAX,
+            };
+            let generation = Generation { model, driver: driver.clone(), demand, sampling: widest.clone(), limits };
+            let stages = generation.stages(&mut commands, WeightVersion::default());
+            commands.spawn((Job::new("generate", *device, loads.into_iter().chain(stages)), PartOf(*step)));
+        };
+        let world = move || {
+            let (mut app, devices) = (App::new(), hardware.plugin(SpillFolder(std::env::temp_dir())));
+            app.add_plugins((WorldPlugin, PlacementPlugin, devices, CollectPlugin, StepsPlugin { steps: 0..=0 }))
+                .add_plugins((tidepool_model::register_kernels, tidepool_rollout::register_kernels))
+                .add_systems(Update, start.in_set(AdvanceSystems::Models));
+            crate::run(&mut app)
+        };
+        let running =
+            Running(std::thread::Builder::new().name("world".into()).spawn(world).context("cannot start a thread")?);
+        match loaded.recv() {
+            Ok(()) => {
+                Ok((Self { tokenizer, context, vocabulary: network.architecture.vocab_size as usize, asks }, running))
+            }
+            Err(_) => running.join().and(Err(anyhow::anyhow!("the engine ended before it was ready"))),
+        }
+    }
+}
+
+/// The most slots and the longest context that fit `budget` beside the weights.
+fn fit(
+    network: &Network,
+    sampling: &Sampling,
+    budget: u64,
+    max_context: Option<usize>,
+) -> Result<(EngineLimits, usize)> {
+    let (token_bytes, max_positions) = (EngineLimits::kv_bytes_per_token(network), network.architecture.max_positions);
+    let (spare, mut context) = (budget.saturating_sub(network.bytes()), max_context.unwrap_or(max_positions));
+    if !(2..=max_positions).contains(&context) {
+        return Err(input_error!("--max-context must be from 2 to the model's {max_positions}, not {context}"));
+    }
+    // On a CPU, the rest of memory is better left to others.
+    let (mut slots, most_cache_bytes) = if network.is_on_gpu { (256, u64::MAX) } else { (64, 2 << 30) };
+    loop {
+        let limits =
+            EngineLimits { decode_slots: slots, kv_cache_tokens: 0, prompt_tokens_per_pass: (8 * slots).max(32) };
+        let room = spare.saturating_sub(limits.scratch_bytes(network, sampling, context));
+        if room >= (context as u64 * token_bytes).max(if slots > 1 { spare / 2 } else { 0 }) {
+            return Ok((
+                EngineLimits {
+                    kv_cache_tokens: context.max((room.min(most_cache_bytes) / token_bytes) as usize),
+                    ..limits
+                },
+                context,
+            ));
+        } else if slots > 1 {
+            slots /= 2;
+        } else if max_context.is_none() && context > 256 {
+            (context, slots) = (context / 2, 64);
+        } else {
+            let (weights, budget) = (ByteSize(network.bytes()), ByteSize(budget));
+            return Err(input_error!(
+                "the model's {weights} and a context of {context} tokens do not fit in {budget}; raise `--memory`, lower `--max-context`, or use `--dtype bf16`"
+            ));
+        }
+    }
+}
+
+fn serve(queue: &Receiver<Ask>, engine: &mut Engine<'_>, context: &StageContext<'_>) -> Result<()> {
+    let (mut open, mut numbers) = (HashMap::<usize, Ask>::new(), 0..);
+    loop {
+        context.keep_going()?;
+        let first = match queue.recv_timeout(if engine.is_idle() { POLL_INTERVAL } else { Duration::ZERO }) {
+            Err(RecvTimeoutError::Disconnected) if open.is_empty() => return Ok(()),
+            first => first.ok(),
+        };
+        for (ask, number) in first.into_iter().chain(queue.try_iter()).zip(&mut numbers) {
+            engine.submit(number, &ask.request, &ask.sampling)?;
+            open.insert(number, ask);
+        }
+        open.extract_if(|_, ask| ask.wanted.strong_count() == 0).for_each(|(number, _)| engine.cancel(number));
+        for progress in engine.advance()? {
+            let (number, has_ended) = (progress.request, progress.ended.is_some());
+            let _ = open[&number].replies.send((open[&number].choice, progress));
+            if has_ended {
+                open.remove(&number);
+            }
+        }
+    }
+}

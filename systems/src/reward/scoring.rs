@@ -1,0 +1,205 @@
+//! Runs the reward functions on threads of their own, a group at a time.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use bevy_ecs::prelude::Resource;
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use tidepool_data::{Attempt, Example, Score};
+use tidepool_device::StageContext;
+use tidepool_rollout::Completion;
+use tidepool_unwind::quietly;
+
+use super::RewardPlugin;
+use crate::experience::{Completions, Episode, Episodes, Prompts, Verdict};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Threads that end when the last handle is gone.
+#[derive(Resource, Clone)]
+pub(super) struct Crew(Sender<Box<dyn FnOnce() + Send>>);
+
+impl Crew {
+    pub fn new(size: usize) -> Self {
+        let (sender, tasks) = crossbeam_channel::unbounded::<Box<dyn FnOnce() + Send>>();
+        for tasks in std::iter::repeat_n(tasks, size) {
+            // With fewer threads it is only slower. With none, a round reports that its group was never scored.
+            let _ = std::thread::Builder::new()
+                .name("reward".into())
+                .spawn(move || tasks.into_iter().for_each(|task| task()));
+        }
+        Self(sender)
+    }
+}
+
+/// A group as it was submitted, and where its verdicts will come.
+type Ticket = (Vec<Completion>, Receiver<Result<Vec<Verdict>>>);
+
+/// The scoring of one round.
+pub(super) struct Scoring {
+    plugin: RewardPlugin,
+    crew: Crew,
+    pub prompts: Prompts,
+    trained_steps: u64,
+    tickets: Mutex<Vec<Option<Ticket>>>,
+}
+
+impl Scoring {
+    pub fn new(plugin: RewardPlugin, crew: Crew, prompts: Prompts, trained_steps: u64) -> Arc<Self> {
+        Arc::new(Self { plugin, crew, tickets: Mutex::new(vec![None; prompts.0.len()]), prompts, trained_steps })
+    }
+
+    /// Starts on a group, unless that has been done. A plugin may have changed the group since.
+    pub fn submit(self: &Arc<Self>, group: usize, completions: &[Completion], episodes: &[Episode]) {
+        let ticket = &mut self.tickets()[group];
+        if ticket.as_ref().is_some_and(|(submitted, _)| submitted == completions) {
+            return;
+        }
+        let (sender, receiver) = crossbeam_channel::bounded(1);
+        *ticket = Some((completions.into(), receiver));
+        // Groups that are still queued when their round is abandoned are skipped.
+        let (scoring, completions, episodes) = (Arc::downgrade(self), completions.to_vec(), episodes.to_vec());
+        let _ = self.crew.0.send(Box::new(move || {
+            let Some((plugin, prompts, trained_steps)) =
+                scoring.upgrade().map(|one| (one.plugin.clone(), one.prompts.clone(), one.trained_steps))
+            else {
+                return;
+            };
+            let outcome = quietly(|| score(&plugin, &prompts.0[group].example, trained_steps, &completions, &episodes));
+            let _ = sender
+                .send(outcome.unwrap_or_else(|panic| {
+                    Err(anyhow!("a reward panicked at {}: {}", panic.location, panic.message))
+                }));
+        }));
+    }
+
+    /// Waits for every group. The inner error is why the user's code should stop the run.
+    pub fn finish(
+        self: &Arc<Self>,
+        Completions(groups): &Completions,
+        episodes: Option<&Episodes>,
+        context: &StageContext<'_>,
+    ) -> Result<Result<Vec<Vec<Verdict>>, String>> {
+        let episodes_of = |group: usize| episodes.map_or(&[][..], |episodes| &episodes.0[group]);
+        groups.iter().enumerate().for_each(|(group, completions)| self.submit(group, completions, episodes_of(group)));
+        let (rewards, rows) =
+            (&self.plugin.rewards, || self.prompts.0.iter().map(|prompt| &prompt.example).zip(groups));
+        let count =
+            |index| rows().filter(|(example, _)| rewards.applies(index, example)).map(|(_, group)| group.len()).sum();
+        let mut tallies = Vec::from_iter(rewards.names().iter().enumerate().map(|(index, name)| {
+            Tally::new(format!("the reward `{name}`"), count(index), rewards.settings(index).max_failure_rate)
+        }));
+        let mut of_environment =
+            Tally::new("the environment".into(), groups.iter().map(Vec::len).sum(), self.plugin.max_failed_episodes);
+
+        let (tickets, mut scored) = (self.tickets().clone(), Vec::new());
+        for (group, ((example, _), (_, ticket))) in rows().zip(tickets.into_iter().flatten()).enumerate() {
+            let outcome = loop {
+                match ticket.recv_timeout(POLL_INTERVAL) {
+                    Err(RecvTimeoutError::Timeout) => context.keep_going()?,
+                    outcome => break outcome.map_err(|_| anyhow!("no thread could be started to compute rewards"))?,
+                }
+            };
+            let verdicts = match outcome {
+                Ok(verdicts) => verdicts,
+                Err(error) => return Ok(Err(format!("{}: {error:#}", example.origin))),
+            };
+            episodes_of(group)
+                .iter()
+                .filter_map(|episode| episode.failure.as_ref())
+                .for_each(|reason| of_environment.add(example, reason));
+            verdicts
+                .iter()
+                .flat_map(|verdict| &verdict.score.failures)
+                .for_each(|(index, reason)| tallies[*index].add(example, reason));
+            if let Some(tally) = tallies.iter().chain([&of_environment]).find(|tally| tally.is_excessive()) {
+                return Ok(Err(tally.describe("at least ", ", which is over its `max_failure_rate`")));
+            }
+            scored.push(verdicts);
+        }
+        for tally in tallies.iter().chain([&of_environment]).filter(|tally| tally.failed > 0) {
+            tracing::warn!(
+                "{}",
+                tally.describe("", ", which are left out").replace(|c: char| c.is_control() && c != '\n', " ")
+            );
+        }
+        Ok(Ok(scored))
+    }
+
+    fn tickets(&self) -> MutexGuard<'_, Vec<Option<Ticket>>> {
+        self.tickets.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn score(
+    plugin: &RewardPlugin,
+    example: &Example,
+    trained_steps: u64,
+    completions: &[Completion],
+    episodes: &[Episode],
+) -> Result<Vec<Verdict>> {
+    let (mut verdicts, mut sampled) = (Vec::new(), Vec::new());
+    for (member, Completion { ids, .. }) in completions.iter().enumerate() {
+        let episode = episodes.get(member);
+        let last_turn =
+            episode.and_then(|episode| episode.turns.last()).map_or(0..ids.len(), |turn| turn.tokens.clone());
+        verdicts.push(Verdict { text: plugin.tokenizer.decode(&ids[last_turn])?, score: Score::default() });
+        sampled.push(episode.map_or_else(|| ids.clone(), |episode| episode.sampled(ids).collect()));
+    }
+    let is_whole = |member: usize| episodes.get(member).is_none_or(|episode| episode.failure.is_none());
+    let attempts = (0..completions.len()).filter(|&member| is_whole(member)).map(|member| {
+        let mut attempt = Attempt::new(example, &verdicts[member].text, &sampled[member]);
+        (attempt.episode, attempt.trained_steps, attempt.total_steps) =
+            (episodes.get(member).map(|episode| &episode.record), trained_steps, plugin.total_steps);
+        attempt
+    });
+    let mut scores = plugin.rewards.score_group(&Vec::from_iter(attempts))?.into_iter();
+    let has_own_rewards = episodes.iter().any(|episode| episode.reward().is_some());
+    for (member, Verdict { score, .. }) in verdicts.iter_mut().enumerate() {
+        *score = is_whole(member).then(|| scores.next()).flatten().unwrap_or_default();
+        score.parts.resize(plugin.rewards.names().len(), None);
+        if let Some(episode) = episodes.get(member) {
+            // An episode that ran out of turns before its first reward has earned nothing.
+            score.add_part(
+                episode.reward().or(has_own_rewards.then_some(0.0)).filter(|_| is_whole(member)),
+                1.0,
+                !is_whole(member),
+            );
+        }
+    }
+    Ok(verdicts)
+}
+
+/// How often one piece of the user's code has failed in a round.
+struct Tally {
+    subject: String,
+    attempts: usize,
+    max_rate: f64,
+    failed: usize,
+    first: String,
+}
+
+impl Tally {
+    fn new(subject: String, attempts: usize, max_rate: f64) -> Self {
+        Self { subject, attempts, max_rate, failed: 0, first: String::new() }
+    }
+
+    fn add(&mut self, example: &Example, reason: &str) {
+        self.failed += 1;
+        if self.failed == 1 {
+            self.first = format!("The first, for {}: {reason}", example.origin);
+        }
+    }
+
+    fn is_excessive(&self) -> bool {
+        self.failed as f64 > self.max_rate * self.attempts as f64
+    }
+
+    fn describe(&self, bound: &str, consequence: &str) -> String {
+        format!(
+            "{} failed on {bound}{} of {} completions{consequence}. {}",
+            self.subject, self.failed, self.attempts, self.first
+        )
+    }
+}
