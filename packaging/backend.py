@@ -2,7 +2,6 @@
 
 import importlib.util
 import os
-from typing import Any
 
 import maturin
 
@@ -12,11 +11,11 @@ build_sdist = maturin.build_sdist
 prepare_metadata_for_build_wheel = maturin.prepare_metadata_for_build_wheel
 
 
-def get_requires_for_build_wheel(config_settings: Any = None) -> list[str]:
+def get_requires_for_build_wheel(config_settings: object = None) -> list[str]:
     return [*maturin.get_requires_for_build_wheel(config_settings), *([] if os.environ.get("LIBTORCH") else [TORCH])]
 
 
-def build_wheel(wheel_directory: str, config_settings: Any = None, metadata_directory: str | None = None) -> str:
+def build_wheel(wheel_directory: str, config_settings: object = None, metadata_directory: str | None = None) -> str:
     if not os.environ.get("LIBTORCH"):
         torch = importlib.util.find_spec("torch")
         if torch is None or not torch.submodule_search_locations:

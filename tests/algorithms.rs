@@ -310,7 +310,8 @@ fn every_recipe_runs_on_a_tiny_model_and_every_part_is_listed_and_documented() {
             "eval.before_training=false",
             "checkpoint.at_end=false",
         ]);
-        fs::copy(&recipe, trial.path("config.ron")).unwrap();
+        let code = format!("{}/", fixture("../../assets/python").display());
+        fs::write(trial.path("config.ron"), fs::read_to_string(&recipe).unwrap().replace("../python/", &code)).unwrap();
         let outcome = trial.set(format!("teacher.model={}", model_folder("qwen2").display())).run();
         assert!(
             outcome.metrics[0].get("eval/reward").is_none() && outcome.metrics[1]["eval/reward"].is_number(),

@@ -21,6 +21,7 @@ fn values_are_those_of_the_state_before_each_token_and_have_autograds_gradient()
             Trial::new(model).set_all(&PPO).set_all(&["steps=1", &format!("critic.model={}", critic.display())]);
         let (Replayed { samples, gradients, .. }, outcome) = trial.replay(&rollouts);
 
+        fs::copy(model_folder(model).join("tokenizer.json"), critic.join("tokenizer.json")).unwrap();
         let twin = Twin::load(&critic);
         let values = rollouts.each_ref().map(|rollout| {
             twin.scalars("value_head", &rollout.tokens()).narrow(0, 2, rollout.completion_ids.len() as i64)
@@ -138,4 +139,16 @@ fn three_models_take_turns_within_any_budget_and_give_the_same_bits() {
     let weights = |trial: Trial| plan(&trial).to_json()["model_state_bytes"]["weights"].as_f64().unwrap();
     let shared = weights(trial().set_all(&["policy.lora=()", "critic.lora=()"]));
     assert!((weights(trial()) / shared - 3.0).abs() < 0.1, "under LoRA all three have one set of weights");
+}
+
+#[test]
+fn a_branch_that_adds_a_critic_warms_it_up() {
+    let parent = Trial::new("llama").run();
+    let from = format!("checkpoint.resume=Branch({:?})", parent.folder.join("checkpoints/step_2"));
+    let branch = Trial::new("llama").set_all(&PPO).set_all(&[&from, "steps=5", "critic.warmup_steps=2"]);
+    branch.run_until(3);
+    let trained = Vec::from_iter(
+        branch.run().metrics[3..].iter().map(|line| (line["critic/lr"].is_number(), line["train/lr"].is_number())),
+    );
+    assert_eq!(trained, [(true, false), (true, false), (true, true)]);
 }

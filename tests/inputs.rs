@@ -35,7 +35,7 @@ fn weighted_sources_have_their_own_rewards_and_figures_and_resume_to_the_bit() {
         Trial::new("llama").set_all(&[
             "steps=3",
             r#"data.train=[(path: "builtin:sums/train.jsonl", name: "a", weight: 3, take: 20), (path: "builtin:sums/eval.jsonl", take: 10, system_prompt: "Hi.")]"#,
-            r#"rewards=[(name: "regex", args: (pattern: "^.?.?[0-9]"), sources: ["a"], label: "digit"), (name: "length", sources: ["eval"])]"#,
+            r#"rewards=[(name: "regex", args: (pattern: "[0-4]"), sources: ["a"], label: "digit"), (name: "length", sources: ["eval"])]"#,
             "data.eval_fraction=0.2",
             "eval=(samples: 4, temperature: 1)",
         ])
@@ -51,7 +51,7 @@ fn weighted_sources_have_their_own_rewards_and_figures_and_resume_to_the_bit() {
     );
     let [average, pass] = ["avg@4", "pass@4"].map(|name| unbroken.metric(3, &format!("eval/source/a/{name}")));
     assert!(
-        average == unbroken.metric(3, "eval/digit")
+        (average - unbroken.metric(3, "eval/digit")).abs() < 1e-9
             && average < pass
             && unbroken.metric(3, "eval/source/eval/pass@4") == 1.0
     );

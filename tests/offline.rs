@@ -135,8 +135,9 @@ fn each_lowers_its_loss_on_held_out_rows_over_the_epochs_asked_for() {
 #[test]
 fn rows_of_another_layout_are_refused() {
     for (algorithm, row, words) in [
-        ("sft", json!({"prompt": "a", "response": "b"}), "data.completion_column"),
-        ("sft", json!({"prompt": "a", "completion": 3}), "a string or a list of messages"),
+        ("sft", json!({"prompt": "a", "reply": "b"}), "data.completion_column"),
+        ("sft", json!({"prompt": "a", "completion": "b", "label": false}), "`label` is false"),
+        ("sft", json!({"prompt": "a", "completion": {}}), "a string or a list of messages"),
         ("sft", json!({"messages": [message("user", "a")]}), "nothing to learn"),
         ("dpo", json!({"prompt": "a", "chosen": "b"}), "`rejected`"),
         ("dpo", json!({"chosen": "a", "rejected": "b"}), "data.prompt_column"),
@@ -144,4 +145,31 @@ fn rows_of_another_layout_are_refused() {
         let message = trial("qwen2", algorithm, &[row]).refusal();
         assert!(message.contains(words) && message.contains("data.train:1"), "{message}");
     }
+}
+
+#[test]
+fn a_turn_ends_where_the_template_closes_it_and_a_rows_tools_reach_the_template() {
+    // As Qwen3's, it gives only the last turn an empty reasoning block. What closes a turn is no end-of-sequence token.
+    let template = "{{ tools[0].name if tools }}{% for m in messages %} {{ m.role }}:\
+        {{ ' (a long pause to think)' if loop.last and m.role == 'assistant' }} {{ m.content }};{% endfor %}{{ ' assistant:' if add_generation_prompt }}";
+    let messages =
+        [("user", "a"), ("assistant", "b"), ("user", "c"), ("assistant", "d")].map(|(role, text)| message(role, text));
+    let rows = [json!({"messages": messages, "tools": [{"name": "add"}]})];
+    let (Replayed { samples, .. }, _) = trial("qwen2", "sft", &rows).set_file("data.chat_template", template).record();
+    assert_eq!(learned("qwen2", &samples[0]), [" b;", " (a long pause to think) d;"]);
+    assert_eq!(tokenizer("qwen2").decode(&samples[0].prompt).unwrap(), "add user: a; assistant:");
+}
+
+#[test]
+fn a_pair_of_whole_texts_or_conversations_has_its_prompt_once() {
+    let whole = |answer| json!([message("system", "s"), message("user", "q"), message("assistant", answer)]);
+    let rows = [
+        json!({"chosen": "Is it? Yes", "rejected": "Is it? Yawn"}),
+        json!({"prompt": "Is it?", "chosen": " Yes", "rejected": " Yawn"}),
+        json!({"prompt": "q", "chosen": whole("a"), "rejected": whole("b")}),
+        json!({"chosen": whole("a"), "rejected": whole("b")}),
+    ];
+    let (Replayed { samples, .. }, _) = trial("qwen2", "dpo", &rows).record();
+    let ids = Vec::from_iter(samples.iter().map(|sample| (&sample.prompt, &sample.response)));
+    assert!(ids[..2] == ids[2..4] && ids[4..6] == ids[6..]);
 }

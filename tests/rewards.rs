@@ -296,7 +296,9 @@ fn gsm8k_trains_as_it_is_and_as_verl_parquet_with_either_kind_of_reward() {
         let code = fs::read_to_string(fixture("../reference").join(reward)).unwrap();
         let [raw, others @ ..] =
             [raw.clone(), files.path("pandas.parquet"), files.path("datasets.parquet")].map(|data| {
-                let trial = Trial::new("llama").set(format!("data.train={}", data.display())).python_reward(&code, "");
+                let trial = Trial::new("llama")
+                    .set_all(&[&format!("data.train={}", data.display()), "rollout.prompts_per_step=32"])
+                    .python_reward(&code, "");
                 Ended::from(trial.command(&format!("export TIDEPOOL_PYTHON={python};")).output().unwrap()).succeeded();
                 trial.outcome()
             });

@@ -157,7 +157,10 @@ fn the_run_folder_has_the_documented_keys() {
         let name = if is_phase_peak {
             "memory/<phase>_peak_bytes".into()
         } else {
-            key.replace("regex", "<name>").replace("timing/setup/", "")
+            key.replace("regex", "<name>")
+                .replace("timing/setup/", "")
+                .replace("source/eval/accuracy", "source/<source>/…")
+                .replace("source/eval/reward", "source/<source>/…")
         };
         let families = key.match_indices('/').map(|(end, _)| format!("{}/…", &key[..end]));
         assert!(families.chain([name]).any(|name| manual.contains(&format!("`{name}`"))), "{key} is not in the manual");

@@ -20,6 +20,9 @@ def verl_row(source: str, question: str, answer: object, extra_info: object) -> 
 def write_parquet_fixtures(folder: Path) -> None:
     folder.mkdir(exist_ok=True)
     for kind, answers in {"string": ("49", "33"), "integer": (49, 33), "list": (["49", "forty-nine"], ["33"])}.items():
-        rows = [verl_row("sums", "Add 15 and 34.", answers[0], {"index": 0}), verl_row("sums", "Add 6 and 27.", answers[1], None)]
+        rows = [
+            verl_row("sums", "Add 15 and 34.", answers[0], {"index": 0}),
+            verl_row("sums", "Add 6 and 27.", answers[1], None),
+        ]
         pandas.DataFrame(rows).to_parquet(folder / f"pandas_{kind}.parquet")
         datasets.Dataset.from_list(rows).to_parquet(folder / f"datasets_{kind}.parquet")

@@ -1,4 +1,4 @@
-"""The script that a worker starts with. Its first message holds the other modules, of which the last has the handler."""
+"""What a worker starts with. Its first message holds the other modules, of which the last has the handler."""
 
 import os
 import sys

@@ -9,7 +9,7 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tidepool_worker.protocol import MistakeError, to_json
+from tidepool_worker.protocol import MistakeError, UserValue, to_json
 from tidepool_worker.user_code import UserCode, accepted, finish, named_parameters, require_arguments, with_folded_names
 
 JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
@@ -30,7 +30,9 @@ class Handler:
         self.has_step = hasattr(self.instance, "step")
         if self.instance is not None and not self.has_step:
             names = (name for name, _ in inspect.getmembers(type(self.instance), inspect.isfunction))
-            self.tools |= {name: getattr(self.instance, name) for name in names if name[0] != "_" and name not in NOT_TOOLS}
+            self.tools |= {
+                name: getattr(self.instance, name) for name in names if name[0] != "_" and name not in NOT_TOOLS
+            }
         if not self.has_step and not self.tools:
             raise MistakeError(f"`{class_name}` has no `step` method, and no other public method to serve as a tool")
 
@@ -50,10 +52,14 @@ class Handler:
     def step(self, text: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
         if self.tools and calls:
             results = [self._call_tool(**call) for call in calls]
-            messages = [{"role": "tool", "name": call["name"], "content": result} for call, (result, _) in zip(calls, results, strict=True)]
+            messages = [
+                {"role": "tool", "name": call["name"], "content": result}
+                for call, (result, _) in zip(calls, results, strict=True)
+            ]
             return {"messages": messages, "failed_calls": sum(not worked for _, worked in results)}
         if not self.has_step:
             return {"is_done": True}
+        info: object
         match finish(self.instance.step(text)):
             case (observation, reward, is_done):
                 info = {}
@@ -64,7 +70,12 @@ class Handler:
             case other:
                 raise MistakeError(f"`step` returned {other!r:.80}; it must return (observation, reward, done)")
         state = info.get("state") if isinstance(info, Mapping) else None
-        return {"messages": _as_messages(observation), "reward": _as_reward(reward), "is_done": bool(is_done), "state": None if state is None else _as_text(state)}
+        return {
+            "messages": _as_messages(observation),
+            "reward": _as_reward(reward),
+            "is_done": bool(is_done),
+            "state": None if state is None else _as_text(state),
+        }
 
     def close(self) -> dict[str, Any]:
         reward = finish(self.instance.get_reward()) if hasattr(self.instance, "get_reward") else None
@@ -74,7 +85,7 @@ class Handler:
             finish(self.instance.close())
         return {"reward": _as_reward(reward), "attributes": attributes}
 
-    def _call_tool(self, name: str, arguments: Any, fault: str | None) -> tuple[str, bool]:
+    def _call_tool(self, name: str, arguments: UserValue, fault: str | None) -> tuple[str, bool]:
         """A bad call is the policy's doing, so the policy is told of it, and the episode goes on."""
         if fault is None and name not in self.tools:
             fault = f"there is no tool `{name}`; the tools are: {', '.join(self.tools)}"
@@ -90,18 +101,18 @@ def _reset_arguments(row: dict[str, Any], seed: int) -> dict[str, Any]:
     return {"prompt": row["prompt"], "answer": row["answer"], "seed": seed} | with_folded_names(row["columns"])
 
 
-def _as_text(value: Any) -> str:
+def _as_text(value: UserValue) -> str:
     return value if isinstance(value, str) else json.dumps(to_json(value), ensure_ascii=False)
 
 
-def _as_messages(observation: Any) -> list[Any]:
+def _as_messages(observation: UserValue) -> list[Any]:
     listed = observation if isinstance(observation, list) else [observation]
     if all(isinstance(one, Mapping) and "role" in one and "content" in one for one in listed):
         return listed
     return [] if observation is None else [{"role": "user", "content": _as_text(observation)}]
 
 
-def _as_reward(reward: Any) -> float | None:
+def _as_reward(reward: UserValue) -> float | None:
     if reward is not None and not (hasattr(reward, "__float__") and math.isfinite(reward)):
         raise ValueError(f"the reward {reward!r:.80} is not a finite number")
     return None if reward is None else float(reward)
@@ -115,20 +126,22 @@ def _schema(name: str, function: Callable[..., object]) -> dict[str, object]:
     _, *notes = re.split(rf"^\s*({'|'.join(parameters) or '(?!)'})(?: \(.*?\))?:", described, flags=re.M)
     for parameter in parameters:
         note = dict(zip(notes[::2], notes[1::2], strict=True)).get(parameter)
-        properties[parameter] = _type_schema(hints.get(parameter)) | ({"description": " ".join(note.split())} if note else {})
+        properties[parameter] = _type_schema(hints.get(parameter)) | (
+            {"description": " ".join(note.split())} if note else {}
+        )
     required = [one.name for one in parameters.values() if one.default is one.empty]
     shape = {"type": "object", "properties": properties, "required": required}
     return {"type": "function", "function": {"name": name, "description": summary.strip(), "parameters": shape}}
 
 
-def _type_schema(hint: Any) -> dict[str, object]:
+def _type_schema(hint: UserValue) -> dict[str, object]:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if origin is typing.Literal:
         return _type_schema(type(arguments[0])) | {"enum": list(arguments)}
     if origin in (typing.Union, types.UnionType):
         options = [_type_schema(one) for one in arguments if one is not types.NoneType]
         nullable = {"nullable": True} if len(options) < len(arguments) else {}
-        return (options[0] if len(options) == 1 else {"anyOf": options}) | nullable
+        return {**(options[0] if len(options) == 1 else {"anyOf": options}), **nullable}
     if origin is list and arguments:
         return {"type": "array", "items": _type_schema(arguments[0])}
     return {"type": JSON_TYPES[origin or hint]} if (origin or hint) in JSON_TYPES else {}

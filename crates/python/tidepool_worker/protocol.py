@@ -7,8 +7,10 @@ import select
 import signal
 import traceback
 from collections.abc import Callable, Mapping
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeAlias
 
+# Whatever the user's code or data holds.
+UserValue: TypeAlias = Any
 MAX_DEPTH = 32
 MAX_TRACEBACK_CHARACTERS = 8000
 
@@ -36,7 +38,7 @@ def serve(create: Callable[..., object], requests: BinaryIO, replies: BinaryIO) 
         _send(replies, reply)
 
 
-def to_json(value: Any, depth: int = 0) -> Any:
+def to_json(value: UserValue, depth: int = 0) -> object:
     """The value in JSON's types. Anything else, and a number that is not finite, becomes text."""
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()

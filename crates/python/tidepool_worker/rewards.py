@@ -7,10 +7,12 @@ from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
 
-from tidepool_worker.protocol import MistakeError
+from tidepool_worker.protocol import MistakeError, UserValue
 from tidepool_worker.user_code import UserCode, accepted, finish, named_parameters, require_arguments, with_folded_names
 
-SIGNATURES = "TRL's `f(prompts, completions, **kwargs)` or verl's `f(data_source, solution_str, ground_truth, extra_info)`"
+SIGNATURES = (
+    "TRL's `f(prompts, completions, **kwargs)` or verl's `f(data_source, solution_str, ground_truth, extra_info)`"
+)
 ANSWER_NAMES = ("answer", "solution", "ground_truth")
 Mark = dict[str, Any]
 
@@ -21,14 +23,18 @@ class Handler:
         self.function = self.code.get(function or self._only_reward())
         self.style = _style_of(self.function)
         if self.style is None:
-            raise MistakeError(f"`{function}` has the parameters {inspect.signature(self.function)}; it needs those of {SIGNATURES}")
+            raise MistakeError(
+                f"`{function}` has the parameters {inspect.signature(self.function)}; it needs those of {SIGNATURES}"
+            )
         if as_messages and self.style == "verl":
             raise MistakeError("`as_messages` applies only to a function with TRL's signature; remove it")
 
     def describe(self, row: dict[str, Any]) -> dict[str, object]:
         """Checks that rows like this one have all that the function needs."""
-        completion = {"text": "", "ids": [], "episode": None}
-        offered = self._for_verl(row, completion) if self.style == "verl" else self._for_trl(row, [completion], {}, [{}])
+        completion: dict[str, Any] = {"text": "", "ids": [], "episode": None}
+        offered = (
+            self._for_verl(row, completion) if self.style == "verl" else self._for_trl(row, [completion], {}, [{}])
+        )
         require_arguments(self.function, offered | {"environments": None}, self.kwargs)
         takes_groups = self.style == "trl" or inspect.iscoroutinefunction(self.function)
         return self.code.describe() | {"takes_groups": takes_groups}
@@ -43,9 +49,13 @@ class Handler:
         results = finish(self.function(**accepted(self.function, self._for_trl(row, completions, progress, extras))))
         results = results.tolist() if hasattr(results, "tolist") else results
         if not isinstance(results, list | tuple):
-            raise MistakeError(f"it returned {type(results).__name__}; it must return a list with a score for each completion")
+            raise MistakeError(
+                f"it returned {type(results).__name__}; it must return a list with a score for each completion"
+            )
         if len(results) != len(completions):
-            raise MistakeError(f"it gave {len(results)} scores for {len(completions)} completions; it must give one for each")
+            raise MistakeError(
+                f"it gave {len(results)} scores for {len(completions)} completions; it must give one for each"
+            )
         return [_mark(result, extra) for result, extra in zip(results, extras, strict=True)]
 
     def _only_reward(self) -> str:
@@ -70,7 +80,13 @@ class Handler:
             **self.kwargs,
         }
 
-    def _for_trl(self, row: dict[str, Any], completions: list[dict[str, Any]], progress: dict[str, int], extras: list[dict[str, Any]]) -> dict[str, Any]:
+    def _for_trl(
+        self,
+        row: dict[str, Any],
+        completions: list[dict[str, Any]],
+        progress: dict[str, int],
+        extras: list[dict[str, Any]],
+    ) -> dict[str, Any]:
         def log_extra(column: str, values: list[Any]) -> None:
             for extra, value in zip(extras, values, strict=True):
                 extra[column] = value
@@ -82,7 +98,9 @@ class Handler:
         prompt, texts = row["prompt"], [one["text"] for one in completions]
         if self.as_messages or row["is_conversation"] or episodes:
             prompt = row["messages"]
-            texts = [one["messages"] for one in episodes] or [[{"role": "assistant", "content": text}] for text in texts]
+            texts = [one["messages"] for one in episodes] or [
+                [{"role": "assistant", "content": text}] for text in texts
+            ]
         if episodes:
             offered["environments"] = [SimpleNamespace(**one["attributes"]) for one in episodes]
         return {
@@ -97,7 +115,7 @@ class Handler:
         }
 
 
-def _style_of(function: Any) -> str | None:
+def _style_of(function: UserValue) -> str | None:
     try:
         names = named_parameters(function).keys()
     except ValueError:
@@ -107,7 +125,7 @@ def _style_of(function: Any) -> str | None:
     return "trl" if names & {"completions", "completion_ids", "prompts"} else None
 
 
-def _ground_truth(row: dict[str, Any], columns: dict[str, Any]) -> Any:
+def _ground_truth(row: dict[str, Any], columns: dict[str, Any]) -> UserValue:
     """As stored, but of a worked answer in GSM8K's style only the result."""
     answer = row["answer"]
     if isinstance(answer, str) and "####" in answer and "reward_model" not in columns:
@@ -115,7 +133,7 @@ def _ground_truth(row: dict[str, Any], columns: dict[str, Any]) -> Any:
     return answer
 
 
-def _verl_mark(result: Any) -> Mark:
+def _verl_mark(result: UserValue) -> Mark:
     if isinstance(result, BaseException):
         raise result
     if not isinstance(result, Mapping):
@@ -125,7 +143,7 @@ def _verl_mark(result: Any) -> Mark:
     return _mark(result["score"], {key: value for key, value in result.items() if key != "score"})
 
 
-def _mark(score: Any, extras: dict[str, Any]) -> Mark:
+def _mark(score: UserValue, extras: dict[str, Any]) -> Mark:
     if score is None:
         return {"extras": extras}
     if not hasattr(score, "__float__") or not math.isfinite(score):

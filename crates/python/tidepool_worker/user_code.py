@@ -13,7 +13,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from tidepool_worker.protocol import MistakeError
+from tidepool_worker.protocol import MistakeError, UserValue
 
 MAX_SIBLING_BYTES = 1 << 20
 LOOP = asyncio.new_event_loop()
@@ -43,20 +43,28 @@ class UserCode:
         imported = "\0".join(self.sources[path] for path in self.imported)
         return {"frozen": self.sources, "checksum": hashlib.sha256(imported.encode()).hexdigest()}
 
-    def get(self, name: str) -> Any:
+    def get(self, name: str) -> UserValue:
         found = self.module
         for part in name.split("."):
             found = getattr(found, part, None)  # type: ignore[assignment]
         if not callable(found):
-            raise MistakeError(f"{self.name} has no function or class `{name}`; it has: {', '.join(self.own_callables())}")
+            raise MistakeError(
+                f"{self.name} has no function or class `{name}`; it has: {', '.join(self.own_callables())}"
+            )
         return found
 
     def own_callables(self) -> dict[str, Any]:
         members = vars(self.module).items()
-        return {name: one for name, one in members if callable(one) and not name.startswith("_") and getattr(one, "__module__", None) == self.module.__name__}
+        return {
+            name: one
+            for name, one in members
+            if callable(one) and not name.startswith("_") and getattr(one, "__module__", None) == self.module.__name__
+        }
 
     def _is_own(self, path: Path) -> bool:
-        is_library = any(part in ("site-packages", "dist-packages") for part in path.parts) or path.is_relative_to(Path(inspect.__file__).parent)
+        is_library = any(part in ("site-packages", "dist-packages") for part in path.parts) or path.is_relative_to(
+            Path(inspect.__file__).parent
+        )
         return path == self.path or (path.is_relative_to(self.root) and not is_library)
 
     def _intercept_imports(self) -> None:
@@ -94,14 +102,16 @@ def _find_module(name: str) -> Path:
     top, *below = name.split(".")
     spec = importlib.util.find_spec(top) if top.isidentifier() else None
     if spec is None:
-        raise MistakeError(f"{sys.executable} has no module `{top}`; install it, or name another Python in TIDEPOOL_PYTHON")
+        raise MistakeError(
+            f"{sys.executable} has no module `{top}`; install it, or name another Python in TIDEPOOL_PYTHON"
+        )
     for folder in spec.submodule_search_locations or ():
         stem = Path(folder, *below)
         return stem / "__init__.py" if stem.is_dir() else stem.with_suffix(".py")
     return Path(spec.origin or top).absolute()
 
 
-def finish(result: Any) -> Any:
+def finish(result: UserValue) -> UserValue:
     """The result of a call, awaited if the function was async."""
     return LOOP.run_until_complete(result) if isinstance(result, Awaitable) else result
 
@@ -125,7 +135,9 @@ def require_arguments(function: Callable[..., object], offered: dict[str, Any], 
         raise MistakeError(f"`{name}` takes no argument `{min(unknown)}`; remove it from `kwargs`")
     for parameter in named_parameters(function).values():
         if parameter.default is parameter.empty and parameter.name not in offered:
-            raise MistakeError(f"`{name}` needs `{parameter.name}`, which is not in `kwargs` or the row; it can have: {', '.join(offered)}")
+            raise MistakeError(
+                f"`{name}` needs `{parameter.name}`, which is in neither `kwargs` nor {', '.join(offered)}"
+            )
 
 
 def with_folded_names(columns: dict[str, Any]) -> dict[str, Any]:

@@ -158,6 +158,10 @@ fn score(
     let has_own_rewards = episodes.iter().any(|episode| episode.reward().is_some());
     for (member, Verdict { score, .. }) in verdicts.iter_mut().enumerate() {
         *score = is_whole(member).then(|| scores.next()).flatten().unwrap_or_default();
+        // With nothing to score it, as in distillation, a completion is still trained on.
+        if is_whole(member) && plugin.rewards.names().is_empty() && plugin.judge.is_none() {
+            score.total = Some(0.0);
+        }
         score.parts.resize(plugin.rewards.names().len(), None);
         if let Some(episode) = episodes.get(member) {
             // An episode that ran out of turns before its first reward has earned nothing.

@@ -57,8 +57,12 @@ pub(super) fn describe(
     revision: &str,
     patience: Patience,
 ) -> Result<DatasetInfo, HubError> {
-    let (repository, revision) = (repository.clone(), revision.to_owned());
-    Ok(watch("", patience, move |_| repository.info().revision(revision).send())?.0)
+    let (repository, name) = (repository.clone(), revision.to_owned());
+    match watch("", patience, move |_| repository.info().revision(name).send()) {
+        // hf-hub takes any 404 here for a missing revision, and every data set has this one.
+        Err(HubError::UnknownRevision) if revision == "main" => Err(HubError::UnknownOrPrivate),
+        outcome => Ok(outcome?.0),
+    }
 }
 
 /// Downloads the file `name` into the cache.
