@@ -20,7 +20,8 @@ Usage: ./x TASK [ARGS]
   run [ARGS]       build, then \`tidepool run ARGS\` in the current directory
   build            build target/release/tidepool
   test [FILTER]    run the tests that need no download
-  parity [FILTER]  run the tests that need SmolLM2, transformers or PEFT
+  parity [FILTER]  run the tests that need SmolLM2, other libraries or a second build
+  browser          test the dashboard in Chromium (TIDEPOOL_BROWSER names another build)
   lint             rustfmt, clippy, rustdoc, ruff and mypy
   bench [ARGS]     compare with TRL, or check another target (./x bench --help)
   fixtures [ARGS]  regenerate tests/fixtures with transformers (./x fixtures --help)
@@ -179,7 +180,12 @@ main() {
         ;;
     parity)
         set_up_build
-        in_root cargo test --workspace --locked -- --ignored "$@"
+        in_root cargo test --workspace --locked -- --ignored --skip in_a_browser "$@"
+        ;;
+    browser)
+        has "${TIDEPOOL_BROWSER:-chromium}" || fail "Chromium is missing. Install it (Debian: apt install chromium)."
+        set_up_build
+        in_root cargo test --workspace --locked --test integration -- --ignored in_a_browser
         ;;
     lint) lint ;;
     bench) bench "$@" ;;

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import budget
 import checkpoint
+import inspection
 import learning
 import recipes
 from report import compare, comparison_table, describe_cpu
@@ -20,7 +21,7 @@ from speed import Figures, Trial, measure_tidepool, measure_trl
 from workloads import GSM8K, MODEL, SUMS, SUMS_DATA, WORKLOADS
 
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
-NAMES = [*WORKLOADS, "learning", "budget", "checkpoint", "lora", "recipes"]
+NAMES = [*WORKLOADS, "learning", "budget", "checkpoint", "lora", "recipes", "inspection"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -86,6 +87,8 @@ def main() -> None:
         results.append(checkpoint.check_lora())
     if "recipes" in arguments.names:
         results.append(recipes.check_recipes())
+    if "inspection" in arguments.names:
+        results.append(inspection.check_inspection(arguments.steps or inspection.NUM_STEPS))
     sys.exit(0 if all(results) else 1)
 
 

@@ -9,7 +9,7 @@ use tidepool::algorithm::NoArgs;
 use tidepool::anyhow::{Result, ensure};
 use tidepool::experience::Samples;
 use tidepool::prelude::*;
-use tidepool::task::{Action, Environment, Example, Observation, Prompt, Session};
+use tidepool::task::{Action, Attempt, Environment, Example, Mark, Observation, Prompt, RewardFunction, Session};
 use tidepool_data::{ModelSource, Tokenizer};
 
 use crate::support::*;
@@ -33,12 +33,12 @@ fn game(code: &str) -> Trial {
         .set_all(&["rewards=[]", "rollout.max_new_tokens=120"])
 }
 
-/// Answers with a tool's result, then as the user. The episodes of the prompt `slow` wait for all the others to end.
+/// Answers with a tool's result, then as the user. The episodes of the prompt `slow` wait for all the others to be scored.
 #[derive(Clone, Default)]
 struct Scripted {
     turns: usize,
     is_slow: bool,
-    ended: Arc<AtomicUsize>,
+    scored: Arc<AtomicUsize>,
 }
 
 impl Environment for Scripted {
@@ -49,27 +49,33 @@ impl Environment for Scripted {
 
 impl Session for Scripted {
     fn step(&mut self, action: &Action) -> Result<Observation> {
-        ensure!(!self.is_slow || eventually(|| self.ended.load(Ordering::SeqCst) >= 12), "the others were held up");
+        ensure!(!self.is_slow || eventually(|| self.scored.load(Ordering::SeqCst) >= 12), "the others were held up");
         self.turns += 1;
-        self.ended.fetch_add(usize::from(self.turns == 3), Ordering::SeqCst);
         let answers = [Observation::message("tool", "49"), Observation::message("user", "More."), Observation::done()];
         Ok(answers[self.turns - 1].clone().rewarded(action.text.len() as f64))
+    }
+}
+
+impl RewardFunction for Scripted {
+    fn score(&self, attempts: &[Attempt]) -> Result<Vec<Mark>> {
+        self.scored.fetch_add(attempts.len(), Ordering::SeqCst);
+        Ok(vec![0.0.into(); attempts.len()])
     }
 }
 
 fn run_scripted(trial: Trial, plugin: impl Fn(&mut App) + Send + Sync + 'static) -> Outcome {
     let trial = trial.set_all(&[
         r#"environment=(name: "scripted", max_turn_tokens: 9, max_failure_rate: 0)"#,
-        "rewards=[]",
+        r#"rewards=[(name: "scripted")]"#,
         "steps=1",
         "rollout.max_new_tokens=160",
     ]);
-    trial
-        .run_with_library(
-            |library| library.environments.register("scripted", |NoArgs| Ok(Box::<Scripted>::default())),
-            plugin,
-        )
-        .unwrap();
+    let register = |library: &mut Library| {
+        let [environment, reward] = std::array::repeat(Scripted::default());
+        library.environments.register("scripted", move |NoArgs| Ok(Box::new(environment.clone())));
+        library.rewards.register("scripted", move |NoArgs| Ok(Box::new(reward.clone())));
+    };
+    trial.run_with_library(register, plugin).unwrap();
     trial.outcome()
 }
 
@@ -129,7 +135,7 @@ fn t3_trained_ids_are_the_sampled_ids_and_answers_carry_no_loss() {
 }
 
 #[test]
-fn a_slow_episode_holds_up_no_other() {
+fn a_slow_episode_holds_up_neither_the_others_nor_their_rewards() {
     let rows = ["slow", "a", "b", "c"].map(|prompt| format!("{}\n", json!({"prompt": prompt}))).concat();
     let outcome = run_scripted(Trial::new("llama").set_file("data.train", &rows).set("data.shuffle=false"), |_| {});
     assert_eq!(outcome.metric(1, "episode/turns"), 3.0);
@@ -137,15 +143,12 @@ fn a_slow_episode_holds_up_no_other() {
 
 #[test]
 fn step_rewards_are_learned_by_whole_episodes_and_by_turns() {
-    for (name, samples) in [("grpo", 16.0), ("multi_step_grpo", 48.0), ("gigpo", 48.0)] {
+    for (name, samples) in [("grpo", None), ("multi_step_grpo", Some(48.0)), ("gigpo", Some(48.0))] {
         let outcome =
             game(GAME).set_all(&["steps=14", "policy.optimizer.lr=3e-3", &format!("algorithm.name={name}")]).run();
         let rewards = outcome.series("rewards/environment");
         assert!(rewards[11..].iter().sum::<f64>() > rewards[..3].iter().sum::<f64>() + 2.0, "{name}: {rewards:?}");
-        assert_eq!(
-            outcome.metrics[1].get("advantage/experience_count").and_then(Value::as_f64).unwrap_or(16.0),
-            samples
-        );
+        assert_eq!(outcome.metrics[1].get("advantage/experience_count").and_then(Value::as_f64), samples);
         assert!((outcome.metric(1, "train/token_mult_prob_error") - 1.0).abs() < 1e-4);
         assert!(name != "gigpo" || outcome.metric(1, "advantage/gigpo/anchor_group_hit_ratio") == 1.0);
     }
@@ -209,4 +212,23 @@ fn tools_reach_the_prompt_whether_or_not_the_template_knows_them() {
             && plain.ends_with("user: a;user: <tool_response>\n7\n</tool_response>;"),
         "{plain}"
     );
+}
+
+#[test]
+fn an_opening_keeps_the_rows_template_variables_and_its_truncation() {
+    let row = json!({"prompt": "long ".repeat(100), "chat_template_kwargs": {"cue": "?"}}).to_string();
+    let trial = game(GAME)
+        .set_file("data.train", &row)
+        .set_file("data.chat_template", "{{ messages | map(attribute='content') | join }}{{ cue }}");
+    let rollout = trial
+        .set_all(&["steps=1", "data.overlong=Truncate", "data.max_prompt_tokens=20"])
+        .run()
+        .rollouts_of(1)
+        .remove(0);
+    let tokenizer = Tokenizer::load(
+        &ModelSource::open(model_folder("llama").to_str().unwrap(), None).unwrap(),
+        &Default::default(),
+    )
+    .unwrap();
+    assert!(rollout.prompt_ids.len() < 30 && tokenizer.decode(&rollout.prompt_ids).unwrap().ends_with("Go.?"));
 }

@@ -59,7 +59,8 @@ impl Program {
 /// Runs each program on a device of its own, under the budget beside it.
 fn run(pool: Vec<(Program, u64)>) -> anyhow::Result<App> {
     let last_step = pool.iter().map(|(program, _)| program.steps.len()).max().unwrap() as u64;
-    let unused = DevicesPlugin { name: "unused".into(), budget: Budget::default(), real: None };
+    let unused =
+        DevicesPlugin { name: "unused".into(), budget: Budget::default(), real: None, simulated_flops_per_s: 1e9 };
     let mut app = App::new();
     app.add_plugins((WorldPlugin, PlacementPlugin, unused, CollectPlugin, StepsPlugin { steps: 0..=last_step }))
         .insert_resource(Pool(pool))
@@ -86,7 +87,7 @@ fn spawn_pool(mut commands: Commands, pool: Res<Pool>, waker: Res<Waker>) {
         commands.spawn((
             Device::default(),
             budget,
-            Backend(Box::new(SimulatedDevice::new(budget, waker.clone()))),
+            Backend(Box::new(SimulatedDevice::new(budget, 1e9, waker.clone()))),
             running,
         ));
     }

@@ -57,9 +57,11 @@ fn a_function_gets_what_trl_or_verl_would_give_it() {
         log_metric('acc', 1)
         return [1] * len(completions)";
     let gsm8k = r#"{"Question": "a", "answer": "1 + 999\n#### 1,000", "Level": 3}"#;
-    let chat = r#"{"data_source": "s", "prompt": [{"role": "user", "content": "a"}], "level": 1, "reward_model": {"ground_truth": [5]}, "extra_info": {"index": 2}}"#;
+    let chat = r#"{"data_source": "s", "prompt": [{"role": "user", "content": "a"}], "level": 1, "answer": "x", "reward_model": {"ground_truth": [5]}, "extra_info": {"index": 2}}"#;
     for (code, row, seen) in [
         (verl, gsm8k, json!(["data", "1000", null, 3])),
+        (verl, r#"{"prompt": "a", "answer": 49.0}"#, json!(["data", 49, null, null])),
+        (verl, r#"{"prompt": "a", "answer": "So\n#### (1, 2)"}"#, json!(["data", "(1, 2)", null, null])),
         (verl, chat, json!(["s", [5], 2, 1])),
         (trl, gsm8k, json!(["a", "str", 3, "1000", 0])),
         (trl, chat, json!([[{"role": "user", "content": "a"}], "list", 1, [5], 0])),
@@ -118,6 +120,9 @@ def compute_score(solution_str, **_):
     fs::write(trial.path("code.py"), raising.replace("< 1", "< 9")).unwrap();
     trial.launch().said(0, &["resumed from", "rewards[0].args.file"]);
     assert_eq!(trial.outcome().series("train/reward").len(), 3);
+
+    let only_groups = "def f(completions, **_): return [1 / (len(completions) == 1)]";
+    four_rows().python_reward(only_groups, "").launch().said(1, &["fails on the group", "ZeroDivisionError"]);
 
     // Also when only the last evaluation is left.
     four_rows().set_file("data.eval", ROWS).python_reward(raising, "").launch().said(1, &["AssertionError"]);
@@ -192,19 +197,20 @@ fn r3_unscored_samples_leave_the_baseline_and_a_wrong_length_is_an_error() {
 
 #[test]
 fn an_edit_changes_neither_a_running_nor_a_resumed_run() {
-    // Each worker exits after one call, so every group needs a new one.
+    // The first worker exits after the edit, so that another has to load the code.
     let code = "import os, helper
-def f(completions, **_):
-    for file in (__file__, helper.__file__): open(file, 'w').write('raise SystemExit(\"edited\")')
-    if len(completions) > 1: os._exit(0)
-    return [helper.SCORE]";
+def compute_score(solution_str, **_):
+    if 'edited' not in open(__file__).read(6):
+        for file in (__file__, helper.__file__): open(file, 'w').write('edited')
+        os._exit(0)
+    return helper.SCORE";
     let trial = four_rows().set("steps=2").python_reward(code, "workers: 1");
     fs::write(trial.path("helper.py"), "SCORE = 2").unwrap();
     trial.run_until(1);
     fs::write(trial.path("code.py"), code).unwrap();
     fs::write(trial.path("helper.py"), "SCORE = 3").unwrap();
     assert!(trial.refusal().contains("the files of `rewards[0].args.file` have changed"));
-    assert!(trial.outcome().rollouts.iter().map(|one| &one["reward"]).eq([2.0; 16].map(Value::from).iter()));
+    assert_eq!(trial.outcome().rollouts.iter().filter(|one| one["reward"] == 2.0).count(), 15);
 }
 
 #[test]
@@ -308,4 +314,17 @@ fn gsm8k_trains_as_it_is_and_as_verl_parquet_with_either_kind_of_reward() {
         );
         others.iter().for_each(|other| other.assert_same_run(&raw));
     }
+}
+
+#[test]
+fn a_worker_behaves_as_a_script_does() {
+    let code = "import asyncio, statistics
+asyncio.run(asyncio.sleep(0))
+LOG = open(__file__ + '.log', 'w')
+async def compute_score(solution_str, **_): return LOG.write(statistics.MINE)";
+    let trial = four_rows().python_reward(code, "workers: 1");
+    fs::write(trial.path("statistics.py"), "MINE = 'x'").unwrap();
+    trial.launch().succeeded();
+    assert_eq!(fs::read_to_string(trial.path("code.py.log")).unwrap().len(), 16);
+    assert!(four_rows().set("data.answer_column=anwser").python_reward(DIGITS, "").refusal().contains("mean `answer`"));
 }

@@ -3,6 +3,7 @@
 fn main() {
     let library = std::env::var("DEP_TCH_LIBTORCH_LIB").expect("torch-sys names libtorch's folder");
     println!("cargo::rerun-if-changed=build.rs");
+    println!("cargo::metadata=libtorch={library}");
     if std::env::var_os("CARGO_FEATURE_WHEEL").is_none() {
         println!("cargo::rustc-link-arg=-Wl,-rpath,{library}");
     }

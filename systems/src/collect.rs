@@ -6,8 +6,8 @@ use bevy_ecs::prelude::{Entity, IntoScheduleConfigs, IntoSystem, QueryState, Wor
 use tidepool_device::{Backend, Interrupted, Report, StageOutcome};
 use tidepool_torch::OutOfMemory;
 use tidepool_world::{
-    Access, CleanCopy, InFlight, Job, Metrics, Movement, PartOf, Progress, Residency, TickSystems, Transfer,
-    record_failure,
+    Access, CleanCopy, InFlight, Job, Metrics, Movement, PartOf, Progress, Residency, StageEnded, TickSystems,
+    Transfer, TransferEnded, record_failure,
 };
 
 use crate::{recover, stop};
@@ -28,7 +28,11 @@ fn collect_reports(world: &mut World, devices: &mut QueryState<(Entity, &mut Bac
     {
         match report {
             Report::Moved(Err(error)) if error.is::<OutOfMemory>() => anyhow::bail!("{error}; {}", recover::ADVICE),
-            Report::Moved(transfer) => finish_transfer(world, device, transfer?),
+            Report::Moved(outcome) => {
+                let (transfer, span) = outcome?;
+                world.trigger(TransferEnded { device, transfer, span });
+                finish_transfer(world, device, transfer);
+            }
             Report::Stage(job, Ok(outcome)) => finish_stage(world, job, outcome)?,
             Report::Stage(_, Err(error)) if error.is::<Interrupted>() => stop::halt_interrupted(world, device)?,
             Report::Stage(job, Err(error)) => {
@@ -60,6 +64,15 @@ fn finish_stage(world: &mut World, entity: Entity, mut outcome: StageOutcome) ->
     let (job, mut progress) = owner.get_components_mut::<(&Job, &mut Progress)>()?;
     let (needs, &Job { phase, device, subject, .. }) = (job.stages[progress.finished].needs.clone(), job);
     progress.finished += 1;
+    let (is_first, is_last) = (progress.finished == 1, progress.finished == job.stages.len());
+    let ended = StageEnded {
+        device,
+        phase,
+        is_first,
+        is_last,
+        span: outcome.span.clone(),
+        allocated_bytes: outcome.allocated_bytes,
+    };
     let metrics = &mut progress.metrics;
     metrics.merge(std::mem::take(&mut outcome.metrics));
     metrics.add(format!("timing/{phase}_s"), outcome.elapsed.as_secs_f64());
@@ -69,7 +82,7 @@ fn finish_stage(world: &mut World, entity: Entity, mut outcome: StageOutcome) ->
         metrics.add("memory/moved_bytes", 0.0);
     }
     metrics.add("timing/transfer_wait_s", outcome.waited.as_secs_f64());
-    let finished_metrics = (progress.finished == job.stages.len()).then(|| std::mem::take(&mut progress.metrics));
+    let finished_metrics = is_last.then(|| std::mem::take(&mut progress.metrics));
 
     world.get_mut::<InFlight>(device).into_iter().for_each(|mut in_flight| in_flight.0 -= 1);
     for need in needs {
@@ -79,6 +92,7 @@ fn finish_stage(world: &mut World, entity: Entity, mut outcome: StageOutcome) ->
             _ => {}
         }
     }
+    world.trigger(ended);
     if let Some(mut subject) = subject.and_then(|subject| world.get_entity_mut(subject).ok()) {
         outcome.deliver(&mut subject);
     }

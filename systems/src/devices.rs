@@ -5,8 +5,8 @@ use bevy_app::{App, Plugin, Startup, Update};
 use bevy_ecs::prelude::*;
 use tidepool_device::{Backend, DeviceThread, Executor, Kernels, Order, SimulatedDevice, SpillFolder, StageOrder};
 use tidepool_world::{
-    Budget, Device, Footprint, Host, InFlight, Job, MidUpdate, Progress, Saved, Step, TickSystems, Uninterruptible,
-    Waker, record_failure,
+    Budget, Device, Footprint, Host, InFlight, Job, MidUpdate, Progress, Saved, Simulated, Step, TickSystems,
+    Uninterruptible, Waker, record_failure,
 };
 
 use crate::Ledger;
@@ -20,6 +20,8 @@ pub struct DevicesPlugin {
     pub budget: Budget,
     /// What it is. None for a pool that only counts bytes.
     pub real: Option<RealDevice>,
+    /// How fast such a pool is taken to be.
+    pub simulated_flops_per_s: f64,
 }
 
 /// A device that computes.
@@ -35,6 +37,9 @@ pub struct RealDevice {
 
 impl Plugin for DevicesPlugin {
     fn build(&self, app: &mut App) {
+        if self.real.is_none() {
+            app.insert_resource(Simulated);
+        }
         app.insert_resource(self.clone())
             .init_resource::<Kernels>()
             .add_observer(free_despawned_resource)
@@ -50,7 +55,7 @@ fn start_devices(mut commands: Commands, settings: Res<DevicesPlugin>, waker: Re
             Box::new(DeviceThread::for_host(spill_folder, waker.clone())?),
         ],
         None => [settings.budget, Budget::default()]
-            .map(|budget| Box::new(SimulatedDevice::new(budget, waker.clone())) as _),
+            .map(|budget| Box::new(SimulatedDevice::new(budget, settings.simulated_flops_per_s, waker.clone())) as _),
     };
     if settings.real.as_ref().is_some_and(|real| !real.device.is_cuda()) {
         tidepool_torch::limit_cpu_cache(settings.budget.device_bytes);

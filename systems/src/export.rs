@@ -17,6 +17,9 @@ pub struct ExportPlugin {
     pub export: Arc<Export>,
 }
 
+#[derive(Component)]
+struct Exported;
+
 impl Plugin for ExportPlugin {
     fn build(&self, app: &mut App) {
         app.insert_resource(self.clone()).add_systems(Update, export_policy.in_set(AdvanceSystems::Record));
@@ -26,7 +29,7 @@ impl Plugin for ExportPlugin {
 fn export_policy(
     mut commands: Commands,
     settings: Res<ExportPlugin>,
-    whole: Single<(Entity, &Step, &Metrics), Added<Whole>>,
+    whole: Single<(Entity, &Step, &Metrics), (With<Whole>, Without<Exported>)>,
     policy: Single<(&Model, &Optimizer, &WeightVersion), With<Policy>>,
     mut failure: ResMut<Failure>,
 ) {
@@ -35,6 +38,7 @@ fn export_policy(
         return failure
             .record(anyhow::anyhow!("no update had a finite gradient, so there is no trained model to write"));
     }
+    commands.entity(step).insert(Exported);
     let stages = settings.export.stages(&model.network, &optimizer.master_weights);
     commands.spawn((Job::new("export", model.device, stages), PartOf(step)));
 }

@@ -36,6 +36,7 @@ struct WriteRollouts {
 struct Line<'a> {
     step: u64,
     group: usize,
+    prompt: &'a str,
     prompt_ids: &'a [u32],
     completion_ids: &'a [u32],
     logprobs: &'a [f32],
@@ -99,6 +100,7 @@ impl WriteRollouts {
                 move |((completion, verdict), episode)| Line {
                     step: self.step,
                     group: self.first_group + group,
+                    prompt: self.prompts.0[group].example.prompt.text(),
                     prompt_ids: episode.map_or(&self.prompts.0[group].ids, |episode| &episode.prompt),
                     completion_ids: &completion.ids,
                     logprobs: &completion.logprobs,

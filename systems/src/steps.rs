@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 
 use bevy_app::{App, AppExit, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_world::{AdvanceSystems, Finished, Metrics, MidUpdate, Parts, Step, Trained, Waker, Whole};
+use tidepool_world::{AdvanceSystems, Evaluated, Finished, Metrics, MidUpdate, Parts, Step, Trained, Waker, Whole};
 
 /// Runs the steps, then ends the run.
 #[derive(Resource, Debug, Clone)]
@@ -23,11 +23,19 @@ impl Plugin for StepsPlugin {
 fn advance_step(
     mut commands: Commands,
     settings: Res<StepsPlugin>,
-    mut steps: Query<(Entity, &Step, &mut Metrics, Has<Parts>, (Has<Trained>, Has<Whole>, Has<Finished>))>,
+    mut steps: Query<(
+        Entity,
+        &Step,
+        &mut Metrics,
+        Has<Parts>,
+        (Has<Trained>, Has<Whole>, Has<Evaluated>, Has<Finished>),
+    )>,
     waker: Res<Waker>,
     mut exit: MessageWriter<AppExit>,
 ) {
-    let Ok((entity, step, mut metrics, has_parts, (is_trained, is_whole, is_finished))) = steps.single_mut() else {
+    let Ok((entity, step, mut metrics, has_parts, (is_trained, is_whole, is_evaluated, is_finished))) =
+        steps.single_mut()
+    else {
         commands.spawn(Step::new(*settings.steps.start(), &settings.steps));
         return waker.wake();
     };
@@ -37,12 +45,18 @@ fn advance_step(
     let is_resumed = step.is_first && step.number > 0;
     if !is_trained && !is_resumed {
         if step.number > 0 {
-            metrics.add("timing/step_s", step.opened.elapsed().as_secs_f64());
+            let seconds = step.opened.elapsed().as_secs_f64();
+            metrics.add("timing/step_s", seconds);
+            if let Some(tokens) = metrics.get("sample/generated_tokens") {
+                metrics.add("timing/tokens_per_s", tokens / seconds);
+            }
         }
         commands.entity(entity).insert(Trained);
     } else if !is_whole {
         commands.entity(entity).insert(Whole);
         commands.remove_resource::<MidUpdate>();
+    } else if !is_evaluated {
+        commands.entity(entity).insert(Evaluated);
     } else if !is_finished {
         commands.entity(entity).insert(Finished);
     } else if step.is_last {

@@ -88,6 +88,12 @@ impl Args {
     }
 }
 
+impl std::fmt::Display for Args {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
 impl Default for Args {
     fn default() -> Self {
         Self("()".into())

@@ -1,6 +1,5 @@
 //! The endless sequence of prompts that a run trains on.
 
-use std::borrow::Cow;
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 
@@ -24,8 +23,7 @@ pub struct EncodedPrompt {
 impl EncodedPrompt {
     /// Tokenises a row of `schema`. Plain text is cut into pieces of at most `most_tokens`.
     pub fn new(example: &Example, schema: Schema, tokenizer: &Tokenizer, most_tokens: usize) -> Result<Self> {
-        let tokenizer =
-            example.variables.as_ref().map_or(Cow::Borrowed(tokenizer), |own| tokenizer.with_variables(own));
+        let tokenizer = tokenizer.for_row(example);
         let encode = || {
             if schema == Schema::Rollouts {
                 return anyhow::Ok((tokenizer.encode_prompt(&example.prompt)?, Vec::new()));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bevy_ecs::prelude::{Component, Entity, EntityWorldMut};
-use tidepool_world::{Metrics, Stage, Transfer};
+use tidepool_world::{Metrics, Span, Stage, Transfer};
 
 use crate::Kernels;
 use crate::context::Output;
@@ -70,7 +70,7 @@ pub enum Report {
     /// A stage of this job has ended. If it failed, every transfer that had been started has been reported too.
     Stage(Entity, Result<StageOutcome>),
     /// A transfer has ended.
-    Moved(Result<Transfer>),
+    Moved(Result<(Transfer, Span)>),
 }
 
 /// What a stage that succeeded gives the world.
@@ -79,6 +79,10 @@ pub enum Report {
 pub struct StageOutcome {
     /// How long the device computed.
     pub elapsed: Duration,
+    /// When.
+    pub span: Span,
+    /// What the allocator had out afterwards, if no transfer was under way.
+    pub allocated_bytes: Option<u64>,
     /// How long it waited for transfers before that.
     pub waited: Duration,
     /// At the end of a job, the most that the device's tensors held during it.

@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use bevy_ecs::prelude::Entity;
 use crossbeam_channel::{Receiver, Sender};
 use tch::Device;
-use tidepool_world::{Movement, Transfer};
+use tidepool_world::{Movement, Transfer, clock};
 
 use crate::context::Store;
 use crate::stream::Sink;
@@ -36,9 +36,10 @@ impl Lane {
         let serve = move || {
             let mut tiers = Tiers::new(device, folder);
             for (transfer, cargo) in queue.into_iter().take_while(|_| !stopping.load(Ordering::Relaxed)) {
+                let start = clock();
                 match tidepool_torch::catch(|| tiers.carry_out(transfer, cargo)) {
                     Ok(loaded) => {
-                        reporter.send(Report::Moved(Ok(transfer)));
+                        reporter.send(Report::Moved(Ok((transfer, start..clock()))));
                         let _ = arrived.send(loaded.map(|contents| (transfer.resource, contents)));
                     }
                     Err(error) => return reporter.send(Report::Moved(Err(error))),
@@ -84,6 +85,11 @@ impl Lane {
             self.ended += 1;
         }
         Ok(())
+    }
+
+    /// Whether every transfer that has begun has ended, and been reported.
+    pub fn is_idle(&self) -> bool {
+        self.ended + self.arrivals.len() as u64 == self.begun
     }
 
     /// Every transfer must have ended.

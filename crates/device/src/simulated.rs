@@ -4,9 +4,16 @@ use std::collections::{HashMap, VecDeque};
 
 use anyhow::{Context, Result, ensure};
 use bevy_ecs::prelude::Entity;
-use tidepool_world::{Access, Budget, Movement, Tier, Transfer, Waker};
+use tidepool_world::{Access, Budget, Movement, Span, Tier, Transfer, Waker};
 
 use crate::{Executor, Kernels, Order, Report, StageOrder, StageOutcome};
+
+/// Round figures for a solid-state disk, and for a copy in memory or over PCIe 4.
+pub const DISK_BYTES_PER_S: f64 = 1e9;
+/// See [`DISK_BYTES_PER_S`].
+pub const HOST_BYTES_PER_S: f64 = 1e10;
+/// Arithmetic takes about as long as memory, for this many operations on each byte.
+const FLOPS_PER_BYTE: f64 = 10.0;
 
 /// Takes every stage's estimate as true, and assumes the worst of a transfer that nothing has waited for: that it may
 /// have ended, and that it may not have.
@@ -21,6 +28,12 @@ pub struct SimulatedDevice {
     host_bytes: u64,
     peak_bytes: u64,
     unfinished: VecDeque<Transfer>,
+    /// When each of those runs.
+    spans: VecDeque<Span>,
+    flops_per_s: f64,
+    /// When the last stage ends, and the last transfer.
+    now: f64,
+    lane_free_at: f64,
     /// What each stream that has not ended should see.
     streams: VecDeque<(Entity, Option<u64>)>,
     ended: u64,
@@ -28,8 +41,8 @@ pub struct SimulatedDevice {
 }
 
 impl SimulatedDevice {
-    /// An empty device that must stay within `budget`.
-    pub fn new(budget: Budget, waker: Waker) -> Self {
+    /// An empty device that must stay within `budget`. `flops_per_s` only sets its clock.
+    pub fn new(budget: Budget, flops_per_s: f64, waker: Waker) -> Self {
         Self {
             budget,
             waker,
@@ -40,6 +53,10 @@ impl SimulatedDevice {
             host_bytes: 0,
             peak_bytes: 0,
             unfinished: VecDeque::new(),
+            spans: VecDeque::new(),
+            flops_per_s,
+            now: 0.0,
+            lane_free_at: 0.0,
             streams: VecDeque::new(),
             ended: 0,
             reports: Vec::new(),
@@ -83,7 +100,10 @@ impl SimulatedDevice {
                 self.device_bytes -= i128::from(bytes);
             }
         }
+        let (start, touched_bytes) = (self.now, order.need_bytes.iter().map(|&bytes| bytes as f64).sum::<f64>());
+        self.now += (order.stage.cost.flops as f64).max(FLOPS_PER_BYTE * touched_bytes) / self.flops_per_s;
         Ok(StageOutcome {
+            span: start..self.now,
             peak_bytes: order.ends_job.then(|| std::mem::take(&mut self.peak_bytes)),
             ..StageOutcome::default()
         })
@@ -101,7 +121,7 @@ impl SimulatedDevice {
     }
 
     fn finish(&mut self, transfer: Transfer) -> Result<()> {
-        let Transfer { resource, bytes, movement } = transfer;
+        let Transfer { resource, bytes, movement, .. } = transfer;
         let mut leave = || self.on_device.remove(&resource).with_context(|| format!("{resource} is not on the device"));
         match movement {
             Movement::Drop => drop(leave()?),
@@ -129,7 +149,9 @@ impl SimulatedDevice {
         }
         self.device_bytes += transfer.growth();
         self.ended += 1;
-        self.reports.push(Report::Moved(Ok(transfer)));
+        let span = self.spans.pop_front().expect("each transfer has one");
+        self.now = self.now.max(span.end);
+        self.reports.push(Report::Moved(Ok((transfer, span))));
         Ok(())
     }
 }
@@ -137,7 +159,13 @@ impl SimulatedDevice {
 impl Executor for SimulatedDevice {
     fn send(&mut self, order: Order, _: &Kernels) -> Result<()> {
         match order {
-            Order::Move(transfer) => self.unfinished.push_back(transfer),
+            Order::Move(transfer) => {
+                let rate = |tier| if tier == Tier::Host { HOST_BYTES_PER_S } else { DISK_BYTES_PER_S };
+                let start = self.lane_free_at.max(self.now);
+                self.lane_free_at = start + transfer.tier().map_or(0.0, |tier| transfer.bytes as f64 / rate(tier));
+                self.spans.push_back(start..self.lane_free_at);
+                self.unfinished.push_back(transfer);
+            }
             Order::Run(order) => {
                 let outcome = self.run(&order).context("the scheduler made a mistake, which is a bug")?;
                 self.reports.push(Report::Stage(order.job, Ok(outcome)));

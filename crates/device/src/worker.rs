@@ -7,7 +7,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 use crossbeam_channel::Receiver;
 use tch::Device;
-use tidepool_world::{Access, Metrics, Transfer};
+use tidepool_world::{Access, Metrics, Transfer, clock};
 
 use crate::context::Store;
 use crate::kernels::Kernel;
@@ -72,7 +72,7 @@ impl Worker {
     ) -> Result<StageOutcome> {
         let ordered = Instant::now();
         self.lane.wait_for(*awaited, &mut self.store)?;
-        let started = Instant::now();
+        let (started, start) = (Instant::now(), clock());
         let mut context = StageContext {
             device: self.device.unwrap_or(Device::Cpu),
             needs: &stage.needs,
@@ -107,7 +107,17 @@ impl Worker {
             tch::Cuda::synchronize(index as i64);
         }
         let peak_bytes = measured.map(tidepool_torch::take_peak_bytes).transpose()?;
-        Ok(StageOutcome { elapsed: started.elapsed(), waited: started - ordered, peak_bytes, metrics, outputs })
+        let allocated_bytes =
+            self.device.filter(|_| self.lane.is_idle()).map(tidepool_torch::allocated_bytes).transpose()?;
+        Ok(StageOutcome {
+            elapsed: started.elapsed(),
+            span: start..clock(),
+            allocated_bytes,
+            waited: started - ordered,
+            peak_bytes,
+            metrics,
+            outputs,
+        })
     }
 
     /// Leaves the device holding exactly what its reports so far say.

@@ -2,11 +2,12 @@
 
 use std::fmt;
 use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde::de::DeserializeOwned;
@@ -17,6 +18,7 @@ use crate::output::Output;
 
 /// Imports can be slow on a network file system.
 const START_PATIENCE: Duration = Duration::from_secs(600);
+const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 const MAX_REPLY_BYTES: u64 = 64 << 20;
 const BOOTSTRAP: &str = include_str!("../tidepool_worker/bootstrap.py");
 const COMMON: [(&str, &str); 2] = [
@@ -69,7 +71,7 @@ enum Reply {
     Raised(String),
 }
 
-/// A Python process. Dropping it kills it, and all that it has started.
+/// A Python process. Dropping it ends it, and all that it has started.
 #[derive(Debug)]
 pub struct Worker {
     child: Child,
@@ -167,6 +169,12 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        // At the end of its requests it exits by itself, which flushes the user's files.
+        let (_, deadline) = (self.socket.get_ref().shutdown(Shutdown::Write), Instant::now() + EXIT_PATIENCE);
+        // The watchdog keeps the group, and so its number, in use.
+        while self.is_alive && matches!(self.child.try_wait(), Ok(None)) && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(2));
+        }
         self.kill();
     }
 }

@@ -79,8 +79,8 @@ class Handler:
 
     def close(self) -> dict[str, Any]:
         reward = finish(self.instance.get_reward()) if hasattr(self.instance, "get_reward") else None
-        public = getattr(self.instance, "__dict__", {}).items()
-        attributes = {name: to_json(value) for name, value in public if name[0] != "_" and not callable(value)}
+        public = {name: getattr(self.instance, name, None) for name in dir(self.instance) if name[0] != "_"}
+        attributes = {name: to_json(value) for name, value in public.items() if _is_data(value)}
         if hasattr(self.instance, "close"):
             finish(self.instance.close())
         return {"reward": _as_reward(reward), "attributes": attributes}
@@ -99,6 +99,10 @@ class Handler:
 
 def _reset_arguments(row: dict[str, Any], seed: int) -> dict[str, Any]:
     return {"prompt": row["prompt"], "answer": row["answer"], "seed": seed} | with_folded_names(row["columns"])
+
+
+def _is_data(value: object) -> bool:
+    return isinstance(value, str) or not isinstance(to_json(value), str)
 
 
 def _as_text(value: UserValue) -> str:
@@ -135,7 +139,8 @@ def _schema(name: str, function: Callable[..., object]) -> dict[str, object]:
 
 
 def _type_schema(hint: UserValue) -> dict[str, object]:
-    origin, arguments = typing.get_origin(hint), typing.get_args(hint)
+    origin: UserValue = typing.get_origin(hint)
+    arguments = typing.get_args(hint)
     if origin is typing.Literal:
         return _type_schema(type(arguments[0])) | {"enum": list(arguments)}
     if origin in (typing.Union, types.UnionType):

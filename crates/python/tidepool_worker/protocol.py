@@ -1,11 +1,13 @@
 """Answers requests until the other end closes."""
 
+import dataclasses
 import json
 import math
 import os
 import select
 import signal
 import traceback
+from collections import deque
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO, TypeAlias
 
@@ -42,11 +44,13 @@ def to_json(value: UserValue, depth: int = 0) -> object:
     """The value in JSON's types. Anything else, and a number that is not finite, becomes text."""
     if hasattr(value, "tolist") and not isinstance(value, type):
         value = value.tolist()
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
         return value
     if depth < MAX_DEPTH and isinstance(value, Mapping):
         return {str(key): to_json(item, depth + 1) for key, item in value.items()}
-    if depth < MAX_DEPTH and isinstance(value, list | tuple):
+    if depth < MAX_DEPTH and isinstance(value, list | tuple | set | frozenset | deque):
         return [to_json(item, depth + 1) for item in value]
     return str(value)
 

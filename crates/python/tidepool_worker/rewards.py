@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import math
+import re
 from collections.abc import Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +23,8 @@ class Handler:
         self.code, self.kwargs, self.as_messages = UserCode(**code), kwargs, as_messages
         self.function = self.code.get(function or self._only_reward())
         self.style = _style_of(self.function)
+        if self.style is None and accepted(self.function, {"completions": None}):
+            self.style = "trl"
         if self.style is None:
             raise MistakeError(
                 f"`{function}` has the parameters {inspect.signature(self.function)}; it needs those of {SIGNATURES}"
@@ -36,8 +39,10 @@ class Handler:
             self._for_verl(row, completion) if self.style == "verl" else self._for_trl(row, [completion], {}, [{}])
         )
         require_arguments(self.function, offered | {"environments": None}, self.kwargs)
+        if row["answer"] is None and (wanted := set(ANSWER_NAMES) & named_parameters(self.function).keys()):
+            print(f"`{min(wanted)}` will be None, since the data has no answer; see `data.answer_column`")
         takes_groups = self.style == "trl" or inspect.iscoroutinefunction(self.function)
-        return self.code.describe() | {"takes_groups": takes_groups}
+        return self.code.describe() | {"takes_groups": takes_groups, "sees_groups": self.style == "trl"}
 
     def score(self, row: dict[str, Any], completions: list[dict[str, Any]], progress: dict[str, int]) -> list[Mark]:
         if self.style == "verl":
@@ -94,6 +99,8 @@ class Handler:
         columns, episodes = with_folded_names(row["columns"]), [one["episode"] for one in completions if one["episode"]]
         for name in set(ANSWER_NAMES) & named_parameters(self.function).keys():
             columns.setdefault(name, _ground_truth(row, columns))
+        # A column of integers with a gap in it is saved as floats.
+        columns |= {name: row["answer"] for name in ANSWER_NAMES if name in columns and columns[name] == row["answer"]}
         offered = {name: [value] * len(completions) for name, value in columns.items() if name.lower() != "prompt"}
         prompt, texts = row["prompt"], [one["text"] for one in completions]
         if self.as_messages or row["is_conversation"] or episodes:
@@ -122,15 +129,14 @@ def _style_of(function: UserValue) -> str | None:
         return None
     if "solution_str" in names:
         return "verl"
-    return "trl" if names & {"completions", "completion_ids", "prompts"} else None
+    return "trl" if names & {"completions", "completion_ids", "prompts", "environments"} else None
 
 
 def _ground_truth(row: dict[str, Any], columns: dict[str, Any]) -> UserValue:
     """As stored, but of a worked answer in GSM8K's style only the result."""
     answer = row["answer"]
-    if isinstance(answer, str) and "####" in answer and "reward_model" not in columns:
-        return answer.rpartition("####")[2].strip().replace(",", "")
-    return answer
+    result = isinstance(answer, str) and "reward_model" not in columns and re.search(r"####(.*)\s*\Z", answer)
+    return re.sub(r"(?<=\d),(?=\d{3}\b)", "", result[1].strip()) if result else answer
 
 
 def _verl_mark(result: UserValue) -> Mark:

@@ -31,11 +31,11 @@ class UserCode:
         packages = (folder for folder in self.path.parents if folder.name == self.name.partition(".")[0])
         self.root = self.path.parent if file else next(packages, self.path.parent)
         self._intercept_imports()
-        asyncio.set_event_loop(LOOP)
         self.module = self._import_file() if file else importlib.import_module(self.name)
+        asyncio.set_event_loop(LOOP)
         if frozen is None:
             # A function may import these only once it is called.
-            for sibling in filter(self._is_own, self.root.glob("*.py")):
+            for sibling in filter(self._is_own, _modules_in(self.root)):
                 if sibling.is_file() and sibling.stat().st_size <= MAX_SIBLING_BYTES:
                     self.sources.setdefault(str(sibling), sibling.read_bytes().decode("latin-1"))
 
@@ -87,14 +87,20 @@ class UserCode:
     def _import_file(self) -> ModuleType:
         if str(self.path) not in self.sources and not self.path.is_file():
             raise MistakeError(f"{self.path} is not a file; check the path")
-        # At the end of the path and under a name of its own, a file called `math.py` can still import `math`.
-        sys.path.append(str(self.root))
-        name = "tidepool_user_code"
+        sys.path.insert(0, str(self.root))
+        # Under its own name, processes that it spawns can import it. A file called `math.py` cannot have that.
+        is_free = self.path.stem.isidentifier() and self.path.stem not in sys.modules.keys() | sys.stdlib_module_names
+        name = self.path.stem if is_free else "tidepool_user_code"
         spec = importlib.util.spec_from_loader(name, loader := SourceFileLoader(name, str(self.path)))
         assert spec is not None
         sys.modules[name] = module = importlib.util.module_from_spec(spec)
         loader.exec_module(module)
         return module
+
+
+def _modules_in(folder: Path) -> list[Path]:
+    packages = (marker.parent for marker in folder.glob("*/__init__.py") if not marker.parent.is_symlink())
+    return [*folder.glob("*.py"), *(module for package in packages for module in _modules_in(package))]
 
 
 def _find_module(name: str) -> Path:

@@ -26,6 +26,9 @@ pub fn evaluate(mut run: Run, library: &Library) -> Result<IndexMap<String, Map<
     (run.algorithm.kl_loss, run.critic, run.teacher) = (Some(Part::named("none")), None, None);
     run.policy.lora.take_if(|lora| lora.adapter.is_none());
     run.data.expert.clear();
+    run.plugins.clear();
+    run.devices.pin.clear();
+    run.devices.offload.clear();
     if run.data.eval_fraction == 0.0 && run.rewards.iter().all(|reward| reward.sources.is_empty()) {
         run.data.train = run.data.eval.clone();
     }

@@ -61,8 +61,16 @@ impl Hardware {
 
     /// The plugin that runs jobs on it.
     pub fn plugin(&self, spill_folder: SpillFolder) -> DevicesPlugin {
-        let real = Some(RealDevice { device: self.device, threads: self.threads, spill_folder });
-        DevicesPlugin { name: self.name.clone(), budget: self.budget, real }
+        DevicesPlugin {
+            real: Some(RealDevice { device: self.device, threads: self.threads, spill_folder }),
+            ..self.simulated(self.budget)
+        }
+    }
+
+    /// The plugin that only counts bytes and time, at a round speed for its kind.
+    pub fn simulated(&self, budget: Budget) -> DevicesPlugin {
+        let simulated_flops_per_s = if self.device.is_cuda() { 2e14 } else { 5e10 * self.threads as f64 };
+        DevicesPlugin { name: self.name.clone(), budget, real: None, simulated_flops_per_s }
     }
 
     fn settle(run: &mut Run, name: &str, device: Device, free_bytes: u64, prefers_bf16: bool) -> Result<Self> {

@@ -1,7 +1,16 @@
 //! Reinforcement-learning post-training for language models.
 //!
-//! A run is a [`bevy_ecs`] world. [`Setup`] checks a [`Config`] and gives the plugins that carry it out; add your own,
-//! then [`run`] the app.
+//! A run is a [`bevy_ecs`] world. Register your plugins, rewards and losses in a [`Library`], and [`main`] gives your
+//! program the whole `tidepool` command line:
+//!
+//! ```no_run
+//! fn main() -> std::process::ExitCode {
+//!     let library = tidepool::Library::default();
+//!     tidepool::main(&library)
+//! }
+//! ```
+//!
+//! Or drive a run yourself. [`Setup`] checks a [`Config`] and gives the plugins that carry it out.
 //!
 //! ```no_run
 //! use tidepool::prelude::*;
@@ -64,28 +73,34 @@ pub mod task {
 /// The built-in plugins, by which to disable one in [`Setup::plugins`] and add your own in its place.
 pub mod plugins {
     pub use tidepool_systems::{
-        AdvantagePlugin, BufferPlugin, CheckpointPlugin, ColocatePlugin, EvaluatePlugin, ExportPlugin,
-        FinishInferencePlugin, FinishTrainingPlugin, MetricsLogPlugin, OffloadPlugin, PrepareForInferencePlugin,
-        PrepareForTrainingPlugin, PromptsPlugin, RewardPlugin, RolloutLogPlugin, RolloutPlugin,
+        AdvantagePlugin, BufferPlugin, CheckpointPlugin, CollectPlugin, ColocatePlugin, CompletionPlugin,
+        DevicesPlugin, EvaluatePlugin, ExperiencePlugin, ExportPlugin, FinishInferencePlugin, FinishTrainingPlugin,
+        InspectionPlugin, MetricsLogPlugin, ModelPlugin, OffloadPlugin, PlacementPlugin, PrepareForInferencePlugin,
+        PrepareForTrainingPlugin, PromptsPlugin, RestorePlugin, RewardPlugin, RolloutLogPlugin, RolloutPlugin,
+        ScorePlugin, SetupTimingPlugin, SinksPlugin, SplitPlugin, StepsPlugin, StopPlugin, TallyPlugin, TrainPlugin,
     };
+
+    pub use crate::assemble::DashboardsPlugin;
 }
 
 /// What a plugin needs.
 pub mod prelude {
     pub use bevy_app::{App, AppExit, Plugin, Update};
+    // The derive macros name this crate.
+    pub use bevy_ecs;
     pub use bevy_ecs::prelude::*;
     pub use tidepool_device::{Contents, RegisterKernel, StageContext};
-    pub use tidepool_model::{Model, Shard};
+    pub use tidepool_model::{Model, Shard, ShardOf};
     pub use tidepool_systems::{
-        AddSink, Critic, MetricSink, ModelUpdate, Policy, Reference, RewardModel, SaveResource, ShownCompletion,
-        StepRecord, Teacher,
+        AddSink, Candidate, Critic, Eviction, EvictionPolicy, MetricSink, ModelUpdate, Policy, Reference, RewardModel,
+        SaveResource, ShownCompletion, StepRecord, Teacher,
     };
     pub use tidepool_train::{Gradients, Optimizer};
     pub use tidepool_world::{
-        Access, AdvanceSystems, Claim, Device, Finished, Footprint, Host, Job, Metrics, PartOf, Pinning, Residency,
-        ResourceKind, Saved, Stage, Step, Stop, TickSystems, Tier, Trained, Waker, WeightVersion, Whole,
-        record_failure,
+        Access, AdvanceSystems, Claim, Device, Evaluated, Finished, Footprint, Host, Job, Metrics, PartOf, Pinning,
+        Residency, ResourceKind, Saved, Simulated, Stage, Step, Stop, TickSystems, Tier, Trained, Waker, WeightVersion,
+        Whole, record_failure,
     };
 
-    pub use crate::{Config, Setup};
+    pub use crate::{Config, Library, Setup};
 }

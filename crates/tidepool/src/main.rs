@@ -1,5 +1,5 @@
 //! The `tidepool` command.
 
 fn main() -> std::process::ExitCode {
-    tidepool::main()
+    tidepool::main(&tidepool::Library::default())
 }

@@ -93,7 +93,7 @@ pub fn holds_run(path: &Path) -> bool {
 }
 
 fn require_unused(path: &Path) -> Result<()> {
-    let names = [CONFIG, METRICS, ROLLOUTS, MODEL, "model.partial", FINISHED, "checkpoints"];
+    let names = [CONFIG, METRICS, ROLLOUTS, MODEL, "model.partial", FINISHED, "checkpoints", "inspect"];
     // A process that was killed as it made the folder leaves the lock and the inputs, but no config.
     let foreign_inputs = (!path.join(LOCK).exists()).then_some(INPUTS);
     match names.into_iter().chain(foreign_inputs).find(|name| path.join(name).symlink_metadata().is_ok()) {

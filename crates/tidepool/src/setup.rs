@@ -34,6 +34,7 @@ pub struct Setup {
     pub(crate) export: Arc<Export>,
     pub(crate) timing: SetupTimingPlugin,
     pub(crate) plan: Plan,
+    pub(crate) plugin_changes: Vec<crate::library::Change>,
 }
 
 impl Setup {
@@ -84,6 +85,7 @@ impl Setup {
                 ),
             ));
         }
+        lines.extend(self.workload.run.plugins.iter().map(|(name, settings)| ("plugin", format!("{name} {settings}"))));
         lines.push(("run folder", self.folder().display().to_string()));
         if let Some(Restored { checkpoint, is_branch, .. }) = self.restored.as_deref() {
             let label = if *is_branch { "branched from" } else { "resumed from" };
@@ -150,6 +152,7 @@ impl Setup {
             changes,
             timing,
             plan,
+            plugin_changes: library.changes.clone(),
         })
     }
 }

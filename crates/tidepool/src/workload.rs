@@ -14,6 +14,7 @@ use tidepool_world::ResourceKind;
 
 use crate::Library;
 use crate::hardware::Hardware;
+use crate::library::Change;
 use crate::models::Models;
 use crate::split::{Limits, Split};
 
@@ -30,6 +31,8 @@ pub struct Workload {
     pub objective: Objective,
     pub rewards: Arc<Rewards>,
     pub environment: Option<Arc<dyn Environment>>,
+    /// Those that the config names.
+    pub plugins: Vec<Change>,
     /// Whether the policy is only evaluated, and so has no optimizer and is not exported.
     pub is_frozen: bool,
     pub hardware: Hardware,
@@ -43,7 +46,11 @@ impl Workload {
     /// With `card`, for that kind of GPU in place of this machine's device.
     pub fn gather(mut run: Run, library: &Library, card: Option<&str>) -> Result<Self> {
         run.validate()?;
-        check_kinds(&run)?;
+        let plugins = library.build_plugins(&mut run.plugins)?;
+        // A plugin may have kinds of its own, which only the plan can tell.
+        if plugins.is_empty() {
+            check_kinds(&run, &[])?;
+        }
         let objective = Objective::resolve(&mut run, &library.algorithms)?;
         let rewards = Arc::new(Rewards::build(&library.rewards, &mut run.rewards)?);
         check_best_metric(&run, &objective, &rewards)?;
@@ -100,6 +107,7 @@ impl Workload {
             objective,
             rewards,
             environment,
+            plugins,
             is_frozen: false,
             hardware,
             models,
@@ -169,7 +177,11 @@ fn open_data(run: &mut Run, schema: Schema) -> Result<(Dataset, Option<Dataset>,
             "would hold out given responses, which rewards cannot score; {remedy}"
         ));
     }
-    let [training, held_out, expert] = run.data.lists_mut();
+    let is_only_evaluated = run.steps == 0 && data.train == data.eval;
+    let [mut training, held_out, expert] = run.data.lists_mut();
+    if is_only_evaluated {
+        training.0 = held_out.0;
+    }
     let open = |schema, (setting, sources): (_, &mut Vec<_>)| {
         (!sources.is_empty()).then(|| Dataset::open(schema, sources, &data, setting)).transpose()
     };
@@ -212,8 +224,8 @@ fn start_user_code(
     prompts.iter().try_for_each(|rows| rewards.require_coverage(rows))
 }
 
-fn check_kinds(run: &Run) -> Result<()> {
-    let known: Vec<_> = ResourceKind::BUILT_IN.iter().map(|kind| kind.0).collect();
+pub fn check_kinds(run: &Run, others: &[ResourceKind]) -> Result<()> {
+    let known = Vec::from_iter(BTreeSet::from_iter(ResourceKind::BUILT_IN.iter().chain(others).map(|kind| kind.0)));
     for (path, kinds) in [("devices.pin", &run.devices.pin), ("devices.offload", &run.devices.offload)] {
         if let Some(kind) = kinds.iter().find(|kind| !known.contains(&kind.as_str())) {
             return Err(setting_error!(path, "{}", unknown_name("kind of resource", kind, &known)));

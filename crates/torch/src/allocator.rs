@@ -54,6 +54,15 @@ pub fn release_cached_memory(device: Device) {
     }
 }
 
+/// The bytes that tensors hold on `device` now.
+pub fn allocated_bytes(device: Device) -> anyhow::Result<u64> {
+    let Device::Cuda(index) = device else { return Ok(LIVE_BYTES.load(Relaxed) as u64) };
+    let mut bytes = 0;
+    // SAFETY: `bytes` outlives the call.
+    unsafe { shim::tidepool_accelerator_bytes(index.try_into()?, &mut bytes) }.into_result()?;
+    Ok(bytes as u64)
+}
+
 /// The most bytes that tensors have held on `device` since the last call.
 pub fn take_peak_bytes(device: Device) -> anyhow::Result<u64> {
     let Device::Cuda(index) = device else {

@@ -24,7 +24,7 @@ mod shim;
 
 pub use adamw::AdamW;
 pub use allocator::{
-    install_cpu_allocator, limit_cpu_cache, poison_cpu_memory, release_cached_memory, take_peak_bytes,
+    allocated_bytes, install_cpu_allocator, limit_cpu_cache, poison_cpu_memory, release_cached_memory, take_peak_bytes,
 };
 pub use available_memory::{available_memory_bytes, available_memory_bytes_under};
 pub use catch::{OutOfMemory, catch};

@@ -69,6 +69,10 @@ const char* tidepool_take_accelerator_peak(int8_t index, int64_t* bytes) {
   });
 }
 
+const char* tidepool_accelerator_bytes(int8_t index, int64_t* bytes) {
+  return guarded([&] { *bytes = at::accelerator::getDeviceStats(index).allocated_bytes[0].current; });
+}
+
 const char* tidepool_empty_accelerator_cache() {
   return guarded([] { at::accelerator::emptyCache(); });
 }

@@ -6,6 +6,7 @@ use torch_sys::C_tensor;
 
 unsafe extern "C" {
     pub fn tidepool_set_cpu_allocator(acquire: extern "C" fn(usize) -> *mut u8, release: unsafe extern "C" fn(*mut u8));
+    pub fn tidepool_accelerator_bytes(index: i8, bytes: *mut i64) -> Status;
     pub fn tidepool_take_accelerator_peak(index: i8, bytes: *mut i64) -> Status;
     pub fn tidepool_empty_accelerator_cache() -> Status;
     pub fn tidepool_pinned_bytes(count: i64, tensor: *mut *mut C_tensor) -> Status;

@@ -11,6 +11,7 @@ mod saved;
 mod step;
 mod stop;
 mod tick;
+mod timeline;
 mod transfer;
 
 pub use device::{Budget, Device, Host, InFlight};
@@ -19,7 +20,8 @@ pub use job::{Access, Cost, Job, Need, Payload, Progress, Stage};
 pub use memory::{Claim, CleanCopy, Footprint, Pinning, Residency, ResourceKind, WeightVersion};
 pub use metrics::Metrics;
 pub use saved::Saved;
-pub use step::{Finished, PartOf, Parts, Step, Trained, Whole};
+pub use step::{Evaluated, Finished, PartOf, Parts, Step, Trained, Whole};
 pub use stop::{Halted, MidUpdate, Stop, Stopped, Uninterruptible};
 pub use tick::{AdvanceSystems, TickSystems, Waker, WorldPlugin, run};
-pub use transfer::{Movement, Placement, Tier, Transfer};
+pub use timeline::{RunEnded, Simulated, Span, StageEnded, TransferEnded, clock};
+pub use transfer::{Cause, Movement, Placement, Tier, Transfer};

@@ -16,7 +16,7 @@ pub struct Step {
     pub number: u64,
     /// Whether the process starts with it. It is then step 0, or the step that a checkpoint ends with.
     pub is_first: bool,
-    /// Whether the run ends with it.
+    /// Whether the run ends with it. To end the run early, set this when the step has just become [`Evaluated`].
     pub is_last: bool,
     /// When it opened.
     pub opened: Instant,
@@ -40,6 +40,10 @@ pub struct Trained;
 /// What starts from here, such as evaluation and export, must not change a saved tensor, and is done again on resume.
 #[derive(Component, Debug)]
 pub struct Whole;
+
+/// Added to a step when those parts are gone too, so that its metrics include any evaluation. It is added again on resume.
+#[derive(Component, Debug)]
+pub struct Evaluated;
 
 /// Added to a step when its metrics are final. It is despawned in the next tick.
 #[derive(Component, Debug)]

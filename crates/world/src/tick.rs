@@ -6,7 +6,7 @@ use bevy_ecs::schedule::SingleThreadedExecutor;
 use crossbeam_channel::{Receiver, Sender};
 
 use crate::failure::healthy;
-use crate::{Failure, Halted, Job, PartOf, Stop};
+use crate::{Failure, Halted, Job, PartOf, RunEnded, Simulated, Stop, Stopped};
 
 /// The parts of a tick, in order. All are in the `Update` schedule.
 #[derive(SystemSet, Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -105,6 +105,14 @@ impl Plugin for WorldPlugin {
 
 /// Ticks until the run ends or fails. Between ticks the thread sleeps until a [`Waker`] is used.
 pub fn run(app: &mut App) -> anyhow::Result<()> {
+    let outcome = tick_until_the_end(app);
+    let error = outcome.as_ref().err();
+    let is_stopped = error.is_some_and(|error| error.is::<Stopped>());
+    app.world_mut().trigger(RunEnded { message: error.map(|error| format!("{error:#}")), is_stopped });
+    outcome
+}
+
+fn tick_until_the_end(app: &mut App) -> anyhow::Result<()> {
     app.finish();
     app.cleanup();
     let wakeups = app.world().resource::<Wakeups>().0.clone();
@@ -117,6 +125,11 @@ pub fn run(app: &mut App) -> anyhow::Result<()> {
             anyhow::ensure!(exit.is_success(), "a plugin stopped the run with an error");
             return Ok(());
         }
+        // Nothing else could ever wake a simulation.
+        anyhow::ensure!(
+            !(wakeups.is_empty() && app.world().contains_resource::<Simulated>()),
+            "a plugin waits for a kernel's output in a plan, where no kernel runs; have it look for the `Simulated` resource"
+        );
         wakeups.recv()?;
     }
 }

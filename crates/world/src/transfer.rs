@@ -31,6 +31,26 @@ pub struct Transfer {
     pub bytes: u64,
     /// How.
     pub movement: Movement,
+    /// Why.
+    pub cause: Cause,
+}
+
+/// Why something moves. A phase is that of the job whose stage it is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cause {
+    /// A stage of this phase needs room for this many more bytes.
+    Room(&'static str, u64),
+    /// A stage of this phase uses it.
+    Use(&'static str),
+    /// It is claimed for the next job.
+    Claim,
+    /// Something that is so claimed needs this many bytes.
+    RoomForClaim(u64),
+    /// Its kind is kept offloaded.
+    Pinning,
+    /// It, or its copy, is no longer wanted.
+    Obsolete,
 }
 
 /// The kinds of transfer.

@@ -7,7 +7,8 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use bevy_app::AppExit;
 use bevy_ecs::prelude::{
-    Added, Commands, DetectChanges, Entity, Has, MessageReader, Query, Res, ResMut, Resource, Single, With, Without,
+    Added, Commands, DetectChanges, Entity, Has, MessageReader, Name, Query, Res, ResMut, Resource, Single, With,
+    Without,
 };
 use serde::{Deserialize, Serialize};
 use tidepool_checkpoint::Retention;
@@ -165,11 +166,12 @@ pub(super) fn start_save(
         let is_scheduled =
             [settings.every_steps, settings.keep_every_steps].iter().any(|&every| number.is_multiple_of(every))
                 || (settings.every_minutes > 0.0 && minutes >= settings.every_minutes)
-                || (settings.at_end && step.is_last)
                 || has_no_origin;
         let is_last_chance = saves.failure.is_some() && halted.as_ref().is_some_and(Res::is_added);
         saves.is_due = is_last_chance || ((is_scheduled || halted.is_some()) && saves.attempted != Some(number));
     }
+    // A plugin can make a step the last after it is whole.
+    saves.is_due |= settings.at_end && step.is_last && is_whole && saves.attempted != Some(number);
     if saves.is_due && !saves.is_writing {
         let mut snapshot = snapshot.clone();
         snapshot.record.omits_optimizers = !settings.save_optimizer;
@@ -181,7 +183,9 @@ pub(super) fn start_save(
     }
 
     if saves.is_due || saves.is_writing || saves.prunings > 0 {
-        let busy = *saves.busy.get_or_insert_with(|| commands.spawn(Uninterruptible).id());
+        let busy = *saves
+            .busy
+            .get_or_insert_with(|| commands.spawn((Name::new("a checkpoint to reach the disk"), Uninterruptible)).id());
         if is_whole && (saves.is_due || step.is_last || !settings.background) {
             commands.entity(busy).insert(PartOf(step_entity));
         } else {

@@ -1,19 +1,27 @@
-//! Decides what moves: only each stage's shortfall, and first whatever is needed furthest in the future.
+//! Decides what moves: only each stage's shortfall, and first whatever the eviction policy picks.
 
-use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use bevy_ecs::prelude::Entity;
-use tidepool_world::{Access, Budget, Claim, Movement, Need, Pinning, Stage, Tier, Transfer};
+use tidepool_world::{Access, Budget, Cause, Claim, Movement, Need, Pinning, ResourceKind, Stage, Tier, Transfer};
 
-use super::Ledger;
+use super::{Candidate, EvictionPolicy, Ledger};
 
 /// What the world says of a resource.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Facts {
+    pub kind: ResourceKind,
     pub bytes: u64,
     pub claim: Option<Claim>,
     pub pinning: Option<Pinning>,
+}
+
+/// The stages to place, and what decides how.
+pub(super) struct Queue<'a> {
+    pub stages: Vec<&'a Stage>,
+    /// That of each stage's job.
+    pub phases: Vec<&'static str>,
+    pub policy: &'a dyn EvictionPolicy,
 }
 
 /// A stage that no eviction can make room for.
@@ -42,6 +50,7 @@ pub(super) struct Choices {
 struct Chooser<'a, F> {
     ledger: &'a mut Ledger,
     budget: Budget,
+    policy: &'a dyn EvictionPolicy,
     facts: &'a F,
     /// The stages yet to use each resource.
     uses: HashMap<Entity, VecDeque<usize>>,
@@ -55,7 +64,7 @@ struct Chooser<'a, F> {
 /// Advances `ledger` past `stages`, every one of whose needs exists by its turn.
 pub(super) fn choose_moves(
     ledger: &mut Ledger,
-    stages: &[&Stage],
+    Queue { stages, phases, policy }: &Queue<'_>,
     budget: Budget,
     facts: &impl Fn(Entity) -> Option<Facts>,
 ) -> Result<Choices, Shortage> {
@@ -63,11 +72,25 @@ pub(super) fn choose_moves(
     for (index, stage) in stages.iter().enumerate() {
         on_device_needs(stage).for_each(|need| uses.entry(need.resource).or_default().push_back(index));
     }
-    let mut chooser =
-        Chooser { ledger, budget, facts, uses, idle_from: HashMap::new(), now: 0, moves: Vec::new(), growth: 0 };
-    let mut pinned = chooser.ledger.on_device.clone();
-    pinned.retain(|&resource, _| chooser.facts(resource).pinning == Some(Pinning::OnDevice));
-    let demand = stages.iter().map(|stage| chooser.pass(stage, &mut pinned)).collect::<Result<Vec<_>, _>>()?;
+    let mut chooser = Chooser {
+        ledger,
+        budget,
+        policy: *policy,
+        facts,
+        uses,
+        idle_from: HashMap::new(),
+        now: 0,
+        moves: Vec::new(),
+        growth: 0,
+    };
+    let on_device = chooser.ledger.on_device.iter().map(|(&resource, &bytes)| (resource, bytes));
+    let mut pinned =
+        on_device.filter(|&(resource, _)| chooser.facts(resource).pinning == Some(Pinning::OnDevice)).collect();
+    let demand = stages
+        .iter()
+        .zip(phases)
+        .map(|(stage, phase)| chooser.pass(stage, phase, &mut pinned))
+        .collect::<Result<Vec<_>, _>>()?;
     chooser.prefetch_claims();
     Ok(Choices { moves: chooser.moves, demand })
 }
@@ -78,7 +101,12 @@ fn on_device_needs(stage: &Stage) -> impl Iterator<Item = &Need> {
 
 impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
     /// Meets one stage's needs and applies its effects. Returns its demand.
-    fn pass(&mut self, stage: &Stage, pinned: &mut BTreeMap<Entity, u64>) -> Result<i128, Shortage> {
+    fn pass(
+        &mut self,
+        stage: &Stage,
+        phase: &'static str,
+        pinned: &mut BTreeMap<Entity, u64>,
+    ) -> Result<i128, Shortage> {
         let needs: BTreeMap<_, _> =
             on_device_needs(stage).map(|need| (need.resource, self.facts(need.resource))).collect();
         pinned.extend(
@@ -96,12 +124,13 @@ impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
         let added_bytes =
             absent.iter().map(|(_, facts)| facts.bytes).fold(stage.cost.scratch_bytes, u64::saturating_add);
         if needed_bytes > self.budget.device_bytes
-            || !self.make_room(added_bytes, |resource, _| !needs.contains_key(&resource))
+            || !self
+                .make_room(added_bytes, Cause::Room(phase, added_bytes), |resource, _| !needs.contains_key(&resource))
         {
             return Err(Shortage { stage: self.now, needed_bytes });
         }
         for (&resource, facts) in absent {
-            if !self.load(resource) {
+            if !self.load(resource, Cause::Use(phase)) {
                 self.ledger.enter(resource, facts.bytes);
             }
         }
@@ -114,7 +143,15 @@ impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
 
         self.now += 1;
         for &Need { resource, .. } in stage.needs.iter().filter(|need| need.access == Access::Stream) {
-            self.push(Transfer { resource, bytes: self.facts(resource).bytes, movement: Movement::Stream }, self.now);
+            self.push(
+                Transfer {
+                    resource,
+                    bytes: self.facts(resource).bytes,
+                    movement: Movement::Stream,
+                    cause: Cause::Use(phase),
+                },
+                self.now,
+            );
         }
         for need in on_device_needs(stage) {
             self.uses.get_mut(&need.resource).and_then(VecDeque::pop_front);
@@ -126,7 +163,7 @@ impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
         }
         for (resource, facts) in needs {
             if facts.pinning == Some(Pinning::Offloaded) && self.next_use(resource) != Some(self.now) {
-                self.evict(resource);
+                self.evict(resource, Cause::Pinning);
             }
         }
         Ok(demand)
@@ -138,14 +175,18 @@ impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
             self.ledger.copies.keys().copied().filter(|resource| !self.ledger.on_device.contains_key(resource));
         for (resource, facts) in absent.map(|resource| (resource, self.facts(resource))).collect::<Vec<_>>() {
             let is_wanted = facts.claim == Some(Claim::Next) && facts.pinning.is_none();
-            if is_wanted && self.make_room(facts.bytes, |_, other| other.claim != Some(Claim::Next)) {
-                self.load(resource);
+            if is_wanted
+                && self.make_room(facts.bytes, Cause::RoomForClaim(facts.bytes), |_, other| {
+                    other.claim != Some(Claim::Next)
+                })
+            {
+                self.load(resource, Cause::Claim);
             }
         }
     }
 
     /// Evicts just enough of what `may_go` for `bytes` more to fit. If that cannot be done, it evicts nothing.
-    fn make_room(&mut self, bytes: u64, may_go: impl Fn(Entity, Facts) -> bool) -> bool {
+    fn make_room(&mut self, bytes: u64, cause: Cause, may_go: impl Fn(Entity, Facts) -> bool) -> bool {
         let mut short_bytes = self.ledger.device_bytes.saturating_add(bytes).saturating_sub(self.budget.device_bytes);
         if short_bytes == 0 {
             return true;
@@ -155,39 +196,35 @@ impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
             .filter(|&(resource, bytes, facts)| {
                 bytes > 0 && facts.pinning != Some(Pinning::OnDevice) && may_go(resource, facts)
             })
-            .map(|(resource, bytes, facts)| {
-                (resource, bytes, self.distance(resource, facts), self.ledger.copies.contains_key(&resource))
+            .map(|(resource, bytes, Facts { kind, claim, .. })| Candidate {
+                resource,
+                kind,
+                bytes,
+                next_use: self.next_use(resource).map(|stage| stage - self.now),
+                claim,
+                has_copy: self.ledger.copies.contains_key(&resource),
             })
             .collect();
         let mut victims = Vec::new();
         while short_bytes > 0 {
-            // Among those equally far off: one that needs no write, then the one closest in size to the shortfall.
-            let best = (0..candidates.len()).max_by_key(|&index| {
-                let (_, bytes, distance, is_clean) = candidates[index];
-                (distance, is_clean, Reverse(bytes.abs_diff(short_bytes)))
-            });
-            let Some((resource, bytes, ..)) = best.map(|index| candidates.swap_remove(index)) else { return false };
-            victims.push(resource);
-            short_bytes = short_bytes.saturating_sub(bytes);
+            if candidates.is_empty() {
+                return false;
+            }
+            let chosen = self.policy.choose(&candidates, short_bytes).resource;
+            let index =
+                candidates.iter().position(|one| one.resource == chosen).expect("only placement can make a candidate");
+            victims.push(chosen);
+            short_bytes = short_bytes.saturating_sub(candidates.swap_remove(index).bytes);
         }
-        victims.into_iter().for_each(|victim| self.evict(victim));
+        victims.into_iter().for_each(|victim| self.evict(victim, cause));
         true
-    }
-
-    /// How far off a resource's next use is. Beyond the queue, its claim says.
-    fn distance(&self, resource: Entity, facts: Facts) -> usize {
-        self.next_use(resource).unwrap_or(match facts.claim {
-            Some(Claim::Next) => usize::MAX - 2,
-            Some(_) => usize::MAX - 1,
-            None => usize::MAX,
-        })
     }
 
     fn next_use(&self, resource: Entity) -> Option<usize> {
         self.uses.get(&resource)?.front().copied()
     }
 
-    fn evict(&mut self, resource: Entity) {
+    fn evict(&mut self, resource: Entity, cause: Cause) {
         let Some(&bytes) = self.ledger.on_device.get(&resource) else { return };
         let movement = if self.ledger.copies.contains_key(&resource) {
             Movement::Drop
@@ -196,13 +233,13 @@ impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
         } else {
             Movement::Store(Tier::Disk)
         };
-        self.push(Transfer { resource, bytes, movement }, self.idle_from.get(&resource).copied().unwrap_or(0));
+        self.push(Transfer { resource, bytes, movement, cause }, self.idle_from.get(&resource).copied().unwrap_or(0));
     }
 
     /// False if it has no copy, which means that it is about to be created.
-    fn load(&mut self, resource: Entity) -> bool {
+    fn load(&mut self, resource: Entity, cause: Cause) -> bool {
         let Some(&(tier, bytes)) = self.ledger.copies.get(&resource) else { return false };
-        self.push(Transfer { resource, bytes, movement: Movement::Load(tier) }, 0);
+        self.push(Transfer { resource, bytes, movement: Movement::Load(tier), cause }, 0);
         true
     }
 

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use bevy_ecs::prelude::{Component, Entity};
-use tidepool_world::{Budget, Movement, Placement, Stage, Tier, Transfer};
+use tidepool_world::{Budget, Cause, Movement, Placement, Tier, Transfer};
 
-use super::choose::{Facts, Shortage, choose_moves};
+use super::choose::{Facts, Queue, Shortage, choose_moves};
 use super::overlap::Lane;
 
 /// Placement's account of one device.
@@ -30,7 +30,7 @@ impl Ledger {
     /// Records a resource that exists already.
     pub(crate) fn adopt(&mut self, resource: Entity, bytes: u64, is_on_device: bool, copy: Option<Tier>) {
         if let Some(tier) = copy {
-            self.apply(Transfer { resource, bytes, movement: Movement::Store(tier) });
+            self.apply(Transfer { resource, bytes, movement: Movement::Store(tier), cause: Cause::Obsolete });
         }
         if is_on_device {
             self.enter(resource, bytes);
@@ -39,7 +39,12 @@ impl Ledger {
 
     /// The transfers that free a resource wherever it is. The caller sends them at once.
     pub(crate) fn release(&mut self, resource: Entity) -> Vec<Transfer> {
-        let drop = self.on_device.get(&resource).map(|&bytes| Transfer { resource, bytes, movement: Movement::Drop });
+        let drop = self.on_device.get(&resource).map(|&bytes| Transfer {
+            resource,
+            bytes,
+            movement: Movement::Drop,
+            cause: Cause::Obsolete,
+        });
         let transfers: Vec<_> = drop.into_iter().chain(self.forgetting(resource)).collect();
         for &transfer in &transfers {
             self.apply(transfer);
@@ -50,12 +55,12 @@ impl Ledger {
 
     pub(super) fn place(
         &mut self,
-        stages: &[&Stage],
+        queue: &Queue<'_>,
         budget: Budget,
         facts: &impl Fn(Entity) -> Option<Facts>,
     ) -> Result<Vec<Placement>, Shortage> {
-        let choices = choose_moves(self, stages, budget, facts)?;
-        Ok(self.lane.schedule(stages, &choices, budget.device_bytes))
+        let choices = choose_moves(self, queue, budget, facts)?;
+        Ok(self.lane.schedule(&queue.stages, &choices, budget.device_bytes))
     }
 
     pub(super) fn contains(&self, resource: Entity) -> bool {
@@ -64,7 +69,12 @@ impl Ledger {
 
     /// The transfer that discards a resource's copy, if it has one.
     pub(super) fn forgetting(&self, resource: Entity) -> Option<Transfer> {
-        self.copies.get(&resource).map(|&(_, bytes)| Transfer { resource, bytes, movement: Movement::Forget })
+        self.copies.get(&resource).map(|&(_, bytes)| Transfer {
+            resource,
+            bytes,
+            movement: Movement::Forget,
+            cause: Cause::Obsolete,
+        })
     }
 
     pub(super) fn enter(&mut self, resource: Entity, bytes: u64) {
@@ -76,7 +86,7 @@ impl Ledger {
         self.device_bytes -= self.on_device.remove(&resource).unwrap_or(0);
     }
 
-    pub(super) fn apply(&mut self, Transfer { resource, bytes, movement }: Transfer) {
+    pub(super) fn apply(&mut self, Transfer { resource, bytes, movement, .. }: Transfer) {
         match movement {
             Movement::Load(_) => self.enter(resource, bytes),
             Movement::Drop => self.leave(resource),

@@ -5,6 +5,7 @@
 //! what a real one does. [`choose`] decides what moves, and [`overlap`] how early.
 
 mod choose;
+mod eviction;
 mod ledger;
 mod overlap;
 
@@ -13,6 +14,7 @@ use std::collections::HashMap;
 use anyhow::{Result, bail};
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
+pub use eviction::{Candidate, Eviction, EvictionPolicy};
 pub use ledger::Ledger;
 use tidepool_config::{ByteSize, input_error};
 use tidepool_world::{
@@ -20,7 +22,7 @@ use tidepool_world::{
     record_failure,
 };
 
-use self::choose::Facts;
+use self::choose::{Facts, Queue};
 
 /// Gives every stage a [`Placement`](tidepool_world::Placement).
 #[derive(Debug, Default)]
@@ -30,6 +32,7 @@ impl Plugin for PlacementPlugin {
     fn build(&self, app: &mut App) {
         let systems = (drop_empty_jobs, place_stages.pipe(record_failure), detect_deadlock.pipe(record_failure));
         app.register_required_components::<Device, Ledger>()
+            .init_resource::<Eviction>()
             .add_systems(Update, systems.chain().in_set(TickSystems::Place));
     }
 }
@@ -48,10 +51,11 @@ fn place_stages(
     mut devices: Query<(Entity, &mut Budget, &mut Ledger, Option<&LoweredFrom>)>,
     mut jobs: Query<(&Job, &mut Progress)>,
     resources: Query<(&Footprint, Option<&Claim>, Option<&Pinning>)>,
+    eviction: Res<Eviction>,
 ) -> Result<()> {
     let facts = |resource| {
         let (footprint, claim, pinning) = resources.get(resource).ok()?;
-        Some(Facts { bytes: footprint.bytes, claim: claim.copied(), pinning: pinning.copied() })
+        Some(Facts { kind: footprint.kind, bytes: footprint.bytes, claim: claim.copied(), pinning: pinning.copied() })
     };
     for (device, mut budget, mut ledger, lowered_from) in &mut devices {
         let unplaced = |(job, progress): &(&Job, Mut<Progress>)| {
@@ -63,18 +67,20 @@ fn place_stages(
         if stages.is_empty() {
             continue;
         }
+        let runnable =
+            Queue { phases: owners.iter().map(|&owner| queue[owner].0.phase).collect(), stages, policy: &*eviction.0 };
         if let Some(&LoweredFrom(configured_bytes)) = lowered_from {
-            while let Err(shortage) = ledger.clone().place(&stages, *budget, &facts)
+            while let Err(shortage) = ledger.clone().place(&runnable, *budget, &facts)
                 && (budget.device_bytes + 1..=configured_bytes).contains(&shortage.needed_bytes)
             {
                 budget.device_bytes = shortage.needed_bytes;
             }
         }
-        let placements = ledger.place(&stages, *budget, &facts).map_err(|shortage| {
+        let placements = ledger.place(&runnable, *budget, &facts).map_err(|shortage| {
             input_error!(
                 "the stage `{}` of `{}` needs {} at once, but the budget is {}; raise `devices.memory`",
-                stages[shortage.stage].payload.name(),
-                queue[owners[shortage.stage]].0.phase,
+                runnable.stages[shortage.stage].payload.name(),
+                runnable.phases[shortage.stage],
                 ByteSize(shortage.needed_bytes),
                 ByteSize(budget.device_bytes)
             )

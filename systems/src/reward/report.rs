@@ -35,8 +35,16 @@ pub(super) fn log(plugin: &RewardPlugin, round: &Round, groups: &[Vec<Verdict>],
         for (prompt, group) in round.scoring.prompts.0.iter().zip(groups) {
             let (source, k) = (format!("eval/source/{}", prompt.example.source), group.len());
             let is_right = |Verdict { score, .. }: &&Verdict| {
+                // A penalty says nothing of what is right.
+                let counts =
+                    |index| index >= plugin.rewards.names().len() || plugin.rewards.settings(index).weight > 0.0;
                 score.total.is_some()
-                    && score.parts.iter().flatten().next().is_some_and(|&part| part >= plugin.pass_threshold)
+                    && score
+                        .parts
+                        .iter()
+                        .enumerate()
+                        .find_map(|(index, part)| part.filter(|_| counts(index)))
+                        .is_some_and(|part| part >= plugin.pass_threshold)
             };
             let share = group.iter().filter(is_right).count() as f64 / k as f64;
             group.iter().for_each(|verdict| average(&format!("{source}/reward"), verdict.score.total));

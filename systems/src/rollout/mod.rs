@@ -171,6 +171,7 @@ fn measure_completions(
             let episode = episodes.next();
             let tokens =
                 episode.map_or(completion.ids.len(), |episode| episode.sampled(&completion.ids).count()) as f64;
+            metrics.add("sample/generated_tokens", tokens);
             metrics.average("train/mean_gen_tokens_per_sample", tokens, 1.0);
             metrics.average(
                 "train/truncated_fraction",

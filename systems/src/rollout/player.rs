@@ -58,8 +58,11 @@ impl Player {
 
     fn take_turns(&self, session: &mut dyn Session, whole: &mut Completion, episode: &mut Episode) -> Result<()> {
         let (Arena { settings, tokenizer, .. }, EncodedPrompt { example, ids, .. }) = (&self.arena, self.prompt());
+        let tokenizer = tokenizer.for_row(example);
         if let Some(opening) = session.opening() {
             episode.prompt = tokenizer.encode_opened(&example.prompt, opening)?;
+            let truncated = tokenizer.encode_prompt(&example.prompt)?.len().saturating_sub(ids.len());
+            episode.prompt.drain(..truncated.min(episode.prompt.len()));
         }
         let room = (ids.len() + self.max_new_tokens).saturating_sub(episode.prompt.len()).min(self.max_new_tokens);
         ensure!(

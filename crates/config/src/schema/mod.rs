@@ -10,6 +10,7 @@ mod optimizer;
 mod reporting;
 mod rewards;
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
@@ -21,7 +22,7 @@ pub use self::models::{Critic, Lora, Policy, Precision, RewardModel, Teacher};
 pub use self::optimizer::{Decay, Optimizer, OptimizerKind, Schedule};
 pub use self::reporting::{Eval, Log, RolloutLog, Wandb};
 pub use self::rewards::{Environment, Reward};
-use crate::ByteSize;
+use crate::{Args, ByteSize};
 
 /// The settings of a run. Only `policy.model`, `data.train` and, for most algorithms, `rewards` are required.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -64,6 +65,8 @@ pub struct Run {
     pub eval: Eval,
     /// What the run folder records.
     pub log: Log,
+    /// The plugins to add, by the names that the program has registered, each with its own settings.
+    pub plugins: BTreeMap<String, Args>,
     /// The shapes that start-up chose, which a resumed run may choose again. Only `config.ron` has any.
     pub settled: Vec<String>,
 }
@@ -89,6 +92,7 @@ impl Default for Run {
             checkpoint: Checkpoints::default(),
             eval: Eval::default(),
             log: Log::default(),
+            plugins: BTreeMap::new(),
             settled: Vec::new(),
         }
     }

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::ByteSize;
+
 /// Held-out evaluation.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -15,7 +17,7 @@ pub struct Eval {
     pub temperature: f64,
     /// Completions of each prompt: the k of avg@k and pass@k.
     pub samples: usize,
-    /// A completion is right if the first reward that applies to it gives at least this.
+    /// A completion is right if the first reward of positive weight that scores it gives at least this.
     pub pass_threshold: f64,
     /// The longest completion. `None` takes the rollout's.
     pub max_new_tokens: Option<usize>,
@@ -56,6 +58,10 @@ pub struct Log {
     pub labels: Vec<String>,
     /// How many of each step's completions they show.
     pub samples: usize,
+    /// Whether the run publishes its state, for `inspect`, `top` and `dashboard`.
+    pub inspect: bool,
+    /// What its log of jobs and moves may take. The oldest go first.
+    pub event_log: ByteSize,
 }
 
 impl Default for Log {
@@ -68,6 +74,8 @@ impl Default for Log {
             name: None,
             labels: Vec::new(),
             samples: 4,
+            inspect: true,
+            event_log: ByteSize(32 << 20),
         }
     }
 }

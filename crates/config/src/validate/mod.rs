@@ -56,6 +56,11 @@ impl Run {
         }
         count("train.vocabulary_slice", self.train.vocabulary_slice, MAX_VOCABULARY)?;
         count("devices.threads", self.devices.threads, MAX_THREADS)?;
+        require(
+            self.log.event_log.0 >= 1 << 16,
+            "log.event_log",
+            "must be at least 64KiB; `log.inspect: false` turns it off",
+        )?;
         self.eval.validate()
     }
 

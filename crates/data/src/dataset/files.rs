@@ -1,7 +1,9 @@
 //! Finds the files that a source names.
 
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
+use regex::Regex;
 use tidepool_config::{BUILTIN_PREFIX, HUB_PREFIX, Source, setting_error, unknown_name};
 
 use crate::quote::shorten;
@@ -14,6 +16,10 @@ macro_rules! embed {
 /// The embedded data: each file's name in a config, and its text.
 pub const BUILTIN_FILES: [(&str, &str); 4] =
     embed!("sums/train.jsonl", "sums/eval.jsonl", "sums/demonstrations.jsonl", "sums/preferences.jsonl");
+
+/// As in `train-00003-of-00008`. The shards of one table are one source.
+static SHARD_NUMBER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"[-_.]\d{5,}(-of-\d+)?$").expect("the pattern is valid"));
 
 /// A file to read.
 pub(super) struct DataFile {
@@ -50,7 +56,8 @@ pub(super) fn locate(source: &mut Source, setting: &str) -> anyhow::Result<Vec<(
     }
     let named = |name: String| {
         let file_name = name.rsplit('/').next().unwrap_or_default().trim_end_matches(".gz");
-        let stem = file_name.rsplit_once('.').map_or(file_name, |(stem, _)| stem).to_owned();
+        let stem = file_name.rsplit_once('.').map_or(file_name, |(stem, _)| stem);
+        let stem = SHARD_NUMBER.replace(stem, "").into_owned();
         (DataFile { path: (!name.starts_with(BUILTIN_PREFIX)).then(|| name.clone().into()), name }, stem)
     };
     if !source.is_local() || Path::new(&path).exists() || !path.contains(['*', '?', '[']) {
@@ -70,4 +77,17 @@ pub(super) fn locate(source: &mut Source, setting: &str) -> anyhow::Result<Vec<(
         return Err(setting_error!(setting, "no file matches {path}; check the path"));
     }
     Ok(files)
+}
+
+/// Puts its folder before the name of each file that has a namesake in another folder.
+pub(super) fn tell_apart(sources: &mut [Vec<(DataFile, String)>]) {
+    let folder = |file: &DataFile| Some(Path::new(&file.name).parent()?.file_name()?.display().to_string());
+    let all = std::collections::BTreeSet::from_iter(
+        sources.iter().flatten().map(|(file, name)| (name.clone(), folder(file))),
+    );
+    for (file, name) in sources.iter_mut().flatten().filter(|(file, _)| !file.name.starts_with(HUB_PREFIX)) {
+        if let Some(own) = folder(file).filter(|_| all.iter().filter(|(other, _)| other == name).count() > 1) {
+            *name = format!("{own}/{name}");
+        }
+    }
 }

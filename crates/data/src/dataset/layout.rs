@@ -12,9 +12,9 @@ use super::{Example, Prompt};
 use crate::formats::{cause, folded};
 use crate::tokenizer::jinja::{Template, describe};
 
-/// The names that are tried in turn when a column's setting is left at the first of them.
+/// The names that are tried in turn when a column's setting is left at its default.
 const PROMPTS: [&str; 3] = ["prompt", "question", "problem"];
-const ANSWERS: [&str; 4] = ["answer", "reward_model.ground_truth", "ground_truth", "solution"];
+const ANSWERS: [&str; 4] = ["reward_model.ground_truth", "answer", "ground_truth", "solution"];
 const COMPLETIONS: [&str; 4] = ["completion", "response", "solution", "answer"];
 
 /// How the rows of one source are read.
@@ -30,8 +30,8 @@ pub(super) struct Layout<'a> {
 
 impl<'a> Layout<'a> {
     pub fn new(schema: Schema, source: &'a Source, data: &'a Data, setting: &str) -> Result<Self> {
-        let names = |own: Option<&String>, shared: &String, usual: &[&str]| match own.unwrap_or(shared) {
-            name if name == usual[0] => usual.iter().map(|&name| name.into()).collect(),
+        let names = |own: Option<&String>, shared: &String, default: &str, usual: &[&str]| match own.unwrap_or(shared) {
+            name if name == default => usual.iter().map(|&name| name.into()).collect(),
             name => vec![name.clone()],
         };
         let compile = |text: &String| {
@@ -44,9 +44,9 @@ impl<'a> Layout<'a> {
         };
         Ok(Self {
             schema,
-            prompts: names(source.prompt_column.as_ref(), &data.prompt_column, &PROMPTS),
-            answers: names(source.answer_column.as_ref(), &data.answer_column, &ANSWERS),
-            completions: names(None, &data.completion_column, &COMPLETIONS),
+            prompts: names(source.prompt_column.as_ref(), &data.prompt_column, "prompt", &PROMPTS),
+            answers: names(source.answer_column.as_ref(), &data.answer_column, "answer", &ANSWERS),
+            completions: names(None, &data.completion_column, "completion", &COMPLETIONS),
             template: source.prompt_template.as_ref().or(data.prompt_template.as_ref()).map(compile).transpose()?,
             system_prompt: source
                 .system_prompt
@@ -69,7 +69,10 @@ impl<'a> Layout<'a> {
 
     /// `file_name` is its source's name, if neither the config nor the row gives one.
     pub fn example(&self, row: Row<'_>, file_name: &Arc<str>) -> Result<Example> {
-        let no_prompt = || row.lacks("data.prompt_column", &self.prompts[0]);
+        let no_prompt = || {
+            let empty = self.prompts.iter().find(|name| row.names().any(|column| folded(column) == **name));
+            row.lacks("data.prompt_column", empty.unwrap_or(&self.prompts[0]))
+        };
         let (own, mut answer) = (turns(&row, &self.prompts)?, None);
         let is_conversation = matches!(own, Some(Prompt::Messages(_)));
         let asked = self.apply_template(&row, own)?;
@@ -119,7 +122,7 @@ impl<'a> Layout<'a> {
             answers: answers.transpose()?.unwrap_or_default(),
             responses,
             source: self.name.clone().or(own_name.map(Into::into)).unwrap_or_else(|| file_name.clone()),
-            stored_answer: answer.map_or("null", |(_, value)| value.get()).into(),
+            stored_answer: whole_if_possible(answer.map_or("null", |(_, value)| value.get())).into(),
             row: if self.schema == Schema::Rollouts { row.text } else { "{}" }.into(),
             variables: template_variables(&row)?,
             origin: row.origin,

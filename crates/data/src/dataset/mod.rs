@@ -45,8 +45,11 @@ impl Dataset {
     pub fn open(schema: Schema, sources: &mut [Source], data: &Data, setting: &str) -> Result<Self> {
         let mut dataset = Self { examples: Vec::new(), parts: Vec::new(), checksum: String::new(), schema };
         let mut checksum = Checksum::default();
-        for (index, source) in sources.iter_mut().enumerate() {
-            dataset.add(source, data, &format!("{setting}[{index}]"), &mut checksum)?;
+        let locate = |(index, source)| files::locate(source, &format!("{setting}[{index}]"));
+        let mut found = sources.iter_mut().enumerate().map(locate).collect::<Result<Vec<_>>>()?;
+        files::tell_apart(&mut found);
+        for (index, (source, files)) in sources.iter().zip(found).enumerate() {
+            dataset.add(source, files, data, &format!("{setting}[{index}]"), &mut checksum)?;
             // Where the files lie may change on resume, but not how they are read.
             let mut options = source.clone();
             (options.path, options.revision) = Default::default();
@@ -59,7 +62,14 @@ impl Dataset {
         Ok(Self { checksum: checksum.text(), ..dataset })
     }
 
-    fn add(&mut self, source: &mut Source, data: &Data, setting: &str, checksum: &mut Checksum) -> Result<()> {
+    fn add(
+        &mut self,
+        source: &Source,
+        files: Vec<(files::DataFile, String)>,
+        data: &Data,
+        setting: &str,
+        checksum: &mut Checksum,
+    ) -> Result<()> {
         let encoding = source.encoding.as_deref().map(|label| {
             let unknown = || {
                 setting_error!(
@@ -70,7 +80,7 @@ impl Dataset {
             };
             encoding_named(label).ok_or_else(unknown)
         });
-        let (encoding, files) = (encoding.transpose()?, files::locate(source, setting)?);
+        let encoding = encoding.transpose()?;
         let layout = Layout::new(self.schema, source, data, setting)?;
         let (text_columns, answer_columns) =
             (layout.text_columns(), Vec::from_iter(layout.answers.iter().map(|name| folded(name))));
@@ -91,11 +101,15 @@ impl Dataset {
         if self.len() == start {
             return Err(setting_error!(format!("{setting}.skip"), "leaves none of the {seen} rows; lower it"));
         }
-        self.parts.push(Part {
-            rows: start..self.len(),
-            weight: source.weight,
-            answer_column: layout.answers[0].clone(),
-        });
+        let answer_column = source.answer_column.as_ref().unwrap_or(&data.answer_column).clone();
+        if self.schema == Schema::Rollouts
+            && layout.answers.len() == 1
+            && self.examples[start..].iter().all(|row| row.answers.is_empty())
+        {
+            let Example { origin, row, .. } = self.get(start);
+            return Err(Row::parse(origin.clone(), row)?.lacks("answer_column", &answer_column));
+        }
+        self.parts.push(Part { rows: start..self.len(), weight: source.weight, answer_column });
         Ok(())
     }
 

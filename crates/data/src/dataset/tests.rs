@@ -141,6 +141,12 @@ fn finds_files_or_names_the_setting() {
     let folder = folder(&[("b.jsonl", &numbered(2)), ("a.jsonl", &numbered(1)), (".hidden.jsonl", "x")]);
     let at = |name: &str| open(&mut [folder.path().join(name).to_str().unwrap().into()]);
     assert_eq!(Vec::from_iter(at("*.jsonl").unwrap().iter().map(|row| &*row.source)), ["a", "b", "b"]);
+    for name in ["x/test-00000-of-00002.jsonl", "x/test-00001-of-00002.jsonl", "y/test.jsonl"]
+        .map(|name| folder.path().join(name))
+    {
+        std::fs::create_dir_all(name.parent().unwrap()).and_then(|()| std::fs::write(name, numbered(1))).unwrap();
+    }
+    assert_eq!(Vec::from_iter(at("*/*").unwrap().sources()), ["x/test", "y/test"]);
     assert_mentions(&refusal(at("")), &["data.eval[0]", "is a folder"]);
     assert_mentions(&refusal(at("absent")), &["cannot read", "absent"]);
     assert_mentions(&refusal(at("*.csv")), &["no file matches"]);

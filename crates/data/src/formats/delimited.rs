@@ -138,6 +138,13 @@ impl<'a> Table<'a> {
                     );
                     return Err(self.fault(*line, column, &problem));
                 }
+                _ if has_decimal_commas && decimals(&trimmed.replace('.', ",")) == Some(3) => {
+                    return Err(self.fault(
+                        *line,
+                        column,
+                        "other rows have decimal commas, so this point may mark thousands; remove it, or write a comma",
+                    ));
+                }
                 _ => to_raw_value(if is_answer { trimmed } else { cell })?,
             })
         };

@@ -2,6 +2,8 @@
 
 use anyhow::Result;
 use parquet::file::reader::{FileReader, SerializedFileReader};
+use parquet::record::Field;
+use serde_json::Value;
 use tidepool_config::input_error;
 use tidepool_unwind::quietly;
 
@@ -21,11 +23,21 @@ pub(super) fn read(name: &str, bytes: Vec<u8>, visit: Visit<'_>) -> Result<()> {
         for row in reader.get_row_iter(None).map_err(|error| damaged(name, &error))? {
             count += 1;
             let origin = format!("{name}, row {count}");
-            let row = row.map_err(|error| damaged(&origin, &error))?.to_json_value().to_string();
+            let row = to_json(&Field::Group(row.map_err(|error| damaged(&origin, &error))?)).to_string();
             visit(origin, &row)?;
         }
         Ok(())
     };
     // The library panics on types that it does not know, and on some damage.
     quietly(read_all).unwrap_or_else(|panic| Err(damaged(name, &panic.message)))
+}
+
+/// As the library's, but that would turn a 32-bit 0.1 into 0.10000000149011612.
+fn to_json(field: &Field) -> Value {
+    match field {
+        Field::Float(number) => number.to_string().parse::<f64>().ok().into(),
+        Field::Group(row) => row.get_column_iter().map(|(name, field)| (name, to_json(field))).collect(),
+        Field::ListInternal(list) => list.elements().iter().map(to_json).collect(),
+        _ => field.to_json_value(),
+    }
 }

@@ -20,10 +20,9 @@ pub(super) const AFTER_HASHES: FinalAnswer = FinalAnswer(after_hashes);
 impl RewardFunction for FinalAnswer {
     fn score(&self, attempts: &[Attempt]) -> Result<Vec<Mark>> {
         let is_right = |Attempt { example, text, .. }: &Attempt| {
-            let mut answers = example
-                .answers
-                .iter()
-                .map(|answer| after_hashes(answer).or_else(|| last_boxed(answer)).unwrap_or(answer));
+            let mut answers = example.answers.iter().map(|answer| {
+                answer.trim_end().lines().last().and_then(after_hashes).or_else(|| last_boxed(answer)).unwrap_or(answer)
+            });
             self.0(text).is_some_and(|given| answers.any(|answer| are_equal(given, answer)))
         };
         Ok(attempts.iter().map(|attempt| f64::from(is_right(attempt)).into()).collect())
@@ -66,6 +65,9 @@ fn normalised(text: &str) -> String {
     static TEXT: LazyLock<Regex> = LazyLock::new(|| pattern(r"\\(?:text|textbf|mathrm)\{([^{}]*)\}"));
     static NOISE: LazyLock<Regex> =
         LazyLock::new(|| pattern(r"\\(left|right)\b|\\[!,; ]|\\?[$%]|[€£\s]|^\s*\*\*|\*\*\s*$"));
+    // `2 1/2` must not become `21/2`.
+    static MIXED: LazyLock<Regex> = LazyLock::new(|| pattern(r"(\d)\s+(\d+\s*/)"));
+    let text = &MIXED.replace(text, "$1+$2");
     let text = NOISE.replace_all(&TEXT.replace_all(&UNIT.replace(text, "$1"), "$1"), "").into_owned();
     text.trim_end_matches('.')
         .replace("{,}", ",")

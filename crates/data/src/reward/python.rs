@@ -38,6 +38,8 @@ impl Default for Args {
 #[derive(Deserialize)]
 struct Description {
     takes_groups: bool,
+    /// Whether it sees a group's completions together, and so might compare them.
+    sees_groups: bool,
 }
 
 struct PythonReward(PythonCode<Description>);
@@ -68,18 +70,31 @@ impl PythonReward {
 
 impl RewardFunction for PythonReward {
     fn score(&self, attempts: &[Attempt]) -> Result<Vec<Mark>> {
-        if attempts.len() > 1 && self.0.started().is_some_and(|started| started.description.takes_groups) {
-            match self.call(attempts) {
-                // One bad completion must not cost the others their scores.
-                Err(Fault::Raised(_) | Fault::Lost(_)) => {}
-                outcome => return Ok(outcome?),
-            }
-        }
+        let description = self
+            .0
+            .started()
+            .map(|started| &started.description)
+            .filter(|description| description.takes_groups && attempts.len() > 1);
+        let group_fault = match description.map(|_| self.call(attempts)) {
+            // One bad completion must not cost the others their scores.
+            Some(Err(fault @ (Fault::Raised(_) | Fault::Lost(_)))) => Some(fault),
+            Some(outcome) => return Ok(outcome?),
+            None => None,
+        };
         let alone = |attempt| match self.call(attempt) {
             Err(fault @ (Fault::Raised(_) | Fault::Lost(_))) => Ok(Mark::failed(fault.to_string())),
             outcome => Ok(outcome?.pop().unwrap_or_default()),
         };
-        attempts.chunks(1).map(alone).collect()
+        let marks = attempts.chunks(1).map(alone).collect::<Result<Vec<_>>>()?;
+        match group_fault.filter(|_| marks.iter().all(|mark| mark.failure.is_none())) {
+            Some(fault) if description.is_some_and(|description| description.sees_groups) => {
+                Ok(vec![
+                    Mark::failed(format!("it fails on the group, though on no completion alone: {fault}"));
+                    marks.len()
+                ])
+            }
+            _ => Ok(marks),
+        }
     }
 
     fn start(&self, example: &Example) -> Result<()> {

@@ -1,11 +1,13 @@
 //! The tokens between two turns of an episode. What the policy sampled is never tokenised again.
 
+use std::borrow::Cow;
+
 use anyhow::Result;
 use serde_json::{Value, json};
 use tidepool_config::input_error;
 
 use super::{Tokenizer, cannot_encode};
-use crate::Prompt;
+use crate::{Example, Prompt};
 
 /// Stands for the policy's turn, so that whatever a template does to earlier turns does not matter.
 pub(super) const PLACEHOLDER: &str = "\u{e000}turn\u{e000}";
@@ -16,6 +18,11 @@ pub(super) fn exchange() -> [Value; 2] {
 }
 
 impl Tokenizer {
+    /// The same tokenizer, with whatever `example` adds to the chat template's variables.
+    pub fn for_row(&self, example: &Example) -> Cow<'_, Self> {
+        example.variables.as_ref().map_or(Cow::Borrowed(self), |own| self.with_variables(own))
+    }
+
     /// The ids of `prompt`, with `opening` added to its last message.
     pub fn encode_opened(&self, prompt: &Prompt, opening: &str) -> Result<Vec<u32>> {
         let joined = |text: &str| if text.is_empty() { opening.into() } else { format!("{text}\n\n{opening}") };

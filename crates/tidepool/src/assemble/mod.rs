@@ -90,7 +90,10 @@ pub(crate) fn scheduling_plugins(workload: &Workload, shapes: &Shapes, particula
         .add(TallyPlugin { max_skipped_updates: run.train.max_skipped_updates })
         .add(ExportPlugin { export: particulars.export.clone() });
     let plugins = if workload.is_frozen { plugins.disable::<ExportPlugin>() } else { plugins };
-    models::add_models(plugins, workload, shapes, &particulars)
+    workload
+        .plugins
+        .iter()
+        .fold(models::add_models(plugins, workload, shapes, &particulars), |group, change| change(group))
 }
 
 impl Setup {
@@ -133,7 +136,14 @@ impl Setup {
             let groups = if run.log.rollouts == RolloutLog::All { usize::MAX } else { 1 };
             plugins = plugins.add(RolloutLogPlugin { path: folder.join(run_folder::ROLLOUTS), groups });
         }
-        plugins
+        if run.log.inspect {
+            plugins = plugins.add(InspectionPlugin {
+                folder: folder.into(),
+                event_log_bytes: run.log.event_log.0,
+                last_step: run.steps,
+            });
+        }
+        self.plugin_changes.iter().fold(plugins, |group, change| change(group))
     }
 
     fn card(&self) -> RunCard {
@@ -152,8 +162,8 @@ impl Setup {
     }
 }
 
-/// Adds the sinks that the config asks for.
-struct DashboardsPlugin {
+/// Adds TensorBoard and Weights & Biases, as the config asks.
+pub struct DashboardsPlugin {
     settings: Log,
     card: RunCard,
 }

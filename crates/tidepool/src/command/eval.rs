@@ -9,7 +9,7 @@ use tidepool_checkpoint::CONFIG;
 use tidepool_config::{Reward, Source, input_error};
 
 use super::model_args::choose_model;
-use super::{print_result, table};
+use super::{print_json, print_result};
 use crate::{Config, Library, evaluation};
 
 #[derive(Args)]
@@ -81,7 +81,7 @@ pub fn eval(arguments: EvalArgs, library: &Library) -> Result<()> {
     let results = evaluation::evaluate(config.run.clone(), library)
         .map_err(|error| if arguments.config.is_some() { config.locate(error) } else { error })?;
     if arguments.json {
-        print_result(&format!("{:#}", json!({"sources": results})));
+        print_json(&json!({"sources": results}));
         return Ok(());
     }
     let names =
@@ -94,13 +94,9 @@ pub fn eval(arguments: EvalArgs, library: &Library) -> Result<()> {
         })
     };
     let rows = results.iter().map(|(source, figures)| {
-        [source.escape_debug().to_string()]
-            .into_iter()
-            .chain(names.iter().map(|&name| cell(figures.get(name))))
-            .collect()
+        [source.clone()].into_iter().chain(names.iter().map(|&name| cell(figures.get(name)))).collect()
     });
-    print_result(&table(
-        [["source"].iter().chain(&names).map(ToString::to_string).collect()].into_iter().chain(rows).collect(),
-    ));
+    let header = ["source"].iter().chain(&names).map(ToString::to_string).collect();
+    print_result(tidepool_inspect::table(&Vec::from_iter([header].into_iter().chain(rows))).trim_end());
     Ok(())
 }

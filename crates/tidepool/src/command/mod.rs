@@ -4,6 +4,7 @@ mod doctor;
 mod eval;
 mod generate;
 mod init;
+mod inspection;
 mod model_args;
 mod serve;
 mod signals;
@@ -16,7 +17,7 @@ use anyhow::Result;
 use bevy_app::App;
 use clap::{Args, CommandFactory, Parser, ValueEnum};
 use indicatif::ProgressBar;
-use tidepool_config::Resume;
+use tidepool_config::{Resume, input_error};
 use tidepool_systems::ConsolePlugin;
 use tidepool_world::Stop;
 use tracing_subscriber::EnvFilter;
@@ -80,6 +81,36 @@ enum Command {
         /// Print JSON
         #[arg(long)]
         json: bool,
+        /// Write its snapshot, events and trace to this new folder, for `inspect` and `dashboard`
+        #[arg(long, value_name = "DIR")]
+        out: Option<PathBuf>,
+    },
+    /// Show what is on each device, what the run is waiting for, and what has moved
+    Inspect(inspection::InspectArgs),
+    /// Watch a run in the terminal; q quits
+    Top {
+        /// A run folder
+        dir: PathBuf,
+    },
+    /// Watch and compare runs in a browser
+    Dashboard {
+        /// Run folders, or folders of them
+        #[arg(default_value = "runs")]
+        dirs: Vec<PathBuf>,
+        /// The port on 127.0.0.1; 0 takes a free one
+        #[arg(long, default_value_t = 7400)]
+        port: u16,
+    },
+    /// Write a run's jobs, transfers and memory as a trace for Perfetto
+    Trace {
+        /// A run folder
+        dir: PathBuf,
+        /// A step, or a range such as 5-8
+        #[arg(long, default_value = "0-", value_parser = inspection::parse_steps)]
+        steps: std::ops::RangeInclusive<u64>,
+        /// The new file
+        #[arg(long, value_name = "FILE", default_value = "trace.json")]
+        to: PathBuf,
     },
     /// List the algorithms and their parts, with their defaults
     Algorithms,
@@ -113,29 +144,34 @@ impl ConfigArgs {
     }
 }
 
-/// Does what the process's command line asks, as `tidepool` does.
-pub fn main() -> ExitCode {
+/// Does what the process's command line asks, as `tidepool` does, with all that is in `library`.
+pub fn main(library: &Library) -> ExitCode {
     let command = Command::parse();
     let bar = ProgressBar::hidden();
     start_logging(&bar);
     let outcome = match command {
-        Command::Run { config, out, from } => train(config, out.as_deref(), from.as_deref(), &bar),
+        Command::Run { config, out, from } => train(config, out.as_deref(), from.as_deref(), library, &bar),
         Command::Export { dir, to, merge, dtype, base } => {
             let mut options = ExportOptions::default();
             (options.merge, options.bf16, options.base_model) = (merge, dtype == Dtype::Bf16, base);
             crate::export(&dir, &to, &options).map(|line| print_result(&line))
         }
-        Command::Plan { config, devices, json } => {
-            config.load().and_then(|config| plan(&config, devices.as_deref(), json))
+        Command::Plan { config, devices, json, out } => {
+            config.load().and_then(|config| plan(&config, devices.as_deref(), library, json, out.as_deref()))
         }
         Command::Algorithms => {
-            print_result(Library::default().algorithms.to_string().trim_end());
+            print_result(library.algorithms.to_string().trim_end());
             Ok(())
         }
         Command::Init { recipe, dir } => init::init(&recipe, &dir).map(|text| print_result(&text)),
-        Command::Eval(arguments) => eval::eval(arguments, &Library::default()),
+        Command::Eval(arguments) => eval::eval(arguments, library),
         Command::Generate(arguments) => generate::generate(arguments),
         Command::Serve(arguments) => serve::serve(arguments),
+        Command::Inspect(arguments) => inspection::inspect(arguments),
+        Command::Top { dir } => tidepool_inspect::RunFiles::open(&dir).and_then(|run| tidepool_inspect::top(&run)),
+        Command::Dashboard { dirs, port } => inspection::dashboard(dirs, port),
+        Command::Trace { dir, steps, to } => inspection::write_trace(&dir, &steps, &to)
+            .map(|()| print_result(&format!("wrote {}, which ui.perfetto.dev opens", to.display()))),
         Command::Completions { shell } => {
             // It would panic on a closed pipe.
             let mut script = Vec::new();
@@ -160,15 +196,27 @@ pub fn main() -> ExitCode {
 }
 
 /// A run that does not fit is still a plan that succeeded, so it is no error.
-fn plan(config: &Config, card: Option<&str>, as_json: bool) -> Result<()> {
-    let plan = Plan::new(config, card)?;
+fn plan(config: &Config, card: Option<&str>, library: &Library, as_json: bool, out: Option<&Path>) -> Result<()> {
+    if let Some(out) =
+        out.filter(|out| out.exists() && !out.read_dir().is_ok_and(|mut entries| entries.next().is_none()))
+    {
+        return Err(input_error!("{} exists, and nothing is overwritten; give `--out` a new folder", out.display()));
+    }
+    let plan = Plan::published(config, card, library, out)?;
+    out.map_or(Ok(()), |out| inspection::write_trace(out, &(0..=u64::MAX), &out.join("trace.json")))?;
     let advice = plan.require_fit().err().map(|error| format!("\n{error}\n")).unwrap_or_default();
     let text = if as_json { format!("{:#}\n", plan.to_json()) } else { format!("{plan}{advice}") };
     let _ = write!(io::stdout(), "{}", as_plain_text(&text));
     Ok(())
 }
 
-fn train(mut arguments: ConfigArgs, out: Option<&Path>, from: Option<&Path>, bar: &ProgressBar) -> Result<()> {
+fn train(
+    mut arguments: ConfigArgs,
+    out: Option<&Path>,
+    from: Option<&Path>,
+    library: &Library,
+    bar: &ProgressBar,
+) -> Result<()> {
     let stop = signals::listen()?;
     if arguments.config.is_none() {
         arguments.config = crate::resume::stored_config(out, from)?;
@@ -177,7 +225,7 @@ fn train(mut arguments: ConfigArgs, out: Option<&Path>, from: Option<&Path>, bar
     if let Some(checkpoint) = from {
         config.run.checkpoint.resume = Resume::Branch(std::path::absolute(checkpoint)?);
     }
-    let setup = Setup::new(&config, out)?;
+    let setup = Setup::with_library(&config, out, library)?;
     let _ = write!(io::stderr(), "{}", as_plain_text(&setup.summary()));
     let mut app = App::new();
     app.add_plugins((setup.plugins(), ConsolePlugin { bar: bar.clone(), last_step: setup.steps() }));
@@ -207,13 +255,10 @@ fn print_result(line: &str) {
     let _ = writeln!(io::stdout(), "{}", as_plain_text(line));
 }
 
-/// Rows in columns, of which the first is set left and the others right.
-fn table(rows: Vec<Vec<String>>) -> String {
-    let width = |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
-    let cell = |(column, text): (usize, &String)| {
-        if column == 0 { format!("{text:<0$}", width(0)) } else { format!("  {text:>0$}", width(column)) }
-    };
-    Vec::from_iter(rows.iter().map(|row| String::from_iter(row.iter().enumerate().map(cell)))).join("\n")
+/// JSON escapes most control characters itself. The rest get the same form, so that it stays JSON.
+fn print_json(value: &serde_json::Value) {
+    let escaped = |c: char| if c.is_control() && c != '\n' { format!("\\u{:04x}", u32::from(c)) } else { c.into() };
+    print_result(&String::from_iter(format!("{value:#}").chars().map(escaped)));
 }
 
 /// Messages quote files and paths, which must not drive the terminal.

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::Args;
 use serde_json::Value;
-use tidepool_config::{ByteSize, Lora, Precision, Run, input_error};
+use tidepool_checkpoint::CONFIG;
+use tidepool_config::{ByteSize, Config, Lora, Precision, Run, Source, input_error};
 use tidepool_model::{ADAPTER_CONFIG, MODEL_CONFIG};
 use tidepool_systems::{Policy, Role};
 
@@ -39,6 +40,15 @@ impl ModelArgs {
         let mut run = Run::default();
         run.data.chat_template = self.chat_template.clone();
         choose_model(&mut run, &self.model)?;
+        if run_folder::holds_run(self.model.as_ref()) {
+            let trained = Config::from_file(&Path::new(&self.model).join(CONFIG), &[])?.run.data;
+            let has_own = |source: &Source| source.system_prompt.is_some() || source.prompt_template.is_some();
+            if trained.system_prompt.is_some() || trained.prompt_template.is_some() || trained.train.iter().any(has_own)
+            {
+                tracing::warn!("the run had a system prompt or a prompt template, and neither is added here");
+            }
+            (run.data.chat, run.data.chat_template_args) = (trained.chat, trained.chat_template_args);
+        }
         run.policy.precision = self
             .dtype
             .map_or(Precision::Auto, |dtype| if dtype == Dtype::Bf16 { Precision::Bf16 } else { Precision::F32 });

@@ -11,7 +11,7 @@ use tidepool_device::SpillFolder;
 use tidepool_world::Budget;
 
 pub(crate) use self::report::labelled;
-use self::simulation::{Simulation, simulate, simulate_stretched};
+use self::simulation::{Simulation, publish, simulate, simulate_stretched};
 use crate::Library;
 use crate::hardware::Hardware;
 use crate::shapes::Shapes;
@@ -41,9 +41,23 @@ impl Plan {
 
     /// The same, where the config may name anything in `library`.
     pub fn with_library(config: &Config, card: Option<&str>, library: &Library) -> Result<Self> {
+        Self::published(config, card, library, None)
+    }
+
+    /// The same, with its snapshot and events written to `out`.
+    pub(crate) fn published(
+        config: &Config,
+        card: Option<&str>,
+        library: &Library,
+        out: Option<&Path>,
+    ) -> Result<Self> {
         let workload = Workload::gather(config.run.clone(), library, card).map_err(|error| config.locate(error))?;
         crate::idle_settings::warn(&workload, library);
-        let plan = Self::of(&workload)?;
+        let plan = Self::of(&workload).map_err(|error| config.locate(error))?;
+        if let Some(out) = out {
+            let device_bytes = plan.hardware.budget.device_bytes.max(plan.least_budget_bytes);
+            publish(&workload, &plan.shapes, Budget { device_bytes, ..plan.hardware.budget }, out)?;
+        }
         // A named card's disk is not this machine's.
         if card.is_none() {
             plan.check_spill_folder(".".as_ref())?;
@@ -83,7 +97,8 @@ impl Plan {
 
     pub(crate) fn of(workload: &Workload) -> Result<Self> {
         let (budget, smallest) = (workload.hardware.budget, Shapes::smallest(workload));
-        let least_budget_bytes = simulate(workload, &smallest, Budget::default())?.least_budget_bytes;
+        let Simulation { least_budget_bytes, kinds, .. } = simulate(workload, &smallest, Budget::default())?;
+        crate::workload::check_kinds(&workload.run, &Vec::from_iter(kinds))?;
         let in_smallest = || {
             let device_bytes = budget.device_bytes.max(least_budget_bytes);
             simulate(workload, &smallest, Budget { device_bytes, ..budget }).map(|simulation| (smallest, simulation))

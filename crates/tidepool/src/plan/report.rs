@@ -4,15 +4,12 @@ use std::fmt;
 
 use serde_json::{Value, json};
 use tidepool_config::{ByteSize, Run};
+use tidepool_device::{DISK_BYTES_PER_S, HOST_BYTES_PER_S};
 
 use super::Plan;
 use super::simulation::Phase;
 use crate::models::Member;
 use crate::workload::Workload;
-
-/// Round figures for a solid-state disk, and for a copy in memory or over PCIe 4. The report states them.
-const DISK_BYTES_PER_S: f64 = 1e9;
-const HOST_BYTES_PER_S: f64 = 1e10;
 
 /// Lines that each start with a label.
 pub(crate) fn labelled(lines: &[(&str, String)]) -> String {

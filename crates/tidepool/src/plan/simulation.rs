@@ -1,17 +1,18 @@
 //! Runs the real systems over a simulated pool, and records what they do.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 use bevy_app::{App, Update};
 use bevy_ecs::prelude::*;
-use indexmap::IndexMap;
+use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 use tidepool_config::Schema;
 use tidepool_data::Transcript;
 use tidepool_model::{Model, ShardOf};
 use tidepool_systems::experience::{Experience, Prompts, Updates, Usage};
-use tidepool_systems::{DevicesPlugin, Ledger, StandInsPlugin, Trainee};
+use tidepool_systems::{InspectionPlugin, Ledger, StandInsPlugin, Trainee};
 use tidepool_train::common_prefix;
 use tidepool_world::{Budget, Finished, Footprint, Host, Job, Metrics, Progress, ResourceKind, Step, TickSystems};
 
@@ -32,6 +33,8 @@ pub struct Simulation {
     pub phases: IndexMap<&'static str, Phase>,
     /// The bytes of each kind of resource that models keep.
     pub model_state: IndexMap<&'static str, u64>,
+    /// Every kind of resource that it had.
+    pub kinds: IndexSet<ResourceKind>,
     pub updates: usize,
     pub micro_batches: usize,
     pub trained_tokens: usize,
@@ -57,11 +60,31 @@ pub fn simulate(workload: &Workload, shapes: &Shapes, budget: Budget) -> Result<
 
 /// The same, with one prompt of each batch made `factor` times as long.
 pub fn simulate_stretched(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize) -> Result<Simulation> {
+    finish(app(workload, shapes, budget, factor))
+}
+
+/// Simulates it once more, and publishes it in `folder` as a run would be.
+pub fn publish(workload: &Workload, shapes: &Shapes, budget: Budget, folder: &Path) -> Result<()> {
+    let mut app = app(workload, shapes, budget, 1);
+    app.add_plugins(InspectionPlugin {
+        folder: folder.into(),
+        event_log_bytes: u64::MAX,
+        last_step: workload.run.steps.min(STEPS),
+    });
+    finish(app).map(drop)
+}
+
+fn finish(mut app: App) -> Result<Simulation> {
+    tidepool_world::run(&mut app)?;
+    Ok(app.world_mut().remove_resource().expect("every simulation has one"))
+}
+
+fn app(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize) -> App {
     let (Workload { run, training, objective, .. }, context) = (workload, shapes.context(workload));
     let prompts = |split: &Split, count| prompts(split, count, split.longest_prompt(factor, context));
     let shared_tokens = training.sample.iter().map(|prompt| common_prefix(&prompt.ids, &training.sample[0].ids)).min();
     let particulars = Particulars {
-        devices: DevicesPlugin { name: workload.hardware.name.clone(), budget, real: None },
+        devices: workload.hardware.simulated(budget),
         steps: 0..=run.steps.min(STEPS),
         origins: Default::default(),
         export: Arc::default(),
@@ -81,9 +104,11 @@ pub fn simulate_stretched(workload: &Workload, shapes: &Shapes, budget: Budget, 
     let mut app = App::new();
     app.add_plugins(scheduling_plugins(workload, shapes, particulars).add(stand_ins))
         .init_resource::<Simulation>()
-        .add_systems(Update, (record_jobs, record_batches, record_step).chain().in_set(TickSystems::Report));
-    tidepool_world::run(&mut app)?;
-    Ok(app.world_mut().remove_resource().expect("it was inserted above"))
+        .add_systems(
+            Update,
+            (record_kinds, record_jobs, record_batches, record_step).chain().in_set(TickSystems::Report),
+        );
+    app
 }
 
 /// The longest prompts of the sample. Repeats get another last token, so that their completions are not merged.
@@ -105,6 +130,10 @@ fn prompts(split: &Split, count: usize, first_length: usize) -> Prompts {
         prompt
     });
     Prompts(distinct.collect())
+}
+
+fn record_kinds(mut simulation: ResMut<Simulation>, resources: Query<&Footprint, Added<Footprint>>) {
+    simulation.kinds.extend(resources.iter().map(|footprint| footprint.kind));
 }
 
 fn record_jobs(mut simulation: ResMut<Simulation>, jobs: Query<(&Job, &Progress), Added<Job>>, step: Single<&Step>) {

@@ -165,9 +165,10 @@ impl Start {
 
     fn require_steps_left(&self, run: &Run) -> Result<()> {
         let (steps, saved) = (run.steps, self.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.record.step));
-        if let Some(EarlierRun { finished_at: Some(last), folder, .. }) = &self.earlier {
+        if let Some(EarlierRun { finished_at: Some(last), folder, run: earlier, .. }) = &self.earlier {
             let folder = folder.path.display();
-            if steps <= *last {
+            // A plugin may have ended it early.
+            if steps <= earlier.steps.max(*last) {
                 let message = format!("the run in {folder} finished at step {last}; raise `steps` to train it further");
                 return Err(AlreadyFinished(message).into());
             } else if saved < *last && self.damaged.is_empty() {

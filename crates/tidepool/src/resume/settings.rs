@@ -46,6 +46,7 @@ pub fn with_current_defaults(mut recorded: Run, library: &Library) -> Run {
     let mut resolved = recorded.clone();
     // A part that is not registered now shows up as a difference.
     if Objective::resolve(&mut resolved, &library.algorithms).is_ok()
+        && library.build_plugins(&mut resolved.plugins).is_ok()
         && Rewards::build(&library.rewards, &mut resolved.rewards).is_ok()
     {
         recorded = resolved;

@@ -18,6 +18,7 @@ use clap::Args;
 use serde_json::json;
 use subtle::ConstantTimeEq;
 use tidepool_config::{ByteSize, InputError, input_error};
+use tidepool_inspect::names_loopback;
 use tokio::sync::Semaphore;
 
 use self::reply::Reply;
@@ -110,7 +111,6 @@ async fn admit(
         Some(key) if !bool::from(text(header::AUTHORIZATION).as_bytes().ct_eq(format!("Bearer {key}").as_bytes())) => {
             return Err(Refusal(StatusCode::UNAUTHORIZED, "the API key is missing or wrong".into()));
         }
-        // A web page can make its own name resolve to this machine.
         None if server.is_local && !names_loopback(text(header::HOST)) => {
             return Err(Refusal(
                 StatusCode::FORBIDDEN,
@@ -120,11 +120,6 @@ async fn admit(
         _ => {}
     }
     Ok(next.run(request).await)
-}
-
-fn names_loopback(host: &str) -> bool {
-    let name = host.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(host, |(name, _)| name);
-    name == "localhost" || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 async fn list_models(State(server): State<Arc<Server>>) -> Response {

@@ -1,0 +1,31 @@
+//! What a run publishes of its devices, and the views of it: tables, a terminal screen, a web page and a trace.
+//!
+//! The views read a run's files and nothing else. They take no lock and send nothing, so they cannot slow or change it.
+
+mod curves;
+mod dashboard;
+mod event;
+mod moves;
+mod process;
+mod rollouts;
+mod run;
+mod snapshot;
+mod tables;
+#[cfg(test)]
+mod tests;
+mod text;
+mod top;
+mod trace;
+mod writer;
+
+pub use dashboard::{Dashboard, names_loopback};
+pub use event::{Event, Happening, Holdings, Move};
+pub use moves::merge_moves;
+pub use process::Process;
+pub use run::RunFiles;
+pub use snapshot::{Device, FORMAT, Job, Location, Measurement, Model, Resource, Snapshot, Status, Tier};
+pub use tables::{Filter, tables};
+pub use text::{plain, table};
+pub use top::top;
+pub use trace::trace;
+pub use writer::Writer;

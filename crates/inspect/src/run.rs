@@ -1,0 +1,124 @@
+//! Reads a run's folder, at any moment of its life.
+
+use std::fs::{self, File};
+use std::io::{ErrorKind, Read, Seek, SeekFrom};
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde_json::{Map, Value};
+use tidepool_config::input_error;
+
+use crate::{Event, FORMAT, Happening, Snapshot, Status};
+
+pub(crate) const FOLDER: &str = "inspect";
+pub(crate) const SNAPSHOT: &str = "snapshot.json";
+pub(crate) const EVENTS: &str = "events.jsonl";
+pub(crate) const OLDER_EVENTS: &str = "events.older.jsonl";
+pub(crate) const METRICS: &str = "metrics.jsonl";
+pub(crate) const ROLLOUTS: &str = "rollouts.jsonl";
+
+/// The folder of a run, or of a plan.
+#[derive(Debug, Clone)]
+pub struct RunFiles {
+    pub(crate) folder: PathBuf,
+}
+
+impl RunFiles {
+    /// Fails unless `folder` holds one.
+    pub fn open(folder: &Path) -> Result<Self> {
+        Self::at(folder).ok_or_else(|| {
+            input_error!(
+                "{} holds no run; name a folder such as runs/1, or one that `plan --out` wrote",
+                folder.display()
+            )
+        })
+    }
+
+    pub(crate) fn at(folder: &Path) -> Option<Self> {
+        let marks = [Path::new(FOLDER).join(SNAPSHOT), METRICS.into(), "inputs.json".into()];
+        marks.iter().any(|mark| folder.join(mark).is_file()).then(|| Self { folder: folder.into() })
+    }
+
+    /// The latest snapshot, with what only a reader can tell of its status.
+    pub fn snapshot(&self) -> Result<Snapshot> {
+        let path = self.folder.join(FOLDER).join(SNAPSHOT);
+        let unreadable = |cause: &dyn std::fmt::Display| input_error!("cannot read {}: {cause}", path.display());
+        let mut snapshot = match fs::read(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(self.snapshot_from_logs()),
+            bytes => {
+                let document: Value = serde_json::from_slice(&bytes.map_err(|error| unreadable(&error))?)
+                    .map_err(|error| unreadable(&error))?;
+                if document["format"].as_u64().is_none_or(|format| format > FORMAT.into()) {
+                    return Err(unreadable(&format!(
+                        "its format is not {FORMAT}; use the Tidepool that wrote it, or a later one"
+                    )));
+                }
+                serde_json::from_value::<Snapshot>(document).map_err(|error| unreadable(&error))?
+            }
+        };
+        if snapshot.status == Status::Running && !snapshot.process.is_alive(snapshot.written_at) {
+            snapshot.status = Status::Crashed;
+        }
+        Ok(snapshot)
+    }
+
+    fn snapshot_from_logs(&self) -> Snapshot {
+        let step = self.tail(METRICS, 1 << 20).last().and_then(|line| line.get("step")?.as_u64()).unwrap_or(0);
+        let status = if self.folder.join("finished").exists() { Status::Finished } else { Status::Unknown };
+        Snapshot { format: FORMAT, status, step, last_step: step, ..Snapshot::default() }
+    }
+
+    /// The events of `steps` that the log still has, on one clock, in which each launch starts where the last ended.
+    pub fn events(&self, steps: &RangeInclusive<u64>) -> Vec<Event> {
+        let (mut events, mut offset) = (Vec::<Event>::new(), 0.0);
+        for name in [OLDER_EVENTS, EVENTS] {
+            let bytes = fs::read(self.folder.join(FOLDER).join(name)).unwrap_or_default();
+            let is_wanted = |line: &&[u8]| {
+                step_of(line).is_some_and(|step| steps.contains(&step)) || line.ends_with(b"\"launch\"}")
+            };
+            for mut event in
+                lines(&bytes).filter(is_wanted).filter_map(|line| serde_json::from_slice::<Event>(line).ok())
+            {
+                if let Happening::Launch = event.what {
+                    events.retain(|earlier| earlier.step <= event.step && event.step > 0);
+                    offset = events.iter().map(|earlier| earlier.end).fold(0.0, f64::max);
+                } else {
+                    (event.start, event.end) = (event.start + offset, event.end + offset);
+                    events.push(event);
+                }
+            }
+        }
+        events
+    }
+
+    /// The whole lines among the last `most_bytes` of a log.
+    pub(crate) fn tail(&self, name: &str, most_bytes: u64) -> Vec<Map<String, Value>> {
+        let mut bytes = Vec::new();
+        let _ = File::open(self.folder.join(name)).and_then(|mut file| {
+            file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(most_bytes)))?;
+            file.read_to_end(&mut bytes)
+        });
+        lines(&bytes)
+            .filter(|line| step_of(line).is_some())
+            .filter_map(|line| serde_json::from_slice(line).ok())
+            .collect()
+    }
+}
+
+pub(crate) fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
+    let mut start = 0;
+    memchr::memchr_iter(b'\n', bytes)
+        .chain([bytes.len()])
+        .map(move |end| &bytes[std::mem::replace(&mut start, end + 1)..end])
+}
+
+/// Every log's lines start with their step.
+pub(crate) fn step_of(line: &[u8]) -> Option<u64> {
+    number_at(line.strip_prefix(b"{\"step\":")?)
+}
+
+/// The JSON number that `text` starts with.
+pub(crate) fn number_at<T: std::str::FromStr>(text: &[u8]) -> Option<T> {
+    str::from_utf8(&text[..memchr::memchr2(b',', b'}', text)?]).ok()?.trim().parse().ok()
+}

@@ -1,0 +1,224 @@
+//! The state of a run at one moment. Within a format, fields are only ever added.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Move, Process};
+
+/// The version of the snapshot and of the events beside it.
+pub const FORMAT: u32 = 1;
+
+/// `inspect/snapshot.json`.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Snapshot {
+    /// [`FORMAT`], when it was written.
+    pub format: u32,
+    /// How the run stands.
+    pub status: Status,
+    /// Why it stopped or failed.
+    pub message: Option<String>,
+    /// What wrote it.
+    pub process: Process,
+    /// When, in seconds since 1970.
+    pub written_at: f64,
+    /// The step in progress, or the last.
+    pub step: u64,
+    /// The step that the run is to end with.
+    pub last_step: u64,
+    /// What that step is waiting for.
+    pub waiting_for: Option<String>,
+    /// What computes.
+    pub devices: Vec<Device>,
+    /// Host memory and the disk.
+    pub tiers: Vec<Tier>,
+    /// The models.
+    pub models: Vec<Model>,
+    /// Everything that has contents.
+    pub resources: Vec<Resource>,
+    /// The queue, oldest first.
+    pub jobs: Vec<Job>,
+    /// The latest moves, merged, oldest first.
+    pub moves: Vec<Move>,
+}
+
+/// How a run stands.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    /// Its process is alive.
+    Running,
+    /// It reached its last step.
+    Finished,
+    /// It was asked to stop, and can be resumed.
+    Stopped,
+    /// It ended with an error.
+    Failed,
+    /// Its process is gone, and said nothing. Only a reader can tell.
+    Crashed,
+    /// It is a plan.
+    Simulated,
+    /// It has published nothing.
+    #[default]
+    #[serde(other)]
+    Unknown,
+}
+
+/// One device.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Device {
+    /// Such as `CPU`.
+    pub name: String,
+    /// Its budget.
+    pub capacity_bytes: u64,
+    /// The sum of its resources.
+    pub used_bytes: u64,
+    /// The same, by kind.
+    pub bytes_by_kind: BTreeMap<String, u64>,
+    /// What the running stage expects to take beside them.
+    pub scratch_bytes: u64,
+    /// The latest check against the allocator.
+    pub measured: Option<Measurement>,
+}
+
+/// Two counts of one moment, between stages and with no transfer under way.
+#[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
+pub struct Measurement {
+    /// The allocator's.
+    pub allocated_bytes: u64,
+    /// The sum of the resources.
+    pub listed_bytes: u64,
+}
+
+/// A place below the devices. It counts the copies of what is also on a device.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Tier {
+    /// Which.
+    pub location: Location,
+    /// Its budget. The disk has none.
+    pub capacity_bytes: Option<u64>,
+    /// What it holds.
+    pub used_bytes: u64,
+    /// The same, by kind.
+    pub bytes_by_kind: BTreeMap<String, u64>,
+}
+
+/// Where something is, or goes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Location {
+    /// On a device.
+    #[default]
+    Device,
+    /// In host memory.
+    Host,
+    /// In the spill file.
+    Disk,
+    /// In a checkpoint, which is only ever copied to.
+    Checkpoint,
+}
+
+/// One model.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Model {
+    /// Its role.
+    pub name: String,
+    /// How many updates it has had.
+    pub weight_version: u64,
+}
+
+/// Something that takes memory.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Resource {
+    /// Such as `optimizer_state`.
+    pub kind: String,
+    /// The model that it belongs to, if any.
+    pub model: Option<String>,
+    /// Such as `layer 12`.
+    pub name: String,
+    /// Its size.
+    pub bytes: u64,
+    /// Where it is.
+    pub location: Location,
+    /// The index of its device, even while it is offloaded.
+    pub device: usize,
+    /// Where it also is, while it is on the device.
+    pub copy: Option<Location>,
+    /// That of the weights that it is, or that made it.
+    pub weight_version: Option<u64>,
+}
+
+/// A job that has not ended.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Job {
+    /// Such as `generate`.
+    pub phase: String,
+    /// The index of its device. None is the host.
+    pub device: Option<usize>,
+    /// Its next stage.
+    pub stage: String,
+    /// How many stages have ended.
+    pub finished_stages: usize,
+    /// How many it has.
+    pub stages: usize,
+    /// What keeps it from running. None if it is.
+    pub waiting_for: Option<String>,
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&format!("{self:?}").to_lowercase())
+    }
+}
+
+impl Snapshot {
+    /// One line on how the run stands.
+    pub fn headline(&self) -> String {
+        let Self { status, step, last_step, .. } = self;
+        match (status, &self.waiting_for, &self.message) {
+            (Status::Unknown, ..) => format!("unknown at step {step}: the run has published no snapshot"),
+            (Status::Running, Some(cause), _) => format!("running step {step} of {last_step}, waiting for {cause}"),
+            (Status::Crashed, cause, _) => {
+                let during = cause.as_ref().map(|cause| format!(", last seen waiting for {cause}")).unwrap_or_default();
+                format!("crashed in step {step} of {last_step}{during}")
+            }
+            (_, _, Some(message)) => {
+                format!("{status} at step {step} of {last_step}: {}", message.lines().next().unwrap_or_default())
+            }
+            _ => format!("{status}, step {step} of {last_step}"),
+        }
+    }
+
+    /// What a job's or a resource's device index stands for.
+    pub(crate) fn device_name(&self, device: Option<usize>) -> String {
+        match device.map(|index| (index, self.devices.get(index))) {
+            None => "host".into(),
+            Some((_, Some(device))) if self.devices.len() == 1 => device.name.clone(),
+            Some((index, device)) => format!("{} {index}", device.map_or("device", |device| &device.name)),
+        }
+    }
+
+    /// Each device and tier: its name, its capacity if it has one, and its bytes by kind.
+    pub(crate) fn places(&self) -> Vec<(String, Option<u64>, &BTreeMap<String, u64>)> {
+        let devices = self
+            .devices
+            .iter()
+            .enumerate()
+            .map(|(index, one)| (self.device_name(Some(index)), Some(one.capacity_bytes), &one.bytes_by_kind));
+        let tiers = self.tiers.iter().filter(|tier| tier.capacity_bytes != Some(0));
+        devices.chain(tiers.map(|tier| (tier.location.to_string(), tier.capacity_bytes, &tier.bytes_by_kind))).collect()
+    }
+}

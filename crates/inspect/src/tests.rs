@@ -1,0 +1,172 @@
+//! The views, on files that are written here.
+
+use std::fs;
+
+use ratatui::Terminal;
+use ratatui::backend::TestBackend;
+use ratatui::style::Color;
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::curves::Curves;
+use crate::top::Screen;
+use crate::*;
+
+fn eviction(layer: usize) -> Move {
+    let (kind, model, reason) = ("optimizer_state".into(), Some("policy".into()), "generate needs".into());
+    Move {
+        kind,
+        model,
+        names: vec![format!("layer {layer}")],
+        bytes: 1 << 20,
+        to: Location::Host,
+        reason,
+        wanted_bytes: Some(410 << 20),
+        ..Move::default()
+    }
+}
+
+fn job(step: u64, start: f64) -> Event {
+    Event { step, start, end: start + 1.0, what: Happening::Job { phase: "train".into(), device: Some(0) } }
+}
+
+fn running() -> (TempDir, RunFiles) {
+    let bytes_by_kind = [("weights".into(), 512 << 20), ("kv_cache".into(), 256 << 20)].into();
+    let mut snapshot = Snapshot {
+        format: FORMAT,
+        status: Status::Running,
+        process: Process::current(),
+        step: 3,
+        last_step: 9,
+        waiting_for: Some("generate".into()),
+        devices: vec![Device { name: "CPU".into(), capacity_bytes: 1 << 30, bytes_by_kind, ..Device::default() }],
+        jobs: vec![Job {
+            phase: "generate".into(),
+            device: Some(0),
+            stage: "Generate".into(),
+            finished_stages: 1,
+            stages: 2,
+            waiting_for: None,
+        }],
+        ..Snapshot::default()
+    };
+    [19, 12, 13, 15, 14, 16, 17, 18, 3].into_iter().for_each(|layer| merge_moves(&mut snapshot.moves, eviction(layer)));
+    let folder = TempDir::new().unwrap();
+    Writer::new(folder.path(), 1 << 20).write(&[], snapshot).unwrap();
+    fs::write(folder.path().join("metrics.jsonl"), "{\"step\":1,\"train/reward\":0.1}\n{\"step\":2,\"train/reward\":0.5,\"timing/tokens_per_s\":321.0}\n{\"step\":3,\"tr").unwrap();
+    fs::write(
+        folder.path().join("rollouts.jsonl"),
+        format!("{}\n", json!({"step": 2, "prompt": "Hi", "text": "\u{1b}[2J\u{9b}1m\nend", "reward": 1})),
+    )
+    .unwrap();
+    let run = RunFiles::open(folder.path()).unwrap();
+    (folder, run)
+}
+
+fn rows(terminal: &mut Terminal<TestBackend>, screen: &Screen) -> Vec<String> {
+    let buffer = terminal.draw(|frame| frame.render_widget(screen, frame.area())).unwrap().buffer;
+    buffer
+        .content
+        .chunks(buffer.area.width.max(1).into())
+        .map(|row| String::from_iter(row.iter().map(|cell| cell.symbol())).trim_end().into())
+        .collect()
+}
+
+#[test]
+fn top_shows_every_section_and_model_text_as_text() {
+    let (_folder, run) = running();
+    let mut terminal = Terminal::new(TestBackend::new(106, 14)).unwrap();
+    let found = rows(&mut terminal, &Screen::read(&run, false).unwrap());
+    assert!(found[0].ends_with("running step 3 of 9, waiting for generate"));
+    assert_eq!(found[1], format!("CPU {}{}{} 768 MiB / 1.00 GiB", "W".repeat(40), "K".repeat(20), "·".repeat(20)));
+    let expected = [
+        "W weights  K kv cache",
+        "generate         1/2     on CPU  running Generate",
+        "reward       0.500  ▁█",
+        "tokens/s       321  ▁",
+        " 9.00 MiB  policy optimizer state, layers 3, 12-19, to host: generate needs 410 MiB",
+        r"  1.00  Hi → \u{1b}[2J\u{9b}1m\nend",
+    ];
+    assert_eq!(Vec::from_iter(found[2..].iter().filter(|row| !row.is_empty() && !row.contains('─'))), expected);
+    assert!(terminal.backend().buffer().content.iter().all(|cell| cell.fg == Color::Reset));
+    rows(&mut terminal, &Screen::read(&run, true).unwrap());
+    assert_eq!([4, 44].map(|column| terminal.backend().buffer()[(column, 1)].fg), [Color::Blue, Color::Green]);
+}
+
+#[test]
+fn top_follows_a_resize_to_any_size_and_keeps_memory_longest() {
+    let ((_folder, run), mut terminal) = (running(), Terminal::new(TestBackend::new(1, 1)).unwrap());
+    let screen = Screen::read(&run, false).unwrap();
+    for (width, height) in
+        [0, 1, 7, 20, 30, 200].into_iter().flat_map(|width| (0..9).map(move |height| (width, height)))
+    {
+        terminal.backend_mut().resize(width, height);
+        let found = rows(&mut terminal, &screen);
+        assert!(width < 20 || height < 2 || found[1].starts_with("CPU WWW"), "{found:?}");
+        assert!(!found.last().is_some_and(|row| row.contains('─')), "{found:?}");
+    }
+}
+
+#[test]
+fn the_event_log_is_bounded_and_a_launch_voids_what_it_will_redo() {
+    let (folder, run) = running();
+    let write = |events: &[Event]| Writer::new(folder.path(), 4096).write(events, run.snapshot().unwrap()).unwrap();
+    write(&Vec::from_iter((0..500).map(|step| job(step, step as f64))));
+    assert!(
+        ["events.jsonl", "events.older.jsonl"]
+            .iter()
+            .map(|name| folder.path().join("inspect").join(name).metadata().unwrap().len())
+            .sum::<u64>()
+            <= 4096
+    );
+    write(&[Event { what: Happening::Launch, ..job(497, 0.0) }, job(498, 0.5)]);
+    assert_eq!(
+        Vec::from_iter(run.events(&(496..=499)).iter().map(|event| (event.step, event.start))),
+        [(496, 496.0), (497, 497.0), (498, 498.5)]
+    );
+    assert!(trace(&run, &(1..=2)).unwrap_err().to_string().contains("to 498"));
+}
+
+#[test]
+fn a_later_format_is_refused_and_a_folder_with_no_snapshot_opens() {
+    let (folder, run) = running();
+    fs::write(folder.path().join("inspect/snapshot.json"), r#"{"format": 2, "devices": 7}"#).unwrap();
+    assert!(run.snapshot().unwrap_err().to_string().contains("a later one"));
+    fs::remove_dir_all(folder.path().join("inspect")).unwrap();
+    assert_eq!(run.snapshot().unwrap().headline(), "unknown at step 2: the run has published no snapshot");
+}
+
+#[test]
+fn curves_keep_their_spikes_and_follow_a_log_that_grows_or_is_wound_back() {
+    let ((folder, run), mut curves) = (running(), Curves::default());
+    let mut read = |steps: u64, scale: f64| {
+        let line = |step| {
+            format!(
+                "{}\n",
+                json!({"step": step, "a/loss": 9, "loss": scale * if step == 4321 { 50.0 } else { (step % 7) as f64 }})
+            )
+        };
+        fs::write(folder.path().join("metrics.jsonl"), String::from_iter((0..steps).map(line))).unwrap();
+        curves.read(&run, &["loss".into()]).unwrap().remove("loss").unwrap()
+    };
+    assert_eq!(read(3, 1.0), [(0, 0.0), (1, 1.0), (2, 2.0)]);
+    let long = read(20_000, 1.0);
+    assert!(long.len() < 1300 && long.contains(&(4321, 50.0)) && long.last().unwrap().0 == 19_999);
+    assert_eq!(read(2, -1.0), [(0, 0.0), (1, -1.0)]);
+    assert_eq!(Vec::from_iter(curves.keys), ["a/loss", "loss"]);
+}
+
+#[test]
+fn rollouts_are_found_by_step() {
+    let (folder, run) = running();
+    let lines = [2, 2, 2, 3, 7, 7, 9]
+        .map(|step| format!("{}\n", json!({"step": step, "text": "x".repeat(step * 50), "completion_ids": [1, 2]})));
+    fs::write(folder.path().join("rollouts.jsonl"), lines.concat() + "{\"ste").unwrap();
+    for (asked, step, count) in [(0, 2, 3), (2, 2, 3), (3, 3, 1), (6, 3, 1), (7, 7, 2), (u64::MAX, 9, 1)] {
+        let found = run.rollouts(asked).unwrap();
+        assert!(
+            found.len() == count && found.iter().all(|line| line["step"] == step && line["tokens"] == 2),
+            "{asked}: {found:?}"
+        );
+    }
+}

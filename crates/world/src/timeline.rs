@@ -1,0 +1,59 @@
+//! What devices have done, and when, for those who observe a run.
+
+use std::ops::Range;
+use std::sync::LazyLock;
+use std::time::Instant;
+
+use bevy_ecs::prelude::*;
+
+use crate::Transfer;
+
+/// A time and a later one, in seconds of [`clock`], or of a simulation.
+pub type Span = Range<f64>;
+
+/// Seconds since the process first asked.
+pub fn clock() -> f64 {
+    static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+    EPOCH.elapsed().as_secs_f64()
+}
+
+/// Exists in the world of a plan, where no kernel runs and so none has an output.
+#[derive(Resource, Debug)]
+pub struct Simulated;
+
+/// A stage has ended, and the world shows its effects.
+#[derive(Event, Debug, Clone)]
+pub struct StageEnded {
+    /// Where it ran.
+    pub device: Entity,
+    /// Its job's phase.
+    pub phase: &'static str,
+    /// Whether it was the job's first.
+    pub is_first: bool,
+    /// Whether it was the last.
+    pub is_last: bool,
+    /// When it ran.
+    pub span: Span,
+    /// What the allocator then had out, if no transfer was under way.
+    pub allocated_bytes: Option<u64>,
+}
+
+/// A transfer has ended, and the world is about to show its effect.
+#[derive(Event, Debug, Clone)]
+pub struct TransferEnded {
+    /// Whose it was.
+    pub device: Entity,
+    /// What it was.
+    pub transfer: Transfer,
+    /// When it ran.
+    pub span: Span,
+}
+
+/// No tick follows.
+#[derive(Event, Debug, Clone)]
+pub struct RunEnded {
+    /// The error, if there was one.
+    pub message: Option<String>,
+    /// Whether that was a [`Stopped`](crate::Stopped).
+    pub is_stopped: bool,
+}

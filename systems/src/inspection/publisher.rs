@@ -1,0 +1,94 @@
+//! The threads that keep the mirror and write it. A disk that stalls loses events, and holds up nothing.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use bevy_ecs::prelude::Resource;
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use tidepool_inspect::{Event, Snapshot, Status, Writer};
+use tidepool_world::clock;
+
+use super::InspectionPlugin;
+use super::mirror::{Mirror, Note};
+
+const INTERVAL: Duration = Duration::from_millis(250);
+/// A reader on another machine takes a long silence for a crash.
+const HEARTBEAT: Duration = Duration::from_secs(2);
+const CLOSING_PATIENCE: Duration = Duration::from_secs(30);
+const MOST_UNWRITTEN_EVENTS: usize = 1 << 20;
+
+#[derive(Resource)]
+pub(super) struct Publisher {
+    notes: Sender<Vec<Note>>,
+    /// Dropped to end the threads.
+    open: Option<Sender<()>>,
+    /// Disconnects when all has been written.
+    written: Receiver<()>,
+}
+
+impl Publisher {
+    pub fn start(settings: InspectionPlugin, is_simulated: bool) -> Result<Self> {
+        let mirror = if is_simulated {
+            Mirror::new(Status::Simulated, settings.last_step, 0.0)
+        } else {
+            Mirror::new(Status::Running, settings.last_step, clock())
+        };
+        let ((notes, inbox), (open, closed)) = (crossbeam_channel::unbounded(), crossbeam_channel::bounded(0));
+        let ((pages, outbox), (writing, written)) = (crossbeam_channel::bounded(1), crossbeam_channel::bounded(0));
+        let write = move || {
+            write_all(&settings, &outbox);
+            drop::<Sender<()>>(writing);
+        };
+        let thread = |name: &str| std::thread::Builder::new().name(name.into());
+        thread("inspect-writer")
+            .spawn(write)
+            .and_then(|_| thread("inspect").spawn(move || keep(mirror, &inbox, &closed, &pages)))
+            .context("cannot start a thread")?;
+        Ok(Self { notes, open: Some(open), written })
+    }
+
+    /// This wakes no thread. The mirror looks for notes now and then.
+    pub fn send(&self, notes: Vec<Note>) {
+        let _ = self.notes.send(notes);
+    }
+
+    /// Waits until the last `notes` have been written.
+    pub fn finish(&mut self, notes: Vec<Note>) {
+        self.send(notes);
+        self.open = None;
+        let _ = self.written.recv_timeout(CLOSING_PATIENCE);
+    }
+}
+
+fn keep(
+    mut mirror: Mirror,
+    inbox: &Receiver<Vec<Note>>,
+    closed: &Receiver<()>,
+    pages: &Sender<(Vec<Event>, Snapshot)>,
+) {
+    let (mut is_stale, mut published) = (false, Instant::now());
+    loop {
+        let is_over = closed.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Disconnected);
+        is_stale |= !inbox.is_empty() || published.elapsed() > HEARTBEAT;
+        inbox.try_iter().take(inbox.len()).flatten().for_each(|note| mirror.apply(note));
+        mirror.events.truncate(MOST_UNWRITTEN_EVENTS);
+        if is_over || (is_stale && !pages.is_full()) {
+            let _ = pages.send((std::mem::take(&mut mirror.events), mirror.snapshot()));
+            (is_stale, published) = (false, Instant::now());
+        }
+        if is_over {
+            return;
+        }
+    }
+}
+
+fn write_all(settings: &InspectionPlugin, outbox: &Receiver<(Vec<Event>, Snapshot)>) {
+    let (writer, mut has_warned) = (Writer::new(&settings.folder, settings.event_log_bytes), false);
+    for (events, snapshot) in outbox {
+        if let Err(error) = writer.write(&events, snapshot)
+            && !std::mem::replace(&mut has_warned, true)
+        {
+            tracing::warn!("cannot publish the run's state in {:?}, and the run goes on: {error}", settings.folder);
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! What a run publishes, through the commands that show it.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::support::*;
+
+struct Running(Child);
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        self.0.kill().and_then(|()| self.0.wait()).unwrap();
+    }
+}
+
+/// The KV cache and the optimizer's state cannot both fit.
+fn swapping() -> Trial {
+    Trial::new("llama").set_all(&[
+        "rollout.max_new_tokens=48",
+        "rollout.decode_slots=16",
+        "rollout.kv_cache_tokens=1200",
+        "train=(micro_batch_tokens: 64, vocabulary_slice: 64)",
+    ])
+}
+
+fn tight(trial: Trial) -> Trial {
+    let least = plan(&trial).least_budget_bytes();
+    trial.set(format!("devices.memory={}B", least + 20_000))
+}
+
+fn snapshot(trial: &Trial, folder: &str) -> Value {
+    serde_json::from_str(&trial.tidepool(&format!("inspect {folder} --json --moves 64")).stdout).unwrap_or_default()
+}
+
+fn items<'a>(value: &'a Value, key: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
+    value[key].as_array().into_iter().flatten()
+}
+
+fn dashboard(trial: &Trial) -> (Running, String) {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_tidepool"));
+    let (mut child, mut line) = (
+        command
+            .args(["dashboard", ".", "--port", "0"])
+            .current_dir(trial.folder.path())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap(),
+        String::new(),
+    );
+    BufReader::new(child.stdout.take().unwrap()).read_line(&mut line).unwrap();
+    (Running(child), line.trim().rsplit(' ').next().unwrap().into())
+}
+
+#[test]
+fn a_live_run_shows_the_swap_agrees_with_the_allocator_and_is_seen_to_crash() {
+    let trial = tight(swapping()).set("steps=100000");
+    let child = Running(trial.command("exec 2>/dev/null;").spawn().unwrap());
+    let (mut seen, mut largest_gap) = (BTreeSet::new(), 0.0_f64);
+    assert!(
+        eventually(|| {
+            let now = snapshot(&trial, "out");
+            let Some(device) = items(&now, "devices").next().filter(|_| now["step"].as_u64() > Some(0)) else {
+                return false;
+            };
+            let on_device = || items(&now, "resources").filter(|one| one["location"] == "device");
+            assert_eq!(
+                (&now["status"], on_device().map(|one| one["bytes"].as_u64()).sum::<Option<u64>>()),
+                (&json!("running"), device["used_bytes"].as_u64())
+            );
+            assert!(device["used_bytes"].as_u64() <= device["capacity_bytes"].as_u64());
+            let [allocated, listed] =
+                ["allocated_bytes", "listed_bytes"].map(|key| device["measured"][key].as_f64().unwrap());
+            largest_gap = largest_gap.max((listed / allocated - 1.0).abs());
+            let holds = |kind| on_device().any(|one| one["kind"] == kind && one["bytes"].as_u64() > Some(1000));
+            seen.insert((holds("kv_cache"), holds("optimizer_state")));
+            seen.contains(&(true, false)) && seen.contains(&(false, true))
+        }),
+        "{seen:?}"
+    );
+    assert!(largest_gap < 0.05, "{largest_gap}");
+    trial.tidepool("inspect out --moves 64").said(
+        0,
+        &["running step", "policy optimizer state, ", "to disk: generate needs ", "to device: update uses it"],
+    );
+    drop(child);
+    assert_eq!(snapshot(&trial, "out")["status"], "crashed");
+}
+
+#[test]
+fn finished_stopped_and_failed_runs_are_told_apart_and_filtered() {
+    let trial = Trial::new("llama").set(KL_LOSS);
+    trial.run_until(1);
+    trial.tidepool("inspect out").said(0, &["stopped at step", "the test says so"]);
+    trial.launch().succeeded();
+    let shown = trial
+        .tidepool("inspect out --model reference --each")
+        .said(0, &["finished, step 2 of 2", "reference  weights", "layer 1"]);
+    assert!(!shown.stdout.contains("policy"));
+    let weights = Vec::from_iter(
+        items(&snapshot(&trial, "out"), "resources")
+            .filter(|one| one["kind"] == "weights")
+            .map(|one| (one["model"].to_string(), one["weight_version"].as_u64())),
+    );
+    assert_eq!(
+        BTreeSet::from_iter(weights),
+        [("\"policy\"".into(), Some(2)), ("\"reference\"".into(), Some(0))].into()
+    );
+    trial.tidepool("inspect out --kind wieghts").said(2, &["mean `weights`"]);
+    trial.tidepool("inspect nowhere").said(2, &["holds no run"]);
+    trial.tidepool("top out").said(2, &["needs a terminal"]);
+
+    let failing = Trial::new("llama").python_reward("def f(completions): raise ValueError()", "");
+    failing.launch().said(1, &[]);
+    failing.tidepool("inspect out").said(0, &["failed at step 1 of 2: the reward `python` failed"]);
+}
+
+#[test]
+fn a_trace_has_every_byte_that_moved_in_a_run_or_a_plan_and_publishing_changes_nothing() {
+    let trial = tight(swapping()).set_all(&["steps=3", "checkpoint.at_end=false"]);
+    trial.launch().succeeded();
+    trial.tidepool("trace out --steps 1").succeeded();
+    trial.tidepool("trace out").said(2, &["a new file"]);
+    trial.tidepool("trace out --steps 7-9 --to other.json").said(2, &["steps 0 to 3"]);
+    trial.tidepool("plan out/config.ron --out planned").succeeded();
+    trial.tidepool("plan out/config.ron --out out").said(2, &["nothing is overwritten"]);
+    assert_eq!(
+        (&snapshot(&trial, "planned")["status"], &snapshot(&trial, "planned")["devices"][0]["capacity_bytes"]),
+        (&json!("simulated"), &snapshot(&trial, "out")["devices"][0]["capacity_bytes"])
+    );
+    for file in ["trace.json", "planned/trace.json"] {
+        let trace: Value = read_json(trial.path(file));
+        let slices =
+            |track: u64| {
+                Vec::from_iter(items(&trace, "traceEvents").filter(|one| {
+                    one["ph"] == "X" && one["pid"] == 2 && one["tid"] == track && one["args"]["step"] == 1
+                }))
+            };
+        assert_eq!(
+            Vec::from_iter(slices(1).iter().map(|job| job["name"].as_str().unwrap())),
+            ["generate", "train", "update"]
+        );
+        let in_turn = |pair: &[&Value]| {
+            pair[0]["ts"].as_u64().unwrap() + pair[0]["dur"].as_u64().unwrap() <= pair[1]["ts"].as_u64().unwrap()
+        };
+        assert!([1, 2].into_iter().all(|track| slices(track).windows(2).all(in_turn)) && slices(2).len() > 2, "{file}");
+    }
+    let events = fs::read_to_string(trial.path("out/inspect/events.jsonl")).unwrap();
+    let moves = events
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line).ok())
+        .filter(|event| event["is_copied"] == true);
+    let (moved, outcome) = (moves.map(|event| event["bytes"].as_f64().unwrap()).sum::<f64>(), trial.outcome());
+    assert_eq!(moved, (0..=3).map(|step| outcome.metric(step, "memory/moved_bytes")).sum::<f64>());
+    let silent = tight(swapping()).set_all(&["steps=3", "log.inspect=false"]).run();
+    assert!(!silent.folder.join("inspect").exists());
+    silent.assert_same_run(&outcome);
+}
+
+#[test]
+fn the_dashboard_only_reads_and_only_the_runs_that_it_was_given() {
+    let trial = Trial::new("llama");
+    trial.launch().succeeded();
+    let ((_server, url), client) =
+        (dashboard(&trial), reqwest::blocking::Client::builder().no_proxy().build().unwrap());
+    let get = |route: &str| client.get(format!("{url}{route}"));
+    assert!(
+        url.starts_with("http://127.0.0.1:")
+            && get("").send().unwrap().headers()["content-security-policy"]
+                .to_str()
+                .unwrap()
+                .starts_with("default-src 'self'")
+    );
+    assert_eq!(
+        get("api/runs").send().unwrap().json::<Value>().unwrap(),
+        json!([{"name": "./out", "status": "finished"}])
+    );
+    let requests = [
+        get("api/snapshot?run=./out"),
+        get("api/snapshot?run=./out/../out"),
+        get("").header("host", "rebound.example"),
+        client.post(format!("{url}api/runs")),
+    ];
+    assert_eq!(requests.map(|request| request.send().unwrap().status().as_u16()), [200, 404, 403, 405]);
+}
+
+#[test]
+#[ignore = "needs Chromium; `./x browser` runs it"]
+fn in_a_browser_the_dashboard_draws_every_tab_and_keeps_markup_as_text() {
+    const MARKUP: &str = "<script>document.body.id='ran'</script><img src=x onerror=\"document.body.id='ran'\">";
+    let trial = tight(swapping().set_file("data.train", &json!({"prompt": "<b id=ran>"}).to_string()));
+    trial.launch().succeeded();
+    copy_folder(&trial.path("out"), &trial.path("<i id=ran>"));
+    let mut rollout: Value =
+        serde_json::from_str(fs::read_to_string(trial.path("out/rollouts.jsonl")).unwrap().lines().last().unwrap())
+            .unwrap();
+    rollout["text"] = format!("{MARKUP}\u{1b}[0m").into();
+    fs::write(trial.path("out/rollouts.jsonl"), format!("{rollout}\n")).unwrap();
+    let (_server, url) = dashboard(&trial);
+    let page = |view: &str| {
+        let mut browser = Command::new(std::env::var("TIDEPOOL_BROWSER").unwrap_or("chromium".into()));
+        browser.args([
+            "--headless",
+            "--disable-gpu",
+            "--no-first-run",
+            "--disable-background-networking",
+            "--disable-component-update",
+            "--disable-sync",
+            "--no-proxy-server",
+        ]);
+        // Chromium has no sandbox for root.
+        browser.args(
+            (std::os::unix::fs::MetadataExt::uid(&fs::metadata(trial.folder.path()).unwrap()) == 0)
+                .then_some("--no-sandbox"),
+        );
+        browser.arg(format!("--user-data-dir={}", trial.path("profile").display())).args([
+            "--virtual-time-budget=3000",
+            "--dump-dom",
+            &format!("{url}#run=./out&{view}"),
+        ]);
+        let page = Ended::from(browser.output().unwrap()).succeeded().stdout;
+        assert!(
+            page.contains("role=\"alert\" hidden")
+                && page.contains(">finished<")
+                && !page.contains(" id=\"ran\"")
+                && page.contains("&lt;i id=ran&gt;"),
+            "{page}"
+        );
+        page
+    };
+    let memory = page("tab=memory");
+    assert!(
+        memory.matches("<canvas").count() == 3
+            && memory.contains("kv cache")
+            && memory.contains("policy optimizer state, "),
+        "{memory}"
+    );
+    let curves =
+        page("tab=curves&keys=%5B%22train/reward%22,%22train/loss%22%5D&with=%5B%22./%3Ci%20id%3Dran%3E%22%5D");
+    assert_eq!(curves.matches("<canvas").count(), 2);
+    let rollouts = page("tab=rollouts");
+    assert!(
+        rollouts.contains(&(MARKUP.replace('<', "&lt;").replace('>', "&gt;") + "\\u{1b}[0m"))
+            && rollouts.contains("&lt;b id=ran&gt;"),
+        "{rollouts}"
+    );
+}
