@@ -28,7 +28,9 @@ export async function showMemory(state) {
   byId("device").hidden = snapshot.devices.length < 2;
   showFigures(state);
   showNow(state);
-  if (hasChanged("timeline", [events, device])) {
+  // A live run must not undo a zoom.
+  const isZoomed = charts.some(({ scales: { x }, data: [times] }) => x.min > times[0] || x.max < times.at(-1));
+  if ((hasChanged("view", location.hash) || !isZoomed) && hasChanged("timeline", [events, device])) {
     showTimeline(events.filter((event) => (event.device ?? device) === device), snapshot.devices[device]?.capacity_bytes);
   }
 }
@@ -46,7 +48,7 @@ function showFigures({ snapshot, metrics }) {
     ["Peak memory", latest("memory/peak_bytes", size)],
     ["Moved in a step", latest("memory/moved_bytes", size)],
     ["Weight version", figure(snapshot.models.find(({ name }) => name === "policy")?.weight_version)],
-  ];
+  ].filter(([, value]) => value !== "–");
   byId("figures").hidden = metrics.length === 0;
   byId("figures").replaceChildren(...figures.map(([label, value]) => make("section", {}, make("span", { className: "quiet" }, label), make("b", {}, value))));
 }
@@ -88,7 +90,7 @@ function showTimeline(events, capacity) {
 /** Options under which the charts line up, and are zoomed together. */
 function aligned(element, height, options) {
   const cursor = { sync: { key: "timeline" }, points: { show: false }, y: false };
-  return { width: element.clientWidth, height, legend: { show: false }, padding: [10, 8, 0, 0], cursor, ...options };
+  return { width: element.clientWidth, height, legend: { show: false }, padding: [10, 8, 7, 0], cursor, ...options };
 }
 
 function stack(place, label, height, { held, kinds, capacity }) {
@@ -136,9 +138,9 @@ function lanes(events, [start, end]) {
       const [[left, right], y] = [extent(chart, slice, true), bbox.top + slice.lane * height];
       ctx.fillStyle = slice.kind ? kindColour(slice.kind) : (PHASE_COLOURS[slice.phase] ?? "#5b6b8c");
       ctx.fillRect(left, y + 2, Math.max(1, right - left - (slice.phase ? 1 : 0)), height - 4);
-      const label = slice.phase && [`${slice.phase} ${slice.step}`, slice.phase].find((text) => ctx.measureText(text).width + 8 < right - left);
+      const label = slice.phase && [`${slice.phase} ${slice.step}`, slice.phase].find((text) => ctx.measureText(text).width + 8 < right - Math.max(left, bbox.left));
       ctx.fillStyle = "#fff";
-      if (label) ctx.fillText(label, left + 4, y + height / 2);
+      if (label) ctx.fillText(label, Math.max(left, bbox.left) + 4, y + height / 2);
     }
     ctx.restore();
   };
@@ -148,7 +150,7 @@ function lanes(events, [start, end]) {
     const line = (slice) => `${slice.text ?? `${slice.phase}, step ${slice.step}`} (${slice.bytes ? `${size(slice.bytes)}, ` : ""}${figure(slice.end - slice.start)} s)`;
     return slices.filter(isUnder).slice(0, 5).map((slice) => [line(slice)]);
   };
-  const options = aligned(byId("lanes"), LANES.length * LANE_HEIGHT + 38, {
+  const options = aligned(byId("lanes"), LANES.length * LANE_HEIGHT + 45, {
     scales: { x: { time: false }, y: { dir: -1, range: [0, LANES.length] } },
     axes: [
       axis({ size: 28, values: (_, ticks) => ticks.map((time) => `${Number(time.toFixed(3))} s`), space: 80 }),
