@@ -158,7 +158,12 @@ fn a_built_in_plugin_can_be_left_out_and_one_that_would_hang_a_plan_is_refused()
     let trial = Trial::new("llama");
     trial
         .run_with_library(
-            |library| _ = library.change_plugins(|group| group.disable::<plugins::ExportPlugin>()),
+            |library| {
+                _ = library
+                    .disable_plugin::<plugins::ExportPlugin>()
+                    .disable_plugin::<plugins::EvaluatePlugin>()
+                    .add_plugin(|app: &mut App| assert!(!app.is_plugin_added::<plugins::ExportPlugin>()))
+            },
             |_| {},
         )
         .unwrap();

@@ -95,6 +95,9 @@ fn finished_stopped_and_failed_runs_are_told_apart_and_filtered() {
     let trial = Trial::new("llama").set(KL_LOSS);
     trial.run_until(1);
     trial.tidepool("inspect out").said(0, &["stopped at step", "the test says so"]);
+    let setting_up = trial.set_up().unwrap();
+    trial.tidepool("inspect out").said(0, &["running at step", "setting up"]);
+    drop(setting_up);
     trial.launch().succeeded();
     let shown = trial
         .tidepool("inspect out --model reference --each")

@@ -34,7 +34,10 @@ impl Curves {
         reader.seek(SeekFrom::Start(self.offset - self.last_line.len() as u64))?;
         reader.by_ref().take(self.last_line.len() as u64).read_to_end(&mut found)?;
         if found != self.last_line || keys.iter().any(|key| !self.points.contains_key(key)) {
-            *self = Self { points: keys.iter().map(|key| (key.clone(), Vec::new())).collect(), ..Self::default() };
+            *self = Self {
+                points: keys.iter().chain(self.points.keys()).map(|key| (key.clone(), Vec::new())).collect(),
+                ..Self::default()
+            };
             reader.rewind()?;
         }
         let mut wanted = Vec::from_iter(

@@ -14,7 +14,7 @@ use axum::routing::get;
 use axum::{Json, Router};
 use indexmap::IndexMap;
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use tidepool_config::input_error;
 
 use crate::curves::Curves;
@@ -39,6 +39,7 @@ const FILES: [(&str, &str); 9] = embed!(
 /// Even if some text were taken for markup, it could run nothing and reach nothing.
 const POLICY: &str =
     "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
+const HELD_OUT: &str = "eval/reward";
 const MOST_TIMELINE_STEPS: u64 = 50;
 
 /// A server that is listening.
@@ -157,8 +158,17 @@ impl Runs {
             "snapshot" => {
                 let mut snapshot = run.snapshot()?;
                 snapshot.resources.clear();
-                let (moves, metrics) =
+                let (moves, mut metrics) =
                     (Vec::from_iter(snapshot.moves.iter().map(ToString::to_string)), run.tail(METRICS, 64 << 10));
+                // The last evaluation may be long ago.
+                let mut all = self.curves.lock().unwrap_or_else(PoisonError::into_inner);
+                let held_out =
+                    all.entry(question.run.clone()).or_default().read(run, &[HELD_OUT.into()])?.remove(HELD_OUT);
+                metrics.extend(
+                    held_out
+                        .and_then(|mut points| points.pop())
+                        .map(|(_, value)| Map::from_iter([(HELD_OUT.into(), value.into())])),
+                );
                 json!({"headline": snapshot.headline(), "snapshot": snapshot, "moves": moves, "metrics": metrics})
             }
             "timeline" => {

@@ -58,7 +58,8 @@ impl fmt::Display for Move {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { kind, to, reason, .. } = self;
         let model = self.model.as_ref().map(|model| format!("{model} ")).unwrap_or_default();
-        write!(formatter, "{model}{}, {}, to {to}: {reason}", kind.replace('_', " "), list_names(&self.names))?;
+        let note = if self.is_copied { "" } else { " (a copy was there)" };
+        write!(formatter, "{model}{}, {}, to {to}{note}: {reason}", kind.replace('_', " "), list_names(&self.names))?;
         self.wanted_bytes.map_or(Ok(()), |bytes| write!(formatter, " {}", ByteSize(bytes)))
     }
 }

@@ -1,6 +1,8 @@
 //! Whether the process that wrote a snapshot is still there. Probing the folder's lock could keep a run from starting.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::time::SystemTime;
 
 use serde::{Deserialize, Serialize};
@@ -40,6 +42,17 @@ impl Process {
         }
         now() - written_at < MOST_SILENT_SECONDS
     }
+}
+
+/// The process on this machine that has `file` locked. The kernel lists those, so nothing has to be tried.
+pub(crate) fn lock_holder(file: &Path) -> Option<u32> {
+    let (file, locks) = (file.metadata().ok()?, fs::read_to_string("/proc/locks").ok()?);
+    let (major, minor) = ((file.dev() >> 8) & 0xfff, (file.dev() & 0xff) | ((file.dev() >> 12) & 0xfff00));
+    let place = format!("{major:02x}:{minor:02x}:{}", file.ino());
+    locks.lines().find_map(|line| match Vec::from_iter(line.split_whitespace())[..] {
+        [_, "FLOCK", _, "WRITE", pid, found, ..] if found == place => pid.parse().ok(),
+        _ => None,
+    })
 }
 
 pub(crate) fn now() -> f64 {

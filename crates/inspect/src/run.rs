@@ -9,6 +9,7 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 use tidepool_config::input_error;
 
+use crate::process::lock_holder;
 use crate::{Event, FORMAT, Happening, Snapshot, Status};
 
 pub(crate) const FOLDER: &str = "inspect";
@@ -45,7 +46,9 @@ impl RunFiles {
         let path = self.folder.join(FOLDER).join(SNAPSHOT);
         let unreadable = |cause: &dyn std::fmt::Display| input_error!("cannot read {}: {cause}", path.display());
         let mut snapshot = match fs::read(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(self.snapshot_from_logs()),
+            Err(error) if error.kind() == ErrorKind::NotFound => self.snapshot_from_logs(),
+            // A power cut can leave it so, since it is never synced.
+            Ok(bytes) if bytes.iter().all(|&byte| byte == 0) => self.snapshot_from_logs(),
             bytes => {
                 let document: Value = serde_json::from_slice(&bytes.map_err(|error| unreadable(&error))?)
                     .map_err(|error| unreadable(&error))?;
@@ -59,6 +62,12 @@ impl RunFiles {
         };
         if snapshot.status == Status::Running && !snapshot.process.is_alive(snapshot.written_at) {
             snapshot.status = Status::Crashed;
+        }
+        // A new launch has the folder, and has published nothing yet.
+        if lock_holder(&self.folder.join(".lock")).is_some_and(|pid| pid != snapshot.process.pid)
+            && snapshot.status != Status::Running
+        {
+            snapshot = Snapshot { status: Status::Running, last_step: snapshot.last_step, ..self.snapshot_from_logs() };
         }
         Ok(snapshot)
     }

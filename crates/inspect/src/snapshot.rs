@@ -190,6 +190,9 @@ impl Snapshot {
         let Self { status, step, last_step, .. } = self;
         match (status, &self.waiting_for, &self.message) {
             (Status::Unknown, ..) => format!("unknown at step {step}: the run has published no snapshot"),
+            (Status::Running, ..) if self.devices.is_empty() => {
+                format!("running at step {step}, with nothing published: it is setting up, or `log.inspect` is off")
+            }
             (Status::Running, Some(cause), _) => format!("running step {step} of {last_step}, waiting for {cause}"),
             (Status::Crashed, cause, _) => {
                 let during = cause.as_ref().map(|cause| format!(", last seen waiting for {cause}")).unwrap_or_default();

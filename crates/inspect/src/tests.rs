@@ -20,6 +20,7 @@ fn eviction(layer: usize) -> Move {
         names: vec![format!("layer {layer}")],
         bytes: 1 << 20,
         to: Location::Host,
+        is_copied: true,
         reason,
         wanted_bytes: Some(410 << 20),
         ..Move::default()
@@ -132,6 +133,8 @@ fn a_later_format_is_refused_and_a_folder_with_no_snapshot_opens() {
     let (folder, run) = running();
     fs::write(folder.path().join("inspect/snapshot.json"), r#"{"format": 2, "devices": 7}"#).unwrap();
     assert!(run.snapshot().unwrap_err().to_string().contains("a later one"));
+    fs::write(folder.path().join("inspect/snapshot.json"), "").unwrap();
+    assert_eq!(run.snapshot().unwrap().step, 2);
     fs::remove_dir_all(folder.path().join("inspect")).unwrap();
     assert_eq!(run.snapshot().unwrap().headline(), "unknown at step 2: the run has published no snapshot");
 }
@@ -169,4 +172,23 @@ fn rollouts_are_found_by_step() {
             "{asked}: {found:?}"
         );
     }
+}
+
+#[test]
+fn several_devices_are_told_apart_in_every_view() {
+    let (folder, run) = running();
+    let mut snapshot = run.snapshot().unwrap();
+    snapshot.devices.push(Device { scratch_bytes: 1 << 28, ..snapshot.devices[0].clone() });
+    let second = Event { what: Happening::Job { phase: "generate".into(), device: Some(1) }, ..job(1, 0.0) };
+    Writer::new(folder.path(), 4096).write(&[job(1, 0.0), second], snapshot.clone()).unwrap();
+    assert!(tables(&snapshot, false).contains("CPU 1  768 MiB  256 MiB"));
+    let found = rows(&mut Terminal::new(TestBackend::new(60, 4)).unwrap(), &Screen::read(&run, false).unwrap());
+    assert!(found[1].starts_with("CPU 0 W") && found[1].contains("K·") && found[2].contains("K░"), "{found:?}");
+    let trace = trace(&run, &(1..=1)).unwrap();
+    assert_eq!(
+        Vec::from_iter(
+            trace["traceEvents"].as_array().unwrap().iter().filter(|one| one["ph"] == "X").map(|one| &one["pid"])
+        ),
+        [2, 3]
+    );
 }

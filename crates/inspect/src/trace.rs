@@ -40,7 +40,7 @@ pub fn trace(run: &RunFiles, steps: &RangeInclusive<u64>) -> Result<Value> {
         Some(match what {
             Happening::Launch => return None,
             Happening::Job { phase, device } => slice(phase.clone(), *device, JOBS, json!({"step": step})),
-            Happening::Move(one) => slice(format!("{} to {}", one.kind, one.to), Some(one.device), TRANSFERS, json!({"step": step, "bytes": one.bytes, "move": one.to_string()})),
+            Happening::Move(one) => slice(format!("{} to {}", one.kind, one.to), Some(one.device), TRANSFERS, json!({"step": step, "bytes": one.bytes, "is_copied": one.is_copied, "move": one.to_string()})),
             Happening::Memory(held) => {
                 let bytes = Value::from_iter(kinds.iter().map(|&kind| (kind, held.resident.get(kind).copied().unwrap_or(0))));
                 json!({"ph": "C", "name": "bytes", "pid": process(Some(held.device)), "ts": start, "args": bytes})

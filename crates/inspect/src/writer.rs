@@ -21,6 +21,11 @@ impl Writer {
         Self { folder: run_folder.join(FOLDER), most_bytes }
     }
 
+    /// Removes what an earlier launch has said of itself.
+    pub fn withdraw_snapshot(run_folder: &Path) {
+        let _ = fs::remove_file(run_folder.join(FOLDER).join(SNAPSHOT));
+    }
+
     /// Adds `events`, and replaces the snapshot in one step. Nothing is synced, since nothing depends on these files.
     pub fn write(&self, events: &[Event], mut snapshot: Snapshot) -> io::Result<()> {
         fs::create_dir_all(&self.folder)?;

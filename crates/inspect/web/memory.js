@@ -57,11 +57,12 @@ function showNow({ snapshot, moves }) {
   if (!hasChanged("now", { ...snapshot, written_at: 0 })) return;
   const places = [...snapshot.devices, ...snapshot.tiers.filter((tier) => tier.capacity_bytes !== 0)];
   const largest = Math.max(1, ...places.map((place) => place.capacity_bytes ?? place.used_bytes));
-  const bars = places.map(({ name, location, capacity_bytes: capacity, used_bytes: used, bytes_by_kind: bytes }) => {
+  const bars = places.map(({ name, location, capacity_bytes: capacity, used_bytes: used, bytes_by_kind: bytes, scratch_bytes: scratch }) => {
     const parts = inOrder(Object.keys(bytes)).map((kind) => {
       const style = { width: `${(100 * bytes[kind]) / (capacity ?? largest)}%`, background: kindColour(kind) };
       return make("span", { title: `${words(kind)}: ${size(bytes[kind])}`, style });
     });
+    if (scratch) parts.push(make("span", { className: "scratch", title: `scratch: ${size(scratch)}`, style: { width: `${(100 * scratch) / capacity}%` } }));
     const total = make("span", { className: "quiet" }, size(used), capacity && ` of ${size(capacity)}`);
     return make("div", { className: "place" }, name ?? location, make("div", { className: "bar" }, ...parts), total);
   });
@@ -96,7 +97,8 @@ function aligned(element, height, options) {
 function stack(place, label, height, { held, kinds, capacity }) {
   const totals = kinds.map((_, index) => held.map((sample) => kinds.slice(0, index + 1).reduce((sum, kind) => sum + (sample[place][kind] ?? 0), 0)));
   // A budget that is far above the peak would flatten the chart.
-  const top = (most) => (capacity < 2 * most ? Math.max(capacity, most) : most || 1) * 1.06;
+  const isTight = held.some(({ offloaded }) => Object.keys(offloaded).length > 0);
+  const top = (most) => (capacity < (isTight ? Infinity : 2 * most) ? Math.max(capacity, most) : most || 1) * 1.06;
   const describe = (chart) => {
     const sample = held.findLast(({ start }) => start <= chart.posToVal(chart.cursor.left, "x")) ?? held[0];
     const present = kinds.filter((kind) => sample[place][kind]).reverse();

@@ -70,14 +70,15 @@ pub mod task {
     };
 }
 
-/// The built-in plugins, by which to disable one in [`Setup::plugins`] and add your own in its place.
+/// The built-in plugins, to name in [`Library::disable_plugin`]. Only their names are API, and not their fields.
 pub mod plugins {
     pub use tidepool_systems::{
         AdvantagePlugin, BufferPlugin, CheckpointPlugin, CollectPlugin, ColocatePlugin, CompletionPlugin,
-        DevicesPlugin, EvaluatePlugin, ExperiencePlugin, ExportPlugin, FinishInferencePlugin, FinishTrainingPlugin,
-        InspectionPlugin, MetricsLogPlugin, ModelPlugin, OffloadPlugin, PlacementPlugin, PrepareForInferencePlugin,
-        PrepareForTrainingPlugin, PromptsPlugin, RestorePlugin, RewardPlugin, RolloutLogPlugin, RolloutPlugin,
-        ScorePlugin, SetupTimingPlugin, SinksPlugin, SplitPlugin, StepsPlugin, StopPlugin, TallyPlugin, TrainPlugin,
+        ConsolePlugin, DevicesPlugin, EvaluatePlugin, ExperiencePlugin, ExportPlugin, FinishInferencePlugin,
+        FinishTrainingPlugin, InspectionPlugin, MetricsLogPlugin, ModelPlugin, OffloadPlugin, PlacementPlugin,
+        PrepareForInferencePlugin, PrepareForTrainingPlugin, PromptsPlugin, RestorePlugin, RewardPlugin,
+        RolloutLogPlugin, RolloutPlugin, ScorePlugin, SetupTimingPlugin, SinksPlugin, SplitPlugin, StepsPlugin,
+        StopPlugin, TallyPlugin, TrainPlugin,
     };
 
     pub use crate::assemble::DashboardsPlugin;
@@ -97,9 +98,9 @@ pub mod prelude {
     };
     pub use tidepool_train::{Gradients, Optimizer};
     pub use tidepool_world::{
-        Access, AdvanceSystems, Claim, Device, Evaluated, Finished, Footprint, Host, Job, Metrics, PartOf, Pinning,
-        Residency, ResourceKind, Saved, Simulated, Stage, Step, Stop, TickSystems, Tier, Trained, Waker, WeightVersion,
-        Whole, record_failure,
+        Access, AdvanceSystems, Budget, Claim, Device, Evaluated, Finished, Footprint, Host, Job, Metrics, PartOf,
+        Pinning, Residency, ResourceKind, RunEnded, Saved, Simulated, Stage, Step, Stop, TickSystems, Tier, Trained,
+        Waker, WeightVersion, Whole, record_failure,
     };
 
     pub use crate::{Config, Library, Setup};

@@ -55,12 +55,15 @@ impl Library {
         self
     }
 
-    /// Has `change` add, disable or replace plugins in every real run, whatever its config. Plans do without it.
-    pub fn change_plugins(
-        &mut self,
-        change: impl Fn(PluginGroupBuilder) -> PluginGroupBuilder + Send + Sync + 'static,
-    ) -> &mut Self {
-        self.changes.push(Arc::new(change));
+    /// Adds `plugin` to every real run, whatever its config, in place of any of its type. Plans do without it.
+    pub fn add_plugin(&mut self, plugin: impl Plugin + Clone) -> &mut Self {
+        self.changes.push(Arc::new(move |group| group.add(plugin.clone())));
+        self
+    }
+
+    /// Leaves the built-in plugin `P` out of every real run that would have it. Plans keep it.
+    pub fn disable_plugin<P: Plugin>(&mut self) -> &mut Self {
+        self.changes.push(Arc::new(|group| if group.contains::<P>() { group.disable::<P>() } else { group }));
         self
     }
 

@@ -131,6 +131,7 @@ impl Setup {
         let mut checkpoint_files =
             vec![(INPUTS.into(), serde_json::to_vec_pretty(&fingerprints)?), (CONFIG.into(), run.to_ron()?.into())];
         folder.describe(&checkpoint_files)?;
+        tidepool_inspect::Writer::withdraw_snapshot(&folder.path);
         reward.failure_note = Some(folder.path.join(run_folder::CODE_FAILED));
         prepare_logs(&folder.path, restored.as_ref())?;
         let by_model = companions

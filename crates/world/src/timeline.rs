@@ -51,6 +51,7 @@ pub struct TransferEnded {
 
 /// No tick follows.
 #[derive(Event, Debug, Clone)]
+#[non_exhaustive]
 pub struct RunEnded {
     /// The error, if there was one.
     pub message: Option<String>,

@@ -53,7 +53,7 @@ pub(super) struct Mirror {
     /// Those that have not been taken for writing.
     pub events: Vec<Event>,
     /// What the snapshot has beside what is kept below.
-    base: Snapshot,
+    pub base: Snapshot,
     devices: IndexMap<Entity, Watched>,
     resources: HashMap<Entity, Resource>,
     models: BTreeMap<String, u64>,
@@ -115,7 +115,7 @@ impl Mirror {
                 // A job's last stage may be a long one, such as generation.
                 self.sample(self.activity.jobs.iter().all(|(.., job)| job.stages - job.finished_stages <= 1));
             }
-            Note::Ended(RunEnded { message, is_stopped }) => {
+            Note::Ended(RunEnded { message, is_stopped, .. }) => {
                 self.sample(true);
                 let failure = message.as_ref().map(|_| if is_stopped { Status::Stopped } else { Status::Failed });
                 self.base.status = failure.unwrap_or(if self.base.status == Status::Running {
@@ -123,7 +123,7 @@ impl Mirror {
                 } else {
                     self.base.status
                 });
-                (self.base.message, self.activity) = (message, Activity::default());
+                (self.base.message, self.activity) = (message.or(self.base.message.take()), Activity::default());
             }
         }
     }

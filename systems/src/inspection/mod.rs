@@ -27,6 +27,8 @@ pub struct InspectionPlugin {
     pub event_log_bytes: u64,
     /// The step that the run is to end with.
     pub last_step: u64,
+    /// What readers should know of it.
+    pub message: Option<String>,
 }
 
 /// What has changed since the last tick's report.

@@ -28,11 +28,12 @@ pub(super) struct Publisher {
 
 impl Publisher {
     pub fn start(settings: InspectionPlugin, is_simulated: bool) -> Result<Self> {
-        let mirror = if is_simulated {
+        let mut mirror = if is_simulated {
             Mirror::new(Status::Simulated, settings.last_step, 0.0)
         } else {
             Mirror::new(Status::Running, settings.last_step, clock())
         };
+        mirror.base.message = settings.message.clone();
         let ((notes, inbox), (open, closed)) = (crossbeam_channel::unbounded(), crossbeam_channel::bounded(0));
         let ((pages, outbox), (writing, written)) = (crossbeam_channel::bounded(1), crossbeam_channel::bounded(0));
         let write = move || {

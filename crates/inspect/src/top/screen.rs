@@ -1,6 +1,6 @@
 //! One frame of `top`. Sections shrink, and then go, from the least important up.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use ratatui::buffer::Buffer;
@@ -99,7 +99,7 @@ impl Screen {
         let cells = width.saturating_sub(label_width + 23).max(width / 3);
         let largest =
             places.iter().map(|(_, capacity, by_kind)| capacity.unwrap_or(by_kind.values().sum())).max().unwrap_or(0);
-        let bar = |(name, capacity, by_kind): &(String, Option<u64>, &std::collections::BTreeMap<String, u64>)| {
+        let bar = |(place, (name, capacity, by_kind)): (usize, &(String, Option<u64>, &BTreeMap<String, u64>))| {
             let (mut spans, mut sum, mut drawn) =
                 (vec![plain(&format!("{name:<label_width$.label_width$} ")).into()], 0_u64, 0);
             for (index, bytes) in
@@ -110,6 +110,14 @@ impl Screen {
                     ((sum as f64 / capacity.unwrap_or(largest).max(1) as f64).min(1.0) * cells as f64).round() as usize;
                 spans.push(block(index, end - std::mem::replace(&mut drawn, end)));
             }
+            let scratch = self
+                .snapshot
+                .devices
+                .get(place)
+                .map_or(0.0, |device| device.scratch_bytes as f64 / device.capacity_bytes.max(1) as f64);
+            let scratch_cells = ((scratch * cells as f64).round() as usize).min(cells - drawn);
+            spans.push(self.paint("░".repeat(scratch_cells), Color::Gray));
+            drawn += scratch_cells;
             let of = capacity.map(|bytes| format!(" / {}", ByteSize(bytes))).unwrap_or_default();
             Line::from(
                 [
@@ -122,7 +130,7 @@ impl Screen {
                 .concat(),
             )
         };
-        let mut lines = Vec::from_iter(places.iter().map(bar));
+        let mut lines = Vec::from_iter(places.iter().enumerate().map(bar));
         let first_legend = lines.len();
         for (index, kind) in kinds.iter().enumerate() {
             let entry = [block(index, 1), plain(&format!(" {}  ", kind.replace('_', " "))).into()];

@@ -99,6 +99,10 @@ pub(crate) fn scheduling_plugins(workload: &Workload, shapes: &Shapes, particula
 impl Setup {
     /// The plugins that carry out the run. They print nothing.
     pub fn plugins(&self) -> PluginGroupBuilder {
+        self.plugins_with(None)
+    }
+
+    pub(crate) fn plugins_with(&self, console: Option<ConsolePlugin>) -> PluginGroupBuilder {
         let Workload { run, hardware, .. } = &self.workload;
         let folder = self.folder();
         let particulars = Particulars {
@@ -141,7 +145,11 @@ impl Setup {
                 folder: folder.into(),
                 event_log_bytes: run.log.event_log.0,
                 last_step: run.steps,
+                message: None,
             });
+        }
+        if let Some(console) = console {
+            plugins = plugins.add(console);
         }
         self.plugin_changes.iter().fold(plugins, |group, change| change(group))
     }

@@ -202,6 +202,9 @@ fn plan(config: &Config, card: Option<&str>, library: &Library, as_json: bool, o
     {
         return Err(input_error!("{} exists, and nothing is overwritten; give `--out` a new folder", out.display()));
     }
+    if let Some((out, Err(error))) = out.map(|out| (out, std::fs::create_dir_all(out))) {
+        return Err(input_error!("cannot create {}: {error}; give `--out` another folder", out.display()));
+    }
     let plan = Plan::published(config, card, library, out)?;
     out.map_or(Ok(()), |out| inspection::write_trace(out, &(0..=u64::MAX), &out.join("trace.json")))?;
     let advice = plan.require_fit().err().map(|error| format!("\n{error}\n")).unwrap_or_default();
@@ -228,7 +231,7 @@ fn train(
     let setup = Setup::with_library(&config, out, library)?;
     let _ = write!(io::stderr(), "{}", as_plain_text(&setup.summary()));
     let mut app = App::new();
-    app.add_plugins((setup.plugins(), ConsolePlugin { bar: bar.clone(), last_step: setup.steps() }));
+    app.add_plugins(setup.plugins_with(Some(ConsolePlugin { bar: bar.clone(), last_step: setup.steps() })));
     let _ = stop.set(app.world().resource::<Stop>().clone());
     let folder = setup.folder().display();
     let outcome = crate::run(&mut app);

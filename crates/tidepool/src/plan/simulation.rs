@@ -70,6 +70,8 @@ pub fn publish(workload: &Workload, shapes: &Shapes, budget: Budget, folder: &Pa
         folder: folder.into(),
         event_log_bytes: u64::MAX,
         last_step: workload.run.steps.min(STEPS),
+        message: (budget != workload.hardware.budget)
+            .then(|| "the run does not fit, so this is under the least budget that would do".into()),
     });
     finish(app).map(drop)
 }

@@ -169,7 +169,10 @@ impl Start {
             let folder = folder.path.display();
             // A plugin may have ended it early.
             if steps <= earlier.steps.max(*last) {
-                let message = format!("the run in {folder} finished at step {last}; raise `steps` to train it further");
+                let message = format!(
+                    "the run in {folder} finished at step {last}; raise `steps` above {} to train it further",
+                    earlier.steps.max(*last)
+                );
                 return Err(AlreadyFinished(message).into());
             } else if saved < *last && self.damaged.is_empty() {
                 return Err(input_error!(
