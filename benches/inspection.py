@@ -12,7 +12,7 @@ from pathlib import Path
 from statistics import mean, median
 
 from report import markdown_table
-from runs import X, build_tidepool, overrides, train
+from runs import X, build_tidepool, overrides
 from workloads import REPOSITORY
 
 NUM_STEPS = 6
@@ -24,8 +24,8 @@ SETTINGS: dict[str, object] = {
     "checkpoint.at_end": False,
     "devices.memory": "1.5GiB",
 }
-# The world's own thread does the ticks.
-THREADS = ("inspect", "inspect-writer", "tidepool")
+# The first does the ticks.
+THREADS = ("tidepool", "inspect", "inspect-writer")
 CURVES = [
     "train/reward",
     "eval/reward",
@@ -46,20 +46,22 @@ def check_inspection(num_steps: int) -> bool:
     tidepool = build_tidepool()
     with tempfile.TemporaryDirectory(prefix="tidepool-bench-") as scratch:
         folder = Path(scratch) / "run"
-        processor_s, step_s = _watch(
-            [*tidepool, *overrides(SETTINGS | {"steps": num_steps}), "--out", str(folder)], folder
+        command = [*tidepool, *overrides(SETTINGS | {"steps": num_steps})]
+        processor_s, step_s = _watch(command, folder, THREADS)
+        silent_processor_s, silent_step_s = _watch(
+            [*command, *overrides({"log.inspect": False})], Path(scratch) / "silent", THREADS[:1]
         )
-        silent = train([*tidepool, *overrides(SETTINGS | {"steps": num_steps, "log.inspect": False})])
         opening_s, log_bytes = _open_long_run(tidepool[0], folder)
     ticks = sorted(_time_ticks())
     figures = [
-        ("Processor time of all ticks and of publishing, over step time", 100 * processor_s / step_s, "%", 1.0),
         (
-            "Step time with inspection, over that without",
-            step_s / sum(row["timing/step_s"] for row in silent.metrics[1:]),
-            "x",
-            None,
+            "Processor time that inspection adds, over step time",
+            100 * (processor_s - silent_processor_s) / step_s,
+            "%",
+            1.0,
         ),
+        ("That of all ticks without inspection", 100 * silent_processor_s / silent_step_s, "%", None),
+        ("Step time with inspection, over that without", step_s / silent_step_s, "x", None),
         (f"Mean of {len(ticks)} ticks with 10,000 more shards", 1000 * mean(ticks), " ms", 1.0),
         ("Their median", 1000 * median(ticks), " ms", None),
         ("Their 99th percentile", 1000 * ticks[len(ticks) * 99 // 100], " ms", None),
@@ -72,21 +74,21 @@ def check_inspection(num_steps: int) -> bool:
     return all(most is None or value < most for _, value, _, most in figures)
 
 
-def _watch(command: list[str], folder: Path) -> tuple[float, float]:
-    """Runs the steps. Returns the processor time that THREADS took from the end of set-up on, and the steps' time."""
+def _watch(command: list[str], folder: Path, names: tuple[str, ...]) -> tuple[float, float]:
+    """Runs the steps. Returns the processor time that the named threads took from the end of set-up on, and the steps' time."""
     first: dict[Path, float] = {}
     last: dict[Path, float] = {}
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as child:
+    with subprocess.Popen([*command, "--out", str(folder)], stdout=subprocess.DEVNULL) as child:
         while child.poll() is None:
             for thread in Path(f"/proc/{child.pid}/task").glob("*") if (folder / "metrics.jsonl").exists() else ():
                 try:
-                    if (thread / "comm").read_text().strip() in THREADS:
+                    if (thread / "comm").read_text().strip() in names:
                         last[thread] = int((thread / "schedstat").read_text().split()[0]) / 1e9
                         first.setdefault(thread, last[thread])
                 except OSError:
                     continue
-            time.sleep(0.2)
-    if child.returncode != 0 or len(last) < len(THREADS):
+            time.sleep(0.5)
+    if child.returncode != 0 or len(last) < len(names):
         raise SystemExit("bench: the run failed, or its threads were not found")
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
     return sum(last.values()) - sum(first.values()), sum(row["timing/step_s"] for row in rows[1:])
