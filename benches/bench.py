@@ -88,7 +88,7 @@ def main() -> None:
     if "recipes" in arguments.names:
         results.append(recipes.check_recipes())
     if "inspection" in arguments.names:
-        results.append(inspection.check_inspection(arguments.steps or inspection.NUM_STEPS))
+        results.append(inspection.check_inspection(max(arguments.steps or inspection.NUM_STEPS, 3)))
     sys.exit(0 if all(results) else 1)
 
 

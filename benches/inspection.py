@@ -47,9 +47,9 @@ def check_inspection(num_steps: int) -> bool:
     with tempfile.TemporaryDirectory(prefix="tidepool-bench-") as scratch:
         folder = Path(scratch) / "run"
         command = [*tidepool, *overrides(SETTINGS | {"steps": num_steps})]
-        processor_s, step_s = _watch(command, folder, THREADS)
+        processor_s, step_s = _watch(command, folder, THREADS, num_steps)
         silent_processor_s, silent_step_s = _watch(
-            [*command, *overrides({"log.inspect": False})], Path(scratch) / "silent", THREADS[:1]
+            [*command, *overrides({"log.inspect": False})], Path(scratch) / "silent", THREADS[:1], num_steps
         )
         opening_s, log_bytes = _open_long_run(tidepool[0], folder)
     ticks = sorted(_time_ticks())
@@ -74,13 +74,14 @@ def check_inspection(num_steps: int) -> bool:
     return all(most is None or value < most for _, value, _, most in figures)
 
 
-def _watch(command: list[str], folder: Path, names: tuple[str, ...]) -> tuple[float, float]:
-    """Runs the steps. Returns the processor time that the named threads took from the end of set-up on, and the steps' time."""
+def _watch(command: list[str], folder: Path, names: tuple[str, ...], num_steps: int) -> tuple[float, float]:
+    """Returns those threads' processor time and the step time, without set-up or the last step and its exit."""
     first: dict[Path, float] = {}
     last: dict[Path, float] = {}
     with subprocess.Popen([*command, "--out", str(folder)], stdout=subprocess.DEVNULL) as child:
         while child.poll() is None:
-            for thread in Path(f"/proc/{child.pid}/task").glob("*") if (folder / "metrics.jsonl").exists() else ():
+            is_measured = 0 < _count_lines(folder / "metrics.jsonl") < num_steps
+            for thread in Path(f"/proc/{child.pid}/task").glob("*") if is_measured else ():
                 try:
                     if (thread / "comm").read_text().strip() in names:
                         last[thread] = int((thread / "schedstat").read_text().split()[0]) / 1e9
@@ -91,7 +92,11 @@ def _watch(command: list[str], folder: Path, names: tuple[str, ...]) -> tuple[fl
     if child.returncode != 0 or len(last) < len(names):
         raise SystemExit("bench: the run failed, or its threads were not found")
     rows = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
-    return sum(last.values()) - sum(first.values()), sum(row["timing/step_s"] for row in rows[1:])
+    return sum(last.values()) - sum(first.values()), sum(row["timing/step_s"] for row in rows[1:-1])
+
+
+def _count_lines(path: Path) -> int:
+    return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
 def _time_ticks() -> list[float]:

@@ -216,7 +216,13 @@ fn the_moving_average_builds_and_runs_outside_the_workspace() {
     let settings = Vec::from_iter(trial.overrides.iter().flat_map(|setting| ["--set", setting]));
     mine(&[&["run", "config.ron", "--out", "out"], &settings[..]].concat()).succeeded();
     mine(&["run", "--out", "out", "--set", "steps=3"]).said(0, &["resumed from"]);
-    eprint!("{}", mine(&["inspect", "out", "--kind", "ema"]).said(0, &["policy ema", "to disk"]).stdout);
+    eprint!(
+        "{}",
+        mine(&["inspect", "out", "--kind", "ema"]).said(0, &["policy  ema", "to device: ema uses it"]).stdout
+    );
+    let events = fs::read_to_string(trial.path("out/inspect/events.jsonl")).unwrap();
+    let mut moves = events.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+    assert!(moves.any(|one| one["kind"] == "ema" && one["to"] == "disk" && one["reason"] == "generate needs"));
     let unbroken = shaped().set_all(&[EMA, "steps=3"]);
     run(&unbroken).unwrap();
     assert!(
