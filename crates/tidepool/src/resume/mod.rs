@@ -165,13 +165,13 @@ impl Start {
 
     fn require_steps_left(&self, run: &Run) -> Result<()> {
         let (steps, saved) = (run.steps, self.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.record.step));
-        if let Some(EarlierRun { finished_at: Some(last), folder, run: earlier, .. }) = &self.earlier {
+        if let Some(EarlierRun { finished_at: Some(last), folder, .. }) = &self.earlier {
             let folder = folder.path.display();
-            // A plugin may have ended it early.
-            if steps <= earlier.steps.max(*last) {
+            // A plugin may have ended it early. The folder's own config may have been edited since.
+            let planned = self.recorded.as_ref().map_or(0, |(recorded, _)| recorded.steps).max(*last);
+            if steps <= planned {
                 let message = format!(
-                    "the run in {folder} finished at step {last}; raise `steps` above {} to train it further",
-                    earlier.steps.max(*last)
+                    "the run in {folder} finished at step {last}; raise `steps` above {planned} to train it further"
                 );
                 return Err(AlreadyFinished(message).into());
             } else if saved < *last && self.damaged.is_empty() {
