@@ -32,10 +32,11 @@ fn create_average(
     mut commands: Commands,
     policy: Single<(Entity, &Model, &Optimizer), Added<Policy>>,
     step: Single<Entity, With<Step>>,
+    saved: Query<&Saved>,
 ) {
     let ((owner, model, optimizer), mut stages) = (*policy, Vec::new());
     for (shard, weights) in optimizer.master_weights.iter() {
-        let saved = Saved::new("ema.safetensors", model.network.trained_layout(shard).tensors());
+        let Ok(saved) = saved.get(weights).map(|saved| saved.in_file("ema.safetensors")) else { continue };
         let footprint = Footprint::new(ResourceKind("ema"), 4 * saved.elements());
         let name = Name::new(shard.to_string());
         let average = commands.spawn((name, footprint, saved, ShardOf(owner), Follows(weights))).id();

@@ -1,49 +1,11 @@
 //! `init`, `eval`, `generate` and `serve`.
 
 use std::fs;
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Command, Stdio};
+use std::process::Command;
 
-use reqwest::blocking::{Client, RequestBuilder};
 use serde_json::{Value, json};
 
 use crate::support::*;
-
-struct Server {
-    child: Child,
-    url: String,
-}
-
-impl Server {
-    fn start(model: &std::path::Path, arguments: &[&str]) -> Self {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_tidepool"));
-        command.arg("serve").arg(model).args(["--port", "0", "--threads", "1", "--dtype", "f32"]).args(arguments);
-        let (mut child, mut line) =
-            (command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap(), String::new());
-        BufReader::new(child.stdout.take().unwrap()).read_line(&mut line).unwrap();
-        Self { child, url: line.trim().strip_prefix("serving at ").unwrap().into() }
-    }
-
-    fn request(&self, route: &str, body: &Value) -> RequestBuilder {
-        Client::builder().no_proxy().build().unwrap().post(format!("{}/{route}", self.url)).json(body)
-    }
-
-    fn choice(&self, route: &str, body: &Value) -> Value {
-        self.request(route, body).send().unwrap().error_for_status().unwrap().json::<Value>().unwrap()["choices"][0]
-            .take()
-    }
-
-    /// In ticks of the kernel's clock.
-    fn processor_time(&self) -> String {
-        fs::read_to_string(format!("/proc/{}/stat", self.child.id())).unwrap().split(' ').nth(13).unwrap().into()
-    }
-}
-
-impl Drop for Server {
-    fn drop(&mut self) {
-        self.child.kill().and_then(|()| self.child.wait()).unwrap();
-    }
-}
 
 #[test]
 fn init_writes_every_recipe_with_its_files_and_overwrites_nothing() {

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 use tidepool_algorithm::{Group, GroupFilter, Need, Objective, Sample, is_uniform};
 use tidepool_world::{AdvanceSystems, Metrics, PartOf, Step, Waker};
 
-use crate::experience::{Consumed, Experience, Outcome, PromptRequest, Prompts, Samples, Usage};
-use crate::{SaveResource, Trainee};
+use crate::experience::{Consumed, Experience, Outcome, PromptRequest, Prompts, Samples, Updates, Usage};
+use crate::{RemoteEngine, SaveResource, Trainee};
 
 /// Asks for rounds until a step has its groups, and then makes its [`Samples`].
 #[derive(Resource, Clone)]
@@ -21,6 +21,10 @@ pub struct BufferPlugin {
     pub prompts_per_round: usize,
     /// The groups that a step takes.
     pub groups_per_step: usize,
+    /// Whether the next step's groups are generated while this one trains.
+    pub generates_ahead: bool,
+    /// How many steps old a group's weights may be.
+    pub max_staleness: Option<u64>,
 }
 
 #[derive(Resource, Clone, Default, Serialize, Deserialize)]
@@ -33,14 +37,28 @@ struct Gathering {
     demonstrations: Option<Vec<Vec<Sample>>>,
 }
 
+/// On a step that has its batch, while it fills the buffer for the next.
+#[derive(Component)]
+struct Refilling {
+    earlier_rounds: usize,
+    rounds: usize,
+}
+
 /// The greedy twin of a training round.
 #[derive(Component)]
 struct Baseline(Entity);
 
 impl Plugin for BufferPlugin {
     fn build(&self, app: &mut App) {
-        let systems =
-            (start_gathering, request_baselines, keep_given_responses, keep_rollouts, pass_on_held_out, fill_or_take);
+        let systems = (
+            start_gathering,
+            request_baselines,
+            keep_given_responses,
+            keep_rollouts,
+            pass_on_held_out,
+            fill_or_take,
+            refill,
+        );
         app.insert_resource(self.clone())
             .init_resource::<Buffer>()
             .save_resource::<Buffer>("buffer")
@@ -108,6 +126,7 @@ fn keep_rollouts(
     rounds: Query<(Entity, &Experience, &Prompts, Outcome, Option<&Baseline>)>,
     mut buffer: ResMut<Buffer>,
     mut metrics: Single<&mut Metrics>,
+    engine: Option<Single<&RemoteEngine>>,
 ) {
     let objective = &settings.objective;
     for (round, experience, prompts, outcome, baseline) in
@@ -132,7 +151,8 @@ fn keep_rollouts(
                 metrics.average("train/zero_variance_fraction", is_uniform(&unshaped).into(), 1.0);
             }
             objective.filter.apply(&mut samples, &unshaped);
-            buffer.0.extend((!samples.is_empty()).then(|| Arc::new(Group::new(samples, experience.step - 1))));
+            let sampled_after = engine.as_ref().map_or(experience.step - 1, |engine| engine.step);
+            buffer.0.extend((!samples.is_empty()).then(|| Arc::new(Group::new(samples, sampled_after))));
         }
         commands.entity(round).insert(Consumed);
     }
@@ -170,6 +190,7 @@ fn fill_or_take(
     in_progress: Query<(), (With<PromptRequest>, Without<Consumed>)>,
     mut buffer: ResMut<Buffer>,
     waker: Res<Waker>,
+    trainees: Query<(), With<Trainee>>,
 ) {
     if !in_progress.is_empty() {
         return;
@@ -178,11 +199,18 @@ fn fill_or_take(
     let ((round_size, most_rounds), wanted, Buffer(buffer)) =
         (settings.rounds(), settings.groups_per_step, &mut *buffer);
     let mut request = |usage, count, first_group| {
-        commands.spawn((Experience { step: number, usage, first_group }, PromptRequest(count), PartOf(entity)));
+        commands.spawn((
+            Experience { first_group, ..Experience::new(number, usage) },
+            PromptRequest(count),
+            PartOf(entity),
+        ));
         waker.wake();
     };
     if gathering.demonstrations.is_none() {
         let held = buffer.len();
+        buffer.retain(|group| {
+            settings.max_staleness.is_none_or(|most| (number - 1).saturating_sub(group.model_version) <= most)
+        });
         settings.objective.strategy.arrange(buffer, number);
         metrics.add("sample/dropped_groups", held.saturating_sub(buffer.len()) as f64);
         if buffer.len() < wanted && gathering.rounds < most_rounds {
@@ -215,14 +243,38 @@ fn fill_or_take(
         metrics.summarise("sample/model_version", group.model_version as f64);
         metrics.summarise(DRIFT, (number - 1).saturating_sub(group.model_version) as f64);
     }
-    if !groups.is_empty() {
+    // A rank that only generates takes the groups too, so that its buffer stays like the others'.
+    if !groups.is_empty() && !trainees.is_empty() {
         let all = groups
             .iter()
             .map(|group| group.samples.clone())
             .chain(gathering.demonstrations.take().into_iter().flatten());
         commands.spawn((Experience::new(number, Usage::Training), Samples::new(all), PartOf(entity)));
     }
-    commands.entity(entity).remove::<Gathering>();
+    let refilling = Refilling { earlier_rounds: gathering.rounds, rounds: 0 };
+    commands.entity(entity).remove::<Gathering>().insert_if(refilling, || settings.generates_ahead);
+}
+
+/// It starts once the batch's jobs exist, so that none of them is queued behind the wait for a round.
+fn refill(
+    mut commands: Commands,
+    settings: Res<BufferPlugin>,
+    step: Single<(Entity, &Step, &mut Refilling)>,
+    in_the_way: Query<(), (Or<(With<PromptRequest>, With<Samples>)>, Without<Updates>, Without<Consumed>)>,
+    (buffer, waker): (Res<Buffer>, Res<Waker>),
+) {
+    let ((entity, step, mut refilling), (round_size, most_rounds)) = (step.into_inner(), settings.rounds());
+    if !in_the_way.is_empty() {
+        return;
+    } else if buffer.0.len() >= settings.groups_per_step || refilling.rounds == most_rounds {
+        commands.entity(entity).remove::<Refilling>();
+        return;
+    }
+    let first_group = (refilling.earlier_rounds + refilling.rounds) * round_size;
+    let experience = Experience { first_group, is_ahead: true, ..Experience::new(step.number, Usage::Training) };
+    commands.spawn((experience, PromptRequest(round_size), PartOf(entity)));
+    refilling.rounds += 1;
+    waker.wake();
 }
 
 /// How many steps old the samples are.

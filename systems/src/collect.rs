@@ -10,6 +10,7 @@ use tidepool_world::{
     Transfer, TransferEnded, record_failure,
 };
 
+use crate::ranks::{PartialJob, PartialMetrics};
 use crate::{recover, stop};
 
 /// Applies devices' reports to resources, jobs and steps.
@@ -96,11 +97,22 @@ fn finish_stage(world: &mut World, entity: Entity, mut outcome: StageOutcome) ->
     if let Some(mut subject) = subject.and_then(|subject| world.get_entity_mut(subject).ok()) {
         outcome.deliver(&mut subject);
     }
-    if let Some(job_metrics) = finished_metrics {
+    if let Some(mut job_metrics) = finished_metrics {
+        let is_partial = world.get::<PartialJob>(entity).is_some();
         if let Some(&PartOf(step)) = world.get(entity)
-            && let Some(mut step_metrics) = world.get_mut::<Metrics>(step)
+            && let Ok(mut step) = world.get_entity_mut(step)
         {
-            step_metrics.merge(job_metrics);
+            if is_partial {
+                let measured = job_metrics.take_measured();
+                step.entry::<PartialMetrics>()
+                    .or_default()
+                    .get_mut()
+                    .0
+                    .merge(std::mem::replace(&mut job_metrics, measured));
+            }
+            step.get_mut::<Metrics>()
+                .into_iter()
+                .for_each(|mut metrics| metrics.merge(std::mem::take(&mut job_metrics)));
         }
         world.despawn(entity);
     }

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use bevy_ecs::prelude::Component;
+use serde::{Deserialize, Serialize};
 use tidepool_algorithm::Sample;
 use tidepool_data::EpisodeRecord;
 
@@ -12,7 +13,7 @@ use tidepool_data::EpisodeRecord;
 pub struct Episodes(pub Arc<[Vec<Episode>]>);
 
 /// How a completion came about. Its ids are the turns with the answers between them, whose log-probabilities are 0.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Episode {
     /// The ids that it started from, with any opening.
@@ -30,7 +31,7 @@ pub struct Episode {
 }
 
 /// One turn of the policy's.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Turn {
     /// Where it is among the completion's ids.

@@ -21,6 +21,13 @@ pub struct EvaluatePlugin {
     pub every_steps: u64,
 }
 
+impl EvaluatePlugin {
+    pub(crate) fn is_due(&self, step: &Step) -> bool {
+        step.is_last
+            || if step.number == 0 { self.before_training } else { step.number.is_multiple_of(self.every_steps) }
+    }
+}
+
 struct TakeHeldOutPrompts;
 
 impl Plugin for EvaluatePlugin {
@@ -40,11 +47,10 @@ fn start_evaluation(
     whole: Single<(Entity, &Step, &Metrics), Added<Whole>>,
     host: Single<Entity, With<Host>>,
 ) {
-    let (step, &Step { number, is_last, .. }, metrics) = *whole;
+    let (step, current @ &Step { number, .. }, metrics) = *whole;
     // A resumed step has its evaluation already, unless the run was stopped during it.
     let is_evaluated = metrics.iter().any(|(key, _)| key.starts_with("eval/"));
-    let is_due = if number == 0 { settings.before_training } else { number.is_multiple_of(settings.every_steps) };
-    if !is_evaluated && (is_last || is_due) {
+    if !is_evaluated && settings.is_due(current) {
         let batch = commands.spawn((Experience::new(number, Usage::Evaluation), PartOf(step))).id();
         commands.spawn((Job::new("eval", *host, [Stage::new(TakeHeldOutPrompts)]).about(batch), PartOf(step)));
     }

@@ -9,6 +9,8 @@
 //! | [`Rewarded`] | `RewardPlugin` |
 //! | [`Consumed`] | `BufferPlugin`, which keeps its groups |
 //!
+//! Among several ranks, the groups that others generate are empty until the round is `Rewarded`.
+//!
 //! What a step takes from the buffer is another entity, which gains these.
 //!
 //! | Component | Added by |
@@ -23,6 +25,7 @@ use std::sync::Arc;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
+use serde::{Deserialize, Serialize};
 use tidepool_algorithm::{Sample, Totals};
 use tidepool_data::{EncodedPrompt, Score, Transcript};
 pub use tidepool_rollout::Completions;
@@ -43,6 +46,8 @@ pub struct Experience {
     pub usage: Usage,
     /// How many groups the step's earlier rounds had.
     pub first_group: usize,
+    /// Whether it is a round for the next step, which is generated while this one trains.
+    pub is_ahead: bool,
 }
 
 /// What a batch is for.
@@ -62,7 +67,7 @@ pub enum Usage {
 impl Experience {
     /// A batch of `step`.
     pub fn new(step: u64, usage: Usage) -> Self {
-        Self { step, usage, first_group: 0 }
+        Self { step, usage, first_group: 0, is_ahead: false }
     }
 
     /// The phase under which the batch's work is timed. All of an evaluation counts as one.
@@ -132,7 +137,7 @@ pub(crate) struct GroupListener(pub Arc<dyn Fn(usize, &[Completion], &[Episode])
 pub struct Rewarded(pub Arc<[Vec<Verdict>]>);
 
 /// One completion, as the rewards saw it.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Verdict {
     /// Its text, without special tokens. Of an episode, the last turn.
     pub text: String,
@@ -192,8 +197,10 @@ pub struct UpdateBatch {
     pub totals: Totals,
     /// The indices in [`Advantaged`] of those that have one.
     pub rows: Vec<usize>,
-    /// The same, cut into micro-batches.
+    /// This rank's share of those, cut into micro-batches.
     pub micro_batches: Vec<Arc<MicroBatch>>,
+    /// The most micro-batches that any rank has.
+    pub num_passes: usize,
 }
 
 /// The batch has served its purpose, and is despawned at the end of this tick's `Advance`.

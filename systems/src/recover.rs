@@ -11,6 +11,7 @@ use tidepool_world::{Access, Budget, Footprint, Job, Metrics, PartOf, Progress};
 use crate::experience::{Advantaged, Experience, Prompts, Samples, Updates};
 use crate::placement::LoweredFrom;
 use crate::queue::{drop_jobs, resume};
+use crate::ranks::Peers;
 use crate::score::ToJudge;
 use crate::{ModelUpdate, RolloutPlugin, Scorer, Trainee};
 
@@ -62,7 +63,8 @@ fn batch_to_retry(world: &World, failed: Entity) -> Option<Entity> {
     let is_past_an_update =
         job.phase.ends_with("update") || world.get::<ModelUpdate>(job.subject?).is_some_and(|update| update.index > 0);
     let has_retries_left = world.get::<Retries>(batch).is_none_or(|retries| retries.0 < MOST_RETRIES);
-    (!is_past_an_update && has_retries_left).then_some(batch)
+    // Other ranks would be left in a collective.
+    (!is_past_an_update && has_retries_left && !world.contains_resource::<Peers>()).then_some(batch)
 }
 
 /// What the job's failed stage would have added to the device.

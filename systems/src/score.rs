@@ -23,7 +23,7 @@ pub struct Scorer {
 }
 
 impl Scorer {
-    /// The passes over each of `parts`, which are rows of `samples`, that fill `columns`.
+    /// The passes over each of `parts`, which are rows of `samples`, that fill this rank's share of `columns`.
     pub(crate) fn passes<'a>(
         &self,
         commands: &mut Commands,
@@ -31,8 +31,12 @@ impl Scorer {
         (samples, parts): (&std::sync::Arc<[Sample]>, impl IntoIterator<Item = &'a [usize]>),
         columns: &ScoreColumns,
     ) -> Vec<Stage> {
-        let micro_batches = parts.into_iter().flat_map(|rows| self.cut.apply(samples, rows));
-        micro_batches.flat_map(|batch| Pass::score(commands, model, &batch, self.pass, columns)).collect()
+        let passes = parts.into_iter().flat_map(|rows| self.cut.share(samples, rows, &model.mesh.replicas));
+        let stages = passes.flat_map(|batch| match batch {
+            Some(batch) => Pass::score(commands, model, &batch, self.pass, columns),
+            None => Pass::stand_by(commands, model, None),
+        });
+        stages.collect()
     }
 }
 
@@ -89,6 +93,7 @@ fn score(
         if !wanted.is_empty() {
             let (columns, creation) = ScoreColumns::spawn(commands, batch, wanted, samples.num_targets);
             let passes = scorer.passes(commands, model, (&samples.all, [&rows[..]]), &columns);
+            let passes = passes.into_iter().chain(columns.share(&model.mesh.replicas));
             jobs.push(
                 Job::new(experience.phase(scorer.phase), model.device, [creation].into_iter().chain(passes))
                     .about(batch),

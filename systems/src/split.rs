@@ -6,6 +6,7 @@ use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_algorithm::{Sample, Totals};
 use tidepool_config::{Purpose, RandomKey};
+use tidepool_model::Model;
 use tidepool_train::{Criterion, Cut, PassSettings};
 use tidepool_world::AdvanceSystems;
 
@@ -47,16 +48,20 @@ impl Plugin for SplitPlugin {
 fn split_batches(
     mut commands: Commands,
     batches: Query<(Entity, &Experience, &Advantaged), Added<Advantaged>>,
-    models: Query<(Entity, &Trainee)>,
+    models: Query<(Entity, &Trainee, &Model)>,
 ) {
     for (batch, experience, Advantaged(samples)) in &batches {
         let mut all = Vec::new();
         // The critic goes first.
-        for (model, trainee) in models.iter().sort_by_key::<&Trainee, _>(|trainee| !trainee.is_critic()) {
+        for (model, trainee, Model { mesh, .. }) in
+            models.iter().sort_by_key::<&Trainee, _>(|trainee| !trainee.is_critic())
+        {
             for (epoch, mut rows) in trainee.mini_batches(samples, experience) {
                 let totals = Totals::of(rows.iter().map(|&row| &samples[row]));
                 rows.retain(|&row| trainee.has_gradient(&samples[row]));
-                all.push(UpdateBatch { model, epoch, totals, micro_batches: trainee.cut.apply(samples, &rows), rows });
+                let passes = trainee.cut.share(samples, &rows, &mesh.replicas);
+                let (num_passes, micro_batches) = (passes.len(), passes.into_iter().flatten().collect());
+                all.push(UpdateBatch { model, epoch, totals, rows, micro_batches, num_passes });
             }
         }
         commands.entity(batch).insert(Updates { all });

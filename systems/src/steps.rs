@@ -20,7 +20,7 @@ impl Plugin for StepsPlugin {
 }
 
 /// Makes one change in a tick, so that other systems can give the step parts before it moves on.
-fn advance_step(
+pub(crate) fn advance_step(
     mut commands: Commands,
     settings: Res<StepsPlugin>,
     mut steps: Query<(
@@ -53,6 +53,9 @@ fn advance_step(
         }
         commands.entity(entity).insert(Trained);
     } else if !is_whole {
+        if let Some(seconds) = metrics.get("timing/push_s").filter(|_| !step.is_first) {
+            metrics.add("timing/step_s", seconds);
+        }
         commands.entity(entity).insert(Whole);
         commands.remove_resource::<MidUpdate>();
     } else if !is_evaluated {

@@ -2,6 +2,8 @@
 //!
 //! Updates change the weights in place. Until a step's first one, the last whole step is still there, and the step in
 //! progress is dropped at once. After it there is no way back, so the step goes on until it is whole.
+//!
+//! Among several ranks no stage is interrupted, since another rank may be waiting for it. They halt where they have agreed to.
 
 use std::time::Instant;
 
@@ -14,10 +16,11 @@ use bevy_ecs::prelude::{
 use crossbeam_channel::RecvTimeoutError;
 use tidepool_device::Backend;
 use tidepool_world::{
-    Halted, Host, InFlight, MidUpdate, Stop, TickSystems, Uninterruptible, Waker, Whole, record_failure,
+    Halted, Host, InFlight, Job, MidUpdate, Stop, TickSystems, Uninterruptible, Waker, Whole, record_failure,
 };
 
 use crate::queue::{drop_jobs, resume};
+use crate::ranks::{AgreedStop, Peers};
 
 /// Ends the run on request, or at a deadline.
 #[derive(Debug, Clone, Default)]
@@ -65,6 +68,16 @@ fn halt_when_possible(world: &mut World) {
     }
     // A whole step whose device has nothing left to do is about to be logged, which is worth the wait.
     let is_whole = world.query::<&Whole>().iter(world).next().is_some();
+    if world.contains_resource::<Peers>() {
+        let is_drained = world.query_filtered::<&Job, Without<Uninterruptible>>().iter(world).next().is_none();
+        if world
+            .get_resource::<AgreedStop>()
+            .is_some_and(|agreed| if *agreed == AgreedStop::Now { is_drained } else { !is_whole })
+        {
+            world.insert_resource(Halted);
+        }
+        return;
+    }
     let may_halt = !is_whole && !world.contains_resource::<MidUpdate>();
     let mut devices = world.query_filtered::<(Entity, &mut Backend, &InFlight), Without<Host>>();
     let Ok((device, mut backend, in_flight)) = devices.single_mut(world) else { return };

@@ -89,12 +89,16 @@ fn finish_batches(
 ) {
     for batch in &batches {
         if updates.iter().all(|update| update.batch != batch) && jobs.iter().all(|job| job.subject != Some(batch)) {
-            for prefix in ["critic/", "eval/critic/"] {
-                if let Some(share) = explained_variance(&metrics, prefix) {
-                    metrics.set(format!("{prefix}explained_var"), share);
-                }
-            }
+            log_explained_variance(&mut metrics);
             commands.entity(batch).insert(Consumed);
+        }
+    }
+}
+
+pub(crate) fn log_explained_variance(metrics: &mut Metrics) {
+    for prefix in ["critic/", "eval/critic/"] {
+        if let Some(share) = explained_variance(metrics, prefix) {
+            metrics.set(format!("{prefix}explained_var"), share);
         }
     }
 }

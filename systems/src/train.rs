@@ -10,6 +10,7 @@ use tidepool_train::{Criterion, Gradients, LossInputs, Optimizer, Pass, ScoreCol
 use tidepool_world::{AdvanceSystems, Job, PartOf};
 
 use crate::experience::{Advantaged, Experience, Samples, UpdateBatch, Updates, Usage};
+use crate::ranks::PartialJob;
 use crate::{Scorer, Trainee};
 
 /// Trains each model on its [`Updates`], or measures it on held-out ones.
@@ -48,6 +49,8 @@ struct Batch<'a> {
     num_targets: usize,
     columns: ScoreColumns,
     starts_from_sampler: bool,
+    /// The column that the first update finishes filling.
+    unfinished: Option<ScoreColumns>,
 }
 
 fn start_updates(
@@ -61,7 +64,8 @@ fn start_updates(
         &batches
     {
         let (columns, starts_from_sampler) = (columns.clone(), settings.starts_from_sampler);
-        let mut batch = Batch { entity, experience, step, samples, num_targets, columns, starts_from_sampler };
+        let mut batch =
+            Batch { entity, experience, step, samples, num_targets, columns, starts_from_sampler, unfinished: None };
         let by_model = || {
             all.chunk_by(|a, b| a.model == b.model)
                 .filter_map(|updates| Some((updates, trainees.get(updates[0].model).ok()?)))
@@ -109,6 +113,8 @@ impl Batch<'_> {
             let parts =
                 updates.iter().take_while(|update| update.epoch == 0).skip(skipped).map(|update| &update.rows[..]);
             let stages = [creation].into_iter().chain(scorer.passes(commands, model, (self.samples, parts), &column));
+            let stages = stages.chain(column.share(&model.mesh.replicas).filter(|_| !is_old));
+            self.unfinished = is_old.then(|| column.clone());
             commands.spawn((
                 Job::new(self.experience.phase(scorer.phase), model.device, stages).about(self.entity),
                 self.step,
@@ -120,8 +126,18 @@ impl Batch<'_> {
     /// When no completion has a gradient, one is run all the same.
     fn compare_with_sampler(&self, commands: &mut Commands, model: &Model, trainee: &Trainee, loss: &Arc<Loss>) {
         let inputs = self.inputs(Criterion::Mismatch(loss.clone()), Totals::of(&self.samples[..1]), 0, 1);
-        let stages = Pass::evaluate(commands, model, &trainee.cut.apply(self.samples, &[0])[0], trainee.pass, inputs);
-        commands.spawn((Job::new("score", model.device, stages).about(self.entity), self.step));
+        let stages = match &trainee.cut.share(self.samples, &[0], &model.mesh.replicas)[0] {
+            Some(batch) => Pass::evaluate(commands, model, batch, trainee.pass, inputs),
+            None => Pass::stand_by(commands, model, None),
+        };
+        self.spawn_measuring(commands, model, Job::new("score", model.device, stages).about(self.entity));
+    }
+
+    /// Spawns a job whose loss is measured on this rank's samples alone.
+    fn spawn_measuring(&self, commands: &mut Commands, model: &Model, job: Job) {
+        commands
+            .spawn((job, self.step))
+            .insert_if(PartialJob, || !model.mesh.replicas.is_alone() && model.mesh.leads_replica());
     }
 
     fn update(
@@ -135,25 +151,29 @@ impl Batch<'_> {
             if trainee.is_critic() { ["critic_train", "critic_update"] } else { ["train", "update"] };
         for (number, update) in updates.iter().enumerate() {
             let inputs = self.inputs(trainee.criterion.clone(), update.totals, number, updates.len());
+            let passes = (0..update.num_passes).map(|index| update.micro_batches.get(index));
             if inputs.is_held_out {
-                let stages = update
-                    .micro_batches
-                    .iter()
-                    .flat_map(|batch| Pass::evaluate(commands, model, batch, trainee.pass, inputs.clone()));
+                let stages = passes.flat_map(|batch| match batch {
+                    Some(batch) => Pass::evaluate(commands, model, batch, trainee.pass, inputs.clone()),
+                    None => Pass::stand_by(commands, model, None),
+                });
                 let job = Job::new("eval", model.device, stages).about(self.entity);
-                commands.spawn((job, self.step));
+                self.spawn_measuring(commands, model, job);
                 continue;
             }
             let (gradients, mut stages) = Gradients::spawn(commands, update.model, model);
-            for batch in &update.micro_batches {
-                stages.extend(Pass::train(commands, model, batch, trainee.pass, (inputs.clone(), &gradients)));
-            }
+            stages.extend(passes.flat_map(|batch| match batch {
+                Some(batch) => Pass::train(commands, model, batch, trainee.pass, (inputs.clone(), &gradients)),
+                None => Pass::stand_by(commands, model, Some(&gradients)),
+            }));
+            let finished = self.unfinished.as_ref().filter(|_| number == 0 && !trainee.is_critic());
+            stages.extend(finished.and_then(|column| column.share(&model.mesh.replicas)));
             let (first, last) = (*trainee.steps.start(), *trainee.steps.end());
             let rates = Rates::after(&optimizer.settings, self.experience.step - first, last + 1 - first);
             let applying = optimizer.update_stages(commands, model, &gradients, rates);
             let marker = ModelUpdate { model: update.model, batch: self.entity, index: first_index + number, rates };
             let subject = commands.spawn((marker, gradients, self.step)).id();
-            commands.spawn((Job::new(train_phase, model.device, stages).about(subject), self.step));
+            self.spawn_measuring(commands, model, Job::new(train_phase, model.device, stages).about(subject));
             commands.spawn((Job::new(update_phase, model.device, applying).about(subject), self.step));
         }
     }

@@ -3,6 +3,7 @@
 mod budget;
 mod process;
 mod replay;
+mod server;
 mod trial;
 mod twin;
 
@@ -14,6 +15,7 @@ pub use process::{Ended, eventually, peer_python};
 use proptest::test_runner::{Config, RngSeed};
 pub use replay::{Replayed, Rollout};
 use serde::de::DeserializeOwned;
+pub use server::Server;
 use tch::{Kind, Tensor};
 pub use trial::{Outcome, Trial};
 pub use twin::Twin;

@@ -8,13 +8,14 @@ use anyhow::{Context, Result, ensure};
 
 use crate::format::{Entry, MANIFEST, Manifest, RECORD, stays_inside};
 use crate::store::PARTIAL;
-use crate::{Checksum, Dtype, Record, Store, TensorFile, sync, sync_and_rename};
+use crate::{Checksum, Dtype, Record, SharedFile, Store, TensorFile, shared_file, sync, sync_and_rename};
 
 /// A folder that no reader takes for a checkpoint. Dropping it before it is committed removes it.
 pub struct Draft {
     folder: PathBuf,
     destination: PathBuf,
     files: BTreeMap<String, Entry>,
+    leads: bool,
 }
 
 impl Draft {
@@ -23,7 +24,14 @@ impl Draft {
         let destination = store.path(step);
         let folder = destination.with_added_extension(PARTIAL);
         fs::create_dir_all(&folder)?;
-        Ok(Self { folder, destination, files: BTreeMap::new() })
+        Ok(Self { folder, destination, files: BTreeMap::new(), leads: true })
+    }
+
+    /// The same for a rank that only adds to [shared files](Self::share_tensors), and leaves the folder to rank 0.
+    pub fn join(store: &Store, step: u64) -> Result<Self> {
+        let mut draft = Self::new(store, step)?;
+        draft.leads = false;
+        Ok(draft)
     }
 
     /// Adds a small file.
@@ -41,6 +49,18 @@ impl Draft {
     /// Adds the file that was started as `name`.
     pub fn add_tensors(&mut self, name: &str, file: TensorFile) -> Result<()> {
         self.files.insert(name.into(), file.into_entry()?);
+        Ok(())
+    }
+
+    /// Opens a file of f32 `tensors` that several ranks fill.
+    pub fn share_tensors(&self, name: &str, tensors: Vec<(String, Vec<i64>)>) -> Result<SharedFile> {
+        SharedFile::open(&self.prepare(name)?, tensors, self.leads)
+    }
+
+    /// Adds that file, given what [finishing](SharedFile::finish) it returned on each rank.
+    pub fn add_shared(&mut self, name: &str, sums: impl Iterator<Item = u64>) -> Result<()> {
+        let entry = shared_file::verify(&self.folder.join(name), sums).with_context(|| name.to_owned())?;
+        self.files.insert(name.into(), entry);
         Ok(())
     }
 
@@ -68,6 +88,8 @@ impl Draft {
 impl Drop for Draft {
     fn drop(&mut self) {
         // After a commit it has another name. What cannot be removed now is swept at the next start.
-        let _ = fs::remove_dir_all(&self.folder);
+        if self.leads {
+            let _ = fs::remove_dir_all(&self.folder);
+        }
     }
 }

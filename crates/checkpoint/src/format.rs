@@ -147,6 +147,12 @@ impl Checkpoint {
                 return Err(Unusable::Damaged(format!("{name} fails its checksum")));
             }
         }
+        Self::open_verified(folder)
+    }
+
+    /// Opens one that another rank has just verified.
+    pub fn open_verified(folder: &Path) -> Result<Self, Unusable> {
+        let manifest = Manifest::read(&folder.join(MANIFEST))?;
         let record = fs::read(folder.join(RECORD)).map_err(|error| unreadable(RECORD, &error))?;
         let record =
             serde_json::from_slice(&record).map_err(|error| Unusable::Damaged(format!("{RECORD}: {error}")))?;

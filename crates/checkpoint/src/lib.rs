@@ -8,6 +8,7 @@ mod draft;
 mod durable;
 mod format;
 mod retention;
+mod shared_file;
 mod store;
 mod tensor_file;
 
@@ -16,5 +17,6 @@ pub use draft::Draft;
 pub use durable::{replace_file, sync, sync_and_rename};
 pub use format::{CONFIG, Checkpoint, Fingerprints, INPUTS, Record, Unusable};
 pub use retention::Retention;
+pub use shared_file::SharedFile;
 pub use store::{Found, Store};
-pub use tensor_file::{Dtype, TensorFile};
+pub use tensor_file::{Dtype, TensorFile, tensor_header};

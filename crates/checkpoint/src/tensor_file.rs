@@ -17,6 +17,21 @@ const BUFFER_BYTES: usize = 8 << 20;
 /// Small enough to stay in a core's cache while it is checked, summed and copied.
 const PIECE_BYTES: usize = 128 << 10;
 
+/// What a safetensors file of `tensors` starts with, and how many bytes follow that.
+pub fn tensor_header(dtype: Dtype, tensors: impl IntoIterator<Item = (String, Vec<i64>)>) -> Result<(Vec<u8>, usize)> {
+    let mut data_bytes = 0;
+    let tensors = tensors.into_iter().map(|(name, shape)| {
+        let (start, shape) = (data_bytes, Vec::from_iter(shape.into_iter().map(|size| size as usize)));
+        data_bytes += shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        (name, TensorInfo { dtype, shape, data_offsets: (start, data_bytes) })
+    });
+    let metadata = Metadata::new(Some([("format".into(), "pt".into())].into()), tensors.collect())?;
+    let mut header = serde_json::to_vec(&metadata)?;
+    // Readers that map the file need the data aligned.
+    header.resize(header.len().next_multiple_of(8), b' ');
+    Ok(([&(header.len() as u64).to_le_bytes(), &header[..]].concat(), data_bytes))
+}
+
 /// A file whose header has been written. It bypasses the page cache where it can, so that it takes no memory.
 pub struct TensorFile {
     file: File,
@@ -33,17 +48,8 @@ pub struct TensorFile {
 impl TensorFile {
     /// Starts a file of f32 or bf16 `tensors`, given by name and shape in the order of their data.
     pub fn create(path: &Path, dtype: Dtype, tensors: impl IntoIterator<Item = (String, Vec<i64>)>) -> Result<Self> {
-        let mut data_bytes = 0;
-        let tensors = tensors.into_iter().map(|(name, shape)| {
-            let (start, shape) = (data_bytes, Vec::from_iter(shape.into_iter().map(|size| size as usize)));
-            data_bytes += shape.iter().product::<usize>() * dtype.bitsize() / 8;
-            (name, TensorInfo { dtype, shape, data_offsets: (start, data_bytes) })
-        });
-        let metadata = Metadata::new(Some([("format".into(), "pt".into())].into()), tensors.collect())?;
-        let mut header = serde_json::to_vec(&metadata)?;
-        // Readers that map the file need the data aligned.
-        header.resize(header.len().next_multiple_of(8), b' ');
-        let expected_bytes = 8 + header.len() + data_bytes;
+        let (header, data_bytes) = tensor_header(dtype, tensors)?;
+        let expected_bytes = header.len() + data_bytes;
 
         let file = File::create(path)?;
         let _ = fcntl_setfl(&file, OFlags::DIRECT);
@@ -51,7 +57,6 @@ impl TensorFile {
         let start = buffer.as_ptr().align_offset(PAGE_BYTES);
         let (checksum, expected_bytes) = (Checksum::default(), expected_bytes as u64);
         let mut created = Self { file, dtype, buffer, start, end: start, checksum, bytes: 0, expected_bytes };
-        created.push(&(header.len() as u64).to_le_bytes())?;
         created.push(&header)?;
         Ok(created)
     }
@@ -59,7 +64,7 @@ impl TensorFile {
     /// Appends whole elements. One that is not finite is an error, since such a file would be of no use.
     pub fn append(&mut self, bytes: &[u8]) -> Result<()> {
         for piece in bytes.chunks(PIECE_BYTES) {
-            ensure!(self.is_finite(piece), "its weights are not finite; lower the learning rate");
+            require_finite(self.dtype, piece)?;
             self.push(piece)?;
         }
         Ok(())
@@ -76,18 +81,6 @@ impl TensorFile {
         self.use_page_cache()?;
         self.flush()?;
         Ok(Entry { bytes, xxh3_128: self.checksum.text() })
-    }
-
-    fn is_finite(&self, bytes: &[u8]) -> bool {
-        const EXPONENT: u32 = 0x7f80_0000;
-        // No early exit, so that the loops are vectorised.
-        let any = |seen: bool, bits: u32| seen | (bits & EXPONENT == EXPONENT);
-        !match self.dtype {
-            Dtype::BF16 => {
-                bytes.as_chunks().0.iter().map(|&half| u32::from(u16::from_le_bytes(half)) << 16).fold(false, any)
-            }
-            _ => bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).fold(false, any),
-        }
     }
 
     fn push(&mut self, mut bytes: &[u8]) -> io::Result<()> {
@@ -126,4 +119,18 @@ impl TensorFile {
     fn use_page_cache(&self) -> io::Result<()> {
         Ok(fcntl_setfl(&self.file, OFlags::empty())?)
     }
+}
+
+pub(crate) fn require_finite(dtype: Dtype, bytes: &[u8]) -> Result<()> {
+    const EXPONENT: u32 = 0x7f80_0000;
+    // No early exit, so that the loops are vectorised.
+    let any = |seen: bool, bits: u32| seen | (bits & EXPONENT == EXPONENT);
+    let has_fault = match dtype {
+        Dtype::BF16 => {
+            bytes.as_chunks().0.iter().map(|&half| u32::from(u16::from_le_bytes(half)) << 16).fold(false, any)
+        }
+        _ => bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).fold(false, any),
+    };
+    ensure!(!has_fault, "its weights are not finite; lower the learning rate");
+    Ok(())
 }

@@ -7,6 +7,7 @@ mod dashboard;
 mod event;
 mod moves;
 mod process;
+mod ranks;
 mod rollouts;
 mod run;
 mod snapshot;

@@ -18,6 +18,12 @@ pub(crate) const EVENTS: &str = "events.jsonl";
 pub(crate) const OLDER_EVENTS: &str = "events.older.jsonl";
 pub(crate) const METRICS: &str = "metrics.jsonl";
 pub(crate) const ROLLOUTS: &str = "rollouts.jsonl";
+const MOST_RANKS: usize = 4096;
+
+/// Where one rank publishes.
+pub(crate) fn folder_of(run_folder: &Path, rank: usize) -> PathBuf {
+    if rank == 0 { run_folder.join(FOLDER) } else { run_folder.join(FOLDER).join(format!("rank_{rank}")) }
+}
 
 /// The folder of a run, or of a plan.
 #[derive(Debug, Clone)]
@@ -43,7 +49,21 @@ impl RunFiles {
 
     /// The latest snapshot, with what only a reader can tell of its status.
     pub fn snapshot(&self) -> Result<Snapshot> {
-        let path = self.folder.join(FOLDER).join(SNAPSHOT);
+        let mut snapshot = self.snapshot_of(0)?;
+        for rank in 1..snapshot.ranks.min(MOST_RANKS) {
+            snapshot.add_rank(self.snapshot_of(rank)?);
+        }
+        // A new launch has the folder, and has published nothing yet.
+        if lock_holder(&self.folder.join(".lock")).is_some_and(|pid| pid != snapshot.process.pid)
+            && snapshot.status != Status::Running
+        {
+            snapshot = Snapshot { status: Status::Running, last_step: snapshot.last_step, ..self.snapshot_from_logs() };
+        }
+        Ok(snapshot)
+    }
+
+    fn snapshot_of(&self, rank: usize) -> Result<Snapshot> {
+        let path = folder_of(&self.folder, rank).join(SNAPSHOT);
         let unreadable = |cause: &dyn std::fmt::Display| input_error!("cannot read {}: {cause}", path.display());
         let mut snapshot = match fs::read(&path) {
             Err(error) if error.kind() == ErrorKind::NotFound => self.snapshot_from_logs(),
@@ -63,12 +83,6 @@ impl RunFiles {
         if snapshot.status == Status::Running && !snapshot.process.is_alive(snapshot.written_at) {
             snapshot.status = Status::Crashed;
         }
-        // A new launch has the folder, and has published nothing yet.
-        if lock_holder(&self.folder.join(".lock")).is_some_and(|pid| pid != snapshot.process.pid)
-            && snapshot.status != Status::Running
-        {
-            snapshot = Snapshot { status: Status::Running, last_step: snapshot.last_step, ..self.snapshot_from_logs() };
-        }
         Ok(snapshot)
     }
 
@@ -80,9 +94,16 @@ impl RunFiles {
 
     /// The events of `steps` that the log still has, on one clock, in which each launch starts where the last ended.
     pub fn events(&self, steps: &RangeInclusive<u64>) -> Vec<Event> {
+        let ranks = self.snapshot_of(0).map_or(1, |snapshot| snapshot.ranks.clamp(1, MOST_RANKS));
+        (0..ranks)
+            .flat_map(|rank| self.events_of(rank, steps).into_iter().filter_map(move |event| event.on_rank(rank)))
+            .collect()
+    }
+
+    fn events_of(&self, rank: usize, steps: &RangeInclusive<u64>) -> Vec<Event> {
         let (mut events, mut offset) = (Vec::<Event>::new(), 0.0);
         for name in [OLDER_EVENTS, EVENTS] {
-            let bytes = fs::read(self.folder.join(FOLDER).join(name)).unwrap_or_default();
+            let bytes = fs::read(folder_of(&self.folder, rank).join(name)).unwrap_or_default();
             let is_wanted = |line: &&[u8]| {
                 step_of(line).is_some_and(|step| steps.contains(&step)) || line.ends_with(b"\"launch\"}")
             };

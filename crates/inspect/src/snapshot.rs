@@ -30,6 +30,8 @@ pub struct Snapshot {
     pub last_step: u64,
     /// What that step is waiting for.
     pub waiting_for: Option<String>,
+    /// How many ranks publish one. A reader merges them, and each rank is one device.
+    pub ranks: usize,
     /// What computes.
     pub devices: Vec<Device>,
     /// Host memory and the disk.

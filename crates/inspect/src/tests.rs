@@ -53,7 +53,7 @@ fn running() -> (TempDir, RunFiles) {
     };
     [19, 12, 13, 15, 14, 16, 17, 18, 3].into_iter().for_each(|layer| merge_moves(&mut snapshot.moves, eviction(layer)));
     let folder = TempDir::new().unwrap();
-    Writer::new(folder.path(), 1 << 20).write(&[], snapshot).unwrap();
+    Writer::new(folder.path(), 0, 1 << 20).write(&[], snapshot).unwrap();
     fs::write(folder.path().join("metrics.jsonl"), "{\"step\":1,\"train/reward\":0.1}\n{\"step\":2,\"train/reward\":0.5,\"timing/tokens_per_s\":321.0}\n{\"step\":3,\"tr").unwrap();
     fs::write(
         folder.path().join("rollouts.jsonl"),
@@ -111,7 +111,7 @@ fn top_follows_a_resize_to_any_size_and_keeps_memory_longest() {
 #[test]
 fn the_event_log_is_bounded_and_a_launch_voids_what_it_will_redo() {
     let (folder, run) = running();
-    let write = |events: &[Event]| Writer::new(folder.path(), 4096).write(events, run.snapshot().unwrap()).unwrap();
+    let write = |events: &[Event]| Writer::new(folder.path(), 0, 4096).write(events, run.snapshot().unwrap()).unwrap();
     write(&Vec::from_iter((0..500).map(|step| job(step, step as f64))));
     assert!(
         ["events.jsonl", "events.older.jsonl"]
@@ -180,7 +180,7 @@ fn several_devices_are_told_apart_in_every_view() {
     let mut snapshot = run.snapshot().unwrap();
     snapshot.devices.push(Device { scratch_bytes: 1 << 28, ..snapshot.devices[0].clone() });
     let second = Event { what: Happening::Job { phase: "generate".into(), device: Some(1) }, ..job(1, 0.0) };
-    Writer::new(folder.path(), 4096).write(&[job(1, 0.0), second], snapshot.clone()).unwrap();
+    Writer::new(folder.path(), 0, 4096).write(&[job(1, 0.0), second], snapshot.clone()).unwrap();
     assert!(tables(&snapshot, false).contains("CPU 1  768 MiB  256 MiB"));
     let found = rows(&mut Terminal::new(TestBackend::new(60, 4)).unwrap(), &Screen::read(&run, false).unwrap());
     assert!(found[1].starts_with("CPU 0 W") && found[1].contains("K·") && found[2].contains("K░"), "{found:?}");

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use crate::process::now;
-use crate::run::{EVENTS, FOLDER, OLDER_EVENTS, SNAPSHOT};
+use crate::run::{EVENTS, OLDER_EVENTS, SNAPSHOT, folder_of};
 use crate::{Event, Snapshot};
 
 /// The event log is two files, of which the older is dropped when the newer has half of the room.
@@ -16,14 +16,14 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// For the run in `run_folder`, whose events may take `most_bytes`.
-    pub fn new(run_folder: &Path, most_bytes: u64) -> Self {
-        Self { folder: run_folder.join(FOLDER), most_bytes }
+    /// For one `rank` of the run in `run_folder`. Its events may take `most_bytes`.
+    pub fn new(run_folder: &Path, rank: usize, most_bytes: u64) -> Self {
+        Self { folder: folder_of(run_folder, rank), most_bytes }
     }
 
     /// Removes what an earlier launch has said of itself.
-    pub fn withdraw_snapshot(run_folder: &Path) {
-        let _ = fs::remove_file(run_folder.join(FOLDER).join(SNAPSHOT));
+    pub fn withdraw_snapshot(run_folder: &Path, rank: usize) {
+        let _ = fs::remove_file(folder_of(run_folder, rank).join(SNAPSHOT));
     }
 
     /// Adds `events`, and replaces the snapshot in one step. Nothing is synced, since nothing depends on these files.

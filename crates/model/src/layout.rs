@@ -1,8 +1,10 @@
 //! Where each parameter lies in its shard's flat buffer. Gradients and moments have the same layout.
 
 use std::fmt;
+use std::ops::Range;
 
 use tch::Tensor;
+use tidepool_world::Portion;
 
 use crate::{Architecture, Output};
 
@@ -72,6 +74,16 @@ impl Layout {
     /// Each parameter's name and shape.
     pub fn tensors(&self) -> impl Iterator<Item = (String, Vec<i64>)> {
         self.parameters.iter().map(|parameter| (parameter.name.clone(), parameter.shape.clone()))
+    }
+
+    /// What the elements `slice` of the buffer are of each parameter.
+    pub fn portions(&self, slice: &Range<i64>) -> impl Iterator<Item = Portion> {
+        self.parameters.iter().map(|parameter| {
+            let within = |at: i64| (at - parameter.offset).clamp(0, parameter.elements()) as u64;
+            let mut portion = Portion::whole(parameter.elements() as u64);
+            portion.held = within(slice.start)..within(slice.end);
+            portion
+        })
     }
 
     pub(crate) fn with_prefix(prefix: String) -> Self {

@@ -9,6 +9,7 @@ mod head;
 mod layer;
 mod layout;
 mod load;
+mod loan;
 mod lora;
 mod merge;
 mod model;
@@ -17,6 +18,7 @@ mod operations;
 mod peft;
 mod rope;
 mod scalar_head;
+mod slices;
 mod weight_files;
 
 pub use architecture::{Architecture, Output};
@@ -25,6 +27,7 @@ pub use head::{Detail, Head, Scores, Targets};
 pub use layer::{Heads, Layer, LayerActivations};
 pub use layout::{Buffers, Layout, Parameter, Shard};
 pub use load::Origin;
+pub use loan::{Loan, idle, weave};
 pub use lora::Lora;
 pub use model::{Blueprint, Model, PerShard, ShardOf, Shards};
 pub use network::Network;
@@ -34,8 +37,10 @@ pub use rope::Rope;
 pub use scalar_head::ScalarHead;
 pub use weight_files::WeightFiles;
 
-/// Registers the kernels that load and export shards.
+/// Registers the kernels that load, gather and export shards.
 pub fn register_kernels(app: &mut bevy_app::App) {
     load::register_kernels(app);
     export::register_kernels(app);
+    loan::register_kernels(app);
+    slices::register_kernels(app);
 }

@@ -2,9 +2,10 @@
 
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
+use tidepool_device::StageContext;
 
 use crate::lora::{DOWN, PEFT_PREFIX, UP};
-use crate::{Lora, Origin, Parameter};
+use crate::{Lora, Model, Origin, Parameter, Shard};
 
 impl Origin {
     /// The stored `parameter` in f32, with its adapter added if `lora` gives it one.
@@ -22,5 +23,25 @@ impl Origin {
             weight += (up * lora.scale()).mm(&down);
         }
         Ok(weight)
+    }
+}
+
+impl Model {
+    /// The base model's parameters in `shard`. One that has an adapter is a copy, with that added.
+    pub fn merged(&self, shard: Shard, context: &StageContext<'_>) -> Result<Vec<Tensor>> {
+        let (weights, adapters) =
+            (context.tensor(self.weights.get(shard))?, self.adapters.as_ref().and_then(|all| all.find(shard)));
+        let adapters = adapters.map(|resource| context.tensor(resource)).transpose()?;
+        let factor = |module: &str, suffix: &str| {
+            let (name, layout) = (format!("{PEFT_PREFIX}{module}.{suffix}"), self.network.trained_layout(shard));
+            Some(layout.parameters.iter().find(|parameter| parameter.name == name)?.view(adapters.as_ref()?))
+        };
+        let merge = |parameter: &Parameter| {
+            let (module, weight) = (parameter.name.strip_suffix(".weight")?, parameter.view(&weights));
+            let change = (factor(module, UP)? * self.network.lora.as_ref()?.scale()).mm(&factor(module, DOWN)?);
+            Some((change + &weight).to_kind(weight.kind()))
+        };
+        let parameters = self.network.layout(shard).parameters.iter();
+        Ok(parameters.map(|parameter| merge(parameter).unwrap_or_else(|| parameter.view(&weights))).collect())
     }
 }

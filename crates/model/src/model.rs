@@ -5,10 +5,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use bevy_ecs::prelude::{Commands, Component, Entity, Name};
 use tch::Kind;
+use tidepool_collective::{Mesh, Team};
 use tidepool_device::StageContext;
 use tidepool_world::{Footprint, ResourceKind, Stage, WeightVersion};
 
-use crate::{Buffers, Embedding, Head, Layer, Network, Origin, ScalarHead, Shard};
+use crate::{Buffers, Embedding, Head, Layer, Loan, Network, Origin, ScalarHead, Shard};
 
 /// All that it takes to spawn a model.
 #[derive(Debug, Clone)]
@@ -17,6 +18,8 @@ pub struct Blueprint {
     pub network: Arc<Network>,
     /// Its first weights.
     pub origin: Arc<Origin>,
+    /// The ranks that it is spread over.
+    pub mesh: Arc<Mesh>,
 }
 
 /// A model on a device.
@@ -32,6 +35,8 @@ pub struct Model {
     pub weights: PerShard,
     /// Its adapters, in f32.
     pub adapters: Option<PerShard>,
+    /// The ranks that it is spread over.
+    pub mesh: Arc<Mesh>,
 }
 
 impl Model {
@@ -39,20 +44,20 @@ impl Model {
     pub fn spawn(
         commands: &mut Commands,
         owner: Entity,
-        Blueprint { network, origin }: &Blueprint,
+        Blueprint { network, origin, mesh }: &Blueprint,
         device: Entity,
         shared: Option<PerShard>,
     ) -> (Self, Vec<Stage>) {
         let mut loads = Vec::new();
         let weights = shared.unwrap_or_else(|| {
+            let slice = |shard| weight_team(mesh).share(network.layout(shard).elements);
             let sizes = network
                 .architecture
                 .shards()
-                .map(|shard| (shard, network.layout(shard).elements as u64 * network.element_bytes()));
+                .map(|shard| (shard, slice(shard).count() as u64 * network.element_bytes()));
             let weights = PerShard::spawn(commands, owner, ResourceKind::WEIGHTS, sizes);
-            loads.extend(
-                weights.iter().map(|(shard, buffer)| origin.load_stage(network.layout(shard), buffer, network.kind)),
-            );
+            let load = |(shard, buffer)| origin.load_slice(network.layout(shard), slice(shard), buffer, network.kind);
+            loads.extend(weights.iter().map(load));
             weights
         });
         let adapters = network.lora.is_some().then(|| {
@@ -60,11 +65,12 @@ impl Model {
             loads.extend(
                 adapters
                     .iter()
-                    .map(|(shard, buffer)| origin.load_stage(network.trained_layout(shard), buffer, Kind::Float)),
+                    .map(|(shard, buffer)| (network.trained_layout(shard), buffer))
+                    .map(|(layout, buffer)| origin.load_slice(layout, 0..layout.elements, buffer, Kind::Float)),
             );
             adapters
         });
-        let model = Self { network: network.clone(), device, weights, adapters };
+        let model = Self { network: network.clone(), device, weights, adapters, mesh: mesh.clone() };
         for entity in model.trained().entities() {
             commands.entity(entity).insert_if_new(WeightVersion::default());
         }
@@ -74,6 +80,24 @@ impl Model {
     /// The resources that an update changes: the adapters, or else the weights.
     pub fn trained(&self) -> &PerShard {
         self.adapters.as_ref().unwrap_or(&self.weights)
+    }
+
+    /// The team among which each of those is sliced. It is alone if they are whole.
+    pub fn trained_team(&self) -> Team {
+        if self.adapters.is_some() { Team::default() } else { weight_team(&self.mesh) }
+    }
+
+    /// The model with whole weights. If it keeps only slices, those are new resources, to be [woven](crate::weave) in.
+    pub fn gathered(&self, commands: &mut Commands) -> (Self, Vec<Loan>) {
+        let (team, elements) = (weight_team(&self.mesh), |shard| self.network.layout(shard).elements);
+        let (weights, loans) = self.weights.on_loan(
+            commands,
+            (ResourceKind::WEIGHTS, self.network.element_bytes()),
+            elements,
+            &team,
+            Loan::gathered,
+        );
+        (Self { weights, ..self.clone() }, loans)
     }
 
     /// The resources that `shards` compute with.
@@ -95,6 +119,10 @@ impl Model {
             .chain((self.weights != other.weights).then_some(&self.weights))
             .flat_map(PerShard::entities)
     }
+}
+
+fn weight_team(mesh: &Mesh) -> Team {
+    if mesh.grid.shards_weights { mesh.shards.clone() } else { Team::default() }
 }
 
 /// Views, for kernels whose stages have declared the [resources](Model::resources).
@@ -167,8 +195,51 @@ impl PerShard {
         kind: ResourceKind,
         count: u64,
     ) -> Self {
-        let bytes = |shard| network.trained_layout(shard).elements as u64 * count * size_of::<f32>() as u64;
-        Self::spawn(commands, owner, kind, network.architecture.shards().map(|shard| (shard, bytes(shard))))
+        Self::spawn_sliced(commands, owner, network, (kind, count), &Team::default())
+    }
+
+    /// The same for this rank's slice of those parameters.
+    pub fn spawn_sliced(
+        commands: &mut Commands,
+        owner: Entity,
+        network: &Network,
+        (kind, count): (ResourceKind, u64),
+        team: &Team,
+    ) -> Self {
+        let elements = |shard| network.trained_layout(shard).elements;
+        let shards = network.architecture.shards().filter(|&shard| count > 0 && elements(shard) > 0);
+        let bytes = |shard| team.share(elements(shard)).count() as u64 * count * size_of::<f32>() as u64;
+        Self::spawn(commands, owner, kind, shards.map(|shard| (shard, bytes(shard))))
+    }
+
+    /// Whole buffers for these slices, each with the loan that `lend` makes. In a team of one they are whole already.
+    pub fn on_loan(
+        &self,
+        commands: &mut Commands,
+        (kind, element_bytes): (ResourceKind, u64),
+        elements: impl Fn(Shard) -> i64,
+        team: &Team,
+        lend: fn(Entity, Entity, i64, &Team) -> Loan,
+    ) -> (Self, Vec<Loan>) {
+        if team.is_alone() {
+            return (self.clone(), Vec::new());
+        }
+        let wholes = self.like(commands, kind, |shard| elements(shard) as u64 * element_bytes);
+        let loans = wholes.iter().map(|(shard, whole)| lend(whole, self.get(shard), elements(shard), team)).collect();
+        (wholes, loans)
+    }
+
+    /// Spawns a passing resource of `bytes` for each of the same shards.
+    pub fn like(&self, commands: &mut Commands, kind: ResourceKind, bytes: impl Fn(Shard) -> u64) -> Self {
+        let spawn = |(shard, _)| {
+            (
+                shard,
+                commands
+                    .spawn((Name::new(format!("{}, whole {shard}", kind.0)), Footprint::new(kind, bytes(shard))))
+                    .id(),
+            )
+        };
+        Self(self.iter().map(spawn).collect())
     }
 
     fn spawn(
@@ -181,7 +252,7 @@ impl PerShard {
             let name = Name::new(format!("{}, {shard}", kind.0));
             (shard, commands.spawn((name, Footprint::new(kind, bytes), ShardOf(owner))).id())
         };
-        Self(sizes.filter(|&(_, bytes)| bytes > 0).map(spawn).collect())
+        Self(sizes.map(spawn).collect())
     }
 
     /// The resource of `shard`, if it has one.

@@ -9,6 +9,7 @@ mod page_table;
 mod request;
 mod sampler;
 mod scheduler;
+pub mod updates;
 
 pub use engine::Engine;
 pub use generate::{Demand, Driver, EngineLimits, Generation, register_kernels};

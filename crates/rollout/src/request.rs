@@ -1,7 +1,7 @@
 //! What generation is asked for, and what it gives back.
 
 use bevy_ecs::prelude::Component;
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tidepool_config::RandomKey;
 
 /// A prompt to complete.
@@ -31,7 +31,7 @@ pub struct Sampling {
 }
 
 /// One sampled continuation of a prompt.
-#[derive(Debug, Clone, PartialEq)]
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Completion {
     /// The ids as they were sampled.
     pub ids: Vec<u32>,
@@ -44,7 +44,7 @@ pub struct Completion {
 }
 
 /// Why a completion ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum FinishReason {

@@ -27,6 +27,7 @@ pub fn evaluate(mut run: Run, library: &Library) -> Result<IndexMap<String, Map<
     run.policy.lora.take_if(|lora| lora.adapter.is_none());
     run.data.expert.clear();
     run.plugins.clear();
+    crate::ranks::make_single(&mut run);
     run.devices.pin.clear();
     run.devices.offload.clear();
     if run.data.eval_fraction == 0.0 && run.rewards.iter().all(|reward| reward.sources.is_empty()) {
@@ -48,7 +49,7 @@ pub fn evaluate(mut run: Run, library: &Library) -> Result<IndexMap<String, Map<
 
 /// Each figure's source, name and value.
 fn measure(run: Run, library: &Library) -> Result<Vec<(String, String, Value)>> {
-    let (workload, plan) = setup::settle(run, library, true)?;
+    let (workload, plan) = setup::settle(run, library, true, Default::default())?;
     let (reward, evaluate) =
         (reward_plugin(&workload, &plan)?, evaluate_plugin(&workload)?.expect("there is held-out data"));
     let mut rows = IndexMap::<String, u64>::new();
@@ -59,6 +60,9 @@ fn measure(run: Run, library: &Library) -> Result<Vec<(String, String, Value)>> 
         origins: open_origins(&workload)?,
         export: Default::default(),
         worst_case: None,
+        mesh: workload.hardware.mesh.clone(),
+        updater: None,
+        first_version: 0,
     };
     let keep = |mut commands: Commands, metrics: Single<&Metrics, Added<Finished>>| {
         commands.insert_resource(Measured(metrics.clone()))

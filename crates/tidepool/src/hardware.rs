@@ -1,12 +1,17 @@
 //! The device that a run gets, and its budget.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use tch::{Device, Kind};
+use tidepool_collective::{Mesh, Seat};
 use tidepool_config::{ByteSize, DeviceKind, Precision, Run, input_error, setting_error, unknown_name};
 use tidepool_device::SpillFolder;
 use tidepool_systems::{DevicesPlugin, RealDevice};
 use tidepool_torch::{available_memory_bytes, gpus, has_fast_bf16};
 use tidepool_world::Budget;
+
+use crate::ranks::grid_of;
 
 /// The cards that `plan` knows, with their memory in GiB as CUDA reports it, rounded down.
 const CARDS: [(&str, u64); 9] = [
@@ -31,32 +36,66 @@ pub struct Hardware {
     pub threads: usize,
     pub kind: Kind,
     pub budget: Budget,
+    /// This rank's part.
+    pub mesh: Arc<Mesh>,
+}
+
+/// Which device a run gets.
+#[derive(Debug, Clone, Copy)]
+pub enum Target<'a> {
+    /// One of this machine's.
+    Here(Seat),
+    /// An idle card of this kind, to plan for, as in `H100` or `8xH100`.
+    Card(&'a str),
 }
 
 impl Hardware {
-    /// This machine's device. The choices are written back into `run`.
-    pub fn find(run: &mut Run) -> Result<Self> {
+    /// The choices are written back into `run`.
+    pub fn find(run: &mut Run, target: Target<'_>) -> Result<Self> {
+        match target {
+            Target::Here(seat) => Self::here(run, seat),
+            Target::Card(name) => Self::of_card(run, name),
+        }
+    }
+
+    fn here(run: &mut Run, seat: Seat) -> Result<Self> {
         let gpus = if run.devices.kind == DeviceKind::Cpu {
             Vec::new()
         } else {
             gpus().map_err(|error| input_error!("{error:#}"))?
         };
-        match gpus.first() {
-            Some(gpu) => Self::settle(run, &gpu.name, Device::Cuda(gpu.index), gpu.free_bytes, gpu.has_bf16),
+        // A launcher may show each rank only its own.
+        let is_bound =
+            gpus.len() == 1 && std::env::var_os("SLURM_LOCALID").is_some() && std::env::var_os("RANK").is_none();
+        if (1..seat.local_ranks).contains(&gpus.len()) && !is_bound {
+            let (ranks, found) = (seat.local_ranks, gpus.len());
+            return Err(setting_error!(
+                "devices.ranks",
+                "this machine has {ranks} ranks but {found} GPU(s); each needs its own"
+            ));
+        }
+        match gpus.get(if is_bound { 0 } else { seat.local_rank }) {
+            Some(gpu) => Self::settle(run, seat, (&gpu.name, Device::Cuda(gpu.index)), gpu.free_bytes, gpu.has_bf16),
             None if run.devices.kind == DeviceKind::Cuda => Err(setting_error!(
                 "devices.kind",
                 "there is no CUDA device; check `CUDA_VISIBLE_DEVICES`, or use `Cpu`"
             )),
-            None => Self::settle(run, "CPU", Device::Cpu, available_memory_bytes()?, has_fast_bf16(Device::Cpu)),
+            None => {
+                let free_bytes = available_memory_bytes()? / seat.local_ranks as u64;
+                Self::settle(run, seat, ("CPU", Device::Cpu), free_bytes, has_fast_bf16(Device::Cpu))
+            }
         }
     }
 
-    /// An idle card of the kind called `name`, to plan for.
-    pub fn of_card(run: &mut Run, name: &str) -> Result<Self> {
+    fn of_card(run: &mut Run, cards: &str) -> Result<Self> {
+        let counted = cards.split_once(['x', 'X']).and_then(|(count, name)| Some((count.parse().ok()?, name)));
+        let name = counted.map_or(cards, |(_, name)| name);
+        run.devices.ranks = counted.map(|(count, _)| count).or(run.devices.ranks);
+        run.validate()?;
         let Some(&(name, gibibytes)) = CARDS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) else {
             return Err(input_error!("--devices: {}", unknown_name("card", name, &CARDS.map(|(known, _)| known))));
         };
-        Self::settle(run, name, Device::Cuda(0), gibibytes << 30, true)
+        Self::settle(run, Seat::default(), (name, Device::Cuda(0)), gibibytes << 30, true)
     }
 
     /// The plugin that runs jobs on it.
@@ -73,7 +112,13 @@ impl Hardware {
         DevicesPlugin { name: self.name.clone(), budget, real: None, simulated_flops_per_s }
     }
 
-    fn settle(run: &mut Run, name: &str, device: Device, free_bytes: u64, prefers_bf16: bool) -> Result<Self> {
+    fn settle(
+        run: &mut Run,
+        seat: Seat,
+        (name, device): (&str, Device),
+        free_bytes: u64,
+        prefers_bf16: bool,
+    ) -> Result<Self> {
         run.devices.kind = if device.is_cuda() { DeviceKind::Cuda } else { DeviceKind::Cpu };
         if run.policy.precision == Precision::Auto {
             run.policy.precision = if prefers_bf16 { Precision::Bf16 } else { Precision::F32 };
@@ -82,7 +127,10 @@ impl Hardware {
 
         // libtorch counts physical cores, and the standard library knows of cgroup limits.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let threads = *run.devices.threads.get_or_insert_with(|| cores.min(tch::get_num_threads().max(1) as usize));
+        let threads = *run.devices.threads.get_or_insert_with(|| {
+            // torchrun limits libtorch to one thread, unless the user has said otherwise.
+            (cores / seat.local_ranks).min(tch::get_num_threads() as usize).max(1)
+        });
         if threads > MOST_THREADS_PER_CORE * cores {
             return Err(setting_error!(
                 "devices.threads",
@@ -92,7 +140,7 @@ impl Hardware {
 
         let host_bytes = match run.devices.host_memory {
             Some(ByteSize(bytes)) => bytes,
-            None if device.is_cuda() => available_memory_bytes()? / 2,
+            None if device.is_cuda() => available_memory_bytes()? / 2 / seat.local_ranks as u64,
             None => 0,
         };
         let shared_bytes = if device.is_cuda() { 0 } else { host_bytes };
@@ -105,6 +153,7 @@ impl Hardware {
         }
         // Main memory may have swap behind it. A GPU's has nothing.
         let device_bytes = if device.is_cuda() { device_bytes.min(free_bytes) } else { device_bytes };
-        Ok(Self { name: name.into(), device, threads, kind, budget: Budget { device_bytes, host_bytes } })
+        let mesh = Arc::new(Mesh::new(grid_of(run)?, seat.rank));
+        Ok(Self { name: name.into(), device, threads, kind, budget: Budget { device_bytes, host_bytes }, mesh })
     }
 }

@@ -33,6 +33,7 @@ mod library;
 mod models;
 mod plan;
 mod prompt_sample;
+mod ranks;
 mod resume;
 mod run_folder;
 mod service;
@@ -70,15 +71,26 @@ pub mod task {
     };
 }
 
+/// What it takes to send weights to a generation engine, or to be one.
+///
+/// A [`WeightUpdater`](updates::WeightUpdater) checks each push against what its engine holds, sends it in buckets, and
+/// has it take effect once.
+pub mod updates {
+    pub use tidepool_rollout::updates::{
+        Bucket, Collector, GenerationEngine, Metadata, Push, Staging, TensorSpec, WeightUpdater,
+    };
+    pub use tidepool_servers::ServedEngine;
+}
+
 /// The built-in plugins, to name in [`Library::disable_plugin`]. Only their names are API, and not their fields.
 pub mod plugins {
     pub use tidepool_systems::{
         AdvantagePlugin, BufferPlugin, CheckpointPlugin, CollectPlugin, ColocatePlugin, CompletionPlugin,
         ConsolePlugin, DevicesPlugin, EvaluatePlugin, ExperiencePlugin, ExportPlugin, FinishInferencePlugin,
         FinishTrainingPlugin, InspectionPlugin, MetricsLogPlugin, ModelPlugin, OffloadPlugin, PlacementPlugin,
-        PrepareForInferencePlugin, PrepareForTrainingPlugin, PromptsPlugin, RestorePlugin, RewardPlugin,
-        RolloutLogPlugin, RolloutPlugin, ScorePlugin, SetupTimingPlugin, SinksPlugin, SplitPlugin, StepsPlugin,
-        StopPlugin, TallyPlugin, TrainPlugin,
+        PrepareForInferencePlugin, PrepareForTrainingPlugin, PromptsPlugin, PushPlugin, RanksPlugin, RestorePlugin,
+        RewardPlugin, RolloutLogPlugin, RolloutPlugin, ScorePlugin, SetupTimingPlugin, SinksPlugin, SplitPlugin,
+        StepsPlugin, StopPlugin, TallyPlugin, TrainPlugin,
     };
 
     pub use crate::assemble::DashboardsPlugin;

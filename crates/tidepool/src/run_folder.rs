@@ -3,6 +3,7 @@
 use std::fs::{self, File, TryLockError};
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bevy_app::{App, Plugin};
@@ -22,7 +23,8 @@ const LOCK: &str = ".lock";
 #[derive(Debug)]
 pub struct RunFolder {
     pub path: PathBuf,
-    lock: File,
+    /// Rank 0 holds it for the others.
+    lock: Option<File>,
 }
 
 /// What a folder says of the run that it holds.
@@ -119,6 +121,21 @@ impl RunFolder {
         require_unused(&path).map(|()| folder)
     }
 
+    /// The folder that rank 0 holds, once this rank sees it too. A network file system may take a while to show it.
+    pub fn shared(path: &Path, patience: Duration) -> Result<Self> {
+        let started = Instant::now();
+        while !holds_run(path) {
+            if started.elapsed() > patience {
+                return Err(input_error!(
+                    "{} is not there; give `--out` a folder that every machine shares",
+                    path.display()
+                ));
+            }
+            std::thread::sleep(Duration::from_millis(200));
+        }
+        Ok(Self { path: path.into(), lock: None })
+    }
+
     /// Writes the files that say what the run is. They come last in set-up, and the config last of them.
     pub fn describe(&self, files: &[(String, Vec<u8>)]) -> Result<()> {
         files.iter().try_for_each(|(name, contents)| {
@@ -145,14 +162,14 @@ impl RunFolder {
                 tracing::warn!("cannot lock the run folder ({error}), so a second process would not be kept out of it");
             }
         }
-        Ok(Self { path: path.into(), lock })
+        Ok(Self { path: path.into(), lock: Some(lock) })
     }
 }
 
 impl Drop for RunFolder {
     fn drop(&mut self) {
         // Closing would not do, while a child process that has just been forked has the file too.
-        let _ = self.lock.unlock();
+        let _ = self.lock.as_ref().map(File::unlock);
     }
 }
 

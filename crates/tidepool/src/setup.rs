@@ -3,21 +3,25 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use tidepool_checkpoint::{CONFIG, Fingerprints, INPUTS};
-use tidepool_config::{Config, Run};
+use tidepool_checkpoint::{CONFIG, Checkpoint, Fingerprints, INPUTS};
+use tidepool_collective::{Cluster, Seat};
+use tidepool_config::{Config, Run, input_error};
 use tidepool_data::Order;
 use tidepool_model::{Companions, Export, Origin};
+use tidepool_rollout::updates::WeightUpdater;
 use tidepool_systems::{EvaluatePlugin, Policy, PromptsPlugin, Restored, RewardPlugin, Role, SetupTimingPlugin, Wandb};
 
-use crate::assemble::{evaluate_plugin, open_origins, reward_plugin, stream};
-use crate::resume::{Start, prepare_logs};
+use crate::assemble::{evaluate_plugin, open_origins, open_updater, reward_plugin, stream};
+use crate::hardware::Target;
+use crate::ranks::{Briefing, agree};
+use crate::resume::{Start, plan_restoring, prepare_logs};
 use crate::run_folder::RunFolder;
 use crate::split::Split;
 use crate::workload::{CODE, Workload};
-use crate::{Library, Plan, idle_settings, models, run_folder, shapes};
+use crate::{Library, Plan, idle_settings, models, ranks, run_folder, shapes};
 
 /// A run that has passed its checks and has a folder. No weight is in memory yet.
 pub struct Setup {
@@ -35,10 +39,18 @@ pub struct Setup {
     pub(crate) timing: SetupTimingPlugin,
     pub(crate) plan: Plan,
     pub(crate) plugin_changes: Vec<crate::library::Change>,
+    pub(crate) updater: Option<Arc<WeightUpdater>>,
+    pub(crate) cluster: Option<Arc<Cluster>>,
+    fingerprints: Fingerprints,
 }
+
+/// Where a run goes and what it starts from, and how it differs from the one that it continues.
+type Footing = (RunFolder, Option<Restored>, Vec<String>);
 
 impl Setup {
     /// Checks `config`, downloads its model if need be, and creates the run folder: `out`, or a new one under `runs/`.
+    ///
+    /// Under torchrun or Slurm this process joins the other ranks, each of which must call this too.
     ///
     /// If `out` holds this run already, it is resumed. If that has ended, the error is an [`AlreadyFinished`](crate::AlreadyFinished).
     pub fn new(config: &Config, out: Option<&Path>) -> Result<Self> {
@@ -47,7 +59,23 @@ impl Setup {
 
     /// The same, where the config may name anything in `library`.
     pub fn with_library(config: &Config, out: Option<&Path>, library: &Library) -> Result<Self> {
-        Self::gather(config.run.clone(), out, library).map_err(|error| config.locate(error))
+        let mut run = config.run.clone();
+        let cluster = ranks::join(&mut run).map_err(|error| config.locate(error))?;
+        let seat = cluster.as_ref().map_or_else(Seat::default, |cluster| cluster.launch.seat);
+        let lead = || Self::lead(run, out, library, seat).map_err(|error| config.locate(error));
+        let Some(cluster) = cluster else { return lead() };
+
+        let led = (seat.rank == 0)
+            .then(lead)
+            .transpose()
+            .and_then(|setup| setup.map(|one| Ok((one.briefing()?, one))).transpose());
+        let (led, briefing) = agree(&cluster, led, |led| led.as_ref().map(|(briefing, _)| briefing.clone()))?;
+        let own =
+            led.map_or_else(|| Self::follow(&briefing.expect("rank 0 has one"), library, seat), |(_, setup)| Ok(setup));
+        let (setup, ()) = agree(&cluster, own, |_| ())?;
+        let hardware = &setup.workload.hardware;
+        hardware.mesh.connect(&cluster, hardware.device)?;
+        Ok(Self { cluster: Some(Arc::new(cluster)), ..setup })
     }
 
     /// The number of the run's last step.
@@ -99,13 +127,68 @@ impl Setup {
         self.restored.as_ref().map_or(0, |restored| restored.checkpoint.record.step)
     }
 
-    fn gather(mut run: Run, out: Option<&Path>, library: &Library) -> Result<Self> {
+    /// Which rank this process is. Only rank 0 writes logs and feeds metric sinks.
+    pub fn rank(&self) -> usize {
+        self.workload.hardware.mesh.rank
+    }
+
+    fn lead(mut run: Run, out: Option<&Path>, library: &Library, seat: Seat) -> Result<Self> {
         let started = Instant::now();
         let start = Start::find(&mut run, out, library)?;
-        let (workload, plan) = start.keeping_shapes(run, |run| settle(run, library, false))?;
-        let Workload { run, models, .. } = &workload;
+        let (workload, plan) = start.keeping_shapes(run, |run| settle(run, library, false, seat))?;
         idle_settings::warn(&workload, library);
         plan.check_spill_folder(out.unwrap_or(".".as_ref()))?;
+        workload.run.log.wandb.as_ref().map_or(Ok(()), |_| Wandb::check())?;
+        Self::gather(workload, plan, library, started, |workload, fingerprints, descriptions| {
+            let changes = start.compare(&workload.run, fingerprints)?;
+            let (folder, restored) = start.take_folder(workload, fingerprints, out)?;
+            folder.describe(descriptions)?;
+            prepare_logs(&folder.path, restored.as_ref())?;
+            Ok((folder, restored, changes))
+        })
+    }
+
+    fn briefing(&self) -> Result<Briefing> {
+        let origin =
+            |restored: &Restored| anyhow::Ok((std::path::absolute(restored.checkpoint.folder())?, restored.is_foreign));
+        Ok(Briefing {
+            config: self.workload.run.to_ron()?,
+            fingerprints: self.fingerprints.clone(),
+            folder: std::path::absolute(self.folder())?,
+            checkpoint: self.restored.as_deref().map(origin).transpose()?,
+        })
+    }
+
+    fn follow(briefing: &Briefing, library: &Library, seat: Seat) -> Result<Self> {
+        let (started, config) =
+            (Instant::now(), Config::from_text("rank 0's config", &briefing.config, "".as_ref(), &[])?);
+        let (workload, plan) = settle(config.run, library, false, seat)?;
+        Self::gather(workload, plan, library, started, |workload, fingerprints, _| {
+            if let Some((name, _)) =
+                briefing.fingerprints.iter().find(|&(name, sum)| fingerprints.get(name) != Some(sum))
+            {
+                return Err(input_error!("the files of `{name}` are not those that rank 0 has; copy them again"));
+            }
+            let patience = Duration::from_secs_f64((workload.run.devices.timeout_s / 2.0).min(90.0));
+            let folder = RunFolder::shared(&briefing.folder, patience)?;
+            let restore = |(path, is_foreign): &(std::path::PathBuf, bool)| {
+                let opened = Checkpoint::open_verified(path);
+                let checkpoint = opened.map_err(|fault| input_error!("the checkpoint {} {fault}", path.display()))?;
+                plan_restoring(checkpoint, *is_foreign, workload, fingerprints)
+            };
+            Ok((folder, briefing.checkpoint.as_ref().map(restore).transpose()?, Vec::new()))
+        })
+    }
+
+    /// `take_folder` comes once nothing else can fail. It gets the inputs' checksums, and the files that describe the run.
+    fn gather(
+        workload: Workload,
+        plan: Plan,
+        library: &Library,
+        started: Instant,
+        take_folder: impl FnOnce(&Workload, &Fingerprints, &Companions) -> Result<Footing>,
+    ) -> Result<Self> {
+        let Workload { run, models, .. } = &workload;
         let mut reward = reward_plugin(&workload, &plan)?;
         let order = if run.data.shuffle { Order::Shuffled { seed: run.seed } } else { Order::File };
         let expert_limit = run.data.max_prompt_tokens.map(|tokens| tokens + run.rollout.max_new_tokens);
@@ -114,7 +197,7 @@ impl Setup {
             expert: workload.expert.as_ref().map(|split| stream(&workload, split, order, expert_limit)).transpose()?,
         };
         let evaluate = evaluate_plugin(&workload)?;
-        run.log.wandb.as_ref().map_or(Ok(()), |_| Wandb::check())?;
+        let updater = open_updater(&workload)?;
 
         let fetch_started = Instant::now();
         let origins = open_origins(&workload)?;
@@ -124,16 +207,14 @@ impl Setup {
             generation_init: models.tokenizer_time,
             weight_fetch: fetch_started.elapsed(),
         };
-        let changes = start.compare(run, &fingerprints)?;
         let companions = models.policy.companions(run.data.chat_template.as_deref())?;
 
-        let (folder, restored) = start.take_folder(&workload, &fingerprints, out)?;
         let mut checkpoint_files =
             vec![(INPUTS.into(), serde_json::to_vec_pretty(&fingerprints)?), (CONFIG.into(), run.to_ron()?.into())];
-        folder.describe(&checkpoint_files)?;
-        tidepool_inspect::Writer::withdraw_snapshot(&folder.path);
-        reward.failure_note = Some(folder.path.join(run_folder::CODE_FAILED));
-        prepare_logs(&folder.path, restored.as_ref())?;
+        let (folder, restored, changes) = take_folder(&workload, &fingerprints, &checkpoint_files)?;
+        let rank = workload.hardware.mesh.rank;
+        tidepool_inspect::Writer::withdraw_snapshot(&folder.path, rank);
+        reward.failure_note = (rank == 0).then(|| folder.path.join(run_folder::CODE_FAILED));
         let by_model = companions
             .iter()
             .map(|file| (Policy::NAME, file.clone()))
@@ -154,14 +235,17 @@ impl Setup {
             timing,
             plan,
             plugin_changes: library.changes.clone(),
+            updater,
+            cluster: None,
+            fingerprints,
         })
     }
 }
 
 /// Checks that `run` fits, and fills in every setting that it left open.
-pub(crate) fn settle(mut run: Run, library: &Library, is_frozen: bool) -> Result<(Workload, Plan)> {
+pub(crate) fn settle(mut run: Run, library: &Library, is_frozen: bool, seat: Seat) -> Result<(Workload, Plan)> {
     shapes::note_open_shapes(&mut run);
-    let mut workload = Workload { is_frozen, ..Workload::gather(run, library, None)? };
+    let mut workload = Workload { is_frozen, ..Workload::gather(run, library, Target::Here(seat))? };
     workload.models.require_tokenizer()?;
     let plan = Plan::of(&workload)?;
     plan.require_fit()?;

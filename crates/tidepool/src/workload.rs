@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tidepool_algorithm::{GroupFilter, Need, Objective};
-use tidepool_config::{Run, Schema, setting_error, unknown_name};
+use tidepool_config::{OldLogprobs, Part, Run, Schema, setting_error, unknown_name};
 use tidepool_data::{Dataset, Environment, Rewards};
 use tidepool_model::Network;
 use tidepool_rollout::Sampling;
@@ -13,7 +13,7 @@ use tidepool_systems::{ENVIRONMENT, RewardModel, Role};
 use tidepool_world::ResourceKind;
 
 use crate::Library;
-use crate::hardware::Hardware;
+use crate::hardware::{Hardware, Target};
 use crate::library::Change;
 use crate::models::Models;
 use crate::split::{Limits, Split};
@@ -43,15 +43,24 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// With `card`, for that kind of GPU in place of this machine's device.
-    pub fn gather(mut run: Run, library: &Library, card: Option<&str>) -> Result<Self> {
+    pub fn gather(mut run: Run, library: &Library, target: Target<'_>) -> Result<Self> {
         run.validate()?;
         let plugins = library.build_plugins(&mut run.plugins)?;
         // A plugin may have kinds of its own, which only the plan can tell.
         if plugins.is_empty() {
             check_kinds(&run, &[])?;
         }
+        if run.sync.lag() > 0 && run.algorithm.old_logprobs != Some(OldLogprobs::Sampler) {
+            // Stale completions come from another policy than the one that ratios start from.
+            run.algorithm.importance_sampling.get_or_insert_with(|| Part::named("tis"));
+        }
         let objective = Objective::resolve(&mut run, &library.algorithms)?;
+        if run.has_remote_engine() && objective.schema != Schema::Rollouts {
+            return Err(setting_error!(
+                "devices.generation_ranks",
+                "this algorithm trains on given responses; remove it"
+            ));
+        }
         let rewards = Arc::new(Rewards::build(&library.rewards, &mut run.rewards)?);
         check_best_metric(&run, &objective, &rewards)?;
         let environment = build_environment(&mut run, library)?;
@@ -76,11 +85,7 @@ impl Workload {
                 path.display()
             ));
         }
-        let hardware = match card {
-            Some(name) => Hardware::of_card(&mut run, name)?,
-            None => Hardware::find(&mut run)?,
-        };
-
+        let hardware = Hardware::find(&mut run, target)?;
         let tools = environment.as_ref().map(|environment| environment.tools()).unwrap_or_default();
         let models = Models::gather(&mut run, &objective, &hardware, tools)?;
         let vocabulary = models.policy.network.vocabulary;

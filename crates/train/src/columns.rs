@@ -9,6 +9,7 @@ use bevy_app::App;
 use bevy_ecs::prelude::{ChildOf, Commands, Component, Entity, Name};
 use tch::{Kind, Tensor};
 use tidepool_algorithm::Need;
+use tidepool_collective::Team;
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::{Detail, Scores};
 use tidepool_torch::{indices, to_vec};
@@ -29,6 +30,8 @@ pub struct FetchColumns(ScoreColumns);
 
 struct CreateColumns(ScoreColumns, usize);
 
+struct ShareColumns(ScoreColumns, Team);
+
 pub(crate) struct RecordScores {
     pub batch: Arc<MicroBatch>,
     pub scores: Entity,
@@ -48,6 +51,12 @@ impl ScoreColumns {
         let columns = Self(needs.into_iter().map(spawn).collect());
         let stage = Stage::new(CreateColumns(columns.clone(), length)).needs(Access::Create, columns.resources());
         (columns, stage)
+    }
+
+    /// The stage, if one is needed, that gives all `replicas` the parts that each has filled.
+    pub fn share(&self, replicas: &Team) -> Option<Stage> {
+        (!replicas.is_alone())
+            .then(|| Stage::new(ShareColumns(self.clone(), replicas.clone())).needs(Access::Write, self.resources()))
     }
 
     /// A stage that outputs them as [`Scored`].
@@ -72,6 +81,9 @@ impl ScoreColumns {
 
 pub(crate) fn register_kernels(app: &mut App) {
     app.register_kernel(record_scores)
+        .register_kernel(|ShareColumns(columns, replicas), context| {
+            columns.resources().try_for_each(|column| replicas.all_reduce("share scores", &context.tensor_mut(column)?))
+        })
         .register_kernel(|CreateColumns(columns, length), context| {
             columns
                 .resources()

@@ -7,6 +7,7 @@ mod loss;
 mod micro_batch;
 mod optimizer;
 mod pass;
+mod share;
 mod token_tree;
 mod tree_attention;
 
@@ -15,6 +16,7 @@ pub use loss::{Criterion, LossInputs, MISMATCH_KEY};
 pub use micro_batch::{BatchSize, Cut, MicroBatch};
 pub use optimizer::{Gradients, OPTIMIZER_FILE, Optimizer, UpdateOutcome};
 pub use pass::{Pass, PassSettings};
+pub use share::balance;
 pub use token_tree::{TokenTree, common_prefix};
 pub use tree_attention::{AttentionKernel, TreeAttention};
 

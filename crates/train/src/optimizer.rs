@@ -1,4 +1,6 @@
 //! Gradient clipping and AdamW or SGD on f32 master weights, one shard at a time.
+//!
+//! Among several ranks, each keeps one slice of every shard's gradient, master weights and moments, and updates that.
 
 use std::sync::Arc;
 
@@ -7,9 +9,10 @@ use bevy_app::App;
 use bevy_ecs::prelude::{Commands, Component, Entity, Name};
 use tch::{Kind, Tensor};
 use tidepool_algorithm::Rates;
+use tidepool_collective::Team;
 use tidepool_config::{self as config, OptimizerKind};
 use tidepool_device::{Contents, RegisterKernel, StageContext};
-use tidepool_model::{Model, Origin, PerShard, Shard, ShardOf};
+use tidepool_model::{Loan, Model, Origin, PerShard, Shard, ShardOf};
 use tidepool_torch::AdamW;
 use tidepool_world::{Access, Footprint, ResourceKind, Saved, Stage};
 
@@ -24,7 +27,7 @@ const NORM_RUN: i64 = 1 << 14;
 pub struct Optimizer {
     /// Its settings.
     pub settings: config::Optimizer,
-    /// The trained parameters in f32. For adapters, and in an f32 model, these are the model's own.
+    /// The trained parameters in f32. Where the model holds just the same, these are its own.
     pub master_weights: PerShard,
     /// AdamW's two moments, or SGD's momentum if it has any.
     pub moments: PerShard,
@@ -48,9 +51,22 @@ pub struct UpdateOutcome {
 impl Gradients {
     /// Spawns gradients for the model entity `owner`, with the stages that create them as zeros.
     pub fn spawn(commands: &mut Commands, owner: Entity, model: &Model) -> (Self, Vec<Stage>) {
-        let buffers = PerShard::spawn_trained(commands, owner, &model.network, ResourceKind::GRADIENTS, 1);
+        let buffers =
+            PerShard::spawn_sliced(commands, owner, &model.network, (ResourceKind::GRADIENTS, 1), &model.mesh.shards);
         let stages = buffers.iter().map(|(shard, resource)| zeros(model, shard, resource, 1)).collect();
         (Self(buffers), stages)
+    }
+
+    /// What one backward pass adds to: these, or whole buffers that are summed over the ranks into these.
+    pub(crate) fn for_pass(&self, commands: &mut Commands, model: &Model) -> (PerShard, Vec<Loan>) {
+        let elements = |shard| model.network.trained_layout(shard).elements;
+        self.0.on_loan(
+            commands,
+            (ResourceKind::GRADIENTS, size_of::<f32>() as u64),
+            elements,
+            &model.mesh.shards,
+            Loan::reduced,
+        )
     }
 }
 
@@ -63,9 +79,10 @@ impl Optimizer {
         origin: &Arc<Origin>,
         settings: config::Optimizer,
     ) -> (Self, Vec<Stage>) {
-        let network = &model.network;
+        let (network, team) = (&model.network, &model.mesh.shards);
         let count = moment_names(&settings).len();
-        let moments = PerShard::spawn_trained(commands, owner, network, ResourceKind::OPTIMIZER_STATE, count as u64);
+        let moments =
+            PerShard::spawn_sliced(commands, owner, network, (ResourceKind::OPTIMIZER_STATE, count as u64), team);
         let clock = commands
             .spawn((Name::new("update count"), Footprint::new(ResourceKind::OPTIMIZER_STATE, 0), ShardOf(owner)))
             .id();
@@ -73,13 +90,12 @@ impl Optimizer {
         stages.push(Stage::new(StartClock(clock)).needs(Access::Create, [clock]));
 
         let mut master_weights = model.trained().clone();
-        if network.kind != Kind::Float && model.adapters.is_none() {
-            master_weights = PerShard::spawn_trained(commands, owner, network, ResourceKind::MASTER_WEIGHTS, 1);
-            stages.extend(
-                master_weights
-                    .iter()
-                    .map(|(shard, buffer)| origin.load_stage(network.layout(shard), buffer, Kind::Float)),
-            );
+        if (network.kind != Kind::Float && model.adapters.is_none()) || model.trained_team().size() != team.size() {
+            master_weights = PerShard::spawn_sliced(commands, owner, network, (ResourceKind::MASTER_WEIGHTS, 1), team);
+            stages.extend(master_weights.iter().map(|(shard, buffer)| {
+                let layout = network.trained_layout(shard);
+                origin.load_slice(layout, team.share(layout.elements), buffer, Kind::Float)
+            }));
         }
         (Self { settings, master_weights, moments, clock }, stages)
     }
@@ -90,14 +106,19 @@ impl Optimizer {
             [model.network.trained_file(), OPTIMIZER_FILE].map(|file| format!("{name}/{file}"));
         for (shard, master) in self.master_weights.iter() {
             let layout = model.network.trained_layout(shard);
+            let sliced = |mut saved: Saved, team: &Team| {
+                let portions = Vec::from_iter(layout.portions(&team.share(layout.elements)));
+                let portions = portions.into_iter().cycle().take(saved.tensors.len());
+                saved.portions = (!model.mesh.writers.is_alone()).then(|| portions.collect());
+                saved
+            };
             let saved = Saved::new(&weights_file, layout.tensors());
-            commands.entity(model.trained().get(shard)).insert(saved.clone().as_copy());
-            commands.entity(master).insert(saved);
+            commands.entity(model.trained().get(shard)).insert(sliced(saved.clone(), &model.trained_team()).as_copy());
+            commands.entity(master).insert(sliced(saved, &model.mesh.shards));
             let moment = |moment| layout.tensors().map(move |(name, shape)| (format!("{name}.{moment}"), shape));
             if let Some(moments) = self.moments.find(shard) {
-                commands
-                    .entity(moments)
-                    .insert(Saved::new(&own_file, moment_names(&self.settings).iter().flat_map(moment)));
+                let saved = Saved::new(&own_file, moment_names(&self.settings).iter().flat_map(moment));
+                commands.entity(moments).insert(sliced(saved, &model.mesh.shards));
             }
         }
         commands.entity(self.clock).insert(Saved::new(own_file, []).with_scalars(&["updates"]));
@@ -107,6 +128,18 @@ impl Optimizer {
     pub fn own_state(&self, model: &Model) -> impl Iterator<Item = Entity> {
         let separate = (&self.master_weights != model.trained()).then_some(&self.master_weights);
         separate.into_iter().chain([&self.moments]).flat_map(PerShard::entities)
+    }
+
+    /// The master weights, whole on every rank, with the loans that [make them so](tidepool_model::weave).
+    pub fn gathered(&self, commands: &mut Commands, model: &Model) -> (PerShard, Vec<Loan>) {
+        let (kind, elements) = (ResourceKind::MASTER_WEIGHTS, |shard| model.network.trained_layout(shard).elements);
+        self.master_weights.on_loan(
+            commands,
+            (kind, size_of::<f32>() as u64),
+            elements,
+            &model.mesh.shards,
+            Loan::gathered,
+        )
     }
 
     /// The stages of one update. The last outputs an [`UpdateOutcome`].
@@ -120,7 +153,8 @@ impl Optimizer {
         let norm = commands
             .spawn((Name::new("gradient norm"), Footprint::new(ResourceKind::GRADIENTS, size_of::<f64>() as u64)))
             .id();
-        let elements = |shard| model.network.trained_layout(shard).elements as u64;
+        let team = &model.mesh.shards;
+        let elements = |shard| team.share(model.network.trained_layout(shard).elements).count() as u64;
         let mut stages = vec![Stage::new(StartNorm(norm)).needs(Access::Create, [norm])];
         stages.extend(gradients.iter().map(|(shard, gradient)| {
             Stage::new(AddToNorm { gradient, norm })
@@ -128,7 +162,10 @@ impl Optimizer {
                 .needs(Access::Write, [norm])
                 .costs(2 * elements(shard), 64 * (elements(shard) / NORM_RUN as u64 + 1))
         }));
-        stages.push(Stage::new(FinishNorm { norm, clock: self.clock }).needs(Access::Write, [norm, self.clock]));
+        stages.push(
+            Stage::new(FinishNorm { norm, clock: self.clock, team: team.clone() })
+                .needs(Access::Write, [norm, self.clock]),
+        );
         stages.extend(gradients.iter().map(|(shard, gradient)| {
             let (master, moments) = (self.master_weights.get(shard), self.moments.find(shard));
             let rounded = Some(model.trained().get(shard)).filter(|&weights| weights != master);
@@ -141,6 +178,7 @@ impl Optimizer {
                 master,
                 moments,
                 rounded,
+                team: if model.trained_team().is_alone() { team.clone() } else { Team::default() },
             })
             .needs(Access::Read, [norm, self.clock])
             .needs(Access::Write, [master].into_iter().chain(moments).chain(rounded))
@@ -162,7 +200,7 @@ fn moment_names(settings: &config::Optimizer) -> &'static [&'static str] {
 }
 
 fn zeros(model: &Model, shard: Shard, resource: Entity, count: usize) -> Stage {
-    let elements = model.network.trained_layout(shard).elements;
+    let elements = model.mesh.shards.share(model.network.trained_layout(shard).elements).count() as i64;
     Stage::new(CreateZeros { resource, elements, count }).needs(Access::Create, [resource])
 }
 
@@ -185,6 +223,7 @@ struct AddToNorm {
 struct FinishNorm {
     norm: Entity,
     clock: Entity,
+    team: Team,
 }
 
 struct UpdateShard {
@@ -195,8 +234,10 @@ struct UpdateShard {
     gradient: Entity,
     master: Entity,
     moments: Option<Entity>,
-    /// The model's weights, if they are a copy of the master weights in a lower precision.
+    /// The model's weights, if they are a copy of the master weights: in a lower precision, or of every rank's slice.
     rounded: Option<Entity>,
+    /// The ranks whose slices make up that copy.
+    team: Team,
 }
 
 struct ReportUpdate(Entity);
@@ -230,7 +271,10 @@ fn add_to_norm(stage: &AddToNorm, context: &mut StageContext<'_>) -> Result<()> 
 }
 
 fn finish_norm(stage: &FinishNorm, context: &mut StageContext<'_>) -> Result<()> {
-    let norm = context.tensor(stage.norm)?.double_value(&[]).sqrt();
+    // Every rank gets the same norm, so all clip alike, and all skip if one must.
+    let squares = context.tensor_mut(stage.norm)?.view(-1);
+    stage.team.all_reduce("take the gradient's norm", &squares)?;
+    let norm = squares.double_value(&[0]).sqrt();
     *context.write(stage.norm)? = Contents::of_scalars([norm]);
     if norm.is_finite() {
         context.write(stage.clock)?.scalars[0] += 1.0;
@@ -263,7 +307,9 @@ fn update_shard(stage: &UpdateShard, context: &mut StageContext<'_>) -> Result<(
         master -= gradient;
     }
     if let Some(rounded) = stage.rounded {
-        context.tensor_mut(rounded)?.copy_(&master);
+        let weights = context.tensor_mut(rounded)?;
+        stage.team.part(&weights).copy_(&master);
+        stage.team.all_gather("share updated weights", stage.team.parts(&weights))?.wait()?;
     }
     Ok(())
 }

@@ -6,7 +6,9 @@ use anyhow::Result;
 use bevy_ecs::prelude::{Commands, Entity, Name};
 use tch::{Device, Tensor};
 use tidepool_device::StageContext;
-use tidepool_model::{Detail, Head, Layer, LayerActivations, Model, Network, Output, PerShard, Rotary, Shard, Targets};
+use tidepool_model::{
+    Detail, Head, Layer, LayerActivations, Model, Network, Output, PerShard, Rotary, Shard, Targets, idle, weave,
+};
 use tidepool_torch::indices;
 use tidepool_world::{Access, Footprint, ResourceKind, Stage};
 
@@ -60,7 +62,7 @@ fn activations_per_token(network: &Network) -> u64 {
 }
 
 /// One micro-batch on its way through one model.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Pass {
     pub(crate) model: Model,
     pub(crate) batch: Arc<MicroBatch>,
@@ -106,12 +108,13 @@ impl Pass {
         settings: PassSettings,
         columns: &ScoreColumns,
     ) -> Vec<Stage> {
-        let pass = Self::spawn(commands, model, batch, settings, columns.detail());
+        let (model, loans) = model.gathered(commands);
+        let pass = Self::spawn(commands, &model, batch, settings, columns.detail());
         let record = Stage::new(RecordScores { batch: batch.clone(), scores: pass.scores, columns: columns.clone() })
             .needs(Access::Write, columns.resources())
             .needs(Access::Consume, [pass.scores])
             .costs(0, batch.size.targets * Head::SCRATCH_PER_TARGET);
-        pass.forward_only(columns.detail(), record)
+        weave(commands, pass.forward_only(columns.detail(), record), loans)
     }
 
     /// A forward pass and the loss, for its metrics alone. It changes no weight, gradient or optimizer state.
@@ -122,8 +125,9 @@ impl Pass {
         settings: PassSettings,
         inputs: LossInputs,
     ) -> Vec<Stage> {
-        let pass = Self::spawn(commands, model, batch, settings, inputs.detail());
-        pass.forward_only(inputs.detail(), inputs.into_stage(batch, pass.scores, None))
+        let (model, loans) = model.gathered(commands);
+        let pass = Self::spawn(commands, &model, batch, settings, inputs.detail());
+        weave(commands, pass.forward_only(inputs.detail(), inputs.into_stage(batch, pass.scores, None)), loans)
     }
 
     /// A forward pass, the loss, and a backward pass that adds to `gradients`.
@@ -132,9 +136,11 @@ impl Pass {
         model: &Model,
         batch: &Arc<MicroBatch>,
         settings: PassSettings,
-        (inputs, Gradients(gradients)): (LossInputs, &Gradients),
+        (inputs, gradients): (LossInputs, &Gradients),
     ) -> Vec<Stage> {
-        let (detail, pass) = (inputs.detail(), Self::spawn(commands, model, batch, settings, inputs.detail()));
+        let ([(upward, up), (downward, down)], (gradients, sums)) =
+            ([(); 2].map(|()| model.gathered(commands)), gradients.for_pass(commands, model));
+        let (detail, pass) = (inputs.detail(), Self::spawn(commands, &upward, batch, settings, inputs.detail()));
         let (network, architecture) = (&pass.model.network, &pass.model.network.architecture);
         let saved_bytes = pass.batch.size.tokens * pass.settings.saved_per_token(network);
         let saved: Vec<_> = (0..architecture.num_hidden_layers)
@@ -146,8 +152,31 @@ impl Pass {
         let mut stages = pass.trunk_forward(|index| Some(saved[index]));
         stages.push(pass.head_forward(detail).needs(Access::Read, [pass.hidden]));
         stages.push(inputs.into_stage(batch, pass.scores, Some(d_scores)));
-        stages.extend(pass.backward(gradients, &saved, d_scores));
-        stages
+        stages.extend(Arc::new(Self { model: downward, ..Self::clone(&pass) }).backward(&gradients, &saved, d_scores));
+        weave(commands, stages, [up, down, sums].concat())
+    }
+
+    /// For a rank that has no micro-batch left: the collectives of a pass, in the same order, and none of its work.
+    pub fn stand_by(commands: &mut Commands, model: &Model, gradients: Option<&Gradients>) -> Vec<Stage> {
+        let architecture = &model.network.architecture;
+        let (head, layers) = (
+            Vec::from_iter(architecture.head_shards()),
+            (0..architecture.num_hidden_layers).map(|index| vec![Shard::Layer(index)]),
+        );
+        let (upward, mut loans) = model.gathered(commands);
+        let forward = [vec![Shard::Embedding]].into_iter().chain(layers.clone()).chain([head.clone(), Vec::new()]);
+        let mut stages = Vec::from_iter(forward.map(|shards| idle().needs(Access::Read, upward.resources(shards))));
+        if let Some(gradients) = gradients {
+            let ((downward, down), (gradients, sums)) = (model.gathered(commands), gradients.for_pass(commands, model));
+            let adding = |shards: &[Shard]| {
+                idle().needs(Access::Write, shards.iter().filter_map(|&shard| gradients.find(shard)))
+            };
+            let backward = [head].into_iter().chain(layers.rev());
+            stages.extend(backward.map(|shards| adding(&shards).needs(Access::Read, downward.resources(shards))));
+            stages.push(adding(&[Shard::Embedding]));
+            loans.extend([down, sums].concat());
+        }
+        if loans.is_empty() { Vec::new() } else { weave(commands, stages, loans) }
     }
 
     fn forward_only(self: &Arc<Self>, detail: Detail, last: Stage) -> Vec<Stage> {

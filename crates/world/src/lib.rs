@@ -19,7 +19,7 @@ pub use failure::{Failure, record_failure};
 pub use job::{Access, Cost, Job, Need, Payload, Progress, Stage};
 pub use memory::{Claim, CleanCopy, Footprint, Pinning, Residency, ResourceKind, WeightVersion};
 pub use metrics::Metrics;
-pub use saved::Saved;
+pub use saved::{Portion, Saved};
 pub use step::{Evaluated, Finished, PartOf, Parts, Step, Trained, Whole};
 pub use stop::{Halted, MidUpdate, Stop, Stopped, Uninterruptible};
 pub use tick::{AdvanceSystems, TickSystems, Waker, WorldPlugin, run};

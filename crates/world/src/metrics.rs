@@ -2,12 +2,13 @@
 
 use bevy_ecs::prelude::*;
 use indexmap::IndexMap;
+use serde::{Deserialize, Serialize};
 
 /// A step's line of `metrics.jsonl`, gathered from systems and kernels.
-#[derive(Component, Debug, Clone, Default)]
+#[derive(Component, Debug, Clone, Default, Serialize, Deserialize)]
 pub struct Metrics(IndexMap<String, Value>);
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 enum Value {
     Sum(f64),
     Mean {
@@ -65,6 +66,11 @@ impl Metrics {
         for (key, value) in other.0 {
             self.combine(key, value);
         }
+    }
+
+    /// Takes out the times and the sizes, which are measured and so differ between ranks.
+    pub fn take_measured(&mut self) -> Self {
+        Self(self.0.extract_if(.., |key, _| key.starts_with("timing/") || key.starts_with("memory/")).collect())
     }
 
     /// The value so far.

@@ -6,6 +6,7 @@
 mod restore;
 mod save;
 mod scribe;
+mod shared;
 mod state;
 mod write;
 
@@ -17,6 +18,7 @@ use bevy_ecs::prelude::*;
 pub use restore::{RestorePlugin, Restored};
 pub use state::SaveResource;
 use tidepool_checkpoint::Store;
+use tidepool_collective::Team;
 use tidepool_config::Checkpoints;
 use tidepool_device::RegisterKernel;
 use tidepool_model::Companions;
@@ -31,6 +33,8 @@ pub struct CheckpointPlugin {
     pub(crate) files: Arc<Companions>,
     /// They reach the disk before a checkpoint does, so that a power cut leaves no gap in them.
     pub(crate) logs: Vec<PathBuf>,
+    /// The ranks that each write a part. The first commits and removes checkpoints.
+    pub(crate) writers: Team,
 }
 
 /// The plugin that saves into `store`, with `files` in each checkpoint and `logs` synced before it.
@@ -39,8 +43,9 @@ pub fn checkpoint_plugin(
     store: Store,
     files: Companions,
     logs: Vec<PathBuf>,
+    writers: Team,
 ) -> CheckpointPlugin {
-    CheckpointPlugin { settings, store, files: Arc::new(files), logs }
+    CheckpointPlugin { settings, store, files: Arc::new(files), logs, writers }
 }
 
 impl Plugin for CheckpointPlugin {

@@ -143,13 +143,13 @@ fn restore_resource(
     contents.scalars.clone_from(scalars);
     let mut buffers = contents.tensors.iter().map(|tensor| tensor.view(-1));
     let mut rest: Option<Tensor> = None;
-    for (name, shape) in &saved.tensors {
+    for ((name, _), portion) in saved.tensors.iter().zip(saved.held()).filter(|(_, portion)| portion.elements() > 0) {
         let buffer = rest.take().filter(|rest| rest.numel() > 0).or_else(|| buffers.next());
-        let elements = shape.iter().product::<i64>();
+        let elements = portion.elements() as i64;
         let buffer = buffer
             .filter(|buffer| buffer.numel() as i64 >= elements)
             .with_context(|| format!("the resource has no room for `{name}`"))?;
-        files.read_into(name, &buffer.narrow(0, 0, elements))?;
+        files.read_portion(name, &portion, &buffer.narrow(0, 0, elements))?;
         rest = Some(buffer.narrow(0, elements, buffer.numel() as i64 - elements));
     }
     ensure!(

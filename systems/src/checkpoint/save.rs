@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
-use std::time::Instant;
 
 use anyhow::{Context, Result};
 use bevy_app::AppExit;
@@ -47,7 +46,7 @@ pub(super) struct Saves {
     stored: BTreeSet<u64>,
     /// The last step that needs no more saving: it has been tried, or the run started with it.
     attempted: Option<u64>,
-    last_started: Instant,
+    last_started: Option<f64>,
     /// Whether the last whole step is to be saved as soon as the writer is free.
     is_due: bool,
     is_writing: bool,
@@ -62,7 +61,7 @@ pub(super) fn start(mut commands: Commands, plugin: Res<CheckpointPlugin>, waker
         scribe: Scribe::start(waker.clone())?,
         stored: plugin.store.steps()?,
         attempted: None,
-        last_started: Instant::now(),
+        last_started: None,
         is_due: false,
         is_writing: false,
         prunings: 0,
@@ -79,9 +78,11 @@ impl Saves {
         for step in surplus.into_iter().filter(|step| !milestones.0.contains(step)) {
             self.stored.remove(&step);
             scores.remove(&step);
-            self.prunings += 1;
-            let store = plugin.store.clone();
-            self.scribe.desk.submit(move || Outcome::Pruned(store.remove(step)));
+            if plugin.writers.index() == 0 {
+                self.prunings += 1;
+                let store = plugin.store.clone();
+                self.scribe.desk.submit(move || Outcome::Pruned(store.remove(step)));
+            }
         }
     }
 }
@@ -162,7 +163,7 @@ pub(super) fn start_save(
         saves.attempted.get_or_insert(number);
     }
     if snapshot.is_changed() || halted.is_some() {
-        let minutes = saves.last_started.elapsed().as_secs_f64() / 60.0;
+        let minutes = (snapshot.clock - *saves.last_started.get_or_insert(snapshot.clock)) / 60.0;
         let is_scheduled =
             [settings.every_steps, settings.keep_every_steps].iter().any(|&every| number.is_multiple_of(every))
                 || (settings.every_minutes > 0.0 && minutes >= settings.every_minutes)
@@ -173,13 +174,13 @@ pub(super) fn start_save(
     // A plugin can make a step the last after it is whole.
     saves.is_due |= settings.at_end && step.is_last && is_whole && saves.attempted != Some(number);
     if saves.is_due && !saves.is_writing {
+        (saves.attempted, saves.last_started) = (Some(number), Some(snapshot.clock));
         let mut snapshot = snapshot.clone();
         snapshot.record.omits_optimizers = !settings.save_optimizer;
         let files = Arc::new(gather_files(&resources, settings.save_optimizer)?);
         let save = StreamResources { plugin: plugin.clone(), desk: saves.scribe.desk.clone(), snapshot, files };
         commands.spawn((Job::new("checkpoint", *device, [save.into_stage()]), PartOf(step_entity), Uninterruptible));
         (saves.is_due, saves.is_writing, saves.failure) = (false, true, None);
-        (saves.attempted, saves.last_started) = (Some(number), Instant::now());
     }
 
     if saves.is_due || saves.is_writing || saves.prunings > 0 {

@@ -10,7 +10,9 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidepool_checkpoint::Record;
 use tidepool_train::Optimizer;
-use tidepool_world::{Metrics, Step, WeightVersion, Whole};
+use tidepool_world::{Metrics, Step, WeightVersion, Whole, clock};
+
+use crate::ranks::AgreedClock;
 
 /// A copy of a resource, which is serialised only if it is saved.
 pub(super) type Deferred = Arc<dyn Fn() -> Result<String> + Send + Sync>;
@@ -29,6 +31,8 @@ pub(super) struct Codecs(pub BTreeMap<String, Codec>);
 #[derive(Resource, Clone)]
 pub(super) struct Snapshot {
     pub record: Record,
+    /// When it became whole, by a clock that all ranks share.
+    pub clock: f64,
     pub resources: Vec<(String, Deferred)>,
 }
 
@@ -70,5 +74,6 @@ pub(super) fn take_snapshot(
     };
     let copies =
         world.resource::<Codecs>().0.iter().filter_map(|(file, codec)| Some((file.clone(), (codec.copy)(world)?)));
-    world.insert_resource(Snapshot { record, resources: copies.collect() });
+    let clock = world.get_resource::<AgreedClock>().map_or_else(clock, |agreed| agreed.0);
+    world.insert_resource(Snapshot { record, clock, resources: copies.collect() });
 }

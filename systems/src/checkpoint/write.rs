@@ -7,12 +7,13 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use bevy_ecs::prelude::Entity;
 use tch::Kind;
-use tidepool_checkpoint::{Draft, TensorFile, sync};
+use tidepool_checkpoint::{Draft, SharedFile, TensorFile, sync};
 use tidepool_device::{StageContext, Streamed};
 use tidepool_world::{Access, Saved, Stage};
 
 use super::CheckpointPlugin;
 use super::scribe::{Desk, Outcome};
+use super::shared::{Sums, commit_together, write_portions};
 use super::state::Snapshot;
 
 /// The resources of each file, in the order in which they are written.
@@ -39,11 +40,16 @@ struct Writer {
     started: Instant,
     draft: Result<Draft>,
     open: Option<TensorFile>,
+    /// In place of that, among several ranks.
+    shared: Option<SharedFile>,
+    sums: Sums,
 }
 
 pub(super) fn stream_resources(save: &StreamResources, context: &mut StageContext<'_>) -> Result<()> {
-    let (started, draft) = (Instant::now(), Draft::new(&save.plugin.store, save.snapshot.record.step));
-    let writer = Arc::new(Mutex::new(Some(Writer { save: save.clone(), started, draft, open: None })));
+    let open = if save.plugin.writers.index() == 0 { Draft::new } else { Draft::join };
+    let (started, draft) = (Instant::now(), open(&save.plugin.store, save.snapshot.record.step));
+    let writer = Writer { save: save.clone(), started, draft, open: None, shared: None, sums: Sums::new() };
+    let writer = Arc::new(Mutex::new(Some(writer)));
     let last = save.files.values().flatten().last().map(|&(resource, _)| resource);
     for (file, resources) in save.files.iter() {
         for (index, &(resource, _)) in resources.iter().enumerate() {
@@ -80,9 +86,19 @@ impl Writer {
         for (scalar, &value) in saved.scalars.iter().zip(scalars) {
             self.save.snapshot.record.scalars.entry(name.into()).or_default().insert(scalar.clone(), value);
         }
-        let start =
-            || draft.start_tensors(name, resources.iter().flat_map(|(_, saved)| saved.tensors.clone()).collect());
-        let mut file = self.open.take().map_or_else(start, Ok)?;
+        let (writers, tensors) =
+            (&self.save.plugin.writers, || resources.iter().flat_map(|(_, saved)| saved.tensors.clone()).collect());
+        if !writers.is_alone() {
+            let mut file = self.shared.take().map_or_else(|| draft.share_tensors(name, tensors()), Ok)?;
+            write_portions(&mut file, &resources[..=index], writers, streamed)?;
+            if index + 1 == resources.len() {
+                self.sums.insert(name.into(), file.finish()?);
+            } else {
+                self.shared = Some(file);
+            }
+            return Ok(());
+        }
+        let mut file = self.open.take().map_or_else(|| draft.start_tensors(name, tensors()), Ok)?;
         streamed.read(|bytes| file.append(bytes))?;
         if index + 1 == resources.len() {
             return draft.add_tensors(name, file);
@@ -92,7 +108,19 @@ impl Writer {
     }
 
     fn commit(self) -> Result<()> {
-        let (StreamResources { plugin, snapshot, .. }, mut draft) = (self.save, self.draft?);
+        let (save, writers) = (&self.save, &self.save.plugin.writers);
+        if writers.is_alone() {
+            save.commit(self.draft?)
+        } else {
+            commit_together(writers, self.draft, self.sums, |draft| save.commit(draft))
+        }
+    }
+}
+
+impl StreamResources {
+    /// Adds all but the tensors.
+    fn commit(&self, mut draft: Draft) -> Result<()> {
+        let Self { plugin, snapshot, .. } = self;
         plugin.files.iter().try_for_each(|(name, contents)| draft.write(name, contents))?;
         for (name, serialise) in &snapshot.resources {
             draft.write(name, serialise().with_context(|| name.clone())?.as_bytes())?;

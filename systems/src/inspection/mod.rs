@@ -17,12 +17,15 @@ use tidepool_world::{
 
 use self::mirror::{Activity, Note};
 use self::publisher::Publisher;
+use crate::RemoteEngine;
 
 /// Keeps the `inspect` folder of a run up to date.
 #[derive(Resource, Debug, Clone)]
 pub struct InspectionPlugin {
     /// The run folder.
     pub folder: PathBuf,
+    /// Which rank this is, and how many there are.
+    pub rank: (usize, usize),
     /// What the event log may take.
     pub event_log_bytes: u64,
     /// The step that the run is to end with.
@@ -101,12 +104,12 @@ fn note_residency(
 
 fn note_owners(
     devices: Query<(Entity, &Name, &Budget), (With<Device>, Without<Host>, Changed<Budget>)>,
-    versions: Query<(Entity, &WeightVersion, Option<&Name>, Has<Model>), Changed<WeightVersion>>,
+    versions: Query<(Entity, &WeightVersion, Option<&Name>, Has<Model>, Has<RemoteEngine>), Changed<WeightVersion>>,
     mut notes: ResMut<Notes>,
 ) {
     notes.0.extend(devices.iter().map(|(device, name, &budget)| Note::Device(device, name.into(), budget)));
-    notes.0.extend(versions.iter().map(|(entity, version, name, is_model)| {
-        Note::Version(entity, name.filter(|_| is_model).map(Into::into), version.0)
+    notes.0.extend(versions.iter().map(|(entity, version, name, is_model, is_engine)| {
+        Note::Version(entity, name.filter(|_| is_model || is_engine).map(Into::into), version.0)
     }));
 }
 

@@ -33,7 +33,7 @@ impl Publisher {
         } else {
             Mirror::new(Status::Running, settings.last_step, clock())
         };
-        mirror.base.message = settings.message.clone();
+        (mirror.base.message, mirror.base.ranks) = (settings.message.clone(), settings.rank.1);
         let ((notes, inbox), (open, closed)) = (crossbeam_channel::unbounded(), crossbeam_channel::bounded(0));
         let ((pages, outbox), (writing, written)) = (crossbeam_channel::bounded(1), crossbeam_channel::bounded(0));
         let write = move || {
@@ -84,7 +84,7 @@ fn keep(
 }
 
 fn write_all(settings: &InspectionPlugin, outbox: &Receiver<(Vec<Event>, Snapshot)>) {
-    let (writer, mut has_warned) = (Writer::new(&settings.folder, settings.event_log_bytes), false);
+    let (writer, mut has_warned) = (Writer::new(&settings.folder, settings.rank.0, settings.event_log_bytes), false);
     for (events, snapshot) in outbox {
         if let Err(error) = writer.write(&events, snapshot)
             && !std::mem::replace(&mut has_warned, true)

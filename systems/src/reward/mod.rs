@@ -1,8 +1,10 @@
 //! Scores completions. Each group is handed to the reward functions as soon as it has been generated.
 
+mod failures;
 mod judge;
 mod report;
 mod scoring;
+mod share;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -15,11 +17,16 @@ use bevy_ecs::prelude::{
 use tidepool_algorithm::Need;
 use tidepool_data::{Rewards, Score, Tokenizer};
 use tidepool_device::{RegisterKernel, StageContext};
+use tidepool_model::Model;
 use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage, Stop, TickSystems};
 
+use self::failures::Failures;
 pub use self::judge::Judge;
 use self::scoring::{Crew, Scoring};
+use self::share::Verdicts;
+use crate::Policy;
 use crate::experience::{Completions, Episodes, Experience, GroupListener, Prompts, Rewarded, Scored, Usage, Verdict};
+use crate::ranks::{Abandoned, PartialJob, Peers};
 
 /// The name of the environment's part of a reward.
 pub const ENVIRONMENT: &str = "environment";
@@ -50,12 +57,18 @@ struct InProgress(Arc<Scoring>);
 #[derive(Component)]
 struct Unscorable(String);
 
+#[derive(Clone)]
 struct Round {
     experience: Experience,
     scoring: Arc<Scoring>,
     completions: Completions,
     episodes: Option<Episodes>,
     judged: Option<Scored>,
+    /// Whether the reward model has yet to see this rank's completions.
+    needs_judge: bool,
+    /// Of the ranks that generate the same groups together, only the first scores them.
+    is_scored_here: bool,
+    peers: Option<Peers>,
 }
 
 impl Plugin for RewardPlugin {
@@ -65,8 +78,8 @@ impl Plugin for RewardPlugin {
             .in_set(TickSystems::Advance)
             .after(AdvanceSystems::Prompt)
             .before(AdvanceSystems::Generate);
-        app.register_kernel(move |round: &Round, context| match (&plugin.judge, &round.judged) {
-            (Some(judge), None) => judge.encode(round, &plugin.tokenizer, context),
+        app.register_kernel(move |round: &Round, context| match &plugin.judge {
+            Some(judge) if round.needs_judge => judge.encode(round, &plugin.tokenizer, context),
             _ => plugin.reward(round, context),
         })
         .insert_resource(self.clone())
@@ -96,13 +109,27 @@ fn request_rewards(
         (Entity, &Experience, &InProgress, (&Completions, Option<&Episodes>, Option<&Scored>), &PartOf),
         Or<(Added<Completions>, Added<Scored>)>,
     >,
-    host: Single<Entity, With<Host>>,
+    (host, policy): (Single<Entity, With<Host>>, Single<&Model, With<Policy>>),
+    (settings, peers): (Res<RewardPlugin>, Option<Res<Peers>>),
 ) {
-    for (round, &experience, InProgress(scoring), (completions, episodes, judged), &step) in &rounds {
-        let (scoring, completions, episodes, judged) =
-            (scoring.clone(), completions.clone(), episodes.cloned(), judged.cloned());
-        let stage = Stage::new(Round { experience, scoring, completions, episodes, judged });
-        commands.spawn((Job::new(experience.phase("reward"), *host, [stage]).about(round), step));
+    // Ranks must come to their exchanges in one order.
+    let rounds = rounds.iter().sort_by_key::<&Experience, _>(|experience| experience.usage == Usage::Baseline);
+    for (entity, &experience, InProgress(scoring), (completions, episodes, judged), &step) in rounds {
+        let round = Round {
+            experience,
+            scoring: scoring.clone(),
+            completions: completions.clone(),
+            episodes: episodes.cloned(),
+            judged: judged.cloned(),
+            needs_judge: settings.judge.is_some()
+                && judged.is_none()
+                && completions.0.iter().any(|group| !group.is_empty()),
+            is_scored_here: policy.mesh.tensor.index() == 0,
+            peers: peers.as_deref().cloned(),
+        };
+        let is_partial = round.needs_judge && round.is_scored_here && peers.is_some();
+        let job = Job::new(experience.phase("reward"), *host, [Stage::new(round)]).about(entity);
+        commands.spawn((job, step)).insert_if(PartialJob, || is_partial);
     }
 }
 
@@ -116,35 +143,60 @@ fn last_whole_step(experience: &Experience) -> u64 {
 
 impl RewardPlugin {
     fn reward(&self, round: &Round, context: &mut StageContext<'_>) -> Result<()> {
-        let mut groups = match round.scoring.finish(&round.completions, round.episodes.as_ref(), context)? {
-            Ok(groups) => groups,
-            Err(reason) => return self.give_up(round, reason, context),
+        let mut verdicts = match round.is_scored_here {
+            true => round.scoring.finish(&round.completions, round.episodes.as_ref(), context)?,
+            false => Ok(Vec::new()),
         };
-        if let Some((judge, Scored(columns))) = self.judge.as_ref().zip(round.judged.as_ref()) {
+        if let (Ok(groups), Some(judge), Some(Scored(columns))) = (&mut verdicts, &self.judge, &round.judged) {
             for (verdict, &value) in groups.iter_mut().flatten().zip(&columns[&Need::Rewards]) {
                 verdict.score.add_part(Some(value.into()), judge.weight, true);
             }
         }
+        let Some(peers) = &round.peers else { return self.conclude(round, verdicts, context) };
+        let Some((whole, verdicts)) = share::complete(peers, round, verdicts)? else {
+            context.output(Abandoned);
+            return Ok(());
+        };
+        context.output(whole.completions.clone());
+        whole.episodes.iter().for_each(|episodes| context.output(episodes.clone()));
+        self.conclude(&whole, verdicts, context)
+    }
+
+    fn conclude(&self, round: &Round, verdicts: Verdicts, context: &mut StageContext<'_>) -> Result<()> {
+        let (prompts, episodes) = (&round.scoring.prompts, round.episodes.as_ref());
+        let mut failures = Failures::new(self, prompts, &round.completions.0);
+        let counted = verdicts.and_then(|groups| {
+            for (group, (prompt, verdicts)) in prompts.0.iter().zip(&groups).enumerate() {
+                failures.add(&prompt.example, episodes.map_or(&[], |episodes| &episodes.0[group]), verdicts)?;
+            }
+            Ok(groups)
+        });
+        let groups = match counted {
+            Ok(groups) => groups,
+            Err(reason) => return self.give_up(round, reason, context),
+        };
+        failures.warn();
         report::log(self, round, &groups, context.metrics());
         context.output(Rewarded(groups.into()));
         Ok(())
     }
 
-    /// A training round stays as it is, so that its step is abandoned. A held-out one belongs to a whole step, which has to end.
+    /// A training round stays as it is, so that its step is abandoned. Any other belongs to a step that has to end.
     fn give_up(&self, round: &Round, reason: String, context: &mut StageContext<'_>) -> Result<()> {
-        if let Some(Err(error)) = self
-            .failure_note
-            .as_ref()
-            .map(|path| std::fs::write(path, format!("{}\n", last_whole_step(&round.experience))))
+        let saved_step = last_whole_step(&round.experience) + u64::from(round.experience.is_ahead);
+        if let Some(Err(error)) = self.failure_note.as_ref().map(|path| std::fs::write(path, format!("{saved_step}\n")))
         {
             tracing::warn!("cannot note the failure in the run folder: {error}");
         }
         context.output(Unscorable(reason));
-        if round.experience.usage == Usage::Evaluation {
+        if round.experience.usage == Usage::Evaluation || round.experience.is_ahead {
             let unscored = Verdict { text: String::new(), score: Score::default() };
             context.output(Rewarded(
                 round.completions.0.iter().map(|group| vec![unscored.clone(); group.len()]).collect(),
             ));
+        } else if let Some(peers) = &round.peers {
+            peers.give_up();
+            context.output(Abandoned);
         }
         Ok(())
     }

@@ -12,6 +12,7 @@ use tidepool_rollout::Completion;
 use tidepool_unwind::quietly;
 
 use super::RewardPlugin;
+use super::failures::Failures;
 use crate::experience::{Completions, Episode, Episodes, Prompts, Verdict};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -74,7 +75,7 @@ impl Scoring {
         }));
     }
 
-    /// Waits for every group. The inner error is why the user's code should stop the run.
+    /// Waits for every group that has completions. The inner error is why the user's code should stop the run.
     pub fn finish(
         self: &Arc<Self>,
         Completions(groups): &Completions,
@@ -82,47 +83,26 @@ impl Scoring {
         context: &StageContext<'_>,
     ) -> Result<Result<Vec<Vec<Verdict>>, String>> {
         let episodes_of = |group: usize| episodes.map_or(&[][..], |episodes| &episodes.0[group]);
-        groups.iter().enumerate().for_each(|(group, completions)| self.submit(group, completions, episodes_of(group)));
-        let (rewards, rows) =
-            (&self.plugin.rewards, || self.prompts.0.iter().map(|prompt| &prompt.example).zip(groups));
-        let count =
-            |index| rows().filter(|(example, _)| rewards.applies(index, example)).map(|(_, group)| group.len()).sum();
-        let mut tallies = Vec::from_iter(rewards.names().iter().enumerate().map(|(index, name)| {
-            Tally::new(format!("the reward `{name}`"), count(index), rewards.settings(index).max_failure_rate)
-        }));
-        let mut of_environment =
-            Tally::new("the environment".into(), groups.iter().map(Vec::len).sum(), self.plugin.max_failed_episodes);
-
-        let (tickets, mut scored) = (self.tickets().clone(), Vec::new());
-        for (group, ((example, _), (_, ticket))) in rows().zip(tickets.into_iter().flatten()).enumerate() {
+        let own = || groups.iter().enumerate().filter(|(_, completions)| !completions.is_empty());
+        own().for_each(|(group, completions)| self.submit(group, completions, episodes_of(group)));
+        let (mut failures, mut scored) =
+            (Failures::new(&self.plugin, &self.prompts, groups), vec![Vec::new(); groups.len()]);
+        let tickets = self.tickets().clone();
+        for (group, _) in own() {
+            let (example, (_, ticket)) =
+                (&self.prompts.0[group].example, tickets[group].as_ref().expect("it was submitted"));
             let outcome = loop {
                 match ticket.recv_timeout(POLL_INTERVAL) {
                     Err(RecvTimeoutError::Timeout) => context.keep_going()?,
                     outcome => break outcome.map_err(|_| anyhow!("no thread could be started to compute rewards"))?,
                 }
             };
-            let verdicts = match outcome {
-                Ok(verdicts) => verdicts,
-                Err(error) => return Ok(Err(format!("{}: {error:#}", example.origin))),
-            };
-            episodes_of(group)
-                .iter()
-                .filter_map(|episode| episode.failure.as_ref())
-                .for_each(|reason| of_environment.add(example, reason));
-            verdicts
-                .iter()
-                .flat_map(|verdict| &verdict.score.failures)
-                .for_each(|(index, reason)| tallies[*index].add(example, reason));
-            if let Some(tally) = tallies.iter().chain([&of_environment]).find(|tally| tally.is_excessive()) {
-                return Ok(Err(tally.describe("at least ", ", which is over its `max_failure_rate`")));
+            let verdicts = outcome.map_err(|error| format!("{}: {error:#}", example.origin));
+            match verdicts.and_then(|verdicts| failures.add(example, episodes_of(group), &verdicts).map(|()| verdicts))
+            {
+                Ok(verdicts) => scored[group] = verdicts,
+                Err(reason) => return Ok(Err(reason)),
             }
-            scored.push(verdicts);
-        }
-        for tally in tallies.iter().chain([&of_environment]).filter(|tally| tally.failed > 0) {
-            tracing::warn!(
-                "{}",
-                tally.describe("", ", which are left out").replace(|c: char| c.is_control() && c != '\n', " ")
-            );
         }
         Ok(Ok(scored))
     }
@@ -173,37 +153,4 @@ fn score(
         }
     }
     Ok(verdicts)
-}
-
-/// How often one piece of the user's code has failed in a round.
-struct Tally {
-    subject: String,
-    attempts: usize,
-    max_rate: f64,
-    failed: usize,
-    first: String,
-}
-
-impl Tally {
-    fn new(subject: String, attempts: usize, max_rate: f64) -> Self {
-        Self { subject, attempts, max_rate, failed: 0, first: String::new() }
-    }
-
-    fn add(&mut self, example: &Example, reason: &str) {
-        self.failed += 1;
-        if self.failed == 1 {
-            self.first = format!("The first, for {}: {reason}", example.origin);
-        }
-    }
-
-    fn is_excessive(&self) -> bool {
-        self.failed as f64 > self.max_rate * self.attempts as f64
-    }
-
-    fn describe(&self, bound: &str, consequence: &str) -> String {
-        format!(
-            "{} failed on {bound}{} of {} completions{consequence}. {}",
-            self.subject, self.failed, self.attempts, self.first
-        )
-    }
 }

@@ -31,11 +31,12 @@ pub struct Arena {
 impl Arena {
     pub(super) fn play(&self, batch: &Batch, engine: &mut Engine<'_>, context: &mut StageContext<'_>) -> Result<()> {
         let (mailbox, moves) = crossbeam_channel::unbounded();
-        let (mut unstarted, mut groups) = (0..batch.keys.len() * batch.group_size, Groups::new(batch));
+        let numbers = batch.own.iter().flat_map(|group| group * batch.group_size..(group + 1) * batch.group_size);
+        let (mut unstarted, mut groups) = (numbers.peekable(), Groups::new(batch));
         // By number, how to reach each episode in progress.
         let mut playing = BTreeMap::<usize, Sender<Completion>>::new();
         let (mut held, most_at_once) = (Vec::new(), self.environment.concurrency().max(1));
-        while !playing.is_empty() || !unstarted.is_empty() {
+        while (!playing.is_empty() || unstarted.peek().is_some()) && !batch.is_cut_short() {
             context.keep_going()?;
             // In lockstep, only the order of these decides what shares a pass, and not how long each took.
             if !self.settings.lockstep || engine.is_idle() {

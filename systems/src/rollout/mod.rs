@@ -1,4 +1,4 @@
-//! Generates each batch's completions with the policy's own weights.
+//! Generates each batch's completions with the policy's own weights. Among several ranks, each takes some groups.
 
 mod episodes;
 mod player;
@@ -9,16 +9,18 @@ use anyhow::Result;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{Added, Commands, Entity, IntoScheduleConfigs, Query, Res, Resource, Single, With};
 use tidepool_config::{Purpose, RandomKey};
-use tidepool_device::StageContext;
-use tidepool_model::Model;
+use tidepool_device::{RegisterKernel, StageContext};
+use tidepool_model::{Model, weave};
 use tidepool_rollout::{
     Completions, Demand, Engine, EngineLimits, FinishReason, Generation, Progress, Request, Sampling,
 };
-use tidepool_world::{AdvanceSystems, Job, Metrics, PartOf, WeightVersion};
+use tidepool_train::balance;
+use tidepool_world::{Access, AdvanceSystems, Job, Metrics, PartOf, Stage, WeightVersion};
 
 pub use self::episodes::Arena;
-use crate::Policy;
-use crate::experience::{Episodes, Experience, GroupListener, Prompts, Usage};
+use crate::experience::{Episodes, Experience, GroupListener, Prompts, Rewarded, Usage};
+use crate::ranks::Peers;
+use crate::{Policy, RemoteEngine};
 
 /// Turns [`Prompts`] into [`Completions`].
 #[derive(Resource, Clone)]
@@ -47,12 +49,23 @@ struct Batch {
     group_size: usize,
     sampling: Arc<Sampling>,
     listener: Option<GroupListener>,
+    /// The groups that this rank generates.
+    own: Vec<usize>,
+    /// If there are any, it is cut short once this rank is asked to stop, since all will then abandon it.
+    peers: Option<Peers>,
 }
+
+/// A round of this many groups, of which this rank generates none.
+struct LeaveToOthers(usize);
 
 impl Plugin for RolloutPlugin {
     fn build(&self, app: &mut App) {
         tidepool_rollout::register_kernels(app);
         app.insert_resource(self.clone())
+            .register_kernel(|&LeaveToOthers(groups), context| {
+                context.output(Completions(vec![Vec::new(); groups]));
+                Ok(())
+            })
             .add_systems(Update, (generate, measure_completions).chain().in_set(AdvanceSystems::Generate));
     }
 }
@@ -62,8 +75,9 @@ fn generate(
     settings: Res<RolloutPlugin>,
     batches: Query<(Entity, &Experience, &Prompts, Option<&GroupListener>, &PartOf), Added<Prompts>>,
     policy: Single<(&Model, &WeightVersion), With<Policy>>,
+    (engine, peers): (Option<Single<&WeightVersion, With<RemoteEngine>>>, Option<Res<Peers>>),
 ) {
-    let (model, &version) = *policy;
+    let (model, version) = (policy.0, engine.map_or(*policy.1, |version| **version));
     for (entity, experience, prompts, listener, &step) in batches.iter().filter(|batch| !batch.2.have_responses()) {
         let (purpose, sampling, group_size) = match experience.usage {
             Usage::Evaluation => (Purpose::Evaluation, settings.evaluation.clone(), settings.held_out_completions),
@@ -80,19 +94,27 @@ fn generate(
         let keys = (experience.first_group as u64..)
             .take(prompts.0.len())
             .map(|group| (draws.with(group), seeds.with(group).below(1 << 31) as u64));
+        let sizes =
+            Vec::from_iter(prompts.0.iter().map(|prompt| prompt.ids.len() + group_size * sampling.max_new_tokens));
+        let own = model.mesh.generator().map_or(Vec::new(), |(index, count)| {
+            balance(&sizes, count)
+                .into_iter()
+                .enumerate()
+                .filter(|&(_, owner)| owner == index)
+                .map(|(group, _)| group)
+                .collect()
+        });
+        let lengths = Vec::from_iter(own.iter().map(|&group| prompts.0[group].ids.len()));
+        let mut demand = Demand::of_groups(&lengths, group_size, sampling.max_new_tokens);
         let batch = Batch {
             prompts: prompts.clone(),
             keys: keys.collect(),
             group_size,
             sampling: Arc::new(sampling.clone()),
-            listener: listener.cloned(),
+            listener: listener.filter(|_| model.mesh.tensor.index() == 0).cloned(),
+            own,
+            peers: peers.as_deref().filter(|_| !experience.is_ahead && model.mesh.tensor.is_alone()).cloned(),
         };
-
-        let mut demand = Demand::of_groups(
-            &Vec::from_iter(prompts.0.iter().map(|prompt| prompt.ids.len())),
-            group_size,
-            sampling.max_new_tokens,
-        );
         let arena = settings.arena.clone();
         if arena.is_some() {
             // An opening may change a prompt from its first token on.
@@ -103,21 +125,33 @@ fn generate(
             Some(arena) => arena.play(&batch, engine, context),
             None => batch.complete(engine, context),
         });
-        let generation = Generation { model: model.clone(), driver, demand, sampling, limits: settings.limits };
-        let stages = generation.stages(&mut commands, version);
+        let (model, loans) =
+            if model.mesh.generator().is_some() { model.gathered(&mut commands) } else { (model.clone(), Vec::new()) };
+        let stages = if lengths.is_empty() {
+            let gathered = model.weights.entities().filter(|_| !loans.is_empty());
+            vec![Stage::new(LeaveToOthers(prompts.0.len())).needs(Access::Read, gathered)]
+        } else {
+            let generation = Generation { model: model.clone(), driver, demand, sampling, limits: settings.limits };
+            generation.stages(&mut commands, version).into()
+        };
+        let stages = weave(&mut commands, stages, loans);
         commands.spawn((Job::new(experience.phase("generate"), model.device, stages).about(entity), step));
         commands.entity(entity).insert(version);
     }
 }
 
 impl Batch {
+    fn is_cut_short(&self) -> bool {
+        self.peers.as_ref().is_some_and(Peers::is_stopping)
+    }
+
     fn complete(&self, engine: &mut Engine<'_>, context: &mut StageContext<'_>) -> Result<()> {
-        for (group, (prompt, (key, _))) in self.prompts.0.iter().zip(&self.keys).enumerate() {
-            let keys = (0..self.group_size as u64).map(|member| key.with(member)).collect();
-            engine.submit(group, &Request { prompt: prompt.ids.clone(), keys }, &self.sampling)?;
+        for &group in &self.own {
+            let keys = (0..self.group_size as u64).map(|member| self.keys[group].0.with(member)).collect();
+            engine.submit(group, &Request { prompt: self.prompts.0[group].ids.clone(), keys }, &self.sampling)?;
         }
         let mut groups = Groups::new(self);
-        while !engine.is_idle() {
+        while !engine.is_idle() && !self.is_cut_short() {
             context.keep_going()?;
             for Progress { request, member, ended, .. } in engine.advance()? {
                 if let Some((group, listener)) =
@@ -161,7 +195,7 @@ impl<T: Clone> Groups<T> {
 }
 
 fn measure_completions(
-    batches: Query<(&Experience, &Completions, Option<&Episodes>, &PartOf), Added<Completions>>,
+    batches: Query<(&Experience, &Completions, Option<&Episodes>, &PartOf), Added<Rewarded>>,
     mut steps: Query<&mut Metrics>,
 ) {
     for (experience, Completions(groups), episodes, &PartOf(step)) in &batches {

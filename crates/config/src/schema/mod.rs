@@ -5,24 +5,25 @@
 mod algorithm;
 mod checkpoint;
 mod data;
+mod devices;
 mod models;
 mod optimizer;
 mod reporting;
 mod rewards;
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::algorithm::{Algorithm, Convention, OldLogprobs, Schema};
 pub use self::checkpoint::{Checkpoints, Resume};
 pub use self::data::{BUILTIN_PREFIX, Data, HUB_PREFIX, Overlong, Source};
+pub use self::devices::{DeviceKind, Devices, WeightSync};
 pub use self::models::{Critic, Lora, Policy, Precision, RewardModel, Teacher};
 pub use self::optimizer::{Decay, Optimizer, OptimizerKind, Schedule};
 pub use self::reporting::{Eval, Log, RolloutLog, Wandb};
 pub use self::rewards::{Environment, Reward};
-use crate::{Args, ByteSize};
+use crate::Args;
 
 /// The settings of a run. Only `policy.model`, `data.train` and, for most algorithms, `rewards` are required.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -59,6 +60,8 @@ pub struct Run {
     pub train: Train,
     /// Where the run computes.
     pub devices: Devices,
+    /// How an engine with weights of its own keeps up with the trainer.
+    pub sync: WeightSync,
     /// Saving and resuming.
     pub checkpoint: Checkpoints,
     /// Held-out evaluation.
@@ -89,6 +92,7 @@ impl Default for Run {
             rollout: Rollout::default(),
             train: Train::default(),
             devices: Devices::default(),
+            sync: WeightSync::default(),
             checkpoint: Checkpoints::default(),
             eval: Eval::default(),
             log: Log::default(),
@@ -111,6 +115,11 @@ impl Run {
     /// Whether anything scores completions.
     pub fn has_rewards(&self) -> bool {
         !self.rewards.is_empty() || self.reward_model.is_some() || self.environment.is_some()
+    }
+
+    /// Whether generation has weights of its own, which have to be pushed to it.
+    pub fn has_remote_engine(&self) -> bool {
+        self.devices.generation_ranks > 0
     }
 
     /// How many groups a step trains on.
@@ -208,38 +217,4 @@ impl Default for Train {
             max_skipped_updates: 5,
         }
     }
-}
-
-/// Where the run computes.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
-pub struct Devices {
-    /// The kind of device.
-    pub kind: DeviceKind,
-    /// CPU threads for compute. `None` is settled at start-up.
-    pub threads: Option<usize>,
-    /// What tensors may take on the device. `None` is most of what is free.
-    pub memory: Option<ByteSize>,
-    /// What offloaded tensors may take in main memory. `None` is half of what is free for a GPU, and nothing for a CPU.
-    pub host_memory: Option<ByteSize>,
-    /// Where the rest goes. `None` is the run folder.
-    pub spill_folder: Option<PathBuf>,
-    /// The kinds of resource that never leave the device.
-    pub pin: Vec<String>,
-    /// The kinds that leave it whenever they are not in use.
-    pub offload: Vec<String>,
-}
-
-/// A kind of device.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum DeviceKind {
-    /// A GPU if there is one, otherwise the CPU.
-    #[default]
-    Auto,
-    /// The CPU.
-    Cpu,
-    /// An NVIDIA GPU.
-    Cuda,
 }

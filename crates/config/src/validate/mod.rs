@@ -1,6 +1,7 @@
 //! The checks on a run that need nothing but its settings.
 
 mod data;
+mod devices;
 mod models;
 mod optimizer;
 
@@ -12,7 +13,6 @@ const MAX_SEQUENCES: u64 = 1 << 20;
 const MAX_NEW_TOKENS: u64 = 1 << 20;
 const MAX_VOCABULARY: u64 = 1 << 24;
 const MAX_BATCH_TOKENS: u64 = 1 << 30;
-const MAX_THREADS: u64 = 1024;
 const MAX_EVAL_SAMPLES: u64 = 4096;
 const MAX_EPOCHS: u64 = 1000;
 const MAX_MINUTES: f64 = 1e9;
@@ -55,7 +55,7 @@ impl Run {
             })?;
         }
         count("train.vocabulary_slice", self.train.vocabulary_slice, MAX_VOCABULARY)?;
-        count("devices.threads", self.devices.threads, MAX_THREADS)?;
+        self.validate_devices()?;
         require(
             self.log.event_log.0 >= 1 << 16,
             "log.event_log",

@@ -32,7 +32,7 @@ impl<'a> Attempt<'a> {
 }
 
 /// What happened in an episode.
-#[derive(Debug, Clone, Default, Serialize)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct EpisodeRecord {
     /// All that follows the prompt: the policy's turns, and the answers to them.

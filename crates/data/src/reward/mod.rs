@@ -10,6 +10,7 @@ mod python;
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use tidepool_config::{Registry, Reward, input_error, setting_error, unknown_name};
 
@@ -22,7 +23,7 @@ use crate::{Dataset, Example};
 const RESERVED_NAMES: [&str; 5] = ["reward", "reward_model", "environment", "source", "loss"];
 
 /// What one attempt earned.
-#[derive(Debug, Clone, Default, PartialEq)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Score {
     /// The weighted sum, or `None` if the attempt is unscored.

@@ -11,13 +11,15 @@ use std::time::Duration;
 use bevy_app::{App, NoopPluginGroup, Plugin, PluginGroupBuilder};
 use tidepool_algorithm::Need;
 use tidepool_checkpoint::Store;
+use tidepool_collective::Mesh;
 use tidepool_config::{Log, OldLogprobs, RolloutLog, Schema};
 use tidepool_model::{Export, Origin};
 use tidepool_rollout::Sampling;
+use tidepool_rollout::updates::WeightUpdater;
 use tidepool_systems::*;
 use tidepool_world::WorldPlugin;
 
-pub(crate) use self::inputs::{evaluate_plugin, open_origins, reward_plugin, stream};
+pub(crate) use self::inputs::{evaluate_plugin, open_origins, open_updater, reward_plugin, stream};
 use crate::run_folder::HoldFolderPlugin;
 use crate::shapes::Shapes;
 use crate::workload::Workload;
@@ -32,13 +34,25 @@ pub(crate) struct Particulars {
     pub export: Arc<Export>,
     /// Only in a simulation: how many tokens all its prompts share.
     pub worst_case: Option<usize>,
+    /// The rank that the plugins are for.
+    pub mesh: Arc<Mesh>,
+    pub updater: Option<Arc<WeightUpdater>>,
+    /// The policy's, in the first step.
+    pub first_version: u64,
 }
 
 pub(crate) fn buffer_plugin(Workload { run, objective, .. }: &Workload) -> BufferPlugin {
     let groups_per_step = run.groups_per_step();
     let prompts_per_round =
         if objective.schema == Schema::Rollouts { run.rollout.prompts_per_step } else { groups_per_step };
-    BufferPlugin { objective: objective.clone(), prompts_per_round, groups_per_step }
+    let max_staleness = run.has_remote_engine().then(|| run.sync.max_staleness.unwrap_or(run.sync.lag()));
+    BufferPlugin {
+        objective: objective.clone(),
+        prompts_per_round,
+        groups_per_step,
+        generates_ahead: run.sync.asynchronous,
+        max_staleness,
+    }
 }
 
 /// The plugins that make and place jobs.
@@ -89,7 +103,16 @@ pub(crate) fn scheduling_plugins(workload: &Workload, shapes: &Shapes, particula
         .add(TrainPlugin { starts_from_sampler })
         .add(TallyPlugin { max_skipped_updates: run.train.max_skipped_updates })
         .add(ExportPlugin { export: particulars.export.clone() });
-    let plugins = if workload.is_frozen { plugins.disable::<ExportPlugin>() } else { plugins };
+    let mut plugins =
+        if workload.is_frozen || !particulars.mesh.trains() { plugins.disable::<ExportPlugin>() } else { plugins };
+    if run.has_remote_engine() {
+        plugins = plugins.add(PushPlugin {
+            settings: run.sync.clone(),
+            updater: particulars.updater.clone(),
+            merges_adapters: false,
+            first_version: particulars.first_version,
+        });
+    }
     workload
         .plugins
         .iter()
@@ -111,6 +134,14 @@ impl Setup {
             origins: self.origins.clone(),
             worst_case: None,
             export: self.export.clone(),
+            mesh: hardware.mesh.clone(),
+            updater: self.updater.clone(),
+            first_version: self
+                .restored
+                .as_ref()
+                .and_then(|restored| restored.checkpoint.record.weight_versions.get(Policy::NAME))
+                .copied()
+                .unwrap_or(0),
         };
         let logs = [run_folder::METRICS, run_folder::ROLLOUTS].map(|name| folder.join(name));
         let time_limit = run.time_limit_minutes.map(|minutes| Duration::from_secs_f64(60.0 * minutes));
@@ -126,6 +157,7 @@ impl Setup {
                 Store::of(folder),
                 self.checkpoint_files.clone(),
                 logs.into(),
+                hardware.mesh.writers.clone(),
             ))
             .add(StopPlugin { deadline: time_limit.map(|limit| self.timing.started + limit) })
             .add(CompletionPlugin { path: folder.join(run_folder::FINISHED) })
@@ -136,19 +168,32 @@ impl Setup {
         if let Some(evaluate) = &self.evaluate {
             plugins = plugins.add(evaluate.clone());
         }
-        if run.log.rollouts != RolloutLog::Off {
+        if run.log.rollouts != RolloutLog::Off && self.rank() == 0 {
             let groups = if run.log.rollouts == RolloutLog::All { usize::MAX } else { 1 };
             plugins = plugins.add(RolloutLogPlugin { path: folder.join(run_folder::ROLLOUTS), groups });
         }
         if run.log.inspect {
             plugins = plugins.add(InspectionPlugin {
                 folder: folder.into(),
+                rank: (self.rank(), hardware.mesh.grid.ranks()),
                 event_log_bytes: run.log.event_log.0,
                 last_step: run.steps,
                 message: None,
             });
         }
-        if let Some(console) = console {
+        if let Some(cluster) = self.cluster.clone() {
+            plugins = plugins.add(RanksPlugin { cluster });
+        }
+        if !hardware.mesh.trains() {
+            plugins = plugins.disable::<CheckpointPlugin>();
+        }
+        if self.rank() > 0 {
+            plugins = plugins
+                .disable::<SinksPlugin>()
+                .disable::<DashboardsPlugin>()
+                .disable::<MetricsLogPlugin>()
+                .disable::<CompletionPlugin>();
+        } else if let Some(console) = console {
             plugins = plugins.add(console);
         }
         self.plugin_changes.iter().fold(plugins, |group, change| change(group))

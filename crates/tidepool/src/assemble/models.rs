@@ -25,7 +25,9 @@ pub(super) fn add_models(
     let blueprint = |member: &Member| Blueprint {
         network: member.network.clone(),
         origin: particulars.origins.get(member.section).cloned().unwrap_or_default(),
+        mesh: particulars.mesh.clone(),
     };
+    let trains = particulars.mesh.trains();
     let unit = if objective.schema == Schema::Preferences { 2 } else { 1 };
     let training_cut = Cut {
         tokens: shapes.micro_batch_tokens,
@@ -60,10 +62,10 @@ pub(super) fn add_models(
         policy.clone(),
         false,
         own_scores,
-        (!workload.is_frozen).then(|| (run.policy.optimizer.clone(), trainee.clone())),
+        (trains && !workload.is_frozen).then(|| (run.policy.optimizer.clone(), trainee.clone())),
     ));
 
-    if objective.needs(Need::ReferenceLogprobs) {
+    if trains && objective.needs(Need::ReferenceLogprobs) {
         // New adapters change nothing, so only those that the run starts from are part of the reference.
         let lora = policy.network.lora.clone().filter(|_| models.policy.adapter.is_some());
         let blueprint = Blueprint { network: Arc::new(policy.network.as_ref().clone().with_lora(lora)), ..policy };
@@ -74,7 +76,9 @@ pub(super) fn add_models(
             None,
         ));
     }
-    if let (Some(member), Some(critic), Some(loss)) = (&models.critic, &run.critic, objective.value_loss) {
+    if let (Some(member), Some(critic), Some(loss)) =
+        (&models.critic, &run.critic, objective.value_loss.filter(|_| trains))
+    {
         let cut = resized(training_cut, critic.micro_batch_tokens, critic.micro_batch_rows);
         let trainee = Trainee {
             criterion: Criterion::Value(loss),
@@ -107,7 +111,7 @@ pub(super) fn add_models(
             Some((critic.optimizer.clone(), trainee)),
         ));
     }
-    if let Some(member) = &models.teacher {
+    if let Some(member) = models.teacher.as_ref().filter(|_| trains) {
         plugins = plugins.add(model::<Teacher>(
             blueprint(member),
             false,
@@ -115,14 +119,17 @@ pub(super) fn add_models(
             None,
         ));
     }
-    if let Some((member, settings)) = models.reward_model.as_ref().zip(run.reward_model.as_ref()) {
+    if let Some((member, settings)) = models.reward_model.as_ref().zip(run.reward_model.as_ref())
+        && particulars.mesh.generator().is_some()
+    {
         let cut = Cut {
             unit: 1,
             worst_case: particulars.worst_case.map(|_| 0),
             ..resized(scoring_cut, settings.micro_batch_tokens, settings.micro_batch_rows)
         };
         plugins = plugins.add(model::<RewardModel>(
-            blueprint(member),
+            // It scores the completions of its own rank.
+            Blueprint { mesh: Arc::new(particulars.mesh.unreplicated()), ..blueprint(member) },
             false,
             scorer(&[Need::Rewards], "reward_model", cut),
             None,

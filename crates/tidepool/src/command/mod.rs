@@ -17,11 +17,14 @@ use anyhow::Result;
 use bevy_app::App;
 use clap::{Args, CommandFactory, Parser, ValueEnum};
 use indicatif::ProgressBar;
+use tidepool_collective::Launch;
 use tidepool_config::{Resume, input_error};
 use tidepool_systems::ConsolePlugin;
 use tidepool_world::Stop;
 use tracing_subscriber::EnvFilter;
 
+pub(crate) use self::signals::RESUMABLE;
+use crate::ranks::{self, Echo};
 use crate::{AlreadyFinished, Config, ExportOptions, InputError, Library, Plan, Setup, Stopped};
 
 /// Reinforcement-learning post-training for language models
@@ -75,7 +78,7 @@ enum Command {
     Plan {
         #[command(flatten)]
         config: ConfigArgs,
-        /// Plan for this kind of GPU, such as H100 [default: this machine's device]
+        /// Plan for this kind of GPU, such as H100, or for several, as in 8xH100 [default: this machine's device]
         #[arg(long, value_name = "CARD")]
         devices: Option<String>,
         /// Print JSON
@@ -136,6 +139,17 @@ struct ConfigArgs {
 }
 
 impl ConfigArgs {
+    fn for_run(mut self, out: Option<&Path>, from: Option<&Path>) -> Result<Config> {
+        if self.config.is_none() {
+            self.config = crate::resume::stored_config(out, from)?;
+        }
+        let mut config = self.load()?;
+        if let Some(checkpoint) = from {
+            config.run.checkpoint.resume = Resume::Branch(std::path::absolute(checkpoint)?);
+        }
+        Ok(config)
+    }
+
     fn load(&self) -> Result<Config> {
         match &self.config {
             Some(path) => Config::from_file(path, &self.overrides),
@@ -148,9 +162,24 @@ impl ConfigArgs {
 pub fn main(library: &Library) -> ExitCode {
     let command = Command::parse();
     let bar = ProgressBar::hidden();
-    start_logging(&bar);
+    let launch = Launch::from_environment().ok().flatten().filter(|_| matches!(command, Command::Run { .. }));
+    let rank = launch.as_ref().map(|launch| launch.seat.rank);
+    // The ranks would all say much the same.
+    let is_quiet = rank > Some(0);
+    start_logging(&bar, if is_quiet { "off" } else { "tidepool=info" });
     let outcome = match command {
-        Command::Run { config, out, from } => train(config, out.as_deref(), from.as_deref(), library, &bar),
+        Command::Run { config, out, from } => match config.for_run(out.as_deref(), from.as_deref()) {
+            Ok(Config { run, .. })
+                if launch.is_none()
+                    && let Some(count @ 2..) = run.devices.ranks =>
+            {
+                match ranks::supervise(count) {
+                    Ok(status) => return status.into(),
+                    Err(error) => Err(error),
+                }
+            }
+            config => config.and_then(|config| train(&config, out.as_deref(), library, &bar)),
+        },
         Command::Export { dir, to, merge, dtype, base } => {
             let mut options = ExportOptions::default();
             (options.merge, options.bf16, options.base_model) = (merge, dtype == Dtype::Bf16, base);
@@ -184,14 +213,19 @@ pub fn main(library: &Library) -> ExitCode {
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     bar.finish_and_clear();
     let (message, status) = match error {
-        _ if error.is::<AlreadyFinished>() => {
-            print_result(&error.to_string());
-            return ExitCode::SUCCESS;
+        _ if error.is::<AlreadyFinished>() => (error.to_string(), 0),
+        _ if error.is::<Stopped>() => (format!("stopped: {error}"), RESUMABLE),
+        _ => {
+            let place = rank.filter(|&rank| rank > 0).map(|rank| format!(" on rank {rank}")).unwrap_or_default();
+            (format!("error{place}: {error:#}"), if InputError::caused(&error) { 2 } else { 1 })
         }
-        _ if error.is::<Stopped>() => (format!("stopped: {error}"), signals::RESUMABLE),
-        _ => (format!("error: {error:#}"), if InputError::caused(&error) { 2 } else { 1 }),
     };
-    let _ = writeln!(io::stderr(), "{}", as_plain_text(&message));
+    match status {
+        _ if error.is::<Echo>() || (is_quiet && status == RESUMABLE) => {}
+        0 => print_result(&message),
+        // In one write, so that the lines of several ranks stay apart.
+        _ => drop(io::stderr().write_all(format!("{}\n", as_plain_text(&message)).as_bytes())),
+    }
     ExitCode::from(status)
 }
 
@@ -213,23 +247,13 @@ fn plan(config: &Config, card: Option<&str>, library: &Library, as_json: bool, o
     Ok(())
 }
 
-fn train(
-    mut arguments: ConfigArgs,
-    out: Option<&Path>,
-    from: Option<&Path>,
-    library: &Library,
-    bar: &ProgressBar,
-) -> Result<()> {
+fn train(config: &Config, out: Option<&Path>, library: &Library, bar: &ProgressBar) -> Result<()> {
     let stop = signals::listen()?;
-    if arguments.config.is_none() {
-        arguments.config = crate::resume::stored_config(out, from)?;
+    ranks::end_with_supervisor()?;
+    let setup = Setup::with_library(config, out, library)?;
+    if setup.rank() == 0 {
+        let _ = write!(io::stderr(), "{}", as_plain_text(&setup.summary()));
     }
-    let mut config = arguments.load()?;
-    if let Some(checkpoint) = from {
-        config.run.checkpoint.resume = Resume::Branch(std::path::absolute(checkpoint)?);
-    }
-    let setup = Setup::with_library(&config, out, library)?;
-    let _ = write!(io::stderr(), "{}", as_plain_text(&setup.summary()));
     let mut app = App::new();
     app.add_plugins(setup.plugins_with(Some(ConsolePlugin { bar: bar.clone(), last_step: setup.steps() })));
     let _ = stop.set(app.world().resource::<Stop>().clone());
@@ -250,6 +274,7 @@ fn train(
             };
             Err(error.context(message))
         }
+        outcome if setup.rank() > 0 => outcome,
         outcome => outcome.map(|()| print_result(&format!("the trained model and its logs are in {folder}"))),
     }
 }
@@ -271,10 +296,10 @@ fn as_plain_text(text: &str) -> String {
         .collect()
 }
 
-fn start_logging(bar: &ProgressBar) {
+fn start_logging(bar: &ProgressBar, usual_filter: &str) {
     let bar = bar.clone();
     tracing_subscriber::fmt()
-        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| "tidepool=info".into()))
+        .with_env_filter(EnvFilter::try_from_default_env().unwrap_or_else(|_| usual_filter.into()))
         .with_ansi(io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none())
         .with_writer(move || AboveBar(bar.clone()))
         .with_target(false)

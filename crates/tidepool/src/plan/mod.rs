@@ -6,6 +6,7 @@ mod simulation;
 use std::path::Path;
 
 use anyhow::Result;
+use tidepool_collective::Seat;
 use tidepool_config::{ByteSize, Config, InputError, Precision, Run, input_error};
 use tidepool_device::SpillFolder;
 use tidepool_world::Budget;
@@ -13,7 +14,7 @@ use tidepool_world::Budget;
 pub(crate) use self::report::labelled;
 use self::simulation::{Simulation, publish, simulate, simulate_stretched};
 use crate::Library;
-use crate::hardware::Hardware;
+use crate::hardware::{Hardware, Target};
 use crate::shapes::Shapes;
 use crate::workload::Workload;
 
@@ -34,7 +35,7 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Plans `config` for this machine, or for the kind of GPU that `card` names, such as `H100`.
+    /// Plans `config` for this machine, or for the kind of GPU that `card` names, such as `H100` or `8xH100`.
     pub fn new(config: &Config, card: Option<&str>) -> Result<Self> {
         Self::with_library(config, card, &Library::default())
     }
@@ -51,7 +52,9 @@ impl Plan {
         library: &Library,
         out: Option<&Path>,
     ) -> Result<Self> {
-        let workload = Workload::gather(config.run.clone(), library, card).map_err(|error| config.locate(error))?;
+        let seat = Seat { local_ranks: config.run.devices.ranks.unwrap_or(1).max(1), ..Seat::default() };
+        let workload = Workload::gather(config.run.clone(), library, card.map_or(Target::Here(seat), Target::Card))
+            .map_err(|error| config.locate(error))?;
         crate::idle_settings::warn(&workload, library);
         let plan = Self::of(&workload).map_err(|error| config.locate(error))?;
         if let Some(out) = out {
@@ -70,7 +73,7 @@ impl Plan {
         self.least_budget_bytes <= self.hardware.budget.device_bytes
     }
 
-    /// The most that the device holds.
+    /// The most that the fullest device holds.
     pub fn peak_bytes(&self) -> u64 {
         self.simulation.phases.values().map(|phase| phase.peak_bytes).max().unwrap_or(0)
     }

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde_json::{Value, json};
+use tidepool_collective::Grid;
 use tidepool_config::{ByteSize, Run};
 use tidepool_device::{DISK_BYTES_PER_S, HOST_BYTES_PER_S};
 
@@ -62,6 +63,7 @@ impl Plan {
             "fits": self.fits(),
             "peak_bytes": self.peak_bytes(),
             "device": self.hardware.name,
+            "ranks": self.hardware.mesh.grid.ranks(),
             "budget_bytes": self.hardware.budget.device_bytes,
             "least_budget_bytes": self.least_budget_bytes,
             "peak_host_bytes": simulation.peak_host_bytes,
@@ -104,7 +106,18 @@ impl Plan {
                 ),
             ),
         ];
-        self.models.iter().cloned().chain(facts).collect()
+        let ranks = (hardware.mesh.grid.ranks() > 1).then(|| ("ranks", self.describe_ranks()));
+        self.models.iter().cloned().chain(ranks).chain(facts).collect()
+    }
+
+    fn describe_ranks(&self) -> String {
+        let (Grid { trainers, generators, .. }, sync) = (self.hardware.mesh.grid, &self.run.sync);
+        let roles = match (generators, sync.asynchronous) {
+            (0, _) => format!("{trainers} generate and train in turn"),
+            (_, true) => format!("{trainers} train(s) while {generators} generate(s)"),
+            (_, false) => format!("{generators} generate(s), then {trainers} train(s)"),
+        };
+        format!("{roles}; sizes are for the fullest")
     }
 
     fn step_phases(&self) -> impl Iterator<Item = &Phase> {

@@ -8,6 +8,7 @@ use bevy_app::{App, Update};
 use bevy_ecs::prelude::*;
 use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
+use tidepool_collective::Mesh;
 use tidepool_config::Schema;
 use tidepool_data::Transcript;
 use tidepool_model::{Model, ShardOf};
@@ -60,20 +61,45 @@ pub fn simulate(workload: &Workload, shapes: &Shapes, budget: Budget) -> Result<
 
 /// The same, with one prompt of each batch made `factor` times as long.
 pub fn simulate_stretched(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize) -> Result<Simulation> {
-    finish(app(workload, shapes, budget, factor))
+    // The first rank of each kind gets the largest slices and the longest groups.
+    let (grid, of_rank) = (workload.hardware.mesh.grid, |rank| finish(app(workload, shapes, budget, factor, rank)));
+    let mut simulation = of_rank(0)?;
+    if grid.generators > 0 {
+        simulation.take_in(of_rank(grid.trainers)?);
+    }
+    Ok(simulation)
 }
 
-/// Simulates it once more, and publishes it in `folder` as a run would be.
+impl Simulation {
+    /// Makes each figure that of the fuller rank.
+    fn take_in(&mut self, other: Self) {
+        for (name, theirs) in other.phases {
+            let own = self.phases.entry(name).or_default();
+            let peak_bytes = own.peak_bytes.max(theirs.peak_bytes);
+            *own = Phase { peak_bytes, ..if theirs.flops > own.flops { theirs } else { *own } };
+        }
+        self.kinds.extend(other.kinds);
+        self.least_budget_bytes = self.least_budget_bytes.max(other.least_budget_bytes);
+        self.peak_host_bytes = self.peak_host_bytes.max(other.peak_host_bytes);
+        self.peak_disk_bytes = self.peak_disk_bytes.max(other.peak_disk_bytes);
+    }
+}
+
+/// Simulates every rank, and publishes them in `folder` as a run would be.
 pub fn publish(workload: &Workload, shapes: &Shapes, budget: Budget, folder: &Path) -> Result<()> {
-    let mut app = app(workload, shapes, budget, 1);
-    app.add_plugins(InspectionPlugin {
-        folder: folder.into(),
-        event_log_bytes: u64::MAX,
-        last_step: workload.run.steps.min(STEPS),
-        message: (budget != workload.hardware.budget)
-            .then(|| "the run does not fit, so this is under the least budget that would do".into()),
-    });
-    finish(app).map(drop)
+    let ranks = workload.hardware.mesh.grid.ranks();
+    (0..ranks).try_for_each(|rank| {
+        let mut app = app(workload, shapes, budget, 1, rank);
+        app.add_plugins(InspectionPlugin {
+            folder: folder.into(),
+            rank: (rank, ranks),
+            event_log_bytes: u64::MAX,
+            last_step: workload.run.steps.min(STEPS),
+            message: (budget != workload.hardware.budget)
+                .then(|| "the run does not fit, so this is under the least budget that would do".into()),
+        });
+        finish(app).map(drop)
+    })
 }
 
 fn finish(mut app: App) -> Result<Simulation> {
@@ -81,7 +107,8 @@ fn finish(mut app: App) -> Result<Simulation> {
     Ok(app.world_mut().remove_resource().expect("every simulation has one"))
 }
 
-fn app(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize) -> App {
+fn app(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize, rank: usize) -> App {
+    let mesh = Arc::new(Mesh::new(workload.hardware.mesh.grid, rank));
     let (Workload { run, training, objective, .. }, context) = (workload, shapes.context(workload));
     let prompts = |split: &Split, count| prompts(split, count, split.longest_prompt(factor, context));
     let shared_tokens = training.sample.iter().map(|prompt| common_prefix(&prompt.ids, &training.sample[0].ids)).min();
@@ -91,6 +118,9 @@ fn app(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize) -> A
         origins: Default::default(),
         export: Arc::default(),
         worst_case: Some(shared_tokens.filter(|_| training.generates()).unwrap_or(0)),
+        mesh: mesh.clone(),
+        updater: None,
+        first_version: 0,
     };
     let expert_rows = objective.strategy.expert_rows(run.groups_per_step() * objective.group_size).unwrap_or(0).max(1);
     let longest_expert = training.longest_prompt(factor, context) + training.max_new_tokens;
@@ -101,7 +131,7 @@ fn app(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize) -> A
             .held_out
             .as_ref()
             .map(|split| prompts(split, split.dataset.len().min(MOST_HELD_OUT_PROMPTS))),
-        judged_tokens: workload.judged_tokens(factor, context),
+        judged_tokens: workload.judged_tokens(factor, context).filter(|_| mesh.generator().is_some()),
     };
     let mut app = App::new();
     app.add_plugins(scheduling_plugins(workload, shapes, particulars).add(stand_ins))
@@ -168,7 +198,8 @@ fn record_batches(
         *simulation.model_state.entry(footprint.kind.0).or_default() += footprint.bytes;
     }
     // Each update has gradients of its own, but a model has only one set at a time.
-    let gradient_bytes = trained.iter().map(|model| model.network.trained_count() * size_of::<f32>() as u64).sum();
+    let own_elements = |model: &Model| model.mesh.shards.share(model.network.trained_count() as i64).count() as u64;
+    let gradient_bytes = trained.iter().map(|model| own_elements(model) * size_of::<f32>() as u64).sum();
     simulation.model_state.insert(ResourceKind::GRADIENTS.0, gradient_bytes);
     simulation.model_state.sort_keys();
 }

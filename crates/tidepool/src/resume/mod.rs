@@ -12,13 +12,14 @@ use tidepool_checkpoint::{CONFIG, Checkpoint, Fingerprints, Found, Store};
 use tidepool_config::{InputError, Resume, Run, input_error, setting_error};
 use tidepool_systems::Restored;
 
+pub use self::restoring::plan as plan_restoring;
 use crate::Library;
 use crate::run_folder::{EarlierRun, RunFolder, holds_run};
 use crate::workload::{CODE, Workload};
 
 /// The error of setting up a run in a folder where it has already ended. Nothing has been changed.
 #[derive(Debug, Clone)]
-pub struct AlreadyFinished(String);
+pub struct AlreadyFinished(pub(crate) String);
 
 impl fmt::Display for AlreadyFinished {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {

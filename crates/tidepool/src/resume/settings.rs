@@ -24,6 +24,7 @@ const MAY_CHANGE: &[&str] = &[
     "train.vocabulary_slice",
     "train.max_skipped_updates",
     "devices",
+    "sync",
     "checkpoint",
     "eval",
     "log",
@@ -73,8 +74,10 @@ pub fn inherit(run: &mut Run, recorded: &Run) {
             source.revision = source.revision.take().filter(|name| name != "main").or_else(|| earlier.revision.clone());
         }
     }
+    let has_same_ranks = run.devices.ranks.unwrap_or(1) == recorded.devices.ranks.unwrap_or(1);
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
-    run.devices.threads = run.devices.threads.or(recorded.devices.threads.filter(|&threads| threads <= cores));
+    run.devices.threads =
+        run.devices.threads.or(recorded.devices.threads.filter(|&threads| threads <= cores && has_same_ranks));
     crate::shapes::note_open_shapes(run);
     run.train.recompute = run.train.recompute.or(recorded.train.recompute);
     for ((_, size), (_, settled)) in sizes(run).into_iter().zip(sizes(&mut recorded)) {

@@ -1,6 +1,7 @@
-//! A model that completes prompts as they come. Its world has one job, which lasts as long as the service.
+//! A model that completes prompts as they come. Its world has one job, which lasts until the weights are replaced.
 
 mod choices;
+mod reload;
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
@@ -8,18 +9,19 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bevy_app::{App, Update};
-use bevy_ecs::prelude::{Added, Commands, Entity, IntoScheduleConfigs, Name, Single, With, Without};
+use bevy_ecs::prelude::{Added, Commands, Component, Entity, IntoScheduleConfigs, Name, Single, With, Without};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use tidepool_config::{ByteSize, Run, input_error};
 use tidepool_data::Tokenizer;
-use tidepool_device::{SpillFolder, StageContext};
+use tidepool_device::{RegisterKernel, SpillFolder, StageContext};
 use tidepool_model::{Blueprint, Model, Network};
 use tidepool_rollout::{Demand, Engine, EngineLimits, Generation, Progress, Request, Sampling};
 use tidepool_systems::{CollectPlugin, PlacementPlugin, Policy, Role, StepsPlugin};
-use tidepool_world::{AdvanceSystems, Device, Host, Job, PartOf, Step, WeightVersion, WorldPlugin};
+use tidepool_world::{AdvanceSystems, Device, Host, Job, PartOf, Stage, Step, WeightVersion, WorldPlugin};
 
 pub use self::choices::{Choices, Delta, Order};
-use crate::hardware::Hardware;
+pub use self::reload::Reload;
+use crate::hardware::{Hardware, Target};
 use crate::models::Models;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
@@ -30,9 +32,11 @@ pub struct Service {
     pub tokenizer: Arc<Tokenizer>,
     /// The longest sequence.
     pub context: usize,
+    pub network: Arc<Network>,
     /// The ids that the model embeds are below this.
     vocabulary: usize,
     asks: Sender<Ask>,
+    pub reloads: Sender<Reload>,
 }
 
 /// One completion to generate.
@@ -44,6 +48,14 @@ struct Ask {
     /// It is cancelled once this is gone.
     wanted: Weak<()>,
 }
+
+/// Keeps the step open between jobs.
+#[derive(Component)]
+struct Serving;
+
+/// Why generation has ended: for new weights, or for good.
+#[derive(Component)]
+struct Paused(Option<Reload>);
 
 /// The world, on its thread.
 pub struct Running(std::thread::JoinHandle<Result<()>>);
@@ -58,7 +70,7 @@ impl Running {
 impl Service {
     /// Returns once the policy of `run` is loaded.
     pub fn start(mut run: Run, max_context: Option<usize>) -> Result<(Self, Running)> {
-        let hardware = Hardware::find(&mut run)?;
+        let hardware = Hardware::find(&mut run, Target::Here(Default::default()))?;
         let models = Models::of_policy(&mut run, &hardware, Vec::new())?;
         let (tokenizer, network) = (models.require_tokenizer()?, models.policy.network.clone());
         let widest = Sampling {
@@ -70,40 +82,62 @@ impl Service {
             alternatives: 0,
         };
         let (limits, context) = fit(&network, &widest, hardware.budget.device_bytes, max_context)?;
-        let blueprint = Blueprint { network: network.clone(), origin: Arc::new(models.policy.open_origin(run.seed)?) };
+        let blueprint = Blueprint {
+            network: network.clone(),
+            origin: Arc::new(models.policy.open_origin(run.seed)?),
+            mesh: Arc::default(),
+        };
 
         let ((asks, queue), (announce, loaded)) = (crossbeam_channel::unbounded(), crossbeam_channel::bounded(1));
+        let (reloads, waiting_reloads) = crossbeam_channel::unbounded();
         let driver = Arc::new(move |engine: &mut Engine<'_>, context: &mut StageContext<'_>| {
             let _ = announce.try_send(());
-            serve(&queue, engine, context)
+            serve(&queue, &waiting_reloads, engine, context).map(|reload| context.output(Paused(reload)))
         });
-        let start = move |mut commands: Commands,
-                          step: Single<Entity, Added<Step>>,
-                          device: Single<Entity, (With<Device>, Without<Host>)>| {
-            let owner = commands.spawn((Name::new(Policy::NAME), Policy)).id();
-            let (model, loads) = Model::spawn(&mut commands, owner, &blueprint, *device, None);
+        let generate = Arc::new(move |commands: &mut Commands, model: &Model, loads: Vec<Stage>, serving: Entity| {
             let demand = Demand {
                 tokens: usize::MAX >> 32,
                 given_tokens: usize::MAX,
                 longest: context,
                 completions: usize::MAX,
             };
-            let generation = Generation { model, driver: driver.clone(), demand, sampling: widest.clone(), limits };
-            let stages = generation.stages(&mut commands, WeightVersion::default());
-            commands.spawn((Job::new("generate", *device, loads.into_iter().chain(stages)), PartOf(*step)));
+            let generation =
+                Generation { model: model.clone(), driver: driver.clone(), demand, sampling: widest.clone(), limits };
+            let stages = loads.into_iter().chain(generation.stages(commands, WeightVersion::default()));
+            commands.spawn(Job::new("generate", model.device, stages).about(serving));
+        });
+        let generate_again = generate.clone();
+        let start = move |mut commands: Commands,
+                          step: Single<Entity, Added<Step>>,
+                          device: Single<Entity, (With<Device>, Without<Host>)>| {
+            let owner = commands.spawn((Name::new(Policy::NAME), Policy)).id();
+            let (model, loads) = Model::spawn(&mut commands, owner, &blueprint, *device, None);
+            let serving = commands.spawn((Serving, PartOf(*step))).id();
+            generate(&mut commands, &model, loads, serving);
+            commands.entity(owner).insert(model);
         };
+        let go_on =
+            move |mut commands: Commands, paused: Single<(Entity, &Paused)>, model: Single<&Model>| match *paused {
+                (serving, Paused(Some(reload))) => {
+                    commands.entity(serving).remove::<Paused>();
+                    generate_again(&mut commands, &model, vec![reload.stage(&model)], serving);
+                }
+                (serving, Paused(None)) => commands.entity(serving).despawn(),
+            };
         let world = move || {
             let (mut app, devices) = (App::new(), hardware.plugin(SpillFolder(std::env::temp_dir())));
             app.add_plugins((WorldPlugin, PlacementPlugin, devices, CollectPlugin, StepsPlugin { steps: 0..=0 }))
                 .add_plugins((tidepool_model::register_kernels, tidepool_rollout::register_kernels))
-                .add_systems(Update, start.in_set(AdvanceSystems::Models));
+                .register_kernel(reload::replace_weights)
+                .add_systems(Update, (start, go_on).in_set(AdvanceSystems::Models));
             crate::run(&mut app)
         };
         let running =
             Running(std::thread::Builder::new().name("world".into()).spawn(world).context("cannot start a thread")?);
         match loaded.recv() {
             Ok(()) => {
-                Ok((Self { tokenizer, context, vocabulary: network.architecture.vocab_size as usize, asks }, running))
+                let vocabulary = network.architecture.vocab_size as usize;
+                Ok((Self { tokenizer, context, network, vocabulary, asks, reloads }, running))
             }
             Err(_) => running.join().and(Err(anyhow::anyhow!("the engine ended before it was ready"))),
         }
@@ -149,12 +183,24 @@ fn fit(
     }
 }
 
-fn serve(queue: &Receiver<Ask>, engine: &mut Engine<'_>, context: &StageContext<'_>) -> Result<()> {
-    let (mut open, mut numbers) = (HashMap::<usize, Ask>::new(), 0..);
+/// Returns the weights that are to follow, once every completion that began with these has ended.
+fn serve(
+    queue: &Receiver<Ask>,
+    reloads: &Receiver<Reload>,
+    engine: &mut Engine<'_>,
+    context: &StageContext<'_>,
+) -> Result<Option<Reload>> {
+    let (mut open, mut numbers, closed) = (HashMap::<usize, Ask>::new(), 0.., crossbeam_channel::never());
     loop {
         context.keep_going()?;
+        if open.is_empty()
+            && let Ok(reload) = reloads.try_recv()
+        {
+            return Ok(Some(reload));
+        }
+        let queue = if reloads.is_empty() { queue } else { &closed };
         let first = match queue.recv_timeout(if engine.is_idle() { POLL_INTERVAL } else { Duration::ZERO }) {
-            Err(RecvTimeoutError::Disconnected) if open.is_empty() => return Ok(()),
+            Err(RecvTimeoutError::Disconnected) if open.is_empty() => return Ok(None),
             first => first.ok(),
         };
         for (ask, number) in first.into_iter().chain(queue.try_iter()).zip(&mut numbers) {

@@ -1,5 +1,6 @@
 //! `tidepool doctor`: what was found, then a self-test of the device that needs no network.
 
+mod collectives;
 mod tiny_model;
 
 use std::fs;
@@ -10,6 +11,7 @@ use crate::{Config, Plan, Setup};
 use anyhow::{Context, Result, ensure};
 use bevy_app::App;
 use serde_json::Value;
+use tch::Device;
 use tempfile::TempDir;
 use tidepool_config::ByteSize;
 use tidepool_device::SpillFolder;
@@ -56,12 +58,15 @@ pub fn examine(out: &mut impl Write) -> Result<()> {
 
     let mut examination = Examination { folder: folder.path(), out, runs: 0, failures: 0 };
     let on_cpu = examination.device("CPU", "devices.kind=Cpu", None)?;
+    examination.check("runs each collective on Gloo, between two ranks", collectives::examine(&[Device::Cpu; 2]))?;
     let gpus = gpus?;
     if let Some(gpu) = gpus.first() {
         examination.device(&gpu.name, "devices.kind=Cuda", on_cpu.as_deref())?;
+        let outcome = collectives::examine(&Vec::from_iter(gpus.iter().map(|gpu| Device::Cuda(gpu.index))));
+        examination.check(&format!("runs each collective on NCCL, among {} GPU(s)", gpus.len()), outcome)?;
     }
     if gpus.len() > 1 {
-        writeln!(examination.out, "\nA run uses GPU 0. To test another, name it in CUDA_VISIBLE_DEVICES.")?;
+        writeln!(examination.out, "\nTraining was tested on GPU 0. To test another, name it in CUDA_VISIBLE_DEVICES.")?;
     }
     ensure!(examination.failures == 0, "{} of the checks failed", examination.failures);
     Ok(writeln!(out, "\nAll checks passed.")?)

@@ -2,6 +2,7 @@
 
 mod reply;
 mod request;
+mod weights;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -45,6 +46,9 @@ pub struct ServeArgs {
     /// The largest request
     #[arg(long, value_name = "SIZE", default_value = "4MiB")]
     max_request: ByteSize,
+    /// Let clients replace the weights, as `tidepool push` does
+    #[arg(long)]
+    allow_updates: bool,
 }
 
 struct Server {
@@ -53,15 +57,20 @@ struct Server {
     api_key: Option<String>,
     is_local: bool,
     vacancies: Arc<Semaphore>,
+    /// None unless updates are allowed.
+    updates: Option<weights::Updates>,
 }
 
 /// An error, as OpenAI's clients read it.
 struct Refusal(StatusCode, String);
 
-pub fn serve(ServeArgs { model, host, port, api_key, max_request }: ServeArgs) -> Result<()> {
+pub fn serve(ServeArgs { model, host, port, api_key, max_request, allow_updates }: ServeArgs) -> Result<()> {
     let api_key = api_key.or_else(|| std::env::var("TIDEPOOL_API_KEY").ok());
     if api_key.as_ref().is_some_and(|key| key.trim().is_empty()) {
         return Err(input_error!("the API key is empty; give one, or leave out `--api-key` and TIDEPOOL_API_KEY"));
+    }
+    if allow_updates && api_key.is_none() && !host.is_loopback() {
+        return Err(input_error!("anyone who can reach {host} could replace the model; give `--api-key` too"));
     }
     let address = SocketAddr::new(host, port);
     let listener = std::net::TcpListener::bind(address)
@@ -70,6 +79,9 @@ pub fn serve(ServeArgs { model, host, port, api_key, max_request }: ServeArgs) -
         tracing::warn!("anyone who can reach {address} can use the model; `--api-key` keeps them out");
     }
     let (service, running) = model.start()?;
+    if allow_updates && service.network.lora.is_some() {
+        return Err(input_error!("a push would leave the adapter in place; serve its base model, or a merged export"));
+    }
     tracing::info!("the context is {} tokens", service.context);
     let server = Arc::new(Server {
         service,
@@ -77,15 +89,17 @@ pub fn serve(ServeArgs { model, host, port, api_key, max_request }: ServeArgs) -
         api_key,
         is_local: host.is_loopback(),
         vacancies: Arc::new(Semaphore::new(MOST_OPEN_COMPLETIONS)),
+        updates: allow_updates.then(Default::default),
     });
     let router = Router::new()
         .route("/v1/models", get(list_models))
         .route("/v1/chat/completions", post(|server, body| complete(server, Route::Chat, body)))
         .route("/v1/completions", post(|server, body| complete(server, Route::Text, body)))
+        .route("/v1/weights", get(weights::describe).put(weights::replace))
         .fallback(async || {
             Refusal(
                 StatusCode::NOT_FOUND,
-                "the routes are /v1/models, /v1/chat/completions, /v1/completions and /health".into(),
+                "the routes are /v1/models, /v1/chat/completions, /v1/completions, /v1/weights and /health".into(),
             )
         })
         .layer(middleware::from_fn_with_state(server.clone(), admit))

@@ -1,0 +1,159 @@
+//! libtorch's TCP store and its Gloo back end.
+
+use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::net::TcpListener;
+use std::os::fd::IntoRawFd;
+use std::ptr::null_mut;
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use tch::Tensor;
+use torch_sys::C_tensor;
+
+use crate::{Backend, Operation, Work};
+
+type Handle = *mut c_void;
+type Status = *const c_char;
+
+unsafe extern "C" {
+    fn tidepool_store_open(host: *const c_char, port: u16, listener: c_int, ms: i64, store: *mut Handle) -> Status;
+    fn tidepool_store_close(store: Handle);
+    fn tidepool_gloo_open(
+        store: Handle,
+        name: *const c_char,
+        index: c_int,
+        size: c_int,
+        place: *const c_char,
+        is_interface: bool,
+        ms: i64,
+        group: *mut Handle,
+    ) -> Status;
+    fn tidepool_gloo_start(group: Handle, kind: c_int, root: c_int, on: *const C_tensor, work: *mut Handle) -> Status;
+    fn tidepool_gloo_wait(work: Handle, ms: i64, has_ended: *mut bool) -> Status;
+    fn tidepool_gloo_forget(work: Handle);
+}
+
+fn check(status: Status) -> Result<()> {
+    if status.is_null() {
+        return Ok(());
+    }
+    // SAFETY: a status is a C string that stays alive on this thread.
+    let message = unsafe { CStr::from_ptr(status) }.to_string_lossy();
+    // Gloo starts with a place in its source, and ends with general advice. Later lines are a stack trace.
+    let line = message.lines().next().unwrap_or_default();
+    let cause = line.strip_prefix('[').and_then(|rest| rest.split_once("] ")).map_or(line, |(_, cause)| cause);
+    bail!("{}", cause.split(". This is typically").next().unwrap_or(cause))
+}
+
+pub struct Store(Handle);
+
+// SAFETY: the store locks around each request.
+unsafe impl Send for Store {}
+// SAFETY: as above.
+unsafe impl Sync for Store {}
+
+impl Store {
+    /// Connects to the store, which this process also serves if it has a `listener`.
+    pub fn open(host: &str, port: u16, listener: Option<TcpListener>, timeout: Duration) -> Result<Self> {
+        let (host, mut store) = (CString::new(host)?, null_mut());
+        let listener = listener.map_or(-1, IntoRawFd::into_raw_fd);
+        // SAFETY: the pointers outlive the call, and the socket is the store's from here on.
+        check(unsafe {
+            tidepool_store_open(host.as_ptr(), port, listener, timeout.as_millis() as i64, &raw mut store)
+        })?;
+        Ok(Self(store))
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        // SAFETY: the handle is not used again, and groups hold references of their own.
+        unsafe { tidepool_store_close(self.0) }
+    }
+}
+
+/// Where a rank listens for the others.
+pub enum Network {
+    Interface(String),
+    Address(String),
+}
+
+pub struct Gloo(Handle);
+
+// SAFETY: the group locks its queue, and a team keeps two threads from starting work at once.
+unsafe impl Send for Gloo {}
+// SAFETY: as above.
+unsafe impl Sync for Gloo {}
+
+impl Gloo {
+    /// Returns once all `size` members have called it with the same `name`.
+    pub fn open(
+        store: &Store,
+        name: &str,
+        (index, size): (usize, usize),
+        network: &Network,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let (Network::Interface(place) | Network::Address(place)) = network;
+        let (name, place, mut group) = (CString::new(name)?, CString::new(place.as_str())?, null_mut());
+        let (is_interface, ms) = (matches!(network, Network::Interface(_)), timeout.as_millis() as i64);
+        // SAFETY: the pointers outlive the call.
+        check(unsafe {
+            tidepool_gloo_open(
+                store.0,
+                name.as_ptr(),
+                index as c_int,
+                size as c_int,
+                place.as_ptr(),
+                is_interface,
+                ms,
+                &raw mut group,
+            )
+        })?;
+        Ok(Self(group))
+    }
+}
+
+impl Backend for Gloo {
+    fn start(&self, operations: &[(Operation, Tensor)]) -> Result<Box<dyn Work>> {
+        let mut started = GlooWork(Vec::new());
+        for (operation, tensor) in operations {
+            let (kind, root) = match *operation {
+                Operation::AllReduce => (0, 0),
+                Operation::Reduce(root) => (1, root),
+                Operation::Broadcast(root) => (2, root),
+            };
+            let mut work = null_mut();
+            // SAFETY: the tensor is alive, and the work takes a reference of its own to it.
+            check(unsafe { tidepool_gloo_start(self.0, kind, root as c_int, tensor.as_ptr(), &raw mut work) })?;
+            started.0.push(work);
+        }
+        Ok(Box::new(started))
+    }
+}
+
+struct GlooWork(Vec<Handle>);
+
+// SAFETY: work is made to be awaited from any thread.
+unsafe impl Send for GlooWork {}
+
+impl Work for GlooWork {
+    fn wait(&mut self, patience: Duration) -> Result<bool> {
+        for &work in &self.0 {
+            let mut has_ended = false;
+            // SAFETY: the handle is alive until `drop`.
+            check(unsafe { tidepool_gloo_wait(work, patience.as_millis() as i64, &raw mut has_ended) })?;
+            if !has_ended {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+}
+
+impl Drop for GlooWork {
+    fn drop(&mut self) {
+        // SAFETY: the handles are not used again, and the group keeps what has not ended.
+        self.0.iter().for_each(|&work| unsafe { tidepool_gloo_forget(work) });
+    }
+}

@@ -1,0 +1,118 @@
+//! What a launcher says of this process.
+
+use anyhow::Result;
+use tidepool_config::input_error;
+
+/// A process's place among the ranks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Seat {
+    /// Its rank.
+    pub rank: usize,
+    /// Its number among the ranks of its machine.
+    pub local_rank: usize,
+    /// How many those are.
+    pub local_ranks: usize,
+}
+
+/// The only rank.
+impl Default for Seat {
+    fn default() -> Self {
+        Self { rank: 0, local_rank: 0, local_ranks: 1 }
+    }
+}
+
+/// One of several ranks, and where it meets the others.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Launch {
+    /// Which it is.
+    pub seat: Seat,
+    /// How many there are.
+    pub ranks: usize,
+    /// The store's host.
+    pub host: String,
+    /// Its port.
+    pub port: u16,
+    /// Whether the launcher serves it. Otherwise rank 0 does.
+    pub is_store_served: bool,
+    /// Keeps this launch's keys apart from those of an earlier one in the same store.
+    pub attempt: String,
+}
+
+impl Launch {
+    /// As torchrun or Slurm describe it. None if this process is the only rank.
+    pub fn from_environment() -> Result<Option<Self>> {
+        Self::from_variables(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
+    }
+
+    /// The same, where `variable` stands for the environment.
+    pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
+        let number = |name: &str| {
+            let parse = |text: String| {
+                text.parse::<usize>().map_err(|_| input_error!("{name} is {text:?}, which is no number"))
+            };
+            variable(name).map(parse).transpose()
+        };
+        let is_slurm = variable("RANK").is_none();
+        let [rank, size, local] = if is_slurm {
+            ["SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"]
+        } else {
+            ["RANK", "WORLD_SIZE", "LOCAL_RANK"]
+        };
+        let (Some(own), Some(ranks @ 2..)) = (number(rank)?, number(size)?) else { return Ok(None) };
+        if own >= ranks {
+            return Err(input_error!("{rank} is {own}, but {size} is only {ranks}"));
+        }
+        let local_rank = number(local)?.unwrap_or(0);
+        let per_node = variable("SLURM_STEP_TASKS_PER_NODE").filter(|_| is_slurm).and_then(|list| most_tasks(&list));
+        let local_ranks = number("LOCAL_WORLD_SIZE")?.or(per_node).unwrap_or(1).max(local_rank + 1);
+        let first_node =
+            || variable("SLURM_STEP_NODELIST").or(variable("SLURM_JOB_NODELIST")).map(|list| first_host(&list));
+        let host = variable("MASTER_ADDR").or_else(first_node);
+        let host =
+            host.ok_or_else(|| input_error!("{size} is {ranks}, but MASTER_ADDR does not name rank 0's machine"))?;
+        // Jobs that share a node get different ports.
+        let port = number("MASTER_PORT")?.unwrap_or(20_000 + number("SLURM_JOB_ID")?.map_or(9500, |job| job % 10_000));
+        Ok(Some(Self {
+            seat: Seat { rank: own, local_rank, local_ranks },
+            ranks,
+            host,
+            port: port.try_into().map_err(|_| input_error!("MASTER_PORT is {port}, which is no port"))?,
+            is_store_served: variable("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True"),
+            attempt: variable("TORCHELASTIC_RESTART_COUNT").unwrap_or_default(),
+        }))
+    }
+
+    /// The variables that describe it to another process.
+    pub fn variables(&self) -> [(&'static str, String); 8] {
+        [
+            ("RANK", self.seat.rank.to_string()),
+            ("WORLD_SIZE", self.ranks.to_string()),
+            ("LOCAL_RANK", self.seat.local_rank.to_string()),
+            ("LOCAL_WORLD_SIZE", self.seat.local_ranks.to_string()),
+            ("MASTER_ADDR", self.host.clone()),
+            ("MASTER_PORT", self.port.to_string()),
+            ("TORCHELASTIC_USE_AGENT_STORE", if self.is_store_served { "True" } else { "False" }.into()),
+            ("TORCHELASTIC_RESTART_COUNT", self.attempt.clone()),
+        ]
+    }
+}
+
+/// Of a list such as `8(x2),4`.
+fn most_tasks(list: &str) -> Option<usize> {
+    list.split(',').filter_map(|entry| entry.split('(').next()?.parse().ok()).max()
+}
+
+/// Of a list such as `gpu[07-09,12]-ib,login`.
+fn first_host(list: &str) -> String {
+    let (mut host, mut in_brackets, mut is_skipping) = (String::new(), false, false);
+    for character in list.chars() {
+        match character {
+            '[' | ']' => (in_brackets, is_skipping) = (character == '[', false),
+            ',' if !in_brackets => break,
+            ',' | '-' if in_brackets => is_skipping = true,
+            _ if is_skipping => {}
+            _ => host.push(character),
+        }
+    }
+    host
+}

@@ -1,0 +1,135 @@
+//! Which ranks do what.
+//!
+//! The first ranks train, and any others only generate. Among either, neighbours split tensors, since that has the most
+//! traffic. Next come the ranks that split sequences, and then the replicas.
+
+use anyhow::Result;
+use tch::Device;
+
+use crate::{Cluster, Team};
+
+/// How a run's ranks are divided. Each count divides what is left by those before it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Grid {
+    /// The ranks that train.
+    pub trainers: usize,
+    /// Those that only generate. With none, the trainers do.
+    pub generators: usize,
+    /// How many trainers split each tensor.
+    pub tensor_parallel: usize,
+    /// How many such sets split each sequence.
+    pub context_parallel: usize,
+    /// How many generators split each tensor.
+    pub generation_tensor_parallel: usize,
+    /// Whether a trainer keeps only its slice of the weights.
+    pub shards_weights: bool,
+}
+
+impl Default for Grid {
+    fn default() -> Self {
+        Self {
+            trainers: 1,
+            generators: 0,
+            tensor_parallel: 1,
+            context_parallel: 1,
+            generation_tensor_parallel: 1,
+            shards_weights: false,
+        }
+    }
+}
+
+impl Grid {
+    /// How many ranks it has.
+    pub fn ranks(&self) -> usize {
+        self.trainers + self.generators
+    }
+}
+
+/// One rank's part in a [`Grid`].
+#[derive(Debug, Clone)]
+pub struct Mesh {
+    /// The whole.
+    pub grid: Grid,
+    /// Which rank this is.
+    pub rank: usize,
+    /// The ranks that hold the other parts of each tensor.
+    pub tensor: Team,
+    /// Those that hold the other slices of each sequence.
+    pub context: Team,
+    /// Those that do the same as this one, on other samples.
+    pub replicas: Team,
+    /// Those that hold the same part of each tensor. They sum their gradients, and each keeps a slice of the state.
+    pub shards: Team,
+    /// The trainers, for plain data about checkpoints.
+    pub writers: Team,
+    /// Rank 0 and the generators, which it sends weights to.
+    pub push: Team,
+}
+
+impl Default for Mesh {
+    fn default() -> Self {
+        Self::new(Grid::default(), 0)
+    }
+}
+
+impl Mesh {
+    /// The part of `rank`.
+    pub fn new(grid: Grid, rank: usize) -> Self {
+        let Grid { trainers, tensor_parallel, context_parallel, .. } = grid;
+        // The `count` ranks, `stride` apart, that include this one.
+        let team = |name, stride: usize, count: usize| {
+            let number = if rank < trainers { rank } else { rank - trainers };
+            let first = rank - number / stride % count * stride;
+            Team::new(name, (0..count).map(|index| first + index * stride), rank)
+        };
+        let (alone, per_replica) = (team("alone", 1, 1), tensor_parallel * context_parallel);
+        let of_trainers = |name, stride, count| if rank < trainers { team(name, stride, count) } else { alone.clone() };
+        let is_in_push = rank == 0 || rank >= trainers;
+        Self {
+            grid,
+            rank,
+            tensor: team("tensor", 1, if rank < trainers { tensor_parallel } else { grid.generation_tensor_parallel }),
+            context: of_trainers("context", tensor_parallel, context_parallel),
+            replicas: of_trainers("replicas", per_replica, trainers / per_replica),
+            shards: of_trainers("shards", tensor_parallel, trainers / tensor_parallel),
+            writers: of_trainers("writers", 1, trainers),
+            push: if is_in_push {
+                Team::new("push", [0].into_iter().chain(trainers..grid.ranks()), rank)
+            } else {
+                alone
+            },
+        }
+    }
+
+    /// Whether this rank trains.
+    pub fn trains(&self) -> bool {
+        self.rank < self.grid.trainers
+    }
+
+    /// The number of its copy of the generating model, and how many there are. None if it does not generate.
+    pub fn generator(&self) -> Option<(usize, usize)> {
+        let Grid { trainers, generators, .. } = self.grid;
+        let (number, count) =
+            if generators == 0 { (self.rank, trainers) } else { (self.rank.checked_sub(trainers)?, generators) };
+        Some((number / self.tensor.size(), count / self.tensor.size()))
+    }
+
+    /// Whether it speaks for the ranks that have the same samples.
+    pub fn leads_replica(&self) -> bool {
+        self.tensor.index() == 0 && self.context.index() == 0
+    }
+
+    /// That of a model which works only with the ranks that split its tensors.
+    #[must_use]
+    pub fn unreplicated(&self) -> Self {
+        Self { context: Team::default(), replicas: Team::default(), shards: Team::default(), ..self.clone() }
+    }
+
+    /// Connects its teams. Every rank must call this.
+    pub fn connect(&self, cluster: &Cluster, device: Device) -> Result<()> {
+        let on_device =
+            [&self.tensor, &self.context, &self.replicas, &self.shards, &self.push].map(|team| (team, device));
+        let teams = on_device.into_iter().chain([(&self.writers, Device::Cpu)]);
+        teams.filter(|(team, _)| !team.is_alone()).try_for_each(|(team, device)| cluster.connect(team, device))
+    }
+}

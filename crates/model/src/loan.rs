@@ -1,0 +1,162 @@
+//! Whole buffers that exist only around the stages that use them, while each rank keeps a slice.
+//!
+//! Stages are laid out as if the buffers were always there. [`weave`] then adds the collectives, each of which overlaps
+//! one neighbouring stage. They depend only on the list of stages, so every rank starts them in the same order.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use anyhow::{Context, Result};
+use bevy_app::App;
+use bevy_ecs::prelude::{Commands, Entity};
+use tch::{Kind, Tensor};
+use tidepool_collective::{Pending, Team};
+use tidepool_device::{RegisterKernel, StageContext};
+use tidepool_world::{Access, Stage};
+
+/// A whole buffer, and the slice that this rank keeps of it.
+#[derive(Clone)]
+pub struct Loan {
+    whole: Entity,
+    slice: Entity,
+    elements: i64,
+    team: Team,
+    is_gradient: bool,
+    pending: Arc<Mutex<Option<Pending>>>,
+}
+
+impl Loan {
+    /// `whole` is gathered from every member's `slice` before its first use, and freed after its last.
+    pub fn gathered(whole: Entity, slice: Entity, elements: i64, team: &Team) -> Self {
+        Self { whole, slice, elements, team: team.clone(), is_gradient: false, pending: Arc::default() }
+    }
+
+    /// `whole` starts as zeros. After its last use it is summed over the team, and this rank's part is added to `slice`.
+    pub fn reduced(whole: Entity, slice: Entity, elements: i64, team: &Team) -> Self {
+        Self { is_gradient: true, ..Self::gathered(whole, slice, elements, team) }
+    }
+
+    fn hold(&self, pending: Pending) -> Result<()> {
+        *self.pending.lock().ok().context("an earlier stage failed")? = Some(pending);
+        Ok(())
+    }
+
+    fn wait(&self) -> Result<()> {
+        self.pending.lock().ok().and_then(|mut slot| slot.take()).context("no collective was started")?.wait()
+    }
+}
+
+/// A stage that computes nothing. With needs, it keeps this rank in step with those that have work.
+pub fn idle() -> Stage {
+    Stage::new(Idle)
+}
+
+/// What comes between two stages, in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Errand {
+    Release,
+    FinishReduce,
+    StartReduce,
+    StartFirstGather,
+    FinishGather,
+    StartGather,
+    CreateGradient,
+    FinishLastReduce,
+}
+
+/// `stages`, with all that their `loans` need. The buffer of a loan that no stage uses is despawned.
+pub fn weave(commands: &mut Commands, stages: Vec<Stage>, loans: Vec<Loan>) -> Vec<Stage> {
+    if loans.is_empty() {
+        return stages;
+    }
+    let (mut uses, end) = (HashMap::new(), stages.len());
+    for (index, need) in
+        stages.iter().enumerate().flat_map(|(index, stage)| stage.needs.iter().map(move |need| (index, need)))
+    {
+        uses.entry(need.resource).or_insert((index, index)).1 = index;
+    }
+    let mut errands = Vec::new();
+    for loan in &loans {
+        let Some(&(first, last)) = uses.get(&loan.whole) else {
+            commands.entity(loan.whole).despawn();
+            continue;
+        };
+        let own = if loan.is_gradient {
+            let finish =
+                if last + 1 == end { (end, Errand::FinishLastReduce) } else { (last + 2, Errand::FinishReduce) };
+            [(first, Errand::CreateGradient), (last + 1, Errand::StartReduce), finish]
+        } else {
+            let start = if first == 0 { (0, Errand::StartFirstGather) } else { (first - 1, Errand::StartGather) };
+            [start, (first, Errand::FinishGather), (last + 1, Errand::Release)]
+        };
+        errands.extend(own.map(|when| (when, loan)));
+    }
+    errands.sort_by_key(|&(when, _)| when);
+
+    // Every stage claims the buffers that a collective is working on, so that placement leaves them where they are.
+    let (mut errands, mut in_flight, mut woven) = (errands.into_iter().peekable(), Vec::new(), Vec::new());
+    for (index, stage) in stages.into_iter().map(Some).chain([None]).enumerate() {
+        while let Some(((_, errand), loan)) = errands.next_if(|&((at, _), _)| at == index) {
+            in_flight.retain(|&other| other != loan.whole);
+            woven.push(errand.stage(loan).needs(Access::Write, in_flight.iter().copied()));
+            if matches!(errand, Errand::StartReduce | Errand::StartGather | Errand::StartFirstGather) {
+                in_flight.push(loan.whole);
+            }
+        }
+        woven.extend(stage.map(|stage| stage.needs(Access::Write, in_flight.iter().copied())));
+    }
+    woven
+}
+
+impl Errand {
+    fn stage(self, loan: &Loan) -> Stage {
+        let (whole, slice, loan) = ([loan.whole], [loan.slice], loan.clone());
+        match self {
+            Self::Release => idle().needs(Access::Consume, whole),
+            Self::CreateGradient => Stage::new(CreateGradient(loan)).needs(Access::Create, whole),
+            Self::StartReduce => Stage::new(StartReduce(loan)).needs(Access::Write, whole),
+            Self::FinishReduce | Self::FinishLastReduce => {
+                Stage::new(FinishReduce(loan)).needs(Access::Write, slice).needs(Access::Consume, whole)
+            }
+            Self::StartGather | Self::StartFirstGather => {
+                Stage::new(StartGather(loan)).needs(Access::Read, slice).needs(Access::Create, whole)
+            }
+            Self::FinishGather => Stage::new(FinishGather(loan)).needs(Access::Write, whole),
+        }
+    }
+}
+
+struct Idle;
+struct CreateGradient(Loan);
+struct StartReduce(Loan);
+struct FinishReduce(Loan);
+struct StartGather(Loan);
+struct FinishGather(Loan);
+
+pub(crate) fn register_kernels(app: &mut App) {
+    app.register_kernel(|Idle, _| Ok(()))
+        .register_kernel(|CreateGradient(loan), context| {
+            context.create(loan.whole, Tensor::zeros(loan.elements, (Kind::Float, context.device())))
+        })
+        .register_kernel(|StartReduce(loan), context| {
+            loan.hold(loan.team.reduce_scatter("sum gradients", loan.team.parts(&context.tensor_mut(loan.whole)?))?)
+        })
+        .register_kernel(finish_reduce)
+        .register_kernel(start_gather)
+        .register_kernel(|FinishGather(loan), _| loan.wait());
+}
+
+fn finish_reduce(FinishReduce(loan): &FinishReduce, context: &mut StageContext<'_>) -> Result<()> {
+    loan.wait()?;
+    let mut total = context.tensor_mut(loan.slice)?;
+    total += loan.team.part(&context.tensor(loan.whole)?);
+    Ok(())
+}
+
+fn start_gather(StartGather(loan): &StartGather, context: &mut StageContext<'_>) -> Result<()> {
+    let slice = context.tensor(loan.slice)?;
+    let whole = Tensor::empty(loan.elements, (slice.kind(), context.device()));
+    loan.team.part(&whole).copy_(&slice);
+    loan.hold(loan.team.all_gather("gather weights", loan.team.parts(&whole))?)?;
+    context.create(loan.whole, whole)
+}

@@ -1,0 +1,46 @@
+//! Runs each collective with a thread for each device, and checks its result.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use tch::{Device, Kind, Tensor};
+use tidepool_collective::{Cluster, StoreServer, Team};
+
+const TIMEOUT: Duration = Duration::from_secs(60);
+/// Few numbers of ranks divide it.
+const LENGTH: i64 = 1009;
+
+pub fn examine(devices: &[Device]) -> Result<()> {
+    let store = StoreServer::start()?;
+    let as_rank = |rank: usize| {
+        let (cluster, team) =
+            (Cluster::join(store.launch(rank, devices.len()), TIMEOUT)?, Team::new("doctor", 0..devices.len(), rank));
+        cluster.connect(&team, devices[rank])?;
+        [Kind::Float, Kind::BFloat16].into_iter().try_for_each(|kind| check(&team, kind, devices[rank]))?;
+        cluster.everyone.exchange("end the test", &()).map(drop)
+    };
+    std::thread::scope(|scope| {
+        let threads =
+            Vec::from_iter((0..devices.len()).map(|rank| scope.spawn(move || tidepool_torch::catch(|| as_rank(rank)))));
+        threads.into_iter().try_for_each(|thread| thread.join().ok().context("a rank panicked")?)
+    })
+}
+
+fn check(team: &Team, kind: Kind, device: Device) -> Result<()> {
+    // Small whole numbers, whose sums are exact in bf16.
+    let of_rank =
+        |rank: usize| (Tensor::arange(LENGTH, (Kind::Int64, device)) + rank as i64).remainder(7).to_kind(kind);
+    let (sum, last) = ((1..team.size()).fold(of_rank(0), |sum, rank| sum + of_rank(rank)), team.size() - 1);
+    let [reduced, scattered, gathered, copied] = [(); 4].map(|()| of_rank(team.index()));
+
+    team.all_reduce("test it", &reduced)?;
+    ensure!(reduced.equal(&sum), "all-reduce gave a wrong sum");
+    team.reduce_scatter("test it", team.parts(&scattered))?.wait()?;
+    ensure!(team.part(&scattered).equal(&team.part(&sum)), "reduce-scatter gave a wrong sum");
+    team.all_gather("test it", team.parts(&gathered))?.wait()?;
+    let is_own = |rank: usize| team.parts(&gathered)[rank].equal(&team.parts(&of_rank(rank))[rank]);
+    ensure!((0..team.size()).all(is_own), "all-gather gave a wrong part");
+    team.broadcast("test it", last, &copied)?;
+    ensure!(copied.equal(&of_rank(last)), "broadcast gave a wrong copy");
+    Ok(())
+}

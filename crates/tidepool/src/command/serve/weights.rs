@@ -1,0 +1,93 @@
+//! `/v1/weights`. A push goes to a temporary file first, so one that is cut short or wrong changes nothing.
+
+use std::io::Write;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use axum::Json;
+use axum::body::Body;
+use axum::extract::{Query, State};
+use axum::http::StatusCode;
+use serde::Deserialize;
+use tch::Kind;
+use tempfile::NamedTempFile;
+use tidepool_checkpoint::Dtype;
+use tidepool_config::input_error;
+use tidepool_servers::Holdings;
+use tokio::sync::Mutex;
+use tokio_stream::StreamExt;
+
+use super::{Refusal, Server};
+use crate::service::Reload;
+
+const MOST_HEADER_BYTES: u64 = 16 << 20;
+/// A client that stalls must not keep the next push out for ever.
+const MOST_SILENCE: Duration = Duration::from_secs(120);
+
+#[derive(Default)]
+pub(super) struct Updates {
+    version: AtomicU64,
+    /// Held during a push.
+    turn: Mutex<()>,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Stamp {
+    version: Option<u64>,
+}
+
+fn updates(server: &Server) -> Result<&Updates, Refusal> {
+    let refusal =
+        || Refusal(StatusCode::FORBIDDEN, "this server takes no weights; start it with `--allow-updates`".into());
+    server.updates.as_ref().ok_or_else(refusal)
+}
+
+pub(super) async fn describe(State(server): State<Arc<Server>>) -> Result<Json<Holdings>, Refusal> {
+    let network = &server.service.network;
+    Ok(Json(Holdings {
+        version: updates(&server)?.version.load(Ordering::Relaxed),
+        dtype: if network.kind == Kind::Float { Dtype::F32 } else { Dtype::BF16 },
+        tensors: network.architecture.parameters().map(|parameter| (parameter.name, parameter.shape)).collect(),
+    }))
+}
+
+pub(super) async fn replace(
+    State(server): State<Arc<Server>>,
+    Query(stamp): Query<Stamp>,
+    body: Body,
+) -> Result<StatusCode, Refusal> {
+    updates(&server)?;
+    // In a task of its own, so that a client that leaves cannot come between the weights and their version.
+    let task = tokio::spawn(async move {
+        let updates = updates(&server)?;
+        let _turn = updates.turn.lock().await;
+        take_push(&server, body).await?;
+        let version = stamp.version.unwrap_or(updates.version.load(Ordering::Relaxed).saturating_add(1));
+        updates.version.store(version, Ordering::Relaxed);
+        tracing::info!("the weights are now version {version}");
+        Ok(StatusCode::NO_CONTENT)
+    });
+    task.await.map_err(anyhow::Error::from)?
+}
+
+async fn take_push(server: &Server, body: Body) -> Result<()> {
+    let network = server.service.network.clone();
+    let mut room = network.architecture.parameter_count() * size_of::<f32>() as u64 + MOST_HEADER_BYTES;
+    let (mut file, mut chunks) =
+        (NamedTempFile::new().context("cannot make a temporary file; check TMPDIR")?, body.into_data_stream());
+    while let Some(chunk) =
+        tokio::time::timeout(MOST_SILENCE, chunks.next()).await.map_err(|_| input_error!("the push has stalled"))?
+    {
+        let chunk = chunk.map_err(|_| input_error!("the push was cut short"))?;
+        room = room.checked_sub(chunk.len() as u64).ok_or_else(|| input_error!("the push is larger than the model"))?;
+        file.write_all(&chunk).context("cannot write a temporary file; check TMPDIR")?;
+    }
+    let (done, mut is_done) = tokio::sync::mpsc::unbounded_channel();
+    let reload =
+        tokio::task::spawn_blocking(move || tidepool_torch::catch(|| Reload::check(file.path(), &network, done)))
+            .await??;
+    server.service.reloads.send(reload).ok().context("the engine has stopped")?;
+    is_done.recv().await.context("the engine has stopped")
+}

@@ -1,0 +1,119 @@
+//! The ranks that only generate, as an engine. They receive into a second copy, and switch once all of it has come.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bevy_app::App;
+use bevy_ecs::prelude::{Commands, Entity};
+use tch::{Device, Kind, Tensor};
+use tidepool_collective::Team;
+use tidepool_device::{RegisterKernel, StageContext};
+use tidepool_model::{Model, Network, Shard};
+use tidepool_rollout::updates::{Bucket, GenerationEngine, Metadata, Staging, TensorSpec};
+use tidepool_world::{Access, ResourceKind, Stage, WeightVersion};
+
+const PURPOSE: &str = "push weights";
+
+/// The generating ranks, as rank 0 sees them. It must send each shard's tensors together, as they expect.
+#[derive(Clone)]
+pub struct RanksEngine {
+    /// The policy's.
+    pub network: Arc<Network>,
+    /// Rank 0, then those ranks.
+    pub team: Team,
+    /// How many of them split each tensor.
+    pub tensor_parallel: usize,
+    /// Rank 0's.
+    pub device: Device,
+}
+
+fn trained_kind(network: &Network) -> Kind {
+    if network.lora.is_some() { Kind::Float } else { network.kind }
+}
+
+impl GenerationEngine for RanksEngine {
+    fn tensor_parallel_size(&self) -> usize {
+        self.tensor_parallel
+    }
+
+    fn address(&self) -> String {
+        self.team.to_string()
+    }
+
+    fn metadata(&self) -> Result<Metadata> {
+        let tensors = self.network.architecture.shards().flat_map(|shard| self.network.trained_layout(shard).tensors());
+        Ok(tensors.map(|(name, shape)| (name, TensorSpec::new(trained_kind(&self.network), shape))).collect())
+    }
+
+    fn begin(&self, _: &[(String, TensorSpec)], version: u64) -> Result<Box<dyn Staging>> {
+        Ok(Box::new(Broadcast(self.clone(), version)))
+    }
+}
+
+struct Broadcast(RanksEngine, u64);
+
+impl Staging for Broadcast {
+    fn write(&mut self, bucket: &Bucket) -> Result<()> {
+        self.0.team.broadcast(PURPOSE, 0, &bucket.values)
+    }
+
+    fn commit(self: Box<Self>) -> Result<()> {
+        self.0.team.broadcast(PURPOSE, 0, &Tensor::full(1, self.1 as f64, (Kind::Double, self.0.device)))
+    }
+}
+
+struct ReceiveShard {
+    model: Model,
+    shard: Shard,
+    staged: Entity,
+    bucket_bytes: u64,
+}
+
+struct ReceiveVersion(Team);
+
+struct AdoptShard {
+    staged: Entity,
+    weights: Entity,
+}
+
+pub(super) fn receiving_stages(commands: &mut Commands, model: &Model, bucket_bytes: u64) -> Vec<Stage> {
+    let bytes = |shard| {
+        model.network.trained_layout(shard).elements as u64 * trained_kind(&model.network).elt_size_in_bytes() as u64
+    };
+    let staged = model.trained().like(commands, ResourceKind::WEIGHTS, bytes);
+    let receive = |(shard, staged)| {
+        Stage::new(ReceiveShard { model: model.clone(), shard, staged, bucket_bytes }).needs(Access::Create, [staged])
+    };
+    let adopt = |(shard, staged)| {
+        let weights = model.trained().get(shard);
+        Stage::new(AdoptShard { staged, weights }).needs(Access::Write, [weights]).needs(Access::Consume, [staged])
+    };
+    let commit = Stage::new(ReceiveVersion(model.mesh.push.clone()));
+    staged.iter().map(receive).chain([commit]).chain(staged.iter().map(adopt)).collect()
+}
+
+pub(super) fn register_kernels(app: &mut App) {
+    app.register_kernel(receive_shard)
+        .register_kernel(|ReceiveVersion(team), context| {
+            let version = Tensor::zeros(1, (Kind::Double, context.device()));
+            team.broadcast(PURPOSE, 0, &version)?;
+            context.output(WeightVersion(version.double_value(&[0]) as u64));
+            Ok(())
+        })
+        .register_kernel(|&AdoptShard { staged, weights }, context| {
+            *context.write(weights)? = std::mem::take(context.write(staged)?);
+            Ok(())
+        });
+}
+
+fn receive_shard(
+    ReceiveShard { model, shard, staged, bucket_bytes }: &ReceiveShard,
+    context: &mut StageContext<'_>,
+) -> Result<()> {
+    let (kind, layout) = (trained_kind(&model.network), model.network.trained_layout(*shard));
+    let values = Tensor::empty(layout.elements, (kind, context.device()));
+    for bucket in values.split((bucket_bytes / kind.elt_size_in_bytes() as u64).min(layout.elements as u64) as i64, 0) {
+        model.mesh.push.broadcast(PURPOSE, 0, &bucket)?;
+    }
+    context.create(*staged, values)
+}

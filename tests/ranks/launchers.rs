@@ -1,0 +1,100 @@
+//! torchrun, Slurm, and ranks that a network lies between.
+
+use std::process::{Command, Stdio};
+
+use rustix::process::{Signal, kill_process};
+use tidepool_collective::{Launch, Seat};
+
+use super::failures::{hold_at_step_3, waiting_trial};
+use super::{finish, on_ranks};
+use crate::support::{Ended, Trial, peer_python};
+
+fn free_port() -> u16 {
+    std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+/// Runs one process after each of `shells`, and compares the run with a supervised one.
+fn assert_same_as_supervised(shells: [String; 2]) {
+    let trial = Trial::new("llama").set("devices.timeout_s=120");
+    let children =
+        shells.map(|shell| trial.command(&shell).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());
+    let [first, second] = children.map(|child| Ended::from(child.wait_with_output().unwrap()).succeeded());
+    assert!(
+        first.stderr.contains("2 generate and train") && second.stderr.is_empty() && second.stdout.is_empty(),
+        "{}",
+        second.stderr
+    );
+    trial.outcome().assert_same_run(&finish(on_ranks(Trial::new("llama"), 2)));
+}
+
+#[test]
+fn ranks_join_from_slurms_variables() {
+    let port = free_port();
+    assert_same_as_supervised([0, 1].map(|rank| {
+        format!("export SLURM_PROCID={rank} SLURM_LOCALID={rank} SLURM_NTASKS=2 SLURM_STEP_NODELIST=localhost MASTER_PORT={port};")
+    }));
+
+    let read = |variables: &str| {
+        let find =
+            |name: &str| variables.split(' ').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.into()));
+        Launch::from_variables(find)
+    };
+    let launch = read(
+        "SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_NTASKS=16 SLURM_STEP_TASKS_PER_NODE=8(x2) SLURM_STEP_NODELIST=gpu[07-08,11]-ib,x SLURM_JOB_ID=123456",
+    );
+    let Launch { seat, host, port, .. } = launch.unwrap().unwrap();
+    assert_eq!((seat, &*host, port), (Seat { rank: 9, local_rank: 1, local_ranks: 8 }, "gpu07-ib", 23456));
+    assert_eq!(read("SLURM_PROCID=0 SLURM_NTASKS=1").unwrap(), None);
+    for (variables, words) in
+        [("RANK=2 WORLD_SIZE=2", "only 2"), ("RANK=0 WORLD_SIZE=2", "MASTER_ADDR"), ("RANK=a", "no number")]
+    {
+        assert!(read(variables).unwrap_err().to_string().contains(words));
+    }
+}
+
+#[test]
+#[ignore = "needs PyTorch's launcher"]
+fn under_torchrun_a_run_survives_the_death_of_a_rank() {
+    let trial = waiting_trial();
+    let options = format!(
+        "--nproc-per-node 2 --max-restarts 1 --master-addr 127.0.0.1 --master-port {} --no-python",
+        free_port()
+    );
+    let shell = format!("set -- '{}' -m torch.distributed.run {options} \"$@\";", peer_python());
+    let (torchrun, [_, [rank, _]]) =
+        hold_at_step_3(&trial, || trial.command(&shell).stderr(Stdio::piped()).spawn().unwrap());
+    kill_process(rank, Signal::KILL).unwrap();
+    std::fs::remove_file(trial.path("hold")).unwrap();
+    Ended::from(torchrun.wait_with_output().unwrap()).said(0, &["resumed from", "(step 2)"]);
+    trial.outcome().assert_same_run(&finish(on_ranks(waiting_trial(), 2)));
+}
+
+struct Namespaces([String; 2]);
+
+impl Drop for Namespaces {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|name| drop(Command::new("ip").args(["netns", "delete", name]).status()));
+    }
+}
+
+#[test]
+#[ignore = "needs root and iproute2"]
+fn ranks_in_two_network_namespaces_make_one_run() {
+    let spaces = Namespaces([0, 1].map(|rank| format!("tidepool-{}-{rank}", std::process::id())));
+    let ip = |arguments: String| {
+        drop(Ended::from(Command::new("ip").args(arguments.split(' ')).output().unwrap()).succeeded())
+    };
+    spaces.0.iter().for_each(|name| ip(format!("netns add {name}")));
+    ip(format!("-n {} link add wire type veth peer name wire netns {}", spaces.0[0], spaces.0[1]));
+    for (name, host) in spaces.0.iter().zip(1..) {
+        [format!("address add 192.0.2.{host}/24 dev wire"), "link set wire up".into(), "link set lo up".into()]
+            .into_iter()
+            .for_each(|change| ip(format!("-n {name} {change}")));
+    }
+    assert_same_as_supervised([0, 1].map(|rank| {
+        format!(
+            "export RANK={rank} WORLD_SIZE=2 LOCAL_RANK=0 MASTER_ADDR=192.0.2.1; set -- ip netns exec {} \"$@\";",
+            spaces.0[rank]
+        )
+    }));
+}
