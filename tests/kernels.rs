@@ -2,9 +2,11 @@
 
 use tch::{Device, Kind, Tensor};
 use tidepool_model::Heads;
+use tidepool_rollout::{Sampling, sample};
 use tidepool_torch::{
-    AdamW, EfficientAttention, EfficientOperators, MaskedAttention, PagedRows, add_matmul, catch,
-    install_cpu_allocator, linear, take_peak_bytes,
+    AdamW, CpuKernels, EfficientAttention, EfficientOperators, MaskedAttention, PagedRows, add_matmul, catch,
+    install_cpu_allocator, linear, matmul, rms_norm, rms_norm_backward, rotate, softmax_slopes, softmax_sums, swiglu,
+    swiglu_backward, take_peak_bytes, untouched_zeros,
 };
 use tidepool_train::{AttentionKernel, TokenTree, TreeAttention};
 
@@ -24,15 +26,30 @@ fn assert_close(actual: &Tensor, expected: &Tensor, tolerance: f64) {
     assert!(actual.size() == expected.size() && error < tolerance, "{error}");
 }
 
+/// Runs `kernel` in each build that this processor has, and compares every result with that of the twin.
+#[track_caller]
+fn assert_like_twin(tolerance: f64, kernel: impl Fn() -> Vec<Tensor>) {
+    let expected = CpuKernels::using(None, &kernel);
+    for &build in CpuKernels::available() {
+        let actual = CpuKernels::using(Some(build), &kernel);
+        assert_eq!(actual.len(), expected.len());
+        for (actual, expected) in actual.iter().zip(&expected) {
+            assert_close(actual, expected, tolerance);
+        }
+    }
+}
+
 #[test]
 fn paged_attention_reads_only_its_own_pages() {
-    let contexts: [Vec<u32>; 3] = [vec![7], (10..45).rev().collect(), vec![7, 3, 9, 12]];
+    let contexts: [Vec<u32>; 5] = [vec![7], (10..45).rev().collect(), vec![7, 3, 9, 12], (1..17).collect(), vec![2, 1]];
     let rows = PagedRows::new(contexts.iter().map(Vec::as_slice).collect());
-    for ((kind, tolerance), head_dim) in PRECISIONS.into_iter().zip([20, 64]) {
-        let [keys, values] = [1.0, 2.0].map(|seed| noise(&[50, 2, head_dim], kind, seed));
-        let _ = (keys.get(0).fill_(f64::NAN), values.get(0).fill_(f64::NAN));
-        let queries = noise(&[3, 6, head_dim], kind, 3.0);
-        assert_close(&rows.attend(&queries, &keys, &values), &rows.attend_generic(&queries, &keys, &values), tolerance);
+    for (kind, tolerance) in PRECISIONS {
+        for head_dim in [3, 20, 64, 82] {
+            let [keys, values] = [1.0, 2.0].map(|seed| noise(&[50, 2, head_dim], kind, seed));
+            let _ = (keys.get(0).fill_(f64::NAN), values.get(0).fill_(f64::NAN));
+            let queries = noise(&[5, 6, head_dim], kind, 3.0);
+            assert_like_twin(tolerance, || vec![rows.attend(&queries, &keys, &values)]);
+        }
     }
 }
 
@@ -93,7 +110,7 @@ fn tree_attention_kernels_agree() {
     let tree = TokenTree::new(sequences.iter().map(Vec::as_slice));
     let (attention, nodes) = (TreeAttention::new(&tree), tree.tokens.len() as i64);
     // The stand-in would refuse the last head size, which has to fall back.
-    for (kv_heads, head_dim) in [(2, 16), (1, 8), (6, 8), (2, 6)] {
+    for (kv_heads, head_dim) in [(2, 16), (1, 8), (6, 8), (3, 72), (2, 6)] {
         for (kind, tolerance) in PRECISIONS {
             let fused = noise(&[nodes, 6 + 2 * kv_heads, head_dim], kind, 1.0);
             let [queries, keys, values] = fused.split_with_sizes([6, kv_heads, kv_heads], 1).try_into().unwrap();
@@ -109,6 +126,7 @@ fn tree_attention_kernels_agree() {
             for kernel in [AttentionKernel::CpuFlash, AttentionKernel::Efficient(EfficientAttention(&StandIn))] {
                 run(kernel).iter().zip(&generic).for_each(|(fused, generic)| assert_close(fused, generic, tolerance));
             }
+            assert_like_twin(tolerance, || run(AttentionKernel::CpuTree).into());
         }
     }
 }
@@ -142,13 +160,120 @@ fn adamw_takes_the_clipped_gradient() {
 
 #[test]
 fn matrix_products_equal_those_of_libtorch() {
-    for rows in [1, 7, 300] {
-        let (input, weight) = (noise(&[rows, 96], Kind::Float, 1.0), noise(&[130, 96], Kind::Float, 2.0));
-        let output = linear(&input, &weight);
-        assert_close(&output, &input.mm(&weight.tr()), 1e-5);
-        let mut total = weight.copy();
-        add_matmul(&mut total, &output.tr(), &input);
-        assert_close(&total, &weight.addmm(&output.tr(), &input), 1e-5);
+    // Between them, these end in every height of tile, in part of a vector, and in a second block of each axis.
+    let thin = (1..=13).map(|rows| [rows, 37, 11]);
+    for [rows, inputs, outputs] in
+        thin.chain([[1, 1, 1], [5, 1, 3], [3, 9, 1], [32, 96, 130], [192, 1201, 19], [421, 403, 601]])
+    {
+        let (input, weight) = (noise(&[rows, inputs], Kind::Float, 1.0), noise(&[outputs, inputs], Kind::Float, 2.0));
+        let d_output = noise(&[rows, outputs + 5], Kind::Float, 3.0).narrow(1, 2, outputs);
+        assert_like_twin(1e-5, || {
+            let (mut d_weight, mut d_input) = (weight.copy(), input.copy());
+            add_matmul(&mut d_weight, &d_output.tr(), &input);
+            add_matmul(&mut d_input, &d_output, &weight);
+            let transposed = matmul(&input.tr().contiguous().tr(), &weight.tr());
+            vec![linear(&input, &weight), matmul(&d_output, &weight), d_weight, d_input, transposed]
+        });
+    }
+}
+
+#[test]
+fn a_decoded_row_has_the_same_bits_whatever_is_beside_it() {
+    let (input, weight) = (noise(&[29, 100], Kind::Float, 1.0), noise(&[51, 100], Kind::Float, 2.0));
+    let together = linear(&input, &weight);
+    assert!((0..29).all(|row| linear(&input.narrow(0, row, 1), &weight).equal(&together.narrow(0, row, 1))));
+}
+
+#[test]
+fn norms_rotations_and_gates_equal_their_twins() {
+    for (rows, width) in [(1, 2), (3, 22), (131, 64), (70, 150)] {
+        // Heads are a part of the fused projection, so their rows are not neighbours.
+        let heads = noise(&[rows, 5, width], Kind::Float, 1.0).narrow(1, 1, 3);
+        let (d_heads, weight) = (noise(&[rows, 3, width], Kind::Float, 2.0), noise(&[width], Kind::Float, 3.0));
+        let [cos, sin] = [4.0, 5.0].map(|seed| noise(&[rows, 1, width], Kind::Float, seed));
+        let (gate_up, d_gated) = (noise(&[rows, 2 * width], Kind::Float, 6.0), d_heads.select(1, 0));
+        assert_like_twin(1e-5, || {
+            let d_weight = weight.copy();
+            let d_input = rms_norm_backward(&heads, &weight, 0.01, &d_heads, Some(d_weight.shallow_clone()));
+            let mut results = vec![rms_norm(&heads, &weight, 0.01), d_input, d_weight, rotate(&heads, &cos, &sin)];
+            for gate_up in [&gate_up * 3.0, &gate_up * 200.0] {
+                results.extend([swiglu(&gate_up), swiglu_backward(&gate_up, &d_gated)]);
+            }
+            results
+        });
+    }
+}
+
+#[test]
+fn the_sums_and_slopes_of_a_softmax_equal_their_twins() {
+    for (width, spread) in [(2, 1.0), (37, 4.0), (2051, 4.0), (2051, 150.0)] {
+        let logits = noise(&[9, width], Kind::Float, 1.0) * spread;
+        let [constants, slopes] = [2.0, 3.0].map(|seed| noise(&[9, 1], Kind::Float, seed));
+        let log_totals = logits.logsumexp(1, true);
+        assert_like_twin(1e-5, || {
+            let mut results = softmax_sums(logits.copy(), 4);
+            assert!([1, 2].into_iter().all(|count| softmax_sums(logits.copy(), count)[0].equal(&results[0])));
+            for slopes in [None, Some(&slopes)] {
+                let mut d_logits = logits.copy();
+                softmax_slopes(&mut d_logits, &log_totals, &constants, slopes);
+                results.push(d_logits);
+            }
+            results
+        });
+    }
+}
+
+const UNFILTERED: Sampling =
+    Sampling { temperature: 1.0, top_k: None, top_p: 1.0, max_new_tokens: 1, stop_ids: Vec::new(), alternatives: 2 };
+
+#[test]
+fn sampling_draws_the_tokens_of_its_twin() {
+    let uniforms: [&[f32]; 3] = [&[0.0, 0.3, 0.999], &[0.5], &[0.11, 0.77]];
+    for vocabulary in [3, 256, 1003] {
+        let logits = noise(&[3, vocabulary], Kind::Float, 1.0) * 3.0;
+        assert_like_twin(1e-6, || {
+            let draws = sample(&logits, &uniforms, &UNFILTERED).unwrap();
+            let columns: [fn(&tidepool_rollout::Draw) -> f32; 5] = [
+                |draw| draw.token as f32,
+                |draw| draw.logprob,
+                |draw| draw.entropy,
+                |draw| draw.alternatives[1].0 as f32,
+                |draw| draw.alternatives[1].1,
+            ];
+            columns.map(|column| Tensor::from_slice(&Vec::from_iter(draws.iter().map(column)))).into()
+        });
+    }
+}
+
+#[test]
+fn sampling_takes_no_impossible_token_and_refuses_logits_that_are_not_finite() {
+    let logits = Tensor::full([1, 700], -1000.0, (Kind::Float, Device::Cpu));
+    let _ = logits.get(0).narrow(0, 300, 2).fill_(0.0);
+    for &build in CpuKernels::available() {
+        let draw = |logits: &Tensor| {
+            CpuKernels::using(Some(build), || sample(logits, &[&[0.0, 1.0_f32.next_down()]], &UNFILTERED))
+        };
+        assert_eq!(Vec::from_iter(draw(&logits).unwrap().iter().map(|draw| draw.token)), [300, 301]);
+        for bad in [f64::NAN, f64::INFINITY] {
+            let broken = logits.index_fill(1, &Tensor::from_slice(&[699_i64]), bad);
+            assert!(draw(&broken).unwrap_err().to_string().contains("not finite"));
+        }
+    }
+}
+
+#[test]
+fn reused_pages_keep_live_tensors_apart_and_can_be_zeros_again() {
+    install_cpu_allocator();
+    let mut live = Vec::new();
+    for round in 1..200_i64 {
+        let len = 30_000 + round * round * 7919 % 400_000;
+        let mut tensor = untouched_zeros(len, Device::Cpu);
+        assert_eq!(tensor.count_nonzero(None).int64_value(&[]), 0);
+        live.push((tensor.fill_(round), round));
+        if live.len() > 8 {
+            let (tensor, value) = live.swap_remove(round as usize * 5 % 8);
+            assert!(tensor.equal(&tensor.full_like(value)));
+        }
     }
 }
 

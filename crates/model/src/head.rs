@@ -3,7 +3,7 @@
 //! Shapes: R rows of hidden states, H hidden size, V vocabulary, S its slice, T targets (a row may have several).
 
 use tch::{Kind, Tensor};
-use tidepool_torch::{add_matmul, linear, matmul};
+use tidepool_torch::{add_matmul, linear, softmax_slopes, softmax_sums};
 
 use crate::layout::{EMBED_TOKENS, FINAL_NORM, LM_HEAD};
 use crate::operations::RmsNorm;
@@ -44,7 +44,11 @@ pub enum Detail {
 impl Detail {
     /// What [`Scores`] then holds for each row.
     pub fn bytes_per_row(self) -> u64 {
-        (size_of::<f64>() + [0, 1, 3][self as usize] * size_of::<f32>()) as u64
+        (size_of::<f64>() + (self.num_sums() - 1) * size_of::<f32>()) as u64
+    }
+
+    fn num_sums(self) -> usize {
+        [1, 2, 4][self as usize]
     }
 }
 
@@ -109,7 +113,7 @@ impl Head {
         for slice in self.slices(targets) {
             let logits = logits(&normed, &slice.weight, targets.temperature);
             chosen = logits.take(&slice.places).where_self(&slice.holds_target, &chosen);
-            by_slice.push(summarise_slice(logits, detail));
+            by_slice.push(softmax_sums(logits, detail.num_sums()));
         }
         let stacked = |index: usize| Tensor::stack(&Vec::from_iter(by_slice.iter().map(|sums| &sums[index])), 1);
         let (log_totals, log_shares) = (stacked(0).logsumexp(1, false), stacked(0).log_softmax(1, Kind::Double));
@@ -141,26 +145,25 @@ impl Head {
             (lost.zeros_like().index_add(0, &targets.rows, d_targets) * (-&lost).exp() / -targets.temperature)
                 .unsqueeze(1)
         };
-        let (d_chosen, row_factors) = (d_logprobs / targets.temperature, by_row(d_logprobs));
-        let entropy_terms = scores.entropies.as_ref().map(|entropies| entropies - &lost).zip(d_entropies.map(by_row));
+        let (d_chosen, mut constants) = (d_logprobs / targets.temperature, by_row(d_logprobs));
+        // The entropy's slope at a logit is -p (log p + entropy).
+        let slopes = scores.entropies.as_ref().zip(d_entropies.map(by_row)).map(|(entropies, slopes)| {
+            constants += (entropies - &lost).unsqueeze(1) * &slopes;
+            slopes
+        });
         let normed = self.norm.forward(hidden);
         let mut d_normed = hidden.zeros_like();
         let d_weights = output_weights(gradients, self.lm_head.size()[0]);
         let mut d_weights = d_weights.iter().flat_map(|all| all.split(targets.vocabulary_slice, 0));
         for slice in self.slices(targets) {
             let mut d_logits = logits(&normed, &slice.weight, targets.temperature);
-            d_logits -= rounded_totals.unsqueeze(1);
-            // The entropy's slope at a logit is -p (log p + entropy).
-            let factors =
-                entropy_terms.as_ref().map(|(entropies, d)| (&d_logits + entropies.unsqueeze(1)) * d + &row_factors);
-            let _ = d_logits.exp_();
-            d_logits *= factors.as_ref().unwrap_or(&row_factors);
+            softmax_slopes(&mut d_logits, &rounded_totals.unsqueeze(1), &constants, slopes.as_ref());
             let _ = d_logits.view(-1).index_add_(0, &slice.places, &(&d_chosen * &slice.holds_target));
             let d_logits = d_logits.to_kind(normed.kind());
             if let Some(mut d_weight) = d_weights.next() {
                 add_matmul(&mut d_weight, &d_logits.tr(), &normed);
             }
-            d_normed += matmul(&d_logits, &slice.weight);
+            add_matmul(&mut d_normed, &d_logits, &slice.weight);
         }
         self.norm.backward(gradients, hidden, &d_normed)
     }
@@ -181,26 +184,6 @@ struct Slice {
     holds_target: Tensor,
     /// \[T\] If so, its place in the slice's flattened logits.
     places: Tensor,
-}
-
-/// In f64 \[R\]: a slice's log total, and then for its own softmax `q` the sums of `q ln q`, `q²` and `q² ln q`.
-fn summarise_slice(mut logits: Tensor, detail: Detail) -> Vec<Tensor> {
-    // The log total has the same bits at every detail, so that a ratio between two passes is exactly 1.
-    let highest = logits.amax(1, false);
-    logits -= highest.unsqueeze(1);
-    let mut shares = if detail == Detail::Plain { logits.exp_() } else { logits.exp() };
-    let sum = |terms: &Tensor| row_sums(terms).to_kind(Kind::Double);
-    let total = sum(&shares);
-    let mut sums = vec![total.log() + highest];
-    if detail >= Detail::Entropies {
-        sums.push(sum(&(&shares * &logits)) / &total - total.log());
-    }
-    if detail == Detail::Squares {
-        let squares = sum(&shares.square_()) / total.square();
-        let by_log = sum(&(shares * logits)) / total.square() - total.log() * &squares;
-        sums.extend([squares, by_log]);
-    }
-    sums
 }
 
 fn row_sums(terms: &Tensor) -> Tensor {

@@ -4,9 +4,10 @@
 
 use anyhow::{Result, anyhow};
 use tch::{Kind, Tensor};
+use tidepool_torch::{swiglu, swiglu_backward};
 
 use crate::layout::{DOWN_PROJ, GATE_UP, INPUT_NORM, MLP_NORM, O_PROJ, QK_NORMS, QKV};
-use crate::operations::{Linear, RmsNorm, swiglu, swiglu_backward};
+use crate::operations::{Linear, RmsNorm};
 use crate::{Buffers, Network, Rotary};
 
 /// Views of one layer's parameters.

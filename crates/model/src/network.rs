@@ -112,4 +112,15 @@ impl Network {
         };
         (2 * multiplied as u64).saturating_mul(tokens as u64)
     }
+
+    /// The arithmetic of all the layers' projections for `tokens`.
+    pub fn projection_flops(&self, tokens: usize) -> u64 {
+        (0..self.architecture.num_hidden_layers).map(|index| self.forward_flops(Shard::Layer(index), tokens)).sum()
+    }
+
+    /// That of all the layers' attention going forward, for `pairs` of a query and a key that it sees.
+    pub fn attention_flops(&self, pairs: usize) -> u64 {
+        let shape = &self.architecture;
+        4 * (shape.num_attention_heads * shape.head_dim) as u64 * shape.num_hidden_layers as u64 * pairs as u64
+    }
 }

@@ -6,7 +6,7 @@
 //! Shapes: N tokens, H hidden size, D head size, V vocabulary.
 
 use tch::{Kind, Tensor};
-use tidepool_torch::{add_matmul, linear, matmul};
+use tidepool_torch::{add_matmul, linear, matmul, rms_norm, rms_norm_backward, rotate};
 
 use crate::layout::EMBED_TOKENS;
 use crate::lora::Adapter;
@@ -94,27 +94,11 @@ impl RmsNorm {
 
     /// Normalises the last axis in f32. The output has the weights' type.
     pub fn forward(&self, input: &Tensor) -> Tensor {
-        let mut output = input * self.inverse_rms(input);
-        output *= &self.weight;
-        output.to_kind(self.weight.kind())
+        rms_norm(input, &self.weight, self.eps)
     }
 
     pub fn backward(&self, gradients: &Buffers<'_>, input: &Tensor, d_output: &Tensor) -> Tensor {
-        let (inverse_rms, width) = (self.inverse_rms(input), self.weight.size()[0]);
-        let normalised = input * &inverse_rms;
-        let products = d_output * &normalised;
-        if let Some(mut d_weight) = gradients.get(&[self.module], "weight") {
-            d_weight += products.reshape([-1, width]).sum_dim_intlist(0, false, Kind::Float);
-        }
-        let along_input = (products * &self.weight).mean_dim(-1, true, Kind::Float);
-        let mut d_input = d_output.to_kind(Kind::Float) * &self.weight;
-        let _ = d_input.addcmul_(&normalised, &-along_input);
-        d_input *= inverse_rms;
-        d_input
-    }
-
-    fn inverse_rms(&self, input: &Tensor) -> Tensor {
-        (input.to_kind(Kind::Float).square().mean_dim(-1, true, Kind::Float) + self.eps).rsqrt()
+        rms_norm_backward(input, &self.weight, self.eps, d_output, gradients.get(&[self.module], "weight"))
     }
 }
 
@@ -144,29 +128,4 @@ impl Rotary {
     pub(crate) fn backward(&self, d_output: &Tensor) -> Tensor {
         rotate(d_output, &self.cos, &-&self.sin)
     }
-}
-
-fn rotate(heads: &Tensor, cos: &Tensor, sin: &Tensor) -> Tensor {
-    (heads * cos).addcmul_(&heads.roll(cos.size()[2] / 2, 2), sin)
-}
-
-/// `silu(gate) * up`, of the two halves of `gate_up`.
-pub(crate) fn swiglu(gate_up: &Tensor) -> Tensor {
-    let [gate, up] = halves(gate_up);
-    let mut output = gate.silu();
-    output *= up;
-    output
-}
-
-pub(crate) fn swiglu_backward(gate_up: &Tensor, d_output: &Tensor) -> Tensor {
-    let d_input = gate_up.empty_like();
-    let ([gate, up], [d_gate, d_up]) = (halves(gate_up), halves(&d_input));
-    let _ = gate.silu_backward_grad_input(&d_gate, &(d_output * up));
-    let _ = gate.silu().mul_out(&d_up, d_output);
-    d_input
-}
-
-fn halves(matrix: &Tensor) -> [Tensor; 2] {
-    let width = matrix.size()[1] / 2;
-    [0, width].map(|start| matrix.narrow(1, start, width))
 }

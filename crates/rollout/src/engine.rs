@@ -8,7 +8,7 @@ use anyhow::Result;
 use tch::{Device, Tensor};
 use tidepool_config::input_error;
 use tidepool_device::StageContext;
-use tidepool_model::{Embedding, Head, Heads, Layer, Model, Network, Rotary};
+use tidepool_model::{Embedding, Head, Heads, Layer, Model, Network, Rotary, Shard};
 use tidepool_torch::{MaskedAttention, PagedRows, indices};
 
 use crate::{Chunk, Draw, EngineLimits, Pass, Progress, Request, Sampling, Scheduler, sample};
@@ -17,6 +17,7 @@ use crate::{Chunk, Draw, EngineLimits, Pass, Progress, Request, Sampling, Schedu
 pub struct Engine<'a> {
     scheduler: Scheduler,
     runner: Runner<'a>,
+    flops: u64,
 }
 
 impl<'a> Engine<'a> {
@@ -26,7 +27,7 @@ impl<'a> Engine<'a> {
         limits: EngineLimits,
         context: &StageContext<'_>,
     ) -> Result<Self> {
-        Ok(Self { scheduler: Scheduler::new(limits), runner: Runner::new(model, cache, context)? })
+        Ok(Self { scheduler: Scheduler::new(limits), runner: Runner::new(model, cache, context)?, flops: 0 })
     }
 
     /// Queues a request, which must be within the job's [`Demand`](crate::Demand), under a `number` of the caller's.
@@ -55,8 +56,20 @@ impl<'a> Engine<'a> {
     pub fn advance(&mut self) -> Result<Vec<Progress>> {
         let Some(pass) = self.scheduler.plan() else { return Ok(Vec::new()) };
         let draws = self.runner.run(&pass)?;
+        self.flops += flops(self.runner.network, &pass.chunks);
         Ok(self.scheduler.apply(draws))
     }
+
+    /// The arithmetic of the passes so far: their projections, attention and logits.
+    pub fn flops(&self) -> u64 {
+        self.flops
+    }
+}
+
+fn flops(network: &Network, chunks: &[Chunk<'_>]) -> u64 {
+    network.projection_flops(chunks.iter().map(|chunk| chunk.tokens.len()).sum())
+        + network.attention_flops(chunks.iter().flat_map(positions).map(|position| position + 1).sum())
+        + network.forward_flops(Shard::Head, chunks.iter().filter(|chunk| !chunk.uniforms.is_empty()).count())
 }
 
 /// Views of a model's weights and of a KV cache.

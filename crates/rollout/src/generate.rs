@@ -165,5 +165,8 @@ fn allocate_cache(stage: &AllocateCache, context: &mut StageContext<'_>) -> Resu
 
 fn generate(Generate { generation, cache }: &Generate, context: &mut StageContext<'_>) -> Result<()> {
     let Generation { model, driver, limits, .. } = generation;
-    driver(&mut Engine::new(model, &context.tensor_mut(*cache)?, *limits, context)?, context)
+    let mut engine = Engine::new(model, &context.tensor_mut(*cache)?, *limits, context)?;
+    driver(&mut engine, context)?;
+    context.metrics().add("timing/generate_flops", engine.flops() as f64);
+    Ok(())
 }

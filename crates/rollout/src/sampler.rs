@@ -4,20 +4,42 @@
 
 use anyhow::{Result, ensure};
 use tch::{Kind, Tensor};
-use tidepool_torch::to_vec;
+use tidepool_torch::{RowDraws, draw_categorical, to_vec};
 
 use crate::{Draw, Sampling};
 
 /// Draws a token for each of a row's `uniforms`, from `logits` [R, V] that are already divided by the temperature.
 pub fn sample(logits: &Tensor, uniforms: &[&[f32]], sampling: &Sampling) -> Result<Vec<Draw>> {
+    let is_unfiltered = sampling.temperature != 0.0 && sampling.top_k.is_none() && sampling.top_p >= 1.0;
+    let draws = match is_unfiltered.then(|| draw_categorical(logits, uniforms)).flatten() {
+        Some(rows) => describe(rows, likeliest(logits, sampling.alternatives)),
+        None => sample_generic(logits, uniforms, sampling),
+    };
+    ensure!(
+        draws.iter().all(|draw| draw.entropy.is_finite()),
+        "the model's logits are not finite; check its weights, or lower `policy.optimizer.lr` if training caused this"
+    );
+    Ok(draws)
+}
+
+/// The CPU kernel's draws, given each row's `highest` logits if any are wanted.
+fn describe(rows: Vec<RowDraws>, mut highest: Vec<Vec<(u32, f32)>>) -> Vec<Draw> {
+    highest.resize(rows.len(), Vec::new());
+    let mut draws = Vec::new();
+    for (RowDraws { chosen, log_total, entropy }, highest) in rows.into_iter().zip(highest) {
+        let with_logprob = |(token, logit): (u32, f32)| (token, (f64::from(logit) - log_total) as f32);
+        let alternatives = Vec::from_iter(highest.into_iter().map(with_logprob));
+        let draw = |(token, logprob)| Draw { token, logprob, entropy, alternatives: alternatives.clone() };
+        draws.extend(chosen.into_iter().map(with_logprob).map(draw));
+    }
+    draws
+}
+
+fn sample_generic(logits: &Tensor, uniforms: &[&[f32]], sampling: &Sampling) -> Vec<Draw> {
     let most_draws = uniforms.iter().map(|row| row.len()).max().unwrap_or(0);
     let logprobs = logits.log_softmax(1, Kind::Float);
     let probabilities = logprobs.exp();
     let entropies = to_vec::<f32>(&-(&probabilities * &logprobs).sum_dim_intlist(1, false, Kind::Float));
-    ensure!(
-        entropies.iter().all(|entropy| entropy.is_finite()),
-        "the model's logits are not finite; check its weights, or lower `policy.optimizer.lr` if training caused this"
-    );
     let tokens = if sampling.temperature == 0.0 {
         logits.argmax(1, true).repeat([1, most_draws as i64])
     } else {
@@ -42,13 +64,13 @@ pub fn sample(logits: &Tensor, uniforms: &[&[f32]], sampling: &Sampling) -> Resu
         entropy: entropies[row],
         alternatives: alternatives[row].clone(),
     };
-    Ok(places.map(draw).collect())
+    places.map(draw).collect()
 }
 
-/// For each row, its `count` likeliest tokens.
-fn likeliest(logprobs: &Tensor, count: usize) -> Vec<Vec<(u32, f32)>> {
-    let count @ 1.. = count.min(logprobs.size()[1] as usize) else { return Vec::new() };
-    let (values, ids) = logprobs.topk(count as i64, 1, true, true);
+/// For each row, its `count` likeliest tokens with their `scores`.
+fn likeliest(scores: &Tensor, count: usize) -> Vec<Vec<(u32, f32)>> {
+    let count @ 1.. = count.min(scores.size()[1] as usize) else { return Vec::new() };
+    let (values, ids) = scores.topk(count as i64, 1, true, true);
     let pairs = Vec::from_iter(to_vec::<i64>(&ids).into_iter().map(|id| id as u32).zip(to_vec::<f32>(&values)));
     pairs.chunks(count).map(Vec::from).collect()
 }

@@ -1,26 +1,24 @@
 //! The allocator of CPU tensors. It counts bytes, and reuses large blocks so that a step faults in no fresh pages.
 
 use std::alloc::Layout;
-use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
-use tch::Device;
+use tch::{Device, Kind, Tensor};
 
+use crate::page_pool::{Pool, SIZE_STEP_BYTES};
 use crate::shim;
 
 /// A block starts with its size and the bytes asked for, padded to the alignment that libtorch expects of the data.
 const HEADER_BYTES: usize = 64;
 /// Blocks from this size up are mapped, so that freeing them shrinks the process.
 const MAPPED_BYTES: usize = 128 << 10;
-/// A multiple of every page size.
-const SIZE_STEP_BYTES: usize = 64 << 10;
 
 static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
 static PEAK_BYTES: AtomicUsize = AtomicUsize::new(0);
 static CACHE_LIMIT_BYTES: AtomicUsize = AtomicUsize::new(usize::MAX);
 static POISONING: AtomicBool = AtomicBool::new(false);
-static POOL: Mutex<Pool> = Mutex::new(Pool { idle: BTreeMap::new(), idle_bytes: 0, used_bytes: 0, most_used_bytes: 0 });
+static POOL: Mutex<Pool> = Mutex::new(Pool::new());
 
 /// Makes libtorch allocate CPU tensors here. Call it before other threads use libtorch.
 pub fn install_cpu_allocator() {
@@ -74,10 +72,30 @@ pub fn take_peak_bytes(device: Device) -> anyhow::Result<u64> {
     Ok(bytes as u64)
 }
 
+/// f32 zeros that will not be used for a while. On a CPU, their pages are faulted in only then.
+pub fn untouched_zeros(len: i64, device: Device) -> Tensor {
+    let bytes = len as usize * size_of::<f32>();
+    if device != Device::Cpu || bytes < MAPPED_BYTES || !cfg!(target_os = "linux") {
+        return Tensor::zeros(len, (Kind::Float, device));
+    }
+    let zeros = Tensor::empty(len, (Kind::Float, device));
+    let start = zeros.data_ptr().cast::<u8>();
+    let before = start.addr().next_multiple_of(SIZE_STEP_BYTES) - start.addr();
+    let whole = (bytes - before) / SIZE_STEP_BYTES * SIZE_STEP_BYTES;
+    // SAFETY: all three ranges are within the new tensor. Its memory is private and anonymous whichever allocator gave
+    // it, so pages that are dropped read as zeros.
+    unsafe {
+        let dropped = if libc::madvise(start.add(before).cast(), whole, libc::MADV_DONTNEED) == 0 { whole } else { 0 };
+        start.write_bytes(0, before);
+        start.add(before + dropped).write_bytes(0, bytes - before - dropped);
+    }
+    zeros
+}
+
 extern "C" fn acquire(bytes: usize) -> *mut u8 {
     let wanted = bytes.saturating_add(HEADER_BYTES);
     let block = if wanted >= MAPPED_BYTES {
-        pool().take(wanted)
+        pool().take(wanted, CACHE_LIMIT_BYTES.load(Relaxed))
     } else {
         // SAFETY: the layout's size is not zero.
         Some((unsafe { std::alloc::alloc(small_layout(wanted)) }, wanted)).filter(|(start, _)| !start.is_null())
@@ -118,76 +136,4 @@ fn small_layout(size: usize) -> Layout {
 
 fn pool() -> MutexGuard<'static, Pool> {
     POOL.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Mapped blocks. Idle ones are kept only while that takes the process little above the most that it has needed.
-struct Pool {
-    /// Addresses, by size.
-    idle: BTreeMap<usize, Vec<usize>>,
-    idle_bytes: usize,
-    used_bytes: usize,
-    most_used_bytes: usize,
-}
-
-impl Pool {
-    fn take(&mut self, wanted: usize) -> Option<(*mut u8, usize)> {
-        let size = wanted.checked_next_multiple_of(SIZE_STEP_BYTES)?;
-        let reusable = self.idle.range(size..=size.saturating_add(size / 4)).next().map(|(&size, _)| size);
-        let start = match reusable {
-            Some(larger) => {
-                let start = self.pop(larger);
-                if larger > size {
-                    // SAFETY: the tail is whole pages of a block that nothing refers to.
-                    unsafe { libc::munmap(start.add(size).cast(), larger - size) };
-                }
-                start
-            }
-            None => self.map(size)?,
-        };
-        self.used_bytes += size;
-        self.most_used_bytes = self.most_used_bytes.max(self.used_bytes);
-        Some((start, size))
-    }
-
-    fn put(&mut self, start: *mut u8, size: usize) {
-        self.used_bytes -= size;
-        self.idle_bytes += size;
-        self.idle.entry(size).or_default().push(start.expose_provenance());
-    }
-
-    fn pop(&mut self, size: usize) -> *mut u8 {
-        let addresses = self.idle.get_mut(&size).expect("the caller found this size");
-        let address = addresses.pop().expect("empty lists are removed");
-        if addresses.is_empty() {
-            self.idle.remove(&size);
-        }
-        self.idle_bytes -= size;
-        std::ptr::with_exposed_provenance_mut(address)
-    }
-
-    fn keep_idle(&mut self, most_bytes: usize) {
-        while self.idle_bytes > most_bytes {
-            // The smallest block that is enough, or else the largest.
-            let enough = self.idle.range(self.idle_bytes - most_bytes..).next().or(self.idle.last_key_value());
-            let (&size, _) = enough.expect("some bytes are idle");
-            // SAFETY: an idle block is a whole mapping that nothing refers to.
-            unsafe { libc::munmap(self.pop(size).cast(), size) };
-        }
-    }
-
-    fn map(&mut self, size: usize) -> Option<*mut u8> {
-        let used_bytes = self.used_bytes.saturating_add(size);
-        let allowed_bytes = self.most_used_bytes.max(used_bytes).saturating_add(self.most_used_bytes / 32);
-        self.keep_idle(allowed_bytes.min(CACHE_LIMIT_BYTES.load(Relaxed)).saturating_sub(used_bytes));
-        let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
-        // SAFETY: a new anonymous mapping aliases nothing, and the advice changes none of its contents.
-        unsafe {
-            let start = libc::mmap(std::ptr::null_mut(), size, protection, flags, -1, 0);
-            if start == libc::MAP_FAILED {
-                return None;
-            }
-            libc::madvise(start, size, libc::MADV_HUGEPAGE);
-            Some(start.cast())
-        }
-    }
 }

@@ -16,12 +16,6 @@ pub fn has_fast_bf16(device: Device) -> bool {
     }
 }
 
-/// MKL, libtorch's choice for f32 products, leaves AVX-512 unused on AMD processors. oneDNN does not.
-pub(crate) fn prefers_onednn() -> bool {
-    static PREFERS: LazyLock<bool> = LazyLock::new(|| CPU.contains("AuthenticAMD") && CPU.contains(" avx512f"));
-    *PREFERS
-}
-
 /// The kernel's description of the first processor.
 static CPU: LazyLock<String> = LazyLock::new(|| {
     let all = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();

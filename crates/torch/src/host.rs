@@ -1,12 +1,17 @@
 //! Plain data to and from tensors, and loops over it on libtorch's threads.
 
+use std::cell::RefCell;
 use std::ffi::c_void;
 use std::ops::Range;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tch::kind::Element;
 use tch::{Device, Tensor};
 
 use crate::shim;
+
+/// The f32 elements of a cache line.
+pub(crate) const CACHE_LINE: usize = 16;
 
 /// A vector of indices on `device`.
 pub fn indices(values: impl IntoIterator<Item = impl TryInto<i64>>, device: Device) -> Tensor {
@@ -65,4 +70,35 @@ pub(crate) fn parallel_for<F: Fn(Range<usize>) + Sync>(count: usize, grain: usiz
     }
     // SAFETY: `body` is `Sync`, and the shim returns only when every call has.
     unsafe { shim::tidepool_parallel_for(count as i64, grain as i64, (&raw const body).cast(), call::<F>) }
+}
+
+/// Calls `body` on each of libtorch's threads with the tasks of `0..count` that it claims, so that a slow thread takes
+/// fewer. No result may depend on which thread that is.
+pub(crate) fn share_tasks(count: usize, body: impl Fn(&mut dyn Iterator<Item = usize>) + Sync) {
+    let next = AtomicUsize::new(0);
+    parallel_for(count.min(num_threads()), 1, |_| {
+        body(&mut std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&task| task < count));
+    });
+}
+
+pub(crate) fn num_threads() -> usize {
+    tch::get_num_threads().max(1) as usize
+}
+
+/// The fewest pieces into which to cut each of `count` tasks, for every thread to get as many as the others.
+pub(crate) fn pieces_for_balance(count: usize) -> usize {
+    let threads = num_threads();
+    (1..threads).find(|pieces| (count * pieces).is_multiple_of(threads)).unwrap_or(threads)
+}
+
+/// Calls `body` with this thread's working memory, which starts at a cache line and holds stale numbers.
+pub(crate) fn with_workspace<T>(len: usize, body: impl FnOnce(&mut [f32]) -> T) -> T {
+    thread_local!(static WORKSPACE: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
+    WORKSPACE.with_borrow_mut(|workspace| {
+        if workspace.len() < len + CACHE_LINE {
+            *workspace = vec![0.0; len + CACHE_LINE];
+        }
+        let start = workspace.as_ptr().addr().wrapping_neg() / size_of::<f32>() % CACHE_LINE;
+        body(&mut workspace[start..][..len])
+    })
 }

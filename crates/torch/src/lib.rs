@@ -9,6 +9,7 @@ mod adamw;
 mod allocator;
 mod available_memory;
 mod catch;
+mod categorical;
 mod cuda_driver;
 mod efficient_attention;
 mod gpus;
@@ -18,16 +19,27 @@ mod host_buffer;
 mod libraries;
 mod masked_attention;
 mod matmul;
+mod matrix;
 mod operators;
+mod page_pool;
 mod paged_attention;
+mod rms_norm;
+mod rotate;
+mod rows;
 mod shim;
+mod simd;
+mod softmax;
+mod swiglu;
+mod tree_attention;
 
 pub use adamw::AdamW;
 pub use allocator::{
     allocated_bytes, install_cpu_allocator, limit_cpu_cache, poison_cpu_memory, release_cached_memory, take_peak_bytes,
+    untouched_zeros,
 };
 pub use available_memory::{available_memory_bytes, available_memory_bytes_under};
 pub use catch::{OutOfMemory, catch};
+pub use categorical::{RowDraws, draw_categorical};
 pub use efficient_attention::{EfficientAttention, EfficientOperators};
 pub use gpus::{Card, CudaBuild, CudaFacts, CudaVersion, Driver, Gpu, gpus};
 pub use hardware::has_fast_bf16;
@@ -37,3 +49,9 @@ pub use libraries::libraries;
 pub use masked_attention::MaskedAttention;
 pub use matmul::{add_matmul, linear, matmul};
 pub use paged_attention::PagedRows;
+pub use rms_norm::{rms_norm, rms_norm_backward};
+pub use rotate::rotate;
+pub use simd::CpuKernels;
+pub use softmax::{softmax_slopes, softmax_sums};
+pub use swiglu::{swiglu, swiglu_backward};
+pub use tree_attention::CpuTreeAttention;

@@ -6,11 +6,16 @@ use std::cell::OnceCell;
 
 use tch::{Device, Kind, Tensor};
 
-use crate::MaskedAttention;
-use crate::host::{Elements, indices, parallel_for};
+use crate::host::{CACHE_LINE, Elements, indices, share_tasks};
+use crate::simd::{MOST_LANES, Vector, highest, prefetch, starts, vectorised};
+use crate::{CpuKernels, MaskedAttention};
 
 /// How far ahead the CPU kernel asks for pages. They are scattered, so the processor cannot foresee them.
 const PREFETCH_PAGES: usize = 16;
+/// How many keys, or vectors of a value, have sums in flight together.
+const SUMS: usize = 4;
+/// Neighbouring rows mostly share a prefix. One thread takes this many, and so fetches it from memory once.
+const ROWS_PER_TASK: usize = 4;
 
 /// For each query row, the pages that it attends to.
 #[derive(Debug)]
@@ -36,9 +41,11 @@ impl<'a> PagedRows<'a> {
 
     /// Attends `queries` [R, Q, D] to `keys` and `values` [P, K, D], giving [R, Q, D].
     pub fn attend(&self, queries: &Tensor, keys: &Tensor, values: &Tensor) -> Tensor {
-        match (queries.device(), keys.kind()) {
-            (Device::Cpu, Kind::Float) => self.attend_in_place::<f32>(queries, keys, values),
-            (Device::Cpu, Kind::BFloat16) => self.attend_in_place::<Bf16>(queries, keys, values),
+        match (queries.device(), keys.kind(), CpuKernels::chosen()) {
+            (Device::Cpu, Kind::Float, Some(kernels)) => self.attend_in_place::<f32>(kernels, queries, keys, values),
+            (Device::Cpu, Kind::BFloat16, Some(kernels)) => {
+                self.attend_in_place::<Bf16>(kernels, queries, keys, values)
+            }
             _ => self.attend_generic(queries, keys, values),
         }
     }
@@ -63,32 +70,40 @@ impl<'a> PagedRows<'a> {
     }
 
     /// Reads the cache where it lies.
-    fn attend_in_place<T: Float>(&self, queries: &Tensor, keys: &Tensor, values: &Tensor) -> Tensor {
+    fn attend_in_place<T: Float>(
+        &self,
+        kernels: CpuKernels,
+        queries: &Tensor,
+        keys: &Tensor,
+        values: &Tensor,
+    ) -> Tensor {
         let (&[rows, heads, head_dim], &[pages, kv_heads, _]) = (&queries.size()[..], &keys.size()[..]) else {
             panic!("queries and pages have three axes");
         };
         assert!(rows as usize == self.contexts.len() && self.pages_needed <= pages as usize && heads % kv_heads == 0);
         assert!(keys.size() == [pages, kv_heads, head_dim] && values.size() == keys.size());
-        let scaled = (queries.to_kind(Kind::Float) * (head_dim as f64).powf(-0.5)).contiguous();
-        let output = scaled.zeros_like();
+        let widened = queries.to_kind(Kind::Float).contiguous();
+        let output = widened.empty_like();
         let (kv_heads, head_dim, group_len) =
             (kv_heads as usize, head_dim as usize, (heads / kv_heads * head_dim) as usize);
-        let (query_elements, output_elements) = (Elements::<f32>::of(&scaled), Elements::<f32>::of(&output));
+        let (query_elements, output_elements) = (Elements::<f32>::of(&widened), Elements::<f32>::of(&output));
         let (keys, values, contexts) = (Elements::<T>::of(keys), Elements::<T>::of(values), &self.contexts);
 
-        parallel_for(contexts.len() * kv_heads, 1, |tasks| {
+        let runs = contexts.len().div_ceil(ROWS_PER_TASK);
+        share_tasks(runs * kv_heads, |tasks| {
             let mut scores = Vec::new();
             for task in tasks {
-                // Consecutive tasks are rows, so each thread gets long and short contexts alike.
-                let (kv_head, row) = (task / contexts.len(), task % contexts.len());
-                let start = (row * kv_heads + kv_head) * group_len;
-                // SAFETY: the tensors outlive the loop, and each task writes only its own heads of its own row.
-                let (queries, output, keys, values) = unsafe {
-                    (query_elements.all(), output_elements.part(start..start + group_len), keys.all(), values.all())
-                };
-                let head =
-                    CachedHead { keys, values, stride: kv_heads * head_dim, offset: kv_head * head_dim, head_dim };
-                head.attend(&queries[start..start + group_len], contexts[row], &mut scores, output);
+                let (kv_head, first_row) = (task % kv_heads, task / kv_heads * ROWS_PER_TASK);
+                for (row, pages) in contexts.iter().enumerate().skip(first_row).take(ROWS_PER_TASK) {
+                    let own = (row * kv_heads + kv_head) * group_len..(row * kv_heads + kv_head + 1) * group_len;
+                    // SAFETY: the tensors outlive the loop, and each task writes only its own heads of its own rows.
+                    let (queries, output, keys, values) = unsafe {
+                        (&query_elements.all()[own.clone()], output_elements.part(own), keys.all(), values.all())
+                    };
+                    let head =
+                        CachedHead { keys, values, stride: kv_heads * head_dim, offset: kv_head * head_dim, head_dim };
+                    vectorised!(kernels, attend_group::<T>(&head, queries, pages, &mut scores, output));
+                }
             }
         });
         output.to_kind(queries.kind())
@@ -104,93 +119,110 @@ struct CachedHead<'a, T> {
     head_dim: usize,
 }
 
-impl<T: Float> CachedHead<'_, T> {
-    fn attend(&self, queries: &[f32], pages: &[u32], scores: &mut Vec<f32>, output: &mut [f32]) {
-        #[cfg(target_arch = "x86_64")]
-        if is_x86_feature_detected!("avx2") {
-            #[target_feature(enable = "avx2")]
-            fn widened(body: impl FnOnce()) {
-                body();
-            }
-            // SAFETY: the processor has AVX2.
-            return unsafe {
-                widened(
-                    #[inline(always)]
-                    || self.attend_portably(queries, pages, scores, output),
-                )
-            };
-        }
-        self.attend_portably(queries, pages, scores, output);
+impl<T> CachedHead<'_, T> {
+    #[inline(always)]
+    fn of_page<'a>(&self, cache: &'a [T], page: u32) -> &'a [T] {
+        &cache[page as usize * self.stride + self.offset..][..self.head_dim]
     }
 
     #[inline(always)]
-    fn attend_portably(&self, queries: &[f32], pages: &[u32], scores: &mut Vec<f32>, output: &mut [f32]) {
-        let (context, span) = (pages.len(), |page: u32| page as usize * self.stride + self.offset);
-        scores.resize(queries.len() / self.head_dim * context, 0.0);
-        for (at, &page) in pages.iter().enumerate() {
-            if let Some(&ahead) = pages.get(at + PREFETCH_PAGES) {
-                prefetch(&self.keys[span(ahead)..][..self.head_dim]);
-            }
-            let key = &self.keys[span(page)..][..self.head_dim];
-            for (head, query) in queries.chunks_exact(self.head_dim).enumerate() {
-                scores[head * context + at] = dot(query, key);
-            }
-        }
-        scores.chunks_exact_mut(context).for_each(softmax);
-        for (at, &page) in pages.iter().enumerate() {
-            if let Some(&ahead) = pages.get(at + PREFETCH_PAGES) {
-                prefetch(&self.values[span(ahead)..][..self.head_dim]);
-            }
-            let value = &self.values[span(page)..][..self.head_dim];
-            for (head, output) in output.chunks_exact_mut(self.head_dim).enumerate() {
-                let weight = scores[head * context + at];
-                output.iter_mut().zip(value).for_each(|(sum, value)| *sum += weight * value.widen());
-            }
-        }
+    fn prefetch(&self, cache: &[T], page: u32) {
+        self.of_page(cache, page)
+            .chunks(size_of::<[f32; CACHE_LINE]>() / size_of::<T>())
+            .for_each(|line| prefetch(line.as_ptr()));
     }
 }
 
-/// Starts loading `elements` into the processor's cache.
+/// Attends the query heads that share `head`.
 #[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-fn prefetch<T>(elements: &[T]) {
-    #[cfg(target_arch = "x86_64")]
-    for cache_line in elements.chunks(64 / size_of::<T>()) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: every x86-64 processor has SSE.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(cache_line.as_ptr().cast()) };
+fn attend_group<V: Vector, T: Float>(
+    head: &CachedHead<'_, T>,
+    queries: &[f32],
+    pages: &[u32],
+    scores: &mut Vec<f32>,
+    output: &mut [f32],
+) {
+    let (dim, padded_len) = (head.head_dim, pages.len().next_multiple_of(MOST_LANES));
+    scores.resize(queries.len() / dim * padded_len, 0.0);
+    pages.iter().take(PREFETCH_PAGES).for_each(|&page| head.prefetch(head.keys, page));
+    for first in (0..pages.len()).step_by(SUMS) {
+        let mut keys = [&head.keys[..0]; SUMS];
+        for (index, key) in keys.iter_mut().enumerate() {
+            let page = pages[(first + index).min(pages.len() - 1)];
+            *key = head.of_page(head.keys, page);
+            head.prefetch(head.values, page);
+            if let Some(&ahead) = pages.get(first + index + PREFETCH_PAGES) {
+                head.prefetch(head.keys, ahead);
+            }
+        }
+        for (query, scores) in queries.chunks_exact(dim).zip(scores.chunks_exact_mut(padded_len)) {
+            scores[first..first + SUMS].copy_from_slice(&dots::<V, T>(query, keys));
+        }
+    }
+    for (output, scores) in output.chunks_exact_mut(dim).zip(scores.chunks_exact_mut(padded_len)) {
+        scores[pages.len()..].fill(f32::NEG_INFINITY);
+        let share = V::splat(exponentiate::<V>(scores, (dim as f32).sqrt().recip()).recip());
+        let (runs, rest) = output.split_at_mut(dim / (SUMS * V::LANES) * (SUMS * V::LANES));
+        for (run, output) in runs.chunks_exact_mut(SUMS * V::LANES).enumerate() {
+            let mut sums = [V::zero(); SUMS];
+            for (&page, &weight) in pages.iter().zip(&*scores) {
+                let value = &head.of_page(head.values, page)[run * SUMS * V::LANES..][..SUMS * V::LANES];
+                for (index, sum) in sums.iter_mut().enumerate() {
+                    *sum = V::splat(weight).mul_add(T::load(&value[index * V::LANES..]), *sum);
+                }
+            }
+            for (output, sum) in output.chunks_exact_mut(V::LANES).zip(sums) {
+                (sum * share).store(output);
+            }
+        }
+        for at in starts::<V>(rest.len()) {
+            let mut sum = V::zero();
+            for (&page, &weight) in pages.iter().zip(&*scores) {
+                sum = V::splat(weight).mul_add(T::load(&head.of_page(head.values, page)[runs.len() + at..]), sum);
+            }
+            (sum * share).store(&mut rest[at..]);
+        }
     }
 }
 
 #[inline(always)]
-fn dot<T: Float>(left: &[f32], right: &[T]) -> f32 {
-    // Separate running sums let the compiler vectorise without reordering additions.
-    let ((left, left_rest), (right, right_rest)) = (left.as_chunks::<8>(), right.as_chunks::<8>());
-    let mut sums = [0.0; 8];
-    for (left, right) in left.iter().zip(right) {
-        for lane in 0..8 {
-            sums[lane] += left[lane] * right[lane].widen();
+fn dots<V: Vector, T: Float>(query: &[f32], keys: [&[T]; SUMS]) -> [f32; SUMS] {
+    let (mut sums, whole) = ([V::zero(); SUMS], query.len() / V::LANES * V::LANES);
+    for at in starts::<V>(whole) {
+        let part = V::load(&query[at..][..V::LANES]);
+        for (sum, key) in sums.iter_mut().zip(keys) {
+            *sum = part.mul_add(T::load(&key[at..][..V::LANES]), *sum);
         }
     }
-    let rest: f32 = left_rest.iter().zip(right_rest).map(|(left, right)| left * right.widen()).sum();
-    sums.iter().sum::<f32>() + rest
+    if whole < query.len() {
+        for (sum, key) in sums.iter_mut().zip(keys) {
+            *sum = V::load(&query[whole..]).mul_add(T::load(&key[whole..]), *sum);
+        }
+    }
+    V::sums(sums)
 }
 
-fn softmax(scores: &mut [f32]) {
-    let highest = scores.iter().copied().fold(f32::NEG_INFINITY, f32::max);
-    scores.iter_mut().for_each(|score| *score = (*score - highest).exp());
-    let total: f32 = scores.iter().sum();
-    scores.iter_mut().for_each(|score| *score /= total);
+/// Turns `scores` into the unnormalised softmax of `scale` times them, and gives its total.
+#[inline(always)]
+fn exponentiate<V: Vector>(scores: &mut [f32], scale: f32) -> f32 {
+    let (highest, mut total) = (V::splat(highest::<V>(scores)), V::zero());
+    for part in scores.chunks_exact_mut(V::LANES) {
+        let share = ((V::load(part) - highest) * V::splat(scale)).exp();
+        total = total + share;
+        share.store(part);
+    }
+    total.sum()
 }
 
 trait Float: Copy + Send + Sync {
-    fn widen(self) -> f32;
+    /// The first `elements`, then zeros if there are too few.
+    fn load<V: Vector>(elements: &[Self]) -> V;
 }
 
 impl Float for f32 {
     #[inline(always)]
-    fn widen(self) -> f32 {
-        self
+    fn load<V: Vector>(elements: &[Self]) -> V {
+        V::load(elements)
     }
 }
 
@@ -201,7 +233,11 @@ struct Bf16(u16);
 
 impl Float for Bf16 {
     #[inline(always)]
-    fn widen(self) -> f32 {
-        f32::from_bits(u32::from(self.0) << 16)
+    fn load<V: Vector>(elements: &[Self]) -> V {
+        let mut lanes = [0.0; MOST_LANES];
+        for (lane, element) in lanes[..V::LANES].iter_mut().zip(elements) {
+            *lane = f32::from_bits(u32::from(element.0) << 16);
+        }
+        V::load(&lanes)
     }
 }

@@ -14,11 +14,6 @@
 
 #include "guarded.h"
 
-namespace at::native {
-// Exported by libtorch, but its header is not shipped.
-void mkldnn_matmul(const Tensor& left, const Tensor& right, const Tensor& result, float beta, float alpha);
-}  // namespace at::native
-
 namespace {
 
 struct ForwardingAllocator final : c10::Allocator {
@@ -101,9 +96,5 @@ const char* tidepool_copy_on_transfer_stream(const at::Tensor* target, const at:
 
 void tidepool_parallel_for(int64_t count, int64_t grain, const void* state, void (*body)(const void*, int64_t, int64_t)) {
   at::parallel_for(0, count, grain, [&](int64_t start, int64_t end) { body(state, start, end); });
-}
-
-const char* tidepool_onednn_matmul(const at::Tensor* left, const at::Tensor* right, const at::Tensor* result, float beta) {
-  return guarded([&] { at::native::mkldnn_matmul(*left, *right, *result, beta, 1); });
 }
 }

@@ -18,12 +18,6 @@ unsafe extern "C" {
         state: *const c_void,
         body: unsafe extern "C" fn(*const c_void, i64, i64),
     );
-    pub fn tidepool_onednn_matmul(
-        left: *const C_tensor,
-        right: *const C_tensor,
-        result: *const C_tensor,
-        beta: f32,
-    ) -> Status;
 }
 
 /// Null, or the message of a C++ exception.

@@ -7,7 +7,7 @@ use bevy_app::App;
 use bevy_ecs::prelude::Entity;
 use tch::{Kind, Tensor};
 use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::{Detail, Rotary, Scores};
+use tidepool_model::{Detail, Rotary, Scores, Shard};
 use tidepool_torch::indices;
 
 use crate::{AttentionKernel, Pass};
@@ -41,10 +41,34 @@ fn embedding_forward(EmbeddingForward(pass): &EmbeddingForward, context: &mut St
 }
 
 fn layer_forward(LayerForward { pass, index, saved }: &LayerForward, context: &mut StageContext<'_>) -> Result<()> {
+    if *index == 0 {
+        let (key, flops) = match saved {
+            Some(_) => ("timing/train_flops", training_flops(pass)),
+            None => ("timing/score_flops", forward_flops(pass).iter().sum()),
+        };
+        context.metrics().add(key, flops as f64);
+    }
     let input = context.tensor(pass.hidden)?;
     let (output, activations) = run_layer(pass, *index, input.shallow_clone(), context)?;
     *context.write(pass.hidden)? = output.into();
     saved.map_or(Ok(()), |saved| context.create(saved, if pass.settings.recompute { vec![input] } else { activations }))
+}
+
+/// The arithmetic of the whole pass's projections, attention and head. Adapters and padding are not counted.
+fn forward_flops(Pass { model, batch, .. }: &Pass) -> [u64; 3] {
+    let (network, positions) = (&model.network, &batch.tree.positions);
+    [
+        network.projection_flops(positions.len()),
+        network.attention_flops(positions.iter().map(|position| position + 1).sum()),
+        network.forward_flops(Shard::Head, batch.head_nodes.len()),
+    ]
+}
+
+/// The same with the backward pass, which computes attention's scores and the logits again.
+fn training_flops(pass: &Pass) -> u64 {
+    let [projections, attention, head] = forward_flops(pass);
+    let (forward, of_weights) = (1 + u64::from(pass.settings.recompute), u64::from(pass.model.network.lora.is_none()));
+    projections * (forward + 1 + of_weights) + attention * (2 * forward + 5) / 2 + head * (3 + of_weights)
 }
 
 /// The layer's output, and its activations followed by attention's log totals.

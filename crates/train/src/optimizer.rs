@@ -13,7 +13,7 @@ use tidepool_collective::Team;
 use tidepool_config::{self as config, OptimizerKind};
 use tidepool_device::{Contents, RegisterKernel, StageContext};
 use tidepool_model::{Loan, Model, Origin, PerShard, Shard, ShardOf};
-use tidepool_torch::AdamW;
+use tidepool_torch::{AdamW, untouched_zeros};
 use tidepool_world::{Access, Footprint, ResourceKind, Saved, Stage};
 
 /// The name of an optimizer's file, in its model's folder of a checkpoint.
@@ -255,8 +255,12 @@ pub(crate) fn register_kernels(app: &mut App) {
 }
 
 fn create_zeros(stage: &CreateZeros, context: &mut StageContext<'_>) -> Result<()> {
-    let buffers: Vec<_> =
-        (0..stage.count).map(|_| Tensor::zeros(stage.elements, (Kind::Float, context.device()))).collect();
+    // Moments are not used until the first update, so the first token need not wait for their pages.
+    let zeros = |_| match stage.count {
+        1 => Tensor::zeros(stage.elements, (Kind::Float, context.device())),
+        _ => untouched_zeros(stage.elements, context.device()),
+    };
+    let buffers = Vec::from_iter((0..stage.count).map(zeros));
     context.create(stage.resource, buffers)
 }
 

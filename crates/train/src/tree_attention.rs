@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use tch::{Device, Kind, Tensor};
 use tidepool_model::Heads;
-use tidepool_torch::indices;
+use tidepool_torch::{CpuTreeAttention, indices};
 
 use crate::TokenTree;
 
@@ -84,6 +84,9 @@ impl TreeAttention {
 
     /// The output [N, Q, D], and each query's log-sum-exp [N, Q].
     pub fn forward(&self, kernel: AttentionKernel, masks: &[Tensor], heads: &Heads) -> (Tensor, Tensor) {
+        if let Some(whole) = self.whole(kernel, heads) {
+            return whole.forward(tensors(heads));
+        }
         let options = (Kind::Float, heads.queries.device());
         let output = Tensor::empty(heads.queries.size(), options);
         let log_totals = Tensor::empty(&heads.queries.size()[..2], options);
@@ -111,6 +114,10 @@ impl TreeAttention {
         (output, log_totals): (&Tensor, &Tensor),
         d_output: &Tensor,
     ) -> Heads {
+        if let Some(whole) = self.whole(kernel, heads) {
+            let [queries, keys, values] = whole.backward(tensors(heads), [output, log_totals, d_output]);
+            return Heads { queries, keys, values };
+        }
         let zeros = |like: &Tensor| Tensor::zeros(like.size(), (Kind::Float, like.device()));
         let gradient = Heads { queries: zeros(&heads.queries), keys: zeros(&heads.keys), values: zeros(&heads.values) };
         for (part, mask) in self.with_masks(masks) {
@@ -122,6 +129,11 @@ impl TreeAttention {
             }
         }
         gradient
+    }
+
+    /// The kernel that needs no parts, if it is asked for and takes these heads.
+    fn whole(&self, kernel: AttentionKernel, heads: &Heads) -> Option<CpuTreeAttention<'_>> {
+        matches!(kernel, AttentionKernel::CpuTree).then(|| CpuTreeAttention::new(&self.subtree_ends, tensors(heads)))?
     }
 
     fn with_masks<'a>(&'a self, masks: &'a [Tensor]) -> impl Iterator<Item = (&'a Part, Option<&'a Tensor>)> {
@@ -144,6 +156,10 @@ impl Part {
             by_head(&heads.values, self.keys.clone()),
         ]
     }
+}
+
+fn tensors(heads: &Heads) -> [&Tensor; 3] {
+    [&heads.queries, &heads.keys, &heads.values]
 }
 
 fn by_head(nodes: &Tensor, range: Range<usize>) -> Tensor {

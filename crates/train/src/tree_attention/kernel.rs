@@ -10,6 +10,8 @@ use tidepool_torch::EfficientAttention;
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub enum AttentionKernel {
+    /// Ours for CPUs, which takes the whole tree at once. What is not f32 goes to [`CpuFlash`](Self::CpuFlash).
+    CpuTree,
     /// libtorch's flash attention for CPUs.
     CpuFlash,
     /// libtorch's memory-efficient attention for CUDA. What it cannot take goes to [`Generic`](Self::Generic).
@@ -22,7 +24,7 @@ impl AttentionKernel {
     /// The best one for `device`.
     pub fn for_device(device: Device) -> Self {
         match device {
-            Device::Cpu => Self::CpuFlash,
+            Device::Cpu => Self::CpuTree,
             Device::Cuda(_) => Self::Efficient(EfficientAttention::CUDA),
             _ => Self::Generic,
         }
@@ -32,7 +34,7 @@ impl AttentionKernel {
     pub(super) fn forward(self, inputs: &[Tensor; 3], mask: Option<&Tensor>) -> (Tensor, Tensor) {
         let [queries, keys, values] = inputs;
         match self {
-            Self::CpuFlash => Tensor::internal_scaled_dot_product_flash_attention_for_cpu(
+            Self::CpuTree | Self::CpuFlash => Tensor::internal_scaled_dot_product_flash_attention_for_cpu(
                 queries,
                 keys,
                 values,
@@ -52,7 +54,7 @@ impl AttentionKernel {
     pub(super) fn backward(self, inputs: &[Tensor; 3], mask: Option<&Tensor>, merged: &[Tensor; 3]) -> [Tensor; 3] {
         let ([queries, keys, values], [output, log_totals, d_output]) = (inputs, merged);
         match self {
-            Self::CpuFlash => Tensor::internal_scaled_dot_product_flash_attention_for_cpu_backward(
+            Self::CpuTree | Self::CpuFlash => Tensor::internal_scaled_dot_product_flash_attention_for_cpu_backward(
                 d_output,
                 queries,
                 keys,

@@ -1,0 +1,64 @@
+//! Matrix products: our own in f32 on a CPU, and otherwise libtorch's. None records a gradient.
+//!
+//! Ours read the weights where they lie, so there is no packed copy to keep or to bring up to date.
+
+mod thin;
+mod tile;
+mod wide;
+
+use tch::Tensor;
+
+pub(crate) use tile::{Mode, TILE_VECTORS, multiply_block};
+
+use crate::CpuKernels;
+use crate::matrix::Matrix;
+use crate::simd::Instructions;
+
+/// `input [rows, in] x weight [out, in]ᵀ`.
+pub fn linear(input: &Tensor, weight: &Tensor) -> Tensor {
+    matmul(input, &weight.tr())
+}
+
+/// `left x right`.
+pub fn matmul(left: &Tensor, right: &Tensor) -> Tensor {
+    let Some(kernels) = kernels_for([left, right]) else { return left.mm(right) };
+    let result = Tensor::empty([left.size()[0], right.size()[1]], (left.kind(), left.device()));
+    multiply(kernels, [&result, left, right], Mode::Replace);
+    result
+}
+
+/// `total += left x right`, where `total` is contiguous, shares no memory with the others and may be of a wider type.
+pub fn add_matmul(total: &mut Tensor, left: &Tensor, right: &Tensor) {
+    if total.kind() != left.kind() {
+        *total += left.mm(right);
+    } else if let Some(kernels) = kernels_for([total, left, right]) {
+        multiply(kernels, [total, left, right], Mode::Add);
+    } else {
+        let _ = total.addmm_(left, right);
+    }
+}
+
+fn kernels_for<const N: usize>(operands: [&Tensor; N]) -> Option<CpuKernels> {
+    let kernels = CpuKernels::for_tensors(operands)?;
+    // An x86 processor without AVX2 may still have AVX, which libtorch uses and our portable code does not.
+    let is_outdone = cfg!(target_arch = "x86_64") && CpuKernels::available()[0].0 == Instructions::Portable;
+    (!is_outdone && operands.iter().all(|operand| operand.stride().contains(&1))).then_some(kernels)
+}
+
+fn multiply(kernels: CpuKernels, operands: [&Tensor; 3], mode: Mode) {
+    assert!(operands[0].is_contiguous(), "a product's result is contiguous");
+    let [result, left, right] = operands.map(Matrix::of);
+    assert!(
+        (result.rows, left.columns, result.columns) == (left.rows, right.rows, right.columns),
+        "cannot multiply these shapes: {operands:?}"
+    );
+    assert!(!result.overlaps(left) && !result.overlaps(right), "a product's result is apart from its operands");
+    // SAFETY: the tensors outlive the call, their shapes agree, and the result is apart from the operands.
+    unsafe {
+        if mode == Mode::Replace && thin::suits(left, right) {
+            thin::multiply(kernels, result, left, right);
+        } else {
+            wide::multiply(kernels, result, left, right, mode);
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The innermost product: a tile of sums stays in registers, while elements of the left operand are broadcast against
+//! vectors of the right. Every sum runs in order of depth, so no cut into tiles or threads changes a bit.
+
+use crate::host::CACHE_LINE;
+use crate::matrix::{Matrix, piece};
+use crate::simd::{Vector, prefetch};
+
+/// The most vectors across a tile.
+pub(crate) const TILE_VECTORS: usize = 3;
+const MOST_TILE_ROWS: usize = 8;
+
+/// What becomes of the result's contents.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mode {
+    Replace,
+    Add,
+}
+
+/// `left x right` for operands that are in cache already.
+///
+/// # Safety
+/// As for [`multiply_tile`].
+#[inline(always)]
+pub(crate) unsafe fn multiply_block<V: Vector>(result: Matrix, left: Matrix, right: Matrix, mode: Mode) {
+    let num_panels = right.columns.div_ceil(TILE_VECTORS * V::LANES);
+    for panel in 0..num_panels {
+        let columns = piece(right.columns, V::LANES, panel, num_panels);
+        for first in (0..left.rows).step_by(V::TILE_ROWS) {
+            let rows = first..left.rows.min(first + V::TILE_ROWS);
+            let (result, left) = (result.part(rows.clone(), columns.clone()), left.part(rows, 0..left.columns));
+            // SAFETY: these are parts of the caller's matrices.
+            unsafe {
+                multiply_tile::<V>(result, left, right.part(0..right.rows, columns.clone()), mode, Upcoming::NONE)
+            };
+        }
+    }
+}
+
+/// Memory that a tile asks for as it works, so that it is in cache when its turn comes. It is never read.
+#[derive(Clone, Copy)]
+pub(super) struct Upcoming {
+    pub start: *const f32,
+    /// For every [`CACHE_LINE`] steps of depth, this many lines are asked for, `stride` apart. Then `start` moves on by
+    /// `advance`.
+    pub lines: usize,
+    pub stride: usize,
+    pub advance: usize,
+}
+
+impl Upcoming {
+    pub const NONE: Self = Self { start: std::ptr::null(), lines: 0, stride: 0, advance: 0 };
+}
+
+/// `left x right`, of at most [`Vector::TILE_ROWS`] rows and [`TILE_VECTORS`] whole vectors. `result` may lack the
+/// last columns.
+///
+/// # Safety
+/// The operands can be read and `result` written, and nothing else uses `result`.
+#[inline(always)]
+pub(super) unsafe fn multiply_tile<V: Vector>(result: Matrix, left: Matrix, right: Matrix, mode: Mode, next: Upcoming) {
+    assert!(left.columns == right.rows && result.rows == left.rows && (1..=V::TILE_ROWS).contains(&left.rows));
+    assert!(right.column_stride == 1 && result.column_stride == 1);
+    assert!(right.columns == result.columns.next_multiple_of(V::LANES));
+    // SAFETY: the caller's promise, and the checks above.
+    unsafe {
+        match right.columns / V::LANES {
+            1 => finish(sum_products::<V, 1>(left, right, next), result, mode),
+            2 => finish(sum_products::<V, 2>(left, right, next), result, mode),
+            3 => finish(sum_products::<V, 3>(left, right, next), result, mode),
+            vectors => unreachable!("a tile of {vectors} vectors"),
+        }
+    }
+}
+
+/// # Safety
+/// Both can be read, `left` has a row, and `right` has N vectors for each of its columns.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant bounds let the compiler keep the sums in registers")]
+unsafe fn sum_products<V: Vector, const N: usize>(
+    left: Matrix,
+    right: Matrix,
+    mut next: Upcoming,
+) -> [[V; N]; MOST_TILE_ROWS] {
+    let mut sums = [[V::zero(); N]; MOST_TILE_ROWS];
+    // A short tile repeats its last row, which is cheaper than a loop for each height.
+    let mut rows = [left.start; MOST_TILE_ROWS];
+    for row in 0..V::TILE_ROWS {
+        rows[row] = left.at(row.min(left.rows - 1), 0);
+    }
+    let (mut depth, mut offset, mut vectors) = (left.columns, 0, right.start);
+    while depth > 0 {
+        for line in 0..next.lines {
+            prefetch(next.start.wrapping_add(line * next.stride));
+        }
+        next.start = next.start.wrapping_add(next.advance);
+        let steps = depth.min(CACHE_LINE);
+        for _ in 0..steps {
+            let mut factors = [V::zero(); N];
+            for vector in 0..N {
+                // SAFETY: the caller's promise.
+                factors[vector] = unsafe { V::read(vectors.add(vector * V::LANES)) };
+            }
+            for row in 0..V::TILE_ROWS {
+                // SAFETY: the caller's promise.
+                let element = V::splat(unsafe { *rows[row].add(offset) });
+                for vector in 0..N {
+                    sums[row][vector] = element.mul_add(factors[vector], sums[row][vector]);
+                }
+            }
+            (offset, vectors) = (offset + left.column_stride, vectors.wrapping_add(right.row_stride));
+        }
+        depth -= steps;
+    }
+    sums
+}
+
+/// # Safety
+/// `result` can be written, and its last column is in the last of the N vectors.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant bounds let the compiler keep the sums in registers")]
+unsafe fn finish<V: Vector, const N: usize>(sums: [[V; N]; MOST_TILE_ROWS], result: Matrix, mode: Mode) {
+    if (result.rows, result.columns) == (V::TILE_ROWS, N * V::LANES) {
+        for row in 0..V::TILE_ROWS {
+            for vector in 0..N {
+                let (sum, target) =
+                    (sums[row][vector], result.start.wrapping_add(row * result.row_stride + vector * V::LANES));
+                // SAFETY: the result is a whole tile.
+                unsafe { if mode == Mode::Add { sum + V::read(target) } else { sum }.write(target) };
+            }
+        }
+        return;
+    }
+    // Only this copy is indexed by what varies, so only it has to be in memory.
+    let mut spilled = [[V::zero(); N]; MOST_TILE_ROWS];
+    for row in 0..V::TILE_ROWS {
+        for vector in 0..N {
+            spilled[row][vector] = sums[row][vector];
+        }
+    }
+    for row in 0..result.rows {
+        // SAFETY: the caller's promise.
+        let target = unsafe { result.row_mut(row) };
+        for (target, &sum) in target.chunks_mut(V::LANES).zip(&spilled[row]) {
+            if mode == Mode::Add { sum + V::load(target) } else { sum }.store(target);
+        }
+    }
+}
