@@ -7,7 +7,7 @@ import argparse
 import json
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import asdict
 from pathlib import Path
 
@@ -15,44 +15,56 @@ import budget
 import checkpoint
 import inspection
 import learning
+import parts
 import recipes
-from report import compare, comparison_table, describe_cpu
+import scaling
+from report import compare, comparison_table, describe_cpu, phase_table, print_checks
+from runs import ceiling_gflops
 from speed import Figures, Trial, measure_tidepool, measure_trl
+from startup import check_startup
+from vllm_peer import check_vllm
 from workloads import GSM8K, MODEL, SUMS, SUMS_DATA, WORKLOADS
 
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
-NAMES = [*WORKLOADS, "learning", "budget", "checkpoint", "lora", "recipes", "inspection"]
+NAMES = [*WORKLOADS, "parts", "startup", "prompts", "ranks", "vllm"]
+NAMES += ["learning", "budget", "checkpoint", "lora", "recipes", "inspection"]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./x bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)} (default: sums gsm8k)")
+    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)} (default: sums gsm8k startup)")
     parser.add_argument("--gsm8k", type=Path, metavar="FILE", help="GSM8K's train.jsonl, which is not shipped")
     parser.add_argument("--only", choices=SIDES, help="run one side of the workloads, and print its figures as JSON")
     parser.add_argument("--steps", type=int, help="steps to train, in place of each benchmark's own number")
     parser.add_argument("--model", default=MODEL, help="hub id or folder for the workloads (default: %(default)s)")
+    parser.add_argument("--vllm", metavar="URL", help="a vLLM server that holds the model, for `vllm`")
     arguments = parser.parse_args()
-    arguments.names = arguments.names or list(WORKLOADS)
+    arguments.names = arguments.names or [*WORKLOADS, "startup"]
     if unknown := [name for name in arguments.names if name not in NAMES]:
         parser.error(f"no benchmark is named {unknown[0]}; choose from {', '.join(NAMES)}")
     if arguments.gsm8k and not arguments.gsm8k.is_file():
         parser.error(f"--gsm8k: {arguments.gsm8k} is not a file")
+    if not arguments.gsm8k and (needy := {"ranks", "vllm"} & set(arguments.names)):
+        parser.error(f"{min(needy)} needs --gsm8k PATH/train.jsonl")
+    if "vllm" in arguments.names and not arguments.vllm:
+        parser.error("vllm needs --vllm URL")
+    # Tidepool would look for a relative path beside its config file.
+    if Path(arguments.model).is_dir():
+        arguments.model = str(Path(arguments.model).resolve())
     if arguments.steps is not None and arguments.steps < 1:
         parser.error("--steps must be at least 1")
     return arguments
 
 
-def plan_trials(arguments: argparse.Namespace) -> list[Trial]:
-    # Tidepool would look for a relative path beside its config file.
-    model = str(Path(arguments.model).resolve()) if Path(arguments.model).is_dir() else arguments.model
+def plan_trials(arguments: argparse.Namespace, names: Collection[str]) -> list[Trial]:
     trials = []
     for workload, data in ((SUMS, SUMS_DATA), (GSM8K, arguments.gsm8k)):
-        if workload.name not in arguments.names:
+        if workload.name not in names:
             continue
         if data is None:
             print(f"bench: skipping {workload.name}; pass --gsm8k PATH/train.jsonl to run it", file=sys.stderr)
             continue
-        trials.append(Trial(workload, model, data.resolve(), arguments.steps or workload.num_steps))
+        trials.append(Trial(workload, arguments.model, data.resolve(), arguments.steps or workload.num_steps))
     return trials
 
 
@@ -62,8 +74,12 @@ def print_one_side(trials: list[Trial], measure: Callable[[Trial], Figures]) -> 
 
 
 def check_speed(trials: list[Trial]) -> bool:
-    comparisons = [row for trial in trials for row in compare(trial, measure_tidepool(trial), measure_trl(trial))]
-    print(f"{trials[0].model} on {describe_cpu()}.\n\n{comparison_table(comparisons)}\n", flush=True)
+    ceiling, ours, comparisons = ceiling_gflops(), [], []
+    for trial in trials:
+        ours.append((trial, measure_tidepool(trial)))
+        comparisons += compare(*ours[-1], measure_trl(trial))
+    print(f"{trials[0].model} on {describe_cpu()}.\n\n{comparison_table(comparisons)}\n")
+    print(f"In brackets, the share of a ceiling of {ceiling:.0f} GFLOP/s.\n\n{phase_table(ours, ceiling)}\n", flush=True)
     return all(row.met for row in comparisons)
 
 
@@ -71,12 +87,23 @@ def main() -> None:
     arguments = parse_arguments()
     # The targets are for the CPU, and TRL runs there; Tidepool must not take a GPU that happens to be present.
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    trials = plan_trials(arguments)
+    trials = plan_trials(arguments, arguments.names)
     results = []
     if arguments.only:
         print_one_side(trials, SIDES[arguments.only])
     elif trials:
         results.append(check_speed(trials))
+    if "parts" in arguments.names:
+        results.append(parts.check_parts(arguments.model))
+    checks = [check_startup(arguments.model)] if "startup" in arguments.names and not arguments.only else []
+    if "prompts" in arguments.names:
+        checks += [check for trial in plan_trials(arguments, WORKLOADS) for check in scaling.check_prompts(trial)]
+    if "ranks" in arguments.names:
+        checks += scaling.check_ranks(*plan_trials(arguments, [GSM8K.name]))
+    if "vllm" in arguments.names:
+        checks += check_vllm(plan_trials(arguments, [GSM8K.name])[0], arguments.vllm)
+    if checks:
+        results.append(print_checks(checks))
     if "learning" in arguments.names:
         results.append(learning.check_learning(arguments.steps or learning.NUM_STEPS))
     if "budget" in arguments.names:

@@ -4,10 +4,9 @@ import json
 import subprocess
 import tempfile
 import time
-from dataclasses import dataclass
 from pathlib import Path
 
-from report import GIB, markdown_table
+from report import GIB, Check, print_checks
 from runs import Run, build_tidepool, overrides, train
 from workloads import GSM8K, SUMS
 
@@ -29,14 +28,6 @@ QWEN_7B = {
 }
 
 
-@dataclass(frozen=True)
-class Check:
-    measure: str
-    result: str
-    target: str
-    met: bool
-
-
 def check_budget(gsm8k_data: Path | None) -> bool:
     """Prints a table, and returns whether every target was met."""
     tidepool = build_tidepool()[0]
@@ -48,9 +39,7 @@ def check_budget(gsm8k_data: Path | None) -> bool:
     if gsm8k_data:
         checks += _gsm8k_under_budget(tidepool, gsm8k_data)
     checks.append(_planning_time(tidepool))
-    rows = [[check.measure, check.result, check.target, "met" if check.met else "MISSED"] for check in checks]
-    print(f"{markdown_table(['Measure', 'Result', 'Target', ''], rows)}\n", flush=True)
-    return all(check.met for check in checks)
+    return print_checks(checks)
 
 
 def _sums_under_budget(tidepool: str) -> list[Check]:

@@ -52,7 +52,7 @@ def check_inspection(num_steps: int) -> bool:
             [*command, *overrides({"log.inspect": False})], Path(scratch) / "silent", THREADS[:1], num_steps
         )
         opening_s, log_bytes = _open_long_run(tidepool[0], folder)
-    ticks = sorted(_time_ticks())
+    ticks = sorted(time_ticks())
     figures = [
         (
             "Processor time that inspection adds, over step time",
@@ -99,7 +99,7 @@ def _count_lines(path: Path) -> int:
     return path.read_bytes().count(b"\n") if path.exists() else 0
 
 
-def _time_ticks() -> list[float]:
+def time_ticks() -> list[float]:
     model = REPOSITORY / "tests/fixtures/models/llama"
     command = [X, "cargo", "bench", "--locked", "--package", "tidepool", "--bench", "tick", "--", str(model)]
     return list(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout))

@@ -7,8 +7,30 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from speed import Figures, Trial
+from workloads import MODEL, MOST_MEMORY_SHARE, OTHER_MODEL_ALLOWANCE
 
 GIB = 2**30
+# Each phase's time, and its arithmetic if that is counted.
+PHASES = {"generate": "generate", "reference": "score", "train": "train", "update": None}
+
+
+@dataclass(frozen=True)
+class Check:
+    measure: str
+    result: str
+    target: str = ""
+    met: bool = True
+
+
+def print_checks(checks: list[Check]) -> bool:
+    """Returns whether every target was met."""
+    rows = [[one.measure, one.result, one.target, _verdict(one.met) if one.target else ""] for one in checks]
+    print(f"{markdown_table(['Measure', 'Result', 'Target', ''], rows)}\n", flush=True)
+    return all(one.met for one in checks)
+
+
+def _verdict(met: bool) -> str:
+    return "met" if met else "MISSED"
 
 
 @dataclass(frozen=True)
@@ -25,19 +47,19 @@ class Comparison:
 
     @property
     def met(self) -> bool:
-        # A tie is no win, even where the target is only to need less.
-        return self.ratio >= self.target_ratio and self.tidepool < self.trl
+        return self.ratio >= self.target_ratio
 
 
 def compare(trial: Trial, tidepool: Figures, trl: Figures) -> list[Comparison]:
-    name, speedup = trial.workload.name, trial.workload.target_speedup
+    allowance = 1.0 if trial.model == MODEL else OTHER_MODEL_ALLOWANCE
+    name, speedup = trial.workload.name, allowance * trial.workload.target_speedup
     if trial.workload.compared_per_token:
         measure = f"Time per completion token over {trial.num_steps} steps (ms)"
         time = Comparison(name, measure, tidepool.ms_per_token, trl.ms_per_token, speedup)
     else:
         time = Comparison(name, f"Time for {trial.num_steps} steps (s)", tidepool.total_s, trl.total_s, speedup)
     peaks_gib = tidepool.peak_resident_bytes / GIB, trl.peak_resident_bytes / GIB
-    return [time, Comparison(name, "Peak resident memory (GiB)", *peaks_gib, target_ratio=1.0)]
+    return [time, Comparison(name, "Peak resident memory (GiB)", *peaks_gib, allowance / MOST_MEMORY_SHARE)]
 
 
 def comparison_table(comparisons: list[Comparison]) -> str:
@@ -49,12 +71,25 @@ def comparison_table(comparisons: list[Comparison]) -> str:
             f"{row.tidepool:.2f}",
             f"{row.trl:.2f}",
             f"{row.ratio:.2f}x",
-            f"{row.target_ratio:g}x",
-            "met" if row.met else "MISSED",
+            f"{row.target_ratio:.3g}x",
+            _verdict(row.met),
         ]
         for row in comparisons
     ]
     return markdown_table(header, rows)
+
+
+def phase_table(results: list[tuple[Trial, Figures]], ceiling_gflops: float) -> str:
+    """Where Tidepool's mean step goes, and the share of the ceiling that each phase reaches."""
+    rows = []
+    for trial, figures in results:
+        cells = [f"{figures.total_s / trial.num_steps:.2f} s"]
+        for phase, arithmetic in PHASES.items():
+            seconds, flops = figures.timing.get(f"{phase}_s"), figures.timing.get(f"{arithmetic}_flops")
+            share = f" ({flops / seconds / 1e9 / ceiling_gflops:.0%})" if seconds and flops else ""
+            cells.append(f"{seconds / trial.num_steps:.2f} s{share}" if seconds else "")
+        rows.append([f"`{trial.workload.name}`", *cells, f"{1000 / figures.ms_per_token:.0f}"])
+    return markdown_table(["Workload", "Step", *(phase.capitalize() for phase in PHASES), "Tokens/s"], rows)
 
 
 def markdown_table(header: list[str], rows: list[list[str]]) -> str:

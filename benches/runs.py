@@ -1,5 +1,6 @@
 """Runs a trainer as a child process, and reads back what it did."""
 
+import functools
 import hashlib
 import json
 import os
@@ -21,6 +22,14 @@ class Run:
     peak_resident_bytes: int
     model_digest: str | None
 
+    @property
+    def steps(self) -> list[dict[str, float]]:
+        """Step 0 is set-up, and has no step time."""
+        return [row for row in self.metrics if "timing/step_s" in row]
+
+    def total(self, key: str) -> float:
+        return sum(row.get(key, 0.0) for row in self.steps)
+
 
 def build_tidepool() -> list[str]:
     """Returns the command that trains. Building comes first, or the compiler's memory would count as Tidepool's."""
@@ -33,6 +42,11 @@ def install_trl() -> list[str]:
     """Returns the command that trains. Installing comes first, or pip's memory would count as TRL's."""
     _run([X, "python", "-c", ""])
     return [X, "python", str(REPOSITORY / "benches/trl_peer.py")]
+
+
+@functools.cache
+def ceiling_gflops() -> float:
+    return float(subprocess.check_output([X, "python", str(REPOSITORY / "benches/ceiling.py")]))
 
 
 def overrides(settings: dict[str, object]) -> list[str]:

@@ -22,16 +22,22 @@ class Figures:
     num_completion_tokens: int
     ms_per_token: float
     peak_resident_bytes: int
+    timing: dict[str, float]
+    """Each `timing/` metric, summed over the steps."""
 
 
-def measure_tidepool(trial: Trial) -> Figures:
+def measure_tidepool(trial: Trial, changes: dict[str, object] | None = None) -> Figures:
+    return _figures(train(tidepool_command(trial, changes or {})), trial.workload)
+
+
+def tidepool_command(trial: Trial, changes: dict[str, object]) -> list[str]:
     settings: dict[str, object] = {
         "steps": trial.num_steps,
         "policy.model": trial.model,
         "data.train": [str(trial.data)],
         "data.eval": [],
     }
-    return _figures(train([*build_tidepool(), str(trial.workload.config), *overrides(settings)]), trial.workload)
+    return [*build_tidepool(), str(trial.workload.config), *overrides(settings | changes)]
 
 
 def measure_trl(trial: Trial) -> Figures:
@@ -40,8 +46,8 @@ def measure_trl(trial: Trial) -> Figures:
 
 
 def _figures(run: Run, workload: Workload) -> Figures:
-    # Step 0 is set-up, and has no step time.
-    steps = [row for row in run.metrics if "timing/step_s" in row]
-    step_s = [row["timing/step_s"] for row in steps]
-    num_tokens = round(sum(row["train/mean_gen_tokens_per_sample"] for row in steps) * workload.completions_per_step)
-    return Figures(step_s, sum(step_s), num_tokens, 1000 * sum(step_s) / num_tokens, run.peak_resident_bytes)
+    step_s = [row["timing/step_s"] for row in run.steps]
+    num_tokens = round(run.total("train/mean_gen_tokens_per_sample") * workload.completions_per_step)
+    keys = {key for row in run.steps for key in row if key.startswith("timing/")}
+    timing = {key.removeprefix("timing/"): run.total(key) for key in sorted(keys)}
+    return Figures(step_s, sum(step_s), num_tokens, 1000 * sum(step_s) / num_tokens, run.peak_resident_bytes, timing)

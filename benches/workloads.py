@@ -7,6 +7,10 @@ REPOSITORY = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUMS_DATA = REPOSITORY / "assets/data/sums/train.jsonl"
 COMPLETIONS_PER_PROMPT = 8
+MOST_MEMORY_SHARE = 0.75
+"""Of TRL's peak."""
+OTHER_MODEL_ALLOWANCE = 0.8
+"""The share of each target that another model has to reach."""
 
 
 @dataclass(frozen=True)
@@ -45,7 +49,7 @@ SUMS = Workload(
     trl_micro_batch=8,
     num_steps=20,
     compared_per_token=False,
-    target_speedup=6.0,
+    target_speedup=12.0,
 )
 GSM8K = Workload(
     name="gsm8k",
@@ -58,6 +62,6 @@ GSM8K = Workload(
     trl_micro_batch=4,
     num_steps=3,
     compared_per_token=True,
-    target_speedup=2.0,
+    target_speedup=3.0,
 )
 WORKLOADS = {workload.name: workload for workload in (SUMS, GSM8K)}
