@@ -71,7 +71,7 @@ def _rate(measure: str, work: tuple[float, float], least_share: float = 0.0) -> 
 def _transfers(command: list[str], scratch: Path) -> list[Check]:
     """Each tier's rates, from the trace of a run that offloads its optimizer state there."""
     checks = []
-    for tier, host_memory in (("host", "8GiB"), ("disk", "0")):
+    for tier, host_memory in (("host", "8GiB"), ("disk", "0B")):
         out, settings = scratch / tier, {"devices.offload": ["optimizer_state"], "devices.host_memory": host_memory}
         subprocess.run([*command, *overrides(settings), "--out", out], check=True, stdout=subprocess.DEVNULL)
         subprocess.run([command[0], "trace", out, "--to", out / "trace.json"], check=True, stdout=subprocess.DEVNULL)

@@ -4,7 +4,7 @@ from report import markdown_table
 from runs import Run, build_tidepool, overrides, train
 from workloads import REPOSITORY
 
-RECIPES = ("ppo", "grpo", "dapo", "gspo", "rloo", "sft", "dpo", "distill")
+RECIPES = ("ppo", "grpo", "dapo", "gspo", "rloo", "sft", "dpo", "distill", "async")
 METRIC = "eval/last_number"
 TARGET = 0.5
 

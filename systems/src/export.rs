@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_model::{Export, Model, idle, weave};
+use tidepool_model::{Export, Model, idle};
 use tidepool_train::Optimizer;
 use tidepool_world::{Access, AdvanceSystems, Failure, Job, Metrics, PartOf, Step, WeightVersion, Whole};
 
@@ -39,11 +39,9 @@ fn export_policy(
             .record(anyhow::anyhow!("no update had a finite gradient, so there is no trained model to write"));
     }
     commands.entity(step).insert(Exported);
-    let (whole, loans) = optimizer.gathered(&mut commands, model);
-    let stages = match model.mesh.rank {
-        0 => settings.export.stages(&model.network, &whole),
+    let stages = optimizer.with_whole(&mut commands, model, |whole| match model.mesh.rank {
+        0 => settings.export.stages(model.network.whole(), whole),
         _ => whole.entities().map(|shard| idle().needs(Access::Read, [shard])).collect(),
-    };
-    let stages = weave(&mut commands, stages, loans);
+    });
     commands.spawn((Job::new("export", model.device, stages), PartOf(step)));
 }

@@ -31,7 +31,7 @@ fn assert_same_as_supervised(shells: [String; 2]) {
 fn ranks_join_from_slurms_variables() {
     let port = free_port();
     assert_same_as_supervised([0, 1].map(|rank| {
-        format!("export SLURM_PROCID={rank} SLURM_LOCALID={rank} SLURM_NTASKS=2 SLURM_STEP_NODELIST=localhost MASTER_PORT={port};")
+        format!("export SLURM_PROCID={rank} SLURM_LOCALID={rank} SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=localhost MASTER_PORT={port};")
     }));
 
     let read = |variables: &str| {
@@ -40,11 +40,12 @@ fn ranks_join_from_slurms_variables() {
         Launch::from_variables(find)
     };
     let launch = read(
-        "SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_NTASKS=16 SLURM_STEP_TASKS_PER_NODE=8(x2) SLURM_STEP_NODELIST=gpu[07-08,11]-ib,x SLURM_JOB_ID=123456",
+        "SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=16 SLURM_STEP_TASKS_PER_NODE=8(x2) SLURM_STEP_NODELIST=gpu[07-08,11]-ib,x SLURM_JOB_ID=123456",
     );
     let Launch { seat, host, port, .. } = launch.unwrap().unwrap();
     assert_eq!((seat, &*host, port), (Seat { rank: 9, local_rank: 1, local_ranks: 8 }, "gpu07-ib", 23456));
-    assert_eq!(read("SLURM_PROCID=0 SLURM_NTASKS=1").unwrap(), None);
+    assert_eq!(read("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1").unwrap(), None);
+    assert_eq!(read("SLURM_PROCID=0 SLURM_NTASKS=8").unwrap(), None);
     for (variables, words) in
         [("RANK=2 WORLD_SIZE=2", "only 2"), ("RANK=0 WORLD_SIZE=2", "MASTER_ADDR"), ("RANK=a", "no number")]
     {

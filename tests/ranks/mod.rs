@@ -3,6 +3,7 @@
 mod disaggregated;
 mod failures;
 mod launchers;
+mod layouts;
 
 use serde_json::Value;
 use tidepool_train::balance;

@@ -62,9 +62,16 @@ const char* tidepool_gloo_open(const Store* store, const char* name, int index, 
   });
 }
 
-// In place. `kind` is 0 for a sum on every member, 1 for a sum on `root`, and 2 for a copy of the root's.
+// In place. `kind` is 0 for a sum on every member, 1 for a sum on `root`, 2 for a copy of the root's, and 3 for an
+// all-to-all from the tensor's first half to its second.
 const char* tidepool_gloo_start(const Group* group, int kind, int root, const at::Tensor* tensor, Work** work) {
   return guarded([&] {
+    if (kind == 3) {
+      auto sent = (*tensor)[0], received = (*tensor)[1];
+      std::vector<int64_t> equal_parts;
+      *work = new Work((*group)->alltoall_base(received, sent, equal_parts, equal_parts));
+      return;
+    }
     std::vector<at::Tensor> tensors{*tensor};
     c10d::ReduceOptions reduce;
     c10d::BroadcastOptions broadcast;

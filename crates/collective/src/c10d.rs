@@ -122,6 +122,7 @@ impl Backend for Gloo {
                 Operation::AllReduce => (0, 0),
                 Operation::Reduce(root) => (1, root),
                 Operation::Broadcast(root) => (2, root),
+                Operation::AllToAll => (3, 0),
             };
             let mut work = null_mut();
             // SAFETY: the tensor is alive, and the work takes a reference of its own to it.

@@ -64,8 +64,18 @@ impl Cluster {
         let store = Store::open(&address.ip().to_string(), port, listener, timeout)
             .with_context(|| format!("cannot reach the store at {host}:{port}"))?;
         let network = match std::env::var("GLOO_SOCKET_IFNAME") {
-            Ok(names) if !names.is_empty() => Network::Interface(names.split(',').next().unwrap_or_default().into()),
-            _ if address.ip().is_loopback() => Network::Address(address.ip().to_string()),
+            Ok(names) if !names.is_empty() && !is_local => {
+                Network::Interface(names.split(',').next().unwrap_or_default().into())
+            }
+            _ if address.ip().is_loopback() && (is_local || launch.seat.local_ranks == ranks) => {
+                Network::Address(address.ip().to_string())
+            }
+            _ if address.ip().is_loopback() => {
+                return Err(input_error!(
+                    "here {host:?} stands for {}, which other machines cannot reach; set GLOO_SOCKET_IFNAME to the interface that they can",
+                    address.ip()
+                ));
+            }
             _ => {
                 // This sends nothing. It only asks which of our addresses leads there.
                 let probe = UdpSocket::bind((any, 0))?;

@@ -54,7 +54,8 @@ impl Launch {
         };
         let is_slurm = variable("RANK").is_none();
         let [rank, size, local] = if is_slurm {
-            ["SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"]
+            // A batch script has SLURM_NTASKS too, but only srun starts the ranks and sets this.
+            ["SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"]
         } else {
             ["RANK", "WORLD_SIZE", "LOCAL_RANK"]
         };

@@ -28,6 +28,8 @@ enum Operation {
     /// The sum goes to this member. The others' tensors are left undefined.
     Reduce(usize),
     Broadcast(usize),
+    /// The tensor is [2, members, ...]. Each member is sent its part of the first half, and fills its part of the second.
+    AllToAll,
 }
 
 /// Gloo or NCCL.

@@ -47,6 +47,8 @@ functions! {
     all_reduce = c"ncclAllReduce": fn(*const c_void, *mut c_void, usize, Type, Reduction, Comm, CUstream) -> c_int;
     reduce = c"ncclReduce": fn(*const c_void, *mut c_void, usize, Type, Reduction, c_int, Comm, CUstream) -> c_int;
     broadcast = c"ncclBroadcast": fn(*const c_void, *mut c_void, usize, Type, c_int, Comm, CUstream) -> c_int;
+    send = c"ncclSend": fn(*const c_void, usize, Type, c_int, Comm, CUstream) -> c_int;
+    receive = c"ncclRecv": fn(*mut c_void, usize, Type, c_int, Comm, CUstream) -> c_int;
 }
 
 fn functions() -> Result<&'static Functions> {
@@ -116,6 +118,14 @@ impl Nccl {
                 Operation::AllReduce => (nccl.all_reduce)(data, data, count, kind, sum, *handle, stream),
                 Operation::Reduce(root) => (nccl.reduce)(data, data, count, kind, sum, root as c_int, *handle, stream),
                 Operation::Broadcast(root) => (nccl.broadcast)(data, data, count, kind, root as c_int, *handle, stream),
+                Operation::AllToAll => {
+                    return (0..tensor.size()[1]).try_for_each(|member| {
+                        let [sent, received] = [0, 1].map(|half| tensor.get(half).get(member));
+                        let (count, member) = (sent.numel(), member as c_int);
+                        check((nccl.send)(sent.data_ptr(), count, kind, member, *handle, stream))?;
+                        check((nccl.receive)(received.data_ptr(), count, kind, member, *handle, stream))
+                    });
+                }
             }
         })
     }

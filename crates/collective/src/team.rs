@@ -110,6 +110,44 @@ impl Team {
         self.start("all-gather", purpose, (0..).map(Operation::Broadcast).zip(parts))
     }
 
+    /// The sum of the members' `own`, in f32. Alone, it is `own` as it is.
+    pub fn sum(&self, purpose: &'static str, own: Tensor) -> Result<Tensor> {
+        if self.is_alone() {
+            return Ok(own);
+        }
+        let total = own.to_kind(Kind::Float).contiguous();
+        self.all_reduce(purpose, &total).map(|()| total)
+    }
+
+    /// The members' `own`, joined along `axis`. There, the part of each member's index has the `length` that it gives.
+    pub fn join(
+        &self,
+        purpose: &'static str,
+        own: Tensor,
+        axis: usize,
+        length: impl Fn(usize) -> i64,
+    ) -> Result<Tensor> {
+        if self.is_alone() {
+            return Ok(own);
+        }
+        let part = |index| {
+            let mut shape = own.size();
+            shape[axis] = length(index);
+            if index == self.index { own.contiguous() } else { Tensor::empty(shape, (own.kind(), own.device())) }
+        };
+        let parts = Vec::from_iter((0..self.size()).map(part));
+        self.all_gather(purpose, parts.iter().map(Tensor::shallow_clone).collect())?.wait()?;
+        Ok(Tensor::cat(&parts, axis as i64))
+    }
+
+    /// Sends each member its part of `parts` [members, ...], and returns what each has sent this one.
+    pub fn all_to_all(&self, purpose: &'static str, parts: &Tensor) -> Result<Tensor> {
+        let halves = Tensor::stack(&[parts, parts], 0).contiguous();
+        self.start("all-to-all", purpose, [(Operation::AllToAll, halves.shallow_clone())])?.wait()?;
+        // A view would keep both halves alive.
+        Ok(halves.get(1).copy())
+    }
+
     /// Every member's `own`, in order. The team must have been connected for the CPU.
     pub fn exchange<T: Serialize + DeserializeOwned>(&self, purpose: &'static str, own: &T) -> Result<Vec<T>> {
         let bytes = rmp_serde::to_vec_named(&(purpose, own))?;

@@ -2,7 +2,11 @@
 //!
 //! Shapes: R rows of hidden states, H hidden size, V vocabulary, S its slice, T targets (a row may have several).
 
+use std::ops::Range;
+
+use anyhow::Result;
 use tch::{Kind, Tensor};
+use tidepool_collective::Team;
 use tidepool_torch::{add_matmul, linear, softmax_slopes, softmax_sums};
 
 use crate::layout::{EMBED_TOKENS, FINAL_NORM, LM_HEAD};
@@ -13,8 +17,11 @@ use crate::{Buffers, Network};
 #[derive(Debug)]
 pub struct Head {
     norm: RmsNorm,
-    /// [V, H]
+    /// [V, H], or this rank's rows of that.
     lm_head: Tensor,
+    team: Team,
+    /// The tokens of each of its members.
+    tokens: Vec<Range<i64>>,
 }
 
 /// The tokens whose log-probabilities are wanted, and how to take them.
@@ -96,37 +103,43 @@ impl Head {
 
     /// Views the buffers of the [head shards](crate::Architecture::head_shards).
     pub fn view(network: &Network, buffers: &Buffers<'_>) -> Self {
-        let lm_head = output_weights(buffers, network.vocabulary).expect("the head shards have output weights");
-        Self { norm: RmsNorm::view(&network.architecture, buffers, FINAL_NORM), lm_head }
+        let (team, norm) = (network.team.clone(), RmsNorm::view(&network.architecture, buffers, FINAL_NORM));
+        let tokens = Vec::from_iter((0..team.size()).map(|index| network.tokens_of(index)));
+        let lm_head = output_weights(buffers, tokens[team.index()].end - tokens[team.index()].start);
+        Self { norm, lm_head: lm_head.expect("the head shards have output weights"), team, tokens }
     }
 
     /// All the logits [R, V] of `hidden` [R, H], in f32 and after temperature.
-    pub fn logits(&self, hidden: &Tensor, temperature: f64) -> Tensor {
-        logits(&self.norm.forward(hidden), &self.lm_head, temperature)
+    pub fn logits(&self, hidden: &Tensor, temperature: f64) -> Result<Tensor> {
+        let own = logits(&self.norm.forward(hidden), &self.lm_head, temperature);
+        self.team.join("join logits", own, 1, |index| self.tokens[index].end - self.tokens[index].start)
     }
 
     /// Scores `targets`, given `hidden` [R, H].
-    pub fn score(&self, hidden: &Tensor, targets: &Targets, detail: Detail) -> Scores {
+    pub fn score(&self, hidden: &Tensor, targets: &Targets, detail: Detail) -> Result<Scores> {
         let normed = self.norm.forward(hidden);
         let mut chosen = Tensor::zeros(targets.tokens.size(), (Kind::Float, hidden.device()));
         let mut by_slice = Vec::new();
         for slice in self.slices(targets) {
             let logits = logits(&normed, &slice.weight, targets.temperature);
             chosen = logits.take(&slice.places).where_self(&slice.holds_target, &chosen);
-            by_slice.push(softmax_sums(logits, detail.num_sums()));
+            by_slice.push(Tensor::stack(&softmax_sums(logits, detail.num_sums()), 0));
         }
-        let stacked = |index: usize| Tensor::stack(&Vec::from_iter(by_slice.iter().map(|sums| &sums[index])), 1);
-        let (log_totals, log_shares) = (stacked(0).logsumexp(1, false), stacked(0).log_softmax(1, Kind::Double));
-        let entropies =
-            (detail >= Detail::Entropies).then(|| -row_sums(&(log_shares.exp() * (stacked(1) + &log_shares))));
-        let squares = entropies.as_ref().filter(|_| detail == Detail::Squares).map(|entropies| {
-            let weights = (&log_shares * 2_f64).exp();
-            let [plain, by_log] =
-                [stacked(2), stacked(3) + stacked(2) * &log_shares].map(|sums| row_sums(&(sums * &weights)));
-            [plain.to_kind(Kind::Float), (by_log + plain * entropies).to_kind(Kind::Float)]
-        });
-        let logprobs = (chosen - log_totals.index_select(0, &targets.rows)).to_kind(Kind::Float);
-        Scores { logprobs, log_totals, entropies: entropies.map(|entropies| entropies.to_kind(Kind::Float)), squares }
+        // To the whole, a rank's tokens are one more slice.
+        let own = merge_sums(&Tensor::stack(&by_slice, 2)).unsqueeze(2);
+        let sums = merge_sums(&self.team.join("normalise logits", own, 2, |_| 1)?).unbind(0);
+        let chosen = self.team.sum("find the targets' logits", chosen)?;
+        let entropies = sums.get(1).map(|by_log| -by_log);
+        let squares = entropies
+            .as_ref()
+            .filter(|_| detail == Detail::Squares)
+            .map(|entropies| [sums[2].to_kind(Kind::Float), (&sums[3] + &sums[2] * entropies).to_kind(Kind::Float)]);
+        Ok(Scores {
+            logprobs: (chosen - sums[0].index_select(0, &targets.rows)).to_kind(Kind::Float),
+            log_totals: sums[0].copy(),
+            entropies: entropies.map(|entropies| entropies.to_kind(Kind::Float)),
+            squares,
+        })
     }
 
     /// Adds to `gradients` and returns the gradient of `hidden`, given those of each target's log-probability and entropy.
@@ -137,7 +150,7 @@ impl Head {
         targets: &Targets,
         scores: &Scores,
         (d_logprobs, d_entropies): (&Tensor, Option<&Tensor>),
-    ) -> Tensor {
+    ) -> Result<Tensor> {
         // What rounding the log totals to f32 loses is made up for row by row, which costs no pass over the logits.
         let rounded_totals = scores.log_totals.to_kind(Kind::Float);
         let lost = (&scores.log_totals - &rounded_totals).to_kind(Kind::Float);
@@ -165,12 +178,13 @@ impl Head {
             }
             add_matmul(&mut d_normed, &d_logits, &slice.weight);
         }
-        self.norm.backward(gradients, hidden, &d_normed)
+        self.team.sum("add up the head", self.norm.backward(gradients, hidden, &d_normed))
     }
 
     fn slices(&self, targets: &Targets) -> impl Iterator<Item = Slice> {
-        self.lm_head.split(targets.vocabulary_slice, 0).into_iter().zip(0..).map(|(weight, index)| {
-            let (columns, width) = (&targets.tokens - index * targets.vocabulary_slice, weight.size()[0]);
+        let firsts = (self.tokens[self.team.index()].start..).step_by(targets.vocabulary_slice as usize);
+        self.lm_head.split(targets.vocabulary_slice, 0).into_iter().zip(firsts).map(|(weight, first)| {
+            let (columns, width) = (&targets.tokens - first, weight.size()[0]);
             let clamped = columns.clamp(0, width - 1);
             Slice { holds_target: clamped.eq_tensor(&columns), places: &targets.rows * width + clamped, weight }
         })
@@ -186,8 +200,16 @@ struct Slice {
     places: Tensor,
 }
 
-fn row_sums(terms: &Tensor) -> Tensor {
-    terms.sum_dim_intlist(1, false, None)
+/// From the [`softmax_sums`] of some slices [sums, R, slices] to those of their union [sums, R].
+fn merge_sums(by_slice: &Tensor) -> Tensor {
+    let (sums, total) = (by_slice.unbind(0), |terms: Tensor| terms.sum_dim_intlist(1, false, None));
+    let (log_shares, mut merged) = (sums[0].log_softmax(1, Kind::Double), vec![sums[0].logsumexp(1, false)]);
+    merged.extend(sums.get(1).map(|by_log| total(log_shares.exp() * (by_log + &log_shares))));
+    if let [_, _, squares, by_log] = &sums[..] {
+        let weights = (&log_shares * 2_f64).exp();
+        merged.extend([total(squares * &weights), total((by_log + squares * log_shares) * weights)]);
+    }
+    Tensor::stack(&merged, 0)
 }
 
 fn output_weights(buffers: &Buffers<'_>, vocabulary: i64) -> Option<Tensor> {

@@ -1,9 +1,11 @@
 //! A decoder layer. The caller supplies attention itself, over a KV cache or over a tree of tokens.
 //!
 //! Shapes: N tokens, H hidden size, I intermediate size, Q query heads, K key-value heads, D head size.
+//! Where ranks split the layer, I, Q and K are this rank's.
 
 use anyhow::{Result, anyhow};
 use tch::{Kind, Tensor};
+use tidepool_collective::Team;
 use tidepool_torch::{swiglu, swiglu_backward};
 
 use crate::layout::{DOWN_PROJ, GATE_UP, INPUT_NORM, MLP_NORM, O_PROJ, QK_NORMS, QKV};
@@ -23,6 +25,7 @@ pub struct Layer {
     /// Q, K and K.
     head_counts: [i64; 3],
     head_dim: i64,
+    team: Team,
 }
 
 /// The inputs of attention, or their gradients.
@@ -55,8 +58,7 @@ impl LayerActivations {
     /// Their size for each token.
     pub fn bytes_per_token(network: &Network) -> u64 {
         let shape = &network.architecture;
-        let narrow =
-            2 * (shape.num_attention_heads + shape.num_key_value_heads) * shape.head_dim + 2 * shape.intermediate_size;
+        let narrow = 2 * (network.heads() + network.kv_heads()) * shape.head_dim + 2 * network.mlp_width();
         2 * shape.hidden_size as u64 * size_of::<f32>() as u64 + narrow as u64 * network.element_bytes()
     }
 
@@ -92,17 +94,18 @@ impl Layer {
         let architecture = &network.architecture;
         let norm = |module| RmsNorm::view(architecture, buffers, module);
         let linear = |modules| Linear::view(network, buffers, modules);
-        let (heads, kv_heads) = (architecture.num_attention_heads, architecture.num_key_value_heads);
+        let (heads, kv_heads) = (network.heads(), network.kv_heads());
         Self {
             input_layernorm: norm(INPUT_NORM),
             qkv_proj: linear(&QKV),
             qk_norms: architecture.qk_norm.then(|| QK_NORMS.map(norm)),
-            o_proj: linear(&O_PROJ),
+            o_proj: linear(&O_PROJ).summed_over(&network.team),
             post_attention_layernorm: norm(MLP_NORM),
             gate_up_proj: linear(&GATE_UP),
-            down_proj: linear(&DOWN_PROJ),
+            down_proj: linear(&DOWN_PROJ).summed_over(&network.team),
             head_counts: [heads, kv_heads, kv_heads],
             head_dim: architecture.head_dim,
+            team: network.team.clone(),
         }
     }
 
@@ -111,14 +114,14 @@ impl Layer {
         &self,
         input: Tensor,
         rotary: &Rotary,
-        attend: impl FnOnce(&Heads) -> Tensor,
-    ) -> (Tensor, LayerActivations) {
+        attend: impl FnOnce(&Heads) -> Result<Tensor>,
+    ) -> Result<(Tensor, LayerActivations)> {
         let qkv = self.qkv_proj.forward(&self.input_layernorm.forward(&input)).unflatten(1, [-1, self.head_dim]);
-        let attended = attend(&self.heads(&qkv, rotary)).contiguous();
-        let middle = &input + self.o_proj.forward(&attended.flatten(1, 2));
+        let attended = attend(&self.heads(&qkv, rotary))?.contiguous();
+        let middle = &input + self.sum(self.o_proj.forward(&attended.flatten(1, 2)))?;
         let gate_up = self.gate_up_proj.forward(&self.post_attention_layernorm.forward(&middle));
-        let output = &middle + self.down_proj.forward(&swiglu(&gate_up));
-        (output, LayerActivations { input, qkv, attended, middle, gate_up })
+        let output = &middle + self.sum(self.down_proj.forward(&swiglu(&gate_up)))?;
+        Ok((output, LayerActivations { input, qkv, attended, middle, gate_up }))
     }
 
     /// Adds to `gradients`, and turns `d_hidden` from the gradient of the output into that of the input.
@@ -130,22 +133,28 @@ impl Layer {
         saved: LayerActivations,
         rotary: &Rotary,
         d_hidden: &mut Tensor,
-        attend_backward: impl FnOnce(&Heads, &Tensor, &Tensor) -> Heads,
-    ) {
+        attend_backward: impl FnOnce(&Heads, &Tensor, &Tensor) -> Result<Heads>,
+    ) -> Result<()> {
         let LayerActivations { input, qkv, attended, middle, gate_up } = saved;
         let d_gated = self.down_proj.backward(gradients, &swiglu(&gate_up), d_hidden);
         let normed = self.post_attention_layernorm.forward(&middle);
         let d_normed = self.gate_up_proj.backward(gradients, &normed, &swiglu_backward(&gate_up, &d_gated));
-        *d_hidden += self.post_attention_layernorm.backward(gradients, &middle, &d_normed);
+        *d_hidden += self.sum(self.post_attention_layernorm.backward(gradients, &middle, &d_normed))?;
 
         drop((d_gated, normed, d_normed));
 
         let d_attended = self.o_proj.backward(gradients, &attended.flatten(1, 2), d_hidden);
-        let d_heads = attend_backward(&self.heads(&qkv, rotary), &attended, &d_attended.view_as(&attended));
+        let d_heads = attend_backward(&self.heads(&qkv, rotary), &attended, &d_attended.view_as(&attended))?;
         let d_qkv = self.heads_backward(gradients, &qkv, rotary, d_heads);
         let normed = self.input_layernorm.forward(&input);
         let d_normed = self.qkv_proj.backward(gradients, &normed, &d_qkv.flatten(1, 2));
-        *d_hidden += self.input_layernorm.backward(gradients, &input, &d_normed);
+        *d_hidden += self.sum(self.input_layernorm.backward(gradients, &input, &d_normed))?;
+        Ok(())
+    }
+
+    /// What all the heads or columns add to the residual stream or its gradient, given what this rank's add.
+    fn sum(&self, own: Tensor) -> Result<Tensor> {
+        self.team.sum("add up a layer", own)
     }
 
     fn heads(&self, qkv: &Tensor, rotary: &Rotary) -> Heads {
@@ -171,9 +180,9 @@ impl Layer {
 }
 
 /// H, I and (Q + 2K) D.
-fn widths(Network { architecture: shape, .. }: &Network) -> (u64, u64, u64) {
-    let qkv = (shape.num_attention_heads + 2 * shape.num_key_value_heads) * shape.head_dim;
-    (shape.hidden_size as u64, shape.intermediate_size as u64, qkv as u64)
+fn widths(network: &Network) -> (u64, u64, u64) {
+    let qkv = (network.heads() + 2 * network.kv_heads()) * network.architecture.head_dim;
+    (network.architecture.hidden_size as u64, network.mlp_width() as u64, qkv as u64)
 }
 
 fn rank(network: &Network) -> u64 {

@@ -6,6 +6,7 @@ use std::ops::Range;
 use tch::Tensor;
 use tidepool_world::Portion;
 
+use crate::split::Split;
 use crate::{Architecture, Output};
 
 /// A part of a model that is placed as a whole.
@@ -36,13 +37,19 @@ impl fmt::Display for Shard {
 pub struct Parameter {
     /// Its name in the checkpoint.
     pub name: String,
-    /// Its shape.
+    /// The shape of what this rank holds of it.
     pub shape: Vec<i64>,
     /// Its first element's place in the buffer.
     pub offset: i64,
+    pub(crate) split: Option<Split>,
 }
 
 impl Parameter {
+    /// A whole one, with a buffer to itself.
+    pub(crate) fn alone(name: impl Into<String>, shape: impl Into<Vec<i64>>) -> Self {
+        Self { name: name.into(), shape: shape.into(), offset: 0, split: None }
+    }
+
     /// How many elements it has.
     pub fn elements(&self) -> i64 {
         self.shape.iter().product()
@@ -71,16 +78,16 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// Each parameter's name and shape.
+    /// Each parameter's name, and its shape in a checkpoint.
     pub fn tensors(&self) -> impl Iterator<Item = (String, Vec<i64>)> {
-        self.parameters.iter().map(|parameter| (parameter.name.clone(), parameter.shape.clone()))
+        self.parameters.iter().map(|parameter| (parameter.name.clone(), parameter.whole_shape()))
     }
 
     /// What the elements `slice` of the buffer are of each parameter.
     pub fn portions(&self, slice: &Range<i64>) -> impl Iterator<Item = Portion> {
         self.parameters.iter().map(|parameter| {
             let within = |at: i64| (at - parameter.offset).clamp(0, parameter.elements()) as u64;
-            let mut portion = Portion::whole(parameter.elements() as u64);
+            let mut portion = parameter.portion();
             portion.held = within(slice.start)..within(slice.end);
             portion
         })
@@ -105,7 +112,7 @@ impl Layout {
 
     pub(crate) fn push(&mut self, module: &str, suffix: &str, shape: &[i64]) {
         let name = format!("{}{module}.{suffix}", self.prefix);
-        let parameter = Parameter { name, shape: shape.into(), offset: self.elements };
+        let parameter = Parameter { offset: self.elements, ..Parameter::alone(name, shape) };
         self.elements += parameter.elements();
         self.parameters.push(parameter);
     }

@@ -14,6 +14,8 @@ use tidepool_collective::{Pending, Team};
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_world::{Access, Stage};
 
+use crate::Layout;
+
 /// A whole buffer, and the slice that this rank keeps of it.
 #[derive(Clone)]
 pub struct Loan {
@@ -21,19 +23,32 @@ pub struct Loan {
     slice: Entity,
     elements: i64,
     team: Team,
-    is_gradient: bool,
+    way: Way,
     pending: Arc<Mutex<Option<Pending>>>,
+}
+
+#[derive(Clone)]
+enum Way {
+    Gathered,
+    Reduced,
+    /// The slices are parts of each tensor, and this is where this rank's lie.
+    Joined(Arc<Layout>),
 }
 
 impl Loan {
     /// `whole` is gathered from every member's `slice` before its first use, and freed after its last.
     pub fn gathered(whole: Entity, slice: Entity, elements: i64, team: &Team) -> Self {
-        Self { whole, slice, elements, team: team.clone(), is_gradient: false, pending: Arc::default() }
+        Self { whole, slice, elements, team: team.clone(), way: Way::Gathered, pending: Arc::default() }
     }
 
     /// `whole` starts as zeros. After its last use it is summed over the team, and this rank's part is added to `slice`.
     pub fn reduced(whole: Entity, slice: Entity, elements: i64, team: &Team) -> Self {
-        Self { is_gradient: true, ..Self::gathered(whole, slice, elements, team) }
+        Self { way: Way::Reduced, ..Self::gathered(whole, slice, elements, team) }
+    }
+
+    /// Like [`gathered`](Self::gathered), for a team that splits each tensor. `slice` has `layout`.
+    pub(crate) fn joined(whole: Entity, slice: Entity, layout: &Layout, team: &Team) -> Self {
+        Self { way: Way::Joined(layout.clone().into()), ..Self::gathered(whole, slice, layout.whole_elements(), team) }
     }
 
     fn hold(&self, pending: Pending) -> Result<()> {
@@ -60,6 +75,7 @@ enum Errand {
     StartFirstGather,
     FinishGather,
     StartGather,
+    Join,
     CreateGradient,
     FinishLastReduce,
 }
@@ -81,15 +97,19 @@ pub fn weave(commands: &mut Commands, stages: Vec<Stage>, loans: Vec<Loan>) -> V
             commands.entity(loan.whole).despawn();
             continue;
         };
-        let own = if loan.is_gradient {
-            let finish =
-                if last + 1 == end { (end, Errand::FinishLastReduce) } else { (last + 2, Errand::FinishReduce) };
-            [(first, Errand::CreateGradient), (last + 1, Errand::StartReduce), finish]
-        } else {
-            let start = if first == 0 { (0, Errand::StartFirstGather) } else { (first - 1, Errand::StartGather) };
-            [start, (first, Errand::FinishGather), (last + 1, Errand::Release)]
+        let own = match loan.way {
+            Way::Reduced => {
+                let finish =
+                    if last + 1 == end { (end, Errand::FinishLastReduce) } else { (last + 2, Errand::FinishReduce) };
+                vec![(first, Errand::CreateGradient), (last + 1, Errand::StartReduce), finish]
+            }
+            Way::Gathered => {
+                let start = if first == 0 { (0, Errand::StartFirstGather) } else { (first - 1, Errand::StartGather) };
+                vec![start, (first, Errand::FinishGather), (last + 1, Errand::Release)]
+            }
+            Way::Joined(_) => vec![(first, Errand::Join), (last + 1, Errand::Release)],
         };
-        errands.extend(own.map(|when| (when, loan)));
+        errands.extend(own.into_iter().map(|when| (when, loan)));
     }
     errands.sort_by_key(|&(when, _)| when);
 
@@ -121,6 +141,11 @@ impl Errand {
             Self::StartGather | Self::StartFirstGather => {
                 Stage::new(StartGather(loan)).needs(Access::Read, slice).needs(Access::Create, whole)
             }
+            Self::Join => {
+                // A parameter's parts, and then their union.
+                let scratch_bytes = 2 * loan.elements as u64 * size_of::<f32>() as u64;
+                Stage::new(Join(loan)).needs(Access::Read, slice).needs(Access::Create, whole).costs(0, scratch_bytes)
+            }
             Self::FinishGather => Stage::new(FinishGather(loan)).needs(Access::Write, whole),
         }
     }
@@ -132,6 +157,7 @@ struct StartReduce(Loan);
 struct FinishReduce(Loan);
 struct StartGather(Loan);
 struct FinishGather(Loan);
+struct Join(Loan);
 
 pub(crate) fn register_kernels(app: &mut App) {
     app.register_kernel(|Idle, _| Ok(()))
@@ -143,6 +169,7 @@ pub(crate) fn register_kernels(app: &mut App) {
         })
         .register_kernel(finish_reduce)
         .register_kernel(start_gather)
+        .register_kernel(join)
         .register_kernel(|FinishGather(loan), _| loan.wait());
 }
 
@@ -159,4 +186,9 @@ fn start_gather(StartGather(loan): &StartGather, context: &mut StageContext<'_>)
     loan.team.part(&whole).copy_(&slice);
     loan.hold(loan.team.all_gather("gather weights", loan.team.parts(&whole))?)?;
     context.create(loan.whole, whole)
+}
+
+fn join(Join(loan): &Join, context: &mut StageContext<'_>) -> Result<()> {
+    let Way::Joined(layout) = &loan.way else { unreachable!("only such a loan has this errand") };
+    context.create(loan.whole, layout.join(&context.tensor(loan.slice)?, &loan.team)?)
 }

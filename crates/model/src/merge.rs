@@ -12,7 +12,7 @@ impl Origin {
     pub fn read_merged(&self, parameter: &Parameter, lora: Option<&Lora>) -> Result<Tensor> {
         let read = |name: String, shape: &[i64]| {
             let mut tensor = Tensor::empty(shape, (Kind::Float, Device::Cpu));
-            self.fill(&Parameter { name, shape: shape.into(), offset: 0 }, &mut tensor).map(|()| tensor)
+            self.fill(&Parameter::alone(name, shape), &mut tensor).map(|()| tensor)
         };
         let mut weight = read(parameter.name.clone(), &parameter.shape)?;
         if let Some((lora, module)) = lora.zip(parameter.name.strip_suffix(".weight"))

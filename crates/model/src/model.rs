@@ -3,18 +3,18 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use bevy_ecs::prelude::{Commands, Component, Entity, Name};
+use bevy_ecs::prelude::{Commands, Component, Entity};
 use tch::Kind;
 use tidepool_collective::{Mesh, Team};
 use tidepool_device::StageContext;
-use tidepool_world::{Footprint, ResourceKind, Stage, WeightVersion};
+use tidepool_world::{ResourceKind, Stage, WeightVersion};
 
-use crate::{Buffers, Embedding, Head, Layer, Loan, Network, Origin, ScalarHead, Shard};
+use crate::{Buffers, Embedding, Head, Layer, Loan, Network, Origin, PerShard, ScalarHead, Shard, weave};
 
 /// All that it takes to spawn a model.
 #[derive(Debug, Clone)]
 pub struct Blueprint {
-    /// What it computes.
+    /// What its ranks compute together.
     pub network: Arc<Network>,
     /// Its first weights.
     pub origin: Arc<Origin>,
@@ -27,7 +27,7 @@ pub struct Blueprint {
 #[require(WeightVersion)]
 #[non_exhaustive]
 pub struct Model {
-    /// What it computes.
+    /// What it computes on this rank.
     pub network: Arc<Network>,
     /// Where it computes.
     pub device: Entity,
@@ -48,7 +48,7 @@ impl Model {
         device: Entity,
         shared: Option<PerShard>,
     ) -> (Self, Vec<Stage>) {
-        let mut loads = Vec::new();
+        let (network, mut loads) = (&network.split(&mesh.tensor), Vec::new());
         let weights = shared.unwrap_or_else(|| {
             let slice = |shard| weight_team(mesh).share(network.layout(shard).elements);
             let sizes = network
@@ -87,7 +87,24 @@ impl Model {
         if self.adapters.is_some() { Team::default() } else { weight_team(&self.mesh) }
     }
 
-    /// The model with whole weights. If it keeps only slices, those are new resources, to be [woven](crate::weave) in.
+    /// The stages that `make` gives for the model as one rank alone would hold it, with all that puts that together, a
+    /// shard at a time. Every rank that has a part of the model must run the like.
+    pub fn with_whole(&self, commands: &mut Commands, make: impl FnOnce(Self) -> Vec<Stage>) -> Vec<Stage> {
+        let ((model, loans), network) = (self.gathered(commands), &self.network);
+        let size = (ResourceKind::WEIGHTS, network.element_bytes());
+        let (weights, mut joins) = model.weights.joined(commands, size, |shard| network.layout(shard), &network.team);
+        let adapters = model.adapters.as_ref().map(|adapters| {
+            let size = (ResourceKind::ADAPTERS, size_of::<f32>() as u64);
+            let (whole, more) = adapters.joined(commands, size, |shard| network.trained_layout(shard), &network.team);
+            joins.extend(more);
+            whole
+        });
+        let stages =
+            weave(commands, make(Self { network: network.whole().clone(), weights, adapters, ..model }), joins);
+        weave(commands, stages, loans)
+    }
+
+    /// The model with all of this rank's weights. If it keeps only slices, those are new resources, to be [woven](crate::weave) in.
     pub fn gathered(&self, commands: &mut Commands) -> (Self, Vec<Loan>) {
         let (team, elements) = (weight_team(&self.mesh), |shard| self.network.layout(shard).elements);
         let (weights, loans) = self.weights.on_loan(
@@ -129,7 +146,7 @@ fn weight_team(mesh: &Mesh) -> Team {
 impl Model {
     /// The embeddings.
     pub fn embedding(&self, context: &StageContext<'_>) -> Result<Embedding> {
-        Ok(Embedding::view(&self.network.architecture, &self.buffers([Shard::Embedding], context)?))
+        Ok(Embedding::view(&self.network, &self.buffers([Shard::Embedding], context)?))
     }
 
     /// One layer.
@@ -169,113 +186,5 @@ impl Model {
             buffers.0.push((self.network.layout(shard), context.tensor(self.weights.get(shard))?));
         }
         Ok(buffers)
-    }
-}
-
-/// Says which model a resource belongs to.
-#[derive(Component, Debug)]
-#[relationship(relationship_target = Shards)]
-pub struct ShardOf(pub Entity);
-
-/// A model's weights, gradients and optimizer state.
-#[derive(Component, Debug)]
-#[relationship_target(relationship = ShardOf, linked_spawn)]
-pub struct Shards(Vec<Entity>);
-
-/// One resource for each shard of a model that has something of this kind.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct PerShard(Arc<[(Shard, Entity)]>);
-
-impl PerShard {
-    /// Spawns resources of `kind` for the model entity `owner`, with `count` f32 numbers for each trained parameter.
-    pub fn spawn_trained(
-        commands: &mut Commands,
-        owner: Entity,
-        network: &Network,
-        kind: ResourceKind,
-        count: u64,
-    ) -> Self {
-        Self::spawn_sliced(commands, owner, network, (kind, count), &Team::default())
-    }
-
-    /// The same for this rank's slice of those parameters.
-    pub fn spawn_sliced(
-        commands: &mut Commands,
-        owner: Entity,
-        network: &Network,
-        (kind, count): (ResourceKind, u64),
-        team: &Team,
-    ) -> Self {
-        let elements = |shard| network.trained_layout(shard).elements;
-        let shards = network.architecture.shards().filter(|&shard| count > 0 && elements(shard) > 0);
-        let bytes = |shard| team.share(elements(shard)).count() as u64 * count * size_of::<f32>() as u64;
-        Self::spawn(commands, owner, kind, shards.map(|shard| (shard, bytes(shard))))
-    }
-
-    /// Whole buffers for these slices, each with the loan that `lend` makes. In a team of one they are whole already.
-    pub fn on_loan(
-        &self,
-        commands: &mut Commands,
-        (kind, element_bytes): (ResourceKind, u64),
-        elements: impl Fn(Shard) -> i64,
-        team: &Team,
-        lend: fn(Entity, Entity, i64, &Team) -> Loan,
-    ) -> (Self, Vec<Loan>) {
-        if team.is_alone() {
-            return (self.clone(), Vec::new());
-        }
-        let wholes = self.like(commands, kind, |shard| elements(shard) as u64 * element_bytes);
-        let loans = wholes.iter().map(|(shard, whole)| lend(whole, self.get(shard), elements(shard), team)).collect();
-        (wholes, loans)
-    }
-
-    /// Spawns a passing resource of `bytes` for each of the same shards.
-    pub fn like(&self, commands: &mut Commands, kind: ResourceKind, bytes: impl Fn(Shard) -> u64) -> Self {
-        let spawn = |(shard, _)| {
-            (
-                shard,
-                commands
-                    .spawn((Name::new(format!("{}, whole {shard}", kind.0)), Footprint::new(kind, bytes(shard))))
-                    .id(),
-            )
-        };
-        Self(self.iter().map(spawn).collect())
-    }
-
-    fn spawn(
-        commands: &mut Commands,
-        owner: Entity,
-        kind: ResourceKind,
-        sizes: impl Iterator<Item = (Shard, u64)>,
-    ) -> Self {
-        let spawn = |(shard, bytes)| {
-            let name = Name::new(format!("{}, {shard}", kind.0));
-            (shard, commands.spawn((name, Footprint::new(kind, bytes), ShardOf(owner))).id())
-        };
-        Self(sizes.map(spawn).collect())
-    }
-
-    /// The resource of `shard`, if it has one.
-    pub fn find(&self, shard: Shard) -> Option<Entity> {
-        self.0.binary_search_by_key(&shard, |&(one, _)| one).ok().map(|index| self.0[index].1)
-    }
-
-    /// The resource of `shard`.
-    ///
-    /// # Panics
-    ///
-    /// If it has none. Every shard has weights.
-    pub fn get(&self, shard: Shard) -> Entity {
-        self.find(shard).expect("the shard has a resource of this kind")
-    }
-
-    /// Each shard and its resource, in the order of a forward pass.
-    pub fn iter(&self) -> impl Iterator<Item = (Shard, Entity)> {
-        self.0.iter().copied()
-    }
-
-    /// The resources alone.
-    pub fn entities(&self) -> impl Iterator<Item = Entity> {
-        self.iter().map(|(_, entity)| entity)
     }
 }

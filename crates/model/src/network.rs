@@ -1,6 +1,9 @@
 //! What a model computes, apart from where its weights are.
 
+use std::sync::Arc;
+
 use tch::Kind;
+use tidepool_collective::Team;
 
 use crate::{Architecture, Layout, Lora, Output, Shard};
 
@@ -8,7 +11,7 @@ use crate::{Architecture, Layout, Lora, Output, Shard};
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Network {
-    /// The shape of the model.
+    /// The shape of the whole model.
     pub architecture: Architecture,
     /// The type of its weights and matrix products.
     pub kind: Kind,
@@ -18,6 +21,10 @@ pub struct Network {
     pub is_on_gpu: bool,
     /// Its adapters. With them, its own weights are frozen.
     pub lora: Option<Lora>,
+    /// The ranks that split its tensors. Its layouts, sizes and arithmetic are those of this one.
+    pub team: Team,
+    /// What it is a part of, if that team has others.
+    whole: Option<Arc<Self>>,
     threads: usize,
     /// By shard.
     layouts: Vec<Layout>,
@@ -36,13 +43,15 @@ impl Network {
             vocabulary,
             is_on_gpu,
             lora: None,
+            team: Team::default(),
+            whole: None,
             threads,
             trained_layouts: layouts.clone(),
             layouts,
         }
     }
 
-    /// The same network with other adapters, or none.
+    /// The same whole network with other adapters, or none.
     #[must_use]
     pub fn with_lora(self, lora: Option<Lora>) -> Self {
         let trained_layouts = match &lora {
@@ -50,6 +59,21 @@ impl Network {
             None => self.layouts.clone(),
         };
         Self { lora, trained_layouts, ..self }
+    }
+
+    /// The part of this whole network that one member of `team` computes.
+    pub fn split(self: &Arc<Self>, team: &Team) -> Arc<Self> {
+        if team.is_alone() {
+            return self.clone();
+        }
+        let [layouts, trained_layouts] =
+            [&self.layouts, &self.trained_layouts].map(|all| all.iter().map(|layout| layout.split(team)).collect());
+        Arc::new(Self { team: team.clone(), whole: Some(self.clone()), layouts, trained_layouts, ..Self::clone(self) })
+    }
+
+    /// The network before any split.
+    pub fn whole(self: &Arc<Self>) -> &Arc<Self> {
+        self.whole.as_ref().unwrap_or(self)
     }
 
     /// The base model's parameters in `shard`.
@@ -89,7 +113,7 @@ impl Network {
     /// What libtorch's kernels allocate for themselves: on a CPU, each thread's blocks of attention scores and of
     /// repacked weights. A GPU's libraries keep theirs outside the budget. An adapter adds a rounded copy and a gradient.
     pub fn workspace_bytes(&self) -> u64 {
-        let widest = self.architecture.intermediate_size.max(self.architecture.hidden_size) as u64;
+        let widest = self.mlp_width().max(self.architecture.hidden_size) as u64;
         let adapter = self.lora.as_ref().map_or(0, |lora| 2 * lora.rank as u64 * widest * size_of::<f32>() as u64);
         adapter + if self.is_on_gpu { 0 } else { self.threads as u64 * (1 << 20) }
     }
@@ -108,7 +132,7 @@ impl Network {
         let multiplied = match shard {
             Shard::Embedding => 0,
             Shard::Layer(_) => self.layout(shard).elements,
-            Shard::Head => self.vocabulary * self.architecture.hidden_size,
+            Shard::Head => self.tokens_of(self.team.index()).count() as i64 * self.architecture.hidden_size,
         };
         (2 * multiplied as u64).saturating_mul(tokens as u64)
     }
@@ -121,6 +145,6 @@ impl Network {
     /// That of all the layers' attention going forward, for `pairs` of a query and a key that it sees.
     pub fn attention_flops(&self, pairs: usize) -> u64 {
         let shape = &self.architecture;
-        4 * (shape.num_attention_heads * shape.head_dim) as u64 * shape.num_hidden_layers as u64 * pairs as u64
+        4 * (self.heads() * shape.head_dim) as u64 * shape.num_hidden_layers as u64 * pairs as u64
     }
 }

@@ -3,7 +3,9 @@
 //! Shapes: R rows of hidden states, H hidden size, T targets. A target's row is that of the token before it, so its
 //! value is that of the state in which it was chosen.
 
+use anyhow::Result;
 use tch::{Kind, Tensor};
+use tidepool_collective::Team;
 
 use crate::layout::{FINAL_NORM, SCORE, VALUE_HEAD};
 use crate::operations::RmsNorm;
@@ -16,6 +18,7 @@ pub struct ScalarHead {
     /// \[H\]
     weight: Tensor,
     bias: Option<Tensor>,
+    team: Team,
 }
 
 impl ScalarHead {
@@ -26,6 +29,7 @@ impl ScalarHead {
             norm: RmsNorm::view(&network.architecture, buffers, FINAL_NORM),
             weight: weight.expect("the head shard has a projection").view(-1).to_kind(Kind::Float),
             bias: buffers.get(&[VALUE_HEAD], "bias"),
+            team: network.team.clone(),
         }
     }
 
@@ -36,12 +40,20 @@ impl ScalarHead {
     }
 
     /// Adds to `gradients` and returns the gradient of `hidden`, given that of each target's value.
-    pub fn backward(&self, gradients: &Buffers<'_>, hidden: &Tensor, rows: &Tensor, d_values: &Tensor) -> Tensor {
+    pub fn backward(
+        &self,
+        gradients: &Buffers<'_>,
+        hidden: &Tensor,
+        rows: &Tensor,
+        d_values: &Tensor,
+    ) -> Result<Tensor> {
+        // Every member has the whole head, and the team's gradients are summed.
+        let d_values = &(d_values * f64::from(self.team.index() == 0));
         let d_rows = Tensor::zeros(hidden.size()[0], (Kind::Float, hidden.device())).index_add(0, rows, d_values);
         let gradient = |suffix| gradients.get(&[VALUE_HEAD], suffix).expect("a value head is trained");
         let (mut d_weight, mut d_bias) = (gradient("weight"), gradient("bias"));
         d_weight += self.norm.forward(hidden).to_kind(Kind::Float).tr().mv(&d_rows);
         d_bias += d_rows.sum(Kind::Float);
-        self.norm.backward(gradients, hidden, &d_rows.outer(&self.weight))
+        self.team.sum("add up the head", self.norm.backward(gradients, hidden, &d_rows.outer(&self.weight)))
     }
 }

@@ -18,32 +18,20 @@ impl Origin {
         if let Some(files) = self.files.iter().find(|files| files.shape(&parameter.name).is_some()) {
             return files.read_portion(&parameter.name, portion, target);
         }
-        let mut whole = Tensor::empty(&parameter.shape, (Kind::Float, Device::Cpu));
-        self.fill(parameter, &mut whole)?;
+        let mut whole = Tensor::empty(parameter.whole_shape(), (Kind::Float, Device::Cpu));
+        self.fill(&Parameter::alone(&parameter.name, parameter.whole_shape()), &mut whole)?;
         copy_portion(&whole, portion, target);
         Ok(())
     }
 
     /// A stage that creates `buffer` with the first values of `slice` of `layout`, as `kind`.
     pub fn load_slice(self: &Arc<Self>, layout: &Layout, slice: Range<i64>, buffer: Entity, kind: Kind) -> Stage {
-        if slice == (0..layout.elements) {
+        if slice == (0..layout.whole_elements()) {
             return self.load_stage(layout, buffer, kind);
         }
         Stage::new(LoadSlice { origin: self.clone(), layout: layout.clone(), slice, kind, buffer })
             .needs(Access::Create, [buffer])
             .costs(0, WeightFiles::scratch_bytes(layout.elements as u64))
-    }
-}
-
-impl WeightFiles {
-    /// Copies `portion` of the tensor `name` into the flat `target`.
-    pub fn read_portion(&self, name: &str, portion: &Portion, target: &Tensor) -> Result<()> {
-        let elements = self.shape(name).unwrap_or_default().iter().product::<i64>();
-        if portion.elements() == elements as u64 {
-            return self.read_into(name, target);
-        }
-        let whole = Tensor::empty(elements, (target.kind(), Device::Cpu));
-        self.read_into(name, &whole).map(|()| copy_portion(&whole, portion, target))
     }
 }
 

@@ -11,6 +11,7 @@ use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use tch::{Kind, Tensor};
 use tidepool_config::input_error;
+use tidepool_world::Portion;
 
 use crate::{Architecture, Parameter};
 
@@ -77,7 +78,7 @@ impl WeightFiles {
 
     /// The tensors, in the same order, each as if it had a buffer to itself.
     pub fn parameters(&self) -> impl Iterator<Item = Parameter> {
-        self.names().filter_map(|name| Some(Parameter { name: name.into(), shape: self.shape(name)?, offset: 0 }))
+        self.names().filter_map(|name| Some(Parameter::alone(name, self.shape(name)?)))
     }
 
     /// The shape of the tensor `name`, if there is one.
@@ -98,15 +99,31 @@ impl WeightFiles {
 
     /// Copies the tensor `name` into `target`, which is contiguous and of the same size.
     pub fn read_into(&self, name: &str, target: &Tensor) -> Result<()> {
+        let elements: usize = self.find(name)?.0.shape.iter().product();
+        self.read_portion(name, &Portion::whole(elements as u64), target)
+    }
+
+    /// The same for `portion` of it. Nothing else is read.
+    pub fn read_portion(&self, name: &str, portion: &Portion, target: &Tensor) -> Result<()> {
         let (stored, stored_kind) = self.find(name)?;
-        ensure!(stored.shape.iter().product::<usize>() == target.numel(), "`{name}` has another size than its target");
+        ensure!(portion.elements() == target.numel() as u64, "`{name}` has another size than its target");
         let ((path, file), element_bytes) = (&self.files[stored.file], stored_kind.elt_size_in_bytes());
-        let (mut bytes, mut start) = (Vec::new(), stored.start);
+        let place = |element: u64| stored.start + element * element_bytes as u64;
+        let mut places = portion.ranges().map(|range| place(range.start)..place(range.end));
+        let (mut bytes, mut run) = (Vec::new(), 0..0);
         for mut chunk in target.view(-1).split((CHUNK_BYTES / element_bytes) as i64, 0) {
             bytes.resize(chunk.numel() * element_bytes, 0);
-            file.read_exact_at(&mut bytes, start).with_context(|| format!("cannot read {}", path.display()))?;
+            let mut unfilled = &mut bytes[..];
+            while !unfilled.is_empty() {
+                if run.is_empty() {
+                    run = places.next().expect("the portion is as large as the target");
+                }
+                let length = unfilled.len().min((run.end - run.start) as usize);
+                let piece = unfilled.split_off_mut(..length).expect("it is no longer than that");
+                file.read_exact_at(piece, run.start).with_context(|| format!("cannot read {}", path.display()))?;
+                run.start += length as u64;
+            }
             chunk.copy_(&Tensor::from_data_size(&bytes, &chunk.size(), stored_kind));
-            start += bytes.len() as u64;
         }
         Ok(())
     }

@@ -5,11 +5,11 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 use tidepool_config::input_error;
 use tidepool_device::StageContext;
 use tidepool_model::{Embedding, Head, Heads, Layer, Model, Network, Rotary, Shard};
-use tidepool_torch::{MaskedAttention, PagedRows, indices};
+use tidepool_torch::{MaskedAttention, PagedRows, indices, to_vec};
 
 use crate::{Chunk, Draw, EngineLimits, Pass, Progress, Request, Sampling, Scheduler, sample};
 
@@ -105,13 +105,13 @@ impl<'a> Runner<'a> {
         let new_pages = indices(chunks.iter().flat_map(|chunk| positions(chunk).map(|at| chunk.pages[at])), device);
         let attention = CacheAttention::new(chunks, device);
         let mut hidden =
-            self.embedding.forward(&indices(chunks.iter().flat_map(|chunk| chunk.tokens).copied(), device));
+            self.embedding.forward(&indices(chunks.iter().flat_map(|chunk| chunk.tokens).copied(), device))?;
         for (layer, keys, values) in &mut self.layers {
             (hidden, _) = layer.forward(hidden, &rotary, |heads| {
                 let _ = keys.index_copy_(0, &new_pages, &heads.keys);
                 let _ = values.index_copy_(0, &new_pages, &heads.values);
-                attention.attend(heads, keys, values)
-            });
+                Ok(attention.attend(heads, keys, values))
+            })?;
         }
 
         let sampled = with_first_rows(chunks).filter(|(_, chunk)| !chunk.uniforms.is_empty());
@@ -121,7 +121,7 @@ impl<'a> Runner<'a> {
         if rows.is_empty() {
             return Ok(draws);
         }
-        let (logits, mut first) = (self.head.logits(&hidden.index_select(0, &indices(rows, device)), 1.0), 0);
+        let (logits, mut first) = (self.head.logits(&hidden.index_select(0, &indices(rows, device)), 1.0)?, 0);
         let way = |Chunk { sampling, .. }: &Chunk<'_>| {
             (sampling.temperature, sampling.top_k, sampling.top_p, sampling.alternatives)
         };
@@ -133,7 +133,17 @@ impl<'a> Runner<'a> {
             draws.extend(sample(&logits, &Vec::from_iter(alike.iter().map(|chunk| &chunk.uniforms[..])), sampling)?);
             first += alike.len() as i64;
         }
-        Ok(draws)
+        self.follow_first_rank(&mut draws).map(|()| draws)
+    }
+
+    /// Ranks that split the model have the same logits, but their kernels may round differently in sampling from them.
+    fn follow_first_rank(&self, draws: &mut [Draw]) -> Result<()> {
+        if !self.network.team.is_alone() {
+            let tokens = indices(draws.iter().map(|draw| draw.token), self.device).to_kind(Kind::Double);
+            self.network.team.broadcast("agree on tokens", 0, &tokens)?;
+            draws.iter_mut().zip(to_vec::<f64>(&tokens)).for_each(|(draw, token)| draw.token = token as u32);
+        }
+        Ok(())
     }
 }
 

@@ -151,7 +151,7 @@ impl Generation {
 
 fn cache_shape(network: &Network, pages: usize) -> [i64; 5] {
     let architecture = &network.architecture;
-    [architecture.num_hidden_layers as i64, 2, pages as i64, architecture.num_key_value_heads, architecture.head_dim]
+    [architecture.num_hidden_layers as i64, 2, pages as i64, network.kv_heads(), architecture.head_dim]
 }
 
 /// Registers the kernels of generation.

@@ -62,7 +62,7 @@ impl Hardware {
         let gpus = if run.devices.kind == DeviceKind::Cpu {
             Vec::new()
         } else {
-            gpus().map_err(|error| input_error!("{error:#}"))?
+            gpus(Some(seat.local_rank)).map_err(|error| input_error!("{error:#}"))?
         };
         // A launcher may show each rank only its own.
         let is_bound =

@@ -1,6 +1,8 @@
 //! The sizes that change rounding. Those that the config leaves open are chosen to suit the budget.
 
+use tidepool_collective::Grid;
 use tidepool_config::Run;
+use tidepool_model::{Layout, Network, Shard};
 use tidepool_rollout::EngineLimits;
 use tidepool_train::PassSettings;
 
@@ -10,6 +12,7 @@ use crate::workload::Workload;
 const FEWEST_EFFICIENT_TOKENS: usize = 256;
 const FEWEST_TOKENS: usize = 32;
 const NARROWEST_SLICE: usize = 64;
+const F32_BYTES: u64 = size_of::<f32>() as u64;
 
 /// The sizes that the run works in.
 #[derive(Debug, Clone, Copy)]
@@ -23,32 +26,34 @@ impl Shapes {
     /// The largest that should suit the budget: weights and gradients stay put while micro-batches run, if they can.
     pub fn for_budget(workload: &Workload) -> Self {
         let Workload { run, hardware, .. } = workload;
-        let network = workload.network();
+        let (network, grid) = (&*workload.network_of(0), hardware.mesh.grid);
         let (usual_tokens, usual_slots, usual_cache_bytes) =
             if network.is_on_gpu { (4096, 256, 8 << 30) } else { (1024, 64, 1 << 30) };
-        let (parameters, longest) = (network.trained_count(), workload.longest_sequence());
-        let beside_weights = hardware.budget.device_bytes.saturating_sub(network.bytes());
+        let (budget_bytes, longest) = (hardware.budget.device_bytes, workload.longest_sequence());
         let beside_gradients =
-            beside_weights.saturating_sub(parameters * size_of::<f32>() as u64 + network.workspace_bytes());
+            budget_bytes.saturating_sub(training_state_bytes(network, grid) + network.workspace_bytes());
 
         let mut shapes = Self::smallest(workload);
         shapes.pass.vocabulary_slice =
             run.train.vocabulary_slice.unwrap_or(if network.is_on_gpu { 16384 } else { 2048 });
         let tokens_in = |bytes: u64, recompute| {
-            let tokens = bytes / PassSettings { recompute, ..shapes.pass }.training_bytes_per_token(network);
+            let tokens = bytes
+                / PassSettings { recompute, ..shapes.pass }.training_bytes_per_token(network, grid.context_parallel);
             usize::try_from(tokens).unwrap_or(usize::MAX) / FEWEST_TOKENS * FEWEST_TOKENS
         };
         let wanted_tokens = run.train.micro_batch_tokens.unwrap_or(FEWEST_EFFICIENT_TOKENS).max(longest);
         let recompute = run.train.recompute.unwrap_or(tokens_in(beside_gradients, false) < wanted_tokens);
         let tokens = match tokens_in(beside_gradients, recompute) {
             // Gradients will stream whatever the size, and each micro-batch moves them all.
-            ..FEWEST_EFFICIENT_TOKENS => tokens_in(hardware.budget.device_bytes / 4, recompute),
+            ..FEWEST_EFFICIENT_TOKENS => tokens_in(budget_bytes / 4, recompute),
             tokens => tokens,
         };
         shapes.pass.recompute = recompute;
         shapes.micro_batch_tokens = run.train.micro_batch_tokens.unwrap_or(tokens.clamp(FEWEST_TOKENS, usual_tokens));
 
         // Generation has all that the weights leave. Its scratch gets at most half of what one sequence does not need.
+        let network = &*workload.generating_network();
+        let beside_weights = budget_bytes.saturating_sub(network.bytes());
         let token_bytes = EngineLimits::kv_bytes_per_token(network);
         let spare_bytes = beside_weights.saturating_sub(shapes.engine.kv_cache_tokens as u64 * token_bytes);
         let scratch_bytes = |engine: &EngineLimits| engine.scratch_bytes(network, &workload.sampling(), longest);
@@ -106,6 +111,22 @@ impl Shapes {
         run.rollout.decode_slots = Some(self.engine.decode_slots);
         run.rollout.kv_cache_tokens = Some(self.engine.kv_cache_tokens);
     }
+}
+
+/// The weights and gradients that a training rank holds during a pass.
+fn training_state_bytes(network: &Network, grid: Grid) -> u64 {
+    let slices = (grid.trainers / grid.tensor_parallel) as u64;
+    // Of what is sliced, one shard is whole for the stage that runs, and another for a collective.
+    let held = |bytes: u64, layout: fn(&Network, Shard) -> &Layout, element_bytes: u64| {
+        let largest = network.architecture.shards().map(|shard| layout(network, shard).elements as u64).max();
+        bytes.min(bytes / slices + 2 * largest.unwrap_or(0) * element_bytes)
+    };
+    let weights = if grid.shards_weights {
+        held(network.bytes(), Network::layout, network.element_bytes())
+    } else {
+        network.bytes()
+    };
+    weights + held(network.trained_count() * F32_BYTES, Network::trained_layout, F32_BYTES)
 }
 
 /// The one shape that is not a size.

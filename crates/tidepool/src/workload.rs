@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tidepool_algorithm::{GroupFilter, Need, Objective};
+use tidepool_collective::Mesh;
 use tidepool_config::{OldLogprobs, Part, Run, Schema, setting_error, unknown_name};
 use tidepool_data::{Dataset, Environment, Rewards};
 use tidepool_model::Network;
@@ -16,6 +17,7 @@ use crate::Library;
 use crate::hardware::{Hardware, Target};
 use crate::library::Change;
 use crate::models::Models;
+use crate::ranks::check_grid;
 use crate::split::{Limits, Split};
 
 /// Room for a reward model's own chat template.
@@ -88,6 +90,7 @@ impl Workload {
         let hardware = Hardware::find(&mut run, target)?;
         let tools = environment.as_ref().map(|environment| environment.tools()).unwrap_or_default();
         let models = Models::gather(&mut run, &objective, &hardware, tools)?;
+        check_grid(hardware.mesh.grid, &run, &models)?;
         let vocabulary = models.policy.network.vocabulary;
         if let Some(id) = run.rollout.stop_token_ids.iter().find(|&&id| i64::from(id) >= vocabulary) {
             return Err(setting_error!(
@@ -125,6 +128,17 @@ impl Workload {
     /// What the policy computes.
     pub fn network(&self) -> &Arc<Network> {
         &self.models.policy.network
+    }
+
+    /// The part of that which `rank` computes.
+    pub fn network_of(&self, rank: usize) -> Arc<Network> {
+        self.network().split(&Mesh::new(self.hardware.mesh.grid, rank).tensor)
+    }
+
+    /// The part that the first generating rank computes.
+    pub fn generating_network(&self) -> Arc<Network> {
+        let grid = self.hardware.mesh.grid;
+        self.network_of(if grid.generators > 0 { grid.trainers } else { 0 })
     }
 
     /// The longest prompt of the samples, with its longest completion.

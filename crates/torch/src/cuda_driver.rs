@@ -5,10 +5,14 @@ use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUres
 
 use crate::{Card, CudaVersion, Driver};
 
-/// Starts the driver and describes every GPU that it shows.
-pub(crate) fn survey() -> Driver {
+/// Starts the driver and describes every GPU that it shows. Among several, `only` limits whose free memory is measured.
+pub(crate) fn survey(only: Option<usize>) -> Driver {
+    let describe_all = |devices: Vec<CUdevice>| {
+        let is_measured = |index| devices.len() == 1 || only.is_none_or(|only| only == index);
+        devices.iter().enumerate().map(|(index, &device)| describe(device, is_measured(index))).collect()
+    };
     let Some(version) = version() else { return Driver::Missing };
-    match devices().and_then(|devices| devices.into_iter().map(describe).collect()) {
+    match devices().and_then(describe_all) {
         Ok(cards) => Driver::Started { version, cards },
         // The toolkit's stub is there only to be linked against.
         Err(DriverError(CUresult::CUDA_ERROR_STUB_LIBRARY)) => Driver::Missing,
@@ -38,8 +42,8 @@ fn devices() -> Result<Vec<CUdevice>, DriverError> {
     }
 }
 
-fn describe(device: CUdevice) -> Result<Card, DriverError> {
-    let free_bytes = match free_bytes(device) {
+fn describe(device: CUdevice, is_measured: bool) -> Result<Card, DriverError> {
+    let free_bytes = match if is_measured { free_bytes(device) } else { Ok(0) } {
         // Another process has filled this GPU or holds it exclusively, which must not stop a run on a different one.
         Err(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY | CUresult::CUDA_ERROR_DEVICE_UNAVAILABLE)) => 0,
         other => other?,

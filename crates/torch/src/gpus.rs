@@ -26,9 +26,10 @@ pub struct Gpu {
 
 /// The visible GPUs, or none on a machine without any. One that is there but cannot be used is an error.
 ///
-/// Measuring free memory opens and closes a context on each, which is slow: call this once.
-pub fn gpus() -> Result<Vec<Gpu>> {
-    CudaFacts::gather().gpus()
+/// Measuring free memory opens and closes a context on each, which is slow: call this once. A rank gives its own as
+/// `only`, so that it takes nothing from the others while they measure. Theirs then show no free memory.
+pub fn gpus(only: Option<usize>) -> Result<Vec<Gpu>> {
+    CudaFacts::gather(only).gpus()
 }
 
 /// All that decides which GPUs can be used.
@@ -94,12 +95,12 @@ pub struct CudaBuild {
 pub struct CudaVersion(pub i64, pub i64);
 
 impl CudaFacts {
-    fn gather() -> Self {
+    fn gather(only: Option<usize>) -> Self {
         let visible_devices = std::env::var_os("CUDA_VISIBLE_DEVICES").map(|list| list.to_string_lossy().into_owned());
         let mut facts = Self { visible_devices, has_device_nodes: false, driver: Driver::Missing, libtorch: None };
         if !facts.hides_all() {
             facts.has_device_nodes = has_device_nodes();
-            facts.driver = cuda_driver::survey();
+            facts.driver = cuda_driver::survey(only);
         }
         // libtorch prints a warning of its own when it is asked about a driver that does not work.
         if matches!(facts.driver, Driver::Started { .. }) {

@@ -39,14 +39,18 @@ fn head_backward(
     context: &mut StageContext<'_>,
 ) -> Result<()> {
     let (hidden, nodes) = (context.tensor(pass.hidden)?, pass.head_nodes(context.device()));
+    if pass.slice.rows.is_empty() {
+        *context.write(pass.hidden)? = hidden.zeros_like().into();
+        return Ok(());
+    }
     let gradients = pass.model.gradients(gradients, pass.model.network.architecture.head_shards(), context)?;
-    let d_scores = &context.read(*d_scores)?.tensors;
+    let d_scores = Vec::from_iter(context.read(*d_scores)?.tensors.iter().map(|all| pass.slice.of_targets(all)));
     let (rows, targets) = (hidden.index_select(0, &nodes), pass.targets(context.device()));
     let d_rows = if pass.gives_tokens() {
-        let scores = Scores::view(&context.read(pass.scores)?.tensors);
-        pass.model.head(context)?.backward(&gradients, &rows, &targets, &scores, (&d_scores[0], d_scores.get(1)))
+        let scores = pass.slice.of_scores(&Scores::view(&context.read(pass.scores)?.tensors));
+        pass.model.head(context)?.backward(&gradients, &rows, &targets, &scores, (&d_scores[0], d_scores.get(1)))?
     } else {
-        pass.model.scalar_head(context)?.backward(&gradients, &rows, &targets.rows, &d_scores[0])
+        pass.model.scalar_head(context)?.backward(&gradients, &rows, &targets.rows, &d_scores[0])?
     };
     drop(rows);
     *context.write(pass.hidden)? = hidden.zeros_like().index_copy_(0, &nodes, &d_rows).into();
@@ -64,9 +68,10 @@ fn layer_backward(stage: &LayerBackward, context: &mut StageContext<'_>) -> Resu
     let log_totals = saved.pop().context("the layer saved nothing")?;
     let (activations, mut d_hidden) = (LayerActivations::from_tensors(saved)?, context.tensor_mut(pass.hidden)?);
     layer.backward(&gradients, activations, &rotary, &mut d_hidden, |heads, attended, d_attended| {
-        pass.batch.attention.backward(kernel, &masks, heads, (attended, &log_totals), d_attended)
-    });
-    Ok(())
+        let (slice, heads) = (&pass.slice, pass.slice.spread(heads)?);
+        let (attended, d_attended) = (slice.spread_queries(attended)?, slice.spread_queries(d_attended)?);
+        slice.collect(&pass.batch.attention.backward(kernel, &masks, &heads, (&attended, &log_totals), &d_attended))
+    })
 }
 
 fn embedding_backward(
@@ -75,7 +80,7 @@ fn embedding_backward(
 ) -> Result<()> {
     if gradients.find(Shard::Embedding).is_some() {
         let gradients = pass.model.gradients(gradients, [Shard::Embedding], context)?;
-        Embedding::view(&pass.model.network.architecture, &gradients)
+        Embedding::view(&pass.model.network, &gradients)
             .accumulate(&pass.tokens(context.device()), &context.tensor(pass.hidden)?);
     }
     Ok(())

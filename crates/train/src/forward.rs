@@ -8,7 +8,6 @@ use bevy_ecs::prelude::Entity;
 use tch::{Kind, Tensor};
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::{Detail, Rotary, Scores, Shard};
-use tidepool_torch::indices;
 
 use crate::{AttentionKernel, Pass};
 
@@ -32,10 +31,12 @@ pub(crate) fn register_kernels(app: &mut App) {
 
 fn embedding_forward(EmbeddingForward(pass): &EmbeddingForward, context: &mut StageContext<'_>) -> Result<()> {
     let (network, device) = (&pass.model.network, context.device());
-    context.create(pass.hidden, pass.model.embedding(context)?.forward(&pass.tokens(device)))?;
+    context.create(pass.hidden, pass.model.embedding(context)?.forward(&pass.tokens(device))?)?;
 
-    let Rotary { cos, sin } =
-        Rotary::new(&network.architecture.rope, &indices(pass.batch.tree.positions.iter().copied(), device));
+    let Rotary { cos, sin } = Rotary::new(
+        &network.architecture.rope,
+        &pass.slice.of_nodes(pass.batch.tree.positions.iter().copied(), device),
+    );
     let geometry: Vec<_> = [cos, sin].into_iter().chain(pass.batch.attention.masks(network.kind, device)).collect();
     context.create(pass.geometry, geometry)
 }
@@ -46,7 +47,7 @@ fn layer_forward(LayerForward { pass, index, saved }: &LayerForward, context: &m
             Some(_) => ("timing/train_flops", training_flops(pass)),
             None => ("timing/score_flops", forward_flops(pass).iter().sum()),
         };
-        context.metrics().add(key, flops as f64);
+        context.metrics().add(key, flops as f64 / pass.ranks() as f64);
     }
     let input = context.tensor(pass.hidden)?;
     let (output, activations) = run_layer(pass, *index, input.shallow_clone(), context)?;
@@ -82,10 +83,10 @@ pub(crate) fn run_layer(
     let ((rotary, masks), kernel) = (pass.rotary_and_masks(context)?, AttentionKernel::for_device(context.device()));
     let mut log_totals = None;
     let (output, activations) = layer.forward(input, &rotary, |heads| {
-        let (attended, totals) = pass.batch.attention.forward(kernel, &masks, heads);
+        let (attended, totals) = pass.batch.attention.forward(kernel, &masks, &pass.slice.spread(heads)?);
         log_totals = Some(totals);
-        attended
-    });
+        pass.slice.collect_queries(&attended)
+    })?;
     Ok((output, activations.into_tensors().into_iter().chain(log_totals).collect()))
 }
 
@@ -93,7 +94,7 @@ fn head_forward(HeadForward { pass, detail }: &HeadForward, context: &mut StageC
     let hidden = context.tensor(pass.hidden)?.index_select(0, &pass.head_nodes(context.device()));
     let targets = pass.targets(context.device());
     let scores = if pass.gives_tokens() {
-        pass.model.head(context)?.score(&hidden, &targets, *detail)
+        pass.model.head(context)?.score(&hidden, &targets, *detail)?
     } else {
         // Values take the place of log-probabilities, and have no normalising sums.
         let (logprobs, log_totals) = (
@@ -102,5 +103,5 @@ fn head_forward(HeadForward { pass, detail }: &HeadForward, context: &mut StageC
         );
         Scores { logprobs, log_totals, entropies: None, squares: None }
     };
-    context.create(pass.scores, scores.into_tensors())
+    context.create(pass.scores, pass.slice.join_scores(scores)?)
 }

@@ -2,7 +2,9 @@
 
 mod backward;
 mod columns;
+mod context;
 mod forward;
+mod gradient_norm;
 mod loss;
 mod micro_batch;
 mod optimizer;
@@ -26,5 +28,6 @@ pub fn register_kernels(app: &mut bevy_app::App) {
     columns::register_kernels(app);
     loss::register_kernels(app);
     backward::register_kernels(app);
+    gradient_norm::register_kernels(app);
     optimizer::register_kernels(app);
 }

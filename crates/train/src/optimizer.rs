@@ -12,14 +12,14 @@ use tidepool_algorithm::Rates;
 use tidepool_collective::Team;
 use tidepool_config::{self as config, OptimizerKind};
 use tidepool_device::{Contents, RegisterKernel, StageContext};
-use tidepool_model::{Loan, Model, Origin, PerShard, Shard, ShardOf};
+use tidepool_model::{Loan, Model, Origin, PerShard, Shard, ShardOf, weave};
 use tidepool_torch::{AdamW, untouched_zeros};
 use tidepool_world::{Access, Footprint, ResourceKind, Saved, Stage};
 
+use crate::gradient_norm;
+
 /// The name of an optimizer's file, in its model's folder of a checkpoint.
 pub const OPTIMIZER_FILE: &str = "optimizer.safetensors";
-/// Squares are summed in f32 over runs this long, and in f64 across them.
-const NORM_RUN: i64 = 1 << 14;
 
 /// The optimizer of the model on the same entity.
 #[derive(Component, Debug, Clone)]
@@ -107,7 +107,10 @@ impl Optimizer {
         for (shard, master) in self.master_weights.iter() {
             let layout = model.network.trained_layout(shard);
             let sliced = |mut saved: Saved, team: &Team| {
-                let portions = Vec::from_iter(layout.portions(&team.share(layout.elements)));
+                let mut portions = Vec::from_iter(layout.portions(&team.share(layout.elements)));
+                for (portion, parameter) in portions.iter_mut().zip(&layout.parameters) {
+                    portion.is_replica = model.network.team.index() > 0 && parameter.shape == parameter.whole_shape();
+                }
                 let portions = portions.into_iter().cycle().take(saved.tensors.len());
                 saved.portions = (!model.mesh.writers.is_alone()).then(|| portions.collect());
                 saved
@@ -130,16 +133,20 @@ impl Optimizer {
         separate.into_iter().chain([&self.moments]).flat_map(PerShard::entities)
     }
 
-    /// The master weights, whole on every rank, with the loans that [make them so](tidepool_model::weave).
-    pub fn gathered(&self, commands: &mut Commands, model: &Model) -> (PerShard, Vec<Loan>) {
-        let (kind, elements) = (ResourceKind::MASTER_WEIGHTS, |shard| model.network.trained_layout(shard).elements);
-        self.master_weights.on_loan(
-            commands,
-            (kind, size_of::<f32>() as u64),
-            elements,
-            &model.mesh.shards,
-            Loan::gathered,
-        )
+    /// Like [`Model::with_whole`], for the master weights.
+    pub fn with_whole(
+        &self,
+        commands: &mut Commands,
+        Model { network, mesh, .. }: &Model,
+        make: impl FnOnce(&PerShard) -> Vec<Stage>,
+    ) -> Vec<Stage> {
+        let (size, layout) =
+            ((ResourceKind::MASTER_WEIGHTS, size_of::<f32>() as u64), |shard| network.trained_layout(shard));
+        let (own, loans) =
+            self.master_weights.on_loan(commands, size, |shard| layout(shard).elements, &mesh.shards, Loan::gathered);
+        let (whole, joins) = own.joined(commands, size, layout, &network.team);
+        let stages = weave(commands, make(&whole), joins);
+        weave(commands, stages, loans)
     }
 
     /// The stages of one update. The last outputs an [`UpdateOutcome`].
@@ -155,17 +162,7 @@ impl Optimizer {
             .id();
         let team = &model.mesh.shards;
         let elements = |shard| team.share(model.network.trained_layout(shard).elements).count() as u64;
-        let mut stages = vec![Stage::new(StartNorm(norm)).needs(Access::Create, [norm])];
-        stages.extend(gradients.iter().map(|(shard, gradient)| {
-            Stage::new(AddToNorm { gradient, norm })
-                .needs(Access::Read, [gradient])
-                .needs(Access::Write, [norm])
-                .costs(2 * elements(shard), 64 * (elements(shard) / NORM_RUN as u64 + 1))
-        }));
-        stages.push(
-            Stage::new(FinishNorm { norm, clock: self.clock, team: team.clone() })
-                .needs(Access::Write, [norm, self.clock]),
-        );
+        let mut stages = gradient_norm::stages(model, gradients, norm, self.clock);
         stages.extend(gradients.iter().map(|(shard, gradient)| {
             let (master, moments) = (self.master_weights.get(shard), self.moments.find(shard));
             let rounded = Some(model.trained().get(shard)).filter(|&weights| weights != master);
@@ -212,20 +209,6 @@ struct CreateZeros {
 
 struct StartClock(Entity);
 
-/// The norm's resource holds a sum of squares on the device, until [`FinishNorm`] leaves the norm as its one scalar.
-struct StartNorm(Entity);
-
-struct AddToNorm {
-    gradient: Entity,
-    norm: Entity,
-}
-
-struct FinishNorm {
-    norm: Entity,
-    clock: Entity,
-    team: Team,
-}
-
 struct UpdateShard {
     settings: config::Optimizer,
     rates: Rates,
@@ -245,11 +228,6 @@ struct ReportUpdate(Entity);
 pub(crate) fn register_kernels(app: &mut App) {
     app.register_kernel(create_zeros)
         .register_kernel(|&StartClock(clock), context| context.create(clock, Contents::of_scalars([0.0])))
-        .register_kernel(|&StartNorm(norm), context| {
-            context.create(norm, Tensor::zeros([], (Kind::Double, context.device())))
-        })
-        .register_kernel(add_to_norm)
-        .register_kernel(finish_norm)
         .register_kernel(update_shard)
         .register_kernel(report_update);
 }
@@ -262,28 +240,6 @@ fn create_zeros(stage: &CreateZeros, context: &mut StageContext<'_>) -> Result<(
     };
     let buffers = Vec::from_iter((0..stage.count).map(zeros));
     context.create(stage.resource, buffers)
-}
-
-fn add_to_norm(stage: &AddToNorm, context: &mut StageContext<'_>) -> Result<()> {
-    let (gradient, mut squares) = (context.tensor(stage.gradient)?, context.tensor_mut(stage.norm)?);
-    let rest = gradient.numel() as i64 % NORM_RUN;
-    let parts = gradient.split_with_sizes([gradient.numel() as i64 - rest, rest], 0);
-    for runs in [parts[0].view([-1, NORM_RUN]), parts[1].unsqueeze(0)] {
-        squares += runs.linalg_norm(2, 1, false, None).to_kind(Kind::Double).square().sum(Kind::Double);
-    }
-    Ok(())
-}
-
-fn finish_norm(stage: &FinishNorm, context: &mut StageContext<'_>) -> Result<()> {
-    // Every rank gets the same norm, so all clip alike, and all skip if one must.
-    let squares = context.tensor_mut(stage.norm)?.view(-1);
-    stage.team.all_reduce("take the gradient's norm", &squares)?;
-    let norm = squares.double_value(&[0]).sqrt();
-    *context.write(stage.norm)? = Contents::of_scalars([norm]);
-    if norm.is_finite() {
-        context.write(stage.clock)?.scalars[0] += 1.0;
-    }
-    Ok(())
 }
 
 fn update_shard(stage: &UpdateShard, context: &mut StageContext<'_>) -> Result<()> {

@@ -14,6 +14,7 @@ use tidepool_world::{Access, Footprint, ResourceKind, Stage};
 
 use crate::backward::{EmbeddingBackward, HeadBackward, LayerBackward};
 use crate::columns::RecordScores;
+use crate::context::{Slice, share_heads};
 use crate::forward::{EmbeddingForward, HeadForward, LayerForward};
 use crate::{Gradients, LossInputs, MicroBatch, ScoreColumns};
 
@@ -31,24 +32,27 @@ pub struct PassSettings {
 }
 
 impl PassSettings {
-    /// About how many bytes each token of a training pass takes at its peak, beside weights and gradients.
-    pub fn training_bytes_per_token(&self, network: &Network) -> u64 {
+    /// About how many bytes each token of a training pass takes at its peak, beside weights and gradients, on each of
+    /// the `ranks` that slice it.
+    pub fn training_bytes_per_token(&self, network: &Network, ranks: usize) -> u64 {
         let architecture = &network.architecture;
         let geometry_and_hidden = (2 * architecture.head_dim + architecture.hidden_size) as u64 * F32_BYTES;
-        let scratch = self.backward_scratch_per_token(network).max(self.head_scratch_per_row(network));
-        architecture.num_hidden_layers as u64 * self.saved_per_token(network) + geometry_and_hidden + scratch
+        let scratch = self.backward_scratch_per_token(network, ranks).max(self.head_scratch_per_row(network));
+        let saved = architecture.num_hidden_layers as u64 * self.saved_per_token(network, ranks);
+        (saved + geometry_and_hidden + scratch).div_ceil(ranks as u64)
     }
 
-    fn saved_per_token(&self, network: &Network) -> u64 {
+    fn saved_per_token(&self, network: &Network, ranks: usize) -> u64 {
         if self.recompute {
             network.architecture.hidden_size as u64 * F32_BYTES
         } else {
-            activations_per_token(network)
+            activations_per_token(network, ranks)
         }
     }
 
-    fn backward_scratch_per_token(&self, network: &Network) -> u64 {
-        Layer::backward_scratch_per_token(network) + if self.recompute { activations_per_token(network) } else { 0 }
+    fn backward_scratch_per_token(&self, network: &Network, ranks: usize) -> u64 {
+        let recomputed = if self.recompute { activations_per_token(network, ranks) } else { 0 };
+        Layer::backward_scratch_per_token(network) + Slice::scratch_per_node(network, ranks) + recomputed
     }
 
     fn head_scratch_per_row(&self, network: &Network) -> u64 {
@@ -57,8 +61,8 @@ impl PassSettings {
 }
 
 /// A layer's activations, with attention's log totals.
-fn activations_per_token(network: &Network) -> u64 {
-    LayerActivations::bytes_per_token(network) + network.architecture.num_attention_heads as u64 * F32_BYTES
+fn activations_per_token(network: &Network, ranks: usize) -> u64 {
+    LayerActivations::bytes_per_token(network) + share_heads(network, ranks).1 as u64 * ranks as u64 * F32_BYTES
 }
 
 /// One micro-batch on its way through one model.
@@ -66,6 +70,7 @@ fn activations_per_token(network: &Network) -> u64 {
 pub struct Pass {
     pub(crate) model: Model,
     pub(crate) batch: Arc<MicroBatch>,
+    pub(crate) slice: Slice,
     pub(crate) settings: PassSettings,
     /// What every layer needs to know of the tree: the cosines, the sines, then the masks.
     pub(crate) geometry: Entity,
@@ -84,7 +89,7 @@ impl Pass {
         settings: PassSettings,
         detail: Detail,
     ) -> Arc<Self> {
-        let (architecture, tokens) = (&model.network.architecture, batch.size.tokens);
+        let (architecture, tokens) = (&model.network.architecture, own_tokens(model, batch));
         let mask_bytes = batch.size.mask_elements * model.network.element_bytes();
         let geometry_bytes = 2 * tokens * architecture.head_dim as u64 * F32_BYTES + mask_bytes;
 
@@ -96,6 +101,7 @@ impl Pass {
             scores: spawn(commands, "scores", ResourceKind::EXPERIENCE, score_bytes),
             model: model.clone(),
             batch: batch.clone(),
+            slice: Slice::new(model, batch),
             settings,
         })
     }
@@ -142,7 +148,7 @@ impl Pass {
             ([(); 2].map(|()| model.gathered(commands)), gradients.for_pass(commands, model));
         let (detail, pass) = (inputs.detail(), Self::spawn(commands, &upward, batch, settings, inputs.detail()));
         let (network, architecture) = (&pass.model.network, &pass.model.network.architecture);
-        let saved_bytes = pass.batch.size.tokens * pass.settings.saved_per_token(network);
+        let saved_bytes = pass.num_tokens() * pass.settings.saved_per_token(network, pass.ranks());
         let saved: Vec<_> = (0..architecture.num_hidden_layers)
             .map(|index| spawn(commands, format!("activations, layer {index}"), ResourceKind::ACTIVATIONS, saved_bytes))
             .collect();
@@ -193,8 +199,9 @@ impl Pass {
         let layers = (0..self.model.network.architecture.num_hidden_layers).map(|index| {
             let stage = Stage::new(LayerForward { pass: self.clone(), index, saved: saved(index) });
             let is_kept = saved(index).is_some() && !self.settings.recompute;
-            let per_token =
-                Layer::forward_scratch_per_token(network) + if is_kept { 0 } else { activations_per_token(network) };
+            let per_token = Layer::forward_scratch_per_token(network)
+                + Slice::scratch_per_node(network, self.ranks())
+                + if is_kept { 0 } else { activations_per_token(network, self.ranks()) };
             self.through_layer(stage, index, 1, self.num_tokens() * per_token).needs(Access::Create, saved(index))
         });
         [embed].into_iter().chain(layers).collect()
@@ -211,8 +218,9 @@ impl Pass {
             .needs(Access::Write, self.head_shards().filter_map(|shard| gradients.find(shard)).chain([self.hidden]))
             .needs(Access::Consume, [self.scores, d_scores]);
         let (network, shape) = (&self.model.network, &self.model.network.architecture);
-        let largest_product = network.product_bytes((2 * shape.intermediate_size * shape.hidden_size) as u64);
-        let scratch_bytes = self.num_tokens() * self.settings.backward_scratch_per_token(network) + largest_product;
+        let largest_product = network.product_bytes((2 * network.mlp_width() * shape.hidden_size) as u64);
+        let scratch_bytes =
+            self.num_tokens() * self.settings.backward_scratch_per_token(network, self.ranks()) + largest_product;
         let layers = saved.iter().enumerate().rev().map(|(index, &saved)| {
             let stage = Stage::new(LayerBackward { pass: self.clone(), index, saved, gradients: gradients.clone() });
             self.through_layer(stage, index, 2 + u64::from(self.settings.recompute), scratch_bytes)
@@ -229,24 +237,25 @@ impl Pass {
     /// Adds the needs and cost of a stage that does `work` times a layer's forward pass.
     fn through_layer(&self, stage: Stage, index: usize, work: u64, scratch_bytes: u64) -> Stage {
         let (network, tokens) = (&self.model.network, self.batch.tree.tokens.len());
-        let query_width = (network.architecture.num_attention_heads * network.architecture.head_dim) as u64;
+        let query_width = (network.heads() * network.architecture.head_dim) as u64;
         let flops =
             network.forward_flops(Shard::Layer(index), tokens) + 4 * self.batch.attention.pairs() as u64 * query_width;
         stage
             .needs(Access::Read, self.model.resources([Shard::Layer(index)]))
             .needs(Access::Read, [self.geometry])
             .needs(Access::Write, [self.hidden])
-            .costs(work * flops, scratch_bytes + network.workspace_bytes())
+            .costs(work * flops / self.ranks() as u64, scratch_bytes + network.workspace_bytes())
     }
 
     /// The same for the head.
     fn through_head(&self, stage: Stage, work: u64) -> Stage {
-        let (network, rows) = (&self.model.network, self.batch.head_nodes.len());
+        let (network, rows) = (&self.model.network, self.slice.rows.len());
         let hidden = network.architecture.hidden_size as u64;
         // Going backward there is also a new residual stream, and in bf16 a slice of the weights' gradient.
         let backward_bytes =
             self.num_tokens() * hidden * F32_BYTES + network.product_bytes(self.vocabulary_slice() as u64 * hidden);
-        let scratch_bytes = self.batch.size.head_rows * self.settings.head_scratch_per_row(network)
+        let scratch_bytes = self.batch.size.head_rows.min(self.num_tokens())
+            * self.settings.head_scratch_per_row(network)
             + self.batch.size.targets * Head::SCRATCH_PER_TARGET
             + backward_bytes
             + network.workspace_bytes();
@@ -262,7 +271,12 @@ impl Pass {
     }
 
     fn num_tokens(&self) -> u64 {
-        self.batch.size.tokens
+        own_tokens(&self.model, &self.batch)
+    }
+
+    /// How many slice the batch.
+    pub(crate) fn ranks(&self) -> usize {
+        self.model.mesh.context.size()
     }
 
     fn head_shards(&self) -> impl Iterator<Item = Shard> {
@@ -281,17 +295,22 @@ impl Pass {
     }
 
     pub(crate) fn tokens(&self, device: Device) -> Tensor {
-        indices(self.batch.tree.tokens.iter().copied(), device)
+        self.slice.of_nodes(self.batch.tree.tokens.iter().map(|&token| token as usize), device)
     }
 
+    /// Those of this rank's slice. A slice that has none gives one for no target, since kernels take no empty batch.
     pub(crate) fn head_nodes(&self, device: Device) -> Tensor {
-        indices(self.batch.head_nodes.iter().copied(), device)
+        let own = self.batch.head_nodes[self.slice.rows.clone()].iter().map(|node| node - self.slice.first_node());
+        indices(own.chain(self.slice.rows.is_empty().then_some(0)), device)
     }
 
+    /// The targets that those predict.
     pub(crate) fn targets(&self, device: Device) -> Targets {
+        let (own, tokens) =
+            (self.slice.targets.iter(), Vec::from_iter(self.batch.samples().flat_map(|one| &one.response)));
         Targets {
-            rows: indices(self.batch.target_rows.iter().copied(), device),
-            tokens: indices(self.batch.samples().flat_map(|sample| &sample.response).copied(), device),
+            rows: indices(own.clone().map(|&target| self.batch.target_rows[target] - self.slice.rows.start), device),
+            tokens: indices(own.map(|&target| *tokens[target]), device),
             temperature: self.settings.temperature,
             vocabulary_slice: self.vocabulary_slice(),
         }
@@ -302,6 +321,10 @@ impl Pass {
         let rotary = Rotary { cos: tensors[0].shallow_clone(), sin: tensors[1].shallow_clone() };
         Ok((rotary, tensors[2..].iter().map(Tensor::shallow_clone).collect()))
     }
+}
+
+fn own_tokens(model: &Model, batch: &MicroBatch) -> u64 {
+    batch.size.tokens.div_ceil(model.mesh.context.size() as u64)
 }
 
 fn spawn(

@@ -168,7 +168,9 @@ pub(super) fn start_save(
             [settings.every_steps, settings.keep_every_steps].iter().any(|&every| number.is_multiple_of(every))
                 || (settings.every_minutes > 0.0 && minutes >= settings.every_minutes)
                 || has_no_origin;
-        let is_last_chance = saves.failure.is_some() && halted.as_ref().is_some_and(Res::is_added);
+        // Ranks learn of a failure in different ticks, so they could not agree on trying again.
+        let is_last_chance =
+            plugin.writers.is_alone() && saves.failure.is_some() && halted.as_ref().is_some_and(Res::is_added);
         saves.is_due = is_last_chance || ((is_scheduled || halted.is_some()) && saves.attempted != Some(number));
     }
     // A plugin can make a step the last after it is whole.

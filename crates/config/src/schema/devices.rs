@@ -17,6 +17,14 @@ pub struct Devices {
     pub ranks: Option<usize>,
     /// How many of them only generate. With none, every rank generates and trains in turn.
     pub generation_ranks: usize,
+    /// How many training ranks split each layer's heads and columns, and the vocabulary.
+    pub tensor_parallel: usize,
+    /// The same for the ranks that only generate. `None` is as many.
+    pub generation_tensor_parallel: Option<usize>,
+    /// How many such sets slice each micro-batch's tokens.
+    pub context_parallel: usize,
+    /// Whether training ranks keep only a slice of each layer, and gather it for each use.
+    pub shard_weights: bool,
     /// How long a rank waits for the others.
     pub timeout_s: f64,
     /// Each rank's CPU threads for compute. `None` is settled at start-up.
@@ -39,6 +47,10 @@ impl Default for Devices {
             kind: DeviceKind::Auto,
             ranks: None,
             generation_ranks: 0,
+            tensor_parallel: 1,
+            generation_tensor_parallel: None,
+            context_parallel: 1,
+            shard_weights: false,
             timeout_s: 1800.0,
             threads: None,
             memory: None,

@@ -1,5 +1,6 @@
 //! Whether a run fits, found out without loading a weight.
 
+mod advice;
 mod report;
 mod simulation;
 
@@ -11,6 +12,7 @@ use tidepool_config::{ByteSize, Config, InputError, Precision, Run, input_error}
 use tidepool_device::SpillFolder;
 use tidepool_world::Budget;
 
+use self::advice::{Advice, better_layout};
 pub(crate) use self::report::labelled;
 use self::simulation::{Simulation, publish, simulate, simulate_stretched};
 use crate::Library;
@@ -32,6 +34,7 @@ pub struct Plan {
     /// Under the budget if the run fits, and otherwise under the smallest that would do.
     simulation: Simulation,
     least_budget_bytes: u64,
+    advice: Option<Advice>,
 }
 
 impl Plan {
@@ -65,7 +68,7 @@ impl Plan {
         if card.is_none() {
             plan.check_spill_folder(".".as_ref())?;
         }
-        Ok(plan)
+        Ok(Self { advice: better_layout(workload, &plan), ..plan })
     }
 
     /// Whether the run fits its budget.
@@ -117,11 +120,12 @@ impl Plan {
             hardware: workload.hardware.clone(),
             models: workload.models.all().map(report::describe_model).collect(),
             batch: report::describe_batch(workload),
-            weight_bytes: workload.network().bytes(),
+            weight_bytes: workload.generating_network().bytes(),
             has_tokenizer: workload.models.tokenizer.is_some(),
             longest_sequence: workload.longest_sequence(),
             least_budget_bytes,
             simulation,
+            advice: None,
         })
     }
 
@@ -164,6 +168,10 @@ impl Plan {
     fn remedies(&self) -> Vec<&'static str> {
         let Run { policy, data, rollout, train, devices, .. } = &self.run;
         let remedies = [
+            (
+                self.hardware.mesh.grid.trainers > 1,
+                "divide the model among the ranks, as `tidepool plan` advises if that helps",
+            ),
             (!devices.pin.is_empty(), "remove `devices.pin`"),
             (train.micro_batch_tokens.is_some(), "leave `train.micro_batch_tokens` unset"),
             (train.vocabulary_slice.is_some(), "leave `train.vocabulary_slice` unset"),

@@ -8,8 +8,10 @@ use tidepool_config::{ByteSize, Run};
 use tidepool_device::{DISK_BYTES_PER_S, HOST_BYTES_PER_S};
 
 use super::Plan;
+use super::advice::Advice;
 use super::simulation::Phase;
 use crate::models::Member;
+use crate::ranks::layout_settings;
 use crate::workload::Workload;
 
 /// Lines that each start with a label.
@@ -68,7 +70,8 @@ impl Plan {
             "least_budget_bytes": self.least_budget_bytes,
             "peak_host_bytes": simulation.peak_host_bytes,
             "peak_disk_bytes": simulation.peak_disk_bytes,
-            "moved_bytes_per_step": self.step_phases().map(Phase::moved_bytes).sum::<u64>(),
+            "moved_bytes_per_step": self.moved_bytes(),
+            "advised_settings": self.advice.map(|advice| layout_settings(advice.grid)),
             "model_state_bytes": simulation.model_state,
             "phases": simulation.phases,
             "shapes": {
@@ -84,7 +87,7 @@ impl Plan {
     /// The lines that a run prints too.
     pub(crate) fn headlines(&self) -> Vec<(&'static str, String)> {
         let (Run { policy, .. }, hardware, shapes) = (&self.run, &self.hardware, &self.shapes);
-        let moved = ByteSize(self.step_phases().map(Phase::moved_bytes).sum());
+        let moved = ByteSize(self.moved_bytes());
         let moves = if moved.0 == 0 { "nothing moves".into() } else { format!("up to {moved} moves in a step") };
         let recompute = if shapes.pass.recompute { ", layers recomputed" } else { "" };
         let facts = [
@@ -117,7 +120,24 @@ impl Plan {
             (_, true) => format!("{trainers} train(s) while {generators} generate(s)"),
             (_, false) => format!("{generators} generate(s), then {trainers} train(s)"),
         };
-        format!("{roles}; sizes are for the fullest")
+        let Grid { tensor_parallel, context_parallel, generation_tensor_parallel, shards_weights, .. } =
+            self.hardware.mesh.grid;
+        let ways = [
+            (tensor_parallel > 1, format!(", tensor parallel {tensor_parallel}")),
+            (
+                generators > 0 && generation_tensor_parallel != tensor_parallel,
+                format!(", generation's tensor parallel {generation_tensor_parallel}"),
+            ),
+            (context_parallel > 1, format!(", context parallel {context_parallel}")),
+            (shards_weights, ", weights sharded".into()),
+        ];
+        let ways = String::from_iter(ways.into_iter().filter_map(|(applies, way)| applies.then_some(way)));
+        format!("{roles}{ways}; sizes are for the fullest")
+    }
+
+    /// What a rank offloads and fetches in a step.
+    pub(super) fn moved_bytes(&self) -> u64 {
+        self.step_phases().map(Phase::moved_bytes).sum()
     }
 
     fn step_phases(&self) -> impl Iterator<Item = &Phase> {
@@ -171,12 +191,19 @@ impl fmt::Display for Plan {
         )?;
         let least = ByteSize(self.least_budget_bytes).at_least();
         if self.fits() {
-            writeln!(formatter, "The run fits. The smallest budget that would do is {least}.")
+            writeln!(formatter, "The run fits. The smallest budget that would do is {least}.")?;
         } else {
             writeln!(
                 formatter,
                 "The run does not fit. The figures above are for the smallest budget that would do, {least}."
-            )
+            )?;
         }
+        let Some(Advice { grid, moved_bytes }) = self.advice else { return Ok(()) };
+        let settings = layout_settings(grid).join(" --set ");
+        writeln!(
+            formatter,
+            "In this layout it fits, and {} moves in a step:\n  --set {settings}",
+            ByteSize(moved_bytes)
+        )
     }
 }

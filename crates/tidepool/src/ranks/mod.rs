@@ -1,28 +1,18 @@
 //! Several processes as one run.
 
 mod briefing;
+mod layout;
 mod supervisor;
 
 use std::time::Duration;
 
 use anyhow::Result;
-use tidepool_collective::{Cluster, Grid, Launch};
+use tidepool_collective::{Cluster, Launch};
 use tidepool_config::{Run, input_error, setting_error};
 
 pub use self::briefing::{Briefing, Echo, agree};
+pub use self::layout::{check_grid, grid_of, layout_settings, training_layouts};
 pub use self::supervisor::{end_with_supervisor, supervise};
-
-/// How `run` divides its ranks, whose number is written back.
-pub fn grid_of(run: &mut Run) -> Result<Grid> {
-    let (ranks, generators) = (*run.devices.ranks.get_or_insert(1), run.devices.generation_ranks);
-    if generators >= ranks {
-        return Err(setting_error!(
-            "devices.generation_ranks",
-            "{generators} of {ranks} rank(s) leaves none to train; raise `devices.ranks`"
-        ));
-    }
-    Ok(Grid { trainers: ranks - generators, generators, ..Grid::default() })
-}
 
 /// Meets the other ranks, if a launcher has started some.
 pub fn join(run: &mut Run) -> Result<Option<Cluster>> {
@@ -50,5 +40,8 @@ pub fn make_single(run: &mut Run) {
     if run.devices.ranks.take().is_some_and(|ranks| ranks > 1) {
         run.devices.threads = None;
     }
+    let devices = &mut run.devices;
+    (devices.tensor_parallel, devices.generation_tensor_parallel) = (1, None);
+    (devices.context_parallel, devices.shard_weights) = (1, false);
     (run.devices.generation_ranks, run.sync) = (0, Default::default());
 }

@@ -64,7 +64,9 @@ pub fn supervise(count: usize) -> Result<u8> {
     }
     if let Some((rank, signal)) = killed {
         let name = signal_hook::low_level::signal_name(signal).unwrap_or("a signal");
-        bail!("rank {rank} was killed by {name}; the same command resumes the run from its last checkpoint");
+        bail!(
+            "rank {rank} was killed by {name}; `tidepool run --out` with the run's folder resumes it from its last checkpoint"
+        );
     }
     Ok(status)
 }

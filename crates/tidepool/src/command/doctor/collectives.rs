@@ -42,5 +42,9 @@ fn check(team: &Team, kind: Kind, device: Device) -> Result<()> {
     ensure!((0..team.size()).all(is_own), "all-gather gave a wrong part");
     team.broadcast("test it", last, &copied)?;
     ensure!(copied.equal(&of_rank(last)), "broadcast gave a wrong copy");
+    let from_each =
+        |rank: &dyn Fn(usize) -> usize| Tensor::stack(&Vec::from_iter((0..=last).map(rank).map(of_rank)), 0);
+    let received = team.all_to_all("test it", &from_each(&|to| 2 * team.index() + to))?;
+    ensure!(received.equal(&from_each(&|from| 2 * from + team.index())), "all-to-all gave a wrong part");
     Ok(())
 }

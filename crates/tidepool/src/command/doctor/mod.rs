@@ -37,7 +37,7 @@ pub fn examine(out: &mut impl Write) -> Result<()> {
         writeln!(out, "{library:<16}{found}")?;
     }
     writeln!(out, "{:<16}{} of memory free", "CPU", ByteSize(tidepool_torch::available_memory_bytes()?))?;
-    let gpus = tidepool_torch::gpus();
+    let gpus = tidepool_torch::gpus(None);
     for gpu in gpus.iter().flatten() {
         writeln!(
             out,

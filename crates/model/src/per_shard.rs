@@ -1,0 +1,134 @@
+//! The resources that a model has one of for each shard.
+
+use std::sync::Arc;
+
+use bevy_ecs::prelude::{Commands, Component, Entity, Name};
+use tidepool_collective::Team;
+use tidepool_world::{Footprint, ResourceKind};
+
+use crate::{Layout, Loan, Network, Shard};
+
+/// Says which model a resource belongs to.
+#[derive(Component, Debug)]
+#[relationship(relationship_target = Shards)]
+pub struct ShardOf(pub Entity);
+
+/// A model's weights, gradients and optimizer state.
+#[derive(Component, Debug)]
+#[relationship_target(relationship = ShardOf, linked_spawn)]
+pub struct Shards(Vec<Entity>);
+
+/// One resource for each shard of a model that has something of this kind.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct PerShard(Arc<[(Shard, Entity)]>);
+
+impl PerShard {
+    /// Spawns resources of `kind` for the model entity `owner`, with `count` f32 numbers for each trained parameter.
+    pub fn spawn_trained(
+        commands: &mut Commands,
+        owner: Entity,
+        network: &Network,
+        kind: ResourceKind,
+        count: u64,
+    ) -> Self {
+        Self::spawn_sliced(commands, owner, network, (kind, count), &Team::default())
+    }
+
+    /// The same for this rank's slice of those parameters.
+    pub fn spawn_sliced(
+        commands: &mut Commands,
+        owner: Entity,
+        network: &Network,
+        (kind, count): (ResourceKind, u64),
+        team: &Team,
+    ) -> Self {
+        let elements = |shard| network.trained_layout(shard).elements;
+        let shards = network.architecture.shards().filter(|&shard| count > 0 && elements(shard) > 0);
+        let bytes = |shard| team.share(elements(shard)).count() as u64 * count * size_of::<f32>() as u64;
+        Self::spawn(commands, owner, kind, shards.map(|shard| (shard, bytes(shard))))
+    }
+
+    /// Whole buffers for these slices, each with the loan that `lend` makes. In a team of one they are whole already.
+    pub fn on_loan(
+        &self,
+        commands: &mut Commands,
+        (kind, element_bytes): (ResourceKind, u64),
+        elements: impl Fn(Shard) -> i64,
+        team: &Team,
+        lend: fn(Entity, Entity, i64, &Team) -> Loan,
+    ) -> (Self, Vec<Loan>) {
+        if team.is_alone() {
+            return (self.clone(), Vec::new());
+        }
+        let wholes = self.like(commands, kind, |shard| elements(shard) as u64 * element_bytes);
+        let loans = wholes.iter().map(|(shard, whole)| lend(whole, self.get(shard), elements(shard), team)).collect();
+        (wholes, loans)
+    }
+
+    /// The same for buffers that `team` has split into `layout`.
+    pub fn joined<'a>(
+        &self,
+        commands: &mut Commands,
+        (kind, element_bytes): (ResourceKind, u64),
+        layout: impl Fn(Shard) -> &'a Layout,
+        team: &Team,
+    ) -> (Self, Vec<Loan>) {
+        if team.is_alone() {
+            return (self.clone(), Vec::new());
+        }
+        let wholes = self.like(commands, kind, |shard| layout(shard).whole_elements() as u64 * element_bytes);
+        let loans =
+            wholes.iter().map(|(shard, whole)| Loan::joined(whole, self.get(shard), layout(shard), team)).collect();
+        (wholes, loans)
+    }
+
+    /// Spawns a passing resource of `bytes` for each of the same shards.
+    pub fn like(&self, commands: &mut Commands, kind: ResourceKind, bytes: impl Fn(Shard) -> u64) -> Self {
+        let spawn = |(shard, _)| {
+            (
+                shard,
+                commands
+                    .spawn((Name::new(format!("{}, whole {shard}", kind.0)), Footprint::new(kind, bytes(shard))))
+                    .id(),
+            )
+        };
+        Self(self.iter().map(spawn).collect())
+    }
+
+    pub(crate) fn spawn(
+        commands: &mut Commands,
+        owner: Entity,
+        kind: ResourceKind,
+        sizes: impl Iterator<Item = (Shard, u64)>,
+    ) -> Self {
+        let spawn = |(shard, bytes)| {
+            let name = Name::new(format!("{}, {shard}", kind.0));
+            (shard, commands.spawn((name, Footprint::new(kind, bytes), ShardOf(owner))).id())
+        };
+        Self(sizes.map(spawn).collect())
+    }
+
+    /// The resource of `shard`, if it has one.
+    pub fn find(&self, shard: Shard) -> Option<Entity> {
+        self.0.binary_search_by_key(&shard, |&(one, _)| one).ok().map(|index| self.0[index].1)
+    }
+
+    /// The resource of `shard`.
+    ///
+    /// # Panics
+    ///
+    /// If it has none. Every shard has weights.
+    pub fn get(&self, shard: Shard) -> Entity {
+        self.find(shard).expect("the shard has a resource of this kind")
+    }
+
+    /// Each shard and its resource, in the order of a forward pass.
+    pub fn iter(&self) -> impl Iterator<Item = (Shard, Entity)> {
+        self.0.iter().copied()
+    }
+
+    /// The resources alone.
+    pub fn entities(&self) -> impl Iterator<Item = Entity> {
+        self.iter().map(|(_, entity)| entity)
+    }
+}

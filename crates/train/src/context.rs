@@ -1,0 +1,165 @@
+//! Context parallelism: each rank of a team takes a slice of a micro-batch's nodes through the model.
+//!
+//! Only attention looks across nodes. For it the ranks trade slices for heads, so each attends over the whole tree with
+//! some of the heads, by the usual kernels and with an equal share of the work. A target belongs to the rank that has the
+//! node before it, so nothing else crosses a border.
+//!
+//! Shapes: N nodes, C ranks, M nodes in a slice, D head size.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use tch::{Device, Tensor};
+use tidepool_collective::Team;
+use tidepool_model::{Heads, Model, Network, Scores};
+use tidepool_torch::indices;
+
+use crate::MicroBatch;
+
+/// One rank's slice of a micro-batch. Alone, it is all of it.
+#[derive(Debug, Clone)]
+pub(crate) struct Slice {
+    team: Team,
+    /// N.
+    all_nodes: usize,
+    /// M. Past the tree's end, the last slices are filled with nodes that nothing sees or trains.
+    width: usize,
+    /// Which of the batch's head rows are here.
+    pub rows: Range<usize>,
+    /// How many each rank has.
+    row_counts: Vec<i64>,
+    /// Which of the batch's targets those predict.
+    pub targets: Vec<usize>,
+    all_targets: usize,
+    /// Query heads, and key-value heads.
+    heads: [i64; 2],
+    /// How many copies are made of each key-value head, so that there are enough to share out evenly.
+    copies: i64,
+}
+
+impl Slice {
+    pub fn new(Model { network, mesh, .. }: &Model, batch: &MicroBatch) -> Self {
+        let (team, all_nodes) = (mesh.context.clone(), batch.tree.tokens.len());
+        let width = all_nodes.div_ceil(team.size());
+        let first_row = |index: usize| batch.head_nodes.partition_point(|&node| node < index * width);
+        let rows = first_row(team.index())..first_row(team.index() + 1);
+        let all_targets = batch.target_rows.len();
+        Self {
+            row_counts: (0..team.size()).map(|index| (first_row(index + 1) - first_row(index)) as i64).collect(),
+            targets: (0..all_targets).filter(|&target| rows.contains(&batch.target_rows[target])).collect(),
+            heads: [network.heads(), network.kv_heads()],
+            copies: share_heads(network, team.size()).0,
+            team,
+            all_nodes,
+            width,
+            rows,
+            all_targets,
+        }
+    }
+
+    /// What the trade for heads adds to a layer's scratch, for each node of a slice among `ranks`.
+    pub fn scratch_per_node(network: &Network, ranks: usize) -> u64 {
+        // The inputs, the output and the gradient of each, and a collective's copies of the largest.
+        const TENSORS: u64 = 12;
+        let heads = share_heads(network, ranks).1 as u64 * ranks as u64;
+        u64::from(ranks > 1) * TENSORS * heads * network.architecture.head_dim as u64 * size_of::<f32>() as u64
+    }
+
+    pub fn first_node(&self) -> usize {
+        self.team.index() * self.width
+    }
+
+    /// \[M\] Its part of a number for every node.
+    pub fn of_nodes(&self, all: impl Iterator<Item = usize>, device: Device) -> Tensor {
+        indices(all.skip(self.first_node()).chain(std::iter::repeat(0)).take(self.width), device)
+    }
+
+    /// Its part of a tensor with a number for every target.
+    pub fn of_targets(&self, all: &Tensor) -> Tensor {
+        all.index_select(0, &indices(self.targets.iter().copied(), all.device()))
+    }
+
+    /// Its part of the whole batch's scores.
+    pub fn of_scores(&self, all: &Scores) -> Scores {
+        let of_rows = |all: &Tensor| all.narrow(0, self.rows.start as i64, self.rows.len() as i64);
+        Scores {
+            logprobs: self.of_targets(&all.logprobs),
+            log_totals: of_rows(&all.log_totals),
+            entropies: all.entropies.as_ref().map(of_rows),
+            squares: None,
+        }
+    }
+
+    /// The whole batch's scores as they are stored, from every rank's `own`. Rows past its own are ignored.
+    pub fn join_scores(&self, own: Scores) -> Result<Vec<Tensor>> {
+        const PURPOSE: &str = "join the slices' scores";
+        let mut tensors = own.into_tensors();
+        let own = tensors.remove(0);
+        let places = indices(self.targets.iter().copied(), own.device());
+        let by_target =
+            own.new_zeros(self.all_targets as i64, (own.kind(), own.device())).index_copy_(0, &places, &own);
+        let by_row = tensors.into_iter().map(|own| {
+            self.team.join(PURPOSE, own.narrow(0, 0, self.rows.len() as i64), 0, |index| self.row_counts[index])
+        });
+        [self.team.sum(PURPOSE, by_target)].into_iter().chain(by_row).collect()
+    }
+
+    /// From all the heads of this slice to some heads of the whole tree.
+    pub fn spread(&self, Heads { queries, keys, values }: &Heads) -> Result<Heads> {
+        let [keys, values] = [keys, values].map(|heads| self.to_tree(&self.copied(heads), 1));
+        Ok(Heads { queries: self.spread_queries(queries)?, keys: keys?, values: values? })
+    }
+
+    /// The same for anything shaped like the queries.
+    pub fn spread_queries(&self, queries: &Tensor) -> Result<Tensor> {
+        self.to_tree(queries, self.heads[0] / self.heads[1] / self.copies)
+    }
+
+    /// The inverse of [`spread_queries`](Self::spread_queries).
+    pub fn collect_queries(&self, queries: &Tensor) -> Result<Tensor> {
+        self.to_slice(queries, self.heads[0])
+    }
+
+    /// The gradient of what [`spread`](Self::spread) took, from that of what it gave.
+    pub fn collect(&self, Heads { queries, keys, values }: &Heads) -> Result<Heads> {
+        let [keys, values] = [keys, values].map(|heads| self.to_slice(heads, self.heads[1] * self.copies));
+        let [keys, values] = [keys?, values?].map(|heads| match self.copies {
+            1 => heads,
+            copies => heads.unflatten(1, [-1, copies]).sum_dim_intlist(2, false, None),
+        });
+        Ok(Heads { queries: self.collect_queries(queries)?, keys, values })
+    }
+
+    fn copied(&self, heads: &Tensor) -> Tensor {
+        heads.unsqueeze(2).expand([-1, -1, self.copies, -1], false).flatten(1, 2)
+    }
+
+    /// From [M, heads, D] to [N, own heads, D], where each `group` stays together. Heads of zeros make up the number.
+    fn to_tree(&self, slice: &Tensor, group: i64) -> Result<Tensor> {
+        if self.team.is_alone() {
+            return Ok(slice.shallow_clone());
+        }
+        let (ranks, heads) = (self.team.size() as i64, slice.size()[1]);
+        let padded = slice.constant_pad_nd([0, 0, 0, (-heads).rem_euclid(ranks * group)]);
+        let slices = self.team.all_to_all("spread heads", &padded.unflatten(1, [ranks, -1]).transpose(0, 1))?;
+        Ok(slices.flatten(0, 1).narrow(0, 0, self.all_nodes as i64))
+    }
+
+    /// And back, to [M, `heads`, D].
+    fn to_slice(&self, tree: &Tensor, heads: i64) -> Result<Tensor> {
+        if self.team.is_alone() {
+            return Ok(tree.shallow_clone());
+        }
+        let padded = tree.constant_pad_nd([0, 0, 0, 0, 0, (self.team.size() * self.width - self.all_nodes) as i64]);
+        let by_rank = self.team.all_to_all("collect heads", &padded.unflatten(0, [-1, self.width as i64]))?;
+        Ok(by_rank.transpose(0, 1).flatten(1, 2).narrow(1, 0, heads).contiguous())
+    }
+}
+
+/// The fewest copies of each key-value head that leave the fewest query heads to each of `ranks`, and how many that is.
+pub(crate) fn share_heads(network: &Network, ranks: usize) -> (i64, i64) {
+    let (kv_heads, group) = (network.kv_heads(), network.heads() / network.kv_heads());
+    let own_heads = |copies: i64| ((kv_heads * copies) as usize).div_ceil(ranks) as i64 * (group / copies);
+    let choices = (1..=group).filter(|copies| group % copies == 0).map(|copies| (copies, own_heads(copies)));
+    choices.min_by_key(|&(_, heads)| heads).expect("one copy is a choice")
+}
