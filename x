@@ -180,7 +180,7 @@ main() {
         ;;
     parity)
         set_up_build
-        in_root cargo test --workspace --locked -- --ignored --skip in_a_browser "$@"
+        in_root cargo test --workspace --locked -- --ignored --skip in_a_browser --skip vllm::real "$@"
         ;;
     browser)
         has "${TIDEPOOL_BROWSER:-chromium}" || fail "Chromium is missing. Install it (Debian: apt install chromium)."

@@ -35,3 +35,4 @@ mod support;
 mod token_tree;
 mod training;
 mod updates;
+mod vllm;

@@ -311,9 +311,9 @@ fn a_failed_allocation_is_retried_in_smaller_shapes() {
 }
 
 #[test]
-fn the_doctor_tests_the_device_offline() {
-    let output =
-        Command::new(env!("CARGO_BIN_EXE_tidepool")).arg("doctor").env("HF_HUB_OFFLINE", "1").output().unwrap();
+fn the_doctor_tests_the_device_offline_and_alone() {
+    let variables = [("HF_HUB_OFFLINE", "1"), ("RANK", "1"), ("WORLD_SIZE", "2")];
+    let output = Command::new(env!("CARGO_BIN_EXE_tidepool")).arg("doctor").envs(variables).output().unwrap();
     let report = String::from_utf8(output.stdout).unwrap();
     assert!(
         output.status.success() && report.starts_with("libtorch") && report.contains("ok      offloads to disk"),

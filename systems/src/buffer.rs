@@ -76,6 +76,10 @@ impl BufferPlugin {
             _ => (self.prompts_per_round, self.groups_per_step.div_ceil(self.prompts_per_round)),
         }
     }
+
+    fn is_fresh(&self, group: &Group, step: u64) -> bool {
+        self.max_staleness.is_none_or(|most| (step - 1).saturating_sub(group.model_version) <= most)
+    }
 }
 
 fn start_gathering(mut commands: Commands, opened: Single<(Entity, &Step), Added<Step>>) {
@@ -145,7 +149,8 @@ fn keep_rollouts(
             }
             commands.entity(twin).insert(Consumed);
         }
-        for mut samples in groups {
+        // A round that failed has no completions.
+        for (mut samples, _) in groups.into_iter().zip(&outcome.0.0).filter(|(_, members)| !members.is_empty()) {
             let unshaped = Vec::from_iter(samples.iter_mut().map(|sample| objective.shape(sample)));
             if objective.needs(Need::Groups) {
                 metrics.average("train/zero_variance_fraction", is_uniform(&unshaped).into(), 1.0);
@@ -208,9 +213,7 @@ fn fill_or_take(
     };
     if gathering.demonstrations.is_none() {
         let held = buffer.len();
-        buffer.retain(|group| {
-            settings.max_staleness.is_none_or(|most| (number - 1).saturating_sub(group.model_version) <= most)
-        });
+        buffer.retain(|group| settings.is_fresh(group, number));
         settings.objective.strategy.arrange(buffer, number);
         metrics.add("sample/dropped_groups", held.saturating_sub(buffer.len()) as f64);
         if buffer.len() < wanted && gathering.rounds < most_rounds {
@@ -264,9 +267,10 @@ fn refill(
     (buffer, waker): (Res<Buffer>, Res<Waker>),
 ) {
     let ((entity, step, mut refilling), (round_size, most_rounds)) = (step.into_inner(), settings.rounds());
+    let usable = || buffer.0.iter().filter(|group| settings.is_fresh(group, step.number + 1)).count();
     if !in_the_way.is_empty() {
         return;
-    } else if buffer.0.len() >= settings.groups_per_step || refilling.rounds == most_rounds {
+    } else if usable() >= settings.groups_per_step || refilling.rounds == most_rounds {
         commands.entity(entity).remove::<Refilling>();
         return;
     }

@@ -57,7 +57,7 @@ pub use offload::OffloadPlugin;
 pub use placement::{Candidate, Eviction, EvictionPolicy, Ledger, PlacementPlugin};
 pub use prepare::{PrepareForInferencePlugin, PrepareForTrainingPlugin};
 pub use prompts::PromptsPlugin;
-pub use push::{PushPlugin, RanksEngine, RemoteEngine};
+pub use push::{PushPlugin, RanksEngine, RemoteEngine, ServerPlugin};
 pub use ranks::RanksPlugin;
 pub use reward::{ENVIRONMENT, Judge, RewardPlugin};
 pub use rollout::{Arena, RolloutPlugin};

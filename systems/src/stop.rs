@@ -20,7 +20,7 @@ use tidepool_world::{
 };
 
 use crate::queue::{drop_jobs, resume};
-use crate::ranks::{AgreedStop, Peers};
+use crate::ranks::{Abandoned, AgreedStop, Peers};
 
 /// Ends the run on request, or at a deadline.
 #[derive(Debug, Clone, Default)]
@@ -78,7 +78,8 @@ fn halt_when_possible(world: &mut World) {
         }
         return;
     }
-    let may_halt = !is_whole && !world.contains_resource::<MidUpdate>();
+    let is_abandoned = world.query::<&Abandoned>().iter(world).next().is_some();
+    let may_halt = (!is_whole || is_abandoned) && !world.contains_resource::<MidUpdate>();
     let mut devices = world.query_filtered::<(Entity, &mut Backend, &InFlight), Without<Host>>();
     let Ok((device, mut backend, in_flight)) = devices.single_mut(world) else { return };
     backend.0.interrupt();

@@ -74,3 +74,16 @@ fn an_asynchronous_run_resumes_to_the_bit() {
         .assert_same_run(&unbroken);
     trial().set("sync.max_staleness=0").launch().said(2, &["up to 1 step(s) old"]);
 }
+
+#[test]
+fn a_round_that_lasts_several_steps_is_used_up() {
+    let sizes = ["steps=4", "rollout.prompts_per_step=3", "train.prompts_per_step=2", "sync.asynchronous=true"];
+    let outcome = finish(apart(Trial::new("llama"), 1, 1).set_all(&sizes));
+    assert_eq!(["groups", "dropped_groups"].map(|key| outcome.series(&format!("sample/{key}"))), [[2.0; 4], [0.0; 4]]);
+}
+
+#[test]
+fn staleness_without_a_correction_is_pointed_out() {
+    let trial = apart(Trial::new("llama"), 1, 1).set("sync.every_steps=2");
+    trial.set(r#"algorithm.importance_sampling=(name: "none")"#).launch().said(0, &["nothing corrects for that"]);
+}

@@ -40,6 +40,7 @@ pub(crate) fn make_absolute<'a>(run: &mut Run, base_of: impl Fn(&str) -> &'a Pat
         ("critic.lora.adapter", run.critic.as_mut().and_then(|critic| critic.lora.as_mut()?.adapter.as_mut())),
         ("data.chat_template", run.data.chat_template.as_mut()),
         ("devices.spill_folder", run.devices.spill_folder.as_mut()),
+        ("vllm.folder", run.vllm.as_mut().and_then(|vllm| vllm.folder.as_mut())),
         ("checkpoint.resume", checkpoint),
     ] {
         if let Some(path) = path {

@@ -3,6 +3,7 @@
 //! The [`Scheduler`] and its page table decide with plain data. The [`Engine`] executes their decisions with
 //! tensors, and a [`Driver`] feeds it: with a batch, the turns of episodes, or a server's requests.
 
+mod completer;
 mod engine;
 mod generate;
 mod page_table;
@@ -11,6 +12,7 @@ mod sampler;
 mod scheduler;
 pub mod updates;
 
+pub use completer::{Completer, Ended};
 pub use engine::Engine;
 pub use generate::{Demand, Driver, EngineLimits, Generation, register_kernels};
 pub use request::{Completion, Completions, FinishReason, Request, Sampling};

@@ -15,6 +15,8 @@ use tidepool_config::input_error;
 use tidepool_rollout::updates::{Bucket, GenerationEngine, Metadata, Staging, TensorSpec};
 use tidepool_torch::to_vec;
 
+use crate::address::route_of;
+
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// A push also waits for the completions in progress.
 const TIMEOUT: Duration = Duration::from_secs(3600);
@@ -41,9 +43,7 @@ pub struct ServedEngine {
 impl ServedEngine {
     /// The server at `url`, with or without `/v1`. Nothing is sent yet.
     pub fn new(url: &str, api_key: Option<String>) -> Result<Self> {
-        let route = Url::parse(&format!("{}/v1/weights", url.trim_end_matches('/').trim_end_matches("/v1")));
-        let route = route.ok().filter(|route| ["http", "https"].contains(&route.scheme()));
-        let route = route.ok_or_else(|| input_error!("{url:?} is no URL; write one such as http://127.0.0.1:8000"))?;
+        let route = route_of(url, "v1/weights")?;
         let client = Client::builder().connect_timeout(CONNECT_TIMEOUT).timeout(TIMEOUT).no_proxy().build()?;
         Ok(Self { route, api_key, client })
     }

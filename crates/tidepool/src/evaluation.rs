@@ -61,7 +61,7 @@ fn measure(run: Run, library: &Library) -> Result<Vec<(String, String, Value)>> 
         export: Default::default(),
         worst_case: None,
         mesh: workload.hardware.mesh.clone(),
-        updater: None,
+        engine: Default::default(),
         first_version: 0,
     };
     let keep = |mut commands: Commands, metrics: Single<&Metrics, Added<Finished>>| {

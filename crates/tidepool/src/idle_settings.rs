@@ -81,6 +81,12 @@ fn of_algorithm(
             "with one update in a step every ratio is 1, so nothing is clipped; see `train.updates_per_step` and `train.epochs`",
         ),
         (
+            run.sync.lag() > 0
+                && objective.old_logprobs == OldLogprobs::Trainer
+                && run.algorithm.importance_sampling.as_ref().is_none_or(|part| part.name == "none"),
+            "`sync` makes completions stale, and nothing corrects for that; see `algorithm.importance_sampling`",
+        ),
+        (
             run.critic.is_some() && critic.is_none(),
             "this algorithm has no critic, so the `critic` settings have no effect",
         ),
@@ -133,7 +139,18 @@ fn of_algorithm(
 fn of_run(Workload { run, models, .. }: &Workload) -> Vec<(bool, &'static str)> {
     let Run { devices, checkpoint, .. } = run;
     let names_master_weights = devices.pin.iter().chain(&devices.offload).any(|kind| kind == "master_weights");
+    let sets_decode_slots =
+        run.rollout.decode_slots.is_some() && !run.settled.iter().any(|name| name == "rollout.decode_slots");
+    let trainers = devices.ranks.unwrap_or(1).saturating_sub(devices.generation_ranks);
     vec![
+        (
+            devices.shard_weights && trainers == devices.tensor_parallel,
+            "no two ranks would hold the same weights, so `devices.shard_weights` has no effect",
+        ),
+        (
+            run.vllm.is_some() && sets_decode_slots,
+            "vLLM batches as it sees fit, so `rollout.decode_slots` has no effect; see its `--max-num-seqs`",
+        ),
         (
             !run.data.has_eval() && Eval::default() != run.eval,
             "`data.eval` names no file, so nothing is evaluated and the `eval` settings have no effect",

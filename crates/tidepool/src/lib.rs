@@ -89,8 +89,8 @@ pub mod plugins {
         ConsolePlugin, DevicesPlugin, EvaluatePlugin, ExperiencePlugin, ExportPlugin, FinishInferencePlugin,
         FinishTrainingPlugin, InspectionPlugin, MetricsLogPlugin, ModelPlugin, OffloadPlugin, PlacementPlugin,
         PrepareForInferencePlugin, PrepareForTrainingPlugin, PromptsPlugin, PushPlugin, RanksPlugin, RestorePlugin,
-        RewardPlugin, RolloutLogPlugin, RolloutPlugin, ScorePlugin, SetupTimingPlugin, SinksPlugin, SplitPlugin,
-        StepsPlugin, StopPlugin, TallyPlugin, TrainPlugin,
+        RewardPlugin, RolloutLogPlugin, RolloutPlugin, ScorePlugin, ServerPlugin, SetupTimingPlugin, SinksPlugin,
+        SplitPlugin, StepsPlugin, StopPlugin, TallyPlugin, TrainPlugin,
     };
 
     pub use crate::assemble::DashboardsPlugin;

@@ -11,10 +11,11 @@ use tidepool_collective::{Cluster, Seat};
 use tidepool_config::{Config, Run, input_error};
 use tidepool_data::Order;
 use tidepool_model::{Companions, Export, Origin};
-use tidepool_rollout::updates::WeightUpdater;
 use tidepool_systems::{EvaluatePlugin, Policy, PromptsPlugin, Restored, RewardPlugin, Role, SetupTimingPlugin, Wandb};
 
-use crate::assemble::{evaluate_plugin, open_origins, open_updater, reward_plugin, stream};
+use crate::assemble::{
+    EngineAccess, connect_servers, evaluate_plugin, open_engine, open_origins, reward_plugin, stream,
+};
 use crate::hardware::Target;
 use crate::ranks::{Briefing, agree};
 use crate::resume::{Start, plan_restoring, prepare_logs};
@@ -39,7 +40,7 @@ pub struct Setup {
     pub(crate) timing: SetupTimingPlugin,
     pub(crate) plan: Plan,
     pub(crate) plugin_changes: Vec<crate::library::Change>,
-    pub(crate) updater: Option<Arc<WeightUpdater>>,
+    pub(crate) engine: EngineAccess,
     pub(crate) cluster: Option<Arc<Cluster>>,
     fingerprints: Fingerprints,
 }
@@ -113,6 +114,7 @@ impl Setup {
                 ),
             ));
         }
+        lines.extend(self.engine.server.iter().map(|server| ("generation", format!("vLLM at {}", server.address()))));
         lines.extend(self.workload.run.plugins.iter().map(|(name, settings)| ("plugin", format!("{name} {settings}"))));
         lines.push(("run folder", self.folder().display().to_string()));
         if let Some(Restored { checkpoint, is_branch, .. }) = self.restored.as_deref() {
@@ -197,7 +199,7 @@ impl Setup {
             expert: workload.expert.as_ref().map(|split| stream(&workload, split, order, expert_limit)).transpose()?,
         };
         let evaluate = evaluate_plugin(&workload)?;
-        let updater = open_updater(&workload)?;
+        let servers = connect_servers(&workload)?;
 
         let fetch_started = Instant::now();
         let origins = open_origins(&workload)?;
@@ -212,6 +214,7 @@ impl Setup {
         let mut checkpoint_files =
             vec![(INPUTS.into(), serde_json::to_vec_pretty(&fingerprints)?), (CONFIG.into(), run.to_ron()?.into())];
         let (folder, restored, changes) = take_folder(&workload, &fingerprints, &checkpoint_files)?;
+        let engine = open_engine(&workload, servers, &folder.path)?;
         let rank = workload.hardware.mesh.rank;
         tidepool_inspect::Writer::withdraw_snapshot(&folder.path, rank);
         reward.failure_note = (rank == 0).then(|| folder.path.join(run_folder::CODE_FAILED));
@@ -235,7 +238,7 @@ impl Setup {
             timing,
             plan,
             plugin_changes: library.changes.clone(),
-            updater,
+            engine,
             cluster: None,
             fingerprints,
         })

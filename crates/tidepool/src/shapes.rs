@@ -132,7 +132,10 @@ fn training_state_bytes(network: &Network, grid: Grid) -> u64 {
 /// The one shape that is not a size.
 pub const RECOMPUTE: &str = "train.recompute";
 
-/// The others, with their settings.
+/// Settled like a shape, though from the cores and the ranks.
+pub const THREADS: &str = "devices.threads";
+
+/// The shapes that are sizes, with their settings.
 pub fn sizes(run: &mut Run) -> [(&'static str, &mut Option<usize>); 6] {
     [
         ("train.micro_batch_tokens", &mut run.train.micro_batch_tokens),
@@ -147,8 +150,9 @@ pub fn sizes(run: &mut Run) -> [(&'static str, &mut Option<usize>); 6] {
 /// Lists the shapes that the user has left open, before they are filled in.
 pub fn note_open_shapes(run: &mut Run) {
     let recompute = run.train.recompute.is_none().then_some(RECOMPUTE);
+    let threads = run.devices.threads.is_none().then_some(THREADS);
     let open = Vec::from_iter(
-        sizes(run).into_iter().filter_map(|(name, size)| size.is_none().then_some(name)).chain(recompute),
+        sizes(run).into_iter().filter_map(|(name, size)| size.is_none().then_some(name)).chain(recompute).chain(threads),
     );
     run.settled.extend(open.into_iter().map(String::from));
     run.settled.sort();

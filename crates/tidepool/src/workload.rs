@@ -58,10 +58,8 @@ impl Workload {
         }
         let objective = Objective::resolve(&mut run, &library.algorithms)?;
         if run.has_remote_engine() && objective.schema != Schema::Rollouts {
-            return Err(setting_error!(
-                "devices.generation_ranks",
-                "this algorithm trains on given responses; remove it"
-            ));
+            let setting = if run.vllm.is_some() { "vllm" } else { "devices.generation_ranks" };
+            return Err(setting_error!(setting, "this algorithm trains on given responses; remove it"));
         }
         let rewards = Arc::new(Rewards::build(&library.rewards, &mut run.rewards)?);
         check_best_metric(&run, &objective, &rewards)?;

@@ -2,6 +2,7 @@
 
 mod ranks;
 mod send;
+mod server;
 
 use std::sync::Arc;
 
@@ -10,10 +11,12 @@ use bevy_ecs::prelude::*;
 use tidepool_config::WeightSync;
 use tidepool_model::Model;
 use tidepool_rollout::updates::WeightUpdater;
-use tidepool_world::{AdvanceSystems, Job, PartOf, Step, Trained, WeightVersion};
+use tidepool_world::{AdvanceSystems, Job, PartOf, Step, Stop, Trained, WeightVersion};
 
 pub use self::ranks::RanksEngine;
-use crate::{EvaluatePlugin, Policy};
+pub use self::server::ServerPlugin;
+pub(crate) use self::server::stop_for_server;
+use crate::{EvaluatePlugin, Policy, Scorer};
 
 /// Keeps the engine within its interval of the trainer.
 #[derive(Resource, Clone)]
@@ -56,11 +59,12 @@ fn push_weights(
     mut commands: Commands,
     (settings, evaluation): (Res<PushPlugin>, Option<Res<EvaluatePlugin>>),
     step: Single<(Entity, &Step, Option<Ref<Trained>>)>,
-    policy: Single<(Ref<Model>, &WeightVersion), With<Policy>>,
+    (server, stop): (Option<Res<ServerPlugin>>, Res<Stop>),
+    policy: Single<(Ref<Model>, &WeightVersion, &Scorer), With<Policy>>,
     mut engine: Single<(Entity, &mut RemoteEngine)>,
 ) {
-    let ((entity, step, trained), (model, version)) = (step.into_inner(), policy.into_inner());
-    let is_due = step.number - engine.1.step >= settings.settings.every_steps
+    let ((entity, step, trained), (model, version, scorer)) = (step.into_inner(), policy.into_inner());
+    let is_due = step.number.is_multiple_of(settings.settings.every_steps)
         || step.is_last
         || evaluation.is_some_and(|evaluation| evaluation.is_due(step));
     let version = match trained {
@@ -68,10 +72,13 @@ fn push_weights(
         Some(trained) if !step.is_first && trained.is_added() && is_due => version.0,
         _ => return,
     };
+    let probe = server.as_ref().map(|server| server.probe_stages(&mut commands, &model, scorer, entity));
+    let stop = server.map(|_| stop.clone());
     let stages = match model.mesh.trains() {
-        true => send::stages(&mut commands, &settings, &model, version),
+        true => send::stages(&mut commands, &settings, &model, version, stop),
         false => ranks::receiving_stages(&mut commands, &model, settings.settings.bucket.0),
     };
+    let stages = probe.into_iter().flatten().chain(stages);
     engine.1.step = step.number;
     commands.spawn((Job::new("push", model.device, stages).about(engine.0), PartOf(entity)));
 }

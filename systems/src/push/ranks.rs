@@ -41,7 +41,8 @@ impl GenerationEngine for RanksEngine {
     }
 
     fn metadata(&self) -> Result<Metadata> {
-        let tensors = self.network.architecture.shards().flat_map(|shard| self.network.trained_layout(shard).tensors());
+        let whole = self.network.whole();
+        let tensors = whole.architecture.shards().flat_map(|shard| whole.trained_layout(shard).tensors());
         Ok(tensors.map(|(name, shape)| (name, TensorSpec::new(trained_kind(&self.network), shape))).collect())
     }
 
@@ -77,12 +78,16 @@ struct AdoptShard {
 }
 
 pub(super) fn receiving_stages(commands: &mut Commands, model: &Model, bucket_bytes: u64) -> Vec<Stage> {
-    let bytes = |shard| {
-        model.network.trained_layout(shard).elements as u64 * trained_kind(&model.network).elt_size_in_bytes() as u64
-    };
-    let staged = model.trained().like(commands, ResourceKind::WEIGHTS, bytes);
+    let element_bytes = trained_kind(&model.network).elt_size_in_bytes() as u64;
+    let layout = |shard| model.network.trained_layout(shard);
+    let staged =
+        model.trained().like(commands, ResourceKind::WEIGHTS, |shard| layout(shard).elements as u64 * element_bytes);
     let receive = |(shard, staged)| {
-        Stage::new(ReceiveShard { model: model.clone(), shard, staged, bucket_bytes }).needs(Access::Create, [staged])
+        // A rank that splits tensors gets the whole shard, and keeps its part.
+        let passing = Some(layout(shard).whole_elements()).filter(|&whole| whole != layout(shard).elements);
+        Stage::new(ReceiveShard { model: model.clone(), shard, staged, bucket_bytes })
+            .costs(0, passing.unwrap_or(0) as u64 * element_bytes)
+            .needs(Access::Create, [staged])
     };
     let adopt = |(shard, staged)| {
         let weights = model.trained().get(shard);
@@ -111,9 +116,9 @@ fn receive_shard(
     context: &mut StageContext<'_>,
 ) -> Result<()> {
     let (kind, layout) = (trained_kind(&model.network), model.network.trained_layout(*shard));
-    let values = Tensor::empty(layout.elements, (kind, context.device()));
-    for bucket in values.split((bucket_bytes / kind.elt_size_in_bytes() as u64).min(layout.elements as u64) as i64, 0) {
+    let values = Tensor::empty(layout.whole_elements(), (kind, context.device()));
+    for bucket in values.split((bucket_bytes / kind.elt_size_in_bytes() as u64).min(values.numel() as u64) as i64, 0) {
         model.mesh.push.broadcast(PURPOSE, 0, &bucket)?;
     }
-    context.create(*staged, values)
+    context.create(*staged, layout.take_from(values))
 }

@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 use bevy_app::App;
 use bevy_ecs::prelude::Commands;
 use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::{Layout, Model, Shard, idle, weave};
+use tidepool_model::{Layout, Model, Shard, idle};
 use tidepool_rollout::updates::{Push, TensorSpec, WeightUpdater};
-use tidepool_world::{Access, Stage, WeightVersion};
+use tidepool_world::{Access, Stage, Stop, WeightVersion};
 
-use super::PushPlugin;
+use super::{PushPlugin, stop_for_server};
 
 struct Sending {
     model: Model,
@@ -22,26 +22,33 @@ struct Sending {
 
 struct SendShard(Arc<Sending>, Shard);
 
-struct CommitPush(Arc<Sending>);
+/// With a [`Stop`], a failure has the step end and be saved.
+struct CommitPush(Arc<Sending>, Option<Stop>);
 
 /// Only rank 0 sends. The other trainers take part in gathering what it needs.
-pub(super) fn stages(commands: &mut Commands, settings: &PushPlugin, model: &Model, version: u64) -> Vec<Stage> {
+pub(super) fn stages(
+    commands: &mut Commands,
+    settings: &PushPlugin,
+    model: &Model,
+    version: u64,
+    stop: Option<Stop>,
+) -> Vec<Stage> {
     let merges = settings.merges_adapters;
-    let (model, loans) = model.gathered(commands);
-    let sending = Arc::new(Sending { model, merges, version, push: Mutex::default() });
-    let of_shard = |shard| {
-        let (model, bytes) = (&sending.model, sending.layout(shard).elements as u64 * size_of::<f32>() as u64);
-        let read = if merges { model.resources([shard]) } else { vec![model.trained().get(shard)] };
-        let copies = if merges && model.adapters.is_some() { 3 * bytes } else { 0 };
-        let stage = match model.mesh.rank {
-            0 => Stage::new(SendShard(sending.clone(), shard))
-                .costs(0, copies + 2 * bytes.min(settings.settings.bucket.0)),
-            _ => idle(),
+    model.with_whole(commands, |model| {
+        let sending = Arc::new(Sending { model, merges, version, push: Mutex::default() });
+        let of_shard = |shard| {
+            let (model, bytes) = (&sending.model, sending.layout(shard).elements as u64 * size_of::<f32>() as u64);
+            let read = if merges { model.resources([shard]) } else { vec![model.trained().get(shard)] };
+            let copies = if merges && model.adapters.is_some() { 3 * bytes } else { 0 };
+            let stage = match model.mesh.rank {
+                0 => Stage::new(SendShard(sending.clone(), shard))
+                    .costs(0, copies + 2 * bytes.min(settings.settings.bucket.0)),
+                _ => idle(),
+            };
+            stage.needs(Access::Read, read)
         };
-        stage.needs(Access::Read, read)
-    };
-    let stages = sending.shards().map(of_shard).chain([Stage::new(CommitPush(sending.clone()))]);
-    weave(commands, stages.collect(), loans)
+        sending.shards().map(of_shard).chain([Stage::new(CommitPush(sending.clone(), stop))]).collect()
+    })
 }
 
 impl Sending {
@@ -70,9 +77,14 @@ pub(super) fn register_kernels(app: &mut App, PushPlugin { updater, .. }: PushPl
     app.register_kernel(move |stage, context| {
         send_shard(updater.as_deref().context("there is no engine")?, stage, context)
     })
-    .register_kernel(move |CommitPush(sending), context| {
-        committer.as_ref().zip(sending.take_push()).map_or(Ok(()), |(updater, push)| updater.commit(push))?;
-        context.output(WeightVersion(sending.version));
+    .register_kernel(move |CommitPush(sending, stop), context| {
+        let outcome =
+            committer.as_ref().zip(sending.take_push()).map_or(Ok(()), |(updater, push)| updater.commit(push));
+        match (outcome, stop) {
+            (Ok(()), _) => context.output(WeightVersion(sending.version)),
+            (Err(error), Some(stop)) => stop_for_server(stop, &error),
+            (Err(error), None) => return Err(error),
+        }
         Ok(())
     });
 }

@@ -114,9 +114,4 @@ impl Peers {
     pub fn give_up(&self) {
         self.has_given_up.store(true, Ordering::Relaxed);
     }
-
-    /// Whether this rank has been asked to stop, which its next exchange will tell the others.
-    pub fn is_stopping(&self) -> bool {
-        self.stop.requested().is_some()
-    }
 }

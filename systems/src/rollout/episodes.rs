@@ -9,10 +9,10 @@ use crossbeam_channel::Sender;
 use tidepool_config as config;
 use tidepool_data::{Environment, Tokenizer};
 use tidepool_device::StageContext;
-use tidepool_rollout::{Completion, Completions, Engine, Progress, Request, Sampling};
+use tidepool_rollout::{Completer, Completion, Completions, Ended, Request, Sampling};
 
 use super::player::{Move, Player};
-use super::{Batch, Groups};
+use super::{Batch, Generated, Groups};
 use crate::experience::Episodes;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -29,7 +29,12 @@ pub struct Arena {
 }
 
 impl Arena {
-    pub(super) fn play(&self, batch: &Batch, engine: &mut Engine<'_>, context: &mut StageContext<'_>) -> Result<()> {
+    pub(super) fn play(
+        &self,
+        batch: &Batch,
+        engine: &mut dyn Completer,
+        context: &StageContext<'_>,
+    ) -> Result<Generated> {
         let (mailbox, moves) = crossbeam_channel::unbounded();
         let numbers = batch.own.iter().flat_map(|group| group * batch.group_size..(group + 1) * batch.group_size);
         let (mut unstarted, mut groups) = (numbers.peekable(), Groups::new(batch));
@@ -73,17 +78,13 @@ impl Arena {
                     }
                 }
             }
-            for Progress { request, ended, .. } in engine.advance()? {
-                ended
-                    .map_or(Ok(()), |turn| playing[&request].send(turn))
-                    .ok()
-                    .context("an episode's thread has ended")?;
+            for Ended { request, completion, .. } in engine.collect()? {
+                playing[&request].send(completion).ok().context("an episode's thread has ended")?;
             }
         }
         let (completions, episodes): (Vec<_>, Vec<_>) =
             groups.whole.into_iter().map(|group| group.into_iter().unzip()).unzip();
-        context.output((Completions(completions), Episodes(episodes.into())));
-        Ok(())
+        Ok(Generated(Completions(completions), Some(Episodes(episodes.into()))))
     }
 
     fn begin(&self, batch: &Batch, number: usize, mailbox: Sender<(usize, Move)>) -> Result<Sender<Completion>> {

@@ -1,7 +1,8 @@
-//! Generates each batch's completions with the policy's own weights. Among several ranks, each takes some groups.
+//! Generates each batch's completions. Among several ranks each takes some groups, unless rank 0 asks a server for all.
 
 mod episodes;
 mod player;
+mod served;
 
 use std::sync::Arc;
 
@@ -12,15 +13,16 @@ use tidepool_config::{Purpose, RandomKey};
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::{Model, weave};
 use tidepool_rollout::{
-    Completions, Demand, Engine, EngineLimits, FinishReason, Generation, Progress, Request, Sampling,
+    Completer, Completions, Demand, Ended, Engine, EngineLimits, FinishReason, Generation, Request, Sampling,
 };
 use tidepool_train::balance;
-use tidepool_world::{Access, AdvanceSystems, Job, Metrics, PartOf, Stage, WeightVersion};
+use tidepool_world::{Access, AdvanceSystems, Host, Job, Metrics, PartOf, Stage, Stop, WeightVersion};
 
 pub use self::episodes::Arena;
+use self::served::AskServer;
 use crate::experience::{Episodes, Experience, GroupListener, Prompts, Rewarded, Usage};
 use crate::ranks::Peers;
-use crate::{Policy, RemoteEngine};
+use crate::{Policy, RemoteEngine, ServerPlugin};
 
 /// Turns [`Prompts`] into [`Completions`].
 #[derive(Resource, Clone)]
@@ -51,9 +53,13 @@ struct Batch {
     listener: Option<GroupListener>,
     /// The groups that this rank generates.
     own: Vec<usize>,
-    /// If there are any, it is cut short once this rank is asked to stop, since all will then abandon it.
-    peers: Option<Peers>,
+    arena: Option<Arena>,
+    /// What cuts it short, if a request to stop abandons it without interrupting its stage.
+    stop: Option<Stop>,
 }
+
+/// What comes of a [`Batch`].
+struct Generated(Completions, Option<Episodes>);
 
 /// A round of this many groups, of which this rank generates none.
 struct LeaveToOthers(usize);
@@ -62,6 +68,7 @@ impl Plugin for RolloutPlugin {
     fn build(&self, app: &mut App) {
         tidepool_rollout::register_kernels(app);
         app.insert_resource(self.clone())
+            .register_kernel(served::ask_server)
             .register_kernel(|&LeaveToOthers(groups), context| {
                 context.output(Completions(vec![Vec::new(); groups]));
                 Ok(())
@@ -76,6 +83,7 @@ fn generate(
     batches: Query<(Entity, &Experience, &Prompts, Option<&GroupListener>, &PartOf), Added<Prompts>>,
     policy: Single<(&Model, &WeightVersion), With<Policy>>,
     (engine, peers): (Option<Single<&WeightVersion, With<RemoteEngine>>>, Option<Res<Peers>>),
+    (server, host, stop): (Option<Res<ServerPlugin>>, Single<Entity, With<Host>>, Res<Stop>),
 ) {
     let (model, version) = (policy.0, engine.map_or(*policy.1, |version| **version));
     for (entity, experience, prompts, listener, &step) in batches.iter().filter(|batch| !batch.2.have_responses()) {
@@ -96,7 +104,9 @@ fn generate(
             .map(|group| (draws.with(group), seeds.with(group).below(1 << 31) as u64));
         let sizes =
             Vec::from_iter(prompts.0.iter().map(|prompt| prompt.ids.len() + group_size * sampling.max_new_tokens));
-        let own = model.mesh.generator().map_or(Vec::new(), |(index, count)| {
+        let generator =
+            if server.is_some() { (model.mesh.rank == 0).then_some((0, 1)) } else { model.mesh.generator() };
+        let own = generator.map_or(Vec::new(), |(index, count)| {
             balance(&sizes, count)
                 .into_iter()
                 .enumerate()
@@ -106,6 +116,7 @@ fn generate(
         });
         let lengths = Vec::from_iter(own.iter().map(|&group| prompts.0[group].ids.len()));
         let mut demand = Demand::of_groups(&lengths, group_size, sampling.max_new_tokens);
+        let may_be_cut_short = server.is_some() || (peers.is_some() && model.mesh.tensor.is_alone());
         let batch = Batch {
             prompts: prompts.clone(),
             keys: keys.collect(),
@@ -113,17 +124,26 @@ fn generate(
             sampling: Arc::new(sampling.clone()),
             listener: listener.filter(|_| model.mesh.tensor.index() == 0).cloned(),
             own,
-            peers: peers.as_deref().filter(|_| !experience.is_ahead && model.mesh.tensor.is_alone()).cloned(),
+            arena: settings.arena.clone(),
+            stop: (may_be_cut_short && !experience.is_ahead).then(|| stop.clone()),
         };
-        let arena = settings.arena.clone();
-        if arena.is_some() {
+        commands.entity(entity).insert(version);
+        if let Some(ServerPlugin { server, .. }) = server.as_deref() {
+            let must_end = experience.is_ahead || peers.is_some();
+            let stage = match generator {
+                Some(_) => Stage::new(AskServer { batch, server: server.clone(), stop: stop.clone(), must_end }),
+                None => Stage::new(LeaveToOthers(prompts.0.len())),
+            };
+            commands.spawn((Job::new(experience.phase("generate"), *host, [stage]).about(entity), step));
+            continue;
+        }
+        if batch.arena.is_some() {
             // An opening may change a prompt from its first token on.
             demand.tokens = demand.longest.saturating_mul(demand.completions);
             demand.given_tokens = demand.tokens;
         }
-        let driver = Arc::new(move |engine: &mut Engine<'_>, context: &mut StageContext<'_>| match &arena {
-            Some(arena) => arena.play(&batch, engine, context),
-            None => batch.complete(engine, context),
+        let driver = Arc::new(move |engine: &mut Engine<'_>, context: &mut StageContext<'_>| {
+            batch.generate(engine, context).map(|generated| generated.output(context))
         });
         let (model, loans) =
             if model.mesh.generator().is_some() { model.gathered(&mut commands) } else { (model.clone(), Vec::new()) };
@@ -134,18 +154,33 @@ fn generate(
             let generation = Generation { model: model.clone(), driver, demand, sampling, limits: settings.limits };
             generation.stages(&mut commands, version).into()
         };
+        // With nothing to do on the device, it need not wait behind the training there.
+        let place = if lengths.is_empty() && loans.is_empty() { *host } else { model.device };
         let stages = weave(&mut commands, stages, loans);
-        commands.spawn((Job::new(experience.phase("generate"), model.device, stages).about(entity), step));
-        commands.entity(entity).insert(version);
+        commands.spawn((Job::new(experience.phase("generate"), place, stages).about(entity), step));
+    }
+}
+
+impl Generated {
+    fn output(self, context: &mut StageContext<'_>) {
+        context.output(self.0);
+        self.1.into_iter().for_each(|episodes| context.output(episodes));
     }
 }
 
 impl Batch {
     fn is_cut_short(&self) -> bool {
-        self.peers.as_ref().is_some_and(Peers::is_stopping)
+        self.stop.as_ref().is_some_and(|stop| stop.requested().is_some())
     }
 
-    fn complete(&self, engine: &mut Engine<'_>, context: &mut StageContext<'_>) -> Result<()> {
+    fn generate(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
+        match &self.arena {
+            Some(arena) => arena.play(self, engine, context),
+            None => self.complete(engine, context),
+        }
+    }
+
+    fn complete(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
         for &group in &self.own {
             let keys = (0..self.group_size as u64).map(|member| self.keys[group].0.with(member)).collect();
             engine.submit(group, &Request { prompt: self.prompts.0[group].ids.clone(), keys }, &self.sampling)?;
@@ -153,16 +188,13 @@ impl Batch {
         let mut groups = Groups::new(self);
         while !engine.is_idle() && !self.is_cut_short() {
             context.keep_going()?;
-            for Progress { request, member, ended, .. } in engine.advance()? {
-                if let Some((group, listener)) =
-                    ended.and_then(|ended| groups.add(request, member, ended)).zip(self.listener.as_ref())
-                {
+            for Ended { request, member, completion } in engine.collect()? {
+                if let Some((group, listener)) = groups.add(request, member, completion).zip(self.listener.as_ref()) {
                     listener.0(request, group, &[]);
                 }
             }
         }
-        context.output(Completions(groups.whole));
-        Ok(())
+        Ok(Generated(Completions(groups.whole), None))
     }
 }
 

@@ -164,10 +164,10 @@ fn keep_samples(
 ) {
     for (&Experience { usage, first_group, .. }, Prompts(prompts), Rewarded(groups), &PartOf(step)) in &rounds {
         let count = if usage == Usage::Evaluation { 1 } else { settings.samples };
-        let shown = prompts.iter().zip(groups.iter()).take(count).map(|(prompt, group)| ShownCompletion {
-            prompt: prompt.example.prompt.text().into(),
-            completion: group[0].text.clone(),
-            reward: group[0].score.total,
+        let shown = prompts.iter().zip(groups.iter()).take(count).filter_map(|(prompt, group)| {
+            let first = group.first()?;
+            let prompt = prompt.example.prompt.text().into();
+            Some(ShownCompletion { prompt, completion: first.text.clone(), reward: first.score.total })
         });
         let mut shown = Vec::from_iter(shown);
         commands.entity(step).entry::<Shown>().or_default().and_modify(move |mut record| match usage {

@@ -10,6 +10,7 @@ mod models;
 mod optimizer;
 mod reporting;
 mod rewards;
+mod vllm;
 
 use std::collections::BTreeMap;
 
@@ -23,6 +24,7 @@ pub use self::models::{Critic, Lora, Policy, Precision, RewardModel, Teacher};
 pub use self::optimizer::{Decay, Optimizer, OptimizerKind, Schedule};
 pub use self::reporting::{Eval, Log, RolloutLog, Wandb};
 pub use self::rewards::{Environment, Reward};
+pub use self::vllm::Vllm;
 use crate::Args;
 
 /// The settings of a run. Only `policy.model`, `data.train` and, for most algorithms, `rewards` are required.
@@ -60,6 +62,8 @@ pub struct Run {
     pub train: Train,
     /// Where the run computes.
     pub devices: Devices,
+    /// The servers that generate, in place of the built-in engine.
+    pub vllm: Option<Vllm>,
     /// How an engine with weights of its own keeps up with the trainer.
     pub sync: WeightSync,
     /// Saving and resuming.
@@ -92,6 +96,7 @@ impl Default for Run {
             rollout: Rollout::default(),
             train: Train::default(),
             devices: Devices::default(),
+            vllm: None,
             sync: WeightSync::default(),
             checkpoint: Checkpoints::default(),
             eval: Eval::default(),
@@ -119,7 +124,7 @@ impl Run {
 
     /// Whether generation has weights of its own, which have to be pushed to it.
     pub fn has_remote_engine(&self) -> bool {
-        self.devices.generation_ranks > 0
+        self.devices.generation_ranks > 0 || self.vllm.is_some()
     }
 
     /// How many groups a step trains on.

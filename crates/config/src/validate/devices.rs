@@ -15,7 +15,7 @@ impl Run {
         require(
             self.has_remote_engine() || *sync == WeightSync::default(),
             "sync",
-            "generation shares the trainer's weights, so nothing is pushed; set `devices.generation_ranks`, or remove this",
+            "generation shares the trainer's weights, so nothing is pushed; set `devices.generation_ranks` or `vllm`, or remove this",
         )?;
         count("sync.every_steps", Some(sync.every_steps as usize), MAX_STEPS)?;
         require(sync.bucket.0 >= 1024, "sync.bucket", "must be at least 1KiB")?;

@@ -4,6 +4,7 @@ mod data;
 mod devices;
 mod models;
 mod optimizer;
+mod vllm;
 
 use crate::{Checkpoints, Eval, Rollout, Run, setting_error};
 
@@ -61,7 +62,8 @@ impl Run {
             "log.event_log",
             "must be at least 64KiB; `log.inspect: false` turns it off",
         )?;
-        self.eval.validate()
+        self.eval.validate()?;
+        self.validate_vllm()
     }
 
     fn validate_updates(&self, section: &str, updates: Option<usize>, epochs: Option<usize>) -> anyhow::Result<()> {

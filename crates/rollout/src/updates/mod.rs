@@ -4,6 +4,7 @@
 //! it in buckets, and has it take effect once.
 
 mod push;
+mod server;
 mod updater;
 
 use std::collections::BTreeMap;
@@ -11,6 +12,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 pub use push::Push;
+pub use server::{GenerationServer, Probe, Reconciled, Unreachable};
 use tch::{Kind, Tensor};
 pub use updater::{Collector, WeightUpdater};
 

@@ -7,8 +7,7 @@ use anyhow::Result;
 use tidepool_config::{Data, setting_error};
 use tidepool_data::{Order, PromptStream, Tokenizer};
 use tidepool_model::Origin;
-use tidepool_rollout::updates::WeightUpdater;
-use tidepool_systems::{EvaluatePlugin, Judge, RanksEngine, RewardPlugin};
+use tidepool_systems::{EvaluatePlugin, Judge, RewardPlugin};
 
 use crate::Plan;
 use crate::split::Split;
@@ -17,23 +16,6 @@ use crate::workload::Workload;
 /// By section. This downloads the weights if need be.
 pub(crate) fn open_origins(Workload { models, run, .. }: &Workload) -> Result<BTreeMap<&'static str, Arc<Origin>>> {
     models.all().map(|member| Ok((member.section, Arc::new(member.open_origin(run.seed)?)))).collect()
-}
-
-/// The way to the engine, if it has weights of its own and this is the rank that sends them.
-pub(crate) fn open_updater(workload: &Workload) -> Result<Option<Arc<WeightUpdater>>> {
-    let Workload { run, hardware, .. } = workload;
-    if !run.has_remote_engine() || hardware.mesh.rank > 0 {
-        return Ok(None);
-    }
-    let engine = RanksEngine {
-        network: workload.models.policy.network.clone(),
-        team: hardware.mesh.push.clone(),
-        tensor_parallel: hardware.mesh.grid.generation_tensor_parallel,
-        device: hardware.device,
-    };
-    let mut updater = WeightUpdater::new(Arc::new(engine))?.with_bucket_bytes(run.sync.bucket.0);
-    updater.init(None)?;
-    Ok(Some(Arc::new(updater)))
 }
 
 pub(crate) fn stream(

@@ -1,5 +1,6 @@
 //! Hands each built-in plugin its own settings.
 
+mod engine;
 mod inputs;
 mod models;
 
@@ -15,11 +16,11 @@ use tidepool_collective::Mesh;
 use tidepool_config::{Log, OldLogprobs, RolloutLog, Schema};
 use tidepool_model::{Export, Origin};
 use tidepool_rollout::Sampling;
-use tidepool_rollout::updates::WeightUpdater;
 use tidepool_systems::*;
 use tidepool_world::WorldPlugin;
 
-pub(crate) use self::inputs::{evaluate_plugin, open_origins, open_updater, reward_plugin, stream};
+pub(crate) use self::engine::{EngineAccess, connect_servers, open_engine};
+pub(crate) use self::inputs::{evaluate_plugin, open_origins, reward_plugin, stream};
 use crate::run_folder::HoldFolderPlugin;
 use crate::shapes::Shapes;
 use crate::workload::Workload;
@@ -36,7 +37,7 @@ pub(crate) struct Particulars {
     pub worst_case: Option<usize>,
     /// The rank that the plugins are for.
     pub mesh: Arc<Mesh>,
-    pub updater: Option<Arc<WeightUpdater>>,
+    pub engine: EngineAccess,
     /// The policy's, in the first step.
     pub first_version: u64,
 }
@@ -45,7 +46,14 @@ pub(crate) fn buffer_plugin(Workload { run, objective, .. }: &Workload) -> Buffe
     let groups_per_step = run.groups_per_step();
     let prompts_per_round =
         if objective.schema == Schema::Rollouts { run.rollout.prompts_per_step } else { groups_per_step };
-    let max_staleness = run.has_remote_engine().then(|| run.sync.max_staleness.unwrap_or(run.sync.lag()));
+    let steps_in_buffer = match (prompts_per_round, groups_per_step) {
+        (round, step) if step.is_multiple_of(round) => 0,
+        (round, step) if round.is_multiple_of(step) => round / step - 1,
+        // It may also wait behind what is left of the round before.
+        (round, step) => (round - 1).div_ceil(step).max(1),
+    };
+    let unavoidable = run.sync.lag() + steps_in_buffer as u64;
+    let max_staleness = run.has_remote_engine().then(|| run.sync.max_staleness.unwrap_or(unavoidable));
     BufferPlugin {
         objective: objective.clone(),
         prompts_per_round,
@@ -108,10 +116,14 @@ pub(crate) fn scheduling_plugins(workload: &Workload, shapes: &Shapes, particula
     if run.has_remote_engine() {
         plugins = plugins.add(PushPlugin {
             settings: run.sync.clone(),
-            updater: particulars.updater.clone(),
-            merges_adapters: false,
+            updater: particulars.engine.updater.clone(),
+            merges_adapters: run.vllm.is_some(),
             first_version: particulars.first_version,
         });
+    }
+    if run.vllm.is_some() {
+        plugins =
+            plugins.add(ServerPlugin { server: particulars.engine.server.clone(), probe: engine::probe(workload) });
     }
     workload
         .plugins
@@ -135,7 +147,7 @@ impl Setup {
             worst_case: None,
             export: self.export.clone(),
             mesh: hardware.mesh.clone(),
-            updater: self.updater.clone(),
+            engine: self.engine.clone(),
             first_version: self
                 .restored
                 .as_ref()

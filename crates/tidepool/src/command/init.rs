@@ -14,7 +14,7 @@ macro_rules! embed {
     };
 }
 
-const RECIPES: &[(&str, &str)] = embed!("configs", ".ron": "async", "custom", "dapo", "distill", "dpo", "grpo", "gsm8k", "gspo", "lora", "node", "ppo", "rloo", "sft", "slurm", "sums", "tools");
+const RECIPES: &[(&str, &str)] = embed!("configs", ".ron": "async", "custom", "dapo", "distill", "dpo", "grpo", "gsm8k", "gspo", "lora", "node", "ppo", "rloo", "sft", "slurm", "sums", "tools", "vllm");
 const PYTHON_FILES: &[(&str, &str)] = embed!("python", "": "calculator.py", "reward.py");
 
 /// Writes the files into `folder`, unless one of them is there already. Returns what to tell the user.

@@ -6,6 +6,7 @@ mod generate;
 mod init;
 mod inspection;
 mod model_args;
+mod push;
 mod serve;
 mod signals;
 
@@ -57,6 +58,8 @@ enum Command {
     Generate(generate::GenerateArgs),
     /// Serve a model through OpenAI's chat and completions routes
     Serve(serve::ServeArgs),
+    /// Replace the weights of a running vLLM or `tidepool serve`
+    Push(push::PushArgs),
     /// Write a checkpoint as a Hugging Face model or a PEFT adapter
     Export {
         /// A checkpoint, or a run folder for its newest
@@ -196,6 +199,7 @@ pub fn main(library: &Library) -> ExitCode {
         Command::Eval(arguments) => eval::eval(arguments, library),
         Command::Generate(arguments) => generate::generate(arguments),
         Command::Serve(arguments) => serve::serve(arguments),
+        Command::Push(arguments) => push::push(arguments),
         Command::Inspect(arguments) => inspection::inspect(arguments),
         Command::Top { dir } => tidepool_inspect::RunFiles::open(&dir).and_then(|run| tidepool_inspect::top(&run)),
         Command::Dashboard { dirs, port } => inspection::dashboard(dirs, port),
@@ -208,7 +212,7 @@ pub fn main(library: &Library) -> ExitCode {
             let _ = io::stdout().write_all(&script);
             Ok(())
         }
-        Command::Doctor => doctor::examine(&mut io::stdout()),
+        Command::Doctor => doctor::isolate().and_then(|()| doctor::examine(&mut io::stdout())),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
     bar.finish_and_clear();

@@ -119,7 +119,7 @@ fn app(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize, rank
         export: Arc::default(),
         worst_case: Some(shared_tokens.filter(|_| training.generates()).unwrap_or(0)),
         mesh: mesh.clone(),
-        updater: None,
+        engine: Default::default(),
         first_version: 0,
     };
     let expert_rows = objective.strategy.expert_rows(run.groups_per_step() * objective.group_size).unwrap_or(0).max(1);

@@ -43,5 +43,5 @@ pub fn make_single(run: &mut Run) {
     let devices = &mut run.devices;
     (devices.tensor_parallel, devices.generation_tensor_parallel) = (1, None);
     (devices.context_parallel, devices.shard_weights) = (1, false);
-    (run.devices.generation_ranks, run.sync) = (0, Default::default());
+    (run.devices.generation_ranks, run.vllm, run.sync) = (0, None, Default::default());
 }

@@ -7,7 +7,7 @@ use tidepool_config::{Difference, Optimizer, Precision, Run};
 use tidepool_data::Rewards;
 
 use crate::Library;
-use crate::shapes::{RECOMPUTE, sizes};
+use crate::shapes::{RECOMPUTE, THREADS, sizes};
 
 /// What a person tunes as a run goes, or has to change to fit another machine.
 const MAY_CHANGE: &[&str] = &[
@@ -24,6 +24,7 @@ const MAY_CHANGE: &[&str] = &[
     "train.vocabulary_slice",
     "train.max_skipped_updates",
     "devices",
+    "vllm",
     "sync",
     "checkpoint",
     "eval",
@@ -76,9 +77,12 @@ pub fn inherit(run: &mut Run, recorded: &Run) {
     }
     let has_same_ranks = run.devices.ranks.unwrap_or(1) == recorded.devices.ranks.unwrap_or(1);
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
+    // The run's own config.ron states the threads that were chosen, which suit only as many ranks.
+    let were_chosen = run.settled.iter().any(|name| name == THREADS);
+    run.devices.threads.take_if(|threads| were_chosen && Some(*threads) == recorded.devices.threads);
+    crate::shapes::note_open_shapes(run);
     run.devices.threads =
         run.devices.threads.or(recorded.devices.threads.filter(|&threads| threads <= cores && has_same_ranks));
-    crate::shapes::note_open_shapes(run);
     run.train.recompute = run.train.recompute.or(recorded.train.recompute);
     for ((_, size), (_, settled)) in sizes(run).into_iter().zip(sizes(&mut recorded)) {
         *size = size.or(*settled);

@@ -3,9 +3,11 @@
 mod collectives;
 mod tiny_model;
 
-use std::fs;
 use std::io::Write;
+use std::os::unix::process::CommandExt;
 use std::path::Path;
+use std::process::Command;
+use std::{env, fs};
 
 use crate::{Config, Plan, Setup};
 use anyhow::{Context, Result, ensure};
@@ -30,6 +32,21 @@ const CONFIG: &str = r#"Run(
 )"#;
 /// What a run that went wrong anywhere would get differently.
 const COMPARED: [&str; 3] = ["train/entropy", "train/grad_norm", "train/kl"];
+
+/// What would make this process one rank of a job.
+const LAUNCHER_VARIABLES: [&str; 2] = ["RANK", "SLURM_PROCID"];
+
+/// Starts this command afresh, unless its environment already keeps the tests to this process and to loopback.
+pub fn isolate() -> Result<()> {
+    let is_launched = LAUNCHER_VARIABLES.iter().any(|name| env::var_os(name).is_some());
+    if !is_launched && env::var_os("NCCL_SOCKET_IFNAME").is_some_and(|name| name == "lo") {
+        return Ok(());
+    }
+    let mut command = Command::new(env::current_exe()?);
+    command.args(env::args_os().skip(1)).env("NCCL_SOCKET_IFNAME", "lo").env_remove("GLOO_SOCKET_IFNAME");
+    let error = LAUNCHER_VARIABLES.iter().fold(&mut command, |command, name| command.env_remove(name)).exec();
+    Err(error).context("cannot start the self-test")
+}
 
 /// Reports to `out`, and fails if any check does.
 pub fn examine(out: &mut impl Write) -> Result<()> {

@@ -1,0 +1,41 @@
+//! The checks on `vllm`, and on the sampling that it can report truthfully.
+
+use super::{count, number, require};
+use crate::{Rollout, Run};
+
+const MAX_CONCURRENCY: u64 = 4096;
+/// vLLM refuses a higher one, and silently raises a lower one.
+const TEMPERATURES: std::ops::RangeInclusive<f64> = 0.01..=2.0;
+
+impl Run {
+    pub(super) fn validate_vllm(&self) -> anyhow::Result<()> {
+        let Some(vllm) = &self.vllm else { return Ok(()) };
+        require(!vllm.urls.is_empty(), "vllm.urls", r#"needs a server, as in `urls: ["http://127.0.0.1:8000"]`"#)?;
+        for (index, url) in vllm.urls.iter().enumerate() {
+            let (path, is_http) =
+                (format!("vllm.urls[{index}]"), ["http://", "https://"].iter().any(|start| url.starts_with(start)));
+            require(is_http, &path, "must be a URL such as `http://127.0.0.1:8000`")?;
+            require(!vllm.urls[..index].contains(url), &path, "is in the list twice; remove one")?;
+        }
+        let is_named = vllm.folder.as_ref().is_none_or(|folder| !folder.as_os_str().is_empty());
+        require(is_named, "vllm.folder", "is empty; name a folder or leave it out")?;
+        number("vllm.timeout_s", vllm.timeout_s, "above 0 and at most 1e6", |time| time > 0.0 && time <= 1e6)?;
+        number("vllm.patience_s", vllm.patience_s, "from 0 to 1e6", |time| (0.0..=1e6).contains(&time))?;
+        count("vllm.concurrency", Some(vllm.concurrency), MAX_CONCURRENCY)?;
+        vllm.tolerance.map_or(Ok(()), |gap| number("vllm.tolerance", gap, "above 0", |gap| gap > 0.0))?;
+        let message = "the servers in `vllm` generate, so these ranks would be idle; remove one of the two";
+        require(self.devices.generation_ranks == 0, "devices.generation_ranks", message)?;
+
+        let Rollout { temperature, top_k, top_p, .. } = self.rollout;
+        number("rollout.temperature", temperature, "from 0.01 to 2 with vLLM", |one| TEMPERATURES.contains(&one))?;
+        number("eval.temperature", self.eval.temperature, "0 or from 0.01 to 2 with vLLM", |one| {
+            one == 0.0 || TEMPERATURES.contains(&one)
+        })?;
+        require(
+            temperature == 1.0 || (top_k.is_none() && top_p == 1.0),
+            if top_k.is_some() { "rollout.top_k" } else { "rollout.top_p" },
+            "training needs log-probabilities after temperature and before top-k and top-p, which vLLM cannot give; \
+             remove this, or set `rollout.temperature` to 1",
+        )
+    }
+}

@@ -1,0 +1,183 @@
+//! Requests to one server, and what is done when they fail.
+
+use std::io::Read;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use reqwest::blocking::Client;
+use reqwest::{Method, StatusCode, Url};
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tidepool_config::{Vllm, input_error};
+use tidepool_rollout::updates::Unreachable;
+
+use crate::address::route_of;
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// For the routes that only report a state.
+const LONGEST_LOOK: Duration = Duration::from_secs(60);
+const FIRST_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const MOST_BAD_REPLIES: usize = 4;
+const MOST_REPLY_BYTES: u64 = 1 << 30;
+const MOST_QUOTED_CHARACTERS: usize = 300;
+
+/// Why an attempt failed. Each text completes a sentence that starts with the server's address.
+#[derive(Debug)]
+pub(super) enum Fault {
+    /// It is down, or too busy, and may come back.
+    Away(String),
+    /// It is up, but its answer is of no use. The next may be.
+    BadReply(String),
+    /// It has no such route.
+    NoRoute(String),
+    /// Asking again would change nothing.
+    Refused(String),
+}
+
+pub(super) struct Link {
+    root: Url,
+    api_key: Option<String>,
+    client: Client,
+    timeout: Duration,
+    patience: Duration,
+    /// So that an outage is reported once, and not for each request.
+    is_away: AtomicBool,
+    has_stopped_waiting: AtomicBool,
+}
+
+impl Link {
+    pub fn new(url: &str, api_key: Option<String>, settings: &Vllm) -> Result<Self> {
+        let client = Client::builder()
+            .connect_timeout(CONNECT_TIMEOUT)
+            // vLLM closes a connection after five idle seconds, which would race with its reuse.
+            .pool_idle_timeout(Duration::from_secs(2))
+            .redirect(reqwest::redirect::Policy::none())
+            .no_proxy();
+        Ok(Self {
+            root: route_of(url, "")?,
+            api_key,
+            client: client.build()?,
+            timeout: Duration::from_secs_f64(settings.timeout_s),
+            patience: Duration::from_secs_f64(settings.patience_s),
+            is_away: false.into(),
+            has_stopped_waiting: false.into(),
+        })
+    }
+
+    /// Its URL, without any password.
+    pub fn address(&self) -> String {
+        format!("{}{}", self.root.origin().ascii_serialization(), self.root.path().trim_end_matches('/'))
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, route: &str) -> Result<T, Fault> {
+        self.call(Method::GET, route, None)
+    }
+
+    pub fn post<T: DeserializeOwned>(&self, route: &str, body: &Value) -> Result<T, Fault> {
+        self.call(Method::POST, route, Some(body))
+    }
+
+    /// Repeats `attempt` for as long as the server may be away, and a few times after a bad reply.
+    pub fn persist<T>(&self, mut attempt: impl FnMut() -> Result<T, Fault>) -> Result<T> {
+        let (mut away_since, mut bad_replies, mut pause) = (None, 0, FIRST_PAUSE);
+        loop {
+            match attempt() {
+                Ok(value) => {
+                    if away_since.is_some() && self.is_away.swap(false, Ordering::Relaxed) {
+                        tracing::info!("vLLM at {} is back", self.address());
+                    }
+                    return Ok(value);
+                }
+                Err(Fault::Away(reason)) => self.keep_waiting(&reason, *away_since.get_or_insert_with(Instant::now))?,
+                Err(Fault::BadReply(reason)) if bad_replies + 1 < MOST_BAD_REPLIES => {
+                    tracing::warn!("vLLM at {} {reason}; trying again", self.address());
+                    bad_replies += 1;
+                }
+                Err(fault) => return Err(self.error(fault)),
+            }
+            std::thread::sleep(pause);
+            pause = LONGEST_PAUSE.min(2 * pause);
+        }
+    }
+
+    pub fn stop_waiting(&self) {
+        self.has_stopped_waiting.store(true, Ordering::Relaxed);
+    }
+
+    fn error(&self, fault: Fault) -> anyhow::Error {
+        let address = self.address();
+        match fault {
+            Fault::Away(reason) => Unreachable(format!("vLLM at {address} {reason}")).into(),
+            Fault::BadReply(reason) => anyhow!("vLLM at {address} {reason}"),
+            Fault::NoRoute(reason) | Fault::Refused(reason) => input_error!("vLLM at {address} {reason}"),
+        }
+    }
+
+    fn keep_waiting(&self, reason: &str, since: Instant) -> Result<()> {
+        if since.elapsed() >= self.patience || self.has_stopped_waiting.load(Ordering::Relaxed) {
+            let waited = since.elapsed().as_secs();
+            return Err(self.error(Fault::Away(format!("{reason}, and has not come back in {waited} s"))));
+        }
+        if !self.is_away.swap(true, Ordering::Relaxed) {
+            let (address, patience) = (self.address(), self.patience.as_secs_f64());
+            tracing::warn!("vLLM at {address} {reason}; trying again for {patience} s");
+        }
+        Ok(())
+    }
+
+    fn call<T: DeserializeOwned>(&self, method: Method, route: &str, body: Option<&Value>) -> Result<T, Fault> {
+        let (status, reply) = self.send(method, route, body)?;
+        let name = route.split('?').next().unwrap_or(route);
+        if status.is_success() {
+            // Some routes answer with nothing.
+            return serde_json::from_slice(if reply.is_empty() { b"null" } else { &reply }).map_err(|error| {
+                Fault::BadReply(format!("answered /{name} with `{}` ({})", excerpt(&reply), quote(&error.to_string())))
+            });
+        }
+        let reason = format!("answered /{name} with {status}: {}", excerpt(&reply));
+        Err(match status.as_u16() {
+            404 => Fault::NoRoute(reason),
+            408 | 429 | 502..=504 => Fault::Away(reason),
+            // A server whose engine has died says this until it exits.
+            500.. if !self.is_healthy() => Fault::Away(reason),
+            500.. => Fault::BadReply(reason),
+            _ => Fault::Refused(reason),
+        })
+    }
+
+    fn is_healthy(&self) -> bool {
+        self.send(Method::GET, "health", None).is_ok_and(|(status, _)| status.is_success())
+    }
+
+    fn send(&self, method: Method, route: &str, body: Option<&Value>) -> Result<(StatusCode, Vec<u8>), Fault> {
+        let timeout = if method == Method::GET { self.timeout.min(LONGEST_LOOK) } else { self.timeout };
+        let mut request = self.client.request(method, format!("{}{route}", self.root)).timeout(timeout);
+        request = self.api_key.iter().fold(request, |request, key| request.bearer_auth(key));
+        request = body.iter().fold(request, |request, body| request.json(body));
+        let broken = |error: anyhow::Error| Fault::Away(format!("cannot be reached ({})", error.root_cause()));
+        let response = request.send().map_err(|error| match error {
+            _ if error.is_builder() => Fault::Refused("cannot be sent that API key, which is not plain text".into()),
+            _ if error.is_timeout() && !error.is_connect() => {
+                Fault::Away(format!("did not answer within {} s", timeout.as_secs_f64()))
+            }
+            _ => broken(error.without_url().into()),
+        })?;
+        let (status, mut reply) = (response.status(), Vec::new());
+        response.take(MOST_REPLY_BYTES).read_to_end(&mut reply).map_err(|error| broken(error.into()))?;
+        Ok((status, reply))
+    }
+}
+
+/// The message in a reply, or else its start.
+fn excerpt(reply: &[u8]) -> String {
+    let json: Value = serde_json::from_slice(reply).unwrap_or_default();
+    let message = [&json["error"]["message"], &json["error"], &json["detail"]].into_iter().find_map(Value::as_str);
+    quote(message.unwrap_or(&String::from_utf8_lossy(reply)))
+}
+
+/// A server's text, short and on one line, so that it cannot drive a terminal.
+pub(super) fn quote(text: &str) -> String {
+    text.chars().take(MOST_QUOTED_CHARACTERS).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}

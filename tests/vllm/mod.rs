@@ -1,0 +1,165 @@
+//! Generating with vLLM, and pushing weights to it.
+
+mod faults;
+mod push;
+mod real;
+mod stand_in;
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use self::stand_in::{Answer, StandIn};
+use crate::support::{Outcome, Trial, Twin, fixture, model_folder};
+
+const MISMATCH: &str = "train/token_mult_prob_error";
+
+/// Each step moves the model far enough that samples from any other version would show.
+fn through(server: &StandIn) -> Trial {
+    Trial::new("llama").set(format!("vllm.urls=[{:?}]", server.url)).set_all(&[
+        "steps=3",
+        "policy.optimizer.lr=1e-2",
+        "rollout.max_new_tokens=6",
+    ])
+}
+
+fn from_recipe(trial: Trial) -> Trial {
+    fs::copy(fixture("../../assets/configs/vllm.ron"), trial.path("config.ron")).unwrap();
+    trial
+}
+
+#[track_caller]
+fn assert_on_policy(outcome: &Outcome) {
+    let (errors, norms) = (outcome.series(MISMATCH), outcome.series("train/grad_norm"));
+    assert!(errors.iter().all(|&error| error < 1.001) && norms[0] > 0.0, "{errors:?}, {norms:?}");
+}
+
+#[test]
+fn the_recipe_trains_on_what_two_replicas_sample_and_leaves_no_folder() {
+    let servers = [(); 2].map(|()| StandIn::start("llama"));
+    for server in &servers {
+        server.state().is_processed = true;
+        server.follow(|call, _| {
+            let folder = Path::new(call.body["kwargs"]["weights_path"].as_str()?).parent()?;
+            (folder.read_dir().unwrap().count() > 1).then(|| Answer::Reply(400, "an old folder is left".into()))
+        });
+    }
+    let urls = format!("vllm.urls=[{:?}, \"{}/v1\"]", servers[0].url, servers[1].url);
+    let trial = from_recipe(Trial::new("llama")).set(urls).set_all(&[
+        "steps=3",
+        "policy.optimizer.lr=1e-2",
+        r#"rewards=[(name: "regex", args: (pattern: "[0-9]"))]"#,
+        "rollout=(prompts_per_step: 4, completions_per_prompt: 4, max_new_tokens: 6, temperature: 0.7)",
+        "data.eval[0].take=2",
+        "devices=(kind: Cpu, threads: 1)",
+        "vllm.folder=shared",
+        "vllm.api_key_env=KEY",
+    ]);
+    crate::support::Ended::from(trial.command("KEY=secret").output().unwrap()).said(0, &["vLLM at http"]);
+    assert_eq!(trial.path("shared").read_dir().unwrap().count(), 0);
+    let snapshot: Value = serde_json::from_str(&trial.tidepool("inspect out --json").succeeded().stdout).unwrap();
+    let is_engine = |model: &Value| model["name"] == "engine" && model["weight_version"] == 3;
+    assert!(snapshot["models"].as_array().unwrap().iter().any(is_engine), "{snapshot}");
+    trial.tidepool("plan out/config.ron").said(0, &["push"]);
+
+    let outcome = trial.outcome();
+    assert_on_policy(&outcome);
+    assert!(outcome.metric(3, "sync/probe_gap") < 1e-4 && outcome.metrics[3]["eval/reward"].is_number());
+    for state in servers.iter().map(StandIn::state) {
+        assert!(state.holds(&Twin::load(&outcome.folder.join("model"))) && state.pushes == 4 && !state.is_paused);
+        assert!(state.calls.iter().all(|call| call.api_key.as_deref() == Some("secret")));
+        let groups = Vec::from_iter(state.calls.iter().filter(|call| call.is_rollout() && call.body["n"] == 4));
+        assert_eq!(groups.len(), 6);
+        let neutral = json!({"top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": true});
+        assert!(neutral.as_object().unwrap().iter().all(|(key, value)| groups[0].body[key] == *value));
+    }
+}
+
+#[test]
+fn adapters_are_merged_into_what_is_pushed() {
+    let server = StandIn::start("llama");
+    let outcome = through(&server).set_all(&["policy.lora=(rank: 2)", "rollout.top_k=40"]).run();
+    assert_on_policy(&outcome);
+    let base = || Twin::load(&model_folder("llama"));
+    assert!(server.state().holds(&base().with_adapter(&outcome.folder.join("model"), 2.0)));
+    assert!(!server.state().holds(&base()));
+}
+
+#[test]
+fn so_are_the_parts_of_ranks_that_split_and_shard_the_weights() {
+    for layout in ["devices.tensor_parallel=2", "devices.shard_weights=true"] {
+        let server = StandIn::start("llama");
+        let trial = through(&server).set_all(&["steps=2", "devices.ranks=2", layout]);
+        trial.launch().succeeded();
+        assert!(server.state().holds(&Twin::load(&trial.path("out/model"))), "{layout}");
+        assert_on_policy(&trial.outcome());
+    }
+}
+
+#[test]
+fn asynchronously_it_generates_a_step_ahead() {
+    let server = StandIn::start("llama");
+    let outcome = through(&server).set("sync.asynchronous=true").run();
+    assert_eq!(outcome.series("sample/model_version_drift/max"), [0.0, 1.0, 1.0]);
+    assert_eq!(outcome.series("sample/rounds"), [1.0, 0.0, 0.0]);
+    assert!(outcome.metric(1, MISMATCH) < 1.001 && outcome.metric(2, MISMATCH) > 1.01);
+}
+
+#[test]
+fn it_plays_the_turns_of_episodes() {
+    const GAME: &str = "
+class Game:
+    def reset(self): self.turns = 0
+    def step(self, action):
+        self.turns += 1
+        return 'More.', float(len(action)), self.turns == 2
+";
+    let server = StandIn::start("llama");
+    let trial = through(&server);
+    fs::write(trial.path("game.py"), GAME).unwrap();
+    let args = format!(r#"(file: {:?}, class: "Game")"#, trial.path("game.py"));
+    let outcome = trial
+        .set(format!(r#"environment=(name: "python", args: {args}, max_turn_tokens: 3)"#))
+        .set_all(&["steps=2", "rewards=[]", "rollout.max_new_tokens=80"])
+        .run();
+    assert_on_policy(&outcome);
+    assert_eq!(outcome.series("episode/turns"), [2.0, 2.0]);
+}
+
+#[test]
+fn a_server_that_cannot_do_the_run_is_refused_before_it_starts() {
+    let server = StandIn::start("llama");
+    let refused = |trial: Trial, words: &[&str]| {
+        let message = trial.refusal();
+        assert!(words.iter().all(|word| message.contains(word)) && !trial.path("out").exists(), "{message}");
+    };
+    let how = "`VLLM_SERVER_DEV_MODE=1 vllm serve ";
+    refused(through(&server).set("rollout.temperature=0.7"), &["before temperature", "mode processed_logprobs", how]);
+    refused(through(&server).set("rollout.max_new_tokens=600"), &["takes 512 tokens", "--max-model-len"]);
+    refused(through(&StandIn::start("qwen2")), &["`model_type` is qwen2 and not llama", how]);
+    let shallower = r#"policy.config_overrides={"num_hidden_layers": 1}"#;
+    refused(through(&server).set(shallower), &["`num_hidden_layers` is 2 and not 1"]);
+    refused(through(&server).set("vllm.api_key_env=NO_SUCH_VARIABLE"), &["holds no API key"]);
+    refused(through(&server).set("vllm.folder=/dev/null/weights"), &["vllm.folder", "cannot write"]);
+    refused(through(&server).set("algorithm=(name: \"sft\")"), &["vllm", "given responses"]);
+    server.state().is_processed = true;
+    refused(through(&server).set("rollout.top_p=0.9"), &["after top-k and top-p", "mode raw_logprobs"]);
+    server.follow(|call, _| (!call.route.starts_with("v1/")).then(|| Answer::Reply(404, String::new())));
+    refused(through(&server), &["lacks the development routes", how]);
+    server.follow(|_, _| Some(Answer::HangUp));
+    refused(through(&server), &["cannot be reached", how]);
+    assert_eq!(server.state().pushes, 0);
+
+    for (settings, words) in [
+        (&["vllm.urls=[]"][..], "needs a server"),
+        (&["vllm.urls=[\"localhost:8000\"]"], "must be a URL"),
+        (&["vllm.urls=[\"http://a\", \"http://a\"]"], "twice"),
+        (&["vllm.timeout_s=0"], "above 0"),
+        (&["rollout.temperature=3"], "from 0.01 to 2"),
+        (&["rollout.temperature=0.7", "rollout.top_k=5"], "which vLLM cannot give"),
+        (&["devices.generation_ranks=1"], "would be idle"),
+    ] {
+        through(&server).set_all(settings).launch().said(2, &[words]);
+    }
+}
