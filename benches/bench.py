@@ -27,7 +27,7 @@ from workloads import GSM8K, MODEL, SUMS, SUMS_DATA, WORKLOADS
 
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
 NAMES = [*WORKLOADS, "parts", "startup", "prompts", "ranks", "vllm"]
-NAMES += ["learning", "budget", "checkpoint", "lora", "recipes", "inspection"]
+NAMES += ["learning", "budget", "streaming", "checkpoint", "lora", "recipes", "inspection"]
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -102,6 +102,8 @@ def main() -> None:
         checks += scaling.check_ranks(*plan_trials(arguments, [GSM8K.name]))
     if "vllm" in arguments.names:
         checks += check_vllm(plan_trials(arguments, [GSM8K.name])[0], arguments.vllm)
+    if "streaming" in arguments.names:
+        checks += budget.check_streaming(arguments.steps or budget.STREAMING_STEPS)
     if checks:
         results.append(print_checks(checks))
     if "learning" in arguments.names:

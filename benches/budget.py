@@ -8,10 +8,11 @@ from pathlib import Path
 
 from report import GIB, Check, print_checks
 from runs import Run, build_tidepool, overrides, train
-from workloads import GSM8K, SUMS
+from workloads import GSM8K, REPOSITORY, SUMS
 
 BUDGET = "1.5GiB"
 MOST_RESIDENT_GIB = 1.5 + 0.7
+STREAMING_GIB, STREAMING_STEPS = 1, 4
 MOST_SLOWDOWN = 1.4
 PLAN_RATIOS = (0.95, 1.15)
 MOST_PLAN_S = 2.0
@@ -42,15 +43,31 @@ def check_budget(gsm8k_data: Path | None) -> bool:
     return print_checks(checks)
 
 
+def check_streaming(num_steps: int) -> list[Check]:
+    """Fine-tunes a model whose weights alone exceed the budget. It has no held-out prompts, so nothing is generated."""
+    tidepool = build_tidepool()[0]
+    changes = {"policy.model": LARGER_MODEL, "steps": num_steps, "data.eval": [], "rewards": []}
+    settings = [str(REPOSITORY / "assets/configs/sft.ron"), *overrides(changes | {"checkpoint.at_end": False})]
+    tight = [*settings, *overrides({"devices.memory": f"{STREAMING_GIB}GiB"})]
+    limited, unlimited = (
+        train([tidepool, "run", *one]) for one in (tight, [*settings, *_settled_shapes(tidepool, tight)])
+    )
+    peak, ample = (max(row["memory/peak_bytes"] for row in run.metrics) / GIB for run in (limited, unlimited))
+    slow_s, fast_s = (run.total("timing/step_s") / num_steps for run in (limited, unlimited))
+    name, result = f"SFT of 360M under {STREAMING_GIB} GiB", f"{peak:.2f} GiB ({ample:.2f} with no limit)"
+    return [
+        Check(f"{name}: peak tensors", result, "within the budget", peak <= STREAMING_GIB),
+        _same_bits(limited, unlimited),
+        Check("Its peak resident memory", f"{limited.peak_resident_bytes / GIB:.2f} GiB"),
+        Check("Its step time", f"{slow_s:.1f} s ({fast_s:.1f} with no limit)"),
+    ]
+
+
 def _sums_under_budget(tidepool: str) -> list[Check]:
     settings = [*KL_LOSS, *overrides({"devices.memory": BUDGET})]
     plan_check, limited = _plan_against(f"`sums` with KL under {BUDGET}", tidepool, settings)
-    shapes = _plan(tidepool, settings)["shapes"]
-    assert isinstance(shapes, dict)
-    sections = {"decode_slots": "rollout", "kv_cache_tokens": "rollout"}
-    same_shapes = overrides({f"{sections.get(name, 'train')}.{name}": value for name, value in shapes.items()})
-    unlimited = train([tidepool, "run", *KL_LOSS, *same_shapes])
-    resident_gib, is_same = limited.peak_resident_bytes / GIB, limited.model_digest == unlimited.model_digest
+    unlimited = train([tidepool, "run", *KL_LOSS, *_settled_shapes(tidepool, settings)])
+    resident_gib = limited.peak_resident_bytes / GIB
     return [
         Check(
             f"`sums` with KL: peak resident memory under {BUDGET}",
@@ -58,9 +75,21 @@ def _sums_under_budget(tidepool: str) -> list[Check]:
             f"under {MOST_RESIDENT_GIB:g} GiB",
             resident_gib < MOST_RESIDENT_GIB,
         ),
-        Check("Its final weights, against no limit", "the same" if is_same else "different", "the same bits", is_same),
+        _same_bits(limited, unlimited),
         plan_check,
     ]
+
+
+def _settled_shapes(tidepool: str, settings: list[str]) -> list[str]:
+    shapes = _plan(tidepool, settings)["shapes"]
+    assert isinstance(shapes, dict)
+    sections = {"decode_slots": "rollout", "kv_cache_tokens": "rollout"}
+    return overrides({f"{sections.get(name, 'train')}.{name}": value for name, value in shapes.items()})
+
+
+def _same_bits(limited: Run, unlimited: Run) -> Check:
+    is_same = limited.model_digest is not None and limited.model_digest == unlimited.model_digest
+    return Check("Its final weights, against no limit", "the same" if is_same else "different", "the same bits", is_same)
 
 
 def _gsm8k_under_budget(tidepool: str, data: Path) -> list[Check]:
