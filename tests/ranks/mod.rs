@@ -200,7 +200,8 @@ fn a_checkpoint_of_two_ranks_resumes_on_one_two_and_three() {
 fn threads_that_were_chosen_are_divided_again_among_more_ranks() {
     let trial = Trial::new("llama").set("devices.threads=None");
     trial.launch().succeeded();
-    let threads = || tidepool::Config::load(&trial.path("out/config.ron"), &[]).unwrap().run.devices.threads.unwrap();
+    let threads =
+        || tidepool::Config::from_file(&trial.path("out/config.ron"), &[]).unwrap().run.devices.threads.unwrap();
     let (alone, cores) = (threads(), std::thread::available_parallelism().unwrap().get());
     trial.tidepool("run out/config.ron --out out --set steps=3 --set devices.ranks=2").succeeded();
     assert_eq!(threads(), alone.min(cores / 2).max(1));

@@ -152,7 +152,11 @@ pub fn note_open_shapes(run: &mut Run) {
     let recompute = run.train.recompute.is_none().then_some(RECOMPUTE);
     let threads = run.devices.threads.is_none().then_some(THREADS);
     let open = Vec::from_iter(
-        sizes(run).into_iter().filter_map(|(name, size)| size.is_none().then_some(name)).chain(recompute).chain(threads),
+        sizes(run)
+            .into_iter()
+            .filter_map(|(name, size)| size.is_none().then_some(name))
+            .chain(recompute)
+            .chain(threads),
     );
     run.settled.extend(open.into_iter().map(String::from));
     run.settled.sort();
