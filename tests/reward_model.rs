@@ -11,7 +11,7 @@ use crate::support::*;
 const PROMPT: &str = "Add 1 and 2.";
 
 /// The classifier is of another family than the policy, with another tokenizer and template.
-fn judged() -> Trial {
+pub fn judged() -> Trial {
     let trial = Trial::new("llama").set_file("data.train", &format!("{}\n", json!({"prompt": PROMPT})));
     let folder = trial.path("judge");
     copy_folder(&model_folder("qwen3"), &folder);

@@ -83,8 +83,8 @@ fn load_model<R: Role>(
 ) {
     let (step, Step { is_first: true, .. }) = *opened else { return };
     let owner = commands.spawn((Name::new(R::NAME), R::default(), settings.scorer.clone())).id();
-    let shared = policy.filter(|_| settings.shares_weights).map(|policy| policy.weights.clone());
-    let (model, mut stages) = Model::spawn(&mut commands, owner, &settings.blueprint, *device, shared);
+    let lender = policy.filter(|_| settings.shares_weights).map(Single::into_inner);
+    let (model, mut stages) = Model::spawn(&mut commands, owner, &settings.blueprint, *device, lender);
     if let Some((rule, trainee)) = settings.training.clone() {
         let (optimizer, creations) = Optimizer::spawn(&mut commands, owner, &model, &settings.blueprint.origin, rule);
         optimizer.save_as(&mut commands, &model, R::NAME);

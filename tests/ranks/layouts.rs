@@ -70,6 +70,16 @@ fn layouts_combine_with_adapters_clipping_entropy_recomputing_and_offload() {
 }
 
 #[test]
+fn a_critic_can_adapt_the_policys_sharded_weights() {
+    for model in ["llama", "llama_tied"] {
+        let trial = || ppo(model).set_all(&["policy.lora=(rank: 2)", "critic.lora=(rank: 2)"]);
+        let (single, sharded) = (trial().run(), finish(laid_out(trial(), 2, &[SHARDED])));
+        let [actual, expected] = [&sharded, &single].map(|outcome| outcome.metric(2, "critic/grad_norm"));
+        assert!((actual / expected - 1.0).abs() < 1e-4, "{actual} and {expected}");
+    }
+}
+
+#[test]
 fn heads_vocabularies_and_sequences_need_not_divide_evenly() {
     // Four query heads share one key-value head, and 298 tokens are split four ways.
     let three = ["devices.context_parallel=3"];

@@ -105,7 +105,9 @@ fn so_does_one_that_leaves_while_a_step_trains_or_with_several_ranks() {
     let (ahead, ranks) = ("sync.asynchronous=true", "devices.ranks=2");
     for (settings, saved) in [(&[ahead][..], "step_2"), (&[ranks], "step_1"), (&[ahead, ranks], "step_2")] {
         let server = StandIn::start("llama");
-        let trial = through(&server).set_all(&["vllm.patience_s=0.3", "devices.timeout_s=60"]).set_all(settings);
+        let trial = through(&server)
+            .set_all(&["vllm.patience_s=0.3", "vllm.timeout_s=20", "devices.timeout_s=60"])
+            .set_all(settings);
         stop_then_resume(&server, &trial, in_step_2, saved);
         let outcome = trial.outcome();
         assert_eq!(outcome.series("sample/groups"), [4.0; 3]);
@@ -114,16 +116,35 @@ fn so_does_one_that_leaves_while_a_step_trains_or_with_several_ranks() {
 }
 
 #[test]
-fn a_signal_does_not_wait_for_a_server_that_is_away() {
+fn a_signal_does_not_wait_for_a_server_that_is_away_or_stalls() {
+    for answer in [|| Answer::HangUp, || Answer::Stall] {
+        let server = StandIn::start("llama");
+        server.follow(move |_, state| (state.pushes == 1 && state.is_paused).then(answer));
+        let trial = through(&server);
+        let mut child = trial.command("").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        assert!(eventually(|| server.state().calls.iter().filter(|call| call.route == "collective_rpc").count() > 2));
+        let process = rustix::process::Pid::from_child(&child);
+        rustix::process::kill_process(process, rustix::process::Signal::TERM).unwrap();
+        assert!(eventually(|| child.try_wait().unwrap().is_some()));
+        Ended::from(child.wait_with_output().unwrap()).said(75, &["SIGTERM"]);
+        assert_eq!(trial.checkpoints(), ["step_1"]);
+    }
+}
+
+#[test]
+fn a_push_that_cannot_be_written_saves_the_run() {
     let server = StandIn::start("llama");
-    server.follow(|_, state| (state.pushes == 1 && state.is_paused).then_some(Answer::HangUp));
     let trial = through(&server);
-    let mut child = trial.command("").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-    assert!(eventually(|| server.state().calls.iter().filter(|call| call.route == "pause").count() > 3));
-    rustix::process::kill_process(rustix::process::Pid::from_child(&child), rustix::process::Signal::TERM).unwrap();
-    assert!(eventually(|| child.try_wait().unwrap().is_some()));
-    Ended::from(child.wait_with_output().unwrap()).said(75, &["SIGTERM"]);
-    assert_eq!(trial.checkpoints(), ["step_1"]);
+    let folder = trial.path("shared");
+    let trial = trial.set(format!("vllm.folder={folder:?}"));
+    server.follow(move |call, state| {
+        if call.is_rollout() && state.pushes == 2 && folder.is_dir() {
+            std::fs::remove_dir_all(&folder).and_then(|()| std::fs::write(&folder, "")).unwrap();
+        }
+        None
+    });
+    trial.launch().said(1, &["cannot write the weights"]);
+    assert_eq!(trial.checkpoints(), ["step_2"]);
 }
 
 fn with(mut reply: Value, pointer: &str, value: Value) -> Answer {

@@ -98,6 +98,25 @@ fn so_are_the_parts_of_ranks_that_split_and_shard_the_weights() {
 }
 
 #[test]
+fn a_reward_model_scores_on_rank_0_while_the_policy_is_split() {
+    let server = StandIn::start("llama");
+    let trial = || crate::reward_model::judged().set(format!("vllm.urls=[{:?}]", server.url)).set("steps=1");
+    let split = trial().set_all(&["devices.ranks=2", "devices.tensor_parallel=2", "devices.timeout_s=60"]);
+    let split = split.set_all(&["vllm.timeout_s=20", "vllm.patience_s=0"]);
+    split.launch().succeeded();
+    let [actual, expected] = [split.outcome(), trial().run()].map(|outcome| outcome.metric(1, "rewards/reward_model"));
+    assert!((actual - expected).abs() < 1e-5 && expected != 0.0, "{actual} and {expected}");
+}
+
+#[test]
+fn a_server_on_a_cpu_is_sent_no_seed() {
+    let server = StandIn::start("llama");
+    server.state().device = "cpu";
+    assert_on_policy(&through(&server).set("steps=1").run());
+    assert!(server.state().calls.iter().all(|call| call.body["seed"].is_null()));
+}
+
+#[test]
 fn asynchronously_it_generates_a_step_ahead() {
     let server = StandIn::start("llama");
     let outcome = through(&server).set("sync.asynchronous=true").run();
@@ -158,6 +177,7 @@ fn a_server_that_cannot_do_the_run_is_refused_before_it_starts() {
         (&["vllm.timeout_s=0"], "above 0"),
         (&["rollout.temperature=3"], "from 0.01 to 2"),
         (&["rollout.temperature=0.7", "rollout.top_k=5"], "which vLLM cannot give"),
+        (&["devices.ranks=2", "devices.timeout_s=1500"], "may wait 1500 s"),
         (&["devices.generation_ranks=1"], "would be idle"),
     ] {
         through(&server).set_all(settings).launch().said(2, &[words]);

@@ -23,6 +23,7 @@ pub struct State {
     version: Value,
     pub is_paused: bool,
     pub is_processed: bool,
+    pub device: &'static str,
     /// How often it has been resumed, which a run does once for each push.
     pub pushes: usize,
     pub calls: Vec<Call>,
@@ -66,6 +67,7 @@ impl StandIn {
             version: "default".into(),
             is_paused: false,
             is_processed: false,
+            device: "cuda",
             pushes: 0,
             calls: Vec::new(),
             script: None,
@@ -145,7 +147,10 @@ impl State {
             "health" => Value::Null,
             "version" => json!({"version": "0.32.0"}),
             "v1/models" => json!({"data": [{"id": "tiny", "max_model_len": 512}]}),
-            "server_info" => json!({"vllm_config": {"model_config": {"dtype": "torch.float32"}}}),
+            "server_info" => json!({"vllm_config": {
+                "model_config": {"dtype": "torch.float32"},
+                "device_config": {"device": self.device},
+            }}),
             "collective_rpc" if body["method"] == "get_model_inspection" => json!({"results": [self.module_tree()]}),
             "is_paused" => json!({"is_paused": self.is_paused}),
             "pause" | "resume" => {
@@ -193,7 +198,7 @@ impl State {
     fn choice(&self, body: &Value, index: u64) -> Value {
         let list = |key: &str| serde_json::from_value::<Vec<u32>>(body[key].clone()).unwrap();
         let (prompt, stop_ids) = (list("prompt"), list("stop_token_ids"));
-        let key = RandomKey::new(body["seed"].as_u64().unwrap() + index, Purpose::Rollout);
+        let key = RandomKey::new(body["seed"].as_u64().unwrap_or(0) + index, Purpose::Rollout);
         let (mut ids, mut logprobs, mut likeliest) = (Vec::new(), Vec::new(), Vec::new());
         while ids.len() < body["max_tokens"].as_u64().unwrap() as usize
             && ids.last().is_none_or(|id| !stop_ids.contains(id))

@@ -37,19 +37,22 @@ pub struct Model {
     pub adapters: Option<PerShard>,
     /// The ranks that it is spread over.
     pub mesh: Arc<Mesh>,
+    /// That of the model whose weights these are, which may have a longer head.
+    stored: Arc<Network>,
 }
 
 impl Model {
-    /// Spawns the shards of the model entity `owner`, with the stages that load them. `shared` weights are not loaded again.
+    /// Spawns the shards of the model entity `owner`, with the stages that load them. A `lender`'s weights are not loaded again.
     pub fn spawn(
         commands: &mut Commands,
         owner: Entity,
         Blueprint { network, origin, mesh }: &Blueprint,
         device: Entity,
-        shared: Option<PerShard>,
+        lender: Option<&Self>,
     ) -> (Self, Vec<Stage>) {
         let (network, mut loads) = (&network.split(&mesh.tensor), Vec::new());
-        let weights = shared.unwrap_or_else(|| {
+        let stored = lender.map_or(network, |lender| &lender.stored).clone();
+        let weights = lender.map(|lender| lender.weights.clone()).unwrap_or_else(|| {
             let slice = |shard| weight_team(mesh).share(network.layout(shard).elements);
             let sizes = network
                 .architecture
@@ -70,7 +73,7 @@ impl Model {
             );
             adapters
         });
-        let model = Self { network: network.clone(), device, weights, adapters, mesh: mesh.clone() };
+        let model = Self { network: network.clone(), device, weights, adapters, mesh: mesh.clone(), stored };
         for entity in model.trained().entities() {
             commands.entity(entity).insert_if_new(WeightVersion::default());
         }
@@ -92,21 +95,22 @@ impl Model {
     pub fn with_whole(&self, commands: &mut Commands, make: impl FnOnce(Self) -> Vec<Stage>) -> Vec<Stage> {
         let ((model, loans), network) = (self.gathered(commands), &self.network);
         let size = (ResourceKind::WEIGHTS, network.element_bytes());
-        let (weights, mut joins) = model.weights.joined(commands, size, |shard| network.layout(shard), &network.team);
+        let (weights, mut joins) =
+            model.weights.joined(commands, size, |shard| self.stored.layout(shard), &network.team);
         let adapters = model.adapters.as_ref().map(|adapters| {
             let size = (ResourceKind::ADAPTERS, size_of::<f32>() as u64);
             let (whole, more) = adapters.joined(commands, size, |shard| network.trained_layout(shard), &network.team);
             joins.extend(more);
             whole
         });
-        let stages =
-            weave(commands, make(Self { network: network.whole().clone(), weights, adapters, ..model }), joins);
+        let (network, stored) = (network.whole().clone(), self.stored.whole().clone());
+        let stages = weave(commands, make(Self { network, weights, adapters, stored, ..model }), joins);
         weave(commands, stages, loans)
     }
 
     /// The model with all of this rank's weights. If it keeps only slices, those are new resources, to be [woven](crate::weave) in.
     pub fn gathered(&self, commands: &mut Commands) -> (Self, Vec<Loan>) {
-        let (team, elements) = (weight_team(&self.mesh), |shard| self.network.layout(shard).elements);
+        let (team, elements) = (weight_team(&self.mesh), |shard| self.stored.layout(shard).elements);
         let (weights, loans) = self.weights.on_loan(
             commands,
             (ResourceKind::WEIGHTS, self.network.element_bytes()),

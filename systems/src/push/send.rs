@@ -16,14 +16,15 @@ struct Sending {
     model: Model,
     merges: bool,
     version: u64,
-    /// The first stage begins it, and the last takes it.
-    push: Mutex<Option<Push>>,
+    /// With this, a failure has the step end and be saved.
+    stop: Option<Stop>,
+    /// The first stage begins it, and the last takes it. An error waits here, since the other ranks go on gathering.
+    push: Mutex<Option<Result<Push>>>,
 }
 
 struct SendShard(Arc<Sending>, Shard);
 
-/// With a [`Stop`], a failure has the step end and be saved.
-struct CommitPush(Arc<Sending>, Option<Stop>);
+struct CommitPush(Arc<Sending>);
 
 /// Only rank 0 sends. The other trainers take part in gathering what it needs.
 pub(super) fn stages(
@@ -35,7 +36,7 @@ pub(super) fn stages(
 ) -> Vec<Stage> {
     let merges = settings.merges_adapters;
     model.with_whole(commands, |model| {
-        let sending = Arc::new(Sending { model, merges, version, push: Mutex::default() });
+        let sending = Arc::new(Sending { model, merges, version, stop, push: Mutex::default() });
         let of_shard = |shard| {
             let (model, bytes) = (&sending.model, sending.layout(shard).elements as u64 * size_of::<f32>() as u64);
             let read = if merges { model.resources([shard]) } else { vec![model.trained().get(shard)] };
@@ -47,7 +48,7 @@ pub(super) fn stages(
             };
             stage.needs(Access::Read, read)
         };
-        sending.shards().map(of_shard).chain([Stage::new(CommitPush(sending.clone(), stop))]).collect()
+        sending.shards().map(of_shard).chain([Stage::new(CommitPush(sending.clone()))]).collect()
     })
 }
 
@@ -60,7 +61,7 @@ impl Sending {
         self.model.network.architecture.shards().filter(|&shard| self.layout(shard).elements > 0)
     }
 
-    fn take_push(&self) -> Option<Push> {
+    fn take_push(&self) -> Option<Result<Push>> {
         self.push.lock().ok()?.take()
     }
 
@@ -77,10 +78,10 @@ pub(super) fn register_kernels(app: &mut App, PushPlugin { updater, .. }: PushPl
     app.register_kernel(move |stage, context| {
         send_shard(updater.as_deref().context("there is no engine")?, stage, context)
     })
-    .register_kernel(move |CommitPush(sending, stop), context| {
+    .register_kernel(move |CommitPush(sending), context| {
         let outcome =
-            committer.as_ref().zip(sending.take_push()).map_or(Ok(()), |(updater, push)| updater.commit(push));
-        match (outcome, stop) {
+            committer.as_ref().zip(sending.take_push()).map_or(Ok(()), |(updater, push)| updater.commit(push?));
+        match (outcome, &sending.stop) {
             (Ok(()), _) => context.output(WeightVersion(sending.version)),
             (Err(error), Some(stop)) => stop_for_server(stop, &error),
             (Err(error), None) => return Err(error),
@@ -94,7 +95,6 @@ fn send_shard(
     SendShard(sending, shard): &SendShard,
     context: &mut StageContext<'_>,
 ) -> Result<()> {
-    let mut push = sending.take_push().map_or_else(|| sending.begin(updater), Ok)?;
     let tensors = if sending.merges {
         sending.model.merged(*shard, context)?
     } else {
@@ -103,7 +103,9 @@ fn send_shard(
     };
     let bytes: usize = tensors.iter().map(|tensor| tensor.numel() * tensor.kind().elt_size_in_bytes()).sum();
     context.metrics().add("sync/pushed_bytes", bytes as f64);
-    push.send(tensors)?;
+    let push = sending.take_push().unwrap_or_else(|| sending.begin(updater));
+    let push = push.and_then(|mut push| push.send(tensors).map(|()| push));
+    let push = if sending.stop.is_some() { push } else { Ok(push?) };
     *sending.push.lock().ok().context("an earlier stage failed")? = Some(push);
     Ok(())
 }

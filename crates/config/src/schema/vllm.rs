@@ -32,7 +32,7 @@ impl Default for Vllm {
             folder: None,
             api_key_env: None,
             timeout_s: 600.0,
-            patience_s: 600.0,
+            patience_s: 300.0,
             concurrency: 128,
             tolerance: None,
         }

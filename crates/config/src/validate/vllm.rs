@@ -21,6 +21,16 @@ impl Run {
         require(is_named, "vllm.folder", "is empty; name a folder or leave it out")?;
         number("vllm.timeout_s", vllm.timeout_s, "above 0 and at most 1e6", |time| time > 0.0 && time <= 1e6)?;
         number("vllm.patience_s", vllm.patience_s, "from 0 to 1e6", |time| (0.0..=1e6).contains(&time))?;
+        // One request times out, and the last retry begins just as patience ends.
+        let longest_wait = 2.0 * vllm.timeout_s + vllm.patience_s;
+        require(
+            self.devices.ranks.is_none_or(|ranks| ranks == 1) || longest_wait < self.devices.timeout_s,
+            "devices.timeout_s",
+            &format!(
+                "rank 0 may wait {longest_wait} s for vLLM, and the others must outlast that for the run to be saved; \
+                 raise this, or lower `vllm.timeout_s` or `vllm.patience_s`"
+            ),
+        )?;
         count("vllm.concurrency", Some(vllm.concurrency), MAX_CONCURRENCY)?;
         vllm.tolerance.map_or(Ok(()), |gap| number("vllm.tolerance", gap, "above 0", |gap| gap > 0.0))?;
         let message = "the servers in `vllm` generate, so these ranks would be idle; remove one of the two";

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tidepool_rollout::{Completion, FinishReason, Request, Sampling};
 
 use super::link::{Fault, Link, quote};
+use super::replica::Replica;
 
 const ROUTE: &str = "v1/completions";
 /// What vLLM writes for the logarithm of 0.
@@ -66,7 +67,7 @@ struct Ranked {
 
 /// One completion for each key of `request`, in tokens below `vocabulary`.
 pub(super) fn complete(
-    link: &Link,
+    Replica { link, description, .. }: &Replica,
     request: &Request,
     sampling: &Sampling,
     vocabulary: u32,
@@ -74,7 +75,8 @@ pub(super) fn complete(
     let Some(mut key) = request.keys.first().copied() else { return Ok(Vec::new()) };
     link.persist(|| {
         // vLLM adds each completion's index to the seed.
-        let body = body(&request.prompt, request.keys.len(), key.below(1 << 62), sampling);
+        let seed = description.takes_seeds.then(|| key.below(1 << 62));
+        let body = body(&request.prompt, request.keys.len(), seed, sampling);
         let choices = ask(link, &body, request.keys.len())?;
         if let Some(id) = choices.iter().flat_map(|choice| &choice.token_ids).find(|&&id| id >= vocabulary) {
             // vLLM also samples the rows that pad a vocabulary, and would again from the same seed.
@@ -96,7 +98,7 @@ pub(super) fn score(link: &Link, ids: &[u32]) -> Result<(Vec<f32>, LogprobsMode)
         stop_ids: Vec::new(),
         alternatives: 2,
     };
-    let mut body = body(ids, 1, 0, &sampling);
+    let mut body = body(ids, 1, None, &sampling);
     body["prompt_logprobs"] = 0.into();
     let Choice { prompt_logprobs, logprobs, .. } = ask(link, &body, 1)?.remove(0);
     let of_token = |at: usize| Some(prompt_logprobs.as_ref()?.get(at)?.as_ref()?.get(&ids[at])?.logprob);
@@ -113,7 +115,7 @@ pub(super) fn score(link: &Link, ids: &[u32]) -> Result<(Vec<f32>, LogprobsMode)
 }
 
 /// Whatever is left out, vLLM takes from the model's `generation_config.json`.
-fn body(prompt: &[u32], count: usize, seed: usize, sampling: &Sampling) -> Value {
+fn body(prompt: &[u32], count: usize, seed: Option<usize>, sampling: &Sampling) -> Value {
     json!({
         "prompt": prompt,
         "n": count,

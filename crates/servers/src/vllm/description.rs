@@ -15,6 +15,8 @@ pub(super) struct Description {
     quantization: Option<String>,
     /// Such as `float32` or `bfloat16`.
     pub dtype: Option<String>,
+    /// On a CPU, vLLM's engine dies if it has to take the prompt of a seeded request in chunks.
+    pub takes_seeds: bool,
 }
 
 impl Description {
@@ -33,6 +35,7 @@ impl Description {
             modules: ModuleTree(workers["results"][0].as_str().unwrap_or_default().into()),
             quantization: settings["quantization"].as_str().map(quote),
             dtype: settings["dtype"].as_str().map(|name| name.trim_start_matches("torch.").into()),
+            takes_seeds: info["vllm_config"]["device_config"]["device"].as_str().is_some_and(|kind| kind != "cpu"),
         })
     }
 

@@ -1,11 +1,13 @@
 //! Requests to one server, and what is done when they fail.
 
 use std::io::Read;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use reqwest::blocking::Client;
+use crossbeam_channel::RecvTimeoutError;
+use reqwest::blocking::{Client, RequestBuilder};
 use reqwest::{Method, StatusCode, Url};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -19,6 +21,8 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const LONGEST_LOOK: Duration = Duration::from_secs(60);
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+/// How long a request may still take once the run is stopping.
+const GRACE: Duration = Duration::from_secs(10);
 const MOST_BAD_REPLIES: usize = 4;
 const MOST_REPLY_BYTES: u64 = 1 << 30;
 const MOST_QUOTED_CHARACTERS: usize = 300;
@@ -44,7 +48,7 @@ pub(super) struct Link {
     patience: Duration,
     /// So that an outage is reported once, and not for each request.
     is_away: AtomicBool,
-    has_stopped_waiting: AtomicBool,
+    stopped_waiting: OnceLock<Instant>,
 }
 
 impl Link {
@@ -62,7 +66,7 @@ impl Link {
             timeout: Duration::from_secs_f64(settings.timeout_s),
             patience: Duration::from_secs_f64(settings.patience_s),
             is_away: false.into(),
-            has_stopped_waiting: false.into(),
+            stopped_waiting: OnceLock::new(),
         })
     }
 
@@ -103,7 +107,7 @@ impl Link {
     }
 
     pub fn stop_waiting(&self) {
-        self.has_stopped_waiting.store(true, Ordering::Relaxed);
+        self.stopped_waiting.get_or_init(Instant::now);
     }
 
     fn error(&self, fault: Fault) -> anyhow::Error {
@@ -116,7 +120,7 @@ impl Link {
     }
 
     fn keep_waiting(&self, reason: &str, since: Instant) -> Result<()> {
-        if since.elapsed() >= self.patience || self.has_stopped_waiting.load(Ordering::Relaxed) {
+        if since.elapsed() >= self.patience || self.stopped_waiting.get().is_some() {
             let waited = since.elapsed().as_secs();
             return Err(self.error(Fault::Away(format!("{reason}, and has not come back in {waited} s"))));
         }
@@ -153,21 +157,37 @@ impl Link {
 
     fn send(&self, method: Method, route: &str, body: Option<&Value>) -> Result<(StatusCode, Vec<u8>), Fault> {
         let timeout = if method == Method::GET { self.timeout.min(LONGEST_LOOK) } else { self.timeout };
-        let mut request = self.client.request(method, format!("{}{route}", self.root)).timeout(timeout);
+        let mut request = self.client.request(method, format!("{}{route}", self.root));
         request = self.api_key.iter().fold(request, |request, key| request.bearer_auth(key));
         request = body.iter().fold(request, |request, body| request.json(body));
-        let broken = |error: anyhow::Error| Fault::Away(format!("cannot be reached ({})", error.root_cause()));
-        let response = request.send().map_err(|error| match error {
-            _ if error.is_builder() => Fault::Refused("cannot be sent that API key, which is not plain text".into()),
-            _ if error.is_timeout() && !error.is_connect() => {
-                Fault::Away(format!("did not answer within {} s", timeout.as_secs_f64()))
+        // On a thread of its own, so that a run that is stopping can leave it behind.
+        let ((sender, outcome), started) = (crossbeam_channel::bounded(1), Instant::now());
+        let thread = std::thread::Builder::new().name("vllm".into());
+        let spawned = thread.spawn(move || sender.send(exchange(request, timeout)).ok());
+        spawned.map_err(|error| Fault::Refused(format!("cannot be asked ({error}); lower `vllm.concurrency`")))?;
+        let is_overdue = || self.stopped_waiting.get().is_some_and(|&since| since.max(started).elapsed() >= GRACE);
+        loop {
+            match outcome.recv_timeout(FIRST_PAUSE) {
+                Ok(outcome) => return outcome,
+                Err(RecvTimeoutError::Timeout) if !is_overdue() => {}
+                Err(_) => return Err(Fault::Away("did not answer before the run had to stop".into())),
             }
-            _ => broken(error.without_url().into()),
-        })?;
-        let (status, mut reply) = (response.status(), Vec::new());
-        response.take(MOST_REPLY_BYTES).read_to_end(&mut reply).map_err(|error| broken(error.into()))?;
-        Ok((status, reply))
+        }
     }
+}
+
+fn exchange(request: RequestBuilder, timeout: Duration) -> Result<(StatusCode, Vec<u8>), Fault> {
+    let broken = |error: anyhow::Error| Fault::Away(format!("cannot be reached ({})", error.root_cause()));
+    let response = request.timeout(timeout).send().map_err(|error| match error {
+        _ if error.is_builder() => Fault::Refused("cannot be sent that API key, which is not plain text".into()),
+        _ if error.is_timeout() && !error.is_connect() => {
+            Fault::Away(format!("did not answer within {} s", timeout.as_secs_f64()))
+        }
+        _ => broken(error.without_url().into()),
+    })?;
+    let (status, mut reply) = (response.status(), Vec::new());
+    response.take(MOST_REPLY_BYTES).read_to_end(&mut reply).map_err(|error| broken(error.into()))?;
+    Ok((status, reply))
 }
 
 /// The message in a reply, or else its start.

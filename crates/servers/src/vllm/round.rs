@@ -55,7 +55,7 @@ impl Completer for Round {
             let (replica, asks) = (queue.replica.clone(), queue.asks.1.clone());
             let serve = move || {
                 asks.iter().try_for_each(|(number, request, sampling)| {
-                    answers.send((number, complete(&replica.link, &request, &sampling, vocabulary))).ok()
+                    answers.send((number, complete(&replica, &request, &sampling, vocabulary))).ok()
                 })
             };
             std::thread::Builder::new()

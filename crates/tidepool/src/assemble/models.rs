@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bevy_app::PluginGroupBuilder;
 use tidepool_algorithm::Need;
+use tidepool_collective::Mesh;
 use tidepool_config::{self as config, Run, Schema};
 use tidepool_model::Blueprint;
 use tidepool_systems::{Critic, ModelPlugin, Policy, Reference, RewardModel, Role, Scorer, Teacher, Trainee};
@@ -119,17 +120,19 @@ pub(super) fn add_models(
             None,
         ));
     }
-    if let Some((member, settings)) = models.reward_model.as_ref().zip(run.reward_model.as_ref())
-        && particulars.mesh.generator().is_some()
-    {
+    // It scores the completions of its own rank. Those of a server all come to rank 0.
+    let judge_mesh = match run.vllm {
+        Some(_) => (particulars.mesh.rank == 0).then(Mesh::default),
+        None => particulars.mesh.generator().map(|_| particulars.mesh.unreplicated()),
+    };
+    if let (Some(member), Some(settings), Some(mesh)) = (&models.reward_model, &run.reward_model, judge_mesh) {
         let cut = Cut {
             unit: 1,
             worst_case: particulars.worst_case.map(|_| 0),
             ..resized(scoring_cut, settings.micro_batch_tokens, settings.micro_batch_rows)
         };
         plugins = plugins.add(model::<RewardModel>(
-            // It scores the completions of its own rank.
-            Blueprint { mesh: Arc::new(particulars.mesh.unreplicated()), ..blueprint(member) },
+            Blueprint { mesh: Arc::new(mesh), ..blueprint(member) },
             false,
             scorer(&[Need::Rewards], "reward_model", cut),
             None,

@@ -44,7 +44,7 @@ pub fn grid_of(run: &mut Run) -> Result<Grid> {
 /// Refuses a `grid` that does not divide `models`, or whose generating ranks could not keep in step.
 pub fn check_grid(grid: Grid, run: &Run, models: &Models) -> Result<()> {
     let is_apart = grid.generators > 0;
-    require_split(TENSOR, grid.tensor_parallel, grid.trainers, &training_models(grid, models))?;
+    require_split(TENSOR, grid.tensor_parallel, grid.trainers, &training_models(run, models))?;
     if is_apart {
         let members = Vec::from_iter([&models.policy].into_iter().chain(&models.reward_model));
         require_split(GENERATION_TENSOR, grid.generation_tensor_parallel, grid.generators, &members)?;
@@ -88,8 +88,8 @@ pub fn layout_settings(grid: Grid) -> Vec<String> {
     training.into_iter().chain(generation).collect()
 }
 
-fn training_models(grid: Grid, models: &Models) -> Vec<&Member> {
-    let judge = models.reward_model.as_ref().filter(|_| grid.generators == 0);
+fn training_models<'a>(run: &Run, models: &'a Models) -> Vec<&'a Member> {
+    let judge = models.reward_model.as_ref().filter(|_| !run.has_remote_engine());
     models.trained().chain(&models.teacher).chain(judge).collect()
 }
 
