@@ -117,6 +117,13 @@ fn a_server_on_a_cpu_is_sent_no_seed() {
 }
 
 #[test]
+fn tied_embeddings_are_pushed_as_the_head_too() {
+    let server = StandIn::start("llama_tied");
+    let tied = format!("policy.model={}", model_folder("llama_tied").display());
+    assert_on_policy(&through(&server).set(tied).set_all(&["sync.bucket=5KiB", "vllm.patience_s=0"]).run());
+}
+
+#[test]
 fn asynchronously_it_generates_a_step_ahead() {
     let server = StandIn::start("llama");
     let outcome = through(&server).set("sync.asynchronous=true").run();

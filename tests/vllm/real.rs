@@ -26,6 +26,9 @@ fn assert_agreement(outcome: &Outcome) {
         eprintln!("{key}: {:.6?}", outcome.series(key));
     }
     assert!(outcome.series(MISMATCH).iter().all(|&error| error < 1.01));
+    // It would grow with training if a push left any tensor out.
+    let gaps = outcome.series("sync/probe_gap");
+    assert!(gaps.iter().all(|&gap| gap < 10.0 * gaps[0]));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 use tidepool_config::{Purpose, RandomKey};
 
-use crate::support::{Twin, copy_folder, model_folder, read_json};
+use crate::support::{Twin, copy_folder, model_folder, read_json, read_weights};
 
 pub struct StandIn {
     pub url: String,
@@ -191,6 +191,10 @@ impl State {
         let copy = tempfile::tempdir().unwrap();
         copy_folder(folder, copy.path());
         fs::copy(self.base.join("tokenizer.json"), copy.path().join("tokenizer.json")).unwrap();
+        // Without a head in the push, vLLM on a CPU keeps the one that it has, even if that is tied.
+        let weights = read_weights(copy.path());
+        let is_tied = read_json::<Value>(copy.path().join("config.json"))["tie_word_embeddings"] == true;
+        assert_eq!(weights["lm_head.weight"].equal(&weights["model.embed_tokens.weight"]), is_tied);
         self.twin = Twin::load(copy.path());
         json!({"results": [null]})
     }

@@ -7,6 +7,7 @@ mod link;
 mod module_tree;
 mod replica;
 mod round;
+mod tied_head;
 
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -25,6 +26,7 @@ use self::folder::{Pushed, SharedFolder};
 use self::link::Link;
 use self::replica::Replica;
 use self::round::Round;
+use self::tied_head::TiedHead;
 
 /// What the servers are wanted for.
 pub struct Duty<'a> {
@@ -109,7 +111,9 @@ impl GenerationEngine for VllmEngine {
         let config = vec![servers.network.architecture.config_file(kind)];
         let writer = ExportWriter::start(&pushed.path, &config, (MODEL_WEIGHTS, kind), shapes)
             .with_context(|| cannot_write(&pushed))?;
-        Ok(Box::new(Draft { engine: self.clone(), writer, pushed }))
+        let head = TiedHead::start(&servers.network.architecture, &pushed.path, kind)
+            .with_context(|| cannot_write(&pushed))?;
+        Ok(Box::new(Draft { engine: self.clone(), writer, head, pushed }))
     }
 }
 
@@ -141,18 +145,21 @@ impl GenerationServer for VllmEngine {
 /// A push whose folder is being written.
 struct Draft {
     writer: ExportWriter,
+    head: Option<TiedHead>,
     pushed: Pushed,
     engine: VllmEngine,
 }
 
 impl Staging for Draft {
     fn write(&mut self, bucket: &Bucket) -> Result<()> {
-        self.writer.append(&bucket.values).with_context(|| cannot_write(&self.pushed))
+        let copied = self.head.as_mut().map_or(Ok(()), |head| head.copy_from(bucket));
+        copied.and_then(|()| self.writer.append(&bucket.values)).with_context(|| cannot_write(&self.pushed))
     }
 
     fn commit(self: Box<Self>) -> Result<()> {
-        let Self { writer, mut pushed, engine: VllmEngine(shared) } = *self;
-        writer.finish().with_context(|| cannot_write(&pushed))?;
+        let Self { writer, head, mut pushed, engine: VllmEngine(shared) } = *self;
+        let finished = writer.finish().and_then(|()| head.map_or(Ok(()), |head| head.move_into(&pushed.path)));
+        finished.with_context(|| cannot_write(&pushed))?;
         pushed.probe = locked(&shared.next_probe).take();
         let mut last_push = locked(&shared.last_push);
         let pushed = &*last_push.insert(pushed);
