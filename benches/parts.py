@@ -55,7 +55,8 @@ def _write_prompts(folder: Path) -> str:
 
 
 def _work(run: Run, arithmetic: str, phase: str) -> tuple[float, float]:
-    return run.total(f"timing/{arithmetic}_flops"), run.total(f"timing/{phase}_s")
+    """Of the last step, since the first also faults its memory in."""
+    return run.steps[-1][f"timing/{arithmetic}_flops"], run.steps[-1][f"timing/{phase}_s"]
 
 
 def _less(whole: tuple[float, float], part: tuple[float, float]) -> tuple[float, float]:

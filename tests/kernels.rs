@@ -161,7 +161,7 @@ fn adamw_takes_the_clipped_gradient() {
 #[test]
 fn matrix_products_equal_those_of_libtorch() {
     // Between them, these end in every height of tile, in part of a vector, and in a second block of each axis.
-    let thin = (1..=13).map(|rows| [rows, 37, 11]);
+    let thin = (1..=13).chain([17, 49, 64, 100]).map(|rows| [rows, 37, 11]);
     for [rows, inputs, outputs] in
         thin.chain([[1, 1, 1], [5, 1, 3], [3, 9, 1], [32, 96, 130], [192, 1201, 19], [421, 403, 601]])
     {
@@ -179,9 +179,9 @@ fn matrix_products_equal_those_of_libtorch() {
 
 #[test]
 fn a_decoded_row_has_the_same_bits_whatever_is_beside_it() {
-    let (input, weight) = (noise(&[29, 100], Kind::Float, 1.0), noise(&[51, 100], Kind::Float, 2.0));
+    let (input, weight) = (noise(&[61, 100], Kind::Float, 1.0), noise(&[51, 100], Kind::Float, 2.0));
     let together = linear(&input, &weight);
-    assert!((0..29).all(|row| linear(&input.narrow(0, row, 1), &weight).equal(&together.narrow(0, row, 1))));
+    assert!((0..61).all(|row| linear(&input.narrow(0, row, 1), &weight).equal(&together.narrow(0, row, 1))));
 }
 
 #[test]

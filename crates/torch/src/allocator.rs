@@ -11,8 +11,12 @@ use crate::shim;
 
 /// A block starts with its size and the bytes asked for, padded to the alignment that libtorch expects of the data.
 const HEADER_BYTES: usize = 64;
-/// Blocks from this size up are mapped, so that freeing them shrinks the process.
-const MAPPED_BYTES: usize = 128 << 10;
+/// From this size up, malloc maps each block afresh.
+const MALLOC_MAPS_BYTES: usize = 64 << 10;
+/// Blocks from this size up come from the pool. None is left for malloc to map, even with its padding.
+const MAPPED_BYTES: usize = MALLOC_MAPS_BYTES - (4 << 10);
+/// What malloc may keep free at the end of a heap. With less, decoding shrinks and grows it for every layer.
+const MALLOC_SLACK_BYTES: usize = 8 << 20;
 
 static LIVE_BYTES: AtomicUsize = AtomicUsize::new(0);
 static PEAK_BYTES: AtomicUsize = AtomicUsize::new(0);
@@ -26,9 +30,12 @@ pub fn install_cpu_allocator() {
     // SAFETY: the two functions match, and tensors made earlier keep their own deleter. `mallopt` takes no pointer.
     INSTALLED.call_once(|| unsafe {
         shim::tidepool_set_cpu_allocator(acquire, release);
-        // Left to adapt, this threshold rises, and oneDNN's short-lived code buffers then fragment the heap.
         #[cfg(target_env = "gnu")]
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 64 << 10);
+        {
+            // Left to adapt, this threshold rises, and oneDNN's short-lived code buffers then fragment the heap.
+            libc::mallopt(libc::M_MMAP_THRESHOLD, MALLOC_MAPS_BYTES as i32);
+            libc::mallopt(libc::M_TRIM_THRESHOLD, MALLOC_SLACK_BYTES as i32);
+        }
     });
 }
 
@@ -75,7 +82,7 @@ pub fn take_peak_bytes(device: Device) -> anyhow::Result<u64> {
 /// f32 zeros that will not be used for a while. On a CPU, their pages are faulted in only then.
 pub fn untouched_zeros(len: i64, device: Device) -> Tensor {
     let bytes = len as usize * size_of::<f32>();
-    if device != Device::Cpu || bytes < MAPPED_BYTES || !cfg!(target_os = "linux") {
+    if device != Device::Cpu || bytes < 2 * SIZE_STEP_BYTES || !cfg!(target_os = "linux") {
         return Tensor::zeros(len, (Kind::Float, device));
     }
     let zeros = Tensor::empty(len, (Kind::Float, device));

@@ -14,6 +14,8 @@ use crate::{CpuKernels, MaskedAttention};
 const PREFETCH_PAGES: usize = 16;
 /// How many keys, or vectors of a value, have sums in flight together.
 const SUMS: usize = 4;
+/// The query heads that take their values together. More would not fit in AVX2's registers.
+const MOST_HEADS: usize = 3;
 /// Neighbouring rows mostly share a prefix. One thread takes this many, and so fetches it from memory once.
 const ROWS_PER_TASK: usize = 4;
 
@@ -159,28 +161,56 @@ fn attend_group<V: Vector, T: Float>(
             scores[first..first + SUMS].copy_from_slice(&dots::<V, T>(query, keys));
         }
     }
-    for (output, scores) in output.chunks_exact_mut(dim).zip(scores.chunks_exact_mut(padded_len)) {
+    for (output, scores) in output.chunks_mut(MOST_HEADS * dim).zip(scores.chunks_mut(MOST_HEADS * padded_len)) {
+        match output.len() / dim {
+            1 => mix_values::<V, T, 1>(head, pages, scores, output),
+            2 => mix_values::<V, T, 2>(head, pages, scores, output),
+            _ => mix_values::<V, T, MOST_HEADS>(head, pages, scores, output),
+        }
+    }
+}
+
+/// Weights the values by the softmax of the padded `scores` of H query heads.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant bounds let the compiler keep the sums in registers")]
+fn mix_values<V: Vector, T: Float, const H: usize>(
+    head: &CachedHead<'_, T>,
+    pages: &[u32],
+    scores: &mut [f32],
+    output: &mut [f32],
+) {
+    let (dim, padded_len) = (head.head_dim, scores.len() / H);
+    let (mut shares, mut weights) = ([V::zero(); H], [&[][..]; H]);
+    for (query, scores) in scores.chunks_exact_mut(padded_len).enumerate() {
         scores[pages.len()..].fill(f32::NEG_INFINITY);
-        let share = V::splat(exponentiate::<V>(scores, (dim as f32).sqrt().recip()).recip());
-        let (runs, rest) = output.split_at_mut(dim / (SUMS * V::LANES) * (SUMS * V::LANES));
-        for (run, output) in runs.chunks_exact_mut(SUMS * V::LANES).enumerate() {
-            let mut sums = [V::zero(); SUMS];
-            for (&page, &weight) in pages.iter().zip(&*scores) {
-                let value = &head.of_page(head.values, page)[run * SUMS * V::LANES..][..SUMS * V::LANES];
-                for (index, sum) in sums.iter_mut().enumerate() {
-                    *sum = V::splat(weight).mul_add(T::load(&value[index * V::LANES..]), *sum);
+        shares[query] = V::splat(exponentiate::<V>(scores, (dim as f32).sqrt().recip()).recip());
+        weights[query] = &scores[..pages.len()];
+    }
+    let whole = dim / (SUMS * V::LANES) * (SUMS * V::LANES);
+    for first in (0..whole).step_by(SUMS * V::LANES) {
+        let mut sums = [[V::zero(); SUMS]; H];
+        for at in 0..pages.len() {
+            let value = &head.of_page(head.values, pages[at])[first..][..SUMS * V::LANES];
+            for index in 0..SUMS {
+                let part = T::load(&value[index * V::LANES..]);
+                for query in 0..H {
+                    sums[query][index] = V::splat(weights[query][at]).mul_add(part, sums[query][index]);
                 }
             }
-            for (output, sum) in output.chunks_exact_mut(V::LANES).zip(sums) {
-                (sum * share).store(output);
+        }
+        for query in 0..H {
+            for index in 0..SUMS {
+                (sums[query][index] * shares[query]).store(&mut output[query * dim + first + index * V::LANES..]);
             }
         }
-        for at in starts::<V>(rest.len()) {
+    }
+    for (query, output) in output.chunks_exact_mut(dim).enumerate() {
+        for first in (whole..dim).step_by(V::LANES) {
             let mut sum = V::zero();
-            for (&page, &weight) in pages.iter().zip(&*scores) {
-                sum = V::splat(weight).mul_add(T::load(&head.of_page(head.values, page)[runs.len() + at..]), sum);
+            for (&page, &weight) in pages.iter().zip(weights[query]) {
+                sum = V::splat(weight).mul_add(T::load(&head.of_page(head.values, page)[first..]), sum);
             }
-            (sum * share).store(&mut rest[at..]);
+            (sum * shares[query]).store(&mut output[first..]);
         }
     }
 }
