@@ -18,7 +18,7 @@ import learning
 import parts
 import recipes
 import scaling
-from report import compare, comparison_table, describe_cpu, phase_table, print_checks
+from report import compare, comparison_table, describe_cpu, describe_work, phase_table, print_checks
 from runs import ceiling_gflops
 from speed import Figures, Trial, measure_tidepool, measure_trl
 from startup import check_startup
@@ -32,7 +32,9 @@ NAMES += ["learning", "budget", "streaming", "checkpoint", "lora", "recipes", "i
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./x bench", description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)} (default: sums gsm8k startup)")
+    parser.add_argument(
+        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)} (default: sums gsm8k startup)"
+    )
     parser.add_argument("--gsm8k", type=Path, metavar="FILE", help="GSM8K's train.jsonl, which is not shipped")
     parser.add_argument("--only", choices=SIDES, help="run one side of the workloads, and print its figures as JSON")
     parser.add_argument("--steps", type=int, help="steps to train, in place of each benchmark's own number")
@@ -77,9 +79,13 @@ def check_speed(trials: list[Trial]) -> bool:
     ceiling, ours, comparisons = ceiling_gflops(), [], []
     for trial in trials:
         ours.append((trial, measure_tidepool(trial)))
-        comparisons += compare(*ours[-1], measure_trl(trial))
+        theirs = measure_trl(trial)
+        comparisons += compare(*ours[-1], theirs)
+        print(f"{describe_work(*ours[-1], theirs)}\n")
     print(f"{trials[0].model} on {describe_cpu()}.\n\n{comparison_table(comparisons)}\n")
-    print(f"In brackets, the share of a ceiling of {ceiling:.0f} GFLOP/s.\n\n{phase_table(ours, ceiling)}\n", flush=True)
+    print(
+        f"In brackets, the share of a ceiling of {ceiling:.0f} GFLOP/s.\n\n{phase_table(ours, ceiling)}\n", flush=True
+    )
     return all(row.met for row in comparisons)
 
 

@@ -89,7 +89,9 @@ def _settled_shapes(tidepool: str, settings: list[str]) -> list[str]:
 
 def _same_bits(limited: Run, unlimited: Run) -> Check:
     is_same = limited.model_digest is not None and limited.model_digest == unlimited.model_digest
-    return Check("Its final weights, against no limit", "the same" if is_same else "different", "the same bits", is_same)
+    return Check(
+        "Its final weights, against no limit", "the same" if is_same else "different", "the same bits", is_same
+    )
 
 
 def _gsm8k_under_budget(tidepool: str, data: Path) -> list[Check]:

@@ -12,7 +12,7 @@ from report import Check, print_checks
 from runs import Run, build_tidepool, ceiling_gflops, overrides, train
 from workloads import GSM8K
 
-PROMPT_WORDS = 60
+PROMPT_WORDS, NUM_STEPS = 60, 3
 WORDS = ("the", "farmer", "sells", "each", "apple", "and", "buys", "more", "than", "before", "how", "many")
 DECODE_SHARE, TRAINING_SHARE = 0.60, 0.75
 # Nearly random tokens: no sequence ends early, and the reward differs within every group.
@@ -23,7 +23,12 @@ def check_parts(model: str) -> bool:
     """Prints a table, and returns whether every target was met."""
     with tempfile.TemporaryDirectory(prefix="tidepool-bench-") as scratch:
         settings = {"policy.model": model, "data.train": [_write_prompts(Path(scratch))], "checkpoint.at_end": False}
-        command = [*build_tidepool(), str(GSM8K.config), *ENDLESS, *overrides(settings | {"steps": 2})]
+        command = [
+            *build_tidepool(),
+            str(GSM8K.config),
+            *ENDLESS,
+            *overrides(settings | {"steps": NUM_STEPS, "train.recompute": False}),
+        ]
         whole = train(command)
         one_token = [*command, *overrides({"rollout.max_new_tokens": 1})]
         prompts_only = train(one_token)
@@ -55,8 +60,9 @@ def _write_prompts(folder: Path) -> str:
 
 
 def _work(run: Run, arithmetic: str, phase: str) -> tuple[float, float]:
-    """Of the last step, since the first also faults its memory in."""
-    return run.steps[-1][f"timing/{arithmetic}_flops"], run.steps[-1][f"timing/{phase}_s"]
+    """Leaves out the first step, which also faults its memory in."""
+    steps = run.steps[1:]
+    return sum(one[f"timing/{arithmetic}_flops"] for one in steps), sum(one[f"timing/{phase}_s"] for one in steps)
 
 
 def _less(whole: tuple[float, float], part: tuple[float, float]) -> tuple[float, float]:

@@ -59,7 +59,16 @@ def compare(trial: Trial, tidepool: Figures, trl: Figures) -> list[Comparison]:
     else:
         time = Comparison(name, f"Time for {trial.num_steps} steps (s)", tidepool.total_s, trl.total_s, speedup)
     peaks_gib = tidepool.peak_resident_bytes / GIB, trl.peak_resident_bytes / GIB
-    return [time, Comparison(name, "Peak resident memory (GiB)", *peaks_gib, allowance / MOST_MEMORY_SHARE)]
+    most_share = MOST_MEMORY_SHARE * (2 - allowance)
+    return [time, Comparison(name, "Peak resident memory (GiB)", *peaks_gib, 1 / most_share)]
+
+
+def describe_work(trial: Trial, tidepool: Figures, trl: Figures) -> str:
+    """A side that samples less, or fails to learn, would look fast."""
+    return (
+        f"`{trial.workload.name}`, Tidepool and TRL: {tidepool.num_completion_tokens} and {trl.num_completion_tokens} "
+        f"completion tokens, with a mean reward of {tidepool.mean_reward:.2f} and {trl.mean_reward:.2f}."
+    )
 
 
 def comparison_table(comparisons: list[Comparison]) -> str:

@@ -8,6 +8,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -49,7 +50,7 @@ def ceiling_gflops() -> float:
     return float(subprocess.check_output([X, "python", str(REPOSITORY / "benches/ceiling.py")]))
 
 
-def overrides(settings: dict[str, object]) -> list[str]:
+def overrides(settings: Mapping[str, object]) -> list[str]:
     """Tidepool's `--set` arguments. Numbers, strings and lists are spelled in RON as they are in JSON."""
     pairs = [f"{path}={json.dumps(value, ensure_ascii=False)}" for path, value in settings.items()]
     return [argument for pair in pairs for argument in ("--set", pair)]

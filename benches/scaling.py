@@ -21,10 +21,11 @@ def check_prompts(trial: Trial) -> list[Check]:
     large = train(tidepool_command(replace(trial, num_steps=1), more))
     usual_s, large_s = usual.total("timing/step_s") / FACTOR, large.total("timing/step_s")
     name, peak_gib = f"`{trial.workload.name}`, {FACTOR} times the prompts", large.steps[0]["memory/peak_bytes"] / GIB
+    held = f"{peak_gib:.2f} GiB ({large.peak_resident_bytes / GIB:.2f} resident)"
     growth = f"{large_s / usual_s:.1f}x ({large_s:.1f} against {usual_s:.2f} s)"
     return [
         Check(f"{name}: step time", growth, f"at most {FACTOR}x", large_s <= FACTOR * usual_s),
-        Check(f"{name}: peak tensors", f"{peak_gib:.2f} GiB", f"within {BUDGET_GIB} GiB", peak_gib <= BUDGET_GIB),
+        Check(f"{name}: peak tensors", held, f"within {BUDGET_GIB} GiB", peak_gib <= BUDGET_GIB),
     ]
 
 

@@ -21,6 +21,7 @@ class Figures:
     total_s: float
     num_completion_tokens: int
     ms_per_token: float
+    mean_reward: float
     peak_resident_bytes: int
     timing: dict[str, float]
     """Each `timing/` metric, summed over the steps."""
@@ -50,4 +51,5 @@ def _figures(run: Run, workload: Workload) -> Figures:
     num_tokens = round(run.total("train/mean_gen_tokens_per_sample") * workload.completions_per_step)
     keys = {key for row in run.steps for key in row if key.startswith("timing/")}
     timing = {key.removeprefix("timing/"): run.total(key) for key in sorted(keys)}
-    return Figures(step_s, sum(step_s), num_tokens, 1000 * sum(step_s) / num_tokens, run.peak_resident_bytes, timing)
+    ms_per_token, mean_reward = 1000 * sum(step_s) / num_tokens, run.total("train/reward") / len(step_s)
+    return Figures(step_s, sum(step_s), num_tokens, ms_per_token, mean_reward, run.peak_resident_bytes, timing)

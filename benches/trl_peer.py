@@ -113,6 +113,7 @@ def main() -> None:
                 "step": log["step"],
                 "timing/step_s": duration_s,
                 "train/mean_gen_tokens_per_sample": log["completions/mean_length"],
+                "train/reward": log["reward"],
             }
             print(json.dumps(row), file=metrics)
 

@@ -29,7 +29,7 @@ def check_vllm(trial: Trial, url: str) -> list[Check]:
     num_tokens = sum(_generate(url, trial.model, batch, workload.max_new_tokens) for batch in batches)
     theirs = num_tokens / (time.perf_counter() - started)
     figures = measure_tidepool(trial, {"checkpoint.at_end": False})
-    ours = figures.num_completion_tokens / figures.timing["generate_s"]
+    ours = figures.num_completion_tokens / (figures.timing["prompts_s"] + figures.timing["generate_s"])
     result = f"{ours / theirs:.2f}x ({ours:.0f} against {theirs:.0f} tokens/s)"
     measure = f"Generating `{workload.name}` batches, against vLLM"
     return [Check(measure, result, f"{LEAST_SPEEDUP:g}x", ours / theirs >= LEAST_SPEEDUP)]

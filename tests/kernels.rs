@@ -44,10 +44,10 @@ fn paged_attention_reads_only_its_own_pages() {
     let contexts: [Vec<u32>; 5] = [vec![7], (10..45).rev().collect(), vec![7, 3, 9, 12], (1..17).collect(), vec![2, 1]];
     let rows = PagedRows::new(contexts.iter().map(Vec::as_slice).collect());
     for (kind, tolerance) in PRECISIONS {
-        for head_dim in [3, 20, 64, 82] {
+        for (group, head_dim) in [(3, 3), (1, 20), (3, 64), (2, 82), (4, 128), (5, 64), (7, 82)] {
             let [keys, values] = [1.0, 2.0].map(|seed| noise(&[50, 2, head_dim], kind, seed));
             let _ = (keys.get(0).fill_(f64::NAN), values.get(0).fill_(f64::NAN));
-            let queries = noise(&[5, 6, head_dim], kind, 3.0);
+            let queries = noise(&[5, 2 * group, head_dim], kind, 3.0);
             assert_like_twin(tolerance, || vec![rows.attend(&queries, &keys, &values)]);
         }
     }
@@ -178,7 +178,7 @@ fn matrix_products_equal_those_of_libtorch() {
 }
 
 #[test]
-fn a_decoded_row_has_the_same_bits_whatever_is_beside_it() {
+fn a_decoded_row_has_the_same_bits_alone_and_among_dozens() {
     let (input, weight) = (noise(&[61, 100], Kind::Float, 1.0), noise(&[51, 100], Kind::Float, 2.0));
     let together = linear(&input, &weight);
     assert!((0..61).all(|row| linear(&input.narrow(0, row, 1), &weight).equal(&together.narrow(0, row, 1))));

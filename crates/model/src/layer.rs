@@ -86,7 +86,10 @@ impl Layer {
     /// The same for [`backward`](Self::backward).
     pub fn backward_scratch_per_token(network: &Network) -> u64 {
         let (hidden, intermediate, qkv) = widths(network);
-        ((4 * intermediate + 2 * hidden).max(6 * qkv + 4 * hidden) + 4 * rank(network)) * size_of::<f32>() as u64
+        // The gate's gradients take three rows, and a fourth for libtorch's operators, which the CPU's kernel does without.
+        let gate_rows = if network.kind == Kind::Float && !network.is_on_gpu { 3 } else { 4 };
+        ((gate_rows * intermediate + 2 * hidden).max(6 * qkv + 4 * hidden) + 4 * rank(network))
+            * size_of::<f32>() as u64
     }
 
     /// Views one layer's weights and adapters.

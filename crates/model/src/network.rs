@@ -110,12 +110,13 @@ impl Network {
         self.kind.elt_size_in_bytes() as u64
     }
 
-    /// What libtorch's kernels allocate for themselves: on a CPU, each thread's blocks of attention scores and of
-    /// repacked weights. A GPU's libraries keep theirs outside the budget. An adapter adds a rounded copy and a gradient.
+    /// What kernels allocate for themselves: on a CPU, each thread's blocks of attention scores, and of repacked weights
+    /// or decoded rows. A GPU's libraries keep theirs outside the budget. An adapter adds a rounded copy and a gradient.
     pub fn workspace_bytes(&self) -> u64 {
         let widest = self.mlp_width().max(self.architecture.hidden_size) as u64;
         let adapter = self.lora.as_ref().map_or(0, |lora| 2 * lora.rank as u64 * widest * size_of::<f32>() as u64);
-        adapter + if self.is_on_gpu { 0 } else { self.threads as u64 * (1 << 20) }
+        let per_thread = tidepool_torch::product_workspace_bytes(widest).max(1 << 20);
+        adapter + if self.is_on_gpu { 0 } else { self.threads as u64 * per_thread }
     }
 
     /// What a weight gradient of `elements` takes before it is added to the f32 buffer, which in f32 is nothing.

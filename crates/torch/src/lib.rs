@@ -47,7 +47,7 @@ pub use host::{indices, to_vec};
 pub use host_buffer::HostBuffer;
 pub use libraries::libraries;
 pub use masked_attention::MaskedAttention;
-pub use matmul::{add_matmul, linear, matmul};
+pub use matmul::{add_matmul, linear, matmul, product_workspace_bytes};
 pub use paged_attention::PagedRows;
 pub use rms_norm::{rms_norm, rms_norm_backward};
 pub use rotate::rotate;

@@ -8,6 +8,7 @@ mod wide;
 
 use tch::Tensor;
 
+pub use thin::product_workspace_bytes;
 pub(crate) use tile::{Mode, TILE_VECTORS, multiply_block};
 
 use crate::CpuKernels;

@@ -20,6 +20,11 @@ const STRIP_ROWS: usize = 8;
 /// More would balance better, but each starts with nothing prefetched.
 const TASKS_PER_THREAD: usize = 8;
 
+/// What each thread packs of the most rows that are taken at any `depth`.
+pub fn product_workspace_bytes(depth: u64) -> u64 {
+    (depth + STRIP_ROWS as u64) * (FEW_ROWS * size_of::<f32>()) as u64
+}
+
 pub(super) fn suits(left: Matrix, right: Matrix) -> bool {
     let is_small = left.rows <= FEW_ROWS || left.rows * left.columns <= MOST_ELEMENTS;
     left.column_stride == 1 && right.row_stride == 1 && is_small
