@@ -172,7 +172,6 @@ fn attend_group<V: Vector, T: Float>(
 
 /// Weights the values by the softmax of the padded `scores` of H query heads.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant bounds let the compiler keep the sums in registers")]
 fn mix_values<V: Vector, T: Float, const H: usize>(
     head: &CachedHead<'_, T>,
     pages: &[u32],
