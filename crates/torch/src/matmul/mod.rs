@@ -9,7 +9,7 @@ mod wide;
 use tch::Tensor;
 
 pub use thin::product_workspace_bytes;
-pub(crate) use tile::{Mode, TILE_VECTORS, multiply_block};
+pub(crate) use tile::{MOST_TILE_VECTORS, Mode, multiply_block};
 
 use crate::CpuKernels;
 use crate::matrix::Matrix;

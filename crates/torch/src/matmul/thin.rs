@@ -5,7 +5,7 @@
 
 use std::ops::Range;
 
-use super::tile::{Mode, TILE_VECTORS, Upcoming, multiply_tile};
+use super::tile::{MOST_WHOLE_ROWS, Mode, Upcoming, multiply_tile, whole_rows};
 use crate::CpuKernels;
 use crate::host::{CACHE_LINE, num_threads, share_tasks, with_workspace};
 use crate::matrix::{Matrix, piece};
@@ -15,14 +15,12 @@ use crate::simd::{MOST_LANES, Vector, vectorised};
 const MOST_ELEMENTS: usize = 160 << 10;
 /// So few rows are not worth packing a weight for, however long they are.
 const FEW_ROWS: usize = 64;
-/// The weight's rows whose results are turned back together.
-const STRIP_ROWS: usize = 8;
 /// More would balance better, but each starts with nothing prefetched.
 const TASKS_PER_THREAD: usize = 8;
 
 /// What each thread packs of the most rows that are taken at any `depth`.
 pub fn product_workspace_bytes(depth: u64) -> u64 {
-    (depth + STRIP_ROWS as u64) * (FEW_ROWS * size_of::<f32>()) as u64
+    (depth + MOST_WHOLE_ROWS as u64) * (FEW_ROWS * size_of::<f32>()) as u64
 }
 
 pub(super) fn suits(left: Matrix, right: Matrix) -> bool {
@@ -33,10 +31,11 @@ pub(super) fn suits(left: Matrix, right: Matrix) -> bool {
 /// # Safety
 /// The operands can be read and `result` written, their shapes agree, and nothing else uses `result`.
 pub(super) unsafe fn multiply(kernels: CpuKernels, result: Matrix, left: Matrix, right: Matrix) {
-    let num_tasks = (TASKS_PER_THREAD * num_threads()).min(result.columns.div_ceil(STRIP_ROWS));
+    let strip_rows = whole_rows(kernels.tile().0);
+    let num_tasks = (TASKS_PER_THREAD * num_threads()).min(result.columns.div_ceil(strip_rows));
     share_tasks(num_tasks, |tasks| {
-        with_workspace((left.columns + STRIP_ROWS) * left.rows.next_multiple_of(MOST_LANES), |workspace| {
-            let columns = &mut tasks.map(|task| piece(result.columns, STRIP_ROWS, task, num_tasks));
+        with_workspace((left.columns + strip_rows) * left.rows.next_multiple_of(MOST_LANES), |workspace| {
+            let columns = &mut tasks.map(|task| piece(result.columns, strip_rows, task, num_tasks));
             // SAFETY: the caller's promise, and no other thread has these columns of the result.
             unsafe { vectorised!(kernels, run_tasks([result, left, right.transposed()], columns, workspace)) };
         });
@@ -52,9 +51,11 @@ unsafe fn run_tasks<V: Vector>(
     workspace: &mut [f32],
 ) {
     let (depth, padded_rows) = (left.columns, left.rows.next_multiple_of(V::LANES));
-    let (turned, mut unused) = workspace.split_at_mut(STRIP_ROWS * padded_rows);
+    // A strip is the weight's rows whose results are turned back together.
+    let strip_rows = const { whole_rows(V::TILE_ROWS) };
+    let (turned, mut unused) = workspace.split_at_mut(strip_rows * padded_rows);
     let (turned, num_panels) =
-        (Matrix::within(turned, STRIP_ROWS, padded_rows), padded_rows.div_ceil(TILE_VECTORS * V::LANES));
+        (Matrix::within(turned, strip_rows, padded_rows), padded_rows.div_ceil(V::TILE_VECTORS * V::LANES));
     let mut panels = Vec::with_capacity(num_panels);
     for index in 0..num_panels {
         let lanes = piece(padded_rows, V::LANES, index, num_panels);
@@ -63,16 +64,16 @@ unsafe fn run_tasks<V: Vector>(
         unsafe { panel.fill_from::<V>(left.part(lanes.start..lanes.end.min(left.rows), 0..depth).transposed()) };
         panels.push((panel, lanes));
     }
-    // The tiles of a strip ask for the next one between them, at an even pace.
-    let lines = STRIP_ROWS.div_ceil(num_panels * STRIP_ROWS / V::TILE_ROWS);
+    // The tiles of some rows ask for the next rows between them, at an even pace.
+    let lines = V::TILE_ROWS.div_ceil(num_panels);
     for own in tasks {
-        for first in own.clone().step_by(STRIP_ROWS) {
-            let outputs = first..own.end.min(first + STRIP_ROWS);
+        for first in own.clone().step_by(strip_rows) {
+            let outputs = first..own.end.min(first + strip_rows);
             let strip = weight.part(outputs.clone(), 0..depth);
-            let mut next =
-                Upcoming { start: strip.at(strip.rows, 0), lines, stride: CACHE_LINE, advance: lines * CACHE_LINE };
             for top in (0..strip.rows).step_by(V::TILE_ROWS) {
                 let rows = top..strip.rows.min(top + V::TILE_ROWS);
+                let mut next =
+                    Upcoming { start: strip.at(rows.end, 0), lines, stride: CACHE_LINE, advance: lines * CACHE_LINE };
                 for (panel, lanes) in &panels {
                     let (target, part) = (turned.part(rows.clone(), lanes.clone()), strip.part(rows.clone(), 0..depth));
                     // SAFETY: these are parts of the caller's weight and of this thread's workspace.

@@ -5,9 +5,19 @@ use crate::host::CACHE_LINE;
 use crate::matrix::{Matrix, piece};
 use crate::simd::{Vector, prefetch};
 
-/// The most vectors across a tile.
-pub(crate) const TILE_VECTORS: usize = 3;
+pub(crate) const MOST_TILE_VECTORS: usize = 3;
 const MOST_TILE_ROWS: usize = 8;
+pub(super) const MOST_WHOLE_ROWS: usize = 24;
+
+/// The fewest rows that are whole tiles, and whole blocks for [`Vector::transpose`].
+pub(super) const fn whole_rows(tile_rows: usize) -> usize {
+    let mut rows = tile_rows;
+    while !rows.is_multiple_of(8) {
+        rows += tile_rows;
+    }
+    assert!(rows <= MOST_WHOLE_ROWS);
+    rows
+}
 
 /// What becomes of the result's contents.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -22,7 +32,7 @@ pub(crate) enum Mode {
 /// As for [`multiply_tile`].
 #[inline(always)]
 pub(crate) unsafe fn multiply_block<V: Vector>(result: Matrix, left: Matrix, right: Matrix, mode: Mode) {
-    let num_panels = right.columns.div_ceil(TILE_VECTORS * V::LANES);
+    let num_panels = right.columns.div_ceil(V::TILE_VECTORS * V::LANES);
     for panel in 0..num_panels {
         let columns = piece(right.columns, V::LANES, panel, num_panels);
         for first in (0..left.rows).step_by(V::TILE_ROWS) {
@@ -51,13 +61,16 @@ impl Upcoming {
     pub const NONE: Self = Self { start: std::ptr::null(), lines: 0, stride: 0, advance: 0 };
 }
 
-/// `left x right`, of at most [`Vector::TILE_ROWS`] rows and [`TILE_VECTORS`] whole vectors. `result` may lack the
-/// last columns.
+/// `left x right`, of at most [`Vector::TILE_ROWS`] rows and [`Vector::TILE_VECTORS`] whole vectors. `result` may lack
+/// the last columns.
 ///
 /// # Safety
 /// The operands can be read and `result` written, and nothing else uses `result`.
 #[inline(always)]
 pub(super) unsafe fn multiply_tile<V: Vector>(result: Matrix, left: Matrix, right: Matrix, mode: Mode, next: Upcoming) {
+    // The sums, a row of `right` and an element of `left`. With no register to spare, the compiler moves sums to memory,
+    // which halves the speed.
+    const { assert!((V::TILE_ROWS + 1) * V::TILE_VECTORS + 1 < V::REGISTERS) };
     assert!(left.columns == right.rows && result.rows == left.rows && (1..=V::TILE_ROWS).contains(&left.rows));
     assert!(right.column_stride == 1 && result.column_stride == 1);
     assert!(right.columns == result.columns.next_multiple_of(V::LANES));
@@ -66,7 +79,7 @@ pub(super) unsafe fn multiply_tile<V: Vector>(result: Matrix, left: Matrix, righ
         match right.columns / V::LANES {
             1 => finish(sum_products::<V, 1>(left, right, next), result, mode),
             2 => finish(sum_products::<V, 2>(left, right, next), result, mode),
-            3 => finish(sum_products::<V, 3>(left, right, next), result, mode),
+            3 if V::TILE_VECTORS == 3 => finish(sum_products::<V, 3>(left, right, next), result, mode),
             vectors => unreachable!("a tile of {vectors} vectors"),
         }
     }

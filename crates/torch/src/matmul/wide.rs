@@ -1,7 +1,7 @@
 //! The product of matrices of any shape. Each thread packs a block of the right operand that fits in its cache, and
 //! runs down the left with it.
 
-use super::tile::{Mode, TILE_VECTORS, Upcoming, multiply_tile};
+use super::tile::{Mode, Upcoming, multiply_tile, whole_rows};
 use crate::CpuKernels;
 use crate::host::{CACHE_LINE, pieces_for_balance, share_tasks, with_workspace};
 use crate::matrix::{Matrix, piece};
@@ -9,23 +9,27 @@ use crate::simd::{Vector, prefetch, vectorised};
 
 const BLOCK_DEPTH: usize = 384;
 const BLOCK_COLUMNS: usize = 288;
-/// The rows of the left operand that are taken together. If it is transposed, they are one cache line.
-const STRIP_ROWS: usize = CACHE_LINE;
+
+/// The rows of the left operand that are taken together. If it is transposed, they fill a cache line at least.
+const fn strip_rows(tile_rows: usize) -> usize {
+    CACHE_LINE.next_multiple_of(whole_rows(tile_rows))
+}
 
 /// # Safety
 /// The operands can be read and `result` written, their shapes agree, and nothing else uses `result`.
 pub(super) unsafe fn multiply(kernels: CpuKernels, result: Matrix, left: Matrix, right: Matrix, mode: Mode) {
-    let (panel_width, depth) = (TILE_VECTORS * kernels.lanes(), left.columns);
+    let ((tile_rows, panel_width), depth) = (kernels.tile(), left.columns);
+    let strip_rows = strip_rows(tile_rows);
     // A shallow block can be wider, which lengthens the runs in which the result is read and written.
     let column_pieces = result.columns.div_ceil(BLOCK_COLUMNS * (BLOCK_DEPTH / depth).clamp(1, 2));
     // Cutting the rows packs a block more than once, so the columns are cut further where there are enough.
     let column_pieces = if column_pieces > 2 { column_pieces + column_pieces % 2 } else { column_pieces };
-    let row_pieces = pieces_for_balance(column_pieces).min(result.rows.div_ceil(STRIP_ROWS));
+    let row_pieces = pieces_for_balance(column_pieces).min(result.rows.div_ceil(strip_rows));
     let depth_pieces = depth.div_ceil(BLOCK_DEPTH);
     share_tasks(column_pieces * row_pieces, |tasks| {
-        with_workspace(BLOCK_DEPTH * (BLOCK_COLUMNS + STRIP_ROWS), |workspace| {
+        with_workspace(BLOCK_DEPTH * (BLOCK_COLUMNS + strip_rows), |workspace| {
             for task in tasks {
-                let rows = piece(result.rows, STRIP_ROWS, task % row_pieces, row_pieces);
+                let rows = piece(result.rows, strip_rows, task % row_pieces, row_pieces);
                 let columns = piece(result.columns, panel_width, task / row_pieces, column_pieces);
                 for index in 0..depth_pieces {
                     let (inner, mode) =
@@ -47,8 +51,9 @@ pub(super) unsafe fn multiply(kernels: CpuKernels, result: Matrix, left: Matrix,
 /// As for [`multiply`].
 #[inline(always)]
 unsafe fn run_block<V: Vector>([result, left, right]: [Matrix; 3], mode: Mode, workspace: &mut [f32]) {
-    let (depth, panel_width) = (left.columns, TILE_VECTORS * V::LANES);
-    let (strip_buffer, packed) = workspace.split_at_mut(BLOCK_DEPTH * STRIP_ROWS);
+    let (depth, panel_width) = (left.columns, V::TILE_VECTORS * V::LANES);
+    let strip_rows = const { strip_rows(V::TILE_ROWS) };
+    let (strip_buffer, packed) = workspace.split_at_mut(BLOCK_DEPTH * strip_rows);
     assert!(depth * right.columns.next_multiple_of(panel_width) <= packed.len());
     let mut panels = Vec::with_capacity(right.columns.div_ceil(panel_width));
     for (first, buffer) in (0..right.columns).step_by(panel_width).zip(packed.chunks_mut(depth * panel_width)) {
@@ -65,17 +70,15 @@ unsafe fn run_block<V: Vector>([result, left, right]: [Matrix; 3], mode: Mode, w
             unsafe { panel.part(rows.clone(), 0..panel.columns).fill_from::<V>(source) };
         }
     }
-    for first in (0..left.rows).step_by(STRIP_ROWS) {
-        let mut strip = left.part(first..left.rows.min(first + STRIP_ROWS), 0..depth);
-        // The first tiles of a strip each fetch a share of the next one.
-        let (below, is_transposed) = (strip.at(strip.rows, 0), strip.column_stride != 1);
-        if is_transposed {
+    for first in (0..left.rows).step_by(strip_rows) {
+        let mut strip = left.part(first..left.rows.min(first + strip_rows), 0..depth);
+        if strip.column_stride != 1 {
             let copy = Matrix::within(strip_buffer, depth, strip.rows);
             // SAFETY: the copy is in this thread's workspace.
             unsafe { copy.fill_from::<V>(strip.transposed()) };
             strip = copy.transposed();
         }
-        let mut share = 0;
+        let mut num_tiles = 0;
         for top in (0..strip.rows).step_by(V::TILE_ROWS) {
             let bottom = strip.rows.min(top + V::TILE_ROWS);
             for (panel, columns) in &panels {
@@ -85,17 +88,29 @@ unsafe fn run_block<V: Vector>([result, left, right]: [Matrix; 3], mode: Mode, w
                         prefetch(target.at(row, column));
                     }
                 }
-                let (stride, advance) = if is_transposed {
-                    (left.column_stride, CACHE_LINE * left.column_stride)
-                } else {
-                    (left.row_stride, CACHE_LINE)
-                };
-                let lines = if share < STRIP_ROWS { 2 } else { 0 };
-                let next = Upcoming { start: below.wrapping_add(share * stride), lines, stride, advance };
-                share += lines;
+                let next = share_of_strip(left, first + strip_rows, strip_rows, num_tiles);
+                num_tiles += 1;
                 // SAFETY: the caller's promise.
                 unsafe { multiply_tile::<V>(target, strip.part(top..bottom, 0..depth), *panel, mode, next) };
             }
         }
     }
+}
+
+/// What a strip's `tile`th tile fetches of the next strip, which starts at row `first`. The first tiles fetch it all.
+#[inline(always)]
+fn share_of_strip(left: Matrix, first: usize, num_rows: usize, tile: usize) -> Upcoming {
+    const LINES: usize = 2;
+    let share = tile * LINES;
+    if left.column_stride == 1 {
+        let lines = if share < num_rows { LINES } else { 0 };
+        return Upcoming { start: left.at(first + share, 0), lines, stride: left.row_stride, advance: CACHE_LINE };
+    }
+    // A column's lines are counted from its end, since the strip before may have brought in its start.
+    let (column, from_end) = (share % CACHE_LINE, share / CACHE_LINE * CACHE_LINE);
+    if from_end >= num_rows {
+        return Upcoming::NONE;
+    }
+    let (start, stride) = (left.at(first + num_rows - 1 - from_end, column), left.column_stride);
+    Upcoming { start, lines: LINES, stride, advance: CACHE_LINE * stride }
 }

@@ -82,6 +82,14 @@ impl CpuKernels {
         }
         vectorised!(self, lanes())
     }
+
+    /// The rows and columns of a product's tile.
+    pub(crate) fn tile(self) -> (usize, usize) {
+        fn tile<V: Vector>() -> (usize, usize) {
+            (V::TILE_ROWS, V::TILE_VECTORS * V::LANES)
+        }
+        vectorised!(self, tile())
+    }
 }
 
 /// Calls `function::<V>(arguments)`, compiled for the instructions of some [`CpuKernels`].
@@ -111,8 +119,10 @@ pub(crate) trait Vector:
     Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
 {
     const LANES: usize;
-    /// How many rows of three vectors fit in registers, beside a product's operands.
+    const REGISTERS: usize;
+    /// The tile of sums that a product keeps in registers.
     const TILE_ROWS: usize;
+    const TILE_VECTORS: usize;
 
     fn splat(value: f32) -> Self;
 

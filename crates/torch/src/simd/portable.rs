@@ -33,7 +33,9 @@ operator!(Div, div);
 
 impl Vector for Portable {
     const LANES: usize = 4;
-    const TILE_ROWS: usize = if cfg!(target_arch = "aarch64") { 8 } else { 4 };
+    const REGISTERS: usize = if cfg!(target_arch = "aarch64") { 32 } else { 16 };
+    const TILE_ROWS: usize = if cfg!(target_arch = "aarch64") { 8 } else { 6 };
+    const TILE_VECTORS: usize = if cfg!(target_arch = "aarch64") { 3 } else { 2 };
 
     #[inline(always)]
     fn splat(value: f32) -> Self {

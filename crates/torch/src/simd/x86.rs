@@ -65,7 +65,9 @@ impl Avx2 {
 
 impl Vector for Avx2 {
     const LANES: usize = 8;
-    const TILE_ROWS: usize = 4;
+    const REGISTERS: usize = 16;
+    const TILE_ROWS: usize = 6;
+    const TILE_VECTORS: usize = 2;
 
     #[inline(always)]
     fn splat(value: f32) -> Self {
@@ -130,7 +132,9 @@ impl Vector for Avx2 {
 
 impl Vector for Avx512 {
     const LANES: usize = 16;
+    const REGISTERS: usize = 32;
     const TILE_ROWS: usize = 8;
+    const TILE_VECTORS: usize = 3;
 
     #[inline(always)]
     fn splat(value: f32) -> Self {

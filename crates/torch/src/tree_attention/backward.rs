@@ -1,7 +1,7 @@
 //! One block's share of attention's gradients. Its weights are computed again from the log totals.
 
 use super::block::{Block, CHUNK_KEYS, carve};
-use crate::matmul::{Mode, TILE_VECTORS, multiply_block};
+use crate::matmul::{MOST_TILE_VECTORS, Mode, multiply_block};
 use crate::matrix::Matrix;
 use crate::simd::{MOST_LANES, Vector, dot, starts};
 
@@ -17,13 +17,13 @@ pub(super) unsafe fn attend_backward<V: Vector>(
     [d_keys, d_values]: [Matrix; 2],
     mut workspace: &mut [f32],
 ) {
-    let (width, count, dim) = (TILE_VECTORS * V::LANES, block.queries.len(), block.head_dim);
+    let (width, count, dim) = (V::TILE_VECTORS * V::LANES, block.queries.len(), block.head_dim);
     let (padded_dim, workspace) = (dim.next_multiple_of(V::LANES), &mut workspace);
     let [query_rows, d_output_rows] = [(); 2].map(|()| carve(workspace, count, padded_dim));
     let [query_lanes, d_output_lanes, d_query_lanes] = [(); 3].map(|()| carve(workspace, dim, width));
     let [chunk_keys, chunk_values, chunk_sums] = [(); 3].map(|()| carve(workspace, CHUNK_KEYS, padded_dim));
     let [all_weights, all_d_scores] = [(); 2].map(|()| carve(workspace, CHUNK_KEYS, width));
-    let [mut lane_totals, mut along_output] = [[0.0; TILE_VECTORS * MOST_LANES]; 2];
+    let [mut lane_totals, mut along_output] = [[0.0; MOST_TILE_VECTORS * MOST_LANES]; 2];
     // SAFETY: the caller's promise, and the other matrices are separate parts of the workspace.
     unsafe {
         block.gather::<V>(query_rows, queries, block.lanes(), block.scale());

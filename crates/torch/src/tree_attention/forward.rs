@@ -1,7 +1,7 @@
 //! One block's attention, with a running softmax over chunks of its keys.
 
 use super::block::{Block, CHUNK_KEYS, carve};
-use crate::matmul::{Mode, TILE_VECTORS, multiply_block};
+use crate::matmul::{MOST_TILE_VECTORS, Mode, multiply_block};
 use crate::matrix::Matrix;
 use crate::simd::Vector;
 
@@ -13,13 +13,13 @@ pub(super) unsafe fn attend<V: Vector>(
     [queries, keys, values, output, log_totals]: [Matrix; 5],
     mut workspace: &mut [f32],
 ) {
-    let (width, count, dim) = (TILE_VECTORS * V::LANES, block.queries.len(), block.head_dim);
+    let (width, count, dim) = (V::TILE_VECTORS * V::LANES, block.queries.len(), block.head_dim);
     let (padded_dim, workspace) = (dim.next_multiple_of(V::LANES), &mut workspace);
     let (by_query, query_lanes) = (carve(workspace, count, padded_dim), carve(workspace, dim, width));
     let (output_lanes, all_scores) = (carve(workspace, dim, width), carve(workspace, CHUNK_KEYS, width));
     let chunk_heads = carve(workspace, CHUNK_KEYS, padded_dim);
     // The start is finite, so that a lane which sees nothing of a chunk gets no NaN from it.
-    let (mut highest, mut totals) = ([V::splat(f32::MIN); TILE_VECTORS], [V::zero(); TILE_VECTORS]);
+    let (mut highest, mut totals) = ([V::splat(f32::MIN); MOST_TILE_VECTORS], [V::zero(); MOST_TILE_VECTORS]);
     // SAFETY: the caller's promise, and the other matrices are separate parts of the workspace.
     unsafe {
         block.gather::<V>(by_query, queries, block.lanes(), block.scale());
@@ -36,8 +36,8 @@ pub(super) unsafe fn attend<V: Vector>(
                     *raised = raised.max(V::load(scores));
                 }
             }
-            let mut decay = [V::zero(); TILE_VECTORS];
-            for vector in 0..TILE_VECTORS {
+            let mut decay = [V::zero(); MOST_TILE_VECTORS];
+            for vector in 0..V::TILE_VECTORS {
                 decay[vector] = (highest[vector] - raised[vector]).exp();
                 totals[vector] = totals[vector] * decay[vector];
             }
@@ -67,7 +67,7 @@ pub(super) unsafe fn attend<V: Vector>(
 /// # Safety
 /// `lanes` can be read and written.
 #[inline(always)]
-unsafe fn scale_lanes<V: Vector>(lanes: Matrix, factors: [V; TILE_VECTORS]) {
+unsafe fn scale_lanes<V: Vector>(lanes: Matrix, factors: [V; MOST_TILE_VECTORS]) {
     for row in 0..lanes.rows {
         // SAFETY: the caller's promise.
         for (part, factor) in unsafe { lanes.row_mut(row) }.chunks_exact_mut(V::LANES).zip(factors) {

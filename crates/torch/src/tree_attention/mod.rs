@@ -16,7 +16,6 @@ use self::block::Block;
 use self::forward::attend;
 use crate::CpuKernels;
 use crate::host::{pieces_for_balance, share_tasks, with_workspace};
-use crate::matmul::TILE_VECTORS;
 use crate::matrix::Matrix;
 use crate::rows::with_contiguous_rows;
 use crate::simd::vectorised;
@@ -114,7 +113,7 @@ impl<'a> CpuTreeAttention<'a> {
     }
 
     fn block_width(&self) -> usize {
-        TILE_VECTORS * self.kernels.lanes()
+        self.kernels.tile().1
     }
 
     fn num_blocks(&self) -> usize {
