@@ -101,17 +101,16 @@ def main() -> None:
         results.append(check_speed(trials))
     if "parts" in arguments.names:
         results.append(parts.check_parts(arguments.model))
-    checks = [check_startup(arguments.model)] if "startup" in arguments.names and not arguments.only else []
+    if "startup" in arguments.names and not arguments.only:
+        results.append(print_checks([check_startup(arguments.model)]))
     if "prompts" in arguments.names:
-        checks += [check for trial in plan_trials(arguments, WORKLOADS) for check in scaling.check_prompts(trial)]
+        results += [print_checks(scaling.check_prompts(trial)) for trial in plan_trials(arguments, WORKLOADS)]
     if "ranks" in arguments.names:
-        checks += scaling.check_ranks(*plan_trials(arguments, [GSM8K.name]))
+        results.append(print_checks(scaling.check_ranks(*plan_trials(arguments, [GSM8K.name]))))
     if "vllm" in arguments.names:
-        checks += check_vllm(plan_trials(arguments, [GSM8K.name])[0], arguments.vllm)
+        results.append(print_checks(check_vllm(plan_trials(arguments, [GSM8K.name])[0], arguments.vllm)))
     if "streaming" in arguments.names:
-        checks += budget.check_streaming(arguments.steps or budget.STREAMING_STEPS)
-    if checks:
-        results.append(print_checks(checks))
+        results.append(print_checks(budget.check_streaming(arguments.steps or budget.STREAMING_STEPS)))
     if "learning" in arguments.names:
         results.append(learning.check_learning(arguments.steps or learning.NUM_STEPS))
     if "budget" in arguments.names:

@@ -29,7 +29,9 @@ def check_parts(model: str) -> bool:
             *ENDLESS,
             *overrides(settings | {"steps": NUM_STEPS, "train.recompute": False}),
         ]
-        whole = train(command)
+        # A shared machine's speed drifts, so the higher of the ceilings before and after counts.
+        ceiling, whole = ceiling_gflops(), train(command)
+        ceiling = max(ceiling, ceiling_gflops())
         one_token = [*command, *overrides({"rollout.max_new_tokens": 1})]
         prompts_only = train(one_token)
         prefill = train([*one_token, *overrides({"rollout.prompts_per_step": 24})])
@@ -39,12 +41,12 @@ def check_parts(model: str) -> bool:
     live = whole.total("sample/generated_tokens") / len(whole.steps) / GSM8K.max_new_tokens
     return print_checks(
         [
-            Check("The ceiling: libtorch's product of 2,048 x 576 by 576 x 3,072", f"{ceiling_gflops():.0f} GFLOP/s"),
-            _rate(f"Decode, {live:.1f} sequences on average", decode, DECODE_SHARE),
-            _rate("Prefill", _work(prefill, "generate", "generate")),
-            _rate("Forward pass", forward),
-            _rate("Backward pass", _less(training, forward)),
-            _rate("Training pass", training, TRAINING_SHARE),
+            Check("The ceiling: libtorch's product of 2,048 x 576 by 576 x 3,072", f"{ceiling:.0f} GFLOP/s"),
+            _rate(f"Decode, {live:.1f} sequences on average", decode, ceiling, DECODE_SHARE),
+            _rate("Prefill", _work(prefill, "generate", "generate"), ceiling),
+            _rate("Forward pass", forward, ceiling),
+            _rate("Backward pass", _less(training, forward), ceiling),
+            _rate("Training pass", training, ceiling, TRAINING_SHARE),
             Check("Clipping and AdamW", f"{1000 * whole.steps[-1]['timing/update_s']:.0f} ms"),
             *transfers,
             Check("A tick with 10,000 shards", f"{1000 * mean(time_ticks()):.2f} ms"),
@@ -69,9 +71,9 @@ def _less(whole: tuple[float, float], part: tuple[float, float]) -> tuple[float,
     return whole[0] - part[0], whole[1] - part[1]
 
 
-def _rate(measure: str, work: tuple[float, float], least_share: float = 0.0) -> Check:
+def _rate(measure: str, work: tuple[float, float], ceiling: float, least_share: float = 0.0) -> Check:
     gflops = work[0] / work[1] / 1e9
-    share, target = gflops / ceiling_gflops(), f"{least_share:.0%}" if least_share else ""
+    share, target = gflops / ceiling, f"{least_share:.0%}" if least_share else ""
     return Check(measure, f"{gflops:.0f} GFLOP/s, {share:.0%} of the ceiling", target, share >= least_share)
 
 

@@ -1,6 +1,5 @@
 """Runs a trainer as a child process, and reads back what it did."""
 
-import functools
 import hashlib
 import json
 import os
@@ -45,7 +44,6 @@ def install_trl() -> list[str]:
     return [X, "python", str(REPOSITORY / "benches/trl_peer.py")]
 
 
-@functools.cache
 def ceiling_gflops() -> float:
     return float(subprocess.check_output([X, "python", str(REPOSITORY / "benches/ceiling.py")]))
 

@@ -162,9 +162,10 @@ fn adamw_takes_the_clipped_gradient() {
 fn matrix_products_equal_those_of_libtorch() {
     // Between them, these end in every height of tile, in part of a vector, and in a second block of each axis.
     let thin = (1..=13).chain([17, 49, 64, 100]).map(|rows| [rows, 37, 11]);
-    for [rows, inputs, outputs] in
-        thin.chain([[1, 1, 1], [5, 1, 3], [3, 9, 1], [32, 96, 130], [192, 1201, 19], [421, 403, 601]])
-    {
+    let awkward = [[1, 1, 1], [5, 1, 3], [3, 9, 1], [32, 96, 130], [192, 1201, 19], [421, 403, 601]];
+    // The first gives a thin product's task several strips. The others fill a wide product's workspace exactly.
+    let large = [[33, 40, 4001], [450, 384, 288], [900, 192, 576]];
+    for [rows, inputs, outputs] in thin.chain(awkward).chain(large) {
         let (input, weight) = (noise(&[rows, inputs], Kind::Float, 1.0), noise(&[outputs, inputs], Kind::Float, 2.0));
         let d_output = noise(&[rows, outputs + 5], Kind::Float, 3.0).narrow(1, 2, outputs);
         assert_like_twin(1e-5, || {
