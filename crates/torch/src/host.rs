@@ -8,6 +8,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use tch::kind::Element;
 use tch::{Device, Tensor};
 
+use crate::matrix::piece;
 use crate::shim;
 
 /// The f32 elements of a cache line.
@@ -72,13 +73,33 @@ pub(crate) fn parallel_for<F: Fn(Range<usize>) + Sync>(count: usize, grain: usiz
     unsafe { shim::tidepool_parallel_for(count as i64, grain as i64, (&raw const body).cast(), call::<F>) }
 }
 
-/// Calls `body` on each of libtorch's threads with the tasks of `0..count` that it claims, so that a slow thread takes
-/// fewer. No result may depend on which thread that is.
+/// Calls `body` on each of libtorch's threads with the tasks of `0..count` that it claims. A thread starts on a run of
+/// neighbouring tasks, whose memory is mostly neighbouring too, and then helps slower threads with theirs. No result may
+/// depend on which thread takes a task.
 pub(crate) fn share_tasks(count: usize, body: impl Fn(&mut dyn Iterator<Item = usize>) + Sync) {
-    let next = AtomicUsize::new(0);
-    parallel_for(count.min(num_threads()), 1, |_| {
-        body(&mut std::iter::repeat_with(|| next.fetch_add(1, Relaxed)).take_while(|&task| task < count));
+    let num_runs = count.min(num_threads());
+    let runs = Vec::from_iter((0..num_runs).map(|index| Run::new(piece(count, 1, index, num_runs))));
+    parallel_for(num_runs, 1, |own| {
+        let (before, after) = runs.split_at(own.start);
+        body(&mut after.iter().chain(before).flat_map(|run| std::iter::from_fn(|| run.claim())));
     });
+}
+
+/// Tasks that are claimed in order. Processors fetch cache lines in pairs, so no two runs share a pair.
+#[repr(align(128))]
+struct Run {
+    next: AtomicUsize,
+    end: usize,
+}
+
+impl Run {
+    fn new(tasks: Range<usize>) -> Self {
+        Self { next: AtomicUsize::new(tasks.start), end: tasks.end }
+    }
+
+    fn claim(&self) -> Option<usize> {
+        self.next.fetch_update(Relaxed, Relaxed, |task| (task < self.end).then_some(task + 1)).ok()
+    }
 }
 
 pub(crate) fn num_threads() -> usize {

@@ -152,9 +152,11 @@ fn attend_group<V: Vector, T: Float>(
         for (index, key) in keys.iter_mut().enumerate() {
             let page = pages[(first + index).min(pages.len() - 1)];
             *key = head.of_page(head.keys, page);
-            head.prefetch(head.values, page);
-            if let Some(&ahead) = pages.get(first + index + PREFETCH_PAGES) {
-                head.prefetch(head.keys, ahead);
+            // The last keys ask for the first values.
+            let ahead = first + index + PREFETCH_PAGES;
+            match pages.get(ahead) {
+                Some(&page) => head.prefetch(head.keys, page),
+                None => head.prefetch(head.values, pages[ahead % pages.len()]),
             }
         }
         for (query, scores) in queries.chunks_exact(dim).zip(scores.chunks_exact_mut(padded_len)) {
@@ -189,6 +191,11 @@ fn mix_values<V: Vector, T: Float, const H: usize>(
     for first in (0..whole).step_by(SUMS * V::LANES) {
         let mut sums = [[V::zero(); SUMS]; H];
         for at in 0..pages.len() {
+            if first == 0
+                && let Some(&ahead) = pages.get(at + PREFETCH_PAGES)
+            {
+                head.prefetch(head.values, ahead);
+            }
             let value = &head.of_page(head.values, pages[at])[first..][..SUMS * V::LANES];
             for index in 0..SUMS {
                 let part = T::load(&value[index * V::LANES..]);

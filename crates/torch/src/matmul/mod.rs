@@ -4,6 +4,7 @@
 
 mod thin;
 mod tile;
+mod upcoming;
 mod wide;
 
 use tch::Tensor;

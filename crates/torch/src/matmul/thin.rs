@@ -5,9 +5,10 @@
 
 use std::ops::Range;
 
-use super::tile::{MOST_WHOLE_ROWS, Mode, Upcoming, multiply_tile, whole_rows};
+use super::tile::{MOST_WHOLE_ROWS, Mode, multiply_tile, whole_rows};
+use super::upcoming::Stream;
 use crate::CpuKernels;
-use crate::host::{CACHE_LINE, num_threads, share_tasks, with_workspace};
+use crate::host::{num_threads, share_tasks, with_workspace};
 use crate::matrix::{Matrix, piece};
 use crate::simd::{MOST_LANES, Vector, vectorised};
 
@@ -15,8 +16,8 @@ use crate::simd::{MOST_LANES, Vector, vectorised};
 const MOST_ELEMENTS: usize = 160 << 10;
 /// So few rows are not worth packing a weight for, however long they are.
 const FEW_ROWS: usize = 64;
-/// More would balance better, but each starts with nothing prefetched.
-const TASKS_PER_THREAD: usize = 8;
+/// More would balance better, but to claim one a thread waits for its stores.
+const TASKS_PER_THREAD: usize = 16;
 
 /// What each thread packs of the most rows that are taken at any `depth`.
 pub fn product_workspace_bytes(depth: u64) -> u64 {
@@ -65,20 +66,19 @@ unsafe fn run_tasks<V: Vector>(
         panels.push((panel, lanes));
     }
     // The tiles of some rows ask for the next rows between them, at an even pace.
-    let lines = V::TILE_ROWS.div_ceil(num_panels);
+    let elements_per_step = V::TILE_ROWS.div_ceil(num_panels);
     for own in tasks {
         for first in own.clone().step_by(strip_rows) {
             let outputs = first..own.end.min(first + strip_rows);
             let strip = weight.part(outputs.clone(), 0..depth);
             for top in (0..strip.rows).step_by(V::TILE_ROWS) {
                 let rows = top..strip.rows.min(top + V::TILE_ROWS);
-                let mut next =
-                    Upcoming { start: strip.at(rows.end, 0), lines, stride: CACHE_LINE, advance: lines * CACHE_LINE };
-                for (panel, lanes) in &panels {
+                for (index, (panel, lanes)) in panels.iter().enumerate() {
+                    let next =
+                        Stream { start: strip.at(rows.end, index * elements_per_step * depth), elements_per_step };
                     let (target, part) = (turned.part(rows.clone(), lanes.clone()), strip.part(rows.clone(), 0..depth));
                     // SAFETY: these are parts of the caller's weight and of this thread's workspace.
                     unsafe { multiply_tile::<V>(target, part, *panel, Mode::Replace, next) };
-                    next.start = next.start.wrapping_add(lines * depth);
                 }
             }
             let finished = turned.part(0..strip.rows, 0..left.rows).transposed();

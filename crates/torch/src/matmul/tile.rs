@@ -1,9 +1,9 @@
 //! The innermost product: a tile of sums stays in registers, while elements of the left operand are broadcast against
 //! vectors of the right. Every sum runs in order of depth, so no cut into tiles or threads changes a bit.
 
-use crate::host::CACHE_LINE;
+use super::upcoming::{Nothing, Upcoming};
 use crate::matrix::{Matrix, piece};
-use crate::simd::{Vector, prefetch};
+use crate::simd::Vector;
 
 pub(crate) const MOST_TILE_VECTORS: usize = 3;
 const MOST_TILE_ROWS: usize = 8;
@@ -39,26 +39,9 @@ pub(crate) unsafe fn multiply_block<V: Vector>(result: Matrix, left: Matrix, rig
             let rows = first..left.rows.min(first + V::TILE_ROWS);
             let (result, left) = (result.part(rows.clone(), columns.clone()), left.part(rows, 0..left.columns));
             // SAFETY: these are parts of the caller's matrices.
-            unsafe {
-                multiply_tile::<V>(result, left, right.part(0..right.rows, columns.clone()), mode, Upcoming::NONE)
-            };
+            unsafe { multiply_tile::<V>(result, left, right.part(0..right.rows, columns.clone()), mode, Nothing) };
         }
     }
-}
-
-/// Memory that a tile asks for as it works, so that it is in cache when its turn comes. It is never read.
-#[derive(Clone, Copy)]
-pub(super) struct Upcoming {
-    pub start: *const f32,
-    /// For every [`CACHE_LINE`] steps of depth, this many lines are asked for, `stride` apart. Then `start` moves on by
-    /// `advance`.
-    pub lines: usize,
-    pub stride: usize,
-    pub advance: usize,
-}
-
-impl Upcoming {
-    pub const NONE: Self = Self { start: std::ptr::null(), lines: 0, stride: 0, advance: 0 };
 }
 
 /// `left x right`, of at most [`Vector::TILE_ROWS`] rows and [`Vector::TILE_VECTORS`] whole vectors. `result` may lack
@@ -67,7 +50,13 @@ impl Upcoming {
 /// # Safety
 /// The operands can be read and `result` written, and nothing else uses `result`.
 #[inline(always)]
-pub(super) unsafe fn multiply_tile<V: Vector>(result: Matrix, left: Matrix, right: Matrix, mode: Mode, next: Upcoming) {
+pub(super) unsafe fn multiply_tile<V: Vector>(
+    result: Matrix,
+    left: Matrix,
+    right: Matrix,
+    mode: Mode,
+    next: impl Upcoming,
+) {
     // The sums, a row of `right` and an element of `left`. With no register to spare, the compiler moves sums to memory,
     // which halves the speed.
     const { assert!((V::TILE_ROWS + 1) * V::TILE_VECTORS + 1 < V::REGISTERS) };
@@ -77,9 +66,9 @@ pub(super) unsafe fn multiply_tile<V: Vector>(result: Matrix, left: Matrix, righ
     // SAFETY: the caller's promise, and the checks above.
     unsafe {
         match right.columns / V::LANES {
-            1 => finish(sum_products::<V, 1>(left, right, next), result, mode),
-            2 => finish(sum_products::<V, 2>(left, right, next), result, mode),
-            3 if V::TILE_VECTORS == 3 => finish(sum_products::<V, 3>(left, right, next), result, mode),
+            1 => finish(sum_products::<V, _, 1>(left, right, next), result, mode),
+            2 => finish(sum_products::<V, _, 2>(left, right, next), result, mode),
+            3 if V::TILE_VECTORS == 3 => finish(sum_products::<V, _, 3>(left, right, next), result, mode),
             vectors => unreachable!("a tile of {vectors} vectors"),
         }
     }
@@ -89,10 +78,10 @@ pub(super) unsafe fn multiply_tile<V: Vector>(result: Matrix, left: Matrix, righ
 /// Both can be read, `left` has a row, and `right` has N vectors for each of its columns.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant bounds let the compiler keep the sums in registers")]
-unsafe fn sum_products<V: Vector, const N: usize>(
+unsafe fn sum_products<V: Vector, U: Upcoming, const N: usize>(
     left: Matrix,
     right: Matrix,
-    mut next: Upcoming,
+    mut next: U,
 ) -> [[V; N]; MOST_TILE_ROWS] {
     let mut sums = [[V::zero(); N]; MOST_TILE_ROWS];
     // A short tile repeats its last row, which is cheaper than a loop for each height.
@@ -100,31 +89,45 @@ unsafe fn sum_products<V: Vector, const N: usize>(
     for row in 0..V::TILE_ROWS {
         rows[row] = left.at(row.min(left.rows - 1), 0);
     }
-    let (mut depth, mut offset, mut vectors) = (left.columns, 0, right.start);
-    while depth > 0 {
-        for line in 0..next.lines {
-            prefetch(next.start.wrapping_add(line * next.stride));
+    let whole = left.columns / U::STEPS * U::STEPS;
+    for first in 0..whole / U::STEPS {
+        next.ask();
+        for step in first * U::STEPS..(first + 1) * U::STEPS {
+            // SAFETY: the caller's promise.
+            unsafe { add_step(&mut sums, &rows, step * left.column_stride, right.at(step, 0)) };
         }
-        next.start = next.start.wrapping_add(next.advance);
-        let steps = depth.min(CACHE_LINE);
-        for _ in 0..steps {
-            let mut factors = [V::zero(); N];
-            for vector in 0..N {
-                // SAFETY: the caller's promise.
-                factors[vector] = unsafe { V::read(vectors.add(vector * V::LANES)) };
-            }
-            for row in 0..V::TILE_ROWS {
-                // SAFETY: the caller's promise.
-                let element = V::splat(unsafe { *rows[row].add(offset) });
-                for vector in 0..N {
-                    sums[row][vector] = element.mul_add(factors[vector], sums[row][vector]);
-                }
-            }
-            (offset, vectors) = (offset + left.column_stride, vectors.wrapping_add(right.row_stride));
-        }
-        depth -= steps;
+    }
+    for step in whole..left.columns {
+        // SAFETY: the caller's promise.
+        unsafe { add_step(&mut sums, &rows, step * left.column_stride, right.at(step, 0)) };
     }
     sums
+}
+
+/// One step of depth.
+///
+/// # Safety
+/// An element can be read at `offset` in each of the tile's `rows`, and N vectors at `vectors`.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant bounds let the compiler keep the sums in registers")]
+unsafe fn add_step<V: Vector, const N: usize>(
+    sums: &mut [[V; N]; MOST_TILE_ROWS],
+    rows: &[*mut f32; MOST_TILE_ROWS],
+    offset: usize,
+    vectors: *const f32,
+) {
+    let mut factors = [V::zero(); N];
+    for vector in 0..N {
+        // SAFETY: the caller's promise.
+        factors[vector] = unsafe { V::read(vectors.add(vector * V::LANES)) };
+    }
+    for row in 0..V::TILE_ROWS {
+        // SAFETY: the caller's promise.
+        let element = V::splat(unsafe { *rows[row].add(offset) });
+        for vector in 0..N {
+            sums[row][vector] = element.mul_add(factors[vector], sums[row][vector]);
+        }
+    }
 }
 
 /// # Safety

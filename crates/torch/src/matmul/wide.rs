@@ -1,7 +1,8 @@
 //! The product of matrices of any shape. Each thread packs a block of the right operand that fits in its cache, and
 //! runs down the left with it.
 
-use super::tile::{Mode, Upcoming, multiply_tile, whole_rows};
+use super::tile::{Mode, multiply_tile, whole_rows};
+use super::upcoming::Lines;
 use crate::CpuKernels;
 use crate::host::{CACHE_LINE, pieces_for_balance, share_tasks, with_workspace};
 use crate::matrix::{Matrix, piece};
@@ -99,18 +100,18 @@ unsafe fn run_block<V: Vector>([result, left, right]: [Matrix; 3], mode: Mode, w
 
 /// What a strip's `tile`th tile fetches of the next strip, which starts at row `first`. The first tiles fetch it all.
 #[inline(always)]
-fn share_of_strip(left: Matrix, first: usize, num_rows: usize, tile: usize) -> Upcoming {
+fn share_of_strip(left: Matrix, first: usize, num_rows: usize, tile: usize) -> Lines {
     const LINES: usize = 2;
     let share = tile * LINES;
     if left.column_stride == 1 {
-        let lines = if share < num_rows { LINES } else { 0 };
-        return Upcoming { start: left.at(first + share, 0), lines, stride: left.row_stride, advance: CACHE_LINE };
+        let count = if share < num_rows { LINES } else { 0 };
+        return Lines { start: left.at(first + share, 0), count, stride: left.row_stride, advance: CACHE_LINE };
     }
     // A column's lines are counted from its end, since the strip before may have brought in its start.
     let (column, from_end) = (share % CACHE_LINE, share / CACHE_LINE * CACHE_LINE);
     if from_end >= num_rows {
-        return Upcoming::NONE;
+        return Lines::NONE;
     }
     let (start, stride) = (left.at(first + num_rows - 1 - from_end, column), left.column_stride);
-    Upcoming { start, lines: LINES, stride, advance: CACHE_LINE * stride }
+    Lines { start, count: LINES, stride, advance: CACHE_LINE * stride }
 }

@@ -1,0 +1,63 @@
+//! Memory that a tile asks for as it works, so that it is in cache when its turn comes. It is never read here.
+
+use crate::host::CACHE_LINE;
+use crate::simd::prefetch;
+
+pub(super) trait Upcoming {
+    /// The steps of depth between two requests.
+    const STEPS: usize;
+
+    fn ask(&mut self);
+}
+
+/// For operands that are in cache already.
+pub(super) struct Nothing;
+
+impl Upcoming for Nothing {
+    const STEPS: usize = 1;
+
+    #[inline(always)]
+    fn ask(&mut self) {}
+}
+
+/// Asks for `count` lines, `stride` apart, and then moves on by `advance`.
+pub(super) struct Lines {
+    pub start: *const f32,
+    pub count: usize,
+    pub stride: usize,
+    pub advance: usize,
+}
+
+impl Lines {
+    pub const NONE: Self = Self { start: std::ptr::null(), count: 0, stride: 0, advance: 0 };
+}
+
+impl Upcoming for Lines {
+    const STEPS: usize = CACHE_LINE;
+
+    #[inline(always)]
+    fn ask(&mut self) {
+        for line in 0..self.count {
+            prefetch(self.start.wrapping_add(line * self.stride));
+        }
+        self.start = self.start.wrapping_add(self.advance);
+    }
+}
+
+/// Contiguous memory, a line at a time. Requests that come in bursts take all of a core's fill buffers, and the tile's
+/// own loads then wait behind them.
+pub(super) struct Stream {
+    pub start: *const f32,
+    /// At most half a cache line.
+    pub elements_per_step: usize,
+}
+
+impl Upcoming for Stream {
+    const STEPS: usize = 2;
+
+    #[inline(always)]
+    fn ask(&mut self) {
+        prefetch(self.start);
+        self.start = self.start.wrapping_add(Self::STEPS * self.elements_per_step);
+    }
+}
