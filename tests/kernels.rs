@@ -1,5 +1,7 @@
 //! Each CPU kernel against its device-generic twin, which is what other devices run.
 
+use std::process::Command;
+
 use tch::{Device, Kind, Tensor};
 use tidepool_model::Heads;
 use tidepool_rollout::{Sampling, sample};
@@ -183,6 +185,40 @@ fn a_decoded_row_has_the_same_bits_alone_and_among_dozens() {
     let (input, weight) = (noise(&[61, 100], Kind::Float, 1.0), noise(&[51, 100], Kind::Float, 2.0));
     let together = linear(&input, &weight);
     assert!((0..61).all(|row| linear(&input.narrow(0, row, 1), &weight).equal(&together.narrow(0, row, 1))));
+}
+
+#[test]
+fn products_and_paged_attention_have_the_same_bits_on_any_number_of_threads() {
+    // libtorch's thread count reaches other tests, so this one runs again in a process of its own.
+    const ALONE: &str = "TIDEPOOL_TEST_ALONE";
+    if std::env::var_os(ALONE).is_none() {
+        let mut again = Command::new(std::env::current_exe().unwrap());
+        let output = again.arg("same_bits_on_any_number_of_threads").env(ALONE, "1").output().unwrap();
+        assert!(output.status.success() && String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
+        return;
+    }
+    let [few, many, weight, d_output] =
+        [[33, 41], [450, 41], [4001, 41], [450, 4001]].map(|shape| noise(&shape, Kind::Float, shape[0] as f64));
+    let [queries, keys, values] = [[13, 6, 64], [50, 2, 64], [51, 2, 64]].map(|shape| noise(&shape, Kind::Float, 1.0));
+    let contexts = Vec::from_iter((0..13).map(|row| Vec::from_iter(row..4 * row + 1)));
+    let rows = PagedRows::new(contexts.iter().map(Vec::as_slice).collect());
+    let on_threads = |threads| {
+        tch::set_num_threads(threads);
+        assert_eq!(tch::get_num_threads(), threads);
+        // A task that ran twice would show in this sum.
+        let mut d_weight = weight.copy();
+        add_matmul(&mut d_weight, &d_output.tr(), &many);
+        [linear(&few, &weight), d_weight, rows.attend(&queries, &keys, &values.narrow(0, 1, 50))]
+    };
+    for &build in CpuKernels::available() {
+        CpuKernels::using(Some(build), || {
+            let expected = on_threads(1);
+            for threads in [2, 3, 5, 11] {
+                let is_same = on_threads(threads).iter().zip(&expected).all(|(actual, alone)| actual.equal(alone));
+                assert!(is_same, "{build:?} on {threads} threads");
+            }
+        });
+    }
 }
 
 #[test]

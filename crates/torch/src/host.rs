@@ -74,8 +74,8 @@ pub(crate) fn parallel_for<F: Fn(Range<usize>) + Sync>(count: usize, grain: usiz
 }
 
 /// Calls `body` on each of libtorch's threads with the tasks of `0..count` that it claims. A thread starts on a run of
-/// neighbouring tasks, whose memory is mostly neighbouring too, and then helps slower threads with theirs. No result may
-/// depend on which thread takes a task.
+/// neighbouring tasks, whose memory is mostly neighbouring too, and then helps slower threads with theirs. No result
+/// may depend on which thread takes a task.
 pub(crate) fn share_tasks(count: usize, body: impl Fn(&mut dyn Iterator<Item = usize>) + Sync) {
     let num_runs = count.min(num_threads());
     let runs = Vec::from_iter((0..num_runs).map(|index| Run::new(piece(count, 1, index, num_runs))));
@@ -98,7 +98,7 @@ impl Run {
     }
 
     fn claim(&self) -> Option<usize> {
-        self.next.fetch_update(Relaxed, Relaxed, |task| (task < self.end).then_some(task + 1)).ok()
+        self.next.try_update(Relaxed, Relaxed, |task| (task < self.end).then_some(task + 1)).ok()
     }
 }
 

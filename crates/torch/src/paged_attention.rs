@@ -91,8 +91,8 @@ impl<'a> PagedRows<'a> {
         let (query_elements, output_elements) = (Elements::<f32>::of(&widened), Elements::<f32>::of(&output));
         let (keys, values, contexts) = (Elements::<T>::of(keys), Elements::<T>::of(values), &self.contexts);
 
-        let runs = contexts.len().div_ceil(ROWS_PER_TASK);
-        share_tasks(runs * kv_heads, |tasks| {
+        let row_groups = contexts.len().div_ceil(ROWS_PER_TASK);
+        share_tasks(row_groups * kv_heads, |tasks| {
             let mut scores = Vec::new();
             for task in tasks {
                 let (kv_head, first_row) = (task % kv_heads, task / kv_heads * ROWS_PER_TASK);
@@ -188,6 +188,9 @@ fn mix_values<V: Vector, T: Float, const H: usize>(
         weights[query] = &scores[..pages.len()];
     }
     let whole = dim / (SUMS * V::LANES) * (SUMS * V::LANES);
+    if whole == 0 {
+        pages.iter().skip(PREFETCH_PAGES).for_each(|&page| head.prefetch(head.values, page));
+    }
     for first in (0..whole).step_by(SUMS * V::LANES) {
         let mut sums = [[V::zero(); SUMS]; H];
         for at in 0..pages.len() {

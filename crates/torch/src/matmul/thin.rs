@@ -16,7 +16,7 @@ use crate::simd::{MOST_LANES, Vector, vectorised};
 const MOST_ELEMENTS: usize = 160 << 10;
 /// So few rows are not worth packing a weight for, however long they are.
 const FEW_ROWS: usize = 64;
-/// More would balance better, but to claim one a thread waits for its stores.
+/// More would balance better, but each claim is an atomic write, which waits for the thread's earlier stores.
 const TASKS_PER_THREAD: usize = 16;
 
 /// What each thread packs of the most rows that are taken at any `depth`.
@@ -66,6 +66,7 @@ unsafe fn run_tasks<V: Vector>(
         panels.push((panel, lanes));
     }
     // The tiles of some rows ask for the next rows between them, at an even pace.
+    const { assert!(V::TILE_ROWS <= Stream::MOST_ELEMENTS_PER_STEP) };
     let elements_per_step = V::TILE_ROWS.div_ceil(num_panels);
     for own in tasks {
         for first in own.clone().step_by(strip_rows) {

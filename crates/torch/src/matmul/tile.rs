@@ -89,15 +89,18 @@ unsafe fn sum_products<V: Vector, U: Upcoming, const N: usize>(
     for row in 0..V::TILE_ROWS {
         rows[row] = left.at(row.min(left.rows - 1), 0);
     }
-    let whole = left.columns / U::STEPS * U::STEPS;
-    for first in 0..whole / U::STEPS {
+    let whole_groups = left.columns / U::STEPS;
+    for group in 0..whole_groups {
         next.ask();
-        for step in first * U::STEPS..(first + 1) * U::STEPS {
+        for step in group * U::STEPS..(group + 1) * U::STEPS {
             // SAFETY: the caller's promise.
             unsafe { add_step(&mut sums, &rows, step * left.column_stride, right.at(step, 0)) };
         }
     }
-    for step in whole..left.columns {
+    if !left.columns.is_multiple_of(U::STEPS) {
+        next.ask();
+    }
+    for step in whole_groups * U::STEPS..left.columns {
         // SAFETY: the caller's promise.
         unsafe { add_step(&mut sums, &rows, step * left.column_stride, right.at(step, 0)) };
     }

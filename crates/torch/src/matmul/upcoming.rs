@@ -48,8 +48,12 @@ impl Upcoming for Lines {
 /// own loads then wait behind them.
 pub(super) struct Stream {
     pub start: *const f32,
-    /// At most half a cache line.
     pub elements_per_step: usize,
+}
+
+impl Stream {
+    /// With more, it would skip lines.
+    pub const MOST_ELEMENTS_PER_STEP: usize = CACHE_LINE / Self::STEPS;
 }
 
 impl Upcoming for Stream {
