@@ -9,7 +9,6 @@ mod wide;
 
 use tch::Tensor;
 
-pub use thin::product_workspace_bytes;
 pub(crate) use tile::{MOST_TILE_VECTORS, Mode, multiply_block};
 
 use crate::CpuKernels;
@@ -38,6 +37,11 @@ pub fn add_matmul(total: &mut Tensor, left: &Tensor, right: &Tensor) {
     } else {
         let _ = total.addmm_(left, right);
     }
+}
+
+/// The most that a thread packs for products of at most this `depth`.
+pub fn product_workspace_bytes(depth: u64) -> u64 {
+    (thin::most_workspace_len(depth as usize).max(wide::WORKSPACE_LEN) * size_of::<f32>()) as u64
 }
 
 fn kernels_for<const N: usize>(operands: [&Tensor; N]) -> Option<CpuKernels> {

@@ -12,20 +12,25 @@ use crate::host::{num_threads, share_tasks, with_workspace};
 use crate::matrix::{Matrix, piece};
 use crate::simd::{MOST_LANES, Vector, vectorised};
 
-/// The left operand is read for every strip, so it has to stay in a core's second-level cache.
+/// The workspace is gone through for every strip, so it has to stay in a core's second-level cache.
 const MOST_ELEMENTS: usize = 160 << 10;
 /// So few rows are not worth packing a weight for, however long they are.
 const FEW_ROWS: usize = 64;
 /// More would balance better, but each claim is an atomic write, which waits for the thread's earlier stores.
 const TASKS_PER_THREAD: usize = 16;
 
-/// What each thread packs of the most rows that are taken at any `depth`.
-pub fn product_workspace_bytes(depth: u64) -> u64 {
-    (depth + MOST_WHOLE_ROWS as u64) * (FEW_ROWS * size_of::<f32>()) as u64
+/// The packed rows, and a strip of their results.
+fn workspace_len(rows: usize, depth: usize) -> usize {
+    (depth + MOST_WHOLE_ROWS) * rows.next_multiple_of(MOST_LANES)
+}
+
+/// For any product of at most this `depth` that [`suits`].
+pub(super) fn most_workspace_len(depth: usize) -> usize {
+    workspace_len(FEW_ROWS, depth).max(MOST_ELEMENTS)
 }
 
 pub(super) fn suits(left: Matrix, right: Matrix) -> bool {
-    let is_small = left.rows <= FEW_ROWS || left.rows * left.columns <= MOST_ELEMENTS;
+    let is_small = workspace_len(left.rows, left.columns) <= most_workspace_len(left.columns);
     left.column_stride == 1 && right.row_stride == 1 && is_small
 }
 
@@ -35,7 +40,7 @@ pub(super) unsafe fn multiply(kernels: CpuKernels, result: Matrix, left: Matrix,
     let strip_rows = whole_rows(kernels.tile().0);
     let num_tasks = (TASKS_PER_THREAD * num_threads()).min(result.columns.div_ceil(strip_rows));
     share_tasks(num_tasks, |tasks| {
-        with_workspace((left.columns + strip_rows) * left.rows.next_multiple_of(MOST_LANES), |workspace| {
+        with_workspace(workspace_len(left.rows, left.columns), |workspace| {
             let columns = &mut tasks.map(|task| piece(result.columns, strip_rows, task, num_tasks));
             // SAFETY: the caller's promise, and no other thread has these columns of the result.
             unsafe { vectorised!(kernels, run_tasks([result, left, right.transposed()], columns, workspace)) };
@@ -79,7 +84,7 @@ unsafe fn run_tasks<V: Vector>(
                         Stream { start: strip.at(rows.end, index * elements_per_step * depth), elements_per_step };
                     let (target, part) = (turned.part(rows.clone(), lanes.clone()), strip.part(rows.clone(), 0..depth));
                     // SAFETY: these are parts of the caller's weight and of this thread's workspace.
-                    unsafe { multiply_tile::<V>(target, part, *panel, Mode::Replace, next) };
+                    unsafe { multiply_tile::<V, false>(target, part, *panel, Mode::Replace, next) };
                 }
             }
             let finished = turned.part(0..strip.rows, 0..left.rows).transposed();

@@ -8,6 +8,7 @@ use crate::simd::Vector;
 pub(crate) const MOST_TILE_VECTORS: usize = 3;
 const MOST_TILE_ROWS: usize = 8;
 pub(super) const MOST_WHOLE_ROWS: usize = 24;
+const UNROLLED_STEPS: usize = 4;
 
 /// The fewest rows that are whole tiles, and whole blocks for [`Vector::transpose`].
 pub(super) const fn whole_rows(tile_rows: usize) -> usize {
@@ -39,18 +40,21 @@ pub(crate) unsafe fn multiply_block<V: Vector>(result: Matrix, left: Matrix, rig
             let rows = first..left.rows.min(first + V::TILE_ROWS);
             let (result, left) = (result.part(rows.clone(), columns.clone()), left.part(rows, 0..left.columns));
             // SAFETY: these are parts of the caller's matrices.
-            unsafe { multiply_tile::<V>(result, left, right.part(0..right.rows, columns.clone()), mode, Nothing) };
+            unsafe {
+                multiply_tile::<V, false>(result, left, right.part(0..right.rows, columns.clone()), mode, Nothing)
+            };
         }
     }
 }
 
 /// `left x right`, of at most [`Vector::TILE_ROWS`] rows and [`Vector::TILE_VECTORS`] whole vectors. `result` may lack
-/// the last columns.
+/// the last columns. `IS_PACKED` says that the rows of `right` have no gaps between them, and that the column stride of
+/// `left` is a constant where this is called. It unrolls the loop.
 ///
 /// # Safety
 /// The operands can be read and `result` written, and nothing else uses `result`.
 #[inline(always)]
-pub(super) unsafe fn multiply_tile<V: Vector>(
+pub(super) unsafe fn multiply_tile<V: Vector, const IS_PACKED: bool>(
     result: Matrix,
     left: Matrix,
     right: Matrix,
@@ -63,12 +67,13 @@ pub(super) unsafe fn multiply_tile<V: Vector>(
     assert!(left.columns == right.rows && result.rows == left.rows && (1..=V::TILE_ROWS).contains(&left.rows));
     assert!(right.column_stride == 1 && result.column_stride == 1);
     assert!(right.columns == result.columns.next_multiple_of(V::LANES));
+    assert!(!IS_PACKED || right.row_stride == right.columns);
     // SAFETY: the caller's promise, and the checks above.
     unsafe {
         match right.columns / V::LANES {
-            1 => finish(sum_products::<V, _, 1>(left, right, next), result, mode),
-            2 => finish(sum_products::<V, _, 2>(left, right, next), result, mode),
-            3 if V::TILE_VECTORS == 3 => finish(sum_products::<V, _, 3>(left, right, next), result, mode),
+            1 => finish(sum_products::<V, _, IS_PACKED, 1>(left, right, next), result, mode),
+            2 => finish(sum_products::<V, _, IS_PACKED, 2>(left, right, next), result, mode),
+            3 if V::TILE_VECTORS == 3 => finish(sum_products::<V, _, IS_PACKED, 3>(left, right, next), result, mode),
             vectors => unreachable!("a tile of {vectors} vectors"),
         }
     }
@@ -78,7 +83,7 @@ pub(super) unsafe fn multiply_tile<V: Vector>(
 /// Both can be read, `left` has a row, and `right` has N vectors for each of its columns.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant bounds let the compiler keep the sums in registers")]
-unsafe fn sum_products<V: Vector, U: Upcoming, const N: usize>(
+unsafe fn sum_products<V: Vector, U: Upcoming, const IS_PACKED: bool, const N: usize>(
     left: Matrix,
     right: Matrix,
     mut next: U,
@@ -89,18 +94,24 @@ unsafe fn sum_products<V: Vector, U: Upcoming, const N: usize>(
     for row in 0..V::TILE_ROWS {
         rows[row] = left.at(row.min(left.rows - 1), 0);
     }
-    let whole_groups = left.columns / U::STEPS;
-    for group in 0..whole_groups {
-        next.ask();
-        for step in group * U::STEPS..(group + 1) * U::STEPS {
+    // Unrolling pays only where the strides are constants. Otherwise the addresses take more registers than there are.
+    let (right, round_len) =
+        if IS_PACKED { (Matrix { row_stride: N * V::LANES, ..right }, UNROLLED_STEPS) } else { (right, U::STEPS) };
+    let whole_rounds = left.columns / round_len;
+    for round in 0..whole_rounds {
+        for index in 0..round_len {
+            let step = round * round_len + index;
+            if step.is_multiple_of(U::STEPS) {
+                next.ask();
+            }
             // SAFETY: the caller's promise.
             unsafe { add_step(&mut sums, &rows, step * left.column_stride, right.at(step, 0)) };
         }
     }
-    if !left.columns.is_multiple_of(U::STEPS) {
-        next.ask();
-    }
-    for step in whole_groups * U::STEPS..left.columns {
+    for step in whole_rounds * round_len..left.columns {
+        if step.is_multiple_of(U::STEPS) {
+            next.ask();
+        }
         // SAFETY: the caller's promise.
         unsafe { add_step(&mut sums, &rows, step * left.column_stride, right.at(step, 0)) };
     }

@@ -20,27 +20,36 @@ impl Upcoming for Nothing {
     fn ask(&mut self) {}
 }
 
-/// Asks for `count` lines, `stride` apart, and then moves on by `advance`.
-pub(super) struct Lines {
+/// Asks for N lines, `stride` apart, and then moves on by `advance`, until it has done so `times` times.
+pub(super) struct Lines<const N: usize> {
     pub start: *const f32,
-    pub count: usize,
     pub stride: usize,
     pub advance: usize,
+    pub times: usize,
 }
 
-impl Lines {
-    pub const NONE: Self = Self { start: std::ptr::null(), count: 0, stride: 0, advance: 0 };
-}
-
-impl Upcoming for Lines {
+impl<const N: usize> Upcoming for Lines<N> {
     const STEPS: usize = CACHE_LINE;
 
     #[inline(always)]
     fn ask(&mut self) {
-        for line in 0..self.count {
-            prefetch(self.start.wrapping_add(line * self.stride));
+        if self.times > 0 {
+            for line in 0..N {
+                prefetch(self.start.wrapping_add(line * self.stride));
+            }
+            (self.start, self.times) = (self.start.wrapping_add(self.advance), self.times - 1);
         }
-        self.start = self.start.wrapping_add(self.advance);
+    }
+}
+
+impl<A: Upcoming, B: Upcoming> Upcoming for (A, B) {
+    const STEPS: usize = A::STEPS;
+
+    #[inline(always)]
+    fn ask(&mut self) {
+        const { assert!(A::STEPS == B::STEPS) };
+        self.0.ask();
+        self.1.ask();
     }
 }
 
