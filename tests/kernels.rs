@@ -167,7 +167,9 @@ fn matrix_products_equal_those_of_libtorch() {
     let awkward = [[1, 1, 1], [5, 1, 3], [3, 9, 1], [32, 96, 130], [192, 1201, 19], [421, 403, 601]];
     // The first gives a thin product's task several strips. The others fill a wide product's workspace exactly.
     let large = [[33, 40, 4001], [450, 384, 288], [900, 192, 576]];
-    for [rows, inputs, outputs] in thin.chain(awkward).chain(large) {
+    // A weight's gradient is copied in strips. These end a strip in each way, and have fewer steps than tiles to share them.
+    let strips = [15, 16, 17, 23, 24, 25, 47, 48, 49].map(|outputs| [outputs % 7 + 2, 200, outputs]);
+    for [rows, inputs, outputs] in thin.chain(awkward).chain(large).chain(strips) {
         let (input, weight) = (noise(&[rows, inputs], Kind::Float, 1.0), noise(&[outputs, inputs], Kind::Float, 2.0));
         let d_output = noise(&[rows, outputs + 5], Kind::Float, 3.0).narrow(1, 2, outputs);
         assert_like_twin(1e-5, || {

@@ -8,12 +8,14 @@ use super::upcoming::Lines;
 use crate::CpuKernels;
 use crate::host::{CACHE_LINE, pieces_for_balance, share_tasks, with_workspace};
 use crate::matrix::{Matrix, piece};
-use crate::simd::{Vector, vectorised};
+use crate::simd::{MOST_LANES, Vector, vectorised};
 
 const BLOCK_DEPTH: usize = 384;
-const BLOCK_COLUMNS: usize = 288;
+/// Processors with narrower vectors also have smaller caches, so a block's width is counted in panels.
+const BLOCK_PANELS: usize = 6;
 /// A block of the right operand, and two strips of the left.
-pub(super) const WORKSPACE_LEN: usize = BLOCK_DEPTH * (BLOCK_COLUMNS + 2 * MOST_WHOLE_ROWS);
+pub(super) const WORKSPACE_LEN: usize =
+    BLOCK_DEPTH * (BLOCK_PANELS * MOST_TILE_VECTORS * MOST_LANES + 2 * MOST_WHOLE_ROWS);
 
 /// The rows of the left operand that are taken together. If it is transposed, they fill a cache line at least.
 const fn strip_rows(tile_rows: usize) -> usize {
@@ -26,7 +28,7 @@ pub(super) unsafe fn multiply(kernels: CpuKernels, result: Matrix, left: Matrix,
     let ((tile_rows, panel_width), depth) = (kernels.tile(), left.columns);
     let strip_rows = strip_rows(tile_rows);
     // A shallow block can be wider, which lengthens the runs in which the result is read and written.
-    let column_pieces = result.columns.div_ceil(BLOCK_COLUMNS * (BLOCK_DEPTH / depth).clamp(1, 2));
+    let column_pieces = result.columns.div_ceil(BLOCK_PANELS * panel_width * (BLOCK_DEPTH / depth).clamp(1, 2));
     // Cutting the rows packs a block more than once, so the columns are cut further where there are enough.
     let column_pieces = if column_pieces > 2 { column_pieces + column_pieces % 2 } else { column_pieces };
     let row_pieces = pieces_for_balance(column_pieces).min(result.rows.div_ceil(strip_rows));
