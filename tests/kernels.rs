@@ -165,11 +165,10 @@ fn matrix_products_equal_those_of_libtorch() {
     // Between them, these end in every height of tile, in part of a vector, and in a second block of each axis.
     let thin = (1..=13).chain([17, 49, 64, 100]).map(|rows| [rows, 37, 11]);
     let awkward = [[1, 1, 1], [5, 1, 3], [3, 9, 1], [32, 96, 130], [192, 1201, 19], [421, 403, 601]];
-    // The first gives a thin product's task several strips. The others fill a wide product's workspace exactly.
-    let large = [[33, 40, 4001], [450, 384, 288], [900, 192, 576]];
-    // A weight's gradient is copied in strips. These end a strip in each way, and have fewer steps than tiles to share them.
-    let strips = [15, 16, 17, 23, 24, 25, 47, 48, 49].map(|outputs| [outputs % 7 + 2, 200, outputs]);
-    for [rows, inputs, outputs] in thin.chain(awkward).chain(large).chain(strips) {
+    // The first gives a thin product's task several strips. The next fill a wide product's block exactly, and
+    // the last are on each side of the most that is thin.
+    let large = [[33, 40, 4001], [450, 384, 288], [900, 192, 576], [272, 576, 9], [273, 576, 9]];
+    for [rows, inputs, outputs] in thin.chain(awkward).chain(large) {
         let (input, weight) = (noise(&[rows, inputs], Kind::Float, 1.0), noise(&[outputs, inputs], Kind::Float, 2.0));
         let d_output = noise(&[rows, outputs + 5], Kind::Float, 3.0).narrow(1, 2, outputs);
         assert_like_twin(1e-5, || {
@@ -178,6 +177,19 @@ fn matrix_products_equal_those_of_libtorch() {
             add_matmul(&mut d_input, &d_output, &weight);
             let transposed = matmul(&input.tr().contiguous().tr(), &weight.tr());
             vec![linear(&input, &weight), matmul(&d_output, &weight), d_weight, d_input, transposed]
+        });
+    }
+}
+
+#[test]
+fn an_operand_may_repeat_its_rows_or_its_columns() {
+    let repeats = |rows, columns| {
+        [[1, columns], [rows, 1]].map(|shape| noise(&shape, Kind::Float, 1.0).expand([rows, columns], false))
+    };
+    for rows in [5, 700] {
+        let (lefts, rights) = (repeats(rows, 300), repeats(300, 70));
+        assert_like_twin(1e-4, || {
+            lefts.iter().flat_map(|left| rights.iter().map(|right| matmul(left, right))).collect()
         });
     }
 }
@@ -210,8 +222,21 @@ fn products_and_paged_attention_have_the_same_bits_on_any_number_of_threads() {
         // A task that ran twice would show in this sum.
         let mut d_weight = weight.copy();
         add_matmul(&mut d_weight, &d_output.tr(), &many);
-        [linear(&few, &weight), d_weight, rows.attend(&queries, &keys, &values.narrow(0, 1, 50))]
+        let attended = rows.attend(&queries, &keys, &values.narrow(0, 1, 50));
+        [linear(&few, &weight), matmul(&d_output, &weight), d_weight, attended]
     };
+    // One thread takes every strip of a transposed operand in turn. These end a strip in each way, and some have fewer
+    // steps of depth than tiles to share the next one's copy.
+    tch::set_num_threads(1);
+    for outputs in [15, 16, 17, 23, 24, 25, 47, 48, 49, 100] {
+        let depth = outputs % 7 * 9 + 2;
+        assert_like_twin(1e-5, || {
+            vec![matmul(
+                &d_output.narrow(0, 0, depth).narrow(1, 0, outputs).tr(),
+                &d_output.narrow(0, 1, depth).narrow(1, 3, 200),
+            )]
+        });
+    }
     for &build in CpuKernels::available() {
         CpuKernels::using(Some(build), || {
             let expected = on_threads(1);

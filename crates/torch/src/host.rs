@@ -117,6 +117,8 @@ pub(crate) fn with_workspace<T>(len: usize, body: impl FnOnce(&mut [f32]) -> T) 
     thread_local!(static WORKSPACE: RefCell<Vec<f32>> = const { RefCell::new(Vec::new()) });
     WORKSPACE.with_borrow_mut(|workspace| {
         if workspace.len() < len + CACHE_LINE {
+            // The old one goes first, since a plan counts only one.
+            *workspace = Vec::new();
             *workspace = vec![0.0; len + CACHE_LINE];
         }
         let start = workspace.as_ptr().addr().wrapping_neg() / size_of::<f32>() % CACHE_LINE;

@@ -12,6 +12,7 @@ use tch::Tensor;
 pub(crate) use tile::{MOST_TILE_VECTORS, Mode, multiply_block};
 
 use crate::CpuKernels;
+use crate::host::CACHE_LINE;
 use crate::matrix::Matrix;
 use crate::simd::Instructions;
 
@@ -41,7 +42,7 @@ pub fn add_matmul(total: &mut Tensor, left: &Tensor, right: &Tensor) {
 
 /// The most that a thread packs for products of at most this `depth`.
 pub fn product_workspace_bytes(depth: u64) -> u64 {
-    (thin::most_workspace_len(depth as usize).max(wide::WORKSPACE_LEN) * size_of::<f32>()) as u64
+    ((thin::most_workspace_len(depth as usize).max(wide::WORKSPACE_LEN) + CACHE_LINE) * size_of::<f32>()) as u64
 }
 
 fn kernels_for<const N: usize>(operands: [&Tensor; N]) -> Option<CpuKernels> {

@@ -8,7 +8,6 @@ use crate::simd::Vector;
 pub(crate) const MOST_TILE_VECTORS: usize = 3;
 const MOST_TILE_ROWS: usize = 8;
 pub(super) const MOST_WHOLE_ROWS: usize = 24;
-const UNROLLED_STEPS: usize = 4;
 
 /// The fewest rows that are whole tiles, and whole blocks for [`Vector::transpose`].
 pub(super) const fn whole_rows(tile_rows: usize) -> usize {
@@ -94,26 +93,31 @@ unsafe fn sum_products<V: Vector, U: Upcoming, const IS_PACKED: bool, const N: u
     for row in 0..V::TILE_ROWS {
         rows[row] = left.at(row.min(left.rows - 1), 0);
     }
-    // Unrolling pays only where the strides are constants. Otherwise the addresses take more registers than there are.
-    let (right, round_len) =
-        if IS_PACKED { (Matrix { row_stride: N * V::LANES, ..right }, UNROLLED_STEPS) } else { (right, U::STEPS) };
-    let whole_rounds = left.columns / round_len;
-    for round in 0..whole_rounds {
-        for index in 0..round_len {
-            let step = round * round_len + index;
-            if step.is_multiple_of(U::STEPS) {
+    let right = if IS_PACKED { Matrix { row_stride: N * V::LANES, ..right } } else { right };
+    macro_rules! take_steps {
+        ($($step:expr),*) => {{$(
+            if $step.is_multiple_of(U::STEPS) {
                 next.ask();
             }
             // SAFETY: the caller's promise.
-            unsafe { add_step(&mut sums, &rows, step * left.column_stride, right.at(step, 0)) };
+            unsafe { add_step::<V, IS_PACKED, N>(&mut sums, &rows, $step * left.column_stride, right.at($step, 0)) };
+        )*}};
+    }
+    // Unrolling pays only where the strides are constants. Otherwise the addresses take more registers than there are.
+    let round_len = if IS_PACKED { 4 } else { U::STEPS };
+    let whole_rounds = left.columns / round_len;
+    for round in 0..whole_rounds {
+        let first = round * round_len;
+        if IS_PACKED {
+            take_steps!(first, first + 1, first + 2, first + 3);
+        } else {
+            for index in 0..round_len {
+                take_steps!(first + index);
+            }
         }
     }
     for step in whole_rounds * round_len..left.columns {
-        if step.is_multiple_of(U::STEPS) {
-            next.ask();
-        }
-        // SAFETY: the caller's promise.
-        unsafe { add_step(&mut sums, &rows, step * left.column_stride, right.at(step, 0)) };
+        take_steps!(step);
     }
     sums
 }
@@ -124,7 +128,7 @@ unsafe fn sum_products<V: Vector, U: Upcoming, const IS_PACKED: bool, const N: u
 /// An element can be read at `offset` in each of the tile's `rows`, and N vectors at `vectors`.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant bounds let the compiler keep the sums in registers")]
-unsafe fn add_step<V: Vector, const N: usize>(
+unsafe fn add_step<V: Vector, const IS_UNROLLED: bool, const N: usize>(
     sums: &mut [[V; N]; MOST_TILE_ROWS],
     rows: &[*mut f32; MOST_TILE_ROWS],
     offset: usize,
@@ -139,7 +143,9 @@ unsafe fn add_step<V: Vector, const N: usize>(
         // SAFETY: the caller's promise.
         let element = V::splat(unsafe { *rows[row].add(offset) });
         for vector in 0..N {
-            sums[row][vector] = element.mul_add(factors[vector], sums[row][vector]);
+            let sum = element.mul_add(factors[vector], sums[row][vector]);
+            // Left to itself, the compiler interleaves unrolled steps, and moves the sums to memory to make room.
+            sums[row][vector] = if IS_UNROLLED { sum.pinned() } else { sum };
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::matrix::{Matrix, piece};
 use crate::simd::{MOST_LANES, Vector, vectorised};
 
 const BLOCK_DEPTH: usize = 384;
-/// Processors with narrower vectors also have smaller caches, so a block's width is counted in panels.
+/// A block is then 144 KiB with AVX2 and 432 KiB with AVX-512, which suits the second-level caches that come with each.
 const BLOCK_PANELS: usize = 6;
 /// A block of the right operand, and two strips of the left.
 pub(super) const WORKSPACE_LEN: usize =
@@ -107,6 +107,7 @@ unsafe fn pack<V: Vector>(right: Matrix, buffer: &mut [f32]) -> Vec<Panel> {
 #[inline(always)]
 unsafe fn run_in_place<V: Vector>(result: Matrix, left: Matrix, panels: &[Panel], mode: Mode) {
     let (strip_rows, depth) = (const { strip_rows(V::TILE_ROWS) }, left.columns);
+    assert!(left.column_stride == 1);
     for first in (0..left.rows).step_by(strip_rows) {
         let end = left.rows.min(first + strip_rows);
         let mut unasked = (end..left.rows.min(end + strip_rows)).step_by(2);
@@ -147,14 +148,14 @@ unsafe fn run_on_copies<V: Vector>(result: Matrix, left: Matrix, panels: &[Panel
             for panel in panels {
                 let target = result.part(first + top..first + top + height, panel.columns.clone());
                 share = share.end..depth.min(share.end + share_len);
-                let ahead = |row| Lines::<2> {
-                    start: next.at(row, share.start),
+                // A column's first line mostly came in with the strip before, so its lines are counted from its end.
+                let ahead = |from_end: usize| Lines::<2> {
+                    start: next.at(strip_rows.saturating_sub(from_end + 1), share.start),
                     stride: next.column_stride,
                     advance: 2 * next.column_stride,
-                    times: share.len().div_ceil(2),
+                    times: if from_end < strip_rows { share.len().div_ceil(2) } else { 0 },
                 };
-                // A column's first line mostly came in with the strip before, so its lines are counted from its end.
-                let next_lines = (ahead(strip_rows - 1), ahead(strip_rows.saturating_sub(CACHE_LINE + 1)));
+                let next_lines = (ahead(0), ahead(CACHE_LINE));
                 // SAFETY: the caller's promise.
                 unsafe {
                     multiply_tile::<V, true>(target, tile, panel.packed, mode, (lines_of(target), next_lines));

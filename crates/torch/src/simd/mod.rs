@@ -152,6 +152,12 @@ pub(crate) trait Vector:
     /// Each pointer starts 8 rows of 8 elements, its stride apart, and the two blocks do not overlap.
     unsafe fn transpose(source: *const f32, source_stride: usize, target: *mut f32, target_stride: usize);
 
+    /// The same vector, which the compiler has to have in a register at this point.
+    #[inline(always)]
+    fn pinned(self) -> Self {
+        self
+    }
+
     #[inline(always)]
     fn zero() -> Self {
         Self::splat(0.0)

@@ -1,5 +1,6 @@
 //! AVX2 and AVX-512.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 use std::ops::{Add, Div, Mul, Sub};
 
@@ -14,7 +15,7 @@ macro_rules! intrinsic {
 }
 
 macro_rules! vector_type {
-    ($name:ident($register:ty), $features:literal, $($operator:ident::$method:ident = $intrinsic:ident),*) => {
+    ($name:ident($register:ty, $class:ident), $features:literal, $($operator:ident::$method:ident = $intrinsic:ident),*) => {
         #[derive(Clone, Copy)]
         pub(crate) struct $name($register);
 
@@ -30,6 +31,14 @@ macro_rules! vector_type {
                 // SAFETY: `CpuKernels` are made only for instructions that the processor has.
                 unsafe { enabled(body) }
             }
+
+            #[inline]
+            #[target_feature(enable = $features)]
+            fn pin(mut register: $register) -> $register {
+                // SAFETY: it has no instructions.
+                unsafe { asm!("/* {} */", inout($class) register, options(nostack, preserves_flags)) };
+                register
+            }
         }
 
         $(impl $operator for $name {
@@ -44,11 +53,11 @@ macro_rules! vector_type {
 }
 
 vector_type! {
-    Avx2(__m256), "avx2,fma",
+    Avx2(__m256, ymm_reg), "avx2,fma",
     Add::add = _mm256_add_ps, Sub::sub = _mm256_sub_ps, Mul::mul = _mm256_mul_ps, Div::div = _mm256_div_ps
 }
 vector_type! {
-    Avx512(__m512), "avx512f",
+    Avx512(__m512, zmm_reg), "avx512f",
     Add::add = _mm512_add_ps, Sub::sub = _mm512_sub_ps, Mul::mul = _mm512_mul_ps, Div::div = _mm512_div_ps
 }
 
@@ -94,6 +103,11 @@ impl Vector for Avx2 {
     #[inline(always)]
     fn max(self, other: Self) -> Self {
         Self(intrinsic!(_mm256_max_ps(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn pinned(self) -> Self {
+        Self(intrinsic!(Self::pin(self.0)))
     }
 
     #[inline(always)]
@@ -161,6 +175,11 @@ impl Vector for Avx512 {
     #[inline(always)]
     fn max(self, other: Self) -> Self {
         Self(intrinsic!(_mm512_max_ps(self.0, other.0)))
+    }
+
+    #[inline(always)]
+    fn pinned(self) -> Self {
+        Self(intrinsic!(Self::pin(self.0)))
     }
 
     #[inline(always)]
