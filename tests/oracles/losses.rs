@@ -266,12 +266,12 @@ fn entropy_from_logits(logits: &Tensor) -> Result<Value> {
     let (head, hidden) = (Head::view(&network, &weights), Tensor::eye_m(num_rows, width, (Kind::Float, Device::Cpu)));
     let each = indices(0..num_rows, Device::Cpu);
     let targets = Targets { tokens: each.zeros_like(), rows: each, temperature: 1.0, vocabulary_slice: 3 };
-    let scores = head.score(&hidden, &targets, Detail::Entropies)?;
+    let scores = head.score(&hidden, &targets, Detail::Entropies, None)?;
     let _ = head.backward(
         &gradients,
         &hidden,
         &targets,
-        &scores,
+        (&scores, Vec::new()),
         (&scores.logprobs.zeros_like(), Some(&scores.logprobs.ones_like())),
     )?;
     Ok(json!({"entropy": to_vec::<f64>(scores.entropies.as_ref().unwrap()), "grad": rows(&output_weights(&gradient))}))

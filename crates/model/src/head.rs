@@ -1,4 +1,4 @@
-//! The output head. Training takes it a slice of the vocabulary at a time, so tokens x vocabulary is never held.
+//! The output head. Training takes it a slice of the vocabulary at a time, so tokens x vocabulary need not be held.
 //!
 //! Shapes: R rows of hidden states, H hidden size, V vocabulary, S its slice, T targets (a row may have several).
 
@@ -115,14 +115,24 @@ impl Head {
         self.team.join("join logits", own, 1, |index| self.tokens[index].end - self.tokens[index].start)
     }
 
-    /// Scores `targets`, given `hidden` [R, H].
-    pub fn score(&self, hidden: &Tensor, targets: &Targets, detail: Detail) -> Result<Scores> {
+    /// Scores `targets`, given `hidden` [R, H]. Each slice's logits are added to `kept`, if there is one.
+    pub fn score(
+        &self,
+        hidden: &Tensor,
+        targets: &Targets,
+        detail: Detail,
+        mut kept: Option<&mut Vec<Tensor>>,
+    ) -> Result<Scores> {
         let normed = self.norm.forward(hidden);
         let mut chosen = Tensor::zeros(targets.tokens.size(), (Kind::Float, hidden.device()));
         let mut by_slice = Vec::new();
         for slice in self.slices(targets) {
             let logits = logits(&normed, &slice.weight, targets.temperature);
             chosen = logits.take(&slice.places).where_self(&slice.holds_target, &chosen);
+            if let Some(kept) = &mut kept {
+                // Taking the sums may overwrite them.
+                kept.push(logits.copy());
+            }
             by_slice.push(Tensor::stack(&softmax_sums(logits, detail.num_sums()), 0));
         }
         // To the whole, a rank's tokens are one more slice.
@@ -143,12 +153,13 @@ impl Head {
     }
 
     /// Adds to `gradients` and returns the gradient of `hidden`, given those of each target's log-probability and entropy.
+    /// Logits that [`score`](Self::score) has not `kept` are computed again, with the same bits.
     pub fn backward(
         &self,
         gradients: &Buffers<'_>,
         hidden: &Tensor,
         targets: &Targets,
-        scores: &Scores,
+        (scores, kept): (&Scores, Vec<Tensor>),
         (d_logprobs, d_entropies): (&Tensor, Option<&Tensor>),
     ) -> Result<Tensor> {
         // What rounding the log totals to f32 loses is made up for row by row, which costs no pass over the logits.
@@ -168,8 +179,9 @@ impl Head {
         let mut d_normed = hidden.zeros_like();
         let d_weights = output_weights(gradients, self.lm_head.size()[0]);
         let mut d_weights = d_weights.iter().flat_map(|all| all.split(targets.vocabulary_slice, 0));
+        let mut kept = kept.into_iter();
         for slice in self.slices(targets) {
-            let mut d_logits = logits(&normed, &slice.weight, targets.temperature);
+            let mut d_logits = kept.next().unwrap_or_else(|| logits(&normed, &slice.weight, targets.temperature));
             softmax_slopes(&mut d_logits, &rounded_totals.unsqueeze(1), &constants, slopes.as_ref());
             let _ = d_logits.view(-1).index_add_(0, &slice.places, &(&d_chosen * &slice.holds_target));
             let d_logits = d_logits.to_kind(normed.kind());

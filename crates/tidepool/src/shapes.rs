@@ -11,6 +11,9 @@ use crate::workload::Workload;
 /// Below this, matrix products are slow enough that recomputing in larger micro-batches is the better way.
 const FEWEST_EFFICIENT_TOKENS: usize = 256;
 const FEWEST_TOKENS: usize = 32;
+/// With memory to spare, micro-batches grow to at most this, so that fewer groups are split between two.
+const ROOMY_TOKENS: usize = 2048;
+const ROOMY_BYTES: u64 = 3 << 29;
 const NARROWEST_SLICE: usize = 64;
 const F32_BYTES: u64 = size_of::<f32>() as u64;
 
@@ -30,26 +33,33 @@ impl Shapes {
         let (usual_tokens, usual_slots, usual_cache_bytes) =
             if network.is_on_gpu { (4096, 256, 8 << 30) } else { (1024, 64, 1 << 30) };
         let (budget_bytes, longest) = (hardware.budget.device_bytes, workload.longest_sequence());
-        let beside_gradients =
-            budget_bytes.saturating_sub(training_state_bytes(network, grid) + network.workspace_bytes());
+        let state_bytes = training_state_bytes(network, grid);
+        let beside_gradients = budget_bytes.saturating_sub(state_bytes + network.workspace_bytes());
+        // What only saves a little time must not push out the optimizer's state or a reference model.
+        let spare_bytes = beside_gradients.saturating_sub(2 * state_bytes);
 
         let mut shapes = Self::smallest(workload);
         shapes.pass.vocabulary_slice =
             run.train.vocabulary_slice.unwrap_or(if network.is_on_gpu { 16384 } else { 2048 });
-        let tokens_in = |bytes: u64, recompute| {
-            let tokens = bytes
-                / PassSettings { recompute, ..shapes.pass }.training_bytes_per_token(network, grid.context_parallel);
+        let [saving, recomputing, keeping] = [(false, false), (true, false), (false, true)]
+            .map(|(recompute, keep_logits)| PassSettings { recompute, keep_logits, ..shapes.pass });
+        let tokens_in = |bytes: u64, pass: PassSettings| {
+            let tokens = bytes / pass.training_bytes_per_token(network, grid.context_parallel);
             usize::try_from(tokens).unwrap_or(usize::MAX) / FEWEST_TOKENS * FEWEST_TOKENS
         };
         let wanted_tokens = run.train.micro_batch_tokens.unwrap_or(FEWEST_EFFICIENT_TOKENS).max(longest);
-        let recompute = run.train.recompute.unwrap_or(tokens_in(beside_gradients, false) < wanted_tokens);
-        let tokens = match tokens_in(beside_gradients, recompute) {
+        let recompute = run.train.recompute.unwrap_or(tokens_in(beside_gradients, saving) < wanted_tokens);
+        shapes.pass = if recompute { recomputing } else { saving };
+        let tokens = match tokens_in(beside_gradients, shapes.pass) {
             // Gradients will stream whatever the size, and each micro-batch moves them all.
-            ..FEWEST_EFFICIENT_TOKENS => tokens_in(budget_bytes / 4, recompute),
+            ..FEWEST_EFFICIENT_TOKENS => tokens_in(budget_bytes / 4, shapes.pass),
             tokens => tokens,
         };
-        shapes.pass.recompute = recompute;
-        shapes.micro_batch_tokens = run.train.micro_batch_tokens.unwrap_or(tokens.clamp(FEWEST_TOKENS, usual_tokens));
+        let roomy_tokens = tokens_in(spare_bytes.min(ROOMY_BYTES), keeping).min(ROOMY_TOKENS);
+        shapes.micro_batch_tokens =
+            run.train.micro_batch_tokens.unwrap_or(tokens.clamp(FEWEST_TOKENS, usual_tokens.max(roomy_tokens)));
+        // It changes no bit, so it is not recorded.
+        shapes.pass.keep_logits = !recompute && shapes.micro_batch_tokens <= tokens_in(spare_bytes, keeping);
 
         // Generation has all that the weights leave. Its scratch gets at most half of what one sequence does not need.
         let network = &*workload.generating_network();
@@ -89,6 +99,7 @@ impl Shapes {
                 temperature: if workload.training.generates() { rollout.temperature } else { 1.0 },
                 vocabulary_slice,
                 recompute: train.recompute.unwrap_or(false),
+                keep_logits: false,
             },
             engine: EngineLimits {
                 decode_slots: rollout.decode_slots.unwrap_or(1),

@@ -16,6 +16,8 @@ pub(crate) struct HeadBackward {
     pub gradients: PerShard,
     /// The gradient of each target's log-probability, then of its entropy if the loss has one.
     pub d_scores: Entity,
+    /// Any logits that the forward pass kept.
+    pub kept: Option<Entity>,
 }
 
 pub(crate) struct LayerBackward {
@@ -35,7 +37,7 @@ pub(crate) fn register_kernels(app: &mut App) {
 }
 
 fn head_backward(
-    HeadBackward { pass, gradients, d_scores }: &HeadBackward,
+    HeadBackward { pass, gradients, d_scores, kept }: &HeadBackward,
     context: &mut StageContext<'_>,
 ) -> Result<()> {
     let (hidden, nodes) = (context.tensor(pass.hidden)?, pass.head_nodes(context.device()));
@@ -43,12 +45,22 @@ fn head_backward(
         *context.write(pass.hidden)? = hidden.zeros_like().into();
         return Ok(());
     }
+    let logits = match kept {
+        Some(kept) => std::mem::take(&mut context.write(*kept)?.tensors),
+        None => Vec::new(),
+    };
     let gradients = pass.model.gradients(gradients, pass.model.network.architecture.head_shards(), context)?;
     let d_scores = Vec::from_iter(context.read(*d_scores)?.tensors.iter().map(|all| pass.slice.of_targets(all)));
     let (rows, targets) = (hidden.index_select(0, &nodes), pass.targets(context.device()));
     let d_rows = if pass.gives_tokens() {
         let scores = pass.slice.of_scores(&Scores::view(&context.read(pass.scores)?.tensors));
-        pass.model.head(context)?.backward(&gradients, &rows, &targets, &scores, (&d_scores[0], d_scores.get(1)))?
+        pass.model.head(context)?.backward(
+            &gradients,
+            &rows,
+            &targets,
+            (&scores, logits),
+            (&d_scores[0], d_scores.get(1)),
+        )?
     } else {
         pass.model.scalar_head(context)?.backward(&gradients, &rows, &targets.rows, &d_scores[0])?
     };

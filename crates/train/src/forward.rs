@@ -23,6 +23,8 @@ pub(crate) struct LayerForward {
 pub(crate) struct HeadForward {
     pub pass: Arc<Pass>,
     pub detail: Detail,
+    /// Where the logits go, if the backward pass is not to compute them again.
+    pub kept: Option<Entity>,
 }
 
 pub(crate) fn register_kernels(app: &mut App) {
@@ -65,11 +67,12 @@ fn forward_flops(Pass { model, batch, .. }: &Pass) -> [u64; 3] {
     ]
 }
 
-/// The same with the backward pass, which computes attention's scores and the logits again.
+/// The same with the backward pass, which computes attention's scores again, and any logits that were not kept.
 fn training_flops(pass: &Pass) -> u64 {
     let [projections, attention, head] = forward_flops(pass);
     let (forward, of_weights) = (1 + u64::from(pass.settings.recompute), u64::from(pass.model.network.lora.is_none()));
-    projections * (forward + 1 + of_weights) + attention * (2 * forward + 5) / 2 + head * (3 + of_weights)
+    let of_logits = 2 - u64::from(pass.keeps_logits());
+    projections * (forward + 1 + of_weights) + attention * (2 * forward + 5) / 2 + head * (of_logits + 1 + of_weights)
 }
 
 /// The layer's output, and its activations followed by attention's log totals.
@@ -90,11 +93,11 @@ pub(crate) fn run_layer(
     Ok((output, activations.into_tensors().into_iter().chain(log_totals).collect()))
 }
 
-fn head_forward(HeadForward { pass, detail }: &HeadForward, context: &mut StageContext<'_>) -> Result<()> {
+fn head_forward(HeadForward { pass, detail, kept }: &HeadForward, context: &mut StageContext<'_>) -> Result<()> {
     let hidden = context.tensor(pass.hidden)?.index_select(0, &pass.head_nodes(context.device()));
-    let targets = pass.targets(context.device());
+    let (targets, mut logits) = (pass.targets(context.device()), Vec::new());
     let scores = if pass.gives_tokens() {
-        pass.model.head(context)?.score(&hidden, &targets, *detail)?
+        pass.model.head(context)?.score(&hidden, &targets, *detail, kept.map(|_| &mut logits))?
     } else {
         // Values take the place of log-probabilities, and have no normalising sums.
         let (logprobs, log_totals) = (
@@ -103,5 +106,6 @@ fn head_forward(HeadForward { pass, detail }: &HeadForward, context: &mut StageC
         );
         Scores { logprobs, log_totals, entropies: None, squares: None }
     };
+    kept.map_or(Ok(()), |kept| context.create(kept, logits))?;
     context.create(pass.scores, pass.slice.join_scores(scores)?)
 }

@@ -64,6 +64,12 @@ fn inputs(sample: &Sample) -> Vec<u32> {
     [&sample.prompt[..], &sample.response[..sample.response.len() - 1]].concat()
 }
 
+/// The size of the [`TokenTree`] of some inputs, which each come with their row.
+fn count_nodes<'a>(sequences: impl IntoIterator<Item = &'a (Vec<u32>, usize)>) -> usize {
+    let mut previous: &[u32] = &[];
+    sequences.into_iter().map(|(one, _)| one.len() - common_prefix(std::mem::replace(&mut previous, one), one)).sum()
+}
+
 impl Cut {
     /// Cuts the samples `rows` of `batch`.
     pub fn apply(&self, batch: &Arc<[Sample]>, rows: &[usize]) -> Vec<Arc<MicroBatch>> {
@@ -71,17 +77,26 @@ impl Cut {
         let mut units = Vec::from_iter(rows.chunks(self.unit).map(with_inputs));
         units.sort();
         let (mut batches, mut current, mut tokens, mut longest) = (Vec::new(), Vec::<(Vec<u32>, usize)>::new(), 0, 0);
-        for unit in units {
+        let mut units = units.into_iter();
+        while let Some(unit) = units.next() {
             let after = |previous: &[u32]| unit[0].0.len() - common_prefix(previous, &unit[0].0);
-            let within: usize =
-                unit.windows(2).map(|pair| pair[1].0.len() - common_prefix(&pair[0].0, &pair[1].0)).sum();
+            let within = count_nodes(&unit) - unit[0].0.len();
             let added = after(current.last().map_or(&[], |last| &last.0)) + within;
             let own_longest = unit.iter().map(|&(_, row)| batch[row].response.len()).max().unwrap_or(0);
+            // Splitting a group computes its prompt twice. That is worth it only to fill much empty room.
+            let prompt = &batch[unit[0].1].prompt;
+            let spares_a_group = current.last().is_some_and(|last| batch[last.1].prompt != *prompt)
+                && 3 * tokens >= self.tokens.saturating_mul(2)
+                && {
+                    let rest = units.as_slice().iter().take_while(|other| batch[other[0].1].prompt == *prompt);
+                    let own = count_nodes(unit.iter().chain(rest.flatten()));
+                    own <= self.tokens && tokens + own - (unit[0].0.len() + within - added) > self.tokens
+                };
             (tokens, longest) = (tokens + added, longest.max(own_longest));
             let num_rows = current.len() + unit.len();
             let is_too_wide =
                 num_rows > self.rows || num_rows * longest > self.tokens.saturating_mul(COLUMN_ELEMENTS_PER_TOKEN);
-            if ((tokens > self.tokens && added > 0) || is_too_wide) && !current.is_empty() {
+            if ((tokens > self.tokens && added > 0) || is_too_wide || spares_a_group) && !current.is_empty() {
                 batches.push(MicroBatch::new(batch, std::mem::take(&mut current)));
                 (tokens, longest) = (after(&[]) + within, own_longest);
             }

@@ -29,6 +29,8 @@ pub struct PassSettings {
     pub vocabulary_slice: usize,
     /// Whether a layer saves only its input, and runs forward again before it runs backward.
     pub recompute: bool,
+    /// Whether the head saves its logits, in place of computing them again going backward.
+    pub keep_logits: bool,
 }
 
 impl PassSettings {
@@ -39,7 +41,8 @@ impl PassSettings {
         let geometry_and_hidden = (2 * architecture.head_dim + architecture.hidden_size) as u64 * F32_BYTES;
         let scratch = self.backward_scratch_per_token(network, ranks).max(self.head_scratch_per_row(network));
         let saved = architecture.num_hidden_layers as u64 * self.saved_per_token(network, ranks);
-        (saved + geometry_and_hidden + scratch).div_ceil(ranks as u64)
+        let logits = if self.keep_logits { logit_bytes_per_row(network) } else { 0 };
+        (saved + logits + geometry_and_hidden + scratch).div_ceil(ranks as u64)
     }
 
     fn saved_per_token(&self, network: &Network, ranks: usize) -> u64 {
@@ -58,6 +61,10 @@ impl PassSettings {
     fn head_scratch_per_row(&self, network: &Network) -> u64 {
         Head::scratch_per_row(network, self.vocabulary_slice)
     }
+}
+
+fn logit_bytes_per_row(network: &Network) -> u64 {
+    network.vocabulary as u64 * F32_BYTES
 }
 
 /// A layer's activations, with attention's log totals.
@@ -154,11 +161,17 @@ impl Pass {
             .collect();
         let d_score_bytes = (1 + u64::from(detail == Detail::Entropies)) * batch.size.targets * F32_BYTES;
         let d_scores = spawn(commands, "gradient of scores", ResourceKind::EXPERIENCE, d_score_bytes);
+        let logit_bytes = pass.most_head_rows() * logit_bytes_per_row(network);
+        let logits = pass.keeps_logits().then(|| spawn(commands, "logits", ResourceKind::ACTIVATIONS, logit_bytes));
 
         let mut stages = pass.trunk_forward(|index| Some(saved[index]));
-        stages.push(pass.head_forward(detail).needs(Access::Read, [pass.hidden]));
+        stages.push(pass.head_forward(detail, logits).needs(Access::Read, [pass.hidden]));
         stages.push(inputs.into_stage(batch, pass.scores, Some(d_scores)));
-        stages.extend(Arc::new(Self { model: downward, ..Self::clone(&pass) }).backward(&gradients, &saved, d_scores));
+        stages.extend(Arc::new(Self { model: downward, ..Self::clone(&pass) }).backward(
+            &gradients,
+            (&saved, logits),
+            d_scores,
+        ));
         weave(commands, stages, [up, down, sums].concat())
     }
 
@@ -186,7 +199,7 @@ impl Pass {
     }
 
     fn forward_only(self: &Arc<Self>, detail: Detail, last: Stage) -> Vec<Stage> {
-        let head = self.head_forward(detail).needs(Access::Consume, [self.hidden, self.geometry]);
+        let head = self.head_forward(detail, None).needs(Access::Consume, [self.hidden, self.geometry]);
         self.trunk_forward(|_| None).into_iter().chain([head, last]).collect()
     }
 
@@ -207,16 +220,22 @@ impl Pass {
         [embed].into_iter().chain(layers).collect()
     }
 
-    fn head_forward(self: &Arc<Self>, detail: Detail) -> Stage {
-        self.through_head(Stage::new(HeadForward { pass: self.clone(), detail }), 1)
-            .needs(Access::Create, [self.scores])
+    fn head_forward(self: &Arc<Self>, detail: Detail, kept: Option<Entity>) -> Stage {
+        self.through_head(Stage::new(HeadForward { pass: self.clone(), detail, kept }), 1)
+            .needs(Access::Create, [self.scores].into_iter().chain(kept))
     }
 
-    fn backward(self: &Arc<Self>, gradients: &PerShard, saved: &[Entity], d_scores: Entity) -> Vec<Stage> {
+    fn backward(
+        self: &Arc<Self>,
+        gradients: &PerShard,
+        (saved, kept): (&[Entity], Option<Entity>),
+        d_scores: Entity,
+    ) -> Vec<Stage> {
+        let head = Stage::new(HeadBackward { pass: self.clone(), gradients: gradients.clone(), d_scores, kept });
         let head = self
-            .through_head(Stage::new(HeadBackward { pass: self.clone(), gradients: gradients.clone(), d_scores }), 3)
+            .through_head(head, 2 + u64::from(kept.is_none()))
             .needs(Access::Write, self.head_shards().filter_map(|shard| gradients.find(shard)).chain([self.hidden]))
-            .needs(Access::Consume, [self.scores, d_scores]);
+            .needs(Access::Consume, [self.scores, d_scores].into_iter().chain(kept));
         let (network, shape) = (&self.model.network, &self.model.network.architecture);
         let largest_product = network.product_bytes((2 * network.mlp_width() * shape.hidden_size) as u64);
         let scratch_bytes =
@@ -254,8 +273,7 @@ impl Pass {
         // Going backward there is also a new residual stream, and in bf16 a slice of the weights' gradient.
         let backward_bytes =
             self.num_tokens() * hidden * F32_BYTES + network.product_bytes(self.vocabulary_slice() as u64 * hidden);
-        let scratch_bytes = self.batch.size.head_rows.min(self.num_tokens())
-            * self.settings.head_scratch_per_row(network)
+        let scratch_bytes = self.most_head_rows() * self.settings.head_scratch_per_row(network)
             + self.batch.size.targets * Head::SCRATCH_PER_TARGET
             + backward_bytes
             + network.workspace_bytes();
@@ -272,6 +290,11 @@ impl Pass {
 
     fn num_tokens(&self) -> u64 {
         own_tokens(&self.model, &self.batch)
+    }
+
+    /// On any one rank.
+    fn most_head_rows(&self) -> u64 {
+        self.batch.size.head_rows.min(self.num_tokens())
     }
 
     /// How many slice the batch.
@@ -292,6 +315,10 @@ impl Pass {
 impl Pass {
     pub(crate) fn gives_tokens(&self) -> bool {
         self.model.network.architecture.output == Output::Tokens
+    }
+
+    pub(crate) fn keeps_logits(&self) -> bool {
+        self.settings.keep_logits && self.gives_tokens()
     }
 
     pub(crate) fn tokens(&self, device: Device) -> Tensor {

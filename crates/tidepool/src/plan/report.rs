@@ -78,6 +78,7 @@ impl Plan {
                 "micro_batch_tokens": shapes.micro_batch_tokens,
                 "vocabulary_slice": shapes.pass.vocabulary_slice,
                 "recompute": shapes.pass.recompute,
+                "keep_logits": shapes.pass.keep_logits,
                 "decode_slots": shapes.engine.decode_slots,
                 "kv_cache_tokens": shapes.engine.kv_cache_tokens,
             },
@@ -89,7 +90,13 @@ impl Plan {
         let (Run { policy, .. }, hardware, shapes) = (&self.run, &self.hardware, &self.shapes);
         let moved = ByteSize(self.moved_bytes());
         let moves = if moved.0 == 0 { "nothing moves".into() } else { format!("up to {moved} moves in a step") };
-        let recompute = if shapes.pass.recompute { ", layers recomputed" } else { "" };
+        let recompute = if shapes.pass.recompute {
+            ", layers recomputed"
+        } else if shapes.pass.keep_logits {
+            ", logits kept"
+        } else {
+            ""
+        };
         let facts = [
             ("device", format!("{}, {:?}, {} threads", hardware.name, policy.precision, hardware.threads)),
             (
