@@ -60,6 +60,19 @@ fn w1_every_placement_gives_the_same_bits() {
 }
 
 #[test]
+fn logits_are_kept_only_with_memory_to_spare_which_saves_one_product_and_changes_no_bit() {
+    let trial = || Trial::new("qwen3").set_all(&SHAPES).set_all(&[KL_LOSS, "steps=1", "train.recompute=false"]);
+    let trials = [trial().set("rollout.temperature=0.7"), with_least_budget(trial().set("rollout.temperature=0.7"))];
+    assert_eq!(trials.each_ref().map(|trial| plan(trial).to_json()["shapes"]["keep_logits"].take()), [true, false]);
+    let [kept, recomputed] = trials.map(Trial::run);
+    assert_eq!(relative_error(&kept.weights(), &recomputed.weights()), 0.0);
+    let config: serde_json::Value = read_json(model_folder("qwen3").join("config.json"));
+    let per_row = 2.0 * config["vocab_size"].as_f64().unwrap() * config["hidden_size"].as_f64().unwrap();
+    let rows = (recomputed.metric(1, "timing/train_flops") - kept.metric(1, "timing/train_flops")) / per_row;
+    assert!(rows.fract() == 0.0 && (1.0..=kept.metric(1, "sample/generated_tokens")).contains(&rows), "{rows}");
+}
+
+#[test]
 fn w2_ten_swaps_at_a_rate_of_0_change_nothing() {
     tidepool_torch::poison_cpu_memory();
     for (model, lora) in ["llama", "llama_tied"].into_iter().flat_map(|model| [(model, "None"), (model, "(rank: 2)")]) {

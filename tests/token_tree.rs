@@ -102,6 +102,23 @@ proptest! {
 }
 
 #[test]
+fn a_micro_batch_that_is_two_thirds_full_ends_before_a_group_that_would_be_split() {
+    // Each group has 10 nodes of prompt and 4 x 5 of responses. The prompts share their first 2.
+    let sample = |index: u32| Sample::new([vec![0; 2], vec![index / 4 + 1; 8]].concat(), vec![index; 6]);
+    let samples: std::sync::Arc<[_]> = (0..12).map(sample).collect();
+    let sizes = |tokens| {
+        let batches =
+            Cut { tokens, rows: usize::MAX, unit: 1, worst_case: None }.apply(&samples, &Vec::from_iter(0..12));
+        Vec::from_iter(batches.iter().map(|batch| batch.size.tokens))
+    };
+    assert_eq!(sizes(45), [30, 30, 30]);
+    assert_eq!(sizes(46), [43, 43, 20]);
+    assert_eq!(sizes(58), [58, 30]);
+    assert_eq!(sizes(85), [58, 30]);
+    assert_eq!(sizes(86), [86]);
+}
+
+#[test]
 fn attention_cost_and_masks_grow_in_line_with_the_batch() {
     let cost = |prompts: u32, completion_tokens: usize| {
         let sequence = |index: u32| [vec![0; 300], vec![index / 8 + 1; 30], vec![index; completion_tokens]].concat();

@@ -64,8 +64,11 @@ fn inputs(sample: &Sample) -> Vec<u32> {
     [&sample.prompt[..], &sample.response[..sample.response.len() - 1]].concat()
 }
 
-/// The size of the [`TokenTree`] of some inputs, which each come with their row.
-fn count_nodes<'a>(sequences: impl IntoIterator<Item = &'a (Vec<u32>, usize)>) -> usize {
+/// A sample's [`inputs`], and its row.
+type Inputs = (Vec<u32>, usize);
+
+/// The size of their [`TokenTree`].
+fn count_nodes<'a>(sequences: impl IntoIterator<Item = &'a Inputs>) -> usize {
     let mut previous: &[u32] = &[];
     sequences.into_iter().map(|(one, _)| one.len() - common_prefix(std::mem::replace(&mut previous, one), one)).sum()
 }
@@ -76,22 +79,18 @@ impl Cut {
         let with_inputs = |unit: &[usize]| Vec::from_iter(unit.iter().map(|&row| (inputs(&batch[row]), row)));
         let mut units = Vec::from_iter(rows.chunks(self.unit).map(with_inputs));
         units.sort();
-        let (mut batches, mut current, mut tokens, mut longest) = (Vec::new(), Vec::<(Vec<u32>, usize)>::new(), 0, 0);
+        let (mut batches, mut current, mut tokens, mut longest) = (Vec::new(), Vec::<Inputs>::new(), 0, 0);
         let mut units = units.into_iter();
         while let Some(unit) = units.next() {
             let after = |previous: &[u32]| unit[0].0.len() - common_prefix(previous, &unit[0].0);
             let within = count_nodes(&unit) - unit[0].0.len();
             let added = after(current.last().map_or(&[], |last| &last.0)) + within;
             let own_longest = unit.iter().map(|&(_, row)| batch[row].response.len()).max().unwrap_or(0);
-            // Splitting a group computes its prompt twice. That is worth it only to fill much empty room.
             let prompt = &batch[unit[0].1].prompt;
-            let spares_a_group = current.last().is_some_and(|last| batch[last.1].prompt != *prompt)
-                && 3 * tokens >= self.tokens.saturating_mul(2)
-                && {
-                    let rest = units.as_slice().iter().take_while(|other| batch[other[0].1].prompt == *prompt);
-                    let own = count_nodes(unit.iter().chain(rest.flatten()));
-                    own <= self.tokens && tokens + own - (unit[0].0.len() + within - added) > self.tokens
-                };
+            let rest = units.as_slice().iter().take_while(|other| batch[other[0].1].prompt == *prompt);
+            let spares_a_group = current.last().is_some_and(|last| {
+                batch[last.1].prompt != *prompt && self.ends_before(unit.iter().chain(rest.flatten()), last, tokens)
+            });
             (tokens, longest) = (tokens + added, longest.max(own_longest));
             let num_rows = current.len() + unit.len();
             let is_too_wide =
@@ -107,6 +106,18 @@ impl Cut {
             first.size = self.largest_size(rows.iter().map(|&row| &batch[row]), shared);
         }
         batches.into_iter().map(Arc::new).collect()
+    }
+
+    /// Whether a micro-batch of `tokens` should end at `last`, so that `group` is not split and its prompt computed twice.
+    /// It does not leave more than a third of its room empty for that.
+    fn ends_before<'a>(
+        &self,
+        group: impl Iterator<Item = &'a Inputs> + Clone,
+        last: &'a Inputs,
+        tokens: usize,
+    ) -> bool {
+        let added = count_nodes([last].into_iter().chain(group.clone())) - last.0.len();
+        tokens >= self.tokens - self.tokens / 3 && tokens + added > self.tokens && count_nodes(group) <= self.tokens
     }
 
     /// A size that no micro-batch exceeds in any count, if its samples are no longer than the longest of these and its
@@ -146,7 +157,7 @@ impl MicroBatch {
         self.samples().flat_map(|sample| sample.offset..sample.offset + sample.response.len())
     }
 
-    fn new(batch: &Arc<[Sample]>, sequences: Vec<(Vec<u32>, usize)>) -> Self {
+    fn new(batch: &Arc<[Sample]>, sequences: Vec<Inputs>) -> Self {
         let tree = TokenTree::new(sequences.iter().map(|(inputs, _)| &inputs[..]));
         let rows = Vec::from_iter(sequences.iter().map(|&(_, row)| row));
         let lengths = rows.iter().map(|&row| batch[row].response.len());
