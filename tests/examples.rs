@@ -120,11 +120,10 @@ fn early_stopping_finishes_the_run_at_the_same_step_resumed_or_not() {
 
 #[test]
 fn an_eviction_policy_changes_what_moves_and_not_the_result() {
+    // With no limit, the peak also has logits, which a budget of that size does not keep.
+    let needed_bytes = plan(&with_budget(shaped(), plan(&shaped()).peak_bytes())).peak_bytes();
     let [usual, own] = ["plugins={}", "plugins.evict_first.kinds=[\"weights\"]"].map(|setting| {
-        let trial = shaped().set_all(&[
-            setting,
-            &format!("devices.memory={}B", Plan::new(&shaped().config(), None).unwrap().peak_bytes() - 40_000),
-        ]);
+        let trial = with_budget(shaped().set(setting), needed_bytes - 40_000);
         run(&trial).unwrap();
         let snapshot: Value = serde_json::from_str(
             &trial.tidepool("inspect out --json --kind weights --location disk --moves 64").succeeded().stdout,
