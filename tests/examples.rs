@@ -120,8 +120,8 @@ fn early_stopping_finishes_the_run_at_the_same_step_resumed_or_not() {
 
 #[test]
 fn an_eviction_policy_changes_what_moves_and_not_the_result() {
-    // With no limit, the peak also has logits, which a budget of that size does not keep.
-    let needed_bytes = plan(&with_budget(shaped(), plan(&shaped()).peak_bytes())).peak_bytes();
+    // With no limit, the peak also has logits, which any smaller budget does not keep.
+    let needed_bytes = plan(&with_budget(shaped(), plan(&shaped()).peak_bytes() - 1)).peak_bytes();
     let [usual, own] = ["plugins={}", "plugins.evict_first.kinds=[\"weights\"]"].map(|setting| {
         let trial = with_budget(shaped().set(setting), needed_bytes - 40_000);
         run(&trial).unwrap();

@@ -64,6 +64,8 @@ fn logits_are_kept_only_with_memory_to_spare_which_saves_one_product_and_changes
     let trial = || Trial::new("qwen3").set_all(&SHAPES).set_all(&[KL_LOSS, "steps=1", "train.recompute=false"]);
     let trials = [trial().set("rollout.temperature=0.7"), with_least_budget(trial().set("rollout.temperature=0.7"))];
     assert_eq!(trials.each_ref().map(|trial| plan(trial).to_json()["shapes"]["keep_logits"].take()), [true, false]);
+    let just_short = plan(&with_budget(trial(), plan(&trial()).peak_bytes() - 1)).to_json();
+    assert!(just_short["shapes"]["keep_logits"] == false && just_short["moved_bytes_per_step"] == 0, "{just_short}");
     let [kept, recomputed] = trials.map(Trial::run);
     assert_eq!(relative_error(&kept.weights(), &recomputed.weights()), 0.0);
     let config: serde_json::Value = read_json(model_folder("qwen3").join("config.json"));

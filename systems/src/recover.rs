@@ -107,7 +107,10 @@ fn redo_in_halves(world: &mut World, batch: Entity) -> String {
     let mut models = world.query::<(&mut Scorer, Option<&mut Trainee>)>();
     let halved = models.iter_mut(world).flat_map(|(mut scorer, trainee)| {
         halve(&mut scorer.cut.tokens);
-        trainee.map(|mut trainee| halve(&mut trainee.cut.tokens))
+        trainee.map(|mut trainee| {
+            trainee.pass.keep_logits = false;
+            halve(&mut trainee.cut.tokens)
+        })
     });
     format!("`train.micro_batch_tokens: {}`", halved.max().unwrap_or(0))
 }

@@ -33,33 +33,26 @@ impl Shapes {
         let (usual_tokens, usual_slots, usual_cache_bytes) =
             if network.is_on_gpu { (4096, 256, 8 << 30) } else { (1024, 64, 1 << 30) };
         let (budget_bytes, longest) = (hardware.budget.device_bytes, workload.longest_sequence());
-        let state_bytes = training_state_bytes(network, grid);
-        let beside_gradients = budget_bytes.saturating_sub(state_bytes + network.workspace_bytes());
-        // What only saves a little time must not push out the optimizer's state or a reference model.
-        let spare_bytes = beside_gradients.saturating_sub(2 * state_bytes);
+        let beside_gradients =
+            budget_bytes.saturating_sub(training_state_bytes(network, grid) + network.workspace_bytes());
 
         let mut shapes = Self::smallest(workload);
         shapes.pass.vocabulary_slice =
             run.train.vocabulary_slice.unwrap_or(if network.is_on_gpu { 16384 } else { 2048 });
-        let [saving, recomputing, keeping] = [(false, false), (true, false), (false, true)]
-            .map(|(recompute, keep_logits)| PassSettings { recompute, keep_logits, ..shapes.pass });
-        let tokens_in = |bytes: u64, pass: PassSettings| {
-            let tokens = bytes / pass.training_bytes_per_token(network, grid.context_parallel);
+        let tokens_in = |bytes: u64, recompute| {
+            let tokens = bytes
+                / PassSettings { recompute, ..shapes.pass }.training_bytes_per_token(network, grid.context_parallel);
             usize::try_from(tokens).unwrap_or(usize::MAX) / FEWEST_TOKENS * FEWEST_TOKENS
         };
         let wanted_tokens = run.train.micro_batch_tokens.unwrap_or(FEWEST_EFFICIENT_TOKENS).max(longest);
-        let recompute = run.train.recompute.unwrap_or(tokens_in(beside_gradients, saving) < wanted_tokens);
-        shapes.pass = if recompute { recomputing } else { saving };
-        let tokens = match tokens_in(beside_gradients, shapes.pass) {
+        let recompute = run.train.recompute.unwrap_or(tokens_in(beside_gradients, false) < wanted_tokens);
+        let tokens = match tokens_in(beside_gradients, recompute) {
             // Gradients will stream whatever the size, and each micro-batch moves them all.
-            ..FEWEST_EFFICIENT_TOKENS => tokens_in(budget_bytes / 4, shapes.pass),
+            ..FEWEST_EFFICIENT_TOKENS => tokens_in(budget_bytes / 4, recompute),
             tokens => tokens,
         };
-        let roomy_tokens = tokens_in(spare_bytes.min(ROOMY_BYTES), keeping).min(ROOMY_TOKENS);
-        shapes.micro_batch_tokens =
-            run.train.micro_batch_tokens.unwrap_or(tokens.clamp(FEWEST_TOKENS, usual_tokens.max(roomy_tokens)));
-        // It changes no bit, so it is not recorded.
-        shapes.pass.keep_logits = !recompute && shapes.micro_batch_tokens <= tokens_in(spare_bytes, keeping);
+        shapes.pass.recompute = recompute;
+        shapes.micro_batch_tokens = run.train.micro_batch_tokens.unwrap_or(tokens.clamp(FEWEST_TOKENS, usual_tokens));
 
         // Generation has all that the weights leave. Its scratch gets at most half of what one sequence does not need.
         let network = &*workload.generating_network();
@@ -85,6 +78,22 @@ impl Shapes {
         let cache = (room.min(usual_cache as u64) as usize).max(smallest.engine.kv_cache_tokens);
         shapes.engine.kv_cache_tokens = run.rollout.kv_cache_tokens.unwrap_or(cache);
         shapes
+    }
+
+    /// Some that take a little less time and more memory, if the budget may have room for them.
+    pub fn roomier(mut self, workload: &Workload) -> Option<Self> {
+        let (network, grid) = (&*workload.network_of(0), workload.hardware.mesh.grid);
+        // This changes no bit, so it is not recorded.
+        self.pass.keep_logits = true;
+        let token_bytes = self.pass.training_bytes_per_token(network, grid.context_parallel);
+        if workload.run.train.micro_batch_tokens.is_none() {
+            let tokens = (ROOMY_BYTES / token_bytes) as usize / FEWEST_TOKENS * FEWEST_TOKENS;
+            self.micro_batch_tokens = self.micro_batch_tokens.max(tokens.min(ROOMY_TOKENS));
+            self.engine.prompt_tokens_per_pass = self.micro_batch_tokens;
+        }
+        let pass_bytes = token_bytes.saturating_mul(self.micro_batch_tokens as u64);
+        let room = workload.hardware.budget.device_bytes.saturating_sub(training_state_bytes(network, grid));
+        (!self.pass.recompute && pass_bytes <= room).then_some(self)
     }
 
     /// Those whose largest stage is smallest. Offloading activations holds less at once than recomputing them.

@@ -63,8 +63,10 @@ impl PassSettings {
     }
 }
 
+/// On any one rank of those that split the vocabulary.
 fn logit_bytes_per_row(network: &Network) -> u64 {
-    network.vocabulary as u64 * F32_BYTES
+    (network.architecture.vocab_size as u64).div_ceil(network.team.size() as u64).min(network.vocabulary as u64)
+        * F32_BYTES
 }
 
 /// A layer's activations, with attention's log totals.

@@ -110,10 +110,16 @@ impl Plan {
             simulate(workload, &smallest, Budget { device_bytes, ..budget }).map(|simulation| (smallest, simulation))
         };
         let suited = Shapes::for_budget(workload);
-        let (shapes, simulation) = match simulate(workload, &suited, budget) {
-            Err(error) if InputError::caused(&error) => in_smallest()?,
-            outcome => (suited, outcome?),
-        };
+        // What they save is not worth a single transfer.
+        let roomier = suited.roomier(workload).and_then(|shapes| {
+            let simulation = simulate(workload, &shapes, budget).ok()?;
+            (simulation.peak_host_bytes + simulation.peak_disk_bytes == 0).then_some((shapes, simulation))
+        });
+        let (shapes, simulation) =
+            match roomier.map_or_else(|| simulate(workload, &suited, budget).map(|one| (suited, one)), Ok) {
+                Err(error) if InputError::caused(&error) => in_smallest()?,
+                outcome => outcome?,
+            };
         Ok(Self {
             shapes,
             run: workload.run.clone(),
