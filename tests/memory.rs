@@ -171,7 +171,8 @@ fn the_plan_is_close_above_the_measured_peak() {
         &["rollout.top_p=0.9"],
         &["policy.lora=(rank: 16)"],
     ] {
-        let trial = Trial::mid_sized().set_all(&[KL_LOSS, "rollout.max_new_tokens=40"]).set_all(settings);
+        // The plan is for completions of full length, which only some steps come near.
+        let trial = Trial::mid_sized().set_all(&[KL_LOSS, "steps=5", "rollout.max_new_tokens=40"]).set_all(settings);
         let planned = plan(&trial).peak_bytes();
         let ratio = planned as f64 / measured_peak(&run_command(trial)) as f64;
         assert!((1.0..1.15).contains(&ratio), "{settings:?}: {ratio}");
