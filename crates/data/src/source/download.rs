@@ -51,6 +51,14 @@ fn commit_of(repository: &Repository, revision: &str, name: &str, patience: Pati
     Ok(watch(name, patience, request)?.0.commit_hash)
 }
 
+/// Asks for the paths of a model's files.
+pub(super) fn list_files(repository: &Repository, revision: &str, patience: Patience) -> Result<Vec<String>, HubError> {
+    let repository = repository.clone();
+    let revision = revision.to_owned();
+    let (info, _) = watch("", patience, move |_| repository.info().revision(revision).send())?;
+    Ok(info.siblings.into_iter().flatten().map(|file| file.rfilename).collect())
+}
+
 /// Asks for a data set's commit, files and card.
 pub(super) fn describe(
     repository: &HFRepositorySync<RepoTypeDataset>,

@@ -128,6 +128,20 @@ impl HubModel {
         self.cached(name).is_ok() || matches!(self.access, Access::Online) && on_hub()
     }
 
+    /// The names of the files directly in `folder`: the hub's if it answers, and otherwise the cache's.
+    pub fn file_names_in(&self, folder: &str) -> Result<Vec<String>> {
+        if matches!(self.access, Access::Online)
+            && let Ok(files) = super::download::list_files(&self.repository, &self.revision, self.patience)
+        {
+            let names = files.iter().filter_map(|file| file.strip_prefix(folder)?.strip_prefix('/'));
+            return Ok(names.filter(|name| !name.contains('/')).map(String::from).collect());
+        }
+        match self.cached(CONFIG) {
+            Ok(config) => super::file_names_in(&config.with_file_name(folder)),
+            Err(_) => Ok(Vec::new()),
+        }
+    }
+
     /// The error for a needed file that only the cache was asked for, or `None` if the hub was asked too.
     pub fn not_cached(&self, file: &str) -> Option<anyhow::Error> {
         match &self.access {

@@ -21,6 +21,7 @@ use crate::quote::quote;
 const CONFIG: &str = "config.json";
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHT_INDEX: &str = "model.safetensors.index.json";
+const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 
 /// `tokenizer.json` comes last, so that an interrupted download never leaves a usable tokenizer without its template.
 const COMPANIONS: [&str; 9] = [
@@ -145,6 +146,23 @@ impl ModelSource {
         COMPANIONS.iter().filter_map(|name| self.file(name).transpose()).collect()
     }
 
+    /// The templates in `additional_chat_templates/`, sorted: each one's name without `.jinja`, and its path.
+    pub fn additional_chat_templates(&self) -> Result<Vec<(String, PathBuf)>> {
+        let file_names = match &self.location {
+            Location::Folder(folder) => file_names_in(&folder.join(TEMPLATE_FOLDER))?,
+            Location::Hub(hub) => hub.file_names_in(TEMPLATE_FOLDER)?,
+        };
+        let mut templates = Vec::new();
+        for file_name in file_names {
+            let Some(name) = file_name.strip_suffix(".jinja") else { continue };
+            let file = format!("{TEMPLATE_FOLDER}/{file_name}");
+            let path = self.file(&file)?.ok_or_else(|| self.lacks(&file, "get the model again"))?;
+            templates.push((name.to_owned(), path));
+        }
+        templates.sort();
+        Ok(templates)
+    }
+
     /// The text of the file `name`, if the model has it.
     pub(crate) fn text(&self, name: &str) -> Result<Option<String>> {
         self.file(name)?.map(|path| read_text(&path)).transpose()
@@ -202,6 +220,22 @@ pub(crate) fn damaged(path: &Path, cause: impl std::fmt::Display) -> anyhow::Err
     input_error!("{} is damaged: {cause}; correct it, or get the model again", path.display())
 }
 
+/// The names of the files directly in `folder`. There are none if it does not exist.
+fn file_names_in(folder: &Path) -> Result<Vec<String>> {
+    if !folder.is_dir() {
+        return Ok(Vec::new());
+    }
+    let unreadable = |error| input_error!("cannot list {}: {error}; check its permissions", folder.display());
+    let mut names = Vec::new();
+    for entry in folder.read_dir().map_err(unreadable)? {
+        let entry = entry.map_err(unreadable)?;
+        if entry.path().is_file() {
+            names.push(entry.file_name().to_string_lossy().into_owned());
+        }
+    }
+    Ok(names)
+}
+
 /// Whether joining `name` to a folder gives a path below that folder.
 fn stays_inside(name: &str) -> bool {
     let mut components = Path::new(name).components();
@@ -240,6 +274,21 @@ mod tests {
         ] {
             assert_mentions(&refusal(weight_names(&[(name, content)])), &[expected]);
         }
+    }
+
+    #[test]
+    fn lists_the_named_templates_of_a_folder() {
+        let folder = folder(&[(CONFIG, "{}")]);
+        let source = ModelSource::open(folder.path().to_str().unwrap(), None).unwrap();
+        assert_eq!(source.additional_chat_templates().unwrap(), []);
+
+        let templates = folder.path().join(TEMPLATE_FOLDER);
+        std::fs::create_dir_all(templates.join("old")).unwrap();
+        for name in ["tool_use.jinja", "rag.jinja", "notes.txt", "old/rag.jinja"] {
+            std::fs::write(templates.join(name), "").unwrap();
+        }
+        let expected = ["rag", "tool_use"].map(|name| (name.to_owned(), templates.join(format!("{name}.jinja"))));
+        assert_eq!(source.additional_chat_templates().unwrap(), expected);
     }
 
     #[test]
