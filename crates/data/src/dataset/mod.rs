@@ -90,7 +90,7 @@ impl Dataset {
         for (file, name) in files {
             let (bytes, name) = (file.read().map_err(|problem| setting_error!(setting, "{problem}"))?, name.into());
             checksum.add(&bytes);
-            formats::read(&file.name, bytes, &hints, &mut |origin, text| {
+            formats::read(&file.name, bytes, &hints, &mut |origin, text, _unpadded| {
                 if wanted.contains(&seen) {
                     self.examples.push(layout.example(Row::parse(origin, text)?, &name)?);
                 }

@@ -7,7 +7,7 @@ use csv::{ReaderBuilder, StringRecord};
 use serde_json::value::{RawValue, to_raw_value};
 use tidepool_config::input_error;
 
-use super::{Hints, Visit, folded};
+use super::{Hints, VisitText, folded};
 use crate::dataset::Columns;
 use crate::quote::quote;
 
@@ -23,7 +23,7 @@ struct Table<'a> {
     rows: Vec<(usize, Vec<String>)>,
 }
 
-pub(super) fn read(name: &str, text: &str, hints: &Hints<'_>, visit: Visit<'_>) -> Result<()> {
+pub(super) fn read(name: &str, text: &str, hints: &Hints<'_>, visit: VisitText<'_>) -> Result<()> {
     let Some((start, delimiter)) = find_header(text, hints) else { return Ok(()) };
     let table = Table::parse(name, text, start, delimiter)?;
     // Data frames write their index as a column with no name.

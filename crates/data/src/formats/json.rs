@@ -4,11 +4,11 @@ use anyhow::Result;
 use serde_json::value::RawValue;
 use tidepool_config::input_error;
 
-use super::{Hints, Visit};
+use super::{Hints, VisitText};
 use crate::dataset::Columns;
 use crate::quote::shorten_message;
 
-pub(super) fn read(name: &str, text: &str, hints: &Hints<'_>, visit: Visit<'_>) -> Result<()> {
+pub(super) fn read(name: &str, text: &str, hints: &Hints<'_>, visit: VisitText<'_>) -> Result<()> {
     let spans_lines =
         text.trim_start().starts_with('[') || text.trim_start().lines().next().map(str::trim_end) == Some("{");
     let values = serde_json::Deserializer::from_str(text).into_iter::<&RawValue>();

@@ -32,8 +32,15 @@ impl Hints<'_> {
     }
 }
 
-/// Takes a row's place and its JSON, which it is for the taker to parse.
-pub(crate) type Visit<'a> = &'a mut dyn FnMut(String, &str) -> Result<()>;
+/// Takes a row's place, its JSON, and its JSON without padding. It is for the taker to parse them.
+///
+/// In a columnar file, every struct of a column has the fields of all the others, padded with nulls. The JSON without
+/// padding leaves out the null fields of structs, and is `None` if there are none. It keeps null columns, null items
+/// of lists and maps, and the nulls that JSON text states.
+pub(crate) type Visit<'a> = &'a mut dyn FnMut(String, &str, Option<&str>) -> Result<()>;
+
+/// Takes the place and the JSON of a row of a text file, which has no padding.
+type VisitText<'a> = &'a mut dyn FnMut(String, &str) -> Result<()>;
 
 /// Visits each row of the file called `name`. There is at least one.
 pub(crate) fn read(name: &str, mut bytes: Vec<u8>, hints: &Hints<'_>, visit: Visit<'_>) -> Result<()> {
@@ -55,10 +62,10 @@ pub(crate) fn read(name: &str, mut bytes: Vec<u8>, hints: &Hints<'_>, visit: Vis
         return Err(input_error!("{name} is {kind}; Tidepool reads JSON Lines, JSON, Parquet, CSV and TSV"));
     }
     let mut is_empty = true;
-    let checked = &mut |origin: String, row: &str| {
+    let checked = &mut |origin: String, row: &str, unpadded: Option<&str>| {
         is_empty = false;
         check_limits(&origin, row)?;
-        visit(origin, row)
+        visit(origin, row, unpadded)
     };
     let extension = Path::new(name.trim_end_matches(".gz")).extension().unwrap_or_default().to_ascii_lowercase();
     if bytes.starts_with(b"PAR1") || (extension == "parquet" && !bytes.is_empty()) {
@@ -70,7 +77,8 @@ pub(crate) fn read(name: &str, mut bytes: Vec<u8>, hints: &Hints<'_>, visit: Vis
             "csv" | "tsv" => text.trim_start().starts_with("{\""),
             _ => text.trim_start().starts_with(['{', '[']),
         };
-        if is_json { json::read(name, &text, hints, checked)? } else { delimited::read(name, &text, hints, checked)? }
+        let read_text = if is_json { json::read } else { delimited::read };
+        read_text(name, &text, hints, &mut |origin, row| checked(origin, row, None))?;
     }
     if is_empty {
         return Err(input_error!(r#"{name} has no rows; add some, such as {{"prompt": "..."}} on each line"#));

@@ -23,8 +23,12 @@ pub(super) fn read(name: &str, bytes: Vec<u8>, visit: Visit<'_>) -> Result<()> {
         for row in reader.get_row_iter(None).map_err(|error| damaged(name, &error))? {
             count += 1;
             let origin = format!("{name}, row {count}");
-            let row = to_json(&Field::Group(row.map_err(|error| damaged(&origin, &error))?)).to_string();
-            visit(origin, &row)?;
+            let row = row.map_err(|error| damaged(&origin, &error))?;
+            let [padded, unpadded] = [true, false].map(|keeps_padding| {
+                let columns = row.get_column_iter().map(|(name, field)| (name, to_json(field, keeps_padding)));
+                Value::from_iter(columns).to_string()
+            });
+            visit(origin, &padded, (unpadded != padded).then_some(&unpadded))?;
         }
         Ok(())
     };
@@ -33,11 +37,15 @@ pub(super) fn read(name: &str, bytes: Vec<u8>, visit: Visit<'_>) -> Result<()> {
 }
 
 /// As the library's, but that would turn a 32-bit 0.1 into 0.10000000149011612.
-fn to_json(field: &Field) -> Value {
+fn to_json(field: &Field, keeps_padding: bool) -> Value {
     match field {
         Field::Float(number) => number.to_string().parse::<f64>().ok().into(),
-        Field::Group(row) => row.get_column_iter().map(|(name, field)| (name, to_json(field))).collect(),
-        Field::ListInternal(list) => list.elements().iter().map(to_json).collect(),
+        Field::Group(row) => row
+            .get_column_iter()
+            .filter(|(_, field)| keeps_padding || **field != Field::Null)
+            .map(|(name, field)| (name, to_json(field, keeps_padding)))
+            .collect(),
+        Field::ListInternal(list) => list.elements().iter().map(|item| to_json(item, keeps_padding)).collect(),
         _ => field.to_json_value(),
     }
 }
