@@ -35,7 +35,7 @@ impl Config {
     /// Loads `text`, which messages call `name`. Relative paths in it are relative to `base_dir`, and those in
     /// `overrides` to the working directory.
     pub fn from_text(name: &str, text: &str, base_dir: &Path, overrides: &[String]) -> anyhow::Result<Self> {
-        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let source = Source { name: name.into(), text, overrides: overrides.to_vec() };
         let mut config = Self { run: Run::default(), tree: source.parse()?, source };
         config.run = config

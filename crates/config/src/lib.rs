@@ -28,4 +28,5 @@ pub use registry::Registry;
 pub use schema::*;
 pub use setting_error::SettingError;
 pub use suggest::unknown_name;
+pub use text_file::decode_text;
 pub use tree::Difference;

@@ -123,7 +123,7 @@ pub struct Source {
     pub subset: Option<String>,
     /// Its branch, tag or commit.
     pub revision: Option<String>,
-    /// The encoding of text that is neither UTF-8 nor UTF-16, such as `windows-1252`.
+    /// The encoding of text that is not UTF-8 and has no byte-order mark, such as `windows-1252` or `utf-16le`.
     pub encoding: Option<String>,
     /// In place of [`Data::prompt_column`].
     pub prompt_column: Option<String>,

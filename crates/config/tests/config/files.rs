@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use tidepool_config::Config;
+use encoding_rs::{GBK, UTF_16LE, WINDOWS_1252};
+use tidepool_config::{Config, decode_text};
 
 use crate::{check_error, load, minimal_with};
 
@@ -66,10 +67,32 @@ fn what_is_no_config_is_refused_by_name() {
     let check = |path: &Path, expected: String| check_error(&Config::from_file(path, &[]).unwrap_err(), &expected);
     check(folder.path(), format!("{} is a folder", folder.path().display()));
     check(&file, format!("cannot read the config {}", file.display()));
-    for (bytes, expected) in
-        [(vec![], " is empty"), (b"(\n\xe9)".to_vec(), ":2: this is not UTF-8"), (vec![0; 2 << 20], " is over 1 MiB")]
-    {
+    for (bytes, expected) in [
+        (vec![], " is empty"),
+        (b"(\n\xe9)".to_vec(), ":2: the text is not UTF-8"),
+        (vec![0; 2 << 20], " is over 1 MiB"),
+    ] {
         fs::write(&file, bytes).unwrap();
         check(&file, format!("{}{expected}", file.display()));
     }
+}
+
+#[test]
+fn a_byte_order_mark_counts_for_more_than_the_stated_encoding() {
+    assert_eq!(decode_text("a", b"caf\xc3\xa9", None).unwrap(), "café");
+    assert_eq!(decode_text("a", b"caf\xe9", Some(WINDOWS_1252)).unwrap(), "café");
+    assert_eq!(decode_text("a", b"\xef\xbb\xbfcaf\xc3\xa9", Some(WINDOWS_1252)).unwrap(), "café");
+    assert_eq!(decode_text("a", b"\xfe\xff\0h\0i", Some(UTF_16LE)).unwrap(), "hi");
+    assert_eq!(decode_text("a", b"h\0i\0", Some(UTF_16LE)).unwrap(), "hi");
+    assert_eq!(decode_text("a", b"h\0i\0", None).unwrap(), "h\0i\0");
+}
+
+#[test]
+fn malformed_text_is_refused_with_its_line() {
+    let check = |bytes: &[u8], stated, expected| check_error(&decode_text("a", bytes, stated).unwrap_err(), expected);
+    check(b"a real \xef\xbf\xbd\n\n\xe9", None, "a:3: the text is not UTF-8");
+    check(b"one\r\ntwo\r\xe9\n", None, "a:3: the text is not UTF-8");
+    check(b"\xff\xfea\0\n\0\0\xd8b\0", None, "a:2: the text is not UTF-16LE");
+    check(b"\xff\xfea\0\n\0b", None, "a:2: the text is not UTF-16LE");
+    check(b"\xc4\xe3\n\xff", Some(GBK), "a:2: the text is not GBK");
 }

@@ -36,7 +36,7 @@ fn savings(text: &str) -> [Vec<u8>; 7] {
         text.replace('\n', "\r\n").into(),
         text.trim_end_matches('\n').replace('\n', "\r").into(),
         utf16(&format!("\u{feff}{text}"), u16::to_be_bytes),
-        utf16(text, u16::to_le_bytes),
+        utf16(&format!("\u{feff}{text}"), u16::to_le_bytes),
         packed.finish().unwrap(),
     ]
 }
@@ -65,9 +65,19 @@ fn files_as_people_save_them_equal_the_clean_one() {
     }
     let legacy = encoding_rs::WINDOWS_1252.encode(TABLE).0;
     assert_eq!(
-        contents(&dataset_as("a.csv", legacy, |source| source.encoding = Some("latin-1".into())).unwrap()),
+        contents(&dataset_as("a.csv", legacy, |source| source.encoding = Some("latin1".into())).unwrap()),
         clean
     );
+}
+
+#[test]
+fn utf16_without_a_mark_is_read_only_if_it_is_stated() {
+    for (name, text) in [("a.jsonl", CLEAN), ("a.csv", TABLE)] {
+        let bytes = Vec::from_iter(text.replace('é', "e").encode_utf16().flat_map(u16::to_le_bytes));
+        let stated = dataset_as(name, &bytes, |source| source.encoding = Some("UTF-16LE".into())).unwrap();
+        assert_eq!(stated.get(0).prompt.text(), "Cafe, \"ok\"?");
+        assert_mentions(&refusal(dataset_as(name, &bytes, |_| {})), &[&format!("{name}:")]);
+    }
 }
 
 #[test]

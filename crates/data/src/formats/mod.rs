@@ -71,7 +71,7 @@ pub(crate) fn read(name: &str, mut bytes: Vec<u8>, hints: &Hints<'_>, visit: Vis
     if bytes.starts_with(b"PAR1") || (extension == "parquet" && !bytes.is_empty()) {
         parquet::read(name, bytes, checked)?;
     } else {
-        let text = text::decode(name, &bytes, hints.encoding)?;
+        let text = text::read(name, &bytes, hints.encoding)?;
         let is_json = match extension.to_str().unwrap_or_default() {
             "json" | "jsonl" | "ndjson" => true,
             "csv" | "tsv" => text.trim_start().starts_with("{\""),
