@@ -20,6 +20,19 @@ pub struct EncodedPrompt {
     pub transcripts: Vec<Transcript>,
 }
 
+/// What the limit on length makes of a row.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fit {
+    /// It is used as it is.
+    Whole,
+    /// It is used without its start, or a given response without its end.
+    Truncated,
+    /// It cannot be used.
+    TooLong,
+    /// It has no tokens, or none to learn.
+    Empty,
+}
+
 impl EncodedPrompt {
     /// Tokenises a row of `schema`. Plain text is cut into pieces of at most `most_tokens`.
     pub fn new(example: &Example, schema: Schema, tokenizer: &Tokenizer, most_tokens: usize) -> Result<Self> {
@@ -36,6 +49,16 @@ impl EncodedPrompt {
         };
         let (ids, transcripts) = encode().with_context(|| example.origin.clone())?;
         Ok(Self { example: example.clone(), ids, transcripts })
+    }
+
+    /// Applies `overlong` to a row of more than `most_tokens`.
+    pub fn fit(&mut self, most_tokens: usize, overlong: Overlong) -> Fit {
+        match overlong {
+            _ if self.ids.is_empty() => Fit::Empty,
+            _ if self.ids.len() <= most_tokens => Fit::Whole,
+            Overlong::Truncate if self.truncate(most_tokens) => Fit::Truncated,
+            _ => Fit::TooLong,
+        }
     }
 
     /// Cuts the start off a prompt, or the ends off given responses. False if one has nothing left to learn.
@@ -114,7 +137,8 @@ impl PromptStream {
         if !lock(&self.reported).skipped.contains(&row) {
             let mut prompt = EncodedPrompt::new(example, self.dataset.schema(), &self.tokenizer, limit)?;
             let length = prompt.ids.len();
-            if (1..=limit).contains(&length) {
+            let fit = prompt.fit(limit, self.overlong);
+            if fit == Fit::Whole {
                 return Ok(Some(prompt));
             }
             let cause = match length {
@@ -123,13 +147,13 @@ impl PromptStream {
                     "the prompt has {length} tokens; `max_prompt_tokens`, the model's context, `rollout.kv_cache_tokens` or `devices.memory` leaves {limit}"
                 ),
             };
-            if length > 0 && self.overlong == Overlong::Refuse {
+            if fit == Fit::TooLong && self.overlong == Overlong::Refuse {
                 return Err(input_error!(
                     "{}: {cause}. Shorten it, or set `data.overlong` to `Skip` or `Truncate`",
                     example.origin
                 ));
             }
-            let is_kept = length > 0 && self.overlong == Overlong::Truncate && prompt.truncate(limit);
+            let is_kept = fit == Fit::Truncated;
             let mut reported = lock(&self.reported);
             let (rows, fate) =
                 if is_kept { (&mut reported.truncated, "truncated") } else { (&mut reported.skipped, "skipped") };
@@ -234,8 +258,11 @@ mod tests {
 
     #[test]
     fn a_row_is_tokenised_only_when_reached() {
-        let stream = stream(&[json!("a"), json!([{"role": "user", "content": []}])], Order::File);
+        let stream = stream(
+            &[json!("a"), json!([{"role": "system", "content": "b"}, {"role": "user", "content": "c"}])],
+            Order::File,
+        );
         stream.take(0, 1).unwrap();
-        assert_mentions(&refusal(stream.take(1, 1)), &["rows.jsonl:2", "chat template"]);
+        assert_mentions(&refusal(stream.take(1, 1)), &["rows.jsonl:2", "chat template", "leaves out `c`"]);
     }
 }

@@ -32,6 +32,8 @@ pub struct Data {
     pub answer_column: String,
     /// The same for a demonstration's response.
     pub completion_column: String,
+    /// The same for a row's system message. Empty means that no column holds one.
+    pub system_column: String,
     /// A system message for each prompt that has none.
     pub system_prompt: Option<String>,
     /// A Jinja template over a row's columns, which gives the user's message.
@@ -44,6 +46,8 @@ pub struct Data {
     pub chat_template: Option<PathBuf>,
     /// Variables for the chat template, such as `enable_thinking`.
     pub chat_template_args: Map<String, Value>,
+    /// The date that a chat template prints, such as `2026-03-14`. `None` is settled at start-up, if one does.
+    pub template_date: Option<String>,
     /// The longest training prompt. `None` is settled at start-up.
     pub max_prompt_tokens: Option<usize>,
     /// What happens to a longer one.
@@ -60,12 +64,14 @@ impl Default for Data {
             prompt_column: "prompt".into(),
             answer_column: "answer".into(),
             completion_column: "completion".into(),
+            system_column: "system".into(),
             system_prompt: None,
             prompt_template: None,
             shuffle: true,
             chat: true,
             chat_template: None,
             chat_template_args: Map::new(),
+            template_date: None,
             max_prompt_tokens: None,
             overlong: Overlong::default(),
         }

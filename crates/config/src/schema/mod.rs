@@ -154,6 +154,8 @@ pub struct Rollout {
     pub min_p: f64,
     /// Tokens that end a completion, in addition to the model's end-of-sequence ids.
     pub stop_token_ids: Vec<u32>,
+    /// Strings that end a completion. The one that does so is part of it.
+    pub stop: Vec<String>,
     /// Sequences decoded at once. `None` is settled at start-up.
     pub decode_slots: Option<usize>,
     /// The capacity of the KV cache. `None` is settled at start-up.
@@ -171,6 +173,7 @@ impl Default for Rollout {
             top_k: None,
             min_p: 0.0,
             stop_token_ids: Vec::new(),
+            stop: Vec::new(),
             decode_slots: None,
             kv_cache_tokens: None,
         }

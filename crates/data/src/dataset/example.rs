@@ -6,6 +6,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 
+use crate::conversation::{Message, Role};
+
 /// A prompt, with the rest of its row.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
@@ -26,6 +28,8 @@ pub struct Example {
     pub(crate) stored_answer: Box<str>,
     /// Whether the row's own prompt is a list of messages.
     pub(crate) is_conversation: bool,
+    /// The config's system prompt, if any, for a prompt that an environment puts in place of the row's.
+    pub(crate) system_prompt: Option<Arc<str>>,
     /// What the row adds to the chat template's variables.
     pub(crate) variables: Option<Arc<Map<String, Value>>>,
 }
@@ -42,6 +46,7 @@ impl Example {
             source: "".into(),
             origin: origin.into(),
             row: "{}".into(),
+            system_prompt: None,
             variables: None,
         }
     }
@@ -49,6 +54,15 @@ impl Example {
     /// Every column of its row, as a JSON object.
     pub fn columns(&self) -> &RawValue {
         serde_json::from_str(&self.row).expect("it was parsed when it was read")
+    }
+
+    /// The prompt that `messages` make in place of the row's own. The config's system prompt applies to it too.
+    pub fn prompt_from(&self, messages: &[Value]) -> Result<Prompt, String> {
+        let mut prompt = Prompt::try_from(Value::from(messages))?;
+        if let Some(text) = &self.system_prompt {
+            prompt.add_system_message(text);
+        }
+        Ok(prompt)
     }
 
     pub(crate) fn stored_answer(&self) -> &RawValue {
@@ -76,55 +90,54 @@ impl Prompt {
         }
     }
 
-    /// The text, or that of the last message, for display.
+    /// The text, or that of the last message that is not the start of the assistant's reply.
     pub fn text(&self) -> &str {
         match self {
             Self::Text(text) => text,
-            Self::Messages(messages) => messages.last().and_then(message_text).unwrap_or_default(),
+            Self::Messages(messages) => {
+                messages.get(question_index(messages)).and_then(message_text).unwrap_or_default()
+            }
         }
+    }
+
+    /// Puts a system message first, unless there is one. True if it did.
+    pub(crate) fn add_system_message(&mut self, text: &str) -> bool {
+        let mut messages = self.as_messages("user");
+        let has_one =
+            messages.first().is_some_and(|first| Message::read(first).is_ok_and(|first| first.role.is_system()));
+        if !has_one {
+            messages.insert(0, json!({"role": "system", "content": text}));
+            *self = Self::Messages(messages);
+        }
+        !has_one
     }
 }
 
 impl TryFrom<Value> for Prompt {
     type Error = String;
 
+    /// Messages in another layout, such as ShareGPT's, are rewritten in the usual one. The rest stay as they are stored.
     fn try_from(value: Value) -> Result<Self, String> {
-        match value {
-            Value::String(text) => Ok(Self::Text(text)),
-            Value::Array(messages) if messages.is_empty() => Err("the list has no messages; add one".into()),
-            Value::Array(messages) => {
-                for (message, number) in messages.iter().zip(1..) {
-                    if let Some(field) = missing_field(message) {
-                        let form = r#"{"role": "user", "content": "..."}"#;
-                        return Err(format!("message {number} has no `{field}` text; write it as {form}"));
-                    }
-                    if let Some(role) = message["role"].as_str().and_then(intended_role) {
-                        return Err(format!("the role of message {number} is misspelt; write it exactly as `{role}`"));
-                    }
-                }
-                Ok(Self::Messages(messages))
-            }
-            _ => Err("a prompt must be a string or a list of messages".into()),
-        }
+        let stored = match value {
+            Value::String(text) => return Ok(Self::Text(text)),
+            Value::Array(messages) if messages.is_empty() => return Err("the list has no messages; add one".into()),
+            Value::Array(messages) => messages,
+            // ShareGPT's preferences have one message for each side.
+            Value::Object(ref fields) if fields.contains_key("role") || fields.contains_key("from") => vec![value],
+            _ => return Err("a prompt must be a string or a list of messages".into()),
+        };
+        let typed = Message::read_all(&stored).map_err(|error| error.to_string())?;
+        let in_usual_layout = |(stored, typed): (Value, Message)| {
+            let is_usual = stored["role"] == typed.role.name() && stored.get("value").is_none();
+            if is_usual { stored } else { typed.to_json() }
+        };
+        Ok(Self::Messages(stored.into_iter().zip(typed).map(in_usual_layout).collect()))
     }
 }
 
-fn missing_field(message: &Value) -> Option<&'static str> {
-    let has_content = match message["content"] {
-        Value::String(_) | Value::Array(_) => true,
-        Value::Null => message["tool_calls"].is_array(),
-        _ => false,
-    };
-    if !message["role"].is_string() { Some("role") } else { (!has_content).then_some("content") }
-}
-
-/// The usual role that `role` differs from only in case or punctuation. Templates such as Qwen's would silently leave
-/// out a message from `User`.
-fn intended_role(role: &str) -> Option<&'static str> {
-    let letters = role.trim_matches(|character: char| !character.is_alphanumeric());
-    ["system", "user", "assistant", "tool"]
-        .into_iter()
-        .find(|&usual| role != usual && letters.eq_ignore_ascii_case(usual))
+/// The index of the last message that is not the assistant's.
+pub(super) fn question_index(messages: &[Value]) -> usize {
+    messages.iter().rposition(|message| message["role"] != Role::Assistant.name()).unwrap_or(0)
 }
 
 /// Content is a string, or a list of parts of which some hold text.

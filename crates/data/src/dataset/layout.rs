@@ -1,4 +1,4 @@
-//! Makes an example of a row in TRL's, verl's or GSM8K's layout.
+//! Makes an example of a row in the layout of TRL, verl, GSM8K, ShareGPT or Alpaca.
 
 use std::sync::Arc;
 
@@ -7,29 +7,42 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 use tidepool_config::{Data, Schema, Source, input_error, setting_error};
 
+use super::example::question_index;
 use super::row::Row;
-use super::{Example, Prompt};
+use super::{Example, Prompt, variables};
+use crate::conversation::Message;
 use crate::formats::{cause, folded};
-use crate::tokenizer::jinja::{Template, describe};
+use crate::template::jinja::{Template, describe, mentions};
 
 /// The names that are tried in turn when a column's setting is left at its default.
 const PROMPTS: [&str; 3] = ["prompt", "question", "problem"];
 const ANSWERS: [&str; 4] = ["reward_model.ground_truth", "answer", "ground_truth", "solution"];
-const COMPLETIONS: [&str; 4] = ["completion", "response", "solution", "answer"];
+const COMPLETIONS: [&str; 5] = ["completion", "response", "solution", "answer", "output"];
+const SYSTEM_PROMPTS: [&str; 2] = ["system", "system_prompt"];
+/// The columns that hold a whole conversation.
+const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
+/// The columns that together make Alpaca's prompt. Dolly calls the input `context`.
+const ALPACA_PROMPT: [&str; 3] = ["instruction", "input", "context"];
 
 /// How the rows of one source are read.
-pub(super) struct Layout<'a> {
+pub(super) struct Layout {
     schema: Schema,
     prompts: Vec<String>,
     pub answers: Vec<String>,
     completions: Vec<String>,
+    system_columns: Vec<String>,
     template: Option<Template>,
-    system_prompt: Option<&'a String>,
+    system_prompt: Option<Arc<str>>,
+    /// Whether a string prompt becomes a user's message.
+    text_is_chat: bool,
     name: Option<Arc<str>>,
 }
 
-impl<'a> Layout<'a> {
-    pub fn new(schema: Schema, source: &'a Source, data: &'a Data, setting: &str) -> Result<Self> {
+/// What a row asks, and the responses that it gives.
+type Exchange = (Prompt, Vec<Prompt>);
+
+impl Layout {
+    pub fn new(schema: Schema, source: &Source, data: &Data, setting: &str) -> Result<Self> {
         let names = |own: Option<&String>, shared: &String, default: &str, usual: &[&str]| match own.unwrap_or(shared) {
             name if name == default => usual.iter().map(|&name| name.into()).collect(),
             name => vec![name.clone()],
@@ -42,96 +55,171 @@ impl<'a> Layout<'a> {
             }
             Template::compile_strict(text).map_err(|error| fault(&format!("is not valid Jinja: {}", describe(&error))))
         };
+        let template = source.prompt_template.as_ref().or(data.prompt_template.as_ref());
+        let mut system_columns: Vec<String> = names(None, &data.system_column, "system", &SYSTEM_PROMPTS);
+        // A column that the prompt template writes is in the prompt already.
+        system_columns.retain(|name| !name.is_empty() && template.is_none_or(|text| !writes_column(text, name)));
+        let system_prompt = source.system_prompt.as_ref().or(data.system_prompt.as_ref());
         Ok(Self {
             schema,
             prompts: names(source.prompt_column.as_ref(), &data.prompt_column, "prompt", &PROMPTS),
             answers: names(source.answer_column.as_ref(), &data.answer_column, "answer", &ANSWERS),
             completions: names(None, &data.completion_column, "completion", &COMPLETIONS),
-            template: source.prompt_template.as_ref().or(data.prompt_template.as_ref()).map(compile).transpose()?,
-            system_prompt: source
-                .system_prompt
-                .as_ref()
-                .or(data.system_prompt.as_ref())
-                .filter(|text| !text.is_empty()),
+            system_columns,
+            template: template.map(compile).transpose()?,
+            system_prompt: system_prompt.filter(|text| !text.is_empty()).map(|text| text.as_str().into()),
+            text_is_chat: data.chat,
             name: source.name.as_deref().map(Into::into),
         })
     }
 
     /// The columns that may hold prompts or responses, folded.
     pub fn text_columns(&self) -> Vec<String> {
-        let others = match self.schema {
-            Schema::Rollouts => Vec::new(),
-            Schema::Preferences => vec!["chosen", "rejected"],
-            _ => self.completions.iter().map(String::as_str).chain(["messages", "text"]).collect(),
-        };
-        self.prompts.iter().map(String::as_str).chain(others).map(folded).collect()
+        let mut columns = Vec::from_iter(self.prompts.iter().map(String::as_str));
+        match self.schema {
+            Schema::Rollouts => {}
+            Schema::Preferences => columns.extend(["chosen", "rejected"]),
+            _ => columns.extend(self.completions.iter().map(String::as_str).chain(["text"])),
+        }
+        if self.tries_usual_prompts() {
+            columns.extend(CONVERSATIONS.into_iter().chain(["instruction"]));
+        } else if !matches!(self.schema, Schema::Rollouts | Schema::Preferences) {
+            columns.extend(CONVERSATIONS);
+        }
+        columns.into_iter().map(folded).collect()
     }
 
+    /// Reads a row, which rewards get as it is `stored`. `row` is the same without the nulls with which Arrow pads it.
+    ///
     /// `file_name` is its source's name, if neither the config nor the row gives one.
-    pub fn example(&self, row: Row<'_>, file_name: &Arc<str>) -> Result<Example> {
-        let no_prompt = || {
-            let empty = self.prompts.iter().find(|name| row.names().any(|column| folded(column) == **name));
-            row.lacks("data.prompt_column", empty.unwrap_or(&self.prompts[0]))
-        };
-        let (own, mut answer) = (turns(&row, &self.prompts)?, None);
-        let is_conversation = matches!(own, Some(Prompt::Messages(_)));
-        let asked = self.apply_template(&row, own)?;
+    pub fn example(&self, stored: &Row<'_>, row: &Row<'_>, file_name: &Arc<str>) -> Result<Example> {
+        let own = self.own_prompt(row)?;
+        let mut is_conversation = matches!(own, Some(Prompt::Messages(_)));
+        let mut answer = None;
         let (prompt, responses) = match self.schema {
             Schema::Rollouts => {
-                answer = row.find(&self.answers)?;
-                (asked.ok_or_else(no_prompt)?, Vec::new())
+                let (own, reply) = match own {
+                    None if self.tries_usual_prompts() && self.template.is_none() => split_conversation(row)?,
+                    own => (own, None),
+                };
+                is_conversation = matches!(own, Some(Prompt::Messages(_)));
+                answer = self.answer(stored)?.or(reply.map(|text| (Value::from(&*text).to_string(), vec![text])));
+                (self.apply_template(stored, own)?.ok_or_else(|| self.no_prompt(stored))?, Vec::new())
             }
-            Schema::Preferences => {
-                let side = |column| turns(&row, &[column])?.ok_or_else(|| row.lacks("a row of preferences", column));
-                let mut pair = vec![side("chosen")?, side("rejected")?];
-                // Whole conversations have their prompt in them, whatever a string beside them says.
-                let are_whole = pair.iter().all(|side| side.as_messages("assistant")[0]["role"] != "assistant");
-                let shared = (asked.is_none() || (are_whole && !is_conversation && self.template.is_none()))
-                    .then(|| take_shared_start(&mut pair));
-                (shared.flatten().or(asked).ok_or_else(no_prompt)?, pair)
-            }
-            _ if row.find(&["label"])?.is_some_and(|(_, label)| label.get() == "false") => {
-                return Err(input_error!(
-                    "{}: its `label` is false, and it would be learned as a demonstration; remove such rows",
-                    row.origin
-                ));
-            }
-            // The usual other names of a completion count for less than a whole text, and one that the user gave for more.
-            _ => match (turns(&row, &self.completions[..1])?, turns(&row, &["messages", "text"])?) {
-                (None, Some(whole)) if self.completions.len() > 1 => (whole, Vec::new()),
-                _ => {
-                    let setting = if self.completions.len() > 1 {
-                        "there is no `messages` or `text`, and data.completion_column"
-                    } else {
-                        "data.completion_column"
-                    };
-                    let response =
-                        turns(&row, &self.completions)?.ok_or_else(|| row.lacks(setting, &self.completions[0]))?;
-                    (asked.ok_or_else(no_prompt)?, vec![response])
-                }
-            },
+            Schema::Preferences => self.preference(stored, row, own)?,
+            _ => self.demonstration(stored, row, own)?,
         };
-        let is_plain_text =
-            self.schema != Schema::Rollouts && responses.is_empty() && matches!(prompt, Prompt::Text(_));
-        let answers = answer
-            .map(|(column, value)| parse_answers(value).map_err(|error| row.unusable(column, value, &cause(&error))));
+        let (stored_answer, answers) = answer.unwrap_or_else(|| ("null".into(), Vec::new()));
         let own_name =
             row.find(&["data_source"])?.and_then(|(_, value)| serde_json::from_str::<String>(value.get()).ok());
+        let variables = variables::read(row)?;
         let mut example = Example {
             prompt,
-            answers: answers.transpose()?.unwrap_or_default(),
+            answers,
             responses,
             source: self.name.clone().or(own_name.map(Into::into)).unwrap_or_else(|| file_name.clone()),
-            stored_answer: whole_if_possible(answer.map_or("null", |(_, value)| value.get())).into(),
-            row: if self.schema == Schema::Rollouts { row.text } else { "{}" }.into(),
-            variables: template_variables(&row)?,
-            origin: row.origin,
+            stored_answer: stored_answer.into(),
+            row: if self.schema == Schema::Rollouts { stored.text } else { "{}" }.into(),
+            system_prompt: self.system_prompt.clone(),
+            variables: None,
+            origin: row.origin.clone(),
             is_conversation,
         };
-        if let Some(text) = self.system_prompt.filter(|_| !is_plain_text) {
-            add_system_prompt(&mut example, text);
+        for conversation in [&mut example.prompt].into_iter().chain(&mut example.responses) {
+            variables::remove_padded_arguments(conversation, &variables);
         }
+        example.variables = (!variables.is_empty()).then(|| Arc::new(variables));
+        self.add_system_prompt(&mut example, row)?;
         Ok(example)
+    }
+
+    fn tries_usual_prompts(&self) -> bool {
+        self.prompts.len() > 1
+    }
+
+    /// The prompt as the row has it, before any prompt template.
+    fn own_prompt(&self, row: &Row<'_>) -> Result<Option<Prompt>> {
+        match turns(row, &self.prompts)? {
+            // A prompt template says itself what to make of Alpaca's columns.
+            None if self.tries_usual_prompts() && self.template.is_none() => alpaca_prompt(row),
+            own => Ok(own),
+        }
+    }
+
+    fn no_prompt(&self, row: &Row<'_>) -> anyhow::Error {
+        let empty = self.prompts.iter().find(|name| row.names().any(|column| folded(column) == **name));
+        row.lacks("data.prompt_column", empty.unwrap_or(&self.prompts[0]))
+    }
+
+    /// The answer as JSON, and each right answer that it gives.
+    fn answer(&self, row: &Row<'_>) -> Result<Option<(String, Vec<String>)>> {
+        let Some((column, value)) = row.find(&self.answers)? else { return Ok(None) };
+        let answers = parse_answers(value).map_err(|error| row.unusable(column, value, &cause(&error)))?;
+        Ok(Some((whole_if_possible(value.get()), answers)))
+    }
+
+    fn preference(&self, stored: &Row<'_>, row: &Row<'_>, own: Option<Prompt>) -> Result<Exchange> {
+        let side = |column| turns(row, &[column])?.ok_or_else(|| stored.lacks("a row of preferences", column));
+        let mut pair = vec![side("chosen")?, side("rejected")?];
+        let are_whole = pair.iter().all(|side| side.as_messages("assistant")[0]["role"] != "assistant");
+        let own = match own {
+            None if !are_whole && self.tries_usual_prompts() => split_conversation(row)?.0,
+            own => own,
+        };
+        // Whole conversations have their prompt in them, whatever a string beside them says.
+        let overrides_own = are_whole && !matches!(own, Some(Prompt::Messages(_))) && self.template.is_none();
+        let asked = self.apply_template(stored, own)?;
+        let shared = if asked.is_none() || overrides_own { take_shared_start(&mut pair) } else { None };
+        Ok((shared.or(asked).ok_or_else(|| self.no_prompt(stored))?, pair))
+    }
+
+    fn demonstration(&self, stored: &Row<'_>, row: &Row<'_>, own: Option<Prompt>) -> Result<Exchange> {
+        if row.find(&["label"])?.is_some_and(|(_, label)| label.get() == "false") {
+            return Err(input_error!(
+                "{}: its `label` is false, and it would be learned as a demonstration; remove such rows",
+                row.origin
+            ));
+        }
+        // The usual other names of a completion count for less than a whole text, and one that the user gave for more.
+        let tries_usual_completions = self.completions.len() > 1;
+        if tries_usual_completions
+            && turns(row, &self.completions[..1])?.is_none()
+            && let Some(whole) = turns(row, &["messages", "text", "conversations", "conversation"])?
+        {
+            return Ok((whole, Vec::new()));
+        }
+        let setting = if tries_usual_completions {
+            "there is no `messages`, `conversations` or `text`, and data.completion_column"
+        } else {
+            "data.completion_column"
+        };
+        let response = turns(row, &self.completions)?.ok_or_else(|| stored.lacks(setting, &self.completions[0]))?;
+        Ok((self.apply_template(stored, own)?.ok_or_else(|| self.no_prompt(stored))?, vec![response]))
+    }
+
+    /// A system message in the prompt counts for more than the row's column, and that for more than the config's.
+    fn add_system_prompt(&self, example: &mut Example, row: &Row<'_>) -> Result<()> {
+        let is_plain_text = self.schema != Schema::Rollouts
+            && example.responses.is_empty()
+            && matches!(example.prompt, Prompt::Text(_));
+        if is_plain_text {
+            return Ok(());
+        }
+        let from_column = first_text(row, &self.system_columns)?;
+        if let (Some(system), Prompt::Text(prompt), false) = (&from_column, &mut example.prompt, self.text_is_chat) {
+            *prompt = format!("{system}\n\n{prompt}");
+            return Ok(());
+        }
+        let Some(text) = from_column.as_deref().or(self.system_prompt.as_deref()) else { return Ok(()) };
+        let own = example.prompt.as_messages("user");
+        if example.prompt.add_system_message(text) {
+            for response in &mut example.responses {
+                if matches!(response, Prompt::Messages(messages) if messages.starts_with(&own)) {
+                    response.add_system_message(text);
+                }
+            }
+        }
+        Ok(())
     }
 
     /// The template gives the user's last message. In it, `prompt` is what that message was.
@@ -142,7 +230,7 @@ impl<'a> Layout<'a> {
         for (name, value) in columns.clone() {
             columns.entry(folded(&name)).or_insert(value);
         }
-        columns.extend(own.as_ref().map(|prompt| ("prompt".into(), prompt.text().into())));
+        columns.extend(own.as_ref().map(|prompt| ("prompt".into(), question_text(prompt).into())));
         let text = template.render(&columns).map_err(|error| {
             let names = Vec::from_iter(row.names().take(30).map(crate::quote::quote)).join(", ");
             input_error!(
@@ -153,7 +241,8 @@ impl<'a> Layout<'a> {
         })?;
         Ok(Some(match own {
             Some(Prompt::Messages(mut messages)) => {
-                messages.last_mut().expect("a prompt has a message")["content"] = text.into();
+                let question = question_index(&messages);
+                messages[question]["content"] = text.into();
                 Prompt::Messages(messages)
             }
             _ => Prompt::Text(text),
@@ -169,32 +258,70 @@ fn turns(row: &Row<'_>, names: &[impl AsRef<str>]) -> Result<Option<Prompt>> {
     row.find(names)?.map(parse).transpose()
 }
 
-/// TRL's `tools` and `chat_template_kwargs`, either of which may be JSON in a string.
-fn template_variables(row: &Row<'_>) -> Result<Option<Arc<Map<String, Value>>>> {
-    let read = |name| {
-        let value = row.find(&[name])?.and_then(|(_, value)| serde_json::from_str::<Value>(value.get()).ok());
-        anyhow::Ok(value.map(|value| value.as_str().and_then(|text| serde_json::from_str(text).ok()).unwrap_or(value)))
-    };
-    let mut variables = read("chat_template_kwargs")?.and_then(|value| value.as_object().cloned()).unwrap_or_default();
-    let are_schemas =
-        |tools: &Value| tools.as_array().is_some_and(|tools| !tools.is_empty() && tools.iter().all(Value::is_object));
-    variables.extend(read("tools")?.filter(are_schemas).map(|tools| ("tools".into(), tools)));
-    Ok((!variables.is_empty()).then(|| Arc::new(variables)))
-}
-
-fn add_system_prompt(example: &mut Example, text: &str) {
-    let (system, own) = (json!({"role": "system", "content": text}), example.prompt.as_messages("user"));
-    if own[0]["role"] == "system" {
-        return;
-    }
-    for response in &mut example.responses {
-        if let Prompt::Messages(messages) = response
-            && messages.starts_with(&own)
-        {
-            messages.insert(0, system.clone());
+/// The text of the first of the columns `names` that is not blank.
+fn first_text(row: &Row<'_>, names: &[impl AsRef<str>]) -> Result<Option<String>> {
+    for name in names {
+        let Some((column, value)) = row.find(std::slice::from_ref(name))? else { continue };
+        let text = match serde_json::from_str(value.get()) {
+            Ok(Value::String(text)) => text,
+            Ok(Value::Number(_)) => whole_if_possible(value.get()),
+            _ => return Err(row.unusable(column, value, "it must be text; correct it, or rename the column")),
+        };
+        if !text.trim().is_empty() {
+            return Ok(Some(text));
         }
     }
-    example.prompt = Prompt::Messages([vec![system], own].concat());
+    Ok(None)
+}
+
+/// The instruction and its input as one message, after any `history` of questions and replies.
+fn alpaca_prompt(row: &Row<'_>) -> Result<Option<Prompt>> {
+    // With no instruction, a context asks nothing.
+    if row.find(&ALPACA_PROMPT[..2])?.is_none() {
+        return Ok(None);
+    }
+    if let Some(messages @ Prompt::Messages(_)) = turns(row, &ALPACA_PROMPT[..2])? {
+        return Ok(Some(messages));
+    }
+    let parts = ALPACA_PROMPT.iter().filter_map(|name| first_text(row, &[name]).transpose());
+    let question = parts.collect::<Result<Vec<_>>>()?.join("\n\n");
+    let history: Vec<[String; 2]> = match row.find(&["history"])? {
+        Some((column, value)) if value.get() != r#""""# => serde_json::from_str(value.get())
+            .map_err(|_| row.unusable(column, value, "it must be a list of [question, reply] pairs"))?,
+        _ => Vec::new(),
+    };
+    if history.is_empty() {
+        return Ok((!question.is_empty()).then_some(Prompt::Text(question)));
+    }
+    let mut messages = Vec::new();
+    for [earlier_question, reply] in history {
+        messages.push(json!({"role": "user", "content": earlier_question}));
+        messages.push(json!({"role": "assistant", "content": reply}));
+    }
+    messages.push(json!({"role": "user", "content": question}));
+    Ok(Some(Prompt::Messages(messages)))
+}
+
+/// The row's whole conversation as a prompt, and the answer of any reply that it ended with.
+fn split_conversation(row: &Row<'_>) -> Result<(Option<Prompt>, Option<String>)> {
+    let mut conversation = turns(row, &CONVERSATIONS)?;
+    let mut answer = None;
+    if let Some(Prompt::Messages(messages)) = &mut conversation {
+        let replies = messages.split_off(question_index(messages) + 1);
+        answer = replies.last().and_then(|reply| Message::read(reply).ok()).map(|reply| reply.answer().trim().into());
+    }
+    Ok((conversation, answer))
+}
+
+/// All the text of the user's last message, even if it is stored in several parts.
+fn question_text(prompt: &Prompt) -> String {
+    let messages = prompt.as_messages("user");
+    Message::read(&messages[question_index(&messages)]).map(|question| question.content).unwrap_or_default()
+}
+
+/// Whether the prompt `template` has the column `name` in one of its expressions.
+fn writes_column(template: &str, name: &str) -> bool {
+    template.split("{{").skip(1).any(|rest| mentions(rest.split("}}").next().unwrap_or_default(), name))
 }
 
 /// Splits off the prompt of two whole texts or conversations, which is the words or messages that they share.

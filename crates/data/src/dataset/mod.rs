@@ -2,17 +2,19 @@
 
 mod example;
 mod files;
+mod hold_out;
 mod layout;
 mod row;
 #[cfg(test)]
 mod tests;
+mod variables;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use anyhow::Result;
 use tidepool_checkpoint::Checksum;
-use tidepool_config::{Data, Purpose, RandomKey, Schema, Source, input_error, setting_error};
+use tidepool_config::{Data, Schema, Source, input_error, setting_error};
 
 pub use self::example::{Example, Prompt};
 pub use self::files::BUILTIN_FILES;
@@ -90,9 +92,11 @@ impl Dataset {
         for (file, name) in files {
             let (bytes, name) = (file.read().map_err(|problem| setting_error!(setting, "{problem}"))?, name.into());
             checksum.add(&bytes);
-            formats::read(&file.name, bytes, &hints, &mut |origin, text, _unpadded| {
+            formats::read(&file.name, bytes, &hints, &mut |origin, text, unpadded| {
                 if wanted.contains(&seen) {
-                    self.examples.push(layout.example(Row::parse(origin, text)?, &name)?);
+                    let unpadded = unpadded.map(|text| Row::parse(origin.clone(), text)).transpose()?;
+                    let row = Row::parse(origin, text)?;
+                    self.examples.push(layout.example(&row, unpadded.as_ref().unwrap_or(&row), &name)?);
                 }
                 seen += 1;
                 Ok(())
@@ -111,31 +115,6 @@ impl Dataset {
         }
         self.parts.push(Part { rows: start..self.len(), weight: source.weight, answer_column });
         Ok(())
-    }
-
-    /// Splits `fraction` off each source, as the second of the two. The seed has no say, so runs can be compared.
-    pub fn split(self, fraction: f64) -> Result<[Self; 2]> {
-        let (mut examples, checksum, schema) = (self.examples.into_iter(), self.checksum, self.schema);
-        let mut halves =
-            [(); 2].map(|()| Self { examples: Vec::new(), parts: Vec::new(), checksum: checksum.clone(), schema });
-        for part in self.parts {
-            let (count, starts) = (part.rows.len(), halves.each_ref().map(Self::len));
-            let held_out = (fraction * count as f64).round().max(1.0) as usize;
-            if held_out >= count {
-                return Err(setting_error!(
-                    "data.eval_fraction",
-                    "leaves nothing to train on of a source with {count} row(s); lower it"
-                ));
-            }
-            for (rank, example) in RandomKey::new(0, Purpose::HoldOut).permutation(count).into_iter().zip(&mut examples)
-            {
-                halves[usize::from(rank < held_out)].examples.push(example);
-            }
-            for (half, start) in halves.iter_mut().zip(starts) {
-                half.parts.push(Part { rows: start..half.len(), ..part.clone() });
-            }
-        }
-        Ok(halves)
     }
 
     /// Its rows, and then those of `other`.

@@ -1,6 +1,5 @@
 //! What answers the policy in an episode of several turns.
 
-mod action;
 mod python;
 
 use anyhow::Result;
@@ -8,8 +7,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tidepool_config::Registry;
 
-pub use self::action::{Action, ToolCall};
-use crate::Example;
+use crate::{Action, Example};
 
 /// A source of episodes. Each runs on a thread of its own, so it may block.
 pub trait Environment: Send + Sync {
@@ -47,7 +45,12 @@ pub trait Session {
     /// Answers one turn of the policy's.
     fn step(&mut self, action: &Action) -> Result<Observation>;
 
-    /// Text to add to the prompt's last message.
+    /// Messages that take the place of the row's prompt.
+    fn prompt(&self) -> Option<&[Value]> {
+        None
+    }
+
+    /// Text to add to the user's last message in the prompt.
     fn opening(&self) -> Option<&str> {
         None
     }

@@ -8,9 +8,9 @@ use serde_json::{Map, Value, json};
 use tidepool_config::setting_error;
 use tidepool_python::{Handler, Lease};
 
-use super::{Action, Closing, Environment, Observation, Session};
-use crate::Example;
+use super::{Closing, Environment, Observation, Session};
 use crate::python_code::{PythonCode, PythonRow};
+use crate::{Action, Example};
 
 #[derive(Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -53,7 +53,8 @@ struct PythonSession {
     code: Arc<PythonCode<Description>>,
     /// None for plain functions, which any worker can call.
     worker: Option<Lease>,
-    opening: Option<String>,
+    /// What `reset` returned: text to add to the prompt, messages to replace it, or null.
+    opening: Value,
 }
 
 pub(super) fn build(
@@ -80,7 +81,11 @@ impl Environment for PythonEnvironment {
         let mut worker = self.has_instance.then(|| self.code.lease()).transpose()?;
         let opening =
             worker.as_mut().map(|worker| worker.call("reset", &Reset { row: example.into(), seed }, self.code.timeout));
-        Ok(Box::new(PythonSession { code: self.code.clone(), opening: opening.transpose()?.flatten(), worker }))
+        Ok(Box::new(PythonSession {
+            code: self.code.clone(),
+            opening: opening.transpose()?.unwrap_or_default(),
+            worker,
+        }))
     }
 
     fn start(&self, example: &Example) -> Result<()> {
@@ -114,7 +119,11 @@ impl Session for PythonSession {
     }
 
     fn opening(&self) -> Option<&str> {
-        self.opening.as_deref()
+        self.opening.as_str()
+    }
+
+    fn prompt(&self) -> Option<&[Value]> {
+        self.opening.as_array().map(Vec::as_slice)
     }
 
     fn close(&mut self) -> Result<Closing> {
@@ -157,9 +166,8 @@ class Needy(Counter):
     }
 
     fn call(session: &mut dyn Session, calls: &[&str]) -> Observation {
-        session
-            .step(&Action::parse(calls.iter().map(|call| format!("<tool_call>{call}</tool_call>")).collect()))
-            .unwrap()
+        let text = calls.iter().map(|call| format!("<tool_call>{call}</tool_call>")).collect();
+        session.step(&Action::parse(text, crate::ToolCallFormat::Hermes, &[])).unwrap()
     }
 
     #[test]

@@ -1,11 +1,13 @@
-//! Turns prompts into the ids that transformers would give, and ids back into text.
+//! A model's tokenizer, with its chat template: the one path from rows, episodes and requests to ids, and back.
 
-mod chat_template;
 mod class;
-mod conversation;
-pub(crate) mod jinja;
-mod python_json;
+mod decode;
+mod episode;
+mod markup;
+mod prompt;
 mod settings;
+#[cfg(test)]
+mod tests;
 mod transcript;
 
 use std::borrow::Cow;
@@ -13,27 +15,32 @@ use std::collections::BTreeSet;
 use std::fmt;
 use std::sync::Arc;
 
-use anyhow::{Result, anyhow};
-use serde_json::{Map, Value, json};
+use anyhow::Result;
+use serde_json::{Map, Value};
 use tidepool_config::{Data, input_error};
 
-use self::chat_template::ChatTemplate;
+use self::markup::Markup;
 use self::settings::TokenizerSettings;
 pub use self::transcript::Transcript;
-use crate::quote::{quote, shorten_message};
+use crate::quote::quote;
 use crate::source::{damaged, read_text};
-use crate::{ModelSource, Prompt};
+use crate::template::ChatTemplate;
+use crate::{Example, ModelSource};
 
 /// A model's tokenizer and chat template.
 #[derive(Clone)]
 pub struct Tokenizer {
     backend: Arc<tokenizers::Tokenizer>,
     template: Option<ChatTemplate>,
+    markup: Arc<Markup>,
     text_is_chat: bool,
     vocabulary_size: usize,
     end_of_sequence_ids: Vec<u32>,
     /// The one among them that ends a text.
     end_of_text_id: Option<u32>,
+    /// The token that the tokenizer puts before plain text.
+    added_bos_id: Option<u32>,
+    lead_in: Vec<u32>,
 }
 
 impl Tokenizer {
@@ -47,38 +54,36 @@ impl Tokenizer {
         })?;
         let settings = TokenizerSettings::load(source)?;
         let backend = configure(&read_text(&path)?, &settings).map_err(|error| damaged(&path, error))?;
-        let end_of_sequence_ids = find_end_of_sequence_ids(source, &settings, &backend)?;
+
+        let special_tokens = settings.special_tokens().map(|(name, text)| (name.into(), text.into())).collect();
+        let template = ChatTemplate::load(source, &settings.config, special_tokens, data)?;
+        let listed_end_ids = listed_end_of_sequence_ids(source, &settings, &backend)?;
+        let probe = |template| Markup::probe(template, &backend, settings.special_token("bos_token"), &listed_end_ids);
+        let markup = template.as_ref().map(probe).unwrap_or_default();
+        let end_ids = BTreeSet::from_iter(listed_end_ids.iter().chain(&markup.unlisted_end_ids).copied());
+        if end_ids.is_empty() {
+            tracing::warn!("the model {} has no end-of-sequence token, so no completion stops early", source.name());
+        }
+
         let named_end = settings.special_token("eos_token").and_then(|token| backend.token_to_id(token));
+        let encode = |text, with_special_tokens| {
+            backend
+                .encode_fast(text, with_special_tokens)
+                .map(|encoding| encoding.get_ids().to_vec())
+                .unwrap_or_default()
+        };
+        let lead_in = encode("a", false);
         Ok(Self {
-            end_of_text_id: named_end.or(end_of_sequence_ids.first().copied()),
-            template: ChatTemplate::load(source, &settings, data)?,
+            template,
+            markup: Arc::new(markup),
             text_is_chat: data.chat,
             vocabulary_size: backend.get_vocab(true).into_values().max().map_or(0, |id| id as usize + 1),
-            end_of_sequence_ids,
+            end_of_sequence_ids: end_ids.into_iter().collect(),
+            end_of_text_id: named_end.or(listed_end_ids.first().copied()),
+            added_bos_id: encode("a", true).first().copied().filter(|first| lead_in.first() != Some(first)),
+            lead_in,
             backend: Arc::new(backend),
         })
-    }
-
-    /// The ids from which the model continues `prompt`.
-    ///
-    /// They equal those of transformers' `apply_chat_template(messages, add_generation_prompt=True)`, or those of
-    /// `tokenizer(text)` for a string when `data.chat` is off or there is no template.
-    pub fn encode_prompt(&self, prompt: &Prompt) -> Result<Vec<u32>> {
-        let encoding = match (prompt, &self.template) {
-            // A template writes its own special tokens, so none are added to its text.
-            (Prompt::Text(text), Some(template)) if self.text_is_chat => {
-                self.backend.encode_fast(template.render(&[json!({"role": "user", "content": text})])?, false)
-            }
-            (Prompt::Messages(messages), Some(template)) => self.backend.encode_fast(template.render(messages)?, false),
-            (Prompt::Text(text), _) => return self.encode_plain(text),
-            (Prompt::Messages(_), None) => return Err(no_template()),
-        };
-        Ok(encoding.map_err(|error| cannot_encode(prompt.text(), &error))?.get_ids().to_vec())
-    }
-
-    /// The ids of `text` with no chat template, as `tokenizer(text)` gives them.
-    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.backend.encode_fast(text, true).map_err(|error| cannot_encode(text, &error))?.get_ids().to_vec())
     }
 
     /// The same tokenizer, whose chat template also has `variables`, such as `tools`.
@@ -91,9 +96,9 @@ impl Tokenizer {
         }
     }
 
-    /// The text of one token, even a special one.
-    pub fn spell(&self, id: u32) -> String {
-        self.backend.decode(&[id], false).unwrap_or_default()
+    /// The same tokenizer, with whatever `example` adds to the chat template's variables.
+    pub fn for_row(&self, example: &Example) -> Cow<'_, Self> {
+        example.variables.as_ref().map_or(Cow::Borrowed(self), |own| self.with_variables(own))
     }
 
     /// Whether every id means the same to `other`. It may have more.
@@ -101,19 +106,35 @@ impl Tokenizer {
         self.backend.get_vocab(true).into_iter().all(|(token, id)| other.backend.token_to_id(&token) == Some(id))
     }
 
-    /// The text of `ids`, without special tokens. Ids outside the vocabulary are left out too.
-    pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.backend.decode(ids, true).map_err(|error| anyhow!("cannot decode a completion: {error}"))
-    }
-
     /// The highest id plus one, added tokens included. A model's output head may have more rows.
     pub fn vocabulary_size(&self) -> usize {
         self.vocabulary_size
     }
 
-    /// In ascending order, every id that `generation_config.json`, `config.json` or the tokenizer says ends a sequence.
+    /// In ascending order, the ids that end a completion: those that `generation_config.json`, `config.json` or the
+    /// tokenizer lists, and those with which the chat template ends a turn.
     pub fn end_of_sequence_ids(&self) -> &[u32] {
         &self.end_of_sequence_ids
+    }
+
+    /// The token with which the chat template ends a turn.
+    pub fn end_of_turn_id(&self) -> Option<u32> {
+        self.markup.end_of_turn_id
+    }
+
+    /// Where the chat template comes from, if there is one.
+    pub fn template_origin(&self) -> Option<&str> {
+        self.template.as_ref().map(ChatTemplate::origin)
+    }
+
+    /// Whether the chat template keeps an assistant's reasoning once the user has spoken again.
+    pub fn keeps_earlier_reasoning(&self) -> bool {
+        self.template.as_ref().is_some_and(|template| template.dialect().keeps_earlier_reasoning)
+    }
+
+    /// Whether the chat template prints the date, so that a run has to fix `data.template_date`.
+    pub fn prints_date(&self) -> bool {
+        self.template.as_ref().is_some_and(ChatTemplate::prints_date)
     }
 }
 
@@ -127,28 +148,18 @@ impl fmt::Debug for Tokenizer {
     }
 }
 
-fn no_template() -> anyhow::Error {
-    input_error!(
-        "the prompt is a list of messages, but the model has no chat template; \
-         set data.chat_template to a Jinja file, or write prompts as strings"
-    )
-}
-
-fn cannot_encode(text: &str, error: &tokenizers::Error) -> anyhow::Error {
-    let (text, cause) = (quote(text), shorten_message(&error.to_string()));
-    input_error!("the model's tokenizer cannot encode {text}: {cause}; change or remove that prompt")
-}
-
 /// Parses `tokenizer.json`, and changes in it what transformers changes.
 fn configure(json: &str, settings: &TokenizerSettings) -> tokenizers::Result<tokenizers::Tokenizer> {
     let mut backend: tokenizers::Tokenizer = json.parse()?;
     backend.with_padding(None).with_truncation(None)?;
     class::apply(&mut backend, settings)?;
     settings.add_tokens_to(&mut backend)?;
+    backend.set_encode_special_tokens(settings.config["split_special_tokens"] == true);
     Ok(backend)
 }
 
-fn find_end_of_sequence_ids(
+/// The ids that the model's files say end a sequence, in ascending order.
+fn listed_end_of_sequence_ids(
     source: &ModelSource,
     settings: &TokenizerSettings,
     backend: &tokenizers::Tokenizer,
@@ -168,111 +179,5 @@ fn find_end_of_sequence_ids(
             })?);
         }
     }
-    if ids.is_empty() {
-        tracing::warn!("the model {} has no end-of-sequence token, so no completion stops early", source.name());
-    }
     Ok(ids.into_iter().collect())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::testing::{assert_mentions, folder, refusal, tokenizer};
-
-    const TEMPLATE: &str = "{{ bos_token }}{% for m in messages %}{{ m.role }} {{ m.content }}{{ eos_token }}\
-        {% endfor %}{% if add_generation_prompt %}assistant{% endif %}";
-    const CHAT_MODEL: [(&str, &str); 2] = [
-        ("chat_template.jinja", TEMPLATE),
-        ("tokenizer_config.json", r#"{"bos_token": "<s>", "eos_token": {"content": "</s>"}}"#),
-    ];
-
-    fn encode(files: &[(&str, &str)], data: &Data, prompt: Value) -> Result<Vec<u32>> {
-        tokenizer(files, data)?.encode_prompt(&serde_json::from_value(prompt).unwrap())
-    }
-
-    fn conversation() -> Value {
-        json!([{"role": "system", "content": "c"}, {"role": "user", "content": "a b"}])
-    }
-
-    #[test]
-    fn a_chat_prompt_has_one_beginning_of_sequence_token() {
-        let data = Data::default();
-        assert_eq!(encode(&CHAT_MODEL, &data, json!("a b")).unwrap(), [0, 4, 6, 7, 1, 5]);
-        assert_eq!(encode(&CHAT_MODEL, &data, conversation()).unwrap(), [0, 3, 8, 1, 4, 6, 7, 1, 5]);
-    }
-
-    #[test]
-    fn plain_text_is_neither_truncated_nor_padded() {
-        let mut data = Data::default();
-        assert_eq!(encode(&[], &data, json!("a b c a")).unwrap(), [0, 6, 7, 8, 6]);
-        assert_mentions(&refusal(encode(&[], &data, conversation())), &["no chat template", "data.chat_template"]);
-        data.chat = false;
-        assert_eq!(encode(&CHAT_MODEL, &data, json!("a b c a")).unwrap(), [0, 6, 7, 8, 6]);
-        assert_eq!(encode(&CHAT_MODEL, &data, conversation()).unwrap().len(), 9);
-    }
-
-    #[test]
-    fn the_users_template_comes_before_the_file_and_the_file_before_the_config() {
-        let mut data = Data::default();
-        let named =
-            r#"{"chat_template": [{"name": "tool_use", "template": "c"}, {"name": "default", "template": "a"}]}"#;
-        let config = ("tokenizer_config.json", named);
-        let file = ("chat_template.jinja", "b");
-        assert_eq!(encode(&[("tokenizer_config.json", r#"{"chat_template": "c"}"#)], &data, json!("")).unwrap(), [8]);
-        assert_eq!(encode(&[config], &data, json!("")).unwrap(), [6]);
-        assert_eq!(encode(&[config, file], &data, json!("")).unwrap(), [7]);
-
-        let own = folder(&[("own.jinja", "{% if enable_thinking is false %}a {% endif %}c")]);
-        data.chat_template = Some(own.path().join("own.jinja"));
-        assert_eq!(encode(&[config, file], &data, json!("")).unwrap(), [8]);
-        data.chat_template_args.insert("enable_thinking".into(), false.into());
-        assert_eq!(encode(&[config, file], &data, json!("")).unwrap(), [6, 8]);
-    }
-
-    #[test]
-    fn special_tokens_may_be_in_the_older_file() {
-        let files = [("chat_template.jinja", TEMPLATE), ("special_tokens_map.json", CHAT_MODEL[1].1)];
-        assert_eq!(encode(&files, &Data::default(), json!("a")).unwrap(), [0, 4, 6, 1, 5]);
-    }
-
-    #[test]
-    fn unusable_chat_settings_are_refused() {
-        let mut data = Data::default();
-        let broken = [("chat_template.jinja", "a\n{% if %}")];
-        assert_mentions(&refusal(tokenizer(&broken, &data)), &["chat_template.jinja", "line 2"]);
-        let raising = [("chat_template.jinja", "{{ raise_exception('No system role') }}")];
-        assert_mentions(&refusal(encode(&raising, &data, conversation())), &["No system role"]);
-
-        data.chat_template_args.insert("messages".into(), 1.into());
-        assert_mentions(&refusal(tokenizer(&[], &data)), &["data.chat_template_args", "no chat template"]);
-        assert_mentions(&refusal(tokenizer(&CHAT_MODEL, &data)), &["data.chat_template_args", "`messages`"]);
-    }
-
-    #[test]
-    fn end_of_sequence_ids_are_gathered_from_every_file() {
-        let files = [
-            CHAT_MODEL[1],
-            ("config.json", r#"{"eos_token_id": 7}"#),
-            ("generation_config.json", r#"{"eos_token_id": [8, 7]}"#),
-        ];
-        assert_eq!(tokenizer(&files, &Data::default()).unwrap().end_of_sequence_ids(), [1, 7, 8]);
-        let files = [("config.json", r#"{"eos_token_id": "</s>"}"#)];
-        assert_mentions(&refusal(tokenizer(&files, &Data::default())), &["`eos_token_id` in config.json"]);
-    }
-
-    #[test]
-    fn tokens_that_only_the_config_adds_are_in_the_vocabulary() {
-        let config =
-            r#"{"added_tokens_decoder": {"10": {"content": "<x>", "special": true}, "9": {"content": "<t>"}}}"#;
-        let tokenizer = tokenizer(&[("tokenizer_config.json", config)], &Data::default()).unwrap();
-        assert_eq!(tokenizer.vocabulary_size(), 11);
-        assert_eq!(tokenizer.encode_prompt(&Prompt::Text("<t>a<x>".into())).unwrap(), [0, 9, 6, 10]);
-        assert_eq!(tokenizer.decode(&[0, 9, 6, 10, 500, 1]).unwrap(), "<t> a");
-    }
-
-    #[test]
-    fn a_truncated_file_is_named() {
-        let files = [("tokenizer.json", r#"{"model": {"type": "BPE", "vocab": {"a"#)];
-        assert_mentions(&refusal(tokenizer(&files, &Data::default())), &["tokenizer.json is damaged"]);
-    }
 }

@@ -1,14 +1,13 @@
 //! Turns a prompt with a given response into ids, and finds the tokens that are to be learned.
 
-use std::ops::Range;
-
 use anyhow::Result;
-use serde_json::{Value, json};
 use tidepool_config::{Schema, input_error};
 
-use super::chat_template::ChatTemplate;
-use super::conversation::{PLACEHOLDER, exchange};
-use super::{Tokenizer, cannot_encode, no_template};
+use super::Tokenizer;
+use super::markup::is_markup_token;
+use super::prompt::{Form, cannot_encode};
+use crate::conversation::{Message, Role};
+use crate::template::{ChatTemplate, Ending, LearnedTurn};
 use crate::{Example, Prompt};
 
 /// A whole sequence.
@@ -40,10 +39,10 @@ impl Tokenizer {
     pub fn encode_transcripts(&self, example: &Example, schema: Schema, most_tokens: usize) -> Result<Vec<Transcript>> {
         let whole = match (&example.prompt, &example.responses[..]) {
             (Prompt::Text(text), []) if text.is_empty() => return Ok(Vec::new()),
-            (Prompt::Text(text), []) => self.encode_text(text, "")?.ids,
+            (Prompt::Text(text), []) => self.encode_plain_exchange(text, "")?.ids,
             (prompt, responses) => {
                 let responses = if responses.is_empty() { vec![None] } else { responses.iter().map(Some).collect() };
-                let transcripts = responses.into_iter().map(|response| self.encode_exchange(prompt, response));
+                let transcripts = responses.into_iter().map(|response| self.encode_exchange(prompt, response, schema));
                 let mut transcripts = transcripts.collect::<Result<Vec<_>>>()?;
                 if schema != Schema::Text {
                     let all_teach = transcripts.iter_mut().all(trim_to_last_target);
@@ -62,101 +61,157 @@ impl Tokenizer {
 
     /// The ids of `prompt` and its `response`, as a classifier reads them.
     pub fn encode_scored(&self, prompt: &Prompt, response: &str) -> Result<Vec<u32>> {
-        match (&self.template, prompt) {
-            (Some(template), _) => {
-                let messages =
-                    [prompt.as_messages("user"), vec![json!({"role": "assistant", "content": response})]].concat();
-                self.encode_whole(&template.render_closed(&messages)?, false)
-            }
-            (None, Prompt::Text(text)) => self.encode_whole(&format!("{text}{response}"), true),
-            (None, _) => Err(input_error!(
+        if self.template.is_none() && matches!(prompt, Prompt::Messages(_)) {
+            return Err(input_error!(
                 "the prompt is a list of messages, but the reward model has no chat template; write prompts as strings"
-            )),
+            ));
         }
-        .map(|encoding| encoding.get_ids().to_vec())
+        match self.form_of(prompt)? {
+            Form::Plain(text) => self.encode_plain(&format!("{text}{response}")),
+            Form::Templated(text) => Ok(self.encode_templated_exchange(&text, response)?.ids),
+            Form::Chat(template, mut messages) => {
+                append_reply(&mut messages, vec![Message::new(Role::Assistant, response)]);
+                self.encode_rendered(&template.render_verified(messages, Ending::Closed)?)
+            }
+        }
     }
 
-    fn encode_exchange(&self, prompt: &Prompt, response: Option<&Prompt>) -> Result<Transcript> {
-        if let (Prompt::Text(prompt), Some(Prompt::Text(response))) = (prompt, response)
-            && !(self.text_is_chat && self.template.is_some())
-        {
-            return self.encode_text(prompt, response);
-        }
-        let (template, mut messages) = (self.template.as_ref().ok_or_else(no_template)?, prompt.as_messages("user"));
-        let mut first_learned = 0;
-        if let Some(mut response) = response.map(|response| response.as_messages("assistant")) {
-            // Many sets repeat the prompt at the start of each response.
-            if response.starts_with(&messages) {
-                response.drain(..messages.len());
+    /// With no `response`, the prompt is a whole conversation.
+    fn encode_exchange(&self, prompt: &Prompt, response: Option<&Prompt>, schema: Schema) -> Result<Transcript> {
+        let reply = response.map(|response| Message::read_all(&response.as_messages("assistant"))).transpose()?;
+        let (template, mut messages) = match (self.form_of(prompt)?, response) {
+            (Form::Chat(template, messages), _) => (template, messages),
+            (Form::Plain(prompt), Some(Prompt::Text(response))) => {
+                return self.encode_plain_exchange(&prompt, response);
             }
-            first_learned = messages.len();
-            messages.extend(response);
+            (Form::Templated(prompt), Some(Prompt::Text(response))) => {
+                return self.encode_templated_exchange(&prompt, response);
+            }
+            (Form::Templated(prompt), _) => return self.encode_templated_exchange(&prompt, &sole_text(reply)?),
+            (Form::Plain(_), _) => (self.require_template()?, Message::read_all(&prompt.as_messages("user"))?),
+        };
+        if let Some(mut reply) = reply {
+            // Many sets repeat the prompt at the start of each response.
+            if reply.starts_with(&messages) {
+                reply.drain(..messages.len());
+            }
+            for message in &mut messages {
+                message.is_learned = false;
+            }
+            append_reply(&mut messages, reply);
         }
-        self.encode_conversation(template, &messages, first_learned)
+        // What follows the last learned turn teaches nothing, but it would make a template drop that turn's reasoning.
+        if let Some(last) = messages.iter().rposition(|message| message.is_learned)
+            && messages[last].all_reasoning().next().is_some()
+            && schema != Schema::Text
+        {
+            messages.truncate(last + 1);
+        }
+        self.encode_conversation(template, messages)
     }
 
     /// Learns `response` and the end of the text.
-    fn encode_text(&self, prompt: &str, response: &str) -> Result<Transcript> {
-        let encoding = self.encode_whole(&format!("{prompt}{response}"), true)?;
-        let mut mask: Vec<_> = encoding.get_offsets().iter().map(|&(_, end)| end > prompt.len()).collect();
-        let mut ids = encoding.get_ids().to_vec();
-        if let Some(end) = self.end_of_text_id {
-            ids.pop_if(|last| *last == end);
-            ids.push(end);
-            mask.truncate(ids.len() - 1);
-            mask.push(true);
+    fn encode_plain_exchange(&self, prompt: &str, response: &str) -> Result<Transcript> {
+        let mut transcript = self.encode_continuation(prompt, response, true)?;
+        if self.doubles_bos(&transcript.ids) {
+            transcript.ids.remove(0);
+            transcript.mask.remove(0);
         }
-        Ok(Transcript { ids, mask })
+        Ok(self.closed(transcript, self.end_of_text_id))
     }
 
-    /// Learns what the policy would have generated for each of the assistant's messages from `first_learned` on.
-    fn encode_conversation(
-        &self,
-        template: &ChatTemplate,
-        messages: &[Value],
-        first_learned: usize,
-    ) -> Result<Transcript> {
-        let text = template.render_closed(messages)?;
-        let encoding = self.encode_whole(&text, false)?;
-        let (ids, mut mask) = (encoding.get_ids().to_vec(), vec![false; encoding.len()]);
-        for turn in (first_learned.max(1)..messages.len()).filter(|&turn| messages[turn]["role"] == "assistant") {
-            let Range { start, end } = span_of(template, &text, messages, turn)?;
-            let tokens = encoding.get_offsets().iter().enumerate().skip_while(|(_, (_, last))| *last <= start);
-            for (at, _) in tokens.take_while(|(_, (first, _))| *first < end) {
-                mask[at] = true;
-                if self.end_of_sequence_ids.contains(&ids[at]) {
-                    break;
-                }
+    /// Learns `response` and the end of the turn.
+    fn encode_templated_exchange(&self, prompt: &str, response: &str) -> Result<Transcript> {
+        let transcript = self.encode_continuation(prompt, response, false)?;
+        Ok(self.closed(transcript, self.markup.end_of_turn_id.or(self.end_of_text_id)))
+    }
+
+    fn encode_continuation(&self, prompt: &str, response: &str, with_special_tokens: bool) -> Result<Transcript> {
+        let encoding = self.encode_with_offsets(&format!("{prompt}{response}"), with_special_tokens)?;
+        let mask = encoding.get_offsets().iter().map(|&(_, end)| end > prompt.len()).collect();
+        Ok(Transcript { ids: encoding.get_ids().to_vec(), mask })
+    }
+
+    /// Makes `transcript` learn to stop: at the token that its text ends with, or else at `end_id`.
+    fn closed(&self, mut transcript: Transcript, end_id: Option<u32>) -> Transcript {
+        let last_word =
+            transcript.ids.iter().rposition(|&id| self.ends_turn(id) || !self.spell(&[id]).trim().is_empty());
+        match (last_word.filter(|&at| self.ends_turn(transcript.ids[at])), end_id) {
+            (Some(at), _) => transcript.mask[at..].fill(true),
+            (None, Some(end_id)) => {
+                transcript.ids.push(end_id);
+                transcript.mask.push(true);
+            }
+            (None, None) => {}
+        }
+        transcript
+    }
+
+    /// Learns what the policy would have generated for each message that is learned.
+    fn encode_conversation(&self, template: &ChatTemplate, messages: Vec<Message>) -> Result<Transcript> {
+        let ends_with_answer = messages.last().is_some_and(|last| last.is_learned && last.calls.is_empty());
+        let (text, turns) = template.render_transcript(messages)?;
+        let encoding = self.encode_with_offsets(&text, false)?;
+        let mut transcript = Transcript { ids: encoding.get_ids().to_vec(), mask: vec![false; encoding.len()] };
+        for turn in &turns {
+            self.learn_turn(&mut transcript, encoding.get_offsets(), turn);
+        }
+        if ends_with_answer && self.markup.leaves_last_turn_open {
+            transcript = self.closed(transcript, self.markup.end_of_turn_id);
+        }
+        Ok(transcript)
+    }
+
+    /// Marks the tokens of `turn`, up to the one at which generation would stop.
+    fn learn_turn(&self, Transcript { ids, mask }: &mut Transcript, offsets: &[(usize, usize)], turn: &LearnedTurn) {
+        let tokens = offsets.iter().enumerate().skip_while(|(_, (_, end))| *end <= turn.bytes.start);
+        for (at, &(start, end)) in tokens {
+            if start >= turn.bytes.end {
+                mask[at] |=
+                    self.ends_turn(ids[at]) || (turn.closing_follows && is_markup_token(&self.backend, ids[at]));
+                return;
+            }
+            mask[at] = true;
+            if self.ends_turn(ids[at]) && end >= turn.words_end {
+                return;
             }
         }
-        Ok(Transcript { ids, mask })
     }
 
-    fn encode_whole(&self, text: &str, with_special_tokens: bool) -> Result<tokenizers::Encoding> {
+    fn ends_turn(&self, id: u32) -> bool {
+        self.end_of_sequence_ids.contains(&id)
+    }
+
+    fn encode_with_offsets(&self, text: &str, with_special_tokens: bool) -> Result<tokenizers::Encoding> {
         self.backend.encode(text, with_special_tokens).map_err(|error| cannot_encode(text, &error))
     }
 }
 
-/// The bytes of `text`, which is all the `messages`, that follow the generation prompt of message `turn`.
-fn span_of(template: &ChatTemplate, text: &str, messages: &[Value], turn: usize) -> Result<Range<usize>> {
-    let shared = |other: &str| text.bytes().zip(other.bytes()).take_while(|(a, b)| a == b).count();
-    if !text.starts_with(template.render_closed(&messages[..turn])?.trim_end()) {
-        return Err(input_error!(
-            "the chat template rewrites what comes before message {} once more follows, so its tokens cannot be found; \
-             give one row for each of the assistant's messages, or set data.chat_template",
-            turn + 1
-        ));
+/// Adds `reply` to a prompt. If the prompt ends in the assistant's words, the reply continues them.
+fn append_reply(prompt: &mut Vec<Message>, mut reply: Vec<Message>) {
+    if let Some(first) = reply.first_mut().filter(|first| first.role == Role::Assistant)
+        && let Some(mut start) = prompt.pop_if(|last| last.can_be_continued())
+    {
+        start.move_reasoning_to_content();
+        first.move_reasoning_to_content();
+        first.content.insert_str(0, &start.content);
+        first.prefill_bytes = start.content.len();
     }
-    let (start, through) = (shared(&template.render(&messages[..turn])?), template.render_closed(&messages[..=turn])?);
-    if text.starts_with(&through) {
-        return Ok(start..through.len());
+    prompt.extend(reply);
+}
+
+/// The text of a reply that is to follow templated text, which no template can then help to write.
+fn sole_text(reply: Option<Vec<Message>>) -> Result<String> {
+    match reply.as_deref() {
+        Some([message]) if message.can_be_continued() => {
+            let mut message = message.clone();
+            message.move_reasoning_to_content();
+            Ok(message.content)
+        }
+        _ => Err(input_error!(
+            "the prompt is templated already, so its response must be one text; write both as messages"
+        )),
     }
-    // A template may write a message otherwise when it is the last. What closes a turn then bounds it.
-    let probe = template.render_closed(&exchange())?;
-    let closing =
-        probe.split_once(PLACEHOLDER).map(|(_, closing)| closing).filter(|closing| !closing.trim().is_empty());
-    let end = closing.and_then(|closing| Some(start + text.get(start..)?.find(closing)? + closing.len()));
-    Ok(start..end.unwrap_or(through.len()))
 }
 
 /// False if nothing is left to learn.

@@ -1,5 +1,6 @@
 //! The dialect of Jinja in which transformers renders chat templates.
 
+use jiff::ZonedDateTime;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, Error, ErrorKind, Value};
@@ -15,12 +16,13 @@ const NAME: &str = "chat";
 pub(crate) struct Template(Environment<'static>);
 
 impl Template {
-    pub fn compile(text: &str) -> Result<Self, Error> {
+    /// `strftime_now` gives `date`, or else the moment of rendering.
+    pub fn compile(text: &str, date: Option<ZonedDateTime>) -> Result<Self, Error> {
         let mut environment = Environment::new();
         environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
         environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
         environment.add_function("raise_exception", raise_exception);
-        environment.add_function("strftime_now", strftime_now);
+        environment.add_function("strftime_now", move |format: &str| strftime(format, date.as_ref()));
         environment.add_filter("tojson", python_json::tojson);
         // These three follow Python where minijinja does not, in ways that published templates depend on.
         environment.add_filter("length", length);
@@ -35,7 +37,7 @@ impl Template {
 
     /// A template in which a variable that is not there is an error, and whose last line ending stays.
     pub fn compile_strict(text: &str) -> Result<Self, Error> {
-        let mut template = Self::compile(&format!("{text}{{{{ '' }}}}"))?;
+        let mut template = Self::compile(&format!("{text}{{{{ '' }}}}"), None)?;
         template.0.set_undefined_behavior(minijinja::UndefinedBehavior::SemiStrict);
         Ok(template)
     }
@@ -43,6 +45,11 @@ impl Template {
     pub fn render(&self, variables: &Map<String, serde_json::Value>) -> Result<String, Error> {
         self.0.get_template(NAME)?.render(Serde(variables))
     }
+}
+
+/// Whether `name` is a whole word in the `source` of a template.
+pub(crate) fn mentions(source: &str, name: &str) -> bool {
+    source.split(|character: char| !character.is_alphanumeric() && character != '_').any(|word| word == name)
 }
 
 /// The cause and line of `error`.
@@ -68,8 +75,8 @@ fn raise_exception(message: &Value) -> Result<Value, Error> {
     Err(Error::new(ErrorKind::InvalidOperation, message.to_string()))
 }
 
-fn strftime_now(format: &str) -> Result<String, Error> {
-    jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now())
+fn strftime(format: &str, date: Option<&ZonedDateTime>) -> Result<String, Error> {
+    jiff::fmt::strtime::format(format, date.unwrap_or(&ZonedDateTime::now()))
         .map_err(|error| Error::new(ErrorKind::InvalidOperation, error.to_string()))
 }
 
@@ -86,7 +93,7 @@ mod tests {
     fn render(text: &str) -> String {
         let variables =
             json!({"text": " <a>|b ", "tools": null, "call": {"z": [1, 2.0, 1e-7], "a": "<é😀\n", "e": {}}});
-        Template::compile(text).unwrap().render(variables.as_object().unwrap()).unwrap()
+        Template::compile(text, None).unwrap().render(variables.as_object().unwrap()).unwrap()
     }
 
     #[test]

@@ -32,6 +32,18 @@ pub(super) fn tojson(value: &minijinja::Value, ensure_ascii: Option<bool>, optio
     Ok(style.value(&serde_json::to_value(value).map_err(invalid)?, 0))
 }
 
+/// `value` as `json.dumps` writes it with its usual spacing.
+pub(super) fn dumps(value: &Value) -> String {
+    let style = Style {
+        ensure_ascii: false,
+        sort_keys: false,
+        indent: None,
+        item_separator: ", ".into(),
+        key_separator: ": ".into(),
+    };
+    style.value(value, 0)
+}
+
 fn invalid(cause: impl ToString) -> Error {
     Error::new(ErrorKind::InvalidOperation, cause.to_string())
 }

@@ -1,0 +1,46 @@
+//! An assistant's reasoning, which rows store in a field of its own or in `<think>` tags before the answer.
+
+use super::{Message, Role};
+
+pub(crate) const OPEN: &str = "<think>";
+pub(crate) const CLOSE: &str = "</think>";
+/// The names under which rows store reasoning, and under which templates look for it.
+pub(super) const FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+
+impl Message {
+    /// The reasoning in the content, without its tags. The opening tag may be missing, as some prompts end with it.
+    pub fn tagged_reasoning(&self) -> Option<&str> {
+        let (reasoning, _) = self.split_content()?;
+        Some(reasoning.trim_start().strip_prefix(OPEN).unwrap_or(reasoning))
+    }
+
+    /// The content that follows any reasoning.
+    pub fn answer(&self) -> &str {
+        self.split_content().map_or(&self.content, |(_, answer)| answer)
+    }
+
+    /// The reasoning, wherever it is stored.
+    pub fn all_reasoning(&self) -> impl Iterator<Item = &str> {
+        self.reasoning.as_deref().into_iter().chain(self.tagged_reasoning()).filter(|text| !text.trim().is_empty())
+    }
+
+    /// Writes the reasoning field into the content, spaced as Qwen3 and DeepSeek-R1 space it.
+    pub fn move_reasoning_to_content(&mut self) {
+        if let Some(reasoning) = self.reasoning.take() {
+            let tagged = format!("{OPEN}\n{}\n{CLOSE}\n\n", reasoning.trim_matches('\n'));
+            self.content = tagged + self.content.trim_start_matches('\n');
+        }
+    }
+
+    /// Takes the reasoning out of the content, unless the field is in use.
+    pub fn move_reasoning_to_field(&mut self) {
+        if let (None, Some(reasoning)) = (&self.reasoning, self.tagged_reasoning()) {
+            self.reasoning = Some(reasoning.trim_matches('\n').to_owned()).filter(|text| !text.is_empty());
+            self.content = self.answer().trim_start_matches('\n').into();
+        }
+    }
+
+    fn split_content(&self) -> Option<(&str, &str)> {
+        self.content.rsplit_once(CLOSE).filter(|_| self.role == Role::Assistant)
+    }
+}

@@ -1,0 +1,166 @@
+//! Renders a conversation that is to be learned, and finds the assistant's turns in the text.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use tidepool_config::input_error;
+
+use super::verify::find_words;
+use super::{ChatTemplate, Ending, marker};
+use crate::conversation::{Message, Role, reasoning};
+
+/// What the model would have generated for one message, as bytes of the rendering.
+#[derive(Debug)]
+pub(crate) struct LearnedTurn {
+    /// From the end of the generation prompt to the end of what closes the turn.
+    pub bytes: Range<usize>,
+    /// Where the message's own words end. An end-of-turn token before this is only quoted by the message.
+    pub words_end: usize,
+    /// Whether the turn is closed otherwise than a last turn is. That closing then follows `bytes`.
+    pub closing_follows: bool,
+}
+
+/// A place in a rendering.
+struct Boundary {
+    offset: usize,
+    /// Whether all that should come before it is there.
+    is_exact: bool,
+}
+
+impl ChatTemplate {
+    /// The text of `messages`, and the turns of those that are learned.
+    ///
+    /// The turns since the user's last message keep their reasoning, even if the template would strip it. Earlier
+    /// turns are as the template writes them, since that is how the model will read them.
+    pub fn render_transcript(&self, mut messages: Vec<Message>) -> Result<(String, Vec<LearnedTurn>)> {
+        self.adapt_reasoning(&mut messages);
+        let first_current = messages.iter().rposition(|message| message.role == Role::User).map_or(0, |last| last + 1);
+        loop {
+            let text = self.render(&messages, Ending::Closed)?;
+            self.verify(&messages, Ending::Closed, &text)?;
+            let mut turns = Vec::new();
+            let mut stripped = Vec::new();
+            for index in (0..messages.len()).filter(|&index| messages[index].is_learned) {
+                let turn = self.find_turn(&text, &messages, index)?;
+                let message = &messages[index];
+                let turn_text = &text[turn.bytes.clone()];
+                let lost = message.all_reasoning().find_map(|reasoning| find_words(turn_text, reasoning).err());
+                match lost.filter(|_| index >= first_current) {
+                    Some(lost) if message.is_verbatim => return Err(self.loses(lost, &messages, index)),
+                    Some(_) => stripped.push(index),
+                    None => turns.push(turn),
+                }
+            }
+            if stripped.is_empty() {
+                for (turn, message) in turns.iter_mut().zip(messages.iter().filter(|message| message.is_learned)) {
+                    turn.skip_prefill(&text, &message.content[..message.prefill_bytes]);
+                }
+                return Ok((text, turns));
+            }
+            // No message is protected twice, so the loop ends.
+            for index in stripped {
+                self.protect_reasoning(&mut messages[index]);
+            }
+        }
+    }
+
+    /// Makes the template write `message` as it is, going on from any `<think>` that ends the generation prompt.
+    fn protect_reasoning(&self, message: &mut Message) {
+        message.move_reasoning_to_content();
+        message.is_verbatim = true;
+        let turn_opening = self.turn_opening().unwrap_or_default();
+        if let Some((_, spacing)) = turn_opening.rsplit_once(reasoning::OPEN)
+            && spacing.trim().is_empty()
+        {
+            let content = message.content.trim_start();
+            let after_tag = content.strip_prefix(reasoning::OPEN).unwrap_or(content).trim_start();
+            let reopened = [reasoning::OPEN, spacing, after_tag].concat();
+            if message.prefill_bytes > 0 {
+                message.prefill_bytes = (message.prefill_bytes + reopened.len()).saturating_sub(message.content.len());
+            }
+            message.content = reopened;
+        }
+    }
+
+    fn find_turn(&self, text: &str, messages: &[Message], index: usize) -> Result<LearnedTurn> {
+        let start = match index {
+            0 => self.find_start_of_greeting(text, messages)?,
+            _ => self.find_end_of(text, messages, index, Ending::GenerationPrompt)?.offset,
+        };
+        let end = self.find_end_of(text, messages, index + 1, Ending::Closed)?;
+        let bytes = start..end.offset.max(start);
+
+        let message = &messages[index];
+        let turn_text = &text[bytes.clone()];
+        let mut words_length = 0;
+        for required in self.required_texts(message) {
+            let length = find_words(turn_text, required).map_err(|lost| self.loses(lost, messages, index))?;
+            words_length = words_length.max(length);
+        }
+        let values = message.calls.iter().flat_map(|call| call.arguments.values()).filter_map(|value| value.as_str());
+        for optional in message.all_reasoning().chain(values) {
+            words_length = words_length.max(find_words(turn_text, optional).unwrap_or(0));
+        }
+        Ok(LearnedTurn { bytes, words_end: start + words_length, closing_follows: !end.is_exact })
+    }
+
+    /// Where the rendering of the first `count` messages ends within `text`, which renders them all.
+    fn find_end_of(&self, text: &str, messages: &[Message], count: usize, ending: Ending) -> Result<Boundary> {
+        if count == messages.len() {
+            return Ok(Boundary { offset: text.len(), is_exact: true });
+        }
+        let head = self.render(&messages[..count], ending)?;
+        if text.starts_with(&head) {
+            return Ok(Boundary { offset: head.len(), is_exact: true });
+        }
+
+        // The template writes these messages otherwise once more follow, as when it drops their reasoning. So the two
+        // renderings are lined up at the last word of those messages, and compared from there on.
+        let mark = marker("last", 0);
+        let mut marked = messages.to_vec();
+        let last = &mut marked[count - 1];
+        *last.calls.last_mut().map_or(&mut last.content, |call| &mut call.name) += &mark;
+        let marked_head = self.render(&marked[..count], ending)?;
+        let marked_text = self.render(&marked, Ending::Closed)?;
+
+        let head_parts = Vec::from_iter(marked_head.split(&mark));
+        let expected = head_parts[head_parts.len() - 1];
+        let rest = String::from_iter(marked_text.split(&mark).skip(head_parts.len() - 1));
+        if head_parts.len() == 1 || !marked_text.contains(&mark) || !text.ends_with(&rest) {
+            return Err(input_error!(
+                "the chat template in {} rewrites message {count} once more follow, so the assistant's tokens cannot be \
+                 found; give one row for each of the assistant's messages, or set data.chat_template",
+                self.origin()
+            ));
+        }
+        let shared = shared_length(&rest, expected);
+        Ok(Boundary { offset: text.len() - rest.len() + shared, is_exact: shared == expected.len() })
+    }
+
+    /// A conversation that the assistant opens has no generation prompt, so its first turn starts with its content.
+    fn find_start_of_greeting(&self, text: &str, messages: &[Message]) -> Result<usize> {
+        let mut marked = messages.to_vec();
+        marked[0].content.insert_str(0, &marker("first", 0));
+        Ok(shared_length(text, &self.render(&marked, Ending::Closed)?))
+    }
+}
+
+impl LearnedTurn {
+    /// Moves the start past `prefill`, the words of the turn that the prompt gave.
+    fn skip_prefill(&mut self, text: &str, prefill: &str) {
+        let turn_text = &text[self.bytes.clone()];
+        // The generation prompt may hold the opening tag.
+        let words = prefill.trim_start().trim_start_matches(reasoning::OPEN);
+        let exact = prefill.trim_start();
+        let length = turn_text.find(exact).map(|start| start + exact.len()).or(find_words(turn_text, words).ok());
+        self.bytes.start += length.filter(|_| !exact.is_empty()).unwrap_or(0);
+    }
+}
+
+/// How many bytes of `expected` begin `text`. A tag that matches only in part, as `<think>` does `<tool_call>`, does not count.
+pub(super) fn shared_length(text: &str, expected: &str) -> usize {
+    let differs_at = text.char_indices().zip(expected.chars()).find(|((_, left), right)| left != right);
+    let Some(((length, _), _)) = differs_at else { return text.len().min(expected.len()) };
+    let shared = &text[..length];
+    shared.rfind('<').filter(|&open| !shared[open..].contains(['>', ' ', '\n'])).unwrap_or(length)
+}

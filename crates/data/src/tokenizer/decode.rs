@@ -1,0 +1,38 @@
+//! Turns ids back into text.
+
+use anyhow::{Result, anyhow};
+
+use super::Tokenizer;
+use crate::conversation::tool_calls::TAGS;
+
+impl Tokenizer {
+    /// The text of `ids`, without special tokens but for the tags of tool calls. Ids outside the vocabulary are left out too.
+    pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        let added = self.backend.get_added_vocabulary().get_added_tokens_decoder();
+        let is_hidden = |id: &u32| added.get(id).is_some_and(|token| token.special && !TAGS.contains(&&*token.content));
+        let shown = Vec::from_iter(ids.iter().copied().filter(|id| !is_hidden(id)));
+        self.backend.decode(&shown, false).map_err(|error| anyhow!("cannot decode a completion: {error}"))
+    }
+
+    /// The text of `ids` in the middle of a sequence, with any special tokens.
+    pub fn spell(&self, ids: &[u32]) -> String {
+        let lead_in = self.backend.decode(self.lead_in(), false).unwrap_or_default();
+        let text = self.backend.decode(&[self.lead_in(), ids].concat(), false).unwrap_or_default();
+        text.strip_prefix(&lead_in).unwrap_or(&text).into()
+    }
+
+    /// The ids of an ordinary word, to be decoded before ids that continue a text.
+    ///
+    /// SentencePiece decoders drop the space before the first word, so a continuation must not come first.
+    pub fn lead_in(&self) -> &[u32] {
+        &self.lead_in
+    }
+
+    /// Whether the last of `ids` completes any of `strings`, provided that no earlier one did.
+    pub fn ends_with_any(&self, ids: &[u32], strings: &[String]) -> bool {
+        // Every token has at least one byte, so no string reaches further back.
+        let longest = strings.iter().map(String::len).max().unwrap_or(0);
+        let tail = self.spell(&ids[ids.len().saturating_sub(longest)..]);
+        strings.iter().any(|string| tail.contains(string))
+    }
+}

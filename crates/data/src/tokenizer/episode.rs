@@ -1,0 +1,73 @@
+//! The tokens around the turns of an episode. What the policy sampled is never tokenised again.
+
+use anyhow::Result;
+use serde_json::Value;
+use tidepool_config::input_error;
+
+use super::Tokenizer;
+use super::prompt::Form;
+use crate::conversation::{Message, Role};
+use crate::template::{Ending, marker};
+use crate::{Action, Prompt, ToolCallFormat};
+
+impl Tokenizer {
+    /// How the model writes tool calls. It is an error if its template has tools that cannot be read back.
+    pub fn tool_call_format(&self) -> Result<ToolCallFormat> {
+        let Some(template) = self.template.as_ref().filter(|template| !template.tools().is_empty()) else {
+            return Ok(ToolCallFormat::default());
+        };
+        template.dialect().tool_call_format.clone().map_err(|cause| {
+            input_error!(
+                "tools cannot be used with the chat template in {}: {cause}; set data.chat_template to one that can call them",
+                template.origin()
+            )
+        })
+    }
+
+    /// Finds the tool calls in `text`, which the model wrote.
+    pub fn read_action(&self, text: String) -> Action {
+        let tools = self.template.as_ref().map_or(&[][..], |template| template.tools());
+        Action::parse(text, self.tool_call_format().unwrap_or_default(), tools)
+    }
+
+    /// The ids of `prompt`, with `opening` added to the user's last message.
+    pub fn encode_opened(&self, prompt: &Prompt, opening: &str) -> Result<Vec<u32>> {
+        let joined = |text: &str| if text.is_empty() { opening.into() } else { format!("{text}\n\n{opening}") };
+        match self.form_of(prompt)? {
+            Form::Plain(text) => self.encode_plain(&joined(&text)),
+            Form::Templated(_) => Err(input_error!(
+                "the prompt is templated already, so what `reset` returned cannot be added to it; write it as messages"
+            )),
+            Form::Chat(template, mut messages) => {
+                let last = messages.iter().rposition(|message| message.role != Role::Assistant).unwrap_or(0);
+                messages[last].content = joined(&messages[last].content);
+                self.encode_rendered(&template.render_prompt(messages)?)
+            }
+        }
+    }
+
+    /// The ids that close the policy's turn, give `messages`, and open the next turn.
+    ///
+    /// `stopped_at` is the token with which the policy ended its turn, unless that was cut off.
+    pub fn encode_between_turns(
+        &self,
+        prompt: &Prompt,
+        stopped_at: Option<u32>,
+        messages: &[Value],
+    ) -> Result<Vec<u32>> {
+        let messages = Message::read_all(messages)?;
+        if matches!(self.form_of(prompt)?, Form::Plain(_)) {
+            return self.encode_rendered(&String::from_iter(messages.iter().map(|message| message.content.as_str())));
+        }
+        // A marker stands for the policy's turn, so that whatever a template does to earlier turns does not matter.
+        let turn = marker("turn", 0);
+        let exchange = vec![Message::new(Role::User, "?"), Message::new(Role::Assistant, &turn)];
+        let text = self.require_template()?.render_verified([exchange, messages].concat(), Ending::GenerationPrompt)?;
+        let mut ids = self.encode_rendered(text.split_once(&turn).map_or("", |(_, after)| after))?;
+        // The policy has closed its turn itself. A template may put a space before that token.
+        if let Some(at) = ids.iter().take(2).position(|&id| Some(id) == stopped_at) {
+            ids.drain(..=at);
+        }
+        Ok(ids)
+    }
+}
