@@ -85,6 +85,17 @@ fn c6_an_export_has_its_rotary_base_in_both_spellings() {
 }
 
 #[test]
+fn an_overridden_original_context_length_replaces_the_top_level_one() {
+    let mut config: Value = read_json(model_folder("llama").join("config.json"));
+    config["original_max_position_embeddings"] = 16.into();
+    let overrides =
+        json!({"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}});
+    let exported = Architecture::parse(&config, overrides.as_object().unwrap()).unwrap().config;
+    assert_eq!(exported["rope_parameters"]["original_max_position_embeddings"], 64);
+    assert_eq!(exported["original_max_position_embeddings"], 64);
+}
+
+#[test]
 fn c6_what_would_be_computed_wrongly_is_refused() {
     for (changes, message) in [
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "rope type \"longrope\" is not supported"),
@@ -93,6 +104,10 @@ fn c6_what_would_be_computed_wrongly_is_refused() {
         (json!({"rope_scaling": {"factor": 2}}), "no `rope_type`"),
         (json!({"partial_rotary_factor": 0.5}), "`partial_rotary_factor`"),
         (json!({"use_sliding_window": true}), "sliding-window"),
+        (json!({"is_causal": false}), "`is_causal: false`"),
+        (json!({"per_layer_config": {"1": {"rms_norm_eps": 0.5}}}), "`per_layer_config`"),
+        (json!({"rope_scaling": {"full_attention": {"rope_theta": 50.0}}}), "each type of layer"),
+        (json!({"transformers_weights": "other.safetensors"}), "`transformers_weights`"),
         (json!({"hidden_act": "gelu"}), "\"gelu\""),
         (json!({"quantization_config": {}}), "quantised"),
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),

@@ -21,16 +21,17 @@ BASE_CONFIG: dict[str, Any] = {
 }
 THETA = 500_000.0
 YARN: dict[str, Any] = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+LLAMA3: dict[str, Any] = {
+    "rope_type": "llama3",
+    "factor": 32.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
 SCALINGS: list[dict[str, Any]] = [
     {"rope_type": "default"},
     {"rope_type": "linear", "factor": 2.5},
-    {
-        "rope_type": "llama3",
-        "factor": 32.0,
-        "low_freq_factor": 1.0,
-        "high_freq_factor": 4.0,
-        "original_max_position_embeddings": 8192,
-    },
+    LLAMA3,
     YARN,
     {"rope_type": "yarn", "factor": 4.0},
     YARN | {"attention_factor": 1.25},
@@ -45,6 +46,11 @@ OTHER_SPELLINGS: list[dict[str, Any]] = [
     {"rope_theta": THETA, "rope_scaling": {"type": "linear", "factor": 4.0}},
     {"rope_theta": THETA, "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}},
     {"head_dim": 16, "rope_parameters": YARN | {"rope_theta": THETA}},
+    {"rope_scaling": YARN | {"truncate": None}},
+    # A top-level value wins over the one among the rope settings.
+    {"original_max_position_embeddings": 1024, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}},
+    {"original_max_position_embeddings": 1024, "rope_parameters": YARN | {"rope_theta": THETA}},
+    {"original_max_position_embeddings": 1024, "rope_scaling": LLAMA3},
 ]
 
 

@@ -182,10 +182,23 @@ fn supported_type(config: &Map<String, Value>, output: Output) -> Result<String>
 fn refuse_variants(fields: &Fields<'_>) -> Result<()> {
     let layer_types = fields.get::<Vec<String>>("layer_types")?.unwrap_or_default();
     let activation = fields.get::<String>("hidden_act")?.filter(|name| name != "silu" && name != "swish");
+    let weights_file = fields.get::<String>("transformers_weights")?;
+    let is_usual = |name: &str| name == "model.safetensors" || name == "model.safetensors.index.json";
     if fields.get::<Value>("quantization_config")?.is_some() {
         Err(input_error!("quantised weights cannot be trained; use the model's unquantised release"))
     } else if fields.flag("use_sliding_window")? || layer_types.iter().any(|kind| kind != "full_attention") {
         Err(input_error!("sliding-window attention is not supported; use a model whose layers all have full attention"))
+    } else if fields.get("is_causal")? == Some(false) {
+        Err(input_error!(
+            "config.json has `is_causal: false`, and bidirectional attention is not supported; use a causal model"
+        ))
+    } else if fields.get::<Map<String, Value>>("per_layer_config")?.is_some_and(|layers| !layers.is_empty()) {
+        Err(input_error!("config.json: `per_layer_config` is not supported; use a model whose layers are all alike"))
+    } else if let Some(name) = weights_file.filter(|name| !is_usual(name)) {
+        Err(input_error!(
+            "config.json: `transformers_weights` names {name:?}, which is not read; \
+             rename it to model.safetensors or model.safetensors.index.json, and remove that key"
+        ))
     } else if let Some(activation) = activation {
         Err(input_error!("the activation {activation:?} is not supported; use a model whose `hidden_act` is silu"))
     } else {

@@ -10,6 +10,8 @@ use crate::architecture::Fields;
 
 type Object = Map<String, Value>;
 
+const ORIGINAL_POSITIONS: &str = "original_max_position_embeddings";
+
 const KEYS: [&str; 14] = [
     "attention_factor",
     "beta_fast",
@@ -19,7 +21,7 @@ const KEYS: [&str; 14] = [
     "low_freq_factor",
     "mscale",
     "mscale_all_dim",
-    "original_max_position_embeddings",
+    ORIGINAL_POSITIONS,
     "partial_rotary_factor",
     "rope_theta",
     "rope_type",
@@ -58,13 +60,21 @@ impl Rope {
         }
         let overridden =
             ["rope_parameters", "rope_scaling"].into_iter().filter_map(|key| overrides.get(key)?.as_object());
-        if let Some(key) = overridden.flat_map(Object::keys).find(|key| !KEYS.contains(&key.as_str())) {
+        if let Some(key) = overridden.clone().flat_map(Object::keys).find(|key| !KEYS.contains(&key.as_str())) {
             return Err(setting_error!("policy.config_overrides", "{}", unknown_name("rope setting", key, &KEYS)));
         }
         let rope_type = parameters.remove("type").unwrap_or_else(|| "default".into());
         parameters.entry("rope_type").or_insert(rope_type);
         if let Some(share) = config.get("partial_rotary_factor") {
             parameters.entry("partial_rotary_factor").or_insert(share.clone());
+        }
+        // transformers prefers a top-level value to the one among the file's rope settings.
+        let is_overridden = overridden.flat_map(Object::keys).any(|key| key == ORIGINAL_POSITIONS);
+        if let Some(positions) = Fields(config).get::<Value>(ORIGINAL_POSITIONS)?
+            && uses_original_positions(&parameters)
+            && !is_overridden
+        {
+            parameters.insert(ORIGINAL_POSITIONS.into(), positions);
         }
         Ok(parameters)
     }
@@ -75,12 +85,19 @@ impl Rope {
         config.insert("rope_theta".into(), scaling.remove("rope_theta").into());
         config.insert("rope_scaling".into(), (scaling["rope_type"] != "default").then_some(scaling).into());
         config.insert("rope_parameters".into(), parameters.clone().into());
+        // A stale top-level value would win in transformers.
+        if let Some(positions) = parameters.get(ORIGINAL_POSITIONS).filter(|_| uses_original_positions(parameters)) {
+            config.entry(ORIGINAL_POSITIONS).and_modify(|top_level| *top_level = positions.clone());
+        }
     }
 
     pub(crate) fn new(parameters: &Object, head_dim: usize, trained_positions: f64) -> Result<Self> {
         let settings = Settings(Fields(parameters));
         if settings.optional("partial_rotary_factor")?.is_some_and(|share| share != 1.0) {
             return Err(input_error!("config.json: a `partial_rotary_factor` other than 1 is not supported"));
+        }
+        if parameters.values().any(Value::is_object) {
+            return Err(input_error!("config.json: rope settings for each type of layer are not supported"));
         }
         let theta = settings.required("rope_theta")?;
         // In f32, as transformers computes them: a last-digit difference grows with the position.
@@ -90,7 +107,7 @@ impl Rope {
             attention_factor: 1.0,
             max_positions: trained_positions as usize,
         };
-        let original_positions = settings.optional("original_max_position_embeddings")?.unwrap_or(trained_positions);
+        let original_positions = settings.optional(ORIGINAL_POSITIONS)?.unwrap_or(trained_positions);
         match settings.0.get::<String>("rope_type")?.as_deref().unwrap_or("default") {
             "default" if parameters.contains_key("factor") => {
                 return Err(input_error!(
@@ -140,7 +157,8 @@ impl Rope {
         let pair_that_turns = |turns: f64| pairs * (original_positions / (turns * TAU)).ln() / theta.ln();
         let mut first = pair_that_turns(settings.optional("beta_fast")?.unwrap_or(32.0));
         let mut last = pair_that_turns(settings.optional("beta_slow")?.unwrap_or(1.0));
-        if settings.0.get("truncate")?.unwrap_or(true) {
+        // It is on unless it is given, and transformers takes a null for false.
+        if settings.0.get("truncate")?.unwrap_or(!settings.0.0.contains_key("truncate")) {
             (first, last) = (first.floor(), last.ceil());
         }
         let (first, last) = (first.max(0.0), last.min(2.0 * pairs - 1.0));
@@ -153,6 +171,11 @@ impl Rope {
         self.attention_factor = settings.optional("attention_factor")?.unwrap_or(suggested);
         Ok(())
     }
+}
+
+/// Whether the frequencies depend on the context length that the model had before it was scaled.
+fn uses_original_positions(parameters: &Object) -> bool {
+    parameters["rope_type"] == "llama3" || parameters["rope_type"] == "yarn"
 }
 
 struct Settings<'a>(Fields<'a>);
