@@ -18,13 +18,14 @@ from grpo import OptimizerSettings
 from parquet import write_parquet_fixtures
 from rope import expected_rope
 from tiny_models import TINY_MODELS, write_tiny_model
+from tools import TOOLS
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # A prime, so that the kept elements fall in every column of a matrix.
 SMOLLM2_STRIDE = 2503
 TINY_OPTIMIZER = OptimizerSettings(lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.1, clip_grad_norm=1.0)
 SMOLLM2_OPTIMIZER = replace(TINY_OPTIMIZER, lr=1e-5, weight_decay=0.0)
-NAMES = [*TINY_MODELS, "smollm2", "rope", "peft_adapter", "parquet"]
+NAMES = [*TINY_MODELS, "smollm2", "rope", "peft_adapter", "parquet", "tool_schemas"]
 
 
 def build_tiny(name: str, out: Path, stride: int | None) -> Subject:
@@ -68,6 +69,8 @@ def main() -> None:
             write_adapter(arguments.out)
         elif name == "parquet":
             write_parquet_fixtures(arguments.out / "data")
+        elif name == "tool_schemas":
+            write_json(expected / "tool_schemas.json", [transformers.utils.get_json_schema(tool) for tool in TOOLS])
         elif name == "smollm2":
             write_expected(name, download_smollm2(arguments.stride), expected)
         else:

@@ -100,12 +100,15 @@ impl Worker {
                 interpreter.display()
             ))
         })?;
-        let own = match handler {
-            Handler::Reward => ("rewards", include_str!("../tidepool_worker/rewards.py")),
-            Handler::Environment => ("environments", include_str!("../tidepool_worker/environments.py")),
-            Handler::Wandb => ("wandb_sink", include_str!("../tidepool_worker/wandb_sink.py")),
+        let own: &[_] = match handler {
+            Handler::Reward => &[("rewards", include_str!("../tidepool_worker/rewards.py"))],
+            Handler::Environment => &[
+                ("tool_schema", include_str!("../tidepool_worker/tool_schema.py")),
+                ("environments", include_str!("../tidepool_worker/environments.py")),
+            ],
+            Handler::Wandb => &[("wandb_sink", include_str!("../tidepool_worker/wandb_sink.py"))],
         };
-        worker.exchange::<()>(&[COMMON[0], COMMON[1], own], START_PATIENCE)?;
+        worker.exchange::<()>(&[&COMMON, own].concat(), START_PATIENCE)?;
         worker.call::<()>("create", arguments, START_PATIENCE).map(|()| worker)
     }
 

@@ -3,16 +3,13 @@
 import inspect
 import json
 import math
-import re
-import types
-import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tidepool_worker.protocol import MistakeError, UserValue, to_json
-from tidepool_worker.user_code import UserCode, accepted, finish, named_parameters, require_arguments, with_folded_names
+from tidepool_worker.tool_schema import tool_schema
+from tidepool_worker.user_code import UserCode, accepted, finish, require_arguments, with_folded_names
 
-JSON_TYPES = {str: "string", int: "integer", float: "number", bool: "boolean", list: "array", dict: "object"}
 NOT_TOOLS = ("reset", "step", "close", "get_reward")
 
 
@@ -39,7 +36,7 @@ class Handler:
     def describe(self, row: dict[str, Any]) -> dict[str, object]:
         if self.instance is not None:
             require_arguments(self.instance.reset, _reset_arguments(row, 0), {})
-        tools = [_schema(name, function) for name, function in self.tools.items()]
+        tools = [tool_schema(name, function) for name, function in self.tools.items()]
         gives_rewards = self.has_step or hasattr(self.instance, "get_reward")
         return self.code.describe() | {"tools": tools, "gives_rewards": gives_rewards}
 
@@ -120,33 +117,3 @@ def _as_reward(reward: UserValue) -> float | None:
     if reward is not None and not (hasattr(reward, "__float__") and math.isfinite(reward)):
         raise ValueError(f"the reward {reward!r:.80} is not a finite number")
     return None if reward is None else float(reward)
-
-
-def _schema(name: str, function: Callable[..., object]) -> dict[str, object]:
-    """What the model is told of a tool, from its type hints and a docstring in Google's style."""
-    summary, *sections = re.split(r"^(Args|Returns|Raises|Examples?):\s*$", inspect.getdoc(function) or "", flags=re.M)
-    described = dict(zip(sections[::2], sections[1::2], strict=True)).get("Args", "")
-    parameters, hints, properties = named_parameters(function), typing.get_type_hints(function), {}
-    _, *notes = re.split(rf"^\s*({'|'.join(parameters) or '(?!)'})(?: \(.*?\))?:", described, flags=re.M)
-    for parameter in parameters:
-        note = dict(zip(notes[::2], notes[1::2], strict=True)).get(parameter)
-        properties[parameter] = _type_schema(hints.get(parameter)) | (
-            {"description": " ".join(note.split())} if note else {}
-        )
-    required = [one.name for one in parameters.values() if one.default is one.empty]
-    shape = {"type": "object", "properties": properties, "required": required}
-    return {"type": "function", "function": {"name": name, "description": summary.strip(), "parameters": shape}}
-
-
-def _type_schema(hint: UserValue) -> dict[str, object]:
-    origin: UserValue = typing.get_origin(hint)
-    arguments = typing.get_args(hint)
-    if origin is typing.Literal:
-        return _type_schema(type(arguments[0])) | {"enum": list(arguments)}
-    if origin in (typing.Union, types.UnionType):
-        options = [_type_schema(one) for one in arguments if one is not types.NoneType]
-        nullable = {"nullable": True} if len(options) < len(arguments) else {}
-        return {**(options[0] if len(options) == 1 else {"anyOf": options}), **nullable}
-    if origin is list and arguments:
-        return {"type": "array", "items": _type_schema(arguments[0])}
-    return {"type": JSON_TYPES[origin or hint]} if (origin or hint) in JSON_TYPES else {}

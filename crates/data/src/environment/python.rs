@@ -153,6 +153,10 @@ class Counter:
     def get_reward(self): return self.total / 10
 class Needy(Counter):
     def reset(self, level): pass
+def vague(anything, counters: list[Counter], drink: str = "tea", **others):
+    """Args:
+        drink: A drink (choices: tea or coffee)
+    """
 "#;
 
     fn open(class: Option<&str>, tools: &[&str]) -> Result<(Box<dyn Environment>, Example)> {
@@ -192,6 +196,29 @@ class Needy(Counter):
         );
         assert_mentions(&json!(answer.messages).to_string(), &["TypeError", "no tool `eval`", "must be JSON"]);
         assert!(call(&mut *session, &[]).is_done && !tools.gives_rewards());
+    }
+
+    #[test]
+    fn schemas_equal_those_of_transformers_to_the_order_of_their_keys() {
+        let file = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/reference/tools.py");
+        let recorded = include_str!("../../../../tests/fixtures/expected/tool_schemas.json");
+        let expected: Vec<Value> = serde_json::from_str(recorded).unwrap();
+        let tools = expected.iter().map(|schema| schema["function"]["name"].as_str().unwrap().into()).collect();
+        let environment = build(Args { file: Some(file.into()), tools, ..Args::default() }).unwrap();
+        environment.start(dataset(r#"{"prompt": "a"}"#).unwrap().get(0)).unwrap();
+        assert_eq!(json!(environment.tools()).to_string(), json!(expected).to_string());
+    }
+
+    #[test]
+    fn a_function_that_transformers_would_refuse_is_described_as_far_as_it_can_be() {
+        let (tools, _) = open(None, &["vague"]).unwrap();
+        let properties = json!({
+            "anything": {},
+            "counters": {"type": "array", "items": {}},
+            "drink": {"type": "string", "description": "A drink (choices: tea or coffee)"},
+        });
+        let parameters = json!({"type": "object", "properties": properties, "required": ["anything", "counters"]});
+        assert_eq!(tools.tools()[0]["function"], json!({"name": "vague", "description": "", "parameters": parameters}));
     }
 
     #[test]
