@@ -12,6 +12,7 @@ import transformers
 from huggingface_hub import snapshot_download
 
 from adapter import write_adapter
+from columnar import write_columnar_fixtures
 from expected import Subject, write_expected
 from files import FIXTURES, write_json
 from grpo import OptimizerSettings
@@ -25,7 +26,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_STRIDE = 2503
 TINY_OPTIMIZER = OptimizerSettings(lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.1, clip_grad_norm=1.0)
 SMOLLM2_OPTIMIZER = replace(TINY_OPTIMIZER, lr=1e-5, weight_decay=0.0)
-NAMES = [*TINY_MODELS, "smollm2", "rope", "peft_adapter", "parquet", "tool_schemas"]
+NAMES = [*TINY_MODELS, "smollm2", "rope", "peft_adapter", "parquet", "columnar", "tool_schemas"]
 
 
 def build_tiny(name: str, out: Path, stride: int | None) -> Subject:
@@ -69,6 +70,8 @@ def main() -> None:
             write_adapter(arguments.out)
         elif name == "parquet":
             write_parquet_fixtures(arguments.out / "data")
+        elif name == "columnar":
+            write_columnar_fixtures(arguments.out / "data")
         elif name == "tool_schemas":
             write_json(expected / "tool_schemas.json", [transformers.utils.get_json_schema(tool) for tool in TOOLS])
         elif name == "smollm2":

@@ -1,5 +1,6 @@
 """Answers requests until the other end closes."""
 
+import base64
 import dataclasses
 import json
 import math
@@ -28,6 +29,8 @@ def serve(create: Callable[..., object], requests: BinaryIO, replies: BinaryIO) 
     for line in requests:
         try:
             request, result = json.loads(line), None
+            if "row" in request["arguments"]:
+                request["arguments"]["row"] = _untagged(request["arguments"]["row"])
             if handler is None:
                 handler = create(**request["arguments"])
             else:
@@ -53,6 +56,19 @@ def to_json(value: UserValue, depth: int = 0) -> object:
     if depth < MAX_DEPTH and isinstance(value, list | tuple | set | frozenset | deque):
         return [to_json(item, depth + 1) for item in value]
     return str(value)
+
+
+def _untagged(value: UserValue) -> UserValue:
+    """A row's value, with the bytes, infinities and NaNs that its JSON carries as tagged objects."""
+    if isinstance(value, list):
+        return [_untagged(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if list(value) == ["tidepool:bytes"]:
+        return base64.b64decode(value["tidepool:bytes"])
+    if list(value) == ["tidepool:float"]:
+        return float(value["tidepool:float"])
+    return {key: _untagged(item) for key, item in value.items()}
 
 
 def _send(replies: BinaryIO, reply: Mapping[str, object]) -> None:

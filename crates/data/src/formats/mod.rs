@@ -1,8 +1,13 @@
 //! File formats. Whatever the format, each row comes out as the text of a JSON object.
 
+mod arrow;
+mod batches;
 mod delimited;
 mod json;
 mod parquet;
+mod row_writer;
+mod scalars;
+mod tagged;
 mod text;
 
 use std::io::Read;
@@ -12,6 +17,7 @@ use anyhow::Result;
 use tidepool_config::input_error;
 
 pub(crate) use self::json::cause;
+pub(crate) use self::tagged::{holds_bytes, untagged};
 pub(crate) use self::text::encoding_named;
 
 const MAX_ROW_BYTES: usize = 16 << 20;
@@ -53,13 +59,12 @@ pub(crate) fn read(name: &str, mut bytes: Vec<u8>, hints: &Hints<'_>, visit: Vis
     let unread = [
         (&b"PK\x03\x04"[..], "a zip file or a workbook"),
         (b"\xd0\xcf\x11\xe0", "a workbook"),
-        (b"ARROW1", "an Arrow file"),
-        (b"\xff\xff\xff\xff", "an Arrow file"),
+        (b"FEA1", "in version 1 of Feather"),
         (b"\x28\xb5\x2f\xfd", "compressed with zstd"),
         (b"version https://git-lfs", "only a Git LFS pointer"),
     ];
     if let Some((_, kind)) = unread.iter().find(|(start, _)| bytes.starts_with(start)) {
-        return Err(input_error!("{name} is {kind}; Tidepool reads JSON Lines, JSON, Parquet, CSV and TSV"));
+        return Err(input_error!("{name} is {kind}; Tidepool reads JSON Lines, JSON, Parquet, Arrow, CSV and TSV"));
     }
     let mut is_empty = true;
     let checked = &mut |origin: String, row: &str, unpadded: Option<&str>| {
@@ -70,6 +75,8 @@ pub(crate) fn read(name: &str, mut bytes: Vec<u8>, hints: &Hints<'_>, visit: Vis
     let extension = Path::new(name.trim_end_matches(".gz")).extension().unwrap_or_default().to_ascii_lowercase();
     if bytes.starts_with(b"PAR1") || (extension == "parquet" && !bytes.is_empty()) {
         parquet::read(name, bytes, checked)?;
+    } else if arrow::starts(&bytes) || ((extension == "arrow" || extension == "feather") && !bytes.is_empty()) {
+        arrow::read(name, &bytes, checked)?;
     } else {
         let text = text::read(name, &bytes, hints.encoding)?;
         let is_json = match extension.to_str().unwrap_or_default() {

@@ -1,51 +1,65 @@
 //! Reads Parquet.
 
+use std::sync::Arc;
+
 use anyhow::Result;
-use parquet::file::reader::{FileReader, SerializedFileReader};
-use parquet::record::Field;
-use serde_json::Value;
-use tidepool_config::input_error;
-use tidepool_unwind::quietly;
+use arrow_schema::extension::EXTENSION_TYPE_NAME_KEY;
+use arrow_schema::{DataType, Field, FieldRef};
+use parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
+use parquet::arrow::parquet_to_arrow_schema;
+use parquet::basic::ConvertedType;
+use parquet::file::metadata::FileMetaData;
 
 use super::Visit;
-use crate::quote::shorten_message;
+use super::batches::{self, Table};
+use super::row_writer::{JSON_EXTENSION, is_json};
+
+/// A column of this many of the largest rows still fits Arrow's 32-bit offsets.
+const ROWS_PER_BATCH: usize = 64;
 
 pub(super) fn read(name: &str, bytes: Vec<u8>, visit: Visit<'_>) -> Result<()> {
-    let damaged = |place: &str, cause: &dyn ToString| {
-        input_error!(
-            "{place}: cannot read it as Parquet: {}; write the file again",
-            shorten_message(&cause.to_string())
-        )
-    };
-    let read_all = || {
-        let reader = SerializedFileReader::new(bytes::Bytes::from(bytes)).map_err(|error| damaged(name, &error))?;
-        let mut count = 0;
-        for row in reader.get_row_iter(None).map_err(|error| damaged(name, &error))? {
-            count += 1;
-            let origin = format!("{name}, row {count}");
-            let row = row.map_err(|error| damaged(&origin, &error))?;
-            let [padded, unpadded] = [true, false].map(|keeps_padding| {
-                let columns = row.get_column_iter().map(|(name, field)| (name, to_json(field, keeps_padding)));
-                Value::from_iter(columns).to_string()
-            });
-            visit(origin, &padded, (unpadded != padded).then_some(&unpadded))?;
-        }
-        Ok(())
-    };
-    // The library panics on types that it does not know, and on some damage.
-    quietly(read_all).unwrap_or_else(|panic| Err(damaged(name, &panic.message)))
+    batches::read(name, "Parquet", || open(bytes), visit)
 }
 
-/// As the library's, but that would turn a 32-bit 0.1 into 0.10000000149011612.
-fn to_json(field: &Field, keeps_padding: bool) -> Value {
-    match field {
-        Field::Float(number) => number.to_string().parse::<f64>().ok().into(),
-        Field::Group(row) => row
-            .get_column_iter()
-            .filter(|(_, field)| keeps_padding || **field != Field::Null)
-            .map(|(name, field)| (name, to_json(field, keeps_padding)))
-            .collect(),
-        Field::ListInternal(list) => list.elements().iter().map(|item| to_json(item, keeps_padding)).collect(),
-        _ => field.to_json_value(),
+fn open(bytes: Vec<u8>) -> Result<Table<'static>> {
+    // Some tools change the columns and keep the Arrow schema that a file stores, which the library would refuse.
+    let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
+    let builder = ParquetRecordBatchReaderBuilder::try_new_with_options(bytes::Bytes::from(bytes), options)?;
+    let mut json_leaves = json_leaves(builder.metadata().file_metadata()).into_iter();
+    let columns = builder.schema().fields().iter().map(|column| mark_json(column, &mut json_leaves)).collect();
+    Ok(Table { columns, batches: Box::new(builder.with_batch_size(ROWS_PER_BATCH).build()?) })
+}
+
+/// Whether each leaf of the schema holds JSON text. Writers say so in Parquet's schema, or in the stored Arrow one.
+fn json_leaves(metadata: &FileMetaData) -> Vec<bool> {
+    let schema = metadata.schema_descr();
+    // A leaf with the JSON logical type has this older annotation too.
+    let mut leaves = Vec::from_iter(schema.columns().iter().map(|leaf| leaf.converted_type() == ConvertedType::JSON));
+    if let Ok(stored) = parquet_to_arrow_schema(schema, metadata.key_value_metadata()) {
+        stored.fields().filter_leaves(|index, leaf| {
+            leaves[index] |= is_json(leaf);
+            false
+        });
     }
+    leaves
+}
+
+/// `field`, with the JSON extension type on the leaves for which `json_leaves` gives true, taken depth first.
+fn mark_json(field: &Field, json_leaves: &mut impl Iterator<Item = bool>) -> FieldRef {
+    let mut marked = field.clone();
+    match field.data_type() {
+        DataType::Struct(fields) => {
+            marked.set_data_type(DataType::Struct(fields.iter().map(|field| mark_json(field, json_leaves)).collect()));
+        }
+        DataType::List(item) => marked.set_data_type(DataType::List(mark_json(item, json_leaves))),
+        DataType::Map(entry, is_sorted) => {
+            marked.set_data_type(DataType::Map(mark_json(entry, json_leaves), *is_sorted));
+        }
+        _ => {
+            if json_leaves.next() == Some(true) {
+                marked.metadata_mut().insert(EXTENSION_TYPE_NAME_KEY.to_owned(), JSON_EXTENSION.to_owned());
+            }
+        }
+    }
+    Arc::new(marked)
 }
