@@ -110,7 +110,7 @@ fn t3_trained_ids_are_the_sampled_ids_and_answers_carry_no_loss() {
         let parts = Vec::from_iter(
             marked.chunk_by(|a, b| a.1 == b.1).map(|part| Vec::from_iter(part.iter().map(|&(id, _)| id))),
         );
-        let spelt = |ids: &[u32]| String::from_iter(ids.iter().map(|&id| tokenizer.spell(id)));
+        let spelt = |ids: &[u32]| String::from_iter(ids.iter().map(|&id| tokenizer.spell(&[id])));
         assert!(parts.len() == 5 && sample.mask[0] && json!(sample.response) == logged["completion_ids"]);
         for (at, answer) in [(1, "tool\n49"), (3, "user\nMore.")] {
             let expected = format!("<|im_end|>\n<|im_start|>{answer}<|im_end|>\n<|im_start|>assistant\n");

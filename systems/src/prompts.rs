@@ -8,14 +8,15 @@ use bevy_ecs::prelude::{
     Added, Commands, Component, Entity, IntoScheduleConfigs, Query, ResMut, Resource, Single, With,
 };
 use serde::{Deserialize, Serialize};
-use tidepool_data::PromptStream;
+use tidepool_config::input_error;
+use tidepool_data::{PromptStream, Taken};
 use tidepool_device::RegisterKernel;
-use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage};
+use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage, Stop};
 
 use crate::SaveResource;
 use crate::experience::{Experience, PromptRequest, Prompts, Usage};
 
-/// Answers each [`PromptRequest`] with the next rows.
+/// Answers each [`PromptRequest`] with the next rows. A row that cannot be used makes the run save and stop.
 #[derive(Clone)]
 pub struct PromptsPlugin {
     /// The training data.
@@ -45,14 +46,18 @@ struct ExpertPosition(u64);
 impl Plugin for PromptsPlugin {
     fn build(&self, app: &mut App) {
         let Self { training, expert } = self.clone();
+        let stop = app.world().resource::<Stop>().clone();
         app.register_kernel(move |&TakePrompts { usage, position, count }, context| {
             let stream = if usage == Usage::Expert {
                 expert.as_ref().context("`data.expert` names no file")?
             } else {
                 &training
             };
-            let (prompts, next) = stream.take(position, count)?;
-            context.output((Prompts(prompts.into()), TakenUpTo(next)));
+            let Taken { prompts, next_position, refusal } = stream.take(position, count)?;
+            if let Some(error) = refusal {
+                stop.fail_with(format!("{error:#}"), |reason| input_error!("{reason}"));
+            }
+            context.output((Prompts(prompts.into()), TakenUpTo(next_position)));
             Ok(())
         });
         app.init_resource::<StreamPosition>()

@@ -26,7 +26,7 @@ pub use environment::{Closing, Environment, Observation, Session, builtin_enviro
 pub use order::Order;
 pub use reward::{Attempt, EpisodeRecord, Mark, RewardFunction, Rewards, Score, builtin_rewards};
 pub use source::ModelSource;
-pub use stream::{EncodedPrompt, Fit, PromptStream};
+pub use stream::{EncodedPrompt, Fit, PromptStream, Taken};
 pub use template::current_date;
 pub use tokenizer::{Tokenizer, Transcript};
 

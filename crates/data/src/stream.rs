@@ -70,6 +70,21 @@ impl EncodedPrompt {
 
 /// After this many, such prompts are only counted.
 const MOST_WARNINGS: usize = 8;
+/// After this many, a batch is not filled with other rows.
+const MOST_REFUSED_ROWS: usize = 1024;
+
+/// A batch from a [`PromptStream`].
+#[derive(Debug)]
+pub struct Taken {
+    /// As many as were asked for.
+    pub prompts: Vec<EncodedPrompt>,
+    /// Where the next batch starts.
+    pub next_position: u64,
+    /// The error for the first row that could not be used, at which a run should stop.
+    ///
+    /// Later rows fill the batch, because a step that other ranks or an update depend on has to end before a run can save.
+    pub refusal: Option<anyhow::Error>,
+}
 
 /// A data set repeated epoch after epoch, and tokenised only as its rows are reached.
 ///
@@ -114,16 +129,24 @@ impl PromptStream {
         rows.iter().try_for_each(|&row| self.encode(row).map(drop))
     }
 
-    /// The `count` usable prompts from `position` on, and the position after them.
+    /// The `count` usable prompts from `position` on.
     ///
     /// A position counts the rows consumed over all epochs, skipped ones included. The result depends on nothing else.
-    pub fn take(&self, mut position: u64, count: usize) -> Result<(Vec<EncodedPrompt>, u64)> {
-        let mut prompts = Vec::new();
-        while prompts.len() < count {
-            prompts.extend(self.encode(self.sequence.row_at(position))?);
-            position += 1;
+    pub fn take(&self, position: u64, count: usize) -> Result<Taken> {
+        let mut taken = Taken { prompts: Vec::new(), next_position: position, refusal: None };
+        let mut refused_rows = 0;
+        while taken.prompts.len() < count {
+            match self.encode(self.sequence.row_at(taken.next_position)) {
+                Ok(prompt) => taken.prompts.extend(prompt),
+                Err(error) if refused_rows == MOST_REFUSED_ROWS => return Err(taken.refusal.unwrap_or(error)),
+                Err(error) => {
+                    taken.refusal.get_or_insert(error);
+                    refused_rows += 1;
+                }
+            }
+            taken.next_position += 1;
         }
-        Ok((prompts, position))
+        Ok(taken)
     }
 
     /// Each usable prompt once, in file order.
@@ -207,7 +230,7 @@ mod tests {
     #[test]
     fn skips_empty_and_long_prompts_and_wraps_around() {
         let stream = stream(&["a", "a b c", "", "b c"], Order::File);
-        let (prompts, next) = stream.take(0, 3).unwrap();
+        let Taken { prompts, next_position: next, .. } = stream.take(0, 3).unwrap();
         assert_eq!((rows(&prompts), next), (vec![0, 3, 0], 5));
         assert_eq!(prompts[1].ids, [7, 8]);
         assert_eq!(rows(&stream.all().unwrap()), [0, 3]);
@@ -216,7 +239,7 @@ mod tests {
     #[test]
     fn a_long_prompt_is_truncated_or_refused_if_asked() {
         let with = |overlong| PromptStream { overlong, ..stream(&["a", "a b c"], Order::File) };
-        assert_eq!(with(Overlong::Truncate).take(1, 1).unwrap().0[0].ids, [7, 8]);
+        assert_eq!(with(Overlong::Truncate).take(1, 1).unwrap().prompts[0].ids, [7, 8]);
         assert_mentions(
             &refusal(with(Overlong::Refuse).check(&[0, 1])),
             &["rows.jsonl:2", "3 tokens", "data.overlong"],
@@ -225,7 +248,7 @@ mod tests {
 
     #[test]
     fn each_epoch_and_seed_has_its_own_permutation() {
-        let epoch = |seed, epoch: u64| rows(&stream(&["a"; 9], Order::Shuffled { seed }).take(9 * epoch, 9).unwrap().0);
+        let epoch = |seed, epoch: u64| rows(&stream(&["a"; 9], Order::Shuffled { seed }).take(9 * epoch, 9).unwrap().prompts);
         let mut orders = [epoch(0, 0), epoch(0, 1), epoch(1, 0)];
         assert_eq!(HashSet::<_>::from_iter(&orders).len(), 3);
         for order in &mut orders {
@@ -238,11 +261,11 @@ mod tests {
     fn resuming_at_any_step_gives_the_same_prompts() {
         let fresh = || stream(&["a", "b", "a b c", "c", "a", "b"], Order::Shuffled { seed: 3 });
         let unbroken = fresh();
-        let (expected, end) = unbroken.take(0, 16).unwrap();
+        let Taken { prompts: expected, next_position: end, .. } = unbroken.take(0, 16).unwrap();
         let mut position = 0;
         for step in expected.chunks(2) {
-            assert_eq!(rows(&unbroken.take(position, 2).unwrap().0), rows(step));
-            let (resumed, next) = fresh().take(position, 2).unwrap();
+            assert_eq!(rows(&unbroken.take(position, 2).unwrap().prompts), rows(step));
+            let Taken { prompts: resumed, next_position: next, .. } = fresh().take(position, 2).unwrap();
             assert_eq!(rows(&resumed), rows(step));
             position = next;
         }
@@ -262,7 +285,9 @@ mod tests {
             &[json!("a"), json!([{"role": "system", "content": "b"}, {"role": "user", "content": "c"}])],
             Order::File,
         );
-        stream.take(0, 1).unwrap();
-        assert_mentions(&refusal(stream.take(1, 1)), &["rows.jsonl:2", "chat template", "leaves out `c`"]);
+        assert!(stream.take(0, 1).unwrap().refusal.is_none());
+        let Taken { prompts, refusal: error, .. } = stream.take(1, 1).unwrap();
+        assert_eq!(rows(&prompts), [0]);
+        assert_mentions(&refusal(error.map_or(Ok(()), Err)), &["rows.jsonl:2", "chat template", "leaves out `c`"]);
     }
 }

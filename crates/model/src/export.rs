@@ -74,7 +74,11 @@ impl ExportWriter {
             format!("cannot create {}; if an interrupted export left it, remove it", partial.display())
         })?;
         let unfinished = Unfinished(partial);
-        companions.iter().try_for_each(|(name, contents)| fs::write(unfinished.0.join(name), contents))?;
+        for (name, contents) in companions {
+            let path = unfinished.0.join(name);
+            path.parent().map_or(Ok(()), fs::create_dir_all)?;
+            fs::write(path, contents)?;
+        }
         let dtype = if kind == Kind::Float { Dtype::F32 } else { Dtype::BF16 };
         let weights = TensorFile::create(&unfinished.0.join(file), dtype, tensors)?;
         Ok(Self { unfinished, folder: folder.into(), kind, weights })

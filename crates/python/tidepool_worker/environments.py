@@ -40,10 +40,12 @@ class Handler:
         gives_rewards = self.has_step or hasattr(self.instance, "get_reward")
         return self.code.describe() | {"tools": tools, "gives_rewards": gives_rewards}
 
-    def reset(self, row: dict[str, Any], seed: int) -> str | None:
+    def reset(self, row: dict[str, Any], seed: int) -> str | list[Any] | None:
         opening = finish(self.instance.reset(**accepted(self.instance.reset, _reset_arguments(row, seed))))
         # Gymnasium's returns a pair.
         opening = opening[0] if isinstance(opening, tuple) else opening
+        if _are_messages(opening):
+            return _as_messages(opening)
         return None if opening is None else _as_text(opening)
 
     def step(self, text: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
@@ -106,10 +108,18 @@ def _as_text(value: UserValue) -> str:
     return value if isinstance(value, str) else json.dumps(to_json(value), ensure_ascii=False)
 
 
+def _are_messages(value: UserValue) -> bool:
+    """Whether it is one message, or a list of at least one."""
+    listed = value if isinstance(value, list) else [value]
+    is_message = (isinstance(one, Mapping) and "role" in one and ("content" in one or "tool_calls" in one) for one in listed)
+    return bool(listed) and all(is_message)
+
+
 def _as_messages(observation: UserValue) -> list[Any]:
-    listed = observation if isinstance(observation, list) else [observation]
-    if all(isinstance(one, Mapping) and "role" in one and "content" in one for one in listed):
-        return listed
+    if _are_messages(observation):
+        return observation if isinstance(observation, list) else [observation]
+    if isinstance(observation, list) and not observation:
+        return []
     return [] if observation is None else [{"role": "user", "content": _as_text(observation)}]
 
 

@@ -21,6 +21,6 @@ pub use completer::{Completer, Ended};
 pub use engine::Engine;
 pub use generate::{Demand, Driver, Generation, register_kernels};
 pub use limits::EngineLimits;
-pub use request::{Completion, Completions, FinishReason, Request, Sampling};
+pub use request::{Completion, Completions, FinishReason, Request, Sampling, StopStrings};
 pub use sampler::sample;
 pub use scheduler::{Chunk, Draw, Pass, Progress, Scheduler};

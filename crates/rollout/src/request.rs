@@ -1,5 +1,8 @@
 //! What generation is asked for, and what it gives back.
 
+use std::fmt;
+use std::sync::Arc;
+
 use bevy_ecs::prelude::Component;
 use serde::{Deserialize, Serialize};
 use tidepool_config::RandomKey;
@@ -29,11 +32,34 @@ pub struct Sampling {
     pub max_new_tokens: usize,
     /// The ids that end a completion. The one that does so is part of it.
     pub stop_ids: Vec<u32>,
+    /// The strings that end a completion. The token that completes one is part of it.
+    pub stop_strings: Option<StopStrings>,
     /// How many of the likeliest tokens each draw reports.
     pub alternatives: usize,
 }
 
+/// Strings that end a completion, with the means to find them in ids, since an engine has no tokenizer.
+#[derive(Clone)]
+pub struct StopStrings {
+    /// At least one, and none is empty.
+    pub strings: Arc<[String]>,
+    /// Whether the last of a completion's ids completes any of the strings.
+    pub ends_with_any: Arc<dyn Fn(&[u32], &[String]) -> bool + Send + Sync>,
+}
+
+impl fmt::Debug for StopStrings {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.strings.fmt(formatter)
+    }
+}
+
 impl Sampling {
+    /// Whether the last of a completion's `ids` ends it, by being a stop id or by completing a stop string.
+    pub fn stops_at_last(&self, ids: &[u32]) -> bool {
+        ids.last().is_some_and(|last| self.stop_ids.contains(last))
+            || self.stop_strings.as_ref().is_some_and(|stop| (stop.ends_with_any)(ids, &stop.strings))
+    }
+
     /// Which tokens may be drawn.
     pub fn filter(&self) -> Filter {
         Filter { top_k: self.top_k, top_p: self.top_p, min_p: self.min_p }
@@ -58,7 +84,7 @@ pub struct Completion {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum FinishReason {
-    /// Its last token is a stop id, even if that is also the last that it had room for.
+    /// Its last token is a stop id or completes a stop string, even if that is also the last that it had room for.
     Stop,
     /// It was cut off.
     Length,

@@ -245,13 +245,14 @@ impl Scheduler {
         branch.tokens.push(draw.token);
         branch.logprobs.push(draw.logprob);
         branch.total_entropy += f64::from(draw.entropy);
-        let finish_reason = if branch.sampling.stop_ids.contains(&draw.token) {
+        let ids = &branch.tokens[branch.tokens.len() - branch.logprobs.len()..];
+        let finish_reason = if branch.sampling.stops_at_last(ids) {
             Some(FinishReason::Stop)
         } else {
             (branch.logprobs.len() == branch.sampling.max_new_tokens).then_some(FinishReason::Length)
         };
         let ended = finish_reason.map(|finish_reason| Completion {
-            ids: branch.tokens[branch.tokens.len() - branch.logprobs.len()..].into(),
+            ids: ids.into(),
             logprobs: branch.logprobs.clone(),
             total_entropy: branch.total_entropy,
             finish_reason,

@@ -67,7 +67,7 @@ pub mod algorithm {
 pub mod task {
     pub use tidepool_data::{
         Action, Attempt, Closing, Environment, EpisodeRecord, Example, Mark, Observation, Prompt, RewardFunction,
-        Session, ToolCall,
+        Session, ToolCall, ToolCallFormat,
     };
 }
 

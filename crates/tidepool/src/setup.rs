@@ -214,7 +214,7 @@ impl Setup {
             generation_init: models.tokenizer_time,
             weight_fetch: fetch_started.elapsed(),
         };
-        let companions = models.policy.companions(run.data.chat_template.as_deref())?;
+        let companions = models.policy.companions(run.data.chat_template.as_deref(), &workload.stop_ids())?;
 
         let mut checkpoint_files =
             vec![(INPUTS.into(), serde_json::to_vec_pretty(&fingerprints)?), (CONFIG.into(), run.to_ron()?.into())];

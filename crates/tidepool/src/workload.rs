@@ -9,7 +9,7 @@ use tidepool_collective::Mesh;
 use tidepool_config::{OldLogprobs, Part, Run, Schema, setting_error, unknown_name};
 use tidepool_data::{Dataset, Environment, Rewards};
 use tidepool_model::Network;
-use tidepool_rollout::Sampling;
+use tidepool_rollout::{Sampling, StopStrings};
 use tidepool_systems::{ENVIRONMENT, RewardModel, Role};
 use tidepool_world::ResourceKind;
 
@@ -168,8 +168,18 @@ impl Workload {
             min_p: rollout.min_p,
             max_new_tokens: rollout.max_new_tokens,
             stop_ids: self.stop_ids(),
+            stop_strings: self.stop_strings(),
             alternatives: 0,
         }
+    }
+
+    fn stop_strings(&self) -> Option<StopStrings> {
+        let strings = &self.run.rollout.stop;
+        let tokenizer = self.models.tokenizer.clone().filter(|_| !strings.is_empty())?;
+        Some(StopStrings {
+            strings: strings.as_slice().into(),
+            ends_with_any: Arc::new(move |ids, strings| tokenizer.ends_with_any(ids, strings)),
+        })
     }
 
     /// The longest sequence when prompts may be `factor` times as long as the samples', within `context`.
@@ -179,7 +189,7 @@ impl Workload {
     }
 }
 
-fn build_environment(run: &mut Run, library: &Library) -> Result<Option<Arc<dyn Environment>>> {
+pub fn build_environment(run: &mut Run, library: &Library) -> Result<Option<Arc<dyn Environment>>> {
     let Some(settings) = &mut run.environment else { return Ok(None) };
     let (environment, part) = library.environments.build(&settings.part(), "environment")?;
     settings.args = part.args;
@@ -187,7 +197,7 @@ fn build_environment(run: &mut Run, library: &Library) -> Result<Option<Arc<dyn 
 }
 
 /// The training rows, the held-out ones and the demonstrations.
-fn open_data(run: &mut Run, schema: Schema) -> Result<(Dataset, Option<Dataset>, Option<Dataset>)> {
+pub fn open_data(run: &mut Run, schema: Schema) -> Result<(Dataset, Option<Dataset>, Option<Dataset>)> {
     let (data, held_out_schema) = (run.data.clone(), if run.has_rewards() { Schema::Rollouts } else { schema });
     if data.eval_fraction > 0.0 && held_out_schema != schema {
         let remedy = "remove the rewards to measure their loss, or name prompts in `data.eval`";

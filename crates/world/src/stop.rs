@@ -10,8 +10,15 @@ use crate::Waker;
 /// Asks the run to abandon the step in progress, save the last whole one and end. Any thread may hold one.
 #[derive(Resource, Debug, Clone)]
 pub struct Stop {
-    request: Arc<OnceLock<(String, bool)>>,
+    request: Arc<OnceLock<Request>>,
     waker: Waker,
+}
+
+#[derive(Debug)]
+struct Request {
+    reason: String,
+    /// What makes a failure's error of the reason. `None` is a plain stop.
+    failure: Option<fn(String) -> anyhow::Error>,
 }
 
 impl Stop {
@@ -21,27 +28,32 @@ impl Stop {
 
     /// Ends the run with a [`Stopped`] that gives `reason`. Only the first request counts.
     pub fn request(&self, reason: impl Into<String>) {
-        self.set(reason.into(), false);
+        self.set(Request { reason: reason.into(), failure: None });
     }
 
     /// The same, but the run ends as a failure.
     pub fn fail(&self, reason: impl Into<String>) {
-        self.set(reason.into(), true);
+        self.fail_with(reason, anyhow::Error::msg);
+    }
+
+    /// The same, where `to_error` gives the failure its type.
+    pub fn fail_with(&self, reason: impl Into<String>, to_error: fn(String) -> anyhow::Error) {
+        self.set(Request { reason: reason.into(), failure: Some(to_error) });
     }
 
     /// The error that the run is to end with, once a request has been made.
     pub fn requested(&self) -> Option<anyhow::Error> {
-        let (reason, is_failure) = self.request.get()?.clone();
-        Some(if is_failure { anyhow::anyhow!(reason) } else { Stopped(reason).into() })
+        let Request { reason, failure } = self.request.get()?;
+        Some(failure.map_or_else(|| Stopped(reason.clone()).into(), |to_error| to_error(reason.clone())))
     }
 
     /// Whether the run is to end as a failure.
     pub fn is_failure(&self) -> bool {
-        self.request.get().is_some_and(|&(_, is_failure)| is_failure)
+        self.request.get().is_some_and(|request| request.failure.is_some())
     }
 
-    fn set(&self, reason: String, is_failure: bool) {
-        let _ = self.request.set((reason, is_failure));
+    fn set(&self, request: Request) {
+        let _ = self.request.set(request);
         self.waker.wake();
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use crossbeam_channel::{Receiver, Sender};
 use tidepool_checkpoint::Checksum;
-use tidepool_data::{Action, EncodedPrompt, Session};
+use tidepool_data::{EncodedPrompt, Session};
 use tidepool_rollout::{Completion, FinishReason};
 use tidepool_unwind::quietly;
 
@@ -59,9 +59,16 @@ impl Player {
     fn take_turns(&self, session: &mut dyn Session, whole: &mut Completion, episode: &mut Episode) -> Result<()> {
         let (Arena { settings, tokenizer, .. }, EncodedPrompt { example, ids, .. }) = (&self.arena, self.prompt());
         let tokenizer = tokenizer.for_row(example);
+        let replacement = session.prompt().map(|messages| example.prompt_from(messages)).transpose();
+        let replacement = replacement.map_err(|problem| anyhow!("what `reset` returned is no prompt: {problem}"))?;
+        let prompt = replacement.as_ref().unwrap_or(&example.prompt);
         if let Some(opening) = session.opening() {
-            episode.prompt = tokenizer.encode_opened(&example.prompt, opening)?;
-            let truncated = tokenizer.encode_prompt(&example.prompt)?.len().saturating_sub(ids.len());
+            episode.prompt = tokenizer.encode_opened(prompt, opening)?;
+        } else if replacement.is_some() {
+            episode.prompt = tokenizer.encode_prompt(prompt)?;
+        }
+        if session.opening().is_some() && replacement.is_none() {
+            let truncated = tokenizer.encode_prompt(prompt)?.len().saturating_sub(ids.len());
             episode.prompt.drain(..truncated.min(episode.prompt.len()));
         }
         let room = (ids.len() + self.max_new_tokens).saturating_sub(episode.prompt.len()).min(self.max_new_tokens);
@@ -79,7 +86,7 @@ impl Player {
                 .ok()
                 .and_then(|()| self.turns.recv().ok())
                 .context("it was abandoned")?;
-            let action = Action::parse(tokenizer.decode(&turn.ids)?);
+            let action = tokenizer.read_action(tokenizer.decode(&turn.ids)?);
             let tokens = whole.ids.len()..whole.ids.len() + turn.ids.len();
             whole.ids.extend(&turn.ids);
             whole.logprobs.extend(turn.logprobs);
@@ -94,8 +101,8 @@ impl Player {
             if observation.is_done || index + 1 == settings.max_turns {
                 break;
             }
-            let between =
-                tokenizer.encode_between_turns(&example.prompt, turn.ids[turn.ids.len() - 1], &observation.messages)?;
+            let stopped_at = turn.ids.last().copied().filter(|_| turn.finish_reason == FinishReason::Stop);
+            let between = tokenizer.encode_between_turns(prompt, stopped_at, &observation.messages)?;
             if whole.ids.len() + between.len() >= room {
                 whole.finish_reason = FinishReason::Length;
                 break;

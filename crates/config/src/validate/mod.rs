@@ -11,6 +11,8 @@ use crate::{Checkpoints, Eval, Rollout, Run, setting_error};
 // Far above any real run, and low enough that products of them fit in 64 bits.
 const MAX_STEPS: u64 = 1_000_000_000;
 const MAX_SEQUENCES: u64 = 1 << 20;
+const MAX_STOP_STRINGS: usize = 64;
+const MAX_STOP_BYTES: usize = 256;
 const MAX_NEW_TOKENS: u64 = 1 << 20;
 const MAX_VOCABULARY: u64 = 1 << 24;
 const MAX_BATCH_TOKENS: u64 = 1 << 30;
@@ -106,6 +108,9 @@ impl Rollout {
         number("rollout.min_p", self.min_p, "from 0 to 1", |min_p| (0.0..=1.0).contains(&min_p))?;
         require(self.top_k != Some(0), "rollout.top_k", "must be at least 1, not 0; for no limit write `None`")?;
         count("rollout.top_k", self.top_k, MAX_VOCABULARY)?;
+        let rule = format!("must be at most {MAX_STOP_STRINGS} strings of 1 to {MAX_STOP_BYTES} bytes each");
+        let is_usable = |string: &String| (1..=MAX_STOP_BYTES).contains(&string.len());
+        require(self.stop.len() <= MAX_STOP_STRINGS && self.stop.iter().all(is_usable), "rollout.stop", &rule)?;
         count("rollout.decode_slots", self.decode_slots, MAX_SEQUENCES)?;
         count("rollout.kv_cache_tokens", self.kv_cache_tokens, MAX_BATCH_TOKENS)
     }

@@ -11,7 +11,7 @@ use super::example::question_index;
 use super::row::Row;
 use super::{Example, Prompt, variables};
 use crate::conversation::Message;
-use crate::formats::{cause, folded};
+use crate::formats::{cause, folded, untagged};
 use crate::template::jinja::{Template, describe, mentions};
 
 /// The names that are tried in turn when a column's setting is left at its default.
@@ -89,10 +89,29 @@ impl Layout {
         columns.into_iter().map(folded).collect()
     }
 
-    /// Reads a row, which rewards get as it is `stored`. `row` is the same without the nulls with which Arrow pads it.
+    /// The example for the row `json`. `unpadded` is that row without the nulls with which Arrow pads it, if any.
     ///
     /// `file_name` is its source's name, if neither the config nor the row gives one.
-    pub fn example(&self, stored: &Row<'_>, row: &Row<'_>, file_name: &Arc<str>) -> Result<Example> {
+    pub fn read(&self, origin: String, json: &str, unpadded: Option<&str>, file_name: &Arc<str>) -> Result<Example> {
+        let readable = untagged(unpadded.unwrap_or(json));
+        let row = Row::parse(origin, &readable)?;
+        if readable == json {
+            return self.example(&row, &row, file_name);
+        }
+        let padded = untagged(json);
+        let mut example = self.example(&Row::parse(row.origin.clone(), &padded)?, &row, file_name)?;
+        // Prompts and answers take bytes and infinities as text, but rewards get them as they are stored.
+        if self.schema == Schema::Rollouts {
+            if let Some((_, answer)) = Row::parse(row.origin, json)?.find(&self.answers)? {
+                example.stored_answer = whole_if_possible(answer.get()).into();
+            }
+            example.row = json.into();
+        }
+        Ok(example)
+    }
+
+    /// Conversations come from `row`, which has no padding. Answers and prompt templates see the row as it is `stored`.
+    fn example(&self, stored: &Row<'_>, row: &Row<'_>, file_name: &Arc<str>) -> Result<Example> {
         let own = self.own_prompt(row)?;
         let mut is_conversation = matches!(own, Some(Prompt::Messages(_)));
         let mut answer = None;

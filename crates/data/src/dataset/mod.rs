@@ -94,9 +94,7 @@ impl Dataset {
             checksum.add(&bytes);
             formats::read(&file.name, bytes, &hints, &mut |origin, text, unpadded| {
                 if wanted.contains(&seen) {
-                    let unpadded = unpadded.map(|text| Row::parse(origin.clone(), text)).transpose()?;
-                    let row = Row::parse(origin, text)?;
-                    self.examples.push(layout.example(&row, unpadded.as_ref().unwrap_or(&row), &name)?);
+                    self.examples.push(layout.read(origin, text, unpadded, &name)?);
                 }
                 seen += 1;
                 Ok(())

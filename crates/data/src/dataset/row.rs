@@ -8,7 +8,7 @@ use serde_json::Value;
 use serde_json::value::RawValue;
 use tidepool_config::{input_error, unknown_name};
 
-use crate::formats::{cause, folded};
+use crate::formats::{cause, folded, holds_bytes};
 use crate::quote::{quote, shorten};
 
 /// A JSON object. Its values stay as text, so that numbers keep every digit, and a repeated key stays twice.
@@ -121,6 +121,8 @@ impl<'a> Row<'a> {
     }
 
     pub fn unusable(&self, column: &str, value: &RawValue, problem: &str) -> anyhow::Error {
+        let problem =
+            if holds_bytes(value.get()) { "it has bytes that are not UTF-8; store them as text" } else { problem };
         input_error!("{}: the column {} holds {}: {problem}", self.origin, quote(column), quote(value.get()))
     }
 }

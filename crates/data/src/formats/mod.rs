@@ -8,6 +8,8 @@ mod parquet;
 mod row_writer;
 mod scalars;
 mod tagged;
+#[cfg(test)]
+mod tests;
 mod text;
 
 use std::io::Read;

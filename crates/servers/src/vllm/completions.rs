@@ -97,6 +97,7 @@ pub(super) fn score(link: &Link, ids: &[u32]) -> Result<(Vec<f32>, LogprobsMode)
         min_p: 0.0,
         max_new_tokens: 1,
         stop_ids: Vec::new(),
+        stop_strings: None,
         alternatives: 2,
     };
     let mut body = body(ids, 1, None, &sampling);
@@ -117,7 +118,7 @@ pub(super) fn score(link: &Link, ids: &[u32]) -> Result<(Vec<f32>, LogprobsMode)
 
 /// Whatever is left out, vLLM takes from the model's `generation_config.json`.
 fn body(prompt: &[u32], count: usize, seed: Option<usize>, sampling: &Sampling) -> Value {
-    json!({
+    let mut body = json!({
         "prompt": prompt,
         "n": count,
         "seed": seed,
@@ -138,7 +139,13 @@ fn body(prompt: &[u32], count: usize, seed: Option<usize>, sampling: &Sampling) 
         "logprobs": sampling.alternatives,
         "return_token_ids": true,
         "return_tokens_as_token_ids": true,
-    })
+    });
+    if let Some(stop) = &sampling.stop_strings {
+        body["stop"] = json!(*stop.strings);
+        // The server then looks for them in the same text as this side does.
+        body["skip_special_tokens"] = false.into();
+    }
+    body
 }
 
 /// The `count` choices, in order.
@@ -157,8 +164,15 @@ fn ask(link: &Link, body: &Value, count: usize) -> Result<Vec<Choice>, Fault> {
 
 impl Choice {
     fn into_completion(self, sampling: &Sampling) -> Result<Completion, Fault> {
-        let (ids, logprobs, bad) = (self.token_ids, self.logprobs.token_logprobs, |text| Err(Fault::BadReply(text)));
-        let first_stop = ids.iter().position(|id| sampling.stop_ids.contains(id));
+        let bad = |text| Err(Fault::BadReply(text));
+        let mut ids = self.token_ids;
+        let mut logprobs = self.logprobs.token_logprobs;
+        let first_stop = (0..ids.len()).find(|&at| sampling.stops_at_last(&ids[..=at]));
+        // vLLM looks for stop strings apart from sampling, so it may have sampled past one.
+        if let Some(at) = first_stop.filter(|&at| !sampling.stop_ids.contains(&ids[at]) && logprobs.len() == ids.len()) {
+            ids.truncate(at + 1);
+            logprobs.truncate(at + 1);
+        }
         if ids.is_empty() {
             return bad("gave an empty completion".into());
         } else if logprobs.len() != ids.len() {

@@ -32,6 +32,8 @@ pub(crate) fn stream(
 pub(crate) fn evaluate_plugin(workload: &Workload) -> Result<Option<EvaluatePlugin>> {
     let (Some(split), settings) = (&workload.held_out, &workload.run.eval) else { return Ok(None) };
     let stream = stream(workload, split, Order::File, settings.max_prompt_tokens)?;
+    // Every evaluation reads all the rows, so one that cannot be used is found before it can cost any steps.
+    stream.all()?;
     Ok(Some(EvaluatePlugin { stream, before_training: settings.before_training, every_steps: settings.every_steps }))
 }
 
@@ -55,7 +57,9 @@ fn judge(workload: &Workload, plan: &Plan) -> Result<Option<Judge>> {
     else {
         return Ok(None);
     };
-    let tokenizer = Arc::new(Tokenizer::load(&member.source, &Data::default())?);
+    let mut data = Data::default();
+    data.template_date.clone_from(&workload.run.data.template_date);
+    let tokenizer = Arc::new(Tokenizer::load(&member.source, &data)?);
     let architecture = &member.network.architecture;
     if tokenizer.vocabulary_size() as i64 > architecture.vocab_size {
         return Err(setting_error!("reward_model.model", "its tokenizer has more tokens than it embeds"));

@@ -77,6 +77,7 @@ pub fn generate(
             alternatives: 0,
             seed,
             stop: Vec::new(),
+            continues_text: raw,
         })?;
         while let Some(Delta { text, finish_reason, .. }) = choices.next().await? {
             let ending = if finish_reason.is_some() { "\n" } else { "" };

@@ -6,6 +6,7 @@ mod generate;
 mod init;
 mod inspection;
 mod model_args;
+mod preview;
 mod push;
 mod serve;
 mod signals;
@@ -51,6 +52,14 @@ enum Command {
         /// Where they go
         #[arg(long, default_value = ".")]
         dir: PathBuf,
+    },
+    /// Show rows as the model will see them, and count their lengths and skips, without loading weights
+    Preview {
+        #[command(flatten)]
+        config: ConfigArgs,
+        /// How many rows of each data set to show
+        #[arg(long, value_name = "N", default_value_t = 3)]
+        rows: usize,
     },
     /// Score a model on a data set: accuracy, avg@k and pass@k for each source
     Eval(eval::EvalArgs),
@@ -196,6 +205,7 @@ pub fn main(library: &Library) -> ExitCode {
         Command::Plan { config, devices, json, out } => {
             config.load().and_then(|config| plan(&config, devices.as_deref(), library, json, out.as_deref()))
         }
+        Command::Preview { config, rows } => config.load().and_then(|config| preview::preview(&config, rows, library)),
         Command::Algorithms => {
             print_result(library.algorithms.to_string().trim_end());
             Ok(())

@@ -6,11 +6,14 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use tch::Kind;
+use serde_json::Value;
 use tidepool_checkpoint::{Checksum, Fingerprints};
 use tidepool_config::input_error;
 use tidepool_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Companions, MODEL_CONFIG, Origin, WeightFiles};
 
 use super::{Member, unusable, unusable_adapter};
+
+const GENERATION_CONFIG: &str = "generation_config.json";
 
 impl Member {
     /// Opens and checks its weights, downloading them if need be. What no file holds is drawn from `seed`.
@@ -69,16 +72,48 @@ impl Member {
     }
 
     /// That and its tokenizer. They are read now, so that nothing that happens to them can cost the run.
-    pub fn companions(&self, chat_template: Option<&Path>) -> Result<Companions> {
+    ///
+    /// They describe the model as it is trained: with any `chat_template` in place of its own, and ending at `stop_ids`.
+    pub fn companions(&self, chat_template: Option<&Path>, stop_ids: &[u32]) -> Result<Companions> {
         let named = |path: PathBuf| (path.file_name().unwrap_or_default().to_string_lossy().into_owned(), path);
-        // The template that the model is trained with replaces its own.
-        let custom_template = chat_template.map(|path| ("chat_template.jinja".into(), path.into()));
-        let paths: BTreeMap<_, _> =
-            self.source.companion_files()?.into_iter().map(named).chain(custom_template).collect();
-        let read = |(name, path): (String, PathBuf)| {
-            Ok((name, fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?))
+        let mut paths = BTreeMap::from_iter(self.source.companion_files()?.into_iter().map(named));
+        if let Some(path) = chat_template {
+            paths.insert("chat_template.jinja".into(), path.into());
+        } else {
+            let additional = self.source.additional_chat_templates()?.into_iter();
+            paths.extend(additional.map(|(name, path)| (format!("additional_chat_templates/{name}.jinja"), path)));
+        }
+        let mut files = BTreeMap::new();
+        for (name, path) in paths {
+            files.insert(name, fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?);
+        }
+        let generation_config = self.generation_config_with(stop_ids)?;
+        files.extend(generation_config.map(|config| (GENERATION_CONFIG.into(), format!("{config:#}\n").into())));
+        Ok(files.into_iter().chain([self.config_file()]).collect())
+    }
+
+    /// Its generation config with all of `stop_ids`, or `None` if it has them already.
+    fn generation_config_with(&self, stop_ids: &[u32]) -> Result<Option<Value>> {
+        // transformers reads `config.json` for these only if there is no generation config.
+        let from_model_config = || {
+            let names = ["bos_token_id", "eos_token_id", "pad_token_id"].into_iter();
+            Value::from_iter(names.filter_map(|name| Some((name, self.source.config().get(name)?.clone()))))
         };
-        paths.into_iter().map(read).chain([Ok(self.config_file())]).collect()
+        let mut config = self.source.json(GENERATION_CONFIG)?.unwrap_or_else(from_model_config);
+        let mut ids = match config["eos_token_id"].clone() {
+            Value::Null => Vec::new(),
+            Value::Array(ids) => ids,
+            id => vec![id],
+        };
+        let missing = Vec::from_iter(stop_ids.iter().map(|&id| Value::from(id)).filter(|id| !ids.contains(id)));
+        if missing.is_empty() {
+            return Ok(None);
+        }
+        ids.extend(missing);
+        config["eos_token_id"] = ids.into();
+        // With this mark, transformers would take the ids of `config.json` again.
+        config.as_object_mut().and_then(|fields| fields.shift_remove("_from_model_config"));
+        Ok(Some(config))
     }
 }
 

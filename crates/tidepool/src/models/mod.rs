@@ -11,7 +11,7 @@ pub use files::checksum;
 use serde_json::{Map, Value};
 use tidepool_algorithm::{Need, Objective};
 use tidepool_config::{self as config, Data, Run, SettingError, setting_error};
-use tidepool_data::{ModelSource, Tokenizer};
+use tidepool_data::{ModelSource, Tokenizer, current_date};
 use tidepool_model::{Architecture, Lora, Network, Output};
 use tidepool_systems::{Critic, Policy, RewardModel, Role, Teacher};
 
@@ -76,7 +76,16 @@ impl Models {
 
     /// Their commits and adapters' settings are written back into `run`.
     pub fn gather(run: &mut Run, objective: &Objective, hardware: &Hardware, tools: Vec<Value>) -> Result<Self> {
+        let is_date_open = run.data.template_date.is_none();
+        run.data.template_date.get_or_insert_with(current_date);
+        let has_tools = !tools.is_empty();
         let mut models = Self::of_policy(run, hardware, tools)?;
+        // Only a config whose prompts may depend on the date keeps it.
+        let prints_date = models.tokenizer.as_ref().is_some_and(|tokenizer| tokenizer.prints_date());
+        run.data.template_date.take_if(|_| is_date_open && !prints_date && run.reward_model.is_none());
+        if let Some(tokenizer) = models.tokenizer.as_ref().filter(|_| has_tools && run.data.chat) {
+            tokenizer.tool_call_format().map_err(|error| setting_error!("environment", "{error}"))?;
+        }
         if let Some(critic) = run.critic.as_mut().filter(|_| objective.value_loss.is_some()) {
             if critic.model.is_empty() {
                 critic.model = run.policy.model.clone();

@@ -81,6 +81,7 @@ pub fn inherit(run: &mut Run, recorded: &Run) {
             source.revision = source.revision.take().filter(|name| name != "main").or_else(|| earlier.revision.clone());
         }
     }
+    run.data.template_date = run.data.template_date.take().or_else(|| recorded.data.template_date.clone());
     let has_same_ranks = run.devices.ranks.unwrap_or(1) == recorded.devices.ranks.unwrap_or(1);
     let cores = std::thread::available_parallelism().map_or(1, usize::from);
     // The run's own config.ron states the threads that were chosen, which suit only as many ranks.
@@ -148,6 +149,8 @@ pub fn may_change(difference: &Difference, fingerprints: &Fingerprints) -> bool 
 pub fn differences(recorded: &Run, run: &Run) -> Result<Vec<Difference>> {
     let mut all = recorded.differences(run)?;
     all.retain(|difference| !difference.is_within("checkpoint.resume") && !difference.is_within("settled"));
+    // A run that stored no date has none to keep.
+    all.retain(|difference| !difference.is_within("data.template_date") || recorded.data.template_date.is_some());
     Ok(all)
 }
 

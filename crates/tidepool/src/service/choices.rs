@@ -26,6 +26,8 @@ pub struct Order {
     pub seed: Option<u64>,
     /// Text that ends a completion, and is not part of it.
     pub stop: Vec<String>,
+    /// Whether a completion continues the prompt's text, and so keeps its first space, rather than begins a message.
+    pub continues_text: bool,
 }
 
 /// Completions in progress. Dropping this cancels them.
@@ -93,11 +95,22 @@ impl Service {
         for prompt in order.prompts {
             let (max_new_tokens, stop_ids) =
                 (order.max_tokens.unwrap_or(self.context - prompt.len()), self.tokenizer.end_of_sequence_ids().into());
-            let sampling =
-                Arc::new(Sampling { temperature, top_k, top_p, min_p, max_new_tokens, stop_ids, alternatives });
+            let sampling = Arc::new(Sampling {
+                temperature,
+                top_k,
+                top_p,
+                min_p,
+                max_new_tokens,
+                stop_ids,
+                // A reply leaves its stop string out, so `Choices` looks for it in the text.
+                stop_strings: None,
+                alternatives,
+            });
+            let follows_text = order.continues_text && !self.tokenizer.decode(&prompt)?.is_empty();
+            let lead_in = if follows_text { self.tokenizer.lead_in() } else { &[] };
             for member in 0..order.count as u64 {
-                let (choice, request) =
-                    (Choice::default(), Request { prompt: prompt.clone(), keys: vec![key.with(member)] });
+                let choice = Choice { window: lead_in.into(), decoded: lead_in.len(), ..Choice::default() };
+                let request = Request { prompt: prompt.clone(), keys: vec![key.with(member)] };
                 let ask = Ask {
                     request,
                     sampling: sampling.clone(),

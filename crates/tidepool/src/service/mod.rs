@@ -81,6 +81,7 @@ impl Service {
             min_p: 0.0,
             max_new_tokens: 1,
             stop_ids: Vec::new(),
+            stop_strings: None,
             alternatives: 1,
         };
         let (limits, context) = fit(&network, &widest, hardware.budget.device_bytes, max_context)?;

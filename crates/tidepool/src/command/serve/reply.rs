@@ -10,7 +10,7 @@ use axum::Json;
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response, Sse};
 use serde_json::{Map, Value, json};
-use tidepool_data::{Action, Tokenizer};
+use tidepool_data::Tokenizer;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -80,7 +80,7 @@ impl Reply {
                     }
                 };
                 // Whether text is a tool call is known only at its end.
-                let (index, is_due) = (delta.choice, !self.options.has_tools || delta.finish_reason.is_some());
+                let (index, is_due) = (delta.choice, self.options.tool_reader.is_none() || delta.finish_reason.is_some());
                 self.keep(delta);
                 if is_due || sender.is_closed() {
                     let choice = self.take(index);
@@ -129,10 +129,9 @@ impl Reply {
             choice["text"] = text.into();
             return choice;
         }
-        let mut message = if self.options.has_tools {
-            Action::parse(text).to_message()
-        } else {
-            json!({"role": "assistant", "content": text})
+        let mut message = match &self.options.tool_reader {
+            Some(reader) => reader.read_action(text).to_message(),
+            None => json!({"role": "assistant", "content": text}),
         };
         for (call, number) in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten().zip(0..)
         {
@@ -146,7 +145,7 @@ impl Reply {
     }
 
     fn logprobs(&self, deltas: &[Delta], offset: usize) -> Value {
-        let (spell, draws) = (|id| self.tokenizer.spell(id), || deltas.iter().map(|delta| &delta.draw));
+        let (spell, draws) = (|id| self.tokenizer.spell(&[id]), || deltas.iter().map(|delta| &delta.draw));
         if self.options.route == Route::Text {
             let top = draws().map(|draw| {
                 Map::from_iter(draw.alternatives.iter().rev().map(|&(id, logprob)| (spell(id), logprob.into())))

@@ -1,10 +1,10 @@
 //! Reads a request. One that asks for something which is not implemented is refused, never ignored.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tidepool_config::input_error;
-use tidepool_data::{Prompt, Tokenizer};
+use tidepool_data::Tokenizer;
 
 use crate::service::Order;
 
@@ -68,7 +68,8 @@ pub(super) struct Options {
     pub streams_usage: bool,
     pub has_logprobs: bool,
     pub has_token_ids: bool,
-    pub has_tools: bool,
+    /// With tools, the tokenizer that has their schemas, and so can read their calls.
+    pub tool_reader: Option<Tokenizer>,
 }
 
 impl Strings {
@@ -88,11 +89,15 @@ impl Body {
         let (tools, mut variables) = (self.tools.unwrap_or_default(), self.chat_template_kwargs.unwrap_or_default());
         let has_tools = !tools.is_empty();
         variables.extend(has_tools.then(|| ("tools".into(), tools.into())));
+        let with_variables = tokenizer.with_variables(&variables);
+        let tool_reader = has_tools.then(|| with_variables.clone().into_owned());
+        tool_reader.as_ref().map(Tokenizer::tool_call_format).transpose()?;
         let prompts = match (route, self.messages, self.prompt) {
             (Route::Chat, Some(messages), None) => {
-                let messages = Prompt::try_from(Value::from_iter(messages.into_iter().map(for_template)))
-                    .map_err(|problem| input_error!("`messages`: {problem}"))?;
-                vec![tokenizer.with_variables(&variables).encode_prompt(&messages)?]
+                if messages.is_empty() {
+                    return Err(input_error!("`messages`: the list has no messages; add one"));
+                }
+                vec![with_variables.encode_messages(&messages).context("`messages`")?]
             }
             (Route::Chat, ..) => return Err(input_error!("this route takes `messages`, and no `prompt`")),
             (_, None, Some(Prompts::Texts(texts))) if variables.is_empty() => {
@@ -140,6 +145,7 @@ impl Body {
             alternatives: alternatives.unwrap_or(0) as usize,
             seed: self.seed.map(i64::cast_unsigned),
             stop,
+            continues_text: route == Route::Text,
         };
         let options = Options {
             route,
@@ -147,7 +153,7 @@ impl Body {
             streams_usage: self.stream_options.is_some_and(|options| options["include_usage"] == true),
             has_logprobs: alternatives.is_some(),
             has_token_ids: self.return_token_ids == Some(true),
-            has_tools,
+            tool_reader,
         };
         Ok((order, options))
     }
@@ -166,26 +172,4 @@ fn changes_nothing(name: &str, value: &Value) -> bool {
         "response_format" => *value == json!({"type": "text"}),
         _ => false,
     }
-}
-
-/// Templates expect a message's content as one string, and a call's arguments as an object.
-fn for_template(mut message: Value) -> Value {
-    let joined = message["content"]
-        .as_array()
-        .map(|parts| parts.iter().map(|part| part["text"].as_str()).collect::<Option<String>>());
-    if let Some(text) = joined {
-        // Anything but text leaves it with no content, which is refused.
-        message["content"] = text.into();
-    }
-    if message["role"] == "developer" {
-        message["role"] = "system".into();
-    }
-    for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
-        if let Some(arguments) = call.pointer_mut("/function/arguments")
-            && let Some(parsed) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok())
-        {
-            *arguments = parsed;
-        }
-    }
-    message
 }
