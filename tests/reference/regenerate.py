@@ -16,6 +16,7 @@ from columnar import write_columnar_fixtures
 from expected import Subject, write_expected
 from files import FIXTURES, write_json
 from grpo import OptimizerSettings
+from hub_layouts import write_hub_layouts
 from parquet import write_parquet_fixtures
 from rope import expected_rope
 from tiny_models import TINY_MODELS, write_tiny_model
@@ -26,7 +27,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_STRIDE = 2503
 TINY_OPTIMIZER = OptimizerSettings(lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.1, clip_grad_norm=1.0)
 SMOLLM2_OPTIMIZER = replace(TINY_OPTIMIZER, lr=1e-5, weight_decay=0.0)
-NAMES = [*TINY_MODELS, "smollm2", "rope", "peft_adapter", "parquet", "columnar", "tool_schemas"]
+NAMES = [*TINY_MODELS, "smollm2", "rope", "peft_adapter", "parquet", "columnar", "tool_schemas", "hub_layouts"]
 
 
 def build_tiny(name: str, out: Path, stride: int | None) -> Subject:
@@ -74,6 +75,8 @@ def main() -> None:
             write_columnar_fixtures(arguments.out / "data")
         elif name == "tool_schemas":
             write_json(expected / "tool_schemas.json", [transformers.utils.get_json_schema(tool) for tool in TOOLS])
+        elif name == "hub_layouts":
+            write_hub_layouts(expected / "hub_layouts.json")
         elif name == "smollm2":
             write_expected(name, download_smollm2(arguments.stride), expected)
         else:

@@ -43,7 +43,7 @@ impl Source {
             number(&format!("{setting}.weight"), weight, "above 0", |weight| weight > 0.0)?;
         }
         require(self.take != Some(0), &format!("{setting}.take"), "must be at least 1; for all rows write `None`")?;
-        for (field, value) in [("split", &self.split), ("subset", &self.subset), ("revision", &self.revision)] {
+        for (field, value) in [("subset", &self.subset), ("revision", &self.revision)] {
             let message = "applies only to a hub data set, whose path starts with `hf:`";
             require(value.is_none() || self.path.starts_with(HUB_PREFIX), &format!("{setting}.{field}"), message)?;
         }

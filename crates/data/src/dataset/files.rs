@@ -1,5 +1,6 @@
 //! Finds the files that a source names.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
@@ -7,7 +8,7 @@ use regex::Regex;
 use tidepool_config::{BUILTIN_PREFIX, HUB_PREFIX, Source, setting_error, unknown_name};
 
 use crate::quote::shorten;
-use crate::source::hub_data_files;
+use crate::source::{hub_data_files, saved_data_files};
 
 macro_rules! embed {
     ($($name:literal),*) => { [$((concat!("builtin:", $name), include_str!(concat!("../../../../assets/data/", $name)))),*] };
@@ -27,15 +28,17 @@ pub(super) struct DataFile {
     pub name: String,
     /// None for embedded data.
     path: Option<PathBuf>,
+    /// The folder that tells its rows from others of the same name. A hub id needs none.
+    folder: Option<String>,
 }
 
 impl DataFile {
     pub fn read(&self) -> Result<Vec<u8>, String> {
         let name = &self.name;
         match (&self.path, BUILTIN_FILES.iter().find(|(builtin, _)| builtin == name)) {
-            (Some(path), _) if path.is_dir() => {
-                Err(format!("{name} is a folder; name the files in it, as in `{name}/*.jsonl`"))
-            }
+            (Some(path), _) if path.is_dir() => Err(format!(
+                "{name} is a folder that `save_to_disk` did not write; name the files in it, as in `{name}/*.jsonl`"
+            )),
             (Some(path), _) => {
                 std::fs::read(path).map_err(|error| format!("cannot read {name}: {error}; check the path"))
             }
@@ -50,15 +53,21 @@ pub(super) fn locate(source: &mut Source, setting: &str) -> anyhow::Result<Vec<(
     let path = source.path.clone();
     if let Some(id) = path.strip_prefix(HUB_PREFIX) {
         let files = hub_data_files(id.trim_start_matches("//datasets/"), source, setting)?.into_iter();
-        return Ok(files
-            .map(|(name, file)| (DataFile { name: format!("{path}/{name}"), path: Some(file) }, id.into()))
-            .collect());
+        let data_file = |(name, file)| DataFile { name: format!("{path}/{name}"), path: Some(file), folder: None };
+        return Ok(files.map(|file| (data_file(file), id.into())).collect());
+    }
+    if let Some(files) = saved_data_files(source, setting)? {
+        let name = Path::new(&path).file_name().unwrap_or_default().display().to_string();
+        let data_file =
+            |file: PathBuf| DataFile { name: file.display().to_string(), path: Some(file), folder: folder_of(&path) };
+        return Ok(files.into_iter().map(|file| (data_file(file), name.clone())).collect());
     }
     let named = |name: String| {
         let file_name = name.rsplit('/').next().unwrap_or_default().trim_end_matches(".gz");
         let stem = file_name.rsplit_once('.').map_or(file_name, |(stem, _)| stem);
         let stem = SHARD_NUMBER.replace(stem, "").into_owned();
-        (DataFile { path: (!name.starts_with(BUILTIN_PREFIX)).then(|| name.clone().into()), name }, stem)
+        let path = (!name.starts_with(BUILTIN_PREFIX)).then(|| name.clone().into());
+        (DataFile { path, folder: folder_of(&name), name }, stem)
     };
     if !source.is_local() || Path::new(&path).exists() || !path.contains(['*', '?', '[']) {
         return Ok(vec![named(path)]);
@@ -79,15 +88,18 @@ pub(super) fn locate(source: &mut Source, setting: &str) -> anyhow::Result<Vec<(
     Ok(files)
 }
 
+/// The name of the folder that holds `path`.
+fn folder_of(path: &str) -> Option<String> {
+    Some(Path::new(path).parent()?.file_name()?.display().to_string())
+}
+
 /// Puts its folder before the name of each file that has a namesake in another folder.
 pub(super) fn tell_apart(sources: &mut [Vec<(DataFile, String)>]) {
-    let folder = |file: &DataFile| Some(Path::new(&file.name).parent()?.file_name()?.display().to_string());
-    let all = std::collections::BTreeSet::from_iter(
-        sources.iter().flatten().map(|(file, name)| (name.clone(), folder(file))),
-    );
-    for (file, name) in sources.iter_mut().flatten().filter(|(file, _)| !file.name.starts_with(HUB_PREFIX)) {
-        if let Some(own) = folder(file).filter(|_| all.iter().filter(|(other, _)| other == name).count() > 1) {
-            *name = format!("{own}/{name}");
+    let all = BTreeSet::from_iter(sources.iter().flatten().map(|(file, name)| (name.clone(), file.folder.clone())));
+    for (file, name) in sources.iter_mut().flatten() {
+        let has_namesake = all.iter().filter(|(other, _)| other == name).count() > 1;
+        if let Some(folder) = file.folder.as_ref().filter(|_| has_namesake) {
+            *name = format!("{folder}/{name}");
         }
     }
 }

@@ -1,11 +1,9 @@
-//! Finds a model's files, in a folder or on the Hugging Face hub, and those of a data set on the hub.
+//! Finds the files of a model or a data set, in a folder or on the Hugging Face hub.
 
-mod download;
+mod data_set;
 mod hub;
-mod hub_data;
-mod hub_error;
 #[cfg(test)]
-mod hub_tests;
+mod model_tests;
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
@@ -14,18 +12,19 @@ use anyhow::Result;
 use serde_json::Value;
 use tidepool_config::input_error;
 
-use self::hub::{HubModel, HubSettings};
-pub(crate) use self::hub_data::hub_data_files;
+pub(crate) use self::data_set::{hub_data_files, saved_data_files};
+use self::hub::{HubSettings, ModelRepository};
 use crate::quote::quote;
 
 const CONFIG: &str = "config.json";
+const GENERATION_CONFIG: &str = "generation_config.json";
 const WEIGHTS: &str = "model.safetensors";
 const WEIGHT_INDEX: &str = "model.safetensors.index.json";
 const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 
-/// `tokenizer.json` comes last, so that an interrupted download never leaves a usable tokenizer without its template.
+/// The order is part of the checksum that a run records of its model.
 const COMPANIONS: [&str; 9] = [
-    "generation_config.json",
+    GENERATION_CONFIG,
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -35,6 +34,9 @@ const COMPANIONS: [&str; 9] = [
     "tokenizer.model",
     "tokenizer.json",
 ];
+
+/// The companions that are copied into exports and never read, since `tokenizer.json` says the same.
+const ONLY_COPIED: [&str; 4] = ["added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model"];
 
 /// The files of one model. Those of a hub model all come from one commit, and each is downloaded when first asked for.
 #[derive(Debug)]
@@ -47,7 +49,7 @@ pub struct ModelSource {
 #[derive(Debug)]
 enum Location {
     Folder(PathBuf),
-    Hub(HubModel),
+    Hub(Box<ModelRepository>),
 }
 
 impl ModelSource {
@@ -77,7 +79,8 @@ impl ModelSource {
     }
 
     fn open_hub(model: &str, revision: Option<&str>, settings: HubSettings) -> Result<Self> {
-        Self::at(model, Location::Hub(HubModel::open(model, revision.unwrap_or("main"), settings)?))
+        let repository = ModelRepository::open(model, revision.unwrap_or("main"), settings)?;
+        Self::at(model, Location::Hub(Box::new(repository)))
     }
 
     fn at(name: &str, location: Location) -> Result<Self> {
@@ -94,7 +97,7 @@ impl ModelSource {
     /// The commit of a hub model. A folder has none.
     pub fn commit(&self) -> Option<&str> {
         match &self.location {
-            Location::Hub(model) => Some(&model.revision),
+            Location::Hub(model) => Some(model.commit()),
             Location::Folder(_) => None,
         }
     }
@@ -106,7 +109,7 @@ impl ModelSource {
 
     /// The path of the model's file `name`, or `None` if it has no such file.
     ///
-    /// While the hub is out of use, a file that is not in the cache counts as absent.
+    /// It is an error if the file could change a result, and neither the cache nor the hub says whether it exists.
     pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
         if !stays_inside(name) {
             return Err(input_error!(
@@ -117,8 +120,16 @@ impl ModelSource {
         }
         match &self.location {
             Location::Folder(folder) => Ok(Some(folder.join(name)).filter(|path| path.is_file())),
+            Location::Hub(hub) if self.is_dispensable(name) => Ok(hub.dispensable_file(name)),
             Location::Hub(hub) => hub.file(name),
         }
+    }
+
+    /// Whether no result depends on the file `name`. transformers may leave such a file out of the cache unasked.
+    fn is_dispensable(&self, name: &str) -> bool {
+        let architecture = self.config["architectures"][0].as_str().unwrap_or_default();
+        let never_generates = architecture.ends_with("Classification");
+        ONLY_COPIED.contains(&name) || (name == GENERATION_CONFIG && never_generates)
     }
 
     /// The safetensors files that hold the weights: `model.safetensors`, or else each shard of the index once.
@@ -150,7 +161,12 @@ impl ModelSource {
     pub fn additional_chat_templates(&self) -> Result<Vec<(String, PathBuf)>> {
         let file_names = match &self.location {
             Location::Folder(folder) => file_names_in(&folder.join(TEMPLATE_FOLDER))?,
-            Location::Hub(hub) => hub.file_names_in(TEMPLATE_FOLDER)?,
+            Location::Hub(hub) => {
+                // transformers downloads every template and keeps no listing, so without one the cache is believed.
+                let files = hub.listing().map_or_else(|| hub.downloaded_files(), |listing| listing.files.clone());
+                let names = files.iter().filter_map(|file| file.strip_prefix(TEMPLATE_FOLDER)?.strip_prefix('/'));
+                names.filter(|name| !name.contains('/')).map(String::from).collect()
+            }
         };
         let mut templates = Vec::new();
         for file_name in file_names {
@@ -169,7 +185,7 @@ impl ModelSource {
     }
 
     /// The JSON object in the file `name`, if the model has it.
-    pub(crate) fn json(&self, name: &str) -> Result<Option<Value>> {
+    pub fn json(&self, name: &str) -> Result<Option<Value>> {
         let Some(path) = self.file(name)? else { return Ok(None) };
         match serde_json::from_str(&read_text(&path)?) {
             Ok(object @ Value::Object(_)) => Ok(Some(object)),
@@ -178,13 +194,9 @@ impl ModelSource {
         }
     }
 
-    /// The error for a needed file that [`Self::file`] did not find. `fix` applies if the model truly has none.
+    /// The error for a needed file that the model does not have.
     pub(crate) fn lacks(&self, file: &str, fix: &str) -> anyhow::Error {
-        let not_cached = match &self.location {
-            Location::Folder(_) => None,
-            Location::Hub(hub) => hub.not_cached(file),
-        };
-        not_cached.unwrap_or_else(|| input_error!("the model {} has no {file}; {fix}", self.name))
+        input_error!("the model {} has no {file}; {fix}", self.name)
     }
 
     fn explain_missing_weights(&self) -> anyhow::Error {
