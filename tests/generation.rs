@@ -35,8 +35,16 @@ fn tokens_are_drawn_in_proportion_from_what_top_k_top_p_and_min_p_keep() {
         (1.0, None, 1.0, 1.0, [0, 630, 0, 0]),
         (0.0, None, 1.0, 0.0, [0, 630, 0, 0]),
     ] {
-        let sampling =
-            Sampling { temperature, top_k, top_p, min_p, max_new_tokens: 1, stop_ids: Vec::new(), stop_strings: None, alternatives: 0 };
+        let sampling = Sampling {
+            temperature,
+            top_k,
+            top_p,
+            min_p,
+            max_new_tokens: 1,
+            stop_ids: Vec::new(),
+            stop_strings: None,
+            alternatives: 0,
+        };
         let mut counts = [0; 4];
         for draw in sample(&Tensor::from_slice(&probabilities).log().unsqueeze(0), &[&uniforms], &sampling).unwrap() {
             counts[draw.token as usize] += 1;

@@ -294,6 +294,7 @@ const UNFILTERED: Sampling = Sampling {
     min_p: 0.0,
     max_new_tokens: 1,
     stop_ids: Vec::new(),
+    stop_strings: None,
     alternatives: 2,
 };
 

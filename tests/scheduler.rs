@@ -24,6 +24,7 @@ fn sampling(max_new_tokens: usize, stop_ids: &[u32]) -> Sampling {
         min_p: 0.0,
         max_new_tokens,
         stop_ids: stop_ids.into(),
+        stop_strings: None,
         alternatives: 0,
     }
 }

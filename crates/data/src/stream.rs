@@ -248,7 +248,8 @@ mod tests {
 
     #[test]
     fn each_epoch_and_seed_has_its_own_permutation() {
-        let epoch = |seed, epoch: u64| rows(&stream(&["a"; 9], Order::Shuffled { seed }).take(9 * epoch, 9).unwrap().prompts);
+        let epoch =
+            |seed, epoch: u64| rows(&stream(&["a"; 9], Order::Shuffled { seed }).take(9 * epoch, 9).unwrap().prompts);
         let mut orders = [epoch(0, 0), epoch(0, 1), epoch(1, 0)];
         assert_eq!(HashSet::<_>::from_iter(&orders).len(), 3);
         for order in &mut orders {

@@ -1,11 +1,17 @@
 //! Fixtures that the tests of several modules share.
 
 use std::fmt::Debug;
+use std::io::Write;
+use std::sync::Arc;
 
 use anyhow::Result;
+use arrow_array::{ArrayRef, ListArray, RecordBatch, StringArray, StructArray};
+use arrow_buffer::OffsetBuffer;
+use arrow_schema::Field;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tidepool_config::{Data, InputError, Schema, Source};
+use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use crate::{Dataset, ModelSource, Tokenizer};
 
@@ -13,7 +19,9 @@ use crate::{Dataset, ModelSource, Tokenizer};
 pub(crate) fn folder(files: &[(&str, &str)]) -> TempDir {
     let folder = TempDir::new().unwrap();
     for (name, content) in files {
-        std::fs::write(folder.path().join(name), content).unwrap();
+        let path = folder.path().join(name);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        std::fs::write(path, content).unwrap();
     }
     folder
 }
@@ -48,15 +56,16 @@ pub(crate) fn dataset_as(name: &str, content: impl AsRef<[u8]>, choose: impl FnO
     Dataset::open(Schema::Rollouts, &mut [source], &Data::default(), "data.train")
 }
 
+fn special_token(id: u32, content: &str) -> Value {
+    json!({"id": id, "content": content, "special": true,
+        "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
+}
+
 /// One token per word, and `<s>` before plain text. It stores truncation and padding, which must be ignored.
 pub(crate) fn word_tokenizer() -> Value {
-    let special = |id, content| {
-        json!({"id": id, "content": content, "special": true,
-            "single_word": false, "lstrip": false, "rstrip": false, "normalized": false})
-    };
     let sequence = json!({"Sequence": {"id": "A", "type_id": 0}});
     json!({
-        "added_tokens": [special(0, "<s>"), special(1, "</s>")],
+        "added_tokens": [special_token(0, "<s>"), special_token(1, "</s>")],
         "truncation": {"max_length": 3, "strategy": "LongestFirst", "stride": 0},
         "padding": {"strategy": {"Fixed": 9}, "direction": "Right", "pad_id": 1, "pad_type_id": 0, "pad_token": "</s>"},
         "pre_tokenizer": {"type": "WhitespaceSplit"},
@@ -76,4 +85,77 @@ pub(crate) fn tokenizer(files: &[(&str, &str)], data: &Data) -> Result<Tokenizer
     let words = word_tokenizer().to_string();
     let folder = folder(&[&[("config.json", "{}"), ("tokenizer.json", &words)], files].concat());
     Tokenizer::load(&ModelSource::open(folder.path().to_str().unwrap(), None)?, data)
+}
+
+/// Loads a tokenizer with a token for each byte and a few special ones, from a model folder to which `files` are added.
+///
+/// It puts `<s>` before plain text, and `</s>` is its only end-of-sequence token.
+pub(crate) fn byte_tokenizer(files: &[(&str, &str)], data: &Data) -> Result<Tokenizer> {
+    let specials = ["<s>", "</s>", "<|start|>", "<|end|>", "<tool_call>", "</tool_call>"];
+    let mut bytes = Vec::from_iter(ByteLevel::alphabet().into_iter().map(String::from));
+    bytes.sort();
+    let vocabulary = Value::from_iter(specials.map(String::from).into_iter().chain(bytes).zip(0..));
+    let byte_level = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false});
+
+    let mut backend = word_tokenizer();
+    backend["added_tokens"] = specials.into_iter().zip(0..).map(|(content, id)| special_token(id, content)).collect();
+    backend["pre_tokenizer"] = byte_level.clone();
+    backend["decoder"] = byte_level;
+    backend["model"] = json!({"type": "BPE", "vocab": vocabulary, "merges": []});
+    let backend = backend.to_string();
+    let config = r#"{"bos_token": "<s>", "eos_token": "</s>"}"#;
+    tokenizer(&[&[("tokenizer.json", &*backend), ("tokenizer_config.json", config)], files].concat(), data)
+}
+
+/// A file that holds `row` in each format, with its name.
+pub(crate) fn in_every_format(row: &Value) -> Vec<(&'static str, Vec<u8>)> {
+    let columns = row.as_object().unwrap();
+    let line = row.to_string().into_bytes();
+    let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+    gzip.write_all(&line).unwrap();
+    let by_columns = Value::from_iter(columns.iter().map(|(name, value)| (name, json!({"0": value}))));
+    let utf16 = format!("\u{feff}{row}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect();
+
+    let delimited = |delimiter| {
+        let mut table = csv::WriterBuilder::new().delimiter(delimiter).from_writer(Vec::new());
+        table.write_record(columns.keys()).unwrap();
+        table.write_record(columns.values().map(|value| value.as_str().map_or(value.to_string(), Into::into))).unwrap();
+        table.into_inner().unwrap()
+    };
+
+    let arrays = columns.iter().map(|(name, value)| (name, arrow_array(&[value])));
+    let batch = RecordBatch::try_from_iter(arrays).unwrap();
+    let mut parquet = parquet::arrow::ArrowWriter::try_new(Vec::new(), batch.schema(), None).unwrap();
+    parquet.write(&batch).unwrap();
+    let mut arrow = arrow_ipc::writer::StreamWriter::try_new(Vec::new(), &batch.schema()).unwrap();
+    arrow.write(&batch).unwrap();
+    vec![
+        ("rows.jsonl", line),
+        ("rows.jsonl.gz", gzip.finish().unwrap()),
+        ("utf16.jsonl", utf16),
+        ("rows.json", format!("{:#}", json!([row])).into()),
+        ("columns.json", by_columns.to_string().into()),
+        ("rows.csv", delimited(b',')),
+        ("rows.tsv", delimited(b'\t')),
+        ("rows.parquet", parquet.into_inner().unwrap()),
+        ("rows.arrow", arrow.into_inner().unwrap()),
+    ]
+}
+
+/// A column of `values`, which are all strings, all lists, or all objects with the same keys.
+fn arrow_array(values: &[&Value]) -> ArrayRef {
+    match values[0] {
+        Value::Array(_) => {
+            let lists = || values.iter().map(|list| list.as_array().unwrap());
+            let items = arrow_array(&Vec::from_iter(lists().flatten()));
+            let field = Arc::new(Field::new_list_field(items.data_type().clone(), true));
+            Arc::new(ListArray::new(field, OffsetBuffer::from_lengths(lists().map(Vec::len)), items, None))
+        }
+        Value::Object(first) => {
+            let field = |name| arrow_array(&Vec::from_iter(values.iter().map(|object| &object[name])));
+            let fields = Vec::from_iter(first.keys().map(|name| (name.as_str(), field(name))));
+            Arc::new(StructArray::try_from(fields).unwrap())
+        }
+        _ => Arc::new(StringArray::from_iter(values.iter().map(|value| value.as_str()))),
+    }
 }

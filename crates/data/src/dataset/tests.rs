@@ -5,6 +5,8 @@ use std::io::Write;
 use proptest::prelude::*;
 use serde_json::json;
 
+use tidepool_config::{Purpose, RandomKey};
+
 use super::*;
 use crate::order::{Order, Sequence};
 use crate::testing::{assert_mentions, dataset, dataset_as, folder, refusal};
@@ -193,6 +195,28 @@ fn slices_and_held_out_rows_do_not_overlap() {
     assert_mentions(&refusal(slice(20, None)), &["skip", "20 rows"]);
     let [kept, held_out] = slice(0, None).unwrap().split(0.25).unwrap().map(|rows| texts(&rows));
     assert_eq!((held_out.len(), BTreeSet::from_iter([kept.clone(), held_out].concat()).len(), kept.len()), (5, 20, 15));
+}
+
+#[test]
+fn a_prompt_is_held_out_with_all_its_repeats() {
+    let prompts = |rows: &Dataset| BTreeSet::from_iter(rows.iter().map(|row| row.prompt.text().to_owned()));
+    let repeated = || dataset_as("a.jsonl", numbered(20).repeat(5), |_| {}).unwrap();
+    let two_sources = repeated().followed_by(dataset_as("b.jsonl", numbered(30), |_| {}).unwrap());
+    for (rows, held_out_rows) in [(repeated(), 25), (two_sources, 25 + 8)] {
+        let [kept, held_out] = rows.split(0.25).unwrap();
+        assert!(prompts(&kept).is_disjoint(&prompts(&held_out)));
+        assert_eq!(held_out.len(), held_out_rows);
+    }
+    let one_prompt = dataset_as("a.jsonl", numbered(1).repeat(8), |_| {}).unwrap();
+    assert_eq!(one_prompt.split(0.25).unwrap().map(|rows| rows.len()), [6, 2]);
+}
+
+#[test]
+fn without_repeats_the_held_out_rows_are_the_first_of_a_fixed_permutation() {
+    let places = RandomKey::new(0, Purpose::HoldOut).permutation(20);
+    let [_, held_out] = dataset_as("a.jsonl", numbered(20), |_| {}).unwrap().split(0.25).unwrap();
+    let rows = held_out.iter().map(|row| row.prompt.text().parse::<usize>().unwrap());
+    assert_eq!(Vec::from_iter(rows), Vec::from_iter((0..20).filter(|&row| places[row] < 5)));
 }
 
 #[test]

@@ -10,7 +10,7 @@ use std::path::{Component, Path, PathBuf};
 
 use anyhow::Result;
 use serde_json::Value;
-use tidepool_config::input_error;
+use tidepool_config::{decode_text, input_error};
 
 pub(crate) use self::data_set::{hub_data_files, saved_data_files};
 use self::hub::{HubSettings, ModelRepository};
@@ -215,15 +215,10 @@ impl ModelSource {
     }
 }
 
-/// Reads a text file that the user supplied, less any byte-order mark.
+/// Reads a text file that the user supplied.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    let mut text = std::fs::read_to_string(path).map_err(|error| {
-        input_error!("cannot read {}: {error}; check that it is a readable UTF-8 file", path.display())
-    })?;
-    if text.starts_with('\u{feff}') {
-        text.remove(0);
-    }
-    Ok(text)
+    let bytes = std::fs::read(path).map_err(|error| input_error!("cannot read {}: {error}", path.display()))?;
+    Ok(decode_text(path.display(), &bytes, None)?.into_owned())
 }
 
 /// The error for a model's file that cannot be parsed.

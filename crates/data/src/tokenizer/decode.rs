@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow};
 
-use super::Tokenizer;
+use super::{Tokenizer, Transcript};
 use crate::conversation::tool_calls::TAGS;
 
 impl Tokenizer {
@@ -19,6 +19,18 @@ impl Tokenizer {
         let lead_in = self.backend.decode(self.lead_in(), false).unwrap_or_default();
         let text = self.backend.decode(&[self.lead_in(), ids].concat(), false).unwrap_or_default();
         text.strip_prefix(&lead_in).unwrap_or(&text).into()
+    }
+
+    /// The text of `transcript`, with each run of learned tokens between `⟦` and `⟧`.
+    pub fn mark_learned(&self, Transcript { ids, mask }: &Transcript) -> String {
+        let mut text = String::new();
+        let mut start = 0;
+        for run in mask.chunk_by(PartialEq::eq) {
+            let spelt = self.spell(&ids[start..start + run.len()]);
+            text += &if run[0] { format!("⟦{spelt}⟧") } else { spelt };
+            start += run.len();
+        }
+        text
     }
 
     /// The ids of an ordinary word, to be decoded before ids that continue a text.

@@ -5,6 +5,8 @@ mod decode;
 mod episode;
 mod markup;
 mod prompt;
+#[cfg(test)]
+mod row_tests;
 mod settings;
 #[cfg(test)]
 mod tests;

@@ -169,7 +169,8 @@ impl Choice {
         let mut logprobs = self.logprobs.token_logprobs;
         let first_stop = (0..ids.len()).find(|&at| sampling.stops_at_last(&ids[..=at]));
         // vLLM looks for stop strings apart from sampling, so it may have sampled past one.
-        if let Some(at) = first_stop.filter(|&at| !sampling.stop_ids.contains(&ids[at]) && logprobs.len() == ids.len()) {
+        if let Some(at) = first_stop.filter(|&at| !sampling.stop_ids.contains(&ids[at]) && logprobs.len() == ids.len())
+        {
             ids.truncate(at + 1);
             logprobs.truncate(at + 1);
         }

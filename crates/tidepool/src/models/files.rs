@@ -5,8 +5,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use tch::Kind;
 use serde_json::Value;
+use tch::Kind;
 use tidepool_checkpoint::{Checksum, Fingerprints};
 use tidepool_config::input_error;
 use tidepool_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Companions, MODEL_CONFIG, Origin, WeightFiles};
@@ -111,8 +111,6 @@ impl Member {
         }
         ids.extend(missing);
         config["eos_token_id"] = ids.into();
-        // With this mark, transformers would take the ids of `config.json` again.
-        config.as_object_mut().and_then(|fields| fields.shift_remove("_from_model_config"));
         Ok(Some(config))
     }
 }

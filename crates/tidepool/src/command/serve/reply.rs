@@ -80,7 +80,8 @@ impl Reply {
                     }
                 };
                 // Whether text is a tool call is known only at its end.
-                let (index, is_due) = (delta.choice, self.options.tool_reader.is_none() || delta.finish_reason.is_some());
+                let (index, is_due) =
+                    (delta.choice, self.options.tool_reader.is_none() || delta.finish_reason.is_some());
                 self.keep(delta);
                 if is_due || sender.is_closed() {
                     let choice = self.take(index);
