@@ -113,7 +113,7 @@ pub enum Overlong {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Source {
-    /// A file, a glob, or a name after [`BUILTIN_PREFIX`] or [`HUB_PREFIX`].
+    /// A file, a glob, a folder from `save_to_disk`, or a name after [`BUILTIN_PREFIX`] or [`HUB_PREFIX`].
     pub path: String,
     /// What rewards and metrics call its rows. `None` is each row's `data_source`, or else the file's name.
     pub name: Option<String>,
@@ -123,7 +123,7 @@ pub struct Source {
     pub skip: usize,
     /// The most rows that are taken after those.
     pub take: Option<usize>,
-    /// The split of a hub data set. `None` is `train`, or for held-out rows `test` or else `validation`.
+    /// The split of a hub or saved data set. `None` is `train`, or for held-out rows `test` or else `validation`.
     pub split: Option<String>,
     /// Its subset, which the hub also calls a config.
     pub subset: Option<String>,

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, OnceLock};
 
 use anyhow::{Result, anyhow};
@@ -32,6 +33,8 @@ pub(in crate::source) struct Repository<K: Kind> {
     cache: Cache,
     patience: Patience,
     listing: OnceLock<Listing>,
+    /// Whether [`Self::listing`] has asked the hub, which it does only once.
+    has_asked_for_listing: AtomicBool,
     /// Why the hub is out of use. Remembering it saves each later request from running into the same timeout.
     outage: Mutex<Option<HubError>>,
 }
@@ -102,6 +105,7 @@ impl<K: Kind> Repository<K> {
             client: HFClientSync::from_inner(client)?.repository(K::default(), owner, name),
             patience: settings.patience,
             listing: OnceLock::new(),
+            has_asked_for_listing: AtomicBool::new(false),
             outage: Mutex::new(settings.offline.then_some(HubError::Offline)),
         })
     }
@@ -159,7 +163,7 @@ impl<K: Kind> Repository<K> {
         if let Some(listing) = self.cached_listing() {
             return Some(listing);
         }
-        if lock(&self.outage).is_some() {
+        if lock(&self.outage).is_some() || self.has_asked_for_listing.swap(true, Ordering::Relaxed) {
             return None;
         }
         match self.fetch_listing(&self.commit, self.patience) {
@@ -237,7 +241,7 @@ impl<K: Kind> Repository<K> {
         }
         let snapshot = self.cache.snapshot(&self.commit);
         explanation.context(format!(
-            "the cache does not say whether {} has {file}; if you know that it has none, name the folder {}",
+            "the cache does not say whether {} has {file} (if it has none, you can name the folder {})",
             self.id,
             snapshot.display()
         ))
