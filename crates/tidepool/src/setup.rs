@@ -18,7 +18,7 @@ use crate::assemble::{
 };
 use crate::hardware::{Target, own_gpu};
 use crate::ranks::{Briefing, agree};
-use crate::resume::{Start, plan_restoring, prepare_logs};
+use crate::resume::{Start, hub_rules, plan_restoring, prepare_logs};
 use crate::run_folder::RunFolder;
 use crate::split::Split;
 use crate::workload::{CODE, Workload};
@@ -278,6 +278,7 @@ fn fingerprints(
     {
         all.extend(split.map(|split| (setting.into(), split.dataset.checksum().into())));
     }
+    all.extend(hub_rules(run));
     all.extend(rewards.checksums().map(|(index, checksum)| (format!("rewards[{index}]{CODE}"), checksum)));
     all.extend(
         environment.as_ref().and_then(|one| one.checksum()).map(|checksum| (format!("environment{CODE}"), checksum)),

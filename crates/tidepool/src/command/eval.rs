@@ -6,7 +6,7 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::{Value, json};
 use tidepool_checkpoint::CONFIG;
-use tidepool_config::{Reward, Source, input_error};
+use tidepool_config::{Reward, input_error};
 
 use super::model_args::choose_model;
 use super::{print_json, print_result};
@@ -20,8 +20,8 @@ pub struct EvalArgs {
     /// A hub id, or the folder of a model, an adapter, a checkpoint or a run
     #[arg(long)]
     model: Option<String>,
-    /// Files, globs or `hf:` data sets to score on
-    #[arg(long, value_name = "FILE", num_args = 1..)]
+    /// Files, globs or `hf:` data sets to score on, or sources such as '(path: "hf:openai/gsm8k", subset: "main")'
+    #[arg(long, value_name = "SOURCE", num_args = 1..)]
     data: Vec<String>,
     /// A built-in reward, or a Python file [default: the config's, or else last_number]
     #[arg(long, value_name = "NAME")]
@@ -39,16 +39,16 @@ pub struct EvalArgs {
 
 pub fn eval(arguments: EvalArgs, library: &Library) -> Result<()> {
     let run_folder = arguments.config.as_ref().filter(|path| path.is_dir());
+    // `--data` comes first, so that `--set` can add options to its sources.
+    let overrides = Vec::from_iter(data_override(&arguments.data).into_iter().chain(arguments.overrides));
     let mut config = match &arguments.config {
-        Some(path) => {
-            Config::from_file(&run_folder.map_or(path.clone(), |folder| folder.join(CONFIG)), &arguments.overrides)?
-        }
+        Some(path) => Config::from_file(&run_folder.map_or(path.clone(), |folder| folder.join(CONFIG)), &overrides)?,
         // The flags replace the model and the data.
         None => Config::from_text(
             "<flags>",
             r#"(policy: (model: "-"), data: (train: ["-"]), rewards: [(name: "last_number")])"#,
             Path::new(""),
-            &arguments.overrides,
+            &overrides,
         )?,
     };
     let run = &mut config.run;
@@ -56,8 +56,7 @@ pub fn eval(arguments: EvalArgs, library: &Library) -> Result<()> {
         choose_model(run, &model)?;
     }
     if !arguments.data.is_empty() {
-        (run.data.eval, run.data.eval_fraction) =
-            (arguments.data.iter().map(|path| Source::from(&**path)).collect(), 0.0);
+        run.data.eval_fraction = 0.0;
     }
     if let Some(name) = arguments.reward {
         let mut reward = Reward::named(&name);
@@ -99,4 +98,14 @@ pub fn eval(arguments: EvalArgs, library: &Library) -> Result<()> {
     let header = ["source"].iter().chain(&names).map(ToString::to_string).collect();
     print_result(tidepool_inspect::table(&Vec::from_iter([header].into_iter().chain(rows))).trim_end());
     Ok(())
+}
+
+/// The `--set` that `--data` stands for. Each of its `sources` is a path, or is written as in a config.
+fn data_override(sources: &[String]) -> Option<String> {
+    let as_in_config = |source: &String| {
+        let has_options = source.trim_start().starts_with('(') && source.contains("path:");
+        if has_options { source.clone() } else { format!("{source:?}") }
+    };
+    let items = Vec::from_iter(sources.iter().map(as_in_config));
+    (!items.is_empty()).then(|| format!("data.eval=[{}]", items.join(", ")))
 }

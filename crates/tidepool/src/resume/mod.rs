@@ -1,5 +1,6 @@
 //! Where a run starts: afresh, from its own newest checkpoint, or from one that it names.
 
+mod hub_inputs;
 mod logs;
 mod restoring;
 mod settings;
@@ -12,6 +13,8 @@ use tidepool_checkpoint::{CONFIG, Checkpoint, Fingerprints, Found, Store};
 use tidepool_config::{InputError, Resume, Run, input_error, setting_error};
 use tidepool_systems::Restored;
 
+use self::hub_inputs::HUB_RULES;
+pub use self::hub_inputs::hub_rules;
 pub use self::restoring::plan as plan_restoring;
 use crate::Library;
 use crate::run_folder::{EarlierRun, RunFolder, holds_run};
@@ -107,11 +110,16 @@ impl Start {
         // Code that has stopped the run has to be mended before it can go on.
         let step = self.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.record.step);
         let may_mend = self.earlier.as_ref().is_some_and(|earlier| earlier.code_failed_after == Some(step));
-        let (mended, drifted): (Vec<_>, Vec<_>) = settings::drifted(recorded_inputs, fingerprints)
-            .into_iter()
-            .partition(|name| may_mend && name.ends_with(CODE));
-        let [mended, drifted] =
-            [mended, drifted].map(|names| names.into_iter().map(|name| format!("the files of `{name}` have changed")));
+        let mut mended = Vec::new();
+        let mut drifted = Vec::new();
+        for name in settings::drifted(recorded_inputs, fingerprints).into_iter().filter(|&name| name != HUB_RULES) {
+            let change = format!("the files of `{name}` have changed");
+            match hub_inputs::correction(name, recorded, recorded_inputs, run) {
+                Some(correction) => mended.push(correction),
+                None if may_mend && name.ends_with(CODE) => mended.push(change),
+                None => drifted.push(change),
+            }
+        }
         let (allowed, refused): (Vec<_>, Vec<_>) =
             differences.iter().partition(|one| settings::may_change(one, fingerprints));
         let refused: Vec<_> = refused.iter().map(ToString::to_string).chain(drifted).collect();
