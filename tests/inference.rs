@@ -103,6 +103,7 @@ fn requests_of_every_kind_share_the_engine_and_one_that_leaves_is_dropped() {
     config["max_position_embeddings"] = 30_000.into();
     fs::write(trial.path("model/config.json"), config.to_string()).unwrap();
     // With no token that ends it, a completion that is not cancelled would run for hours.
+    fs::write(trial.path("model/chat_template.jinja"), "{{ messages[0].content }}").unwrap();
     for file in
         ["config.json", "generation_config.json", "tokenizer_config.json"].map(|name| trial.path("model").join(name))
     {

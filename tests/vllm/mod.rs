@@ -117,6 +117,18 @@ fn a_server_on_a_cpu_is_sent_no_seed() {
 }
 
 #[test]
+fn what_a_server_samples_past_a_stop_string_is_cut_off() {
+    let server = StandIn::start("llama");
+    let outcome = through(&server).set_all(&["steps=1", r#"rollout.stop=["a", "e", "i", "o"]"#]).run();
+    assert_on_policy(&outcome);
+    assert!(server.state().calls.iter().any(|call| call.body["stop"][1] == "e"));
+    let has_stop = |rollout: &&serde_json::Value| rollout["text"].as_str().unwrap().contains(['a', 'e', 'i', 'o']);
+    let stopped = Vec::from_iter(outcome.rollouts.iter().filter(has_stop));
+    assert!(stopped.iter().all(|rollout| rollout["finish_reason"] == "stop"));
+    assert!(stopped.iter().any(|rollout| rollout["completion_ids"].as_array().unwrap().len() < 6));
+}
+
+#[test]
 fn tied_embeddings_are_pushed_as_the_head_too() {
     let server = StandIn::start("llama_tied");
     let tied = format!("policy.model={}", model_folder("llama_tied").display());

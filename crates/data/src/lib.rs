@@ -23,6 +23,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 pub use conversation::tool_calls::{Action, ToolCall, ToolCallFormat};
 pub use dataset::{BUILTIN_FILES, Dataset, Example, Prompt};
 pub use environment::{Closing, Environment, Observation, Session, builtin_environments};
+pub use formats::is_known_encoding;
 pub use order::Order;
 pub use reward::{Attempt, EpisodeRecord, Mark, RewardFunction, Rewards, Score, builtin_rewards};
 pub use source::ModelSource;

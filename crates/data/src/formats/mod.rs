@@ -21,6 +21,7 @@ use tidepool_config::input_error;
 pub(crate) use self::json::cause;
 pub(crate) use self::tagged::{holds_bytes, untagged};
 pub(crate) use self::text::encoding_named;
+pub use self::text::is_known_encoding;
 
 const MAX_ROW_BYTES: usize = 16 << 20;
 const MAX_DEPTH: usize = 64;

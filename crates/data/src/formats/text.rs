@@ -6,6 +6,11 @@ use anyhow::Result;
 use encoding_rs::Encoding;
 use tidepool_config::{decode_text, input_error};
 
+/// Whether a source's `encoding` may be `label`.
+pub fn is_known_encoding(label: &str) -> bool {
+    encoding_named(label).is_some()
+}
+
 /// The encoding that has this label in the WHATWG Encoding Standard.
 pub(crate) fn encoding_named(label: &str) -> Option<&'static Encoding> {
     Encoding::for_label_no_replacement(label.as_bytes())

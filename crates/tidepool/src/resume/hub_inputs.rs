@@ -51,7 +51,7 @@ fn pinned_models(run: &Run) -> Vec<PinnedModel> {
 }
 
 /// The sources whose files the fingerprint `input` covers.
-fn sources_behind<'a>(input: &str, run: &'a Run) -> Vec<&'a Source> {
+pub(super) fn sources_behind<'a>(input: &str, run: &'a Run) -> Vec<&'a Source> {
     let holds_out_training_rows = input == "data.eval" && run.data.eval_fraction > 0.0;
     let is_covered = |list: &str| list == input || (holds_out_training_rows && list == "data.train");
     run.data.lists().into_iter().filter(|(list, _)| is_covered(list)).flat_map(|(_, sources)| sources).collect()

@@ -1,5 +1,6 @@
 //! Where a run starts: afresh, from its own newest checkpoint, or from one that it names.
 
+mod encodings;
 mod hub_inputs;
 mod logs;
 mod restoring;
@@ -114,7 +115,8 @@ impl Start {
         let mut drifted = Vec::new();
         for name in settings::drifted(recorded_inputs, fingerprints).into_iter().filter(|&name| name != HUB_RULES) {
             let change = format!("the files of `{name}` have changed");
-            match hub_inputs::correction(name, recorded, recorded_inputs, run) {
+            let correction = hub_inputs::correction(name, recorded, recorded_inputs, run);
+            match correction.or_else(|| encodings::restatement(name, recorded, run)) {
                 Some(correction) => mended.push(correction),
                 None if may_mend && name.ends_with(CODE) => mended.push(change),
                 None => drifted.push(change),
