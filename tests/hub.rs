@@ -79,7 +79,7 @@ fn a_run_resumes_when_other_rules_choose_other_files_from_the_same_commits() {
     train_until(&trial, 1).succeeded();
 
     // To the run, a longer listing of the same commit looks like rules that choose more files.
-    model.push(("merges.txt".into(), Vec::new()));
+    model.push(("merges.txt".into(), "a b".into()));
     download(&trial, "models--acme--tiny", &model);
     download(&trial, "datasets--acme--sums", &[sums("train.jsonl", 1, 5), sums("train2.jsonl", 77, 20)]);
     train_until(&trial, 2).said(2, &["the files of `data.train` have changed", "the files of `policy.model`"]);

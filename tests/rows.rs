@@ -90,7 +90,7 @@ fn a_completion_ends_with_the_token_that_completes_a_stop_string() {
         assert_eq!(ids(&rollout["completion_ids"]), whole[..length.unwrap_or(whole.len())]);
         assert!(length.is_none() || rollout["finish_reason"] == "stop");
     }
-    assert!(trial().set(r#"rollout.stop=[""]"#).refusal().contains("rollout.stop"));
+    trial().set(r#"rollout.stop=[""]"#).launch().said(2, &["rollout.stop", "1 to 256 bytes"]);
 }
 
 #[test]

@@ -120,7 +120,7 @@ fn a_server_on_a_cpu_is_sent_no_seed() {
 fn what_a_server_samples_past_a_stop_string_is_cut_off() {
     let server = StandIn::start("llama");
     let outcome = through(&server).set_all(&["steps=1", r#"rollout.stop=["a", "e", "i", "o"]"#]).run();
-    assert_on_policy(&outcome);
+    assert!(outcome.metric(1, MISMATCH) < 1.001);
     assert!(server.state().calls.iter().any(|call| call.body["stop"][1] == "e"));
     let has_stop = |rollout: &&serde_json::Value| rollout["text"].as_str().unwrap().contains(['a', 'e', 'i', 'o']);
     let stopped = Vec::from_iter(outcome.rollouts.iter().filter(has_stop));

@@ -32,7 +32,7 @@ pub(crate) struct Dialect {
     /// If not, tools are described and called in plain messages.
     pub describes_tools: bool,
     pub writes_arguments: bool,
-    /// Whether it writes the reasoning field of the last turn.
+    /// Whether it writes the reasoning field of a last turn, if only of one that calls a tool.
     pub writes_reasoning_field: bool,
     /// Whether it would also take reasoning in `<think>` tags for part of the answer.
     pub needs_reasoning_field: bool,
@@ -125,7 +125,8 @@ impl Probe {
         let from_tags = self.render(std::slice::from_ref(&in_tags));
         let count_tags = |text: &str| text.matches(reasoning::CLOSE).count();
         let writes_field = from_field.contains(PROBE_REASONING);
-        self.dialect().writes_reasoning_field = writes_field;
+        let before_call = self.render(&[Message { reasoning: in_field.reasoning.clone(), ..calling_turn() }]);
+        self.dialect().writes_reasoning_field = writes_field || before_call.contains(PROBE_REASONING);
         self.dialect().needs_reasoning_field = writes_field && count_tags(&from_tags) > count_tags(&from_field);
 
         let earlier = if writes_field { in_field } else { in_tags };
@@ -135,10 +136,12 @@ impl Probe {
     fn learn_whether_tools_are_described(&mut self) {
         self.offer_tool(false);
         let without_tools = self.render(&[]);
-        self.offer_tool(true);
-        if self.render(&[]) == without_tools {
-            self.dialect().describes_tools = false;
-        }
+        // Some templates read a schema as OpenAI nests it, and others without that level.
+        let changes_the_text = [tool(), tool()["function"].clone()].into_iter().any(|schema| {
+            self.0.variables.insert("tools".into(), json!([schema]));
+            self.render(&[]) != without_tools
+        });
+        self.dialect().describes_tools &= changes_the_text;
     }
 
     fn learn_arguments_form(&mut self) {

@@ -171,8 +171,8 @@ impl ChatTemplate {
 }
 
 /// A word that no row holds, by which a place is found again in a rendering.
-pub(crate) fn marker(purpose: &str, index: usize) -> String {
-    format!("zq7{purpose}{index}x9qz")
+fn marker(purpose: &str, index: usize) -> String {
+    format!("zq7{purpose}{index}x9qz").to_uppercase()
 }
 
 /// `text` less the empty `<think>` block that a template writes before an answer which it takes to have no reasoning.

@@ -7,8 +7,11 @@ use tidepool_config::input_error;
 use super::Tokenizer;
 use super::prompt::Form;
 use crate::conversation::{Message, Role};
-use crate::template::{Ending, marker};
+use crate::template::Ending;
 use crate::{Action, Prompt, ToolCallFormat};
+
+/// Stands for what the policy wrote, so that whatever a template does to earlier turns does not matter.
+const POLICY_TURN: &str = "(policy-turn)";
 
 impl Tokenizer {
     /// How the model writes tool calls. It is an error if its template has tools that cannot be read back.
@@ -59,11 +62,9 @@ impl Tokenizer {
         if matches!(self.form_of(prompt)?, Form::Plain(_)) {
             return self.encode_rendered(&String::from_iter(messages.iter().map(|message| message.content.as_str())));
         }
-        // A marker stands for the policy's turn, so that whatever a template does to earlier turns does not matter.
-        let turn = marker("turn", 0);
-        let exchange = vec![Message::new(Role::User, "?"), Message::new(Role::Assistant, &turn)];
+        let exchange = vec![Message::new(Role::User, "?"), Message::new(Role::Assistant, POLICY_TURN)];
         let text = self.require_template()?.render_verified([exchange, messages].concat(), Ending::GenerationPrompt)?;
-        let mut ids = self.encode_rendered(text.split_once(&turn).map_or("", |(_, after)| after))?;
+        let mut ids = self.encode_rendered(text.split_once(POLICY_TURN).map_or("", |(_, after)| after))?;
         // The policy has closed its turn itself. A template may put a space before that token.
         if let Some(at) = ids.iter().take(2).position(|&id| Some(id) == stopped_at) {
             ids.drain(..=at);
