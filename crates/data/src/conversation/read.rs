@@ -96,7 +96,8 @@ fn take_first(fields: &mut Map<String, Value>, names: &[&str]) -> Option<Value> 
 fn has_weight(fields: &Map<String, Value>) -> Result<bool, Problem> {
     for name in WEIGHT_FIELDS {
         let Some(weight) = fields.get(name) else { continue };
-        match weight.as_f64().or(weight.as_bool().map(f64::from)) {
+        let number = decoded(weight.clone());
+        match number.as_f64().or(number.as_bool().map(f64::from)) {
             Some(0.0) => return Ok(false),
             Some(1.0) => {}
             _ => return Err(format!("has the `{name}` {}; make it 0 or 1", quote(&weight.to_string()))),

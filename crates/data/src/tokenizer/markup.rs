@@ -4,7 +4,7 @@ use crate::conversation::{Message, Role, reasoning};
 use crate::template::{ChatTemplate, Ending, PROBE_ANSWER, PROBE_QUESTION, PROBE_REASONING};
 
 /// How conversations begin in the common templates. Text that begins so was templated for some model.
-const COMMON_OPENINGS: [&str; 8] = [
+const COMMON_OPENINGS: [&str; 9] = [
     "<|im_start|>",
     "<|start_header_id|>",
     "<|begin_of_text|><|start_header_id|>",
@@ -12,6 +12,7 @@ const COMMON_OPENINGS: [&str; 8] = [
     "<bos><start_of_turn>",
     "[INST]",
     "<s>[INST]",
+    "<|system|>",
     "<|user|>",
 ];
 

@@ -216,7 +216,7 @@ fn a_turn_of_weight_zero_is_read_but_not_learned() {
         let wrong = json!({"role": "assistant", "content": "8", field: weight});
         json!({"messages": [said("user", "Prime?"), wrong, said("user", "No"), said("assistant", "7")]})
     };
-    for (field, zero) in [("weight", json!(0)), ("weight", json!(0.0)), ("step_loss_mask", json!(false))] {
+    for (field, zero) in [("weight", json!(0)), ("weight", json!("0.0")), ("step_loss_mask", json!(false))] {
         assert_eq!(learned(CHAT, row(field, zero)), "[user Prime?][assistant 8][user No][assistant ⟦7]⟧");
     }
     assert_mentions(&refused(CHAT, row("weight", json!(0.5))), &["message 2", "0 or 1"]);
