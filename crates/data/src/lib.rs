@@ -9,6 +9,7 @@ mod environment;
 mod formats;
 mod order;
 mod python_code;
+mod python_json;
 mod quote;
 mod reward;
 mod source;

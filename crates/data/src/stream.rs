@@ -39,7 +39,7 @@ impl EncodedPrompt {
         let tokenizer = tokenizer.for_row(example);
         let encode = || {
             if schema == Schema::Rollouts {
-                return anyhow::Ok((tokenizer.encode_prompt(&example.prompt)?, Vec::new()));
+                return anyhow::Ok((tokenizer.encode_prompt(tokenizer.prompt_of(example))?, Vec::new()));
             }
             let transcripts = tokenizer.encode_transcripts(example, schema, most_tokens)?;
             Ok((

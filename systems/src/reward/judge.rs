@@ -30,8 +30,10 @@ impl Judge {
         for (EncodedPrompt { example, .. }, group) in round.scoring.prompts.0.iter().zip(&round.completions.0) {
             for completion in group {
                 let text = policy.decode(&completion.ids)?;
-                let mut ids =
-                    self.tokenizer.encode_scored(&example.prompt, &text).with_context(|| example.origin.clone())?;
+                let mut ids = self
+                    .tokenizer
+                    .encode_scored(self.tokenizer.prompt_of(example), &text)
+                    .with_context(|| example.origin.clone())?;
                 ids.truncate(ids.iter().rposition(|&id| Some(id) != self.pad_token_id).unwrap_or(0) + 1);
                 anyhow::ensure!(!ids.is_empty(), "{}: the reward model's tokenizer gives no token", example.origin);
                 if round.experience.usage == Usage::Training {

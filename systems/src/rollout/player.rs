@@ -61,7 +61,7 @@ impl Player {
         let tokenizer = tokenizer.for_row(example);
         let replacement = session.prompt().map(|messages| example.prompt_from(messages)).transpose();
         let replacement = replacement.map_err(|problem| anyhow!("what `reset` returned is no prompt: {problem}"))?;
-        let prompt = replacement.as_ref().unwrap_or(&example.prompt);
+        let prompt = replacement.as_ref().unwrap_or(tokenizer.prompt_of(example));
         if let Some(opening) = session.opening() {
             episode.prompt = tokenizer.encode_opened(prompt, opening)?;
         } else if replacement.is_some() {

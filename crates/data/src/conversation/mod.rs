@@ -44,6 +44,8 @@ pub(crate) struct Message {
     pub role: Role,
     /// An assistant's may begin with reasoning in `<think>` tags.
     pub content: String,
+    /// Whether the content is the JSON of a tool's result that was stored as a list or an object.
+    pub is_structured: bool,
     /// Reasoning that was stored apart from the content.
     pub reasoning: Option<String>,
     pub calls: Vec<Call>,
@@ -72,6 +74,7 @@ impl Message {
         Self {
             role,
             content: content.into(),
+            is_structured: false,
             reasoning: None,
             calls: Vec::new(),
             is_learned: false,
@@ -104,6 +107,11 @@ impl Message {
             message[name] = value.clone();
         }
         message
+    }
+
+    /// Whether `other` has the same speaker and words, whatever its weight or its other fields.
+    pub fn says_the_same(&self, other: &Self) -> bool {
+        self.role == other.role && self.content == other.content && self.calls == other.calls
     }
 
     /// Whether this is the start of a reply, which the model is to continue.

@@ -3,6 +3,7 @@
 use serde_json::{Map, Value};
 
 use super::{Call, Message, Role, reasoning};
+use crate::python_json;
 use crate::quote::quote;
 
 /// The fields by which OpenAI and others keep a turn out of the loss.
@@ -31,11 +32,14 @@ impl Message {
         }
         message.calls = calls.map(read_calls).transpose()?.unwrap_or_default();
         for field in reasoning::FIELDS {
-            if let Some(reasoning) = fields.shift_remove(field) {
-                let text = reasoning.as_str().ok_or_else(|| format!("has a `{field}` that is not text"))?;
-                message.reasoning = message.reasoning.or((!text.is_empty()).then(|| text.into()));
+            // A field that is not text, such as `thinking: true`, is a switch for the template.
+            if let Some(text) = fields.get(field).and_then(Value::as_str).map(String::from) {
+                message.reasoning = message.reasoning.or((!text.is_empty()).then_some(text));
+                fields.shift_remove(field);
             }
         }
+        // A list of no parts says nothing, as null does.
+        content.take_if(|content| message.role != Role::Tool && content.as_array().is_some_and(Vec::is_empty));
         match content {
             Some(content) => message.set_content(content)?,
             None if message.calls.is_empty() && message.reasoning.is_none() => {
@@ -57,7 +61,10 @@ impl Message {
             }
             Value::Number(number) => self.content = number.to_string(),
             // A tool's result may be any JSON.
-            result if self.role == Role::Tool => self.content = result.to_string(),
+            result if self.role == Role::Tool => {
+                self.content = python_json::dumps(&result);
+                self.is_structured = true;
+            }
             _ => return Err(format!("has no `content` text; {USUAL_FORM}")),
         }
         Ok(())

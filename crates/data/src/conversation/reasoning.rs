@@ -40,6 +40,21 @@ impl Message {
         }
     }
 
+    /// Adds `word` to the end of the reasoning, wherever that is stored.
+    pub fn extend_reasoning(&mut self, word: &str) {
+        if let Some((reasoning, _)) = self.split_content() {
+            self.content.insert_str(reasoning.len(), word);
+        }
+        if let Some(reasoning) = &mut self.reasoning {
+            *reasoning += word;
+        }
+    }
+
+    /// Whether the content opens or closes reasoning.
+    pub fn has_reasoning_tag(&self) -> bool {
+        self.content.trim_start().starts_with(OPEN) || self.split_content().is_some()
+    }
+
     fn split_content(&self) -> Option<(&str, &str)> {
         self.content.rsplit_once(CLOSE).filter(|_| self.role == Role::Assistant)
     }

@@ -28,6 +28,8 @@ pub struct Example {
     pub(crate) stored_answer: Box<str>,
     /// Whether the row's own prompt is a list of messages.
     pub(crate) is_conversation: bool,
+    /// A string prompt with the row's system column before it, for a model that has no chat template.
+    pub(crate) plain_prompt: Option<Prompt>,
     /// The config's system prompt, if any, for a prompt that an environment puts in place of the row's.
     pub(crate) system_prompt: Option<Arc<str>>,
     /// What the row adds to the chat template's variables.
@@ -46,6 +48,7 @@ impl Example {
             source: "".into(),
             origin: origin.into(),
             row: "{}".into(),
+            plain_prompt: None,
             system_prompt: None,
             variables: None,
         }

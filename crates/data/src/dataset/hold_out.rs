@@ -26,6 +26,15 @@ impl Dataset {
                     keys.len()
                 ));
             }
+            let held_out = keys.iter().filter(|key| side_of_prompt[*key]).count();
+            if held_out > 2 * wanted_rows(fraction, keys.len()) {
+                let origin = &self.examples[part.rows.start].origin;
+                tracing::warn!(
+                    "data.eval_fraction holds out {held_out} of the {} rows from {origin} on, because rows that share a \
+                     prompt stay together",
+                    keys.len()
+                );
+            }
             is_held_out.extend(keys.iter().map(|key| side_of_prompt[key]));
         }
 
@@ -46,9 +55,13 @@ impl Dataset {
     }
 }
 
+fn wanted_rows(fraction: f64, rows: usize) -> usize {
+    (fraction * rows as f64).round().max(1.0) as usize
+}
+
 /// Gives a side to each of one source's prompts that has none yet. True is held out.
 fn choose_sides(keys: &[String], fraction: f64, side_of_prompt: &mut HashMap<String, bool>) {
-    let wanted = (fraction * keys.len() as f64).round().max(1.0) as usize;
+    let wanted = wanted_rows(fraction, keys.len());
     // For each prompt, its place in a fixed random order, which is that of its first row, and how many rows have it.
     let mut prompts: HashMap<&String, (usize, usize)> = HashMap::new();
     for (key, place) in keys.iter().zip(RandomKey::new(0, Purpose::HoldOut).permutation(keys.len())) {

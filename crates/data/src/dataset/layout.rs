@@ -17,12 +17,13 @@ use crate::template::jinja::{Template, describe, mentions};
 /// The names that are tried in turn when a column's setting is left at its default.
 const PROMPTS: [&str; 3] = ["prompt", "question", "problem"];
 const ANSWERS: [&str; 4] = ["reward_model.ground_truth", "answer", "ground_truth", "solution"];
-const COMPLETIONS: [&str; 5] = ["completion", "response", "solution", "answer", "output"];
+const COMPLETIONS: [&str; 4] = ["completion", "response", "solution", "answer"];
 const SYSTEM_PROMPTS: [&str; 2] = ["system", "system_prompt"];
 /// The columns that hold a whole conversation.
 const CONVERSATIONS: [&str; 3] = ["messages", "conversations", "conversation"];
 /// The columns that together make Alpaca's prompt. Dolly calls the input `context`.
 const ALPACA_PROMPT: [&str; 3] = ["instruction", "input", "context"];
+const ALPACA_OUTPUT: &str = "output";
 
 /// How the rows of one source are read.
 pub(super) struct Layout {
@@ -79,7 +80,7 @@ impl Layout {
         match self.schema {
             Schema::Rollouts => {}
             Schema::Preferences => columns.extend(["chosen", "rejected"]),
-            _ => columns.extend(self.completions.iter().map(String::as_str).chain(["text"])),
+            _ => columns.extend(self.completions.iter().map(String::as_str).chain(["text", ALPACA_OUTPUT])),
         }
         if self.tries_usual_prompts() {
             columns.extend(CONVERSATIONS.into_iter().chain(["instruction"]));
@@ -139,6 +140,7 @@ impl Layout {
             source: self.name.clone().or(own_name.map(Into::into)).unwrap_or_else(|| file_name.clone()),
             stored_answer: stored_answer.into(),
             row: if self.schema == Schema::Rollouts { stored.text } else { "{}" }.into(),
+            plain_prompt: None,
             system_prompt: self.system_prompt.clone(),
             variables: None,
             origin: row.origin.clone(),
@@ -203,7 +205,19 @@ impl Layout {
         let tries_usual_completions = self.completions.len() > 1;
         if tries_usual_completions
             && turns(row, &self.completions[..1])?.is_none()
-            && let Some(whole) = turns(row, &["messages", "text", "conversations", "conversation"])?
+            && let Some(whole) = turns(row, &["messages", "text"])?
+        {
+            return Ok((whole, Vec::new()));
+        }
+        // `output` goes with Alpaca's prompt. Beside another prompt column, an `input` would be lost.
+        let has_alpaca_prompt = self.template.is_some() || turns(row, &self.prompts)?.is_none();
+        let output = if tries_usual_completions && has_alpaca_prompt { turns(row, &[ALPACA_OUTPUT])? } else { None };
+        let named = turns(row, &self.completions)?;
+        let response = if self.template.is_some() { named.or(output) } else { output.or(named) };
+        let is_exchange = response.is_some() && (own.is_some() || self.template.is_some());
+        if !is_exchange
+            && tries_usual_completions
+            && let Some(whole) = conversation(row)?
         {
             return Ok((whole, Vec::new()));
         }
@@ -212,7 +226,7 @@ impl Layout {
         } else {
             "data.completion_column"
         };
-        let response = turns(row, &self.completions)?.ok_or_else(|| stored.lacks(setting, &self.completions[0]))?;
+        let response = response.ok_or_else(|| stored.lacks(setting, &self.completions[0]))?;
         Ok((self.apply_template(stored, own)?.ok_or_else(|| self.no_prompt(stored))?, vec![response]))
     }
 
@@ -224,10 +238,14 @@ impl Layout {
         if is_plain_text {
             return Ok(());
         }
-        let from_column = first_text(row, &self.system_columns)?;
-        if let (Some(system), Prompt::Text(prompt), false) = (&from_column, &mut example.prompt, self.text_is_chat) {
-            *prompt = format!("{system}\n\n{prompt}");
-            return Ok(());
+        let from_column = system_text(row, &self.system_columns)?;
+        if let (Some(system), Prompt::Text(prompt)) = (&from_column, &example.prompt) {
+            let joined = Prompt::Text(format!("{system}\n\n{prompt}"));
+            if !self.text_is_chat {
+                example.prompt = joined;
+                return Ok(());
+            }
+            example.plain_prompt = Some(joined);
         }
         let Some(text) = from_column.as_deref().or(self.system_prompt.as_deref()) else { return Ok(()) };
         let own = example.prompt.as_messages("user");
@@ -277,17 +295,22 @@ fn turns(row: &Row<'_>, names: &[impl AsRef<str>]) -> Result<Option<Prompt>> {
     row.find(names)?.map(parse).transpose()
 }
 
-/// The text of the first of the columns `names` that is not blank.
-fn first_text(row: &Row<'_>, names: &[impl AsRef<str>]) -> Result<Option<String>> {
+/// The first of the columns `names` that holds text. Any other value says something else about the row.
+fn system_text(row: &Row<'_>, names: &[String]) -> Result<Option<String>> {
     for name in names {
-        let Some((column, value)) = row.find(std::slice::from_ref(name))? else { continue };
-        let text = match serde_json::from_str(value.get()) {
-            Ok(Value::String(text)) => text,
-            Ok(Value::Number(_)) => whole_if_possible(value.get()),
-            _ => return Err(row.unusable(column, value, "it must be text; correct it, or rename the column")),
-        };
-        if !text.trim().is_empty() {
+        let text = row.find(&[name])?.and_then(|(_, value)| serde_json::from_str::<String>(value.get()).ok());
+        if let Some(text) = text.filter(|text| !text.trim().is_empty()) {
             return Ok(Some(text));
+        }
+    }
+    Ok(None)
+}
+
+/// The first of the columns for a whole conversation that holds a list. One that holds anything else may be an id.
+fn conversation(row: &Row<'_>) -> Result<Option<Prompt>> {
+    for name in CONVERSATIONS {
+        if row.find(&[name])?.is_some_and(|(_, value)| value.get().starts_with('[')) {
+            return turns(row, &[name]);
         }
     }
     Ok(None)
@@ -302,8 +325,17 @@ fn alpaca_prompt(row: &Row<'_>) -> Result<Option<Prompt>> {
     if let Some(messages @ Prompt::Messages(_)) = turns(row, &ALPACA_PROMPT[..2])? {
         return Ok(Some(messages));
     }
-    let parts = ALPACA_PROMPT.iter().filter_map(|name| first_text(row, &[name]).transpose());
-    let question = parts.collect::<Result<Vec<_>>>()?.join("\n\n");
+    let mut parts = Vec::new();
+    for name in ALPACA_PROMPT {
+        let Some((column, value)) = row.find(std::slice::from_ref(&name))? else { continue };
+        match turns(row, &[name]) {
+            Ok(Some(Prompt::Text(text))) => parts.extend((!text.trim().is_empty()).then_some(text)),
+            _ => {
+                return Err(row.unusable(column, value, "it must be text; write the prompt with data.prompt_template"));
+            }
+        }
+    }
+    let question = parts.join("\n\n");
     let history: Vec<[String; 2]> = match row.find(&["history"])? {
         Some((column, value)) if value.get() != r#""""# => serde_json::from_str(value.get())
             .map_err(|_| row.unusable(column, value, "it must be a list of [question, reply] pairs"))?,
@@ -323,7 +355,7 @@ fn alpaca_prompt(row: &Row<'_>) -> Result<Option<Prompt>> {
 
 /// The row's whole conversation as a prompt, and the answer of any reply that it ended with.
 fn split_conversation(row: &Row<'_>) -> Result<(Option<Prompt>, Option<String>)> {
-    let mut conversation = turns(row, &CONVERSATIONS)?;
+    let mut conversation = conversation(row)?;
     let mut answer = None;
     if let Some(Prompt::Messages(messages)) = &mut conversation {
         let replies = messages.split_off(question_index(messages) + 1);

@@ -29,12 +29,16 @@ pub(crate) struct Dialect {
     needs_content_parts: bool,
     /// DeepSeek-V3's reads a call's arguments only as JSON in a string.
     needs_arguments_as_text: bool,
-    /// If not, tools are described and called in plain messages.
+    /// DeepSeek-R1's writes a turn's calls only if its content is null.
+    needs_null_beside_calls: bool,
+    /// Llama 3's encodes a tool's result as JSON itself, so it is given a structured result as it is stored.
+    encodes_results: bool,
+    /// Whether it writes the tools' schemas. If not, tools are described and called in plain messages.
     pub describes_tools: bool,
     pub writes_arguments: bool,
     /// Whether it writes the reasoning field of a last turn, if only of one that calls a tool.
     pub writes_reasoning_field: bool,
-    /// Whether it would also take reasoning in `<think>` tags for part of the answer.
+    /// Whether reasoning must be in its field, because the template takes `<think>` tags for part of the answer.
     pub needs_reasoning_field: bool,
     /// Whether it keeps reasoning once the user has spoken again.
     pub keeps_earlier_reasoning: bool,
@@ -50,6 +54,8 @@ impl Dialect {
             knows_developer: mentions(source, "developer"),
             needs_content_parts: false,
             needs_arguments_as_text: false,
+            needs_null_beside_calls: false,
+            encodes_results: false,
             describes_tools: mentions(source, "tools"),
             writes_arguments: false,
             writes_reasoning_field: false,
@@ -65,7 +71,7 @@ impl Dialect {
         probe.learn_content_form();
         probe.learn_reasoning();
         probe.learn_whether_tools_are_described();
-        probe.learn_arguments_form();
+        probe.learn_form_of_calls();
         probe.offer_tool(true);
         probe.dialect().tool_call_format = probe.find_tool_call_format();
         probe.0.dialect().clone()
@@ -80,9 +86,15 @@ impl Dialect {
         if self.needs_content_parts {
             json["content"] = json!([{"type": "text", "text": message.content}]);
         }
+        if self.needs_null_beside_calls && !message.calls.is_empty() && message.content.is_empty() {
+            json["content"] = Value::Null;
+        }
+        if self.encodes_results && message.is_structured {
+            json["content"] = serde_json::from_str(&message.content).unwrap_or(json["content"].take());
+        }
         if self.needs_arguments_as_text {
             for (index, call) in message.calls.iter().enumerate() {
-                let arguments = super::python_json::dumps(&call.arguments.clone().into());
+                let arguments = crate::python_json::dumps(&call.arguments.clone().into());
                 json["tool_calls"][index]["function"]["arguments"] = arguments.into();
             }
         }
@@ -144,15 +156,20 @@ impl Probe {
         self.dialect().describes_tools &= changes_the_text;
     }
 
-    fn learn_arguments_form(&mut self) {
+    fn learn_form_of_calls(&mut self) {
         // A row may have calls and no tools. The template then writes the calls itself, even if it describes no tools.
         self.offer_tool(self.0.dialect().describes_tools);
-        let writes_arguments = |probe: &Self| probe.render(&[calling_turn()]).contains(PROBE_ARGUMENT);
-        if !writes_arguments(self) {
-            self.dialect().needs_arguments_as_text = true;
-            self.dialect().needs_arguments_as_text = writes_arguments(self);
+        // The usual form comes first, and stays if no other makes the template write the arguments.
+        for (as_text, with_null) in [(false, false), (true, false), (false, true), (true, true), (false, false)] {
+            self.dialect().needs_arguments_as_text = as_text;
+            self.dialect().needs_null_beside_calls = with_null;
+            self.dialect().writes_arguments = self.render(&[calling_turn()]).contains(PROBE_ARGUMENT);
+            if self.dialect().writes_arguments {
+                break;
+            }
         }
-        self.dialect().writes_arguments = writes_arguments(self);
+        let quoted_result = format!("\"{PROBE_RESULT}\"");
+        self.dialect().encodes_results = self.render(&[calling_turn(), result_turn()]).contains(&quoted_result);
     }
 
     fn find_tool_call_format(&self) -> Result<ToolCallFormat, String> {

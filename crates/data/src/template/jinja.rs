@@ -7,7 +7,7 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 use regex::Regex;
 use serde_json::Map;
 
-use super::python_json;
+use crate::python_json;
 use crate::quote::shorten_message;
 
 /// With no extension, the name selects no HTML escaping.

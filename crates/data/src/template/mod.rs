@@ -7,7 +7,6 @@ mod dialect;
 pub(crate) mod jinja;
 mod load;
 mod plain_tools;
-mod python_json;
 mod turns;
 mod verify;
 
@@ -110,8 +109,7 @@ impl ChatTemplate {
         // The space shows whether the template trims a message.
         let end_marker = marker("end", 0);
         let spaced_marker = format!("{end_marker} ");
-        start_of_reply.is_verbatim = start_of_reply.content.trim_start().starts_with(reasoning::OPEN)
-            || start_of_reply.tagged_reasoning().is_some();
+        start_of_reply.is_verbatim = start_of_reply.has_reasoning_tag();
         start_of_reply.content += &spaced_marker;
         messages.push(start_of_reply);
 
@@ -124,7 +122,8 @@ impl ChatTemplate {
     /// Puts each message's reasoning where this template looks for it.
     fn adapt_reasoning(&self, messages: &mut [Message]) {
         let dialect = self.dialect();
-        for message in messages {
+        // A prefill stays as the prompt gives it.
+        for message in messages.iter_mut().filter(|message| message.prefill_bytes == 0) {
             if dialect.needs_reasoning_field {
                 message.move_reasoning_to_field();
             } else if !dialect.writes_reasoning_field && message.is_learned {
@@ -151,7 +150,8 @@ impl ChatTemplate {
             variables.insert("add_generation_prompt".into(), json!(false));
         }
         let mut text = self.source.jinja.render(&variables).map_err(|error| {
-            let (origin, cause) = (self.origin(), jinja::describe(&error));
+            let origin = self.origin();
+            let cause = jinja::describe(&error);
             input_error!("the chat template in {origin} failed: {cause}; change the prompt, or set data.chat_template")
         })?;
 

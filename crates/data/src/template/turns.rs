@@ -35,33 +35,38 @@ impl ChatTemplate {
     pub fn render_transcript(&self, mut messages: Vec<Message>) -> Result<(String, Vec<LearnedTurn>)> {
         self.adapt_reasoning(&mut messages);
         let first_current = messages.iter().rposition(|message| message.role == Role::User).map_or(0, |last| last + 1);
-        loop {
-            let text = self.render(&messages, Ending::Closed)?;
-            self.verify(&messages, Ending::Closed, &text)?;
-            let mut turns = Vec::new();
-            let mut stripped = Vec::new();
-            for index in (0..messages.len()).filter(|&index| messages[index].is_learned) {
-                let turn = self.find_turn(&text, &messages, index)?;
-                let message = &messages[index];
-                let turn_text = &text[turn.bytes.clone()];
-                let lost = message.all_reasoning().find_map(|reasoning| find_words(turn_text, reasoning).err());
-                match lost.filter(|_| index >= first_current) {
-                    Some(lost) if message.is_verbatim => return Err(self.loses(lost, &messages, index)),
-                    Some(_) => stripped.push(index),
-                    None => turns.push(turn),
-                }
-            }
-            if stripped.is_empty() {
-                for (turn, message) in turns.iter_mut().zip(messages.iter().filter(|message| message.is_learned)) {
-                    turn.skip_prefill(&text, &message.content[..message.prefill_bytes]);
-                }
-                return Ok((text, turns));
-            }
-            // No message is protected twice, so the loop ends.
-            for index in stripped {
+        for index in 0..messages.len() {
+            let message = &messages[index];
+            // A template would respace the tags of a prefill, and the model has to read them as the prompt gives them.
+            let has_tagged_prefill = message.prefill_bytes > 0 && message.has_reasoning_tag();
+            let must_keep_reasoning = message.is_learned && index >= first_current;
+            if has_tagged_prefill || (must_keep_reasoning && self.lost_reasoning(&messages, index)?.is_some()) {
                 self.protect_reasoning(&mut messages[index]);
+                if let Some(lost) = self.lost_reasoning(&messages, index)? {
+                    return Err(self.loses(lost, &messages, index));
+                }
             }
         }
+        let text = self.render(&messages, Ending::Closed)?;
+        self.verify(&messages, Ending::Closed, &text)?;
+        let learned = (0..messages.len()).filter(|&index| messages[index].is_learned);
+        let turns = learned.map(|index| self.find_turn(&text, &messages, index)).collect::<Result<_>>()?;
+        Ok((text, turns))
+    }
+
+    /// The reasoning of the message at `index` that the template leaves out, if any.
+    fn lost_reasoning<'a>(&self, messages: &'a [Message], index: usize) -> Result<Option<&'a str>> {
+        let all_reasoning = Vec::from_iter(messages[index].all_reasoning());
+        if all_reasoning.is_empty() {
+            return Ok(None);
+        }
+        // The words of the reasoning may be in the answer too, so only a marker shows that the reasoning itself is written.
+        let mark = marker("thought", 0);
+        let mut marked = messages.to_vec();
+        marked[index].extend_reasoning(&mark);
+        let text = self.render(&marked, Ending::Closed)?;
+        let Some((before_mark, _)) = text.rsplit_once(&mark) else { return Ok(Some(all_reasoning[0])) };
+        Ok(all_reasoning.into_iter().find_map(|reasoning| find_words(before_mark, reasoning).err()))
     }
 
     /// Makes the template write `message` as it is, going on from any `<think>` that ends the generation prompt.
@@ -83,23 +88,30 @@ impl ChatTemplate {
     }
 
     fn find_turn(&self, text: &str, messages: &[Message], index: usize) -> Result<LearnedTurn> {
+        // A conversation that the assistant opens has no generation prompt, so its first turn starts with its content.
         let start = match index {
-            0 => self.find_start_of_greeting(text, messages)?,
+            0 => self.find_in_content(text, messages, 0, 0)?,
             _ => self.find_end_of(text, messages, index, Ending::GenerationPrompt)?.offset,
         };
         let end = self.find_end_of(text, messages, index + 1, Ending::Closed)?;
-        let bytes = start..end.offset.max(start);
+        let mut bytes = start..end.offset.max(start);
 
         let message = &messages[index];
         let turn_text = &text[bytes.clone()];
         let mut words_length = 0;
         for required in self.required_texts(message) {
+            // The generation prompt may hold the tag that opens reasoning.
+            let required = required.trim_start().trim_start_matches(reasoning::OPEN);
             let length = find_words(turn_text, required).map_err(|lost| self.loses(lost, messages, index))?;
             words_length = words_length.max(length);
         }
         let values = message.calls.iter().flat_map(|call| call.arguments.values()).filter_map(|value| value.as_str());
         for optional in message.all_reasoning().chain(values) {
             words_length = words_length.max(find_words(turn_text, optional).unwrap_or(0));
+        }
+        if message.prefill_bytes > 0 {
+            bytes.start =
+                self.find_in_content(text, messages, index, message.prefill_bytes)?.clamp(bytes.start, bytes.end);
         }
         Ok(LearnedTurn { bytes, words_end: start + words_length, closing_follows: !end.is_exact })
     }
@@ -137,23 +149,15 @@ impl ChatTemplate {
         Ok(Boundary { offset: text.len() - rest.len() + shared, is_exact: shared == expected.len() })
     }
 
-    /// A conversation that the assistant opens has no generation prompt, so its first turn starts with its content.
-    fn find_start_of_greeting(&self, text: &str, messages: &[Message]) -> Result<usize> {
+    /// Where the byte at `offset` in the content of the message at `index` is within `text`.
+    fn find_in_content(&self, text: &str, messages: &[Message], index: usize, offset: usize) -> Result<usize> {
+        let mark = marker("byte", 0);
         let mut marked = messages.to_vec();
-        marked[0].content.insert_str(0, &marker("first", 0));
-        Ok(shared_length(text, &self.render(&marked, Ending::Closed)?))
-    }
-}
-
-impl LearnedTurn {
-    /// Moves the start past `prefill`, the words of the turn that the prompt gave.
-    fn skip_prefill(&mut self, text: &str, prefill: &str) {
-        let turn_text = &text[self.bytes.clone()];
-        // The generation prompt may hold the opening tag.
-        let words = prefill.trim_start().trim_start_matches(reasoning::OPEN);
-        let exact = prefill.trim_start();
-        let length = turn_text.find(exact).map(|start| start + exact.len()).or(find_words(turn_text, words).ok());
-        self.bytes.start += length.filter(|_| !exact.is_empty()).unwrap_or(0);
+        let content = &mut marked[index].content;
+        content.insert_str(content.floor_char_boundary(offset), &mark);
+        let marked_text = self.render(&marked, Ending::Closed)?;
+        let before = marked_text.split_once(&mark).map_or(marked_text.as_str(), |(before, _)| before);
+        Ok(if text.starts_with(before) { before.len() } else { shared_length(text, before) })
     }
 }
 

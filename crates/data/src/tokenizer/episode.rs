@@ -66,7 +66,8 @@ impl Tokenizer {
         let text = self.require_template()?.render_verified([exchange, messages].concat(), Ending::GenerationPrompt)?;
         let mut ids = self.encode_rendered(text.split_once(POLICY_TURN).map_or("", |(_, after)| after))?;
         // The policy has closed its turn itself. A template may put a space before that token.
-        if let Some(at) = ids.iter().take(2).position(|&id| Some(id) == stopped_at) {
+        let closing = ids.iter().take(2).position(|&id| Some(id) == stopped_at);
+        if let Some(at) = closing.filter(|&at| self.spell(&ids[..at]).trim().is_empty()) {
             ids.drain(..=at);
         }
         Ok(ids)

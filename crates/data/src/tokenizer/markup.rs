@@ -104,8 +104,10 @@ impl Markup {
 
 /// Whether `text` is a conversation written out for another model, or a transcript as in HH-RLHF.
 pub(super) fn is_written_out(text: &str) -> bool {
-    let text = text.trim_start();
-    let is_transcript = text.starts_with("Human:") && text.contains("\n\nAssistant:");
+    // A question about a dialogue may begin with `Human:` too. It has no blank lines before that, and ends otherwise.
+    let is_whole_transcript = text.starts_with("\n\nHuman:") && text.contains("\n\nAssistant:");
+    let text = text.trim();
+    let is_transcript = is_whole_transcript || (text.starts_with("Human:") && text.ends_with("\n\nAssistant:"));
     is_transcript || COMMON_OPENINGS.iter().any(|opening| text.starts_with(opening))
 }
 

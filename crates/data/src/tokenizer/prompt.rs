@@ -6,10 +6,10 @@ use tidepool_config::input_error;
 
 use super::Tokenizer;
 use super::markup::is_written_out;
-use crate::Prompt;
 use crate::conversation::{Message, Role};
 use crate::quote::{quote, shorten_message};
 use crate::template::ChatTemplate;
+use crate::{Example, Prompt};
 
 /// How a prompt reaches the model.
 pub(super) enum Form<'a> {
@@ -35,7 +35,12 @@ impl Tokenizer {
         }
     }
 
-    /// The same for a client's `messages`, which go through the template whatever they say.
+    /// The prompt of `example`. A model with no template reads a system column as the start of a string prompt.
+    pub fn prompt_of<'a>(&self, example: &'a Example) -> &'a Prompt {
+        example.plain_prompt.as_ref().filter(|_| self.template.is_none()).unwrap_or(&example.prompt)
+    }
+
+    /// The ids from which the model continues a client's `messages`, which go through the template whatever they say.
     pub fn encode_messages(&self, messages: &[Value]) -> Result<Vec<u32>> {
         let messages = Message::read_all(messages)?;
         self.encode_rendered(&self.require_template()?.render_prompt(messages)?)
@@ -59,16 +64,19 @@ impl Tokenizer {
     }
 
     pub(super) fn form_of(&self, prompt: &Prompt) -> Result<Form<'_>> {
-        let messages = match prompt {
+        let mut messages = match prompt {
             Prompt::Text(text) if !self.text_is_chat || self.template.is_none() => {
                 return Ok(Form::Plain(text.clone()));
             }
-            Prompt::Text(text) => {
-                let bos = self.markup.leading_bos.as_deref().filter(|_| !self.markup.is_templated(text));
-                vec![Message::new(Role::User, bos.and_then(|bos| text.strip_prefix(bos)).unwrap_or(text))]
-            }
-            Prompt::Messages(messages) => Message::read_all(messages)?,
+            prompt => Message::read_all(&prompt.as_messages("user"))?,
         };
+        // The template writes the BOS token itself.
+        if let Some(question) = messages.iter_mut().find(|message| !message.role.is_system())
+            && let Some(rest) = self.markup.leading_bos.as_ref().and_then(|bos| question.content.strip_prefix(bos))
+            && !self.markup.is_templated(&question.content)
+        {
+            question.content = rest.into();
+        }
         let template = self.require_template()?;
 
         // verl's layout has such text as the content of one message.
@@ -100,14 +108,15 @@ impl Tokenizer {
     pub(super) fn require_template(&self) -> Result<&ChatTemplate> {
         self.template.as_ref().ok_or_else(|| {
             input_error!(
-                "the prompt has a system message or is a list of messages, but the model has no chat template; \
-                 set data.chat_template to a Jinja file, or write prompts as strings and set data.chat to false"
+                "the prompt is a list of messages or has a system prompt, but the model has no chat template; \
+                 set data.chat_template to a Jinja file, or write prompts as strings"
             )
         })
     }
 }
 
 pub(super) fn cannot_encode(text: &str, error: &tokenizers::Error) -> anyhow::Error {
-    let (text, cause) = (quote(text), shorten_message(&error.to_string()));
+    let text = quote(text);
+    let cause = shorten_message(&error.to_string());
     input_error!("the model's tokenizer cannot encode {text}: {cause}; change or remove that prompt")
 }

@@ -131,6 +131,36 @@ fn reasoning_is_learned_even_if_the_template_strips_it() {
 }
 
 #[test]
+fn reasoning_that_the_answer_repeats_or_that_is_cut_off_is_learned() {
+    let shown = |completion| learned(STRIPPING, json!({"prompt": "?", "completion": completion}));
+    assert_eq!(shown("<think>4</think>It is 4."), "[user ?][assistant <think> ⟦4</think>It is 4.]⟧");
+    assert_eq!(shown("<think>\nOn and on"), "[user ?][assistant <think> ⟦On and on]⟧");
+}
+
+#[test]
+fn a_structured_result_is_encoded_once() {
+    let messages = [said("user", "Go"), calling(json!({})), said("tool", json!([{"a": 1}])), said("assistant", "Ok")];
+    let encoding = CHAT.replace("{{ m.content if", "{{ m.content | tojson if m.role == 'tool' else m.content if");
+    for template in [CHAT, &encoding] {
+        assert_mentions(&learned(template, json!({"messages": messages})), &[r#"[tool [{"a": 1}]]"#]);
+    }
+}
+
+#[test]
+fn other_columns_do_not_displace_a_prompt_and_its_response() {
+    let history = json!([said("user", "Old"), said("assistant", "Older")]);
+    for row in [
+        json!({"prompt": "Q", "response": "R", "conversation": "id-17", "system": {"version": 2}}),
+        json!({"question": "Q", "answer": "R", "conversations": history}),
+        json!({"instruction": "Q", "output": "R", "answer": "4"}),
+    ] {
+        assert_eq!(learned(CHAT, row), "[user Q][assistant ⟦R]⟧");
+    }
+    let with_input = json!({"question": "Q", "input": "I", "output": "R"});
+    assert_mentions(&refused(CHAT, with_input), &["data.completion_column"]);
+}
+
+#[test]
 fn every_turn_is_learned_when_the_template_rewrites_earlier_ones() {
     let reasoned = |mut message: Value| {
         message["reasoning_content"] = "Hm.".into();
@@ -246,12 +276,14 @@ fn templated_text_is_taken_as_it_is() {
     assert_eq!(prompt(CHAT, json!({"prompt": templated})), "[user Hi][assistant ");
     assert_eq!(prompt(CHAT, json!({"prompt": [said("user", templated)]})), "[user Hi][assistant ");
     assert_eq!(prompt(CHAT, json!({"prompt": "What is <|start|>?"})), "[user What is [?][assistant ");
-    for completion in [json!("Yes"), json!("Yes<|end|>"), json!([said("assistant", "Yes")])] {
+    for completion in [json!("Yes"), json!("Yes<|end|>"), json!("Yes<|end|>\n"), json!([said("assistant", "Yes")])] {
         assert_eq!(learned(CHAT, json!({"prompt": templated, "completion": completion})), "[user Hi][assistant ⟦Yes]⟧");
     }
     let with_system = json!({"system": "Be brief.", "prompt": templated, "completion": "Yes"});
     assert_mentions(&refused(CHAT, with_system), &["templated already", "Be brief."]);
 
+    let judged = "Human: Hi\n\nAssistant: Yes\n\nRate it.";
+    assert_eq!(prompt(CHAT, json!({"prompt": judged})), "[user Human: Hi  Assistant: Yes  Rate it.][assistant ");
     let transcript = |reply| format!("\n\nHuman: Hi\n\nAssistant: {reply}");
     let pair = json!({"chosen": transcript("Yes"), "rejected": transcript("No")});
     assert_eq!(
@@ -280,6 +312,21 @@ fn a_prompt_that_ends_in_the_assistants_words_is_continued() {
 }
 
 #[test]
+fn a_prefill_with_reasoning_is_never_learned() {
+    let row = json!({"prompt": [said("user", "Hi"), said("assistant", "<think></think>So")], "completion": " 4"});
+    assert_eq!(learned(STRIPPING, row.clone()), "[user Hi][assistant <think> </think>So⟦ 4]⟧");
+    assert_eq!(learned(FORGETTING, row), "[user Hi][assistant <think></think>So⟦ 4]⟧");
+}
+
+#[test]
+fn a_model_with_no_template_reads_a_system_column_before_the_prompt() {
+    let rows = crate::testing::dataset(r#"{"system": "Own.", "prompt": "Hi"}"#).unwrap();
+    let tokenizer = byte_tokenizer(&[], &Data::default()).unwrap();
+    let encoded = EncodedPrompt::new(rows.get(0), Schema::Rollouts, &tokenizer, usize::MAX).unwrap();
+    assert_eq!(tokenizer.spell(&encoded.ids), "<s>Own.\n\nHi");
+}
+
+#[test]
 fn a_sequence_has_one_beginning_and_one_end() {
     let with_bos = format!("{{{{ bos_token }}}}{CHAT}");
     assert_eq!(learned(&with_bos, json!({"text": "<s><|start|>user\nHi<|end|>"})), "<s>⟦[user Hi]⟧");
@@ -292,6 +339,7 @@ fn a_sequence_has_one_beginning_and_one_end() {
     ] {
         assert_eq!(prompt(&with_bos, json!({"prompt": text})), "<s>[user Hi][assistant ");
     }
+    assert_eq!(prompt(&with_bos, json!({"system": "S", "prompt": "<s>Hi"})), "<s>[system S][user Hi][assistant ");
     let mut data = Data::default();
     data.chat = false;
     assert_eq!(shown_with(&data, &with_bos, Schema::Rollouts, &json!({"prompt": "<s>Hi"})).unwrap(), "<s>Hi");
@@ -306,7 +354,10 @@ fn the_token_that_closes_a_turn_ends_completions_and_is_not_doubled() {
         tokenizer.spell(&tokenizer.encode_between_turns(&question, stopped_at, &[said("user", "More")]).unwrap())
     };
     assert_eq!(between(tokenizer.end_of_turn_id()), "\n<|start|>user\nMore<|end|>\n<|start|>assistant\n");
-    assert!(between(None).starts_with("<|end|>\n<|start|>user"));
+    let line_break = tokenizer.encode_plain("\n").unwrap().last().copied();
+    for stopped_at in [None, line_break] {
+        assert!(between(stopped_at).starts_with("<|end|>\n<|start|>user"));
+    }
 
     // Here nothing closes a turn but the next one's opening.
     let open_ended = "{% for m in messages %}{{ '<|start|>' if m.role == 'user' else ':' }}{{ m.content }}{% endfor %}\

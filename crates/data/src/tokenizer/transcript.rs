@@ -4,7 +4,7 @@ use anyhow::Result;
 use tidepool_config::{Schema, input_error};
 
 use super::Tokenizer;
-use super::markup::is_markup_token;
+use super::markup::{is_markup_token, is_written_out};
 use super::prompt::{Form, cannot_encode};
 use crate::conversation::{Message, Role};
 use crate::template::{ChatTemplate, Ending, LearnedTurn};
@@ -37,7 +37,7 @@ impl Tokenizer {
     ///
     /// There is none if the row has nothing to learn.
     pub fn encode_transcripts(&self, example: &Example, schema: Schema, most_tokens: usize) -> Result<Vec<Transcript>> {
-        let whole = match (&example.prompt, &example.responses[..]) {
+        let whole = match (self.prompt_of(example), &example.responses[..]) {
             (Prompt::Text(text), []) if text.is_empty() => return Ok(Vec::new()),
             (Prompt::Text(text), []) => self.encode_plain_exchange(text, "")?.ids,
             (prompt, responses) => {
@@ -88,11 +88,16 @@ impl Tokenizer {
                 return self.encode_templated_exchange(&prompt, response);
             }
             (Form::Templated(prompt), _) => return self.encode_templated_exchange(&prompt, &sole_text(reply)?),
+            (Form::Plain(prompt), Some(_)) if is_written_out(&prompt) => {
+                return self.encode_plain_exchange(&prompt, &sole_text(reply)?);
+            }
             (Form::Plain(_), _) => (self.require_template()?, Message::read_all(&prompt.as_messages("user"))?),
         };
         if let Some(mut reply) = reply {
             // Many sets repeat the prompt at the start of each response.
-            if reply.starts_with(&messages) {
+            if reply.len() >= messages.len()
+                && reply.iter().zip(&messages).all(|(said, asked)| said.says_the_same(asked))
+            {
                 reply.drain(..messages.len());
             }
             for message in &mut messages {
@@ -137,7 +142,10 @@ impl Tokenizer {
         let last_word =
             transcript.ids.iter().rposition(|&id| self.ends_turn(id) || !self.spell(&[id]).trim().is_empty());
         match (last_word.filter(|&at| self.ends_turn(transcript.ids[at])), end_id) {
-            (Some(at), _) => transcript.mask[at..].fill(true),
+            (Some(at), _) => {
+                transcript.mask[at..].fill(false);
+                transcript.mask[at] = true;
+            }
             (None, Some(end_id)) => {
                 transcript.ids.push(end_id);
                 transcript.mask.push(true);

@@ -65,7 +65,10 @@ fn judge(workload: &Workload, plan: &Plan) -> Result<Option<Judge>> {
         return Err(setting_error!("reward_model.model", "its tokenizer has more tokens than it embeds"));
     }
     for split in [&workload.training].into_iter().chain(&workload.held_out).filter(|split| split.generates()) {
-        split.sample.iter().try_for_each(|prompt| tokenizer.encode_scored(&prompt.example.prompt, "").map(drop))?;
+        split
+            .sample
+            .iter()
+            .try_for_each(|prompt| tokenizer.encode_scored(tokenizer.prompt_of(&prompt.example), "").map(drop))?;
     }
     let pad_token_id = architecture.pad_token_id.and_then(|id| id.try_into().ok());
     Ok(Some(Judge { tokenizer, pad_token_id, max_tokens, weight: settings.weight }))

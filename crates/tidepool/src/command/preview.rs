@@ -121,7 +121,8 @@ impl Rows {
             match row.fit(self.limit, overlong) {
                 Fit::Empty => counts.empty += 1,
                 Fit::TooLong if overlong == Overlong::Refuse => {
-                    let (origin, limit) = (&example.origin, self.limit);
+                    let origin = &example.origin;
+                    let limit = self.limit;
                     counts.refusals.push(input_error!("{origin}: it has {length} tokens, and the limit is {limit}"));
                 }
                 Fit::TooLong => counts.too_long += 1,

@@ -15,7 +15,7 @@ struct Style {
     key_separator: String,
 }
 
-pub(super) fn tojson(value: &minijinja::Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+pub(crate) fn tojson(value: &minijinja::Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
     let indent = options.get::<Option<usize>>("indent")?.map(|indent| indent.min(MAX_INDENT));
     let [item_separator, key_separator] = match options.get::<Option<Vec<String>>>("separators")? {
         Some(pair) => pair.try_into().map_err(|_| invalid("`separators` must be two strings"))?,
@@ -33,7 +33,7 @@ pub(super) fn tojson(value: &minijinja::Value, ensure_ascii: Option<bool>, optio
 }
 
 /// `value` as `json.dumps` writes it with its usual spacing.
-pub(super) fn dumps(value: &Value) -> String {
+pub(crate) fn dumps(value: &Value) -> String {
     let style = Style {
         ensure_ascii: false,
         sort_keys: false,
