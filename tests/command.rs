@@ -57,9 +57,12 @@ fn the_quick_start_runs_from_any_folder_and_never_overwrites_a_run() {
     let trial = Trial::new("qwen2").set("steps=2");
     let Ended { status, stdout, stderr } = tidepool(&trial, &[], &hub_without_models());
     assert_eq!(status, 0, "{stderr}");
-    for line in
-        ["policy_loss: ppo (clip_range: 0.2", "stop ids [297]", "▶ Worker Initialization Timing:", "step 2/2  reward"]
-    {
+    for line in [
+        "2300 rows, 0.01 epochs in 2 steps; 200 rows held out",
+        "stop ids [297]",
+        "▶ Worker Initialization Timing:",
+        "step 2/2  reward",
+    ] {
         assert!(stderr.contains(line), "{stderr}");
     }
     assert!(

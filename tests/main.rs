@@ -14,6 +14,7 @@ mod export;
 mod generation;
 mod gpu;
 mod hardware;
+mod health;
 mod hub;
 mod inference;
 mod inputs;

@@ -166,7 +166,7 @@ impl Expected {
             let (mut weight, mut moments) = (weight.copy(), [(); 2].map(|()| weight.zeros_like()));
             for (index, (gradients, norm)) in updates.iter().enumerate() {
                 let (number, gradient_scale) = (index as f64 + 1.0, (clip_grad_norm / (norm + 1e-6)).min(1.0));
-                let update = AdamW { lr, betas, eps, weight_decay, number, gradient_scale };
+                let update = AdamW { lr: lr.unwrap(), betas, eps, weight_decay, number, gradient_scale };
                 update.apply(&mut weight, &gradients[name].copy(), &mut moments);
             }
             trained.insert(name.clone(), weight);

@@ -15,6 +15,7 @@ mod loss;
 mod objective;
 mod policy_loss;
 mod preset;
+mod rates;
 mod sample;
 mod schedule;
 mod selection;

@@ -7,7 +7,7 @@ use tidepool_config::{OldLogprobs, Part, Registry, Run};
 
 use crate::{
     AdvantageFn, Aggregation, AggregationMode, Algorithms, Exclusions, GroupFilter, KlFn, Loss, Need, Needs, Sample,
-    SampleStrategy, Schema, Shaping, ValueLoss, combination, correction, selection, shaping,
+    SampleStrategy, Schema, Shaping, ValueLoss, combination, correction, rates, selection, shaping,
 };
 
 /// What a run optimises.
@@ -43,6 +43,7 @@ impl Objective {
     pub fn resolve(run: &mut Run, library: &Algorithms) -> Result<Self> {
         let (kind, _) = library.presets.build(&Part::named(&run.algorithm.name), "algorithm")?;
         let objective = Self::build(run, library, kind.preset())?;
+        rates::fill_in(run, objective.schema);
         combination::check(&objective, run)?;
         kind.check(run).map(|()| objective)
     }
@@ -96,6 +97,11 @@ impl Objective {
         let advantage: Option<Arc<dyn AdvantageFn>> = part!(advantage, library.advantages, "ppo").map(Arc::from);
         let policy = part!(policy_loss, library.policy_losses, "ppo");
         let correction = part!(importance_sampling, correction::corrections(), "none");
+        // Arguments with no name ask for a KL loss, even if the preset has none.
+        let preset_has_kl = defaults.kl_loss.as_ref().is_some_and(|part| part.name != "none");
+        if let Some(unnamed) = algorithm.kl_loss.as_mut().filter(|part| part.name.is_empty() && !preset_has_kl) {
+            unnamed.name = "k2".into();
+        }
         let kl = part!(kl_loss, library.kl_fns, "none").map(Arc::from);
         let entropy = part!(entropy_loss, library.entropy_losses, "default");
 

@@ -42,44 +42,45 @@ impl AlgorithmType for Preset {
 const DAPO: &str = r#"group_filter: (name: "dynamic_sampling"), reward_shaping: (name: "overlong")"#;
 const MIX: &str = r#"sample_strategy: (name: "mix")"#;
 
-/// The name, the schema, the group size, then the advantage, policy loss, KL loss and entropy loss, and anything else.
-const PRESETS: [(&str, Schema, usize, [&str; 4], &str); 23] = {
+/// The name, the schema, the group size, then the advantage, policy loss and entropy loss, and anything else.
+///
+/// None has a KL loss. At the coefficient that is usual, it would load a second model and change almost nothing.
+const PRESETS: [(&str, Schema, usize, [&str; 3], &str); 23] = {
     use Schema::{Demonstrations, Preferences, Rollouts, Text};
     [
-        ("sft", Demonstrations, 1, ["none", "sft", "none", "none"], ""),
-        ("cpt", Text, 1, ["none", "sft", "none", "none"], ""),
-        ("dpo", Preferences, 1, ["none", "dpo", "k2", "default"], ""),
-        ("raft", Rollouts, 8, ["none", "sft", "none", "none"], r#"group_filter: (name: "best_of_group")"#),
-        ("ppo", Rollouts, 1, ["ppo", "ppo", "k2", "default"], ""),
-        ("grpo", Rollouts, 2, ["grpo", "ppo", "k2", "default"], ""),
-        ("dapo", Rollouts, 16, ["grpo", "ppo (clip_range_high: 0.28)", "none", "default"], DAPO),
-        ("reinforceplusplus", Rollouts, 2, ["reinforceplusplus", "ppo", "k2", "default"], ""),
-        ("rloo", Rollouts, 2, ["rloo", "ppo", "k2", "default"], ""),
-        ("opmd", Rollouts, 2, ["opmd", "opmd", "k2", "default"], ""),
-        ("asymre", Rollouts, 2, ["asymre", "opmd", "none", "none"], ""),
-        ("topr", Rollouts, 2, ["reinforce", "topr", "k2", "default"], ""),
-        ("cispo", Rollouts, 2, ["grpo", "cispo", "k2", "default"], ""),
-        ("gspo", Rollouts, 2, ["grpo", "gspo", "k2", "default"], ""),
-        ("sapo", Rollouts, 2, ["grpo", "sapo", "k2", "default"], ""),
-        ("sppo", Rollouts, 2, ["opmd", "sppo", "none", "none"], ""),
-        ("rec", Rollouts, 2, ["rec", "rec", "k2", "default"], ""),
-        ("mix", Rollouts, 8, ["grpo", "mix", "k2", "mix"], MIX),
-        ("mix_chord", Rollouts, 8, ["grpo", "mix_chord", "k2", "mix"], MIX),
-        ("multi_step_grpo", Rollouts, 8, ["step_wise_grpo", "ppo", "k2", "default"], ""),
-        ("gigpo", Rollouts, 8, ["gigpo", "ppo", "k2", "default"], ""),
-        ("on_policy_distill", Rollouts, 8, ["on_policy_distill", "ppo", "none", "none"], ""),
-        ("jsd", Rollouts, 8, ["jsd", "ppo", "none", "none"], ""),
+        ("sft", Demonstrations, 1, ["none", "sft", "none"], ""),
+        ("cpt", Text, 1, ["none", "sft", "none"], ""),
+        ("dpo", Preferences, 1, ["none", "dpo", "default"], ""),
+        ("raft", Rollouts, 8, ["none", "sft", "none"], r#"group_filter: (name: "best_of_group")"#),
+        ("ppo", Rollouts, 1, ["ppo", "ppo", "default"], ""),
+        ("grpo", Rollouts, 8, ["grpo", "ppo", "default"], ""),
+        ("dapo", Rollouts, 16, ["grpo", "ppo (clip_range_high: 0.28)", "default"], DAPO),
+        ("reinforceplusplus", Rollouts, 8, ["reinforceplusplus", "ppo", "default"], ""),
+        ("rloo", Rollouts, 8, ["rloo", "ppo", "default"], ""),
+        ("opmd", Rollouts, 8, ["opmd", "opmd", "default"], ""),
+        ("asymre", Rollouts, 8, ["asymre", "opmd", "none"], ""),
+        ("topr", Rollouts, 8, ["reinforce", "topr", "default"], ""),
+        ("cispo", Rollouts, 8, ["grpo", "cispo", "default"], ""),
+        ("gspo", Rollouts, 8, ["grpo", "gspo", "default"], ""),
+        ("sapo", Rollouts, 8, ["grpo", "sapo", "default"], ""),
+        ("sppo", Rollouts, 8, ["opmd", "sppo", "none"], ""),
+        ("rec", Rollouts, 8, ["rec", "rec", "default"], ""),
+        ("mix", Rollouts, 8, ["grpo", "mix", "mix"], MIX),
+        ("mix_chord", Rollouts, 8, ["grpo", "mix_chord", "mix"], MIX),
+        ("multi_step_grpo", Rollouts, 8, ["step_wise_grpo", "ppo", "default"], ""),
+        ("gigpo", Rollouts, 8, ["gigpo", "ppo", "default"], ""),
+        ("on_policy_distill", Rollouts, 8, ["on_policy_distill", "ppo", "none"], ""),
+        ("jsd", Rollouts, 8, ["jsd", "ppo", "none"], ""),
     ]
 };
 
 pub(crate) fn algorithm_types() -> Registry<Box<dyn AlgorithmType>> {
     let mut registry = Registry::<Box<dyn AlgorithmType>>::new("algorithm");
     for (name, schema, group_size, choices, more) in PRESETS {
-        let fields =
-            ["advantage", "policy_loss", "kl_loss", "entropy_loss"].into_iter().zip(choices).map(|(field, choice)| {
-                let (name, args) = choice.split_once(' ').unwrap_or((choice, "()"));
-                format!("{field}: (name: {name:?}, args: {args}), ")
-            });
+        let fields = ["advantage", "policy_loss", "entropy_loss"].into_iter().zip(choices).map(|(field, choice)| {
+            let (name, args) = choice.split_once(' ').unwrap_or((choice, "()"));
+            format!("{field}: (name: {name:?}, args: {args}), ")
+        });
         let parts = format!("({}{more})", fields.collect::<String>());
         registry.register(name, move |NoArgs| Ok(Box::new(Preset::new(schema, group_size, &parts)?)));
     }

@@ -24,7 +24,7 @@ impl Rates {
             if schedule.weight_decay_rise == Decay::Cosine { (1.0 - (PI * progress).cos()) / 2.0 } else { progress };
         let rise = schedule.end_weight_decay.map_or(0.0, |last| last - optimizer.weight_decay);
         Self {
-            lr: optimizer.lr * share_of_peak(schedule, done, end),
+            lr: optimizer.peak_lr() * share_of_peak(schedule, done, end),
             weight_decay: optimizer.weight_decay + risen * rise,
         }
     }

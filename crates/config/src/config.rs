@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use crate::schema::OPEN_LENGTH;
 use crate::setting_path::segments;
 use crate::tree::{Node, Origin};
 use crate::{Difference, Run, SettingError, file_paths, input_error, overrides, setting_error, text_file};
@@ -70,6 +71,9 @@ impl Config {
             }
         }
         run.settled.retain(|setting| !matches!(self.origin_of(setting), Some(Origin::Override(_))));
+        if run.epochs.is_none() && self.origin_of("steps").is_none() {
+            run.settled.push(OPEN_LENGTH.into());
+        }
         run.validate()?;
         file_paths::make_absolute(&mut run, |setting| match self.origin_of(setting) {
             Some(Origin::Override(_)) => Path::new(""),

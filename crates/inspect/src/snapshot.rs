@@ -21,6 +21,8 @@ pub struct Snapshot {
     pub status: Status,
     /// Why it stopped or failed.
     pub message: Option<String>,
+    /// The ways in which it is failing to learn, each with what to try.
+    pub health: Vec<String>,
     /// What wrote it.
     pub process: Process,
     /// When, in seconds since 1970.

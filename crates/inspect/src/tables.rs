@@ -118,5 +118,6 @@ pub fn tables(snapshot: &Snapshot, each_resource: bool) -> String {
     let text = sections.map(|(header, rows)| {
         format!("\n{}", table(&[vec![header.iter().map(|&name| name.into()).collect()], rows].concat()))
     });
-    format!("{}\n{}", plain(&snapshot.headline()), String::from_iter(text))
+    let health = String::from_iter(snapshot.health.iter().map(|finding| format!("health: {}\n", plain(finding))));
+    format!("{}\n{health}{}", plain(&snapshot.headline()), String::from_iter(text))
 }

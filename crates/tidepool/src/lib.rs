@@ -28,6 +28,7 @@ mod command;
 mod evaluation;
 mod export;
 mod hardware;
+mod header;
 mod idle_settings;
 mod library;
 mod models;
@@ -86,11 +87,11 @@ pub mod updates {
 pub mod plugins {
     pub use tidepool_systems::{
         AdvantagePlugin, BufferPlugin, CheckpointPlugin, CollectPlugin, ColocatePlugin, CompletionPlugin,
-        ConsolePlugin, DevicesPlugin, EvaluatePlugin, ExperiencePlugin, ExportPlugin, FinishInferencePlugin,
-        FinishTrainingPlugin, InspectionPlugin, MetricsLogPlugin, ModelPlugin, OffloadPlugin, PlacementPlugin,
-        PrepareForInferencePlugin, PrepareForTrainingPlugin, PromptsPlugin, PushPlugin, RanksPlugin, RestorePlugin,
-        RewardPlugin, RolloutLogPlugin, RolloutPlugin, ScorePlugin, ServerPlugin, SetupTimingPlugin, SinksPlugin,
-        SplitPlugin, StepsPlugin, StopPlugin, TallyPlugin, TrainPlugin,
+        ConsolePlugin, DevicesPlugin, EvaluatePlugin, ExperiencePlugin, ExportPlugin, Finding, FinishInferencePlugin,
+        FinishTrainingPlugin, Health, HealthPlugin, InspectionPlugin, MetricsLogPlugin, ModelPlugin, OffloadPlugin,
+        PlacementPlugin, PrepareForInferencePlugin, PrepareForTrainingPlugin, PromptsPlugin, PushPlugin, RanksPlugin,
+        RestorePlugin, RewardPlugin, RolloutLogPlugin, RolloutPlugin, ScorePlugin, ServerPlugin, SetupTimingPlugin,
+        Signal, SinksPlugin, SplitPlugin, StepsPlugin, StopPlugin, TallyPlugin, TrainPlugin,
     };
 
     pub use crate::assemble::DashboardsPlugin;

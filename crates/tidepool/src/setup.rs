@@ -22,7 +22,7 @@ use crate::resume::{Start, hub_rules, plan_restoring, prepare_logs};
 use crate::run_folder::RunFolder;
 use crate::split::Split;
 use crate::workload::{CODE, Workload};
-use crate::{Library, Plan, idle_settings, models, ranks, run_folder, shapes};
+use crate::{Library, Plan, header, idle_settings, models, ranks, run_folder, shapes};
 
 /// A run that has passed its checks and has a folder. No weight is in memory yet.
 pub struct Setup {
@@ -36,6 +36,7 @@ pub struct Setup {
     pub(crate) checkpoint_files: Companions,
     /// How the run differs from the one that it continues.
     changes: Vec<String>,
+    training_lines: header::Lines,
     pub(crate) export: Arc<Export>,
     pub(crate) timing: SetupTimingPlugin,
     pub(crate) plan: Plan,
@@ -95,17 +96,9 @@ impl Setup {
 
     /// The model, objective and sampling settings that the config resolved to, as lines for a person to read.
     pub fn summary(&self) -> String {
-        let Run { algorithm, rollout, .. } = &self.workload.run;
+        let rollout = &self.workload.run.rollout;
         let mut lines = self.plan.headlines();
-        lines.push((
-            "algorithm",
-            format!("{}, {}", algorithm.name, algorithm.loss_agg_mode.as_deref().unwrap_or_default()),
-        ));
-        let parts = algorithm
-            .parts()
-            .into_iter()
-            .filter_map(|(setting, part)| Some((setting, part.filter(|part| part.name != "none")?)));
-        lines.extend(parts.map(|(setting, part)| ("", format!("{setting}: {part}"))));
+        lines.extend(self.training_lines.clone());
         if [&self.workload.training].into_iter().chain(&self.workload.held_out).any(Split::generates) {
             let top_k = rollout.top_k.map(|top_k| format!(", top-k {top_k}")).unwrap_or_default();
             let min_p = if rollout.min_p > 0.0 { format!(", min-p {}", rollout.min_p) } else { String::new() };
@@ -206,6 +199,8 @@ impl Setup {
         let evaluate = evaluate_plugin(&workload)?;
         let servers = connect_servers(&workload)?;
 
+        let training_lines = header::describe_training(&workload, library)?;
+
         let fetch_started = Instant::now();
         let origins = open_origins(&workload)?;
         let fingerprints = fingerprints(&workload)?;
@@ -233,6 +228,7 @@ impl Setup {
             export: Arc::new(Export { folder: folder.path.join(run_folder::MODEL), companions }),
             folder: Arc::new(folder),
             restored: restored.map(Arc::new),
+            training_lines,
             workload,
             prompts,
             reward,

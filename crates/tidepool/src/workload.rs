@@ -67,6 +67,9 @@ impl Workload {
         let (training, held_out, expert) = open_data(&mut run, objective.schema)?;
         let prompts = [&training].into_iter().chain(&held_out).filter(|dataset| dataset.schema() == Schema::Rollouts);
         start_user_code(&run, &objective, &rewards, environment.as_deref(), &Vec::from_iter(prompts))?;
+        if run.take_open_length() && objective.schema != Schema::Rollouts {
+            run.epochs = Some(1.0);
+        }
         if let Some(epochs) = run.epochs.take() {
             if matches!(objective.filter, GroupFilter::DynamicSampling { .. }) {
                 tracing::warn!(

@@ -29,6 +29,8 @@ pub(super) enum Note {
     Stage(StageEnded),
     Transfer(TransferEnded),
     Activity(Activity),
+    /// All that the health plugin has found.
+    Findings(Vec<String>),
     Ended(RunEnded),
 }
 
@@ -118,6 +120,7 @@ impl Mirror {
                 // A job's last stage may be a long one, such as generation.
                 self.sample(self.activity.jobs.iter().all(|(.., job)| job.stages - job.finished_stages <= 1));
             }
+            Note::Findings(findings) => self.base.health = findings,
             Note::Ended(RunEnded { message, is_stopped, .. }) => {
                 self.sample(true);
                 let failure = message.as_ref().map(|_| if is_stopped { Status::Stopped } else { Status::Failed });

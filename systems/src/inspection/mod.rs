@@ -17,7 +17,7 @@ use tidepool_world::{
 
 use self::mirror::{Activity, Note};
 use self::publisher::Publisher;
-use crate::RemoteEngine;
+use crate::{Health, RemoteEngine};
 
 /// Keeps the `inspect` folder of a run up to date.
 #[derive(Resource, Debug, Clone)]
@@ -43,7 +43,10 @@ impl Plugin for InspectionPlugin {
         app.insert_resource(self.clone())
             .init_resource::<Notes>()
             .add_systems(Startup, start.pipe(record_failure))
-            .add_systems(Update, (note_owners, note_activity, send_notes).chain().in_set(TickSystems::Report))
+            .add_systems(
+                Update,
+                (note_owners, note_activity, note_findings, send_notes).chain().in_set(TickSystems::Report),
+            )
             .add_observer(note_residency)
             .add_observer(|lost: On<Remove<CleanCopy>>, mut notes: ResMut<Notes>| {
                 notes.0.push(Note::CopyLost(lost.entity))
@@ -148,6 +151,12 @@ fn note_activity(jobs: Query<(&Job, &Progress)>, parts: Query<&Parts>, names: Qu
         || parts.iter().flat_map(|parts| parts.iter()).find_map(|part| names.get(part).ok()).map(Into::into);
     let waiting_for = queue.first().map(|(job, _)| job.phase.into()).or_else(other_part);
     notes.0.push(Note::Activity(Activity { jobs: queue.iter().map(describe).collect(), waiting_for }));
+}
+
+fn note_findings(health: Option<Res<Health>>, mut notes: ResMut<Notes>) {
+    if let Some(health) = health.filter(DetectChanges::is_changed) {
+        notes.0.push(Note::Findings(health.findings().iter().map(ToString::to_string).collect()));
+    }
 }
 
 fn send_notes(mut notes: ResMut<Notes>, publisher: Res<Publisher>) {

@@ -1,30 +1,20 @@
 //! What a person sees: progress on standard error, and the result on standard output.
 
+use std::collections::VecDeque;
 use std::io::Write;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use tidepool_train::MISMATCH_KEY;
 use tidepool_world::{Job, TickSystems, record_failure};
 
-use super::{AddSink, MetricSink, StepRecord};
+use super::{AddSink, MetricSink, StepRecord, step_line};
 use crate::setup_timing::SetupTiming;
 
-/// The metric, label and decimals of each column of a step's line.
-const COLUMNS: [(&str, &str, usize); 9] = [
-    ("train/reward", "reward", 3),
-    ("train/loss", "loss", 4),
-    ("train/grad_norm", "grad norm", 2),
-    ("train/kl", "kl", 4),
-    ("actor/accuracy_mean", "accuracy", 2),
-    ("critic/explained_var", "explained", 2),
-    ("train/entropy", "entropy", 2),
-    ("train/mean_gen_tokens_per_sample", "tokens", 1),
-    (MISMATCH_KEY, "mismatch", 3),
-];
+/// How many of the latest steps the estimate of the time left is taken from.
+const TIMED_STEPS: usize = 20;
 const MOST_QUOTED_CHARACTERS: usize = 160;
 
 /// Prints a line for each step under a progress bar, and the first and last evaluations at the end.
@@ -39,6 +29,8 @@ pub struct ConsolePlugin {
 struct Console {
     plugin: ConsolePlugin,
     first_evaluation: Option<String>,
+    /// When each of the latest steps ended.
+    step_ends: VecDeque<Instant>,
 }
 
 impl Plugin for ConsolePlugin {
@@ -49,7 +41,10 @@ impl Plugin for ConsolePlugin {
         self.bar.set_draw_target(ProgressDrawTarget::stderr());
         self.bar.enable_steady_tick(Duration::from_secs(1));
         app.insert_resource(self.clone())
-            .add_sink("the console", Console { plugin: self.clone(), first_evaluation: None })
+            .add_sink(
+                "the console",
+                Console { plugin: self.clone(), first_evaluation: None, step_ends: VecDeque::new() },
+            )
             .add_systems(Update, (print_setup.pipe(record_failure), show_phase).in_set(TickSystems::Report));
     }
 }
@@ -70,16 +65,27 @@ fn print_setup(console: Res<ConsolePlugin>, timings: Query<&SetupTiming, Added<S
     Ok(())
 }
 
+impl Console {
+    /// Notes that `step` has ended. The pace is by the clock, so that it counts evaluations and checkpoints too.
+    fn estimate_time_left(&mut self, step: u64) -> Duration {
+        if self.step_ends.len() > TIMED_STEPS {
+            self.step_ends.pop_front();
+        }
+        self.step_ends.push_back(Instant::now());
+        let timed_steps = (self.step_ends.len() - 1).max(1);
+        let pace = self.step_ends[0].elapsed().as_secs_f64() / timed_steps as f64;
+        Duration::try_from_secs_f64(pace * self.plugin.last_step.saturating_sub(step) as f64).unwrap_or(Duration::MAX)
+    }
+}
+
 impl MetricSink for Console {
     fn record(&mut self, record: &StepRecord) -> Result<()> {
-        let (console, StepRecord { step, metrics, .. }) = (&self.plugin, record);
+        let StepRecord { step, metrics, .. } = record;
+        let time_left = self.estimate_time_left(*step);
+        let console = &self.plugin;
         if let Some(seconds) = metrics.get("timing/step_s").filter(|_| !record.is_first) {
-            let column = |&(key, label, decimals): &(_, _, usize)| {
-                Some(format!("  {label} {:>1$.decimals$}", metrics.get(key)?, decimals + 3))
-            };
-            let (columns, last) =
-                (COLUMNS.iter().filter_map(column).collect::<String>(), console.last_step.to_string());
-            console.say(&format!("step {step:>0$}/{last}{columns}  {seconds:.1} s", last.len()));
+            let elapsed = Duration::try_from_secs_f64(seconds).unwrap_or_default();
+            console.say(&step_line::format(*step, console.last_step, metrics, elapsed, time_left));
         }
         console.bar.set_position(*step);
 

@@ -2,6 +2,7 @@
 
 mod console;
 mod json_lines;
+mod step_line;
 mod tensorboard;
 mod wandb;
 

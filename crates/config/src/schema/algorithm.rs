@@ -85,6 +85,22 @@ impl Algorithm {
             ("entropy_loss", self.entropy_loss.as_ref()),
         ]
     }
+
+    /// The same choices, to be changed.
+    pub fn parts_mut(&mut self) -> [&mut Option<Part>; 10] {
+        [
+            &mut self.reward_scaling,
+            &mut self.reward_shaping,
+            &mut self.group_filter,
+            &mut self.sample_strategy,
+            &mut self.kl_penalty,
+            &mut self.advantage,
+            &mut self.policy_loss,
+            &mut self.importance_sampling,
+            &mut self.kl_loss,
+            &mut self.entropy_loss,
+        ]
+    }
 }
 
 /// Whose denominators the aggregation modes use.

@@ -27,6 +27,9 @@ pub use self::rewards::{Environment, Reward};
 pub use self::vllm::Vllm;
 use crate::Args;
 
+/// In [`Run::settled`] until set-up, if the config gives neither `steps` nor `epochs`.
+pub(crate) const OPEN_LENGTH: &str = "steps";
+
 /// The settings of a run. Only `policy.model`, `data.train` and, for most algorithms, `rewards` are required.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -34,7 +37,7 @@ use crate::Args;
 pub struct Run {
     /// The root of every random draw.
     pub seed: u64,
-    /// Training steps. With 0 the run only evaluates and exports.
+    /// Training steps. With 0 the run only evaluates and exports. Given responses default to one epoch instead.
     pub steps: u64,
     /// Passes over the training data, in place of `steps`. Set-up turns it into those.
     pub epochs: Option<f64>,
@@ -115,6 +118,14 @@ impl Run {
         models.extend(self.teacher.as_mut().map(|one| ("teacher", &mut one.model, &mut one.revision)));
         models.extend(self.reward_model.as_mut().map(|one| ("reward_model", &mut one.model, &mut one.revision)));
         models
+    }
+
+    /// Whether nothing has said how long the run is. Asking settles the matter, so it is true at most once.
+    pub fn take_open_length(&mut self) -> bool {
+        let was_open = self.settled.iter().any(|name| name == OPEN_LENGTH);
+        self.settled.retain(|name| name != OPEN_LENGTH);
+        // A program may have set either since the config was loaded.
+        was_open && self.epochs.is_none() && self.steps == Self::default().steps
     }
 
     /// Whether anything scores completions.

@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 pub struct Optimizer {
     /// The update rule.
     pub kind: OptimizerKind,
-    /// The peak learning rate.
-    pub lr: f64,
+    /// The peak learning rate. `None` is the algorithm's own, which set-up fills in.
+    pub lr: Option<f64>,
     /// AdamW's decay rates of the first and second moments.
     pub betas: (f64, f64),
     /// Added to AdamW's denominator.
@@ -29,7 +29,7 @@ impl Default for Optimizer {
     fn default() -> Self {
         Self {
             kind: OptimizerKind::AdamW,
-            lr: 1e-6,
+            lr: None,
             betas: (0.9, 0.999),
             eps: 1e-8,
             momentum: 0.0,
@@ -37,6 +37,16 @@ impl Default for Optimizer {
             clip_grad_norm: 1.0,
             schedule: Schedule::default(),
         }
+    }
+}
+
+impl Optimizer {
+    /// The usual rate for reinforcement learning on whole weights.
+    pub const USUAL_LR: f64 = 1e-6;
+
+    /// The peak learning rate, which is the usual one until set-up has chosen by the algorithm.
+    pub fn peak_lr(&self) -> f64 {
+        self.lr.unwrap_or(Self::USUAL_LR)
     }
 }
 

@@ -7,7 +7,7 @@ impl Optimizer {
     pub(super) fn validate(&self, path: &str) -> anyhow::Result<()> {
         let at = |name: &str| format!("{path}.{name}");
         let is_fraction = |value| (0.0..1.0).contains(&value);
-        number(&at("lr"), self.lr, "0 or more", |lr| lr >= 0.0)?;
+        self.lr.map_or(Ok(()), |lr| number(&at("lr"), lr, "0 or more", |lr| lr >= 0.0))?;
         for (name, value) in [("betas[0]", self.betas.0), ("betas[1]", self.betas.1), ("momentum", self.momentum)] {
             number(&at(name), value, "at least 0 and below 1", is_fraction)?;
         }

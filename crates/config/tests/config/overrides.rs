@@ -20,8 +20,11 @@ fn part(text: &str) -> Option<Part> {
 
 #[test]
 fn values_are_ron() {
-    check(&["steps=1", "steps=0"], |run| run.steps = 0);
-    check(&["policy.optimizer.lr=1"], |run| run.policy.optimizer.lr = 1.0);
+    check(&["steps=1", "steps=0"], |run| {
+        run.steps = 0;
+        run.settled.clear();
+    });
+    check(&["policy.optimizer.lr=1"], |run| run.policy.optimizer.lr = Some(1.0));
     check(&["policy.optimizer.betas=[0.5, 0.6]"], |run| run.policy.optimizer.betas = (0.5, 0.6));
     check(&["policy.precision=Bf16"], |run| run.policy.precision = Precision::Bf16);
     check(&["devices.kind=cuda"], |run| run.devices.kind = DeviceKind::Cuda);

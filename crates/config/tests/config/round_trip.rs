@@ -48,7 +48,7 @@ prop_compose! {
         run.policy.model = "org/model".into();
         run.policy.revision = revision;
         run.policy.precision = precision;
-        run.policy.optimizer.lr = lr;
+        run.policy.optimizer.lr = Some(lr);
         run.policy.config_overrides = config_overrides;
         run.algorithm.kl_loss = Some(Part::named(&name));
         run.data.train = vec!["/a.jsonl".into(), "builtin:b".into()];

@@ -217,7 +217,8 @@ impl Screen {
 impl Widget for &Screen {
     fn render(self, area: Rect, buffer: &mut Buffer) {
         let width = usize::from(area.width);
-        let mut lines = [vec![self.headline()], self.memory(width)].concat();
+        let health = self.snapshot.health.iter().map(|finding| Line::from(self.paint(finding, Color::Yellow)));
+        let mut lines = [vec![self.headline()], health.collect(), self.memory(width)].concat();
         let mut sections = vec![
             ("Queue", self.queue()),
             ("Training", self.progress(width)),

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bevy_app::{App, NoopPluginGroup, Plugin, PluginGroupBuilder};
-use tidepool_algorithm::Need;
+use tidepool_algorithm::{GroupFilter, Need};
 use tidepool_checkpoint::Store;
 use tidepool_collective::Mesh;
 use tidepool_config::{Log, OldLogprobs, RolloutLog, Schema};
@@ -161,6 +161,7 @@ impl Setup {
             .add(self.timing.clone())
             .add(self.prompts.clone())
             .add(self.reward.clone())
+            .add(self.health_plugin())
             .add(SinksPlugin { samples: run.log.samples })
             .add(DashboardsPlugin { settings: run.log.clone(), card: self.card() })
             .add(MetricsLogPlugin { path: folder.join(run_folder::METRICS) })
@@ -209,6 +210,16 @@ impl Setup {
             plugins = plugins.add(console);
         }
         self.plugin_changes.iter().fold(plugins, |group, change| change(group))
+    }
+
+    fn health_plugin(&self) -> HealthPlugin {
+        let objective = &self.workload.objective;
+        HealthPlugin {
+            learns_from_rewards: objective.needs(Need::Rewards),
+            // A filter drops such groups, and draws others in their place.
+            compares_groups: objective.needs(Need::Groups) && objective.filter == GroupFilter::All,
+            is_new_branch: self.restored.as_ref().is_some_and(|restored| restored.is_foreign && restored.is_branch),
+        }
     }
 
     fn card(&self) -> RunCard {

@@ -21,7 +21,7 @@ use clap::{Args, CommandFactory, Parser, ValueEnum};
 use indicatif::ProgressBar;
 use tidepool_collective::Launch;
 use tidepool_config::{Resume, input_error};
-use tidepool_systems::ConsolePlugin;
+use tidepool_systems::{ConsolePlugin, Health};
 use tidepool_world::Stop;
 use tracing_subscriber::EnvFilter;
 
@@ -279,6 +279,7 @@ fn train(config: &Config, out: Option<&Path>, library: &Library, bar: &ProgressB
     let _ = stop.set(app.world().resource::<Stop>().clone());
     let folder = setup.folder().display();
     let outcome = crate::run(&mut app);
+    let health = app.world().get_resource::<Health>().cloned();
     // This waits for the sinks, so that the console has had its say.
     drop(app);
     match outcome {
@@ -295,8 +296,26 @@ fn train(config: &Config, out: Option<&Path>, library: &Library, bar: &ProgressB
             Err(error.context(message))
         }
         outcome if setup.rank() > 0 => outcome,
-        outcome => outcome.map(|()| print_result(&format!("the trained model and its logs are in {folder}"))),
+        outcome => outcome.map(|()| print_result(&closing_summary(health.as_ref(), setup.folder()))),
     }
+}
+
+/// How training went, what was wrong with it, and where its results are. A program may have removed the health plugin.
+fn closing_summary(health: Option<&Health>, folder: &Path) -> String {
+    let mut lines = Vec::new();
+    if let Some(health) = health {
+        let change_in = |name| Some((name, health.before_and_after(&format!("train/{name}"))?));
+        if let Some((name, [before, after])) = change_in("reward").or(change_in("loss")) {
+            lines.push(format!("training {name}: {before:.3} in the first steps, {after:.3} in the last"));
+        }
+        lines.extend(health.findings().iter().map(|finding| format!("health: {finding}")));
+    }
+    let result = match health.is_none_or(Health::has_trained) {
+        true => "the trained model and its logs are",
+        false => "no step had a gradient, so the model has learned nothing; it and its logs are",
+    };
+    lines.push(format!("{result} in {}", folder.display()));
+    lines.join("\n")
 }
 
 fn print_result(line: &str) {

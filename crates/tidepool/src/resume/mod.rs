@@ -1,6 +1,7 @@
 //! Where a run starts: afresh, from its own newest checkpoint, or from one that it names.
 
 mod encodings;
+mod former_defaults;
 mod hub_inputs;
 mod logs;
 mod restoring;
