@@ -37,6 +37,7 @@ pub(crate) fn make_absolute<'a>(run: &mut Run, base_of: impl Fn(&str) -> &'a Pat
     };
     for (setting, path) in [
         ("policy.lora.adapter", run.policy.lora.as_mut().and_then(|lora| lora.adapter.as_mut())),
+        ("policy.reference", run.policy.reference.as_mut()),
         ("critic.lora.adapter", run.critic.as_mut().and_then(|critic| critic.lora.as_mut()?.adapter.as_mut())),
         ("data.chat_template", run.data.chat_template.as_mut()),
         ("devices.spill_folder", run.devices.spill_folder.as_mut()),

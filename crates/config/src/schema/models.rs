@@ -12,7 +12,7 @@ use crate::Optimizer;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Policy {
-    /// A hub id, or a folder. Loading a config makes a folder absolute.
+    /// A hub id, or the folder of a model, an adapter, a checkpoint or a run. Loading a config makes a folder absolute.
     pub model: String,
     /// The hub branch, tag or commit.
     pub revision: Option<String>,
@@ -26,6 +26,9 @@ pub struct Policy {
     pub optimizer: Optimizer,
     /// Trains low-rank adapters in place of the weights.
     pub lora: Option<Lora>,
+    /// A checkpoint's `policy` folder, whose trained tensors the reference model has. `None` is the starting ones.
+    /// A branch into another kind of training sets this.
+    pub reference: Option<PathBuf>,
 }
 
 impl Default for Policy {
@@ -38,6 +41,7 @@ impl Default for Policy {
             load_weights: true,
             optimizer: Optimizer::default(),
             lora: None,
+            reference: None,
         }
     }
 }

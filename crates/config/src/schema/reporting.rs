@@ -17,7 +17,9 @@ pub struct Eval {
     pub temperature: f64,
     /// Completions of each prompt: the k of avg@k and pass@k.
     pub samples: usize,
-    /// A completion is right if the first reward of positive weight that scores it gives at least this.
+    /// The rewards that say whether a completion is right. Empty means a source's only reward, if that can know.
+    pub accuracy_of: Vec<String>,
+    /// A completion is right if those rewards give at least this.
     pub pass_threshold: f64,
     /// The longest completion. `None` takes the rollout's.
     pub max_new_tokens: Option<usize>,
@@ -32,6 +34,7 @@ impl Default for Eval {
             every_steps: 0,
             temperature: 0.0,
             samples: 1,
+            accuracy_of: Vec::new(),
             pass_threshold: 1.0,
             max_new_tokens: None,
             max_prompt_tokens: None,
