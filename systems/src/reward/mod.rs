@@ -1,5 +1,6 @@
 //! Scores completions. Each group is handed to the reward functions as soon as it has been generated.
 
+mod accuracy;
 mod failures;
 mod judge;
 mod report;
@@ -42,6 +43,8 @@ pub struct RewardPlugin {
     pub judge: Option<Judge>,
     /// The share of a round's episodes that may fail.
     pub max_failed_episodes: f64,
+    /// The rewards that say whether a held-out completion is right, if the config names any.
+    pub accuracy_of: Vec<String>,
     /// What makes a held-out completion right.
     pub pass_threshold: f64,
     /// The number of the run's last step.
