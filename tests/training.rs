@@ -159,6 +159,7 @@ fn the_run_folder_has_the_documented_keys() {
         } else {
             key.replace("regex", "<name>")
                 .replace("timing/setup/", "")
+                .replace("source/eval/rewards/<name>", "source/<source>/…")
                 .replace("source/eval/accuracy", "source/<source>/…")
                 .replace("source/eval/reward", "source/<source>/…")
         };

@@ -63,6 +63,7 @@ impl Plugin for BufferPlugin {
             .init_resource::<Buffer>()
             .save_resource::<Buffer>("buffer")
             .add_systems(Update, systems.chain().in_set(AdvanceSystems::Gather));
+        crate::ahead::carry_metrics_over(app);
     }
 }
 
@@ -153,7 +154,11 @@ fn keep_rollouts(
         for (mut samples, _) in groups.into_iter().zip(&outcome.0.0).filter(|(_, members)| !members.is_empty()) {
             let unshaped = Vec::from_iter(samples.iter_mut().map(|sample| objective.shape(sample)));
             if objective.needs(Need::Groups) {
-                metrics.average("train/zero_variance_fraction", is_uniform(&unshaped).into(), 1.0);
+                metrics.average(
+                    experience.metric_key("train/zero_variance_fraction"),
+                    is_uniform(&unshaped).into(),
+                    1.0,
+                );
             }
             objective.filter.apply(&mut samples, &unshaped);
             let sampled_after = engine.as_ref().map_or(experience.step - 1, |engine| engine.step);

@@ -4,6 +4,7 @@
 //! a component or by making a job. [`experience`] lists the states of a batch.
 
 mod advantage;
+mod ahead;
 mod buffer;
 mod checkpoint;
 mod collect;
@@ -63,7 +64,7 @@ pub use push::{PushPlugin, RanksEngine, RemoteEngine, ServerPlugin};
 pub use ranks::RanksPlugin;
 pub use reward::{ENVIRONMENT, Judge, RewardPlugin};
 pub use rollout::{Arena, RolloutPlugin};
-pub use rollout_log::RolloutLogPlugin;
+pub use rollout_log::{RolloutLogPlugin, Rollouts, ScoredRound};
 pub use score::{ScorePlugin, Scorer};
 pub use setup::SetupTimingPlugin;
 pub use sinks::{

@@ -145,6 +145,32 @@ fn asynchronously_it_generates_a_step_ahead() {
 }
 
 #[test]
+fn asynchronously_rewards_and_rollouts_are_logged_under_the_step_that_trains_on_them() {
+    let server = StandIn::start("llama");
+    let in_turn = through(&server).run();
+    let trial = through(&server).set("sync.asynchronous=true");
+    // The groups of step 3 are generated before this stop.
+    trial.run_until(2);
+    let ahead = trial.run();
+
+    let places = |outcome: &Outcome| {
+        Vec::from_iter(outcome.rollouts.iter().map(|line| json!([line["step"], line["group"], line["prompt"]])))
+    };
+    assert_eq!(places(&ahead), places(&in_turn));
+    for step in 1..=3 {
+        let lines = Vec::from_iter(ahead.rollouts.iter().filter(|line| line["step"] == step));
+        let mean = |figure: fn(&Value) -> f64| lines.iter().map(|line| figure(line)).sum::<f64>() / 16.0;
+        assert_eq!(ahead.metric(step, "train/reward"), mean(|line| line["reward"].as_f64().unwrap()));
+        assert_eq!(ahead.metric(step, "rewards/regex"), ahead.metric(step, "train/reward"));
+        assert_eq!(
+            ahead.metric(step, "train/truncated_fraction"),
+            mean(|line| (line["finish_reason"] == "length").into())
+        );
+        assert!(!ahead.metrics[step].to_string().contains("next_step"));
+    }
+}
+
+#[test]
 fn it_plays_the_turns_of_episodes() {
     const GAME: &str = "
 class Game:

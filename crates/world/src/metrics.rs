@@ -73,6 +73,12 @@ impl Metrics {
         Self(self.0.extract_if(.., |key, _| key.starts_with("timing/") || key.starts_with("memory/")).collect())
     }
 
+    /// Takes out the contributions whose keys start with `prefix`, under the rest of their keys.
+    pub fn take_prefixed(&mut self, prefix: &str) -> Self {
+        let taken = self.0.extract_if(.., |key, _| key.starts_with(prefix));
+        Self(taken.map(|(key, value)| (key[prefix.len()..].into(), value)).collect())
+    }
+
     /// The value so far.
     pub fn get(&self, key: &str) -> Option<f64> {
         self.0.get(key)?.resolve()

@@ -40,6 +40,10 @@ impl Restored {
     pub const DATA_POSITION: &str = "state/data_position.ron";
     /// The experience buffer's.
     pub const BUFFER: &str = "state/buffer.ron";
+    /// The metrics of the groups in that buffer that were generated ahead.
+    pub const NEXT_STEP_METRICS: &str = "state/next_step_metrics.ron";
+    /// The lines that those groups have in the rollout log.
+    pub const NEXT_STEP_ROLLOUTS: &str = "state/next_step_rollouts.ron";
     /// The demonstrations' position's.
     pub const EXPERT_POSITION: &str = "state/expert_position.ron";
     /// The adaptive KL coefficient's.

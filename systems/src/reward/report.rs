@@ -2,19 +2,20 @@
 
 use tidepool_world::Metrics;
 
+use super::accuracy::Accuracy;
 use super::{ENVIRONMENT, RewardPlugin, Round};
 use crate::experience::{Usage, Verdict};
-use crate::{RewardModel, Role};
 
 pub(super) fn log(plugin: &RewardPlugin, round: &Round, groups: &[Vec<Verdict>], metrics: &mut Metrics) {
-    let others = [round.episodes.as_ref().map(|_| ENVIRONMENT), plugin.judge.as_ref().map(|_| RewardModel::NAME)];
-    let names = Vec::from_iter(plugin.rewards.names().iter().map(String::as_str).chain(others.into_iter().flatten()));
+    let names = plugin.part_names(round.episodes.is_some());
     let (total_key, prefix) = match round.experience.usage {
         _ if names.is_empty() => return,
         Usage::Evaluation => ("eval/reward", "eval"),
         Usage::Baseline => ("baseline/reward", "baseline"),
         _ => ("train/reward", "rewards"),
     };
+    let total_key = &round.experience.metric_key(total_key);
+    let prefix = round.experience.metric_key(prefix);
     let mut average =
         |key: &str, value: Option<f64>| metrics.average(key, value.unwrap_or(0.0), f64::from(value.is_some()));
     let (part_keys, mut episodes) = (
@@ -32,24 +33,23 @@ pub(super) fn log(plugin: &RewardPlugin, round: &Round, groups: &[Vec<Verdict>],
         unexplained += usize::from(score.total.is_none() && score.failures.is_empty() && !has_broken_off);
     }
     if round.experience.usage == Usage::Evaluation {
+        let accuracy = Accuracy::new(plugin, &names, scores());
         for (prompt, group) in round.scoring.prompts.0.iter().zip(groups) {
-            let (source, k) = (format!("eval/source/{}", prompt.example.source), group.len());
-            let is_right = |Verdict { score, .. }: &&Verdict| {
-                // A penalty says nothing of what is right.
-                let counts =
-                    |index| index >= plugin.rewards.names().len() || plugin.rewards.settings(index).weight > 0.0;
-                score.total.is_some()
-                    && score
-                        .parts
-                        .iter()
-                        .enumerate()
-                        .find_map(|(index, part)| part.filter(|_| counts(index)))
-                        .is_some_and(|part| part >= plugin.pass_threshold)
-            };
-            let share = group.iter().filter(is_right).count() as f64 / k as f64;
-            group.iter().for_each(|verdict| average(&format!("{source}/reward"), verdict.score.total));
-            average(&if k == 1 { format!("{source}/accuracy") } else { format!("{source}/avg@{k}") }, Some(share));
-            average(&format!("{source}/pass@{k}"), (k > 1).then_some(share.ceil()));
+            let source = format!("eval/source/{}", prompt.example.source);
+            for Verdict { score, .. } in group {
+                average(&format!("{source}/reward"), score.total);
+                for (name, &part) in names.iter().zip(&score.parts) {
+                    average(&format!("{source}/rewards/{name}"), part);
+                }
+            }
+            let share = accuracy.share_right(&prompt.example, group.iter().map(|verdict| &verdict.score));
+            match group.len() {
+                1 => average(&format!("{source}/accuracy"), share),
+                k => {
+                    average(&format!("{source}/avg@{k}"), share);
+                    average(&format!("{source}/pass@{k}"), share.map(f64::ceil));
+                }
+            }
         }
     }
     let failed_episodes =

@@ -243,23 +243,28 @@ fn measure_completions(
 ) {
     for (experience, Completions(groups), episodes, &PartOf(step)) in &batches {
         let (Usage::Training, Ok(mut metrics)) = (experience.usage, steps.get_mut(step)) else { continue };
+        let key = |metric| experience.metric_key(metric);
         let mut episodes = episodes.iter().flat_map(|episodes| episodes.0.iter().flatten());
         for completion in groups.iter().flatten() {
             let episode = episodes.next();
             let tokens =
                 episode.map_or(completion.ids.len(), |episode| episode.sampled(&completion.ids).count()) as f64;
             metrics.add("sample/generated_tokens", tokens);
-            metrics.average("train/mean_gen_tokens_per_sample", tokens, 1.0);
+            metrics.average(key("train/mean_gen_tokens_per_sample"), tokens, 1.0);
             metrics.average(
-                "train/truncated_fraction",
+                key("train/truncated_fraction"),
                 f64::from(completion.finish_reason == FinishReason::Length),
                 1.0,
             );
-            metrics.average("train/entropy", completion.total_entropy, tokens);
+            metrics.average(key("train/entropy"), completion.total_entropy, tokens);
             if let Some(episode) = episode {
-                metrics.average("episode/turns", episode.turns.len() as f64, 1.0);
-                metrics.average("episode/tool_calls", episode.tool_calls as f64, 1.0);
-                metrics.average("episode/failed_call_fraction", episode.failed_calls as f64, episode.tool_calls as f64);
+                metrics.average(key("episode/turns"), episode.turns.len() as f64, 1.0);
+                metrics.average(key("episode/tool_calls"), episode.tool_calls as f64, 1.0);
+                metrics.average(
+                    key("episode/failed_call_fraction"),
+                    episode.failed_calls as f64,
+                    episode.tool_calls as f64,
+                );
             }
         }
     }

@@ -11,7 +11,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use bevy_app::{App, Plugin, Update};
-use bevy_ecs::prelude::{Added, Commands, Component, IntoScheduleConfigs, Query, Res, ResMut, Resource, Single};
+use bevy_ecs::prelude::{
+    Added, Commands, Component, Entity, IntoScheduleConfigs, Query, Res, ResMut, Resource, Single,
+};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use serde::Serialize;
 use tidepool_unwind::quietly;
@@ -150,20 +152,32 @@ pub struct SinksPlugin {
 #[derive(Component, Default, Clone)]
 struct Shown(StepRecord);
 
+/// The completions of the first round that was generated ahead, which the next step shows.
+#[derive(Resource, Default)]
+struct NextStepSamples(Vec<ShownCompletion>);
+
 impl Plugin for SinksPlugin {
     fn build(&self, app: &mut App) {
-        app.insert_resource(self.clone())
-            .init_resource::<Outlets>()
-            .add_systems(Update, (keep_samples, publish_step).chain().in_set(AdvanceSystems::Record));
+        app.insert_resource(self.clone()).init_resource::<Outlets>().init_resource::<NextStepSamples>().add_systems(
+            Update,
+            (show_early_samples, keep_samples, publish_step).chain().in_set(AdvanceSystems::Record),
+        );
     }
+}
+
+fn show_early_samples(mut commands: Commands, step: Single<Entity, Added<Step>>, mut early: ResMut<NextStepSamples>) {
+    let samples = std::mem::take(&mut early.0);
+    commands.entity(*step).insert(Shown(StepRecord { samples, ..StepRecord::default() }));
 }
 
 fn keep_samples(
     mut commands: Commands,
+    mut early: ResMut<NextStepSamples>,
     settings: Res<SinksPlugin>,
     rounds: Query<(&Experience, &Prompts, &Rewarded, &PartOf), Added<Rewarded>>,
 ) {
-    for (&Experience { usage, first_group, .. }, Prompts(prompts), Rewarded(groups), &PartOf(step)) in &rounds {
+    for (&Experience { usage, first_group, is_ahead, .. }, Prompts(prompts), Rewarded(groups), &PartOf(step)) in &rounds
+    {
         let count = if usage == Usage::Evaluation { 1 } else { settings.samples };
         let shown = prompts.iter().zip(groups.iter()).take(count).filter_map(|(prompt, group)| {
             let first = group.first()?;
@@ -171,6 +185,12 @@ fn keep_samples(
             Some(ShownCompletion { prompt, completion: first.text.clone(), reward: first.score.total })
         });
         let mut shown = Vec::from_iter(shown);
+        if is_ahead {
+            if usage == Usage::Training && early.0.is_empty() {
+                early.0 = shown;
+            }
+            continue;
+        }
         commands.entity(step).entry::<Shown>().or_default().and_modify(move |mut record| match usage {
             Usage::Training if first_group == 0 => record.0.samples = shown,
             Usage::Evaluation => record.0.held_out_sample = shown.pop(),
