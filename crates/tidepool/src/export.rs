@@ -125,7 +125,14 @@ fn merged_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind) 
     let architecture = Architecture::parse(source.config(), &policy.config_overrides)?;
     let (lora, size) = (Lora::read(&folder, &architecture), architecture.vocab_size as usize);
     let network = Arc::new(Network::new(architecture, Kind::Float, size, false, 1));
-    let mut base = Member { section: Policy::NAME, source, network, adapter: None, loads_weights: policy.load_weights };
+    let mut base = Member {
+        section: Policy::NAME,
+        source,
+        network,
+        adapter: None,
+        reference: None,
+        loads_weights: policy.load_weights,
+    };
     let recorded = checkpoint.fingerprints()?;
     if base.fingerprints()?.iter().any(|(name, sum)| recorded.get(name) != Some(sum)) {
         return Err(input_error!(

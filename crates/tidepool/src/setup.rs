@@ -18,7 +18,7 @@ use crate::assemble::{
 };
 use crate::hardware::{Target, own_gpu};
 use crate::ranks::{Briefing, agree};
-use crate::resume::{Start, hub_rules, plan_restoring, prepare_logs};
+use crate::resume::{NothingTrained, Start, hub_rules, plan_restoring, prepare_logs};
 use crate::run_folder::RunFolder;
 use crate::split::Split;
 use crate::workload::{CODE, Workload};
@@ -132,9 +132,22 @@ impl Setup {
         self.workload.hardware.mesh.rank
     }
 
-    fn lead(mut run: Run, out: Option<&Path>, library: &Library, target: Target<'_>) -> Result<Self> {
+    fn lead(run: Run, out: Option<&Path>, library: &Library, target: Target<'_>) -> Result<Self> {
+        match Self::lead_from(Start::find, run.clone(), out, library, target) {
+            Err(error) if error.is::<NothingTrained>() => Self::lead_from(Start::replacing, run, out, library, target),
+            outcome => outcome,
+        }
+    }
+
+    fn lead_from(
+        find_start: fn(&mut Run, Option<&Path>, &Library) -> Result<Start>,
+        mut run: Run,
+        out: Option<&Path>,
+        library: &Library,
+        target: Target<'_>,
+    ) -> Result<Self> {
         let started = Instant::now();
-        let start = Start::find(&mut run, out, library)?;
+        let start = find_start(&mut run, out, library)?;
         let (workload, plan) = start.keeping_shapes(run, |run| settle(run, library, false, target))?;
         idle_settings::warn(&workload, library);
         plan.check_spill_folder(out.unwrap_or(".".as_ref()))?;

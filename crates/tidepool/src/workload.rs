@@ -47,6 +47,7 @@ pub struct Workload {
 impl Workload {
     pub fn gather(mut run: Run, library: &Library, target: Target<'_>) -> Result<Self> {
         run.validate()?;
+        crate::models::locate(&mut run)?;
         let plugins = library.build_plugins(&mut run.plugins)?;
         // A plugin may have kinds of its own, which only the plan can tell.
         if plugins.is_empty() {
@@ -177,12 +178,7 @@ impl Workload {
     }
 
     fn stop_strings(&self) -> Option<StopStrings> {
-        let strings = &self.run.rollout.stop;
-        let tokenizer = self.models.tokenizer.clone().filter(|_| !strings.is_empty())?;
-        Some(StopStrings {
-            strings: strings.as_slice().into(),
-            ends_with_any: Arc::new(move |ids, strings| tokenizer.ends_with_any(ids, strings)),
-        })
+        self.models.stop_strings(&self.run.rollout.stop)
     }
 
     /// The longest sequence when prompts may be `factor` times as long as the samples', within `context`.

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tidepool_config::{Data, setting_error};
+use tidepool_config::{Data, setting_error, unknown_name};
 use tidepool_data::{Order, PromptStream, Tokenizer};
 use tidepool_model::Origin;
-use tidepool_systems::{EvaluatePlugin, Judge, RewardPlugin};
+use tidepool_systems::{EvaluatePlugin, Judge, Reference, RewardPlugin, Role};
 
 use crate::Plan;
 use crate::split::Split;
@@ -15,7 +15,12 @@ use crate::workload::Workload;
 
 /// By section. This downloads the weights if need be.
 pub(crate) fn open_origins(Workload { models, run, .. }: &Workload) -> Result<BTreeMap<&'static str, Arc<Origin>>> {
-    models.all().map(|member| Ok((member.section, Arc::new(member.open_origin(run.seed)?)))).collect()
+    let mut origins = BTreeMap::new();
+    for member in models.all() {
+        origins.insert(member.section, Arc::new(member.open_origin(run.seed)?));
+    }
+    origins.extend(models.policy.open_reference(run.seed)?.map(|origin| (Reference::NAME, Arc::new(origin))));
+    Ok(origins)
 }
 
 pub(crate) fn stream(
@@ -39,15 +44,21 @@ pub(crate) fn evaluate_plugin(workload: &Workload) -> Result<Option<EvaluatePlug
 
 pub(crate) fn reward_plugin(workload: &Workload, plan: &Plan) -> Result<RewardPlugin> {
     let Workload { run, rewards, models, .. } = workload;
-    Ok(RewardPlugin {
+    let plugin = RewardPlugin {
         rewards: rewards.clone(),
         tokenizer: models.require_tokenizer()?,
         judge: judge(workload, plan)?,
         max_failed_episodes: run.environment.as_ref().map_or(0.0, |environment| environment.max_failure_rate),
+        accuracy_of: run.eval.accuracy_of.clone(),
         pass_threshold: run.eval.pass_threshold,
         total_steps: run.steps,
         failure_note: None,
-    })
+    };
+    let known = plugin.part_names(run.environment.is_some());
+    if let Some(name) = run.eval.accuracy_of.iter().find(|name| !known.contains(&name.as_str())) {
+        return Err(setting_error!("eval.accuracy_of", "{}", unknown_name("reward", name, &known)));
+    }
+    Ok(plugin)
 }
 
 fn judge(workload: &Workload, plan: &Plan) -> Result<Option<Judge>> {

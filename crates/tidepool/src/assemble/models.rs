@@ -70,8 +70,13 @@ pub(super) fn add_models(
 
     if trains && objective.needs(Need::ReferenceLogprobs) {
         // New adapters change nothing, so only those that the run starts from are part of the reference.
-        let lora = policy.network.lora.clone().filter(|_| models.policy.adapter.is_some());
-        let blueprint = Blueprint { network: Arc::new(policy.network.as_ref().clone().with_lora(lora)), ..policy };
+        let has_adapters = models.policy.adapter.is_some() || models.policy.reference.is_some();
+        let lora = policy.network.lora.clone().filter(|_| has_adapters);
+        let blueprint = Blueprint {
+            network: Arc::new(policy.network.as_ref().clone().with_lora(lora)),
+            origin: particulars.origins.get(Reference::NAME).cloned().unwrap_or(policy.origin),
+            ..policy
+        };
         plugins = plugins.add(model::<Reference>(
             blueprint,
             is_frozen,

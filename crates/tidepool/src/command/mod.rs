@@ -61,7 +61,7 @@ enum Command {
         #[arg(long, value_name = "N", default_value_t = 3)]
         rows: usize,
     },
-    /// Score a model on a data set: accuracy, avg@k and pass@k for each source
+    /// Score or compare models on a data set: rewards, accuracy, avg@k and pass@k for each source
     Eval(eval::EvalArgs),
     /// Complete one prompt
     Generate(generate::GenerateArgs),

@@ -56,6 +56,7 @@ pub fn preview(config: &Config, rows_shown: usize, library: &Library) -> Result<
 
 fn open(run: &mut Run, library: &Library) -> Result<(Tokenizer, Vec<Rows>)> {
     run.validate()?;
+    crate::models::locate(run)?;
     let schema = Objective::resolve(run, &library.algorithms)?.schema;
     let environment = build_environment(run, library)?;
     let (training, held_out, expert) = open_data(run, schema)?;
