@@ -13,6 +13,8 @@ use tidepool_config::{Config, Run, input_error};
 pub const METRICS: &str = "metrics.jsonl";
 pub const ROLLOUTS: &str = "rollouts.jsonl";
 pub const MODEL: &str = "model";
+/// Holds the trained tensors of the reference model, if the run did not start with those.
+pub const REFERENCE: &str = "reference";
 /// Holds the last step's number once the run has ended with it.
 pub const FINISHED: &str = "finished";
 /// Holds the last whole step's number once a reward or an environment has stopped the run.
@@ -66,6 +68,21 @@ impl EarlierRun {
         }))
     }
 
+    /// Removes the checkpoints and logs of a run that has trained no step, so that another can take its folder.
+    pub fn discard(&self) -> Result<()> {
+        let path = &self.folder.path;
+        let store = Store::of(path);
+        store.steps()?.into_iter().try_for_each(|step| store.remove(step))?;
+        let remove = || {
+            if self.run.policy.reference.is_some() && path.join(REFERENCE).exists() {
+                fs::remove_dir_all(path.join(REFERENCE))?;
+            }
+            let files = [METRICS, ROLLOUTS, CODE_FAILED].map(|name| path.join(name));
+            files.iter().filter(|file| file.exists()).try_for_each(fs::remove_file)
+        };
+        remove().with_context(|| format!("cannot clear {}", path.display()))
+    }
+
     /// Clears the way for the run to go on. Any model that is there is kept, under another name.
     pub fn reopen(self) -> Result<RunFolder> {
         let (path, model) = (&self.folder.path, self.folder.path.join(MODEL));
@@ -95,7 +112,7 @@ pub fn holds_run(path: &Path) -> bool {
 }
 
 fn require_unused(path: &Path) -> Result<()> {
-    let names = [CONFIG, METRICS, ROLLOUTS, MODEL, "model.partial", FINISHED, "checkpoints", "inspect"];
+    let names = [CONFIG, METRICS, ROLLOUTS, MODEL, "model.partial", FINISHED, "checkpoints", "inspect", REFERENCE];
     // A process that was killed as it made the folder leaves the lock and the inputs, but no config.
     let foreign_inputs = (!path.join(LOCK).exists()).then_some(INPUTS);
     match names.into_iter().chain(foreign_inputs).find(|name| path.join(name).symlink_metadata().is_ok()) {

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use tch::Kind;
 use tidepool_checkpoint::{Checksum, Fingerprints};
-use tidepool_config::input_error;
+use tidepool_config::{input_error, setting_error};
+use tidepool_data::ModelSource;
 use tidepool_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Companions, MODEL_CONFIG, Origin, WeightFiles};
 
 use super::{Member, unusable, unusable_adapter};
@@ -46,17 +47,37 @@ impl Member {
         Ok(Origin { files, seed })
     }
 
+    /// Opens the weights of its reference, if those are not the ones that it starts from.
+    pub fn open_reference(&self, seed: u64) -> Result<Option<Origin>> {
+        let Some(folder) = &self.reference else { return Ok(None) };
+        let network = &self.network;
+        let open = || -> Result<_> {
+            let files = WeightFiles::open(&[folder.join(network.trained_file())])?;
+            for (name, shape) in network.architecture.shards().flat_map(|shard| network.trained_layout(shard).tensors())
+            {
+                files.require(&name, &shape, "it must hold the tensors that the policy trains")?;
+            }
+            Ok(files)
+        };
+        let trained = open().map_err(|error| {
+            setting_error!("policy.reference", "{error:#}; name the `reference` folder of the run, wherever it is now")
+        })?;
+        let mut origin = self.open_origin(seed)?;
+        // A tensor is read from the first files that hold it.
+        origin.files.insert(0, trained);
+        Ok(Some(origin))
+    }
+
     /// The checksums of its files, under the settings that name them.
     pub fn fingerprints(&self) -> Result<Fingerprints> {
-        let (section, source) = (self.section, &self.source);
-        let weights = if self.loads_weights { source.weight_files()? } else { Vec::new() };
-        let model = source.file(MODEL_CONFIG)?.into_iter().chain(source.companion_files()?).chain(weights);
-        let mut all = Fingerprints::from([(format!("{section}.model"), checksum(model)?)]);
+        let section = self.section;
+        let weights = if self.loads_weights { self.source.weight_files()? } else { Vec::new() };
+        let mut all = Fingerprints::from([(format!("{section}.model"), model_checksum(&self.source, weights)?)]);
         if let Some(folder) = &self.adapter {
-            all.insert(
-                format!("{section}.lora.adapter"),
-                checksum([ADAPTER_CONFIG, ADAPTER_WEIGHTS].map(|name| folder.join(name)))?,
-            );
+            all.insert(format!("{section}.lora.adapter"), adapter_checksum(folder)?);
+        }
+        if let Some(folder) = &self.reference {
+            all.insert(format!("{section}.reference"), checksum([folder.join(self.network.trained_file())])?);
         }
         Ok(all)
     }
@@ -113,6 +134,16 @@ impl Member {
         config["eos_token_id"] = ids.into();
         Ok(Some(config))
     }
+}
+
+/// The checksum of the model `source`, with its `weights`.
+pub(super) fn model_checksum(source: &ModelSource, weights: Vec<PathBuf>) -> Result<String> {
+    checksum(source.file(MODEL_CONFIG)?.into_iter().chain(source.companion_files()?).chain(weights))
+}
+
+/// The checksum of the adapter in `folder`.
+pub(super) fn adapter_checksum(folder: &Path) -> Result<String> {
+    checksum([ADAPTER_CONFIG, ADAPTER_WEIGHTS].map(|name| folder.join(name)))
 }
 
 /// The checksum of files, end to end.

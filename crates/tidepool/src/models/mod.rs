@@ -1,20 +1,25 @@
 //! Finds each model that a run needs, and checks all of it but the weights.
 
 mod files;
+mod locate;
+mod saved;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-pub use files::checksum;
 use serde_json::{Map, Value};
 use tidepool_algorithm::{Need, Objective};
 use tidepool_config::{self as config, Data, Run, SettingError, setting_error};
 use tidepool_data::{ModelSource, Tokenizer, current_date};
 use tidepool_model::{Architecture, Lora, Network, Output};
+use tidepool_rollout::StopStrings;
 use tidepool_systems::{Critic, Policy, RewardModel, Role, Teacher};
 
+pub use self::files::checksum;
+pub use self::locate::{keep_starting_weights, locate, use_as_policy};
+pub use self::saved::SavedModel;
 use crate::hardware::Hardware;
 
 /// One model of a run.
@@ -25,6 +30,8 @@ pub struct Member {
     pub network: Arc<Network>,
     /// The adapter that it starts from.
     pub adapter: Option<PathBuf>,
+    /// The folder of the trained tensors that its reference has, if those are not the ones that it starts from.
+    pub reference: Option<PathBuf>,
     pub loads_weights: bool,
 }
 
@@ -80,6 +87,7 @@ impl Models {
         run.data.template_date.get_or_insert_with(current_date);
         let has_tools = !tools.is_empty();
         let mut models = Self::of_policy(run, hardware, tools)?;
+        models.policy.reference = run.policy.reference.clone().filter(|_| objective.needs(Need::ReferenceLogprobs));
         // Only a config whose prompts may depend on the date keeps it.
         let prints_date = models.tokenizer.as_ref().is_some_and(|tokenizer| tokenizer.prints_date());
         run.data.template_date.take_if(|_| is_date_open && !prints_date && run.reward_model.is_none());
@@ -104,18 +112,8 @@ impl Models {
             };
             models.critic = Some(models.open_with_same_tokens(choice, Output::Value, hardware)?);
         }
-        if let Some(config::Teacher { model, revision, config_overrides, .. }) =
-            run.teacher.as_mut().filter(|_| objective.needs(Need::TeacherLogprobs))
-        {
-            let choice = Choice {
-                section: Teacher::NAME,
-                model,
-                revision,
-                overrides: config_overrides,
-                lora: None,
-                loads_weights: true,
-            };
-            models.teacher = Some(models.open_with_same_tokens(choice, Output::Tokens, hardware)?);
+        if let Some(teacher) = run.teacher.as_mut().filter(|_| objective.needs(Need::TeacherLogprobs)) {
+            models.teacher = Some(models.open_teacher(teacher, hardware)?);
         }
         if let Some(config::RewardModel { model, revision, config_overrides, .. }) = &mut run.reward_model {
             let choice = Choice {
@@ -150,6 +148,39 @@ impl Models {
 
     pub fn trained(&self) -> impl Iterator<Item = &Member> {
         [&self.policy].into_iter().chain(&self.critic)
+    }
+
+    /// What ends the policy's completions at any of `strings`. `None` if there are none.
+    pub fn stop_strings(&self, strings: &[String]) -> Option<StopStrings> {
+        let tokenizer = self.tokenizer.clone().filter(|_| !strings.is_empty())?;
+        Some(StopStrings {
+            strings: strings.into(),
+            ends_with_any: Arc::new(move |ids, strings| tokenizer.ends_with_any(ids, strings)),
+        })
+    }
+
+    /// A teacher that is an adapter is opened over its base model.
+    fn open_teacher(&self, teacher: &mut config::Teacher, hardware: &Hardware) -> Result<Member> {
+        let mut model = teacher.model.clone();
+        let mut lora = None;
+        if let Some(SavedModel { folder, base: Some(base), training }) = locate::find(Teacher::NAME, &model)? {
+            if training.is_some_and(|training| !training.policy.load_weights) {
+                let remedy = "give the result of `tidepool export --merge`";
+                return Err(setting_error!("teacher.model", "the adapter's base weights are random; {remedy}"));
+            }
+            model = base.name;
+            teacher.revision = teacher.revision.take().or(base.revision);
+            lora.insert(config::Lora::default()).adapter = Some(folder);
+        }
+        let choice = Choice {
+            section: Teacher::NAME,
+            model: &model,
+            revision: &mut teacher.revision,
+            overrides: &teacher.config_overrides,
+            lora: lora.as_mut(),
+            loads_weights: true,
+        };
+        self.open_with_same_tokens(choice, Output::Tokens, hardware)
     }
 
     /// For a model that is given the policy's token ids.
@@ -208,6 +239,7 @@ impl Choice<'_> {
             source,
             network: Arc::new(network),
             adapter: lora.and_then(|lora| lora.adapter.clone()),
+            reference: None,
             loads_weights,
         })
     }

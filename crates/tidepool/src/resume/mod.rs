@@ -4,6 +4,7 @@ mod encodings;
 mod former_defaults;
 mod hub_inputs;
 mod logs;
+mod reference;
 mod restoring;
 mod settings;
 
@@ -18,9 +19,9 @@ use tidepool_systems::Restored;
 use self::hub_inputs::HUB_RULES;
 pub use self::hub_inputs::hub_rules;
 pub use self::restoring::plan as plan_restoring;
-use crate::Library;
 use crate::run_folder::{EarlierRun, RunFolder, holds_run};
 use crate::workload::{CODE, Workload};
+use crate::{Library, models};
 
 /// The error of setting up a run in a folder where it has already ended. Nothing has been changed.
 #[derive(Debug, Clone)]
@@ -34,15 +35,31 @@ impl fmt::Display for AlreadyFinished {
 
 impl std::error::Error for AlreadyFinished {}
 
+/// The error of resuming a different run, which has trained no step. [`Start::replacing`] takes its folder.
+#[derive(Debug, Clone)]
+pub struct NothingTrained;
+
+impl fmt::Display for NothingTrained {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("the folder holds a different run, which has trained no step")
+    }
+}
+
+impl std::error::Error for NothingTrained {}
+
 /// What a run continues. Finding that out changes nothing on disk.
 #[derive(Default)]
 pub struct Start {
     earlier: Option<EarlierRun>,
+    /// The run in the folder, if it has trained no step and gives way to this one.
+    replaced: Option<EarlierRun>,
     checkpoint: Option<Checkpoint>,
     /// The steps of the folder's checkpoints that are damaged and later than `checkpoint`.
     damaged: Vec<u64>,
     /// Whether `checkpoint` is another run's.
     is_foreign: bool,
+    /// Whether this is a new branch, into another kind of training.
+    begins_new_stage: bool,
     /// The settings and inputs to compare with.
     recorded: Option<(Run, Fingerprints)>,
 }
@@ -53,11 +70,41 @@ impl Start {
         let mut start = Self { earlier: out.map(EarlierRun::find).transpose()?.flatten(), ..Self::default() };
         if let Some(earlier) = &start.earlier {
             let store = Store::of(&earlier.folder.path);
-            keep_lineage(&mut run.checkpoint.resume, earlier, &store)?;
+            if let Err(error) = keep_lineage(&mut run.checkpoint.resume, earlier, &store) {
+                let names_another_start = run.checkpoint.resume.named().is_some_and(|path| !is_within(path, earlier));
+                return Err(if names_another_start && is_untrained(earlier)? { NothingTrained.into() } else { error });
+            }
             let found = newest(&store)?;
             start.damaged = found.damaged.into_iter().map(|(step, _)| step).collect();
             start.checkpoint = found.checkpoint;
         }
+        start.take_over(run, library)
+    }
+
+    /// The same where `out` holds a run that has trained no step. Of that run, only its starting point is kept.
+    pub fn replacing(run: &mut Run, out: Option<&Path>, library: &Library) -> Result<Self> {
+        let replaced = out.map(EarlierRun::find).transpose()?.flatten();
+        if let Some(earlier) = &replaced {
+            // Another process may have had the folder meanwhile.
+            if !is_untrained(earlier)? {
+                return Err(input_error!("{} holds a different run", earlier.folder.path.display()));
+            }
+            tracing::info!("the run that was in this folder had trained no step, so this one takes its place");
+            if run.checkpoint.resume.named().is_none_or(|path| is_within(path, earlier)) {
+                let recorded = &earlier.run.checkpoint.resume;
+                run.checkpoint.resume = if recorded.named().is_some() { recorded.clone() } else { Resume::Auto };
+            }
+            let was_chosen = earlier.run.checkpoint.resume.named().is_some();
+            run.policy
+                .reference
+                .take_if(|folder| was_chosen && Some(&*folder) == earlier.run.policy.reference.as_ref());
+        }
+        Self { replaced, ..Self::default() }.take_over(run, library)
+    }
+
+    /// Opens any checkpoint that `run` names, unless the folder has its own, and gives `run` what was settled before.
+    fn take_over(self, run: &mut Run, library: &Library) -> Result<Self> {
+        let mut start = self;
         if let (None, Some(path)) = (&start.checkpoint, run.checkpoint.resume.named()) {
             let checkpoint = open_named(path)?;
             // A run folder gains checkpoints, so the config has to say which one it was.
@@ -74,6 +121,11 @@ impl Start {
             _ => None,
         };
         start.recorded = recorded.map(|(run, inputs)| (settings::with_current_defaults(run, library), inputs));
+        if let Some((recorded, inputs)) = &start.recorded {
+            models::keep_starting_weights(run, recorded, inputs);
+        }
+        models::locate(run)?;
+        start.choose_reference(run, library);
         if let Some((recorded, _)) = &start.recorded {
             settings::inherit(run, recorded);
             let lacks_critic = |checkpoint: &&Checkpoint| !checkpoint.names().any(|name| name.starts_with("critic/"));
@@ -91,6 +143,22 @@ impl Start {
             }
         }
         Ok(start)
+    }
+
+    /// A branch into another kind of training takes its checkpoint as the reference. Any other run keeps what it had.
+    fn choose_reference(&mut self, run: &mut Run, library: &Library) {
+        let is_new_branch = self.is_new_branch(run);
+        let Some((recorded, _)) = &mut self.recorded else { return };
+        match &self.checkpoint {
+            Some(checkpoint) if is_new_branch && reference::begins_new_stage(run, recorded, library) => {
+                reference::start_at(checkpoint, run, recorded);
+                self.begins_new_stage = true;
+            }
+            checkpoint => {
+                let own_folder = self.earlier.as_ref().map(|earlier| earlier.folder.path.as_path());
+                reference::keep(run, recorded, checkpoint.as_ref(), own_folder);
+            }
+        }
     }
 
     /// Tries `settle` with the shapes that `run` took over. If they no longer suit, they are settled again.
@@ -127,6 +195,9 @@ impl Start {
             differences.iter().partition(|one| settings::may_change(one, fingerprints));
         let refused: Vec<_> = refused.iter().map(ToString::to_string).chain(drifted).collect();
         if !refused.is_empty() && !self.is_new_branch(run) {
+            if self.earlier.as_ref().map_or(Ok(false), is_untrained)? {
+                return Err(NothingTrained.into());
+            }
             let (place, remedy) = match (&self.checkpoint, &self.earlier) {
                 (Some(checkpoint), earlier) => (
                     earlier.as_ref().map_or(checkpoint.folder(), |earlier| &earlier.folder.path),
@@ -163,11 +234,13 @@ impl Start {
             .checkpoint
             .map(|checkpoint| restoring::plan(checkpoint, self.is_foreign, workload, fingerprints))
             .transpose()?;
-        let folder = match self.earlier {
+        self.replaced.iter().try_for_each(EarlierRun::discard)?;
+        let folder = match self.earlier.or(self.replaced) {
             Some(earlier) => earlier.reopen()?,
             None => RunFolder::create(out)?,
         };
         self.damaged.iter().try_for_each(|&step| Store::of(&folder.path).set_aside(step))?;
+        reference::store(workload, &folder.path)?;
         Ok((folder, restored))
     }
 
@@ -193,7 +266,7 @@ impl Start {
                 ));
             }
         }
-        if steps < saved {
+        if steps < saved || (steps == saved && self.begins_new_stage) {
             return Err(setting_error!(
                 "steps",
                 "the checkpoint is at step {saved}, so {steps} is too few; steps count from the start of training"
@@ -211,6 +284,24 @@ pub fn prepare_logs(folder: &Path, restored: Option<&Restored>) -> Result<()> {
         logs::copy_history(source, folder, step)?;
     }
     logs::rewind(folder, step)
+}
+
+/// Whether neither the checkpoints nor the logs of `earlier` go past the step at which it began.
+fn is_untrained(earlier: &EarlierRun) -> Result<bool> {
+    let first_step = match earlier.run.checkpoint.resume.named().map(Checkpoint::open_verified) {
+        None => 0,
+        Some(Ok(origin)) => origin.record.step,
+        // With its origin gone, the folder may hold the only copy of those weights.
+        Some(Err(_)) => return Ok(false),
+    };
+    let folder = &earlier.folder.path;
+    let last_saved = Store::of(folder).steps()?.last().copied().max(earlier.finished_at);
+    Ok(last_saved <= Some(first_step) && logs::logged_metrics(folder, first_step + 1).is_none())
+}
+
+/// Whether `path` is the folder of `earlier`, or lies in it.
+fn is_within(path: &Path, earlier: &EarlierRun) -> bool {
+    path.ancestors().any(|folder| is_same_folder(folder, &earlier.folder.path))
 }
 
 /// A run keeps the starting point that it was first given, and cannot be sent back over its own later checkpoints.

@@ -1,0 +1,117 @@
+//! Finds the model that a folder stands for: a model's own, an adapter's, a checkpoint's or a run's.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use serde_json::Value;
+use tidepool_checkpoint::{CONFIG, Checkpoint, Fingerprints, INPUTS};
+use tidepool_config::{Config, Run, input_error};
+use tidepool_data::ModelSource;
+use tidepool_model::{ADAPTER_CONFIG, MODEL_CONFIG};
+use tidepool_systems::{Policy, Role};
+
+use super::files::{adapter_checksum, model_checksum};
+use crate::resume;
+use crate::run_folder::{MODEL, holds_run};
+
+/// A model or an adapter on this machine.
+pub struct SavedModel {
+    /// The folder of its weights.
+    pub folder: PathBuf,
+    /// The model that it adapts, if it is an adapter.
+    pub base: Option<BaseModel>,
+    /// The settings of the run that trained it, if it still lies in that run's folder or checkpoint.
+    pub training: Option<Run>,
+}
+
+/// The model under an adapter.
+pub struct BaseModel {
+    /// A hub id, or a folder.
+    pub name: String,
+    pub revision: Option<String>,
+}
+
+impl SavedModel {
+    /// What `name` stands for. `None` if it is a hub id, or a path with no model, which opening it will explain.
+    ///
+    /// A run folder stands for its final model, or else for its newest checkpoint.
+    pub fn find(name: &str) -> Result<Option<Self>> {
+        let path = Path::new(name);
+        if !path.is_absolute() {
+            return Ok(None);
+        }
+        let folder = match [path.into(), path.join(MODEL)].into_iter().find(|folder: &PathBuf| holds_model(folder)) {
+            Some(folder) => folder,
+            None if holds_run(path) => resume::open_named(path)?.folder().join(Policy::NAME),
+            None => return Ok(None),
+        };
+        let record = record_folder(&folder);
+        let training = record.as_ref().map(|record| Config::from_file(&record.join(CONFIG), &[])).transpose()?;
+        let base = is_adapter(&folder).then(|| BaseModel::of(&folder, record.as_deref())).transpose()?;
+        Ok(Some(Self { folder, base, training: training.map(|config| config.run) }))
+    }
+}
+
+impl BaseModel {
+    /// The base of `adapter`, whose run is recorded in the folder `record`, if anywhere.
+    fn of(adapter: &Path, record: Option<&Path>) -> Result<Self> {
+        let file = adapter.join(ADAPTER_CONFIG);
+        let text =
+            fs::read_to_string(&file).map_err(|error| input_error!("cannot read {}: {error}", file.display()))?;
+        let config: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
+            .map_err(|error| input_error!("{} is damaged: {error}", file.display()))?;
+        let name = config["base_model_name_or_path"]
+            .as_str()
+            .ok_or_else(|| input_error!("{} names no `base_model_name_or_path`; add it", file.display()))?;
+        let inputs = record.and_then(|record| serde_json::from_slice(&fs::read(record.join(INPUTS)).ok()?).ok());
+        let place = current_place(name.as_ref(), Policy::NAME, &inputs.unwrap_or_default());
+        Ok(Self { name: place.display().to_string(), revision: config["revision"].as_str().map(Into::into) })
+    }
+}
+
+/// Where the model that was at `folder` lies now. A run that is trained further renames its `model`.
+///
+/// It is known by its checksum among `inputs`, which are those of a run that had it as its `section`.
+pub(super) fn current_place(folder: &Path, section: &str, inputs: &Fingerprints) -> PathBuf {
+    let Some(run_folder) = folder.parent().filter(|parent| folder.ends_with(MODEL) && holds_run(parent)) else {
+        return folder.into();
+    };
+    let has_recorded_files = |other: &PathBuf| {
+        let (input, checksum) = if is_adapter(other) {
+            ("lora.adapter", adapter_checksum(other))
+        } else {
+            let source = ModelSource::open(&other.to_string_lossy(), None);
+            ("model", source.and_then(|source| model_checksum(&source, source.weight_files()?)))
+        };
+        checksum.is_ok_and(|checksum| inputs.get(&format!("{section}.{input}")) == Some(&checksum))
+    };
+    let entries = fs::read_dir(run_folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    entries.filter(|other| is_earlier_model(other)).find(has_recorded_files).unwrap_or_else(|| folder.into())
+}
+
+pub(super) fn holds_model(folder: &Path) -> bool {
+    folder.join(MODEL_CONFIG).exists() || is_adapter(folder)
+}
+
+fn is_adapter(folder: &Path) -> bool {
+    folder.join(ADAPTER_CONFIG).exists()
+}
+
+/// Whether `folder` is named as a run names a final model that it has trained further.
+fn is_earlier_model(folder: &Path) -> bool {
+    let name = folder.file_name().unwrap_or_default().to_string_lossy();
+    ["_step_", "_earlier"].iter().any(|suffix| name.starts_with(&format!("{MODEL}{suffix}")))
+}
+
+/// The run folder or the checkpoint whose policy is in `folder`.
+fn record_folder(folder: &Path) -> Option<PathBuf> {
+    let folder = folder.canonicalize().ok()?;
+    let parent = folder.parent().filter(|parent| holds_run(parent))?;
+    let is_policy = if Checkpoint::is_at(parent) {
+        folder.ends_with(Policy::NAME)
+    } else {
+        folder.ends_with(MODEL) || is_earlier_model(&folder)
+    };
+    is_policy.then(|| parent.into())
+}
