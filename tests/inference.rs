@@ -35,11 +35,12 @@ fn eval_and_generate_agree_with_the_run_that_trained_the_model() {
     for lora in ["policy.lora=None", "policy.lora=(rank: 4)"] {
         let trial = Trial::new("llama").set_all(&[
             lora,
+            r#"eval.accuracy_of=["regex"]"#,
             r#"data.eval=[(path: "builtin:sums/eval.jsonl", take: 30), (path: "builtin:sums/train.jsonl", take: 7)]"#,
         ]);
         let printed = trial.launch().succeeded().stdout;
         let figures: Value = serde_json::from_str(&trial.tidepool("eval out -k 3 --json").succeeded().stdout).unwrap();
-        trial.tidepool("eval out").said(0, &["source  rows  reward  accuracy\neval      30"]);
+        trial.tidepool("eval out").said(0, &["source  rows  reward  accuracy  regex\neval      30"]);
         let mut generate = Command::new(env!("CARGO_BIN_EXE_tidepool"));
         generate.arg("generate").arg(trial.path("out")).args([
             "Add 10 and 16.",

@@ -18,7 +18,7 @@ pub struct GenerateArgs {
     model: ModelArgs,
     /// The user's message [default: standard input]
     prompt: Option<String>,
-    /// A system message
+    /// A system message [default: the one that a run was trained with]
     #[arg(long, value_name = "TEXT", conflicts_with = "raw")]
     system: Option<String>,
     /// Continue the text as it is, with no chat template
@@ -57,12 +57,12 @@ pub fn generate(
     }
     let (service, running) = model.start()?;
     let complete = async move {
+        let system = system.map(|text| json!({"role": "system", "content": text})).or(service.system_message());
         let ids = match system {
             _ if raw => service.tokenizer.encode_plain(&text)?,
-            Some(system) => service.tokenizer.encode_prompt(&Prompt::Messages(vec![
-                json!({"role": "system", "content": system}),
-                json!({"role": "user", "content": text}),
-            ]))?,
+            Some(system) => service
+                .tokenizer
+                .encode_prompt(&Prompt::Messages(vec![system, json!({"role": "user", "content": text})]))?,
             None => service.tokenizer.encode_prompt(&Prompt::Text(text))?,
         };
         let max_tokens = max_tokens.or((ids.len() + 256 <= service.context).then_some(256));

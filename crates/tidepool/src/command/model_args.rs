@@ -4,15 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::Args;
-use serde_json::Value;
-use tidepool_checkpoint::CONFIG;
-use tidepool_config::{ByteSize, Config, Lora, Precision, Run, Source, input_error};
-use tidepool_model::{ADAPTER_CONFIG, MODEL_CONFIG};
-use tidepool_systems::{Policy, Role};
+use tidepool_config::{ByteSize, Data, Precision, Run, Source};
 
 use super::Dtype;
+use crate::models::{SavedModel, use_as_policy};
 use crate::service::{Running, Service};
-use crate::{resume, run_folder};
 
 #[derive(Args)]
 pub struct ModelArgs {
@@ -39,15 +35,11 @@ impl ModelArgs {
     pub fn start(&self) -> Result<(Service, Running)> {
         let mut run = Run::default();
         run.data.chat_template = self.chat_template.clone();
-        choose_model(&mut run, &self.model)?;
-        if run_folder::holds_run(self.model.as_ref()) {
-            let trained = Config::from_file(&Path::new(&self.model).join(CONFIG), &[])?.run.data;
-            let has_own = |source: &Source| source.system_prompt.is_some() || source.prompt_template.is_some();
-            if trained.system_prompt.is_some() || trained.prompt_template.is_some() || trained.train.iter().any(has_own)
-            {
-                tracing::warn!("the run had a system prompt or a prompt template, and neither is added here");
+        if let Some(training) = choose_model(&mut run, &self.model)? {
+            prompt_as_trained(&mut run, &training, |_| false);
+            if training.data.prompt_template.is_some() || has_own_template(&training.data.train) {
+                tracing::warn!("the run had a prompt template, which needs a row's columns and is not applied here");
             }
-            (run.data.chat, run.data.chat_template_args) = (trained.chat, trained.chat_template_args);
         }
         run.policy.precision = self
             .dtype
@@ -57,35 +49,69 @@ impl ModelArgs {
     }
 }
 
-/// Makes `name` the policy. A run folder stands for its final model, or else its newest checkpoint.
-pub fn choose_model(run: &mut Run, name: &str) -> Result<()> {
-    let (path, policy) = (Path::new(name), &mut run.policy);
-    (policy.model, policy.revision, policy.lora, policy.load_weights) = (name.into(), None, None, true);
-    if !path.exists() && !name.starts_with("./") && !name.starts_with("../") {
-        return Ok(());
+/// Makes `name` the policy. Returns the settings of the run that trained it, if those are known.
+pub fn choose_model(run: &mut Run, name: &str) -> Result<Option<Run>> {
+    let is_path = Path::new(name).exists() || name.starts_with("./") || name.starts_with("../");
+    let policy = &mut run.policy;
+    policy.model = if is_path { std::path::absolute(name)?.display().to_string() } else { name.into() };
+    policy.revision = None;
+    policy.lora = None;
+    policy.reference = None;
+    policy.load_weights = true;
+    let Some(saved) = SavedModel::find(&policy.model)? else { return Ok(None) };
+    if let Some(training) = saved.training.as_ref().filter(|one| saved.base.is_some() && !one.policy.load_weights) {
+        // The adapter's base weights were random, and are drawn again.
+        run.seed = training.seed;
     }
-    let holds_model = |folder: &PathBuf| [MODEL_CONFIG, ADAPTER_CONFIG].iter().any(|file| folder.join(file).exists());
-    let folder = match [path.into(), path.join(run_folder::MODEL)].into_iter().find(holds_model) {
-        Some(folder) => folder,
-        None if run_folder::holds_run(path) => resume::open_named(path)?.folder().join(Policy::NAME),
-        None => path.into(),
-    };
-    let folder = std::path::absolute(folder)?;
-    policy.model = folder.display().to_string();
-    let Ok(text) = std::fs::read(folder.join(ADAPTER_CONFIG)) else { return Ok(()) };
-    let adapter: Value = serde_json::from_slice(&text).unwrap_or_default();
-    let base = adapter["base_model_name_or_path"].as_str();
-    policy.model = base
-        .ok_or_else(|| {
-            input_error!("{} names no `base_model_name_or_path`; add it", folder.join(ADAPTER_CONFIG).display())
-        })?
-        .into();
-    policy.revision = adapter["revision"].as_str().map(Into::into);
-    // It may have been trained with a template of its own.
-    run.data.chat_template =
-        run.data.chat_template.take().or(Some(folder.join("chat_template.jinja")).filter(|file| file.exists()));
-    let mut lora = Lora::default();
-    lora.adapter = Some(folder);
-    policy.lora = Some(lora);
-    Ok(())
+    use_as_policy(run, &saved)?;
+    Ok(saved.training)
+}
+
+/// Has `run` build prompts and end completions as `training` did, wherever it has no setting of its own.
+///
+/// `is_overridden` tells the settings that the user has given, even if as empty.
+pub fn prompt_as_trained(run: &mut Run, training: &Run, is_overridden: impl Fn(&str) -> bool) {
+    let data = &mut run.data;
+    if !is_overridden("data.chat") {
+        data.chat &= training.data.chat;
+    }
+    if !is_overridden("data.chat_template_args") {
+        for (name, value) in &training.data.chat_template_args {
+            data.chat_template_args.entry(name).or_insert_with(|| value.clone());
+        }
+    }
+    if !is_overridden("data.template_date") && data.template_date.is_none() {
+        data.template_date.clone_from(&training.data.template_date);
+    }
+    if !is_overridden("data.system_prompt") && data.system_prompt.is_none() {
+        data.system_prompt = trained_system_prompt(&training.data);
+    }
+    if !is_overridden("rollout.stop") && run.rollout.stop.is_empty() {
+        run.rollout.stop.clone_from(&training.rollout.stop);
+    }
+}
+
+/// The value that all `sources` have for a setting, which is their `own` or else `usual`. `None` if they differ.
+pub fn shared_setting<'a>(
+    sources: &'a [Source],
+    usual: &'a Option<String>,
+    own: impl Fn(&Source) -> &Option<String>,
+) -> Option<Option<&'a String>> {
+    let mut values = sources.iter().map(|source| own(source).as_ref().or(usual.as_ref()));
+    let first = values.next()?;
+    values.all(|value| value == first).then_some(first)
+}
+
+fn trained_system_prompt(data: &Data) -> Option<String> {
+    let shared = shared_setting(&data.train, &data.system_prompt, |source| &source.system_prompt);
+    if shared.is_none() {
+        tracing::warn!(
+            "the run's sources had different system prompts; only its `data.system_prompt`, if any, is used"
+        );
+    }
+    shared.unwrap_or(data.system_prompt.as_ref()).filter(|text| !text.is_empty()).cloned()
+}
+
+fn has_own_template(sources: &[Source]) -> bool {
+    sources.iter().any(|source| source.prompt_template.is_some())
 }

@@ -93,17 +93,16 @@ impl Service {
         let key = RandomKey::new(order.seed.unwrap_or_else(|| RandomState::new().hash_one(())), Purpose::Rollout);
         let ((sender, replies), mut open) = (unbounded_channel(), Vec::new());
         for prompt in order.prompts {
-            let (max_new_tokens, stop_ids) =
-                (order.max_tokens.unwrap_or(self.context - prompt.len()), self.tokenizer.end_of_sequence_ids().into());
+            let max_new_tokens = order.max_tokens.unwrap_or(self.context - prompt.len());
             let sampling = Arc::new(Sampling {
                 temperature,
                 top_k,
                 top_p,
                 min_p,
                 max_new_tokens,
-                stop_ids,
-                // A reply leaves its stop string out, so `Choices` looks for it in the text.
-                stop_strings: None,
+                stop_ids: self.stop_ids.clone(),
+                // A reply leaves out the order's own stop strings, so `Choices` looks for those in the text.
+                stop_strings: self.stop_strings.clone(),
                 alternatives,
             });
             let follows_text = order.continues_text && !self.tokenizer.decode(&prompt)?.is_empty();

@@ -11,11 +11,12 @@ use anyhow::{Context, Result};
 use bevy_app::{App, Update};
 use bevy_ecs::prelude::{Added, Commands, Component, Entity, IntoScheduleConfigs, Name, Single, With, Without};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use serde_json::{Value, json};
 use tidepool_config::{ByteSize, Run, input_error};
 use tidepool_data::Tokenizer;
 use tidepool_device::{RegisterKernel, SpillFolder, StageContext};
 use tidepool_model::{Blueprint, Model, Network};
-use tidepool_rollout::{Demand, Engine, EngineLimits, Generation, Progress, Request, Sampling};
+use tidepool_rollout::{Demand, Engine, EngineLimits, Generation, Progress, Request, Sampling, StopStrings};
 use tidepool_systems::{CollectPlugin, PlacementPlugin, Policy, Role, StepsPlugin};
 use tidepool_world::{AdvanceSystems, Device, Host, Job, PartOf, Stage, Step, WeightVersion, WorldPlugin};
 
@@ -36,6 +37,12 @@ pub struct Service {
     pub network: Arc<Network>,
     /// The ids that the model embeds are below this.
     vocabulary: usize,
+    /// The system message for a conversation that has none.
+    system_prompt: Option<String>,
+    /// The ids that end every completion.
+    stop_ids: Vec<u32>,
+    /// The strings that end every completion. As in training, they are part of it.
+    stop_strings: Option<StopStrings>,
     asks: Sender<Ask>,
     pub reloads: Sender<Reload>,
 }
@@ -140,10 +147,26 @@ impl Service {
         match loaded.recv() {
             Ok(()) => {
                 let vocabulary = network.architecture.vocab_size as usize;
-                Ok((Self { tokenizer, context, network, vocabulary, asks, reloads }, running))
+                let service = Self {
+                    stop_ids: [tokenizer.end_of_sequence_ids(), &run.rollout.stop_token_ids].concat(),
+                    stop_strings: models.stop_strings(&run.rollout.stop),
+                    system_prompt: run.data.system_prompt,
+                    tokenizer,
+                    context,
+                    network,
+                    vocabulary,
+                    asks,
+                    reloads,
+                };
+                Ok((service, running))
             }
             Err(_) => running.join().and(Err(anyhow::anyhow!("the engine ended before it was ready"))),
         }
+    }
+
+    /// The system prompt that the model was trained with, as a message.
+    pub fn system_message(&self) -> Option<Value> {
+        self.system_prompt.as_ref().map(|text| json!({"role": "system", "content": text}))
     }
 }
 

@@ -152,8 +152,10 @@ async fn complete(
     })?;
     // Tokenising a long prompt would hold up every stream.
     let tokenizer = server.service.tokenizer.clone();
-    let (order, options) =
-        tokio::task::spawn_blocking(move || body.read(route, &tokenizer)).await.map_err(anyhow::Error::from)??;
+    let system_message = server.service.system_message();
+    let (order, options) = tokio::task::spawn_blocking(move || body.read(route, &tokenizer, system_message))
+        .await
+        .map_err(anyhow::Error::from)??;
     let permit = server.vacancies.clone().try_acquire_many_owned((order.prompts.len() * order.count) as u32);
     let permit = permit.map_err(|_| {
         Refusal(StatusCode::TOO_MANY_REQUESTS, "too many completions are waiting; try again later".into())

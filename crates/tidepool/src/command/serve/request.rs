@@ -13,6 +13,7 @@ const MOST_ALTERNATIVES: u64 = 20;
 const MOST_STOP_STRINGS: usize = 16;
 /// What OpenAI's completions route defaults to.
 const DEFAULT_TEXT_TOKENS: usize = 16;
+const SYSTEM_ROLES: [&str; 2] = ["system", "developer"];
 /// Fields that have no bearing on the answer.
 const LABELS: [&str; 6] = ["model", "user", "metadata", "store", "safety_identifier", "prompt_cache_key"];
 
@@ -82,7 +83,8 @@ impl Strings {
 }
 
 impl Body {
-    pub fn read(self, route: Route, tokenizer: &Tokenizer) -> Result<(Order, Options)> {
+    /// `system_message` comes first in a conversation that has none.
+    pub fn read(self, route: Route, tokenizer: &Tokenizer, system_message: Option<Value>) -> Result<(Order, Options)> {
         if let Some((name, _)) = self.others.iter().find(|(name, value)| !changes_nothing(name, value)) {
             return Err(input_error!("`{name}` is not supported; leave it out"));
         }
@@ -93,9 +95,14 @@ impl Body {
         let tool_reader = has_tools.then(|| with_variables.clone().into_owned());
         tool_reader.as_ref().map(Tokenizer::tool_call_format).transpose()?;
         let prompts = match (route, self.messages, self.prompt) {
-            (Route::Chat, Some(messages), None) => {
+            (Route::Chat, Some(mut messages), None) => {
                 if messages.is_empty() {
                     return Err(input_error!("`messages`: the list has no messages; add one"));
+                }
+                let has_own =
+                    SYSTEM_ROLES.iter().any(|&role| messages[0]["role"] == role || messages[0]["from"] == role);
+                if let Some(message) = system_message.filter(|_| !has_own) {
+                    messages.insert(0, message);
                 }
                 vec![with_variables.encode_messages(&messages).context("`messages`")?]
             }
