@@ -52,14 +52,22 @@ pub struct Mark {
     pub value: Option<f64>,
     /// Why there is none, if that counts against `max_failure_rate`.
     pub failure: Option<String>,
+    /// Whether the failure is an outage, which says nothing about the attempt.
+    #[serde(skip)]
+    pub is_outage: bool,
     /// Other things to log.
     pub extras: Map<String, Value>,
 }
 
 impl Mark {
-    /// The mark of an attempt that could not be scored.
+    /// The mark of an attempt that the reward failed on, perhaps because of what it says. It counts as a wrong answer.
     pub fn failed(reason: impl Into<String>) -> Self {
         Self { failure: Some(reason.into()), ..Self::default() }
+    }
+
+    /// The mark of an attempt that was never looked at, as when a server is down. It is left out of training and means.
+    pub fn outage(reason: impl Into<String>) -> Self {
+        Self { is_outage: true, ..Self::failed(reason) }
     }
 }
 

@@ -119,8 +119,10 @@ impl RewardFunction for HttpReward {
                 Err(Failure { may_pass: true, .. }) if tries <= self.args.retries => {
                     std::thread::sleep(LONGEST_PAUSE.min(FIRST_PAUSE * (1 << (tries - 1))))
                 }
-                Err(Failure { reason, .. }) => {
-                    return Ok(vec![Mark::failed(format!("after {tries} request(s): {reason}")); attempts.len()]);
+                Err(Failure { reason, may_pass }) => {
+                    let reason = format!("after {tries} request(s): {reason}");
+                    let mark = if may_pass { Mark::outage(reason) } else { Mark::failed(reason) };
+                    return Ok(vec![mark; attempts.len()]);
                 }
             }
         }
