@@ -172,11 +172,12 @@ fn episodes_keep_to_their_limits_and_rewards_see_them() {
 }
 
 #[test]
-fn a_failed_episode_is_unscored_and_too_many_stop_the_run() {
+fn a_failed_episode_earns_nothing_and_too_many_stop_the_run() {
     let failing = GAME.replace("self.left -= 1", "self.left -= 1; assert not action.isascii() or self.left, 'no way'");
     let outcome = game(&failing).set("environment.max_failure_rate=0.99").run();
-    let unscored = outcome.rollouts.iter().filter(|one| one["step"] == 1 && one["reward"].is_null()).count();
-    assert!((1..16).contains(&unscored) && outcome.metric(1, "rewards/environment/failures") == unscored as f64);
+    let with_nothing = outcome.rollouts.iter().filter(|one| one["step"] == 1 && one["reward"] == 0.0).count();
+    assert!((1.0..=with_nothing as f64).contains(&outcome.metric(1, "rewards/environment/failures")));
+    assert!(outcome.rollouts.iter().all(|one| one["reward"].is_number()));
     game(&failing)
         .set("environment.max_failure_rate=0")
         .launch()

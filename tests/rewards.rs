@@ -1,5 +1,9 @@
 //! Users' own rewards: in Python, over HTTP and in Rust.
 
+mod failures;
+mod frameworks;
+mod math;
+
 use std::fs;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpListener;
@@ -24,6 +28,11 @@ const ROWS: &str = r#"{"prompt": "0", "answer": "7"}
 
 fn four_rows() -> Trial {
     Trial::new("llama").set_file("data.train", ROWS).set_all(&["steps=1", "data.shuffle=false"])
+}
+
+/// One step of eight episodes, on two workers.
+fn small_game(code: &str) -> Trial {
+    crate::episodes::game(code).set_all(&["steps=1", "rollout.prompts_per_step=2", "environment.args.workers=2"])
 }
 
 fn is_running(pid: &str) -> bool {
@@ -94,6 +103,8 @@ fn code_that_cannot_work_is_refused_before_the_model_is_looked_for() {
         ("def f(text): pass", "", "defines no function like TRL's"),
         ("def f(completions): pass\ndef g(solution_str): pass", "", "one of: f, g"),
         (DIGITS, r#"function: "score""#, "it has: compute_score"),
+        ("def f(text): pass", r#"function: "f""#, "`f` has the parameters (text)"),
+        ("def f(scale): return 1", r#"function: "f", kwargs: {"scale": 2}"#, "neither is nor returns"),
         ("def f(completions, level): pass", "", "needs `level`"),
         ("def f(completions): pass", r#"kwargs: {"scale": 2}"#, "no argument `scale`"),
     ] {
@@ -153,7 +164,7 @@ def compute_score(solution_str, extra_info, **_):
             && !ended.stderr.contains('\x1b')
     );
     let outcome = trial.outcome();
-    assert_eq!((outcome.metric(1, "rewards/python/failures"), outcome.metric(1, "train/reward")), (2.0, 1.0));
+    assert_eq!((outcome.metric(1, "rewards/python/failures"), outcome.metric(1, "train/reward")), (2.0, 14.0 / 16.0));
 }
 
 #[test]
@@ -171,7 +182,7 @@ fn r2_no_worker_outlives_a_run_that_is_killed_or_stopped() {
 
 #[test]
 fn r3_unscored_samples_leave_the_baseline_and_a_wrong_length_is_an_error() {
-    let code = "def f(prompts, **_): return [[1, None, 0, 1], [None] * 4, [0.5] * 4, [1, float('inf'), 0, 0]][int(prompts[0])]";
+    let code = "def f(prompts, **_): return [[1, None, 0, 1], [None] * 4, [0.5] * 4, [1, float('nan'), 0, 0]][int(prompts[0])]";
     let check = |batch: Single<&Advantaged, Added<Advantaged>>, mut metrics: Single<&mut Metrics>| {
         let found =
             Vec::from_iter(batch.0.iter().map(|sample| (sample.advantages[0] * 3_f64.sqrt() * 1e3).round() / 1e3));
@@ -181,10 +192,7 @@ fn r3_unscored_samples_leave_the_baseline_and_a_wrong_length_is_an_error() {
     let outcome = four_rows()
         .python_reward(code, "")
         .run_with(|app| _ = app.add_systems(Update, check.in_set(AdvanceSystems::Record)));
-    assert_eq!(
-        (outcome.metric(1, "checked"), outcome.metric(1, "train/reward"), outcome.metric(1, "rewards/python/failures")),
-        (1.0, 0.5, 1.0)
-    );
+    assert_eq!((outcome.metric(1, "checked"), outcome.metric(1, "train/reward")), (1.0, 0.5));
     assert!(
         outcome.metric(1, "train/grad_norm") > 0.0
             && outcome.rollouts.iter().filter(|one| one["reward"].is_null()).count() == 6

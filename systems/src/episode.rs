@@ -26,8 +26,10 @@ pub struct Episode {
     pub tool_calls: usize,
     /// How many of those went wrong.
     pub failed_calls: usize,
-    /// Why it broke off, if it did. It is then unscored.
+    /// Why it broke off, if it did. It then scores as the worst of its round, unless that was an outage.
     pub failure: Option<String>,
+    /// Whether it broke off through no doing of the policy's, which leaves it unscored.
+    pub is_outage: bool,
 }
 
 /// One turn of the policy's.

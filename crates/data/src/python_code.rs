@@ -120,6 +120,11 @@ impl<D: DeserializeOwned> PythonCode<D> {
         Ok(())
     }
 
+    /// Whether the two would start the same workers, and as many.
+    pub fn has_same_workers(&self, other: &Self) -> bool {
+        self.arguments == other.arguments && self.workers == other.workers
+    }
+
     pub fn started(&self) -> Option<&Started<D>> {
         self.started.get()
     }

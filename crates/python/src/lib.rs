@@ -1,7 +1,7 @@
 //! Worker processes that run users' Python code, on their main thread and under the user's interpreter.
 //!
-//! A worker reads one JSON request on each line of a socket and answers it. Its own code, `tidepool_worker`, is embedded
-//! and sent to it first, so nothing has to be installed.
+//! A worker reads one JSON request on each line of a socket and answers it under its number. Its own code,
+//! `tidepool_worker`, is embedded and sent to it first, so nothing has to be installed.
 
 mod output;
 mod pool;

@@ -38,15 +38,20 @@ impl Pool {
         Arc::new(Self { handler, arguments, state, returned: Condvar::new() })
     }
 
-    /// Waits for a free worker.
+    /// Waits for a free worker. The error is a [`Fault::Outage`].
     pub fn lease(self: &Arc<Self>) -> Result<Lease, Fault> {
         let is_full = |state: &mut State| state.idle.is_empty() && state.vacancies == 0;
         let mut state = self.returned.wait_while(self.state(), is_full).unwrap_or_else(PoisonError::into_inner);
         let mut lease = Lease { pool: self.clone(), worker: state.idle.pop() };
         if lease.worker.is_none() {
             state.vacancies -= 1;
-            drop(state);
-            lease.worker = Some(Worker::start(self.handler, &self.arguments)?);
+        }
+        drop(state);
+        lease.worker.take_if(Worker::has_exited);
+        if lease.worker.is_none() {
+            let started = Worker::start(self.handler, &self.arguments);
+            lease.worker =
+                Some(started.map_err(|fault| Fault::Outage(format!("no worker could be started: {fault}")))?);
         }
         Ok(lease)
     }

@@ -29,8 +29,10 @@ const COMMON: [(&str, &str); 2] = [
 /// What a worker is for.
 #[derive(Debug, Clone, Copy)]
 pub enum Handler {
-    /// A reward function.
+    /// The reward functions of one file or module.
     Reward,
+    /// The `math` reward, which calls math-verify.
+    Math,
     /// An environment, or tools.
     Environment,
     /// Logging to Weights & Biases.
@@ -46,11 +48,13 @@ pub enum Fault {
     Raised(String),
     /// The worker is gone: it ran out of time, exited, or never started.
     Lost(String),
+    /// The call's input is not to blame: a pool could start no worker, or the code could not reach a server.
+    Outage(String),
 }
 
 impl fmt::Display for Fault {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (Self::Mistake(text) | Self::Raised(text) | Self::Lost(text)) = self;
+        let (Self::Mistake(text) | Self::Raised(text) | Self::Lost(text) | Self::Outage(text)) = self;
         formatter.write_str(text.trim_end())
     }
 }
@@ -69,6 +73,7 @@ enum Reply {
     Result(Box<RawValue>),
     Mistake(String),
     Raised(String),
+    Outage(String),
 }
 
 /// A Python process. Dropping it ends it, and all that it has started.
@@ -78,6 +83,8 @@ pub struct Worker {
     socket: BufReader<UnixStream>,
     output: Output,
     is_alive: bool,
+    /// How many requests it has been sent. A reply carries the number of its request, counted from 0.
+    requests_sent: u64,
 }
 
 impl Worker {
@@ -92,7 +99,13 @@ impl Worker {
             command.args(["-u", "-B", "-c", BOOTSTRAP]).process_group(0);
             command.stdin(OwnedFd::from(theirs)).stdout(writer.try_clone()?).stderr(writer);
             let output = Output::follow(reader)?;
-            std::io::Result::Ok(Self { child: command.spawn()?, socket: BufReader::new(ours), output, is_alive: true })
+            std::io::Result::Ok(Self {
+                child: command.spawn()?,
+                socket: BufReader::new(ours),
+                output,
+                is_alive: true,
+                requests_sent: 0,
+            })
         };
         let mut worker = spawn().map_err(|error| {
             Fault::Mistake(format!(
@@ -101,7 +114,12 @@ impl Worker {
             ))
         })?;
         let own: &[_] = match handler {
-            Handler::Reward => &[("rewards", include_str!("../tidepool_worker/rewards.py"))],
+            Handler::Reward => &[
+                ("lenient", include_str!("../tidepool_worker/lenient.py")),
+                ("reward_arguments", include_str!("../tidepool_worker/reward_arguments.py")),
+                ("rewards", include_str!("../tidepool_worker/rewards.py")),
+            ],
+            Handler::Math => &[("math_reward", include_str!("../tidepool_worker/math_reward.py"))],
             Handler::Environment => &[
                 ("tool_schema", include_str!("../tidepool_worker/tool_schema.py")),
                 ("environments", include_str!("../tidepool_worker/environments.py")),
@@ -127,7 +145,14 @@ impl Worker {
         self.is_alive
     }
 
+    /// Whether its process has ended while it had no call, as when the system runs out of memory.
+    pub(crate) fn has_exited(&mut self) -> bool {
+        !matches!(self.child.try_wait(), Ok(None))
+    }
+
     fn exchange<R: DeserializeOwned>(&mut self, request: &impl Serialize, timeout: Duration) -> Result<R, Fault> {
+        let request_number = self.requests_sent;
+        self.requests_sent += 1;
         let mut round_trip = || {
             let (mut line, mut socket) = (serde_json::to_vec(request)?, self.socket.get_ref());
             // Raw JSON may span lines, but only between its tokens.
@@ -152,10 +177,19 @@ impl Worker {
             _ => return Err(Fault::Lost(format!("its process ended ({}){}", self.kill(), self.output.last_words()))),
         };
         let unreadable = |error| Fault::Raised(format!("its result cannot be read: {error}"));
-        match serde_json::from_slice(&line).map_err(unreadable)? {
+        let reply = match serde_json::from_slice::<(u64, Reply)>(&line) {
+            Ok((number, reply)) if number == request_number => reply,
+            // No later reply could be trusted to belong to its call either.
+            _ => {
+                self.kill();
+                return Err(Fault::Lost("it sent something other than the reply to this call, and was killed".into()));
+            }
+        };
+        match reply {
             Reply::Result(result) => serde_json::from_str(result.get()).map_err(unreadable),
             Reply::Mistake(message) => Err(Fault::Mistake(message)),
             Reply::Raised(traceback) => Err(Fault::Raised(traceback)),
+            Reply::Outage(traceback) => Err(Fault::Outage(traceback)),
         }
     }
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
-from tidepool_worker.protocol import MistakeError, UserValue, to_json
+from tidepool_worker.protocol import MistakeError, UserValue, forks_end_here, to_json
 from tidepool_worker.tool_schema import tool_schema
 from tidepool_worker.user_code import UserCode, accepted, finish, require_arguments, with_folded_names
 
@@ -90,7 +90,9 @@ class Handler:
             fault = f"there is no tool `{name}`; the tools are: {', '.join(self.tools)}"
         if fault is None:
             try:
-                return _as_text(finish(self.tools[name](**arguments))), True
+                with forks_end_here():
+                    result = finish(self.tools[name](**arguments))
+                return _as_text(result), True
             except Exception as error:
                 fault = f"{type(error).__name__}: {error}"
         return json.dumps({"error": fault}, ensure_ascii=False), False
@@ -111,7 +113,9 @@ def _as_text(value: UserValue) -> str:
 def _are_messages(value: UserValue) -> bool:
     """Whether it is one message, or a list of at least one."""
     listed = value if isinstance(value, list) else [value]
-    is_message = (isinstance(one, Mapping) and "role" in one and ("content" in one or "tool_calls" in one) for one in listed)
+    is_message = (
+        isinstance(one, Mapping) and "role" in one and ("content" in one or "tool_calls" in one) for one in listed
+    )
     return bool(listed) and all(is_message)
 
 

@@ -1,5 +1,6 @@
 """Imports the user's code as it was when the run started, and calls it."""
 
+import ast
 import asyncio
 import hashlib
 import importlib
@@ -8,12 +9,12 @@ import inspect
 import linecache
 import sys
 from collections.abc import Awaitable, Callable
-from importlib.machinery import SourceFileLoader
+from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
-from tidepool_worker.protocol import MistakeError, UserValue
+from tidepool_worker.protocol import MistakeError, UserValue, forks_end_here
 
 MAX_SIBLING_BYTES = 1 << 20
 LOOP = asyncio.new_event_loop()
@@ -67,6 +68,12 @@ class UserCode:
         )
         return path == self.path or (path.is_relative_to(self.root) and not is_library)
 
+    def _source(self, path: str) -> bytes:
+        if path not in self.sources:
+            # Latin-1 carries any bytes through JSON.
+            self.sources[path] = Path(path).read_bytes().decode("latin-1")
+        return self.sources[path].encode("latin-1")
+
     def _intercept_imports(self) -> None:
         usual = SourceFileLoader.get_code
 
@@ -74,11 +81,8 @@ class UserCode:
             path = loader.path
             if not self._is_own(Path(path)):
                 return usual(loader, name)
-            if path not in self.sources:
-                # Latin-1 carries any bytes through JSON.
-                self.sources[path] = Path(path).read_bytes().decode("latin-1")
+            source = self._source(path)
             self.imported.append(path)
-            source = self.sources[path].encode("latin-1")
             linecache.cache[path] = (len(source), None, source.decode(errors="replace").splitlines(True), path)
             return compile(source, path, "exec", dont_inherit=True)
 
@@ -88,14 +92,57 @@ class UserCode:
         if str(self.path) not in self.sources and not self.path.is_file():
             raise MistakeError(f"{self.path} is not a file; check the path")
         sys.path.insert(0, str(self.root))
+        if levels := _relative_import_levels(self._source(str(self.path)), self.path):
+            return self._import_in_package(levels)
         # Under its own name, processes that it spawns can import it. A file called `math.py` cannot have that.
         is_free = self.path.stem.isidentifier() and self.path.stem not in sys.modules.keys() | sys.stdlib_module_names
-        name = self.path.stem if is_free else "tidepool_user_code"
-        spec = importlib.util.spec_from_loader(name, loader := SourceFileLoader(name, str(self.path)))
-        assert spec is not None
-        sys.modules[name] = module = importlib.util.module_from_spec(spec)
-        loader.exec_module(module)
-        return module
+        return _execute(self.path.stem if is_free else "tidepool_user_code", self.path)
+
+    def _import_in_package(self, levels: int) -> ModuleType:
+        """Imports the file as a member of a package that starts at least `levels` folders above it."""
+        self.path = self.path.parent.resolve() / self.path.name
+        folders = self.path.parents
+        top = min(levels, len(folders)) - 1
+        while top + 1 < len(folders) and (folders[top + 1] / "__init__.py").is_file():
+            top += 1
+        self.root = folders[top]
+        package = ".".join([_top_package(self.root), *self.path.parent.relative_to(self.root).parts])
+        parent = importlib.import_module(package)
+        if self.path.name == "__init__.py":
+            return parent
+        name = f"{package}.{self.path.stem.replace('.', '_')}"
+        return sys.modules.get(name) or _execute(name, self.path)
+
+
+def _relative_import_levels(source: bytes, path: Path) -> int:
+    """The most leading dots in any `from ... import` of the source."""
+    nodes = ast.walk(compile(source, path, "exec", ast.PyCF_ONLY_AST))
+    return max((node.level for node in nodes if isinstance(node, ast.ImportFrom)), default=0)
+
+
+def _top_package(folder: Path) -> str:
+    """Makes the folder importable, and returns its name as a package: its own, unless that means something else."""
+    sys.path.append(str(folder.parent))
+    is_free = folder.name.isidentifier() and folder.name not in sys.modules
+    spec = importlib.util.find_spec(folder.name) if is_free else None
+    if spec is not None and list(spec.submodule_search_locations or ())[:1] == [str(folder)]:
+        return folder.name
+    name = "tidepool_user_package"
+    if (folder / "__init__.py").is_file():
+        _execute(name, folder / "__init__.py")
+    else:
+        sys.modules[name] = importlib.util.module_from_spec(ModuleSpec(name, None, is_package=True))
+        sys.modules[name].__path__ = [str(folder)]
+    return name
+
+
+def _execute(name: str, path: Path) -> ModuleType:
+    loader = SourceFileLoader(name, str(path))
+    spec = importlib.util.spec_from_loader(name, loader)
+    assert spec is not None
+    sys.modules[name] = module = importlib.util.module_from_spec(spec)
+    loader.exec_module(module)
+    return module
 
 
 def _modules_in(folder: Path) -> list[Path]:
@@ -119,7 +166,13 @@ def _find_module(name: str) -> Path:
 
 def finish(result: UserValue) -> UserValue:
     """The result of a call, awaited if the function was async."""
-    return LOOP.run_until_complete(result) if isinstance(result, Awaitable) else result
+    return LOOP.run_until_complete(awaited(result)) if isinstance(result, Awaitable) else result
+
+
+async def awaited(result: Awaitable[UserValue]) -> UserValue:
+    """A child that the coroutine forks ends with it, and so runs none of the loop's other tasks."""
+    with forks_end_here():
+        return await result
 
 
 def named_parameters(function: Callable[..., object]) -> dict[str, inspect.Parameter]:

@@ -25,53 +25,77 @@ impl Failures {
     /// Counts one group. The error is why the run should stop.
     pub fn add(&mut self, example: &Example, episodes: &[Episode], verdicts: &[Verdict]) -> Result<(), String> {
         let environment = self.0.len() - 1;
-        let of_episodes = episodes.iter().filter_map(|episode| Some((environment, episode.failure.as_ref()?)));
-        let of_rewards =
-            verdicts.iter().flat_map(|verdict| &verdict.score.failures).map(|(index, reason)| (*index, reason));
-        of_episodes.chain(of_rewards).for_each(|(index, reason)| self.0[index].add(example, reason));
+        for episode in episodes {
+            if let Some(reason) = &episode.failure {
+                let tally = &mut self.0[environment];
+                let count = if episode.is_outage { &mut tally.outages } else { &mut tally.failures };
+                count.add(example, reason);
+            }
+        }
+        for Verdict { score, .. } in verdicts {
+            score.failures.iter().for_each(|(index, reason)| self.0[*index].failures.add(example, reason));
+            score.outages.iter().for_each(|(index, reason)| self.0[*index].outages.add(example, reason));
+        }
         let excessive = self.0.iter().find(|tally| tally.is_excessive());
-        excessive.map_or(Ok(()), |tally| Err(tally.describe("at least ", ", which is over its `max_failure_rate`")))
+        let Some(Tally { subject, attempts, failures, outages, .. }) = excessive else { return Ok(()) };
+        let (verb, first) = match (failures.completions, outages.completions) {
+            (_, 0) => ("failed on", failures.first.clone()),
+            (0, _) => ("was unavailable for", outages.first.clone()),
+            _ => ("failed on or was unavailable for", format!("{}\n{}", failures.first, outages.first)),
+        };
+        let count = failures.completions + outages.completions;
+        Err(format!(
+            "{subject} {verb} at least {count} of {attempts} completions, which is over its `max_failure_rate`. {first}"
+        ))
     }
 
     pub fn warn(&self) {
-        for tally in self.0.iter().filter(|tally| tally.failed > 0) {
-            tracing::warn!(
-                "{}",
-                tally.describe("", ", which are left out").replace(|c: char| c.is_control() && c != '\n', " ")
-            );
+        for Tally { subject, attempts, failures, outages, .. } in &self.0 {
+            for (Count { completions, first }, verb, consequence) in
+                [(failures, "failed on", "get the worst score"), (outages, "was unavailable for", "are left out")]
+            {
+                if *completions > 0 {
+                    let first = first.replace(|c: char| c.is_control() && c != '\n', " ");
+                    tracing::warn!(
+                        "{subject} {verb} {completions} of {attempts} completions, which {consequence}. {first}"
+                    );
+                }
+            }
         }
     }
 }
 
-/// How often one piece of the user's code has failed in a round.
+/// How often one piece of the user's code has given no score in a round.
 struct Tally {
     subject: String,
     attempts: usize,
     max_rate: f64,
-    failed: usize,
-    first: String,
+    failures: Count,
+    outages: Count,
 }
 
 impl Tally {
     fn new(subject: String, attempts: usize, max_rate: f64) -> Self {
-        Self { subject, attempts, max_rate, failed: 0, first: String::new() }
-    }
-
-    fn add(&mut self, example: &Example, reason: &str) {
-        self.failed += 1;
-        if self.failed == 1 {
-            self.first = format!("The first, for {}: {reason}", example.origin);
-        }
+        Self { subject, attempts, max_rate, failures: Count::default(), outages: Count::default() }
     }
 
     fn is_excessive(&self) -> bool {
-        self.failed as f64 > self.max_rate * self.attempts as f64
+        (self.failures.completions + self.outages.completions) as f64 > self.max_rate * self.attempts as f64
     }
+}
 
-    fn describe(&self, bound: &str, consequence: &str) -> String {
-        format!(
-            "{} failed on {bound}{} of {} completions{consequence}. {}",
-            self.subject, self.failed, self.attempts, self.first
-        )
+/// How many completions met one kind of fault, and what the first met.
+#[derive(Default)]
+struct Count {
+    completions: usize,
+    first: String,
+}
+
+impl Count {
+    fn add(&mut self, example: &Example, reason: &str) {
+        self.completions += 1;
+        if self.completions == 1 {
+            self.first = format!("The first, for {}: {reason}", example.origin);
+        }
     }
 }

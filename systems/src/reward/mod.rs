@@ -49,6 +49,8 @@ pub struct RewardPlugin {
     pub pass_threshold: f64,
     /// The number of the run's last step.
     pub total_steps: u64,
+    /// The share of the training rows that one step trains on.
+    pub epochs_per_step: f64,
     /// The file that gets the last whole step's number if the user's code stops the run, which lets that code change.
     pub failure_note: Option<PathBuf>,
 }
@@ -151,8 +153,13 @@ impl RewardPlugin {
             false => Ok(Vec::new()),
         };
         if let (Ok(groups), Some(judge), Some(Scored(columns))) = (&mut verdicts, &self.judge, &round.judged) {
-            for (verdict, &value) in groups.iter_mut().flatten().zip(&columns[&Need::Rewards]) {
-                verdict.score.add_part(Some(value.into()), judge.weight, true);
+            let mut episodes = round.episodes.iter().flat_map(|all| all.0.iter().flatten());
+            for (Verdict { score, .. }, &value) in groups.iter_mut().flatten().zip(&columns[&Need::Rewards]) {
+                match episodes.next().filter(|episode| episode.failure.is_some()) {
+                    None => score.add_part(Some(value.into()), judge.weight),
+                    Some(episode) if episode.is_outage => score.add_unknown_part(),
+                    Some(_) => score.add_failed_part(None, judge.weight),
+                }
             }
         }
         let Some(peers) = &round.peers else { return self.conclude(round, verdicts, context) };
@@ -174,11 +181,13 @@ impl RewardPlugin {
             }
             Ok(groups)
         });
-        let groups = match counted {
+        let mut groups = match counted {
             Ok(groups) => groups,
             Err(reason) => return self.give_up(round, reason, context),
         };
         failures.warn();
+        // Only the whole round shows how bad a score can be where all of a group have failed.
+        Score::rank_failures_last(groups.iter_mut().flatten().map(|verdict| &mut verdict.score));
         report::log(self, round, &groups, context.metrics());
         context.output(Rewarded(groups.into()));
         Ok(())

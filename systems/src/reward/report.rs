@@ -30,7 +30,7 @@ pub(super) fn log(plugin: &RewardPlugin, round: &Round, groups: &[Vec<Verdict>],
         for (key, value) in &score.extras {
             average(&format!("{prefix}/{key}"), value.as_f64().or(value.as_bool().map(f64::from)));
         }
-        unexplained += usize::from(score.total.is_none() && score.failures.is_empty() && !has_broken_off);
+        unexplained += usize::from(score.total.is_none() && score.outages.is_empty() && !has_broken_off);
     }
     if round.experience.usage == Usage::Evaluation {
         let accuracy = Accuracy::new(plugin, &names, scores());
@@ -52,13 +52,16 @@ pub(super) fn log(plugin: &RewardPlugin, round: &Round, groups: &[Vec<Verdict>],
             }
         }
     }
-    let failed_episodes =
-        round.episodes.iter().flat_map(|all| all.0.iter().flatten()).filter(|episode| episode.failure.is_some());
-    let failures = scores()
-        .flat_map(|score| &score.failures)
-        .map(|&(index, _)| names[index])
-        .chain(failed_episodes.map(|_| ENVIRONMENT));
-    failures.for_each(|name| metrics.add(format!("{prefix}/{name}/failures"), 1.0));
+    let mut count = |name: &str, kind: &str| metrics.add(format!("{prefix}/{name}/{kind}"), 1.0);
+    for score in scores() {
+        score.failures.iter().for_each(|&(index, _)| count(names[index], "failures"));
+        score.outages.iter().for_each(|&(index, _)| count(names[index], "outages"));
+    }
+    for episode in round.episodes.iter().flat_map(|all| all.0.iter().flatten()) {
+        if episode.failure.is_some() {
+            count(ENVIRONMENT, if episode.is_outage { "outages" } else { "failures" });
+        }
+    }
     if unexplained > 0 {
         tracing::warn!("{unexplained} of {} completions got no reward, and are left out", scores().count());
     }

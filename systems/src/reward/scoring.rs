@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use bevy_ecs::prelude::Resource;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
-use tidepool_data::{Attempt, Example, Score};
+use tidepool_data::{Attempt, Example, Rewards, Score};
 use tidepool_device::StageContext;
 use tidepool_rollout::Completion;
 use tidepool_unwind::quietly;
@@ -130,27 +130,48 @@ fn score(
     let is_whole = |member: usize| episodes.get(member).is_none_or(|episode| episode.failure.is_none());
     let attempts = (0..completions.len()).filter(|&member| is_whole(member)).map(|member| {
         let mut attempt = Attempt::new(example, &verdicts[member].text, &sampled[member]);
-        (attempt.episode, attempt.trained_steps, attempt.total_steps) =
-            (episodes.get(member).map(|episode| &episode.record), trained_steps, plugin.total_steps);
+        attempt.episode = episodes.get(member).map(|episode| &episode.record);
+        attempt.trained_steps = trained_steps;
+        attempt.total_steps = plugin.total_steps;
+        attempt.epoch = trained_steps as f64 * plugin.epochs_per_step;
         attempt
     });
     let mut scores = plugin.rewards.score_group(&Vec::from_iter(attempts))?.into_iter();
     let has_own_rewards = episodes.iter().any(|episode| episode.reward().is_some());
     for (member, Verdict { score, .. }) in verdicts.iter_mut().enumerate() {
-        *score = is_whole(member).then(|| scores.next()).flatten().unwrap_or_default();
-        // With nothing to score it, as in distillation, a completion is still trained on.
-        if is_whole(member) && plugin.rewards.names().is_empty() && plugin.judge.is_none() {
-            score.total = Some(0.0);
+        if !is_whole(member) {
+            *score = score_of_failed_episode(&plugin.rewards, example, &episodes[member]);
+            continue;
         }
-        score.parts.resize(plugin.rewards.names().len(), None);
+        *score = scores.next().unwrap_or_default();
         if let Some(episode) = episodes.get(member) {
             // An episode that ran out of turns before its first reward has earned nothing.
-            score.add_part(
-                episode.reward().or(has_own_rewards.then_some(0.0)).filter(|_| is_whole(member)),
-                1.0,
-                !is_whole(member),
-            );
+            score.add_part(episode.reward().or(has_own_rewards.then_some(0.0)), 1.0);
+        }
+        // With nothing to score it, as in distillation, a completion is still trained on.
+        if plugin.rewards.names().is_empty() && plugin.judge.is_none() {
+            score.total.get_or_insert(0.0);
         }
     }
     Ok(verdicts)
+}
+
+/// No reward sees an episode that broke off, so each counts as having failed on it, and so does the environment.
+fn score_of_failed_episode(rewards: &Rewards, example: &Example, episode: &Episode) -> Score {
+    let mut score = Score::default();
+    let reward_count = rewards.names().len();
+    if episode.is_outage {
+        (0..=reward_count).for_each(|_| score.add_unknown_part());
+        return score;
+    }
+    for index in 0..reward_count {
+        let weight = rewards.settings(index).weight;
+        if rewards.applies(index, example) {
+            score.add_failed_part(None, weight);
+        } else {
+            score.add_part(None, weight);
+        }
+    }
+    score.add_failed_part(episode.reward(), 1.0);
+    score
 }

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use crossbeam_channel::{Receiver, Sender};
 use tidepool_checkpoint::Checksum;
 use tidepool_data::{EncodedPrompt, Session};
+use tidepool_python::Fault;
 use tidepool_rollout::{Completion, FinishReason};
 use tidepool_unwind::quietly;
 
@@ -35,7 +36,14 @@ impl Player {
         let mut episode = Episode { prompt: self.prompt().ids.clone(), ..Episode::default() };
         let outcome = quietly(|| self.play(&mut whole, &mut episode))
             .unwrap_or_else(|panic| Err(anyhow!("it panicked at {}: {}", panic.location, panic.message)));
-        episode.failure = outcome.err().map(|error| format!("{error:#}"));
+        if let Err(error) = outcome {
+            episode.failure = Some(format!("{error:#}"));
+            episode.is_outage = episode.turns.is_empty() || matches!(error.downcast_ref(), Some(Fault::Outage(_)));
+            // The episode is still trained on, and a reward that is not finite would spoil its whole batch.
+            if episode.reward().is_some_and(|reward| !reward.is_finite()) {
+                episode.turns.iter_mut().for_each(|turn| turn.reward = None);
+            }
+        }
         // The job may have been abandoned.
         let _ = self.mailbox.send((self.number, Move::End(Box::new((whole, episode)))));
     }

@@ -40,7 +40,7 @@ pub trait Environment: Send + Sync {
     }
 }
 
-/// One episode in progress. An error leaves it unscored, and counts against `environment.max_failure_rate`.
+/// One episode in progress. An error gives it the worst score, and counts against `environment.max_failure_rate`.
 pub trait Session {
     /// Answers one turn of the policy's.
     fn step(&mut self, action: &Action) -> Result<Observation>;

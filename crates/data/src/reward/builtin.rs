@@ -16,6 +16,7 @@ pub fn builtin_rewards() -> Registry<Box<dyn RewardFunction>> {
     registry.register("last_number", |_: NoArgs| Ok(Box::new(LastNumber)));
     registry.register("exact_match", |_: NoArgs| Ok(Box::new(ExactMatch)));
     registry.register("regex", |args: RegexArgs| Ok(Box::new(Matches::new(&args.pattern)?)));
+    registry.register("math", super::math_verify::build);
     registry.register("length", |_: NoArgs| Ok(Box::new(Length)));
     registry.register("boxed", |_: NoArgs| Ok(Box::new(final_answer::BOXED)));
     registry.register("hash_answer", |_: NoArgs| Ok(Box::new(final_answer::AFTER_HASHES)));

@@ -1,5 +1,7 @@
 //! What it takes to write a reward.
 
+use std::any::Any;
+
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
@@ -22,12 +24,14 @@ pub struct Attempt<'a> {
     pub trained_steps: u64,
     /// How many the run has.
     pub total_steps: u64,
+    /// How many passes over the training rows the trained steps amount to.
+    pub epoch: f64,
 }
 
 impl<'a> Attempt<'a> {
     /// An attempt at `example`.
     pub fn new(example: &'a Example, text: &'a str, completion_ids: &'a [u32]) -> Self {
-        Self { example, text, completion_ids, episode: None, trained_steps: 0, total_steps: 0 }
+        Self { example, text, completion_ids, episode: None, trained_steps: 0, total_steps: 0, epoch: 0.0 }
     }
 }
 
@@ -84,7 +88,7 @@ impl From<f64> for Mark {
 }
 
 /// One way to score completions.
-pub trait RewardFunction: Send + Sync {
+pub trait RewardFunction: Any + Send + Sync {
     /// One mark for each of the attempts at one prompt, in order. An error makes the run save and stop.
     fn score(&self, attempts: &[Attempt]) -> Result<Vec<Mark>>;
 
@@ -92,6 +96,19 @@ pub trait RewardFunction: Send + Sync {
     fn start(&self, _example: &Example) -> Result<()> {
         Ok(())
     }
+
+    /// As [`start`](Self::start), for a reward that needs to see all the rows that it is to score of the data set.
+    fn start_on_rows(&self, rows: &[&Example]) -> Result<()> {
+        rows.first().map_or(Ok(()), |first| self.start(first))
+    }
+
+    /// Its name in the metrics where the config gives no `label`, if it has a better one than it is registered under.
+    fn default_label(&self) -> Option<String> {
+        None
+    }
+
+    /// Is shown each reward that the config lists before it, so that it can share what is costly with one of its type.
+    fn share_with(&mut self, _earlier: &dyn Any) {}
 
     /// Whether every row must have an answer.
     fn needs_answer(&self) -> bool {

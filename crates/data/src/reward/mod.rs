@@ -4,55 +4,23 @@ mod builtin;
 mod final_answer;
 mod function;
 mod http;
+mod labels;
+mod math_verify;
 mod number;
 mod python;
+mod row_keys;
+mod score;
 
 use std::fmt;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
 use tidepool_config::{Registry, Reward, input_error, setting_error, unknown_name};
 
 pub use self::builtin::builtin_rewards;
 pub use self::function::{Attempt, EpisodeRecord, Mark, RewardFunction};
+pub use self::score::Score;
 use crate::quote::{quote, shorten};
 use crate::{Dataset, Example};
-
-/// Names that the metrics have other uses for.
-const RESERVED_NAMES: [&str; 5] = ["reward", "reward_model", "environment", "source", "loss"];
-
-/// What one attempt earned.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Score {
-    /// The weighted sum, or `None` if the attempt is unscored.
-    pub total: Option<f64>,
-    /// Each reward's unweighted score, in the order of the config.
-    pub parts: Vec<Option<f64>>,
-    /// What the rewards said beside their scores, as `<reward>/<key>`.
-    pub extras: Map<String, Value>,
-    /// The index of each reward that failed on it, and why.
-    pub failures: Vec<(usize, String)>,
-    /// Whether a part is missing that the rest of its group has, so that no sum would be fair.
-    is_incomplete: bool,
-}
-
-impl Score {
-    /// A score with no parts.
-    pub fn of(total: Option<f64>) -> Self {
-        Self { total, ..Self::default() }
-    }
-
-    /// Adds a part. `is_expected` says whether the attempt is unscored without it.
-    pub fn add_part(&mut self, part: Option<f64>, weight: f64, is_expected: bool) {
-        let part = part.filter(|part| part.is_finite());
-        let total = part.map(|part| self.total.unwrap_or(0.0) + weight * part).or(self.total);
-        self.is_incomplete |= (is_expected && part.is_none()) || total.is_some_and(|total| !total.is_finite());
-        self.total = total.filter(|_| !self.is_incomplete);
-        self.parts.push(part);
-    }
-}
 
 /// The rewards of a run.
 pub struct Rewards {
@@ -61,16 +29,17 @@ pub struct Rewards {
 }
 
 impl Rewards {
-    /// Builds the config's `rewards`, and fills in the defaults of their arguments. None of their code runs yet.
+    /// Builds the config's `rewards`, and fills in their default arguments and labels. None of their code runs yet.
     pub fn build(registry: &Registry<Box<dyn RewardFunction>>, rewards: &mut [Reward]) -> Result<Self> {
-        let mut built = Self { names: Vec::new(), terms: Vec::new() };
+        let mut functions: Vec<Box<dyn RewardFunction>> = Vec::new();
         for (index, reward) in rewards.iter_mut().enumerate() {
-            let (function, part) = registry.build(&reward.part(), &format!("rewards[{index}]"))?;
+            let (mut function, part) = registry.build(&reward.part(), &format!("rewards[{index}]"))?;
             reward.args = part.args;
-            built.names.push(unused_name(reward.label.as_ref().unwrap_or(&reward.name), &built.names));
-            built.terms.push((reward.clone(), function));
+            functions.iter().for_each(|earlier| function.share_with(&**earlier));
+            functions.push(function);
         }
-        Ok(built)
+        let names = labels::settle(rewards, functions.iter().map(|function| function.default_label()).collect());
+        Ok(Self { names, terms: rewards.iter().cloned().zip(functions).collect() })
     }
 
     /// Starts each reward, and fails if a row of `datasets` lacks what one needs.
@@ -83,12 +52,11 @@ impl Rewards {
                 return Err(setting_error!(format!("rewards[{index}].sources"), "{problem}"));
             }
             for dataset in datasets {
-                let mut rows =
-                    dataset.iter().enumerate().filter(|(_, example)| self.applies(index, example)).peekable();
-                if let Some((_, first)) = rows.peek() {
-                    function.start(first).map_err(|error| setting_error!(format!("rewards[{index}]"), "{error:#}"))?;
-                }
-                for (row, example) in rows {
+                let rows = || dataset.iter().enumerate().filter(|(_, example)| self.applies(index, example));
+                function
+                    .start_on_rows(&Vec::from_iter(rows().map(|(_, example)| example)))
+                    .map_err(|error| setting_error!(format!("rewards[{index}]"), "{error:#}"))?;
+                for (row, example) in rows() {
                     if function.needs_answer() && example.answers.is_empty() {
                         return Err(dataset.lacks_answer(row, name));
                     }
@@ -135,7 +103,7 @@ impl Rewards {
         self.terms.iter().enumerate().filter_map(|(index, (_, function))| Some((index, function.checksum()?)))
     }
 
-    /// One score for each attempt at one prompt. A reward that gives none of them a score is left out of their sums.
+    /// One score for each attempt at one prompt. A failure scores no better than any other of them.
     pub fn score_group(&self, attempts: &[Attempt]) -> Result<Vec<Score>> {
         let mut scores = vec![Score::default(); attempts.len()];
         for (index, (name, (reward, function))) in self.names.iter().zip(&self.terms).enumerate() {
@@ -151,15 +119,23 @@ impl Rewards {
                 marks.len(),
                 attempts.len()
             );
-            let is_expected = marks.iter().any(|mark| mark.value.is_some() || mark.failure.is_some());
-            for (score, Mark { value, failure, extras }) in scores.iter_mut().zip(marks) {
-                let failure =
-                    failure.or(value.filter(|value| !value.is_finite()).map(|value| format!("it gave {value}")));
-                score.add_part(value.filter(|_| failure.is_none()), reward.weight, is_expected);
-                score.failures.extend(failure.map(|reason| (index, reason)));
+            for (score, Mark { value, failure, is_outage, extras }) in scores.iter_mut().zip(marks) {
+                let not_finite = value.filter(|value| !value.is_finite()).map(|value| format!("it gave {value}"));
+                match failure.or(not_finite) {
+                    None => score.add_part(value, reward.weight),
+                    Some(reason) if is_outage => {
+                        score.add_unknown_part();
+                        score.outages.push((index, reason));
+                    }
+                    Some(reason) => {
+                        score.add_failed_part(None, reward.weight);
+                        score.failures.push((index, reason));
+                    }
+                }
                 score.extras.extend(extras.into_iter().map(|(key, value)| (format!("{name}/{key}"), value)));
             }
         }
+        Score::rank_failures_last(&mut scores);
         Ok(scores)
     }
 }
@@ -168,13 +144,6 @@ impl fmt::Debug for Rewards {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_list().entries(&self.names).finish()
     }
-}
-
-fn unused_name(name: &str, used: &[String]) -> String {
-    let mut candidates = std::iter::once(name.to_owned()).chain((2..).map(|number| format!("{name}_{number}")));
-    candidates
-        .find(|one| !used.contains(one) && !RESERVED_NAMES.contains(&&**one))
-        .expect("the candidates never run out")
 }
 
 #[cfg(test)]
@@ -221,7 +190,8 @@ mod tests {
         let mut rewards = [Reward::named("exact_match"), length, regex(r"\d"), regex("^x"), regex("2")];
         assert_eq!(build(&mut rewards).unwrap().names(), ["exact_match", "length", "regex", "regex_2", "regex_3"]);
         let parts = [1.0, 3.0, 1.0, 0.0, 1.0].map(Some).to_vec();
-        assert_eq!(score(&mut rewards, "12 ", " 12\n", 1).unwrap(), [Score { parts, ..Score::of(Some(2.25)) }]);
+        let right = score(&mut rewards, "12 ", " 12\n", 1).unwrap().remove(0);
+        assert_eq!((right.parts, right.total), (parts, Some(2.25)));
         assert_eq!(score(&mut rewards, "12", "12.", 1).unwrap()[0].parts[0], Some(0.0));
     }
 
@@ -241,11 +211,12 @@ mod tests {
     }
 
     #[test]
-    fn a_missing_or_infinite_part_leaves_the_attempt_unscored() {
+    fn a_missing_part_leaves_the_others_and_an_infinite_one_is_a_failure() {
         let mut rewards = [Reward::named("fixed"), Reward::named("length")];
         let scores = score(&mut rewards, "", "", 4).unwrap();
-        assert_eq!(scores.iter().map(|score| score.total).collect::<Vec<_>>(), [Some(4.0), None, None, None]);
-        assert_eq!(scores[2].parts, [None, Some(3.0)]);
+        assert_eq!(scores.iter().map(|score| score.total).collect::<Vec<_>>(), [4.0, 3.0, 3.0, 3.0].map(Some));
+        assert_eq!([scores[1].parts[0], scores[2].parts[0]], [None, Some(0.0)]);
+        assert_eq!(Vec::from_iter(scores.iter().map(|score| score.failures.len())), [0, 0, 1, 1]);
         let wrong_length = score(&mut rewards, "", "", 5).unwrap_err().to_string();
         assert_mentions(&wrong_length, &["`fixed`", "4 scores for 5"]);
     }

@@ -58,6 +58,12 @@ pub fn with_current_defaults(mut recorded: Run, library: &Library) -> Run {
         && library.build_plugins(&mut resolved.plugins).is_ok()
         && Rewards::build(&library.rewards, &mut resolved.rewards).is_ok()
     {
+        // A run that recorded no label for a reward logged it under its name.
+        for (reward, earlier) in resolved.rewards.iter_mut().zip(&recorded.rewards) {
+            if earlier.label.is_none() && reward.label.is_some() {
+                reward.label = Some(reward.name.clone());
+            }
+        }
         recorded = resolved;
     }
     recorded
@@ -81,6 +87,11 @@ pub fn inherit(run: &mut Run, recorded: &Run) {
         for (source, earlier) in sources.iter_mut().zip(earlier).filter(|(source, earlier)| source.path == earlier.path)
         {
             source.revision = source.revision.take().filter(|name| name != "main").or_else(|| earlier.revision.clone());
+        }
+    }
+    for (reward, earlier) in run.rewards.iter_mut().zip(&recorded.rewards) {
+        if reward.label.is_none() && earlier.label.as_ref() == Some(&reward.name) {
+            reward.label.clone_from(&earlier.label);
         }
     }
     run.data.template_date = run.data.template_date.take().or_else(|| recorded.data.template_date.clone());
