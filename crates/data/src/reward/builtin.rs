@@ -3,11 +3,10 @@
 use anyhow::Result;
 use regex::Regex;
 use serde::{Deserialize, Serialize};
-use tidepool_config::{NoArgs, Registry, input_error, setting_error};
+use tidepool_config::{NoArgs, Registry, setting_error};
 
-use super::number::{Number, numbers_in};
-use super::{Attempt, Mark, RewardFunction, final_answer, http, python};
-use crate::Example;
+use super::last_number::LastNumber;
+use super::{Attempt, Mark, RewardFunction, final_answer, http, judge, python};
 use crate::quote::{quote, shorten_message};
 
 /// A registry that holds them all.
@@ -22,43 +21,8 @@ pub fn builtin_rewards() -> Registry<Box<dyn RewardFunction>> {
     registry.register("hash_answer", |_: NoArgs| Ok(Box::new(final_answer::AFTER_HASHES)));
     registry.register("python", python::build);
     registry.register("http", http::build);
+    registry.register("judge", judge::build);
     registry
-}
-
-/// 1 if the completion's last number equals the answer.
-struct LastNumber;
-
-impl LastNumber {
-    /// The answer's one number. With several, taking the last would mark `1/4` right where the answer is `3/4`.
-    fn expected(answer: &str) -> Result<Number> {
-        let answer = answer.rsplit_once("####").map_or(answer, |(_, last_part)| last_part).trim();
-        let mut numbers = numbers_in(answer);
-        let problem = match (numbers.next(), numbers.next()) {
-            (Some(number), None) => return Ok(number),
-            (Some(_), Some(_)) => "has several numbers; end it with `#### n` to say which counts",
-            (None, _) => "has no number; correct it",
-        };
-        Err(input_error!("the answer {} {problem}, or use `exact_match` in place of `last_number`", quote(answer)))
-    }
-}
-
-impl RewardFunction for LastNumber {
-    fn score(&self, attempts: &[Attempt]) -> Result<Vec<Mark>> {
-        let score = |attempt: &Attempt| {
-            let expected =
-                attempt.example.answers.iter().map(|answer| Self::expected(answer)).collect::<Result<Vec<_>>>()?;
-            Ok(f64::from(numbers_in(attempt.text).last().is_some_and(|last| expected.contains(&last))).into())
-        };
-        attempts.iter().map(score).collect()
-    }
-
-    fn needs_answer(&self) -> bool {
-        true
-    }
-
-    fn check(&self, example: &Example) -> Result<()> {
-        example.answers.iter().try_for_each(|answer| Self::expected(answer).map(drop))
-    }
 }
 
 /// 1 if the completion is the answer, apart from whitespace at the ends.

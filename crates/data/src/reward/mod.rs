@@ -1,15 +1,22 @@
 //! Scores completions with a weighted sum of reward functions.
 
+mod answer;
 mod builtin;
+mod endpoint;
 mod final_answer;
 mod function;
 mod http;
+mod judge;
 mod labels;
+mod last_number;
+mod latex;
 mod math_verify;
 mod number;
 mod python;
 mod row_keys;
+mod rubric;
 mod score;
+mod unit;
 
 use std::fmt;
 
@@ -235,7 +242,7 @@ mod tests {
         for (answer, written, expected) in [
             ("1,000", "1000.0", 1.0),
             ("1000.0", "2000/2", 1.0),
-            ("So 2 * 500.\n#### 1000", r"\dfrac{2,000}{2}", 1.0),
+            ("So 2 * 500.\n#### 1000", r"\dfrac{2000}{2}", 1.0),
             (r"It is \boxed{\frac12}.", "$0.5$.", 1.0),
             ("-0.25", r"-\frac{1}{4}", 1.0),
             ("18", r"\$18 \text{ dollars}", 1.0),
@@ -250,7 +257,7 @@ mod tests {
             ("0", "", 0.0),
         ] {
             for (name, text) in [
-                ("boxed", format!(r"\boxed{{7}}, no: \boxed{{{written}}} 9")),
+                ("boxed", format!(r"\boxed{{7}} is wrong. It is \boxed{{{written}}} 9")),
                 ("hash_answer", format!("#### 7\n#### {written}\n9")),
             ] {
                 assert_eq!(
@@ -293,7 +300,7 @@ mod tests {
         assert_mentions(&refusal(check("exact_match", r#"{"prompt": "a"}"#)), &["needs an answer"]);
         let no_number = refusal(check("last_number", r#"{"prompt": "a", "answer": "five"}"#));
         assert_mentions(&no_number, &["rows.jsonl:1", "`five` has no number"]);
-        let fraction = refusal(check("last_number", r#"{"prompt": "a", "answer": "3/4"}"#));
-        assert_mentions(&fraction, &["several numbers", "####"]);
+        let several = refusal(check("last_number", r#"{"prompt": "a", "answer": "3 or 4"}"#));
+        assert_mentions(&several, &["several numbers", "####"]);
     }
 }

@@ -1,114 +1,124 @@
-//! Finds the numbers in prose, and compares them without rounding.
+//! Reads one number, in plain or LaTeX spelling, as an exact fraction, and says when two are the same answer.
 
-/// A decimal number in its one canonical form, `digits` x 10^`exponent`, so that `==` compares values.
-#[derive(Debug, Default, PartialEq, Eq)]
+use std::sync::LazyLock;
+
+use num_rational::BigRational;
+use regex::Regex;
+
+/// Longer text is no number, so that no completion can make the arithmetic slow.
+const MAX_BYTES: usize = 1000;
+
+/// math-verify rounds decimals to this many places before it compares them.
+const COMPARED_PLACES: i32 = 6;
+
+/// Compiles a pattern that is part of the source.
+pub(super) fn pattern(text: &str) -> Regex {
+    Regex::new(text).expect("the pattern is valid")
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Form {
+    Integer,
+    Decimal {
+        places: i32,
+    },
+    /// A fraction or a power.
+    Compound,
+}
+
+#[derive(Debug)]
 pub(super) struct Number {
-    is_negative: bool,
-    /// With no zero at either end; empty for zero itself.
-    digits: String,
-    exponent: i64,
+    /// The value before any percent sign.
+    face_value: BigRational,
+    form: Form,
+    is_percent: bool,
 }
 
-/// The numbers in `text`, from left to right.
-pub(super) fn numbers_in(text: &str) -> impl Iterator<Item = Number> {
-    let mut rest = text;
-    std::iter::from_fn(move || {
-        let mut start = text.len() - rest.len() + rest.find(|character: char| character.is_ascii_digit())?;
-        // The point belongs to `.5`, but not to `Done.5` or `so...5`.
-        if text[..start].strip_suffix('.').is_some_and(|before| !ends_operand(before) && !before.ends_with('.')) {
-            start -= 1;
+impl Number {
+    /// Reads `-12`, `0.5`, `1E3`, `1/2`, `\frac{1}{2}`, `2\frac{1}{2}`, `2^{10}` or `3\times10^{8}`, with or without `%`.
+    /// The text has no spacing and no thousands separators.
+    pub fn parse(text: &str) -> Option<Self> {
+        if text.len() > MAX_BYTES {
+            return None;
         }
-        rest = &text[start..];
-        Some(read(&mut rest, ends_with_minus_sign(&text[..start])))
-    })
-}
+        let without_percent = text.strip_suffix('%');
+        let signed = without_percent.unwrap_or(text);
+        let unsigned = signed.strip_prefix(['-', '+']).unwrap_or(signed);
+        let (size, form) = decimal(unsigned).or_else(|| Some((compound(unsigned)?, Form::Compound)))?;
+        let face_value = if signed.starts_with('-') { -size } else { size };
+        Some(Self { face_value, form, is_percent: without_percent.is_some() })
+    }
 
-/// A dash after an operand, as in `3-5` or `(a)-5`, is a range or a subtraction rather than a sign.
-fn ends_with_minus_sign(text: &str) -> bool {
-    let before_dash = text.trim_end_matches(['$', '€', '£', '\\']).strip_suffix(['-', '−']);
-    before_dash.is_some_and(|before| !ends_operand(before) && !before.ends_with('-'))
-}
-
-fn ends_operand(text: &str) -> bool {
-    text.ends_with(|last: char| last.is_ascii_alphanumeric() || ")]%".contains(last))
-}
-
-/// Consumes the number at the start of `rest`.
-fn read(rest: &mut &str, is_negative: bool) -> Number {
-    let mut digits = take_digits_after(rest, "", |_| true).unwrap_or_default().to_owned();
-    // Only groups of three are thousands, so `1,2,3` stays a list.
-    if (1..=3).contains(&digits.len()) {
-        while let Some(group) = take_digits_after(rest, ",", |length| length == 3) {
-            digits += group;
+    /// Whether the two are one answer. As in math-verify, `25%` is both `25` and `0.25`, and `0.333333` is `1/3`.
+    pub fn matches(&self, other: &Self) -> bool {
+        if self.form == Form::Integer && other.form == Form::Integer {
+            return self.face_value == other.face_value;
         }
+        self.value() == other.value() || self.is_rounding_of(other) || other.is_rounding_of(self)
     }
-    let fraction = take_digits_after(rest, ".", |_| true).unwrap_or_default();
-    digits += fraction;
-    let exponent = take_exponent(rest).unwrap_or(0) - fraction.len() as i64;
 
-    let significant = digits.trim_end_matches('0');
-    let exponent = exponent + (digits.len() - significant.len()) as i64;
-    match significant.trim_start_matches('0') {
-        "" => Number::default(),
-        digits => Number { is_negative, digits: digits.into(), exponent },
+    fn value(&self) -> BigRational {
+        &self.face_value * power_of_ten(if self.is_percent { -2 } else { 0 })
+    }
+
+    /// Whether this is the fraction `exact`, rightly rounded to six places or more.
+    fn is_rounding_of(&self, exact: &Self) -> bool {
+        let Form::Decimal { places } = self.form else { return false };
+        let rounded = |number: &Self, places| (number.value() * power_of_ten(places)).round();
+        // A value near zero has too few digits left to tell it from its neighbours.
+        let has_enough_digits = rounded(self, 2) != BigRational::default();
+        exact.form == Form::Compound
+            && places >= COMPARED_PLACES
+            && has_enough_digits
+            && [places, COMPARED_PLACES].into_iter().all(|places| rounded(self, places) == rounded(exact, places))
     }
 }
 
-/// JSON writers give very small and very large answers an exponent, as in `1e-05`.
-fn take_exponent(rest: &mut &str) -> Option<i64> {
-    let markers = [("e", 1), ("e+", 1), ("e-", -1), ("E", 1), ("E+", 1), ("E-", -1)];
-    markers.into_iter().find_map(|(marker, sign)| {
-        Some(sign * take_digits_after(rest, marker, |length| length <= 3)?.parse::<i64>().ok()?)
-    })
+fn power_of_ten(exponent: i32) -> BigRational {
+    BigRational::from_integer(10.into()).pow(exponent)
 }
 
-/// Consumes `prefix` and the digits after it, if there are some and their count `fits`.
-fn take_digits_after<'a>(rest: &mut &'a str, prefix: &str, fits: impl Fn(usize) -> bool) -> Option<&'a str> {
-    let text = rest.strip_prefix(prefix)?;
-    let (digits, after) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
-    if digits.is_empty() || !fits(digits.len()) {
-        return None;
-    }
-    *rest = after;
-    Some(digits)
+/// Reads an unsigned integer or decimal.
+fn decimal(text: &str) -> Option<(BigRational, Form)> {
+    static DECIMAL: LazyLock<Regex> = LazyLock::new(|| pattern(r"^([0-9]*)(?:\.([0-9]+))?(?:E([+-]?[0-9]{1,3}))?$"));
+    let found = DECIMAL.captures(text)?;
+    let decimals = found.get(2).map_or("", |part| part.as_str());
+    let exponent = found.get(3).map_or(Ok(0), |part| part.as_str().parse::<i32>()).ok()?;
+    let digits = BigRational::from_integer(format!("{}{decimals}", &found[1]).parse().ok()?);
+    let places = decimals.len() as i32 - exponent;
+    let form = if found[1].len() == text.len() { Form::Integer } else { Form::Decimal { places } };
+    Some((digits * power_of_ten(-places), form))
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// Reads an unsigned fraction, mixed number or power.
+fn compound(text: &str) -> Option<BigRational> {
+    static FRACTION: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\\frac\{([^{}]+)\}\{([^{}]+)\}$"));
+    static MIXED: LazyLock<Regex> = LazyLock::new(|| pattern(r"^([0-9]+)\\frac\{([0-9]+)\}\{([0-9]+)\}$"));
+    static SCIENTIFIC: LazyLock<Regex> = LazyLock::new(|| pattern(r"^([0-9.]+)\\cdot10\^\{(-?[0-9]{1,3})\}$"));
+    static POWER: LazyLock<Regex> = LazyLock::new(|| pattern(r"^([1-9][0-9]{0,3})\^\{(-?[0-9]{1,3})\}$"));
 
-    #[test]
-    fn finds_the_numbers_that_a_reader_would() {
-        let cases: [(&str, &[f64]); 14] = [
-            ("no digits.", &[]),
-            ("3-5", &[3.0, 5.0]),
-            ("12-7=5.", &[12.0, 7.0, 5.0]),
-            ("7-12=-5", &[7.0, 12.0, -5.0]),
-            ("(1+2)-4 or x-6", &[1.0, 2.0, 4.0, 6.0]),
-            ("- 5, wait--6", &[5.0, 6.0]),
-            ("-$1,234,567.50 or −3", &[-1_234_567.5, -3.0]),
-            ("答案是-5", &[-5.0]),
-            ("1,2,30", &[1.0, 2.0, 30.0]),
-            ("1,000km, 12,3456, 2024,100", &[1000.0, 12.0, 3456.0, 2024.0, 100.0]),
-            ("is .5, -.25", &[0.5, -0.25]),
-            ("Done.5 so...6", &[5.0, 6.0]),
-            ("1.2.3", &[1.2, 3.0]),
-            ("1e-05 2E3 4eggs", &[0.00001, 2000.0, 4.0]),
-        ];
-        let value = |Number { is_negative, digits, exponent }| {
-            format!("{}0{digits}e{exponent}", if is_negative { "-" } else { "" }).parse::<f64>().unwrap()
-        };
-        for (text, expected) in cases {
-            assert_eq!(numbers_in(text).map(value).collect::<Vec<_>>(), expected, "{text}");
-        }
+    if let Some(found) = FRACTION.captures(text) {
+        quotient(&found[1], &found[2])
+    } else if let Some(found) = MIXED.captures(text) {
+        Some(signed_decimal(&found[1])? + quotient(&found[2], &found[3])?)
+    } else if let Some(found) = SCIENTIFIC.captures(text) {
+        Some(signed_decimal(&found[1])? * power_of_ten(found[2].parse().ok()?))
+    } else if let Some(found) = POWER.captures(text) {
+        Some(signed_decimal(&found[1])?.pow(found[2].parse().ok()?))
+    } else {
+        let (numerator, denominator) = text.split_once('/')?;
+        quotient(numerator, denominator)
     }
+}
 
-    #[test]
-    fn compares_values_exactly() {
-        let same = |left, right| numbers_in(left).eq(numbers_in(right));
-        assert!(same("7 1,000 0 0.50", "007.0 1e3 -0.0 .5"));
-        assert!(!same("9007199254740993", "9007199254740992"));
-        assert!(!same("70", "7"));
-        assert!(!same("-7", "7"));
+fn quotient(numerator: &str, denominator: &str) -> Option<BigRational> {
+    let denominator = signed_decimal(denominator).filter(|value| *value != BigRational::default())?;
+    Some(signed_decimal(numerator)? / denominator)
+}
+
+fn signed_decimal(text: &str) -> Option<BigRational> {
+    match text.strip_prefix('-') {
+        Some(unsigned) => Some(-decimal(unsigned)?.0),
+        None => Some(decimal(text)?.0),
     }
 }
