@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from model_shapes import write_zero_weights
 from null_gpu import Event, run_on_null_gpu, split_at_marks
-from random_runs import NO_KL, random_run
+from random_runs import random_run
 from report import Check, markdown_table
 from workloads import COMPLETIONS_PER_PROMPT, REASONING
 
@@ -118,7 +118,7 @@ def _trace(tidepool: str, num_prompts: int, settings: dict[str, object]) -> list
     machine = {"CARD": "h100", "COUNT": 1, "TRACE": 1, "VOCABULARY": SHAPE.num_tokens}
     with random_run(SHAPE, [PROMPT_TOKENS] * 4 * num_prompts) as files:
         write_zero_weights(SHAPE, files.model)
-        run = run_on_null_gpu(tidepool, files.arguments(NO_KL | common | settings), 1, machine)
+        run = run_on_null_gpu(tidepool, files.arguments(common | settings), 1, machine)
     run.require_success()
     return run.logs[0]
 

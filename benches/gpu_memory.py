@@ -6,7 +6,7 @@ import subprocess
 
 from model_shapes import BF16_BYTES, QWEN_1_5B, QWEN_7B, QWEN_8B, QWEN_14B, TINY, ModelShape, write_zero_weights
 from null_gpu import run_on_null_gpu
-from random_runs import NO_KL, random_run
+from random_runs import random_run
 from report import GIB, Check
 
 NUM_STEPS = 20
@@ -28,14 +28,15 @@ def check(tidepool: str, num_steps: int) -> list[Check]:
 
 
 def check_ragged_steps(tidepool: str, shape: ModelShape, card: str, size: str, num_steps: int) -> Check:
-    """Every setting is at its default, but for the size of host memory."""
+    """The shapes and the budget are at their defaults. A reference model adds to what has to take turns on the card."""
+    settings = {"algorithm.kl_loss.name": "k2", "rollout.completions_per_prompt": 2}
     generator = random.Random(0)
     prompt_lengths = [generator.randint(32, 512) for _ in range(1024)]
     # One of this many tokens ends a completion.
     machine = {"CARD": card, "COUNT": 1, "VOCABULARY": MEAN_COMPLETION_TOKENS}
     with random_run(shape, prompt_lengths, stop_token=0) as files:
         write_zero_weights(shape, files.model)
-        run = run_on_null_gpu(tidepool, files.arguments({}), num_steps, machine)
+        run = run_on_null_gpu(tidepool, files.arguments(settings), num_steps, machine)
 
     num_updated = sum(1 for step in run.steps if step.get("train/grad_norm") and not step.get("train/skipped_updates"))
     num_retries = sum(step.get("memory/retries", 0) for step in run.steps)
@@ -54,7 +55,7 @@ def check_long_decode(tidepool: str) -> Check:
     }
     with random_run(QWEN_1_5B, [256] * 64) as files:
         write_zero_weights(QWEN_1_5B, files.model)
-        run = run_on_null_gpu(tidepool, files.arguments(NO_KL | settings), 1, {"CARD": "h100", "COUNT": 1})
+        run = run_on_null_gpu(tidepool, files.arguments(settings), 1, {"CARD": "h100", "COUNT": 1})
     run.require_success()
 
     measure = f"Reserved over allocated memory, after {LONG_DECODE_TOKENS:,} decoded tokens"

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from statistics import mean
 
-from random_runs import NO_KL, random_run
+from random_runs import random_run
 from report import Check
 from runs import install_trl, train, train_steps
 from workloads import COMPLETIONS_PER_PROMPT, GpuWorkload
@@ -68,7 +68,7 @@ def _run_both(
         "rollout.max_new_tokens": workload.completion_tokens,
     }
     with random_run(workload.shape, [workload.prompt_tokens] * workload.prompts_per_step * num_steps) as files:
-        ours = train_steps([tidepool, "run", *files.arguments(NO_KL | settings)], num_steps, {})
+        ours = train_steps([tidepool, "run", *files.arguments(settings)], num_steps, {})
         _require_full_steps("Tidepool", ours, workload, num_steps)
         options = ["--model", str(files.model), "--data", str(files.prompts), "--steps", str(num_steps)]
         vllm = ["--vllm"] if ceiling.has_vllm else []

@@ -15,7 +15,6 @@ CONFIG = r"""Run(
     data: (train: ["prompts.jsonl"], chat: false, shuffle: false),
     rewards: [(name: "regex", args: (pattern: r"^\s*w\d*[0-4]\b"))],
 )"""
-NO_KL = {"algorithm.kl_loss.name": "none"}
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 //! Users' own rewards: in Python, over HTTP and in Rust.
 
+mod answers;
 mod failures;
 mod frameworks;
+mod judge;
 mod math;
+mod server;
 
 use std::fs;
-use std::io::{BufRead, BufReader, Read, Write};
-use std::net::TcpListener;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -17,6 +18,7 @@ use tidepool::experience::{Advantaged, Completions};
 use tidepool::prelude::*;
 use tidepool::task::{Attempt, Mark, RewardFunction};
 
+use self::server::RewardServer;
 use crate::support::*;
 
 const DIGITS: &str =
@@ -246,53 +248,27 @@ fn a_group_is_scored_while_others_are_generated() {
     assert_eq!(calls.load(Ordering::SeqCst), 4);
 }
 
-/// A server that answers with each of `statuses`, and then with the last for ever. Returns its URL and its requests.
-fn reward_server(statuses: &'static [u16]) -> (String, std::sync::mpsc::Receiver<(String, Value)>) {
-    let (listener, (sender, requests)) = (TcpListener::bind("127.0.0.1:0").unwrap(), std::sync::mpsc::channel());
-    let url = format!("http://{}/score", listener.local_addr().unwrap());
-    std::thread::spawn(move || {
-        for (stream, number) in listener.incoming().zip(0..) {
-            let mut reader = BufReader::new(stream.unwrap());
-            let head: String = reader
-                .by_ref()
-                .lines()
-                .map(Result::unwrap)
-                .take_while(|line| !line.is_empty())
-                .map(|line| line + "\n")
-                .collect();
-            let mut body =
-                vec![0; head.split_once("content-length: ").unwrap().1.lines().next().unwrap().parse().unwrap()];
-            reader.read_exact(&mut body).unwrap();
-            sender.send((head, serde_json::from_slice(&body).unwrap())).unwrap();
-            let status = statuses[number.min(statuses.len() - 1)];
-            write!(
-                reader.get_mut(),
-                "HTTP/1.1 {status} -\r\nconnection: close\r\n\r\n{{\"scores\": [1, 0, null, 0.5]}}"
-            )
-            .unwrap();
-        }
-    });
-    (url, requests)
-}
-
 #[test]
 fn an_http_reward_retries_a_bounded_number_of_times() {
     for (statuses, status, count) in [(&[503, 429, 200][..], 0, 3), (&[500], 1, 3), (&[400], 1, 1)] {
-        let (url, requests) = reward_server(statuses);
+        let server = RewardServer::start(|_, number| {
+            (statuses[number.min(statuses.len() - 1)], r#"{"scores": [1, 0, null, 0.5]}"#.into())
+        });
+        let url = &server.address;
         let trial = four_rows().set_all(&[
             "rollout.prompts_per_step=1",
             &format!(r#"rewards=[(name: "http", args: (url: "{url}", retries: 2, api_key_env: "KEY"))]"#),
         ]);
         Ended::from(trial.command("export KEY=secret;").output().unwrap())
             .said(status, &[if status == 0 { "reward  0.500" } else { "the server answered" }]);
-        let requests = Vec::from_iter(requests.try_iter());
+        let requests = server.requests();
         assert!(
             requests.len() == count
-                && requests[0].0.contains("Bearer secret")
+                && requests[0].head.contains("Bearer secret")
                 && !fs::read_to_string(trial.path("out/config.ron")).unwrap().contains("secret")
         );
         assert_eq!(
-            (&requests[0].1["answer"], requests[0].1["completions"].as_array().unwrap().len()),
+            (&requests[0].body["answer"], requests[0].body["completions"].as_array().unwrap().len()),
             (&json!("7"), 4)
         );
     }

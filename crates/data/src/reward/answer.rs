@@ -34,7 +34,8 @@ struct Answer {
 
 impl Answer {
     fn read(text: &str) -> Self {
-        static CONJUNCTION: LazyLock<Regex> = LazyLock::new(|| pattern(r",? *(?:\\text\{ *(?:and|or) *\}| (?:and|or) )"));
+        static CONJUNCTION: LazyLock<Regex> =
+            LazyLock::new(|| pattern(r",? *(?:\\text\{ *(?:and|or) *\}| (?:and|or) )"));
         static THOUSANDS: LazyLock<Regex> = LazyLock::new(|| pattern(r"^-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?$"));
         let text = latex::standardise(text);
         let text = CONJUNCTION.replace_all(&text, ", ");
@@ -66,11 +67,17 @@ fn split_unit(text: &str) -> Option<(&str, &str)> {
 enum Value {
     Number(Number),
     /// A tuple or an interval.
-    Sequence { brackets: (char, char), items: Vec<Value> },
+    Sequence {
+        brackets: (char, char),
+        items: Vec<Value>,
+    },
     /// Solutions in any order, with or without `\{ \}`.
     Set(Vec<Value>),
     /// A value with a name, as in `x=5`.
-    Named { name: String, value: Box<Value> },
+    Named {
+        name: String,
+        value: Box<Value>,
+    },
     /// A word or the letter of a choice, in lower case.
     Word(String),
     /// Anything else.

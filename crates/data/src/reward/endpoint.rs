@@ -77,9 +77,13 @@ impl Endpoint {
         if settings.retries > MAX_RETRIES {
             return Err(setting_error!("retries", "must be at most {MAX_RETRIES}, not {}", settings.retries));
         }
-        let is_name = |name: &str| !name.is_empty() && name.chars().all(|one| one.is_ascii_alphanumeric() || one == '_');
+        let is_name =
+            |name: &str| !name.is_empty() && name.chars().all(|one| one.is_ascii_alphanumeric() || one == '_');
         if !settings.api_key_env.as_deref().is_none_or(is_name) {
-            return Err(setting_error!("api_key_env", "must be the name of an environment variable, not the key itself"));
+            return Err(setting_error!(
+                "api_key_env",
+                "must be the name of an environment variable, not the key itself"
+            ));
         }
         let slots = Slots { free: Mutex::new(worker_count(settings.workers)?), freed: Condvar::new() };
         Ok(Self { timeout: timeout(settings.timeout_s)?, settings, connection: OnceLock::new(), slots })
@@ -144,8 +148,10 @@ impl Endpoint {
         let response = client.post(self.settings.url.clone()).timeout(self.timeout).json(request).send();
         let response = response.map_err(|error| broken(error.without_url().into()))?;
         let status = response.status();
-        let retry_after =
-            response.headers().get(RETRY_AFTER).and_then(|value| read_retry_after(value.to_str().ok()?, Timestamp::now()));
+        let retry_after = response
+            .headers()
+            .get(RETRY_AFTER)
+            .and_then(|value| read_retry_after(value.to_str().ok()?, Timestamp::now()));
         let mut body = Vec::new();
         response.take(MAX_REPLY_BYTES).read_to_end(&mut body).map_err(|error| broken(error.into()))?;
         let body = String::from_utf8_lossy(&body).into_owned();

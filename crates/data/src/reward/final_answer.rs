@@ -85,7 +85,8 @@ fn last_boxes(text: &str) -> Option<String> {
     const COMMAND: &str = r"\boxed";
     let (mut before, from_box) = text.rsplit_once(COMMAND)?;
     let (last, after) = latex::split_group(from_box)?;
-    let ends_formula = ["$", r"\)", r"\]"].iter().any(|end| after.trim_start_matches([' ', '\n', '.']).starts_with(end));
+    let ends_formula =
+        ["$", r"\)", r"\]"].iter().any(|end| after.trim_start_matches([' ', '\n', '.']).starts_with(end));
     let mut contents = vec![last.trim()];
     while let Some((earlier, from_box)) = before.rsplit_once(COMMAND) {
         let Some((content, gap)) = latex::split_group(from_box) else { break };

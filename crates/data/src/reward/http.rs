@@ -60,12 +60,15 @@ impl RewardFunction for HttpReward {
         let mark = match self.0.post(&request)? {
             Ok(body) => match read_scores(&body) {
                 Some(scores) => return Ok(scores.into_iter().map(Mark::from).collect()),
-                None => {
-                    Mark::failed(format!(r#"the server answered {}, and not {{"scores": [...]}}"#, self.0.excerpt(&body)))
-                }
+                None => Mark::failed(format!(
+                    r#"the server answered {}, and not {{"scores": [...]}}"#,
+                    self.0.excerpt(&body)
+                )),
             },
             // 500 is what a server says when its scorer raises, which a wrong answer may make it do.
-            Err(failure) if failure.is_refusal_of_content() || failure.status == Some(StatusCode::INTERNAL_SERVER_ERROR) => {
+            Err(failure)
+                if failure.is_refusal_of_content() || failure.status == Some(StatusCode::INTERNAL_SERVER_ERROR) =>
+            {
                 Mark::failed(failure.reason)
             }
             Err(failure) => Mark::outage(failure.reason),

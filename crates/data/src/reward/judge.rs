@@ -105,7 +105,10 @@ impl Judge {
         let reply = serde_json::from_str::<Value>(body).unwrap_or_default();
         let choice = &reply["choices"][0];
         if !choice["message"].is_object() {
-            return Mark::outage(format!("the server answered {}, and not a chat completion", self.endpoint.excerpt(body)));
+            return Mark::outage(format!(
+                "the server answered {}, and not a chat completion",
+                self.endpoint.excerpt(body)
+            ));
         }
         // `Score: 1` may be all that is left of `Score: 10`.
         if choice["finish_reason"] == "length" {

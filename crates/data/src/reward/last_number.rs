@@ -44,7 +44,10 @@ fn expected(answer: &str) -> Result<Number> {
         },
         _ => "has several numbers; end it with `#### n` to say which counts",
     };
-    Err(input_error!("the answer {} {problem}, or use `boxed` or `exact_match` in place of `last_number`", quote(answer)))
+    Err(input_error!(
+        "the answer {} {problem}, or use `boxed` or `exact_match` in place of `last_number`",
+        quote(answer)
+    ))
 }
 
 /// The unsigned decimals and fractions in `text`, from left to right. The power of a unit, as in `cm^2`, is none.
@@ -105,7 +108,9 @@ fn is_operand(before: &str, after: &str) -> bool {
     });
     static GOES_ON: LazyLock<Regex> = LazyLock::new(|| {
         let command = r"\\(?:pi|sqrt|[dt]?frac|times|cdot|div|pm|overline|infty|[lg]eq?(?-u:\b))";
-        pattern(&format!(r"^(?:\.? ?{command}| ?[π√²³½¼¾]|\^\{{?[a-z]| ?[-+*/<>] ?(?:[b-z](?-u:\b)|\\[a-z]{{2}})|, ?[-+]?\\infty)"))
+        pattern(&format!(
+            r"^(?:\.? ?{command}| ?[π√²³½¼¾]|\^\{{?[a-z]| ?[-+*/<>] ?(?:[b-z](?-u:\b)|\\[a-z]{{2}})|, ?[-+]?\\infty)"
+        ))
     });
     static NEXT_WORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"^( ?(?:\\text\{ ?)?)([a-zA-Z]+)"));
     let is_changed_by_word = NEXT_WORD.captures(after).is_some_and(|found| {

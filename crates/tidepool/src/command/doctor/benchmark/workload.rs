@@ -12,7 +12,6 @@ use tidepool_torch::Gpu;
 pub const CONFIG: &str = r#"Run(
     steps: 2,
     policy: (model: "./model", load_weights: false),
-    algorithm: (kl_loss: (name: "none")),
     data: (train: ["prompts.jsonl"], chat: false),
     rewards: [(name: "regex", args: (pattern: "[0-4]$"))],
     checkpoint: (at_end: false),
