@@ -150,3 +150,12 @@ fn a_run_that_began_under_the_former_defaults_keeps_them() {
         assert!(kept.iter().all(|words| summary.contains(words)) && !summary.contains("changed"), "{summary}");
     }
 }
+
+#[test]
+fn a_corrected_config_gets_the_present_defaults() {
+    let mut trial = with_defaults(GRPO).set("rollout.completions_per_prompt=2");
+    trial.run_until(0);
+    trial.overrides.retain(|setting| !setting.starts_with("rollout."));
+    let summary = trial.set_up().unwrap().summary();
+    assert!(summary.contains("8 prompts x 8 ="), "{summary}");
+}

@@ -11,7 +11,7 @@ use std::fs;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use serde_json::{Value, json};
+use serde_json::json;
 use tidepool::algorithm::NoArgs;
 use tidepool::anyhow::Result;
 use tidepool::experience::{Advantaged, Completions};

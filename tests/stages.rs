@@ -175,3 +175,32 @@ fn a_corrected_config_takes_a_folder_where_no_step_was_trained() {
     run(&trial, "grpo.ron", "branch", &["steps=5"]).unwrap();
     assert_kl_starts_at(&trial, "branch", 4);
 }
+
+#[test]
+fn a_checkpoint_is_no_folder_for_a_run() {
+    let trial = after_sft(&[]);
+    let refusal = run(&trial, "grpo.ron", "sft/checkpoints/step_3", &[]).unwrap_err().to_string();
+    assert!(refusal.contains("is a checkpoint; start from it with `--from`"), "{refusal}");
+    run(&trial, "sft.ron", "sft", &["steps=4"]).unwrap();
+}
+
+#[test]
+fn the_results_of_a_run_that_only_evaluated_outlast_it() {
+    let trial = after_sft(&["steps=0"]);
+    let results = fs::read_to_string(trial.path("sft/metrics.jsonl")).unwrap();
+    run(&trial, "grpo.ron", "sft", &[]).unwrap();
+    assert_eq!(fs::read_to_string(trial.path("sft/earlier_metrics.jsonl")).unwrap(), results);
+}
+
+#[test]
+fn a_branch_on_other_data_trains_on_a_whole_epoch_of_it() {
+    let trial = after_sft(&[]);
+    fs::write(trial.path("epoch.ron"), SFT.replace("steps: 3,", "")).unwrap();
+    let other_data = r#"data.train=[(path: "builtin:sums/demonstrations.jsonl", take: 8)]"#;
+    run(&trial, "epoch.ron", "branch", &[other_data, r#"checkpoint.resume=Branch("$/sft")"#]).unwrap();
+    let last_step = || fs::read_to_string(trial.path("branch/finished")).unwrap().trim().to_owned();
+    assert_eq!(last_step(), "5");
+
+    run(&trial, "epoch.ron", "branch", &[other_data, "epochs=2"]).unwrap();
+    assert_eq!(last_step(), "7");
+}

@@ -116,6 +116,9 @@ fn an_outage_is_left_out_and_counted_apart() {
     let outcome = trial.outcome();
     assert_eq!(["train/reward", "eval/reward"].map(|key| outcome.metric(1, key)), [1.0, 1.0]);
     assert_eq!(outcome.metric(1, "rewards/python/outages"), 4.0);
+    let last_step = outcome.metrics[1].as_object().unwrap();
+    let accuracies = last_step.iter().filter(|(key, _)| key.ends_with("/accuracy"));
+    assert_eq!(Vec::from_iter(accuracies.map(|(_, share)| share)), [1.0]);
     assert!(outcome.metrics.iter().all(|step| step.get("rewards/python/failures").is_none()));
 }
 

@@ -27,9 +27,10 @@ pub(crate) fn describe_training(workload: &Workload, library: &Library) -> Resul
 
 fn describe_data(Workload { run, training, held_out, .. }: &Workload) -> String {
     let rows = training.dataset.len();
-    let epochs = run.steps as f64 * run.groups_per_step() as f64 / rows as f64;
+    let steps = run.steps.saturating_sub(run.data.start_step);
+    let epochs = steps as f64 * run.groups_per_step() as f64 / rows as f64;
     let held_out = held_out.as_ref().map(|split| format!("; {} rows held out", split.dataset.len()));
-    format!("{rows} rows, {epochs:.2} epochs in {} steps{}", run.steps, held_out.unwrap_or_default())
+    format!("{rows} rows, {epochs:.2} epochs in {steps} steps{}", held_out.unwrap_or_default())
 }
 
 fn describe_optimizer(optimizer: &Optimizer) -> String {

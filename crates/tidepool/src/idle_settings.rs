@@ -91,6 +91,13 @@ fn of_algorithm(
             "this algorithm has no critic, so the `critic` settings have no effect",
         ),
         (
+            // A branch records its reference even if it has no use for it.
+            run.policy.reference.is_some()
+                && !objective.needs(Need::ReferenceLogprobs)
+                && run.checkpoint.resume.named().is_none(),
+            "this algorithm has no reference model, so `policy.reference` has no effect; see `algorithm.kl_loss`",
+        ),
+        (
             run.teacher.is_some() && models.teacher.is_none(),
             "this algorithm has no teacher, so the `teacher` settings have no effect",
         ),

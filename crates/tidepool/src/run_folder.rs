@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bevy_app::{App, Plugin};
-use tidepool_checkpoint::{CONFIG, Fingerprints, INPUTS, Store, replace_file};
+use tidepool_checkpoint::{CONFIG, Checkpoint, Fingerprints, INPUTS, Store, replace_file};
 use tidepool_config::{Config, Run, input_error};
 
 pub const METRICS: &str = "metrics.jsonl";
@@ -47,6 +47,13 @@ impl EarlierRun {
                 file.display()
             ));
         }
+        // A checkpoint has a config and inputs too, and writing a run's over them would damage it.
+        if Checkpoint::is_at(path) {
+            return Err(input_error!(
+                "{} is a checkpoint; start from it with `--from`, and give `--out` another folder",
+                path.display()
+            ));
+        }
         if !holds_run(path) {
             return require_unused(path).map(|()| None);
         }
@@ -69,6 +76,8 @@ impl EarlierRun {
     }
 
     /// Removes the checkpoints and logs of a run that has trained no step, so that another can take its folder.
+    ///
+    /// If it had finished, its logs hold the evaluation that it was run for, so they are kept under other names.
     pub fn discard(&self) -> Result<()> {
         let path = &self.folder.path;
         let store = Store::of(path);
@@ -76,6 +85,11 @@ impl EarlierRun {
         let remove = || {
             if self.run.policy.reference.is_some() && path.join(REFERENCE).exists() {
                 fs::remove_dir_all(path.join(REFERENCE))?;
+            }
+            if self.finished_at.is_some() {
+                for log in [METRICS, ROLLOUTS].into_iter().filter(|log| path.join(log).exists()) {
+                    set_aside(path, log, &format!("earlier_{log}"))?;
+                }
             }
             let files = [METRICS, ROLLOUTS, CODE_FAILED].map(|name| path.join(name));
             files.iter().filter(|file| file.exists()).try_for_each(fs::remove_file)
@@ -90,13 +104,7 @@ impl EarlierRun {
         let clear = || {
             if model.symlink_metadata().is_ok() {
                 let stem = self.finished_at.map_or(format!("{MODEL}_earlier"), |step| format!("{MODEL}_step_{step}"));
-                let mut names = [stem.clone()]
-                    .into_iter()
-                    .chain((2..).map(|number| format!("{stem}.{number}")))
-                    .map(|name| path.join(name));
-                let free = names.find(|name| name.symlink_metadata().is_err()).expect("the names do not run out");
-                fs::rename(&model, &free)?;
-                tracing::info!("the earlier model is now {:?}", free.file_name().unwrap_or_default());
+                set_aside(path, MODEL, &stem)?;
             }
             self.finished_at.map_or(Ok(()), |_| fs::remove_file(path.join(FINISHED)))?;
             Some(model.with_added_extension("partial")).filter(|left| left.exists()).map_or(Ok(()), fs::remove_dir_all)
@@ -104,6 +112,15 @@ impl EarlierRun {
         clear().with_context(|| format!("cannot move the earlier model in {}", path.display()))?;
         Ok(self.folder)
     }
+}
+
+/// Renames `name` in `folder` to `new_name`, with a number after it if that is taken.
+fn set_aside(folder: &Path, name: &str, new_name: &str) -> std::io::Result<()> {
+    let mut candidates = [new_name.to_owned()].into_iter().chain((2..).map(|number| format!("{new_name}.{number}")));
+    let free = candidates.find(|one| folder.join(one).symlink_metadata().is_err()).expect("the names do not run out");
+    fs::rename(folder.join(name), folder.join(&free))?;
+    tracing::info!("the earlier {name} is now {free:?}");
+    Ok(())
 }
 
 /// Whether Tidepool has started a run in `path`. A `config.ron` alone may be the user's own.

@@ -68,16 +68,18 @@ impl Workload {
         let (training, held_out, expert) = open_data(&mut run, objective.schema)?;
         let prompts = [&training].into_iter().chain(&held_out).filter(|dataset| dataset.schema() == Schema::Rollouts);
         start_user_code(&run, &objective, &rewards, environment.as_deref(), &Vec::from_iter(prompts))?;
-        if run.take_open_length() && objective.schema != Schema::Rollouts {
+        if run.has_open_length() && objective.schema != Schema::Rollouts {
             run.epochs = Some(1.0);
         }
+        run.fix_length();
         if let Some(epochs) = run.epochs.take() {
             if matches!(objective.filter, GroupFilter::DynamicSampling { .. }) {
                 tracing::warn!(
                     "`epochs` counts the groups that are trained on, and dynamic sampling reads more prompts than that"
                 );
             }
-            run.steps = (epochs * training.len() as f64 / run.groups_per_step() as f64).ceil() as u64;
+            let steps = (epochs * training.len() as f64 / run.groups_per_step() as f64).ceil() as u64;
+            run.steps = run.data.start_step.saturating_add(steps);
             run.validate()?;
         }
         if let Some(path) = &run.data.chat_template

@@ -33,7 +33,7 @@ pub(super) struct History {
     pub has_gradient: bool,
     pub training_rewards: Option<RewardRange>,
     /// The standard error of the last evaluation's mean reward.
-    pub held_out_error: f64,
+    held_out_error: f64,
     pub best_evaluation: Option<Evaluation>,
     pub last_evaluation: Option<Evaluation>,
 }
@@ -50,6 +50,7 @@ pub(super) struct RewardRange {
 pub(super) struct Evaluation {
     pub step: u64,
     pub held_out_reward: f64,
+    pub standard_error: f64,
     /// The training reward up to it. An evaluation before training gets that of the first step.
     pub training_reward: Option<f64>,
 }
@@ -68,7 +69,9 @@ impl History {
         }
     }
 
-    pub fn add_held_out_rewards(&mut self, rewards: &[f64]) {
+    /// Notes the spread of an evaluation. A prompt's completions are not independent, so each group counts once.
+    pub fn add_held_out_rewards(&mut self, groups: &[Vec<f64>]) {
+        let rewards = Vec::from_iter(groups.iter().filter_map(|group| mean(group.iter().copied())));
         let Some(mean_reward) = mean(rewards.iter().copied()) else { return };
         let variance = mean(rewards.iter().map(|reward| (reward - mean_reward).powi(2))).unwrap_or_default();
         self.held_out_error = (variance / rewards.len() as f64).sqrt();
@@ -86,7 +89,7 @@ impl History {
             best.training_reward = best.training_reward.or(training_reward);
         }
         if let Some(held_out_reward) = metrics.get("eval/reward").filter(|reward| reward.is_finite()) {
-            let evaluation = Evaluation { step, held_out_reward, training_reward };
+            let evaluation = Evaluation { step, held_out_reward, standard_error: self.held_out_error, training_reward };
             self.last_evaluation = Some(evaluation);
             if self.best_evaluation.is_none_or(|best| held_out_reward > best.held_out_reward) {
                 self.best_evaluation = Some(evaluation);
@@ -113,12 +116,12 @@ impl History {
         mean(self.first.iter().take(steps).filter_map(|figures| figures.get(key).copied()))
     }
 
-    /// The same over the latest.
+    /// The mean of `key` over the latest `steps` steps, at most [`WINDOW`].
     pub fn latest_mean(&self, key: &str, steps: usize) -> Option<f64> {
         mean(self.latest.iter().rev().take(steps).filter_map(|figures| figures.get(key).copied()))
     }
 
-    /// Each end has at most a quarter of the run, or else one step.
+    /// The means of `key` at the start of the run and now. Each covers a quarter of the run, from 1 to [`WINDOW`] steps.
     pub fn before_and_after(&self, key: &str) -> Option<[f64; 2]> {
         let steps = (self.steps / 4).clamp(1, WINDOW);
         (self.steps >= 2).then_some([self.first_mean(key, steps)?, self.latest_mean(key, steps)?])

@@ -11,7 +11,7 @@ use tidepool_world::{AdvanceSystems, Finished, Metrics, Step};
 use self::history::History;
 pub use self::signals::Signal;
 use crate::SaveResource;
-use crate::experience::{Experience, Rewarded, Usage};
+use crate::experience::{Experience, Rewarded, Usage, Verdict};
 
 /// Keeps [`Health`] up to date, and logs each of its findings as a warning.
 #[derive(Resource, Debug, Clone)]
@@ -38,7 +38,7 @@ pub struct Health {
 pub struct Finding {
     /// What was noticed.
     pub signal: Signal,
-    /// The step at which it was.
+    /// The step at which it was noticed.
     pub step: u64,
     /// The figure, and the setting to try.
     pub message: String,
@@ -79,9 +79,10 @@ impl Plugin for HealthPlugin {
 /// The metrics have only means, and these need each reward.
 fn note_rewards(rounds: Query<(&Experience, &Rewarded), Added<Rewarded>>, mut health: ResMut<Health>) {
     for (experience, Rewarded(groups)) in &rounds {
-        let rewards = Vec::from_iter(groups.iter().flatten().filter_map(|verdict| verdict.score.total));
+        let totals = |group: &Vec<Verdict>| Vec::from_iter(group.iter().filter_map(|verdict| verdict.score.total));
+        let rewards = Vec::from_iter(groups.iter().map(totals));
         match experience.usage {
-            Usage::Training => health.history.add_training_rewards(&rewards),
+            Usage::Training => health.history.add_training_rewards(&rewards.concat()),
             Usage::Evaluation => health.history.add_held_out_rewards(&rewards),
             _ => {}
         }

@@ -10,10 +10,11 @@ const MOST_WITHOUT_SIGNAL: f64 = 0.8;
 /// A weak model starts above both of those shares and still learns. So a share is reported at once only if it is over
 /// this one, and otherwise when it has not mended itself.
 const NEARLY_ALL: f64 = 0.98;
-/// After this many steps, a share is reported if it has not fallen by this much and the reward has not risen.
+/// How many steps it takes until the first steps and the latest can be compared.
 const STEPS_TO_SHOW_PROGRESS: usize = 2 * WINDOW;
+/// A share that has fallen by less than this is not mending itself.
 const LEAST_PROGRESS: f64 = 0.05;
-/// After this many, it is reported in any case.
+/// After this many steps, a high share is reported even if the run is improving.
 const STEPS_OF_PATIENCE: usize = 25;
 /// Entropy has collapsed if it is below this many nats, and below this share of what it began with.
 const LEAST_ENTROPY: f64 = 0.05;
@@ -61,13 +62,14 @@ impl Signal {
     /// What to tell the user, if `history` shows this sign.
     pub(super) fn check(self, history: &History, settings: &HealthPlugin) -> Option<String> {
         let has_window = history.steps >= WINDOW;
+        let has_trend = history.steps >= STEPS_TO_SHOW_PROGRESS;
         match self {
             Self::ConstantReward if settings.learns_from_rewards && has_window => constant_reward(history),
             Self::CutOff if settings.learns_from_rewards && has_window => cut_off(history),
             Self::GroupsWithoutSignal if settings.compares_groups && has_window => groups_without_signal(history),
             Self::EntropyCollapse => entropy_collapse(history),
             Self::RunawayKl => runaway_kl(history),
-            Self::RunawayLength => runaway_length(history),
+            Self::RunawayLength if settings.learns_from_rewards && has_trend => runaway_length(history),
             Self::HeldOutFalling => held_out_falling(history),
             _ => None,
         }
@@ -89,8 +91,7 @@ fn lasting_share(history: &History, key: &str, most: f64) -> Option<f64> {
     let has_fallen = share < history.first_mean(key, WINDOW)? - LEAST_PROGRESS;
     let earns_more = history.latest_mean(REWARD, WINDOW) > history.first_mean(REWARD, WINDOW);
     let is_stuck = history.steps >= STEPS_TO_SHOW_PROGRESS && !has_fallen && !earns_more;
-    let is_hopeless = share > NEARLY_ALL && !earns_more;
-    (is_hopeless || is_stuck || history.steps >= STEPS_OF_PATIENCE).then_some(share)
+    (share > NEARLY_ALL || is_stuck || history.steps >= STEPS_OF_PATIENCE).then_some(share)
 }
 
 fn cut_off(history: &History) -> Option<String> {
@@ -149,7 +150,8 @@ fn held_out_falling(history: &History) -> Option<String> {
     let last = history.last_evaluation?;
     let training_before = best.training_reward?;
     let training_now = last.training_reward?;
-    let noise = (STANDARD_ERRORS_OF_A_FALL * history.held_out_error).max(SHARE_OF_A_FALL * best.held_out_reward.abs());
+    let error_of_difference = best.standard_error.hypot(last.standard_error);
+    let noise = (STANDARD_ERRORS_OF_A_FALL * error_of_difference).max(SHARE_OF_A_FALL * best.held_out_reward.abs());
     (last.held_out_reward < best.held_out_reward - noise && training_now > training_before).then(|| {
         format!(
             "held-out reward is falling while training reward rises: since step {}, from {:.3} to {:.3}, against \

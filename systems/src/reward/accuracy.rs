@@ -37,7 +37,9 @@ impl<'a> Accuracy<'a> {
     /// The share of the completions of `example`, which have `scores`, that are right. `None` if no reward says.
     pub fn share_right<'s>(&self, example: &Example, scores: impl Iterator<Item = &'s Score>) -> Option<f64> {
         let deciding = self.deciding_parts(example);
-        let verdicts = Vec::from_iter(scores.map(|score| self.is_right(score, &deciding)));
+        // An outage says nothing of the completion, so it counts neither way.
+        let was_judged = |score: &&Score| !score.outages.iter().any(|(index, _)| deciding.contains(index));
+        let verdicts = Vec::from_iter(scores.filter(was_judged).map(|score| self.is_right(score, &deciding)));
         let right = verdicts.iter().filter(|&&is_right| is_right).count();
         (!deciding.is_empty() && !verdicts.is_empty()).then(|| right as f64 / verdicts.len() as f64)
     }

@@ -51,6 +51,8 @@ pub struct RewardPlugin {
     pub total_steps: u64,
     /// The share of the training rows that one step trains on.
     pub epochs_per_step: f64,
+    /// The step from which epochs count.
+    pub data_start_step: u64,
     /// The file that gets the last whole step's number if the user's code stops the run, which lets that code change.
     pub failure_note: Option<PathBuf>,
 }

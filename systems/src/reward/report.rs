@@ -18,11 +18,10 @@ pub(super) fn log(plugin: &RewardPlugin, round: &Round, groups: &[Vec<Verdict>],
     let prefix = round.experience.metric_key(prefix);
     let mut average =
         |key: &str, value: Option<f64>| metrics.average(key, value.unwrap_or(0.0), f64::from(value.is_some()));
-    let (part_keys, mut episodes) = (
-        Vec::from_iter(names.iter().map(|name| format!("{prefix}/{name}"))),
-        round.episodes.iter().flat_map(|all| all.0.iter().flatten()),
-    );
-    let (scores, mut unexplained) = (|| groups.iter().flatten().map(|verdict| &verdict.score), 0);
+    let part_keys = Vec::from_iter(names.iter().map(|name| format!("{prefix}/{name}")));
+    let scores = || groups.iter().flatten().map(|verdict| &verdict.score);
+    let mut episodes = round.episodes.iter().flat_map(|all| all.0.iter().flatten());
+    let mut unexplained = 0;
     for score in scores() {
         let has_broken_off = episodes.next().is_some_and(|episode| episode.failure.is_some());
         average(total_key, score.total);

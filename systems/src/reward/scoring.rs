@@ -133,7 +133,7 @@ fn score(
         attempt.episode = episodes.get(member).map(|episode| &episode.record);
         attempt.trained_steps = trained_steps;
         attempt.total_steps = plugin.total_steps;
-        attempt.epoch = trained_steps as f64 * plugin.epochs_per_step;
+        attempt.epoch = trained_steps.saturating_sub(plugin.data_start_step) as f64 * plugin.epochs_per_step;
         attempt
     });
     let mut scores = plugin.rewards.score_group(&Vec::from_iter(attempts))?.into_iter();

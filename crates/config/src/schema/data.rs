@@ -52,6 +52,8 @@ pub struct Data {
     pub max_prompt_tokens: Option<usize>,
     /// What happens to a longer one.
     pub overlong: Overlong,
+    /// The step from which `epochs` count. A branch with other training data sets it to its checkpoint's step.
+    pub start_step: u64,
 }
 
 impl Default for Data {
@@ -74,6 +76,7 @@ impl Default for Data {
             template_date: None,
             max_prompt_tokens: None,
             overlong: Overlong::default(),
+            start_step: 0,
         }
     }
 }

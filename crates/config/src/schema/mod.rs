@@ -120,12 +120,16 @@ impl Run {
         models
     }
 
-    /// Whether nothing has said how long the run is. Asking settles the matter, so it is true at most once.
-    pub fn take_open_length(&mut self) -> bool {
-        let was_open = self.settled.iter().any(|name| name == OPEN_LENGTH);
-        self.settled.retain(|name| name != OPEN_LENGTH);
+    /// Whether nothing has said how long the run is.
+    pub fn has_open_length(&self) -> bool {
         // A program may have set either since the config was loaded.
-        was_open && self.epochs.is_none() && self.steps == Self::default().steps
+        let is_default = self.epochs.is_none() && self.steps == Self::default().steps;
+        is_default && self.settled.iter().any(|name| name == OPEN_LENGTH)
+    }
+
+    /// Makes `steps` and `epochs` count as given, so that no default replaces them.
+    pub fn fix_length(&mut self) {
+        self.settled.retain(|name| name != OPEN_LENGTH);
     }
 
     /// Whether anything scores completions.

@@ -6,16 +6,13 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::number::{Number, pattern};
-use super::{latex, unit};
-
-/// Longer answers are compared as they are written, so that no completion can make reading slow or deep.
-const MAX_BYTES: usize = 1000;
+use super::number::Number;
+use super::{MAX_ANSWER_BYTES, latex, pattern, unit};
 
 /// Whether `given` is the answer `expected`. Both are LaTeX.
 pub(super) fn is_right(given: &str, expected: &str) -> bool {
     static JSON_EXPONENT: LazyLock<Regex> = LazyLock::new(|| pattern(r"^-?[0-9.]+e[+-]?[0-9]+$"));
-    if given.len().max(expected.len()) > MAX_BYTES {
+    if given.len().max(expected.len()) > MAX_ANSWER_BYTES {
         return given.trim() == expected.trim();
     }
     // In LaTeX `e` is Euler's number, but data files hold very small and very large answers as `1e-05`.
@@ -30,6 +27,8 @@ struct Answer {
     value: Value,
     /// Empty if there is none.
     unit: String,
+    /// The 2 of `cm^2`.
+    unit_power: Option<char>,
 }
 
 impl Answer {
@@ -38,15 +37,19 @@ impl Answer {
             LazyLock::new(|| pattern(r",? *(?:\\text\{ *(?:and|or) *\}| (?:and|or) )"));
         static THOUSANDS: LazyLock<Regex> = LazyLock::new(|| pattern(r"^-?[1-9][0-9]{0,2}(,[0-9]{3})+(\.[0-9]+)?$"));
         let text = latex::standardise(text);
-        let text = CONJUNCTION.replace_all(&text, ", ");
+        // Between solutions, `and` and `or` only list them. Between inequalities they differ.
+        let has_inequality = ["<", ">", r"\le", r"\ge", r"\ne"].iter().any(|sign| text.contains(sign));
+        let text = if has_inequality { text.as_str().into() } else { CONJUNCTION.replace_all(&text, ", ") };
         let (value, unit) = split_unit(&text).unwrap_or((&text, ""));
         // Only a whole answer can have thousands: `12, 100` is a list, and `(12,100)` a pair.
         let value = if THOUSANDS.is_match(value) { value.replace(',', "") } else { latex::without_spacing(value) };
-        Self { value: Value::read(&value), unit: unit.into() }
+        let has_power = |power: &char| !unit.is_empty() && text.ends_with(&format!("^{{{power}}}"));
+        Self { value: Value::read(&value), unit: unit.into(), unit_power: ['2', '3'].into_iter().find(has_power) }
     }
 
     fn matches(&self, expected: &Self) -> bool {
-        self.value.matches(&expected.value) && !unit::contradict(&self.unit, &expected.unit)
+        let powers_differ = self.unit_power.zip(expected.unit_power).is_some_and(|(given, expected)| given != expected);
+        self.value.matches(&expected.value) && !powers_differ && !unit::contradict(&self.unit, &expected.unit)
     }
 }
 
@@ -166,7 +169,9 @@ impl Value {
 }
 
 fn match_in_order(given: &[Value], expected: &[Value]) -> bool {
-    given.len() == expected.len() && given.iter().zip(expected).all(|(given, expected)| given.matches(expected))
+    // Names could give the items another order, as in `(y=1, x=2)`.
+    let is_same = |(given, expected): (&Value, &Value)| given.name() == expected.name() && given.matches(expected);
+    given.len() == expected.len() && given.iter().zip(expected).all(is_same)
 }
 
 fn match_in_any_order(given: &[Value], expected: &[Value]) -> bool {

@@ -5,8 +5,7 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use regex::Regex;
 
-use super::number::pattern;
-use super::{Attempt, Mark, RewardFunction, answer, latex, unit};
+use super::{Attempt, Mark, RewardFunction, answer, latex, pattern, unit};
 
 /// 1 if the LaTeX that the function finds in the completion is the answer.
 pub(super) struct FinalAnswer(fn(&str) -> Option<String>);
@@ -66,14 +65,14 @@ fn prose_to_latex(text: &str) -> String {
     let Some(found) = QUANTITY.captures(text) else { return text.into() };
     let number = format!("{}{}", &found[1], found[2].replace(' ', ""));
     let words = &found[4];
-    let has_power = found.get(5).is_some();
+    let power = found.get(5).map_or("", |power| if power.as_str().ends_with(['2', '²']) { "^2" } else { "^3" });
     let is_variable = words.len() == 1 && found[3].is_empty();
-    if words.is_empty() && !has_power {
+    if words.is_empty() && power.is_empty() {
         number
     } else if words == "percent" {
         number + "%"
     } else if unit::is_unit(words) && !is_variable && !words.starts_with('-') {
-        format!(r"{number}\text{{{words}}}")
+        format!(r"{number}\text{{{words}}}{power}")
     } else {
         text.into()
     }
@@ -127,12 +126,13 @@ fn read_gap(gap: &str, ends_formula: bool) -> Gap {
         pattern(&format!(r"^{filler}(?:,|,? ?and|,? ?or){filler}(?:[a-z] *= *)?$"))
     });
     static CONJUNCTION: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?-u:\b(?:and|or)\b)|[,;]"));
+    static HEDGE: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?-u:\b(?:or|maybe|perhaps|possibly)\b)"));
     let length = gap.chars().count();
     let is_near = length < NEAR_CHARACTERS || (length < SENTENCE_CHARACTERS && CONJUNCTION.is_match(gap));
     let starts_formula = ["$", r"\(", r"\["].iter().any(|start| gap.contains(start));
     if LISTING.is_match(gap) {
         Gap::Lists
-    } else if is_near && !(starts_formula && ends_formula) {
+    } else if is_near && (HEDGE.is_match(gap) || !(starts_formula && ends_formula)) {
         Gap::Unclear
     } else {
         Gap::Separates

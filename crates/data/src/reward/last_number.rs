@@ -6,8 +6,8 @@ use anyhow::Result;
 use regex::{Match, Regex};
 use tidepool_config::input_error;
 
-use super::number::{Number, pattern};
-use super::{Attempt, Mark, RewardFunction, latex, unit};
+use super::number::Number;
+use super::{Attempt, Mark, RewardFunction, latex, pattern, unit};
 use crate::Example;
 use crate::quote::quote;
 
@@ -66,7 +66,6 @@ fn numerals_in(text: &str) -> impl Iterator<Item = Match<'_>> {
 /// The value of `numeral` with its sign and any percent sign, unless it is only a part of an expression or a list.
 fn read_in_context(text: &str, numeral: Match) -> Option<Number> {
     static PERCENT: LazyLock<Regex> = LazyLock::new(|| pattern(r"^ ?(?:\\?%|percent(?-u:\b))"));
-    static SIGN: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?:^|[^-])([-−–])$|[={$(] ?([-−–]) $|^([−–]) $"));
     let mut before = &text[..numeral.start()];
     let after = &text[numeral.end()..];
     let mut spelling = latex::standardise(numeral.as_str()).replace([',', ' '], "").replace('e', "E");
@@ -81,10 +80,7 @@ fn read_in_context(text: &str, numeral: Match) -> Option<Number> {
     if is_operand(before, after) || is_list_item(before, after) {
         return None;
     }
-    if let Some(sign) = SIGN.captures(before).and_then(|found| found.iter().skip(1).flatten().next()) {
-        if is_operand(&before[..sign.start()], after) || is_list_item(&before[..sign.start()], after) {
-            return None;
-        }
+    if is_negative(before, after)? {
         spelling.insert(0, '-');
     }
     if PERCENT.is_match(after) {
@@ -93,24 +89,59 @@ fn read_in_context(text: &str, numeral: Match) -> Option<Number> {
     Number::parse(&spelling)
 }
 
+/// Whether the number between `before` and `after` has a minus sign. `None` if a dash before it may be something else.
+fn is_negative(before: &str, after: &str) -> Option<bool> {
+    static OPENING_MARKUP: LazyLock<Regex> =
+        LazyLock::new(|| pattern(r"(?:\*\*|\\[,;!]|\\(?:boxed|mathbf|textbf|text)\{|\\?[$€£¥₹])+$"));
+    // A dash is a sign if it touches the number, if it opens a formula, or if it is the minus character.
+    static SIGN: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?:^|[^-])([-−–])$|[={$(\[] ?([-–]) $|(−) $|^(–) $"));
+    // At the start of a line such a dash is a bullet. After other text it could be a sign or punctuation.
+    static LOOSE_DASH: LazyLock<Regex> = LazyLock::new(|| pattern(r"\S +[-–] $"));
+
+    let before = &before[..OPENING_MARKUP.find(before).map_or(before.len(), |markup| markup.start())];
+    let Some(sign) = SIGN.captures(before).and_then(|found| found.iter().skip(1).flatten().next()) else {
+        return (!LOOSE_DASH.is_match(before)).then_some(false);
+    };
+    let is_part = |before| is_operand(before, after) || is_list_item(before, after);
+    (!is_part(before) && !is_part(&before[..sign.start()])).then_some(true)
+}
+
 /// Whether the number between `before` and `after` is part of a larger value, as 2 is of `1+2`, `\sqrt{2}` and `2x`.
 fn is_operand(before: &str, after: &str) -> bool {
     static LEADS_IN: LazyLock<Regex> = LazyLock::new(|| {
         let operand = r"(?:[0-9)}%π]|(?:^|[^a-zA-Z</])[a-zA-Z]|\\[a-z]+)";
-        let command = r"\\(?:sqrt|[dt]?frac|log|ln|sin|cos|tan|times|cdot|div|pm|[lgn]eq?|pi)";
+        let command = r"\\(?:sqrt|[dt]?frac|log|ln|sin|cos|tan|times|cdot|div|pm|[lgn]eq?|pi|overline|bar)";
         let contexts = [
+            // An operator: `x + 2`.
             &format!(r"{operand} ?[-−–+*/<>] ?\(?"),
+            // A function or a power: `\sqrt{2}`, `x^2`.
             &format!(r"(?:{command}|[\^√×÷±≤≥≠]) ?[({{]?"),
-            r"[a-zA-Z][-−–(]?|[0-9](?:[:.]|\*\*| ?\\[,; ] ?| x )|[a-zA-Z0-9]_\{?|[}\]]\{|(?:^| )[—-]\(|(?:^| )—",
-            r"(?-u:\b)(?:(?:more|less|fewer|greater) than|at (?:least|most)|not|negative|minus) ",
+            // A name: `B2`, `GPT-2`, `f(2)`.
+            r"[a-zA-Z][-−–(]?",
+            // Another number: `3:45`, `1.2.3`, `2**3`, `70\,000`, `4 x 2`.
+            r"[0-9](?:[:.]|\*\*| ?\\[,; ] ?| x )",
+            // A subscript, or a command's second argument: `x_2`, `\binom{n}{2}`.
+            r"[a-zA-Z0-9]_\{?|[}\]]\{",
+            // A dash that may be a sign: `-(2)`, `—2`.
+            r"(?:^| )(?:[—-]\(|—)",
+            // A bound or a denial: `at least 2`, `isn't 2`.
+            r"(?-u:\b)(?:(?:more|less|fewer|greater) than|at (?:least|most)|is (?:over|under|above|below)) ",
+            r"(?:(?-u:\b)(?:not|negative|minus)|n['’]t) ",
         ];
         pattern(&format!("(?:{})$", contexts.join("|")))
     });
     static GOES_ON: LazyLock<Regex> = LazyLock::new(|| {
-        let command = r"\\(?:pi|sqrt|[dt]?frac|times|cdot|div|pm|overline|infty|[lg]eq?(?-u:\b))";
-        pattern(&format!(
-            r"^(?:\.? ?{command}| ?[π√²³½¼¾]|\^\{{?[a-z]| ?[-+*/<>] ?(?:[b-z](?-u:\b)|\\[a-z]{{2}})|, ?[-+]?\\infty)"
-        ))
+        let contexts = [
+            // A command or a symbol: `2\pi`, `2.\overline{3}`, `2½`.
+            r"\.? ?\\(?:pi|sqrt|[dt]?frac|times|cdot|div|pm|overline|infty|[lg]eq?(?-u:\b))| ?[π√²³½¼¾]",
+            // An operator and a variable: `2^n`, `2 + x`.
+            r"\^\{?[a-z]| ?[-+*/<>] ?(?:[b-z](?-u:\b)|\\[a-z]{2})",
+            // An interval: `[2, \infty)`.
+            r", ?[-+]?\\infty",
+            // A fraction in words: `2 and a half`.
+            r" and (?:a|one|two|three)[ -](?:half|third|quarter)",
+        ];
+        pattern(&format!("^(?:{})", contexts.join("|")))
     });
     static NEXT_WORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"^( ?(?:\\text\{ ?)?)([a-zA-Z]+)"));
     let is_changed_by_word = NEXT_WORD.captures(after).is_some_and(|found| {
@@ -124,10 +155,11 @@ fn is_operand(before: &str, after: &str) -> bool {
     LEADS_IN.is_match(before) || GOES_ON.is_match(after) || is_changed_by_word
 }
 
-/// Whether the number ends a list of numbers, as 6 does in `(5, 6)` and `5 or 6`, but not in `of the 5, 6 are left`.
+/// Whether the number ends a list of numbers, as 6 does in `(5, 6)` or `5 to 6`, but not in `of the 5, 6 are left`.
 fn is_list_item(before: &str, after: &str) -> bool {
-    static ALTERNATIVE: LazyLock<Regex> =
-        LazyLock::new(|| pattern(r"(?:[0-9]\}?\$?,?(?: or |\s*\\text\{ ?or ?\} ?)(?:[a-z] ?= ?)?|[0-9],|[0-9] )$"));
+    static ALTERNATIVE: LazyLock<Regex> = LazyLock::new(|| {
+        pattern(r"(?:[0-9]\}?\$?,?(?: or | to |\s*\\text\{ ?or ?\} ?)(?:[a-z] ?= ?)?|[0-9],|[0-9] )$")
+    });
     static COMMA: LazyLock<Regex> =
         LazyLock::new(|| pattern(r"(?:[0-9}]|\\infty|\\pi)(?:, ?| and |\s*\\text\{ ?and ?\} ?)$"));
     let starts_clause = after.strip_prefix(' ').is_some_and(|rest| rest.starts_with(char::is_alphabetic));

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use regex::Regex;
 
-use super::number::pattern;
+use super::pattern;
 
 /// Patterns and what replaces each, in the order in which they apply.
 const SYNONYMS: [(&str, &str); 16] = [

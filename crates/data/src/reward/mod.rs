@@ -29,6 +29,14 @@ pub use self::score::Score;
 use crate::quote::{quote, shorten};
 use crate::{Dataset, Example};
 
+/// A longer answer is compared as it is written, so that no completion can make reading it slow or deep.
+const MAX_ANSWER_BYTES: usize = 1000;
+
+/// Compiles a pattern that is part of the source.
+fn pattern(text: &str) -> regex::Regex {
+    regex::Regex::new(text).expect("the pattern is valid")
+}
+
 /// The rewards of a run.
 pub struct Rewards {
     names: Vec<String>,

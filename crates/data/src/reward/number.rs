@@ -5,16 +5,10 @@ use std::sync::LazyLock;
 use num_rational::BigRational;
 use regex::Regex;
 
-/// Longer text is no number, so that no completion can make the arithmetic slow.
-const MAX_BYTES: usize = 1000;
+use super::{MAX_ANSWER_BYTES, pattern};
 
 /// math-verify rounds decimals to this many places before it compares them.
 const COMPARED_PLACES: i32 = 6;
-
-/// Compiles a pattern that is part of the source.
-pub(super) fn pattern(text: &str) -> Regex {
-    Regex::new(text).expect("the pattern is valid")
-}
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Form {
@@ -38,7 +32,7 @@ impl Number {
     /// Reads `-12`, `0.5`, `1E3`, `1/2`, `\frac{1}{2}`, `2\frac{1}{2}`, `2^{10}` or `3\times10^{8}`, with or without `%`.
     /// The text has no spacing and no thousands separators.
     pub fn parse(text: &str) -> Option<Self> {
-        if text.len() > MAX_BYTES {
+        if text.len() > MAX_ANSWER_BYTES {
             return None;
         }
         let without_percent = text.strip_suffix('%');

@@ -1,7 +1,7 @@
 //! A reward function in Python.
 
 use std::any::Any;
-use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock};
 use std::time::Duration;
 
 use anyhow::Result;
@@ -116,7 +116,7 @@ impl PythonReward {
     }
 
     fn keys(&self) -> MutexGuard<'_, KeyTree> {
-        self.keys.lock().unwrap_or_else(PoisonError::into_inner)
+        crate::lock(&self.keys)
     }
 
     fn call(&self, attempts: &[Attempt]) -> Result<Vec<Mark>, Fault> {

@@ -9,7 +9,7 @@ use serde_json::Value;
 use tidepool_config::setting_error;
 
 use super::Attempt;
-use super::number::pattern;
+use super::pattern;
 use crate::Prompt;
 
 /// The user's criteria, and the scale that the judge scores on.

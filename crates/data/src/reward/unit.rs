@@ -39,7 +39,10 @@ const SHORT_WORDS: &str = "a an of on at by to is sq cu am pm mph kph rpm st nd 
 /// Words that scale a number, make it part of an expression, or hedge it.
 const QUALIFIERS: &str = "or and not maybe perhaps least most than plus minus negative factorial pi root sqrt sin cos \
     tan log hundred thousand million billion trillion half halve third fourth fifth sixth seventh eighth ninth tenth \
-    hundredth thousandth";
+    hundredth thousandth dozen divided multiplied two three four five six seven eight nine ten wrong incorrect";
+
+/// Marks that cannot both describe one answer, though they are not measures.
+const OPPOSITES: [[&str; 2]; 4] = [["am", "pm"], ["c", "f"], ["celsius", "fahrenheit"], ["ad", "bc"]];
 
 /// Whether `word`, or its singular, is one of `listed`.
 fn is_among<'a>(word: &str, mut listed: impl Iterator<Item = &'a str>) -> bool {
@@ -59,6 +62,10 @@ fn measure_of(word: &str) -> Option<usize> {
 
 /// Whether `word`, right after a number, makes it another number.
 pub(super) fn changes_value(word: &str) -> bool {
+    // As a capital it stands for millions, and not for metres.
+    if word == "M" {
+        return true;
+    }
     let word = word.to_lowercase();
     let joins_clauses = ["and", "not", "most", "than", "half"].contains(&word.as_str());
     ["squared", "cubed"].contains(&word.as_str()) || (is_among(&word, QUALIFIERS.split(' ')) && !joins_clauses)
@@ -86,8 +93,12 @@ pub(super) fn is_bare_unit(word: &str) -> bool {
     is_among(word, BARE_UNITS.split(' '))
 }
 
-/// Whether the two name different measures, as `cm` and `meters` do.
+/// Whether the two name different measures, as `cm` and `meters` do, or opposites, as `a.m.` and `p.m.` do.
 pub(super) fn contradict(left: &str, right: &str) -> bool {
+    let has = |text, mark: &str| words_of(text).iter().any(|word| word.eq_ignore_ascii_case(mark));
+    let are_opposite =
+        |[one, other]: [&str; 2]| (has(left, one) && has(right, other)) || (has(left, other) && has(right, one));
     let measure = |text| words_of(text).iter().find_map(|word| measure_of(word));
-    measure(left).zip(measure(right)).is_some_and(|(left, right)| left != right)
+    let measures_differ = measure(left).zip(measure(right)).is_some_and(|(left, right)| left != right);
+    measures_differ || OPPOSITES.into_iter().any(are_opposite)
 }

@@ -53,6 +53,7 @@ pub(crate) fn reward_plugin(workload: &Workload, plan: &Plan) -> Result<RewardPl
         pass_threshold: run.eval.pass_threshold,
         total_steps: run.steps,
         epochs_per_step: run.groups_per_step() as f64 / workload.training.dataset.len() as f64,
+        data_start_step: run.data.start_step,
         failure_note: None,
     };
     let known = plugin.part_names(run.environment.is_some());

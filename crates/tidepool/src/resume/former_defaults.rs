@@ -16,7 +16,7 @@ pub fn keep_former_defaults(run: &mut Run, recorded: &Run) {
         return;
     }
     if recorded.steps == STEPS {
-        run.take_open_length();
+        run.fix_length();
     }
     if recorded.rollout.completions_per_prompt == Some(COMPLETIONS_PER_PROMPT) {
         run.rollout.completions_per_prompt.get_or_insert(COMPLETIONS_PER_PROMPT);

@@ -16,6 +16,7 @@ use tidepool_checkpoint::{CONFIG, Checkpoint, Fingerprints, Found, Store};
 use tidepool_config::{InputError, Resume, Run, input_error, setting_error};
 use tidepool_systems::Restored;
 
+use self::former_defaults::keep_former_defaults;
 use self::hub_inputs::HUB_RULES;
 pub use self::hub_inputs::hub_rules;
 pub use self::restoring::plan as plan_restoring;
@@ -81,7 +82,7 @@ impl Start {
         start.take_over(run, library)
     }
 
-    /// The same where `out` holds a run that has trained no step. Of that run, only its starting point is kept.
+    /// Starts `run` in `out`, in place of a run that has trained no step. Only that run's starting point is kept.
     pub fn replacing(run: &mut Run, out: Option<&Path>, library: &Library) -> Result<Self> {
         let replaced = out.map(EarlierRun::find).transpose()?.flatten();
         if let Some(earlier) = &replaced {
@@ -127,7 +128,15 @@ impl Start {
         models::locate(run)?;
         start.choose_reference(run, library);
         if let Some((recorded, _)) = &start.recorded {
+            let has_trained_nothing = start.earlier.as_ref().map_or(Ok(false), is_untrained)?;
+            if !start.is_new_branch(run) && !has_trained_nothing {
+                keep_former_defaults(run, recorded);
+            }
             settings::inherit(run, recorded);
+            run.data.start_step = match &start.checkpoint {
+                Some(origin) if start.is_new_branch(run) && run.data.train != recorded.data.train => origin.record.step,
+                _ => recorded.data.start_step,
+            };
             let lacks_critic = |checkpoint: &&Checkpoint| !checkpoint.names().any(|name| name.starts_with("critic/"));
             let added_at = start.checkpoint.as_ref().filter(|_| start.is_new_branch(run)).filter(lacks_critic);
             let start_step = added_at
@@ -219,7 +228,8 @@ impl Start {
                 run.algorithm.name
             );
         }
-        self.require_steps_left(run)?;
+        let has_new_data = recorded_inputs.get("data.train") != fingerprints.get("data.train");
+        self.require_steps_left(run, self.begins_new_stage || (has_new_data && self.is_new_branch(run)))?;
         Ok(allowed.iter().map(ToString::to_string).chain(mended).chain(refused).collect())
     }
 
@@ -248,7 +258,8 @@ impl Start {
         self.earlier.is_none() && matches!(run.checkpoint.resume, Resume::Branch(_))
     }
 
-    fn require_steps_left(&self, run: &Run) -> Result<()> {
+    /// `must_train` is for a branch that would be pointless if it only exported its checkpoint.
+    fn require_steps_left(&self, run: &Run, must_train: bool) -> Result<()> {
         let (steps, saved) = (run.steps, self.checkpoint.as_ref().map_or(0, |checkpoint| checkpoint.record.step));
         if let Some(EarlierRun { finished_at: Some(last), folder, .. }) = &self.earlier {
             let folder = folder.path.display();
@@ -266,7 +277,7 @@ impl Start {
                 ));
             }
         }
-        if steps < saved || (steps == saved && self.begins_new_stage) {
+        if steps < saved || (steps == saved && must_train) {
             return Err(setting_error!(
                 "steps",
                 "the checkpoint is at step {saved}, so {steps} is too few; steps count from the start of training"

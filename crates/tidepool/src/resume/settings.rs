@@ -6,7 +6,6 @@ use tidepool_checkpoint::Fingerprints;
 use tidepool_config::{Difference, Optimizer, Precision, Run};
 use tidepool_data::Rewards;
 
-use super::former_defaults::keep_former_defaults;
 use crate::Library;
 use crate::ranks::gradient_slices;
 use crate::shapes::{RECOMPUTE, REDUCE_ONCE, THREADS, sizes};
@@ -71,7 +70,6 @@ pub fn with_current_defaults(mut recorded: Run, library: &Library) -> Run {
 
 /// Gives the settings that `run` leaves open the values that were settled for `recorded`.
 pub fn inherit(run: &mut Run, recorded: &Run) {
-    keep_former_defaults(run, recorded);
     let mut recorded = recorded.clone();
     if run.policy.precision == Precision::Auto {
         run.policy.precision = recorded.policy.precision;
