@@ -111,7 +111,7 @@ fn a_branch_may_gain_a_critic() {
     let branch = format!("checkpoint.resume=Branch({:?})", grpo.folder);
     let ppo = Trial::new("llama")
         .set_all(&PPO)
-        .set_all(&["steps=3", &branch, "policy.optimizer=(kind: Sgd, momentum: 0.5)"])
+        .set_all(&["steps=3", KL_LOSS, &branch, "policy.optimizer=(kind: Sgd, momentum: 0.5)"])
         .run();
     assert!(ppo.metric(3, "critic/values_max") == 0.0 && ppo.metric(3, "train/kl") > 0.0);
 }
@@ -124,7 +124,7 @@ fn three_models_take_turns_within_any_budget_and_give_the_same_bits() {
             "rollout.decode_slots=16",
             "rollout.kv_cache_tokens=300",
         ];
-        Trial::mid_sized().set_all(&PPO).set_all(&shapes).set("critic.optimizer.lr=1e-4")
+        Trial::mid_sized().set_all(&PPO).set_all(&shapes).set_all(&[KL_LOSS, "critic.optimizer.lr=1e-4"])
     };
     let budget = plan(&trial()).least_budget_bytes();
     let tight = with_budget(trial(), budget);

@@ -37,7 +37,7 @@ fn weighted_sources_have_their_own_rewards_and_figures_and_resume_to_the_bit() {
             r#"data.train=[(path: "builtin:sums/train.jsonl", name: "a", weight: 3, take: 20), (path: "builtin:sums/eval.jsonl", take: 10, system_prompt: "Hi.")]"#,
             r#"rewards=[(name: "regex", args: (pattern: "[0-4]"), sources: ["a"], label: "digit"), (name: "length", sources: ["eval"])]"#,
             "data.eval_fraction=0.2",
-            "eval=(samples: 4, temperature: 1)",
+            r#"eval=(samples: 4, temperature: 1, accuracy_of: ["digit", "length"])"#,
         ])
     };
     let (unbroken, resumed) = (trial().run(), trial());

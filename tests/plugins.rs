@@ -7,7 +7,7 @@ use std::time::Duration;
 use tidepool::prelude::*;
 use tidepool::tch::{Kind, Tensor};
 
-use crate::support::Trial;
+use crate::support::{KL_LOSS, Trial};
 
 /// After each step, adds the final norm's weights to a tensor of its own, and logs its mean.
 struct RunningTotalPlugin;
@@ -247,7 +247,7 @@ fn a_resource_holds_the_bytes_that_its_footprint_states() {
     }
     for precision in ["policy.precision=F32", "policy.precision=Bf16"] {
         let outcome = Trial::new("qwen3")
-            .set_all(&[precision, "algorithm=(entropy_loss: (args: (entropy_coef: 0.1)))"])
+            .set_all(&[precision, "algorithm=(entropy_loss: (args: (entropy_coef: 0.1)))", KL_LOSS])
             .run_with(|app| {
                 app.add_systems(Update, measure_new_resources.in_set(AdvanceSystems::Record));
                 app.register_kernel(|Measure(resource, name, stated), context| {

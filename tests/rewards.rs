@@ -43,6 +43,13 @@ fn is_running(pid: &str) -> bool {
 
 #[test]
 fn either_signature_sync_or_async_gives_the_run_of_the_built_in_reward() {
+    let without_labels = |outcome: &Outcome| {
+        let mut rollouts = outcome.rollouts.clone();
+        for rollout in &mut rollouts {
+            rollout["rewards"] = rollout["rewards"].as_object().unwrap().values().cloned().collect();
+        }
+        rollouts
+    };
     let built_in = Trial::new("llama").run();
     let trl = "def digits(completions, completion_ids, wanted, **_): return [float(any(c in wanted for c in one)) for one in completions]";
     for (code, args) in [
@@ -52,10 +59,8 @@ fn either_signature_sync_or_async_gives_the_run_of_the_built_in_reward() {
         (format!("async {trl}\ndef other(prompts): pass"), r#"function: "digits", kwargs: {"wanted": "0123456789"}"#),
     ] {
         let outcome = Trial::new("llama").python_reward(&code, args).run();
-        assert!(
-            outcome.rollouts == built_in.rollouts && relative_error(&outcome.weights(), &built_in.weights()) == 0.0,
-            "{code}"
-        );
+        assert!(without_labels(&outcome) == without_labels(&built_in), "{code}");
+        assert_eq!(relative_error(&outcome.weights(), &built_in.weights()), 0.0, "{code}");
     }
 }
 

@@ -26,7 +26,7 @@ impl Experience {
 
 pub(crate) fn carry_metrics_over(app: &mut App) {
     app.save_resource::<NextStepMetrics>("next_step_metrics")
-        .add_systems(Update, (take_from_trained_step, give_to_opened_step).in_set(AdvanceSystems::Record));
+        .add_systems(Update, (take_from_trained_step, give_to_opened_step).chain().in_set(AdvanceSystems::Retire));
 }
 
 fn take_from_trained_step(mut commands: Commands, mut metrics: Single<&mut Metrics, Added<Trained>>) {

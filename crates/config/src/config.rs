@@ -88,7 +88,13 @@ impl Config {
 
     fn place_of(&self, error: &anyhow::Error) -> Option<String> {
         let cause = error.chain().find_map(|cause| cause.downcast_ref::<SettingError>())?;
-        Some(self.source.place(self.origin_of(&cause.path)?))
+        let place = self.source.place(self.origin_of(&cause.path)?);
+        // Such a setting may have been refused for holding a key, which must not reach a log.
+        let may_hold_key = [".url", ".api_key_env"].iter().any(|ending| cause.path.ends_with(ending));
+        match place.split_once('=') {
+            Some((flag, _)) if may_hold_key && flag.starts_with("--set ") => Some(flag.into()),
+            _ => Some(place),
+        }
     }
 }
 
