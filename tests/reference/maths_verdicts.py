@@ -1,6 +1,7 @@
 """Makes pairs of an answer and a completion, and asks math-verify about each.
 
-Usage: maths_verdicts.py OUT.json RECORDED.tsv [GSM8K.jsonl]. It fails if a verdict in RECORDED.tsv is not math-verify's.
+Usage: maths_verdicts.py OUT.json RECORDED.tsv [GSM8K.jsonl]
+It fails if a verdict in RECORDED.tsv is not math-verify's.
 """
 
 import json
@@ -18,6 +19,8 @@ from math_verify import parse, verify
 
 SEED = 0
 PAIRS_PER_KIND = 160
+MINUS = "\N{MINUS SIGN}"
+EN_DASH = "\N{EN DASH}"
 BOXED = [r"So \boxed{@}", r"The result is $\boxed{@}$.", "Thus\n\\[\n\\boxed{@}\n\\]"]
 HASHED = ["So\n#### @", "So\n#### **@**", "<answer>#### @</answer>", "So\n#### @ ####", "So\n#### $@$"]
 UNMARKED = ["So it is @", "So it is @.", "So it is $@$.", r"So it is $\boxed{@}$.", "So it is **@**"]
@@ -41,10 +44,11 @@ def spell_integer(n: int) -> Spellings:
     usual = [str(n), grouped, grouped.replace(",", "{,}"), grouped.replace(",", r",\!"), rf"\${grouped}"]
     other = [f"{n}.0", f"{n}.00", f"x = {n}", rf"\frac{{{2 * n}}}{{2}}", f"{n} dollars", f"{n} eggs", f"€{n}"]
     other += [rf"{grouped} \text{{ dollars}}", rf"\textbf{{{n}}}", grouped.replace(",", " "), f"{n}e0"]
-    other += [str(n).replace("-", dash) for dash in "−–"]
+    other += [str(n).replace("-", dash) for dash in (MINUS, EN_DASH)]
     wrong = [str(n + 1), str(-n), f"{n}0", f"{n}.5", f"{n} xy", f"{n}x", f"{n} or more", f"{n + 1} or {n}"]
     wrong += [f"{n} million", rf"{n}\text{{ or more}}", rf"\sqrt{{{n}}}", rf"{n}\pi", rf"\frac{{1}}{{{n}}}"]
-    wrong += [f"x^{{{n}}}", f"1 + {n}", f"x > {n}", f"(1, {n})", f"{n + 1}, {n}", f"–{abs(n)}" if n > 0 else f"{-n}"]
+    wrong += [f"x^{{{n}}}", f"1 + {n}", f"x > {n}", f"(1, {n})", f"{n + 1}, {n}"]
+    wrong.append(f"{EN_DASH}{n}" if n > 0 else str(-n))
     if "," in grouped:
         wrong.append(grouped.replace(",", ", "))
     return Spellings(usual, other, wrong)
@@ -61,7 +65,8 @@ def fractions(rng: random.Random) -> Spellings:
     usual = [rf"{sign}\frac{{{a}}}{{{b}}}", rf"{sign}\dfrac{{{a}}}{{{b}}}", f"{sign}{a}/{b}"]
     if b < 10:
         usual += [rf"{sign}\frac{a}{b}", rf"{sign}\frac {a}{{{b}}}"]
-    other = [rf"\frac{{{sign}{a}}}{{{b}}}", rf"{sign}\tfrac{{{3 * a}}}{{{3 * b}}}", f"{sign}{a / b:.6f}", f"{sign}{a / b}"]
+    other = [rf"\frac{{{sign}{a}}}{{{b}}}", rf"{sign}\tfrac{{{3 * a}}}{{{3 * b}}}"]
+    other += [f"{sign}{a / b:.6f}", f"{sign}{a / b}"]
     wrong = [rf"{sign}\frac{{{b}}}{{{a}}}", f"{sign}{a / b + 0.001:.3f}", f"{sign}{a / b + 2e-6:.6f}", str(b)]
     return Spellings(usual, other, [*wrong, f"{sign}{a}/{b}x", f"{'' if sign else '-'}{a}/{b}"])
 
@@ -184,8 +189,8 @@ KINDS: list[Callable[[random.Random], Spellings]] = [
 
 
 @cache
-def parsed(text: str) -> Any:
-    return parse(text)
+def parsed(text: str) -> list[Any]:
+    return list(parse(text))
 
 
 @cache
@@ -198,8 +203,8 @@ def boxed(text: str) -> str:
 
 
 def respelled(written: str) -> str:
-    """`written` without the two spellings that Tidepool reads on purpose and math-verify does not: `–3` and `1e3`."""
-    return re.sub(r"(?<=\d)e(?=-?\d)", "E", written.replace("–", "-"))
+    """`written` without the spellings that Tidepool reads and math-verify does not: an en dash, and `1e3`."""
+    return re.sub(r"(?<=\d)e(?=-?\d)", "E", written.replace(EN_DASH, "-"))
 
 
 def pairs(rng: random.Random, data: str, answer: str, written: str, is_right: bool) -> Iterator[dict[str, Any]]:
