@@ -295,7 +295,12 @@ fn gsm8k_trains_as_it_is_and_as_verl_parquet_with_either_kind_of_reward() {
                     .set_all(&[&format!("data.train={}", data.display()), "rollout.prompts_per_step=32"])
                     .python_reward(&code, "");
                 Ended::from(trial.command(&format!("export TIDEPOOL_PYTHON={python};")).output().unwrap()).succeeded();
-                trial.outcome()
+                let mut outcome = trial.outcome();
+                // verl's layout names its own source, and stores only the result of a worked answer.
+                for rollout in &mut outcome.rollouts {
+                    rollout.as_object_mut().unwrap().retain(|key, _| key != "source" && key != "answer");
+                }
+                outcome
             });
         assert!(
             raw.series("train/grad_norm").iter().any(|&norm| norm > 0.0)

@@ -203,25 +203,35 @@ def boxed(text: str) -> str:
 
 
 def respelled(written: str) -> str:
-    """`written` without the spellings that Tidepool reads and math-verify does not: an en dash, and `1e3`."""
-    return re.sub(r"(?<=\d)e(?=-?\d)", "E", written.replace(EN_DASH, "-"))
+    """`written` without the four spellings of a right answer that Tidepool reads and math-verify does not."""
+    written = written.replace(EN_DASH, "-")
+    written = re.sub(r"(?<=\d)e(?=-?\d)", "E", written)
+    # To math-verify, the `i` of `2 i` is another symbol than that of `2i`.
+    written = re.sub(r"(?<=\d) i$", "i", written)
+    # It ignores a word's case, except that the `e` of `east` is Euler's number and the `E` of `East` is not.
+    return re.sub(r"^E(?=[a-z]+$)", "e", written)
+
+
+def accepts_in_frame(answer: str, written: str, reward: str, frame: str) -> bool:
+    if reward == "boxed":
+        return accepts(answer, frame.replace("@", written))
+    # math-verify knows no `####` and reads LaTeX only between delimiters, so it gets the answer both ways.
+    return accepts(answer, boxed(written)) or accepts(answer, f"So it is {written}")
 
 
 def pairs(rng: random.Random, data: str, answer: str, written: str, is_right: bool) -> Iterator[dict[str, Any]]:
     """One pair for each reward. `answer` may be a worked solution."""
     final = answer.split("####")[-1].strip()
     for reward, frames in [("boxed", BOXED), ("hash_answer", HASHED), ("last_number", UNMARKED)]:
-        completion = rng.choice(frames).replace("@", written)
-        # math-verify knows no `####` and reads LaTeX only between delimiters, so it gets the answer both ways.
-        readings = [completion] if reward == "boxed" else [boxed(written), f"So it is {written}"]
+        frame = rng.choice(frames)
         yield {
             "data": data,
             "reward": reward,
             "answer": answer,
-            "completion": completion,
+            "completion": frame.replace("@", written),
             "is_right": is_right,
-            "is_accepted": any(accepts(final, reading) for reading in readings),
-            "is_accepted_respelled": any(accepts(final, respelled(reading)) for reading in readings),
+            "is_accepted": accepts_in_frame(final, written, reward, frame),
+            "is_accepted_respelled": accepts_in_frame(respelled(final), respelled(written), reward, frame),
         }
 
 

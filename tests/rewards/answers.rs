@@ -54,21 +54,25 @@ struct Pair {
     reward: String,
     answer: String,
     completion: String,
+    /// Whether the completion was made as a spelling of the answer, rather than as a near miss.
+    is_right: bool,
     is_accepted: bool,
-    /// The verdict once an en dash is written as a minus, and `1e3` as `1E3`.
+    /// The verdict without the spellings that math-verify cannot read, which docs/rewards.md lists.
     is_accepted_respelled: bool,
 }
 
-#[derive(Default)]
+#[derive(Debug, Default)]
 struct Agreement {
     pairs: usize,
     same: usize,
-    accepted_only_here: usize,
+    right_accepted_only_here: usize,
+    right_accepted_only_there: usize,
+    wrong_accepted_only_there: usize,
 }
 
 #[test]
 #[ignore = "needs math-verify; TIDEPOOL_GSM8K_TEST may name GSM8K's test.jsonl"]
-fn the_built_in_rewards_accept_nothing_that_math_verify_rejects() {
+fn the_built_in_rewards_accept_only_what_math_verify_does_and_the_listed_spellings() {
     let files = Trial::new("llama");
     let recorded = fixture(SPELLINGS);
     let gsm8k = std::env::var("TIDEPOOL_GSM8K_TEST").ok();
@@ -84,17 +88,17 @@ fn the_built_in_rewards_accept_nothing_that_math_verify_rejects() {
         let Some(is_accepted) = verdict(&library, &pair.reward, &pair.answer, &pair.completion) else { continue };
         let agreement = agreements.entry((&pair.data, &pair.reward)).or_default();
         agreement.pairs += 1;
-        agreement.same += usize::from(is_accepted == pair.is_accepted);
-        if is_accepted && !pair.is_accepted {
-            agreement.accepted_only_here += 1;
-            if !pair.is_accepted_respelled {
-                wrongly_accepted.push(pair);
-            }
+        match (is_accepted, pair.is_accepted) {
+            (true, true) | (false, false) => agreement.same += 1,
+            (true, false) if pair.is_right && pair.is_accepted_respelled => agreement.right_accepted_only_here += 1,
+            (true, false) => wrongly_accepted.push(pair),
+            (false, true) if pair.is_right => agreement.right_accepted_only_there += 1,
+            (false, true) => agreement.wrong_accepted_only_there += 1,
         }
     }
-    for ((data, reward), Agreement { pairs, same, accepted_only_here }) in &agreements {
-        let share = 100.0 * *same as f64 / *pairs as f64;
-        eprintln!("{data}, {reward}: {share:.1}% of {pairs} agree; {accepted_only_here} are accepted only here");
+    for ((data, reward), agreement) in &agreements {
+        let share = 100.0 * agreement.same as f64 / agreement.pairs as f64;
+        eprintln!("{data}, {reward}: {share:.1}% agree. {agreement:?}");
     }
     assert!(wrongly_accepted.is_empty(), "{wrongly_accepted:#?}");
 }

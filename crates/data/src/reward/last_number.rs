@@ -68,6 +68,9 @@ fn read_in_context(text: &str, numeral: Match) -> Option<Number> {
     static PERCENT: LazyLock<Regex> = LazyLock::new(|| pattern(r"^ ?(?:\\?%|percent(?-u:\b))"));
     let mut before = &text[..numeral.start()];
     let after = &text[numeral.end()..];
+    if is_pair(before, numeral.as_str(), after) {
+        return None;
+    }
     let mut spelling = latex::standardise(numeral.as_str()).replace([',', ' '], "").replace('e', "E");
 
     // The point belongs to `.5`, but not to `Done.5` or `so...5`.
@@ -87,6 +90,14 @@ fn read_in_context(text: &str, numeral: Match) -> Option<Number> {
         spelling.push('%');
     }
     Number::parse(&spelling)
+}
+
+/// Whether the comma in `numeral` divides a pair or an interval, as in `(12,100]`, and does not mark thousands.
+fn is_pair(before: &str, numeral: &str, after: &str) -> bool {
+    static OPENS: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?:[(\[]|\\\{) ?-?$"));
+    static CLOSES: LazyLock<Regex> = LazyLock::new(|| pattern(r"^ ?(?:\\right)?(?:[)\]]|\\\})"));
+    static BARE_COMMA: LazyLock<Regex> = LazyLock::new(|| pattern("[0-9],[0-9]"));
+    BARE_COMMA.is_match(numeral) && OPENS.is_match(before) && CLOSES.is_match(after)
 }
 
 /// Whether the number between `before` and `after` has a minus sign. `None` if a dash before it may be something else.
