@@ -118,7 +118,7 @@ const DPO: &str = r#"algorithm: (name: "dpo"), data: (train: [(path: "builtin:su
 #[test]
 fn the_defaults_suit_each_method() {
     for (config, setting, expected) in [
-        (GRPO, "seed=0", &["in 100 steps", "lr 1e-6", "8 prompts x 8 ="][..]),
+        (GRPO, "seed=0", &["in 100 steps", "lr 1e-6", "8 prompts x 16 ="][..]),
         (GRPO, "policy.lora=()", &["lr 1e-5"]),
         (GRPO, "algorithm.name=ppo", &["lr 1e-6", "of the critic AdamW, lr 1e-5"]),
         (GRPO, "algorithm.kl_loss.args.kl_coef=0.1", &["kl_loss: k2 (kl_coef: 0.1)"]),
@@ -157,5 +157,5 @@ fn a_corrected_config_gets_the_present_defaults() {
     trial.run_until(0);
     trial.overrides.retain(|setting| !setting.starts_with("rollout."));
     let summary = trial.set_up().unwrap().summary();
-    assert!(summary.contains("8 prompts x 8 ="), "{summary}");
+    assert!(summary.contains("8 prompts x 16 ="), "{summary}");
 }

@@ -45,6 +45,7 @@ const MIX: &str = r#"sample_strategy: (name: "mix")"#;
 /// The name, the schema, the group size, then the advantage, policy loss and entropy loss, and anything else.
 ///
 /// None has a KL loss. At the coefficient that is usual, it would load a second model and change almost nothing.
+/// Most have groups of 16, since in smaller ones a model that is seldom right goes whole steps without a gradient.
 const PRESETS: [(&str, Schema, usize, [&str; 3], &str); 23] = {
     use Schema::{Demonstrations, Preferences, Rollouts, Text};
     [
@@ -53,18 +54,18 @@ const PRESETS: [(&str, Schema, usize, [&str; 3], &str); 23] = {
         ("dpo", Preferences, 1, ["none", "dpo", "default"], ""),
         ("raft", Rollouts, 8, ["none", "sft", "none"], r#"group_filter: (name: "best_of_group")"#),
         ("ppo", Rollouts, 1, ["ppo", "ppo", "default"], ""),
-        ("grpo", Rollouts, 8, ["grpo", "ppo", "default"], ""),
+        ("grpo", Rollouts, 16, ["grpo", "ppo", "default"], ""),
         ("dapo", Rollouts, 16, ["grpo", "ppo (clip_range_high: 0.28)", "default"], DAPO),
-        ("reinforceplusplus", Rollouts, 8, ["reinforceplusplus", "ppo", "default"], ""),
-        ("rloo", Rollouts, 8, ["rloo", "ppo", "default"], ""),
-        ("opmd", Rollouts, 8, ["opmd", "opmd", "default"], ""),
-        ("asymre", Rollouts, 8, ["asymre", "opmd", "none"], ""),
-        ("topr", Rollouts, 8, ["reinforce", "topr", "default"], ""),
-        ("cispo", Rollouts, 8, ["grpo", "cispo", "default"], ""),
-        ("gspo", Rollouts, 8, ["grpo", "gspo", "default"], ""),
-        ("sapo", Rollouts, 8, ["grpo", "sapo", "default"], ""),
-        ("sppo", Rollouts, 8, ["opmd", "sppo", "none"], ""),
-        ("rec", Rollouts, 8, ["rec", "rec", "default"], ""),
+        ("reinforceplusplus", Rollouts, 16, ["reinforceplusplus", "ppo", "default"], ""),
+        ("rloo", Rollouts, 16, ["rloo", "ppo", "default"], ""),
+        ("opmd", Rollouts, 16, ["opmd", "opmd", "default"], ""),
+        ("asymre", Rollouts, 16, ["asymre", "opmd", "none"], ""),
+        ("topr", Rollouts, 16, ["reinforce", "topr", "default"], ""),
+        ("cispo", Rollouts, 16, ["grpo", "cispo", "default"], ""),
+        ("gspo", Rollouts, 16, ["grpo", "gspo", "default"], ""),
+        ("sapo", Rollouts, 16, ["grpo", "sapo", "default"], ""),
+        ("sppo", Rollouts, 16, ["opmd", "sppo", "none"], ""),
+        ("rec", Rollouts, 16, ["rec", "rec", "default"], ""),
         ("mix", Rollouts, 8, ["grpo", "mix", "mix"], MIX),
         ("mix_chord", Rollouts, 8, ["grpo", "mix_chord", "mix"], MIX),
         ("multi_step_grpo", Rollouts, 8, ["step_wise_grpo", "ppo", "default"], ""),
