@@ -98,7 +98,7 @@ fn cut_off(history: &History) -> Option<String> {
     let share = lasting_share(history, CUT_OFF, MOST_CUT_OFF)?;
     Some(format!(
         "most completions are cut off: {:.0}% reach the limit on length, so rewards see unfinished text. Raise \
-         `rollout.max_new_tokens`, or end them with `rollout.stop`",
+         `rollout.max_new_tokens` and any `environment.max_turn_tokens`, or end them with `rollout.stop`",
         100.0 * share
     ))
 }
