@@ -203,13 +203,8 @@ def boxed(text: str) -> str:
 
 
 def respelled(written: str) -> str:
-    """`written` without the four spellings of a right answer that Tidepool reads and math-verify does not."""
-    written = written.replace(EN_DASH, "-")
-    written = re.sub(r"(?<=\d)e(?=-?\d)", "E", written)
-    # To math-verify, the `i` of `2 i` is another symbol than that of `2i`.
-    written = re.sub(r"(?<=\d) i$", "i", written)
-    # It ignores a word's case, except that the `e` of `east` is Euler's number and the `E` of `East` is not.
-    return re.sub(r"^E(?=[a-z]+$)", "e", written)
+    """`written` without the spellings that Tidepool reads and math-verify does not: an en dash, and `1e3`."""
+    return re.sub(r"(?<=\d)e(?=-?\d)", "E", written.replace(EN_DASH, "-"))
 
 
 def accepts_in_frame(answer: str, written: str, reward: str, frame: str) -> bool:
@@ -231,7 +226,7 @@ def pairs(rng: random.Random, data: str, answer: str, written: str, is_right: bo
             "completion": frame.replace("@", written),
             "is_right": is_right,
             "is_accepted": accepts_in_frame(final, written, reward, frame),
-            "is_accepted_respelled": accepts_in_frame(respelled(final), respelled(written), reward, frame),
+            "is_accepted_respelled": accepts_in_frame(final, respelled(written), reward, frame),
         }
 
 

@@ -57,7 +57,7 @@ struct Pair {
     /// Whether the completion was made as a spelling of the answer, rather than as a near miss.
     is_right: bool,
     is_accepted: bool,
-    /// The verdict without the spellings that math-verify cannot read, which docs/rewards.md lists.
+    /// The verdict once an en dash is written as a minus, and `1e3` as `1E3`.
     is_accepted_respelled: bool,
 }
 

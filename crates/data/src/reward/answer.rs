@@ -20,7 +20,19 @@ pub(super) fn is_right(given: &str, expected: &str) -> bool {
         let [given, expected] = [given, expected].map(|text| Answer::read(&text.replace('e', "E")));
         return given.matches(&expected);
     }
-    Answer::read(given).matches(&Answer::read(expected))
+    Answer::read(given).matches(&Answer::read(expected)) && !differ_in_a_constant(given, expected)
+}
+
+/// Whether math-verify reads a letter as a constant in only one of the two, and so rejects the answer.
+fn differ_in_a_constant(given: &str, expected: &str) -> bool {
+    // An `i` is imaginary only if it stands alone, as in `2 i` but not in `2i`.
+    static LONE_I: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?-u:\b)i(?-u:\b)"));
+    // Outside `\text{}` a word is a product, in which `e` is Euler's number and `E` is not.
+    static BARE_WORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\s*[a-zA-Z]{2,}\s*$"));
+    let differ_in_i = LONE_I.is_match(given) != LONE_I.is_match(expected);
+    let are_bare_words = BARE_WORD.is_match(given) && BARE_WORD.is_match(expected);
+    let differ_in_e = are_bare_words && given.contains('E') != expected.contains('E');
+    differ_in_i || differ_in_e
 }
 
 struct Answer {
