@@ -208,6 +208,7 @@ def respelled(written: str) -> str:
 
 
 def accepts_in_frame(answer: str, written: str, reward: str, frame: str) -> bool:
+    """math-verify's verdict on the completion that has `written` in place of the `@` in `frame`."""
     if reward == "boxed":
         return accepts(answer, frame.replace("@", written))
     # math-verify knows no `####` and reads LaTeX only between delimiters, so it gets the answer both ways.

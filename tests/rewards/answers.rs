@@ -65,9 +65,9 @@ struct Pair {
 struct Agreement {
     pairs: usize,
     same: usize,
-    right_accepted_only_here: usize,
-    right_accepted_only_there: usize,
-    wrong_accepted_only_there: usize,
+    right_accepted_only_by_built_in: usize,
+    right_accepted_only_by_math_verify: usize,
+    wrong_accepted_only_by_math_verify: usize,
 }
 
 #[test]
@@ -90,10 +90,12 @@ fn the_built_in_rewards_accept_only_what_math_verify_does_and_the_listed_spellin
         agreement.pairs += 1;
         match (is_accepted, pair.is_accepted) {
             (true, true) | (false, false) => agreement.same += 1,
-            (true, false) if pair.is_right && pair.is_accepted_respelled => agreement.right_accepted_only_here += 1,
+            (true, false) if pair.is_right && pair.is_accepted_respelled => {
+                agreement.right_accepted_only_by_built_in += 1
+            }
             (true, false) => wrongly_accepted.push(pair),
-            (false, true) if pair.is_right => agreement.right_accepted_only_there += 1,
-            (false, true) => agreement.wrong_accepted_only_there += 1,
+            (false, true) if pair.is_right => agreement.right_accepted_only_by_math_verify += 1,
+            (false, true) => agreement.wrong_accepted_only_by_math_verify += 1,
         }
     }
     for ((data, reward), agreement) in &agreements {
