@@ -29,7 +29,9 @@ fn differ_in_a_constant(given: &str, expected: &str) -> bool {
     static LONE_I: LazyLock<Regex> = LazyLock::new(|| pattern(r"(?-u:\b)i(?-u:\b)"));
     // Outside `\text{}` a word is a product, in which `e` is Euler's number and `E` is not.
     static BARE_WORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"^\s*[a-zA-Z]{2,}\s*$"));
-    let differ_in_i = LONE_I.is_match(given) != LONE_I.is_match(expected);
+    // A subscript is an index, with or without its braces.
+    let has_lone_i = |text: &str| LONE_I.is_match(&text.replace("_{i}", "_i"));
+    let differ_in_i = has_lone_i(given) != has_lone_i(expected);
     let are_bare_words = BARE_WORD.is_match(given) && BARE_WORD.is_match(expected);
     let differ_in_e = are_bare_words && given.contains('E') != expected.contains('E');
     differ_in_i || differ_in_e
