@@ -132,6 +132,16 @@ QWEN_14B = ModelShape(
     num_kv_heads=8,
     vocab_size=152_064,
 )
+QWEN_72B = ModelShape(
+    name="Qwen2.5-72B",
+    model_type="qwen2",
+    num_layers=80,
+    hidden_size=8192,
+    intermediate_size=29568,
+    num_heads=64,
+    num_kv_heads=8,
+    vocab_size=152_064,
+)
 TINY = ModelShape(
     name="tiny",
     model_type="qwen2",

@@ -76,11 +76,11 @@ def train_steps(command: list[str], num_steps: int, variables: Mapping[str, str]
         command = [*command, *settings, "--out", str(out)]
         with subprocess.Popen(command, stdout=sys.stderr, env={**os.environ, **variables}) as child:
             try:
-                while child.poll() is None and len(_finished_steps(out)) < num_steps:
+                while child.poll() is None and len(finished_steps(out)) < num_steps:
                     time.sleep(0.1)
             finally:
                 child.kill()
-        return _finished_steps(out)[:num_steps]
+        return finished_steps(out)[:num_steps]
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
@@ -89,7 +89,7 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
         yield from (json.loads(line) for line in lines if line.endswith("\n"))
 
 
-def _finished_steps(out: Path) -> list[dict[str, float]]:
+def finished_steps(out: Path) -> list[dict[str, float]]:
     metrics = out / "metrics.jsonl"
     return [row for row in read_lines(metrics) if "timing/step_s" in row] if metrics.exists() else []
 

@@ -362,3 +362,35 @@ fn the_peak_counts_live_tensors() {
     let _held = Tensor::empty(1 << 26, (Kind::Float, Device::Cpu));
     assert!(take_peak_bytes(Device::Cpu).unwrap() >= 1 << 28);
 }
+
+#[test]
+fn an_assertion_on_any_thread_of_a_parallel_kernel_is_an_error() {
+    tch::set_num_threads(2);
+    for failing in 0..2 {
+        let outcome = tidepool_torch::catch(|| {
+            tidepool_torch::parallel_for(2, 1, |range| assert!(!range.contains(&failing), "task {failing} is wrong"));
+            Ok(())
+        });
+        let message = outcome.unwrap_err().to_string();
+        assert!(message.contains(&format!("task {failing} is wrong")) && message.contains("kernels.rs"), "{message}");
+    }
+}
+
+#[test]
+fn a_host_buffer_refuses_a_tensor_that_it_cannot_copy_safely() {
+    tidepool_torch::install_cpu_allocator();
+    let mut buffer = tidepool_torch::HostBuffer::new(4096, Device::Cpu).unwrap();
+    let bytes = |count: i64| Tensor::ones(count, (Kind::Uint8, Device::Cpu));
+    for (mut tensor, words) in [
+        (bytes(4097), "do not fit"),
+        (bytes(0), "vector of bytes"),
+        (bytes(1).expand([64], false), "contiguous"),
+        (bytes(8).to_kind(Kind::Float), "vector of bytes"),
+    ] {
+        assert!(buffer.copy_from(&tensor).unwrap_err().to_string().contains(words));
+        assert!(buffer.copy_to(&mut tensor).unwrap_err().to_string().contains(words));
+    }
+    let mut target = bytes(8).zeros_like();
+    buffer.copy_from(&bytes(8)).and_then(|()| buffer.copy_to(&mut target)).unwrap();
+    assert_eq!(target, bytes(8));
+}

@@ -35,6 +35,7 @@ mod rewards;
 mod rows;
 mod scheduler;
 mod sinks;
+mod sizes;
 mod stages;
 mod stopping;
 mod support;

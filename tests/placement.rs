@@ -6,7 +6,7 @@ use proptest::sample::Index;
 use tidepool::bevy_app::Startup;
 use tidepool::bevy_ecs::schedule::{LogLevel, ScheduleBuildSettings};
 use tidepool::prelude::*;
-use tidepool_device::{Backend, Kernels, SimulatedDevice};
+use tidepool_device::{Backend, Kernels, SimulatedDevice, Speed};
 use tidepool_systems::{CollectPlugin, DevicesPlugin, Ledger, PlacementPlugin, StepsPlugin};
 use tidepool_world::{Budget, Movement, Placement, Progress, WorldPlugin};
 
@@ -60,7 +60,7 @@ impl Program {
 fn run(pool: Vec<(Program, u64)>) -> anyhow::Result<App> {
     let last_step = pool.iter().map(|(program, _)| program.steps.len()).max().unwrap() as u64;
     let unused =
-        DevicesPlugin { name: "unused".into(), budget: Budget::default(), real: None, simulated_flops_per_s: 1e9 };
+        DevicesPlugin { name: "unused".into(), budget: Budget::default(), real: None, simulated_speed: Speed::NOMINAL };
     let mut app = App::new();
     app.add_plugins((WorldPlugin, PlacementPlugin, unused, CollectPlugin, StepsPlugin { steps: 0..=last_step }))
         .insert_resource(Pool(pool))
@@ -87,7 +87,7 @@ fn spawn_pool(mut commands: Commands, pool: Res<Pool>, waker: Res<Waker>) {
         commands.spawn((
             Device::default(),
             budget,
-            Backend(Box::new(SimulatedDevice::new(budget, 1e9, waker.clone()))),
+            Backend(Box::new(SimulatedDevice::new(budget, Speed::NOMINAL, waker.clone()))),
             running,
         ));
     }

@@ -5,7 +5,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use tidepool_config::{Purpose, RandomKey};
-use tidepool_rollout::{Completions, Draw, EngineLimits, FinishReason, Request, Sampling, Scheduler};
+use tidepool_rollout::{
+    Completions, ConcurrencyLimit, DecodeEstimate, Demand, Draw, EngineLimits, FinishReason, Request, Sampling,
+    Scheduler,
+};
 
 use crate::support::seeded;
 
@@ -141,4 +144,27 @@ fn a_cancelled_request_frees_its_slots_and_pages() {
         cancelled.into_iter().for_each(|number| scheduler.cancel(number));
     }
     assert!(scheduler.is_idle());
+}
+
+#[test]
+fn a_rounds_estimate_is_close_to_what_the_scheduler_does() {
+    const NEW_TOKENS: usize = 96;
+    let requests = Vec::from_iter((0..32).map(|index| request(index, vec![index as u32; 12], 8)));
+    let demand = Demand::of_groups(&[12; 32], 8, NEW_TOKENS);
+    for (decode_slots, kv_cache_tokens, limit) in [
+        (256, 30_000, ConcurrencyLimit::Completions),
+        (48, 30_000, ConcurrencyLimit::Slots),
+        (64, 4_000, ConcurrencyLimit::Cache),
+        (64, 2_000, ConcurrencyLimit::Cache),
+        (256, 2_000, ConcurrencyLimit::Cache),
+    ] {
+        let limits = EngineLimits { decode_slots, kv_cache_tokens, ..AMPLE };
+        let (_, work) = generate(&requests, &sampling(NEW_TOKENS, &[]), limits, |_, uniform| (uniform * 1e6) as u32);
+        let estimate = DecodeEstimate::new(demand, NEW_TOKENS, limits);
+        let ratios =
+            [estimate.passes / work.len() as f64, estimate.computed_tokens / work.iter().sum::<usize>() as f64];
+        eprintln!("{limits:?}: {ratios:.2?}");
+        assert!(ratios.iter().all(|ratio| (0.8..1.2).contains(ratio)), "{limits:?}: {ratios:?}");
+        assert_eq!(estimate.limit, limit);
+    }
 }

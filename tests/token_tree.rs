@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use tch::{Kind, Tensor};
 use tidepool_algorithm::Sample;
-use tidepool_train::{BatchSize, Cut, TokenTree, TreeAttention};
+use tidepool_train::{BatchSize, Cut, SampleBounds, TokenTree, TreeAttention};
 
 use crate::support::*;
 
@@ -85,7 +85,8 @@ proptest! {
         let groups = rollouts.chunk_by(|a, b| a.group == b.group);
         let samples: std::sync::Arc<[_]> = groups.flat_map(|group| group.chunks_exact(unit).flatten()).map(sample).collect();
         let cut = Cut { tokens: budget, rows, unit, worst_case: None };
-        let (batches, most) = (cut.apply(&samples, &Vec::from_iter(0..samples.len())), cut.largest_size(samples.iter(), 0));
+        let batches = micro_batches(cut, &samples);
+        let most = cut.largest_size(SampleBounds::of(samples.iter()), 0);
         prop_assert_eq!(batches.iter().map(|batch| batch.samples().count()).sum::<usize>(), samples.len());
         let counts = |size: BatchSize| [size.tokens, size.head_rows, size.targets, size.mask_elements, size.column_elements];
         for batch in batches {
@@ -107,8 +108,7 @@ fn a_micro_batch_that_is_two_thirds_full_ends_before_a_group_that_would_be_split
     let sample = |index: u32| Sample::new([vec![0; 2], vec![index / 4 + 1; 8]].concat(), vec![index; 6]);
     let samples: std::sync::Arc<[_]> = (0..12).map(sample).collect();
     let sizes = |tokens| {
-        let batches =
-            Cut { tokens, rows: usize::MAX, unit: 1, worst_case: None }.apply(&samples, &Vec::from_iter(0..12));
+        let batches = micro_batches(Cut { tokens, rows: usize::MAX, unit: 1, worst_case: None }, &samples);
         Vec::from_iter(batches.iter().map(|batch| batch.size.tokens))
     };
     assert_eq!(sizes(45), [30, 30, 30]);

@@ -9,10 +9,14 @@ use serde::{Deserialize, Serialize};
 use tidepool_algorithm::{AdvantageContext, Need, Objective, Sample, apply_kl_penalty};
 use tidepool_config::{OldLogprobs, Purpose, RandomKey};
 use tidepool_device::{RegisterKernel, StageContext};
+use tidepool_train::StandsFor;
 use tidepool_world::{AdvanceSystems, Host, Job, Metrics, PartOf, Stage};
 
 use crate::SaveResource;
 use crate::experience::{Advantaged, Experience, Samples, Scored, Usage};
+
+/// The metric of the main memory that a step's samples take.
+pub const SAMPLE_BYTES: &str = "memory/sample_bytes";
 
 /// Turns [`Samples`] and their [`Scored`] columns into [`Advantaged`].
 #[derive(Resource, Clone)]
@@ -33,7 +37,7 @@ struct NextCoefficient(f64);
 pub(crate) struct ComputeAdvantages {
     experience: Experience,
     pub samples: Samples,
-    scored: Scored,
+    pub scored: Scored,
     coefficient: Option<f64>,
 }
 
@@ -44,7 +48,7 @@ impl Plugin for AdvantagePlugin {
             .insert_resource(self.clone())
             .init_resource::<AdaptedCoefficient>()
             .save_resource::<AdaptedCoefficient>("kl_coefficient")
-            .add_systems(Update, request_advantages.in_set(AdvanceSystems::Advantage));
+            .add_systems(Update, (request_advantages, count_sample_bytes).in_set(AdvanceSystems::Advantage));
     }
 }
 
@@ -66,6 +70,18 @@ fn request_advantages(
             coefficient: adapted.0,
         });
         commands.spawn((Job::new(experience.phase("advantage"), *host, [stage]).about(batch), step));
+    }
+}
+
+/// A batch takes the most main memory once it has its advantages.
+fn count_sample_bytes(
+    batches: Query<(&Samples, &Scored, &Advantaged, &StandsFor), Added<Advantaged>>,
+    mut metrics: Single<&mut Metrics>,
+) {
+    for (samples, Scored(columns), Advantaged(advantaged), stands_for) in &batches {
+        let sample_bytes: usize = samples.all.iter().chain(advantaged.iter()).map(Sample::bytes).sum();
+        let column_bytes: usize = columns.values().map(|column| size_of_val(column.as_slice())).sum();
+        metrics.raise(SAMPLE_BYTES, stands_for.real_size(sample_bytes + column_bytes) as f64);
     }
 }
 
@@ -121,7 +137,7 @@ impl AdvantagePlugin {
         Ok(())
     }
 
-    fn with_columns(&self, mut sample: Sample, Scored(columns): &Scored) -> Sample {
+    pub(crate) fn with_columns(&self, mut sample: Sample, Scored(columns): &Scored) -> Sample {
         let tokens = sample.offset..sample.offset + sample.response.len();
         for (&need, values) in columns.iter() {
             if let Some(column) = sample.scored_column(need) {

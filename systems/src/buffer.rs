@@ -254,8 +254,8 @@ fn fill_or_take(
     // A rank that only generates takes the groups too, so that its buffer stays like the others'.
     if !groups.is_empty() && !trainees.is_empty() {
         let all = groups
-            .iter()
-            .map(|group| group.samples.clone())
+            .into_iter()
+            .map(|group| Arc::unwrap_or_clone(group).samples)
             .chain(gathering.demonstrations.take().into_iter().flatten());
         commands.spawn((Experience::new(number, Usage::Training), Samples::new(all), PartOf(entity)));
     }

@@ -68,7 +68,8 @@ fn finish_stage(world: &mut World, entity: Entity, mut outcome: StageOutcome) ->
     let (job, mut progress) = owner.get_components_mut::<(&Job, &mut Progress)>()?;
     let (needs, &Job { phase, device, subject, .. }) = (job.stages[progress.finished].needs.clone(), job);
     progress.finished += 1;
-    let (is_first, is_last) = (progress.finished == 1, progress.finished == job.stages.len());
+    let is_first = progress.dropped + progress.finished == 1;
+    let is_last = progress.finished == job.stages.len();
     let ended = StageEnded {
         device,
         phase,

@@ -3,7 +3,9 @@
 use anyhow::Result;
 use bevy_app::{App, Plugin, Startup, Update};
 use bevy_ecs::prelude::*;
-use tidepool_device::{Backend, DeviceThread, Executor, Kernels, Order, SimulatedDevice, SpillFolder, StageOrder};
+use tidepool_device::{
+    Backend, DeviceThread, Executor, Kernels, Order, SimulatedDevice, Speed, SpillFolder, StageOrder,
+};
 use tidepool_world::{
     Budget, Device, Footprint, Host, InFlight, Job, MidUpdate, Progress, ReservedLimit, Saved, Simulated, Step,
     TickSystems, Uninterruptible, Waker, record_failure,
@@ -21,7 +23,7 @@ pub struct DevicesPlugin {
     /// What it is. None for a pool that only counts bytes.
     pub real: Option<RealDevice>,
     /// How fast such a pool is taken to be.
-    pub simulated_flops_per_s: f64,
+    pub simulated_speed: Speed,
 }
 
 /// A device that computes.
@@ -61,7 +63,7 @@ fn start_devices(mut commands: Commands, settings: Res<DevicesPlugin>, waker: Re
             Box::new(DeviceThread::for_host(spill_folder, waker.clone())?),
         ],
         None => [settings.budget, Budget::default()]
-            .map(|budget| Box::new(SimulatedDevice::new(budget, settings.simulated_flops_per_s, waker.clone())) as _),
+            .map(|budget| Box::new(SimulatedDevice::new(budget, settings.simulated_speed, waker.clone())) as _),
     };
     if settings.real.as_ref().is_some_and(|real| !real.device.is_cuda()) {
         tidepool_torch::limit_cpu_cache(settings.budget.device_bytes);

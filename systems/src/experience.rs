@@ -30,14 +30,15 @@ use tidepool_algorithm::{Sample, Totals};
 use tidepool_data::{EncodedPrompt, Score, Transcript};
 pub use tidepool_rollout::Completions;
 use tidepool_rollout::{Completion, FinishReason};
-use tidepool_train::MicroBatch;
 pub use tidepool_train::Scored;
+use tidepool_train::{Share, StandsFor};
 use tidepool_world::AdvanceSystems;
 
 pub use crate::episode::{Episode, Episodes, Turn};
 
 /// A batch and all that is derived from it.
 #[derive(Component, Debug, Clone, Copy)]
+#[require(StandsFor)]
 #[non_exhaustive]
 pub struct Experience {
     /// The number of the step that it belongs to.
@@ -198,9 +199,11 @@ pub struct UpdateBatch {
     /// The indices in [`Advantaged`] of those that have one.
     pub rows: Vec<usize>,
     /// This rank's share of those, cut into micro-batches.
-    pub micro_batches: Vec<Arc<MicroBatch>>,
-    /// The most micro-batches that any rank has.
-    pub num_passes: usize,
+    pub share: Share,
+    /// How many like updates it stands for. Only in a plan is that more than 1.
+    pub repeats: u64,
+    /// What its rows stand for in each of those.
+    pub(crate) stands_for: StandsFor,
 }
 
 /// The batch has served its purpose, and is despawned at the end of this tick's `Advance`.

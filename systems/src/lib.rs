@@ -42,7 +42,7 @@ mod stop;
 mod tally;
 mod train;
 
-pub use advantage::AdvantagePlugin;
+pub use advantage::{AdvantagePlugin, SAMPLE_BYTES};
 pub use buffer::BufferPlugin;
 pub use checkpoint::{CheckpointPlugin, RestorePlugin, Restored, SaveResource, checkpoint_plugin};
 pub use collect::CollectPlugin;
@@ -72,7 +72,7 @@ pub use sinks::{
     TensorBoard, Wandb,
 };
 pub use split::{SplitPlugin, Trainee};
-pub use stand_ins::StandInsPlugin;
+pub use stand_ins::{StandInRound, StandInsPlugin};
 pub use steps::StepsPlugin;
 pub use stop::StopPlugin;
 pub use tally::TallyPlugin;

@@ -50,7 +50,8 @@ pub(crate) fn recover(world: &mut World, device: Entity, shortage: &Shortage) ->
 
 /// How often `device` has now run short at this point of its queue.
 fn count_repeat(world: &mut World, device: Entity) -> u32 {
-    let position = next_job(world, device).and_then(|job| Some((job, world.get::<Progress>(job)?.finished)));
+    let num_finished = |progress: &Progress| progress.dropped + progress.finished;
+    let position = next_job(world, device).and_then(|job| Some((job, num_finished(world.get(job)?))));
     let earlier = world.get::<Repeats>(device).filter(|repeats| repeats.position == position);
     let count = earlier.map_or(0, |repeats| repeats.count) + 1;
     world.entity_mut(device).insert(Repeats { position, count });

@@ -2,9 +2,9 @@
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_algorithm::{Need, Needs, Sample};
+use tidepool_algorithm::{Need, Needs};
 use tidepool_model::Model;
-use tidepool_train::{Cut, Pass, PassSettings, ScoreColumns, Scored};
+use tidepool_train::{Cut, Pass, PassSettings, ScoreColumns, Scored, Share, StandsFor};
 use tidepool_world::{AdvanceSystems, Job, PartOf, Stage};
 
 use crate::experience::{Experience, Samples};
@@ -23,20 +23,21 @@ pub struct Scorer {
 }
 
 impl Scorer {
-    /// The passes over each of `parts`, which are rows of `samples`, that fill this rank's share of `columns`.
-    pub(crate) fn passes<'a>(
+    /// The passes that fill this rank's `share` of `columns`.
+    pub(crate) fn passes(
         &self,
         commands: &mut Commands,
         model: &Model,
-        (samples, parts): (&std::sync::Arc<[Sample]>, impl IntoIterator<Item = &'a [usize]>),
+        share: &Share,
         columns: &ScoreColumns,
     ) -> Vec<Stage> {
-        let passes = parts.into_iter().flat_map(|rows| self.cut.share(samples, rows, &model.mesh.replicas));
-        let stages = passes.flat_map(|batch| match batch {
-            Some(batch) => Pass::score(commands, model, &batch, self.pass, columns),
-            None => Pass::stand_by(commands, model, None),
-        });
-        stages.collect()
+        let model = model.clone();
+        let columns = columns.clone();
+        let settings = self.pass;
+        share.stages(commands, move |commands, _, batch| match batch {
+            Some(batch) => Pass::score(commands, &model, batch, settings, &columns),
+            None => Pass::stand_by(commands, &model, None),
+        })
     }
 }
 
@@ -62,7 +63,7 @@ impl Plugin for ScorePlugin {
 fn score_samples(
     mut commands: Commands,
     settings: Res<ScorePlugin>,
-    batches: Query<(Entity, &Experience, &Samples, &PartOf), Added<Samples>>,
+    batches: Query<(Entity, &Experience, &Samples, &StandsFor, &PartOf), Added<Samples>>,
     models: Query<(&Model, &Scorer)>,
 ) {
     // A sample has its reward already.
@@ -72,17 +73,17 @@ fn score_samples(
 
 fn judge_completions(
     mut commands: Commands,
-    rounds: Query<(Entity, &Experience, &ToJudge, &PartOf), Added<ToJudge>>,
+    rounds: Query<(Entity, &Experience, &ToJudge, &StandsFor, &PartOf), Added<ToJudge>>,
     models: Query<(&Model, &Scorer)>,
 ) {
-    for (round, experience, ToJudge(samples), step) in &rounds {
-        score(&mut commands, (round, experience, samples, step), &[Need::Rewards].into(), &models);
+    for (round, experience, ToJudge(samples), stands_for, step) in &rounds {
+        score(&mut commands, (round, experience, samples, stands_for, step), &[Need::Rewards].into(), &models);
     }
 }
 
 fn score(
     commands: &mut Commands,
-    (batch, experience, samples, &step): (Entity, &Experience, &Samples, &PartOf),
+    (batch, experience, samples, &stands_for, &step): (Entity, &Experience, &Samples, &StandsFor, &PartOf),
     needs: &Needs,
     models: &Query<(&Model, &Scorer)>,
 ) {
@@ -91,8 +92,10 @@ fn score(
     for (model, scorer) in models.iter().sort_by_key::<&Scorer, _>(|scorer| scorer.gives[0]) {
         let wanted = Vec::from_iter(scorer.gives.iter().copied().filter(|need| needs.contains(need)));
         if !wanted.is_empty() {
-            let (columns, creation) = ScoreColumns::spawn(commands, batch, wanted, samples.num_targets);
-            let passes = scorer.passes(commands, model, (&samples.all, [&rows[..]]), &columns);
+            let num_targets = stands_for.real_size(samples.num_targets);
+            let (columns, creation) = ScoreColumns::spawn(commands, batch, wanted, num_targets);
+            let share = scorer.cut.share(&samples.all, &rows, &model.mesh.replicas, stands_for);
+            let passes = scorer.passes(commands, model, &share, &columns);
             let passes = passes.into_iter().chain(columns.share(&model.mesh.replicas));
             jobs.push(
                 Job::new(experience.phase(scorer.phase), model.device, [creation].into_iter().chain(passes))

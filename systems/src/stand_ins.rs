@@ -1,11 +1,13 @@
 //! Supplies, on a simulated pool, what kernels would have output. Each stand-in is the case that takes the most memory.
 
+use std::sync::Arc;
+
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_algorithm::Sample;
 use tidepool_data::Score;
 use tidepool_rollout::{Completion, FinishReason};
-use tidepool_train::{FetchColumns, UpdateOutcome};
+use tidepool_train::{FetchColumns, ScoreColumns, StandsFor, UpdateOutcome};
 use tidepool_world::{AdvanceSystems, Job, PartOf, Step, Waker, Whole};
 
 use crate::advantage::ComputeAdvantages;
@@ -13,30 +15,61 @@ use crate::experience::{
     Advantaged, Completions, Experience, PromptRequest, Prompts, Rewarded, Samples, Scored, Usage, Verdict,
 };
 use crate::score::ToJudge;
-use crate::{ModelUpdate, RolloutPlugin};
-
-/// More held-out sequences than this would only make more micro-batches of the same size.
-const MOST_HELD_OUT_SAMPLES: usize = 64;
+use crate::{AdvantagePlugin, ModelUpdate, RolloutPlugin};
 
 /// Takes the place of the plugins for prompts, rewards and evaluation.
 #[derive(Resource, Debug, Clone)]
 pub struct StandInsPlugin {
-    /// The prompts of every round.
-    pub training: Prompts,
+    /// Every round of training.
+    pub training: StandInRound,
+    /// What the batch that a step takes from those rounds stands for.
+    pub batch_stands_for: StandsFor,
     /// The demonstrations that a step mixes in, if it does.
     pub expert: Option<Prompts>,
-    /// The prompts of the evaluation that follows every step, if there is one.
-    pub held_out: Option<Prompts>,
+    /// The evaluation that follows every step, if there is one.
+    pub held_out: Option<StandInRound>,
     /// The longest input of the reward model, if there is one.
     pub judged_tokens: Option<usize>,
+    /// How many replicas divide a round's groups among them, to generate and to judge.
+    pub num_generators: usize,
+}
+
+/// A few groups that stand for a whole round.
+#[derive(Debug, Clone)]
+pub struct StandInRound {
+    /// Their prompts.
+    pub prompts: Prompts,
+    /// How many completions each gets.
+    pub members: usize,
+    /// How much larger the real round is.
+    pub stands_for: StandsFor,
+}
+
+impl StandInsPlugin {
+    fn round(&self, usage: Usage) -> &StandInRound {
+        self.held_out.as_ref().filter(|_| usage == Usage::Evaluation).unwrap_or(&self.training)
+    }
 }
 
 impl Plugin for StandInsPlugin {
     fn build(&self, app: &mut App) {
         app.insert_resource(self.clone())
             .add_systems(Update, (supply_prompts, start_evaluation).in_set(AdvanceSystems::Prompt))
+            .add_observer(scale_batch)
             .add_observer(supply_outputs);
     }
+}
+
+fn scale_batch(
+    added: On<Add<Experience>>,
+    mut batches: Query<(&Experience, Has<Samples>, &mut StandsFor)>,
+    settings: Res<StandInsPlugin>,
+) {
+    let Ok((experience, is_taken, mut stands_for)) = batches.get_mut(added.entity) else { return };
+    *stands_for = match experience.usage {
+        Usage::Training if is_taken => settings.batch_stands_for,
+        usage => settings.round(usage).stands_for,
+    };
 }
 
 fn supply_prompts(
@@ -47,7 +80,7 @@ fn supply_prompts(
 ) {
     for (round, experience) in &requests {
         let expert = settings.expert.as_ref().filter(|_| experience.usage == Usage::Expert);
-        commands.entity(round).insert(expert.unwrap_or(&settings.training).clone());
+        commands.entity(round).insert(expert.unwrap_or(&settings.training.prompts).clone());
         waker.wake();
     }
 }
@@ -57,14 +90,9 @@ fn start_evaluation(
     settings: Res<StandInsPlugin>,
     whole: Single<(Entity, &Step), Added<Whole>>,
 ) {
-    if let Some(Prompts(prompts)) = &settings.held_out {
-        let count =
-            if prompts[0].transcripts.is_empty() { prompts.len() } else { prompts.len().min(MOST_HELD_OUT_SAMPLES) };
-        commands.spawn((
-            Experience::new(whole.1.number, Usage::Evaluation),
-            Prompts(prompts[..count].into()),
-            PartOf(whole.0),
-        ));
+    let (entity, step) = *whole;
+    if let Some(round) = &settings.held_out {
+        commands.spawn((Experience::new(step.number, Usage::Evaluation), round.prompts.clone(), PartOf(entity)));
     }
 }
 
@@ -72,63 +100,70 @@ fn supply_outputs(
     ended: On<Remove<Job>>,
     mut commands: Commands,
     jobs: Query<&Job>,
-    rounds: Query<(&Experience, &Prompts, Option<&Completions>)>,
+    rounds: Query<(&Experience, &Prompts, &StandsFor, Option<&Completions>)>,
+    batches: Query<(&Samples, &ScoreColumns)>,
     updates: Query<(), With<ModelUpdate>>,
-    (settings, rollout): (Res<StandInsPlugin>, Res<RolloutPlugin>),
+    (settings, rollout, advantage): (Res<StandInsPlugin>, Res<RolloutPlugin>, Res<AdvantagePlugin>),
 ) {
     let Ok(Job { phase, subject: Some(subject), stages, .. }) = jobs.get(ended.entity) else { return };
-    let (Some(last), mut output) = (stages.last().map(|stage| stage.payload.value()), commands.entity(*subject)) else {
-        return;
-    };
-    match rounds.get(*subject) {
-        Ok((experience, Prompts(prompts), None)) => {
-            let completions = longest_completions(experience.usage, prompts.len(), &rollout);
+    let Some(last) = stages.last().map(|stage| stage.payload.value()) else { return };
+    let mut output = commands.entity(*subject);
+    match (rounds.get(*subject), batches.get(*subject)) {
+        (Ok((experience, Prompts(prompts), stands_for, None)), _) => {
+            let completions = longest_completions(experience.usage, prompts.len(), &settings, &rollout);
             match settings.judged_tokens {
-                Some(tokens) => {
-                    let inputs = (0..completions.0.iter().map(Vec::len).sum::<usize>() as u32)
-                        .map(|id| Sample::new(vec![id; tokens], vec![0]));
-                    output.insert((ToJudge(Samples::new([inputs.collect()])), completions))
-                }
+                // A rank judges only the groups that it has generated.
+                Some(tokens) => output.insert((
+                    longest_judged(&completions, tokens),
+                    stands_for.divided(settings.num_generators),
+                    completions,
+                )),
                 None => output.insert((distinct_rewards(&completions), completions)),
             };
         }
-        Ok((.., Some(completions))) => {
+        (Ok((.., Some(completions))), _) => {
             output.insert(distinct_rewards(completions));
         }
-        _ if last.is::<FetchColumns>() => {
-            output.insert(Scored::default());
+        (_, Ok((samples, ScoreColumns(columns)))) if last.is::<FetchColumns>() => {
+            let zeros = columns.keys().map(|&need| (need, vec![0.0; samples.num_targets]));
+            output.insert(Scored(Arc::new(zeros.collect())));
         }
         _ if updates.contains(*subject) && phase.ends_with("update") => {
             output.insert(UpdateOutcome { grad_norm: 0.0, applied: true });
         }
         _ => {
-            if let Some(ComputeAdvantages { samples, .. }) = last.downcast_ref() {
-                let mut samples = samples.all().to_vec();
-                samples.iter_mut().for_each(|sample| sample.set_score(1.0));
-                output.insert(Advantaged(samples.into()));
+            if let Some(ComputeAdvantages { samples, scored, .. }) = last.downcast_ref() {
+                let with_advantages = |sample: &Sample| {
+                    let mut sample = advantage.with_columns(sample.clone(), scored);
+                    sample.set_score(1.0);
+                    sample
+                };
+                output.insert(Advantaged(samples.all().iter().map(with_advantages).collect()));
             }
         }
     }
 }
 
 /// Every completion runs to the limit, and differs from the others from its first token.
-fn longest_completions(usage: Usage, groups: usize, rollout: &RolloutPlugin) -> Completions {
-    let (groups, members, length) = match usage {
-        Usage::Training => (groups, rollout.completions_per_prompt, rollout.training.max_new_tokens),
-        Usage::Evaluation => (
-            groups.min(MOST_HELD_OUT_SAMPLES.div_ceil(rollout.held_out_completions)),
-            rollout.held_out_completions,
-            rollout.evaluation.max_new_tokens,
-        ),
-        _ => (groups, 1, rollout.training.max_new_tokens),
-    };
+fn longest_completions(usage: Usage, groups: usize, settings: &StandInsPlugin, rollout: &RolloutPlugin) -> Completions {
+    let members = if usage == Usage::Baseline { 1 } else { settings.round(usage).members };
+    let sampling = if usage == Usage::Evaluation { &rollout.evaluation } else { &rollout.training };
     let completion = |id| Completion {
-        ids: vec![id; length],
-        logprobs: vec![0.0; length],
+        ids: vec![id; sampling.max_new_tokens],
+        logprobs: vec![0.0; sampling.max_new_tokens],
         total_entropy: 0.0,
         finish_reason: FinishReason::Stop,
     };
     Completions(vec![(0..members as u32).map(completion).collect(); groups])
+}
+
+/// For each completion, an input of the reward model that has `tokens` and shares none of them.
+fn longest_judged(Completions(groups): &Completions, tokens: usize) -> ToJudge {
+    let mut ids = 0..;
+    let of_group = |group: &Vec<Completion>| {
+        ids.by_ref().take(group.len()).map(|id| Sample::new(vec![id; tokens], vec![0])).collect()
+    };
+    ToJudge(Samples::new(groups.iter().map(of_group)))
 }
 
 fn distinct_rewards(Completions(groups): &Completions) -> Rewarded {

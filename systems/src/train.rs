@@ -6,8 +6,8 @@ use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_algorithm::{Loss, Need, Rates, Sample, Totals};
 use tidepool_model::Model;
-use tidepool_train::{Criterion, Gradients, LossInputs, Optimizer, Pass, PassGradients, ScoreColumns};
-use tidepool_world::{AdvanceSystems, Job, PartOf};
+use tidepool_train::{Criterion, Gradients, LossInputs, Optimizer, Pass, ScoreColumns, Share, StandsFor};
+use tidepool_world::{AdvanceSystems, Job, PartOf, Stage};
 
 use crate::experience::{Advantaged, Experience, Samples, UpdateBatch, Updates, Usage};
 use crate::ranks::PartialJob;
@@ -56,16 +56,24 @@ struct Batch<'a> {
 fn start_updates(
     mut commands: Commands,
     settings: Res<TrainPlugin>,
-    batches: Query<(Entity, &Experience, &PartOf, (&Samples, &ScoreColumns, &Advantaged, &Updates)), Added<Updates>>,
+    batches: Query<
+        (Entity, &Experience, &PartOf, (&Samples, &StandsFor, &ScoreColumns, &Advantaged, &Updates)),
+        Added<Updates>,
+    >,
     trainees: Query<(&Model, &Optimizer, &Trainee)>,
     scorers: Query<(&Model, &Scorer)>,
 ) {
-    for (entity, &experience, &step, (&Samples { num_targets, .. }, columns, Advantaged(samples), Updates { all })) in
-        &batches
-    {
-        let (columns, starts_from_sampler) = (columns.clone(), settings.starts_from_sampler);
-        let mut batch =
-            Batch { entity, experience, step, samples, num_targets, columns, starts_from_sampler, unfinished: None };
+    for (entity, &experience, &step, (given, stands_for, columns, Advantaged(samples), Updates { all })) in &batches {
+        let mut batch = Batch {
+            entity,
+            experience,
+            step,
+            samples,
+            num_targets: stands_for.real_size(given.num_targets),
+            columns: columns.clone(),
+            starts_from_sampler: settings.starts_from_sampler,
+            unfinished: None,
+        };
         let by_model = || {
             all.chunk_by(|a, b| a.model == b.model)
                 .filter_map(|updates| Some((updates, trainees.get(updates[0].model).ok()?)))
@@ -110,10 +118,12 @@ impl Batch<'_> {
                 continue;
             };
             let (column, creation) = ScoreColumns::spawn(commands, self.entity, [need], self.num_targets);
-            let parts =
-                updates.iter().take_while(|update| update.epoch == 0).skip(skipped).map(|update| &update.rows[..]);
-            let stages = [creation].into_iter().chain(scorer.passes(commands, model, (self.samples, parts), &column));
-            let stages = stages.chain(column.share(&model.mesh.replicas).filter(|_| !is_old));
+            let mut stages = vec![creation];
+            for update in updates.iter().take_while(|update| update.epoch == 0).skip(skipped) {
+                let share = scorer.cut.share(self.samples, &update.rows, &model.mesh.replicas, update.stands_for);
+                stages.extend(repeated(scorer.passes(commands, model, &share, &column), update));
+            }
+            stages.extend(column.share(&model.mesh.replicas).filter(|_| !is_old));
             self.unfinished = is_old.then(|| column.clone());
             commands.spawn((
                 Job::new(self.experience.phase(scorer.phase), model.device, stages).about(self.entity),
@@ -126,10 +136,8 @@ impl Batch<'_> {
     /// When no completion has a gradient, one is run all the same.
     fn compare_with_sampler(&self, commands: &mut Commands, model: &Model, trainee: &Trainee, loss: &Arc<Loss>) {
         let inputs = self.inputs(Criterion::Mismatch(loss.clone()), Totals::of(&self.samples[..1]), 0, 1);
-        let stages = match &trainee.cut.share(self.samples, &[0], &model.mesh.replicas)[0] {
-            Some(batch) => Pass::evaluate(commands, model, batch, trainee.pass, inputs),
-            None => Pass::stand_by(commands, model, None),
-        };
+        let share = trainee.cut.share(self.samples, &[0], &model.mesh.replicas, StandsFor::default());
+        let stages = evaluating(commands, model, trainee, &share, inputs);
         self.spawn_measuring(commands, model, Job::new("score", model.device, stages).about(self.entity));
     }
 
@@ -152,32 +160,21 @@ impl Batch<'_> {
         for (number, update) in updates.iter().enumerate() {
             let inputs = self.inputs(trainee.criterion.clone(), update.totals, number, updates.len());
             if inputs.is_held_out {
-                let passes = (0..update.num_passes).map(|index| update.micro_batches.get(index));
-                let stages = passes.flat_map(|batch| match batch {
-                    Some(batch) => Pass::evaluate(commands, model, batch, trainee.pass, inputs.clone()),
-                    None => Pass::stand_by(commands, model, None),
-                });
+                let stages = evaluating(commands, model, trainee, &update.share, inputs);
                 let job = Job::new("eval", model.device, stages).about(self.entity);
                 self.spawn_measuring(commands, model, job);
                 continue;
             }
-            let pass = |commands: &mut Commands, index: usize, gradients: &PassGradients<'_>| match update
-                .micro_batches
-                .get(index)
-            {
-                Some(batch) => Pass::train(commands, model, batch, trainee.pass, (inputs.clone(), gradients)),
-                None => Pass::stand_by(commands, model, Some(gradients)),
-            };
-            let (gradients, mut stages) =
-                Gradients::accumulate(commands, (update.model, model), trainee.reduction, update.num_passes, pass);
+            let (gradients, mut stages) = training(commands, model, trainee, update, inputs);
             let finished = self.unfinished.as_ref().filter(|_| number == 0 && !trainee.is_critic());
             stages.extend(finished.and_then(|column| column.share(&model.mesh.replicas)));
             let (first, last) = (*trainee.steps.start(), *trainee.steps.end());
             let rates = Rates::after(&optimizer.settings, self.experience.step - first, last + 1 - first);
-            let applying = optimizer.update_stages(commands, model, &gradients, rates);
+            let applying = repeated(optimizer.update_stages(commands, model, &gradients, rates), update);
             let marker = ModelUpdate { model: update.model, batch: self.entity, index: first_index + number, rates };
             let subject = commands.spawn((marker, gradients, self.step)).id();
-            self.spawn_measuring(commands, model, Job::new(train_phase, model.device, stages).about(subject));
+            let job = Job::new(train_phase, model.device, repeated(stages, update));
+            self.spawn_measuring(commands, model, job.about(subject));
             commands.spawn((Job::new(update_phase, model.device, applying).about(subject), self.step));
         }
     }
@@ -195,4 +192,45 @@ impl Batch<'_> {
             is_held_out: self.experience.usage == Usage::Evaluation,
         }
     }
+}
+
+/// The passes that measure the loss on `share`.
+fn evaluating(
+    commands: &mut Commands,
+    model: &Model,
+    trainee: &Trainee,
+    share: &Share,
+    inputs: LossInputs,
+) -> Vec<Stage> {
+    let model = model.clone();
+    let settings = trainee.pass;
+    share.stages(commands, move |commands, _, batch| match batch {
+        Some(batch) => Pass::evaluate(commands, &model, batch, settings, inputs.clone()),
+        None => Pass::stand_by(commands, &model, None),
+    })
+}
+
+/// The gradients of `update`, and the stages that compute them.
+fn training(
+    commands: &mut Commands,
+    model: &Model,
+    trainee: &Trainee,
+    update: &UpdateBatch,
+    inputs: LossInputs,
+) -> (Gradients, Vec<Stage>) {
+    let owner = (update.model, model);
+    let model = model.clone();
+    let settings = trainee.pass;
+    Gradients::accumulate(commands, owner, trainee.reduction, &update.share, move |commands, batch, gradients| {
+        match batch {
+            Some(batch) => Pass::train(commands, &model, batch, settings, (inputs.clone(), gradients)),
+            None => Pass::stand_by(commands, &model, Some(gradients)),
+        }
+    })
+}
+
+/// Has `stages` count for every update that `update` stands for.
+fn repeated(stages: Vec<Stage>, update: &UpdateBatch) -> impl Iterator<Item = Stage> + use<> {
+    let repeats = update.repeats;
+    stages.into_iter().map(move |stage| stage.repeated(repeats))
 }

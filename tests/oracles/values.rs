@@ -9,12 +9,13 @@ use tidepool_train::Cut;
 
 use super::losses::{AGGREGATION, aggregation, counts};
 use super::*;
+use crate::support::micro_batches;
 
 /// For each position of a row but the first, the one whose output is its value, as a micro-batch's tree has it.
 fn sources(width: i64) -> Tensor {
     let sample = Sample::new(vec![0], (1..width as u32).collect());
     let cut = Cut { tokens: usize::MAX, rows: 1, unit: 1, worst_case: None };
-    let batches = if width > 1 { cut.apply(&[sample].into(), &[0]) } else { Vec::new() };
+    let batches = if width > 1 { micro_batches(cut, &[sample].into()) } else { Vec::new() };
     indices(
         batches
             .iter()

@@ -1,5 +1,6 @@
 //! torchrun, Slurm, and ranks that a network lies between.
 
+use std::collections::HashSet;
 use std::process::{Command, Stdio};
 
 use rustix::process::{Signal, kill_process};
@@ -43,7 +44,10 @@ fn ranks_join_from_slurms_variables() {
         "SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=16 SLURM_STEP_TASKS_PER_NODE=8(x2) SLURM_STEP_NODELIST=gpu[07-08,11]-ib,x SLURM_JOB_ID=123456",
     );
     let Launch { seat, host, port, .. } = launch.unwrap().unwrap();
-    assert_eq!((seat, &*host, port), (Seat { rank: 9, local_rank: 1, local_ranks: 8 }, "gpu07-ib", 23456));
+    assert_eq!(
+        (seat, &*host, port),
+        (Seat { rank: 9, local_rank: 1, local_ranks: 8, own_cores: None }, "gpu07-ib", 23456)
+    );
     assert_eq!(read("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1").unwrap(), None);
     assert_eq!(read("SLURM_PROCID=0 SLURM_NTASKS=8").unwrap(), None);
     for (variables, words) in
@@ -51,6 +55,37 @@ fn ranks_join_from_slurms_variables() {
     {
         assert!(read(variables).unwrap_err().to_string().contains(words));
     }
+}
+
+fn slurm_launch(variables: &[(&str, &str)]) -> Launch {
+    let common = [
+        ("SLURM_PROCID", "0"),
+        ("SLURM_STEP_NUM_TASKS", "8"),
+        ("SLURM_STEP_TASKS_PER_NODE", "8"),
+        ("SLURM_STEP_NODELIST", "gpu07"),
+    ];
+    let find = |name: &str| variables.iter().chain(&common).find(|pair| pair.0 == name).map(|pair| pair.1.into());
+    Launch::from_variables(find).unwrap().unwrap()
+}
+
+#[test]
+fn the_steps_of_neighbouring_slurm_jobs_all_get_ports_of_their_own() {
+    let port = |job: usize, step: usize| {
+        slurm_launch(&[("SLURM_JOB_ID", &job.to_string()), ("SLURM_STEP_ID", &step.to_string())]).port
+    };
+    let ports = HashSet::<_>::from_iter((123_456..123_520).flat_map(|job| (0..64).map(move |step| port(job, step))));
+    assert_eq!(ports.len(), 64 * 64);
+}
+
+#[test]
+fn cores_that_slurm_has_divided_among_tasks_are_not_divided_again() {
+    let with_cpus = slurm_launch(&[("SLURM_CPUS_PER_TASK", "12")]).seat;
+    // A task sees only its own cores if Slurm binds it, and otherwise all the node's.
+    assert_eq!([12, 96].map(|visible| with_cpus.share_of_cores(visible)), [12, 12]);
+    assert_eq!(slurm_launch(&[]).seat.share_of_cores(96), 12);
+
+    let torchrun = [("SLURM_CPUS_PER_TASK", "96"), ("RANK", "0"), ("WORLD_SIZE", "8"), ("LOCAL_WORLD_SIZE", "8")];
+    assert_eq!(slurm_launch(&torchrun).seat.share_of_cores(96), 12);
 }
 
 #[test]

@@ -4,13 +4,11 @@ use std::ffi::OsStr;
 use std::path::Path;
 use std::process::Command;
 
+use super::process::run_test_again;
 use super::{Ended, Trial};
 
 /// What the mock prints for two accesses that nothing orders.
 pub const RACE: &str = "mock GPU: race";
-
-/// Set in the process that [`FakeGpu::run_test`] starts.
-const INNER_TEST: &str = "TIDEPOOL_TEST_IS_ON_GPU";
 
 /// A stand-in for a GPU, with the variables that configure it.
 #[derive(Clone)]
@@ -60,18 +58,9 @@ impl FakeGpu {
     /// Runs `body`, which is the whole of a test, on this GPU. For that it starts the test again in another process.
     #[track_caller]
     pub fn run_test(&self, body: impl FnOnce()) {
-        if std::env::var_os(INNER_TEST).is_some() {
-            tidepool_torch::install_cpu_allocator();
-            return body();
+        if let Some(ended) = run_test_again(self.command(std::env::current_exe().unwrap()), body) {
+            assert!(!ended.stderr.contains(RACE), "{}", ended.stderr);
         }
-        // The closure's type is named `CRATE::PATH::{{closure}}`, where the path is the test's.
-        let type_name = std::any::type_name_of_val(&body);
-        let name = type_name.split_once("::").unwrap().1.trim_end_matches("::{{closure}}");
-        let mut command = self.command(std::env::current_exe().unwrap());
-        command.args([name, "--exact", "--nocapture", "--include-ignored"]).env(INNER_TEST, "1");
-        let ended = Ended::from(command.output().unwrap()).said(0, &["1 passed"]);
-        assert!(!ended.stderr.contains(RACE), "{}", ended.stderr);
-        eprint!("{}", ended.stderr);
     }
 
     /// `tidepool`, with `arguments`.

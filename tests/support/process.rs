@@ -107,3 +107,29 @@ pub fn peer_python() -> String {
         Command::new(super::fixture("../../x")).args(["python", "-c", "import sys; print(sys.executable)"]).output();
     Ended::from(output.unwrap()).succeeded().stdout.trim().into()
 }
+
+/// Set in the process that [`run_test_again`] starts.
+const INNER_TEST: &str = "TIDEPOOL_TEST_IS_INNER";
+
+/// Runs `body`, which is the whole of a test, where no other test runs.
+#[track_caller]
+pub fn in_own_process(body: impl FnOnce()) {
+    run_test_again(Command::new(std::env::current_exe().unwrap()), body);
+}
+
+/// Has `command`, which starts this test binary, run the test whose whole is `body`. None in that second process.
+#[track_caller]
+pub(super) fn run_test_again(mut command: Command, body: impl FnOnce()) -> Option<Ended> {
+    if std::env::var_os(INNER_TEST).is_some() {
+        tidepool_torch::install_cpu_allocator();
+        body();
+        return None;
+    }
+    // The closure's type is named `CRATE::PATH::{{closure}}`, where the path is the test's.
+    let type_name = std::any::type_name_of_val(&body);
+    let name = type_name.split_once("::").unwrap().1.trim_end_matches("::{{closure}}");
+    command.args([name, "--exact", "--nocapture", "--include-ignored"]).env(INNER_TEST, "1");
+    let ended = Ended::from(command.output().unwrap()).said(0, &["1 passed"]);
+    eprint!("{}", ended.stderr);
+    Some(ended)
+}

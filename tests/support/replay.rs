@@ -5,12 +5,13 @@ use std::sync::{Arc, Mutex};
 use serde::Deserialize;
 use tidepool::prelude::*;
 use tidepool_algorithm::{Need, Sample};
+use tidepool_collective::Mesh;
 use tidepool_data::Score;
 use tidepool_rollout::{Completion, FinishReason};
 use tidepool_systems::experience::{Advantaged, Completions, Prompts, Rewarded, Samples, Updates, Verdict};
 use tidepool_systems::{RewardPlugin, RolloutPlugin, Scorer};
 use tidepool_torch::to_vec;
-use tidepool_train::{Gradients, MicroBatch, Pass, ScoreColumns};
+use tidepool_train::{Cut, Gradients, MicroBatch, Pass, ScoreColumns, StandsFor};
 
 use super::{Outcome, Tensors, Trial};
 
@@ -147,7 +148,7 @@ fn score_first_batch(
         let (columns, creation) = ScoreColumns::spawn(&mut commands, batch, [Need::OldLogprobs], length);
         let own = updates.all.iter().filter(|update| update.model == policy);
         let (batches, column) =
-            (Vec::from_iter(own.flat_map(|update| update.micro_batches.clone())), columns.0[&Need::OldLogprobs]);
+            (Vec::from_iter(own.flat_map(|update| update.share.micro_batches())), columns.0[&Need::OldLogprobs]);
         let mut job = Job::new("record", model.device, [creation]).about(batch);
         job.stages.extend(batches.iter().flat_map(|one| Pass::score(&mut commands, model, one, scorer.pass, &columns)));
         job.stages.push(Stage::new(RecordScores(batches, column, advantaged.clone())).needs(Access::Read, [column]));
@@ -165,4 +166,10 @@ fn watch_gradients(
         let record = RecordGradients(models.get(update.model).unwrap().clone(), gradients.clone());
         job.stages.push(Stage::new(record).needs(Access::Read, gradients.0.entities()));
     }
+}
+
+/// All of `samples`, as one rank cuts them.
+pub fn micro_batches(cut: Cut, samples: &Arc<[Sample]>) -> Vec<Arc<MicroBatch>> {
+    let rows = Vec::from_iter(0..samples.len());
+    cut.share(samples, &rows, &Mesh::default().replicas, StandsFor::default()).micro_batches().collect()
 }

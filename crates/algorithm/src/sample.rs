@@ -121,7 +121,27 @@ impl Sample {
         self.mask.iter().filter(|&&is_trained| is_trained).count()
     }
 
-    /// The values of `column` at those tokens.
+    /// The main memory that it takes.
+    pub fn bytes(&self) -> usize {
+        let columns = [
+            &self.sampled_logprobs,
+            &self.old_logprobs,
+            &self.reference_logprobs,
+            &self.teacher_logprobs,
+            &self.values,
+            &self.entropies,
+            &self.sum_pi_squared,
+            &self.necs,
+            &self.token_rewards,
+            &self.advantages,
+            &self.returns,
+        ];
+        let column_bytes: usize = columns.iter().map(|column| size_of_val(column.as_slice())).sum();
+        let id_bytes = (self.prompt.len() + self.response.len()) * size_of::<u32>();
+        size_of::<Self>() + id_bytes + self.mask.len() + column_bytes
+    }
+
+    /// The values of `column` at the tokens that carry loss.
     pub fn trained<'a>(&'a self, column: &'a [f64]) -> impl Iterator<Item = f64> + Clone + 'a {
         column.iter().zip(&self.mask).filter_map(|(&value, &is_trained)| is_trained.then_some(value))
     }

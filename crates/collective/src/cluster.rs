@@ -30,7 +30,7 @@ impl StoreServer {
 
     /// How one of `ranks` reaches it.
     pub fn launch(&self, rank: usize, ranks: usize) -> Launch {
-        let seat = Seat { rank, local_rank: rank, local_ranks: ranks };
+        let seat = Seat { rank, local_rank: rank, local_ranks: ranks, own_cores: None };
         Launch { seat, ranks, host: "127.0.0.1".into(), port: self.port, is_store_served: true, attempt: String::new() }
     }
 }

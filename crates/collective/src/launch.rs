@@ -12,12 +12,21 @@ pub struct Seat {
     pub local_rank: usize,
     /// How many those are.
     pub local_ranks: usize,
+    /// How many cores the launcher has set aside for this rank alone, if it has.
+    pub own_cores: Option<usize>,
+}
+
+impl Seat {
+    /// How many of the `visible` cores are this rank's to use.
+    pub fn share_of_cores(&self, visible: usize) -> usize {
+        self.own_cores.map_or(visible / self.local_ranks, |own| own.min(visible))
+    }
 }
 
 /// The only rank.
 impl Default for Seat {
     fn default() -> Self {
-        Self { rank: 0, local_rank: 0, local_ranks: 1 }
+        Self { rank: 0, local_rank: 0, local_ranks: 1, own_cores: None }
     }
 }
 
@@ -71,16 +80,23 @@ impl Launch {
         let host = variable("MASTER_ADDR").or_else(first_node);
         let host =
             host.ok_or_else(|| input_error!("{size} is {ranks}, but MASTER_ADDR does not name rank 0's machine"))?;
-        // Jobs that share a node get different ports.
-        let port = number("MASTER_PORT")?.unwrap_or(20_000 + number("SLURM_JOB_ID")?.map_or(9500, |job| job % 10_000));
+        let slurm_port = slurm_port(number("SLURM_JOB_ID")?, number("SLURM_STEP_ID")?);
+        let port = number("MASTER_PORT")?.unwrap_or(slurm_port);
+        // Under torchrun, Slurm's task is torchrun itself, and its cores are for all the machine's ranks.
+        let own_cores = if is_slurm { number("SLURM_CPUS_PER_TASK")? } else { None };
         Ok(Some(Self {
-            seat: Seat { rank: own, local_rank, local_ranks },
+            seat: Seat { rank: own, local_rank, local_ranks, own_cores },
             ranks,
             host,
             port: port.try_into().map_err(|_| input_error!("MASTER_PORT is {port}, which is no port"))?,
             is_store_served: variable("TORCHELASTIC_USE_AGENT_STORE").as_deref() == Some("True"),
             attempt: variable("TORCHELASTIC_RESTART_COUNT").unwrap_or_default(),
         }))
+    }
+
+    /// Where the ranks meet. No other run has it at the same time.
+    pub fn store_address(&self) -> String {
+        format!("{}:{}", self.host, self.port)
     }
 
     /// The variables that describe it to another process.
@@ -96,6 +112,17 @@ impl Launch {
             ("TORCHELASTIC_RESTART_COUNT", self.attempt.clone()),
         ]
     }
+}
+
+/// Jobs that share a node get different ports, and so do the steps of one job.
+fn slurm_port(job: Option<usize>, step: Option<usize>) -> usize {
+    const FIRST_PORT: usize = 20_000;
+    const NUM_PORTS: usize = 10_000;
+    // Prime to the number of ports, and large, so that a job's steps keep clear of the jobs that follow it.
+    const STEP_STRIDE: usize = 1_009;
+    // Outside Slurm this gives torchrun's default, 29500.
+    let job = job.unwrap_or(9_500);
+    FIRST_PORT + (job % NUM_PORTS + step.unwrap_or(0) % NUM_PORTS * STEP_STRIDE) % NUM_PORTS
 }
 
 /// Of a list such as `8(x2),4`.

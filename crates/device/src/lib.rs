@@ -18,7 +18,7 @@ mod worker;
 pub use context::{Contents, StageContext};
 pub use executor::{Backend, Executor, Interrupted, Order, Report, Shortage, StageOrder, StageOutcome};
 pub use kernels::{Kernels, RegisterKernel};
-pub use simulated::{DISK_BYTES_PER_S, HOST_BYTES_PER_S, SimulatedDevice};
+pub use simulated::{DISK_BYTES_PER_S, SimulatedDevice, Speed};
 pub use spill::SpillFolder;
 pub use stream::Streamed;
 pub use thread::DeviceThread;

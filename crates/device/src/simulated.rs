@@ -1,19 +1,45 @@
 //! A device that runs no kernel. It counts bytes, and fails on any order that could go wrong on a real one.
 
 use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bevy_ecs::prelude::Entity;
-use tidepool_world::{Access, Budget, Movement, Span, Tier, Transfer, Waker};
+use tidepool_world::{Access, Budget, Movement, Need, Span, Stage, Tier, Transfer, Waker};
 
 use crate::{Executor, Kernels, Order, Report, StageOrder, StageOutcome};
 
-/// Round figures for a solid-state disk, and for a copy in memory or over PCIe 4.
+/// A round figure for a solid-state disk.
 pub const DISK_BYTES_PER_S: f64 = 1e9;
-/// See [`DISK_BYTES_PER_S`].
-pub const HOST_BYTES_PER_S: f64 = 1e10;
-/// Arithmetic takes about as long as memory, for this many operations on each byte.
-const FLOPS_PER_BYTE: f64 = 10.0;
+
+/// How fast a device computes.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Speed {
+    /// The floating-point operations of a large matrix product, in a second.
+    pub product_rate: f64,
+    /// The bytes of its memory that it reads or writes in a second.
+    pub bandwidth: f64,
+    /// The bytes that it copies to or from the host tier in a second.
+    pub host_bandwidth: f64,
+}
+
+impl Speed {
+    /// Round figures, for a simulation whose times nobody reads.
+    pub const NOMINAL: Self = Self { product_rate: 1e11, bandwidth: 1e10, host_bandwidth: 1e10 };
+
+    /// How long a stage takes. Kernels are bound either by arithmetic or by memory and run in turn, so the two add up.
+    fn seconds(&self, order: &StageOrder) -> f64 {
+        let Stage { needs, cost, .. } = &order.stage;
+        let touched = |(need, &bytes): (&Need, &u64)| match need.access {
+            Access::Stream => 0.0,
+            Access::Write => 2.0 * bytes as f64,
+            _ => bytes as f64,
+        };
+        let need_bytes: f64 = needs.iter().zip(&order.need_bytes).map(touched).sum();
+        let bytes = need_bytes + cost.scratch_bytes as f64 + cost.reread_bytes as f64;
+        cost.flops as f64 / self.product_rate + bytes / self.bandwidth
+    }
+}
 
 /// Takes every stage's estimate as true, and assumes the worst of a transfer that nothing has waited for: that it may
 /// have ended, and that it may not have.
@@ -30,10 +56,12 @@ pub struct SimulatedDevice {
     unfinished: VecDeque<Transfer>,
     /// When each of those runs.
     spans: VecDeque<Span>,
-    flops_per_s: f64,
+    speed: Speed,
     /// When the last stage ends, and the last transfer.
     now: f64,
     lane_free_at: f64,
+    /// The time of the repeats that stages have stood for. Reports count it, and the two clocks above do not.
+    skipped_seconds: f64,
     /// What each stream that has not ended should see.
     streams: VecDeque<(Entity, Option<u64>)>,
     ended: u64,
@@ -41,8 +69,8 @@ pub struct SimulatedDevice {
 }
 
 impl SimulatedDevice {
-    /// An empty device that must stay within `budget`. `flops_per_s` only sets its clock.
-    pub fn new(budget: Budget, flops_per_s: f64, waker: Waker) -> Self {
+    /// An empty device that must stay within `budget`. `speed` only sets its clock.
+    pub fn new(budget: Budget, speed: Speed, waker: Waker) -> Self {
         Self {
             budget,
             waker,
@@ -54,9 +82,10 @@ impl SimulatedDevice {
             peak_bytes: 0,
             unfinished: VecDeque::new(),
             spans: VecDeque::new(),
-            flops_per_s,
+            speed,
             now: 0.0,
             lane_free_at: 0.0,
+            skipped_seconds: 0.0,
             streams: VecDeque::new(),
             ended: 0,
             reports: Vec::new(),
@@ -64,6 +93,7 @@ impl SimulatedDevice {
     }
 
     fn run(&mut self, order: &StageOrder) -> Result<StageOutcome> {
+        let idle_from = self.now;
         self.measure(0)?;
         while self.ended < order.awaited {
             let transfer = self.unfinished.pop_front().context("a stage waits for a transfer that has not begun")?;
@@ -100,10 +130,14 @@ impl SimulatedDevice {
                 self.device_bytes -= i128::from(bytes);
             }
         }
-        let (start, touched_bytes) = (self.now, order.need_bytes.iter().map(|&bytes| bytes as f64).sum::<f64>());
-        self.now += (order.stage.cost.flops as f64).max(FLOPS_PER_BYTE * touched_bytes) / self.flops_per_s;
+        let start = self.now + self.skipped_seconds;
+        self.now += self.speed.seconds(order);
+        let seconds_with_wait = self.now - idle_from;
+        let repeats = order.stage.repeats as f64;
+        self.skipped_seconds += (repeats - 1.0) * seconds_with_wait;
         Ok(StageOutcome {
-            span: start..self.now,
+            elapsed: Duration::try_from_secs_f64(repeats * seconds_with_wait).unwrap_or(Duration::MAX),
+            span: start..self.now + self.skipped_seconds,
             peak_bytes: order.ends_job.then(|| std::mem::take(&mut self.peak_bytes)),
             ..StageOutcome::default()
         })
@@ -151,7 +185,8 @@ impl SimulatedDevice {
         self.ended += 1;
         let span = self.spans.pop_front().expect("each transfer has one");
         self.now = self.now.max(span.end);
-        self.reports.push(Report::Moved(Ok((transfer, span))));
+        let reported_span = span.start + self.skipped_seconds..span.end + self.skipped_seconds;
+        self.reports.push(Report::Moved(Ok((transfer, reported_span))));
         Ok(())
     }
 }
@@ -160,7 +195,7 @@ impl Executor for SimulatedDevice {
     fn send(&mut self, order: Order, _: &Kernels) -> Result<()> {
         match order {
             Order::Move(transfer) => {
-                let rate = |tier| if tier == Tier::Host { HOST_BYTES_PER_S } else { DISK_BYTES_PER_S };
+                let rate = |tier| if tier == Tier::Host { self.speed.host_bandwidth } else { DISK_BYTES_PER_S };
                 let start = self.lane_free_at.max(self.now);
                 self.lane_free_at = start + transfer.tier().map_or(0.0, |tier| transfer.bytes as f64 / rate(tier));
                 self.spans.push_back(start..self.lane_free_at);

@@ -7,6 +7,7 @@ use std::thread::JoinHandle;
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender};
 use tch::Device;
+use tidepool_torch::SpinLimiter;
 use tidepool_world::Waker;
 
 use crate::lane::Lane;
@@ -40,13 +41,14 @@ impl DeviceThread {
         let threads = i32::try_from(threads)?;
         Self::spawn("device", Some(device), spill_folder, waker, move || {
             tch::set_num_threads(threads);
-            tidepool_torch::use_device(device)
+            tidepool_torch::use_device(device)?;
+            Ok(SpinLimiter::for_this_thread(threads))
         })
     }
 
     /// Starts a thread for work on plain data.
     pub fn for_host(spill_folder: SpillFolder, waker: Waker) -> Result<Self> {
-        Self::spawn("host", None, spill_folder, waker, || Ok(()))
+        Self::spawn("host", None, spill_folder, waker, || Ok(None))
     }
 
     fn spawn(
@@ -54,7 +56,7 @@ impl DeviceThread {
         device: Option<Device>,
         spill_folder: SpillFolder,
         waker: Waker,
-        prepare: impl FnOnce() -> Result<()> + Send + 'static,
+        prepare: impl FnOnce() -> Result<Option<SpinLimiter>> + Send + 'static,
     ) -> Result<Self> {
         let (tasks, task_receiver) = crossbeam_channel::unbounded();
         let (report_sender, reports) = crossbeam_channel::unbounded();
@@ -63,7 +65,7 @@ impl DeviceThread {
         let interrupted = Arc::new(AtomicBool::new(false));
         let worker = Worker::new(device, lane, reporter.clone(), stopping.clone(), interrupted.clone());
         let serve = move || match prepare() {
-            Ok(()) => worker.serve(&task_receiver),
+            Ok(_spin_limiter) => worker.serve(&task_receiver),
             Err(error) => reporter.send(Report::Moved(Err(error.context("cannot start a device thread")))),
         };
         let handle =

@@ -174,7 +174,11 @@ impl Tiers {
             if self.device.is_cuda() {
                 self.staging.download(&chunks, |bytes, length| consume(&bytes[..length]))?;
             } else {
-                chunks.iter().try_for_each(|chunk| consume(cpu_bytes(chunk)))?;
+                for chunk in &chunks {
+                    #[expect(unsafe_code, reason = "a checkpoint would otherwise copy every byte once more")]
+                    // SAFETY: a stage that writes a resource waits until its stream has ended.
+                    consume(unsafe { cpu_bytes(chunk) }?)?;
+                }
             }
             has_read_all = true;
             Ok(())

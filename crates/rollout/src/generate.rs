@@ -11,7 +11,7 @@ use tidepool_model::{Model, Network};
 use tidepool_world::{Access, Footprint, ResourceKind, Stage, WeightVersion};
 
 use crate::limits::spare_pages;
-use crate::{Engine, EngineLimits, Sampling};
+use crate::{DecodeEstimate, Engine, EngineLimits, Sampling};
 
 /// Feeds an engine until its work is done, and outputs the result. It is called again if its job is retried.
 pub type Driver = Arc<dyn Fn(&mut Engine<'_>, &mut StageContext<'_>) -> Result<()> + Send + Sync>;
@@ -70,9 +70,15 @@ struct Generate {
 }
 
 impl Generation {
+    /// How it would go if every completion ran to the limit.
+    pub fn estimate(&self) -> DecodeEstimate {
+        DecodeEstimate::new(self.demand, self.sampling.max_new_tokens, self.limits)
+    }
+
     /// Spawns a KV cache for weights of `version`, and returns the stages that run the driver.
     pub fn stages(mut self, commands: &mut Commands, version: WeightVersion) -> [Stage; 2] {
         let network = self.model.network.clone();
+        let estimate = self.estimate();
         let Demand { tokens: most_tokens, given_tokens, longest, completions } = self.demand;
         // Beyond this, pages would only keep what finished sequences left behind.
         let pages = self.limits.kv_cache_tokens.min(most_tokens).min(longest.saturating_mul(self.limits.decode_slots));
@@ -81,11 +87,6 @@ impl Generation {
 
         let footprint = Footprint::new(ResourceKind::KV_CACHE, EngineLimits::cache_bytes(&network, pages));
         let cache = commands.spawn((Name::new("KV cache"), footprint, version)).id();
-        let flops = network
-            .architecture
-            .shards()
-            .map(|shard| network.forward_flops(shard, most_tokens))
-            .fold(0, u64::saturating_add);
         let used = EngineLimits {
             // A sequence that was set aside may have to be computed again in full.
             prompt_tokens_per_pass: self.limits.prompt_tokens_per_pass.min(if pages < most_tokens {
@@ -103,7 +104,8 @@ impl Generation {
             Stage::new(Generate { generation: self, cache })
                 .needs(Access::Read, weights)
                 .needs(Access::Consume, [cache])
-                .costs(flops, scratch_bytes),
+                .costs(estimate.flops(&network), scratch_bytes)
+                .rereads(estimate.read_bytes(&network)),
         ]
     }
 }

@@ -7,6 +7,7 @@ mod attention;
 mod completer;
 mod decoder;
 mod engine;
+mod estimate;
 mod generate;
 mod graphs;
 mod limits;
@@ -19,6 +20,7 @@ pub mod updates;
 
 pub use completer::{Completer, Ended};
 pub use engine::Engine;
+pub use estimate::{ConcurrencyLimit, DecodeEstimate};
 pub use generate::{Demand, Driver, Generation, register_kernels};
 pub use limits::EngineLimits;
 pub use request::{Completion, Completions, FinishReason, Request, Sampling, StopStrings};

@@ -16,7 +16,7 @@ use tidepool_systems::{EvaluatePlugin, Policy, PromptsPlugin, Restored, RewardPl
 use crate::assemble::{
     EngineAccess, connect_servers, evaluate_plugin, open_engine, open_origins, reward_plugin, stream,
 };
-use crate::hardware::{Target, own_gpu};
+use crate::hardware::{MemoryShare, Target, own_gpu};
 use crate::ranks::{Briefing, agree};
 use crate::resume::{NothingTrained, Start, hub_rules, plan_restoring, prepare_logs};
 use crate::run_folder::RunFolder;
@@ -262,9 +262,10 @@ impl Setup {
 /// Checks that `run` fits, and fills in every setting that it left open.
 pub(crate) fn settle(mut run: Run, library: &Library, is_frozen: bool, target: Target<'_>) -> Result<(Workload, Plan)> {
     shapes::note_open_shapes(&mut run);
+    let share = MemoryShare::announce(&run, target);
     let mut workload = Workload { is_frozen, ..Workload::gather(run, library, target)? };
     workload.models.require_tokenizer()?;
-    let plan = Plan::of(&workload)?;
+    let plan = share.plan(&mut workload)?;
     plan.require_fit()?;
     plan.shapes.write_to(&mut workload.run);
     let (headroom, context) = (plan.prompt_headroom(&workload), plan.shapes.context(&workload));

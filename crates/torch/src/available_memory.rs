@@ -1,6 +1,7 @@
 //! How much more of the host's memory this process can take.
 
 use std::fs::read_to_string;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
@@ -12,14 +13,26 @@ pub fn available_memory_bytes() -> Result<u64> {
 
 /// [`available_memory_bytes`] according to the `proc` and `sys` folders in `root`.
 pub fn available_memory_bytes_under(root: &Path) -> Result<u64> {
+    Ok(tightest_limit(root)?.0)
+}
+
+/// A name that is the same for the processes that compete for that memory: those under one limit.
+pub fn host_memory_id() -> String {
+    let cgroup = tightest_limit(Path::new("/")).ok().and_then(|(_, folder)| folder?.metadata().ok());
+    // Containers see different cgroups at one path, but not with one inode.
+    cgroup.map_or("host".into(), |cgroup| format!("cgroup {}", cgroup.ino()))
+}
+
+/// The least room that is left, and the folder of the cgroup whose limit leaves it, unless that is the machine's.
+fn tightest_limit(root: &Path) -> Result<(u64, Option<PathBuf>)> {
     let path = root.join("proc/meminfo");
     let meminfo = read_to_string(&path).with_context(|| format!("could not read {}", path.display()))?;
     let kibibytes =
         field(&meminfo, "MemAvailable:").with_context(|| format!("{} has no MemAvailable", path.display()))?;
-    let rooms = HIERARCHIES
-        .iter()
-        .flat_map(|hierarchy| hierarchy.folders(root).into_iter().filter_map(|folder| hierarchy.room_bytes(&folder)));
-    Ok(rooms.fold(kibibytes * 1024, u64::min))
+    let rooms = HIERARCHIES.iter().flat_map(|hierarchy| {
+        hierarchy.folders(root).into_iter().filter_map(|folder| Some((hierarchy.room_bytes(&folder)?, Some(folder))))
+    });
+    Ok(rooms.fold((kibibytes * 1024, None), Ord::min))
 }
 
 /// The names that one version of cgroups uses.

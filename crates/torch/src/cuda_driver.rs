@@ -45,6 +45,16 @@ pub(crate) fn can_map_pages(index: usize) -> bool {
     version().and_then(ask).is_some_and(|is_supported| is_supported != 0)
 }
 
+/// The UUID of the GPU that a machine's rank `local_rank` gets, which other processes know it by too. It opens no context.
+pub fn gpu_id(local_rank: usize) -> Option<String> {
+    version()?;
+    let devices = devices().ok()?;
+    // A launcher may show each rank only its own.
+    let device = devices.get(if devices.len() == 1 { 0 } else { local_rank })?;
+    let uuid = device::get_uuid(*device).ok()?;
+    Some(format!("GPU {:032x}", u128::from_be_bytes(uuid.bytes.map(|byte| byte as u8))))
+}
+
 /// Panics if there is no driver.
 fn devices() -> Result<Vec<CUdevice>, DriverError> {
     match result::init() {

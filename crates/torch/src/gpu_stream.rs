@@ -24,7 +24,7 @@ pub fn is_sole_owner(tensor: &Tensor) -> bool {
 }
 
 /// A queue of work on a GPU. libtorch owns it for the life of the process.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct GpuStream {
     gpu: i8,
     id: i64,

@@ -3,10 +3,12 @@
 use std::cell::RefCell;
 use std::ffi::c_void;
 use std::ops::Range;
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tch::kind::Element;
 use tch::{Device, Tensor};
+use tidepool_unwind::{Panic, quietly};
 
 use crate::matrix::piece;
 use crate::{operators, shim};
@@ -82,7 +84,22 @@ impl<T> Elements<T> {
 }
 
 /// Calls `body` on disjoint ranges that cover `0..count`. A pool of our own would fight libtorch's spinning threads.
-pub(crate) fn parallel_for<F: Fn(Range<usize>) + Sync>(count: usize, grain: usize, body: F) {
+///
+/// A panic in `body` becomes one of the calling thread, once every range has ended.
+pub fn parallel_for(count: usize, grain: usize, body: impl Fn(Range<usize>) + Sync) {
+    // A panic that reached libtorch's C++ would abort the process.
+    let first_panic = OnceLock::new();
+    for_ranges(count, grain, |range| {
+        if let Err(panic) = quietly(|| body(range)) {
+            let _ = first_panic.set(panic);
+        }
+    });
+    if let Some(Panic { message, location }) = first_panic.into_inner() {
+        panic!("{message}, in a parallel kernel at {location}");
+    }
+}
+
+fn for_ranges<F: Fn(Range<usize>) + Sync>(count: usize, grain: usize, body: F) {
     unsafe extern "C" fn call<F: Fn(Range<usize>)>(state: *const c_void, start: i64, end: i64) {
         // SAFETY: `state` is the `body` below, which outlives the loop.
         unsafe { (*state.cast::<F>())(start as usize..end as usize) }

@@ -1,15 +1,16 @@
 //! Main memory through which tensors travel to and from a device.
 
-use anyhow::Result;
-use tch::{Device, Tensor};
+use std::ptr::copy_nonoverlapping;
 
-use crate::host::Elements;
+use anyhow::{Result, ensure};
+use tch::{Device, Kind, Tensor};
+
 use crate::{GpuEvent, GpuStream, shim};
 
 /// Bytes that start on a page, as direct disk access needs. For a GPU they are pinned.
 ///
-/// A copy to or from a GPU is only queued, on the calling thread's current stream. The caller keeps the GPU's tensor
-/// alive until that copy has run, and makes all of one buffer's copies on one stream.
+/// A copy to or from a GPU is only queued, on the calling thread's current stream. The GPU's tensor has to keep its
+/// memory until that copy has run, or the copy is of another tensor's bytes.
 pub struct HostBuffer(Backing);
 
 enum Backing {
@@ -17,8 +18,8 @@ enum Backing {
     Plain(Vec<Page>),
     Pinned {
         memory: Tensor,
-        /// The end of the latest copy, until the host has waited for it.
-        copied: Option<GpuEvent>,
+        /// The stream and the end of the latest copy, until the host has waited for it.
+        copied: Option<(GpuStream, GpuEvent)>,
     },
 }
 
@@ -61,7 +62,7 @@ impl HostBuffer {
         let start = match &mut self.0 {
             Backing::Plain(pages) => pages.as_mut_ptr().cast(),
             Backing::Pinned { memory, copied } => {
-                if let Some(event) = copied {
+                if let Some((_, event)) = copied {
                     event.synchronize()?;
                 }
                 *copied = None;
@@ -72,42 +73,79 @@ impl HostBuffer {
         Ok(unsafe { std::slice::from_raw_parts_mut(start, self.capacity()) })
     }
 
-    /// Fills its start from `source`, a vector of bytes that is not empty and that nothing is writing.
+    /// Fills its start from `source`, which is a vector of bytes.
     pub fn copy_from(&mut self, source: &Tensor) -> Result<()> {
-        let len = source.numel();
-        if let Backing::Pinned { memory, copied } = &mut self.0 {
-            *copied = Some(queue_copy(&memory.narrow(0, 0, len as i64), source, source.device())?);
-            return Ok(());
+        let len = self.checked_len(source)?;
+        match &mut self.0 {
+            Backing::Pinned { memory, copied } => {
+                queue_copy(&memory.narrow(0, 0, len as i64), source, source.device(), copied)
+            }
+            Backing::Plain(pages) => {
+                // A plain copy leaves libtorch's threads to compute.
+                // SAFETY: both have `len` bytes of main memory, and no tensor lies in these pages.
+                unsafe { copy_nonoverlapping(source.data_ptr().cast::<u8>(), pages.as_mut_ptr().cast(), len) };
+                Ok(())
+            }
         }
-        let elements = Elements::of(source);
-        // SAFETY: the caller's promise. A plain copy leaves libtorch's threads to compute.
-        self.bytes()?[..len].copy_from_slice(unsafe { elements.all() });
-        Ok(())
     }
 
-    /// Fills `target`, a vector of bytes that is not empty and that nothing else is using, from its start.
+    /// Fills `target`, which is a vector of bytes, from its start.
     pub fn copy_to(&mut self, target: &mut Tensor) -> Result<()> {
-        let len = target.numel();
-        if let Backing::Pinned { memory, copied } = &mut self.0 {
-            *copied = Some(queue_copy(target, &memory.narrow(0, 0, len as i64), target.device())?);
-            return Ok(());
+        let len = self.checked_len(target)?;
+        match &mut self.0 {
+            Backing::Pinned { memory, copied } => {
+                queue_copy(target, &memory.narrow(0, 0, len as i64), target.device(), copied)
+            }
+            Backing::Plain(pages) => {
+                // SAFETY: both have `len` bytes of main memory, and no tensor lies in these pages.
+                unsafe { copy_nonoverlapping(pages.as_ptr().cast::<u8>(), target.data_ptr().cast(), len) };
+                Ok(())
+            }
         }
-        let elements = Elements::of(target);
-        // SAFETY: the caller's promise.
-        unsafe { elements.part(0..len) }.copy_from_slice(&self.bytes()?[..len]);
-        Ok(())
+    }
+
+    /// The length of `tensor`, if it can be copied to or from this buffer.
+    fn checked_len(&self, tensor: &Tensor) -> Result<usize> {
+        let len = byte_vector_len(tensor)?;
+        ensure!(len <= self.capacity(), "{len} bytes do not fit in a host buffer of {}", self.capacity());
+        let is_pinned = matches!(self.0, Backing::Pinned { .. });
+        let is_reachable = if is_pinned { tensor.device().is_cuda() } else { tensor.device() == Device::Cpu };
+        ensure!(is_reachable, "a host buffer was made for another device than {:?}", tensor.device());
+        Ok(len)
     }
 }
 
-/// The bytes of `source` where they lie. It is a vector of bytes on the CPU that is not empty and that nothing is writing.
-pub fn cpu_bytes(source: &Tensor) -> &[u8] {
-    // SAFETY: the bytes are the tensor's, which is borrowed for as long, and the caller promises no write.
-    unsafe { &*std::ptr::from_ref(Elements::<u8>::of(source).all()) }
+/// The bytes of `source` where they lie. It is a vector of bytes on the CPU.
+///
+/// # Safety
+/// While the slice is in use, nothing writes to the tensor's memory or resizes it, through any handle.
+pub unsafe fn cpu_bytes(source: &Tensor) -> Result<&[u8]> {
+    let len = byte_vector_len(source)?;
+    ensure!(source.device() == Device::Cpu, "the bytes of a tensor on {:?} cannot be read in place", source.device());
+    // SAFETY: the tensor has `len` bytes of main memory and is borrowed for as long, and the caller promises no write.
+    Ok(unsafe { std::slice::from_raw_parts(source.data_ptr().cast(), len) })
 }
 
-/// Queues a copy on this thread's stream of `gpu`, and returns the event of its end.
-fn queue_copy(target: &Tensor, source: &Tensor, gpu: Device) -> Result<GpuEvent> {
+fn byte_vector_len(tensor: &Tensor) -> Result<usize> {
+    let is_vector = tensor.dim() == 1 && tensor.is_contiguous() && tensor.numel() > 0;
+    ensure!(
+        is_vector && tensor.kind() == Kind::Uint8,
+        "expected a contiguous vector of bytes, and got {:?} of shape {:?}",
+        tensor.kind(),
+        tensor.size()
+    );
+    Ok(tensor.numel())
+}
+
+/// Queues a copy on this thread's stream of `gpu`, and makes it the `latest` of its buffer.
+fn queue_copy(target: &Tensor, source: &Tensor, gpu: Device, latest: &mut Option<(GpuStream, GpuEvent)>) -> Result<()> {
+    let stream = GpuStream::current(gpu)?;
+    // The host waits only for the latest copy, so that has to follow the earlier ones.
+    if let Some((_, earlier)) = latest.as_ref().filter(|(earlier_stream, _)| *earlier_stream != stream) {
+        stream.wait(earlier)?;
+    }
     // SAFETY: both pointers are live tensors.
     unsafe { shim::tidepool_queue_copy(target.as_ptr(), source.as_ptr()) }.into_result()?;
-    GpuStream::current(gpu)?.record()
+    *latest = Some((stream, stream.record()?));
+    Ok(())
 }

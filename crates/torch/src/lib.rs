@@ -30,6 +30,7 @@ mod rows;
 mod shim;
 mod simd;
 mod softmax;
+mod spinning;
 mod swiglu;
 mod tree_attention;
 
@@ -38,15 +39,16 @@ pub use allocator::{
     MemoryUse, install_cpu_allocator, limit_cpu_cache, poison_cpu_memory, release_cached_memory, take_peak_bytes,
     untouched_zeros,
 };
-pub use available_memory::{available_memory_bytes, available_memory_bytes_under};
+pub use available_memory::{available_memory_bytes, available_memory_bytes_under, host_memory_id};
 pub use catch::{OutOfMemory, catch};
 pub use categorical::{RowDraws, draw_categorical};
+pub use cuda_driver::gpu_id;
 pub use efficient_attention::{EfficientAttention, EfficientOperators};
 pub use gpu_allocator::{budget_for_tensors, limit_reserved_memory, reserved_limit_bytes, tensor_room_bytes};
 pub use gpu_stream::{GpuEvent, GpuStream, is_sole_owner, use_device};
 pub use gpus::{Card, CudaBuild, CudaFacts, CudaVersion, Driver, Gpu, gpus};
 pub use hardware::{compute_capability, has_fast_bf16};
-pub use host::{indices, to_vec, upload, upload_into};
+pub use host::{indices, parallel_for, to_vec, upload, upload_into};
 pub use host_buffer::{HostBuffer, cpu_bytes};
 pub use libraries::{libraries, libtorch_folder};
 pub use masked_attention::MaskedAttention;
@@ -57,5 +59,6 @@ pub use rotate::rotate;
 pub use shim::Status;
 pub use simd::CpuKernels;
 pub use softmax::{NO_LOGIT, softmax_slopes, softmax_sums};
+pub use spinning::SpinLimiter;
 pub use swiglu::{swiglu, swiglu_backward};
 pub use tree_attention::CpuTreeAttention;

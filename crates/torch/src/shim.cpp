@@ -2,7 +2,9 @@
 
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
+#include <omp.h>
 
+#include <algorithm>
 #include <cstdlib>
 
 #include "guarded.h"
@@ -46,5 +48,16 @@ void tidepool_set_cpu_allocator(void* (*acquire)(size_t), void (*release)(void*)
 void tidepool_parallel_for(int64_t count, int64_t grain, const void* state,
                            void (*body)(const void*, int64_t, int64_t)) {
   at::parallel_for(0, count, grain, [&](int64_t start, int64_t end) { body(state, start, end); });
+}
+
+// Leaves the calling thread with a pool of sleeping threads, until it ends. With another pool of `busy_threads`, the
+// process then has more OpenMP threads than cores.
+void tidepool_oversubscribe(int busy_threads) {
+  const int count = std::max(2, omp_get_num_procs() - busy_threads + 2);
+#pragma omp parallel num_threads(count)
+  {
+    // The compiler would remove an empty region.
+#pragma omp barrier
+  }
 }
 }

@@ -3,11 +3,14 @@
 //! Each rank keeps one slice of every shard's gradient, but a backward pass gives the whole of it. So a pass adds to whole
 //! buffers, which are then reduce-scattered into the slices.
 
+use std::sync::Arc;
+
 use bevy_ecs::prelude::{Commands, Component, Entity};
 use tidepool_model::{Loan, Model, PerShard, Shard};
 use tidepool_world::{ResourceKind, Stage};
 
 use crate::optimizer::zeros;
+use crate::{MicroBatch, Share};
 
 const F32_BYTES: u64 = size_of::<f32>() as u64;
 
@@ -42,16 +45,20 @@ impl Gradients {
         (Self(slices), stages)
     }
 
-    /// Spawns gradients, with the stages that make them the sum of `num_passes` backward passes on every rank.
+    /// Spawns gradients, with the stages that make them the sum of the backward passes of every rank's `share`.
     ///
-    /// `pass` gives the stages of the pass with that index.
+    /// `make_pass` gives the stages of one pass.
     pub fn accumulate(
         commands: &mut Commands,
         (owner, model): (Entity, &Model),
         reduction: Reduction,
-        num_passes: usize,
-        mut pass: impl FnMut(&mut Commands, usize, &PassGradients<'_>) -> Vec<Stage>,
+        share: &Share,
+        make_pass: impl Fn(&mut Commands, Option<&Arc<MicroBatch>>, &PassGradients<'_>) -> Vec<Stage>
+        + Send
+        + Sync
+        + 'static,
     ) -> (Self, Vec<Stage>) {
+        let num_passes = share.num_passes();
         // A single pass is reduced once either way, and holds less without whole buffers that last.
         let keeps_whole = reduction == Reduction::OncePerUpdate && num_passes > 1 && !model.mesh.shards.is_alone();
         let (slices, kept, mut stages) = if keeps_whole {
@@ -64,11 +71,12 @@ impl Gradients {
             let (Self(slices), stages) = Self::spawn(commands, owner, model);
             (slices, None, stages)
         };
-        for index in 0..num_passes {
-            let gradients = PassGradients { slices: &slices, kept: kept.as_ref(), is_last: index + 1 == num_passes };
-            stages.extend(pass(commands, index, &gradients));
-        }
-        (Self(slices), stages)
+        let gradients = Self(slices.clone());
+        stages.extend(share.stages(commands, move |commands, index, batch| {
+            let is_last = index + 1 == num_passes;
+            make_pass(commands, batch, &PassGradients { slices: &slices, kept: kept.as_ref(), is_last })
+        }));
+        (gradients, stages)
     }
 }
 

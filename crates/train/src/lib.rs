@@ -3,6 +3,7 @@
 mod backward;
 mod columns;
 mod context;
+mod cut;
 mod forward;
 mod gradient_norm;
 mod gradients;
@@ -11,16 +12,19 @@ mod micro_batch;
 mod optimizer;
 mod pass;
 mod share;
+mod simulated_share;
 mod token_tree;
 mod tree_attention;
 
 pub use columns::{FetchColumns, ScoreColumns, Scored};
+pub use cut::{Cut, SampleBounds};
 pub use gradients::{Gradients, PassGradients, Reduction};
 pub use loss::{Criterion, LossInputs, MISMATCH_KEY};
-pub use micro_batch::{BatchSize, Cut, MicroBatch};
+pub use micro_batch::{BatchSize, MicroBatch};
 pub use optimizer::{OPTIMIZER_FILE, Optimizer, UpdateOutcome};
 pub use pass::{Pass, PassSettings};
-pub use share::balance;
+pub use share::{Share, balance};
+pub use simulated_share::StandsFor;
 pub use token_tree::{TokenTree, common_prefix};
 pub use tree_attention::{AttentionKernel, TreeAttention};
 

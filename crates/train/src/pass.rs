@@ -245,7 +245,7 @@ impl Pass {
     ) -> Vec<Stage> {
         let head = Stage::new(HeadBackward { pass: self.clone(), gradients: gradients.clone(), d_scores, kept });
         let head = self
-            .through_head(head, 2 + u64::from(kept.is_none()))
+            .through_head(head, self.backward_products() + u64::from(kept.is_none()))
             .needs(Access::Write, self.head_shards().filter_map(|shard| gradients.find(shard)).chain([self.hidden]))
             .needs(Access::Consume, [self.scores, d_scores].into_iter().chain(kept));
         let (network, shape) = (&self.model.network, &self.model.network.architecture);
@@ -254,15 +254,25 @@ impl Pass {
             self.num_tokens() * self.settings.backward_scratch_per_token(network, self.ranks()) + largest_product;
         let layers = saved.iter().enumerate().rev().map(|(index, &saved)| {
             let stage = Stage::new(LayerBackward { pass: self.clone(), index, saved, gradients: gradients.clone() });
-            self.through_layer(stage, index, 2 + u64::from(self.settings.recompute), scratch_bytes)
-                .needs(Access::Write, gradients.find(Shard::Layer(index)))
-                .needs(Access::Consume, [saved])
+            self.through_layer(
+                stage,
+                index,
+                self.backward_products() + u64::from(self.settings.recompute),
+                scratch_bytes,
+            )
+            .needs(Access::Write, gradients.find(Shard::Layer(index)))
+            .needs(Access::Consume, [saved])
         });
         let embed = Stage::new(EmbeddingBackward { pass: self.clone(), gradients: gradients.clone() })
             .needs(Access::Write, gradients.find(Shard::Embedding))
             .needs(Access::Consume, [self.hidden, self.geometry])
             .costs(0, self.embedding_scratch_bytes());
         [head].into_iter().chain(layers).chain([embed]).collect()
+    }
+
+    /// How many products the backward pass takes for each of the forward pass. Frozen weights need no gradient.
+    fn backward_products(&self) -> u64 {
+        if self.model.network.lora.is_some() { 1 } else { 2 }
     }
 
     /// Adds the needs and cost of a stage that does `work` times a layer's forward pass.

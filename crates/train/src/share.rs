@@ -3,10 +3,77 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
+use bevy_ecs::prelude::Commands;
 use tidepool_algorithm::Sample;
 use tidepool_collective::Team;
+use tidepool_world::{Deferred, Stage};
 
-use crate::{Cut, MicroBatch};
+use crate::cut::Packed;
+use crate::simulated_share::SimulatedPass;
+use crate::{Cut, MicroBatch, StandsFor};
+
+/// One replica's passes over some samples. A micro-batch's tree is built only when its pass is made.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Share {
+    pub(crate) passes: Passes,
+    /// How many micro-batches this replica has.
+    pub num_micro_batches: usize,
+    /// The nodes of all their trees.
+    pub num_tokens: usize,
+}
+
+#[derive(Debug, Clone)]
+pub(crate) enum Passes {
+    Real {
+        batch: Arc<[Sample]>,
+        own: Arc<[Packed]>,
+        /// The most micro-batches that any replica has. One that has fewer stands by for the rest.
+        count: usize,
+    },
+    Simulated(Vec<SimulatedPass>),
+}
+
+impl Share {
+    /// How many passes every replica makes.
+    pub fn num_passes(&self) -> usize {
+        match &self.passes {
+            Passes::Real { count, .. } => *count,
+            Passes::Simulated(passes) => passes.len(),
+        }
+    }
+
+    /// That of the pass `index`. None if only other replicas have one.
+    pub fn micro_batch(&self, index: usize) -> Option<Arc<MicroBatch>> {
+        match &self.passes {
+            Passes::Real { batch, own, .. } => Some(Arc::new(MicroBatch::new(batch, &own.get(index)?.rows))),
+            Passes::Simulated(passes) => Some(passes.get(index)?.batch.clone()),
+        }
+    }
+
+    /// All of this replica's.
+    pub fn micro_batches(&self) -> impl Iterator<Item = Arc<MicroBatch>> {
+        (0..).map_while(|index| self.micro_batch(index))
+    }
+
+    /// The stages of every pass. `make_pass` gets each one's index and micro-batch, shortly before it runs.
+    pub fn stages(
+        &self,
+        commands: &mut Commands,
+        make_pass: impl Fn(&mut Commands, usize, Option<&Arc<MicroBatch>>) -> Vec<Stage> + Send + Sync + 'static,
+    ) -> Vec<Stage> {
+        if let Passes::Simulated(passes) = &self.passes {
+            let stages = passes.iter().enumerate().flat_map(|(index, pass)| {
+                make_pass(commands, index, Some(&pass.batch)).into_iter().map(|stage| stage.repeated(pass.repeats))
+            });
+            return stages.collect();
+        }
+        let share = self.clone();
+        Deferred::series(commands, self.num_passes(), move |commands, index| {
+            make_pass(commands, index, share.micro_batch(index).as_ref())
+        })
+    }
+}
 
 /// For each of `sizes`, which of `count` ranks takes it. The largest go first, each to the rank that has least.
 pub fn balance(sizes: &[usize], count: usize) -> Vec<usize> {
@@ -19,21 +86,31 @@ pub fn balance(sizes: &[usize], count: usize) -> Vec<usize> {
     owners
 }
 
+/// The tokens of the group `rows` of `batch`, with its prompt counted once.
+pub(crate) fn group_tokens(batch: &[Sample], rows: &[usize]) -> usize {
+    let prompt = rows.iter().map(|&row| batch[row].prompt.len()).max().unwrap_or(0);
+    prompt + rows.iter().map(|&row| batch[row].response.len()).sum::<usize>()
+}
+
 impl Cut {
-    /// This replica's micro-batches of `rows`, in which each group is whole. None stands where another has more.
-    pub fn share(&self, batch: &Arc<[Sample]>, rows: &[usize], replicas: &Team) -> Vec<Option<Arc<MicroBatch>>> {
+    /// This replica's share of the samples `rows` of `batch`, in which each group is whole.
+    pub fn share(&self, batch: &Arc<[Sample]>, rows: &[usize], replicas: &Team, stands_for: StandsFor) -> Share {
         let groups = Vec::from_iter(rows.chunk_by(|&a, &b| batch[a].group == batch[b].group));
-        let tokens = |group: &&[usize]| {
-            let prompt = group.iter().map(|&row| batch[row].prompt.len()).max().unwrap_or(0);
-            prompt + group.iter().map(|&row| batch[row].response.len()).sum::<usize>()
-        };
-        let owners = balance(&Vec::from_iter(groups.iter().map(tokens)), replicas.size());
-        let cut = |replica| {
+        if let Some(shared_tokens) = self.worst_case.filter(|_| !groups.is_empty()) {
+            return self.simulated_share(batch, groups, replicas.size(), stands_for, shared_tokens);
+        }
+        let owners = balance(&Vec::from_iter(groups.iter().map(|rows| group_tokens(batch, rows))), replicas.size());
+        let pack = |replica| {
             let own = groups.iter().zip(&owners).filter(|&(_, &owner)| owner == replica);
-            self.apply(batch, &Vec::from_iter(own.flat_map(|(group, _)| *group).copied()))
+            self.pack(batch, &Vec::from_iter(own.flat_map(|(group, _)| *group).copied()))
         };
-        let mut all = Vec::from_iter((0..replicas.size()).map(cut));
-        let most = all.iter().map(Vec::len).max().unwrap_or(0);
-        all.swap_remove(replicas.index()).into_iter().map(Some).chain(std::iter::repeat(None)).take(most).collect()
+        let mut by_replica = Vec::from_iter((0..replicas.size()).map(pack));
+        let count = by_replica.iter().map(Vec::len).max().unwrap_or(0);
+        let own = by_replica.swap_remove(replicas.index());
+        Share {
+            num_micro_batches: own.len(),
+            num_tokens: own.iter().map(|packed| packed.tokens).sum(),
+            passes: Passes::Real { batch: batch.clone(), own: own.into(), count },
+        }
     }
 }

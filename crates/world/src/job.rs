@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use bevy_ecs::prelude::*;
 
-use crate::{Metrics, Placement};
+use crate::{Deferred, Metrics, Placement};
 
 /// Work for one device. Jobs run in the order in which they were made, and the entity goes when its last stage ends.
 #[derive(Component, Debug)]
@@ -20,6 +20,9 @@ pub struct Job {
     /// The entity that receives its stages' outputs.
     pub subject: Option<Entity>,
     /// Its stages. Add to them only in the tick that makes the job.
+    ///
+    /// A long job holds only some at a time: one stage stands for those that are [`Deferred`], and those that have ended
+    /// are dropped.
     pub stages: Vec<Stage>,
     ticket: u64,
 }
@@ -48,6 +51,21 @@ impl Job {
     pub fn ticket(&self) -> u64 {
         self.ticket
     }
+
+    /// About how many stages it has, counting those that are deferred and not those that were dropped.
+    pub fn num_stages(&self, progress: &Progress) -> usize {
+        let deferred = self.stages[progress.placements.len()..].iter().filter_map(Deferred::of);
+        self.stages.len() + deferred.map(|deferred| deferred.num_stages() - 1).sum::<usize>()
+    }
+
+    /// Frees the stages that have ended, with their payloads and placements.
+    pub fn drop_finished_stages(&mut self, progress: &mut Progress) {
+        let count = std::mem::take(&mut progress.finished);
+        self.stages.drain(..count);
+        progress.placements.drain(..count);
+        progress.dispatched -= count;
+        progress.dropped += count;
+    }
 }
 
 /// How far a job has come.
@@ -59,6 +77,8 @@ pub struct Progress {
     pub dispatched: usize,
     /// How many stages have ended.
     pub finished: usize,
+    /// How many more had ended, and have been dropped from the job. The other fields do not count them.
+    pub dropped: usize,
     /// The resource for lack of which the next stage cannot be placed.
     pub waiting_for: Option<Entity>,
     /// The metrics of the stages that have ended. They reach the step only when the whole job has.
@@ -77,13 +97,15 @@ pub struct Stage {
     pub payload: Payload,
     /// Whether it may be run again after an allocation in it has failed.
     pub retry: Retry,
+    /// How many like stages it stands for. Only in a plan is that more than 1.
+    pub repeats: u64,
 }
 
 impl Stage {
     /// A stage with no needs yet.
     pub fn new<P: Any + Send + Sync>(payload: P) -> Self {
         let payload = Payload { type_name: std::any::type_name::<P>(), value: Arc::new(payload) };
-        Self { needs: Vec::new(), cost: Cost::default(), payload, retry: Retry::Never }
+        Self { needs: Vec::new(), cost: Cost::default(), payload, retry: Retry::Never, repeats: 1 }
     }
 
     /// Declares how the stage uses `resources`.
@@ -96,7 +118,21 @@ impl Stage {
     /// Sets the estimate of its arithmetic, and of the memory that it holds only while it runs.
     #[must_use]
     pub fn costs(mut self, flops: u64, scratch_bytes: u64) -> Self {
-        self.cost = Cost { flops, scratch_bytes };
+        self.cost = Cost { flops, scratch_bytes, ..self.cost };
+        self
+    }
+
+    /// Sets the estimate of the bytes that it reads, if it goes over its needs more than once.
+    #[must_use]
+    pub fn rereads(mut self, bytes: u64) -> Self {
+        self.cost.reread_bytes = bytes;
+        self
+    }
+
+    /// Has it stand for `count` times as many stages of a real run.
+    #[must_use]
+    pub fn repeated(mut self, count: u64) -> Self {
+        self.repeats = self.repeats.saturating_mul(count);
         self
     }
 
@@ -164,6 +200,8 @@ pub struct Cost {
     pub flops: u64,
     /// Memory held only while the stage runs.
     pub scratch_bytes: u64,
+    /// The bytes that it reads beyond going over its needs once.
+    pub reread_bytes: u64,
 }
 
 /// A stage's plain data.

@@ -2,6 +2,7 @@
 //!
 //! Nothing here holds a tensor. Components say what exists and where; devices hold the data.
 
+mod deferred;
 mod device;
 mod failure;
 mod job;
@@ -14,6 +15,7 @@ mod tick;
 mod timeline;
 mod transfer;
 
+pub use deferred::Deferred;
 pub use device::{Budget, Device, Host, InFlight, ReservedLimit};
 pub use failure::{Failure, OWN_RANK_LOG, record_failure};
 pub use job::{Access, Cost, Job, Need, Payload, Progress, Retry, Stage};

@@ -141,8 +141,8 @@ fn note_activity(jobs: Query<(&Job, &Progress)>, parts: Query<&Parts>, names: Qu
                 phase: job.phase.into(),
                 device: None,
                 stage,
-                finished_stages: progress.finished,
-                stages: job.stages.len(),
+                finished_stages: progress.dropped + progress.finished,
+                stages: progress.dropped + job.num_stages(progress),
                 waiting_for,
             },
         )

@@ -19,6 +19,8 @@ pub(super) struct Facts {
 /// The stages to place, and what decides how.
 pub(super) struct Queue<'a> {
     pub stages: Vec<&'a Stage>,
+    /// Those that follow them in a queue that is placed a window at a time. They only show what is used next.
+    pub later_stages: Vec<&'a Stage>,
     /// That of each stage's job.
     pub phases: Vec<&'static str>,
     pub policy: &'a dyn EvictionPolicy,
@@ -68,12 +70,12 @@ struct Chooser<'a, F> {
 /// Advances `ledger` past `stages`, every one of whose needs exists by its turn.
 pub(super) fn choose_moves(
     ledger: &mut Ledger,
-    Queue { stages, phases, policy, ceiling_bytes }: &Queue<'_>,
+    Queue { stages, later_stages, phases, policy, ceiling_bytes }: &Queue<'_>,
     budget: Budget,
     facts: &impl Fn(Entity) -> Option<Facts>,
 ) -> Result<Choices, Shortage> {
     let mut uses = HashMap::<_, VecDeque<_>>::new();
-    for (index, stage) in stages.iter().enumerate() {
+    for (index, stage) in stages.iter().chain(later_stages).enumerate() {
         on_device_needs(stage).for_each(|need| uses.entry(need.resource).or_default().push_back(index));
     }
     let mut chooser = Chooser {
@@ -96,7 +98,9 @@ pub(super) fn choose_moves(
         .zip(phases)
         .map(|(stage, phase)| chooser.pass(stage, phase, &mut pinned))
         .collect::<Result<Vec<_>, _>>()?;
-    chooser.prefetch_claims();
+    if later_stages.is_empty() {
+        chooser.prefetch_claims();
+    }
     Ok(Choices { moves: chooser.moves, demand })
 }
 

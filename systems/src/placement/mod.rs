@@ -1,13 +1,15 @@
 //! The one system that moves anything. It meets each stage's needs within its device's budget.
 //!
-//! It plans a device's whole queue as soon as the jobs exist, against a [`Ledger`] of how memory will stand when the
-//! earlier ones have run. So what moves depends on the jobs alone, never on timing, and a simulated run moves exactly
-//! what a real one does. [`choose`] decides what moves, and [`overlap`] how early.
+//! It plans a device's queue as soon as the stages exist, against a [`Ledger`] of how memory will stand when the
+//! earlier ones have run. So what moves depends on the jobs alone, never on timing, and a simulated run moves what a
+//! real one does. [`choose`] decides what moves, and [`overlap`] how early. A long queue is made and planned a
+//! [`window`] at a time.
 
 mod choose;
 mod eviction;
 mod ledger;
 mod overlap;
+mod window;
 
 use std::collections::HashMap;
 
@@ -33,6 +35,8 @@ impl Plugin for PlacementPlugin {
         let systems = (drop_empty_jobs, place_stages.pipe(record_failure), detect_deadlock.pipe(record_failure));
         app.register_required_components::<Device, Ledger>()
             .init_resource::<Eviction>()
+            // Plugins pin and claim the new stages' resources before those are placed.
+            .add_systems(Update, window::make_deferred_stages.after(TickSystems::Save).before(TickSystems::Claim))
             .add_systems(Update, systems.chain().in_set(TickSystems::Place));
     }
 }
@@ -65,11 +69,15 @@ fn place_stages(
         };
         let mut queue: Vec<_> = jobs.iter_mut().filter(unplaced).collect();
         queue.sort_by_key(|(job, _)| job.ticket());
-        let (owners, stages) = runnable_stages(&mut queue, &ledger, |resource| resources.contains(resource));
+        let window = window::num_placeable(unplaced_stages(&queue));
+        let most_stages = window.unwrap_or(usize::MAX);
+        let (owners, stages) =
+            runnable_stages(&mut queue, most_stages, &ledger, |resource| resources.contains(resource));
         if stages.is_empty() {
             continue;
         }
         let runnable = Queue {
+            later_stages: window.map_or(Vec::new(), |_| unplaced_stages(&queue).skip(stages.len()).collect()),
             phases: owners.iter().map(|&owner| queue[owner].0.phase).collect(),
             stages,
             policy: &*eviction.0,
@@ -85,8 +93,9 @@ fn place_stages(
             )
         })?;
         for (owner, placement) in owners.into_iter().zip(placements) {
-            let progress = &mut *queue[owner].1;
-            count_moves(&mut progress.metrics, &placement, 1.0);
+            let (job, progress) = &mut queue[owner];
+            let repeats = job.stages[progress.placements.len()].repeats;
+            count_moves(&mut progress.metrics, &placement, repeats as f64);
             progress.placements.push(placement);
         }
     }
@@ -101,25 +110,33 @@ pub(crate) fn unplace(progress: &mut Progress) {
     progress.dispatched = progress.finished;
 }
 
-/// Adds the bytes that `placement` copies to `metrics`, or with a `sign` of -1 takes them off again.
-fn count_moves(metrics: &mut Metrics, placement: &Placement, sign: f64) {
+/// Adds the bytes that `placement` copies to `metrics`, `times` times. -1 takes them off again.
+fn count_moves(metrics: &mut Metrics, placement: &Placement, times: f64) {
     for transfer in placement.before.iter().chain(&placement.after) {
         let Some(tier) = transfer.tier() else { continue };
         let tier_key = if tier == Tier::Host { "memory/moved_host_bytes" } else { "memory/moved_disk_bytes" };
-        metrics.add("memory/moved_bytes", sign * transfer.bytes as f64);
-        metrics.add(tier_key, sign * transfer.bytes as f64);
+        metrics.add("memory/moved_bytes", times * transfer.bytes as f64);
+        metrics.add(tier_key, times * transfer.bytes as f64);
     }
+}
+
+fn unplaced_stages<'a>(queue: &[(&'a Job, Mut<Progress>)]) -> impl Iterator<Item = &'a Stage> {
+    queue.iter().flat_map(|(job, progress)| &job.stages[progress.placements.len()..])
 }
 
 /// The queue's stages, and the index of each one's job, up to the first that needs something which will not exist.
 fn runnable_stages<'a>(
     queue: &mut [(&'a Job, Mut<Progress>)],
+    most_stages: usize,
     ledger: &Ledger,
     is_resource: impl Fn(Entity) -> bool,
 ) -> (Vec<usize>, Vec<&'a Stage>) {
     let (mut owners, mut stages, mut exists) = (Vec::new(), Vec::new(), HashMap::new());
     for (owner, (job, progress)) in queue.iter_mut().enumerate() {
         for stage in &job.stages[progress.placements.len()..] {
+            if stages.len() == most_stages {
+                return (owners, stages);
+            }
             let unmet = stage.needs.iter().find(|need| {
                 let will_exist = exists.get(&need.resource).copied().unwrap_or_else(|| ledger.contains(need.resource));
                 !is_resource(need.resource) || will_exist == (need.access == Access::Create)

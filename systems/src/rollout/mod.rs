@@ -15,7 +15,7 @@ use tidepool_model::{Model, weave};
 use tidepool_rollout::{
     Completer, Completions, Demand, Ended, Engine, EngineLimits, FinishReason, Generation, Request, Sampling,
 };
-use tidepool_train::balance;
+use tidepool_train::{StandsFor, balance};
 use tidepool_world::{Access, AdvanceSystems, Host, Job, Metrics, PartOf, Stage, Stop, WeightVersion};
 
 pub use self::episodes::Arena;
@@ -84,14 +84,16 @@ impl Plugin for RolloutPlugin {
 fn generate(
     mut commands: Commands,
     settings: Res<RolloutPlugin>,
-    batches: Query<(Entity, &Experience, &Prompts, Option<&GroupListener>, &PartOf), Added<Prompts>>,
+    batches: Query<(Entity, &Experience, &Prompts, Option<&GroupListener>, &StandsFor, &PartOf), Added<Prompts>>,
     policy: Single<(&Model, &WeightVersion), With<Policy>>,
     (engine, peers): (Option<Single<&WeightVersion, With<RemoteEngine>>>, Option<Res<Peers>>),
     (server, host, stop): (Option<Res<ServerPlugin>>, Single<Entity, With<Host>>, Res<Stop>),
     halvings: Option<Res<CacheHalvings>>,
 ) {
     let (model, version) = (policy.0, engine.map_or(*policy.1, |version| **version));
-    for (entity, experience, prompts, listener, &step) in batches.iter().filter(|batch| !batch.2.have_responses()) {
+    for (entity, experience, prompts, listener, stands_for, &step) in
+        batches.iter().filter(|batch| !batch.2.have_responses())
+    {
         let (purpose, sampling, group_size) = match experience.usage {
             Usage::Evaluation => (Purpose::Evaluation, settings.evaluation.clone(), settings.held_out_completions),
             Usage::Baseline => (Purpose::Rollout, Sampling { temperature: 0.0, ..settings.training.clone() }, 1),
@@ -119,7 +121,14 @@ fn generate(
                 .map(|(group, _)| group)
                 .collect()
         });
-        let lengths = Vec::from_iter(own.iter().map(|&group| prompts.0[group].ids.len()));
+        let mut lengths = Vec::from_iter(own.iter().map(|&group| prompts.0[group].ids.len()));
+        if let Some((_, num_generators)) = generator.filter(|_| stands_for.groups > 1.0) {
+            // A simulation holds a few of the prompts, but its cache is for all that this rank would get.
+            // The first is as long as any may be, so only the others are repeated.
+            let num_own = stands_for.real_groups(prompts.0.len()).div_ceil(num_generators);
+            let repeated = prompts.0[..1].iter().chain(prompts.0[1..].iter().cycle());
+            lengths = repeated.map(|prompt| prompt.ids.len()).take(num_own).collect();
+        }
         let mut demand = Demand::of_groups(&lengths, group_size, sampling.max_new_tokens);
         let may_be_cut_short = server.is_some() || (peers.is_some() && model.mesh.tensor.is_alone());
         let batch = Batch {
@@ -163,6 +172,7 @@ fn generate(
                 limits.kv_cache_tokens = limits.kv_cache_tokens.min(halved_tokens.max(demand.longest));
             }
             let generation = Generation { model: model.clone(), driver, demand, sampling, limits };
+            commands.entity(entity).insert(generation.estimate());
             generation.stages(&mut commands, version).into()
         };
         // With nothing to do on the device, it need not wait behind the training there.

@@ -1,9 +1,12 @@
-//! Whether a run fits, found out without loading a weight.
+//! Whether a run fits and how long its steps take, found out without loading a weight.
 
 mod advice;
+mod miniature;
 mod reduction;
 mod report;
 mod simulation;
+mod time;
+mod time_report;
 
 use std::path::Path;
 
@@ -17,6 +20,7 @@ use self::advice::{Advice, better_layout};
 use self::reduction::reduce_once_if_room;
 pub(crate) use self::report::labelled;
 use self::simulation::{Simulation, publish, simulate, simulate_stretched};
+use self::time::{Speedup, best_speedup};
 use crate::Library;
 use crate::hardware::{Hardware, Target};
 use crate::shapes::{PROMPT_HEADROOMS, Shapes};
@@ -38,6 +42,7 @@ pub struct Plan {
     /// What the largest stage needs in the smallest shapes.
     least_tensor_bytes: u64,
     advice: Option<Advice>,
+    speedup: Option<Speedup>,
 }
 
 impl Plan {
@@ -59,9 +64,10 @@ impl Plan {
         out: Option<&Path>,
     ) -> Result<Self> {
         let seat = Seat { local_ranks: config.run.devices.ranks.unwrap_or(1).max(1), ..Seat::default() };
-        let workload = Workload::gather(config.run.clone(), library, card.map_or(Target::Here(seat), Target::Card))
+        let mut workload = Workload::gather(config.run.clone(), library, card.map_or(Target::Here(seat), Target::Card))
             .map_err(|error| config.locate(error))?;
         crate::idle_settings::warn(&workload, library);
+        workload.hardware.measure_speed();
         let plan = Self::of(&workload).map_err(|error| config.locate(error))?;
         if let Some(out) = out {
             let device_bytes = plan.hardware.budget.device_bytes.max(plan.least_tensor_bytes);
@@ -71,7 +77,8 @@ impl Plan {
         if card.is_none() {
             plan.check_spill_folder(".".as_ref())?;
         }
-        Ok(Self { advice: better_layout(workload, &plan), ..plan })
+        let speedup = best_speedup(&mut workload, &plan);
+        Ok(Self { advice: better_layout(workload, &plan), speedup, ..plan })
     }
 
     /// Whether the run fits its budget.
@@ -137,6 +144,7 @@ impl Plan {
             least_tensor_bytes: least_budget_bytes,
             simulation,
             advice: None,
+            speedup: None,
         })
     }
 
@@ -145,6 +153,16 @@ impl Plan {
     pub(crate) fn prompt_headroom(&self, workload: &Workload) -> usize {
         let fits = |&factor: &usize| simulate_stretched(workload, &self.shapes, self.hardware.budget, factor).is_ok();
         PROMPT_HEADROOMS.into_iter().find(fits).unwrap_or(1)
+    }
+
+    /// The main memory that a step's samples take on each rank, at full length.
+    pub(crate) fn sample_bytes(&self) -> u64 {
+        self.simulation.sample_bytes
+    }
+
+    /// The most main memory that the fullest rank takes beside its device: its host tier, and a step's samples.
+    pub(crate) fn peak_host_bytes(&self) -> u64 {
+        self.simulation.peak_host_bytes + self.simulation.sample_bytes
     }
 
     /// The folder that the config names, or else `run_folder`.

@@ -5,11 +5,11 @@ use std::fmt;
 use serde_json::{Value, json};
 use tidepool_collective::Grid;
 use tidepool_config::{ByteSize, Run};
-use tidepool_device::{DISK_BYTES_PER_S, HOST_BYTES_PER_S};
 
 use super::Plan;
 use super::advice::Advice;
 use super::simulation::Phase;
+use super::time_report::duration;
 use crate::models::Member;
 use crate::ranks::layout_settings;
 use crate::workload::Workload;
@@ -51,10 +51,6 @@ impl Phase {
     fn moved_bytes(&self) -> u64 {
         self.moved_host_bytes + self.moved_disk_bytes
     }
-
-    fn transfer_seconds(&self) -> f64 {
-        self.moved_host_bytes as f64 / HOST_BYTES_PER_S + self.moved_disk_bytes as f64 / DISK_BYTES_PER_S
-    }
 }
 
 impl Plan {
@@ -71,6 +67,8 @@ impl Plan {
             "least_budget_bytes": self.least_budget_bytes(),
             "peak_host_bytes": simulation.peak_host_bytes,
             "peak_disk_bytes": simulation.peak_disk_bytes,
+            "sample_bytes": simulation.sample_bytes,
+            "estimate": self.estimate_json(),
             "moved_bytes_per_step": self.moved_bytes(),
             "advised_settings": self.advice.map(|advice| layout_settings(advice.grid)),
             "model_state_bytes": simulation.model_state,
@@ -148,15 +146,13 @@ impl Plan {
 
     /// What a rank offloads and fetches in a step.
     pub(super) fn moved_bytes(&self) -> u64 {
-        self.step_phases().map(Phase::moved_bytes).sum()
+        self.step_phases().map(|(_, phase)| phase.moved_bytes()).sum()
     }
 
-    fn step_phases(&self) -> impl Iterator<Item = &Phase> {
-        self.simulation
-            .phases
-            .iter()
-            .filter(|(name, _)| !name.starts_with("load_") && !["eval", "export"].contains(name))
-            .map(|(_, phase)| phase)
+    /// The phases of every step, which leaves out loading, evaluation and export.
+    pub(super) fn step_phases(&self) -> impl Iterator<Item = (&'static str, &Phase)> {
+        let phases = self.simulation.phases.iter().map(|(&name, phase)| (name, phase));
+        phases.filter(|(name, _)| !name.starts_with("load_") && !["eval", "export"].contains(name))
     }
 }
 
@@ -183,23 +179,23 @@ impl fmt::Display for Plan {
         let [host, host_budget, disk] =
             [simulation.peak_host_bytes, self.hardware.budget.host_bytes, simulation.peak_disk_bytes].map(ByteSize);
         lines.push(("offloaded", format!("{host} of {host_budget} on the host, {disk} on disk")));
+        if simulation.sample_bytes > 0 {
+            lines.push(("samples", format!("up to {} of main memory on each rank", ByteSize(simulation.sample_bytes))));
+        }
         writeln!(formatter, "{}", labelled(&lines))?;
 
         writeln!(
             formatter,
             "{:<16}{:>10}{:>10}{:>14}{:>14}{:>12}",
-            "phase", "peak", "TFLOP", "moved: host", "moved: disk", "transfers"
+            "phase", "peak", "TFLOP", "moved: host", "moved: disk", "est. time"
         )?;
         for (name, phase) in &simulation.phases {
             let [peak, host, disk] = [phase.peak_bytes, phase.moved_host_bytes, phase.moved_disk_bytes].map(ByteSize);
-            let (teraflops, seconds) = (phase.flops as f64 / 1e12, phase.transfer_seconds());
-            writeln!(formatter, "{name:<16}{peak:>10}{teraflops:>10.2}{host:>14}{disk:>14}{seconds:>10.1} s")?;
+            let teraflops = phase.flops as f64 / 1e12;
+            let time = self.phase_seconds(name).map_or("-".into(), duration);
+            writeln!(formatter, "{name:<16}{peak:>10}{teraflops:>10.2}{host:>14}{disk:>14}{time:>12}")?;
         }
-        let (host_rate, disk_rate) = (HOST_BYTES_PER_S / 1e9, DISK_BYTES_PER_S / 1e9);
-        writeln!(
-            formatter,
-            "\nTransfer times assume {host_rate} GB/s to the host and {disk_rate} GB/s to disk. Compute hides part of them."
-        )?;
+        writeln!(formatter, "\n{}", self.describe_time())?;
         let least = ByteSize(self.least_budget_bytes()).at_least();
         if self.fits() {
             writeln!(formatter, "The run fits. The smallest budget that would do is {least}.")?;

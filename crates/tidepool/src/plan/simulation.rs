@@ -9,23 +9,20 @@ use bevy_ecs::prelude::*;
 use indexmap::{IndexMap, IndexSet};
 use serde::Serialize;
 use tidepool_collective::Mesh;
-use tidepool_config::Schema;
-use tidepool_data::Transcript;
 use tidepool_model::{Model, ShardOf};
-use tidepool_systems::experience::{Experience, Prompts, Updates, Usage};
-use tidepool_systems::{InspectionPlugin, Ledger, StandInsPlugin, Trainee};
+use tidepool_rollout::DecodeEstimate;
+use tidepool_systems::experience::{Experience, UpdateBatch, Updates, Usage};
+use tidepool_systems::{InspectionPlugin, Ledger, SAMPLE_BYTES, Trainee};
 use tidepool_train::common_prefix;
 use tidepool_world::{Budget, Finished, Footprint, Host, Job, Metrics, Progress, ResourceKind, Step, TickSystems};
 
-use crate::assemble::{Particulars, buffer_plugin, scheduling_plugins};
+use super::miniature::Miniature;
+use crate::assemble::{Particulars, scheduling_plugins};
 use crate::shapes::Shapes;
-use crate::split::Split;
 use crate::workload::Workload;
 
 /// The first step starts from a fresh load, and the second from where every later one does.
 const STEPS: u64 = 2;
-/// An evaluation takes no more memory once it has filled the decode slots a few times.
-const MOST_HELD_OUT_PROMPTS: usize = 2048;
 
 /// What a simulated run did.
 #[derive(Resource, Debug, Default)]
@@ -39,6 +36,10 @@ pub struct Simulation {
     pub updates: usize,
     pub micro_batches: usize,
     pub trained_tokens: usize,
+    /// How a training round is generated, if that is done here.
+    pub decoding: Option<DecodeEstimate>,
+    /// The main memory that a step's samples take on each training rank.
+    pub sample_bytes: u64,
     pub least_budget_bytes: u64,
     pub peak_host_bytes: u64,
     pub peak_disk_bytes: u64,
@@ -50,6 +51,9 @@ pub struct Phase {
     pub flops: u64,
     pub moved_host_bytes: u64,
     pub moved_disk_bytes: u64,
+    /// With its waits for transfers, at the device's speed. Reports give it only if that speed is known.
+    #[serde(skip)]
+    pub seconds: f64,
     #[serde(skip)]
     step: u64,
 }
@@ -76,9 +80,11 @@ impl Simulation {
         for (name, theirs) in other.phases {
             let own = self.phases.entry(name).or_default();
             let peak_bytes = own.peak_bytes.max(theirs.peak_bytes);
-            *own = Phase { peak_bytes, ..if theirs.flops > own.flops { theirs } else { *own } };
+            let seconds = own.seconds.max(theirs.seconds);
+            *own = Phase { peak_bytes, seconds, ..if theirs.flops > own.flops { theirs } else { *own } };
         }
         self.kinds.extend(other.kinds);
+        self.decoding = self.decoding.or(other.decoding);
         self.least_budget_bytes = self.least_budget_bytes.max(other.least_budget_bytes);
         self.peak_host_bytes = self.peak_host_bytes.max(other.peak_host_bytes);
         self.peak_disk_bytes = self.peak_disk_bytes.max(other.peak_disk_bytes);
@@ -109,8 +115,7 @@ fn finish(mut app: App) -> Result<Simulation> {
 
 fn app(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize, rank: usize) -> App {
     let mesh = Arc::new(Mesh::new(workload.hardware.mesh.grid, rank));
-    let (Workload { run, training, objective, .. }, context) = (workload, shapes.context(workload));
-    let prompts = |split: &Split, count| prompts(split, count, split.longest_prompt(factor, context));
+    let Workload { run, training, .. } = workload;
     let shared_tokens = training.sample.iter().map(|prompt| common_prefix(&prompt.ids, &training.sample[0].ids)).min();
     let particulars = Particulars {
         devices: workload.hardware.simulated(budget),
@@ -122,46 +127,15 @@ fn app(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize, rank
         engine: Default::default(),
         first_version: 0,
     };
-    let expert_rows = objective.strategy.expert_rows(run.groups_per_step() * objective.group_size).unwrap_or(0).max(1);
-    let longest_expert = training.longest_prompt(factor, context) + training.max_new_tokens;
-    let stand_ins = StandInsPlugin {
-        training: prompts(training, buffer_plugin(workload).rounds().0),
-        expert: workload.expert.as_ref().map(|split| self::prompts(split, expert_rows, longest_expert)),
-        held_out: workload
-            .held_out
-            .as_ref()
-            .map(|split| prompts(split, split.dataset.len().min(MOST_HELD_OUT_PROMPTS))),
-        judged_tokens: workload.judged_tokens(factor, context).filter(|_| mesh.generator().is_some()),
-    };
+    let miniature = Miniature::new(workload, shapes, factor);
+    let plugins =
+        scheduling_plugins(workload, shapes, particulars).set(miniature.buffer()).add(miniature.stand_ins(&mesh));
+    let recording = (record_kinds, record_jobs, record_decoding, record_batches, record_step);
     let mut app = App::new();
-    app.add_plugins(scheduling_plugins(workload, shapes, particulars).add(stand_ins))
+    app.add_plugins(plugins)
         .init_resource::<Simulation>()
-        .add_systems(
-            Update,
-            (record_kinds, record_jobs, record_batches, record_step).chain().in_set(TickSystems::Report),
-        );
+        .add_systems(Update, recording.chain().in_set(TickSystems::Report));
     app
-}
-
-/// The longest prompts of the sample. Repeats get another last token, so that their completions are not merged.
-fn prompts(split: &Split, count: usize, first_length: usize) -> Prompts {
-    let distinct = split.sample.iter().cycle().take(count).zip(0..).map(|(prompt, index)| {
-        let mut prompt = prompt.clone();
-        if index == 0 {
-            prompt.ids.resize(first_length, 0);
-        }
-        *prompt.ids.last_mut().expect("sampled prompts have tokens") = index;
-        // Given responses share nothing, and all of each is learned.
-        let (length, count) =
-            (prompt.ids.len().max(2), if split.dataset.schema() == Schema::Preferences { 2 } else { 1 });
-        let transcript = |member| Transcript {
-            ids: [vec![index], vec![member; length - 1]].concat(),
-            mask: (0..length).map(|at| at > 0).collect(),
-        };
-        prompt.transcripts = (0..count).filter(|_| !split.generates()).map(transcript).collect();
-        prompt
-    });
-    Prompts(distinct.collect())
 }
 
 fn record_kinds(mut simulation: ResMut<Simulation>, resources: Query<&Footprint, Added<Footprint>>) {
@@ -176,10 +150,20 @@ fn record_jobs(mut simulation: ResMut<Simulation>, jobs: Query<(&Job, &Progress)
         if phase.step != step.number {
             *phase = Phase { peak_bytes: phase.peak_bytes, step: step.number, ..Phase::default() };
         }
-        phase.flops = job.stages.iter().map(|stage| stage.cost.flops).fold(phase.flops, u64::saturating_add);
+        let flops = job.stages.iter().map(|stage| stage.cost.flops.saturating_mul(stage.repeats));
+        phase.flops = flops.fold(phase.flops, u64::saturating_add);
         let moved = |key| progress.metrics.get(key).unwrap_or(0.0) as u64;
         phase.moved_host_bytes += moved("memory/moved_host_bytes");
         phase.moved_disk_bytes += moved("memory/moved_disk_bytes");
+    }
+}
+
+fn record_decoding(
+    mut simulation: ResMut<Simulation>,
+    rounds: Query<(&Experience, &DecodeEstimate), Added<DecodeEstimate>>,
+) {
+    for (_, &estimate) in rounds.iter().filter(|(experience, _)| experience.usage == Usage::Training) {
+        simulation.decoding = Some(estimate);
     }
 }
 
@@ -190,9 +174,10 @@ fn record_batches(
     trained: Query<&Model, With<Trainee>>,
 ) {
     let (Experience { usage: Usage::Training, .. }, Updates { all, .. }) = *batch else { return };
-    let micro_batches = all.iter().flat_map(|update| &update.micro_batches);
-    (simulation.updates, simulation.micro_batches) = (all.len(), micro_batches.clone().count());
-    simulation.trained_tokens = micro_batches.map(|batch| batch.tree.tokens.len()).sum();
+    let total = |of: fn(&UpdateBatch) -> usize| all.iter().map(|update| of(update) * update.repeats as usize).sum();
+    simulation.updates = total(|_| 1);
+    simulation.micro_batches = total(|update| update.share.num_micro_batches);
+    simulation.trained_tokens = total(|update| update.share.num_tokens);
     simulation.model_state.clear();
     for footprint in &state {
         *simulation.model_state.entry(footprint.kind.0).or_default() += footprint.bytes;
@@ -212,7 +197,9 @@ fn record_step(
     for (name, phase) in &mut simulation.phases {
         phase.peak_bytes =
             phase.peak_bytes.max(metrics.get(&format!("memory/{name}_peak_bytes")).unwrap_or(0.0) as u64);
+        phase.seconds = metrics.get(&format!("timing/{name}_s")).unwrap_or(phase.seconds);
     }
+    simulation.sample_bytes = simulation.sample_bytes.max(metrics.get(SAMPLE_BYTES).unwrap_or(0.0) as u64);
     simulation.least_budget_bytes = ledger.least_budget_bytes;
     (simulation.peak_host_bytes, simulation.peak_disk_bytes) = (ledger.peak_host_bytes, ledger.peak_disk_bytes);
 }

@@ -1,5 +1,7 @@
 // The driver's functions for devices, contexts and errors.
 
+#include <unistd.h>
+
 #include <cstdio>
 
 #include "device/memory.h"
@@ -103,6 +105,11 @@ Status cuDeviceGet(int* device, int ordinal) {
 
 Status cuDeviceGetName(char* name, int capacity, int device) {
   return device_call(device, [&] { std::snprintf(name, capacity, "Mock GPU sm_%d", settings().capability); });
+}
+
+// Each process has memory of its own, so it shares no GPU with another.
+Status cuDeviceGetUuid_v2(char* uuid, int device) {
+  return device_call(device, [&] { std::snprintf(uuid, 16, "%011d-%03d", getpid(), device % 1000); });
 }
 
 Status cuDeviceTotalMem_v2(size_t* bytes, int device) {

@@ -4,6 +4,7 @@
 #include <dlfcn.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <optional>
 
 #include "log.h"
@@ -21,6 +22,8 @@ cudaDeviceProp properties_of(int gpu) {
   std::snprintf(properties.name, sizeof properties.name, "%s", card().name);
   properties.pciBusID = settings().visible_gpus[gpu];
   properties.uuid.bytes[0] = static_cast<char>(properties.pciBusID + 1);
+  const char* machine = std::getenv("NULL_GPU_MACHINE");
+  std::snprintf(properties.uuid.bytes + 1, sizeof properties.uuid.bytes - 1, "%s", machine ? machine : "");
   properties.major = card().capability / 10;
   properties.minor = card().capability % 10;
   properties.totalGlobalMem = card().memory_bytes;
@@ -145,6 +148,11 @@ CUresult cuDeviceGet(CUdevice* device, int gpu) {
 
 CUresult cuDeviceGetName(char* name, int capacity, CUdevice) {
   std::snprintf(name, capacity, "%s", card().name);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid_v2(CUuuid* uuid, CUdevice gpu) {
+  *uuid = properties_of(gpu).uuid;
   return CUDA_SUCCESS;
 }
 

@@ -1,38 +1,32 @@
 //! The device that a run gets, and its budget.
 
+mod budget;
+mod cards;
+mod claims;
+mod sharing;
+mod speed;
+
 use std::sync::Arc;
 
 use anyhow::Result;
 use tch::{Device, Kind};
 use tidepool_collective::{Mesh, Seat};
-use tidepool_config::{ByteSize, DeviceKind, Precision, Run, input_error, setting_error, unknown_name};
-use tidepool_device::SpillFolder;
+use tidepool_config::{ByteSize, DeviceKind, Precision, Run, input_error, setting_error};
+use tidepool_device::{Speed, SpillFolder};
 use tidepool_kernels::{Kernels, check};
 use tidepool_model::Architecture;
 use tidepool_systems::{DevicesPlugin, RealDevice};
-use tidepool_torch::{
-    Gpu, available_memory_bytes, budget_for_tensors, gpus, has_fast_bf16, reserved_limit_bytes, tensor_room_bytes,
-};
+use tidepool_torch::{Gpu, available_memory_bytes, budget_for_tensors, gpus, has_fast_bf16, reserved_limit_bytes};
 use tidepool_world::Budget;
 
+use self::budget::{RankMemory, allowed, budget_within};
+use self::cards::Card;
+pub use self::sharing::MemoryShare;
+pub use self::speed::SpeedTest;
 use crate::ranks::grid_of;
 
-/// The cards that `plan` knows, with their memory in GiB as CUDA reports it, rounded down.
-const CARDS: [(&str, u64); 9] = [
-    ("A100", 79),
-    ("A100-40GB", 39),
-    ("B200", 178),
-    ("H100", 79),
-    ("H200", 139),
-    ("L4", 21),
-    ("L40S", 44),
-    ("RTX4090", 23),
-    ("RTX5090", 31),
-];
 /// More than this for each core only slows a run, and by the thousand they exhaust the process.
 const MOST_THREADS_PER_CORE: usize = 8;
-/// An estimate of the buffers that NCCL allocates on a GPU for one communicator, outside libtorch's allocator.
-const COMMUNICATOR_BYTES: u64 = 512 << 20;
 
 /// Where and in what the run computes.
 #[derive(Debug, Clone)]
@@ -49,6 +43,12 @@ pub struct Hardware {
     pub memory_bytes: u64,
     /// What tensors may take. On a GPU that is somewhat less.
     pub budget: Budget,
+    /// What was free for this rank when it started.
+    free: RankMemory,
+    /// Holds a real run's claim on the machine's memory.
+    pub share: Option<MemoryShare>,
+    /// Known for the cards that `plan` knows, and for a CPU once it has been measured.
+    pub speed: Option<Speed>,
     /// This rank's part.
     pub mesh: Arc<Mesh>,
 }
@@ -101,12 +101,39 @@ impl Hardware {
         let name = counted.map_or(cards, |(_, name)| name);
         run.devices.ranks = counted.map(|(count, _)| count).or(run.devices.ranks);
         run.validate()?;
-        let Some(&(name, gibibytes)) = CARDS.iter().find(|(known, _)| known.eq_ignore_ascii_case(name)) else {
-            return Err(input_error!("--devices: {}", unknown_name("card", name, &CARDS.map(|(known, _)| known))));
-        };
+        let Card { name, memory_gib, .. } = Card::named(name)?;
         let has_bf16 = true;
-        let card = Self::settle(run, Seat::default(), (name, Device::Cuda(0)), gibibytes << 30, has_bf16)?;
+        let card = Self::settle(run, Seat::default(), (name, Device::Cuda(0)), memory_gib << 30, has_bf16)?;
         Ok(Self { kernels: Kernels::all_for_card(has_bf16), ..card })
+    }
+
+    /// The same device, under the memory settings and the precision of `run`.
+    pub fn for_settings(&self, run: &Run) -> Self {
+        let kind = kind_of(run.policy.precision);
+        let speed = Card::of_product(&self.name).map(|card| card.speed(kind)).or(self.speed);
+        let mut changed = Self { kind, speed, ..self.clone() };
+        changed.divide(run, self.free);
+        changed
+    }
+
+    /// Sets the budget. Where `run` leaves it open, it is a part of `available`.
+    fn divide(&mut self, run: &Run, available: RankMemory) {
+        let allowed = allowed(&run.devices, self.device, self.mesh.grid, available);
+        (self.memory_bytes, self.budget) = budget_within(allowed, self.device, self.free);
+    }
+
+    /// Times a CPU for under a second. Its speed stays unknown if it has no memory for that.
+    pub fn measure_speed(&mut self) {
+        if self.device.is_cuda() {
+            return;
+        }
+        let measure = || {
+            tch::set_num_threads(self.threads as i32);
+            tidepool_torch::catch(|| SpeedTest::QUICK.speed(Device::Cpu, self.kind)).ok()
+        };
+        // The number of threads is a setting of the calling thread, whose own must not change.
+        self.speed = std::thread::scope(|scope| scope.spawn(measure).join().ok().flatten());
+        tidepool_torch::release_cached_memory(Device::Cpu);
     }
 
     /// The fast paths that a model of `architecture` may generate with.
@@ -127,10 +154,10 @@ impl Hardware {
         if self.device.is_cuda() { budget_for_tensors(tensor_bytes) } else { tensor_bytes }
     }
 
-    /// The plugin that only counts bytes and time, at a round speed for its kind.
+    /// The plugin that only counts bytes and time.
     pub fn simulated(&self, budget: Budget) -> DevicesPlugin {
-        let simulated_flops_per_s = if self.device.is_cuda() { 2e14 } else { 5e10 * self.threads as f64 };
-        DevicesPlugin { name: self.name.clone(), budget, real: None, simulated_flops_per_s }
+        let simulated_speed = self.speed.unwrap_or(Speed::NOMINAL);
+        DevicesPlugin { name: self.name.clone(), budget, real: None, simulated_speed }
     }
 
     fn settle(
@@ -144,13 +171,13 @@ impl Hardware {
         if run.policy.precision == Precision::Auto {
             run.policy.precision = if prefers_bf16 { Precision::Bf16 } else { Precision::F32 };
         }
-        let kind = if run.policy.precision == Precision::Bf16 { Kind::BFloat16 } else { Kind::Float };
+        let kind = kind_of(run.policy.precision);
 
         // libtorch counts physical cores, and the standard library knows of cgroup limits.
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = *run.devices.threads.get_or_insert_with(|| {
             // torchrun limits libtorch to one thread, unless the user has said otherwise.
-            (cores / seat.local_ranks).min(tch::get_num_threads() as usize).max(1)
+            seat.share_of_cores(cores).min(tch::get_num_threads() as usize).max(1)
         });
         if threads > MOST_THREADS_PER_CORE * cores {
             return Err(setting_error!(
@@ -159,29 +186,16 @@ impl Hardware {
             ));
         }
 
-        let host_bytes = match run.devices.host_memory {
-            Some(ByteSize(bytes)) => bytes,
-            None if device.is_cuda() => available_memory_bytes()? / 2 / seat.local_ranks as u64,
-            None => 0,
-        };
-        let shared_bytes = if device.is_cuda() { 0 } else { host_bytes };
         let grid = grid_of(run)?;
-        let default_bytes = if device.is_cuda() {
-            // A twentieth is left for kernels' code and graphs, which bypass the allocator.
-            (free_bytes / 20 * 19).saturating_sub(grid.most_communicators() as u64 * COMMUNICATOR_BYTES)
-        } else {
-            // A tenth is left for libraries' workspaces and the allocator's gaps.
-            free_bytes.saturating_sub(shared_bytes) / 10 * 9
-        };
-        let ByteSize(asked_bytes) = run.devices.memory.unwrap_or(ByteSize(default_bytes));
-        if asked_bytes + shared_bytes > free_bytes {
-            let (asked, free) = (ByteSize(asked_bytes + shared_bytes), ByteSize(free_bytes));
+        let free =
+            RankMemory { device_bytes: free_bytes, host_bytes: available_memory_bytes()? / seat.local_ranks as u64 };
+        let allowed = allowed(&run.devices, device, grid, free);
+        let asked = ByteSize(allowed.device_bytes + if device.is_cuda() { 0 } else { allowed.host_bytes });
+        if asked.0 > free_bytes {
+            let free = ByteSize(free_bytes);
             tracing::warn!("the `devices` settings allow {asked} on the {name}, but only {free} is free");
         }
-        // Main memory may have swap behind it. A GPU's has nothing.
-        let memory_bytes = if device.is_cuda() { asked_bytes.min(free_bytes) } else { asked_bytes };
-        let device_bytes = if device.is_cuda() { tensor_room_bytes(memory_bytes) } else { memory_bytes };
-        let budget = Budget { device_bytes, host_bytes };
+        let (memory_bytes, budget) = budget_within(allowed, device, free);
         let mesh = Arc::new(Mesh::new(grid, seat.rank));
         Ok(Self {
             name: name.into(),
@@ -192,9 +206,16 @@ impl Hardware {
             kind,
             memory_bytes,
             budget,
+            free,
+            share: None,
+            speed: Card::of_product(name).map(|card| card.speed(kind)),
             mesh,
         })
     }
+}
+
+fn kind_of(precision: Precision) -> Kind {
+    if precision == Precision::Bf16 { Kind::BFloat16 } else { Kind::Float }
 }
 
 /// The GPU of the rank at `seat`, with the memory that is free on it. None if the run is to use the CPU.

@@ -1,0 +1,95 @@
+//! The work of generating a round in which every completion runs to the limit, from its counts alone.
+
+use bevy_ecs::prelude::Component;
+use tidepool_model::{Network, Shard};
+
+use crate::{Demand, EngineLimits};
+
+/// How a round is expected to go through an engine.
+#[derive(Component, Debug, Clone, Copy)]
+pub struct DecodeEstimate {
+    /// The passes that decode.
+    pub passes: f64,
+    /// The completions that advance in each, on average.
+    pub concurrency: f64,
+    /// What keeps that from being higher.
+    pub limit: ConcurrencyLimit,
+    /// The tokens that go through the layers: prompts, completions, and what is computed again after a preemption.
+    pub computed_tokens: f64,
+    sampled_tokens: f64,
+    /// The mean length of a sequence while it is decoded.
+    mean_context: f64,
+    /// The tokens of the KV cache that all the passes read together.
+    read_tokens: f64,
+}
+
+/// What bounds how many completions are decoded at once.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ConcurrencyLimit {
+    /// The round has no more.
+    Completions,
+    /// The decode slots.
+    Slots,
+    /// The KV cache.
+    Cache,
+}
+
+impl DecodeEstimate {
+    /// For completions of `new_tokens` each.
+    pub fn new(demand: Demand, new_tokens: usize, limits: EngineLimits) -> Self {
+        let completions = demand.completions.max(1) as f64;
+        let slots = (limits.decode_slots as f64).min(completions);
+        let cache_tokens = limits.kv_cache_tokens as f64;
+        let longest_prompt = demand.longest.saturating_sub(new_tokens) as f64;
+        let new_tokens = new_tokens as f64;
+        let sampled_tokens = completions * new_tokens;
+
+        // A group holds its prompt once, so each completion has only a part of one.
+        let own_prompt = (demand.given_tokens as f64 / completions).min(longest_prompt);
+        let read_tokens = sampled_tokens * (own_prompt + new_tokens / 2.0);
+        let full_length = own_prompt + new_tokens;
+        // Up to this length the cache holds a sequence for every slot.
+        let crowded_length = (cache_tokens / slots).clamp(own_prompt, full_length);
+        let roomy_passes = (completions / slots).ceil() * (crowded_length - own_prompt);
+        // From then on the scheduler keeps the cache full, and each pass reads all of it.
+        let crowded_reads = completions * (full_length.powi(2) - crowded_length.powi(2)) / 2.0;
+        let passes = (roomy_passes + crowded_reads / cache_tokens).max(1.0);
+
+        // The further the slots' sequences outgrow the cache, the more are preempted, and the less of each is still
+        // cached when it runs again.
+        let overflow = 1.0 - crowded_length / full_length;
+        let recomputed_share = overflow.powi(2);
+
+        let limit = if overflow > 0.0 {
+            ConcurrencyLimit::Cache
+        } else if slots < completions {
+            ConcurrencyLimit::Slots
+        } else {
+            ConcurrencyLimit::Completions
+        };
+        Self {
+            passes,
+            concurrency: sampled_tokens / passes,
+            limit,
+            computed_tokens: completions * full_length * (1.0 + recomputed_share),
+            sampled_tokens,
+            mean_context: longest_prompt + new_tokens / 2.0,
+            read_tokens,
+        }
+    }
+
+    /// The arithmetic of the round.
+    pub(crate) fn flops(&self, network: &Network) -> u64 {
+        let per_token = network.projection_flops(1) as f64 + self.mean_context * network.attention_flops(1) as f64;
+        let head = self.sampled_tokens * network.forward_flops(Shard::Head, 1) as f64;
+        (self.computed_tokens * per_token + head) as u64
+    }
+
+    /// The bytes of weights and of the KV cache that its passes read.
+    pub(crate) fn read_bytes(&self, network: &Network) -> u64 {
+        // A pass multiplies by each weight once, which counts as two operations. It only looks up the embeddings.
+        let weights = (network.projection_flops(1) + network.forward_flops(Shard::Head, 1)) / 2;
+        let weight_bytes = self.passes * (weights * network.element_bytes()) as f64;
+        (weight_bytes + self.read_tokens * EngineLimits::kv_bytes_per_token(network) as f64) as u64
+    }
+}

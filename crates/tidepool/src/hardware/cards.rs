@@ -1,0 +1,94 @@
+//! The GPUs that `plan` knows without having one.
+
+use anyhow::Result;
+use tch::Kind;
+use tidepool_config::{input_error, unknown_name};
+use tidepool_device::Speed;
+
+/// The share of its data sheet's rate that a card sustains in large products.
+const PRODUCT_SHARE: f64 = 2.0 / 3.0;
+/// The same for reading its memory.
+const BANDWIDTH_SHARE: f64 = 5.0 / 6.0;
+/// What 16 lanes sustain in one direction.
+const PCIE_4: f64 = 25e9;
+const PCIE_5: f64 = 50e9;
+
+/// Rates are the maker's, without sparsity, and for the SXM form where there is one.
+#[derive(Debug)]
+pub struct Card {
+    pub name: &'static str,
+    /// As CUDA reports it, rounded down.
+    pub memory_gib: u64,
+    bf16_tflops: f64,
+    f32_tflops: f64,
+    gigabytes_per_s: f64,
+    /// The bytes in a second to the host.
+    link: f64,
+}
+
+static CARDS: [Card; 9] = [
+    Card { name: "A100", memory_gib: 79, bf16_tflops: 312.0, f32_tflops: 19.5, gigabytes_per_s: 2039.0, link: PCIE_4 },
+    Card {
+        name: "A100-40GB",
+        memory_gib: 39,
+        bf16_tflops: 312.0,
+        f32_tflops: 19.5,
+        gigabytes_per_s: 1555.0,
+        link: PCIE_4,
+    },
+    Card {
+        name: "B200",
+        memory_gib: 178,
+        bf16_tflops: 2250.0,
+        f32_tflops: 75.0,
+        gigabytes_per_s: 7700.0,
+        link: PCIE_5,
+    },
+    Card { name: "H100", memory_gib: 79, bf16_tflops: 989.0, f32_tflops: 67.0, gigabytes_per_s: 3350.0, link: PCIE_5 },
+    Card { name: "H200", memory_gib: 139, bf16_tflops: 989.0, f32_tflops: 67.0, gigabytes_per_s: 4800.0, link: PCIE_5 },
+    Card { name: "L4", memory_gib: 21, bf16_tflops: 121.0, f32_tflops: 30.3, gigabytes_per_s: 300.0, link: PCIE_4 },
+    Card { name: "L40S", memory_gib: 44, bf16_tflops: 362.0, f32_tflops: 91.6, gigabytes_per_s: 864.0, link: PCIE_4 },
+    Card {
+        name: "RTX4090",
+        memory_gib: 23,
+        bf16_tflops: 165.2,
+        f32_tflops: 82.6,
+        gigabytes_per_s: 1008.0,
+        link: PCIE_4,
+    },
+    Card {
+        name: "RTX5090",
+        memory_gib: 31,
+        bf16_tflops: 209.5,
+        f32_tflops: 104.8,
+        gigabytes_per_s: 1792.0,
+        link: PCIE_5,
+    },
+];
+
+impl Card {
+    /// The one that the user has named.
+    pub fn named(name: &str) -> Result<&'static Self> {
+        let card = CARDS.iter().find(|card| card.name.eq_ignore_ascii_case(name));
+        let names = CARDS.each_ref().map(|card| card.name);
+        card.ok_or_else(|| input_error!("--devices: {}", unknown_name("card", name, &names)))
+    }
+
+    /// The one that the driver calls `product`, as in "NVIDIA A100-SXM4-40GB".
+    pub fn of_product(product: &str) -> Option<&'static Self> {
+        let product = product.replace("RTX ", "RTX");
+        let words = Vec::from_iter(product.split([' ', '-']));
+        let matches = CARDS.iter().filter(|card| card.name.split('-').all(|word| words.contains(&word)));
+        matches.max_by_key(|card| card.name.len())
+    }
+
+    /// What it sustains when it computes in `kind`.
+    pub fn speed(&self, kind: Kind) -> Speed {
+        let tflops = if kind == Kind::BFloat16 { self.bf16_tflops } else { self.f32_tflops };
+        Speed {
+            product_rate: PRODUCT_SHARE * tflops * 1e12,
+            bandwidth: BANDWIDTH_SHARE * self.gigabytes_per_s * 1e9,
+            host_bandwidth: self.link,
+        }
+    }
+}

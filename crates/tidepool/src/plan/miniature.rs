@@ -1,0 +1,117 @@
+//! The few groups that a simulation runs in place of a whole step. Their size follows the shapes, and not the batch.
+
+use tidepool_collective::Mesh;
+use tidepool_config::Schema;
+use tidepool_data::Transcript;
+use tidepool_systems::experience::Prompts;
+use tidepool_systems::{BufferPlugin, StandInRound, StandInsPlugin};
+use tidepool_train::StandsFor;
+
+use crate::assemble::buffer_plugin;
+use crate::shapes::Shapes;
+use crate::split::Split;
+use crate::workload::Workload;
+
+/// Groups that fill this many micro-batches show how any number of them would pack.
+const MICRO_BATCHES: usize = 16;
+
+/// What sizes the miniature of one simulation.
+pub(super) struct Miniature<'a> {
+    workload: &'a Workload,
+    wanted_tokens: usize,
+    /// How many times as long as the sample's longest the first prompt is.
+    stretch: usize,
+    context: usize,
+}
+
+impl<'a> Miniature<'a> {
+    pub fn new(workload: &'a Workload, shapes: &Shapes, stretch: usize) -> Self {
+        let largest = shapes.micro_batch_tokens.max(workload.run.train.score_micro_batch_tokens.unwrap_or(0));
+        let wanted_tokens = largest.saturating_mul(MICRO_BATCHES);
+        Self { workload, wanted_tokens, stretch, context: shapes.context(workload) }
+    }
+
+    /// The run's buffer, with rounds and steps that are smaller by one factor.
+    pub fn buffer(&self) -> BufferPlugin {
+        let real = buffer_plugin(self.workload);
+        let real_groups = real.prompts_per_round.min(real.groups_per_step);
+        let members = self.members(&self.workload.training, self.workload.objective.group_size);
+        let groups = self.groups(&self.workload.training, real_groups, members);
+        let shrink = |count: usize| (count * groups).div_ceil(real_groups);
+        BufferPlugin {
+            prompts_per_round: shrink(real.prompts_per_round),
+            groups_per_step: shrink(real.groups_per_step),
+            ..real
+        }
+    }
+
+    /// What supplies the prompts and completions of [`buffer`](Self::buffer), and of evaluations, to the rank of `mesh`.
+    pub fn stand_ins(&self, mesh: &Mesh) -> StandInsPlugin {
+        let Workload { run, objective, .. } = self.workload;
+        let real = buffer_plugin(self.workload);
+        let buffer = self.buffer();
+        let training = self.round(&self.workload.training, buffer.rounds().0, real.rounds().0, objective.group_size);
+        let held_out = self.workload.held_out.as_ref().map(|split| {
+            let groups = self.groups(split, split.dataset.len(), self.members(split, run.eval.samples));
+            self.round(split, groups, split.dataset.len(), run.eval.samples)
+        });
+
+        let expert_rows = objective.strategy.expert_rows(buffer.groups_per_step * training.members).unwrap_or(0).max(1);
+        let longest_expert = self.longest_prompt(&self.workload.training) + self.workload.training.max_new_tokens;
+        let step_groups = real.groups_per_step as f64 / buffer.groups_per_step as f64;
+        StandInsPlugin {
+            batch_stands_for: StandsFor { groups: step_groups, ..training.stands_for },
+            training,
+            expert: self.workload.expert.as_ref().map(|split| prompts(split, expert_rows, longest_expert)),
+            held_out,
+            judged_tokens: self
+                .workload
+                .judged_tokens(self.stretch, self.context)
+                .filter(|_| mesh.generator().is_some()),
+            num_generators: mesh.generator().filter(|_| run.vllm.is_none()).map_or(1, |(_, count)| count),
+        }
+    }
+
+    fn round(&self, split: &Split, groups: usize, real_groups: usize, real_members: usize) -> StandInRound {
+        let members = self.members(split, real_members);
+        let stands_for =
+            StandsFor { groups: real_groups as f64 / groups as f64, members: real_members as f64 / members as f64 };
+        StandInRound { prompts: prompts(split, groups, self.longest_prompt(split)), members, stands_for }
+    }
+
+    /// How many of a group's `real` completions are simulated. It takes two for their rewards to differ.
+    fn members(&self, split: &Split, real: usize) -> usize {
+        if split.generates() { real.min(self.wanted_tokens.div_ceil(split.max_new_tokens).max(2)) } else { real }
+    }
+
+    /// How many of `real` groups are simulated: one with the longest prompt, and enough usual ones.
+    fn groups(&self, split: &Split, real: usize, members: usize) -> usize {
+        let group_tokens = split.sample[0].ids.len() + members * split.max_new_tokens;
+        real.min(1 + self.wanted_tokens.div_ceil(group_tokens))
+    }
+
+    fn longest_prompt(&self, split: &Split) -> usize {
+        split.longest_prompt(self.stretch, self.context)
+    }
+}
+
+/// The longest prompts of the sample. Repeats get another last token, so that their completions are not merged.
+fn prompts(split: &Split, count: usize, first_length: usize) -> Prompts {
+    let distinct = split.sample.iter().cycle().take(count).zip(0..).map(|(prompt, index)| {
+        let mut prompt = prompt.clone();
+        if index == 0 {
+            prompt.ids.resize(first_length, 0);
+        }
+        *prompt.ids.last_mut().expect("sampled prompts have tokens") = index;
+        // Given responses share nothing, and all of each is learned.
+        let (length, count) =
+            (prompt.ids.len().max(2), if split.dataset.schema() == Schema::Preferences { 2 } else { 1 });
+        let transcript = |member| Transcript {
+            ids: [vec![index], vec![member; length - 1]].concat(),
+            mask: (0..length).map(|at| at > 0).collect(),
+        };
+        prompt.transcripts = (0..count).filter(|_| !split.generates()).map(transcript).collect();
+        prompt
+    });
+    Prompts(distinct.collect())
+}

@@ -1,0 +1,180 @@
+//! Decides which samples share a micro-batch. It copies no token, so that cutting a whole step takes a moment.
+
+use std::cmp::Ordering;
+use std::collections::HashSet;
+
+use tidepool_algorithm::Sample;
+
+use crate::BatchSize;
+use crate::token_tree::common_prefix;
+use crate::tree_attention::MOST_MASKED_NODES;
+
+/// Identical responses add no node, so the loss's columns have a limit of their own: this many elements for each.
+const COLUMN_ELEMENTS_PER_TOKEN: usize = 16;
+
+/// How large a micro-batch may be. A unit that is larger gets one to itself.
+#[derive(Debug, Clone, Copy)]
+pub struct Cut {
+    /// The most nodes in its tree.
+    pub tokens: usize,
+    /// The most sequences.
+    pub rows: usize,
+    /// How many consecutive samples must stay together, as those of a pair do.
+    pub unit: usize,
+    /// In a simulation, how many tokens all prompts share. Uneven real responses pack fuller than its even ones, so the
+    /// first micro-batch then claims the largest size that any could have.
+    pub worst_case: Option<usize>,
+}
+
+/// The samples of one micro-batch.
+#[derive(Debug, Default)]
+pub(crate) struct Packed {
+    /// Their indices in the batch, in the order of their tokens.
+    pub rows: Vec<usize>,
+    /// The nodes that their tree will have.
+    pub tokens: usize,
+}
+
+/// What bounds the size of any micro-batch of some samples.
+#[derive(Debug, Clone, Copy)]
+pub struct SampleBounds {
+    pub(crate) longest_prompt: usize,
+    pub(crate) longest_response: usize,
+    pub(crate) num_samples: usize,
+    pub(crate) num_prompts: usize,
+}
+
+impl SampleBounds {
+    /// Those of `samples`.
+    pub fn of<'a>(samples: impl Iterator<Item = &'a Sample> + Clone) -> Self {
+        Self {
+            longest_prompt: samples.clone().map(|sample| sample.prompt.len()).max().unwrap_or(1),
+            longest_response: samples.clone().map(|sample| sample.response.len()).max().unwrap_or(1),
+            num_samples: samples.clone().count(),
+            num_prompts: samples.map(|sample| &sample.prompt).collect::<HashSet<_>>().len(),
+        }
+    }
+}
+
+/// The tokens that are computed for a sample. Its last predicts nothing, and is left out.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Inputs<'a> {
+    prompt: &'a [u32],
+    response: &'a [u32],
+}
+
+impl<'a> Inputs<'a> {
+    pub fn of(sample: &'a Sample) -> Self {
+        Self { prompt: &sample.prompt, response: &sample.response[..sample.response.len() - 1] }
+    }
+
+    pub fn to_vec(self) -> Vec<u32> {
+        [self.prompt, self.response].concat()
+    }
+
+    fn len(self) -> usize {
+        self.prompt.len() + self.response.len()
+    }
+
+    fn tokens(self) -> impl Iterator<Item = &'a u32> {
+        self.prompt.iter().chain(self.response)
+    }
+
+    fn common_prefix(self, other: Self) -> usize {
+        // The samples of a group have one prompt, and comparing it whole is far quicker than token by token.
+        if self.prompt == other.prompt {
+            return self.prompt.len() + common_prefix(self.response, other.response);
+        }
+        self.tokens().zip(other.tokens()).take_while(|(own, theirs)| own == theirs).count()
+    }
+
+    /// How many nodes it adds to a tree in which it follows `previous`.
+    fn nodes_after(self, previous: Self) -> usize {
+        self.len() - self.common_prefix(previous)
+    }
+
+    fn order(self, other: Self) -> Ordering {
+        let shared = self.common_prefix(other);
+        self.tokens().nth(shared).cmp(&other.tokens().nth(shared))
+    }
+}
+
+/// How many nodes the samples `rows` of `batch` add to a tree in which they follow `previous`.
+fn count_nodes<'a>(batch: &'a [Sample], mut previous: Inputs<'a>, rows: impl IntoIterator<Item = &'a usize>) -> usize {
+    let sequences = rows.into_iter().map(|&row| Inputs::of(&batch[row]));
+    sequences.map(|sequence| sequence.nodes_after(std::mem::replace(&mut previous, sequence))).sum()
+}
+
+impl Cut {
+    /// Cuts the samples `rows` of `batch`.
+    pub(crate) fn pack(&self, batch: &[Sample], rows: &[usize]) -> Vec<Packed> {
+        // Neighbours in the order of their tokens share the longest prefixes.
+        let mut units = Vec::from_iter(rows.chunks(self.unit));
+        units.sort_by(|first, second| {
+            Inputs::of(&batch[first[0]]).order(Inputs::of(&batch[second[0]])).then(first[0].cmp(&second[0]))
+        });
+
+        let mut all = Vec::new();
+        let mut current = Packed::default();
+        let mut longest_response = 0;
+        for (index, &unit) in units.iter().enumerate() {
+            let own_longest = unit.iter().map(|&row| batch[row].response.len()).max().unwrap_or(0);
+            longest_response = longest_response.max(own_longest);
+            if !self.has_room(batch, &current, longest_response, &units[index..]) {
+                all.push(std::mem::take(&mut current));
+                longest_response = own_longest;
+            }
+            let last = current.rows.last().map_or(Inputs::default(), |&row| Inputs::of(&batch[row]));
+            current.tokens += count_nodes(batch, last, unit);
+            current.rows.extend(unit);
+        }
+        all.extend((!current.rows.is_empty()).then_some(current));
+        all
+    }
+
+    /// Whether `current` takes the first of `units`. With it, its longest response would have `longest_response` tokens.
+    fn has_room(&self, batch: &[Sample], current: &Packed, longest_response: usize, units: &[&[usize]]) -> bool {
+        let Some(last) = current.rows.last().map(|&row| &batch[row]) else { return true };
+        let added = count_nodes(batch, Inputs::of(last), units[0]);
+        let is_too_long = added > 0 && current.tokens + added > self.tokens;
+
+        let num_rows = current.rows.len() + units[0].len();
+        let most_elements = self.tokens.saturating_mul(COLUMN_ELEMENTS_PER_TOKEN);
+        let is_too_wide = num_rows > self.rows || num_rows * longest_response > most_elements;
+
+        !is_too_long && !is_too_wide && !self.ends_before_group(batch, current, last, units)
+    }
+
+    /// Whether `current` should end with `last`, so that the group that `units` start with is not split, and its prompt
+    /// computed twice. It does not leave more than a third of its room empty for that.
+    fn ends_before_group(&self, batch: &[Sample], current: &Packed, last: &Sample, units: &[&[usize]]) -> bool {
+        let prompt = &batch[units[0][0]].prompt;
+        if last.prompt == *prompt || current.tokens < self.tokens - self.tokens / 3 {
+            return false;
+        }
+        let group = || units.iter().take_while(|unit| batch[unit[0]].prompt == *prompt).flat_map(|unit| unit.iter());
+        let would_be_split = current.tokens + count_nodes(batch, Inputs::of(last), group()) > self.tokens;
+        would_be_split && count_nodes(batch, Inputs::default(), group()) <= self.tokens
+    }
+
+    /// A size that no micro-batch exceeds in any count, if its samples are within `bounds` and its prompts all start
+    /// with the same `shared` tokens.
+    pub fn largest_size(&self, bounds: SampleBounds, shared: usize) -> BatchSize {
+        let SampleBounds { longest_prompt: prompt, longest_response: response, .. } = bounds;
+        let sequences = bounds.num_samples.min(self.rows.max(self.unit));
+        let prompts = bounds.num_prompts.clamp(1, sequences.max(1));
+        let all_targets = sequences * response;
+        let prompt_nodes = prompt + (prompts - 1) * prompt.saturating_sub(shared);
+        let tokens = self.tokens.max(prompt + self.unit * (response - 1)).min(prompt_nodes + all_targets - sequences);
+        let column_elements =
+            (COLUMN_ELEMENTS_PER_TOKEN * self.tokens).max(self.unit * response).min(all_targets) as u64;
+        BatchSize {
+            tokens: tokens as u64,
+            head_rows: tokens.min(all_targets) as u64,
+            sequences: sequences as u64,
+            targets: column_elements,
+            mask_elements: (tokens * tokens.min(MOST_MASKED_NODES)) as u64,
+            column_elements,
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! A step of many micro-batches, whose stages are made as the device gets to them.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use tidepool::prelude::*;
+use tidepool_world::StageEnded;
+
+use crate::support::*;
+
+/// Two windows, and the first stages of the jobs behind them.
+const MOST_STAGES: usize = 2 * 2048 + 1024;
+
+fn many_completions() -> Trial {
+    Trial::new("llama").set_all(&[
+        "steps=1",
+        "data.chat=false",
+        "rollout=(prompts_per_step: 64, completions_per_prompt: 16, max_new_tokens: 2)",
+        KL_LOSS,
+    ])
+}
+
+#[test]
+fn a_long_step_holds_few_stages_at_once_and_gives_the_same_gradient() {
+    let trial = many_completions().set("train.micro_batch_rows=1");
+    let [most_held, most_resources, num_run] = [(); 3].map(|()| Arc::new(AtomicUsize::new(0)));
+    let mut app = trial.app(|plugins| plugins.disable::<tidepool::plugins::InspectionPlugin>());
+    let (held, resources, run) = (most_held.clone(), most_resources.clone(), num_run.clone());
+    let watch = move |jobs: Query<&Job>, footprints: Query<&Footprint>| {
+        // The test's own job, which records scores, is made whole.
+        let built_in = jobs.iter().filter(|job| job.phase != "record");
+        held.fetch_max(built_in.map(|job| job.stages.len()).sum(), Ordering::Relaxed);
+        if jobs.iter().all(|job| job.phase != "record") {
+            resources.fetch_max(footprints.iter().len(), Ordering::Relaxed);
+        }
+    };
+    app.add_systems(Update, watch.in_set(TickSystems::Report)).add_observer(move |ended: On<StageEnded>| {
+        run.fetch_add(usize::from(ended.phase != "record"), Ordering::Relaxed);
+    });
+    let (in_many_passes, _) = trial.record_in(app);
+
+    assert!(num_run.load(Ordering::Relaxed) > 2 * MOST_STAGES, "{num_run:?}");
+    assert!(most_held.load(Ordering::Relaxed) < MOST_STAGES, "{most_held:?}");
+    assert!(most_resources.load(Ordering::Relaxed) < MOST_STAGES, "{most_resources:?}");
+    let (in_few_passes, _) = many_completions().record();
+    assert!(relative_error(&in_many_passes.gradients[0], &in_few_passes.gradients[0]) < 1e-4);
+}
+
+#[test]
+fn the_end_of_a_window_evicts_nothing_that_the_next_pass_needs() {
+    // Under this budget, weights and gradients stay while the passes run, and the optimizer's state leaves once.
+    let moved_bytes = |prompts: usize| {
+        let trial = Trial::mid_sized().set_all(&[
+            "data.chat=false",
+            "rollout=(completions_per_prompt: 8, max_new_tokens: 2, decode_slots: 8, kv_cache_tokens: 256)",
+            "train=(micro_batch_tokens: 32, micro_batch_rows: 1, vocabulary_slice: 64, recompute: false)",
+            "algorithm.entropy_loss.args.entropy_coef=0.01",
+            "devices=(kind: Cpu, threads: 1, memory: \"28MiB\", host_memory: \"1GiB\")",
+        ]);
+        trial.set(format!("rollout.prompts_per_step={prompts}")).run().metric(2, "memory/moved_bytes")
+    };
+    // A pass has 21 stages, so the first step is made whole and the second takes several windows.
+    let (short, long) = (moved_bytes(1), moved_bytes(28));
+    assert!(short > 0.0 && long < 1.1 * short, "{short} and {long}");
+}
