@@ -55,10 +55,10 @@ impl DecodeEstimate {
         let crowded_reads = completions * (full_length.powi(2) - crowded_length.powi(2)) / 2.0;
         let passes = (roomy_passes + crowded_reads / cache_tokens).max(1.0);
 
-        // The further the slots' sequences outgrow the cache, the more are preempted, and the less of each is still
-        // cached when it runs again.
+        // The further the slots' sequences outgrow the cache, the more of them are preempted. Against the scheduler's
+        // counts, about half of that overflow is computed again.
         let overflow = 1.0 - crowded_length / full_length;
-        let recomputed_share = overflow.powi(2);
+        let recomputed_share = overflow / 2.0;
 
         let limit = if overflow > 0.0 {
             ConcurrencyLimit::Cache
