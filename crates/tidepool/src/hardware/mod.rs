@@ -122,7 +122,7 @@ impl Hardware {
         (self.memory_bytes, self.budget) = budget_within(allowed, self.device, self.free);
     }
 
-    /// Times a CPU for under a second. Its speed stays unknown if it has no memory for that.
+    /// Times a CPU for about a second. Its speed stays unknown if it has no memory for that.
     pub fn measure_speed(&mut self) {
         if self.device.is_cuda() {
             return;

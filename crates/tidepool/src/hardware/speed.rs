@@ -14,15 +14,17 @@ const GPU_CALLS_PER_ROUND: u32 = 8;
 #[derive(Debug, Clone, Copy)]
 pub struct SpeedTest {
     copied_bytes: usize,
-    /// For each rate.
+    /// How long one trial of one rate lasts.
     patience: Duration,
+    /// The best counts, so that a moment's other work does not.
+    trials: usize,
 }
 
 impl SpeedTest {
     /// Far more memory than any cache holds, and long enough for a card's clock to settle.
-    pub const THOROUGH: Self = Self { copied_bytes: 512 << 20, patience: Duration::from_secs(1) };
+    pub const THOROUGH: Self = Self { copied_bytes: 512 << 20, patience: Duration::from_secs(1), trials: 1 };
     /// Enough for an estimate.
-    pub const QUICK: Self = Self { copied_bytes: 128 << 20, patience: Duration::from_millis(150) };
+    pub const QUICK: Self = Self { copied_bytes: 128 << 20, patience: Duration::from_millis(25), trials: 8 };
 
     /// Measures `device`, with products in `kind`.
     pub fn speed(self, device: Device, kind: Kind) -> Result<Speed> {
@@ -70,13 +72,17 @@ impl SpeedTest {
         finish()?;
 
         let calls_per_round = if device.is_cuda() { GPU_CALLS_PER_ROUND } else { 1 };
-        let start = Instant::now();
-        let mut calls = 0;
-        while calls == 0 || start.elapsed() < self.patience {
-            (0..calls_per_round).try_for_each(|_| call())?;
-            finish()?;
-            calls += calls_per_round;
+        let mut best_rate = 0.0;
+        for _ in 0..self.trials {
+            let start = Instant::now();
+            let mut calls = 0;
+            while calls == 0 || start.elapsed() < self.patience {
+                (0..calls_per_round).try_for_each(|_| call())?;
+                finish()?;
+                calls += calls_per_round;
+            }
+            best_rate = f64::max(best_rate, f64::from(calls) / start.elapsed().as_secs_f64());
         }
-        Ok(f64::from(calls) / start.elapsed().as_secs_f64())
+        Ok(best_rate)
     }
 }
