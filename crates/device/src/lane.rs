@@ -45,7 +45,7 @@ impl Lane {
                 for (transfer, cargo) in queue.iter().take_while(|_| !stopping.load(Ordering::Relaxed)) {
                     let start = clock();
                     let arrival = tiers.carry_out(transfer, cargo)?;
-                    reporter.send(Report::Moved(Ok((arrival.transfer, start..clock()))));
+                    reporter.send_progress(Report::Moved(Ok((arrival.transfer, start..clock()))));
                     let _ = arrived.send(arrival);
                 }
                 Ok(())

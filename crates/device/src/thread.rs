@@ -14,6 +14,9 @@ use crate::lane::Lane;
 use crate::worker::{Task, Worker};
 use crate::{Executor, Kernels, Order, Report, SpillFolder};
 
+/// With fewer tasks than this queued, a device has the world look at once, so that it is given more in time.
+const WELL_SUPPLIED_TASKS: usize = 1024;
+
 /// A thread that owns tensors and runs kernels. Dropping it stops the thread and frees them.
 pub struct DeviceThread {
     tasks: Option<Sender<Task>>,
@@ -25,12 +28,29 @@ pub struct DeviceThread {
 
 /// Sends reports, and wakes the world to read them.
 #[derive(Clone)]
-pub(crate) struct Reporter(Sender<Report>, Waker);
+pub(crate) struct Reporter {
+    reports: Sender<Report>,
+    waker: Waker,
+    /// Whether the device has so much queued that it will not wait for the world for a while.
+    is_well_supplied: Arc<AtomicBool>,
+}
 
 impl Reporter {
+    /// For what the world has to act on.
     pub fn send(&self, report: Report) {
-        let _ = self.0.send(report);
-        self.1.wake();
+        let _ = self.reports.send(report);
+        self.waker.wake();
+    }
+
+    /// For progress within a job. A tick for each of a long job's stages would cost more than all the rest.
+    pub fn send_progress(&self, report: Report) {
+        let _ = self.reports.send(report);
+        if self.is_well_supplied.load(Ordering::Relaxed) { self.waker.wake_soon() } else { self.waker.wake() }
+    }
+
+    /// Notes how many tasks the device has yet to start.
+    pub fn note_queue(&self, num_tasks: usize) {
+        self.is_well_supplied.store(num_tasks > WELL_SUPPLIED_TASKS, Ordering::Relaxed);
     }
 }
 
@@ -60,7 +80,8 @@ impl DeviceThread {
     ) -> Result<Self> {
         let (tasks, task_receiver) = crossbeam_channel::unbounded();
         let (report_sender, reports) = crossbeam_channel::unbounded();
-        let (reporter, stopping) = (Reporter(report_sender, waker), Arc::new(AtomicBool::new(false)));
+        let reporter = Reporter { reports: report_sender, waker, is_well_supplied: Arc::default() };
+        let stopping = Arc::new(AtomicBool::new(false));
         let lane = Lane::start(device.unwrap_or(Device::Cpu), spill_folder, reporter.clone(), stopping.clone())?;
         let interrupted = Arc::new(AtomicBool::new(false));
         let worker = Worker::new(device, lane, reporter.clone(), stopping.clone(), interrupted.clone());

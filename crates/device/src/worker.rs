@@ -61,6 +61,7 @@ impl Worker {
 
     pub fn serve(mut self, tasks: &Receiver<Task>) {
         for task in tasks {
+            self.reporter.note_queue(tasks.len());
             match task {
                 Task::Resume => self.resume(),
                 Task::Move(transfer) if self.has_failed && transfer.cause == Cause::Despawned => {
@@ -99,7 +100,7 @@ impl Worker {
             }
             self.halt();
         }
-        self.reporter.send(report);
+        if has_failed || order.ends_job { self.reporter.send(report) } else { self.reporter.send_progress(report) }
     }
 
     fn shortage_of(&self, StageOrder { job, stage, need_bytes, .. }: &StageOrder, error: anyhow::Error) -> Shortage {
