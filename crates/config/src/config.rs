@@ -1,11 +1,12 @@
 //! Loads a run from text and overrides, and traces a mistake back to them.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::schema::OPEN_LENGTH;
+use crate::secrets::mentions_secret;
 use crate::setting_path::segments;
 use crate::tree::{Node, Origin};
-use crate::{Difference, Run, SettingError, file_paths, input_error, overrides, setting_error, text_file};
+use crate::{Difference, Run, SettingError, file_paths, input_error, overrides, redact, setting_error, text_file};
 
 const QUICK_START: &str = include_str!("../../../assets/configs/sums.ron");
 
@@ -19,13 +20,16 @@ pub struct Config {
     pub run: Run,
     source: Source,
     tree: Node,
+    file: Option<PathBuf>,
 }
 
 impl Config {
     /// Loads a file. Relative paths in it are relative to its folder.
     pub fn from_file(path: &Path, overrides: &[String]) -> anyhow::Result<Self> {
         let text = text_file::read(path)?;
-        Self::from_text(&path.display().to_string(), &text, path.parent().unwrap_or(Path::new("")), overrides)
+        let base_dir = path.parent().unwrap_or(Path::new(""));
+        let config = Self::from_text(&path.display().to_string(), &text, base_dir, overrides)?;
+        Ok(Self { file: Some(path.into()), ..config })
     }
 
     /// Loads the quick start, whose config and data are embedded.
@@ -38,7 +42,7 @@ impl Config {
     pub fn from_text(name: &str, text: &str, base_dir: &Path, overrides: &[String]) -> anyhow::Result<Self> {
         let text = text.replace("\r\n", "\n").replace('\r', "\n");
         let source = Source { name: name.into(), text, overrides: overrides.to_vec() };
-        let mut config = Self { run: Run::default(), tree: source.parse()?, source };
+        let mut config = Self { run: Run::default(), tree: source.parse()?, source, file: None };
         config.run = config
             .read_run(base_dir)
             .map_err(|error| input_error!("{}: {error:#}", config.place_of(&error).unwrap_or_else(|| name.into())))?;
@@ -54,6 +58,11 @@ impl Config {
             Some(place) => input_error!("{place}: {error:#}"),
             None => error,
         }
+    }
+
+    /// The file that it was loaded from, if any.
+    pub fn file(&self) -> Option<&Path> {
+        self.file.as_deref()
     }
 
     fn read_run(&self, base_dir: &Path) -> anyhow::Result<Run> {
@@ -99,20 +108,25 @@ impl Config {
 }
 
 impl Run {
-    /// The run as a config file with every setting written out, which loads back equal.
+    /// The run as a config file with every setting written out. It loads back equal, but for its secrets, which are masked.
     pub fn to_ron(&self) -> anyhow::Result<String> {
+        self.masked().to_ron_with_secrets()
+    }
+
+    /// The same with its passwords and keys in clear, for another process of the run.
+    pub fn to_ron_with_secrets(&self) -> anyhow::Result<String> {
         Ok(format!("Run{}\n", Node::of(self)?.to_lines()))
     }
 
-    /// Every setting as JSON, for other programs to show.
+    /// Every setting as JSON, with secrets masked, for other programs to show.
     pub fn to_json(&self) -> serde_json::Value {
-        Node::of(self).map(|tree| tree.to_json()).unwrap_or_default()
+        Node::of(&self.masked()).map(|tree| tree.to_json()).unwrap_or_default()
     }
 
-    /// The settings that `new` has changed.
+    /// The settings that `new` has changed. Secrets are masked first, so a new key is no change.
     pub fn differences(&self, new: &Self) -> anyhow::Result<Vec<Difference>> {
         let mut found = Vec::new();
-        Node::of(self)?.compare(&Node::of(new)?, "", &mut found);
+        Node::of(&self.masked())?.compare(&Node::of(&new.masked())?, "", &mut found);
         Ok(found)
     }
 }
@@ -147,7 +161,13 @@ impl Source {
                 let column = lines.last().map_or(0, |line| line.chars().count()) + 1;
                 format!("{}:{}:{column}", self.name, lines.len())
             }
-            Origin::Override(index) => format!("--set {}", self.overrides[index]),
+            Origin::Override(index) => {
+                let assignment = self.overrides[index].as_str();
+                match assignment.split_once('=') {
+                    Some((path, _)) if mentions_secret(assignment) => format!("--set {}", redact(path)),
+                    _ => format!("--set {}", redact(assignment)),
+                }
+            }
             Origin::Generated => self.name.clone(),
         }
     }

@@ -27,7 +27,7 @@ impl Part {
 impl std::fmt::Display for Part {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         let Self { name, args } = self;
-        if args.is_empty() { formatter.write_str(name) } else { write!(formatter, "{name} {}", args.0) }
+        if args.is_empty() { formatter.write_str(name) } else { write!(formatter, "{name} {args}") }
     }
 }
 
@@ -35,8 +35,8 @@ impl std::fmt::Display for Part {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NoArgs;
 
-/// A part's own settings: a RON struct body such as `(kl_coef: 0.04)`.
-#[derive(Debug, Clone, PartialEq, Eq)]
+/// A part's own settings: a RON struct body such as `(kl_coef: 0.04)`. They are displayed with any secret masked.
+#[derive(Clone, PartialEq, Eq)]
 pub struct Args(String);
 
 impl Args {
@@ -63,9 +63,17 @@ impl Args {
     /// These arguments, and those of `defaults` that they do not name.
     #[must_use]
     pub fn over(&self, defaults: &Self) -> Self {
-        let [own, defaults] =
-            [self, defaults].map(|args| Node::parse(&args.0, Origin::Generated, 0).expect("it was parsed before"));
-        Self(own.over(defaults).to_line())
+        Self(self.tree().over(defaults.tree()).to_line())
+    }
+
+    pub(crate) fn tree(&self) -> Node {
+        Node::parse(&self.0, Origin::Generated, 0).expect("it was parsed before")
+    }
+
+    pub(crate) fn edit(&mut self, change: impl FnOnce(&mut Node)) {
+        let mut tree = self.tree();
+        change(&mut tree);
+        self.0 = tree.to_line();
     }
 
     /// Replaces the argument `name`, if it is a string.
@@ -90,7 +98,13 @@ impl Args {
 
 impl std::fmt::Display for Args {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str(&self.0)
+        formatter.write_str(&self.masked().0)
+    }
+}
+
+impl std::fmt::Debug for Args {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "Args{self}")
     }
 }
 

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Args, Part, SettingError, setting_error, unknown_name};
+use crate::{Args, Part, SettingError, redact, setting_error, unknown_name};
 
 struct Builder<T> {
     build: Arc<dyn Fn(&Args) -> anyhow::Result<(T, Args)> + Send + Sync>,
@@ -37,6 +37,7 @@ impl<T> Registry<T> {
         build: impl Fn(A) -> anyhow::Result<T> + Send + Sync + 'static,
     ) {
         let builder = move |args: &Args| {
+            args.admit_secrets()?;
             let args: A = args.parse()?;
             let with_defaults = Args::of(&args);
             Ok((build(args)?, with_defaults))
@@ -84,7 +85,7 @@ impl<T> Registry<T> {
         let (built, args) = (builder.build)(&given).map_err(|error| {
             let cause = error.downcast_ref::<SettingError>().cloned();
             let mut cause = cause.unwrap_or_else(|| SettingError::new("", format!("{error:#}")));
-            cause.message = format!("{} (in the {} `{}`)", cause.message, self.kind, part.name);
+            cause.message = format!("{} (in the {} `{}`)", redact(&cause.message), self.kind, part.name);
             cause.within("args").within(path)
         })?;
         Ok((built, Part { name: part.name.clone(), args }))

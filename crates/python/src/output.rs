@@ -5,6 +5,8 @@ use std::io::{BufRead, BufReader, PipeReader, Read};
 use std::sync::mpsc::{self, Receiver};
 use std::time::Duration;
 
+use tidepool_config::redact;
+
 /// A function that prints for every sample would bury the run's progress.
 const MOST_SHOWN_LINES: usize = 20;
 const KEPT_LINES: usize = 8;
@@ -25,7 +27,7 @@ impl Output {
                 if !matches!(reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes), Ok(1..)) {
                     break;
                 }
-                let line = String::from_utf8_lossy(&bytes).trim_end().replace(char::is_control, " ");
+                let line = redact(&String::from_utf8_lossy(&bytes)).trim_end().replace(char::is_control, " ");
                 match count {
                     ..MOST_SHOWN_LINES => tracing::info!("python: {line}"),
                     MOST_SHOWN_LINES => tracing::info!("python: ...; RUST_LOG=tidepool=debug shows the rest"),

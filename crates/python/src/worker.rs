@@ -13,6 +13,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
+use tidepool_config::redact;
 
 use crate::output::Output;
 
@@ -187,9 +188,9 @@ impl Worker {
         };
         match reply {
             Reply::Result(result) => serde_json::from_str(result.get()).map_err(unreadable),
-            Reply::Mistake(message) => Err(Fault::Mistake(message)),
-            Reply::Raised(traceback) => Err(Fault::Raised(traceback)),
-            Reply::Outage(traceback) => Err(Fault::Outage(traceback)),
+            Reply::Mistake(message) => Err(Fault::Mistake(redact(&message))),
+            Reply::Raised(traceback) => Err(Fault::Raised(redact(&traceback))),
+            Reply::Outage(traceback) => Err(Fault::Outage(redact(&traceback))),
         }
     }
 

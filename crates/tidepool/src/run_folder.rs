@@ -128,6 +128,11 @@ pub fn holds_run(path: &Path) -> bool {
     [CONFIG, INPUTS].iter().all(|name| path.join(name).exists())
 }
 
+/// Whether both exist, and lead to the same file or folder.
+pub fn is_same_path(first: &Path, second: &Path) -> bool {
+    first.canonicalize().is_ok_and(|first| second.canonicalize().is_ok_and(|second| first == second))
+}
+
 fn require_unused(path: &Path) -> Result<()> {
     let names = [CONFIG, METRICS, ROLLOUTS, MODEL, "model.partial", FINISHED, "checkpoints", "inspect", REFERENCE];
     // A process that was killed as it made the folder leaves the lock and the inputs, but no config.
@@ -171,11 +176,21 @@ impl RunFolder {
     }
 
     /// Writes the files that say what the run is. They come last in set-up, and the config last of them.
-    pub fn describe(&self, files: &[(String, Vec<u8>)]) -> Result<()> {
-        files.iter().try_for_each(|(name, contents)| {
+    ///
+    /// Secrets are masked, but for those that the folder's own config already holds when it is `config_file`, the
+    /// one that `run` was loaded from. That file may be their only copy.
+    pub fn describe(&self, run: &Run, fingerprints: &Fingerprints, config_file: Option<&Path>) -> Result<()> {
+        let own_config = self.path.join(CONFIG);
+        let mut stored = run.masked();
+        if run.has_secrets() && config_file.is_some_and(|file| is_same_path(file, &own_config)) {
+            stored.restore_secrets(&Config::from_file(&own_config, &[])?.run);
+        }
+        let write = |name: &str, contents: &[u8]| {
             let path = self.path.join(name);
             replace_file(&path, contents).with_context(|| format!("cannot write {}", path.display()))
-        })
+        };
+        write(INPUTS, &serde_json::to_vec_pretty(fingerprints)?)?;
+        write(CONFIG, stored.to_ron_with_secrets()?.as_bytes())
     }
 
     fn lock(path: &Path) -> Result<Self> {

@@ -63,7 +63,8 @@ impl Setup {
     pub fn with_library(config: &Config, out: Option<&Path>, library: &Library) -> Result<Self> {
         let mut run = config.run.clone();
         let cluster = ranks::join(&mut run).map_err(|error| config.locate(error))?;
-        let lead = |run, target| Self::lead(run, out, library, target).map_err(|error| config.locate(error));
+        let lead =
+            |run, target| Self::lead(run, config.file(), out, library, target).map_err(|error| config.locate(error));
         let Some(cluster) = cluster else { return lead(run, Target::Here(Seat::default())) };
 
         let seat = cluster.launch.seat;
@@ -132,9 +133,18 @@ impl Setup {
         self.workload.hardware.mesh.rank
     }
 
-    fn lead(run: Run, out: Option<&Path>, library: &Library, target: Target<'_>) -> Result<Self> {
-        match Self::lead_from(Start::find, run.clone(), out, library, target) {
-            Err(error) if error.is::<NothingTrained>() => Self::lead_from(Start::replacing, run, out, library, target),
+    /// `config_file` is the file that `run` was loaded from.
+    fn lead(
+        run: Run,
+        config_file: Option<&Path>,
+        out: Option<&Path>,
+        library: &Library,
+        target: Target<'_>,
+    ) -> Result<Self> {
+        match Self::lead_from(Start::find, run.clone(), config_file, out, library, target) {
+            Err(error) if error.is::<NothingTrained>() => {
+                Self::lead_from(Start::replacing, run, config_file, out, library, target)
+            }
             outcome => outcome,
         }
     }
@@ -142,6 +152,7 @@ impl Setup {
     fn lead_from(
         find_start: fn(&mut Run, Option<&Path>, &Library) -> Result<Start>,
         mut run: Run,
+        config_file: Option<&Path>,
         out: Option<&Path>,
         library: &Library,
         target: Target<'_>,
@@ -152,10 +163,10 @@ impl Setup {
         idle_settings::warn(&workload, library);
         plan.check_spill_folder(out.unwrap_or(".".as_ref()))?;
         workload.run.log.wandb.as_ref().map_or(Ok(()), |_| Wandb::check())?;
-        Self::gather(workload, plan, library, started, |workload, fingerprints, descriptions| {
+        Self::gather(workload, plan, library, started, |workload, fingerprints| {
             let changes = start.compare(&workload.run, fingerprints)?;
             let (folder, restored) = start.take_folder(workload, fingerprints, out)?;
-            folder.describe(descriptions)?;
+            folder.describe(&workload.run, fingerprints, config_file)?;
             prepare_logs(&folder.path, restored.as_ref())?;
             Ok((folder, restored, changes))
         })
@@ -165,7 +176,7 @@ impl Setup {
         let origin =
             |restored: &Restored| anyhow::Ok((std::path::absolute(restored.checkpoint.folder())?, restored.is_foreign));
         Ok(Briefing {
-            config: self.workload.run.to_ron()?,
+            config: self.workload.run.to_ron_with_secrets()?,
             fingerprints: self.fingerprints.clone(),
             folder: std::path::absolute(self.folder())?,
             checkpoint: self.restored.as_deref().map(origin).transpose()?,
@@ -176,7 +187,7 @@ impl Setup {
         let (started, config) =
             (Instant::now(), Config::from_text("rank 0's config", &briefing.config, "".as_ref(), &[])?);
         let (workload, plan) = settle(config.run, library, false, target)?;
-        Self::gather(workload, plan, library, started, |workload, fingerprints, _| {
+        Self::gather(workload, plan, library, started, |workload, fingerprints| {
             if let Some((name, _)) =
                 briefing.fingerprints.iter().find(|&(name, sum)| fingerprints.get(name) != Some(sum))
             {
@@ -193,13 +204,13 @@ impl Setup {
         })
     }
 
-    /// `take_folder` comes once nothing else can fail. It gets the inputs' checksums, and the files that describe the run.
+    /// `take_folder` comes once nothing else can fail. It gets the inputs' checksums.
     fn gather(
         workload: Workload,
         plan: Plan,
         library: &Library,
         started: Instant,
-        take_folder: impl FnOnce(&Workload, &Fingerprints, &Companions) -> Result<Footing>,
+        take_folder: impl FnOnce(&Workload, &Fingerprints) -> Result<Footing>,
     ) -> Result<Self> {
         let Workload { run, models, .. } = &workload;
         let mut reward = reward_plugin(&workload, &plan)?;
@@ -226,7 +237,7 @@ impl Setup {
 
         let mut checkpoint_files =
             vec![(INPUTS.into(), serde_json::to_vec_pretty(&fingerprints)?), (CONFIG.into(), run.to_ron()?.into())];
-        let (folder, restored, changes) = take_folder(&workload, &fingerprints, &checkpoint_files)?;
+        let (folder, restored, changes) = take_folder(&workload, &fingerprints)?;
         let engine = open_engine(&workload, servers, &folder.path)?;
         let rank = workload.hardware.mesh.rank;
         tidepool_inspect::Writer::withdraw_snapshot(&folder.path, rank);

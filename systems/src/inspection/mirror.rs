@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, HashMap};
 
 use bevy_ecs::prelude::Entity;
 use indexmap::IndexMap;
+use tidepool_config::redact;
 use tidepool_inspect::{
     Device, Event, FORMAT, Happening, Holdings, Job, Location, Measurement, Model, Move, Process, Resource, Snapshot,
     Status, Tier, merge_moves,
@@ -129,7 +130,8 @@ impl Mirror {
                 } else {
                     self.base.status
                 });
-                (self.base.message, self.activity) = (message.or(self.base.message.take()), Activity::default());
+                self.base.message = message.as_deref().map(redact).or(self.base.message.take());
+                self.activity = Activity::default();
             }
         }
     }

@@ -6,6 +6,7 @@ use serde::de::value::StrDeserializer;
 use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, Visitor};
 
 use super::{Brackets, Entry, Group, Node, Origin, Value, excerpt, float, identifier, integer};
+use crate::secrets::{MASK, mentions_secret};
 use crate::{SettingError, unknown_name};
 
 impl Node {
@@ -45,7 +46,8 @@ impl Node {
     }
 
     fn mismatch<T>(&self, expected: &str) -> Result<T> {
-        let found = excerpt(&self.bare.clone().unwrap_or_else(|| self.to_line()));
+        let found = self.bare.clone().unwrap_or_else(|| self.to_line());
+        let found = if mentions_secret(&found) { MASK.into() } else { excerpt(&found) };
         let hint = if self.is_broken_group() {
             ", which is not valid RON; put its strings in double quotes, and the whole argument in single quotes"
         } else {

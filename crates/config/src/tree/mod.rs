@@ -134,7 +134,7 @@ impl Group {
 }
 
 impl Entry {
-    fn key_text(&self) -> Option<String> {
+    pub fn key_text(&self) -> Option<String> {
         self.key.as_ref().map(|key| match &key.value {
             Value::Text(text) => text.clone(),
             _ => key.to_line(),
@@ -161,8 +161,9 @@ fn float(word: &str) -> Option<f64> {
     ron::from_str(word).ok()
 }
 
-/// The start of `text`, with control characters made visible, to quote in a one-line message.
+/// The start of `text`, with secrets masked and control characters made visible, to quote in a one-line message.
 fn excerpt(text: &str) -> String {
+    let text = crate::redact(text);
     let mut characters = text.chars().map(|c| if c.is_control() { c.escape_debug().to_string() } else { c.into() });
     let start: String = characters.by_ref().take(48).collect();
     if characters.next().is_some() { start + "..." } else { start }

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fmt;
 
 use super::{Brackets, Entry, Group, MAX_DEPTH, Node, Origin, Value, excerpt, float, identifier, integer};
+use crate::secrets::{MASK, mentions_secret};
 
 #[derive(Debug)]
 pub(crate) struct SyntaxError {
@@ -180,7 +181,7 @@ impl<'a> Parser<'a> {
         }
         let word = self.take(length);
         if identifier(word).is_none() && integer(word).is_none() && float(word).is_none() {
-            let word = excerpt(word);
+            let word = self.quote(start, word);
             return fail(
                 start,
                 format!("`{word}` is neither a number nor a name; text goes in plain \"double quotes\""),
@@ -259,6 +260,12 @@ impl<'a> Parser<'a> {
             Some('=') => "; a setting is written `name: value`",
             _ => "",
         };
-        fail(self.offset, format!("expected {expected}, found `{}`{hint}", excerpt(found)))
+        fail(self.offset, format!("expected {expected}, found `{}`{hint}", self.quote(self.offset, found)))
+    }
+
+    /// `found`, which is at `offset`, for a message. It is masked if it or the start of its entry points to a secret.
+    fn quote(&self, offset: usize, found: &str) -> String {
+        let entry = self.text[..offset].rsplit([',', '\n']).next().unwrap_or_default();
+        if mentions_secret(entry) || mentions_secret(found) { MASK.into() } else { excerpt(found) }
     }
 }

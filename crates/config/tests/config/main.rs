@@ -5,6 +5,7 @@ mod mistakes;
 mod overrides;
 mod registry;
 mod round_trip;
+mod secrets;
 
 use std::path::Path;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use tidepool_config::setting_error;
+use tidepool_config::{redact, setting_error};
 use tidepool_python::{Handler, Lease};
 
 use super::{Closing, Environment, Observation, Session};
@@ -111,11 +111,20 @@ impl Environment for PythonEnvironment {
 
 impl Session for PythonSession {
     fn step(&mut self, action: &Action) -> Result<Observation> {
-        Ok(match &mut self.worker {
+        let mut observation: Observation = match &mut self.worker {
             Some(worker) => worker.call("step", action, self.code.timeout)?,
             None if action.calls.is_empty() => Observation::done(),
             None => self.code.lease()?.call("step", action, self.code.timeout)?,
-        })
+        };
+        if observation.failed_calls > 0 {
+            // A tool's exception may quote its key, and the policy's messages are logged.
+            for message in &mut observation.messages {
+                if let Some(Value::String(content)) = message.get_mut("content") {
+                    *content = redact(content);
+                }
+            }
+        }
+        Ok(observation)
     }
 
     fn opening(&self) -> Option<&str> {

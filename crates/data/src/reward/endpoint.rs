@@ -11,7 +11,7 @@ use reqwest::blocking::Client;
 use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, RETRY_AFTER};
 use reqwest::{StatusCode, Url};
 use serde::Serialize;
-use tidepool_config::{input_error, setting_error};
+use tidepool_config::{input_error, redact, setting_error};
 
 use crate::lock;
 use crate::python_code::{timeout, worker_count};
@@ -136,7 +136,7 @@ impl Endpoint {
     pub fn excerpt(&self, text: &str) -> String {
         let key = self.connection.get().and_then(|connection| connection.key.as_deref());
         let text = key.map_or_else(|| text.to_owned(), |key| without_key(text, key));
-        format!("`{}`", shorten_message(text.trim()))
+        format!("`{}`", shorten_message(redact(&text).trim()))
     }
 
     fn post_once(&self, client: &Client, request: &impl Serialize) -> Result<String, Failure> {

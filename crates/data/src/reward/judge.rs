@@ -78,7 +78,7 @@ fn chat_url(text: &str) -> Result<Url> {
     let mut url = endpoint::parse_url(text, "http://127.0.0.1:8000/v1")?;
     let is_secret = |name: &str| ["key", "token", "secret"].iter().any(|word| name.to_lowercase().contains(word));
     if !url.username().is_empty() || url.password().is_some() || url.query_pairs().any(|(name, _)| is_secret(&name)) {
-        return Err(setting_error!("url", "must hold no password or key, since it is saved; use `api_key_env`"));
+        return Err(setting_error!("url", "must hold no password or key; use `api_key_env`"));
     }
     let path = match url.path().trim_end_matches('/') {
         "" => "/v1/chat/completions".into(),

@@ -199,5 +199,9 @@ fn excerpt(reply: &[u8]) -> String {
 
 /// A server's text, short and on one line, so that it cannot drive a terminal.
 pub(super) fn quote(text: &str) -> String {
-    text.chars().take(MOST_QUOTED_CHARACTERS).map(|c| if c.is_control() { ' ' } else { c }).collect()
+    tidepool_config::redact(text)
+        .chars()
+        .take(MOST_QUOTED_CHARACTERS)
+        .map(|c| if c.is_control() { ' ' } else { c })
+        .collect()
 }

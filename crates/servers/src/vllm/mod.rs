@@ -62,6 +62,7 @@ struct Shared {
 impl VllmServers {
     /// Checks each server in `settings`, and changes nothing on any.
     pub fn connect(settings: &Vllm, api_key: Option<&str>, duty: &Duty<'_>) -> Result<Self> {
+        settings.admit_secrets()?;
         let examine =
             |url: &String| Replica::examine(Link::new(url, api_key.map(Into::into), settings)?, settings, duty);
         let replicas = in_parallel(&settings.urls, examine)?.into_iter().map(Arc::new).collect();

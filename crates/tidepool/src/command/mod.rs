@@ -20,7 +20,7 @@ use bevy_app::App;
 use clap::{Args, CommandFactory, Parser, ValueEnum};
 use indicatif::ProgressBar;
 use tidepool_collective::Launch;
-use tidepool_config::{Resume, input_error};
+use tidepool_config::{Resume, input_error, redact};
 use tidepool_systems::{ConsolePlugin, Health};
 use tidepool_world::Stop;
 use tracing_subscriber::EnvFilter;
@@ -244,7 +244,7 @@ pub fn main(library: &Library) -> ExitCode {
         _ if error.is::<Echo>() || (is_quiet && status == RESUMABLE) => {}
         0 => print_result(&message),
         // In one write, so that the lines of several ranks stay apart.
-        _ => drop(io::stderr().write_all(format!("{}\n", as_plain_text(&message)).as_bytes())),
+        _ => drop(io::stderr().write_all(format!("{}\n", as_plain_text(&redact(&message))).as_bytes())),
     }
     ExitCode::from(status)
 }
@@ -277,27 +277,40 @@ fn train(config: &Config, out: Option<&Path>, library: &Library, bar: &ProgressB
     let mut app = App::new();
     app.add_plugins(setup.plugins_with(Some(ConsolePlugin { bar: bar.clone(), last_step: setup.steps() })));
     let _ = stop.set(app.world().resource::<Stop>().clone());
-    let folder = setup.folder().display();
     let outcome = crate::run(&mut app);
     let health = app.world().get_resource::<Health>().cloned();
     // This waits for the sinks, so that the console has had its say.
     drop(app);
     match outcome {
         Err(error) if error.is::<Stopped>() => {
-            let message = match &config.run.checkpoint {
-                settings if !settings.save_optimizer => {
-                    format!("{error}; `tidepool run --from {folder}` goes on with a fresh optimizer")
-                }
-                settings if settings.resume == Resume::Never => {
-                    format!("{error}; `tidepool run --out {folder} --set checkpoint.resume=Auto` resumes the run")
-                }
-                _ => format!("{error}; `tidepool run --out {folder}` resumes the run"),
-            };
+            let message = format!("{error}; {}", how_to_go_on(config, setup.folder()));
             Err(error.context(message))
         }
         outcome if setup.rank() > 0 => outcome,
         outcome => outcome.map(|()| print_result(&closing_summary(health.as_ref(), setup.folder()))),
     }
+}
+
+/// The command that continues the run of `config`, which has stopped in `folder`.
+fn how_to_go_on(config: &Config, folder: &Path) -> String {
+    let run = &config.run;
+    let folder = folder.display();
+    // The folder's own config lacks the secrets.
+    let command = match config.file().filter(|_| run.has_secrets()) {
+        Some(file) => format!("tidepool run {}", file.display()),
+        None => "tidepool run".into(),
+    };
+    let advice = if !run.checkpoint.save_optimizer {
+        format!("`{command} --from {folder}` goes on with a fresh optimizer")
+    } else if run.checkpoint.resume == Resume::Never {
+        format!("`{command} --out {folder} --set checkpoint.resume=Auto` resumes the run")
+    } else {
+        format!("`{command} --out {folder}` resumes the run")
+    };
+    if run.has_secrets() {
+        return format!("{advice}; repeat any `--set` too, since passwords and keys are not saved");
+    }
+    advice
 }
 
 /// How training went, what was wrong with it, and where its results are. A program may have removed the health plugin.
@@ -346,13 +359,14 @@ fn start_logging(bar: &ProgressBar, usual_filter: &str) {
         .init();
 }
 
-/// Standard error, with the progress bar lifted out of the way.
+/// Standard error, with the progress bar lifted out of the way, and with secrets masked.
 struct AboveBar(ProgressBar);
 
 impl Write for AboveBar {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        let line = redact(&String::from_utf8_lossy(bytes));
         // The subscriber would report a closed pipe by printing to it, which panics.
-        let _ = self.0.suspend(|| io::stderr().write_all(bytes));
+        let _ = self.0.suspend(|| io::stderr().write_all(line.as_bytes()));
         Ok(bytes.len())
     }
 

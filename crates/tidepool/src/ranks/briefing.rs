@@ -14,7 +14,7 @@ use crate::AlreadyFinished;
 
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Briefing {
-    /// With every setting settled.
+    /// With every setting settled, and with its secrets in clear.
     pub config: String,
     pub fingerprints: Fingerprints,
     pub folder: PathBuf,

@@ -20,7 +20,7 @@ use self::former_defaults::keep_former_defaults;
 use self::hub_inputs::HUB_RULES;
 pub use self::hub_inputs::hub_rules;
 pub use self::restoring::plan as plan_restoring;
-use crate::run_folder::{EarlierRun, RunFolder, holds_run};
+use crate::run_folder::{EarlierRun, RunFolder, holds_run, is_same_path};
 use crate::workload::{CODE, Workload};
 use crate::{Library, models};
 
@@ -121,7 +121,11 @@ impl Start {
             (_, Some(checkpoint)) => Some((checkpoint.run()?, checkpoint.fingerprints()?)),
             _ => None,
         };
-        start.recorded = recorded.map(|(run, inputs)| (settings::with_current_defaults(run, library), inputs));
+        start.recorded = recorded.map(|(mut recorded, inputs)| {
+            // Its parts are built to learn their defaults, and no part is built with a masked secret.
+            recorded.restore_secrets(run);
+            (settings::with_current_defaults(recorded, library), inputs)
+        });
         if let Some((recorded, inputs)) = &start.recorded {
             models::keep_starting_weights(run, recorded, inputs);
         }
@@ -291,7 +295,7 @@ impl Start {
 pub fn prepare_logs(folder: &Path, restored: Option<&Restored>) -> Result<()> {
     let step = restored.map_or(0, |restored| restored.checkpoint.record.step);
     let source = restored.and_then(|restored| run_folder_of(restored.checkpoint.folder()));
-    if let Some(source) = source.filter(|source| !is_same_folder(source, folder)) {
+    if let Some(source) = source.filter(|source| !is_same_path(source, folder)) {
         logs::copy_history(source, folder, step)?;
     }
     logs::rewind(folder, step)
@@ -312,7 +316,7 @@ fn is_untrained(earlier: &EarlierRun) -> Result<bool> {
 
 /// Whether `path` is the folder of `earlier`, or lies in it.
 fn is_within(path: &Path, earlier: &EarlierRun) -> bool {
-    path.ancestors().any(|folder| is_same_folder(folder, &earlier.folder.path))
+    path.ancestors().any(|folder| is_same_path(folder, &earlier.folder.path))
 }
 
 /// A run keeps the starting point that it was first given, and cannot be sent back over its own later checkpoints.
@@ -324,7 +328,7 @@ fn keep_lineage(resume: &mut Resume, earlier: &EarlierRun, store: &Store) -> Res
             .named()
             .into_iter()
             .chain(newest.as_deref())
-            .any(|known| known.ancestors().step_by(2).take(2).any(|one| one == path || is_same_folder(one, path)))
+            .any(|known| known.ancestors().step_by(2).take(2).any(|one| one == path || is_same_path(one, path)))
     };
     match resume.named() {
         None if *resume == Resume::Never => Err(setting_error!(
@@ -365,10 +369,6 @@ fn newest(store: &Store) -> Result<Found> {
 
 fn run_folder_of(checkpoint: &Path) -> Option<&Path> {
     checkpoint.ancestors().nth(2).filter(|folder| holds_run(folder))
-}
-
-fn is_same_folder(first: &Path, second: &Path) -> bool {
-    first.canonicalize().is_ok_and(|first| second.canonicalize().is_ok_and(|second| first == second))
 }
 
 /// The config that `tidepool run` takes when it is given none: that of the run in `out`, or else that of `from`.
