@@ -25,7 +25,7 @@ use tidepool_systems::{ConsolePlugin, Health};
 use tidepool_world::Stop;
 use tracing_subscriber::EnvFilter;
 
-pub(crate) use self::signals::RESUMABLE;
+pub(crate) use self::signals::{RESUMABLE, stop_signals};
 use crate::ranks::{self, Echo};
 use crate::{AlreadyFinished, Config, ExportOptions, InputError, Library, Plan, Setup, Stopped};
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result};
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
 use signal_hook::low_level::{exit, signal_name};
 use tidepool_world::Stop;
@@ -11,9 +11,22 @@ use tidepool_world::Stop;
 /// `EX_TEMPFAIL`: the run can be started again.
 pub const RESUMABLE: u8 = 75;
 
+/// Catches the signals that stop a run. SIGHUP is left alone if the process started with it ignored, as under `nohup`.
+pub fn stop_signals() -> Result<Signals> {
+    let hangup = (!is_ignored(SIGHUP)).then_some(SIGHUP);
+    Signals::new([SIGINT, SIGTERM, SIGUSR1].into_iter().chain(hangup)).context("cannot listen for signals")
+}
+
+fn is_ignored(signal: i32) -> bool {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let mask = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    // The lowest bit is signal 1.
+    mask.is_some_and(|mask| mask & (1 << (signal - 1)) != 0)
+}
+
 /// Starts listening. Until the returned cell is given the run's [`Stop`] there is nothing to save, so a signal exits at once.
 pub fn listen() -> Result<Arc<OnceLock<Stop>>> {
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGUSR1]).context("cannot listen for signals")?;
+    let mut signals = stop_signals()?;
     let cell = Arc::new(OnceLock::<Stop>::new());
     let shared = cell.clone();
     let serve = move || {

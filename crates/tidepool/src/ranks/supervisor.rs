@@ -6,11 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, getppid, kill_process, kill_process_group, set_parent_process_death_signal};
-use signal_hook::consts::{SIGINT, SIGTERM, SIGUSR1};
-use signal_hook::iterator::Signals;
 use tidepool_collective::StoreServer;
 
-use crate::command::RESUMABLE;
+use crate::command::{RESUMABLE, stop_signals};
 
 /// Holds the supervisor's process id.
 const SUPERVISOR: &str = "TIDEPOOL_SUPERVISOR";
@@ -18,7 +16,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How long the other ranks have to say what they saw, once one has failed.
 const GRACE: Duration = Duration::from_secs(10);
 
-/// Each leads a process group, which its Python workers are in too.
+/// Each leads a process group.
 struct Ranks(Vec<(usize, Child)>);
 
 impl Drop for Ranks {
@@ -32,7 +30,7 @@ impl Drop for Ranks {
 
 /// Returns the first exit status that is not 0, or else 0.
 pub fn supervise(count: usize) -> Result<u8> {
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGUSR1]).context("cannot listen for signals")?;
+    let mut signals = stop_signals()?;
     let (store, program, mut running) = (StoreServer::start()?, std::env::current_exe()?, Ranks(Vec::new()));
     for rank in 0..count {
         let mut command = Command::new(&program);
