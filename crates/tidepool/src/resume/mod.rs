@@ -5,6 +5,7 @@ mod former_defaults;
 mod hub_inputs;
 mod logs;
 mod reference;
+mod restarts;
 mod restoring;
 mod settings;
 
@@ -68,6 +69,9 @@ pub struct Start {
 impl Start {
     /// Looks at `out` and at any checkpoint that `run` names, and has `run` take over what was settled there.
     pub fn find(run: &mut Run, out: Option<&Path>, library: &Library) -> Result<Self> {
+        if out.is_none() {
+            restarts::require_single_launch()?;
+        }
         let mut start = Self { earlier: out.map(EarlierRun::find).transpose()?.flatten(), ..Self::default() };
         if let Some(earlier) = &start.earlier {
             let store = Store::of(&earlier.folder.path);
