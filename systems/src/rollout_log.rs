@@ -13,7 +13,7 @@ use serde_json::value::RawValue;
 use serde_json::{Map, Value};
 use tidepool_device::RegisterKernel;
 use tidepool_rollout::{Completion, FinishReason};
-use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage, Step, WeightVersion, record_failure};
+use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage, Step, Stop, WeightVersion, record_failure};
 
 use crate::experience::{Completions, Episodes, Experience, Prompts, Rewarded, Usage};
 use crate::{RewardPlugin, SaveResource, json_lines};
@@ -93,11 +93,13 @@ struct EpisodeLine<'a> {
 impl Plugin for RolloutLogPlugin {
     fn build(&self, app: &mut App) {
         let path = self.path.clone();
-        app.register_kernel(move |rollouts: &Rollouts, _| json_lines::append(&path, rollouts.lines()));
+        let stop = app.world().resource::<Stop>().clone();
+        app.register_kernel(move |rollouts: &Rollouts, _| json_lines::append(&path, rollouts.lines(), &stop));
         let path = self.path.clone();
+        let stop = app.world().resource::<Stop>().clone();
         app.register_kernel(move |rollouts: &NextStepRollouts, _| {
             let lines = rollouts.lines.iter().map(|line| serde_json::from_str::<&RawValue>(line));
-            json_lines::append(&path, lines.collect::<Result<Vec<_>, _>>()?)
+            json_lines::append(&path, lines.collect::<Result<Vec<_>, _>>()?, &stop)
         });
         let systems = (log_early_rollouts, log_rollouts.pipe(record_failure));
         app.insert_resource(self.clone())

@@ -8,7 +8,10 @@ use anyhow::{Context, Result, ensure};
 
 use crate::format::{Entry, MANIFEST, Manifest, RECORD, stays_inside};
 use crate::store::PARTIAL;
-use crate::{Checksum, Dtype, Record, SharedFile, Store, TensorFile, shared_file, sync, sync_and_rename};
+use crate::{
+    Checksum, Dtype, Record, SharedFile, Store, TensorFile, shared_file, sync, sync_and_rename, wait_for_room,
+    write_file,
+};
 
 /// A folder that no reader takes for a checkpoint. Dropping it before it is committed removes it.
 pub struct Draft {
@@ -23,7 +26,7 @@ impl Draft {
     pub fn new(store: &Store, step: u64) -> Result<Self> {
         let destination = store.path(step);
         let folder = destination.with_added_extension(PARTIAL);
-        fs::create_dir_all(&folder)?;
+        wait_for_room(|| fs::create_dir_all(&folder))?;
         Ok(Self { folder, destination, files: BTreeMap::new(), leads: true })
     }
 
@@ -36,7 +39,7 @@ impl Draft {
 
     /// Adds a small file.
     pub fn write(&mut self, name: &str, contents: &[u8]) -> Result<()> {
-        fs::write(self.prepare(name)?, contents).with_context(|| name.to_owned())?;
+        write_file(&self.prepare(name)?, contents).with_context(|| name.to_owned())?;
         self.files.insert(name.into(), Entry { bytes: contents.len() as u64, xxh3_128: Checksum::of(contents) });
         Ok(())
     }
@@ -68,7 +71,7 @@ impl Draft {
     pub fn commit(mut self, record: &Record) -> Result<()> {
         self.write(RECORD, &serde_json::to_vec_pretty(record)?)?;
         let manifest = Manifest::new(std::mem::take(&mut self.files));
-        fs::write(self.folder.join(MANIFEST), serde_json::to_vec_pretty(&manifest)?)?;
+        write_file(&self.folder.join(MANIFEST), &serde_json::to_vec_pretty(&manifest)?)?;
         sync_and_rename(&self.folder, &self.destination)?;
         // The store's own name may be new too.
         Ok(self.destination.ancestors().nth(2).filter(|run| run.is_dir()).map_or(Ok(()), sync)?)
@@ -80,7 +83,7 @@ impl Draft {
             "{name:?} is taken, or is no plain relative path"
         );
         let path = self.folder.join(name);
-        fs::create_dir_all(path.parent().expect("it is inside the folder"))?;
+        wait_for_room(|| fs::create_dir_all(path.parent().expect("it is inside the folder")))?;
         Ok(path)
     }
 }

@@ -7,6 +7,7 @@ mod checksum;
 mod draft;
 mod durable;
 mod format;
+mod full_disk;
 mod retention;
 mod shared_file;
 mod store;
@@ -14,8 +15,9 @@ mod tensor_file;
 
 pub use checksum::Checksum;
 pub use draft::Draft;
-pub use durable::{replace_file, sync, sync_and_rename};
+pub use durable::{replace_file, sync, sync_and_rename, write_file};
 pub use format::{CONFIG, Checkpoint, Fingerprints, INPUTS, Record, Unusable};
+pub use full_disk::{append_to_log, wait_for_room};
 pub use retention::Retention;
 pub use shared_file::SharedFile;
 pub use store::{Found, Store};

@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use crate::format::Entry;
 use crate::tensor_file::require_finite;
-use crate::{Checksum, Dtype, tensor_header};
+use crate::{Checksum, Dtype, tensor_header, wait_for_room};
 
 /// One rank's way into the file.
 pub struct SharedFile {
@@ -22,10 +22,10 @@ impl SharedFile {
     /// Opens or creates a file of f32 `tensors`. Only the rank that `leads` writes the header.
     pub(crate) fn open(path: &Path, tensors: Vec<(String, Vec<i64>)>, leads: bool) -> Result<Self> {
         let (header, data_bytes) = tensor_header(Dtype::F32, tensors)?;
-        let file = File::options().write(true).create(true).truncate(false).open(path)?;
+        let file = wait_for_room(|| File::options().write(true).create(true).truncate(false).open(path))?;
         if leads {
-            file.set_len((header.len() + data_bytes) as u64)?;
-            file.write_all_at(&header, 0)?;
+            wait_for_room(|| file.set_len((header.len() + data_bytes) as u64))?;
+            wait_for_room(|| file.write_all_at(&header, 0))?;
         }
         Ok(Self { file, data_start: header.len() as u64, word_sum: 0 })
     }
@@ -34,7 +34,8 @@ impl SharedFile {
     pub fn write(&mut self, first: u64, bytes: &[u8]) -> Result<()> {
         require_finite(Dtype::F32, bytes)?;
         self.word_sum = self.word_sum.wrapping_add(word_sum(bytes));
-        Ok(self.file.write_all_at(bytes, self.data_start + first * size_of::<f32>() as u64)?)
+        let offset = self.data_start + first * size_of::<f32>() as u64;
+        Ok(wait_for_room(|| self.file.write_all_at(bytes, offset))?)
     }
 
     /// Puts this rank's part on disk. Returns a sum of it that adds up, with the others', to that of the file.

@@ -9,8 +9,8 @@ use rustix::fs::{OFlags, fcntl_setfl};
 pub use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use crate::Checksum;
 use crate::format::Entry;
+use crate::{Checksum, wait_for_room};
 
 const PAGE_BYTES: usize = 4096;
 const BUFFER_BYTES: usize = 8 << 20;
@@ -51,7 +51,7 @@ impl TensorFile {
         let (header, data_bytes) = tensor_header(dtype, tensors)?;
         let expected_bytes = header.len() + data_bytes;
 
-        let file = File::create(path)?;
+        let file = wait_for_room(|| File::create(path))?;
         let _ = fcntl_setfl(&file, OFlags::DIRECT);
         let buffer = vec![0; expected_bytes.next_multiple_of(PAGE_BYTES).min(BUFFER_BYTES) + PAGE_BYTES];
         let start = buffer.as_ptr().align_offset(PAGE_BYTES);
@@ -100,7 +100,7 @@ impl TensorFile {
     fn flush(&mut self) -> io::Result<()> {
         let (mut at, mut has_fallen_back) = (self.start, false);
         while at < self.end {
-            match self.file.write(&self.buffer[at..self.end]) {
+            match wait_for_room(|| self.file.write(&self.buffer[at..self.end])) {
                 Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
                 Ok(count) => at += count,
                 // The file system took the flag, but not this alignment.

@@ -1,8 +1,9 @@
 //! Writes a run's `inspect` folder.
 
-use std::fs::{self, File};
-use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use tidepool_checkpoint::{append_to_log, wait_for_room};
 
 use crate::process::now;
 use crate::run::{EVENTS, OLDER_EVENTS, SNAPSHOT, folder_of};
@@ -28,24 +29,26 @@ impl Writer {
 
     /// Adds `events`, and replaces the snapshot in one step. Nothing is synced, since nothing depends on these files.
     pub fn write(&self, events: &[Event], mut snapshot: Snapshot) -> io::Result<()> {
-        fs::create_dir_all(&self.folder)?;
+        wait_for_room(|| fs::create_dir_all(&self.folder))?;
         let (path, mut text) = (self.folder.join(EVENTS), Vec::new());
-        let append = |text: &[u8]| File::options().create(true).append(true).open(&path)?.write_all(text);
         let mut room = (self.most_bytes / 2).saturating_sub(path.metadata().map_or(0, |file| file.len()));
         for event in events {
             // The break comes first, which also ends any line that a crash has torn.
             let line = [&b"\n"[..], &serde_json::to_vec(event)?].concat();
             if line.len() as u64 > room {
-                append(&std::mem::take(&mut text)).and_then(|()| fs::rename(&path, self.folder.join(OLDER_EVENTS)))?;
+                append_to_log(&path, &std::mem::take(&mut text))?;
+                wait_for_room(|| fs::rename(&path, self.folder.join(OLDER_EVENTS)))?;
                 room = self.most_bytes / 2;
             }
             room = room.saturating_sub(line.len() as u64);
             text.extend(line);
         }
-        append(&text)?;
+        append_to_log(&path, &text)?;
         snapshot.written_at = now();
         let partial = self.folder.join(SNAPSHOT).with_added_extension("partial");
-        fs::write(&partial, serde_json::to_vec(&snapshot)?)?;
-        fs::rename(partial, self.folder.join(SNAPSHOT))
+        wait_for_room(|| {
+            fs::write(&partial, serde_json::to_vec(&snapshot)?)?;
+            fs::rename(&partial, self.folder.join(SNAPSHOT))
+        })
     }
 }

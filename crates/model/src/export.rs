@@ -9,7 +9,7 @@ use bevy_app::App;
 use bevy_ecs::prelude::Entity;
 use serde_json::Value;
 use tch::{Kind, Tensor};
-use tidepool_checkpoint::{Dtype, TensorFile, sync_and_rename};
+use tidepool_checkpoint::{Dtype, TensorFile, sync_and_rename, wait_for_room, write_file};
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_torch::to_vec;
 use tidepool_world::{Access, Stage};
@@ -69,15 +69,13 @@ impl ExportWriter {
         tensors: impl IntoIterator<Item = (String, Vec<i64>)>,
     ) -> Result<Self> {
         let partial = folder.with_added_extension("partial");
-        folder.parent().map_or(Ok(()), fs::create_dir_all)?;
-        fs::create_dir(&partial).with_context(|| {
+        wait_for_room(|| folder.parent().map_or(Ok(()), fs::create_dir_all))?;
+        wait_for_room(|| fs::create_dir(&partial)).with_context(|| {
             format!("cannot create {}; if an interrupted export left it, remove it", partial.display())
         })?;
         let unfinished = Unfinished(partial);
         for (name, contents) in companions {
-            let path = unfinished.0.join(name);
-            path.parent().map_or(Ok(()), fs::create_dir_all)?;
-            fs::write(path, contents)?;
+            write_file(&unfinished.0.join(name), contents)?;
         }
         let dtype = if kind == Kind::Float { Dtype::F32 } else { Dtype::BF16 };
         let weights = TensorFile::create(&unfinished.0.join(file), dtype, tensors)?;

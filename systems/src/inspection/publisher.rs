@@ -1,4 +1,4 @@
-//! The threads that keep the mirror and write it. A disk that stalls loses events, and holds up nothing.
+//! The threads that keep the mirror and write it. A disk that stalls or is full holds up only these.
 
 use std::time::{Duration, Instant};
 

@@ -1,15 +1,15 @@
 //! Writes TensorBoard's event files.
 
-use std::fs::{self, File};
-use std::io::{BufRead, BufReader, Write};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use anyhow::{Context, Result};
 use prost::Message;
-use serde_json::{Map, Value};
-use tidepool_checkpoint::replace_file;
+use serde_json::Value;
+use tidepool_checkpoint::{append_to_log, replace_file, wait_for_room};
 
+use super::json_lines::logged_steps;
 use super::{MetricSink, RunCard, StepRecord};
 
 const FOLDER: &str = "tensorboard";
@@ -21,7 +21,8 @@ pub struct TensorBoard {
     card: RunCard,
     /// `metrics.jsonl`, for the steps that the file lacks.
     history: PathBuf,
-    file: Option<File>,
+    /// The event file, once this launch has written it.
+    file: Option<PathBuf>,
 }
 
 impl TensorBoard {
@@ -30,9 +31,9 @@ impl TensorBoard {
         Self { card, history, file: None }
     }
 
-    fn open(&self, next: &StepRecord) -> Result<File> {
+    fn open(&self, next: &StepRecord) -> Result<PathBuf> {
         let folder = self.card.folder.join(FOLDER);
-        fs::create_dir_all(&folder)?;
+        wait_for_room(|| fs::create_dir_all(&folder))?;
         let mut earlier = fs::read_dir(&folder)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
         earlier.retain(|path| path.to_string_lossy().ends_with(SUFFIX));
         earlier.sort();
@@ -48,20 +49,9 @@ impl TensorBoard {
         events.retain(is_kept);
         let logged_up_to =
             events.iter().filter(|event| event.step < next.step).map(|event| event.step + 1).max().unwrap_or(0);
-        for line in
-            File::open(&self.history).into_iter().flat_map(|file| BufReader::new(file).lines().map_while(Result::ok))
-        {
-            let mut line: Map<String, Value> = serde_json::from_str(&line).unwrap_or_default();
-            if let Some(step) = line
-                .remove("step")
-                .and_then(|step| step.as_u64())
-                .filter(|step| (logged_up_to..next.step).contains(step))
-            {
-                events.push(Event::of(
-                    step,
-                    line.iter().map(|(key, value)| Entry::scalar(key, value.as_f64().unwrap_or(f64::NAN))),
-                ));
-            }
+        for (step, metrics) in logged_steps(&self.history, logged_up_to..next.step) {
+            let scalars = metrics.iter().map(|(key, value)| Entry::scalar(key, value.as_f64().unwrap_or(f64::NAN)));
+            events.push(Event::of(step, scalars));
         }
         events.sort_by_key(|event| event.step);
         let RunCard { name, labels, config, .. } = &self.card;
@@ -72,7 +62,7 @@ impl TensorBoard {
         let path = folder.join(format!("events.out.tfevents.{:.6}{SUFFIX}", now()));
         replace_file(&path, &Vec::from_iter(start.iter().chain(&events).flat_map(framed)))?;
         earlier.iter().try_for_each(fs::remove_file)?;
-        Ok(File::options().append(true).open(path)?)
+        Ok(path)
     }
 }
 
@@ -87,8 +77,8 @@ impl MetricSink for TensorBoard {
         if !record.samples.is_empty() {
             bytes.extend(framed(&Event::of(record.step, [Entry::text("samples", &String::from_iter(shown))])));
         }
-        // After a failed write the file may end in half a record, so the next step starts a new one.
-        let write = |mut file: File| Ok(file.write_all(&bytes).map(|()| file)?);
+        // After a failed write the next step starts a new file, which takes what is missing from the history.
+        let write = |file: PathBuf| Ok(append_to_log(&file, &bytes).map(|()| file)?);
         let file = self.file.take().map_or_else(|| self.open(record), Ok).and_then(write);
         self.file = Some(file.with_context(|| format!("cannot write in {}", self.card.folder.join(FOLDER).display()))?);
         Ok(())
