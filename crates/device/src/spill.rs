@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::fs::{Advice, FallocateFlags, OFlags};
 use tch::Tensor;
+use tidepool_checkpoint::wait_for_room;
 use tidepool_torch::HostBuffer;
 
 use crate::staging::Staging;
@@ -116,7 +117,7 @@ impl SpillFile {
             closed => closed.insert(OpenFile::create(&self.folder.0)?),
         };
         staging.download(chunks, |bytes, length| {
-            open.file.write_all_at(&bytes[..padded(length)], at)?;
+            wait_for_room(|| open.file.write_all_at(&bytes[..padded(length)], at))?;
             at += padded(length) as u64;
             Ok(())
         })?;
@@ -126,8 +127,8 @@ impl SpillFile {
 
 impl OpenFile {
     fn create(folder: &Path) -> Result<Self> {
-        std::fs::create_dir_all(folder)?;
-        let file = tempfile::tempfile_in(folder)?;
+        wait_for_room(|| std::fs::create_dir_all(folder))?;
+        let file = wait_for_room(|| tempfile::tempfile_in(folder))?;
         let is_direct = rustix::fs::fcntl_setfl(&file, OFlags::DIRECT).is_ok();
         Ok(Self { file, is_direct })
     }

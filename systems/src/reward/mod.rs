@@ -16,6 +16,7 @@ use bevy_ecs::prelude::{
     Added, Commands, Component, Entity, IntoScheduleConfigs, Or, Query, Res, Resource, Single, With,
 };
 use tidepool_algorithm::Need;
+use tidepool_checkpoint::replace_file;
 use tidepool_data::{Rewards, Score, Tokenizer};
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::Model;
@@ -198,7 +199,8 @@ impl RewardPlugin {
     /// A training round stays as it is, so that its step is abandoned. Any other belongs to a step that has to end.
     fn give_up(&self, round: &Round, reason: String, context: &mut StageContext<'_>) -> Result<()> {
         let saved_step = last_whole_step(&round.experience) + u64::from(round.experience.is_ahead);
-        if let Some(Err(error)) = self.failure_note.as_ref().map(|path| std::fs::write(path, format!("{saved_step}\n")))
+        if let Some(Err(error)) =
+            self.failure_note.as_ref().map(|path| replace_file(path, format!("{saved_step}\n").as_bytes()))
         {
             tracing::warn!("cannot note the failure in the run folder: {error}");
         }
