@@ -23,7 +23,7 @@ pub use dashboard::{Dashboard, names_loopback};
 pub use event::{Event, Happening, Holdings, Move};
 pub use moves::merge_moves;
 pub use process::Process;
-pub use run::RunFiles;
+pub use run::{METRICS, RunFiles};
 pub use snapshot::{Device, FORMAT, Job, Location, Measurement, Model, Resource, Snapshot, Status, Tier};
 pub use tables::{Filter, tables};
 pub use text::{plain, table};

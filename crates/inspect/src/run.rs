@@ -16,7 +16,8 @@ pub(crate) const FOLDER: &str = "inspect";
 pub(crate) const SNAPSHOT: &str = "snapshot.json";
 pub(crate) const EVENTS: &str = "events.jsonl";
 pub(crate) const OLDER_EVENTS: &str = "events.older.jsonl";
-pub(crate) const METRICS: &str = "metrics.jsonl";
+/// The log of metrics in a run folder.
+pub const METRICS: &str = "metrics.jsonl";
 pub(crate) const ROLLOUTS: &str = "rollouts.jsonl";
 const MOST_RANKS: usize = 4096;
 
