@@ -22,8 +22,9 @@ const START_PATIENCE: Duration = Duration::from_secs(600);
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
 const MAX_REPLY_BYTES: u64 = 64 << 20;
 const BOOTSTRAP: &str = include_str!("../tidepool_worker/bootstrap.py");
-const COMMON: [(&str, &str); 2] = [
+const COMMON: [(&str, &str); 3] = [
     ("protocol", include_str!("../tidepool_worker/protocol.py")),
+    ("later_imports", include_str!("../tidepool_worker/later_imports.py")),
     ("user_code", include_str!("../tidepool_worker/user_code.py")),
 ];
 

@@ -8,12 +8,13 @@ import importlib.util
 import inspect
 import linecache
 import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
 
+from tidepool_worker.later_imports import reachable_files
 from tidepool_worker.protocol import MistakeError, UserValue, forks_end_here
 
 MAX_SIBLING_BYTES = 1 << 20
@@ -41,8 +42,12 @@ class UserCode:
                     self.sources.setdefault(str(sibling), sibling.read_bytes().decode("latin-1"))
 
     def describe(self) -> dict[str, object]:
-        imported = "\0".join(self.sources[path] for path in self.imported)
-        return {"frozen": self.sources, "checksum": hashlib.sha256(imported.encode()).hexdigest()}
+        """The sources, and a checksum of the files imported so far. A `+` adds one of those that may be later."""
+        checksum = _checksum(self.sources[path] for path in self.imported)
+        loaded = set(map(Path, self.imported))
+        if later := reachable_files(loaded, list(map(Path, self.sources)), self._own_source) - loaded:
+            checksum += "+" + _checksum(self.sources[str(path)] for path in sorted(later))
+        return {"frozen": self.sources, "checksum": checksum}
 
     def get(self, name: str) -> UserValue:
         found = self.module
@@ -67,6 +72,10 @@ class UserCode:
             Path(inspect.__file__).parent
         )
         return path == self.path or (path.is_relative_to(self.root) and not is_library)
+
+    def _own_source(self, path: Path) -> bytes | None:
+        is_there = str(path) in self.sources or (self._is_own(path) and path.is_file())
+        return self._source(str(path)) if is_there else None
 
     def _source(self, path: str) -> bytes:
         if path not in self.sources:
@@ -112,6 +121,10 @@ class UserCode:
             return parent
         name = f"{package}.{self.path.stem.replace('.', '_')}"
         return sys.modules.get(name) or _execute(name, self.path)
+
+
+def _checksum(sources: Iterable[str]) -> str:
+    return hashlib.sha256("\0".join(sources).encode()).hexdigest()
 
 
 def _relative_import_levels(source: bytes, path: Path) -> int:

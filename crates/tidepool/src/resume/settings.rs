@@ -9,6 +9,7 @@ use tidepool_data::Rewards;
 use crate::Library;
 use crate::ranks::gradient_slices;
 use crate::shapes::{RECOMPUTE, REDUCE_ONCE, THREADS, sizes};
+use crate::workload::CODE;
 
 /// What a person tunes as a run goes, or has to change to fit another machine.
 const MAY_CHANGE: &[&str] = &[
@@ -170,10 +171,19 @@ pub fn drifted<'a>(recorded: &'a Fingerprints, current: &'a Fingerprints) -> Vec
     let mut names: Vec<_> = recorded
         .keys()
         .chain(current.keys())
-        .filter(|&name| recorded.get(name) != current.get(name))
+        .filter(|&name| !is_same_input(name, recorded, current))
         .map(String::as_str)
         .collect();
     names.sort_unstable();
     names.dedup();
     names
+}
+
+/// A checksum of code goes on after a `+` if the code imports more once it is called.
+///
+/// A run that recorded only the first part, with the same files, began before the rest was taken, and has nothing to compare it with.
+fn is_same_input(name: &str, recorded: &Fingerprints, current: &Fingerprints) -> bool {
+    let before = recorded.get(name).map(String::as_str);
+    let now = current.get(name).map(String::as_str);
+    before == now || (name.ends_with(CODE) && before == now.and_then(|checksum| checksum.split('+').next()))
 }
