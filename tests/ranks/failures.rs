@@ -13,7 +13,9 @@ import os, time
 def reward(completions, trainer_state, **_):
     if trainer_state.global_step == 2 and os.path.exists("hold"):
         with open(f"{os.environ['RANK']}.partial", "w") as file:
-            file.write(f"{os.getppid()} {os.getpid()}")
+            # The worker's parent is its reaper, whose parent is the rank.
+            rank = open(f"/proc/{os.getppid()}/stat").read().rpartition(")")[2].split()[1]
+            file.write(f"{rank} {os.getpid()}")
         os.rename(file.name, f"rank_{os.environ['RANK']}")
         while os.path.exists("hold"):
             time.sleep(0.02)

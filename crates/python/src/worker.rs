@@ -20,9 +20,11 @@ use crate::output::Output;
 /// Imports can be slow on a network file system.
 const START_PATIENCE: Duration = Duration::from_secs(600);
 const EXIT_PATIENCE: Duration = Duration::from_secs(1);
+const REAPER_PATIENCE: Duration = Duration::from_secs(10);
 const MAX_REPLY_BYTES: u64 = 64 << 20;
 const BOOTSTRAP: &str = include_str!("../tidepool_worker/bootstrap.py");
-const COMMON: [(&str, &str); 3] = [
+const COMMON: [(&str, &str); 4] = [
+    ("reaper", include_str!("../tidepool_worker/reaper.py")),
     ("protocol", include_str!("../tidepool_worker/protocol.py")),
     ("later_imports", include_str!("../tidepool_worker/later_imports.py")),
     ("user_code", include_str!("../tidepool_worker/user_code.py")),
@@ -81,6 +83,7 @@ enum Reply {
 /// A Python process. Dropping it ends it, and all that it has started.
 #[derive(Debug)]
 pub struct Worker {
+    /// The reaper, which has forked the worker and exits with its status.
     child: Child,
     socket: BufReader<UnixStream>,
     output: Output,
@@ -97,7 +100,7 @@ impl Worker {
         let spawn = || {
             let ((ours, theirs), (reader, writer)) = (UnixStream::pair()?, std::io::pipe()?);
             let mut command = Command::new(&interpreter);
-            // In a group of its own, Ctrl-C does not reach it, and one signal reaches its children.
+            // In a group of its own, Ctrl-C does not reach it, and a signal gets past any wrapper script.
             command.args(["-u", "-B", "-c", BOOTSTRAP]).process_group(0);
             command.stdin(OwnedFd::from(theirs)).stdout(writer.try_clone()?).stderr(writer);
             let output = Output::follow(reader)?;
@@ -197,23 +200,31 @@ impl Worker {
 
     /// Returns how it ended.
     fn kill(&mut self) -> String {
-        // Once the child has been waited for, its id may be another process's.
-        if std::mem::take(&mut self.is_alive) {
-            let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
-            let _ = self.child.kill();
+        self.is_alive = false;
+        // SIGTERM has the reaper kill the worker, and all that the worker has started.
+        for signal in [Signal::TERM, Signal::KILL] {
+            // Once the child has been waited for, its id may be another process's.
+            if !self.has_exited() {
+                let _ = kill_process_group(Pid::from_child(&self.child), signal);
+                self.wait_for_exit(REAPER_PATIENCE);
+            }
         }
         self.child.wait().map_or_else(|error| error.to_string(), |status| status.to_string())
+    }
+
+    fn wait_for_exit(&mut self, patience: Duration) {
+        let deadline = Instant::now() + patience;
+        while !self.has_exited() && Instant::now() < deadline {
+            std::thread::sleep(Duration::from_millis(2));
+        }
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
         // At the end of its requests it exits by itself, which flushes the user's files.
-        let (_, deadline) = (self.socket.get_ref().shutdown(Shutdown::Write), Instant::now() + EXIT_PATIENCE);
-        // The watchdog keeps the group, and so its number, in use.
-        while self.is_alive && matches!(self.child.try_wait(), Ok(None)) && Instant::now() < deadline {
-            std::thread::sleep(Duration::from_millis(2));
-        }
+        let _ = self.socket.get_ref().shutdown(Shutdown::Write);
+        self.wait_for_exit(EXIT_PATIENCE);
         self.kill();
     }
 }

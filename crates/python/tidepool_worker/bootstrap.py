@@ -20,6 +20,9 @@ def main() -> None:
     for name, source in json.loads(requests.readline()):
         sys.modules[f"tidepool_worker.{name}"] = module = types.ModuleType(f"tidepool_worker.{name}")
         exec(compile(source, f"<tidepool {name}>", "exec"), vars(module))
+        if name == "reaper":
+            # It comes first, so that all other modules are loaded in the worker alone.
+            module.fork_worker(requests, replies)
     sys.modules["tidepool_worker.protocol"].serve(module.Handler, requests, replies)
 
 

@@ -5,8 +5,6 @@ import dataclasses
 import json
 import math
 import os
-import select
-import signal
 import socket
 import sys
 import traceback
@@ -27,7 +25,6 @@ class MistakeError(Exception):
 
 
 def serve(create: Callable[..., object], requests: BinaryIO, replies: BinaryIO) -> None:
-    _start_watchdog(requests, replies)
     os.register_at_fork(after_in_child=lambda: _disconnect(requests, replies))
     handler = None
     _send(replies, 0, {"result": None})
@@ -134,15 +131,3 @@ def _disconnect(*socket_files: BinaryIO) -> None:
     for file in socket_files:
         os.dup2(nothing, file.fileno(), inheritable=False)
     os.close(nothing)
-
-
-def _start_watchdog(*socket_files: BinaryIO) -> None:
-    """Kills the process group once Tidepool is gone. A thread could not, while user code holds the interpreter."""
-    if os.fork() == 0:
-        for file in socket_files:
-            os.close(file.fileno())
-        # Standard output reports an error when its reader has closed.
-        poll = select.poll()
-        poll.register(1, 0)
-        poll.poll()
-        os.killpg(0, signal.SIGKILL)
