@@ -42,8 +42,13 @@ impl Tokenizer {
 
     /// The ids from which the model continues a client's `messages`, which go through the template whatever they say.
     pub fn encode_messages(&self, messages: &[Value]) -> Result<Vec<u32>> {
+        self.encode_rendered(&self.render_messages(messages)?)
+    }
+
+    /// The text that [`encode_messages`](Self::encode_messages) encodes.
+    pub fn render_messages(&self, messages: &[Value]) -> Result<String> {
         let messages = Message::read_all(messages)?;
-        self.encode_rendered(&self.require_template()?.render_prompt(messages)?)
+        self.require_template()?.render_prompt(messages)
     }
 
     /// The ids of `text` with no chat template, as `tokenizer(text)` gives them, but never with two BOS tokens.
@@ -53,8 +58,8 @@ impl Tokenizer {
         Ok(ids[usize::from(self.doubles_bos(ids))..].to_vec())
     }
 
-    /// A template writes its own special tokens, so none are added to its text.
-    pub(super) fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
+    /// The ids of a template's `text`. That has its own special tokens, so none are added.
+    pub fn encode_rendered(&self, text: &str) -> Result<Vec<u32>> {
         Ok(self.backend.encode_fast(text, false).map_err(|error| cannot_encode(text, &error))?.get_ids().to_vec())
     }
 
