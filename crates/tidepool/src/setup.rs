@@ -164,6 +164,10 @@ impl Setup {
         plan.check_spill_folder(out.unwrap_or(".".as_ref()))?;
         workload.run.log.wandb.as_ref().map_or(Ok(()), |_| Wandb::check())?;
         Self::gather(workload, plan, library, started, |workload, fingerprints| {
+            // A run that has begun is held to its own record of its models.
+            if start.is_afresh() {
+                workload.models.require_trained_bases()?;
+            }
             let changes = start.compare(&workload.run, fingerprints)?;
             let (folder, restored) = start.take_folder(workload, fingerprints, out)?;
             folder.describe(&workload.run, fingerprints, config_file)?;
@@ -233,7 +237,8 @@ impl Setup {
             generation_init: models.tokenizer_time,
             weight_fetch: fetch_started.elapsed(),
         };
-        let companions = models.policy.companions(run.data.chat_template.as_deref(), &workload.stop_ids())?;
+        let mut companions = models.policy.companions(run.data.chat_template.as_deref(), &workload.stop_ids())?;
+        companions.extend(models.base_checksum_file(&fingerprints));
 
         let mut checkpoint_files =
             vec![(INPUTS.into(), serde_json::to_vec_pretty(&fingerprints)?), (CONFIG.into(), run.to_ron()?.into())];

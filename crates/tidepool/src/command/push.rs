@@ -53,7 +53,9 @@ pub fn push(PushArgs { model, to, via, api_key }: PushArgs) -> Result<()> {
     choose_model(&mut run, &model)?;
     (run.devices.kind, run.policy.precision) = (DeviceKind::Cpu, Precision::F32);
     let hardware = Hardware::find(&mut run, Target::Here(Default::default()))?;
-    let policy = Models::of_policy(&mut run, &hardware, Vec::new())?.policy;
+    let models = Models::of_policy(&mut run, &hardware, Vec::new())?;
+    models.require_trained_bases()?;
+    let policy = models.policy;
     let passing_folder;
     if !vllm.urls.is_empty() {
         let duty = Duty { model: &run.policy.model, network: &policy.network, sampling: None, longest_sequence: 0 };

@@ -71,8 +71,7 @@ impl Member {
     /// The checksums of its files, under the settings that name them.
     pub fn fingerprints(&self) -> Result<Fingerprints> {
         let section = self.section;
-        let weights = if self.loads_weights { self.source.weight_files()? } else { Vec::new() };
-        let mut all = Fingerprints::from([(format!("{section}.model"), model_checksum(&self.source, weights)?)]);
+        let mut all = Fingerprints::from([(format!("{section}.model"), self.base_checksum()?)]);
         if let Some(folder) = &self.adapter {
             all.insert(format!("{section}.lora.adapter"), adapter_checksum(folder)?);
         }
@@ -80,6 +79,12 @@ impl Member {
             all.insert(format!("{section}.reference"), checksum([folder.join(self.network.trained_file())])?);
         }
         Ok(all)
+    }
+
+    /// The checksum of its files, without any adapter.
+    pub(super) fn base_checksum(&self) -> Result<String> {
+        let weights = if self.loads_weights { self.source.weight_files()? } else { Vec::new() };
+        model_checksum(&self.source, weights)
     }
 
     /// The file that describes its trained tensors.

@@ -1,5 +1,6 @@
 //! Finds each model that a run needs, and checks all of it but the weights.
 
+mod adapter_base;
 mod files;
 mod locate;
 mod saved;

@@ -4,13 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use serde_json::Value;
-use tidepool_checkpoint::{CONFIG, Checkpoint, Fingerprints, INPUTS};
-use tidepool_config::{Config, Run, input_error};
+use tidepool_checkpoint::{CONFIG, Checkpoint, Fingerprints};
+use tidepool_config::{Config, Run};
 use tidepool_data::ModelSource;
 use tidepool_model::{ADAPTER_CONFIG, MODEL_CONFIG};
 use tidepool_systems::{Policy, Role};
 
+use super::adapter_base::BaseModel;
 use super::files::{adapter_checksum, model_checksum};
 use crate::resume;
 use crate::run_folder::{MODEL, holds_run};
@@ -23,13 +23,6 @@ pub struct SavedModel {
     pub base: Option<BaseModel>,
     /// The settings of the run that trained it, if it still lies in that run's folder or checkpoint.
     pub training: Option<Run>,
-}
-
-/// The model under an adapter.
-pub struct BaseModel {
-    /// A hub id, or a folder.
-    pub name: String,
-    pub revision: Option<String>,
 }
 
 impl SavedModel {
@@ -48,25 +41,8 @@ impl SavedModel {
         };
         let record = record_folder(&folder);
         let training = record.as_ref().map(|record| Config::from_file(&record.join(CONFIG), &[])).transpose()?;
-        let base = is_adapter(&folder).then(|| BaseModel::of(&folder, record.as_deref())).transpose()?;
+        let base = is_adapter(&folder).then(|| BaseModel::of(&folder)).transpose()?;
         Ok(Some(Self { folder, base, training: training.map(|config| config.run) }))
-    }
-}
-
-impl BaseModel {
-    /// The base of `adapter`, whose run is recorded in the folder `record`, if anywhere.
-    fn of(adapter: &Path, record: Option<&Path>) -> Result<Self> {
-        let file = adapter.join(ADAPTER_CONFIG);
-        let text =
-            fs::read_to_string(&file).map_err(|error| input_error!("cannot read {}: {error}", file.display()))?;
-        let config: Value = serde_json::from_str(text.trim_start_matches('\u{feff}'))
-            .map_err(|error| input_error!("{} is damaged: {error}", file.display()))?;
-        let name = config["base_model_name_or_path"]
-            .as_str()
-            .ok_or_else(|| input_error!("{} names no `base_model_name_or_path`; add it", file.display()))?;
-        let inputs = record.and_then(|record| serde_json::from_slice(&fs::read(record.join(INPUTS)).ok()?).ok());
-        let place = current_place(name.as_ref(), Policy::NAME, &inputs.unwrap_or_default());
-        Ok(Self { name: place.display().to_string(), revision: config["revision"].as_str().map(Into::into) })
     }
 }
 
@@ -105,7 +81,7 @@ fn is_earlier_model(folder: &Path) -> bool {
 }
 
 /// The run folder or the checkpoint whose policy is in `folder`.
-fn record_folder(folder: &Path) -> Option<PathBuf> {
+pub(super) fn record_folder(folder: &Path) -> Option<PathBuf> {
     let folder = folder.canonicalize().ok()?;
     let parent = folder.parent().filter(|parent| holds_run(parent))?;
     let is_policy = if Checkpoint::is_at(parent) {

@@ -262,6 +262,11 @@ impl Start {
         Ok((folder, restored))
     }
 
+    /// Whether the run continues no other.
+    pub fn is_afresh(&self) -> bool {
+        self.recorded.is_none()
+    }
+
     fn is_new_branch(&self, run: &Run) -> bool {
         self.earlier.is_none() && matches!(run.checkpoint.resume, Resume::Branch(_))
     }

@@ -80,7 +80,9 @@ impl Service {
     pub fn start(mut run: Run, max_context: Option<usize>) -> Result<(Self, Running)> {
         let hardware = Hardware::find(&mut run, Target::Here(Default::default()))?;
         let models = Models::of_policy(&mut run, &hardware, Vec::new())?;
-        let (tokenizer, network) = (models.require_tokenizer()?, models.policy.network.clone());
+        models.require_trained_bases()?;
+        let tokenizer = models.require_tokenizer()?;
+        let network = models.policy.network.clone();
         let widest = Sampling {
             temperature: 1.0,
             top_k: None,
