@@ -134,6 +134,7 @@ impl Evaluation {
 fn measure(run: Run, library: &Library) -> Result<(IndexMap<String, u64>, Measured)> {
     let is_frozen = run.has_rewards();
     let (workload, plan) = setup::settle(run, library, is_frozen, Target::Here(Default::default()))?;
+    workload.models.require_trained_bases()?;
     let reward = reward_plugin(&workload, &plan)?;
     let evaluate = evaluate_plugin(&workload)?.expect("there is held-out data");
     let mut rows = IndexMap::<String, u64>::new();
