@@ -9,6 +9,7 @@ use tidepool_config::{Lora, Run, setting_error};
 use tidepool_model::MODEL_CONFIG;
 use tidepool_systems::{Critic, Policy, Role, Teacher};
 
+use super::adapter_eos::use_adapter_eos;
 use super::saved::{SavedModel, current_place, holds_model};
 use crate::run_folder::holds_run;
 
@@ -70,7 +71,8 @@ pub fn use_as_policy(run: &mut Run, saved: &SavedModel) -> Result<()> {
     if may_be_its_own && template.exists() {
         run.data.chat_template.get_or_insert(template);
     }
-    for id in saved.training.iter().flat_map(|training| &training.rollout.stop_token_ids) {
+    let Some(training) = &saved.training else { return use_adapter_eos(run, &saved.folder) };
+    for id in &training.rollout.stop_token_ids {
         if !run.rollout.stop_token_ids.contains(id) {
             run.rollout.stop_token_ids.push(*id);
         }

@@ -1,6 +1,7 @@
 //! Finds each model that a run needs, and checks all of it but the weights.
 
 mod adapter_base;
+mod adapter_eos;
 mod files;
 mod locate;
 mod saved;
