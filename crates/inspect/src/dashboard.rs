@@ -1,9 +1,10 @@
 //! `tidepool dashboard`: an embedded page, and read-only routes for it on loopback.
 
 use std::collections::HashMap;
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener};
+use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use axum::extract::{Path, Query, Request, State};
@@ -19,7 +20,7 @@ use tidepool_config::input_error;
 
 use crate::curves::Curves;
 use crate::run::METRICS;
-use crate::{Happening, RunFiles, trace};
+use crate::{Happening, RunFiles, names_loopback, serve_http, trace};
 
 macro_rules! embed {
     ($($name:literal),*) => { [$((concat!("/", $name), include_str!(concat!("../web/", $name)))),*] };
@@ -41,6 +42,9 @@ const POLICY: &str =
     "default-src 'self'; img-src 'self' data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'";
 const HELD_OUT: &str = "eval/reward";
 const MOST_TIMELINE_STEPS: u64 = 50;
+const REQUEST_PATIENCE: Duration = Duration::from_secs(10);
+/// Each may hold a run's whole event log in memory.
+const MOST_ANSWERS_AT_ONCE: usize = 4;
 
 /// A server that is listening.
 pub struct Dashboard {
@@ -91,16 +95,12 @@ impl Dashboard {
                 .route(path.trim_end_matches("index.html"), get(move || std::future::ready((headers.clone(), text))));
         }
         let router = router.layer(middleware::from_fn(guard)).with_state(self.runs);
-        self.listener.set_nonblocking(true)?;
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        Ok(runtime.block_on(async { axum::serve(tokio::net::TcpListener::from_std(self.listener)?, router).await })?)
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .max_blocking_threads(MOST_ANSWERS_AT_ONCE)
+            .enable_all()
+            .build()?;
+        Ok(runtime.block_on(serve_http(self.listener, router, REQUEST_PATIENCE))?)
     }
-}
-
-/// Whether a `Host` header names this machine. A web page can make its own name resolve to it.
-pub fn names_loopback(host: &str) -> bool {
-    let name = host.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(host, |(name, _)| name);
-    name == "localhost" || name.trim_matches(['[', ']']).parse::<IpAddr>().is_ok_and(|address| address.is_loopback())
 }
 
 async fn guard(request: Request, next: Next) -> Response {

@@ -5,6 +5,7 @@
 mod curves;
 mod dashboard;
 mod event;
+mod http;
 mod moves;
 mod process;
 mod ranks;
@@ -19,8 +20,9 @@ mod top;
 mod trace;
 mod writer;
 
-pub use dashboard::{Dashboard, names_loopback};
+pub use dashboard::Dashboard;
 pub use event::{Event, Happening, Holdings, Move};
+pub use http::{names_loopback, serve_http};
 pub use moves::merge_moves;
 pub use process::Process;
 pub use run::{METRICS, RunFiles};

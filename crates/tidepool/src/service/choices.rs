@@ -9,7 +9,13 @@ use tidepool_data::Tokenizer;
 use tidepool_rollout::{Draw, FinishReason, Progress, Request, Sampling};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::{Ask, Service};
+use super::Service;
+use super::driver::Ask;
+
+/// How much of a long text is tokenised at once, to count its tokens.
+const PIECE_BYTES: usize = 32 << 10;
+/// Cutting a text splits a word or a special token, which adds fewer tokens than this.
+const MOST_TOKENS_PER_CUT: usize = 64;
 
 /// What is asked of a [`Service`].
 pub struct Order {
@@ -60,6 +66,26 @@ pub struct Delta {
 }
 
 impl Service {
+    /// Fails if `text` is sure not to fit the context, at a cost that follows the context and not the text.
+    ///
+    /// Tokenising a text whole takes over a hundred times its size in memory.
+    pub fn refuse_far_too_long(&self, text: &str) -> Result<()> {
+        let mut rest = text;
+        let mut least_tokens = 0;
+        while rest.len() > PIECE_BYTES {
+            let (piece, after) = rest.split_at(rest.floor_char_boundary(PIECE_BYTES));
+            least_tokens += self.tokenizer.encode_rendered(piece)?.len().saturating_sub(MOST_TOKENS_PER_CUT);
+            if least_tokens > self.context {
+                return Err(input_error!(
+                    "the context is {} tokens, and the prompt has more; shorten it",
+                    self.context
+                ));
+            }
+            rest = after;
+        }
+        Ok(())
+    }
+
     /// Checks `order`, and starts on it.
     pub fn submit(&self, order: Order) -> Result<Choices> {
         let Order { temperature, top_p, top_k, min_p, alternatives, .. } = order;
@@ -116,6 +142,7 @@ impl Service {
                     choice: open.len(),
                     replies: sender.clone(),
                     wanted: Arc::downgrade(&choice.wanted),
+                    drawn: Vec::new(),
                 };
                 self.asks.send(ask).ok().context("the engine has stopped")?;
                 open.push(Some(choice));

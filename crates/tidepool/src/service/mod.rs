@@ -1,32 +1,30 @@
 //! A model that completes prompts as they come. Its world has one job, which lasts until the weights are replaced.
 
 mod choices;
+mod driver;
 mod reload;
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
-use std::time::Duration;
+use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use bevy_app::{App, Update};
 use bevy_ecs::prelude::{Added, Commands, Component, Entity, IntoScheduleConfigs, Name, Single, With, Without};
-use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use crossbeam_channel::Sender;
 use serde_json::{Value, json};
 use tidepool_config::{ByteSize, Run, input_error};
 use tidepool_data::Tokenizer;
 use tidepool_device::{RegisterKernel, SpillFolder, StageContext};
 use tidepool_model::{Blueprint, Model, Network};
-use tidepool_rollout::{Demand, Engine, EngineLimits, Generation, Progress, Request, Sampling, StopStrings};
+use tidepool_rollout::{Demand, Engine, EngineLimits, Generation, Sampling, StopStrings};
 use tidepool_systems::{CollectPlugin, PlacementPlugin, Policy, Role, StepsPlugin};
 use tidepool_world::{AdvanceSystems, Device, Host, Job, PartOf, Stage, Step, WeightVersion, WorldPlugin};
 
 pub use self::choices::{Choices, Delta, Order};
+use self::driver::{Ask, Driver};
 pub use self::reload::Reload;
 use crate::hardware::{Hardware, Target};
 use crate::models::Models;
 use crate::shapes::usual_decode_slots;
-
-const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// The way to ask for completions. The model stays loaded until every copy is dropped.
 #[derive(Clone)]
@@ -45,16 +43,6 @@ pub struct Service {
     stop_strings: Option<StopStrings>,
     asks: Sender<Ask>,
     pub reloads: Sender<Reload>,
-}
-
-/// One completion to generate.
-struct Ask {
-    request: Request,
-    sampling: Arc<Sampling>,
-    choice: usize,
-    replies: tokio::sync::mpsc::UnboundedSender<(usize, Progress)>,
-    /// It is cancelled once this is gone.
-    wanted: Weak<()>,
 }
 
 /// Keeps the step open between jobs.
@@ -102,9 +90,10 @@ impl Service {
 
         let ((asks, queue), (announce, loaded)) = (crossbeam_channel::unbounded(), crossbeam_channel::bounded(1));
         let (reloads, waiting_reloads) = crossbeam_channel::unbounded();
+        let driver = Driver::new(queue, waiting_reloads);
         let driver = Arc::new(move |engine: &mut Engine<'_>, context: &mut StageContext<'_>| {
             let _ = announce.try_send(());
-            serve(&queue, &waiting_reloads, engine, context).map(|reload| context.output(Paused(reload)))
+            driver.drive(engine, context).map(|reload| context.output(Paused(reload)))
         });
         let generate = Arc::new(move |commands: &mut Commands, model: &Model, loads: Vec<Stage>, serving: Entity| {
             let demand = Demand {
@@ -208,41 +197,6 @@ fn fit(
             return Err(input_error!(
                 "the model's {weights} and a context of {context} tokens do not fit in {budget}; raise `--memory`, lower `--max-context`, or use `--dtype bf16`"
             ));
-        }
-    }
-}
-
-/// Returns the weights that are to follow, once every completion that began with these has ended.
-fn serve(
-    queue: &Receiver<Ask>,
-    reloads: &Receiver<Reload>,
-    engine: &mut Engine<'_>,
-    context: &StageContext<'_>,
-) -> Result<Option<Reload>> {
-    let (mut open, mut numbers, closed) = (HashMap::<usize, Ask>::new(), 0.., crossbeam_channel::never());
-    loop {
-        context.keep_going()?;
-        if open.is_empty()
-            && let Ok(reload) = reloads.try_recv()
-        {
-            return Ok(Some(reload));
-        }
-        let queue = if reloads.is_empty() { queue } else { &closed };
-        let first = match queue.recv_timeout(if engine.is_idle() { POLL_INTERVAL } else { Duration::ZERO }) {
-            Err(RecvTimeoutError::Disconnected) if open.is_empty() => return Ok(None),
-            first => first.ok(),
-        };
-        for (ask, number) in first.into_iter().chain(queue.try_iter()).zip(&mut numbers) {
-            engine.submit(number, &ask.request, &ask.sampling)?;
-            open.insert(number, ask);
-        }
-        open.extract_if(|_, ask| ask.wanted.strong_count() == 0).for_each(|(number, _)| engine.cancel(number));
-        for progress in engine.advance()? {
-            let (number, has_ended) = (progress.request, progress.ended.is_some());
-            let _ = open[&number].replies.send((open[&number].choice, progress));
-            if has_ended {
-                open.remove(&number);
-            }
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use tch::{Device, Tensor};
@@ -15,6 +16,8 @@ use tokio::sync::mpsc::UnboundedSender;
 #[derive(Clone)]
 pub struct Reload {
     files: Arc<WeightFiles>,
+    /// How long they wait for the completions in progress to end.
+    pub(super) patience: Duration,
     /// Told once they are in place.
     done: UnboundedSender<()>,
 }
@@ -23,7 +26,7 @@ pub(super) struct ReplaceWeights(Reload, Model);
 
 impl Reload {
     /// Fails unless the safetensors file at `path` holds every parameter of `network`, finite, and nothing else.
-    pub fn check(path: &Path, network: &Network, done: UnboundedSender<()>) -> Result<Self> {
+    pub fn check(path: &Path, network: &Network, patience: Duration, done: UnboundedSender<()>) -> Result<Self> {
         const FIX: &str = "a push holds the whole of the model that is served";
         let files =
             WeightFiles::open(&[path.into()]).map_err(|_| input_error!("the body is not a whole safetensors file"))?;
@@ -38,7 +41,7 @@ impl Reload {
         if files.names().count() > network.architecture.parameters().count() {
             return Err(input_error!("it has tensors that the model does not; {FIX}"));
         }
-        Ok(Self { files: Arc::new(files), done })
+        Ok(Self { files: Arc::new(files), patience, done })
     }
 
     pub(super) fn stage(&self, model: &Model) -> Stage {

@@ -1,14 +1,15 @@
 //! `tidepool serve`: OpenAI's chat and completions routes, on the engine that training uses.
 
+mod intake;
 mod reply;
 mod request;
 mod weights;
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
-use axum::extract::rejection::JsonRejection;
 use axum::extract::{DefaultBodyLimit, Request, State};
 use axum::http::{HeaderMap, StatusCode, header};
 use axum::middleware::{self, Next};
@@ -19,11 +20,12 @@ use clap::Args;
 use serde_json::json;
 use subtle::ConstantTimeEq;
 use tidepool_config::{ByteSize, InputError, input_error};
-use tidepool_inspect::names_loopback;
+use tidepool_inspect::{names_loopback, serve_http};
 use tokio::sync::Semaphore;
 
+use self::intake::Intake;
 use self::reply::Reply;
-use self::request::{Body, Route};
+use self::request::Route;
 use super::model_args::ModelArgs;
 use crate::service::Service;
 
@@ -46,9 +48,15 @@ pub struct ServeArgs {
     /// The largest request
     #[arg(long, value_name = "SIZE", default_value = "4MiB")]
     max_request: ByteSize,
+    /// How long a request's headers may take to arrive, and then its body
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, value_parser = clap::value_parser!(u32).range(1..))]
+    request_timeout: u32,
     /// Let clients replace the weights, as `tidepool push` does
     #[arg(long)]
     allow_updates: bool,
+    /// How long new weights wait for the completions in progress, which after that go on with the new weights
+    #[arg(long, value_name = "SECONDS", default_value_t = 30, requires = "allow_updates")]
+    update_wait: u32,
 }
 
 struct Server {
@@ -56,6 +64,7 @@ struct Server {
     model: String,
     api_key: Option<String>,
     is_local: bool,
+    intake: Intake,
     vacancies: Arc<Semaphore>,
     /// None unless updates are allowed.
     updates: Option<weights::Updates>,
@@ -64,7 +73,9 @@ struct Server {
 /// An error, as OpenAI's clients read it.
 struct Refusal(StatusCode, String);
 
-pub fn serve(ServeArgs { model, host, port, api_key, max_request, allow_updates }: ServeArgs) -> Result<()> {
+pub fn serve(arguments: ServeArgs) -> Result<()> {
+    let ServeArgs { model, host, port, api_key, max_request, request_timeout, allow_updates, update_wait } = arguments;
+    let request_timeout = Duration::from_secs(request_timeout.into());
     let api_key = api_key.or_else(|| std::env::var("TIDEPOOL_API_KEY").ok());
     if api_key.as_ref().is_some_and(|key| key.trim().is_empty()) {
         return Err(input_error!("the API key is empty; give one, or leave out `--api-key` and TIDEPOOL_API_KEY"));
@@ -88,13 +99,14 @@ pub fn serve(ServeArgs { model, host, port, api_key, max_request, allow_updates 
         model: model.model,
         api_key,
         is_local: host.is_loopback(),
+        intake: Intake::new(max_request, request_timeout),
         vacancies: Arc::new(Semaphore::new(MOST_OPEN_COMPLETIONS)),
-        updates: allow_updates.then(Default::default),
+        updates: allow_updates.then(|| weights::Updates::new(Duration::from_secs(update_wait.into()))),
     });
     let router = Router::new()
         .route("/v1/models", get(list_models))
-        .route("/v1/chat/completions", post(|server, body| complete(server, Route::Chat, body)))
-        .route("/v1/completions", post(|server, body| complete(server, Route::Text, body)))
+        .route("/v1/chat/completions", post(|server, request| complete(server, Route::Chat, request)))
+        .route("/v1/completions", post(|server, request| complete(server, Route::Text, request)))
         .route("/v1/weights", get(weights::describe).put(weights::replace))
         .fallback(async || {
             Refusal(
@@ -104,12 +116,16 @@ pub fn serve(ServeArgs { model, host, port, api_key, max_request, allow_updates 
         })
         .layer(middleware::from_fn_with_state(server.clone(), admit))
         .route("/health", get(async || "ok"))
-        .layer(DefaultBodyLimit::max(max_request.0.try_into().unwrap_or(usize::MAX)))
+        // The intake and the route for weights have limits of their own.
+        .layer(DefaultBodyLimit::disable())
         .with_state(server);
     super::print_result(&format!("serving at http://{}/v1", listener.local_addr()?));
-    listener.set_nonblocking(true)?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-        tokio::spawn(axum::serve(tokio::net::TcpListener::from_std(listener)?, router).into_future());
+        tokio::spawn(async move {
+            if let Err(error) = serve_http(listener, router, request_timeout).await {
+                tracing::error!("cannot take connections: {error}");
+            }
+        });
         tokio::task::spawn_blocking(|| running.join()).await.context("the engine's thread panicked")?
     })
 }
@@ -141,21 +157,9 @@ async fn list_models(State(server): State<Arc<Server>>) -> Response {
     Json(json!({"object": "list", "data": [model]})).into_response()
 }
 
-async fn complete(
-    State(server): State<Arc<Server>>,
-    route: Route,
-    body: Result<Json<Body>, JsonRejection>,
-) -> Result<Response, Refusal> {
-    let Json(body) = body.map_err(|rejection| match rejection.status() {
-        StatusCode::UNPROCESSABLE_ENTITY => Refusal(StatusCode::BAD_REQUEST, rejection.body_text()),
-        status => Refusal(status, rejection.body_text()),
-    })?;
-    // Tokenising a long prompt would hold up every stream.
-    let tokenizer = server.service.tokenizer.clone();
-    let system_message = server.service.system_message();
-    let (order, options) = tokio::task::spawn_blocking(move || body.read(route, &tokenizer, system_message))
-        .await
-        .map_err(anyhow::Error::from)??;
+async fn complete(State(server): State<Arc<Server>>, route: Route, request: Request) -> Result<Response, Refusal> {
+    let service = server.service.clone();
+    let (order, options) = server.intake.take(request, move |body| body.read(route, &service)).await?;
     let permit = server.vacancies.clone().try_acquire_many_owned((order.prompts.len() * order.count) as u32);
     let permit = permit.map_err(|_| {
         Refusal(StatusCode::TOO_MANY_REQUESTS, "too many completions are waiting; try again later".into())

@@ -3,7 +3,7 @@
 use std::convert::Infallible;
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use anyhow::Result;
 use axum::Json;
@@ -17,6 +17,9 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::Server;
 use super::request::{Options, Route};
 use crate::service::{Choices, Delta, Order};
+
+/// A client that stops reading its stream must not keep its place among the open completions for ever.
+const READER_PATIENCE: Duration = Duration::from_secs(600);
 
 pub(super) struct Reply {
     options: Options,
@@ -67,7 +70,10 @@ impl Reply {
         }
         let (sender, events) = mpsc::channel(64);
         tokio::spawn(async move {
-            let send = async |data: String| sender.send(Ok::<_, Infallible>(Event::default().data(data))).await.ok();
+            let send = async |data: String| {
+                let event = Ok::<_, Infallible>(Event::default().data(data));
+                sender.send_timeout(event, READER_PATIENCE).await.ok()
+            };
             loop {
                 let delta = match choices.next().await {
                     Ok(Some(delta)) => delta,

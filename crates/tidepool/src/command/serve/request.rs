@@ -6,9 +6,11 @@ use serde_json::{Map, Value, json};
 use tidepool_config::input_error;
 use tidepool_data::Tokenizer;
 
-use crate::service::Order;
+use crate::service::{Order, Service};
 
 const MOST_CHOICES: usize = 256;
+/// Messages, their tool calls and tools together. Rendering each takes time and memory before the prompt's length is known.
+const MOST_CHAT_ENTRIES: usize = 8192;
 const MOST_ALTERNATIVES: u64 = 20;
 const MOST_STOP_STRINGS: usize = 16;
 /// What OpenAI's completions route defaults to.
@@ -83,13 +85,15 @@ impl Strings {
 }
 
 impl Body {
-    /// `system_message` comes first in a conversation that has none.
-    pub fn read(self, route: Route, tokenizer: &Tokenizer, system_message: Option<Value>) -> Result<(Order, Options)> {
+    /// Checks the request, and tokenises its prompts for `service`.
+    pub fn read(self, route: Route, service: &Service) -> Result<(Order, Options)> {
+        let tokenizer = &service.tokenizer;
         if let Some((name, _)) = self.others.iter().find(|(name, value)| !changes_nothing(name, value)) {
             return Err(input_error!("`{name}` is not supported; leave it out"));
         }
         let (tools, mut variables) = (self.tools.unwrap_or_default(), self.chat_template_kwargs.unwrap_or_default());
-        let has_tools = !tools.is_empty();
+        let num_tools = tools.len();
+        let has_tools = num_tools > 0;
         variables.extend(has_tools.then(|| ("tools".into(), tools.into())));
         let with_variables = tokenizer.with_variables(&variables);
         let tool_reader = has_tools.then(|| with_variables.clone().into_owned());
@@ -99,16 +103,29 @@ impl Body {
                 if messages.is_empty() {
                     return Err(input_error!("`messages`: the list has no messages; add one"));
                 }
+                let calls = messages.iter().filter_map(|message| message["tool_calls"].as_array());
+                if messages.len() + calls.map(Vec::len).sum::<usize>() + num_tools > MOST_CHAT_ENTRIES {
+                    return Err(input_error!(
+                        "a request may have at most {MOST_CHAT_ENTRIES} messages, tool calls and tools together"
+                    ));
+                }
                 let has_own =
                     SYSTEM_ROLES.iter().any(|&role| messages[0]["role"] == role || messages[0]["from"] == role);
-                if let Some(message) = system_message.filter(|_| !has_own) {
+                if let Some(message) = service.system_message().filter(|_| !has_own) {
                     messages.insert(0, message);
                 }
-                vec![with_variables.encode_messages(&messages).context("`messages`")?]
+                let text = with_variables.render_messages(&messages).context("`messages`")?;
+                service.refuse_far_too_long(&text)?;
+                vec![tokenizer.encode_rendered(&text).context("`messages`")?]
             }
             (Route::Chat, ..) => return Err(input_error!("this route takes `messages`, and no `prompt`")),
             (_, None, Some(Prompts::Texts(texts))) if variables.is_empty() => {
-                texts.into_vec().iter().map(|text| tokenizer.encode_plain(text)).collect::<Result<_>>()?
+                let texts = texts.into_vec();
+                if texts.len() > MOST_CHOICES {
+                    return Err(input_error!("a request may have at most {MOST_CHOICES} prompts"));
+                }
+                texts.iter().try_for_each(|text| service.refuse_far_too_long(text))?;
+                texts.iter().map(|text| tokenizer.encode_plain(text)).collect::<Result<_>>()?
             }
             (_, None, Some(Prompts::Ids(ids))) if variables.is_empty() => vec![ids],
             (_, None, Some(Prompts::ManyIds(ids))) if variables.is_empty() => ids,

@@ -26,11 +26,18 @@ const MOST_HEADER_BYTES: u64 = 16 << 20;
 /// A client that stalls must not keep the next push out for ever.
 const MOST_SILENCE: Duration = Duration::from_secs(120);
 
-#[derive(Default)]
 pub(super) struct Updates {
     version: AtomicU64,
     /// Held during a push.
     turn: Mutex<()>,
+    /// How long a push waits for the completions in progress.
+    patience: Duration,
+}
+
+impl Updates {
+    pub fn new(patience: Duration) -> Self {
+        Self { version: AtomicU64::new(0), turn: Mutex::new(()), patience }
+    }
 }
 
 #[derive(Deserialize)]
@@ -63,7 +70,7 @@ pub(super) async fn replace(
     let task = tokio::spawn(async move {
         let updates = updates(&server)?;
         let _turn = updates.turn.lock().await;
-        take_push(&server, body).await?;
+        take_push(&server, body, updates.patience).await?;
         let version = stamp.version.unwrap_or(updates.version.load(Ordering::Relaxed).saturating_add(1));
         updates.version.store(version, Ordering::Relaxed);
         tracing::info!("the weights are now version {version}");
@@ -72,7 +79,7 @@ pub(super) async fn replace(
     task.await.map_err(anyhow::Error::from)?
 }
 
-async fn take_push(server: &Server, body: Body) -> Result<()> {
+async fn take_push(server: &Server, body: Body, patience: Duration) -> Result<()> {
     let network = server.service.network.clone();
     let mut room = network.architecture.parameter_count() * size_of::<f32>() as u64 + MOST_HEADER_BYTES;
     let (mut file, mut chunks) =
@@ -85,9 +92,10 @@ async fn take_push(server: &Server, body: Body) -> Result<()> {
         file.write_all(&chunk).context("cannot write a temporary file; check TMPDIR")?;
     }
     let (done, mut is_done) = tokio::sync::mpsc::unbounded_channel();
-    let reload =
-        tokio::task::spawn_blocking(move || tidepool_torch::catch(|| Reload::check(file.path(), &network, done)))
-            .await??;
+    let reload = tokio::task::spawn_blocking(move || {
+        tidepool_torch::catch(|| Reload::check(file.path(), &network, patience, done))
+    })
+    .await??;
     server.service.reloads.send(reload).ok().context("the engine has stopped")?;
     is_done.recv().await.context("the engine has stopped")
 }
