@@ -5,7 +5,7 @@ mod failures;
 mod frameworks;
 mod judge;
 mod math;
-mod server;
+pub mod server;
 
 use std::fs;
 use std::sync::Arc;

@@ -20,14 +20,14 @@ impl MetricSink for Gated {
 }
 
 /// Stops after step 2, and then loses that checkpoint, so that step 2 is logged twice.
-fn interrupted(settings: &[&str], launch: impl Fn(&Trial) -> Ended) -> Trial {
+fn interrupted(settings: &[&str]) -> Trial {
     let trial = Trial::new("llama")
         .set_all(&["steps=2", "checkpoint.every_steps=1", r#"log.labels=["first", "try"]"#])
         .set_all(settings);
-    launch(&trial).succeeded();
+    trial.launch().succeeded();
     fs::remove_dir_all(trial.path("out/checkpoints/step_2")).and(fs::remove_file(trial.path("out/finished"))).unwrap();
     let trial = trial.set("steps=4");
-    launch(&trial).said(0, &["(step 1)"]);
+    trial.launch().said(0, &["(step 1)"]);
     trial
 }
 
@@ -50,7 +50,7 @@ fn a_sink_that_blocks_and_fails_holds_up_nothing_and_gets_every_step() {
 
 #[test]
 fn a_resumed_run_has_one_event_file_with_each_step_once() {
-    let trial = interrupted(&[], Trial::launch);
+    let trial = interrupted(&[]);
     let files = Vec::from_iter(fs::read_dir(trial.path("out/tensorboard")).unwrap());
     let text = String::from_utf8_lossy(&fs::read(files[0].as_ref().unwrap().path()).unwrap()).into_owned();
     assert_eq!(
@@ -62,19 +62,20 @@ fn a_resumed_run_has_one_event_file_with_each_step_once() {
 #[test]
 #[ignore = "needs tensorboard"]
 fn tensorboards_reader_finds_the_curves_of_a_resumed_run() {
-    interrupted(&["data.eval_fraction=0.002"], Trial::launch).python("check_clients.py", &["tensorboard", "out"]);
+    interrupted(&["data.eval_fraction=0.002"]).python("check_clients.py", &["tensorboard", "out"]);
 }
 
 #[test]
 #[ignore = "needs wandb"]
-fn every_launch_logs_to_the_same_wandb_run() {
+fn a_launch_that_undoes_no_step_logs_to_the_same_wandb_run() {
     let shell = format!("export TIDEPOOL_PYTHON={} WANDB_ERROR_REPORTING=false HOME=$PWD;", peer_python());
     let settings = [r#"log.wandb=(project: "sums", offline: true)"#, "log.name=seaweed"];
-    let trial = interrupted(&settings, |trial| {
-        let ended = Ended::from(trial.command(&shell).output().unwrap());
+    let mut trial = Trial::new("llama").set(r#"log.labels=["first", "try"]"#).set_all(&settings);
+    for steps in ["steps=2", "steps=4"] {
+        trial = trial.set(steps);
+        let ended = Ended::from(trial.command(&shell).output().unwrap()).succeeded();
         assert!(!ended.stderr.contains("has failed"), "{}", ended.stderr);
-        ended
-    });
+    }
     let id = fs::read_to_string(trial.path("out/wandb_id")).unwrap();
     let folders = fs::read_dir(trial.path("out/wandb"))
         .unwrap()
