@@ -5,7 +5,7 @@ use std::time::Duration;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use bevy_ecs::schedule::SingleThreadedExecutor;
-use crossbeam_channel::{Receiver, RecvError, Sender};
+use crossbeam_channel::{Receiver, Sender};
 
 use crate::failure::healthy;
 use crate::{Failure, Halted, Job, PartOf, RunEnded, Simulated, Stop, Stopped};
@@ -92,10 +92,12 @@ struct Wakeups {
 }
 
 impl Wakeups {
-    fn wait(&self) -> Result<(), RecvError> {
+    fn wait(&self) -> anyhow::Result<()> {
         crossbeam_channel::select_biased! {
             recv(self.now) -> woken => woken?,
-            recv(self.soon) -> _ => _ = self.now.recv_timeout(MOST_DELAY),
+            recv(self.soon) -> _ => {
+                let _ = self.now.recv_timeout(MOST_DELAY);
+            }
         }
         // The coming tick serves every call so far.
         let _ = self.soon.try_recv();
