@@ -29,7 +29,7 @@ pub use order::Order;
 pub use reward::{Attempt, EpisodeRecord, Mark, RewardFunction, Rewards, Score, builtin_rewards};
 pub use source::ModelSource;
 pub use stream::{EncodedPrompt, Fit, PromptStream, Taken};
-pub use template::current_date;
+pub use template::{TemplateOverLimit, current_date};
 pub use tokenizer::{Tokenizer, Transcript};
 
 /// What this crate keeps behind locks is valid at every moment, so a panic elsewhere does not spoil it.

@@ -1,11 +1,15 @@
 //! The `tojson` filter of transformers, which is Python's `json.dumps`. Its spacing and escapes end up in prompts.
 
 use minijinja::value::Kwargs;
-use minijinja::{Error, ErrorKind};
+use minijinja::{Error, ErrorKind, State};
 use serde_json::Value;
+
+use crate::template::jinja::check_value;
 
 /// Indentation is capped so that a template cannot exhaust memory with it.
 const MAX_INDENT: usize = 64;
+/// So are separators, which are written once for each item.
+const MAX_SEPARATOR_BYTES: usize = 64;
 
 struct Style {
     ensure_ascii: bool,
@@ -15,12 +19,21 @@ struct Style {
     key_separator: String,
 }
 
-pub(crate) fn tojson(value: &minijinja::Value, ensure_ascii: Option<bool>, options: Kwargs) -> Result<String, Error> {
+pub(crate) fn tojson(
+    state: &State<'_, '_>,
+    value: &minijinja::Value,
+    ensure_ascii: Option<bool>,
+    options: Kwargs,
+) -> Result<String, Error> {
+    check_value(state, value)?;
     let indent = options.get::<Option<usize>>("indent")?.map(|indent| indent.min(MAX_INDENT));
     let [item_separator, key_separator] = match options.get::<Option<Vec<String>>>("separators")? {
         Some(pair) => pair.try_into().map_err(|_| invalid("`separators` must be two strings"))?,
         None => [if indent.is_some() { "," } else { ", " }.into(), ": ".into()],
     };
+    if item_separator.len().max(key_separator.len()) > MAX_SEPARATOR_BYTES {
+        return Err(invalid(format!("a separator is over the limit of {MAX_SEPARATOR_BYTES} bytes")));
+    }
     let style = Style {
         ensure_ascii: options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii).unwrap_or(false),
         sort_keys: options.get::<Option<bool>>("sort_keys")?.unwrap_or(false),

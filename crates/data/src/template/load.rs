@@ -10,10 +10,11 @@ use jiff::tz::TimeZone;
 use serde_json::{Map, Value, json};
 use tidepool_config::{Data, input_error, setting_error};
 
-use super::dialect::Dialect;
+use super::dialect::{Dialect, PROBE_QUESTION};
 use super::jinja::{self, Template, mentions};
-use super::{ChatTemplate, Source};
+use super::{ChatTemplate, Ending, Source, TemplateOverLimit};
 use crate::ModelSource;
+use crate::conversation::{Message, Role};
 use crate::quote::quote;
 use crate::source::read_text;
 
@@ -82,6 +83,12 @@ impl TemplateText {
         let source =
             Source { jinja: Arc::new(jinja), origin: origin.into(), dialect: Arc::new(Dialect::assumed(&text)) };
         let unprobed = ChatTemplate { source: source.clone(), source_for_tools: None, variables: variables.clone() };
+        // The probes pass over errors, so each would run into the same limit again.
+        if let Err(error) = unprobed.render(&[Message::new(Role::User, PROBE_QUESTION)], Ending::GenerationPrompt)
+            && error.is::<TemplateOverLimit>()
+        {
+            return Err(error);
+        }
         Ok(Source { dialect: Arc::new(Dialect::probe(unprobed)), ..source })
     }
 }

@@ -10,6 +10,7 @@ mod plain_tools;
 mod turns;
 mod verify;
 
+use std::fmt;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -39,6 +40,18 @@ struct Source {
     /// Where it came from, for messages.
     origin: Arc<str>,
     dialect: Arc<Dialect>,
+}
+
+/// Marks the error of a chat template that went over a limit. It would take as long to fail on every other row.
+#[derive(Debug)]
+pub struct TemplateOverLimit {
+    origin: Arc<str>,
+}
+
+impl fmt::Display for TemplateOverLimit {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "the chat template in {} was stopped", self.origin)
+    }
 }
 
 /// What follows the last message.
@@ -149,11 +162,7 @@ impl ChatTemplate {
         if ending == Ending::Closed {
             variables.insert("add_generation_prompt".into(), json!(false));
         }
-        let mut text = self.source.jinja.render(&variables).map_err(|error| {
-            let origin = self.origin();
-            let cause = jinja::describe(&error);
-            input_error!("the chat template in {origin} failed: {cause}; change the prompt, or set data.chat_template")
-        })?;
+        let mut text = self.source.jinja.render(&variables).map_err(|error| self.failure(&error))?;
 
         for (stand_in, content) in held_back {
             if let Some((before, after)) = text.split_once(&stand_in) {
@@ -161,6 +170,16 @@ impl ChatTemplate {
             }
         }
         Ok(text)
+    }
+
+    fn failure(&self, error: &minijinja::Error) -> anyhow::Error {
+        let origin = self.source.origin.clone();
+        let cause = jinja::describe(error);
+        if jinja::is_over_limit(error) {
+            return input_error!("{cause}; correct it, or set data.chat_template")
+                .context(TemplateOverLimit { origin });
+        }
+        input_error!("the chat template in {origin} failed: {cause}; change the prompt, or set data.chat_template")
     }
 
     /// What the generation prompt adds after a user's last word.

@@ -1,5 +1,11 @@
 //! The dialect of Jinja in which transformers renders chat templates.
 
+mod limits;
+mod source;
+
+use std::error::Error as _;
+use std::thread;
+
 use jiff::ZonedDateTime;
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
@@ -7,11 +13,15 @@ use minijinja::{Environment, Error, ErrorKind, Value};
 use regex::Regex;
 use serde_json::Map;
 
+use self::limits::LimitedOutput;
+pub(crate) use self::limits::{check_value, is_over_limit};
 use crate::python_json;
 use crate::quote::shorten_message;
 
 /// With no extension, the name selects no HTML escaping.
 const NAME: &str = "chat";
+/// Enough for the compiler to recurse through the longest chains that `source` allows.
+const COMPILER_STACK_BYTES: usize = 64 << 20;
 
 pub(crate) struct Template(Environment<'static>);
 
@@ -30,21 +40,46 @@ impl Template {
         environment.add_test("sequence", |value: &Value| {
             matches!(value.kind(), ValueKind::Seq | ValueKind::String | ValueKind::Map | ValueKind::Undefined)
         });
+        environment.add_function(source::CHECKED, limits::checked);
+        environment.add_function(source::CHECKED_ATTRIBUTE, limits::checked_attribute);
+        environment.set_formatter(|output, state, value| {
+            check_value(state, value)?;
+            minijinja::escape_formatter(output, state, value)
+        });
+
         // Jinja reads every line ending as `\n`.
-        environment.add_template_owned(NAME, without_generation_tags(&text.replace("\r\n", "\n")))?;
+        let text = without_generation_tags(&text.replace("\r\n", "\n"));
+        let text = source::guarded(&text, environment.syntax().clone())?;
+        with_large_stack(|| environment.add_template_owned(NAME, text))?;
         Ok(Self(environment))
     }
 
     /// A template in which a variable that is not there is an error, and whose last line ending stays.
+    ///
+    /// Its date is fixed, so that a row gives the same prompt each time that it is read.
     pub fn compile_strict(text: &str) -> Result<Self, Error> {
-        let mut template = Self::compile(&format!("{text}{{{{ '' }}}}"), None)?;
+        let mut template = Self::compile(&format!("{text}{{{{ '' }}}}"), Some(ZonedDateTime::now()))?;
         template.0.set_undefined_behavior(minijinja::UndefinedBehavior::SemiStrict);
         Ok(template)
     }
 
     pub fn render(&self, variables: &Map<String, serde_json::Value>) -> Result<String, Error> {
-        self.0.get_template(NAME)?.render(Serde(variables))
+        let mut environment = self.0.clone();
+        environment.set_fuel(Some(limits::fuel_for(variables)));
+        let mut output = LimitedOutput::default();
+        let outcome = environment.get_template(NAME)?.render_captured_to(Serde(variables), &mut output).map(drop);
+        output.finish(outcome)
     }
+}
+
+fn with_large_stack(compile: impl FnOnce() -> Result<(), Error> + Send) -> Result<(), Error> {
+    thread::scope(|scope| {
+        let compiler = thread::Builder::new().stack_size(COMPILER_STACK_BYTES).spawn_scoped(scope, compile);
+        let compiler = compiler.map_err(|error| {
+            Error::new(ErrorKind::InvalidOperation, format!("no thread could be started to compile it: {error}"))
+        })?;
+        compiler.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
 }
 
 /// Whether `name` is a whole word in the `source` of a template.
@@ -54,11 +89,23 @@ pub(crate) fn mentions(source: &str, name: &str) -> bool {
 
 /// The cause and line of `error`.
 pub(crate) fn describe(error: &Error) -> String {
-    let cause = shorten_message(&error.detail().map_or_else(|| error.kind().to_string(), str::to_owned));
+    let error = root_cause(error);
+    let cause = match error.detail() {
+        Some(detail) => shorten_message(detail),
+        None if is_over_limit(error) => {
+            "it is over the limit on work, as an endless loop or an ever longer text is".into()
+        }
+        None => error.kind().to_string(),
+    };
     match error.line() {
         Some(line) => format!("{cause} (line {line})"),
         None => cause,
     }
+}
+
+/// The error within any that an `include` has wrapped it in.
+fn root_cause(error: &Error) -> &Error {
+    error.source().and_then(|source| source.downcast_ref()).map_or(error, root_cause)
 }
 
 /// `{% generation %}` only marks the assistant's text. It becomes a block that is always taken, so that the whitespace
@@ -116,6 +163,54 @@ mod tests {
         ] {
             assert_eq!(render(text), expected, "{text}");
         }
+    }
+
+    #[test]
+    fn the_added_checks_change_no_output() {
+        for (text, expected) in [
+            ("a\n  {%- set x, y = 1, [2][0:] -%}\n {{ x }}{{ y }}{%set z=absent%}{{ z is defined }}", "a1[2]False"),
+            ("{% set ns = namespace(a=[]) %}\n{% set ns.a = ns.a + [1] if true else 2 %}\n{{ ns.a }}", "[1]"),
+            (
+                "{% set x | replace('a', 'b') %}a{% endset %}{{ x }}{% raw %}{% set a = b %}{% endraw %}",
+                "b{% set a = b %}",
+            ),
+            ("{% macro f(a, b=none if 1 else 2) %}\n {{ a }}\n{% endmacro %}\n{{ f(1) }}", " 1\n"),
+            ("{% for x in [[1], 2] recursive -%} {{ loop(x) if x is sequence else x }}{% endfor %}", "12"),
+            ("{% with a = 1 +%}\n{{ a }}{% endwith %}", "\n1"),
+        ] {
+            assert_eq!(render(text), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn the_longest_chains_that_are_allowed_compile() {
+        let branches = "{% elif false %}".repeat(2000);
+        for (expression, expected) in [
+            ("-".repeat(1998) + "1", "1"),
+            ("1 + ".repeat(1999) + "1", "2000"),
+            ("1".to_owned() + &"|abs".repeat(999), "1"),
+        ] {
+            let text = format!("{{% if false %}}{branches}{{% else %}}{{{{ {expression} }}}}{{% endif %}}");
+            assert_eq!(render(&text), expected);
+        }
+    }
+
+    #[test]
+    fn the_deepest_calls_and_values_fit_the_stack_of_any_thread() {
+        let deep_value = "{% set ns = namespace(a=1) %}{% for _ in range(190) %}{% set ns.a = [ns.a] %}{% endfor %}";
+        let endless_calls = "{% macro f(a) %}{{ a }}{{ a | tojson }}{{ f(a) }}{% endmacro %}{{ f(ns.a) }}";
+        let error = Template::compile(&[deep_value, endless_calls].concat(), None).unwrap().render(&Map::new());
+        assert_eq!(describe(&error.unwrap_err()), "recursion limit exceeded (line 1)");
+    }
+
+    #[test]
+    fn a_template_may_go_over_a_long_conversation_once_for_each_message() {
+        let text = "{% set ns = namespace(text='', later=0) %}{% for message in messages %}\
+            {% for other in messages[loop.index:] if other.role == 'user' %}{% set ns.later = ns.later + 1 %}{% endfor %}\
+            {% set ns.text = ns.text ~ message.content %}{% endfor %}{{ ns.later }} {{ ns.text | length }}";
+        let variables = json!({"messages": vec![json!({"role": "user", "content": "word ".repeat(200)}); 500]});
+        let rendered = Template::compile(text, None).unwrap().render(variables.as_object().unwrap());
+        assert_eq!(rendered.unwrap(), "124750 500000");
     }
 
     #[test]
