@@ -175,7 +175,8 @@ def vague(anything, counters: list[Counter], drink: str = "tea", **others):
             tools.iter().map(|&name| name.into()).collect(),
         );
         let environment = build(Args { file, class: class.map(Into::into), tools, ..Args::default() })?;
-        environment.start(rows.get(0)).map(|()| (environment, rows.get(0).clone()))
+        let example = rows.get(0)?;
+        environment.start(&example).map(|()| (environment, example))
     }
 
     fn call(session: &mut dyn Session, calls: &[&str]) -> Observation {
@@ -214,7 +215,7 @@ def vague(anything, counters: list[Counter], drink: str = "tea", **others):
         let expected: Vec<Value> = serde_json::from_str(recorded).unwrap();
         let tools = expected.iter().map(|schema| schema["function"]["name"].as_str().unwrap().into()).collect();
         let environment = build(Args { file: Some(file.into()), tools, ..Args::default() }).unwrap();
-        environment.start(dataset(r#"{"prompt": "a"}"#).unwrap().get(0)).unwrap();
+        environment.start(&dataset(r#"{"prompt": "a"}"#).unwrap().get(0).unwrap()).unwrap();
         assert_eq!(json!(environment.tools()).to_string(), json!(expected).to_string());
     }
 

@@ -98,8 +98,10 @@ pub trait RewardFunction: Any + Send + Sync {
     }
 
     /// As [`start`](Self::start), for a reward that needs to see all the rows that it is to score of the data set.
-    fn start_on_rows(&self, rows: &[&Example]) -> Result<()> {
-        rows.first().map_or(Ok(()), |first| self.start(first))
+    ///
+    /// The rows are read one at a time, since they may not fit in memory together.
+    fn start_on_rows(&self, rows: &mut dyn Iterator<Item = Result<Example>>) -> Result<()> {
+        rows.next().map_or(Ok(()), |first| self.start(&first?))
     }
 
     /// Its name in the metrics where the config gives no `label`, if it has a better one than it is registered under.

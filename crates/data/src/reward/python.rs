@@ -156,14 +156,17 @@ impl RewardFunction for PythonReward {
     }
 
     fn start(&self, example: &Example) -> Result<()> {
-        self.start_on_rows(&[example])
+        self.start_on_rows(&mut std::iter::once(Ok(example.clone())))
     }
 
-    fn start_on_rows(&self, rows: &[&Example]) -> Result<()> {
-        let Some(&first) = rows.first() else { return Ok(()) };
+    fn start_on_rows(&self, rows: &mut dyn Iterator<Item = Result<Example>>) -> Result<()> {
+        let Some(first) = &rows.next().transpose()? else { return Ok(()) };
         self.code.start(first)?;
         let mut keys = KeyTree::default();
-        rows.iter().for_each(|row| keys.add(row.columns()));
+        keys.add(first.columns());
+        for row in rows {
+            keys.add(row?.columns());
+        }
         let description = self.lease()?.call("check", &Check { row: first.into(), keys: &keys }, LOAD_PATIENCE)?;
         self.description.get_or_init(|| description);
         self.keys().merge(keys);
