@@ -9,7 +9,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tidepool::anyhow::{Result, ensure};
 use tidepool_config::{Data, InputError, Schema, Source};
-use tidepool_data::{Dataset, EncodedPrompt, ModelSource, Tokenizer};
+use tidepool_data::{Dataset, EncodedPrompt, ModelSource, TemplateOverLimit, Tokenizer};
 
 use crate::support::*;
 
@@ -106,7 +106,7 @@ fn encode(folder: &Path, tokenizer: &Tokenizer, schema: Schema, row: &Value) -> 
     let file = folder.join("row.jsonl");
     fs::write(&file, row.to_string())?;
     let rows = Dataset::open(schema, &mut [Source::from(file.to_str().unwrap())], &Data::default(), "data.train")?;
-    EncodedPrompt::new(rows.get(0), schema, tokenizer, usize::MAX)
+    EncodedPrompt::new(&rows.get(0).unwrap(), schema, tokenizer, usize::MAX)
 }
 
 /// The texts of `message` that must be in a rendering. Reasoning must be only in the turns since the user's last.
@@ -224,4 +224,40 @@ fn every_template_learns_exactly_the_assistants_turns_or_is_refused_with_the_cau
     eprintln!("{} templates: {counts:#?}", templates.len());
     assert!(faults.is_empty(), "{} faults:\n{}", faults.len(), faults.join("\n"));
     assert_eq!(counts["one turn: learned"], templates.len());
+}
+
+/// An agent's conversation of about 1,000 messages and 1 MB, with 100 tools, up to a last question.
+fn long_prompt() -> Value {
+    let long = |word: &str| format!("{word} ").repeat(250);
+    let mut messages = Vec::new();
+    for round in 0..250 {
+        let [call, result] = tool_round("Oslo", &long("Drizzle"));
+        messages.extend([said("user", &format!("Question {round}?")), call, result]);
+        messages.push(reasoned(said("assistant", &long("Verdant")), "Ponder."));
+    }
+    messages.push(said("user", "Moss colour?"));
+    json!({"prompt": messages, "tools": vec![&tools()[0]; 100]})
+}
+
+#[test]
+#[ignore = "needs TRL; `./x parity` runs it"]
+fn no_template_reaches_a_limit_on_a_long_conversation() {
+    let trial = Trial::new("qwen3");
+    fs::write(trial.path("prompts.json"), "[]").unwrap();
+    trial.python("trl_templates.py", &["prompts.json", "templates.json"]);
+    let templates: BTreeMap<String, Template> = read_json(trial.path("templates.json"));
+
+    let folder = trial.folder.path();
+    let row = long_prompt();
+    // Stopping at the end of the rendering saves tokenising it, which takes far longer.
+    let stop = "{% if messages | length > 100 %}{{ raise_exception('all is written') }}{% endif %}";
+    let mut num_rendered = 0;
+    for (name, template) in &templates {
+        let tokenizer = load_model(folder, &format!("{}{stop}", template.source)).unwrap();
+        let error = encode(folder, &tokenizer, Schema::Rollouts, &row).unwrap_err();
+        assert!(!error.is::<TemplateOverLimit>(), "{name}: {error:#}");
+        num_rendered += usize::from(format!("{error:#}").contains("all is written"));
+    }
+    eprintln!("{num_rendered} of {} templates render the conversation", templates.len());
+    assert!(num_rendered > templates.len() * 9 / 10);
 }

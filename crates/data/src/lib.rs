@@ -13,6 +13,7 @@ mod python_json;
 mod quote;
 mod reward;
 mod source;
+mod storage;
 mod stream;
 mod template;
 #[cfg(test)]
@@ -33,6 +34,6 @@ pub use template::{TemplateOverLimit, current_date};
 pub use tokenizer::{Tokenizer, Transcript};
 
 /// What this crate keeps behind locks is valid at every moment, so a panic elsewhere does not spoil it.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+fn lock<T: ?Sized>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -63,7 +63,7 @@ impl Sequence {
             (next, lanes[next].turns_per_cycle - 1)
         }));
         if let Some(idle) = lanes.iter().find(|lane| lane.turns_per_cycle == 0) {
-            let origin = &dataset.get(idle.rows.start).origin;
+            let origin = dataset.get(idle.rows.start)?.origin;
             return Err(input_error!(
                 "the source that starts at {origin} would give under 1 in {CYCLE} prompts; raise its `weight`"
             ));

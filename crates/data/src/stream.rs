@@ -156,9 +156,10 @@ impl PromptStream {
 
     /// The prompt of `row`, or `None` if it is skipped. Fails once every row has been skipped.
     fn encode(&self, row: usize) -> Result<Option<EncodedPrompt>> {
-        let (example, limit) = (self.dataset.get(row), self.max_prompt_tokens);
+        let limit = self.max_prompt_tokens;
         if !lock(&self.reported).skipped.contains(&row) {
-            let mut prompt = EncodedPrompt::new(example, self.dataset.schema(), &self.tokenizer, limit)?;
+            let example = self.dataset.get(row)?;
+            let mut prompt = EncodedPrompt::new(&example, self.dataset.schema(), &self.tokenizer, limit)?;
             let length = prompt.ids.len();
             let fit = prompt.fit(limit, self.overlong);
             if fit == Fit::Whole {
@@ -193,7 +194,7 @@ impl PromptStream {
             return Err(input_error!(
                 "every prompt from {} on is empty or longer than {limit} tokens; \
                  shorten the prompts, or allow longer ones",
-                self.dataset.get(0).origin
+                self.dataset.get(0)?.origin
             ));
         }
         Ok(None)

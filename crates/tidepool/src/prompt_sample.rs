@@ -1,7 +1,7 @@
 //! A few rows that stand for a data set, so that it can be checked and planned for without tokenising it all.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, HashSet};
+use std::collections::{BTreeSet, BinaryHeap, HashSet};
 
 use anyhow::Result;
 use tidepool_data::{Dataset, EncodedPrompt, Example, Prompt, Tokenizer};
@@ -17,30 +17,40 @@ pub fn sample(
     tokenizer: Option<&Tokenizer>,
     most_tokens: usize,
 ) -> Result<Vec<(usize, EncodedPrompt)>> {
-    let mut by_length: Vec<_> = dataset.iter().map(|example| Reverse(row_bytes(example))).zip(0..).collect();
-    by_length.sort_unstable();
-    let mut seen = HashSet::new();
-    let new_shapes = (0..dataset.len()).filter(|&row| seen.insert(roles(&dataset.get(row).prompt))).take(ROWS);
-    let rows: BTreeSet<usize> = (0..dataset.len().min(ROWS))
-        .chain(by_length.iter().take(ROWS).map(|&(_, row)| row))
-        .chain(new_shapes)
-        .collect();
-
-    let encode = |row| {
-        let example = dataset.get(row);
-        let guess = || EncodedPrompt {
-            example: example.clone(),
-            ids: vec![row as u32; row_bytes(example).div_ceil(BYTES_PER_TOKEN)],
-            transcripts: Vec::new(),
+    let mut prompts = Vec::new();
+    for row in choose_rows(dataset)? {
+        let example = dataset.get(row)?;
+        let prompt = match tokenizer {
+            Some(tokenizer) => EncodedPrompt::new(&example, dataset.schema(), tokenizer, most_tokens)?,
+            None => {
+                let ids = vec![row as u32; row_bytes(&example).div_ceil(BYTES_PER_TOKEN)];
+                EncodedPrompt { example, ids, transcripts: Vec::new() }
+            }
         };
-        tokenizer.map_or_else(
-            || Ok(guess()),
-            |tokenizer| EncodedPrompt::new(example, dataset.schema(), tokenizer, most_tokens),
-        )
-    };
-    let mut prompts = rows.into_iter().map(|row| Ok((row, encode(row)?))).collect::<Result<Vec<_>>>()?;
+        prompts.push((row, prompt));
+    }
     prompts.sort_by_key(|(_, prompt)| Reverse(prompt.ids.len()));
     Ok(prompts)
+}
+
+/// Reads every row once, and keeps only the indices of those that are chosen.
+fn choose_rows(dataset: &Dataset) -> Result<BTreeSet<usize>> {
+    let mut chosen = BTreeSet::from_iter(0..dataset.len().min(ROWS));
+    let mut seen_roles = HashSet::new();
+    // The top of the heap is the shortest row in it, or the last of the shortest.
+    let mut longest = BinaryHeap::new();
+    for (row, example) in dataset.iter().enumerate() {
+        let example = example?;
+        if seen_roles.len() < ROWS && seen_roles.insert(roles(&example.prompt)) {
+            chosen.insert(row);
+        }
+        longest.push((Reverse(row_bytes(&example)), row));
+        if longest.len() > ROWS {
+            longest.pop();
+        }
+    }
+    chosen.extend(longest.into_iter().map(|(_, row)| row));
+    Ok(chosen)
 }
 
 fn row_bytes(example: &Example) -> usize {
@@ -57,7 +67,7 @@ fn text_bytes(prompt: &Prompt) -> usize {
     }
 }
 
-fn roles(prompt: &Prompt) -> Option<Vec<Option<&str>>> {
+fn roles(prompt: &Prompt) -> Option<Vec<Option<String>>> {
     let Prompt::Messages(messages) = prompt else { return None };
-    Some(messages.iter().map(|message| message["role"].as_str()).collect())
+    Some(messages.iter().map(|message| message["role"].as_str().map(String::from)).collect())
 }

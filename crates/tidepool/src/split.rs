@@ -57,7 +57,7 @@ impl Split {
             sample[0].ids.truncate(room);
         }
         sample.retain(|prompt| (1..=room).contains(&prompt.ids.len()));
-        let origin = &dataset.get(0).origin;
+        let origin = dataset.get(0)?.origin;
         match (sample.first(), shortest) {
             (Some(longest), _) => {
                 let (limit, longest_seen) = (most_tokens.map(|_| room), longest.ids.len());

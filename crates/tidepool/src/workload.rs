@@ -241,7 +241,7 @@ fn start_user_code(
         }
         prompts
             .iter()
-            .try_for_each(|rows| environment.start(rows.get(0)))
+            .try_for_each(|rows| environment.start(&rows.get(0)?))
             .map_err(|error| setting_error!("environment", "{error:#}"))?;
     }
     rewards.start(prompts)?;

@@ -1,14 +1,19 @@
-//! Finds the files that a source names.
+//! Finds and opens the files that a source names.
 
 use std::collections::BTreeSet;
+use std::fs::{File, Metadata};
+use std::io::{self, Cursor, Read};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
+use anyhow::Result;
 use regex::Regex;
 use tidepool_config::{BUILTIN_PREFIX, HUB_PREFIX, Source, setting_error, unknown_name};
 
 use crate::quote::shorten;
 use crate::source::{hub_data_files, saved_data_files};
+use crate::storage::{ScratchFile, SharedFile};
 
 macro_rules! embed {
     ($($name:literal),*) => { [$((concat!("builtin:", $name), include_str!(concat!("../../../../assets/data/", $name)))),*] };
@@ -17,6 +22,8 @@ macro_rules! embed {
 /// The embedded data: each file's name in a config, and its text.
 pub const BUILTIN_FILES: [(&str, &str); 4] =
     embed!("sums/train.jsonl", "sums/eval.jsonl", "sums/demonstrations.jsonl", "sums/preferences.jsonl");
+
+const PIPE_CHUNK_BYTES: u64 = 1 << 20;
 
 /// As in `train-00003-of-00008`. The shards of one table are one source.
 static SHARD_NUMBER: LazyLock<Regex> =
@@ -33,23 +40,54 @@ pub(super) struct DataFile {
 }
 
 impl DataFile {
-    pub fn read(&self) -> Result<Vec<u8>, String> {
+    /// Opens the file for `read`. It is an error if the file changes meanwhile, since its checksum would be of other rows.
+    pub fn read(&self, setting: &str, read: impl FnOnce(SharedFile) -> Result<()>) -> Result<()> {
         let name = &self.name;
-        match (&self.path, BUILTIN_FILES.iter().find(|(builtin, _)| builtin == name)) {
-            (Some(path), _) if path.is_dir() => Err(format!(
+        let cannot_read = |error: io::Error| setting_error!(setting, "cannot read {name}: {error}; check the path");
+        let Some(path) = &self.path else {
+            let unknown = || unknown_name("data set", &shorten(name), &BUILTIN_FILES.map(|(name, _)| name));
+            let builtin = BUILTIN_FILES.into_iter().find(|(builtin, _)| builtin == name);
+            let (_, text) = builtin.ok_or_else(|| setting_error!(setting, "{}", unknown()))?;
+            return read(SharedFile::new(Cursor::new(text))?);
+        };
+        let file = File::open(path).map_err(cannot_read)?;
+        let before = file.metadata().map_err(cannot_read)?;
+        if before.is_dir() {
+            return Err(setting_error!(
+                setting,
                 "{name} is a folder that `save_to_disk` did not write; name the files in it, as in `{name}/*.jsonl`"
-            )),
-            (Some(path), _) => {
-                std::fs::read(path).map_err(|error| format!("cannot read {name}: {error}; check the path"))
-            }
-            (None, Some((_, text))) => Ok(text.as_bytes().into()),
-            (None, None) => Err(unknown_name("data set", &shorten(name), &BUILTIN_FILES.map(|(name, _)| name))),
+            ));
+        } else if before.file_type().is_fifo() {
+            return read(copy_of_pipe(&file, cannot_read)?);
+        } else if !before.is_file() {
+            return Err(setting_error!(setting, "{name} is a device; name a file"));
         }
+
+        let outcome = read(file.try_clone().and_then(SharedFile::new).map_err(cannot_read)?);
+        let version = |metadata: Metadata| (metadata.len(), metadata.modified().ok());
+        if version(file.metadata().map_err(cannot_read)?) != version(before) {
+            return Err(setting_error!(
+                setting,
+                "{name} changed while it was being read; start again once it is complete"
+            ));
+        }
+        outcome
     }
 }
 
+/// A pipe can be read only once, and a file is read for its checksum and again for its rows.
+fn copy_of_pipe(pipe: &File, cannot_read: impl Fn(io::Error) -> anyhow::Error) -> Result<SharedFile> {
+    let mut copy = ScratchFile::new();
+    let mut chunk = Vec::new();
+    while pipe.take(PIPE_CHUNK_BYTES).read_to_end(&mut chunk).map_err(&cannot_read)? > 0 {
+        copy.write(&chunk)?;
+        chunk.clear();
+    }
+    copy.finish()
+}
+
 /// The files of `source`, in order, and a name for their rows. A hub data set's commit is written back.
-pub(super) fn locate(source: &mut Source, setting: &str) -> anyhow::Result<Vec<(DataFile, String)>> {
+pub(super) fn locate(source: &mut Source, setting: &str) -> Result<Vec<(DataFile, String)>> {
     let path = source.path.clone();
     if let Some(id) = path.strip_prefix(HUB_PREFIX) {
         let files = hub_data_files(id.trim_start_matches("//datasets/"), source, setting)?.into_iter();

@@ -1,57 +1,74 @@
-//! Data sets: every row is read and checked at the start, and none is tokenised.
+//! Data sets: every row is checked at the start and kept on disk, and none is tokenised.
 
 mod example;
 mod files;
 mod hold_out;
 mod layout;
+mod load;
 mod row;
+mod store;
 #[cfg(test)]
 mod tests;
 mod variables;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
+use std::sync::Arc;
 
 use anyhow::Result;
 use tidepool_checkpoint::Checksum;
-use tidepool_config::{Data, Schema, Source, input_error, setting_error};
+use tidepool_config::{Data, Schema, Source, input_error};
 
 pub use self::example::{Example, Prompt};
 pub use self::files::BUILTIN_FILES;
-use self::layout::Layout;
+use self::load::SourceLoader;
 pub(crate) use self::row::Columns;
-use self::row::{Row, missing_column};
-use crate::formats::{self, Hints, encoding_named, folded};
-use crate::quote::{quote, shorten};
+use self::row::missing_column;
+use self::store::RowStore;
+use crate::formats::folded;
+use crate::quote::shorten;
 
 /// The rows of one or more sources, in order. Each has at least one.
+///
+/// Memory holds only an index of the rows. Each is read from a temporary file when it is asked for.
 #[derive(Debug)]
 pub struct Dataset {
-    examples: Vec<Example>,
     pub(crate) parts: Vec<Part>,
     checksum: String,
     schema: Schema,
 }
 
 /// The rows of one source.
-#[derive(Debug, Clone)]
+#[derive(Debug)]
 pub(crate) struct Part {
+    /// Their indices in the data set.
     pub rows: Range<usize>,
     pub weight: Option<f64>,
     answer_column: String,
+    store: Arc<RowStore>,
+    /// For each row, its index in `store`, which the training rows share with the held-out ones.
+    stored_indices: Vec<usize>,
 }
 
 #[expect(clippy::len_without_is_empty, reason = "a data set is never empty")]
 impl Dataset {
     /// Reads `sources`, which the config lists at `setting`. The commits of hub data sets are written back.
     pub fn open(schema: Schema, sources: &mut [Source], data: &Data, setting: &str) -> Result<Self> {
-        let mut dataset = Self { examples: Vec::new(), parts: Vec::new(), checksum: String::new(), schema };
+        let mut dataset = Self { parts: Vec::new(), checksum: String::new(), schema };
         let mut checksum = Checksum::default();
         let locate = |(index, source)| files::locate(source, &format!("{setting}[{index}]"));
         let mut found = sources.iter_mut().enumerate().map(locate).collect::<Result<Vec<_>>>()?;
         files::tell_apart(&mut found);
         for (index, (source, files)) in sources.iter().zip(found).enumerate() {
-            dataset.add(source, files, data, &format!("{setting}[{index}]"), &mut checksum)?;
+            let loader = SourceLoader { schema, source, data, setting: format!("{setting}[{index}]") };
+            let store = loader.load(files, &mut checksum)?;
+            dataset.push(Part {
+                rows: 0..store.len(),
+                weight: source.weight,
+                answer_column: loader.answer_column().into(),
+                stored_indices: (0..store.len()).collect(),
+                store: Arc::new(store),
+            });
             // Where the files lie may change on resume, but not how they are read.
             let mut options = source.clone();
             (options.path, options.revision) = Default::default();
@@ -64,65 +81,16 @@ impl Dataset {
         Ok(Self { checksum: checksum.text(), ..dataset })
     }
 
-    fn add(
-        &mut self,
-        source: &Source,
-        files: Vec<(files::DataFile, String)>,
-        data: &Data,
-        setting: &str,
-        checksum: &mut Checksum,
-    ) -> Result<()> {
-        let encoding = source.encoding.as_deref().map(|label| {
-            let unknown = || {
-                setting_error!(
-                    format!("{setting}.encoding"),
-                    "{} is not known; name one such as `windows-1252` or `gbk`",
-                    quote(label)
-                )
-            };
-            encoding_named(label).ok_or_else(unknown)
-        });
-        let encoding = encoding.transpose()?;
-        let layout = Layout::new(self.schema, source, data, setting)?;
-        let (text_columns, answer_columns) =
-            (layout.text_columns(), Vec::from_iter(layout.answers.iter().map(|name| folded(name))));
-        let hints = Hints { encoding, text_columns: &text_columns, answer_columns: &answer_columns };
-        let (wanted, start, mut seen) =
-            (source.skip..source.skip.saturating_add(source.take.unwrap_or(usize::MAX)), self.len(), 0);
-        for (file, name) in files {
-            let (bytes, name) = (file.read().map_err(|problem| setting_error!(setting, "{problem}"))?, name.into());
-            checksum.add(&bytes);
-            formats::read(&file.name, bytes, &hints, &mut |origin, text, unpadded| {
-                if wanted.contains(&seen) {
-                    self.examples.push(layout.read(origin, text, unpadded, &name)?);
-                }
-                seen += 1;
-                Ok(())
-            })?;
-        }
-        if self.len() == start {
-            return Err(setting_error!(format!("{setting}.skip"), "leaves none of the {seen} rows; lower it"));
-        }
-        let answer_column = source.answer_column.as_ref().unwrap_or(&data.answer_column).clone();
-        if self.schema == Schema::Rollouts
-            && layout.answers.len() == 1
-            && self.examples[start..].iter().all(|row| row.answers.is_empty())
-        {
-            let Example { origin, row, .. } = self.get(start);
-            return Err(Row::parse(origin.clone(), row)?.lacks("answer_column", &answer_column));
-        }
-        self.parts.push(Part { rows: start..self.len(), weight: source.weight, answer_column });
-        Ok(())
+    /// Puts the rows of `part` after its own.
+    fn push(&mut self, part: Part) {
+        let start = self.len();
+        self.parts.push(Part { rows: start..start + part.stored_indices.len(), ..part });
     }
 
     /// Its rows, and then those of `other`.
     #[must_use]
     pub fn followed_by(mut self, other: Self) -> Self {
-        let start = self.len();
-        self.parts.extend(
-            other.parts.into_iter().map(|part| Part { rows: start + part.rows.start..start + part.rows.end, ..part }),
-        );
-        self.examples.extend(other.examples);
+        other.parts.into_iter().for_each(|part| self.push(part));
         self.checksum = format!("{}+{}", self.checksum, other.checksum);
         self
     }
@@ -139,31 +107,49 @@ impl Dataset {
 
     /// The number of rows.
     pub fn len(&self) -> usize {
-        self.examples.len()
+        self.parts.last().map_or(0, |part| part.rows.end)
     }
 
-    /// The row at `index`, which must be less than [`Self::len`].
-    pub fn get(&self, index: usize) -> &Example {
-        &self.examples[index]
+    /// Reads the row at `index`, which must be less than [`Self::len`]. Only a failing disk makes this an error.
+    pub fn get(&self, index: usize) -> Result<Example> {
+        let (part, stored_index) = self.find(index);
+        part.store.get(stored_index)
     }
 
-    /// The rows, in file order.
-    pub fn iter(&self) -> impl ExactSizeIterator<Item = &Example> {
-        self.examples.iter()
+    /// Reads the rows, in file order.
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = Result<Example>> {
+        (0..self.len()).map(|index| self.get(index))
     }
 
     /// The names of its rows' sources.
     pub fn sources(&self) -> BTreeSet<&str> {
-        self.examples.chunk_by(|a, b| a.source == b.source).map(|rows| &*rows[0].source).collect()
+        let mut names = BTreeSet::new();
+        names.extend((0..self.len()).map(|index| self.source_of(index)));
+        names
+    }
+
+    /// The name of the source of the row at `index`, which is known without reading the row.
+    pub(crate) fn source_of(&self, index: usize) -> &str {
+        let (part, stored_index) = self.find(index);
+        part.store.source(stored_index)
+    }
+
+    /// The part that has the row at `index`, and the row's index in that part's store.
+    fn find(&self, index: usize) -> (&Part, usize) {
+        let part = &self.parts[self.parts.partition_point(|part| part.rows.end <= index)];
+        (part, part.stored_indices[index - part.rows.start])
     }
 
     /// The error for row `index`, which has no answer although the reward called `reward_name` needs one.
     pub(crate) fn lacks_answer(&self, index: usize, reward_name: &str) -> anyhow::Error {
-        let part = self.parts.iter().find(|part| part.rows.contains(&index)).expect("every row is in a part");
-        let (example, column) = (self.get(index), &part.answer_column);
+        let (part, _) = self.find(index);
+        let example = match self.get(index) {
+            Ok(example) => example,
+            Err(error) => return error,
+        };
+        let column = &part.answer_column;
         let Columns(columns) = serde_json::from_str(&example.row).expect("it was parsed when it was read");
-        let is_gap = columns.iter().any(|(name, _)| folded(name) == folded(column))
-            || self.examples[part.rows.clone()].iter().any(|example| !example.answers.is_empty());
+        let is_gap = part.store.has_answers || columns.iter().any(|(name, _)| folded(name) == folded(column));
         let problem = if is_gap {
             format!("this row has none; fill in its `{}`, or remove the row", shorten(column))
         } else {

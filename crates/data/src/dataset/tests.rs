@@ -16,7 +16,7 @@ const CLEAN: &str =
 const TABLE: &str = "prompt,answer\n\"Café, \"\"ok\"\"?\",49\n\"a\nb\",0.5\n";
 
 fn contents(dataset: &Dataset) -> Vec<(Prompt, Vec<String>)> {
-    dataset.iter().map(|example| (example.prompt.clone(), example.answers.clone())).collect()
+    dataset.iter().map(Result::unwrap).map(|example| (example.prompt.clone(), example.answers.clone())).collect()
 }
 
 fn open(sources: &mut [Source]) -> Result<Dataset> {
@@ -77,7 +77,7 @@ fn utf16_without_a_mark_is_read_only_if_it_is_stated() {
     for (name, text) in [("a.jsonl", CLEAN), ("a.csv", TABLE)] {
         let bytes = Vec::from_iter(text.replace('é', "e").encode_utf16().flat_map(u16::to_le_bytes));
         let stated = dataset_as(name, &bytes, |source| source.encoding = Some("UTF-16LE".into())).unwrap();
-        assert_eq!(stated.get(0).prompt.text(), "Cafe, \"ok\"?");
+        assert_eq!(stated.get(0).unwrap().prompt.text(), "Cafe, \"ok\"?");
         assert_mentions(&refusal(dataset_as(name, &bytes, |_| {})), &[&format!("{name}:")]);
     }
 }
@@ -88,11 +88,11 @@ fn d1_parquet_from_other_writers_loads() {
     for writer in ["pandas", "datasets"] {
         for (kind, answers) in [("string", &["49"][..]), ("integer", &["49"]), ("list", &["49", "forty-nine"])] {
             let rows = open(&mut [format!("{folder}/{writer}_{kind}.parquet").as_str().into()]).unwrap();
-            let first = rows.get(0);
+            let first = rows.get(0).unwrap();
             assert_eq!(first.prompt, Prompt::Messages(vec![json!({"role": "user", "content": "Add 15 and 34."})]));
             assert_eq!((&*first.source, first.answers.join("|"), rows.len()), ("sums", answers.join("|"), 2));
             assert_mentions(first.columns().get(), &[r#""extra_info":{"index":0"#]);
-            assert_mentions(rows.get(1).columns().get(), &[r#""extra_info":null"#]);
+            assert_mentions(rows.get(1).unwrap().columns().get(), &[r#""extra_info":null"#]);
         }
     }
     let whole = std::fs::read(format!("{folder}/pandas_list.parquet")).unwrap();
@@ -104,10 +104,13 @@ fn d1_parquet_from_other_writers_loads() {
 #[test]
 fn a_numeric_answer_keeps_every_digit() {
     for answer in ["7", "-0.10", "123456789012345678901234567890"] {
-        assert_eq!(dataset(format!(r#"{{"prompt": "a", "answer": {answer} }}"#)).unwrap().get(0).answers, [answer]);
+        assert_eq!(
+            dataset(format!(r#"{{"prompt": "a", "answer": {answer} }}"#)).unwrap().get(0).unwrap().answers,
+            [answer]
+        );
     }
     let rows = dataset_as("a.csv", "prompt,answer,level,code\n12,007,3,01\nb,8,4,2", |_| {}).unwrap();
-    assert_eq!(rows.get(0).columns().get(), r#"{"prompt":"12","answer":"007","level":3,"code":"01"}"#);
+    assert_eq!(rows.get(0).unwrap().columns().get(), r#"{"prompt":"12","answer":"007","level":3,"code":"01"}"#);
 }
 
 #[test]
@@ -125,6 +128,7 @@ fn names_the_file_the_row_and_the_column() {
             b"[\n{\"prompt\": \"a\"},\n{\"promt\": \"b\"}]",
             &["rows.json:3", "data.prompt_column", "mean `promt`"],
         ),
+        ("json", b"[\n{\"prompt\": \"a\"}", &["rows.json:2", "the file ends before `,` or `]`"]),
         ("jsonl", br#"{"Prompt": "a", "PROMPT": "b"}"#, &["`Prompt` and `PROMPT`"]),
         ("jsonl", br#"{"prompt": "a", "answer": 1, "answer": 2}"#, &["`answer` and `answer`"]),
         ("jsonl", br#"{"prompt": null}"#, &["`prompt` is empty"]),
@@ -152,7 +156,10 @@ fn names_the_file_the_row_and_the_column() {
 fn finds_files_or_names_the_setting() {
     let folder = folder(&[("b.jsonl", &numbered(2)), ("a.jsonl", &numbered(1)), (".hidden.jsonl", "x")]);
     let at = |name: &str| open(&mut [folder.path().join(name).to_str().unwrap().into()]);
-    assert_eq!(Vec::from_iter(at("*.jsonl").unwrap().iter().map(|row| &*row.source)), ["a", "b", "b"]);
+    assert_eq!(
+        Vec::from_iter(at("*.jsonl").unwrap().iter().map(|row| row.unwrap().source.to_string())),
+        ["a", "b", "b"]
+    );
     for name in ["x/test-00000-of-00002.jsonl", "x/test-00001-of-00002.jsonl", "y/test.jsonl"]
         .map(|name| folder.path().join(name))
     {
@@ -181,14 +188,16 @@ fn a_template_and_a_system_prompt_make_the_prompt() {
         })
     };
     let expected = json!([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "sums: 1 + {{ 1 }} \\boxed{}\n"}]);
-    assert_eq!(json!(with("{{ topic }}: {{ prompt }} \\boxed{}\n").unwrap().get(0).prompt), expected);
+    assert_eq!(json!(with("{{ topic }}: {{ prompt }} \\boxed{}\n").unwrap().get(0).unwrap().prompt), expected);
     assert_mentions(&refusal(with("{{ topc }}")), &["a.csv:2", "`Topic`"]);
     assert_mentions(&refusal(with("{question}")), &["prompt_template", "{{ question }}"]);
 }
 
 #[test]
 fn slices_and_held_out_rows_do_not_overlap() {
-    let texts = |rows: &Dataset| Vec::from_iter(rows.iter().map(|row| row.prompt.text().parse::<usize>().unwrap()));
+    let texts = |rows: &Dataset| {
+        Vec::from_iter(rows.iter().map(Result::unwrap).map(|row| row.prompt.text().parse::<usize>().unwrap()))
+    };
     let slice = |skip, take| dataset_as("a.jsonl", numbered(20), |source| (source.skip, source.take) = (skip, take));
     assert_eq!(texts(&slice(17, Some(2)).unwrap()), [17, 18]);
     assert_ne!(slice(1, None).unwrap().checksum(), slice(2, None).unwrap().checksum());
@@ -199,7 +208,8 @@ fn slices_and_held_out_rows_do_not_overlap() {
 
 #[test]
 fn a_prompt_is_held_out_with_all_its_repeats() {
-    let prompts = |rows: &Dataset| BTreeSet::from_iter(rows.iter().map(|row| row.prompt.text().to_owned()));
+    let prompts =
+        |rows: &Dataset| BTreeSet::from_iter(rows.iter().map(Result::unwrap).map(|row| row.prompt.text().to_owned()));
     let repeated = || dataset_as("a.jsonl", numbered(20).repeat(5), |_| {}).unwrap();
     let two_sources = repeated().followed_by(dataset_as("b.jsonl", numbered(30), |_| {}).unwrap());
     for (rows, held_out_rows) in [(repeated(), 25), (two_sources, 25 + 8)] {
@@ -215,7 +225,7 @@ fn a_prompt_is_held_out_with_all_its_repeats() {
 fn without_repeats_the_held_out_rows_are_the_first_of_a_fixed_permutation() {
     let places = RandomKey::new(0, Purpose::HoldOut).permutation(20);
     let [_, held_out] = dataset_as("a.jsonl", numbered(20), |_| {}).unwrap().split(0.25).unwrap();
-    let rows = held_out.iter().map(|row| row.prompt.text().parse::<usize>().unwrap());
+    let rows = held_out.iter().map(Result::unwrap).map(|row| row.prompt.text().parse::<usize>().unwrap());
     assert_eq!(Vec::from_iter(rows), Vec::from_iter((0..20).filter(|&row| places[row] < 5)));
 }
 
@@ -229,6 +239,64 @@ fn weights_set_the_mix_of_every_batch_and_each_source_has_its_own_epochs() {
     assert!((0..53).all(|row| rows.iter().filter(|&&one| one == row).count() == if row < 3 { 100 } else { 2 }));
 }
 
+#[test]
+fn rows_on_disk_are_read_in_any_order_after_their_file_is_gone() {
+    let row = |number: usize| json!({"prompt": format!("{number}{}", " ".repeat(100_000))});
+    let rows = dataset(String::from_iter((0..100).map(|number| format!("{}\n", row(number))))).unwrap();
+    for number in [99, 0, 42] {
+        let example = rows.get(number).unwrap();
+        assert_eq!(example.prompt.text(), row(number)["prompt"]);
+        assert!(example.origin.ends_with(&format!("rows.jsonl:{}", number + 1)));
+    }
+}
+
+#[test]
+fn take_stops_reading_rows_but_the_checksum_is_of_the_whole_file() {
+    for (name, text) in [
+        ("a.jsonl", "{\"prompt\": \"a\"}\nbroken"),
+        ("a.json", "[{\"prompt\": \"a\"}, broken"),
+        ("a.csv", "prompt\na\n\"broken"),
+    ] {
+        let rows = dataset_as(name, text, |source| source.take = Some(1)).unwrap();
+        let options = r#"{"path":"","skip":0,"take":1}"#;
+        assert_eq!(rows.checksum(), Checksum::of(format!("{text}{options}").as_bytes()));
+        refusal(dataset_as(name, text, |_| {}));
+    }
+    // The last row still decides the type of a column.
+    let rows = dataset_as("a.csv", "prompt,level\na,1\nb,high", |source| source.take = Some(1)).unwrap();
+    assert_eq!(rows.get(0).unwrap().columns().get(), r#"{"prompt":"a","level":"1"}"#);
+}
+
+#[test]
+fn characters_and_line_endings_may_straddle_the_chunks_of_a_read() {
+    // A line has an odd number of bytes, so over 64 Ki of them each of its bytes comes last in some chunk.
+    let text = "éé\r\n".repeat(70_000).replace("é\r", "éx\r");
+    let rows = dataset_as("a.csv", format!("prompt\r\n\"{text}\"\r\n"), |_| {}).unwrap();
+    assert!(rows.get(0).unwrap().prompt.text() == text.replace('\r', ""));
+}
+
+#[test]
+fn a_pipe_is_read_and_a_device_is_refused() {
+    let folder = folder(&[]);
+    let pipe = folder.path().join("rows.jsonl");
+    rustix::fs::mkfifoat(rustix::fs::CWD, &pipe, rustix::fs::Mode::RWXU).unwrap();
+    let source = pipe.to_str().unwrap().into();
+    let writer = std::thread::spawn(move || std::fs::write(pipe, CLEAN).unwrap());
+    let from_pipe = open(&mut [source]).unwrap();
+    writer.join().unwrap();
+    assert_eq!(contents(&from_pipe), contents(&dataset(CLEAN).unwrap()));
+    assert_mentions(&refusal(open(&mut ["/dev/zero".into()])), &["/dev/zero is a device"]);
+}
+
+#[test]
+fn a_file_that_changes_while_it_is_read_is_refused() {
+    let folder = folder(&[("a.jsonl", CLEAN)]);
+    let path = folder.path().join("a.jsonl");
+    let (file, _) = files::locate(&mut path.to_str().unwrap().into(), "data.train[0]").unwrap().remove(0);
+    let outcome = file.read("data.train[0]", |_| Ok(std::fs::write(&path, CLEAN.repeat(2))?));
+    assert_mentions(&refusal(outcome), &["a.jsonl changed while"]);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig {
         rng_seed: prop::test_runner::RngSeed::Fixed(0),
@@ -240,7 +308,8 @@ proptest! {
     fn any_text_is_read_back_and_any_cut_is_refused(text in "(?s).{0,20}", cut: prop::sample::Index) {
         let line = json!({"prompt": [{"role": "user", "content": text}], "answer": text}).to_string();
         let rows = dataset(&line).unwrap();
-        prop_assert_eq!((rows.get(0).prompt.text(), &rows.get(0).answers[0]), (&*text, &text));
+        let row = rows.get(0).unwrap();
+        prop_assert_eq!((row.prompt.text(), &row.answers[0]), (&*text, &text));
         refusal(dataset(&line.as_bytes()[..cut.index(line.len())]));
     }
 
@@ -251,7 +320,7 @@ proptest! {
         prompts.iter().for_each(|prompt| writer.write_record([prompt, "1"]).unwrap());
         let text = String::from_utf8(writer.into_inner().unwrap()).unwrap();
         let rows = dataset_as("a.csv", &savings(&text)[saving], |_| {}).unwrap();
-        prop_assert_eq!(Vec::from_iter(rows.iter().map(|row| row.prompt.text().to_owned())), prompts);
+        prop_assert_eq!(Vec::from_iter(rows.iter().map(Result::unwrap).map(|row| row.prompt.text().to_owned())), prompts);
     }
 
     #[test]

@@ -1,50 +1,104 @@
 //! Reads Arrow's two IPC formats: the stream that `datasets` saves, and the file, which is also called Feather.
 
-use std::io::Cursor;
+use std::io::BufReader;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use arrow_array::RecordBatchReader;
 use arrow_ipc::reader::{FileReader, StreamReader, read_footer_length};
-use arrow_ipc::root_as_footer;
+use arrow_ipc::{Message, root_as_footer, root_as_message};
 
 use super::Visit;
 use super::batches::{self, Table};
+use super::limits::check_expansion;
+use crate::storage::SharedFile;
 
 const FILE_START: &[u8] = b"ARROW1";
-const STREAM_START: &[u8] = b"\xff\xff\xff\xff";
+/// The length of the footer, and `ARROW1` again.
+const FILE_TRAILER_BYTES: usize = 10;
+/// What comes before the length of each message.
+const CONTINUATION: [u8; 4] = [0xff; 4];
 const STREAM_END: &[u8] = b"\xff\xff\xff\xff\0\0\0\0";
 
 /// Whether `bytes` start as either format does.
 pub(super) fn starts(bytes: &[u8]) -> bool {
-    bytes.starts_with(FILE_START) || bytes.starts_with(STREAM_START)
+    bytes.starts_with(FILE_START) || bytes.starts_with(&CONTINUATION)
 }
 
-pub(super) fn read(name: &str, bytes: &[u8], visit: Visit<'_>) -> Result<()> {
-    batches::read(name, "Arrow", || open(bytes), visit)
+pub(super) fn read(name: &str, file: SharedFile, visit: Visit<'_>) -> Result<()> {
+    batches::read(name, "Arrow", || open(file), visit)
 }
 
-fn open(bytes: &[u8]) -> Result<Table<'_>> {
-    ensure!(starts(bytes), "it does not start as an Arrow file does");
-    let batches: Box<dyn RecordBatchReader> = if bytes.starts_with(FILE_START) {
-        check_footer(bytes)?;
-        Box::new(FileReader::try_new(Cursor::new(bytes), None)?)
+fn open(file: SharedFile) -> Result<Table> {
+    let start = file.read_up_to(0, FILE_START.len())?;
+    ensure!(starts(&start), "it does not start as an Arrow file does");
+    let batches: Box<dyn RecordBatchReader> = if start == FILE_START {
+        check_file(&file)?;
+        Box::new(FileReader::try_new(BufReader::new(file), None)?)
     } else {
-        // The library takes a stream that was cut between two batches for a whole one.
-        ensure!(bytes.ends_with(STREAM_END), "the stream has no end marker, so it was cut short or never closed");
-        Box::new(StreamReader::try_new(bytes, None)?)
+        check_stream(&file)?;
+        Box::new(StreamReader::try_new(BufReader::new(file), None)?)
     };
     Ok(Table { columns: batches.schema().fields().clone(), batches })
 }
 
 /// Refuses a file whose footer gives lengths beyond the file's own. The library would first allocate that much.
-fn check_footer(bytes: &[u8]) -> Result<()> {
-    let (rest, trailer) = bytes.split_last_chunk().context("it is cut short")?;
-    let start = rest.len().checked_sub(read_footer_length(*trailer)?).context("its footer is longer than the file")?;
-    let footer = root_as_footer(&rest[start..]).map_err(|error| anyhow!("its footer is damaged: {error}"))?;
-    let possible_lengths = 0..bytes.len() as i64;
+fn check_file(file: &SharedFile) -> Result<()> {
+    let footer_end = file.length().saturating_sub(FILE_TRAILER_BYTES as u64);
+    let footer_length = read_footer_length(read_array(file, footer_end)?)?;
+    let footer_start = footer_end.checked_sub(footer_length as u64).context("its footer is longer than the file")?;
+    let footer = file.read_range(footer_start, footer_length)?;
+    let footer = root_as_footer(&footer).map_err(|error| anyhow!("its footer is damaged: {error}"))?;
+    let possible_lengths = 0..file.length() as i64;
     for block in footer.dictionaries().into_iter().chain(footer.recordBatches()).flatten() {
-        let lengths = [block.metaDataLength().into(), block.bodyLength()];
+        let lengths = [block.offset(), block.metaDataLength().into(), block.bodyLength()];
         ensure!(lengths.iter().all(|length| possible_lengths.contains(length)), "a batch is longer than the file");
+        check_message(file, block.offset() as u64)?;
     }
     Ok(())
+}
+
+fn check_stream(file: &SharedFile) -> Result<()> {
+    // The library takes a stream that was cut between two batches for a whole one.
+    let end = file.read_up_to(file.length().saturating_sub(STREAM_END.len() as u64), STREAM_END.len())?;
+    ensure!(end == STREAM_END, "the stream has no end marker, so it was cut short or never closed");
+    let mut offset = 0;
+    while let Some(next_offset) = check_message(file, offset)? {
+        offset = next_offset;
+    }
+    Ok(())
+}
+
+/// Refuses the message at `offset` if it would expand too far. Gives the offset after it, or `None` for the end marker.
+fn check_message(file: &SharedFile, mut offset: u64) -> Result<Option<u64>> {
+    if read_array(file, offset)? == CONTINUATION {
+        offset += CONTINUATION.len() as u64;
+    }
+    let metadata_length = u32::from_le_bytes(read_array(file, offset)?);
+    if metadata_length == 0 {
+        return Ok(None);
+    }
+    let metadata_start = offset + size_of::<u32>() as u64;
+    let metadata = file.read_range(metadata_start, metadata_length as usize)?;
+    let message = root_as_message(&metadata).map_err(|error| anyhow!("a message is damaged: {error}"))?;
+    let body_start = metadata_start + u64::from(metadata_length);
+    let body_length = u64::try_from(message.bodyLength())?;
+    check_expansion("a batch", body_length, unpacked_bytes(file, message, body_start)?)?;
+    Ok(Some(body_start + body_length))
+}
+
+/// How many bytes the compressed buffers of `message` say that they hold. The library unpacks no more than that.
+fn unpacked_bytes(file: &SharedFile, message: Message<'_>, body_start: u64) -> Result<u64> {
+    let batch = message.header_as_record_batch().or_else(|| message.header_as_dictionary_batch()?.data());
+    let compressed_buffers = batch.filter(|batch| batch.compression().is_some()).and_then(|batch| batch.buffers());
+    let mut total = 0_u64;
+    for buffer in compressed_buffers.into_iter().flatten().filter(|buffer| buffer.length() > 0) {
+        let stated = i64::from_le_bytes(read_array(file, body_start + u64::try_from(buffer.offset())?)?);
+        // A buffer that is stored as it is says -1.
+        total = total.saturating_add(stated.max(0) as u64);
+    }
+    Ok(total)
+}
+
+fn read_array<const N: usize>(file: &SharedFile, start: u64) -> Result<[u8; N]> {
+    Ok(file.read_range(start, N)?[..].try_into()?)
 }

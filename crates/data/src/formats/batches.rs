@@ -6,24 +6,19 @@ use arrow_schema::Fields;
 use tidepool_config::input_error;
 use tidepool_unwind::quietly;
 
-use super::Visit;
 use super::row_writer::row_as_json;
+use super::{Next, Visit};
 use crate::quote::shorten_message;
 
 /// An open columnar file.
-pub(super) struct Table<'a> {
+pub(super) struct Table {
     /// The columns of the batches, in which each field of JSON text has Arrow's JSON extension type.
     pub columns: Fields,
-    pub batches: Box<dyn RecordBatchReader + 'a>,
+    pub batches: Box<dyn RecordBatchReader>,
 }
 
 /// Visits each row of the file called `name`. Messages call its kind `format`.
-pub(super) fn read<'a>(
-    name: &str,
-    format: &str,
-    open: impl FnOnce() -> Result<Table<'a>>,
-    visit: Visit<'_>,
-) -> Result<()> {
+pub(super) fn read(name: &str, format: &str, open: impl FnOnce() -> Result<Table>, visit: Visit<'_>) -> Result<()> {
     let damaged = |error: anyhow::Error| {
         let cause = shorten_message(&error.to_string());
         input_error!("{name}: cannot read it as {format}: {cause}; write the file again")
@@ -36,7 +31,9 @@ pub(super) fn read<'a>(
             let origin = format!("{name}, row {num_rows}");
             let row = without_panic(|| row_as_json(&table.columns, &batch, index))
                 .map_err(|error| input_error!("{origin}: {error:#}"))?;
-            visit(origin, &row.padded, row.unpadded.as_deref())?;
+            if visit(origin, &row.padded, row.unpadded.as_deref())? == Next::Stop {
+                return Ok(());
+            }
         }
     }
     Ok(())

@@ -8,26 +8,37 @@ use arrow_schema::{DataType, Field, FieldRef};
 use parquet::arrow::arrow_reader::{ArrowReaderOptions, ParquetRecordBatchReaderBuilder};
 use parquet::arrow::parquet_to_arrow_schema;
 use parquet::basic::ConvertedType;
-use parquet::file::metadata::FileMetaData;
+use parquet::file::metadata::{FileMetaData, ParquetMetaData};
 
 use super::Visit;
 use super::batches::{self, Table};
+use super::parquet_pages::CheckedPages;
 use super::row_writer::{JSON_EXTENSION, is_json};
+use crate::storage::SharedFile;
 
 /// A column of this many of the largest rows still fits Arrow's 32-bit offsets.
-const ROWS_PER_BATCH: usize = 64;
+const MOST_ROWS_PER_BATCH: i64 = 64;
+/// Long rows are read in smaller batches, of about this size.
+const BYTES_PER_BATCH: i64 = 16 << 20;
 
-pub(super) fn read(name: &str, bytes: Vec<u8>, visit: Visit<'_>) -> Result<()> {
-    batches::read(name, "Parquet", || open(bytes), visit)
+pub(super) fn read(name: &str, file: SharedFile, visit: Visit<'_>) -> Result<()> {
+    batches::read(name, "Parquet", || open(file), visit)
 }
 
-fn open(bytes: Vec<u8>) -> Result<Table<'static>> {
+fn open(file: SharedFile) -> Result<Table> {
     // Some tools change the columns and keep the Arrow schema that a file stores, which the library would refuse.
     let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-    let builder = ParquetRecordBatchReaderBuilder::try_new_with_options(bytes::Bytes::from(bytes), options)?;
+    let builder = ParquetRecordBatchReaderBuilder::try_new_with_options(CheckedPages(file), options)?;
     let mut json_leaves = json_leaves(builder.metadata().file_metadata()).into_iter();
     let columns = builder.schema().fields().iter().map(|column| mark_json(column, &mut json_leaves)).collect();
-    Ok(Table { columns, batches: Box::new(builder.with_batch_size(ROWS_PER_BATCH).build()?) })
+    let batch_size = rows_per_batch(builder.metadata());
+    Ok(Table { columns, batches: Box::new(builder.with_batch_size(batch_size).build()?) })
+}
+
+fn rows_per_batch(metadata: &ParquetMetaData) -> usize {
+    let mean_row_bytes = metadata.row_groups().iter().map(|group| group.total_byte_size() / group.num_rows().max(1));
+    let largest_mean = mean_row_bytes.fold(1, i64::max);
+    (BYTES_PER_BATCH / largest_mean).clamp(1, MOST_ROWS_PER_BATCH) as usize
 }
 
 /// Whether each leaf of the schema holds JSON text. Writers say so in Parquet's schema, or in the stored Arrow one.

@@ -9,8 +9,9 @@ use arrow_array::{Array, RecordBatch, downcast_dictionary_array};
 use arrow_schema::{DataType, Field, Fields};
 use serde_json::value::RawValue;
 
+use super::limits::MAX_ROW_BYTES;
 use super::scalars::{scalar_as_json, unreadable};
-use super::{MAX_ROW_BYTES, cause, tagged};
+use super::{cause, tagged};
 use crate::quote::quote;
 
 /// The name of Arrow's extension type for JSON text.
@@ -58,11 +59,7 @@ impl RowWriter {
     /// Writes `array[index]`. An error's text follows the name of the column.
     fn value(&mut self, field: &Field, array: &dyn Array, index: usize) -> Result<()> {
         // A few bytes of a file can stand for a list of billions of nulls.
-        ensure!(
-            self.json.len() <= MAX_ROW_BYTES,
-            "takes the row over the limit of {} MiB; remove the row",
-            MAX_ROW_BYTES >> 20
-        );
+        self.check_room_for(0)?;
         if is_null(array, index) {
             return self.plain("null");
         }
@@ -84,10 +81,10 @@ impl RowWriter {
             DataType::Utf8 => self.text(field, array.as_string::<i32>().value(index)),
             DataType::LargeUtf8 => self.text(field, array.as_string::<i64>().value(index)),
             DataType::Utf8View => self.text(field, array.as_string_view().value(index)),
-            DataType::Binary => self.plain(tagged::bytes(array.as_binary::<i32>().value(index))),
-            DataType::LargeBinary => self.plain(tagged::bytes(array.as_binary::<i64>().value(index))),
-            DataType::BinaryView => self.plain(tagged::bytes(array.as_binary_view().value(index))),
-            DataType::FixedSizeBinary(_) => self.plain(tagged::bytes(array.as_fixed_size_binary().value(index))),
+            DataType::Binary => self.bytes(array.as_binary::<i32>().value(index)),
+            DataType::LargeBinary => self.bytes(array.as_binary::<i64>().value(index)),
+            DataType::BinaryView => self.bytes(array.as_binary_view().value(index)),
+            DataType::FixedSizeBinary(_) => self.bytes(array.as_fixed_size_binary().value(index)),
             _ => self.plain(scalar_as_json(array, index)?),
         }
     }
@@ -130,7 +127,22 @@ impl RowWriter {
         self.plain('}')
     }
 
+    fn check_room_for(&self, num_bytes: usize) -> Result<()> {
+        ensure!(
+            self.json.len() + num_bytes <= MAX_ROW_BYTES,
+            "takes the row over the limit of {} MiB; remove the row",
+            MAX_ROW_BYTES >> 20
+        );
+        Ok(())
+    }
+
+    fn bytes(&mut self, bytes: &[u8]) -> Result<()> {
+        self.check_room_for(bytes.len())?;
+        self.plain(tagged::bytes(bytes))
+    }
+
     fn text(&mut self, field: &Field, text: &str) -> Result<()> {
+        self.check_room_for(text.len())?;
         if !is_json(field) {
             return Ok(serde_json::to_writer(&mut self.json, text)?);
         }

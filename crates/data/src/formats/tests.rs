@@ -1,15 +1,21 @@
 //! Parquet and Arrow files. `tests/reference/columnar.py` writes the fixtures.
 
+use std::io::{Cursor, Write};
 use std::sync::Arc;
 
 use anyhow::Result;
 use arrow_array::{ArrayRef, IntervalYearMonthArray, NullArray, RecordBatch, StringArray, TimestampSecondArray};
+use arrow_ipc::CompressionType;
+use arrow_ipc::writer::{FileWriter, IpcWriteOptions, StreamWriter};
 use arrow_schema::{DataType, Field, Schema};
 use parquet::arrow::ArrowWriter;
+use parquet::basic::Compression;
+use parquet::file::properties::WriterProperties;
 use serde_json::json;
 use tidepool_config::{Config, InputError};
 
-use super::{Hints, read};
+use super::{Hints, Next, read};
+use crate::storage::SharedFile;
 use crate::testing::{assert_mentions, dataset_as, folder, refusal};
 use crate::{Attempt, Rewards, builtin_rewards};
 
@@ -24,9 +30,9 @@ fn fixture(name: &str) -> Vec<u8> {
 fn rows(name: &str, bytes: Vec<u8>) -> Result<Vec<(String, Option<String>)>> {
     let mut rows = Vec::new();
     let hints = Hints { encoding: None, text_columns: &[], answer_columns: &[] };
-    read(name, bytes, &hints, &mut |_, row, unpadded| {
+    read(name, SharedFile::new(Cursor::new(bytes))?, &hints, &mut |_, row, unpadded| {
         rows.push((row.to_owned(), unpadded.map(str::to_owned)));
-        Ok(())
+        Ok(Next::Continue)
     })?;
     Ok(rows)
 }
@@ -41,7 +47,7 @@ fn table(array: ArrayRef, extension: Option<&str>) -> RecordBatch {
 }
 
 fn as_stream(table: &RecordBatch) -> Vec<u8> {
-    let mut writer = arrow_ipc::writer::StreamWriter::try_new(Vec::new(), &table.schema()).unwrap();
+    let mut writer = StreamWriter::try_new(Vec::new(), &table.schema()).unwrap();
     writer.write(table).unwrap();
     writer.into_inner().unwrap()
 }
@@ -64,8 +70,8 @@ fn the_json_type_is_decoded_and_only_the_nulls_of_structs_are_padding() {
         assert_eq!(rows(name, fixture(name)).unwrap(), expected, "{name}");
         assert_eq!(rows("no extension", fixture(name)).unwrap(), expected, "{name}");
         let examples = dataset_as(name, fixture(name), |_| {}).unwrap();
-        assert_eq!(examples.get(0).prompt.text(), "Café?");
-        assert_eq!(examples.get(0).answers, ["49", "a/b"]);
+        assert_eq!(examples.get(0).unwrap().prompt.text(), "Café?");
+        assert_eq!(examples.get(0).unwrap().answers, ["49", "a/b"]);
     }
     assert_eq!(rows("a.jsonl", br#"{"a": {"b": null}}"#.into()).unwrap()[0].1, None);
 }
@@ -112,11 +118,11 @@ fn prompts_and_answers_take_bytes_and_infinity_as_text() {
         })
     };
     let examples = open(2, None).unwrap();
-    assert_eq!(examples.get(0).prompt.text(), "Café?");
-    assert_eq!(examples.get(0).answers, ["-inf"]);
-    assert!(examples.get(1).answers.is_empty(), "NaN is a gap");
+    assert_eq!(examples.get(0).unwrap().prompt.text(), "Café?");
+    assert_eq!(examples.get(0).unwrap().answers, ["-inf"]);
+    assert!(examples.get(1).unwrap().answers.is_empty(), "NaN is a gap");
     let templated = open(1, Some("{{ prompt }} {{ extra_info.bounds[1] }}")).unwrap();
-    assert_eq!(templated.get(0).prompt.text(), "Café? inf");
+    assert_eq!(templated.get(0).unwrap().prompt.text(), "Café? inf");
     assert_mentions(&refusal(open(3, None)), &["a.parquet, row 3", "`prompt`", "bytes that are not UTF-8"]);
 }
 
@@ -136,7 +142,7 @@ def compute_score(solution_str, ground_truth, extra_info):
     let rewards = Rewards::build(&builtin_rewards(), &mut run.rewards).unwrap();
     let examples = dataset_as("a.parquet", fixture("beyond_json.parquet"), |source| source.take = Some(2)).unwrap();
     rewards.start(&[&examples]).unwrap();
-    let score = |example| rewards.score_group(&[Attempt::new(example, "", &[])]).unwrap()[0].total;
+    let score = |example: Result<_>| rewards.score_group(&[Attempt::new(&example.unwrap(), "", &[])]).unwrap()[0].total;
     assert_eq!(Vec::from_iter(examples.iter().map(score)), [Some(1.0), Some(2.0)]);
 }
 
@@ -181,6 +187,41 @@ fn a_footer_that_claims_gigabytes_is_refused_before_they_are_allocated() {
     block.set_bodyLength(1 << 32);
     bytes[position..][..block.0.len()].copy_from_slice(&block.0);
     assert_mentions(&refusal(rows("a.feather", bytes)), &["a.feather", "longer than the file"]);
+}
+
+#[test]
+fn a_page_or_a_batch_that_would_expand_to_gigabytes_is_refused_before_it_is_unpacked() {
+    let table = table(Arc::new(StringArray::from(vec!["a".repeat(4096)])), None);
+
+    let properties = WriterProperties::builder().set_compression(Compression::SNAPPY).build();
+    let mut writer = ArrowWriter::try_new(Vec::new(), table.schema(), Some(properties)).unwrap();
+    writer.write(&table).unwrap();
+    let mut parquet = writer.into_inner().unwrap();
+    // The first page follows `PAR1`. Its header starts with its type, its unpacked size and its packed size.
+    parquet[4..15].copy_from_slice(b"\x15\x04\x15\xfe\xff\xff\xff\x0f\x15\x80\x01");
+    assert_mentions(&refusal(rows("a.parquet", parquet)), &["a.parquet", "a page expands", "256 MiB"]);
+
+    let options = IpcWriteOptions::default().try_with_compression(Some(CompressionType::ZSTD)).unwrap();
+    let mut stream = StreamWriter::try_new_with_options(Vec::new(), &table.schema(), options.clone()).unwrap();
+    let mut file = FileWriter::try_new_with_options(Vec::new(), &table.schema(), options).unwrap();
+    stream.write(&table).and(file.write(&table)).unwrap();
+    for mut arrow in [stream.into_inner().unwrap(), file.into_inner().unwrap()] {
+        assert_eq!(rows("a.arrow", arrow.clone()).unwrap().len(), 1);
+        // A compressed buffer starts with its unpacked size, which zstd's signature follows.
+        let buffer_start = [&4096_i64.to_le_bytes()[..], b"\x28\xb5\x2f\xfd"].concat();
+        let stated_size = arrow.windows(buffer_start.len()).position(|bytes| bytes == buffer_start).unwrap();
+        arrow[stated_size..][..8].copy_from_slice(&(6_i64 << 30).to_le_bytes());
+        assert_mentions(&refusal(rows("a.arrow", arrow)), &["a.arrow", "a batch expands", "256 MiB"]);
+    }
+}
+
+#[test]
+fn gzipped_columnar_files_are_read() {
+    for name in CALLS {
+        let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::fast());
+        gzip.write_all(&fixture(name)).unwrap();
+        assert_eq!(rows("a.gz", gzip.finish().unwrap()).unwrap(), rows(name, fixture(name)).unwrap());
+    }
 }
 
 #[test]

@@ -60,23 +60,32 @@ impl Rewards {
     /// Starts each reward, and fails if a row of `datasets` lacks what one needs.
     pub fn start(&self, datasets: &[&Dataset]) -> Result<()> {
         let sources = Vec::from_iter(datasets.iter().flat_map(|dataset| dataset.sources()));
-        for (index, (name, (reward, function))) in self.names.iter().zip(&self.terms).enumerate() {
+        for (index, (reward, function)) in self.terms.iter().enumerate() {
             if let Some(unknown) = reward.sources.iter().find(|source| !sources.contains(&source.as_str())) {
                 let known = Vec::from_iter(sources.iter().take(30).map(|source| shorten(source)));
                 let problem = unknown_name("source", unknown, &Vec::from_iter(known.iter().map(String::as_str)));
                 return Err(setting_error!(format!("rewards[{index}].sources"), "{problem}"));
             }
             for dataset in datasets {
-                let rows = || dataset.iter().enumerate().filter(|(_, example)| self.applies(index, example));
+                let rows = (0..dataset.len()).filter(|&row| self.scores_source(index, dataset.source_of(row)));
                 function
-                    .start_on_rows(&Vec::from_iter(rows().map(|(_, example)| example)))
+                    .start_on_rows(&mut rows.map(|row| dataset.get(row)))
                     .map_err(|error| setting_error!(format!("rewards[{index}]"), "{error:#}"))?;
-                for (row, example) in rows() {
-                    if function.needs_answer() && example.answers.is_empty() {
-                        return Err(dataset.lacks_answer(row, name));
-                    }
-                    function.check(example).with_context(|| example.origin.clone())?;
+            }
+        }
+        datasets.iter().try_for_each(|dataset| self.check_rows(dataset))
+    }
+
+    /// Reads each row once, for all the rewards that score it.
+    fn check_rows(&self, dataset: &Dataset) -> Result<()> {
+        for row in (0..dataset.len()).filter(|&row| self.any_scores_source(dataset.source_of(row))) {
+            let example = dataset.get(row)?;
+            for index in (0..self.terms.len()).filter(|&index| self.applies(index, &example)) {
+                let (_, function) = &self.terms[index];
+                if function.needs_answer() && example.answers.is_empty() {
+                    return Err(dataset.lacks_answer(row, &self.names[index]));
                 }
+                function.check(&example).with_context(|| example.origin.clone())?;
             }
         }
         Ok(())
@@ -84,12 +93,10 @@ impl Rewards {
 
     /// Fails if some row of `dataset` has no reward.
     pub fn require_coverage(&self, dataset: &Dataset) -> Result<()> {
-        let is_left_out = |example: &&Example| {
-            !self.terms.is_empty() && !(0..self.terms.len()).any(|index| self.applies(index, example))
-        };
-        dataset.iter().find(is_left_out).map_or(Ok(()), |Example { origin, source, .. }| {
-            Err(input_error!("{origin}: no reward scores the source {}; add it to the `sources` of one", quote(source)))
-        })
+        let is_left_out = |&row: &usize| !self.terms.is_empty() && !self.any_scores_source(dataset.source_of(row));
+        let Some(row) = (0..dataset.len()).find(is_left_out) else { return Ok(()) };
+        let Example { origin, source, .. } = dataset.get(row)?;
+        Err(input_error!("{origin}: no reward scores the source {}; add it to the `sources` of one", quote(&source)))
     }
 
     /// Each reward's label in the metrics. A repeated name gets `_2`, `_3` and so on.
@@ -104,8 +111,16 @@ impl Rewards {
 
     /// Whether reward `index` scores the completions of `example`.
     pub fn applies(&self, index: usize, example: &Example) -> bool {
+        self.scores_source(index, &example.source)
+    }
+
+    fn scores_source(&self, index: usize, source: &str) -> bool {
         let sources = &self.settings(index).sources;
-        sources.is_empty() || sources.iter().any(|source| **source == *example.source)
+        sources.is_empty() || sources.iter().any(|listed| listed == source)
+    }
+
+    fn any_scores_source(&self, source: &str) -> bool {
+        (0..self.terms.len()).any(|index| self.scores_source(index, source))
     }
 
     /// How many groups are worth scoring at once.
@@ -288,7 +303,8 @@ mod tests {
         };
         let rewards = build(&mut [only("last_number", "x"), only("length", "y")]).unwrap();
         rewards.start(&[&rows]).and(rewards.require_coverage(&rows)).unwrap();
-        let parts = |row| rewards.score_group(&[Attempt::new(rows.get(row), "4", &[1, 2])]).unwrap().remove(0).parts;
+        let parts =
+            |row| rewards.score_group(&[Attempt::new(&rows.get(row).unwrap(), "4", &[1, 2])]).unwrap().remove(0).parts;
         assert_eq!([parts(0), parts(1)], [[Some(1.0), None], [None, Some(2.0)]]);
         assert_mentions(
             &refusal(build(&mut [only("length", "x")]).unwrap().require_coverage(&rows)),

@@ -38,7 +38,7 @@ fn encode_file(
     let folder = folder(&[(name, content)]);
     let source = Source::from(folder.path().join(name).to_str().unwrap());
     let dataset = Dataset::open(schema, &mut [source], data, "data.train")?;
-    EncodedPrompt::new(dataset.get(0), schema, &base_model(template, data), usize::MAX)
+    EncodedPrompt::new(&dataset.get(0).unwrap(), schema, &base_model(template, data), usize::MAX)
 }
 
 /// The row's sequences in short: `[user Hi.][assistant ⟦Hello.]⟧`.
@@ -322,7 +322,7 @@ fn a_prefill_with_reasoning_is_never_learned() {
 fn a_model_with_no_template_reads_a_system_column_before_the_prompt() {
     let rows = crate::testing::dataset(r#"{"system": "Own.", "prompt": "Hi"}"#).unwrap();
     let tokenizer = byte_tokenizer(&[], &Data::default()).unwrap();
-    let encoded = EncodedPrompt::new(rows.get(0), Schema::Rollouts, &tokenizer, usize::MAX).unwrap();
+    let encoded = EncodedPrompt::new(&rows.get(0).unwrap(), Schema::Rollouts, &tokenizer, usize::MAX).unwrap();
     assert_eq!(tokenizer.spell(&encoded.ids), "<s>Own.\n\nHi");
 }
 
@@ -471,7 +471,7 @@ proptest! {
                 std::fs::write(&path, content).unwrap();
                 let mut sources = [Source::from(path.to_str().unwrap())];
                 let dataset = Dataset::open(Schema::Demonstrations, &mut sources, &Data::default(), "data.train").unwrap();
-                let encoded = EncodedPrompt::new(dataset.get(0), Schema::Demonstrations, &tokenizer, usize::MAX).unwrap();
+                let encoded = EncodedPrompt::new(&dataset.get(0).unwrap(), Schema::Demonstrations, &tokenizer, usize::MAX).unwrap();
                 prop_assert_eq!(&tokenizer.mark_learned(&encoded.transcripts[0]), &expected, "{} as {}", row, name);
                 prop_assert_eq!(&*first.get_or_insert(encoded.transcripts.clone()), &encoded.transcripts);
             }

@@ -5,7 +5,7 @@ use std::fmt::Write;
 use anyhow::Result;
 use tidepool_algorithm::Objective;
 use tidepool_config::{Overlong, Run, Schema, input_error, setting_error};
-use tidepool_data::{Dataset, EncodedPrompt, Fit, ModelSource, Tokenizer};
+use tidepool_data::{Dataset, EncodedPrompt, Fit, ModelSource, TemplateOverLimit, Tokenizer};
 use tidepool_model::{Architecture, Output};
 
 use super::print_result;
@@ -32,7 +32,18 @@ struct Counts {
     truncated: usize,
     too_long: usize,
     empty: usize,
+    refused: usize,
+    /// Why the first of the refused rows were.
     refusals: Vec<anyhow::Error>,
+}
+
+impl Counts {
+    fn refuse(&mut self, error: anyhow::Error) {
+        self.refused += 1;
+        if self.refusals.len() < MOST_NAMED_REFUSALS {
+            self.refusals.push(error);
+        }
+    }
 }
 
 /// Prints the first `rows_shown` rows of each data set, and counts them all. It is an error if a run would refuse any.
@@ -44,9 +55,9 @@ pub fn preview(config: &Config, rows_shown: usize, library: &Library) -> Result<
     let mut refused = 0;
     for rows in &all_rows {
         print_result(&format!("\n== {} ==", rows.setting));
-        let counts = rows.show_and_count(&tokenizer, run.data.overlong, rows_shown);
+        let counts = rows.show_and_count(&tokenizer, run.data.overlong, rows_shown)?;
         print_result(&format!("\n{}", rows.summary(&counts).trim_end()));
-        refused += counts.refusals.len();
+        refused += counts.refused;
     }
     if refused > 0 {
         return Err(input_error!("a run would stop at {refused} row(s); the first are named above"));
@@ -64,7 +75,7 @@ fn open(run: &mut Run, library: &Library) -> Result<(Tokenizer, Vec<Rows>)> {
     let mut data = run.data.clone();
     let first_prompts = [&training].into_iter().chain(&held_out).find(|rows| rows.schema() == Schema::Rollouts);
     if let Some((environment, prompts)) = environment.zip(first_prompts) {
-        environment.start(prompts.get(0)).map_err(|error| setting_error!("environment", "{error:#}"))?;
+        environment.start(&prompts.get(0)?).map_err(|error| setting_error!("environment", "{error:#}"))?;
         let tools = environment.tools();
         data.chat_template_args.extend((!tools.is_empty()).then(|| ("tools".into(), tools.into())));
     }
@@ -108,13 +119,15 @@ fn describe_template(run: &Run, tokenizer: &Tokenizer) -> Result<String> {
 }
 
 impl Rows {
-    fn show_and_count(&self, tokenizer: &Tokenizer, overlong: Overlong, rows_shown: usize) -> Counts {
+    fn show_and_count(&self, tokenizer: &Tokenizer, overlong: Overlong, rows_shown: usize) -> Result<Counts> {
         let mut counts = Counts::default();
         for example in self.dataset.iter() {
-            let mut row = match EncodedPrompt::new(example, self.dataset.schema(), tokenizer, self.limit) {
+            let example = example?;
+            let mut row = match EncodedPrompt::new(&example, self.dataset.schema(), tokenizer, self.limit) {
                 Ok(row) => row,
+                Err(error) if error.is::<TemplateOverLimit>() => return Err(error),
                 Err(error) => {
-                    counts.refusals.push(error);
+                    counts.refuse(error);
                     continue;
                 }
             };
@@ -124,7 +137,7 @@ impl Rows {
                 Fit::TooLong if overlong == Overlong::Refuse => {
                     let origin = &example.origin;
                     let limit = self.limit;
-                    counts.refusals.push(input_error!("{origin}: it has {length} tokens, and the limit is {limit}"));
+                    counts.refuse(input_error!("{origin}: it has {length} tokens, and the limit is {limit}"));
                 }
                 Fit::TooLong => counts.too_long += 1,
                 fit => {
@@ -138,11 +151,11 @@ impl Rows {
             }
         }
         counts.lengths.sort_unstable();
-        counts
+        Ok(counts)
     }
 
     fn summary(&self, counts: &Counts) -> String {
-        let Counts { lengths, learned_tokens, truncated, too_long, empty, refusals } = counts;
+        let Counts { lengths, learned_tokens, truncated, too_long, empty, refused, refusals } = counts;
         let mut lines = vec![("rows", format!("{}, of which {} are used", self.dataset.len(), lengths.len()))];
         if let (Some(shortest), Some(longest)) = (lengths.first(), lengths.last()) {
             let median = lengths[lengths.len() / 2];
@@ -156,8 +169,8 @@ impl Rows {
         }
         lines.push(("skipped", format!("{too_long} too long, {empty} with nothing to read or learn")));
         lines.extend((*truncated > 0).then(|| ("truncated", truncated.to_string())));
-        lines.extend((!refusals.is_empty()).then(|| ("refused", refusals.len().to_string())));
-        lines.extend(refusals.iter().take(MOST_NAMED_REFUSALS).map(|error| ("", format!("{error:#}"))));
+        lines.extend((*refused > 0).then(|| ("refused", refused.to_string())));
+        lines.extend(refusals.iter().map(|error| ("", format!("{error:#}"))));
         labelled(&lines)
     }
 }

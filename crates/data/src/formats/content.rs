@@ -1,0 +1,79 @@
+//! The bytes of a data file, unpacked as they are read if the file is gzipped.
+
+use std::io::{self, BufRead, BufReader, Read};
+
+use anyhow::Result;
+use flate2::read::MultiGzDecoder;
+use tidepool_config::input_error;
+
+use super::limits::check_expansion;
+use crate::storage::{ScratchFile, SharedFile};
+
+const GZIP_START: &[u8] = b"\x1f\x8b";
+const BUFFER_BYTES: usize = 64 << 10;
+/// Enough to tell every format by.
+const SIGNATURE_BYTES: u64 = 32;
+
+#[derive(Clone)]
+pub(super) struct Content<'a> {
+    /// What messages call the file.
+    pub name: &'a str,
+    file: SharedFile,
+    is_gzipped: bool,
+}
+
+impl<'a> Content<'a> {
+    pub fn new(name: &'a str, file: SharedFile) -> Result<Self> {
+        let start =
+            file.read_up_to(0, GZIP_START.len()).map_err(|error| input_error!("cannot read {name}: {error}"))?;
+        Ok(Self { name, file, is_gzipped: start == GZIP_START })
+    }
+
+    /// A new reader from the start. [`Self::describe`] words its errors.
+    pub fn reader(&self) -> Box<dyn BufRead> {
+        let file = self.file.reader_at(0);
+        if self.is_gzipped {
+            Box::new(BufReader::with_capacity(BUFFER_BYTES, MultiGzDecoder::new(file)))
+        } else {
+            Box::new(BufReader::with_capacity(BUFFER_BYTES, file))
+        }
+    }
+
+    pub fn describe(&self, error: &io::Error) -> String {
+        if self.is_gzipped {
+            format!("{} is a damaged gzip file: {error}; copy it again", self.name)
+        } else {
+            format!("cannot read {}: {error}", self.name)
+        }
+    }
+
+    /// The first few bytes.
+    pub fn signature(&self) -> Result<Vec<u8>> {
+        let mut bytes = Vec::new();
+        let mut start = self.reader().take(SIGNATURE_BYTES);
+        start.read_to_end(&mut bytes).map_err(|error| input_error!("{}", self.describe(&error)))?;
+        Ok(bytes)
+    }
+
+    /// The content as a file in which a reader can seek. For a gzipped file, that is an unpacked copy.
+    pub fn into_seekable(self) -> Result<SharedFile> {
+        if !self.is_gzipped {
+            return Ok(self.file);
+        }
+        let mut reader = self.reader();
+        let mut copy = ScratchFile::new();
+        let mut unpacked_bytes = 0;
+        loop {
+            let chunk = reader.fill_buf().map_err(|error| input_error!("{}", self.describe(&error)))?;
+            let count = chunk.len();
+            if count == 0 {
+                return copy.finish();
+            }
+            unpacked_bytes += count as u64;
+            check_expansion("the gzip file", self.file.length(), unpacked_bytes)
+                .map_err(|error| input_error!("{}: {error}; remove such rows, or unpack the file", self.name))?;
+            copy.write(chunk)?;
+            reader.consume(count);
+        }
+    }
+}
