@@ -22,6 +22,7 @@ mod inference;
 mod inputs;
 mod inspection;
 mod kernels;
+mod limits;
 mod lora;
 mod memory;
 mod offline;
