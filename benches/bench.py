@@ -18,6 +18,7 @@ import gpu_counts
 import gpu_memory
 import gpu_speed
 import inspection
+import large_data
 import learning
 import parts
 import recipes
@@ -31,7 +32,7 @@ from workloads import GSM8K, MODEL, REASONING, SUMS, SUMS_DATA, TINY_REASONING, 
 
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
 NAMES = [*WORKLOADS, "parts", "startup", "prompts", "ranks", "vllm"]
-NAMES += ["learning", "budget", "streaming", "checkpoint", "lora", "recipes", "inspection"]
+NAMES += ["learning", "budget", "streaming", "checkpoint", "lora", "recipes", "inspection", "data"]
 GPU_NAMES = ["gpu", "gpu-memory", "reasoning"]
 NAMES += GPU_NAMES
 
@@ -162,6 +163,8 @@ def main() -> None:
         results.append(recipes.check_recipes())
     if "inspection" in arguments.names:
         results.append(inspection.check_inspection(max(arguments.steps or inspection.NUM_STEPS, 3)))
+    if "data" in arguments.names:
+        results.append(print_checks(large_data.check_large_data()))
     sys.exit(0 if all(results) else 1)
 
 
