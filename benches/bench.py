@@ -1,7 +1,7 @@
 """Runs Tidepool and TRL one after the other and compares time and memory, or checks one of the other targets.
 
 Exits with status 1 if a target is missed. Use a machine that is otherwise idle: TRL takes about 25 minutes on 2 cores.
-`gpu` and `gpu-memory` count on a stand-in, and need no GPU. `reasoning` needs a real one.
+`gpu`, `gpu-memory` and `ticks` count on a stand-in, and need no GPU. `reasoning` needs a real one.
 """
 
 import argparse
@@ -13,6 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 import budget
+import busy_cores
 import checkpoint
 import gpu_counts
 import gpu_memory
@@ -21,6 +22,7 @@ import inspection
 import large_data
 import learning
 import parts
+import real_sizes
 import recipes
 import scaling
 from report import compare, comparison_table, describe_cpu, describe_work, phase_table, print_checks
@@ -33,7 +35,8 @@ from workloads import GSM8K, MODEL, REASONING, SUMS, SUMS_DATA, TINY_REASONING, 
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
 NAMES = [*WORKLOADS, "parts", "startup", "prompts", "ranks", "vllm"]
 NAMES += ["learning", "budget", "streaming", "checkpoint", "lora", "recipes", "inspection", "data"]
-GPU_NAMES = ["gpu", "gpu-memory", "reasoning"]
+NAMES += ["planning", "estimate", "busy"]
+GPU_NAMES = ["gpu", "gpu-memory", "ticks", "reasoning"]
 NAMES += GPU_NAMES
 
 
@@ -56,7 +59,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"no benchmark is named {unknown[0]}; choose from {', '.join(NAMES)}")
     if arguments.gsm8k and not arguments.gsm8k.is_file():
         parser.error(f"--gsm8k: {arguments.gsm8k} is not a file")
-    if not arguments.gsm8k and (needy := {"ranks", "vllm"} & set(arguments.names)):
+    if not arguments.gsm8k and (needy := {"ranks", "vllm", "estimate"} & set(arguments.names)):
         parser.error(f"{min(needy)} needs --gsm8k PATH/train.jsonl")
     if "vllm" in arguments.names and not arguments.vllm:
         parser.error("vllm needs --vllm URL")
@@ -123,6 +126,8 @@ def check_gpu(arguments: argparse.Namespace) -> list[bool]:
         results.append(all(check.met for check in checks))
     if "gpu-memory" in arguments.names:
         results.append(print_checks(gpu_memory.check(tidepool, arguments.steps or gpu_memory.NUM_STEPS)))
+    if "ticks" in arguments.names:
+        results.append(print_checks(real_sizes.check_ticks(tidepool)))
     if "reasoning" in arguments.names:
         workload = TINY_REASONING if arguments.tiny else REASONING
         results.append(print_checks(gpu_speed.check(tidepool, workload, arguments.steps or gpu_speed.NUM_STEPS)))
@@ -165,6 +170,12 @@ def main() -> None:
         results.append(inspection.check_inspection(max(arguments.steps or inspection.NUM_STEPS, 3)))
     if "data" in arguments.names:
         results.append(print_checks(large_data.check_large_data()))
+    if "planning" in arguments.names:
+        results.append(print_checks(real_sizes.check_planning(build_tidepool()[0])))
+    if "estimate" in arguments.names:
+        results.append(print_checks(real_sizes.check_estimate(build_tidepool()[0], arguments.gsm8k)))
+    if "busy" in arguments.names:
+        results.append(print_checks(busy_cores.check_busy_cores(build_tidepool()[0])))
     sys.exit(0 if all(results) else 1)
 
 

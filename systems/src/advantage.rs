@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tidepool_algorithm::{AdvantageContext, Need, Objective, Sample, apply_kl_penalty};
 use tidepool_config::{OldLogprobs, Purpose, RandomKey};
 use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_train::StandsFor;
+use tidepool_train::SimulationScale;
 use tidepool_world::{AdvanceSystems, Host, Job, Metrics, PartOf, Stage};
 
 use crate::SaveResource;
@@ -75,13 +75,13 @@ fn request_advantages(
 
 /// A batch takes the most main memory once it has its advantages.
 fn count_sample_bytes(
-    batches: Query<(&Samples, &Scored, &Advantaged, &StandsFor), Added<Advantaged>>,
+    batches: Query<(&Samples, &Scored, &Advantaged, &SimulationScale), Added<Advantaged>>,
     mut metrics: Single<&mut Metrics>,
 ) {
-    for (samples, Scored(columns), Advantaged(advantaged), stands_for) in &batches {
+    for (samples, Scored(columns), Advantaged(advantaged), scale) in &batches {
         let sample_bytes: usize = samples.all.iter().chain(advantaged.iter()).map(Sample::bytes).sum();
         let column_bytes: usize = columns.values().map(|column| size_of_val(column.as_slice())).sum();
-        metrics.raise(SAMPLE_BYTES, stands_for.real_size(sample_bytes + column_bytes) as f64);
+        metrics.raise(SAMPLE_BYTES, scale.real_size(sample_bytes + column_bytes) as f64);
     }
 }
 

@@ -31,14 +31,14 @@ use tidepool_data::{EncodedPrompt, Score, Transcript};
 pub use tidepool_rollout::Completions;
 use tidepool_rollout::{Completion, FinishReason};
 pub use tidepool_train::Scored;
-use tidepool_train::{Share, StandsFor};
+use tidepool_train::{Share, SimulationScale};
 use tidepool_world::AdvanceSystems;
 
 pub use crate::episode::{Episode, Episodes, Turn};
 
 /// A batch and all that is derived from it.
 #[derive(Component, Debug, Clone, Copy)]
-#[require(StandsFor)]
+#[require(SimulationScale)]
 #[non_exhaustive]
 pub struct Experience {
     /// The number of the step that it belongs to.
@@ -203,7 +203,7 @@ pub struct UpdateBatch {
     /// How many like updates it stands for. Only in a plan is that more than 1.
     pub repeats: u64,
     /// What its rows stand for in each of those.
-    pub(crate) stands_for: StandsFor,
+    pub(crate) scale: SimulationScale,
 }
 
 /// The batch has served its purpose, and is despawned at the end of this tick's `Advance`.

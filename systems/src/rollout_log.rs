@@ -11,6 +11,7 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
+use tidepool_config::redact;
 use tidepool_device::RegisterKernel;
 use tidepool_rollout::{Completion, FinishReason};
 use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage, Step, Stop, WeightVersion, record_failure};
@@ -78,16 +79,16 @@ struct Line<'a> {
     finish_reason: FinishReason,
     weight_version: u64,
     #[serde(skip_serializing_if = "Map::is_empty")]
-    extras: &'a Map<String, Value>,
+    extras: Map<String, Value>,
     #[serde(flatten)]
-    episode: Option<EpisodeLine<'a>>,
+    episode: Option<EpisodeLine>,
 }
 
 #[derive(Serialize)]
-struct EpisodeLine<'a> {
+struct EpisodeLine {
     loss_mask: Vec<u8>,
     turn_rewards: Vec<Option<f64>>,
-    messages: &'a [Value],
+    messages: Vec<Value>,
 }
 
 impl Plugin for RolloutLogPlugin {
@@ -198,12 +199,26 @@ impl Rollouts {
             rewards: self.reward_names.iter().map(String::as_str).zip(verdict.score.parts.iter().copied()).collect(),
             finish_reason: completion.finish_reason,
             weight_version: self.version.0,
-            extras: &verdict.score.extras,
+            extras: without_secrets_in_map(&verdict.score.extras),
             episode: episode.map(|episode| EpisodeLine {
                 loss_mask: episode.mask(completion.ids.len()).into_iter().map(u8::from).collect(),
                 turn_rewards: episode.turns.iter().map(|turn| turn.reward).collect(),
-                messages: &episode.record.messages,
+                messages: episode.record.messages.iter().map(without_secrets).collect(),
             }),
         }
     }
+}
+
+/// A reward or a tool that catches an error may return its text, and with it a key.
+fn without_secrets(value: &Value) -> Value {
+    match value {
+        Value::String(text) => redact(text).into(),
+        Value::Array(items) => items.iter().map(without_secrets).collect(),
+        Value::Object(fields) => without_secrets_in_map(fields).into(),
+        other => other.clone(),
+    }
+}
+
+fn without_secrets_in_map(fields: &Map<String, Value>) -> Map<String, Value> {
+    fields.iter().map(|(key, value)| (key.clone(), without_secrets(value))).collect()
 }

@@ -2,9 +2,10 @@
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
+use bevy_ecs::query::QueryData;
 use tidepool_algorithm::{Need, Needs};
 use tidepool_model::Model;
-use tidepool_train::{Cut, Pass, PassSettings, ScoreColumns, Scored, Share, StandsFor};
+use tidepool_train::{Cut, Pass, PassSettings, ScoreColumns, Scored, Share, SimulationScale};
 use tidepool_world::{AdvanceSystems, Job, PartOf, Stage};
 
 use crate::experience::{Experience, Samples};
@@ -60,41 +61,54 @@ impl Plugin for ScorePlugin {
     }
 }
 
+/// What is scored, apart from its samples.
+#[derive(QueryData)]
+struct Batch {
+    entity: Entity,
+    experience: &'static Experience,
+    scale: &'static SimulationScale,
+    step: &'static PartOf,
+}
+
 fn score_samples(
     mut commands: Commands,
     settings: Res<ScorePlugin>,
-    batches: Query<(Entity, &Experience, &Samples, &StandsFor, &PartOf), Added<Samples>>,
+    batches: Query<(Batch, &Samples), Added<Samples>>,
     models: Query<(&Model, &Scorer)>,
 ) {
     // A sample has its reward already.
     let needs = settings.needs.iter().copied().filter(|&need| need != Need::Rewards).collect();
-    batches.iter().for_each(|batch| score(&mut commands, batch, &needs, &models));
+    for (batch, samples) in &batches {
+        score(&mut commands, batch, samples, &needs, &models);
+    }
 }
 
 fn judge_completions(
     mut commands: Commands,
-    rounds: Query<(Entity, &Experience, &ToJudge, &StandsFor, &PartOf), Added<ToJudge>>,
+    rounds: Query<(Batch, &ToJudge), Added<ToJudge>>,
     models: Query<(&Model, &Scorer)>,
 ) {
-    for (round, experience, ToJudge(samples), stands_for, step) in &rounds {
-        score(&mut commands, (round, experience, samples, stands_for, step), &[Need::Rewards].into(), &models);
+    for (round, ToJudge(samples)) in &rounds {
+        score(&mut commands, round, samples, &[Need::Rewards].into(), &models);
     }
 }
 
 fn score(
     commands: &mut Commands,
-    (batch, experience, samples, &stands_for, &step): (Entity, &Experience, &Samples, &StandsFor, &PartOf),
+    batch: BatchItem<'_, '_>,
+    samples: &Samples,
     needs: &Needs,
     models: &Query<(&Model, &Scorer)>,
 ) {
+    let BatchItem { entity: batch, experience, scale: &scale, step: &step } = batch;
     let (rows, mut all, mut jobs) = (Vec::from_iter(0..samples.all.len()), ScoreColumns::default(), Vec::new());
     // The critic is last, and so still on the device for its update, which is first.
     for (model, scorer) in models.iter().sort_by_key::<&Scorer, _>(|scorer| scorer.gives[0]) {
         let wanted = Vec::from_iter(scorer.gives.iter().copied().filter(|need| needs.contains(need)));
         if !wanted.is_empty() {
-            let num_targets = stands_for.real_size(samples.num_targets);
+            let num_targets = scale.real_size(samples.num_targets);
             let (columns, creation) = ScoreColumns::spawn(commands, batch, wanted, num_targets);
-            let share = scorer.cut.share(&samples.all, &rows, &model.mesh.replicas, stands_for);
+            let share = scorer.cut.share(&samples.all, &rows, &model.mesh.replicas, scale);
             let passes = scorer.passes(commands, model, &share, &columns);
             let passes = passes.into_iter().chain(columns.share(&model.mesh.replicas));
             jobs.push(

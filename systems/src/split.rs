@@ -7,7 +7,7 @@ use bevy_ecs::prelude::*;
 use tidepool_algorithm::{Sample, Totals};
 use tidepool_config::{Purpose, RandomKey};
 use tidepool_model::Model;
-use tidepool_train::{Criterion, Cut, PassSettings, Reduction, StandsFor};
+use tidepool_train::{Criterion, Cut, PassSettings, Reduction, SimulationScale};
 use tidepool_world::AdvanceSystems;
 
 use crate::experience::{Advantaged, Experience, UpdateBatch, Updates, Usage};
@@ -52,26 +52,26 @@ struct MiniBatch {
     epoch: usize,
     rows: Vec<usize>,
     repeats: u64,
-    stands_for: StandsFor,
+    scale: SimulationScale,
 }
 
 fn split_batches(
     mut commands: Commands,
-    batches: Query<(Entity, &Experience, &Advantaged, &StandsFor), Added<Advantaged>>,
+    batches: Query<(Entity, &Experience, &Advantaged, &SimulationScale), Added<Advantaged>>,
     models: Query<(Entity, &Trainee, &Model)>,
 ) {
-    for (batch, experience, Advantaged(samples), &stands_for) in &batches {
+    for (batch, experience, Advantaged(samples), &scale) in &batches {
         let mut all = Vec::new();
         // The critic goes first.
         for (model, trainee, Model { mesh, .. }) in
             models.iter().sort_by_key::<&Trainee, _>(|trainee| !trainee.is_critic())
         {
-            let mini_batches = trainee.mini_batches(samples, experience, stands_for);
-            for MiniBatch { epoch, mut rows, repeats, stands_for } in mini_batches {
+            let mini_batches = trainee.mini_batches(samples, experience, scale);
+            for MiniBatch { epoch, mut rows, repeats, scale } in mini_batches {
                 let totals = Totals::of(rows.iter().map(|&row| &samples[row]));
                 rows.retain(|&row| trainee.has_gradient(&samples[row]));
-                let share = trainee.cut.share(samples, &rows, &mesh.replicas, stands_for);
-                all.push(UpdateBatch { model, epoch, totals, rows, share, repeats, stands_for });
+                let share = trainee.cut.share(samples, &rows, &mesh.replicas, scale);
+                all.push(UpdateBatch { model, epoch, totals, rows, share, repeats, scale });
             }
         }
         commands.entity(batch).insert(Updates { all });
@@ -84,19 +84,19 @@ impl Trainee {
     }
 
     /// The rows of each update. A group stays in one, so that it shares its prompt's computation.
-    fn mini_batches(&self, samples: &[Sample], experience: &Experience, stands_for: StandsFor) -> Vec<MiniBatch> {
+    fn mini_batches(&self, samples: &[Sample], experience: &Experience, scale: SimulationScale) -> Vec<MiniBatch> {
         // A demonstration has no return to learn.
         let rows = Vec::from_iter((0..samples.len()).filter(|&row| !(samples[row].is_expert && self.is_critic())));
         if experience.usage == Usage::Evaluation {
-            return Vec::from_iter(self.is_evaluated.then_some(MiniBatch { epoch: 0, rows, repeats: 1, stands_for }));
+            return Vec::from_iter(self.is_evaluated.then_some(MiniBatch { epoch: 0, rows, repeats: 1, scale }));
         } else if !self.steps.contains(&experience.step) || experience.step <= self.waits_until || rows.is_empty() {
             return Vec::new();
         }
         let (experts, usual): (Vec<_>, Vec<_>) =
             rows.chunk_by(|&a, &b| samples[a].group == samples[b].group).partition(|group| samples[group[0]].is_expert);
-        let count = self.updates_per_epoch.min(stands_for.real_groups(usual.len())).max(1);
+        let count = self.updates_per_epoch.min(scale.real_groups(usual.len())).max(1);
         if self.cut.worst_case.is_some() {
-            return self.simulated_mini_batches(&rows, count, stands_for);
+            return self.simulated_mini_batches(&rows, count, scale);
         }
         let share = |groups: &[&[usize]], epoch: usize, update: usize| {
             let key = self
@@ -109,17 +109,17 @@ impl Trainee {
         let updates = (0..self.epochs).flat_map(|epoch| (0..count).map(move |update| (epoch, update)));
         let mini_batch = |(epoch, update)| {
             let rows = [share(&usual, epoch, update), share(&experts, epoch, update)].concat();
-            MiniBatch { epoch, rows, repeats: 1, stands_for }
+            MiniBatch { epoch, rows, repeats: 1, scale }
         };
         updates.map(mini_batch).collect()
     }
 
     /// Of an epoch's `count` updates, the first and one that stands for the rest. Each draws on all the `rows`.
-    fn simulated_mini_batches(&self, rows: &[usize], count: usize, stands_for: StandsFor) -> Vec<MiniBatch> {
-        let stands_for = stands_for.divided(count);
+    fn simulated_mini_batches(&self, rows: &[usize], count: usize, scale: SimulationScale) -> Vec<MiniBatch> {
+        let scale = scale.divided(count);
         let of_epoch = |epoch| {
             let repeats = [1, count as u64 - 1].into_iter().filter(|&repeats| repeats > 0);
-            repeats.map(move |repeats| MiniBatch { epoch, rows: rows.into(), repeats, stands_for })
+            repeats.map(move |repeats| MiniBatch { epoch, rows: rows.into(), repeats, scale })
         };
         (0..self.epochs).flat_map(of_epoch).collect()
     }

@@ -7,7 +7,7 @@ use bevy_ecs::prelude::*;
 use tidepool_algorithm::Sample;
 use tidepool_data::Score;
 use tidepool_rollout::{Completion, FinishReason};
-use tidepool_train::{FetchColumns, ScoreColumns, StandsFor, UpdateOutcome};
+use tidepool_train::{FetchColumns, ScoreColumns, SimulationScale, UpdateOutcome};
 use tidepool_world::{AdvanceSystems, Job, PartOf, Step, Waker, Whole};
 
 use crate::advantage::ComputeAdvantages;
@@ -23,7 +23,7 @@ pub struct StandInsPlugin {
     /// Every round of training.
     pub training: StandInRound,
     /// What the batch that a step takes from those rounds stands for.
-    pub batch_stands_for: StandsFor,
+    pub batch_scale: SimulationScale,
     /// The demonstrations that a step mixes in, if it does.
     pub expert: Option<Prompts>,
     /// The evaluation that follows every step, if there is one.
@@ -42,7 +42,7 @@ pub struct StandInRound {
     /// How many completions each gets.
     pub members: usize,
     /// How much larger the real round is.
-    pub stands_for: StandsFor,
+    pub scale: SimulationScale,
 }
 
 impl StandInsPlugin {
@@ -62,13 +62,13 @@ impl Plugin for StandInsPlugin {
 
 fn scale_batch(
     added: On<Add<Experience>>,
-    mut batches: Query<(&Experience, Has<Samples>, &mut StandsFor)>,
+    mut batches: Query<(&Experience, Has<Samples>, &mut SimulationScale)>,
     settings: Res<StandInsPlugin>,
 ) {
-    let Ok((experience, is_taken, mut stands_for)) = batches.get_mut(added.entity) else { return };
-    *stands_for = match experience.usage {
-        Usage::Training if is_taken => settings.batch_stands_for,
-        usage => settings.round(usage).stands_for,
+    let Ok((experience, is_taken, mut scale)) = batches.get_mut(added.entity) else { return };
+    *scale = match experience.usage {
+        Usage::Training if is_taken => settings.batch_scale,
+        usage => settings.round(usage).scale,
     };
 }
 
@@ -100,7 +100,7 @@ fn supply_outputs(
     ended: On<Remove<Job>>,
     mut commands: Commands,
     jobs: Query<&Job>,
-    rounds: Query<(&Experience, &Prompts, &StandsFor, Option<&Completions>)>,
+    rounds: Query<(&Experience, &Prompts, &SimulationScale, Option<&Completions>)>,
     batches: Query<(&Samples, &ScoreColumns)>,
     updates: Query<(), With<ModelUpdate>>,
     (settings, rollout, advantage): (Res<StandInsPlugin>, Res<RolloutPlugin>, Res<AdvantagePlugin>),
@@ -109,13 +109,13 @@ fn supply_outputs(
     let Some(last) = stages.last().map(|stage| stage.payload.value()) else { return };
     let mut output = commands.entity(*subject);
     match (rounds.get(*subject), batches.get(*subject)) {
-        (Ok((experience, Prompts(prompts), stands_for, None)), _) => {
+        (Ok((experience, Prompts(prompts), scale, None)), _) => {
             let completions = longest_completions(experience.usage, prompts.len(), &settings, &rollout);
             match settings.judged_tokens {
                 // A rank judges only the groups that it has generated.
                 Some(tokens) => output.insert((
                     longest_judged(&completions, tokens),
-                    stands_for.divided(settings.num_generators),
+                    scale.divided(settings.num_generators),
                     completions,
                 )),
                 None => output.insert((distinct_rewards(&completions), completions)),

@@ -6,7 +6,7 @@ use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_algorithm::{Loss, Need, Rates, Sample, Totals};
 use tidepool_model::Model;
-use tidepool_train::{Criterion, Gradients, LossInputs, Optimizer, Pass, ScoreColumns, Share, StandsFor};
+use tidepool_train::{Criterion, Gradients, LossInputs, Optimizer, Pass, ScoreColumns, Share, SimulationScale};
 use tidepool_world::{AdvanceSystems, Job, PartOf, Stage};
 
 use crate::experience::{Advantaged, Experience, Samples, UpdateBatch, Updates, Usage};
@@ -57,19 +57,19 @@ fn start_updates(
     mut commands: Commands,
     settings: Res<TrainPlugin>,
     batches: Query<
-        (Entity, &Experience, &PartOf, (&Samples, &StandsFor, &ScoreColumns, &Advantaged, &Updates)),
+        (Entity, &Experience, &PartOf, (&Samples, &SimulationScale, &ScoreColumns, &Advantaged, &Updates)),
         Added<Updates>,
     >,
     trainees: Query<(&Model, &Optimizer, &Trainee)>,
     scorers: Query<(&Model, &Scorer)>,
 ) {
-    for (entity, &experience, &step, (given, stands_for, columns, Advantaged(samples), Updates { all })) in &batches {
+    for (entity, &experience, &step, (given, scale, columns, Advantaged(samples), Updates { all })) in &batches {
         let mut batch = Batch {
             entity,
             experience,
             step,
             samples,
-            num_targets: stands_for.real_size(given.num_targets),
+            num_targets: scale.real_size(given.num_targets),
             columns: columns.clone(),
             starts_from_sampler: settings.starts_from_sampler,
             unfinished: None,
@@ -120,7 +120,7 @@ impl Batch<'_> {
             let (column, creation) = ScoreColumns::spawn(commands, self.entity, [need], self.num_targets);
             let mut stages = vec![creation];
             for update in updates.iter().take_while(|update| update.epoch == 0).skip(skipped) {
-                let share = scorer.cut.share(self.samples, &update.rows, &model.mesh.replicas, update.stands_for);
+                let share = scorer.cut.share(self.samples, &update.rows, &model.mesh.replicas, update.scale);
                 stages.extend(repeated(scorer.passes(commands, model, &share, &column), update));
             }
             stages.extend(column.share(&model.mesh.replicas).filter(|_| !is_old));
@@ -136,7 +136,7 @@ impl Batch<'_> {
     /// When no completion has a gradient, one is run all the same.
     fn compare_with_sampler(&self, commands: &mut Commands, model: &Model, trainee: &Trainee, loss: &Arc<Loss>) {
         let inputs = self.inputs(Criterion::Mismatch(loss.clone()), Totals::of(&self.samples[..1]), 0, 1);
-        let share = trainee.cut.share(self.samples, &[0], &model.mesh.replicas, StandsFor::default());
+        let share = trainee.cut.share(self.samples, &[0], &model.mesh.replicas, SimulationScale::default());
         let stages = evaluating(commands, model, trainee, &share, inputs);
         self.spawn_measuring(commands, model, Job::new("score", model.device, stages).about(self.entity));
     }

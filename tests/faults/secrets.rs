@@ -71,6 +71,18 @@ fn they_reach_their_rewards_and_no_file_or_sink_and_the_run_resumes_with_new_one
 }
 
 #[test]
+fn a_key_that_a_reward_returns_in_the_text_of_an_error_is_not_logged() {
+    const CATCHING: &str = r#"
+def compute_score(data_source, solution_str, ground_truth, extra_info, api_key):
+    return {"score": len(solution_str) % 2, "error": f"the judge refused {api_key}"}
+"#;
+    let trial = Trial::new("llama").python_reward(CATCHING, r#"kwargs: {"api_key": "swordfish-1"}"#);
+    assert_no_secret(&trial, &trial.launch().said(0, &["the secrets in rewards[0].args.kwargs.api_key"]));
+    let rollouts = fs::read_to_string(trial.path("out/rollouts.jsonl")).unwrap();
+    assert!(rollouts.contains("the judge refused <hidden-secret>"), "{rollouts}");
+}
+
+#[test]
 fn a_masked_config_is_refused_until_it_is_given_its_secrets() {
     let stopped = trial_with_key().set_all(&["steps=100000", "time_limit_minutes=0.01"]);
     stopped.launch().said(75, &["`tidepool run config.ron --out out` resumes the run; repeat any `--set`"]);

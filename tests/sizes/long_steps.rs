@@ -1,10 +1,10 @@
 //! A step of many micro-batches, whose stages are made as the device gets to them.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use tidepool::prelude::*;
-use tidepool_world::StageEnded;
+use tidepool_world::{Progress, StageEnded};
 
 use crate::support::*;
 
@@ -62,4 +62,42 @@ fn the_end_of_a_window_evicts_nothing_that_the_next_pass_needs() {
     // A pass has 21 stages, so the first step is made whole and the second takes several windows.
     let (short, long) = (moved_bytes(1), moved_bytes(28));
     assert!(short > 0.0 && long < 1.1 * short, "{short} and {long}");
+}
+
+/// Runs out of memory the first time.
+struct FailsOnce(AtomicBool);
+
+/// The weights after a long step, in whose second window a stage with `retry` fails once.
+fn weights_after_a_late_failure(retry: Option<Retry>) -> Tensors {
+    let mut is_inserted = false;
+    let insert = move |mut jobs: Query<(&mut Job, &Progress)>| {
+        let Some(retry) = retry else { return };
+        for (mut job, progress) in
+            jobs.iter_mut().filter(|(job, progress)| job.phase == "train" && progress.dropped > 0)
+        {
+            if !std::mem::replace(&mut is_inserted, true) {
+                job.stages.insert(progress.placements.len(), Stage::new(FailsOnce(AtomicBool::new(true))).retry(retry));
+            }
+        }
+    };
+    let trial = many_completions().set_all(&["train.micro_batch_rows=1", "rollout.prompts_per_step=32"]);
+    let outcome = trial.run_with(|app| {
+        app.add_systems(Update, insert.in_set(TickSystems::Claim)).register_kernel(|FailsOnce(is_first), context| {
+            if is_first.swap(false, Ordering::Relaxed) {
+                let _ = tch::Tensor::empty(1_i64 << 55, (tch::Kind::Float, context.device()));
+            }
+            Ok(())
+        });
+    });
+    assert_eq!(outcome.metrics[1]["memory/retries"].as_f64(), retry.map(|_| 1.0));
+    outcome.weights()
+}
+
+#[test]
+fn an_allocation_that_fails_after_stages_were_dropped_is_recovered_from() {
+    let unbroken = weights_after_a_late_failure(None);
+    // The stage is repeated in the first case, and the batch is made again in the second.
+    for retry in [Retry::Always, Retry::Never] {
+        assert_eq!(relative_error(&weights_after_a_late_failure(Some(retry)), &unbroken), 0.0, "{retry:?}");
+    }
 }

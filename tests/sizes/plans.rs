@@ -84,3 +84,18 @@ fn a_few_simulated_passes_give_the_moves_and_the_samples_of_the_whole_step() {
         assert!((0.95..1.1).contains(&ratio), "{metric}: {ratio}");
     }
 }
+
+#[test]
+fn a_few_long_held_out_rows_are_not_taken_for_all_of_them() {
+    let row = |index: usize| {
+        let answer = "and on ".repeat(if index % 50 == 0 { 100 } else { 1 });
+        format!("{}\n", serde_json::json!({"prompt": format!("{index}?"), "completion": answer}))
+    };
+    let trial = Trial::new("llama")
+        .set_file("data.train", &String::from_iter((1..9).map(row)))
+        .set_file("data.eval", &String::from_iter((0..3200).map(row)))
+        .set_all(&[r#"algorithm=(name: "sft")"#, "rewards=[]", "rollout=()", "steps=1", "data.chat=false"]);
+    let planned = plan(&trial).to_json()["sample_bytes"].as_f64().unwrap();
+    let ratio = planned / trial.run().metric(0, "memory/sample_bytes");
+    assert!((0.5..2.0).contains(&ratio), "{ratio}");
+}

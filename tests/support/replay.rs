@@ -11,7 +11,7 @@ use tidepool_rollout::{Completion, FinishReason};
 use tidepool_systems::experience::{Advantaged, Completions, Prompts, Rewarded, Samples, Updates, Verdict};
 use tidepool_systems::{RewardPlugin, RolloutPlugin, Scorer};
 use tidepool_torch::to_vec;
-use tidepool_train::{Cut, Gradients, MicroBatch, Pass, ScoreColumns, StandsFor};
+use tidepool_train::{Cut, Gradients, MicroBatch, Pass, ScoreColumns, SimulationScale};
 
 use super::{Outcome, Tensors, Trial};
 
@@ -171,5 +171,5 @@ fn watch_gradients(
 /// All of `samples`, as one rank cuts them.
 pub fn micro_batches(cut: Cut, samples: &Arc<[Sample]>) -> Vec<Arc<MicroBatch>> {
     let rows = Vec::from_iter(0..samples.len());
-    cut.share(samples, &rows, &Mesh::default().replicas, StandsFor::default()).micro_batches().collect()
+    cut.share(samples, &rows, &Mesh::default().replicas, SimulationScale::default()).micro_batches().collect()
 }

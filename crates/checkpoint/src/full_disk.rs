@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Write};
+use std::os::fd::IntoRawFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
@@ -20,13 +21,23 @@ pub fn append_to_log(path: &Path, bytes: &[u8]) -> io::Result<()> {
     retry_while_full(LOG_PATIENCE, || {
         let mut file = File::options().create(true).append(true).open(path)?;
         let length = file.metadata()?.len();
-        let written = file.write_all(bytes);
+        let written = file.write_all(bytes).and_then(|()| flush_as_on_close(&file));
         if written.is_err() && file.metadata()?.len() > length {
             // Not of the kind that is retried, since the next try would follow half a record.
             file.set_len(length).map_err(io::Error::other)?;
         }
         written
     })
+}
+
+/// NFS sends a file's bytes when a descriptor of it is closed, and only then finds that the disk is full. Dropping a
+/// `File` discards that error. Syncing would report it too, but would also wait for a local disk.
+fn flush_as_on_close(file: &File) -> io::Result<()> {
+    let duplicate = file.try_clone()?.into_raw_fd();
+    #[expect(unsafe_code, reason = "the standard library has no close that returns its error")]
+    // SAFETY: nothing else owns the descriptor, and it is not used again.
+    let status = unsafe { libc::close(duplicate) };
+    if status == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
 }
 
 fn retry_while_full<T>(patience: Duration, mut write: impl FnMut() -> io::Result<T>) -> io::Result<T> {

@@ -16,7 +16,7 @@ use tidepool_systems::{EvaluatePlugin, Policy, PromptsPlugin, Restored, RewardPl
 use crate::assemble::{
     EngineAccess, connect_servers, evaluate_plugin, open_engine, open_origins, reward_plugin, stream,
 };
-use crate::hardware::{MemoryShare, Target, own_gpu};
+use crate::hardware::{MemoryClaimant, Target, own_gpu};
 use crate::ranks::{Briefing, agree};
 use crate::resume::{NothingTrained, Start, hub_rules, plan_restoring, prepare_logs};
 use crate::run_folder::RunFolder;
@@ -115,6 +115,8 @@ impl Setup {
         }
         lines.extend(self.engine.server.iter().map(|server| ("generation", format!("vLLM at {}", server.address()))));
         lines.extend(self.workload.run.plugins.iter().map(|(name, settings)| ("plugin", format!("{name} {settings}"))));
+        let secrets = self.workload.run.secret_settings();
+        lines.extend((!secrets.is_empty()).then(|| ("not saved", format!("the secrets in {}", secrets.join(", ")))));
         lines.push(("run folder", self.folder().display().to_string()));
         if let Some(Restored { checkpoint, is_branch, .. }) = self.restored.as_deref() {
             let label = if *is_branch { "branched from" } else { "resumed from" };
@@ -278,10 +280,10 @@ impl Setup {
 /// Checks that `run` fits, and fills in every setting that it left open.
 pub(crate) fn settle(mut run: Run, library: &Library, is_frozen: bool, target: Target<'_>) -> Result<(Workload, Plan)> {
     shapes::note_open_shapes(&mut run);
-    let share = MemoryShare::announce(&run, target);
+    let claimant = MemoryClaimant::announce(&run, target);
     let mut workload = Workload { is_frozen, ..Workload::gather(run, library, target)? };
     workload.models.require_tokenizer()?;
-    let plan = share.plan(&mut workload)?;
+    let plan = claimant.plan(&mut workload)?;
     plan.require_fit()?;
     plan.shapes.write_to(&mut workload.run);
     let (headroom, context) = (plan.prompt_headroom(&workload), plan.shapes.context(&workload));

@@ -2,9 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <c10/core/CPUAllocator.h>
-#include <omp.h>
 
-#include <algorithm>
 #include <cstdlib>
 
 #include "guarded.h"
@@ -50,10 +48,8 @@ void tidepool_parallel_for(int64_t count, int64_t grain, const void* state,
   at::parallel_for(0, count, grain, [&](int64_t start, int64_t end) { body(state, start, end); });
 }
 
-// Leaves the calling thread with a pool of sleeping threads, until it ends. With another pool of `busy_threads`, the
-// process then has more OpenMP threads than cores.
-void tidepool_oversubscribe(int busy_threads) {
-  const int count = std::max(2, omp_get_num_procs() - busy_threads + 2);
+// Leaves the calling thread with a pool of `count` OpenMP threads, itself included, until it ends.
+void tidepool_start_pool(int count) {
 #pragma omp parallel num_threads(count)
   {
     // The compiler would remove an empty region.

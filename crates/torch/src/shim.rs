@@ -12,7 +12,8 @@ unsafe extern "C" {
         state: *const c_void,
         body: unsafe extern "C" fn(*const c_void, i64, i64),
     );
-    pub safe fn tidepool_oversubscribe(busy_threads: i32);
+    pub safe fn tidepool_start_pool(count: i32);
+    pub safe fn omp_get_num_procs() -> i32;
 
     pub fn tidepool_prefer_expandable_segments() -> Status;
     pub fn tidepool_cap_reserved_bytes(index: i8, bytes: i64) -> Status;

@@ -9,6 +9,7 @@
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
+use std::sync::RwLock;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread::Builder;
 use std::time::Duration;
@@ -80,10 +81,24 @@ fn watch(statistics: &File, threads: i32, ended: &Receiver<()>) {
 /// The pool ends when the result is dropped.
 fn start_sleeping_pool(busy_threads: i32) -> Sender<()> {
     let (alive, ended) = mpsc::channel::<()>();
-    // If no thread can be started, the others only go on spinning.
+    // libgomp counts one leading thread for the two pools, and that count has to pass the number of cores.
+    let count = (shim::omp_get_num_procs() - busy_threads + 2).max(2);
+    // Where threads cannot be started, the others only go on spinning.
     let _ = Builder::new().name("sleeping-pool".into()).spawn(move || {
-        shim::tidepool_oversubscribe(busy_threads);
-        let _ = ended.recv();
+        // libgomp ends the process if it cannot start a thread, so there has to be room to spare.
+        if can_start_threads(2 * count) {
+            shim::tidepool_start_pool(count);
+            let _ = ended.recv();
+        }
     });
     alive
+}
+
+/// Whether the limits on this process allow `count` more threads at once.
+fn can_start_threads(count: i32) -> bool {
+    let gate = RwLock::new(());
+    std::thread::scope(|scope| {
+        let _closed = gate.write();
+        (0..count).all(|_| Builder::new().spawn_scoped(scope, || drop(gate.read())).is_ok())
+    })
 }

@@ -24,7 +24,7 @@ pub use micro_batch::{BatchSize, MicroBatch};
 pub use optimizer::{OPTIMIZER_FILE, Optimizer, UpdateOutcome};
 pub use pass::{Pass, PassSettings};
 pub use share::{Share, balance};
-pub use simulated_share::StandsFor;
+pub use simulated_share::SimulationScale;
 pub use token_tree::{TokenTree, common_prefix};
 pub use tree_attention::{AttentionKernel, TreeAttention};
 

@@ -10,7 +10,7 @@ use tidepool_world::{Deferred, Stage};
 
 use crate::cut::Packed;
 use crate::simulated_share::SimulatedPass;
-use crate::{Cut, MicroBatch, StandsFor};
+use crate::{Cut, MicroBatch, SimulationScale};
 
 /// One replica's passes over some samples. A micro-batch's tree is built only when its pass is made.
 #[derive(Debug, Clone)]
@@ -94,10 +94,10 @@ pub(crate) fn group_tokens(batch: &[Sample], rows: &[usize]) -> usize {
 
 impl Cut {
     /// This replica's share of the samples `rows` of `batch`, in which each group is whole.
-    pub fn share(&self, batch: &Arc<[Sample]>, rows: &[usize], replicas: &Team, stands_for: StandsFor) -> Share {
+    pub fn share(&self, batch: &Arc<[Sample]>, rows: &[usize], replicas: &Team, scale: SimulationScale) -> Share {
         let groups = Vec::from_iter(rows.chunk_by(|&a, &b| batch[a].group == batch[b].group));
         if let Some(shared_tokens) = self.worst_case.filter(|_| !groups.is_empty()) {
-            return self.simulated_share(batch, groups, replicas.size(), stands_for, shared_tokens);
+            return self.simulated_share(batch, groups, replicas.size(), scale, shared_tokens);
         }
         let owners = balance(&Vec::from_iter(groups.iter().map(|rows| group_tokens(batch, rows))), replicas.size());
         let pack = |replica| {

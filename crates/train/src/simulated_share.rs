@@ -16,20 +16,20 @@ const MOST_PASSES: usize = 4;
 
 /// How much larger a real batch is than the one that a simulation holds. In a real run both factors are 1.
 #[derive(Component, Debug, Clone, Copy)]
-pub struct StandsFor {
+pub struct SimulationScale {
     /// The real groups for each that is there.
     pub groups: f64,
     /// The real samples of a group for each that is there.
     pub members: f64,
 }
 
-impl Default for StandsFor {
+impl Default for SimulationScale {
     fn default() -> Self {
         Self { groups: 1.0, members: 1.0 }
     }
 }
 
-impl StandsFor {
+impl SimulationScale {
     /// How many real groups `count` stand for.
     pub fn real_groups(self, count: usize) -> usize {
         scaled(count, self.groups)
@@ -66,27 +66,27 @@ impl Cut {
         batch: &Arc<[Sample]>,
         mut groups: Vec<&[usize]>,
         num_replicas: usize,
-        stands_for: StandsFor,
+        scale: SimulationScale,
         shared_tokens: usize,
     ) -> Share {
         groups.sort_by_key(|rows| Reverse(group_tokens(batch, rows)));
-        let num_real_groups = stands_for.real_groups(groups.len()).div_ceil(num_replicas);
+        let num_real_groups = scale.real_groups(groups.len()).div_ceil(num_replicas);
         // The largest group is there to bound memory, and would be a poor likeness of the others.
         let usual = if num_real_groups == groups.len() || groups.len() == 1 { &groups[..] } else { &groups[1..] };
         // An even pick keeps the mix of rollouts and demonstrations.
         let num_picked = num_real_groups.min(usual.len());
         let picked = (0..num_picked).flat_map(|index| usual[index * usual.len() / num_picked]);
         let rows = Vec::from_iter(picked.copied());
-        let picked_for = StandsFor { groups: num_real_groups as f64 / num_picked as f64, ..stands_for };
+        let picked_scale = SimulationScale { groups: num_real_groups as f64 / num_picked as f64, ..scale };
 
         let packed = self.pack(batch, &rows);
-        let num_micro_batches = picked_for.real_size(packed.len());
-        let num_tokens = picked_for.real_size(packed.iter().map(|packed| packed.tokens).sum());
+        let num_micro_batches = picked_scale.real_size(packed.len());
+        let num_tokens = picked_scale.real_size(packed.iter().map(|packed| packed.tokens).sum());
 
         let own_bounds = SampleBounds::of(rows.iter().map(|&row| &batch[row]));
         let bounds = SampleBounds {
-            num_samples: picked_for.real_size(own_bounds.num_samples),
-            num_prompts: picked_for.real_groups(own_bounds.num_prompts),
+            num_samples: picked_scale.real_size(own_bounds.num_samples),
+            num_prompts: picked_scale.real_groups(own_bounds.num_prompts),
             ..SampleBounds::of(groups.iter().copied().flatten().map(|&row| &batch[row]))
         };
         let mut first = MicroBatch::new(batch, &packed[0].rows);

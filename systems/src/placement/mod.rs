@@ -1,8 +1,8 @@
 //! The one system that moves anything. It meets each stage's needs within its device's budget.
 //!
 //! It plans a device's queue as soon as the stages exist, against a [`Ledger`] of how memory will stand when the
-//! earlier ones have run. So what moves depends on the jobs alone, never on timing, and a simulated run moves what a
-//! real one does. [`choose`] decides what moves, and [`overlap`] how early. A long queue is made and planned a
+//! earlier ones have run. So what moves depends on the queue and not on how fast it runs, and a simulated run moves
+//! what a real one does. [`choose`] decides what moves, and [`overlap`] how early. A long queue is made and planned a
 //! [`window`] at a time.
 
 mod choose;

@@ -10,7 +10,7 @@ use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::Model;
 use tidepool_rollout::updates::{GenerationServer, Probe, Unreachable};
 use tidepool_torch::to_vec;
-use tidepool_train::{PassSettings, ScoreColumns, StandsFor};
+use tidepool_train::{PassSettings, ScoreColumns, SimulationScale};
 use tidepool_world::{Access, RunEnded, Stage, Stop, TickSystems};
 
 use crate::Scorer;
@@ -49,7 +49,7 @@ impl ServerPlugin {
         let sample = Sample::new(self.probe[..1].into(), self.probe[1..].into());
         let (columns, creation) = ScoreColumns::spawn(commands, step, [Need::OldLogprobs], sample.response.len());
         let scorer = Scorer { pass: PassSettings { temperature: 1.0, ..scorer.pass }, ..scorer.clone() };
-        let share = scorer.cut.share(&Arc::from([sample]), &[0], &model.mesh.replicas, StandsFor::default());
+        let share = scorer.cut.share(&Arc::from([sample]), &[0], &model.mesh.replicas, SimulationScale::default());
         let passes = scorer.passes(commands, model, &share, &columns);
         let column = columns.0[&Need::OldLogprobs];
         let expect = Stage::new(ExpectProbe(column)).needs(Access::Consume, [column]);

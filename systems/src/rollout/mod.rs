@@ -15,7 +15,7 @@ use tidepool_model::{Model, weave};
 use tidepool_rollout::{
     Completer, Completions, Demand, Ended, Engine, EngineLimits, FinishReason, Generation, Request, Sampling,
 };
-use tidepool_train::{StandsFor, balance};
+use tidepool_train::{SimulationScale, balance};
 use tidepool_world::{Access, AdvanceSystems, Host, Job, Metrics, PartOf, Stage, Stop, WeightVersion};
 
 pub use self::episodes::Arena;
@@ -84,14 +84,14 @@ impl Plugin for RolloutPlugin {
 fn generate(
     mut commands: Commands,
     settings: Res<RolloutPlugin>,
-    batches: Query<(Entity, &Experience, &Prompts, Option<&GroupListener>, &StandsFor, &PartOf), Added<Prompts>>,
+    batches: Query<(Entity, &Experience, &Prompts, Option<&GroupListener>, &SimulationScale, &PartOf), Added<Prompts>>,
     policy: Single<(&Model, &WeightVersion), With<Policy>>,
     (engine, peers): (Option<Single<&WeightVersion, With<RemoteEngine>>>, Option<Res<Peers>>),
     (server, host, stop): (Option<Res<ServerPlugin>>, Single<Entity, With<Host>>, Res<Stop>),
     halvings: Option<Res<CacheHalvings>>,
 ) {
     let (model, version) = (policy.0, engine.map_or(*policy.1, |version| **version));
-    for (entity, experience, prompts, listener, stands_for, &step) in
+    for (entity, experience, prompts, listener, scale, &step) in
         batches.iter().filter(|batch| !batch.2.have_responses())
     {
         let (purpose, sampling, group_size) = match experience.usage {
@@ -122,10 +122,10 @@ fn generate(
                 .collect()
         });
         let mut lengths = Vec::from_iter(own.iter().map(|&group| prompts.0[group].ids.len()));
-        if let Some((_, num_generators)) = generator.filter(|_| stands_for.groups > 1.0) {
+        if let Some((_, num_generators)) = generator.filter(|_| scale.groups > 1.0) {
             // A simulation holds a few of the prompts, but its cache is for all that this rank would get.
             // The first is as long as any may be, so only the others are repeated.
-            let num_own = stands_for.real_groups(prompts.0.len()).div_ceil(num_generators);
+            let num_own = scale.real_groups(prompts.0.len()).div_ceil(num_generators);
             let repeated = prompts.0[..1].iter().chain(prompts.0[1..].iter().cycle());
             lengths = repeated.map(|prompt| prompt.ids.len()).take(num_own).collect();
         }

@@ -30,6 +30,10 @@ static URL_PASSWORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"://[^\s/:@\[]*
 static URL_TOKEN: LazyLock<Regex> = LazyLock::new(|| pattern(r"https?://([^\s/:@]+):?@"));
 /// A parameter of a URL's query or of a connection string, with the character before it.
 static PARAMETER: LazyLock<Regex> = LazyLock::new(|| pattern(r#"(^|[?&;\s])([\w-]+)=([^\s&;#"'`]+)"#));
+/// A word of a name in snake case, camel case or capitals.
+static WORD: LazyLock<Regex> = LazyLock::new(|| pattern(r"[A-Z]?[a-z]+|[A-Z]+"));
+/// The end of a name such as `answer_v2`.
+static VERSION: LazyLock<Regex> = LazyLock::new(|| pattern(r"^v\d{1,2}$"));
 
 fn pattern(text: &str) -> Regex {
     Regex::new(text).expect("the pattern is valid")
@@ -67,7 +71,7 @@ impl Secrecy {
         let qualifier = ["key", "keys", "token", "tokens", "pass"].iter().find_map(|noun| letters.strip_suffix(noun));
         match qualifier {
             Some(qualifier) if ends_with_any(qualifier, SECRET_QUALIFIERS) => Self::Secret,
-            Some(qualifier) if !ends_with_any(qualifier, HARMLESS_QUALIFIERS) && !letters.ends_with("tokens") => {
+            Some(qualifier) if !is_harmless_qualifier(name, qualifier) && !letters.ends_with("tokens") => {
                 Self::Ambiguous
             }
             _ => Self::Harmless,
@@ -92,13 +96,23 @@ fn ends_with_any(text: &str, endings: &str) -> bool {
     endings.split_whitespace().any(|ending| text.ends_with(ending))
 }
 
+/// Whether `qualifier`, the letters of `name` before its noun, ends with a whole word that is harmless. The `end` of
+/// `backend_token` is not one.
+fn is_harmless_qualifier(name: &str, qualifier: &str) -> bool {
+    let word_before_noun = WORD.find_iter(name).collect::<Vec<_>>().into_iter().nth_back(1);
+    let is_it = |harmless: &str| {
+        harmless == qualifier || word_before_noun.is_some_and(|word| word.as_str().eq_ignore_ascii_case(harmless))
+    };
+    HARMLESS_QUALIFIERS.split_whitespace().any(is_it)
+}
+
 /// Whether `text` is neither a phrase, nor markup, nor a name such as `reward_model.ground_truth`.
 fn looks_random(text: &str) -> bool {
     let is_word = |word: &str| word.len() <= MAX_WORD_BYTES && word.chars().all(char::is_alphabetic);
     text.len() >= MIN_KEY_BYTES
         && !text.contains(char::is_whitespace)
         && !text.starts_with(['<', '['])
-        && !text.split(['_', '.']).all(is_word)
+        && !text.split(['_', '.', '-']).all(|word| is_word(word) || VERSION.is_match(word))
 }
 
 fn has_key_prefix(text: &str) -> bool {

@@ -99,6 +99,11 @@ impl Run {
         !self.secrets_by_path().is_empty()
     }
 
+    /// The settings that hold one, as `--set` spells them.
+    pub fn secret_settings(&self) -> Vec<String> {
+        self.secrets_by_path().into_keys().collect()
+    }
+
     /// Replaces each mask by the secret that `source` has in its place, if the two values are otherwise the same.
     pub fn restore_secrets(&mut self, source: &Self) {
         let known = source.secrets_by_path();

@@ -175,8 +175,8 @@ impl Setup {
             .add(StopPlugin { deadline: time_limit.map(|limit| self.timing.started + limit) })
             .add(CompletionPlugin { path: folder.join(run_folder::FINISHED) })
             .add(HoldFolderPlugin(self.folder.clone()));
-        if let Some(share) = &hardware.share {
-            plugins = plugins.add(share.clone());
+        if let Some(claimant) = &hardware.claimant {
+            plugins = plugins.add(claimant.clone());
         }
         if let Some(restored) = &self.restored {
             plugins = plugins.add(RestorePlugin(restored.clone()));

@@ -1,5 +1,6 @@
 //! Turns the memory that is free, and the `devices` settings, into a rank's budget.
 
+use serde::{Deserialize, Serialize};
 use tch::Device;
 use tidepool_collective::Grid;
 use tidepool_config::{ByteSize, Devices};
@@ -10,7 +11,7 @@ use tidepool_world::Budget;
 const COMMUNICATOR_BYTES: u64 = 512 << 20;
 
 /// One rank's part of some memory. On a CPU, the device's and the host's are the same memory.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub struct RankMemory {
     pub device_bytes: u64,
     pub host_bytes: u64,

@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use tempfile::NamedTempFile;
 
+use super::budget::RankMemory;
+
 /// Far longer than a plan takes. A process that was suspended while it planned holds up others for no longer.
 const LOCK_PATIENCE: Duration = Duration::from_secs(60);
 const LOCK_POLL: Duration = Duration::from_millis(10);
@@ -24,11 +26,13 @@ pub struct Claims {
     /// The same for all the ranks of a run.
     pub run: String,
     /// By the pool's name. None while the run is starting, and has yet to take its share.
-    pub pools: BTreeMap<String, Option<Claim>>,
+    pub pools: BTreeMap<String, Option<PoolClaim>>,
+    /// What the run found for each of its ranks. Its shapes were chosen for that, so the other ranks take the same.
+    pub available: Option<RankMemory>,
 }
 
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub struct Claim {
+pub struct PoolClaim {
     /// The most that the run will take.
     pub bytes: u64,
     /// What it found to be there for all runs together.

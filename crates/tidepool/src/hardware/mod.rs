@@ -21,7 +21,7 @@ use tidepool_world::Budget;
 
 use self::budget::{RankMemory, allowed, budget_within};
 use self::cards::Card;
-pub use self::sharing::MemoryShare;
+pub use self::sharing::MemoryClaimant;
 pub use self::speed::SpeedTest;
 use crate::ranks::grid_of;
 
@@ -46,7 +46,7 @@ pub struct Hardware {
     /// What was free for this rank when it started.
     free: RankMemory,
     /// Holds a real run's claim on the machine's memory.
-    pub share: Option<MemoryShare>,
+    pub claimant: Option<MemoryClaimant>,
     /// Known for the cards that `plan` knows, and for a CPU once it has been measured.
     pub speed: Option<Speed>,
     /// This rank's part.
@@ -207,7 +207,7 @@ impl Hardware {
             memory_bytes,
             budget,
             free,
-            share: None,
+            claimant: None,
             speed: Card::of_product(name).map(|card| card.speed(kind)),
             mesh,
         })

@@ -11,14 +11,14 @@ use tidepool_config::{ByteSize, DeviceKind, Run};
 use tidepool_torch::{available_memory_bytes, gpu_id, host_memory_id};
 
 use super::budget::RankMemory;
-use super::claims::{Claim, Claims, ClaimsFile};
+use super::claims::{Claims, ClaimsFile, PoolClaim};
 use super::{Hardware, Target};
 use crate::Plan;
 use crate::workload::Workload;
 
 /// A run's place among those of its machine. As a plugin, it keeps the run's claims for as long as the app exists.
 #[derive(Debug, Clone)]
-pub struct MemoryShare {
+pub struct MemoryClaimant {
     run: String,
     seat: Seat,
     host_pool: String,
@@ -27,7 +27,7 @@ pub struct MemoryShare {
     file: Option<Arc<ClaimsFile>>,
 }
 
-impl Plugin for MemoryShare {
+impl Plugin for MemoryClaimant {
     fn build(&self, _: &mut App) {}
 }
 
@@ -39,7 +39,7 @@ struct Room {
     pool_bytes: u64,
 }
 
-impl MemoryShare {
+impl MemoryClaimant {
     /// Tells other runs that this one is starting, so that they leave it a part.
     pub fn announce(run: &Run, target: Target<'_>) -> Self {
         let seat = match target {
@@ -52,59 +52,64 @@ impl MemoryShare {
         let gpu_pool = (run.devices.kind != DeviceKind::Cpu).then(|| gpu_id(seat.local_rank)).flatten();
         let host_pool = host_memory_id();
         let pools = gpu_pool.iter().chain([&host_pool]).map(|pool| (pool.clone(), None)).collect();
-        let file = ClaimsFile::create(&Claims { run: name.clone(), pools }).inspect_err(report).ok();
+        let file = ClaimsFile::create(&Claims { run: name.clone(), pools, available: None }).inspect_err(report).ok();
         Self { run: name, seat, host_pool, gpu_pool, file: file.map(Arc::new) }
     }
 
     /// Plans `workload` in the memory that other runs leave, and claims what that plan takes.
     pub fn plan(self, workload: &mut Workload) -> Result<Plan> {
-        workload.hardware.share = Some(self.clone());
+        workload.hardware.claimant = Some(self.clone());
         let Some(file) = &self.file else { return Plan::of(workload) };
         let _turn = file.wait_for_turn().inspect_err(report);
-        let mut others = file.read_all().inspect_err(report).unwrap_or_default();
-        others.retain(|claims| claims.run != self.run);
+        let all = file.read_all().inspect_err(report).unwrap_or_default();
+        let (own_ranks, others): (Vec<_>, Vec<_>) = all.into_iter().partition(|claims| claims.run == self.run);
 
         let hardware = &mut workload.hardware;
+        let is_on_gpu = hardware.device.is_cuda();
         let local_ranks = self.seat.local_ranks as u64;
         let host = room(&others, &self.host_pool, available_memory_bytes()?);
-        let gpu_pool = self.gpu_pool.as_ref().filter(|_| hardware.device.is_cuda());
+        let gpu_pool = self.gpu_pool.as_ref().filter(|_| is_on_gpu);
         let gpu = gpu_pool.map(|pool| (pool, room(&others, pool, hardware.free.device_bytes)));
-        if !others.is_empty() {
+        let available = own_ranks.iter().find_map(|claims| claims.available).unwrap_or_else(|| {
             let host_bytes = host.bytes / local_ranks;
-            let whole_device = if hardware.device.is_cuda() { hardware.free.device_bytes } else { host_bytes };
-            let device_bytes = gpu.map_or(whole_device, |(_, room)| room.bytes);
-            hardware.make_way(&workload.run, RankMemory { device_bytes, host_bytes });
+            let whole_device = if is_on_gpu { hardware.free.device_bytes } else { host_bytes };
+            RankMemory { device_bytes: gpu.map_or(whole_device, |(_, room)| room.bytes), host_bytes }
+        });
+        let alone_bytes = hardware.memory_bytes;
+        if !others.is_empty() {
+            hardware.divide(&workload.run, available);
         }
 
         let plan = Plan::of(workload)?;
+        warn_if_squeezed(&plan, &workload.hardware, alone_bytes);
         let device_bytes = workload.hardware.memory_for(plan.peak_bytes());
-        let own_host_bytes = plan.peak_host_bytes() + if workload.hardware.device.is_cuda() { 0 } else { device_bytes };
-        let host_claim = Claim { bytes: own_host_bytes * local_ranks, pool_bytes: host.pool_bytes };
+        let own_host_bytes = plan.peak_host_bytes() + if is_on_gpu { 0 } else { device_bytes };
+        let host_claim = PoolClaim { bytes: own_host_bytes * local_ranks, pool_bytes: host.pool_bytes };
         warn_if_short(&plan, host_claim.bytes, host.bytes);
         let mut pools = BTreeMap::from([(self.host_pool.clone(), Some(host_claim))]);
         pools.extend(
-            gpu.map(|(pool, room)| (pool.clone(), Some(Claim { bytes: device_bytes, pool_bytes: room.pool_bytes }))),
+            gpu.map(|(pool, room)| {
+                (pool.clone(), Some(PoolClaim { bytes: device_bytes, pool_bytes: room.pool_bytes }))
+            }),
         );
         if plan.fits() {
-            let _ = file.update(&Claims { run: self.run.clone(), pools }).inspect_err(report);
+            let claims = Claims { run: self.run.clone(), pools, available: Some(available) };
+            let _ = file.update(&claims).inspect_err(report);
         }
         Ok(plan)
     }
 }
 
-impl Hardware {
-    /// Takes the default budget from `available`, which is what other runs leave of the free memory.
-    fn make_way(&mut self, run: &Run, available: RankMemory) {
-        let alone_bytes = self.memory_bytes;
-        self.divide(run, available);
-        if self.memory_bytes < alone_bytes / 4 * 3 {
-            tracing::warn!(
-                "other runs share the {}, so this one's budget is {} and not {}; `devices.memory` overrides that",
-                self.name,
-                ByteSize(self.memory_bytes),
-                ByteSize(alone_bytes)
-            );
-        }
+/// Says so if other runs have taken much of the `alone_bytes` that this one would have had, and it could use them.
+fn warn_if_squeezed(plan: &Plan, hardware: &Hardware, alone_bytes: u64) {
+    let is_lowered = hardware.memory_bytes < alone_bytes / 4 * 3;
+    if is_lowered && plan.peak_bytes() > hardware.budget.device_bytes / 2 {
+        tracing::warn!(
+            "other runs share the {}, so this one's budget is {} and not {}; `devices.memory` overrides that",
+            hardware.name,
+            ByteSize(hardware.memory_bytes),
+            ByteSize(alone_bytes)
+        );
     }
 }
 

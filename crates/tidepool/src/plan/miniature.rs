@@ -2,10 +2,10 @@
 
 use tidepool_collective::Mesh;
 use tidepool_config::Schema;
-use tidepool_data::Transcript;
+use tidepool_data::{EncodedPrompt, Transcript};
 use tidepool_systems::experience::Prompts;
 use tidepool_systems::{BufferPlugin, StandInRound, StandInsPlugin};
-use tidepool_train::StandsFor;
+use tidepool_train::SimulationScale;
 
 use crate::assemble::buffer_plugin;
 use crate::shapes::Shapes;
@@ -53,14 +53,20 @@ impl<'a> Miniature<'a> {
         let training = self.round(&self.workload.training, buffer.rounds().0, real.rounds().0, objective.group_size);
         let held_out = self.workload.held_out.as_ref().map(|split| {
             let groups = self.groups(split, split.dataset.len(), self.members(split, run.eval.samples));
-            self.round(split, groups, split.dataset.len(), run.eval.samples)
+            let mut round = self.round(split, groups, split.dataset.len(), run.eval.samples);
+            if !split.generates() {
+                // An evaluation takes every row, and most are far shorter than those that are simulated.
+                let simulated_tokens: usize = round.prompts.0.iter().map(|prompt| prompt.ids.len()).sum();
+                round.scale.groups = (estimated_tokens(split) as f64 / simulated_tokens as f64).max(1.0);
+            }
+            round
         });
 
         let expert_rows = objective.strategy.expert_rows(buffer.groups_per_step * training.members).unwrap_or(0).max(1);
         let longest_expert = self.longest_prompt(&self.workload.training) + self.workload.training.max_new_tokens;
         let step_groups = real.groups_per_step as f64 / buffer.groups_per_step as f64;
         StandInsPlugin {
-            batch_stands_for: StandsFor { groups: step_groups, ..training.stands_for },
+            batch_scale: SimulationScale { groups: step_groups, ..training.scale },
             training,
             expert: self.workload.expert.as_ref().map(|split| prompts(split, expert_rows, longest_expert)),
             held_out,
@@ -74,9 +80,11 @@ impl<'a> Miniature<'a> {
 
     fn round(&self, split: &Split, groups: usize, real_groups: usize, real_members: usize) -> StandInRound {
         let members = self.members(split, real_members);
-        let stands_for =
-            StandsFor { groups: real_groups as f64 / groups as f64, members: real_members as f64 / members as f64 };
-        StandInRound { prompts: prompts(split, groups, self.longest_prompt(split)), members, stands_for }
+        let scale = SimulationScale {
+            groups: real_groups as f64 / groups as f64,
+            members: real_members as f64 / members as f64,
+        };
+        StandInRound { prompts: prompts(split, groups, self.longest_prompt(split)), members, scale }
     }
 
     /// How many of a group's `real` completions are simulated. It takes two for their rewards to differ.
@@ -95,6 +103,14 @@ impl<'a> Miniature<'a> {
     }
 }
 
+/// About how many tokens all the rows of `split` have. The shorter half of its sample was not chosen for its length.
+fn estimated_tokens(split: &Split) -> usize {
+    let tokens = |prompts: &[EncodedPrompt]| prompts.iter().map(|prompt| prompt.ids.len()).sum::<usize>();
+    let usual = &split.sample[split.sample.len() / 2..];
+    let num_unsampled = split.dataset.len().saturating_sub(split.sample.len());
+    tokens(&split.sample) + num_unsampled * tokens(usual) / usual.len()
+}
+
 /// The longest prompts of the sample. Repeats get another last token, so that their completions are not merged.
 fn prompts(split: &Split, count: usize, first_length: usize) -> Prompts {
     let distinct = split.sample.iter().cycle().take(count).zip(0..).map(|(prompt, index)| {
@@ -104,13 +120,13 @@ fn prompts(split: &Split, count: usize, first_length: usize) -> Prompts {
         }
         *prompt.ids.last_mut().expect("sampled prompts have tokens") = index;
         // Given responses share nothing, and all of each is learned.
-        let (length, count) =
-            (prompt.ids.len().max(2), if split.dataset.schema() == Schema::Preferences { 2 } else { 1 });
+        let length = prompt.ids.len().max(2);
+        let num_responses = if split.dataset.schema() == Schema::Preferences { 2 } else { 1 };
         let transcript = |member| Transcript {
             ids: [vec![index], vec![member; length - 1]].concat(),
             mask: (0..length).map(|at| at > 0).collect(),
         };
-        prompt.transcripts = (0..count).filter(|_| !split.generates()).map(transcript).collect();
+        prompt.transcripts = (0..num_responses).filter(|_| !split.generates()).map(transcript).collect();
         prompt
     });
     Prompts(distinct.collect())
