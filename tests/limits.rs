@@ -6,11 +6,13 @@ use std::process::{Command, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 
-use arrow_array::{ArrayRef, RecordBatch, StringArray};
+use arrow_array::{ArrayRef, DictionaryArray, Int8Array, RecordBatch, StringArray};
+use arrow_ipc::CompressionType;
+use arrow_ipc::writer::{FileWriter, IpcWriteOptions};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use parquet::arrow::ArrowWriter;
-use parquet::file::properties::WriterProperties;
+use parquet::file::properties::{EnabledStatistics, WriterProperties};
 
 use crate::support::*;
 
@@ -131,9 +133,13 @@ fn a_row_that_expands_to_6_gib_is_refused_at_the_limit() {
     let endless = |item: &str| gzipped(item.repeat(MIB / item.len()).as_bytes()).repeat(6 * 1024);
     let letters = endless("a");
     let messages = endless(&format!(r#"{{"role": "user", "content": "{}"}},"#, "a".repeat(1000)));
+    let turns = endless(&format!(r#"{{"from": "human", "value": "{}"}},"#, "a".repeat(1000)));
+    let words = endless(&format!(r#""{}","#, "a".repeat(1000)));
     for (name, start, rest, place) in [
         ("rows.jsonl.gz", "{\"prompt\": \"a\"}\n{\"prompt\": \"", &letters, "rows.jsonl.gz:2"),
         ("rows.jsonl.gz", "{\"messages\": [", &messages, "rows.jsonl.gz:1"),
+        ("rows.jsonl.gz", "{\"conversations\": [", &turns, "rows.jsonl.gz:1"),
+        ("rows.jsonl.gz", "{\"id\": 1, \"words\": [", &words, "rows.jsonl.gz:1"),
         ("rows.json.gz", "[\n{\"prompt\": \"a\"},\n{\"prompt\": \"", &letters, "rows.json.gz:3"),
         ("rows.json.gz", "{\"data\": [{\"prompt\": \"", &letters, "rows.json.gz:1"),
         ("rows.csv.gz", "", &letters, "rows.csv.gz:1"),
@@ -143,6 +149,65 @@ fn a_row_that_expands_to_6_gib_is_refused_at_the_limit() {
         fs::write(trial.path(name), [gzipped(start.as_bytes()).as_slice(), rest].concat()).unwrap();
         launch_capped(&trial).said(2, &[place, "over the limit of 16 MiB"]);
     }
+}
+
+fn prompts_and_notes(num_rows: usize, notes: ArrayRef) -> RecordBatch {
+    let prompts: ArrayRef = Arc::new(StringArray::from_iter_values((0..num_rows).map(|row| format!("Row {row}."))));
+    RecordBatch::try_from_iter([("prompt", prompts), ("notes", notes)]).unwrap()
+}
+
+#[test]
+fn a_long_value_that_a_parquet_dictionary_repeats_is_refused_at_the_limit() {
+    let value = Arc::new(StringArray::from_iter_values(["a".repeat(20 * MIB)]));
+    let batch = prompts_and_notes(64, Arc::new(DictionaryArray::new(Int8Array::from(vec![0; 64]), value)));
+    let trial = trial_on("rows.parquet");
+    let properties = WriterProperties::builder()
+        .set_dictionary_page_size_limit(32 * MIB)
+        .set_statistics_enabled(EnabledStatistics::None)
+        .build();
+    let file = File::create(trial.path("rows.parquet")).unwrap();
+    let mut writer = ArrowWriter::try_new(file, batch.schema(), Some(properties)).unwrap();
+    writer.write(&batch).unwrap();
+    writer.close().unwrap();
+    launch_capped(&trial).said(2, &["rows.parquet", "over the limit of 16 MiB"]);
+}
+
+#[test]
+fn a_batch_of_ordinary_rows_that_share_a_text_may_expand_by_any_factor() {
+    const NUM_ROWS: usize = 40_000;
+    let shared = "word".repeat(2048);
+    let batch = prompts_and_notes(NUM_ROWS, Arc::new(StringArray::from_iter_values(vec![shared.as_str(); NUM_ROWS])));
+    let trial = trial_on("rows.feather").set("data.train[0].take=100");
+    let options = IpcWriteOptions::default().try_with_compression(Some(CompressionType::ZSTD)).unwrap();
+    let file = File::create(trial.path("rows.feather")).unwrap();
+    let mut writer = FileWriter::try_new_with_options(file, &batch.schema(), options).unwrap();
+    writer.write(&batch).unwrap();
+    writer.finish().unwrap();
+    launch_capped(&trial).succeeded();
+}
+
+#[test]
+fn damage_to_a_gzip_file_is_not_blamed_on_a_row() {
+    let rows = String::from_iter((0..500).map(|row| format!("{{\"prompt\": \"Row {row}.\"}}\n")));
+    let mut encoder = GzEncoder::new(Vec::new(), Compression::none());
+    encoder.write_all(rows.repeat(20).as_bytes()).unwrap();
+    let mut bytes = encoder.finish().unwrap();
+    let first_brace = bytes.iter().position(|&byte| byte == b'}').unwrap();
+    bytes[first_brace] = b'|';
+    let trial = trial_on("rows.jsonl.gz");
+    fs::write(trial.path("rows.jsonl.gz"), bytes).unwrap();
+    launch_capped(&trial).said(2, &["damaged gzip file"]);
+}
+
+#[test]
+fn a_template_may_build_a_long_text_line_by_line() {
+    let lines = "a line of forty characters, more or less\n".repeat(3000);
+    let rows = format!("{}\n{{\"prompt\": \"Short.\"}}\n", serde_json::json!({"prompt": lines}));
+    let template = "{% set ns = namespace(t='') %}{% for line in prompt.splitlines() %}\
+                    {% set ns.t = ns.t ~ loop.index ~ ': ' ~ line %}{% endfor %}{{ ns.t }}";
+    let trial = trial_on("rows.jsonl").set(format!("data.prompt_template={template}"));
+    fs::write(trial.path("rows.jsonl"), rows).unwrap();
+    launch_capped(&trial).succeeded();
 }
 
 /// A template that starts `ns.a` as `first`, sets it to `next` again and again, and prints it.
@@ -169,7 +234,12 @@ fn a_template_that_would_never_end_is_stopped() {
         (feedback_loop("1", "{'a': ns}"), "hold itself"),
         ("{% macro f(a, n) %}{{ f([a, a], n - 1) if n else a ~ '' }}{% endmacro %}{{ f(1, 50) }}".into(), WORK),
         ("{{ [[0] * 99999999] * 99999999 }}".into(), WORK),
-        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".into(), "recursion limit"),
+        ("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}".into(), "was stopped: recursion limit"),
+        (
+            "{% set ns = namespace(a=1) %}{% set ns.a | default(ns, true) %}{% endset %}{{ ns ~ '' }}".into(),
+            "hold itself",
+        ),
+        (format!("{}{{{{ a ~ '' }}}}{}", "{% for a in [[a, a]] %}".repeat(45), "{% endfor %}".repeat(45)), WORK),
         ("{% for a in [1] recursive %}{{ loop([1]) }}{% endfor %}".into(), "recursion limit"),
         ("{% include 'chat' %}".into(), "recursion limit"),
         ("{% if true %}".repeat(50_000), "recursion limit"),

@@ -18,6 +18,10 @@ const FILE_TRAILER_BYTES: usize = 10;
 /// What comes before the length of each message.
 const CONTINUATION: [u8; 4] = [0xff; 4];
 const STREAM_END: &[u8] = b"\xff\xff\xff\xff\0\0\0\0";
+/// Rows that share a long text, such as a system prompt, compress by any factor. So a batch of Feather's default size
+/// may have this much for each row, however small it is packed.
+const USUAL_ROW_BYTES: u64 = 32 << 10;
+const USUAL_BATCH_ROWS: i64 = 1 << 16;
 
 /// Whether `bytes` start as either format does.
 pub(super) fn starts(bytes: &[u8]) -> bool {
@@ -82,7 +86,10 @@ fn check_message(file: &SharedFile, mut offset: u64) -> Result<Option<u64>> {
     let message = root_as_message(&metadata).map_err(|error| anyhow!("a message is damaged: {error}"))?;
     let body_start = metadata_start + u64::from(metadata_length);
     let body_length = u64::try_from(message.bodyLength())?;
-    check_expansion("a batch", body_length, unpacked_bytes(file, message, body_start)?)?;
+    let num_rows = message.header_as_record_batch().map_or(0, |batch| batch.length().clamp(0, USUAL_BATCH_ROWS));
+    let unusual_bytes = unpacked_bytes(file, message, body_start)?.saturating_sub(num_rows as u64 * USUAL_ROW_BYTES);
+    check_expansion("a batch", body_length, unusual_bytes)
+        .map_err(|error| anyhow!("{error}; without such a row, use smaller batches or no compression"))?;
     Ok(Some(body_start + body_length))
 }
 

@@ -11,6 +11,8 @@ use crate::storage::{ScratchFile, SharedFile};
 
 const GZIP_START: &[u8] = b"\x1f\x8b";
 const BUFFER_BYTES: usize = 64 << 10;
+/// Text seldom compresses by more than this, so reading this far reaches the checksum of all but a file made to expand.
+const USUAL_EXPANSION: u64 = 20;
 /// Enough to tell every format by.
 const SIGNATURE_BYTES: u64 = 32;
 
@@ -45,6 +47,15 @@ impl<'a> Content<'a> {
         } else {
             format!("cannot read {}: {error}", self.name)
         }
+    }
+
+    /// The damage that reading on finds in a gzipped file. Damage often shows first as a row that makes no sense.
+    pub fn damage(&self) -> Option<anyhow::Error> {
+        if !self.is_gzipped {
+            return None;
+        }
+        let mut unpacked = self.reader().take(self.file.length().saturating_mul(USUAL_EXPANSION));
+        io::copy(&mut unpacked, &mut io::sink()).err().map(|error| input_error!("{}", self.describe(&error)))
     }
 
     /// The first few bytes.

@@ -86,14 +86,15 @@ pub(crate) fn read(name: &str, file: SharedFile, hints: &Hints<'_>, visit: Visit
     } else if arrow::starts(&signature) || ((extension == "arrow" || extension == "feather") && !signature.is_empty()) {
         arrow::read(name, content.into_seekable()?, checked)?;
     } else {
-        let text = TextFile::new(content, hints.encoding);
+        let text = TextFile::new(content.clone(), hints.encoding);
         let is_json = match extension.to_str().unwrap_or_default() {
             "json" | "jsonl" | "ndjson" => true,
             "csv" | "tsv" => text.head().starts_with("{\""),
             _ => text.head().starts_with(['{', '[']),
         };
         let read_text = if is_json { json::read } else { delimited::read };
-        read_text(&text, hints, &mut |origin, row| checked(origin, row, None))?;
+        read_text(&text, hints, &mut |origin, row| checked(origin, row, None))
+            .map_err(|error| content.damage().unwrap_or(error))?;
     }
     if is_empty {
         return Err(input_error!(r#"{name} has no rows; add some, such as {{"prompt": "..."}} on each line"#));

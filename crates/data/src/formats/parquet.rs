@@ -12,7 +12,7 @@ use parquet::file::metadata::{FileMetaData, ParquetMetaData};
 
 use super::Visit;
 use super::batches::{self, Table};
-use super::parquet_pages::CheckedPages;
+use super::parquet_pages::{CheckedPages, PageSize};
 use super::row_writer::{JSON_EXTENSION, is_json};
 use crate::storage::SharedFile;
 
@@ -20,6 +20,8 @@ use crate::storage::SharedFile;
 const MOST_ROWS_PER_BATCH: i64 = 64;
 /// Long rows are read in smaller batches, of about this size.
 const BYTES_PER_BATCH: i64 = 16 << 20;
+/// What a batch may take even if each of its rows holds a whole dictionary's worth.
+const MOST_DECODED_BYTES: u64 = 256 << 20;
 
 pub(super) fn read(name: &str, file: SharedFile, visit: Visit<'_>) -> Result<()> {
     batches::read(name, "Parquet", || open(file), visit)
@@ -28,17 +30,23 @@ pub(super) fn read(name: &str, file: SharedFile, visit: Visit<'_>) -> Result<()>
 fn open(file: SharedFile) -> Result<Table> {
     // Some tools change the columns and keep the Arrow schema that a file stores, which the library would refuse.
     let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
-    let builder = ParquetRecordBatchReaderBuilder::try_new_with_options(CheckedPages(file), options)?;
+    let builder = ParquetRecordBatchReaderBuilder::try_new_with_options(CheckedPages(file.clone()), options)?;
     let mut json_leaves = json_leaves(builder.metadata().file_metadata()).into_iter();
     let columns = builder.schema().fields().iter().map(|column| mark_json(column, &mut json_leaves)).collect();
-    let batch_size = rows_per_batch(builder.metadata());
+    let batch_size = rows_per_batch(builder.metadata(), &file);
     Ok(Table { columns, batches: Box::new(builder.with_batch_size(batch_size).build()?) })
 }
 
-fn rows_per_batch(metadata: &ParquetMetaData) -> usize {
+fn rows_per_batch(metadata: &ParquetMetaData, file: &SharedFile) -> usize {
     let mean_row_bytes = metadata.row_groups().iter().map(|group| group.total_byte_size() / group.num_rows().max(1));
-    let largest_mean = mean_row_bytes.fold(1, i64::max);
-    (BYTES_PER_BATCH / largest_mean).clamp(1, MOST_ROWS_PER_BATCH) as usize
+    let by_mean = BYTES_PER_BATCH / mean_row_bytes.fold(1, i64::max);
+
+    // Those sizes count a value of a dictionary once, however many rows have it.
+    let columns = metadata.row_groups().iter().flat_map(|group| group.columns());
+    let dictionaries = columns.filter_map(|column| PageSize::at(file, column.dictionary_page_offset()? as u64).ok()?);
+    let by_dictionary = MOST_DECODED_BYTES / dictionaries.map(|page| page.unpacked_bytes).fold(1, u64::max);
+
+    by_mean.min(by_dictionary as i64).clamp(1, MOST_ROWS_PER_BATCH) as usize
 }
 
 /// Whether each leaf of the schema holds JSON text. Writers say so in Parquet's schema, or in the stored Arrow one.

@@ -27,11 +27,7 @@ impl ChunkReader for CheckedPages {
 
     /// The library calls this for the header of each page, before it reads the page itself.
     fn get_read(&self, start: u64) -> Result<Self::T> {
-        let header = self.0.read_up_to(start, 3 * (1 + MAX_INTEGER_BYTES))?;
-        let mut fields = header.as_slice();
-        if let [Some(_page_type), Some(unpacked_bytes), Some(packed_bytes)] =
-            [(); 3].map(|()| take_integer(&mut fields))
-        {
+        if let Some(PageSize { packed_bytes, unpacked_bytes }) = PageSize::at(&self.0, start)? {
             check_expansion("a page", packed_bytes, unpacked_bytes)
                 .map_err(|error| ParquetError::General(error.to_string()))?;
         }
@@ -40,6 +36,27 @@ impl ChunkReader for CheckedPages {
 
     fn get_bytes(&self, start: u64, length: usize) -> Result<Bytes> {
         Ok(self.0.read_range(start, length)?.into())
+    }
+}
+
+/// What the header of a page says of its size.
+pub(super) struct PageSize {
+    pub packed_bytes: u64,
+    pub unpacked_bytes: u64,
+}
+
+impl PageSize {
+    /// That of the page at `start` in `file`. None if no header is there.
+    pub fn at(file: &SharedFile, start: u64) -> std::io::Result<Option<Self>> {
+        let header = file.read_up_to(start, 3 * (1 + MAX_INTEGER_BYTES))?;
+        Ok(Self::parse(&header))
+    }
+
+    fn parse(mut header: &[u8]) -> Option<Self> {
+        let _page_type = take_integer(&mut header)?;
+        let unpacked_bytes = take_integer(&mut header)?;
+        let packed_bytes = take_integer(&mut header)?;
+        Some(Self { packed_bytes, unpacked_bytes })
     }
 }
 

@@ -25,7 +25,8 @@ pub(crate) struct ScratchFile {
 
 impl ScratchFile {
     pub fn new() -> Self {
-        let folder = folder_on_disk(std::env::temp_dir());
+        let is_chosen = std::env::var_os("TMPDIR").is_some();
+        let folder = if is_chosen { std::env::temp_dir() } else { folder_on_disk(std::env::temp_dir()) };
         let file = SpooledTempFile::new_in(MOST_BYTES_IN_MEMORY, &folder);
         Self { writer: BufWriter::with_capacity(BUFFER_BYTES, file), folder }
     }

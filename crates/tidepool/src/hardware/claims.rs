@@ -51,7 +51,11 @@ impl ClaimsFile {
     pub fn create(claims: &Claims) -> io::Result<Self> {
         let user = rustix::process::getuid().as_raw();
         let folder = std::env::temp_dir().join(format!("tidepool-runs-{user}"));
-        DirBuilder::new().recursive(true).mode(0o700).create(&folder)?;
+        if let Err(error) = DirBuilder::new().mode(0o700).create(&folder)
+            && error.kind() != io::ErrorKind::AlreadyExists
+        {
+            return Err(io::Error::other(format!("cannot create {}: {error}", folder.display())));
+        }
         if folder.symlink_metadata()?.uid() != user {
             return Err(io::Error::other(format!("{} belongs to another user", folder.display())));
         }

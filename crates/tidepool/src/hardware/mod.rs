@@ -122,14 +122,14 @@ impl Hardware {
         (self.memory_bytes, self.budget) = budget_within(allowed, self.device, self.free);
     }
 
-    /// Times a CPU for about a second. Its speed stays unknown if it has no memory for that.
-    pub fn measure_speed(&mut self) {
+    /// Times a CPU. Its speed stays unknown if it has no memory for that.
+    pub fn measure_speed(&mut self, test: SpeedTest) {
         if self.device.is_cuda() {
             return;
         }
         let measure = || {
             tch::set_num_threads(self.threads as i32);
-            tidepool_torch::catch(|| SpeedTest::QUICK.speed(Device::Cpu, self.kind)).ok()
+            tidepool_torch::catch(|| test.speed(Device::Cpu, self.kind)).ok()
         };
         // The number of threads is a setting of the calling thread, whose own must not change.
         self.speed = std::thread::scope(|scope| scope.spawn(measure).join().ok().flatten());

@@ -15,20 +15,28 @@ use crate::workload::Workload;
 /// Groups that fill this many micro-batches show how any number of them would pack.
 const MICRO_BATCHES: usize = 16;
 
+/// Which of a data set's sampled prompts a simulation runs.
+#[derive(Debug, Clone, Copy)]
+pub(super) enum PromptChoice {
+    /// The longest. The first is made `stretch` times as long.
+    Longest { stretch: usize },
+    /// An even pick of those that were not sampled for their length.
+    Usual,
+}
+
 /// What sizes the miniature of one simulation.
 pub(super) struct Miniature<'a> {
     workload: &'a Workload,
     wanted_tokens: usize,
-    /// How many times as long as the sample's longest the first prompt is.
-    stretch: usize,
+    choice: PromptChoice,
     context: usize,
 }
 
 impl<'a> Miniature<'a> {
-    pub fn new(workload: &'a Workload, shapes: &Shapes, stretch: usize) -> Self {
+    pub fn new(workload: &'a Workload, shapes: &Shapes, choice: PromptChoice) -> Self {
         let largest = shapes.micro_batch_tokens.max(workload.run.train.score_micro_batch_tokens.unwrap_or(0));
         let wanted_tokens = largest.saturating_mul(MICRO_BATCHES);
-        Self { workload, wanted_tokens, stretch, context: shapes.context(workload) }
+        Self { workload, wanted_tokens, choice, context: shapes.context(workload) }
     }
 
     /// The run's buffer, with rounds and steps that are smaller by one factor.
@@ -68,11 +76,11 @@ impl<'a> Miniature<'a> {
         StandInsPlugin {
             batch_scale: SimulationScale { groups: step_groups, ..training.scale },
             training,
-            expert: self.workload.expert.as_ref().map(|split| prompts(split, expert_rows, longest_expert)),
+            expert: self.workload.expert.as_ref().map(|split| self.prompts(split, expert_rows, longest_expert)),
             held_out,
             judged_tokens: self
                 .workload
-                .judged_tokens(self.stretch, self.context)
+                .judged_tokens(self.stretch(), self.context)
                 .filter(|_| mesh.generator().is_some()),
             num_generators: mesh.generator().filter(|_| run.vllm.is_none()).map_or(1, |(_, count)| count),
         }
@@ -84,7 +92,7 @@ impl<'a> Miniature<'a> {
             groups: real_groups as f64 / groups as f64,
             members: real_members as f64 / members as f64,
         };
-        StandInRound { prompts: prompts(split, groups, self.longest_prompt(split)), members, scale }
+        StandInRound { prompts: self.prompts(split, groups, self.longest_prompt(split)), members, scale }
     }
 
     /// How many of a group's `real` completions are simulated. It takes two for their rewards to differ.
@@ -94,40 +102,63 @@ impl<'a> Miniature<'a> {
 
     /// How many of `real` groups are simulated: one with the longest prompt, and enough usual ones.
     fn groups(&self, split: &Split, real: usize, members: usize) -> usize {
-        let group_tokens = split.sample[0].ids.len() + members * split.max_new_tokens;
+        let group_tokens = self.candidates(split)[0].ids.len() + members * split.max_new_tokens;
         real.min(1 + self.wanted_tokens.div_ceil(group_tokens))
     }
 
+    fn stretch(&self) -> usize {
+        if let PromptChoice::Longest { stretch } = self.choice { stretch } else { 1 }
+    }
+
     fn longest_prompt(&self, split: &Split) -> usize {
-        split.longest_prompt(self.stretch, self.context)
+        split.longest_prompt(self.stretch(), self.context)
+    }
+
+    fn candidates<'s>(&self, split: &'s Split) -> &'s [EncodedPrompt] {
+        if let PromptChoice::Usual = self.choice { usual_prompts(split) } else { &split.sample }
+    }
+
+    /// `count` prompts of `split`. If they are to be the longest, the first gets `longest` tokens.
+    fn prompts(&self, split: &Split, count: usize, longest: usize) -> Prompts {
+        let candidates = self.candidates(split);
+        let prompt = |index: usize| match self.choice {
+            PromptChoice::Longest { .. } => {
+                let mut prompt = candidates[index % candidates.len()].clone();
+                if index == 0 {
+                    prompt.ids.resize(longest, 0);
+                }
+                prompt
+            }
+            PromptChoice::Usual => candidates[(2 * index + 1) * candidates.len() / (2 * count)].clone(),
+        };
+        Prompts((0..count).map(|index| made_distinct(prompt(index), index as u32, split)).collect())
     }
 }
 
-/// About how many tokens all the rows of `split` have. The shorter half of its sample was not chosen for its length.
+/// A sample holds the longest rows and as many of the first, unless it holds them all.
+fn usual_prompts(split: &Split) -> &[EncodedPrompt] {
+    let is_whole = split.sample.len() == split.dataset.len();
+    if is_whole { &split.sample } else { &split.sample[split.sample.len() / 2..] }
+}
+
+/// About how many tokens all the rows of `split` have.
 fn estimated_tokens(split: &Split) -> usize {
     let tokens = |prompts: &[EncodedPrompt]| prompts.iter().map(|prompt| prompt.ids.len()).sum::<usize>();
-    let usual = &split.sample[split.sample.len() / 2..];
+    let usual = usual_prompts(split);
     let num_unsampled = split.dataset.len().saturating_sub(split.sample.len());
     tokens(&split.sample) + num_unsampled * tokens(usual) / usual.len()
 }
 
-/// The longest prompts of the sample. Repeats get another last token, so that their completions are not merged.
-fn prompts(split: &Split, count: usize, first_length: usize) -> Prompts {
-    let distinct = split.sample.iter().cycle().take(count).zip(0..).map(|(prompt, index)| {
-        let mut prompt = prompt.clone();
-        if index == 0 {
-            prompt.ids.resize(first_length, 0);
-        }
-        *prompt.ids.last_mut().expect("sampled prompts have tokens") = index;
-        // Given responses share nothing, and all of each is learned.
-        let length = prompt.ids.len().max(2);
-        let num_responses = if split.dataset.schema() == Schema::Preferences { 2 } else { 1 };
-        let transcript = |member| Transcript {
-            ids: [vec![index], vec![member; length - 1]].concat(),
-            mask: (0..length).map(|at| at > 0).collect(),
-        };
-        prompt.transcripts = (0..num_responses).filter(|_| !split.generates()).map(transcript).collect();
-        prompt
-    });
-    Prompts(distinct.collect())
+/// Gives `prompt` the last token `id`, so that its completions are not merged with those of a repeat of it.
+fn made_distinct(mut prompt: EncodedPrompt, id: u32, split: &Split) -> EncodedPrompt {
+    *prompt.ids.last_mut().expect("sampled prompts have tokens") = id;
+    // Given responses share nothing, and all of each is learned.
+    let length = prompt.ids.len().max(2);
+    let num_responses = if split.dataset.schema() == Schema::Preferences { 2 } else { 1 };
+    let transcript = |member| Transcript {
+        ids: [vec![id], vec![member; length - 1]].concat(),
+        mask: (0..length).map(|at| at > 0).collect(),
+    };
+    prompt.transcripts = (0..num_responses).filter(|_| !split.generates()).map(transcript).collect();
+    prompt
 }

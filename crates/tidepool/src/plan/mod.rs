@@ -20,7 +20,7 @@ use self::advice::{Advice, better_layout};
 use self::reduction::reduce_once_if_room;
 pub(crate) use self::report::labelled;
 use self::simulation::{Simulation, publish, simulate, simulate_stretched};
-use self::time::{Speedup, best_speedup};
+use self::time::{Speedup, best_speedup, speed_test};
 use crate::Library;
 use crate::hardware::{Hardware, Target};
 use crate::shapes::{PROMPT_HEADROOMS, Shapes};
@@ -67,8 +67,8 @@ impl Plan {
         let mut workload = Workload::gather(config.run.clone(), library, card.map_or(Target::Here(seat), Target::Card))
             .map_err(|error| config.locate(error))?;
         crate::idle_settings::warn(&workload, library);
-        workload.hardware.measure_speed();
-        let plan = Self::of(&workload).map_err(|error| config.locate(error))?;
+        workload.hardware.measure_speed(speed_test(&workload));
+        let plan = Self::timed(&workload).map_err(|error| config.locate(error))?;
         if let Some(out) = out {
             let device_bytes = plan.hardware.budget.device_bytes.max(plan.least_tensor_bytes);
             publish(&workload, &plan.shapes, Budget { device_bytes, ..plan.hardware.budget }, out)?;

@@ -16,7 +16,7 @@ use tidepool_systems::{InspectionPlugin, Ledger, SAMPLE_BYTES, Trainee};
 use tidepool_train::common_prefix;
 use tidepool_world::{Budget, Finished, Footprint, Host, Job, Metrics, Progress, ResourceKind, Step, TickSystems};
 
-use super::miniature::Miniature;
+use super::miniature::{Miniature, PromptChoice};
 use crate::assemble::{Particulars, scheduling_plugins};
 use crate::shapes::Shapes;
 use crate::workload::Workload;
@@ -65,8 +65,18 @@ pub fn simulate(workload: &Workload, shapes: &Shapes, budget: Budget) -> Result<
 
 /// The same, with one prompt of each batch made `factor` times as long.
 pub fn simulate_stretched(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize) -> Result<Simulation> {
+    simulate_ranks(workload, shapes, budget, PromptChoice::Longest { stretch: factor })
+}
+
+/// The same with prompts of usual length, which is for time and not for memory.
+pub fn simulate_usual(workload: &Workload, shapes: &Shapes, budget: Budget) -> Result<Simulation> {
+    simulate_ranks(workload, shapes, budget, PromptChoice::Usual)
+}
+
+fn simulate_ranks(workload: &Workload, shapes: &Shapes, budget: Budget, choice: PromptChoice) -> Result<Simulation> {
     // The first rank of each kind gets the largest slices and the longest groups.
-    let (grid, of_rank) = (workload.hardware.mesh.grid, |rank| finish(app(workload, shapes, budget, factor, rank)));
+    let grid = workload.hardware.mesh.grid;
+    let of_rank = |rank| finish(app(workload, shapes, budget, choice, rank));
     let mut simulation = of_rank(0)?;
     if grid.generators > 0 {
         simulation.take_in(of_rank(grid.trainers)?);
@@ -95,7 +105,7 @@ impl Simulation {
 pub fn publish(workload: &Workload, shapes: &Shapes, budget: Budget, folder: &Path) -> Result<()> {
     let ranks = workload.hardware.mesh.grid.ranks();
     (0..ranks).try_for_each(|rank| {
-        let mut app = app(workload, shapes, budget, 1, rank);
+        let mut app = app(workload, shapes, budget, PromptChoice::Longest { stretch: 1 }, rank);
         app.add_plugins(InspectionPlugin {
             folder: folder.into(),
             rank: (rank, ranks),
@@ -113,7 +123,7 @@ fn finish(mut app: App) -> Result<Simulation> {
     Ok(app.world_mut().remove_resource().expect("every simulation has one"))
 }
 
-fn app(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize, rank: usize) -> App {
+fn app(workload: &Workload, shapes: &Shapes, budget: Budget, choice: PromptChoice, rank: usize) -> App {
     let mesh = Arc::new(Mesh::new(workload.hardware.mesh.grid, rank));
     let Workload { run, training, .. } = workload;
     let shared_tokens = training.sample.iter().map(|prompt| common_prefix(&prompt.ids, &training.sample[0].ids)).min();
@@ -127,7 +137,7 @@ fn app(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize, rank
         engine: Default::default(),
         first_version: 0,
     };
-    let miniature = Miniature::new(workload, shapes, factor);
+    let miniature = Miniature::new(workload, shapes, choice);
     let plugins =
         scheduling_plugins(workload, shapes, particulars).set(miniature.buffer()).add(miniature.stand_ins(&mesh));
     let recording = (record_kinds, record_jobs, record_decoding, record_batches, record_step);

@@ -5,11 +5,15 @@ use tidepool_config::{ByteSize, Precision};
 use tidepool_rollout::ConcurrencyLimit;
 
 use super::Plan;
+use super::simulation::simulate_usual;
+use crate::hardware::SpeedTest;
 use crate::models::Models;
 use crate::workload::Workload;
 
 /// An estimate is too rough to recommend a setting that saves less than this share of a step.
 pub(super) const LEAST_SAVING: f64 = 0.05;
+/// A model with fewer parameters takes moments for a step.
+const FEWEST_PARAMETERS_TO_WAIT_FOR: u64 = 10_000_000;
 /// The phases of a round of generation. Another rank may run them while this one trains.
 const ROUND_PHASES: [&str; 2] = ["generate", "reward_model"];
 
@@ -34,7 +38,26 @@ enum Change {
     Bf16,
 }
 
+/// How carefully a CPU is timed for `workload`.
+pub(super) fn speed_test(workload: &Workload) -> SpeedTest {
+    let is_tiny = workload.network().architecture.parameter_count() < FEWEST_PARAMETERS_TO_WAIT_FOR;
+    if is_tiny { SpeedTest::GLANCE } else { SpeedTest::FOR_ESTIMATE }
+}
+
 impl Plan {
+    /// The plan of `workload`, with the times of a step of usual prompts. Its memory is still for the longest.
+    pub(super) fn timed(workload: &Workload) -> Result<Self> {
+        let mut plan = Self::of(workload)?;
+        if plan.fits() && plan.hardware.speed.is_some() {
+            let usual = simulate_usual(workload, &plan.shapes, plan.hardware.budget)?;
+            for (name, phase) in &mut plan.simulation.phases {
+                phase.seconds = usual.phases.get(name).map_or(phase.seconds, |usual| usual.seconds);
+            }
+            plan.simulation.decoding = usual.decoding;
+        }
+        Ok(plan)
+    }
+
     /// The estimated time of a step in which every completion has its full length. None if the run does not fit, or if
     /// the speed of its device is not known.
     pub fn step_seconds(&self) -> Option<f64> {
@@ -125,7 +148,7 @@ impl Change {
         let own_run = std::mem::replace(&mut workload.run, run);
         let own_hardware = std::mem::replace(&mut workload.hardware, hardware);
         let own_models = models.map(|models| std::mem::replace(&mut workload.models, models));
-        let plan = Plan::of(workload);
+        let plan = Plan::timed(workload);
         workload.run = own_run;
         workload.hardware = own_hardware;
         if let Some(models) = own_models {

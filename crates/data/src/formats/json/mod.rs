@@ -33,7 +33,7 @@ fn shape_of_only_object(file: &TextFile<'_>, hints: &Hints<'_>) -> Result<Option
         return Ok(None);
     }
     let mut scanner = Scanner::new(file);
-    let shape = survey(&mut scanner, hints)?;
+    let shape = survey(&mut scanner, file, hints)?;
     if shape == Shape::Row {
         scanner = Scanner::new(file);
         scanner.value()?;
@@ -74,7 +74,7 @@ impl<'a> Documents<'a> {
                 self.read_list()?
             } else {
                 lookahead.skip_to(self.scanner.offset())?;
-                match survey(&mut lookahead, hints)? {
+                match survey(&mut lookahead, self.file, hints)? {
                     // Only a whole file is a table by columns. One of several such objects is a row of lists.
                     Shape::ByColumns => self.read_object(Shape::Row)?,
                     shape => self.read_object(shape)?,

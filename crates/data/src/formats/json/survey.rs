@@ -8,6 +8,7 @@ use super::scanner::Scanner;
 use crate::dataset::Columns;
 use crate::formats::Hints;
 use crate::formats::limits::{MAX_ROW_BYTES, row_too_long};
+use crate::formats::text::TextFile;
 
 /// What a top-level object holds.
 #[derive(Clone, Copy, PartialEq)]
@@ -38,8 +39,28 @@ impl Field {
     }
 }
 
-/// Reads the object that comes next. The scanner ends up after it, unless it is a [`Shape::Row`].
-pub(super) fn survey(scanner: &mut Scanner<'_>, hints: &Hints<'_>) -> Result<Shape> {
+/// What is known of an object before one of its fields is read.
+#[derive(Clone, Copy)]
+struct Evidence {
+    /// Whether the file's name says that each line is a row.
+    is_json_lines: bool,
+    has_known_column: bool,
+    may_be_table: bool,
+}
+
+impl Evidence {
+    /// Whether the list that `field` has been so far shows that the object is one row.
+    fn shows_one_row(self, field: &Field) -> bool {
+        let is_no_column = !self.may_be_table || field.holds_messages() || (self.is_json_lines && field.holds_objects);
+        let is_no_wrapper = self.has_known_column || (self.is_json_lines && !field.holds_rows);
+        is_no_column && is_no_wrapper
+    }
+}
+
+/// Reads the object that comes next in `file`. The scanner ends up after it, unless it is a [`Shape::Row`].
+pub(super) fn survey(scanner: &mut Scanner<'_>, file: &TextFile<'_>, hints: &Hints<'_>) -> Result<Shape> {
+    let name = file.name().to_ascii_lowercase();
+    let is_json_lines = [".jsonl", ".ndjson"].iter().any(|ending| name.trim_end_matches(".gz").ends_with(ending));
     let origin = scanner.origin();
     let Some(mut object) = scanner.enter()? else { return Ok(Shape::Row) };
     let mut has_known_column = false;
@@ -56,7 +77,8 @@ pub(super) fn survey(scanner: &mut Scanner<'_>, hints: &Hints<'_>) -> Result<Sha
             return Err(row_too_long(&origin));
         }
         has_known_column |= hints.knows(&name);
-        let Some(field) = survey_field(scanner, hints, has_known_column)? else { return Ok(Shape::Row) };
+        let evidence = Evidence { is_json_lines, has_known_column, may_be_table };
+        let Some(field) = survey_field(scanner, hints, evidence)? else { return Ok(Shape::Row) };
         if num_fields == 0 {
             first_cell_keys.clone_from(&field.cell_keys);
         }
@@ -75,8 +97,8 @@ pub(super) fn survey(scanner: &mut Scanner<'_>, hints: &Hints<'_>) -> Result<Sha
     })
 }
 
-/// Reads the value that comes next. Gives up, with `None`, on a row's messages that are longer than a row may be.
-fn survey_field(scanner: &mut Scanner<'_>, hints: &Hints<'_>, has_known_column: bool) -> Result<Option<Field>> {
+/// Reads the value that comes next. Gives up, with `None`, on a field of one row that is longer than a row may be.
+fn survey_field(scanner: &mut Scanner<'_>, hints: &Hints<'_>, evidence: Evidence) -> Result<Option<Field>> {
     let is_list = scanner.peek()? == Some(b'[');
     let start = scanner.offset();
     let Some(mut cells) = scanner.enter()? else { return scanner.value().map(|_| Some(Field::default())) };
@@ -93,7 +115,7 @@ fn survey_field(scanner: &mut Scanner<'_>, hints: &Hints<'_>, has_known_column: 
         if std::mem::take(&mut is_first) {
             field.holds_rows = is_list && is_row(&cell, hints);
         }
-        if has_known_column && field.holds_messages() && scanner.offset() - start > MAX_ROW_BYTES as u64 {
+        if evidence.shows_one_row(&field) && scanner.offset() - start > MAX_ROW_BYTES as u64 {
             return Ok(None);
         }
     }

@@ -23,13 +23,25 @@ const MAX_FUEL: u64 = 500_000_000;
 const FUEL_PER_VALUE: u64 = 32;
 const BYTES_PER_FUEL: u64 = 16;
 /// A template may make this many passes, and one more for each message, as those do that search for later messages.
+/// It may make one for each line too, as those do that build a text line by line.
 const BASE_PASSES: u64 = 64;
 
 /// The fuel for rendering with `variables`. It grows with them, so a long conversation is not taken for an endless loop.
 pub(super) fn fuel_for(variables: &Map<String, serde_json::Value>) -> u64 {
     let num_messages = variables.get("messages").and_then(serde_json::Value::as_array).map_or(0, Vec::len);
     let fuel_per_pass: u64 = variables.values().map(fuel_to_read).sum();
-    (BASE_FUEL + (BASE_PASSES + num_messages as u64).saturating_mul(fuel_per_pass)).min(MAX_FUEL)
+    let num_lines: usize = variables.values().map(count_lines).sum();
+    let num_passes = BASE_PASSES + (num_messages + num_lines) as u64;
+    BASE_FUEL.saturating_add(num_passes.saturating_mul(fuel_per_pass)).min(MAX_FUEL)
+}
+
+fn count_lines(value: &serde_json::Value) -> usize {
+    match value {
+        serde_json::Value::String(text) => text.matches('\n').count(),
+        serde_json::Value::Array(items) => items.iter().map(count_lines).sum(),
+        serde_json::Value::Object(fields) => fields.values().map(count_lines).sum(),
+        _ => 0,
+    }
 }
 
 fn fuel_to_read(value: &serde_json::Value) -> u64 {
@@ -44,7 +56,9 @@ fn fuel_to_read(value: &serde_json::Value) -> u64 {
 
 /// Whether `error` says that a template went over a limit.
 pub(crate) fn is_over_limit(error: &Error) -> bool {
-    super::root_cause(error).kind() == ErrorKind::OutOfFuel
+    let cause = super::root_cause(error);
+    // minijinja has no kind of error for this limit.
+    cause.kind() == ErrorKind::OutOfFuel || cause.detail() == Some("recursion limit exceeded")
 }
 
 fn over_limit(problem: String) -> Error {

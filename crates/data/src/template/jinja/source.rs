@@ -28,6 +28,7 @@ pub(super) fn guarded(source: &str, syntax: SyntaxConfig) -> Result<String, Erro
     }
     let tags = tags(source, syntax);
     check_chains(&tags)?;
+    tags.iter().try_for_each(Tag::refuse_filtered_attribute)?;
     let mut guarded = String::new();
     let mut copied = 0;
     for (offset, insertion) in tags.iter().flat_map(Tag::insertions) {
@@ -84,18 +85,21 @@ impl<'a> Tag<'a> {
 
     /// The texts to add to this tag, each with its offset in the source.
     fn insertions(&self) -> Vec<(usize, String)> {
-        let Some((last, last_span)) = self.tokens.last() else { return Vec::new() };
+        let Some((_, last_span)) = self.tokens.last() else { return Vec::new() };
         let end = last_span.end_offset as usize;
-        match (self.keyword(), last) {
-            (Some("set"), _) => self.check_of_assignment(end).into_iter().flatten().collect(),
-            (Some("macro" | "with"), _) | (Some("for"), Token::Ident("recursive")) => {
-                vec![(end, self.check_of_names())]
+        match self.keyword() {
+            Some("set") => self.check_of_assignment(end).into_iter().flatten().collect(),
+            Some("macro" | "with" | "call") => vec![(end, check_of_names(&self.tokens[1..]))],
+            Some("for") => {
+                let ends_target = |(token, _): &(Token<'_>, Span)| matches!(token, Token::Ident("in"));
+                let target = self.tokens[1..].split(ends_target).next().unwrap_or_default();
+                vec![(end, check_of_names(target))]
             }
             _ => Vec::new(),
         }
     }
 
-    /// Makes `set a = b` into `set a = checked((b))`. A `set` block has no `=` after its target, and only gives text.
+    /// Makes `set a = b` into `set a = checked((b))`. A `set` block has no `=` after its target, and is left as it is.
     fn check_of_assignment(&self, end: usize) -> Option<[(usize, String); 2]> {
         let ends_target = |(token, _): &(Token<'_>, Span)| matches!(token, Token::Assign | Token::Pipe);
         let (target, rest) = self.tokens.split_at(self.tokens.iter().position(ends_target)?);
@@ -105,12 +109,25 @@ impl<'a> Tag<'a> {
         Some([(equals_sign.end_offset as usize, format!(" {check}((")), (end, "))".into())])
     }
 
-    /// A statement that follows this one, and checks the variables that this one may have set.
-    fn check_of_names(&self) -> String {
-        let names = self.tokens[1..].iter().filter_map(|(token, _)| match token {
-            Token::Ident(name) if !KEYWORDS.contains(name) => Some(*name),
-            _ => None,
-        });
-        format!(" %}}{{% do {CHECKED}([{}])", Vec::from_iter(names).join(", "))
+    /// The filter of a `set` block can give any value, and no check can be put between it and the attribute.
+    fn refuse_filtered_attribute(&self) -> Result<(), Error> {
+        let mut marks =
+            self.tokens.iter().filter(|(token, _)| matches!(token, Token::Dot | Token::Pipe | Token::Assign));
+        match (self.keyword(), marks.next(), marks.find(|(token, _)| !matches!(token, Token::Dot))) {
+            (Some("set"), Some((Token::Dot, _)), Some((Token::Pipe, span))) => Err(invalid(format!(
+                "line {} sets an attribute from a filtered block, by which a namespace could hold itself",
+                span.start_line
+            ))),
+            _ => Ok(()),
+        }
     }
+}
+
+/// A statement to follow that of `tokens`, which checks the variables that they may have set.
+fn check_of_names(tokens: &[(Token<'_>, Span)]) -> String {
+    let names = tokens.iter().filter_map(|(token, _)| match token {
+        Token::Ident(name) if !KEYWORDS.contains(name) => Some(*name),
+        _ => None,
+    });
+    format!(" %}}{{% do {CHECKED}([{}])", Vec::from_iter(names).join(", "))
 }
