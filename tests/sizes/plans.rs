@@ -88,7 +88,7 @@ fn a_few_simulated_passes_give_the_moves_and_the_samples_of_the_whole_step() {
 #[test]
 fn a_few_long_held_out_rows_are_not_taken_for_all_of_them() {
     let row = |index: usize| {
-        let answer = "and on ".repeat(if index % 50 == 0 { 100 } else { 1 });
+        let answer = "and on ".repeat(if index.is_multiple_of(50) { 100 } else { 1 });
         format!("{}\n", serde_json::json!({"prompt": format!("{index}?"), "completion": answer}))
     };
     let trial = Trial::new("llama")

@@ -39,7 +39,11 @@ fn on_busy_cores_a_thread_that_waits_sleeps_and_does_not_spin() {
         let is_over = AtomicBool::new(false);
         std::thread::scope(|scope| {
             for _ in 0..2 * std::thread::available_parallelism().unwrap().get() {
-                scope.spawn(|| while !is_over.load(Ordering::Relaxed) {});
+                scope.spawn(|| {
+                    while !is_over.load(Ordering::Relaxed) {
+                        std::hint::spin_loop()
+                    }
+                });
             }
             let sleeps = (0..10).any(|_| num_waits_asleep() > 80);
             is_over.store(true, Ordering::Relaxed);
