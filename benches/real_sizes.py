@@ -58,10 +58,13 @@ def _plan(tidepool: str, arguments: list[str]) -> Planned:
 
 
 def check_planning(tidepool: str) -> list[Check]:
+    """Each figure is from the median of three runs."""
     with random_run(QWEN_72B, [PROMPT_TOKENS] * 1024) as files:
 
         def plan(changes: Mapping[str, object]) -> Planned:
-            return _plan(tidepool, ["--devices", "64xH100", *files.arguments({**LARGE_RECIPE, **changes})])
+            arguments = ["--devices", "64xH100", *files.arguments({**LARGE_RECIPE, **changes})]
+            runs = sorted((_plan(tidepool, arguments) for _ in range(3)), key=lambda planned: planned.seconds)
+            return runs[1]
 
         usual = plan({})
         # It does not fit, so the plan also searches for a layout that does.

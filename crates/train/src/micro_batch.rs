@@ -60,10 +60,12 @@ impl MicroBatch {
         let tree = TokenTree::new(sequences.iter().map(Vec::as_slice));
         let lengths = rows.iter().map(|&row| batch[row].response.len());
         let predictors = tree.paths.iter().zip(lengths.clone()).flat_map(|(path, length)| &path[path.len() - length..]);
-        let mut head_nodes: Vec<usize> = predictors.clone().copied().collect();
-        head_nodes.sort_unstable();
-        head_nodes.dedup();
-        let target_rows: Vec<_> = predictors.map(|node| head_nodes.partition_point(|other| other < node)).collect();
+        let mut is_predictor = vec![false; tree.tokens.len()];
+        predictors.clone().for_each(|&node| is_predictor[node] = true);
+        let head_nodes = Vec::from_iter((0..tree.tokens.len()).filter(|&node| is_predictor[node]));
+        let mut row_of_node = vec![0; tree.tokens.len()];
+        head_nodes.iter().enumerate().for_each(|(row, &node)| row_of_node[node] = row);
+        let target_rows = Vec::from_iter(predictors.map(|&node| row_of_node[node]));
         let attention = TreeAttention::new(&tree);
         let size = BatchSize {
             tokens: tree.tokens.len() as u64,

@@ -92,25 +92,33 @@ impl Cut {
         let mut first = MicroBatch::new(batch, &packed[0].rows);
         first.size = self.largest_size(bounds, shared_tokens);
 
-        let mut passes = vec![SimulatedPass { batch: Arc::new(first), repeats: 1 }];
+        let first = Arc::new(first);
+        let mut passes = vec![SimulatedPass { batch: first.clone(), repeats: 1 }];
         if num_micro_batches == packed.len() && num_micro_batches <= MOST_PASSES {
             let batches = packed[1..].iter().map(|packed| Arc::new(MicroBatch::new(batch, &packed.rows)));
             passes.extend(batches.map(|batch| SimulatedPass { batch, repeats: 1 }));
         } else {
-            passes.extend(typical_passes(batch, &packed, num_tokens - packed[0].tokens));
+            passes.extend(typical_passes(batch, &packed, first, num_tokens - packed[0].tokens));
         }
         Share { passes: Passes::Simulated(passes), num_micro_batches, num_tokens }
     }
 }
 
-/// Passes over the most typical of `packed`, which stand for `num_tokens` together.
-fn typical_passes(batch: &Arc<[Sample]>, packed: &[Packed], num_tokens: usize) -> Vec<SimulatedPass> {
+/// Passes over the most typical of `packed`, which stand for `num_tokens` together. `first` is the first of `packed`.
+fn typical_passes(
+    batch: &Arc<[Sample]>,
+    packed: &[Packed],
+    first: Arc<MicroBatch>,
+    num_tokens: usize,
+) -> Vec<SimulatedPass> {
     let mean_tokens = packed.iter().map(|packed| packed.tokens).sum::<usize>() / packed.len();
     let typical = packed.iter().min_by_key(|packed| packed.tokens.abs_diff(mean_tokens)).expect("there is a group");
     let repeats = match num_tokens.div_ceil(typical.tokens) {
         count @ ..MOST_PASSES => vec![1; count],
         count => vec![1, count as u64 - 2, 1],
     };
-    let batch = Arc::new(MicroBatch::new(batch, &typical.rows));
+    // One long sequence is a micro-batch of the largest size by itself, and its tree takes a while to build.
+    let is_like_first = typical.rows == packed[0].rows && typical.tokens as u64 >= first.size.tokens / 50 * 49;
+    let batch = if is_like_first { first } else { Arc::new(MicroBatch::new(batch, &typical.rows)) };
     repeats.into_iter().map(|repeats| SimulatedPass { batch: batch.clone(), repeats }).collect()
 }

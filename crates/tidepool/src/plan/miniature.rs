@@ -1,5 +1,6 @@
 //! The few groups that a simulation runs in place of a whole step. Their size follows the shapes, and not the batch.
 
+use tidepool_algorithm::GroupFilter;
 use tidepool_collective::Mesh;
 use tidepool_config::Schema;
 use tidepool_data::{EncodedPrompt, Transcript};
@@ -95,9 +96,11 @@ impl<'a> Miniature<'a> {
         StandInRound { prompts: self.prompts(split, groups, self.longest_prompt(split)), members, scale }
     }
 
-    /// How many of a group's `real` completions are simulated. It takes two for their rewards to differ.
+    /// How many of a group's `real` completions are simulated.
     fn members(&self, split: &Split, real: usize) -> usize {
-        if split.generates() { real.min(self.wanted_tokens.div_ceil(split.max_new_tokens).max(2)) } else { real }
+        // A filter may want rewards that differ, which takes two.
+        let fewest = if self.workload.objective.filter == GroupFilter::All { 1 } else { 2 };
+        if split.generates() { real.min(self.wanted_tokens.div_ceil(split.max_new_tokens).max(fewest)) } else { real }
     }
 
     /// How many of `real` groups are simulated: one with the longest prompt, and enough usual ones.
