@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::net::TcpListener;
 use std::os::fd::IntoRawFd;
 use std::ptr::null_mut;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
@@ -16,6 +16,12 @@ use crate::health::Health;
 
 /// How long a wait goes without asking whether the run still wants it.
 const POLL_INTERVAL_MS: i64 = 200;
+
+/// Held while any group queues work, which does not block.
+///
+/// libtorch enters each collective in a flight recorder that the whole process shares, and it changes a map there before
+/// it takes the recorder's lock. Two threads that start collectives at once, even in different groups, can crash in it.
+static QUEUEING: Mutex<()> = Mutex::new(());
 
 type Handle = *mut c_void;
 type Status = *const c_char;
@@ -95,7 +101,7 @@ pub struct Gloo {
     health: Arc<Health>,
 }
 
-// SAFETY: the group locks its queue, and a team keeps two threads from starting work at once.
+// SAFETY: the group locks its queue, and a process group keeps two threads from starting work at once.
 unsafe impl Send for Gloo {}
 // SAFETY: as above.
 unsafe impl Sync for Gloo {}
@@ -132,6 +138,7 @@ impl Gloo {
     ///
     /// Gloo's own reduce-scatter and all-gather copy the whole tensor, so each share is reduced or broadcast in place.
     fn queue(&self, collective: &Collective, started: &mut Vec<Handle>) -> Result<()> {
+        let _queueing = QUEUEING.lock().unwrap_or_else(PoisonError::into_inner);
         let in_place = |kind: InPlace, root: usize, tensor: &Tensor| {
             let mut work = null_mut();
             // SAFETY: the tensor is alive, and the work takes a reference of its own to it.
