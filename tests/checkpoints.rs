@@ -16,7 +16,7 @@ fn edit(path: &Path, change: impl FnOnce(&mut Vec<u8>)) {
 }
 
 #[test]
-fn c4_a_damaged_checkpoint_is_named_and_the_one_before_is_used() {
+fn a_damaged_checkpoint_is_named_and_the_one_before_is_used() {
     let trial = || Trial::new("llama").set_all(&["steps=4", "checkpoint.every_steps=1"]);
     let unbroken = trial().run();
     let damages: [(&str, fn(&Path), &str); 4] = [
@@ -41,7 +41,7 @@ fn c4_a_damaged_checkpoint_is_named_and_the_one_before_is_used() {
 }
 
 #[test]
-fn c4_a_full_disk_leaves_the_last_good_checkpoint() {
+fn a_full_disk_leaves_the_last_good_checkpoint() {
     let trial = Trial::new("llama").set_all(&["steps=4", "checkpoint=(every_steps: 1, keep: 1)", "log.rollouts=Off"]);
     trial.run_until(1);
     // Writes past this size fail as on a full disk. The weights are below it, and their moments above.
@@ -60,7 +60,7 @@ fn c4_a_full_disk_leaves_the_last_good_checkpoint() {
 }
 
 #[test]
-fn c4_no_flipped_bit_of_a_manifest_goes_unnoticed_and_a_later_format_is_left_alone() {
+fn no_flipped_bit_of_a_manifest_goes_unnoticed_and_a_later_format_is_left_alone() {
     let trial = Trial::new("llama_tied").set("policy.lora=(rank: 1)");
     trial.run_until(1);
     let (folder, path) = (trial.path("out/checkpoints/step_1"), trial.path("out/checkpoints/step_1/manifest.json"));

@@ -100,7 +100,7 @@ fn a_sampler_that_disagrees_with_the_trainer_gets_a_warning() {
 }
 
 #[test]
-fn d3_config_data_and_rewards_are_checked_before_the_model() {
+fn config_data_and_rewards_are_checked_before_the_model() {
     // The model does not exist, so any look at it would give another message.
     let trial = || Trial::new("llama").set("policy.model=nobody/nothing");
     for (setting, words) in [

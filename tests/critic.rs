@@ -71,7 +71,7 @@ fn the_critic_learns_in_every_form_and_measuring_it_changes_nothing() {
 }
 
 #[test]
-fn c3_a_resume_during_and_after_warm_up_keeps_optimizers_schedules_and_the_penalty() {
+fn a_resume_during_and_after_warm_up_keeps_optimizers_schedules_and_the_penalty() {
     let trial = || {
         Trial::new("qwen3").set_all(&PPO).set_all(&[
             "steps=6",

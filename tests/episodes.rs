@@ -80,7 +80,7 @@ fn run_scripted(trial: Trial, plugin: impl Fn(&mut App) + Send + Sync + 'static)
 }
 
 #[test]
-fn t3_trained_ids_are_the_sampled_ids_and_answers_carry_no_loss() {
+fn trained_ids_are_the_sampled_ids_and_answers_carry_no_loss() {
     // As in Qwen3's, an earlier message of the assistant's loses its reasoning, which here ends at any `e`.
     let template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role == 'assistant' and not loop.last %}\
         {{ m.content.split('e')[-1] }}{% else %}{{ m.content }}{% endif %}<|im_end|>\n{% endfor %}\

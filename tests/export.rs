@@ -50,7 +50,7 @@ fn the_saved_config_repeats_the_run_to_the_bit() {
 }
 
 #[test]
-fn c6_an_export_has_its_rotary_base_in_both_spellings() {
+fn an_export_has_its_rotary_base_in_both_spellings() {
     let yarn = r#"{"rope_scaling": {"rope_type": "yarn", "factor": 2.0}}"#;
     // Llama's config has only the older spelling, and Qwen2's only the newer.
     for (model, overrides, theta, rope_type) in [
@@ -96,7 +96,7 @@ fn an_overridden_original_context_length_replaces_the_top_level_one() {
 }
 
 #[test]
-fn c6_what_would_be_computed_wrongly_is_refused() {
+fn what_would_be_computed_wrongly_is_refused() {
     for (changes, message) in [
         (json!({"rope_scaling": {"rope_type": "longrope"}}), "rope type \"longrope\" is not supported"),
         (json!({"rope_scaling": null, "rope_parameters": {"type": "dynamic"}}), "rope type \"dynamic\""),

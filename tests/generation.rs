@@ -74,7 +74,7 @@ fn a_small_cache_few_slots_and_chunked_prompts_change_no_token() {
 }
 
 #[test]
-fn p1_the_importance_ratio_is_1_before_any_update() {
+fn the_importance_ratio_is_1_before_any_update() {
     let samplings = ["temperature=0.3", "temperature=1.5", "top_p=0.8", "top_k=20", "min_p=0.3"];
     for (precision, most_mismatch) in [("F32", 1.0001), ("Bf16", 1.05)] {
         for sampling in samplings {
@@ -102,7 +102,7 @@ fn p1_the_importance_ratio_is_1_before_any_update() {
 }
 
 #[test]
-fn p1_a_generation_config_changes_no_sampling_setting() {
+fn a_generation_config_changes_no_sampling_setting() {
     let path = |trial: &Trial| trial.path("model/generation_config.json");
     let plain = Trial::of_copy("llama");
     assert_eq!(read_json::<Value>(path(&plain))["temperature"], 0.6);
@@ -119,7 +119,7 @@ fn the_mismatch_metric_measures_a_sampler_that_is_wrong() {
 }
 
 #[test]
-fn t1_finished_completions_do_not_count_as_cut_off() {
+fn finished_completions_do_not_count_as_cut_off() {
     // Llama's generation config has two end-of-sequence ids. Qwen2's one is also its padding.
     for (model, own_ids) in [("llama", vec![1, 3]), ("qwen2", vec![297])] {
         let outcome = Trial::new(model)
@@ -145,7 +145,7 @@ fn t1_finished_completions_do_not_count_as_cut_off() {
 }
 
 #[test]
-fn t4_rows_beyond_the_tokenizer_are_masked_alike_in_sampler_and_trainer() {
+fn rows_beyond_the_tokenizer_are_masked_alike_in_sampler_and_trainer() {
     // The head has 338 rows and the tokenizer 298 tokens. So high a temperature would reach the spare rows.
     let outcome =
         Trial::new("qwen2").set_all(&["rollout.temperature=10", "rollout.completions_per_prompt=32", "steps=1"]).run();
@@ -156,7 +156,7 @@ fn t4_rows_beyond_the_tokenizer_are_masked_alike_in_sampler_and_trainer() {
 }
 
 #[test]
-fn w3_no_cached_prefix_survives_an_update() {
+fn no_cached_prefix_survives_an_update() {
     let outcome = with_long_system_prompt(Trial::new("llama")).set_all(&["steps=20", "policy.optimizer.lr=1e-2"]).run();
     assert!(outcome.series(MISMATCH).iter().all(|&mismatch| mismatch < 1.0001), "{:?}", outcome.series(MISMATCH));
     assert!(outcome.rollouts.iter().all(|rollout| rollout["weight_version"] == rollout["step"].as_u64().unwrap() - 1));

@@ -5,7 +5,7 @@ use serde_json::json;
 use crate::support::*;
 
 #[test]
-fn d2_a_million_rows_start_untokenised_and_the_long_one_is_reported() {
+fn a_million_rows_start_untokenised_and_the_long_one_is_reported() {
     // The template fails on this row, so tokenising every row would stop the run.
     let trap = format!("{}\n", json!({"prompt": "x"}));
     let (rows, long) =

@@ -49,7 +49,7 @@ fn adapters_have_the_gradient_that_autograd_gives() {
 }
 
 #[test]
-fn c5_adapter_and_merged_exports_give_our_probabilities_and_not_the_base_models() {
+fn adapter_and_merged_exports_give_our_probabilities_and_not_the_base_models() {
     for (model, lora, scale) in [("llama_tied", "policy.lora=(rank: 3)", 2.0), ("qwen2", SOME_MODULES, 3.0)] {
         let trial = trained(model, lora);
         trial.tidepool("export out/checkpoints/step_2 --to adapter").said(0, &["step 2", "PEFT adapter"]);

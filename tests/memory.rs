@@ -31,7 +31,7 @@ fn measured_peak(outcome: &Outcome) -> u64 {
 }
 
 #[test]
-fn w1_every_placement_gives_the_same_bits() {
+fn every_placement_gives_the_same_bits() {
     tidepool_torch::poison_cpu_memory();
     for precision in ["policy.precision=F32", "policy.precision=Bf16"] {
         let trial = || {
@@ -77,7 +77,7 @@ fn logits_are_kept_only_with_memory_to_spare_which_saves_one_product_and_changes
 }
 
 #[test]
-fn w2_ten_swaps_at_a_rate_of_0_change_nothing() {
+fn ten_swaps_at_a_rate_of_0_change_nothing() {
     tidepool_torch::poison_cpu_memory();
     for (model, lora) in ["llama", "llama_tied"].into_iter().flat_map(|model| [(model, "None"), (model, "(rank: 2)")]) {
         let settings = ["steps=10", "policy.optimizer.lr=0", KL_LOSS, &format!("policy.lora={lora}")];
@@ -93,7 +93,7 @@ fn w2_ten_swaps_at_a_rate_of_0_change_nothing() {
 }
 
 #[test]
-fn m1_the_budget_holds_through_evaluation_and_steps_with_nothing_to_train() {
+fn the_budget_holds_through_evaluation_and_steps_with_nothing_to_train() {
     for precision in ["policy.precision=F32", "policy.precision=Bf16"] {
         // So few completions match that in some steps none does.
         let trial = || {
@@ -118,7 +118,7 @@ fn m1_the_budget_holds_through_evaluation_and_steps_with_nothing_to_train() {
 }
 
 #[test]
-fn m2_memory_and_open_files_are_flat_over_a_long_run() {
+fn memory_and_open_files_are_flat_over_a_long_run() {
     let trial = with_least_budget(Trial::new("llama").set_all(&SHAPES).set_all(&[
         KL_LOSS,
         "steps=500",
@@ -148,7 +148,7 @@ fn m2_memory_and_open_files_are_flat_over_a_long_run() {
 }
 
 #[test]
-fn m3_nothing_moves_with_room_and_about_the_shortfall_without() {
+fn nothing_moves_with_room_and_about_the_shortfall_without() {
     let trial = || {
         Trial::mid_sized().set_all(&SHAPES).set_all(&[
             "steps=3",

@@ -176,7 +176,7 @@ impl Expected {
 }
 
 #[test]
-fn t2_prompt_ids_equal_those_of_transformers() {
+fn prompt_ids_equal_those_of_transformers() {
     Expected::of_tiny_models().iter().for_each(Expected::check_prompt_ids);
 }
 

@@ -210,7 +210,7 @@ fn the_world_does_not_tick_while_it_waits() {
 }
 
 #[test]
-fn m2_a_step_leaves_no_entity_behind_and_versions_follow_updates() {
+fn a_step_leaves_no_entity_behind_and_versions_follow_updates() {
     let [short, long] = [1, 25].map(|steps| {
         let trial = Trial::new("llama").set_all(&[
             "algorithm=()",

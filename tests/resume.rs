@@ -5,7 +5,7 @@ use std::fs;
 use crate::support::*;
 
 #[test]
-fn c2_the_reference_stays_the_base_model_and_a_changed_one_is_refused() {
+fn the_reference_stays_the_base_model_and_a_changed_one_is_refused() {
     let trial = || Trial::of_copy("qwen2").set_all(&["steps=3", KL_LOSS, "policy.optimizer.lr=1e-2"]);
     let broken = trial();
     broken.run_until(2);
@@ -22,7 +22,7 @@ fn c2_the_reference_stays_the_base_model_and_a_changed_one_is_refused() {
 }
 
 #[test]
-fn m4_a_run_resumes_under_the_smallest_budget_that_it_starts_under() {
+fn a_run_resumes_under_the_smallest_budget_that_it_starts_under() {
     for variant in ["policy.precision=F32", "policy.precision=Bf16", "policy.lora=(rank: 8)"] {
         let trial =
             || Trial::mid_sized().set_all(&[KL_LOSS, variant, "devices.host_memory=3MiB", "checkpoint.every_steps=1"]);

@@ -121,7 +121,7 @@ fn code_that_cannot_work_is_refused_before_the_model_is_looked_for() {
 }
 
 #[test]
-fn r1_an_alarm_works_and_an_exception_stops_the_run_until_it_is_mended() {
+fn an_alarm_works_and_an_exception_stops_the_run_until_it_is_mended() {
     let alarm = "import signal, time
 def compute_score(solution_str, **_):
     signal.signal(signal.SIGALRM, lambda *_: 1 / 0)
@@ -147,7 +147,7 @@ def compute_score(solution_str, **_):
 }
 
 #[test]
-fn r2_a_loop_an_exit_and_a_print_cost_only_their_own_samples() {
+fn a_loop_an_exit_and_a_print_cost_only_their_own_samples() {
     let code = "import os, subprocess, sys
 HERE = os.path.dirname(__file__)
 with open(HERE + '/pids', 'a') as file: file.write(f\"{os.getpid()} {subprocess.Popen(['sleep', '600']).pid} \")
@@ -175,7 +175,7 @@ def compute_score(solution_str, extra_info, **_):
 }
 
 #[test]
-fn r2_no_worker_outlives_a_run_that_is_killed_or_stopped() {
+fn no_worker_outlives_a_run_that_is_killed_or_stopped() {
     for (signal, status) in [("-KILL", None), ("-TERM", Some(75))] {
         let code = "import os\ndef compute_score(solution_str, **_):\n    os.symlink(str(os.getpid()), __file__ + '.pid')\n    while True: pass";
         let trial = four_rows().python_reward(code, "timeout_s: 600, workers: 1");
@@ -188,7 +188,7 @@ fn r2_no_worker_outlives_a_run_that_is_killed_or_stopped() {
 }
 
 #[test]
-fn r3_unscored_samples_leave_the_baseline_and_a_wrong_length_is_an_error() {
+fn unscored_samples_leave_the_baseline_and_a_wrong_length_is_an_error() {
     let code = "def f(prompts, **_): return [[1, None, 0, 1], [None] * 4, [0.5] * 4, [1, float('nan'), 0, 0]][int(prompts[0])]";
     let check = |batch: Single<&Advantaged, Added<Advantaged>>, mut metrics: Single<&mut Metrics>| {
         let found =

@@ -111,7 +111,7 @@ fn a_system_prompt_a_question_and_agreeing_completions_are_computed_once() {
 }
 
 #[test]
-fn d4_finished_slots_cost_nothing_and_are_refilled() {
+fn finished_slots_cost_nothing_and_are_refilled() {
     let requests: Vec<_> = (0..64).map(|index| request(index, vec![index as u32 + 1], 1)).collect();
     let model = |context: &[u32], _| u32::from(context[0] == 1 || context.len() < 16);
     let (_, work) = generate(&requests, &sampling(512, &[0]), AMPLE, model);
@@ -122,7 +122,7 @@ fn d4_finished_slots_cost_nothing_and_are_refilled() {
 }
 
 #[test]
-fn t1_a_stop_id_is_a_stop_wherever_it_falls() {
+fn a_stop_id_is_a_stop_wherever_it_falls() {
     use FinishReason::{Length, Stop};
     for (script, length, reason) in
         [([7, 5, 5], 1, Stop), ([5, 8, 5], 2, Stop), ([5, 5, 7], 3, Stop), ([5, 5, 5], 3, Length)]

@@ -77,7 +77,7 @@ fn twenty_kills_some_during_a_save_change_no_bit() {
 }
 
 #[test]
-fn c1_a_stop_at_every_step_of_three_epochs_changes_no_bit() {
+fn a_stop_at_every_step_of_three_epochs_changes_no_bit() {
     let rows: String = (0..6).map(|row| format!("{{\"prompt\": \"Add {row} and 2.\"}}\n")).collect();
     for variant in ["policy.precision=F32", "policy.precision=Bf16", "policy.lora=(rank: 4)"] {
         let trial = || {

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use tch::{Kind, Tensor};
 use tidepool_algorithm::Sample;
-use tidepool_train::{BatchSize, Cut, SampleBounds, TokenTree, TreeAttention};
+use tidepool_train::{BatchSize, MicroBatchLimits, SampleBounds, TokenTree, TreeAttention};
 
 use crate::support::*;
 
@@ -84,7 +84,7 @@ proptest! {
         let sample = |rollout: &Rollout| Sample::new(rollout.prompt_ids.clone(), rollout.completion_ids.clone());
         let groups = rollouts.chunk_by(|a, b| a.group == b.group);
         let samples: std::sync::Arc<[_]> = groups.flat_map(|group| group.chunks_exact(unit).flatten()).map(sample).collect();
-        let cut = Cut { tokens: budget, rows, unit, worst_case: None };
+        let cut = MicroBatchLimits { tokens: budget, rows, unit, worst_case: None };
         let batches = micro_batches(cut, &samples);
         let most = cut.largest_size(SampleBounds::of(samples.iter()), 0);
         prop_assert_eq!(batches.iter().map(|batch| batch.samples().count()).sum::<usize>(), samples.len());
@@ -108,7 +108,7 @@ fn a_micro_batch_that_is_two_thirds_full_ends_before_a_group_that_would_be_split
     let sample = |index: u32| Sample::new([vec![0; 2], vec![index / 4 + 1; 8]].concat(), vec![index; 6]);
     let samples: std::sync::Arc<[_]> = (0..12).map(sample).collect();
     let sizes = |tokens| {
-        let batches = micro_batches(Cut { tokens, rows: usize::MAX, unit: 1, worst_case: None }, &samples);
+        let batches = micro_batches(MicroBatchLimits { tokens, rows: usize::MAX, unit: 1, worst_case: None }, &samples);
         Vec::from_iter(batches.iter().map(|batch| batch.size.tokens))
     };
     assert_eq!(sizes(45), [30, 30, 30]);
@@ -134,7 +134,7 @@ fn attention_cost_and_masks_grow_in_line_with_the_batch() {
 }
 
 #[test]
-fn p2_the_gradient_does_not_depend_on_the_micro_batch_split() {
+fn the_gradient_does_not_depend_on_the_micro_batch_split() {
     let prompt: Vec<u32> = (50..80).collect();
     let rollouts: Vec<_> = [(1, 1.0), (2, 0.0), (50, 0.7), (200, 0.2)]
         .map(|(length, reward)| {
@@ -167,7 +167,7 @@ fn p2_the_gradient_does_not_depend_on_the_micro_batch_split() {
 
 /// In step 2, the reference and the old weights differ from the current ones, so every term has a gradient.
 #[test]
-fn p2_holds_for_every_loss() {
+fn the_micro_batch_split_changes_no_gradient_under_any_loss() {
     let prompts = [(50..80).collect(), (90..99).collect::<Vec<u32>>()];
     let lengths = [(1, 1.0), (2, 0.0), (50, 0.7), (200, 0.2)];
     let rollout = |group: usize, (length, reward): (u32, f64)| {

@@ -36,7 +36,7 @@ fn reward_rises_in_both_precisions() {
 }
 
 #[test]
-fn w4_small_updates_add_up_in_bf16_as_in_f32() {
+fn small_updates_add_up_in_bf16_as_in_f32() {
     let [exact, rounded] = ["F32", "Bf16"].map(|precision| {
         let trial = Trial::new("llama").set_all(&[
             "steps=100",

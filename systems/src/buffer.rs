@@ -10,7 +10,7 @@ use tidepool_algorithm::{Group, GroupFilter, Need, Objective, Sample, is_uniform
 use tidepool_world::{AdvanceSystems, Metrics, PartOf, Step, Waker};
 
 use crate::experience::{Consumed, Experience, Outcome, PromptRequest, Prompts, Samples, Updates, Usage};
-use crate::{RemoteEngine, SaveResource, Trainee};
+use crate::{RemoteEngine, SaveResource, TrainingSettings};
 
 /// Asks for rounds until a step has its groups, and then makes its [`Samples`].
 #[derive(Resource, Clone)]
@@ -173,7 +173,7 @@ fn pass_on_held_out(
     mut commands: Commands,
     settings: Res<BufferPlugin>,
     rounds: Query<(Entity, &Experience, &PartOf, &Prompts, Option<Outcome>)>,
-    trainees: Query<&Trainee>,
+    trainees: Query<&TrainingSettings>,
 ) {
     for (round, &experience, &step, prompts, outcome) in
         rounds.iter().filter(|round| round.1.usage == Usage::Evaluation)
@@ -200,7 +200,7 @@ fn fill_or_take(
     in_progress: Query<(), (With<PromptRequest>, Without<Consumed>)>,
     mut buffer: ResMut<Buffer>,
     waker: Res<Waker>,
-    trainees: Query<(), With<Trainee>>,
+    trainees: Query<(), With<TrainingSettings>>,
 ) {
     if !in_progress.is_empty() {
         return;

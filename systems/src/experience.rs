@@ -135,11 +135,11 @@ pub(crate) struct GroupListener(pub Arc<dyn Fn(usize, &[Completion], &[Episode])
 
 /// Each completion's text and score.
 #[derive(Component, Debug, Clone)]
-pub struct Rewarded(pub Arc<[Vec<Verdict>]>);
+pub struct Rewarded(pub Arc<[Vec<ScoredCompletion>]>);
 
 /// One completion, as the rewards saw it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Verdict {
+pub struct ScoredCompletion {
     /// Its text, without special tokens. Of an episode, the last turn.
     pub text: String,
     /// Its rewards.

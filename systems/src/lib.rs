@@ -62,8 +62,8 @@ pub use prepare::{PrepareForInferencePlugin, PrepareForTrainingPlugin};
 pub use prompts::PromptsPlugin;
 pub use push::{PushPlugin, RanksEngine, RemoteEngine, ServerPlugin};
 pub use ranks::RanksPlugin;
-pub use reward::{ENVIRONMENT, Judge, RewardPlugin};
-pub use rollout::{Arena, RolloutPlugin};
+pub use reward::{ENVIRONMENT, RewardModelInput, RewardPlugin};
+pub use rollout::{EpisodeRunner, RolloutPlugin};
 pub use rollout_log::{RolloutLogPlugin, Rollouts, ScoredRound};
 pub use score::{ScorePlugin, Scorer};
 pub use setup::SetupTimingPlugin;
@@ -71,7 +71,7 @@ pub use sinks::{
     AddSink, ConsolePlugin, MetricSink, MetricsLogPlugin, RunCard, ShownCompletion, SinksPlugin, StepRecord,
     TensorBoard, Wandb,
 };
-pub use split::{SplitPlugin, Trainee};
+pub use split::{SplitPlugin, TrainingSettings};
 pub use stand_ins::{StandInRound, StandInsPlugin};
 pub use steps::StepsPlugin;
 pub use stop::StopPlugin;

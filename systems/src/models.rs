@@ -9,7 +9,7 @@ use tidepool_model::{Blueprint, Model};
 use tidepool_train::Optimizer;
 use tidepool_world::{AdvanceSystems, Device, Host, Job, PartOf, Step};
 
-use crate::{Scorer, Trainee};
+use crate::{Scorer, TrainingSettings};
 
 /// A marker of one of the models.
 pub trait Role: Component + Default {
@@ -55,7 +55,7 @@ pub struct ModelPlugin<R: Role> {
     /// What it can tell about samples.
     pub scorer: Scorer,
     /// How it is trained, if it is.
-    pub training: Option<(config::Optimizer, Trainee)>,
+    pub training: Option<(config::Optimizer, TrainingSettings)>,
     /// Its marker.
     pub role: PhantomData<R>,
 }

@@ -20,7 +20,7 @@ use crate::queue::{drop_jobs, next_job, resume, rewind_jobs};
 use crate::ranks::Peers;
 use crate::rollout::CacheHalvings;
 use crate::score::ToJudge;
-use crate::{ModelUpdate, RolloutPlugin, Scorer, Trainee};
+use crate::{ModelUpdate, RolloutPlugin, Scorer, TrainingSettings};
 
 pub(crate) const ADVICE: &str = "lower `devices.memory`, or free the memory that something else has taken";
 const MOST_RETRIES: u32 = 3;
@@ -155,7 +155,7 @@ fn redo_in_halves(world: &mut World, batch: Entity) -> String {
         add_again::<Samples>(world, batch);
         add_again::<ToJudge>(world, batch);
     }
-    let mut models = world.query::<(&mut Scorer, Option<&mut Trainee>)>();
+    let mut models = world.query::<(&mut Scorer, Option<&mut TrainingSettings>)>();
     let halved = models.iter_mut(world).flat_map(|(mut scorer, trainee)| {
         halve(&mut scorer.cut.tokens);
         trainee.map(|mut trainee| {

@@ -5,7 +5,7 @@ use bevy_ecs::prelude::*;
 use bevy_ecs::query::QueryData;
 use tidepool_algorithm::{Need, Needs};
 use tidepool_model::Model;
-use tidepool_train::{Cut, Pass, PassSettings, ScoreColumns, Scored, Share, SimulationScale};
+use tidepool_train::{MicroBatchLimits, Pass, PassSettings, ScoreColumns, Scored, Share, SimulationScale};
 use tidepool_world::{AdvanceSystems, Job, PartOf, Stage};
 
 use crate::experience::{Experience, Samples};
@@ -18,7 +18,7 @@ pub struct Scorer {
     /// The phase of such a pass.
     pub phase: &'static str,
     /// The size of its micro-batches.
-    pub cut: Cut,
+    pub cut: MicroBatchLimits,
     /// How it takes log-probabilities.
     pub pass: PassSettings,
 }

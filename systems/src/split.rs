@@ -7,14 +7,14 @@ use bevy_ecs::prelude::*;
 use tidepool_algorithm::{Sample, Totals};
 use tidepool_config::{Purpose, RandomKey};
 use tidepool_model::Model;
-use tidepool_train::{Criterion, Cut, PassSettings, Reduction, SimulationScale};
+use tidepool_train::{Criterion, MicroBatchLimits, PassSettings, Reduction, SimulationScale};
 use tidepool_world::AdvanceSystems;
 
 use crate::experience::{Advantaged, Experience, UpdateBatch, Updates, Usage};
 
 /// On a model with an optimizer: what it minimises, and how it goes through a batch.
 #[derive(Component, Clone)]
-pub struct Trainee {
+pub struct TrainingSettings {
     /// Its loss.
     pub criterion: Criterion,
     /// The steps in which it trains.
@@ -28,7 +28,7 @@ pub struct Trainee {
     /// The seed by which each pass reorders the groups, if it does.
     pub shuffle_seed: Option<u64>,
     /// The size of its micro-batches.
-    pub cut: Cut,
+    pub cut: MicroBatchLimits,
     /// How they are run.
     pub pass: PassSettings,
     /// When ranks sum their gradients.
@@ -58,13 +58,13 @@ struct MiniBatch {
 fn split_batches(
     mut commands: Commands,
     batches: Query<(Entity, &Experience, &Advantaged, &SimulationScale), Added<Advantaged>>,
-    models: Query<(Entity, &Trainee, &Model)>,
+    models: Query<(Entity, &TrainingSettings, &Model)>,
 ) {
     for (batch, experience, Advantaged(samples), &scale) in &batches {
         let mut all = Vec::new();
         // The critic goes first.
         for (model, trainee, Model { mesh, .. }) in
-            models.iter().sort_by_key::<&Trainee, _>(|trainee| !trainee.is_critic())
+            models.iter().sort_by_key::<&TrainingSettings, _>(|trainee| !trainee.is_critic())
         {
             let mini_batches = trainee.mini_batches(samples, experience, scale);
             for MiniBatch { epoch, mut rows, repeats, scale } in mini_batches {
@@ -78,7 +78,7 @@ fn split_batches(
     }
 }
 
-impl Trainee {
+impl TrainingSettings {
     pub(crate) fn is_critic(&self) -> bool {
         matches!(self.criterion, Criterion::Value(_))
     }

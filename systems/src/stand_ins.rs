@@ -12,7 +12,7 @@ use tidepool_world::{AdvanceSystems, Job, PartOf, Step, Waker, Whole};
 
 use crate::advantage::ComputeAdvantages;
 use crate::experience::{
-    Advantaged, Completions, Experience, PromptRequest, Prompts, Rewarded, Samples, Scored, Usage, Verdict,
+    Advantaged, Completions, Experience, PromptRequest, Prompts, Rewarded, Samples, Scored, ScoredCompletion, Usage,
 };
 use crate::score::ToJudge;
 use crate::{AdvantagePlugin, ModelUpdate, RolloutPlugin};
@@ -167,6 +167,6 @@ fn longest_judged(Completions(groups): &Completions, tokens: usize) -> ToJudge {
 }
 
 fn distinct_rewards(Completions(groups): &Completions) -> Rewarded {
-    let verdict = |member| Verdict { text: String::new(), score: Score::of(Some(member as f64)) };
+    let verdict = |member| ScoredCompletion { text: String::new(), score: Score::of(Some(member as f64)) };
     Rewarded(groups.iter().map(|group| (0..group.len()).map(verdict).collect()).collect())
 }

@@ -12,7 +12,7 @@ use tidepool_world::{AdvanceSystems, Job, Metrics, Step, Stop, Trained, Waker, W
 
 use crate::buffer::DRIFT;
 use crate::experience::{Consumed, Updates};
-use crate::{ModelUpdate, SaveResource, Trainee};
+use crate::{ModelUpdate, SaveResource, TrainingSettings};
 
 /// Above this mismatch, the gradient is for a noticeably different policy than the one that was sampled.
 const MOST_MISMATCH: f64 = 1.05;
@@ -42,7 +42,7 @@ impl Plugin for TallyPlugin {
 fn finish_updates(
     mut commands: Commands,
     updates: Query<(Entity, &ModelUpdate, &UpdateOutcome)>,
-    models: Query<(&Name, &Model, &Trainee)>,
+    models: Query<(&Name, &Model, &TrainingSettings)>,
     mut versions: Query<&mut WeightVersion>,
     step: Single<(&Step, &mut Metrics)>,
     (settings, stop, mut skipped): (Res<TallyPlugin>, Res<Stop>, ResMut<SkippedInARow>),

@@ -11,7 +11,7 @@ use tidepool_world::{AdvanceSystems, Job, PartOf, Stage};
 
 use crate::experience::{Advantaged, Experience, Samples, UpdateBatch, Updates, Usage};
 use crate::ranks::PartialJob;
-use crate::{Scorer, Trainee};
+use crate::{Scorer, TrainingSettings};
 
 /// Trains each model on its [`Updates`], or measures it on held-out ones.
 #[derive(Resource, Debug, Clone)]
@@ -60,7 +60,7 @@ fn start_updates(
         (Entity, &Experience, &PartOf, (&Samples, &SimulationScale, &ScoreColumns, &Advantaged, &Updates)),
         Added<Updates>,
     >,
-    trainees: Query<(&Model, &Optimizer, &Trainee)>,
+    trainees: Query<(&Model, &Optimizer, &TrainingSettings)>,
     scorers: Query<(&Model, &Scorer)>,
 ) {
     for (entity, &experience, &step, (given, scale, columns, Advantaged(samples), Updates { all })) in &batches {
@@ -134,7 +134,13 @@ impl Batch<'_> {
     }
 
     /// When no completion has a gradient, one is run all the same.
-    fn compare_with_sampler(&self, commands: &mut Commands, model: &Model, trainee: &Trainee, loss: &Arc<Loss>) {
+    fn compare_with_sampler(
+        &self,
+        commands: &mut Commands,
+        model: &Model,
+        trainee: &TrainingSettings,
+        loss: &Arc<Loss>,
+    ) {
         let inputs = self.inputs(Criterion::Mismatch(loss.clone()), Totals::of(&self.samples[..1]), 0, 1);
         let share = trainee.cut.share(self.samples, &[0], &model.mesh.replicas, SimulationScale::default());
         let stages = evaluating(commands, model, trainee, &share, inputs);
@@ -151,7 +157,7 @@ impl Batch<'_> {
     fn update(
         &self,
         commands: &mut Commands,
-        (model, optimizer, trainee): (&Model, &Optimizer, &Trainee),
+        (model, optimizer, trainee): (&Model, &Optimizer, &TrainingSettings),
         updates: &[UpdateBatch],
         first_index: usize,
     ) {
@@ -198,7 +204,7 @@ impl Batch<'_> {
 fn evaluating(
     commands: &mut Commands,
     model: &Model,
-    trainee: &Trainee,
+    trainee: &TrainingSettings,
     share: &Share,
     inputs: LossInputs,
 ) -> Vec<Stage> {
@@ -214,7 +220,7 @@ fn evaluating(
 fn training(
     commands: &mut Commands,
     model: &Model,
-    trainee: &Trainee,
+    trainee: &TrainingSettings,
     update: &UpdateBatch,
     inputs: LossInputs,
 ) -> (Gradients, Vec<Stage>) {

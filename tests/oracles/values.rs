@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tch::{Device, Kind, Tensor};
 use tidepool_algorithm::{Sample, Totals, explained_variance};
 use tidepool_torch::indices;
-use tidepool_train::Cut;
+use tidepool_train::MicroBatchLimits;
 
 use super::losses::{AGGREGATION, aggregation, counts};
 use super::*;
@@ -14,7 +14,7 @@ use crate::support::micro_batches;
 /// For each position of a row but the first, the one whose output is its value, as a micro-batch's tree has it.
 fn sources(width: i64) -> Tensor {
     let sample = Sample::new(vec![0], (1..width as u32).collect());
-    let cut = Cut { tokens: usize::MAX, rows: 1, unit: 1, worst_case: None };
+    let cut = MicroBatchLimits { tokens: usize::MAX, rows: 1, unit: 1, worst_case: None };
     let batches = if width > 1 { micro_batches(cut, &[sample].into()) } else { Vec::new() };
     indices(
         batches

@@ -56,7 +56,7 @@ fn disturb(trial: &Trial, signal: Signal, choose: fn(Pid, [Pid; 2]) -> Pid) -> E
 }
 
 #[test]
-fn n2_when_a_rank_dies_or_stops_all_end_and_a_restart_gives_the_unbroken_run() {
+fn when_a_rank_dies_or_stops_all_end_and_a_restart_gives_the_unbroken_run() {
     let unbroken = finish(on_ranks(waiting_trial(), 2));
     for (signal, choose, status, words) in [
         (
@@ -78,7 +78,7 @@ fn n2_when_a_rank_dies_or_stops_all_end_and_a_restart_gives_the_unbroken_run() {
 }
 
 #[test]
-fn n2_a_rank_that_stalls_is_named_within_the_timeout() {
+fn a_rank_that_stalls_is_named_within_the_timeout() {
     let trial = on_ranks(waiting_trial(), 2).set("devices.timeout_s=20");
     disturb(&trial, Signal::STOP, |_, ranks| ranks[1])
         .said(1, &["exchange to share completions failed among ranks 0, 1"]);

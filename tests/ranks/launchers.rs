@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::process::{Command, Stdio};
 
 use rustix::process::{Signal, kill_process};
-use tidepool_collective::{Launch, Seat};
+use tidepool_collective::{Launch, Rank};
 
 use super::failures::{hold_at_step_3, waiting_trial};
 use super::{finish, on_ranks};
@@ -43,10 +43,10 @@ fn ranks_join_from_slurms_variables() {
     let launch = read(
         "SLURM_PROCID=9 SLURM_LOCALID=1 SLURM_STEP_NUM_TASKS=16 SLURM_STEP_TASKS_PER_NODE=8(x2) SLURM_STEP_NODELIST=gpu[07-08,11]-ib,x SLURM_JOB_ID=123456",
     );
-    let Launch { seat, host, port, .. } = launch.unwrap().unwrap();
+    let Launch { own_rank, host, port, .. } = launch.unwrap().unwrap();
     assert_eq!(
-        (seat, &*host, port),
-        (Seat { rank: 9, local_rank: 1, local_ranks: 8, own_cores: None }, "gpu07-ib", 23456)
+        (own_rank, &*host, port),
+        (Rank { rank: 9, local_rank: 1, local_ranks: 8, own_cores: None }, "gpu07-ib", 23456)
     );
     assert_eq!(read("SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1").unwrap(), None);
     assert_eq!(read("SLURM_PROCID=0 SLURM_NTASKS=8").unwrap(), None);
@@ -79,13 +79,13 @@ fn the_steps_of_neighbouring_slurm_jobs_all_get_ports_of_their_own() {
 
 #[test]
 fn cores_that_slurm_has_divided_among_tasks_are_not_divided_again() {
-    let with_cpus = slurm_launch(&[("SLURM_CPUS_PER_TASK", "12")]).seat;
+    let with_cpus = slurm_launch(&[("SLURM_CPUS_PER_TASK", "12")]).own_rank;
     // A task sees only its own cores if Slurm binds it, and otherwise all the node's.
     assert_eq!([12, 96].map(|visible| with_cpus.share_of_cores(visible)), [12, 12]);
-    assert_eq!(slurm_launch(&[]).seat.share_of_cores(96), 12);
+    assert_eq!(slurm_launch(&[]).own_rank.share_of_cores(96), 12);
 
     let torchrun = [("SLURM_CPUS_PER_TASK", "96"), ("RANK", "0"), ("WORLD_SIZE", "8"), ("LOCAL_WORLD_SIZE", "8")];
-    assert_eq!(slurm_launch(&torchrun).seat.share_of_cores(96), 12);
+    assert_eq!(slurm_launch(&torchrun).own_rank.share_of_cores(96), 12);
 }
 
 #[test]

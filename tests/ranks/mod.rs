@@ -118,7 +118,7 @@ fn ranks_agree_with_one_on_adapters_several_updates_baselines_and_evaluation_und
 }
 
 #[test]
-fn n1_a_rank_with_one_short_sample_or_none_keeps_in_step() {
+fn a_rank_with_one_short_sample_or_none_keeps_in_step() {
     let rows = [400, 380, 360, 3]
         .map(|length| format!("{{\"text\": \"{}\"}}\n", "ab ".repeat(length / 3) + &length.to_string()));
     for (rows, ranks) in [(&rows[..], 3), (&rows[..1], 2)] {

@@ -8,10 +8,10 @@ use tidepool_algorithm::{Need, Sample};
 use tidepool_collective::Mesh;
 use tidepool_data::Score;
 use tidepool_rollout::{Completion, FinishReason};
-use tidepool_systems::experience::{Advantaged, Completions, Prompts, Rewarded, Samples, Updates, Verdict};
+use tidepool_systems::experience::{Advantaged, Completions, Prompts, Rewarded, Samples, ScoredCompletion, Updates};
 use tidepool_systems::{RewardPlugin, RolloutPlugin, Scorer};
 use tidepool_torch::to_vec;
-use tidepool_train::{Cut, Gradients, MicroBatch, Pass, ScoreColumns, SimulationScale};
+use tidepool_train::{Gradients, MicroBatch, MicroBatchLimits, Pass, ScoreColumns, SimulationScale};
 
 use super::{Outcome, Tensors, Trial};
 
@@ -129,7 +129,7 @@ fn substitute_rollouts(
         total_entropy: 0.0,
         finish_reason: FinishReason::Stop,
     };
-    let verdict = |rollout: &Rollout| Verdict { text: String::new(), score: Score::of(rollout.reward) };
+    let verdict = |rollout: &Rollout| ScoredCompletion { text: String::new(), score: Score::of(rollout.reward) };
     commands.entity(batch).insert((
         Completions(groups.clone().map(|group| group.iter().map(completion).collect()).collect()),
         Rewarded(groups.map(|group| group.iter().map(verdict).collect()).collect()),
@@ -169,7 +169,7 @@ fn watch_gradients(
 }
 
 /// All of `samples`, as one rank cuts them.
-pub fn micro_batches(cut: Cut, samples: &Arc<[Sample]>) -> Vec<Arc<MicroBatch>> {
+pub fn micro_batches(cut: MicroBatchLimits, samples: &Arc<[Sample]>) -> Vec<Arc<MicroBatch>> {
     let rows = Vec::from_iter(0..samples.len());
     cut.share(samples, &rows, &Mesh::default().replicas, SimulationScale::default()).micro_batches().collect()
 }

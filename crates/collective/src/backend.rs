@@ -1,4 +1,4 @@
-//! What a team asks of Gloo or NCCL.
+//! What a process group asks of Gloo or NCCL.
 
 use anyhow::Result;
 use tch::Tensor;

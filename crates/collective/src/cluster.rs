@@ -11,8 +11,8 @@ use tidepool_config::input_error;
 use crate::c10d::{Gloo, Network, Store};
 use crate::health::Health;
 use crate::nccl::{self, Nccl};
-use crate::team::Link;
-use crate::{Launch, Seat, Team};
+use crate::process_group::Link;
+use crate::{Launch, ProcessGroup, Rank};
 
 /// A store for the ranks of this machine. It listens on loopback only.
 pub struct StoreServer {
@@ -30,8 +30,15 @@ impl StoreServer {
 
     /// How one of `ranks` reaches it.
     pub fn launch(&self, rank: usize, ranks: usize) -> Launch {
-        let seat = Seat { rank, local_rank: rank, local_ranks: ranks, own_cores: None };
-        Launch { seat, ranks, host: "127.0.0.1".into(), port: self.port, is_store_served: true, attempt: String::new() }
+        let own_rank = Rank { rank, local_rank: rank, local_ranks: ranks, own_cores: None };
+        Launch {
+            own_rank,
+            ranks,
+            host: "127.0.0.1".into(),
+            port: self.port,
+            is_store_served: true,
+            attempt: String::new(),
+        }
     }
 }
 
@@ -40,7 +47,7 @@ pub struct Cluster {
     /// Which rank it is.
     pub launch: Launch,
     /// All the ranks, for plain data. One thread at a time may use it.
-    pub everyone: Team,
+    pub everyone: ProcessGroup,
     store: Store,
     network: Network,
     health: Arc<Health>,
@@ -49,7 +56,7 @@ pub struct Cluster {
 impl Cluster {
     /// Waits for every rank. That, and every collective, fails after `timeout`.
     pub fn join(launch: Launch, timeout: Duration) -> Result<Self> {
-        let Launch { seat: Seat { rank, .. }, ranks, ref host, port, .. } = launch;
+        let Launch { own_rank: Rank { rank, .. }, ranks, ref host, port, .. } = launch;
         let addresses = (host.as_str(), port).to_socket_addrs();
         let address = addresses.ok().and_then(|all| all.min_by_key(SocketAddr::is_ipv6));
         let address = address.ok_or_else(|| input_error!("cannot find the host {host:?}; check MASTER_ADDR"))?;
@@ -66,7 +73,7 @@ impl Cluster {
             Ok(names) if !names.is_empty() && !is_local => {
                 Network::Interface(names.split(',').next().unwrap_or_default().into())
             }
-            _ if address.ip().is_loopback() && (is_local || launch.seat.local_ranks == ranks) => {
+            _ if address.ip().is_loopback() && (is_local || launch.own_rank.local_ranks == ranks) => {
                 Network::Address(address.ip().to_string())
             }
             _ if address.ip().is_loopback() => {
@@ -81,16 +88,18 @@ impl Cluster {
                 Network::Address(probe.connect(address).and_then(|()| probe.local_addr())?.ip().to_string())
             }
         };
-        let everyone = Team::new("everyone", 0..ranks, rank);
+        let everyone = ProcessGroup::new("everyone", 0..ranks, rank);
         let cluster = Self { launch, everyone, store, network, health: Arc::new(Health::new(timeout)) };
         cluster.connect(&cluster.everyone, Device::Cpu)?;
         Ok(cluster)
     }
 
-    /// Lets `team` work on tensors of `device`. Its members must connect their teams in the same order.
-    pub fn connect(&self, team: &Team, device: Device) -> Result<()> {
-        let link = self.open_link(team, device);
-        team.attach(link.with_context(|| format!("cannot connect {team}; check that each of them has started"))?);
+    /// Lets `process_group` work on tensors of `device`. Its members must connect their process groups in the same order.
+    pub fn connect(&self, process_group: &ProcessGroup, device: Device) -> Result<()> {
+        let link = self.open_link(process_group, device);
+        process_group.attach(
+            link.with_context(|| format!("cannot connect {process_group}; check that each of them has started"))?,
+        );
         Ok(())
     }
 
@@ -106,14 +115,14 @@ impl Cluster {
         self.health.abandon();
     }
 
-    fn open_link(&self, team: &Team, device: Device) -> Result<Link> {
-        let name = format!("tidepool/{}/{}", self.launch.attempt, team.key());
-        let place = (team.index(), team.size());
+    fn open_link(&self, process_group: &ProcessGroup, device: Device) -> Result<Link> {
+        let name = format!("tidepool/{}/{}", self.launch.attempt, process_group.key());
+        let place = (process_group.index(), process_group.size());
         let gloo = Link::new(Gloo::open(&self.store, &name, place, &self.network, self.health.clone())?);
         let Device::Cuda(gpu) = device else { return Ok(gloo) };
 
-        let own_id = if team.index() == 0 { nccl::new_id()? } else { Vec::new() };
-        let id = team.over(gloo).exchange("start NCCL", &own_id)?.swap_remove(0);
+        let own_id = if process_group.index() == 0 { nccl::new_id()? } else { Vec::new() };
+        let id = process_group.over(gloo).exchange("start NCCL", &own_id)?.swap_remove(0);
         // NCCL waits for a missing member for ever, so a thread that can be left behind does the waiting.
         let (sender, opened) = std::sync::mpsc::channel();
         let health = self.health.clone();

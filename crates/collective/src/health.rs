@@ -1,4 +1,4 @@
-//! Whether a rank's collectives may go on. All its teams share the answer.
+//! Whether a rank's collectives may go on. All its process groups share the answer.
 
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};

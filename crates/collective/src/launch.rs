@@ -5,7 +5,7 @@ use tidepool_config::input_error;
 
 /// A process's place among the ranks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Seat {
+pub struct Rank {
     /// Its rank.
     pub rank: usize,
     /// Its number among the ranks of its machine.
@@ -16,7 +16,7 @@ pub struct Seat {
     pub own_cores: Option<usize>,
 }
 
-impl Seat {
+impl Rank {
     /// How many of the `visible` cores are this rank's to use.
     pub fn share_of_cores(&self, visible: usize) -> usize {
         self.own_cores.map_or(visible / self.local_ranks, |own| own.min(visible))
@@ -24,7 +24,7 @@ impl Seat {
 }
 
 /// The only rank.
-impl Default for Seat {
+impl Default for Rank {
     fn default() -> Self {
         Self { rank: 0, local_rank: 0, local_ranks: 1, own_cores: None }
     }
@@ -34,7 +34,7 @@ impl Default for Seat {
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Launch {
     /// Which it is.
-    pub seat: Seat,
+    pub own_rank: Rank,
     /// How many there are.
     pub ranks: usize,
     /// The store's host.
@@ -85,7 +85,7 @@ impl Launch {
         // Under torchrun, Slurm's task is torchrun itself, and its cores are for all the machine's ranks.
         let own_cores = if is_slurm { number("SLURM_CPUS_PER_TASK")? } else { None };
         Ok(Some(Self {
-            seat: Seat { rank: own, local_rank, local_ranks, own_cores },
+            own_rank: Rank { rank: own, local_rank, local_ranks, own_cores },
             ranks,
             host,
             port: port.try_into().map_err(|_| input_error!("MASTER_PORT is {port}, which is no port"))?,
@@ -102,10 +102,10 @@ impl Launch {
     /// The variables that describe it to another process.
     pub fn variables(&self) -> [(&'static str, String); 8] {
         [
-            ("RANK", self.seat.rank.to_string()),
+            ("RANK", self.own_rank.rank.to_string()),
             ("WORLD_SIZE", self.ranks.to_string()),
-            ("LOCAL_RANK", self.seat.local_rank.to_string()),
-            ("LOCAL_WORLD_SIZE", self.seat.local_ranks.to_string()),
+            ("LOCAL_RANK", self.own_rank.local_rank.to_string()),
+            ("LOCAL_WORLD_SIZE", self.own_rank.local_ranks.to_string()),
             ("MASTER_ADDR", self.host.clone()),
             ("MASTER_PORT", self.port.to_string()),
             ("TORCHELASTIC_USE_AGENT_STORE", if self.is_store_served { "True" } else { "False" }.into()),

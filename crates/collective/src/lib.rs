@@ -1,7 +1,7 @@
 //! How ranks find each other and what they do together.
 //!
-//! A [`Launch`] says which rank a process is, and a [`Cluster`] is the ranks once they have met. A [`Team`] is some of
-//! them, with collectives on Gloo or NCCL. A [`Mesh`] is the teams that one rank belongs to.
+//! A [`Launch`] says which rank a process is, and a [`Cluster`] is the ranks once they have met. A [`ProcessGroup`] is some of
+//! them, with collectives on Gloo or NCCL. A [`Mesh`] is the process groups that one rank belongs to.
 
 #![allow(unsafe_code)]
 
@@ -12,9 +12,9 @@ mod health;
 mod launch;
 mod mesh;
 mod nccl;
-mod team;
+mod process_group;
 
 pub use cluster::{Cluster, StoreServer};
-pub use launch::{Launch, Seat};
+pub use launch::{Launch, Rank};
 pub use mesh::{Grid, Mesh};
-pub use team::{Pending, Team, even_share};
+pub use process_group::{Pending, ProcessGroup, even_share};

@@ -6,7 +6,7 @@
 use anyhow::Result;
 use tch::Device;
 
-use crate::{Cluster, Team};
+use crate::{Cluster, ProcessGroup};
 
 /// How a run's ranks are divided. Each count divides what is left by those before it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,9 +49,9 @@ impl Grid {
         self.trainers / self.tensor_parallel
     }
 
-    /// The most teams that any one rank connects on its device. On a GPU each is a communicator of NCCL.
+    /// The most process groups that any one rank connects on its device. On a GPU each is a communicator of NCCL.
     pub fn most_communicators(&self) -> usize {
-        (0..self.ranks()).map(|rank| Mesh::new(*self, rank).device_teams().count()).max().unwrap_or(0)
+        (0..self.ranks()).map(|rank| Mesh::new(*self, rank).device_groups().count()).max().unwrap_or(0)
     }
 }
 
@@ -63,17 +63,17 @@ pub struct Mesh {
     /// Which rank this is.
     pub rank: usize,
     /// The ranks that hold the other parts of each tensor.
-    pub tensor: Team,
+    pub tensor: ProcessGroup,
     /// Those that hold the other slices of each sequence.
-    pub context: Team,
+    pub context: ProcessGroup,
     /// Those that do the same as this one, on other samples.
-    pub replicas: Team,
+    pub replicas: ProcessGroup,
     /// Those that hold the same part of each tensor. They sum their gradients, and each keeps a slice of the state.
-    pub shards: Team,
+    pub shards: ProcessGroup,
     /// The trainers, for plain data about checkpoints.
-    pub writers: Team,
+    pub writers: ProcessGroup,
     /// Rank 0 and the generators, which it sends weights to.
-    pub push: Team,
+    pub push: ProcessGroup,
 }
 
 impl Default for Mesh {
@@ -87,24 +87,29 @@ impl Mesh {
     pub fn new(grid: Grid, rank: usize) -> Self {
         let Grid { trainers, tensor_parallel, context_parallel, .. } = grid;
         // The `count` ranks, `stride` apart, that include this one.
-        let team = |name, stride: usize, count: usize| {
+        let process_group = |name, stride: usize, count: usize| {
             let number = if rank < trainers { rank } else { rank - trainers };
             let first = rank - number / stride % count * stride;
-            Team::new(name, (0..count).map(|index| first + index * stride), rank)
+            ProcessGroup::new(name, (0..count).map(|index| first + index * stride), rank)
         };
-        let (alone, per_replica) = (team("alone", 1, 1), tensor_parallel * context_parallel);
-        let of_trainers = |name, stride, count| if rank < trainers { team(name, stride, count) } else { alone.clone() };
+        let (alone, per_replica) = (process_group("alone", 1, 1), tensor_parallel * context_parallel);
+        let of_trainers =
+            |name, stride, count| if rank < trainers { process_group(name, stride, count) } else { alone.clone() };
         let is_in_push = rank == 0 || rank >= trainers;
         Self {
             grid,
             rank,
-            tensor: team("tensor", 1, if rank < trainers { tensor_parallel } else { grid.generation_tensor_parallel }),
+            tensor: process_group(
+                "tensor",
+                1,
+                if rank < trainers { tensor_parallel } else { grid.generation_tensor_parallel },
+            ),
             context: of_trainers("context", tensor_parallel, context_parallel),
             replicas: of_trainers("replicas", per_replica, trainers / per_replica),
             shards: of_trainers("shards", tensor_parallel, grid.gradient_slices()),
             writers: of_trainers("writers", 1, trainers),
             push: if is_in_push {
-                Team::new("push", [0].into_iter().chain(trainers..grid.ranks()), rank)
+                ProcessGroup::new("push", [0].into_iter().chain(trainers..grid.ranks()), rank)
             } else {
                 alone
             },
@@ -132,20 +137,25 @@ impl Mesh {
     /// That of a model which works only with the ranks that split its tensors.
     #[must_use]
     pub fn unreplicated(&self) -> Self {
-        Self { context: Team::default(), replicas: Team::default(), shards: Team::default(), ..self.clone() }
+        Self {
+            context: ProcessGroup::default(),
+            replicas: ProcessGroup::default(),
+            shards: ProcessGroup::default(),
+            ..self.clone()
+        }
     }
 
-    /// Connects its teams. Every rank must call this.
+    /// Connects its process groups. Every rank must call this.
     pub fn connect(&self, cluster: &Cluster, device: Device) -> Result<()> {
-        let on_device = self.device_teams().map(|team| (team, device));
+        let on_device = self.device_groups().map(|process_group| (process_group, device));
         let on_host = (!self.writers.is_alone()).then_some((&self.writers, Device::Cpu));
-        on_device.chain(on_host).try_for_each(|(team, device)| cluster.connect(team, device))
+        on_device.chain(on_host).try_for_each(|(process_group, device)| cluster.connect(process_group, device))
     }
 
-    /// Those of its teams that exchange tensors on the device with another rank.
-    fn device_teams(&self) -> impl Iterator<Item = &Team> {
+    /// Those of its process groups that exchange tensors on the device with another rank.
+    fn device_groups(&self) -> impl Iterator<Item = &ProcessGroup> {
         [&self.tensor, &self.context, &self.replicas, &self.shards, &self.push]
             .into_iter()
-            .filter(|team| !team.is_alone())
+            .filter(|process_group| !process_group.is_alone())
     }
 }

@@ -23,7 +23,7 @@ pub const MODEL_WEIGHTS: &str = "model.safetensors";
 const CHUNK_ELEMENTS: i64 = 1 << 20;
 
 /// The names and contents of the files beside a model's weights, such as its config and its tokenizer.
-pub type Companions = Vec<(String, Vec<u8>)>;
+pub type ModelFiles = Vec<(String, Vec<u8>)>;
 
 impl Network {
     /// The name of the file that its trained parameters go in.
@@ -59,12 +59,12 @@ impl Drop for Unfinished {
 }
 
 impl ExportWriter {
-    /// Starts `folder` with `companions`, and with a `file` that is to hold `tensors` in f32 or bf16.
+    /// Starts `folder` with `model_files`, and with a `file` that is to hold `tensors` in f32 or bf16.
     ///
     /// Until it is complete it has the extension `partial`, and no folder of that name may exist.
     pub fn start(
         folder: &Path,
-        companions: &Companions,
+        model_files: &ModelFiles,
         (file, kind): (&str, Kind),
         tensors: impl IntoIterator<Item = (String, Vec<i64>)>,
     ) -> Result<Self> {
@@ -74,7 +74,7 @@ impl ExportWriter {
             format!("cannot create {}; if an interrupted export left it, remove it", partial.display())
         })?;
         let unfinished = Unfinished(partial);
-        for (name, contents) in companions {
+        for (name, contents) in model_files {
             write_file(&unfinished.0.join(name), contents)?;
         }
         let dtype = if kind == Kind::Float { Dtype::F32 } else { Dtype::BF16 };
@@ -101,7 +101,7 @@ pub struct Export {
     /// The folder.
     pub folder: PathBuf,
     /// What goes with the weights.
-    pub companions: Companions,
+    pub model_files: ModelFiles,
 }
 
 struct ExportShard {
@@ -149,7 +149,7 @@ fn export_shard(
     let mut slot = writer.lock().ok().context("an earlier stage failed")?;
     let tensors = network.architecture.shards().flat_map(|shard| network.trained_layout(shard).tensors());
     let start =
-        || ExportWriter::start(&export.folder, &export.companions, (network.trained_file(), Kind::Float), tensors);
+        || ExportWriter::start(&export.folder, &export.model_files, (network.trained_file(), Kind::Float), tensors);
     let mut writer = slot.take().map_or_else(start, Ok)?;
     writer.append(&context.tensor(*buffer)?)?;
     *slot = Some(writer);

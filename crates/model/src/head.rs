@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
-use tidepool_collective::Team;
+use tidepool_collective::ProcessGroup;
 use tidepool_kernels::{Kernel, Kernels, LogitSlice, RowTargets, SoftmaxTerms};
 
 use crate::layout::{EMBED_TOKENS, FINAL_NORM, LM_HEAD};
@@ -23,7 +23,7 @@ pub struct Head {
     /// [V, H], or this rank's rows of that. A few more may follow, which only align its products.
     lm_head: Tensor,
     kernels: Kernels,
-    team: Team,
+    process_group: ProcessGroup,
     /// The tokens of each of its members.
     tokens: Vec<Range<i64>>,
 }
@@ -105,21 +105,21 @@ impl Head {
 
     /// How many logits a row has on any one of the ranks that split the vocabulary, with those that only align it.
     pub fn logits_per_row(network: &Network) -> u64 {
-        let rows = (network.architecture.vocab_size as u64).div_ceil(network.team.size() as u64);
+        let rows = (network.architecture.vocab_size as u64).div_ceil(network.process_group.size() as u64);
         rows.min(aligned(network, network.vocabulary) as u64)
     }
 
     /// Views the buffers of the [head shards](crate::Architecture::head_shards).
     pub fn view(network: &Network, buffers: &Buffers<'_>) -> Self {
-        let team = network.team.clone();
-        let tokens = Vec::from_iter((0..team.size()).map(|index| network.tokens_of(index)));
-        let own = &tokens[team.index()];
+        let process_group = network.process_group.clone();
+        let tokens = Vec::from_iter((0..process_group.size()).map(|index| network.tokens_of(index)));
+        let own = &tokens[process_group.index()];
         let lm_head = output_weights(buffers, aligned(network, own.end - own.start));
         Self {
             norm: RmsNorm::view(network, buffers, FINAL_NORM),
             lm_head: lm_head.expect("the head shards have output weights"),
             kernels: network.kernels,
-            team,
+            process_group,
             tokens,
         }
     }
@@ -128,7 +128,7 @@ impl Head {
     pub fn logits(&self, hidden: &Tensor) -> Result<Tensor> {
         let width = |index: usize| self.tokens[index].end - self.tokens[index].start;
         let padded = self.kernels.wide_linear(&self.norm.forward(hidden), &self.lm_head);
-        self.team.join("join logits", padded.narrow(1, 0, width(self.team.index())), 1, width)
+        self.process_group.join("join logits", padded.narrow(1, 0, width(self.process_group.index())), 1, width)
     }
 
     /// Scores `targets`, given `hidden` [R, H]. Each slice's logits are added to `kept`, if there is one.
@@ -153,8 +153,8 @@ impl Head {
         }
         // To the whole, a rank's tokens are one more slice.
         let own = merge_sums(&Tensor::stack(&by_slice, 2)).unsqueeze(2);
-        let sums = merge_sums(&self.team.join("normalise logits", own, 2, |_| 1)?).unbind(0);
-        let chosen = self.team.sum("find the targets' logits", chosen)?;
+        let sums = merge_sums(&self.process_group.join("normalise logits", own, 2, |_| 1)?).unbind(0);
+        let chosen = self.process_group.sum("find the targets' logits", chosen)?;
         let entropies = sums.get(1).map(|by_log| -by_log);
         let squares = entropies
             .as_ref()
@@ -207,12 +207,12 @@ impl Head {
             }
             self.kernels.add_product(&mut d_normed, &d_logits, &weight);
         }
-        self.team.sum("add up the head", self.norm.backward(gradients, hidden, &d_normed))
+        self.process_group.sum("add up the head", self.norm.backward(gradients, hidden, &d_normed))
     }
 
     /// This rank's slices. The last one has any rows that only align the product.
     fn slices(&self, targets: &Targets) -> impl Iterator<Item = Slice> {
-        let Range { start, end } = self.tokens[self.team.index()];
+        let Range { start, end } = self.tokens[self.process_group.index()];
         let (length, all_rows) = (targets.vocabulary_slice, self.lm_head.size()[0]);
         (start..end).step_by(length as usize).map(move |first| {
             let is_last = first + length >= end;

@@ -5,7 +5,7 @@
 
 use anyhow::{Result, anyhow};
 use tch::{Kind, Tensor};
-use tidepool_collective::Team;
+use tidepool_collective::ProcessGroup;
 use tidepool_kernels::{CachePages, Heads, Kernels, Rotation};
 
 use crate::layout::{DOWN_PROJ, GATE_UP, INPUT_NORM, MLP_NORM, O_PROJ, QK_NORMS, QKV};
@@ -24,7 +24,7 @@ pub struct Layer {
     down_proj: Linear,
     kv_heads: i64,
     head_dim: i64,
-    team: Team,
+    process_group: ProcessGroup,
     kernels: Kernels,
 }
 
@@ -122,13 +122,13 @@ impl Layer {
             input_layernorm: norm(INPUT_NORM),
             qkv_proj: linear(&QKV),
             qk_norms: architecture.qk_norm.then(|| QK_NORMS.map(norm)),
-            o_proj: linear(&O_PROJ).summed_over(&network.team),
+            o_proj: linear(&O_PROJ).summed_over(&network.process_group),
             post_attention_layernorm: norm(MLP_NORM),
             gate_up_proj: linear(&GATE_UP),
-            down_proj: linear(&DOWN_PROJ).summed_over(&network.team),
+            down_proj: linear(&DOWN_PROJ).summed_over(&network.process_group),
             kv_heads: network.kv_heads(),
             head_dim: architecture.head_dim,
-            team: network.team.clone(),
+            process_group: network.process_group.clone(),
             kernels: network.kernels,
         }
     }
@@ -240,7 +240,7 @@ impl Layer {
         d_normed: &Tensor,
         d_hidden: &mut Tensor,
     ) -> Result<()> {
-        if self.team.is_alone() {
+        if self.process_group.is_alone() {
             norm.backward_into(gradients, input, d_normed, d_hidden);
         } else {
             *d_hidden += self.sum(norm.backward(gradients, input, d_normed))?;
@@ -250,7 +250,7 @@ impl Layer {
 
     /// What all the heads or columns add to the residual stream or its gradient, given what this rank's add.
     fn sum(&self, own: Tensor) -> Result<Tensor> {
-        self.team.sum("add up a layer", own)
+        self.process_group.sum("add up a layer", own)
     }
 
     fn rotation<'a>(&'a self, rotary: &'a Rotary) -> Rotation<'a> {

@@ -31,6 +31,22 @@ impl fmt::Display for Shard {
     }
 }
 
+/// What a parameter is to the model. Optimizers group parameters by it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ParameterRole {
+    /// The weight of a projection within a layer, or a factor of its adapter.
+    Matrix,
+    /// The token embeddings, whether or not the output weights are tied to them.
+    Embedding,
+    /// The projection to logits or to a value.
+    Output,
+    /// The weight of a norm.
+    Norm,
+    /// A bias.
+    Bias,
+}
+
 /// One tensor of a Hugging Face checkpoint.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -41,13 +57,15 @@ pub struct Parameter {
     pub shape: Vec<i64>,
     /// Its first element's place in the buffer.
     pub offset: i64,
+    /// What it is to the model.
+    pub role: ParameterRole,
     pub(crate) split: Option<Split>,
 }
 
 impl Parameter {
     /// A whole one, with a buffer to itself.
     pub(crate) fn alone(name: impl Into<String>, shape: impl Into<Vec<i64>>) -> Self {
-        Self { name: name.into(), shape: shape.into(), offset: 0, split: None }
+        Self { name: name.into(), shape: shape.into(), offset: 0, role: ParameterRole::Matrix, split: None }
     }
 
     /// How many elements it has.
@@ -112,7 +130,14 @@ impl Layout {
 
     pub(crate) fn push(&mut self, module: &str, suffix: &str, shape: &[i64]) {
         let name = format!("{}{module}.{suffix}", self.prefix);
-        let parameter = Parameter { offset: self.elements, ..Parameter::alone(name, shape) };
+        let role = match (module, shape.len()) {
+            _ if suffix == "bias" => ParameterRole::Bias,
+            (EMBED_TOKENS, _) => ParameterRole::Embedding,
+            (LM_HEAD | VALUE_HEAD | SCORE, _) => ParameterRole::Output,
+            (_, 1) => ParameterRole::Norm,
+            _ => ParameterRole::Matrix,
+        };
+        let parameter = Parameter { offset: self.elements, role, ..Parameter::alone(name, shape) };
         self.elements += parameter.elements();
         self.parameters.push(parameter);
     }

@@ -6,11 +6,11 @@
 mod adapter;
 mod architecture;
 mod export;
+mod fsdp;
 mod head;
 mod layer;
 mod layout;
 mod load;
-mod loan;
 mod lora;
 mod merge;
 mod model;
@@ -25,12 +25,12 @@ mod split;
 mod weight_files;
 
 pub use architecture::{Architecture, Output};
-pub use export::{Companions, Export, ExportWriter, MODEL_CONFIG, MODEL_WEIGHTS};
+pub use export::{Export, ExportWriter, MODEL_CONFIG, MODEL_WEIGHTS, ModelFiles};
+pub use fsdp::{WholeBuffer, idle, insert_collectives};
 pub use head::{Detail, Head, Scores, Targets};
 pub use layer::{Layer, LayerActivations, Residual};
-pub use layout::{Buffers, Layout, Parameter, Shard};
-pub use load::Origin;
-pub use loan::{Loan, idle, weave};
+pub use layout::{Buffers, Layout, Parameter, ParameterRole, Shard};
+pub use load::WeightSource;
 pub use lora::Lora;
 pub use model::{Blueprint, Model};
 pub use network::Network;
@@ -46,6 +46,6 @@ pub use weight_files::WeightFiles;
 pub fn register_kernels(app: &mut bevy_app::App) {
     load::register_kernels(app);
     export::register_kernels(app);
-    loan::register_kernels(app);
+    fsdp::register_kernels(app);
     slices::register_kernels(app);
 }

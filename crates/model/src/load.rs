@@ -17,14 +17,14 @@ const DRAWS_AT_ONCE: i64 = 1 << 20;
 
 /// A model's first weights. The default has no file, which is all that a simulated run needs.
 #[derive(Debug, Default)]
-pub struct Origin {
+pub struct WeightSource {
     /// The base model's files, and any adapter's. They have been checked to hold all that they should.
     pub files: Vec<WeightFiles>,
     /// Decides the values of the parameters that no file holds.
     pub seed: u64,
 }
 
-impl Origin {
+impl WeightSource {
     /// Gives `target` the first values of `parameter`.
     pub fn fill(&self, parameter: &Parameter, target: &mut Tensor) -> Result<()> {
         let Parameter { name, shape, .. } = parameter;
@@ -59,7 +59,7 @@ impl Origin {
 }
 
 struct LoadShard {
-    origin: Arc<Origin>,
+    origin: Arc<WeightSource>,
     layout: Layout,
     kind: Kind,
     buffer: Entity,

@@ -5,9 +5,9 @@ use tch::{Device, Kind, Tensor};
 use tidepool_device::StageContext;
 
 use crate::lora::{DOWN, PEFT_PREFIX, UP};
-use crate::{Lora, Model, Origin, Parameter, Shard};
+use crate::{Lora, Model, Parameter, Shard, WeightSource};
 
-impl Origin {
+impl WeightSource {
     /// The stored `parameter` in f32, with its adapter added if `lora` gives it one.
     pub fn read_merged(&self, parameter: &Parameter, lora: Option<&Lora>) -> Result<Tensor> {
         let read = |name: String, shape: &[i64]| {

@@ -5,11 +5,14 @@ use std::sync::Arc;
 use anyhow::Result;
 use bevy_ecs::prelude::{Commands, Component, Entity};
 use tch::Kind;
-use tidepool_collective::{Mesh, Team};
+use tidepool_collective::{Mesh, ProcessGroup};
 use tidepool_device::StageContext;
 use tidepool_world::{ResourceKind, Stage, WeightVersion};
 
-use crate::{Buffers, Embedding, Head, Layer, Loan, Network, Origin, PerShard, ScalarHead, Shard, weave};
+use crate::{
+    Buffers, Embedding, Head, Layer, Network, PerShard, ScalarHead, Shard, WeightSource, WholeBuffer,
+    insert_collectives,
+};
 
 /// All that it takes to spawn a model.
 #[derive(Debug, Clone)]
@@ -17,7 +20,7 @@ pub struct Blueprint {
     /// What its ranks compute together.
     pub network: Arc<Network>,
     /// Its first weights.
-    pub origin: Arc<Origin>,
+    pub origin: Arc<WeightSource>,
     /// The ranks that it is spread over.
     pub mesh: Arc<Mesh>,
 }
@@ -53,7 +56,7 @@ impl Model {
         let (network, mut loads) = (&network.split(&mesh.tensor), Vec::new());
         let stored = lender.map_or(network, |lender| &lender.stored).clone();
         let weights = lender.map(|lender| lender.weights.clone()).unwrap_or_else(|| {
-            let slice = |shard| weight_team(mesh).share(network.layout(shard).elements);
+            let slice = |shard| weight_group(mesh).share(network.layout(shard).elements);
             let sizes = network
                 .architecture
                 .shards()
@@ -85,40 +88,41 @@ impl Model {
         self.adapters.as_ref().unwrap_or(&self.weights)
     }
 
-    /// The team among which each of those is sliced. It is alone if they are whole.
-    pub fn trained_team(&self) -> Team {
-        if self.adapters.is_some() { Team::default() } else { weight_team(&self.mesh) }
+    /// The process group among which each of those is sliced. It is alone if they are whole.
+    pub fn trained_group(&self) -> ProcessGroup {
+        if self.adapters.is_some() { ProcessGroup::default() } else { weight_group(&self.mesh) }
     }
 
     /// The stages that `make` gives for the model as one rank alone would hold it, with all that puts that together, a
     /// shard at a time. Every rank that has a part of the model must run the like.
     pub fn with_whole(&self, commands: &mut Commands, make: impl FnOnce(Self) -> Vec<Stage>) -> Vec<Stage> {
-        let ((model, loans), network) = (self.gathered(commands), &self.network);
+        let ((model, whole_buffers), network) = (self.gathered(commands), &self.network);
         let size = (ResourceKind::WEIGHTS, network.element_bytes());
         let (weights, mut joins) =
-            model.weights.joined(commands, size, |shard| self.stored.layout(shard), &network.team);
+            model.weights.joined(commands, size, |shard| self.stored.layout(shard), &network.process_group);
         let adapters = model.adapters.as_ref().map(|adapters| {
             let size = (ResourceKind::ADAPTERS, size_of::<f32>() as u64);
-            let (whole, more) = adapters.joined(commands, size, |shard| network.trained_layout(shard), &network.team);
+            let (whole, more) =
+                adapters.joined(commands, size, |shard| network.trained_layout(shard), &network.process_group);
             joins.extend(more);
             whole
         });
         let (network, stored) = (network.whole().clone(), self.stored.whole().clone());
-        let stages = weave(commands, make(Self { network, weights, adapters, stored, ..model }), joins);
-        weave(commands, stages, loans)
+        let stages = insert_collectives(commands, make(Self { network, weights, adapters, stored, ..model }), joins);
+        insert_collectives(commands, stages, whole_buffers)
     }
 
-    /// The model with all of this rank's weights. If it keeps only slices, those are new resources, to be [woven](crate::weave) in.
-    pub fn gathered(&self, commands: &mut Commands) -> (Self, Vec<Loan>) {
-        let (team, elements) = (weight_team(&self.mesh), |shard| self.stored.layout(shard).elements);
-        let (weights, loans) = self.weights.on_loan(
+    /// The model with all of this rank's weights. If it keeps only slices, those are new resources, to be [woven](crate::insert_collectives) in.
+    pub fn gathered(&self, commands: &mut Commands) -> (Self, Vec<WholeBuffer>) {
+        let (process_group, elements) = (weight_group(&self.mesh), |shard| self.stored.layout(shard).elements);
+        let (weights, whole_buffers) = self.weights.whole_buffers(
             commands,
             (ResourceKind::WEIGHTS, self.network.element_bytes()),
             elements,
-            &team,
-            Loan::gathered,
+            &process_group,
+            WholeBuffer::gathered,
         );
-        (Self { weights, ..self.clone() }, loans)
+        (Self { weights, ..self.clone() }, whole_buffers)
     }
 
     /// The resources that `shards` compute with.
@@ -142,8 +146,8 @@ impl Model {
     }
 }
 
-fn weight_team(mesh: &Mesh) -> Team {
-    if mesh.grid.shards_weights { mesh.shards.clone() } else { Team::default() }
+fn weight_group(mesh: &Mesh) -> ProcessGroup {
+    if mesh.grid.shards_weights { mesh.shards.clone() } else { ProcessGroup::default() }
 }
 
 /// Views, for kernels whose stages have declared the [resources](Model::resources).

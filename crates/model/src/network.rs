@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use tch::Kind;
-use tidepool_collective::Team;
+use tidepool_collective::ProcessGroup;
 use tidepool_kernels::Kernels;
 
 use crate::{Architecture, Layout, Lora, Output, Shard};
@@ -25,8 +25,8 @@ pub struct Network {
     /// Its adapters. With them, its own weights are frozen.
     pub lora: Option<Lora>,
     /// The ranks that split its tensors. Its layouts, sizes and arithmetic are those of this one.
-    pub team: Team,
-    /// What it is a part of, if that team has others.
+    pub process_group: ProcessGroup,
+    /// What it is a part of, if that process group has others.
     whole: Option<Arc<Self>>,
     threads: usize,
     /// By shard.
@@ -47,7 +47,7 @@ impl Network {
             is_on_gpu,
             kernels: Kernels::GENERIC,
             lora: None,
-            team: Team::default(),
+            process_group: ProcessGroup::default(),
             whole: None,
             threads,
             trained_layouts: layouts.clone(),
@@ -71,14 +71,20 @@ impl Network {
         Self { lora, trained_layouts, ..self }
     }
 
-    /// The part of this whole network that one member of `team` computes.
-    pub fn split(self: &Arc<Self>, team: &Team) -> Arc<Self> {
-        if team.is_alone() {
+    /// The part of this whole network that one member of `process_group` computes.
+    pub fn split(self: &Arc<Self>, process_group: &ProcessGroup) -> Arc<Self> {
+        if process_group.is_alone() {
             return self.clone();
         }
-        let [layouts, trained_layouts] =
-            [&self.layouts, &self.trained_layouts].map(|all| all.iter().map(|layout| layout.split(team)).collect());
-        Arc::new(Self { team: team.clone(), whole: Some(self.clone()), layouts, trained_layouts, ..Self::clone(self) })
+        let [layouts, trained_layouts] = [&self.layouts, &self.trained_layouts]
+            .map(|all| all.iter().map(|layout| layout.split(process_group)).collect());
+        Arc::new(Self {
+            process_group: process_group.clone(),
+            whole: Some(self.clone()),
+            layouts,
+            trained_layouts,
+            ..Self::clone(self)
+        })
     }
 
     /// The network before any split.
@@ -143,7 +149,7 @@ impl Network {
         let multiplied = match shard {
             Shard::Embedding => 0,
             Shard::Layer(_) => self.layout(shard).elements,
-            Shard::Head => self.tokens_of(self.team.index()).count() as i64 * self.architecture.hidden_size,
+            Shard::Head => self.tokens_of(self.process_group.index()).count() as i64 * self.architecture.hidden_size,
         };
         (2 * multiplied as u64).saturating_mul(tokens as u64)
     }

@@ -7,7 +7,7 @@
 
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
-use tidepool_collective::Team;
+use tidepool_collective::ProcessGroup;
 use tidepool_kernels::Kernels;
 use tidepool_torch::{linear, matmul, upload};
 
@@ -21,25 +21,30 @@ pub struct Embedding {
     weight: Tensor,
     first_row: i64,
     padding_row: Option<i64>,
-    team: Team,
+    process_group: ProcessGroup,
 }
 
 impl Embedding {
     /// Views the embeddings, or their gradient.
-    pub fn view(Network { architecture, team, .. }: &Network, buffers: &Buffers<'_>) -> Self {
+    pub fn view(Network { architecture, process_group, .. }: &Network, buffers: &Buffers<'_>) -> Self {
         let weight = buffers.get(&[EMBED_TOKENS], "weight").expect("the shard has embeddings");
         let padding_row = architecture.pad_token_id.map(|id| if id < 0 { id + architecture.vocab_size } else { id });
-        Self { weight, first_row: team.share(architecture.vocab_size).start, padding_row, team: team.clone() }
+        Self {
+            weight,
+            first_row: process_group.share(architecture.vocab_size).start,
+            padding_row,
+            process_group: process_group.clone(),
+        }
     }
 
     /// From tokens \[N\] to the residual stream [N, H].
     pub fn forward(&self, tokens: &Tensor) -> Result<Tensor> {
-        if self.team.is_alone() {
+        if self.process_group.is_alone() {
             return Ok(self.weight.index_select(0, tokens).to_kind(Kind::Float));
         }
         let (rows, is_elsewhere) = self.locate(tokens);
         let own = self.weight.index_select(0, &rows).to_kind(Kind::Float).masked_fill_(&is_elsewhere.unsqueeze(1), 0);
-        self.team.sum("embed tokens", own)
+        self.process_group.sum("embed tokens", own)
     }
 
     /// Adds to this view of the gradient buffer. It needs no weights.
@@ -53,7 +58,7 @@ impl Embedding {
 
     /// Each token's row here, and whether another rank has it instead. One that no rank has stays out of range.
     fn locate(&self, tokens: &Tensor) -> (Tensor, Tensor) {
-        let is_last = self.team.index() + 1 == self.team.size();
+        let is_last = self.process_group.index() + 1 == self.process_group.size();
         let (rows, end) = (tokens - self.first_row, if is_last { i64::MAX } else { self.weight.size()[0] });
         let is_elsewhere = rows.lt(0).logical_or(&rows.ge(end));
         (rows.masked_fill(&is_elsewhere, 0), is_elsewhere)
@@ -79,9 +84,9 @@ impl Linear {
         Self { modules, weight, bias: buffers.get(modules, "bias"), adapters, joined: None, kernels: network.kernels }
     }
 
-    /// For a projection whose outputs `team` sums, so that only one member may add the bias.
-    pub fn summed_over(self, team: &Team) -> Self {
-        Self { bias: self.bias.filter(|_| team.index() == 0), ..self }
+    /// For a projection whose outputs `process_group` sums, so that only one member may add the bias.
+    pub fn summed_over(self, process_group: &ProcessGroup) -> Self {
+        Self { bias: self.bias.filter(|_| process_group.index() == 0), ..self }
     }
 
     /// Makes the adapters two products in all. It is for many forward passes, with no update or backward pass between.

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use bevy_ecs::prelude::{Commands, Component, Entity, Name};
-use tidepool_collective::Team;
+use tidepool_collective::ProcessGroup;
 use tidepool_world::{Footprint, ResourceKind};
 
-use crate::{Layout, Loan, Network, Shard};
+use crate::{Layout, Network, Shard, WholeBuffer};
 
 /// Says which model a resource belongs to.
 #[derive(Component, Debug)]
@@ -31,7 +31,7 @@ impl PerShard {
         kind: ResourceKind,
         count: u64,
     ) -> Self {
-        Self::spawn_sliced(commands, owner, network, (kind, count), &Team::default())
+        Self::spawn_sliced(commands, owner, network, (kind, count), &ProcessGroup::default())
     }
 
     /// The same for this rank's slice of those parameters.
@@ -40,46 +40,49 @@ impl PerShard {
         owner: Entity,
         network: &Network,
         (kind, count): (ResourceKind, u64),
-        team: &Team,
+        process_group: &ProcessGroup,
     ) -> Self {
         let elements = |shard| network.trained_layout(shard).elements;
         let shards = network.architecture.shards().filter(|&shard| count > 0 && elements(shard) > 0);
-        let bytes = |shard| team.share(elements(shard)).count() as u64 * count * size_of::<f32>() as u64;
+        let bytes = |shard| process_group.share(elements(shard)).count() as u64 * count * size_of::<f32>() as u64;
         Self::spawn(commands, owner, kind, shards.map(|shard| (shard, bytes(shard))))
     }
 
-    /// Whole buffers for these slices, each with the loan that `lend` makes. In a team of one they are whole already.
-    pub fn on_loan(
+    /// Whole buffers for these slices, each with the loan that `lend` makes. In a process group of one they are whole already.
+    pub fn whole_buffers(
         &self,
         commands: &mut Commands,
         (kind, element_bytes): (ResourceKind, u64),
         elements: impl Fn(Shard) -> i64,
-        team: &Team,
-        lend: fn(Entity, Entity, i64, &Team) -> Loan,
-    ) -> (Self, Vec<Loan>) {
-        if team.is_alone() {
+        process_group: &ProcessGroup,
+        lend: fn(Entity, Entity, i64, &ProcessGroup) -> WholeBuffer,
+    ) -> (Self, Vec<WholeBuffer>) {
+        if process_group.is_alone() {
             return (self.clone(), Vec::new());
         }
         let wholes = self.like(commands, kind, |shard| elements(shard) as u64 * element_bytes);
-        let loans = wholes.iter().map(|(shard, whole)| lend(whole, self.get(shard), elements(shard), team)).collect();
-        (wholes, loans)
+        let whole_buffers =
+            wholes.iter().map(|(shard, whole)| lend(whole, self.get(shard), elements(shard), process_group)).collect();
+        (wholes, whole_buffers)
     }
 
-    /// The same for buffers that `team` has split into `layout`.
+    /// The same for buffers that `process_group` has split into `layout`.
     pub fn joined<'a>(
         &self,
         commands: &mut Commands,
         (kind, element_bytes): (ResourceKind, u64),
         layout: impl Fn(Shard) -> &'a Layout,
-        team: &Team,
-    ) -> (Self, Vec<Loan>) {
-        if team.is_alone() {
+        process_group: &ProcessGroup,
+    ) -> (Self, Vec<WholeBuffer>) {
+        if process_group.is_alone() {
             return (self.clone(), Vec::new());
         }
         let wholes = self.like(commands, kind, |shard| layout(shard).whole_elements() as u64 * element_bytes);
-        let loans =
-            wholes.iter().map(|(shard, whole)| Loan::joined(whole, self.get(shard), layout(shard), team)).collect();
-        (wholes, loans)
+        let whole_buffers = wholes
+            .iter()
+            .map(|(shard, whole)| WholeBuffer::joined(whole, self.get(shard), layout(shard), process_group))
+            .collect();
+        (wholes, whole_buffers)
     }
 
     /// Spawns a passing resource of `bytes` for each of the same shards.

@@ -5,7 +5,7 @@
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
-use tidepool_collective::Team;
+use tidepool_collective::ProcessGroup;
 
 use crate::layout::{FINAL_NORM, SCORE, VALUE_HEAD};
 use crate::operations::RmsNorm;
@@ -18,7 +18,7 @@ pub struct ScalarHead {
     /// \[H\]
     weight: Tensor,
     bias: Option<Tensor>,
-    team: Team,
+    process_group: ProcessGroup,
 }
 
 impl ScalarHead {
@@ -29,7 +29,7 @@ impl ScalarHead {
             norm: RmsNorm::view(network, buffers, FINAL_NORM),
             weight: weight.expect("the head shard has a projection").view(-1).to_kind(Kind::Float),
             bias: buffers.get(&[VALUE_HEAD], "bias"),
-            team: network.team.clone(),
+            process_group: network.process_group.clone(),
         }
     }
 
@@ -47,13 +47,13 @@ impl ScalarHead {
         rows: &Tensor,
         d_values: &Tensor,
     ) -> Result<Tensor> {
-        // Every member has the whole head, and the team's gradients are summed.
-        let d_values = &(d_values * f64::from(self.team.index() == 0));
+        // Every member has the whole head, and the process group's gradients are summed.
+        let d_values = &(d_values * f64::from(self.process_group.index() == 0));
         let d_rows = Tensor::zeros(hidden.size()[0], (Kind::Float, hidden.device())).index_add(0, rows, d_values);
         let gradient = |suffix| gradients.get(&[VALUE_HEAD], suffix).expect("a value head is trained");
         let (mut d_weight, mut d_bias) = (gradient("weight"), gradient("bias"));
         d_weight += self.norm.forward(hidden).to_kind(Kind::Float).tr().mv(&d_rows);
         d_bias += d_rows.sum(Kind::Float);
-        self.team.sum("add up the head", self.norm.backward(gradients, hidden, &d_rows.outer(&self.weight)))
+        self.process_group.sum("add up the head", self.norm.backward(gradients, hidden, &d_rows.outer(&self.weight)))
     }
 }

@@ -10,9 +10,9 @@ use tch::{Device, Kind, Tensor};
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_world::{Access, Portion, Retry, Stage};
 
-use crate::{Layout, Origin, Parameter, WeightFiles};
+use crate::{Layout, Parameter, WeightFiles, WeightSource};
 
-impl Origin {
+impl WeightSource {
     /// Gives the flat `target` the first values of `portion` of `parameter`.
     fn fill_portion(&self, parameter: &Parameter, portion: &Portion, target: &Tensor) -> Result<()> {
         if let Some(files) = self.files.iter().find(|files| files.shape(&parameter.name).is_some()) {
@@ -46,7 +46,7 @@ fn copy_portion(whole: &Tensor, portion: &Portion, target: &Tensor) {
 }
 
 struct LoadSlice {
-    origin: Arc<Origin>,
+    origin: Arc<WeightSource>,
     layout: Layout,
     slice: Range<i64>,
     kind: Kind,

@@ -1,14 +1,14 @@
 //! Tensor parallelism: which part of each parameter a rank holds.
 //!
 //! Attention heads, MLP columns and the vocabulary are divided. A projection into them is split by rows, and one out of
-//! them by columns, so that its outputs are summed over the team. Every rank holds the rest whole, and computes a share of
+//! them by columns, so that its outputs are summed over the process group. Every rank holds the rest whole, and computes a share of
 //! its gradient, which the optimizer sums.
 
 use std::ops::Range;
 
 use anyhow::Result;
 use tch::Tensor;
-use tidepool_collective::{Team, even_share};
+use tidepool_collective::{ProcessGroup, even_share};
 use tidepool_world::Portion;
 
 use crate::layout::{DOWN_PROJ, EMBED_TOKENS, GATE_UP, LM_HEAD, O_PROJ, QKV};
@@ -65,9 +65,9 @@ impl Parameter {
 }
 
 impl Layout {
-    /// The part of it that this member of `team` holds.
-    pub(crate) fn split(&self, team: &Team) -> Self {
-        self.of_member(team.index(), team.size())
+    /// The part of it that this member of `process_group` holds.
+    pub(crate) fn split(&self, process_group: &ProcessGroup) -> Self {
+        self.of_member(process_group.index(), process_group.size())
     }
 
     /// The part of the whole that member `index` of `count` holds. `self` may be the whole or any member's part.
@@ -101,21 +101,21 @@ impl Layout {
     }
 
     /// The size of all the members' buffers together, when each is padded to the first one's, which is the longest.
-    pub(crate) fn gathered_elements(&self, team: &Team) -> i64 {
-        self.of_member(0, team.size()).elements * team.size() as i64
+    pub(crate) fn gathered_elements(&self, process_group: &ProcessGroup) -> i64 {
+        self.of_member(0, process_group.size()).elements * process_group.size() as i64
     }
 
-    /// The buffer before any split, from the `own` buffer of each member of `team`. It allocates before it gathers.
-    pub(crate) fn join(&self, own: &Tensor, team: &Team) -> Result<Tensor> {
+    /// The buffer before any split, from the `own` buffer of each member of `process_group`. It allocates before it gathers.
+    pub(crate) fn join(&self, own: &Tensor, process_group: &ProcessGroup) -> Result<Tensor> {
         let options = (own.kind(), own.device());
         let whole = Tensor::empty(self.whole_elements(), options);
-        let gathered = Tensor::empty(self.gathered_elements(team), options);
-        team.part(&gathered).narrow(0, 0, self.elements).copy_(own);
-        team.all_gather("join weights", &gathered)?.wait()?;
-        for (index, buffer) in team.parts(&gathered).iter().enumerate() {
-            let layout = self.of_member(index, team.size());
+        let gathered = Tensor::empty(self.gathered_elements(process_group), options);
+        process_group.part(&gathered).narrow(0, 0, self.elements).copy_(own);
+        process_group.all_gather("join weights", &gathered)?.wait()?;
+        for (index, buffer) in process_group.parts(&gathered).iter().enumerate() {
+            let layout = self.of_member(index, process_group.size());
             for (parameter, target) in layout.parameters.iter().zip(self.whole_views(&whole)) {
-                if parameter.split.is_some() || index == team.index() {
+                if parameter.split.is_some() || index == process_group.index() {
                     parameter.within(&target).copy_(&parameter.view(buffer));
                 }
             }
@@ -149,22 +149,22 @@ impl Network {
 
     /// The query heads that this rank computes.
     pub fn heads(&self) -> i64 {
-        self.architecture.num_attention_heads / self.team.size() as i64
+        self.architecture.num_attention_heads / self.process_group.size() as i64
     }
 
     /// Its key-value heads.
     pub fn kv_heads(&self) -> i64 {
-        self.architecture.num_key_value_heads / self.team.size() as i64
+        self.architecture.num_key_value_heads / self.process_group.size() as i64
     }
 
     /// Its columns of the MLP.
     pub fn mlp_width(&self) -> i64 {
-        self.architecture.intermediate_size / self.team.size() as i64
+        self.architecture.intermediate_size / self.process_group.size() as i64
     }
 
-    /// The tokens whose logits the member `index` of its team computes.
+    /// The tokens whose logits the member `index` of its process group computes.
     pub(crate) fn tokens_of(&self, index: usize) -> Range<i64> {
-        let rows = even_share(self.architecture.vocab_size, index, self.team.size());
+        let rows = even_share(self.architecture.vocab_size, index, self.process_group.size());
         rows.start.min(self.vocabulary)..rows.end.min(self.vocabulary)
     }
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::{Completion, Engine, Progress, Request, Sampling};
+use crate::{Completion, Engine, Request, Sampling, TokenOutput};
 
 /// Completes requests, which may come while others are in progress.
 pub trait Completer {
@@ -39,7 +39,7 @@ impl Completer for Engine<'_> {
     }
 
     fn collect(&mut self) -> Result<Vec<Ended>> {
-        let whole = |Progress { request, member, ended, .. }| Some(Ended { request, member, completion: ended? });
+        let whole = |TokenOutput { request, member, ended, .. }| Some(Ended { request, member, completion: ended? });
         Ok(self.advance()?.into_iter().filter_map(whole).collect())
     }
 }

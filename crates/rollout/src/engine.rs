@@ -10,7 +10,7 @@ use tidepool_model::{Model, Network, Shard};
 
 use crate::decoder::Decoder;
 use crate::runner::Runner;
-use crate::{Chunk, EngineLimits, Progress, Request, Sampling, Scheduler};
+use crate::{Chunk, EngineLimits, Request, Sampling, Scheduler, TokenOutput};
 
 /// Generates for requests that may come and go between its passes.
 pub struct Engine<'a> {
@@ -55,7 +55,7 @@ impl<'a> Engine<'a> {
     }
 
     /// Runs one pass, if there is anything to do.
-    pub fn advance(&mut self) -> Result<Vec<Progress>> {
+    pub fn advance(&mut self) -> Result<Vec<TokenOutput>> {
         let Some(pass) = self.scheduler.plan() else { return Ok(Vec::new()) };
         let draws = self.runner.run(&pass)?;
         self.flops += flops(self.runner.network(), &pass.chunks);

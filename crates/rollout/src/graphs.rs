@@ -39,7 +39,9 @@ struct Buffers {
 impl DecodeGraphs {
     /// Whether `network` decodes by graphs, given attention in place. No collective is captured.
     pub fn suit(network: &Network) -> bool {
-        network.kernels.has(Kernel::Graphs) && network.kernels.has(Kernel::SampleTokens) && network.team.is_alone()
+        network.kernels.has(Kernel::Graphs)
+            && network.kernels.has(Kernel::SampleTokens)
+            && network.process_group.is_alone()
     }
 
     /// None if they do not [`suit`](Self::suit) the model.

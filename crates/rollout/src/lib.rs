@@ -25,4 +25,4 @@ pub use generate::{Demand, Driver, Generation, register_kernels};
 pub use limits::EngineLimits;
 pub use request::{Completion, Completions, FinishReason, Request, Sampling, StopStrings};
 pub use sampler::sample;
-pub use scheduler::{Chunk, Draw, Pass, Progress, Scheduler};
+pub use scheduler::{Chunk, Draw, ForwardBatch, Scheduler, TokenOutput};

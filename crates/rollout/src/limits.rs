@@ -110,7 +110,7 @@ fn logit_copies(network: &Network, sampling: &Sampling) -> u64 {
     if network.kernels.has(Kernel::SampleTokens) && sampling.alternatives == 0 {
         // Ranks join their parts, and a product that is not f32 is widened.
         let is_direct = network.element_bytes() == F32_BYTES || network.kernels.widens(network.kind);
-        match (network.team.is_alone(), is_direct) {
+        match (network.process_group.is_alone(), is_direct) {
             (true, true) => 1,
             (true, false) => 2,
             (false, _) => 4,

@@ -10,7 +10,7 @@ use crate::attention::{CopiedAttention, FlashPrefill, InPlaceAttention};
 use crate::decoder::{Decoder, Rows};
 use crate::graphs::DecodeGraphs;
 use crate::sampler::sample_chunks;
-use crate::{Chunk, Draw, EngineLimits, Pass};
+use crate::{Chunk, Draw, EngineLimits, ForwardBatch};
 
 pub(crate) struct Runner<'a> {
     /// First, so that the graphs are dropped before the tensors that they read.
@@ -35,7 +35,7 @@ impl<'a> Runner<'a> {
     }
 
     /// A draw for each uniform number of `pass`, in order.
-    pub fn run(&mut self, pass: &Pass<'_>) -> Result<Vec<Draw>> {
+    pub fn run(&mut self, pass: &ForwardBatch<'_>) -> Result<Vec<Draw>> {
         let chunks = Vec::from_iter(&pass.chunks);
         let only_decodes = chunks.iter().all(|chunk| chunk.tokens.len() == 1);
         let name = if only_decodes { c"tidepool::decode_step" } else { c"tidepool::prefill_step" };
@@ -99,10 +99,10 @@ impl<'a> Runner<'a> {
 
     /// Ranks that split the model have the same logits, but their kernels may round differently in sampling from them.
     fn follow_first_rank(&self, draws: &mut [Draw]) -> Result<()> {
-        let team = &self.network().team;
-        if !team.is_alone() {
+        let process_group = &self.network().process_group;
+        if !process_group.is_alone() {
             let tokens = indices(draws.iter().map(|draw| draw.token), self.decoder.device).to_kind(Kind::Double);
-            team.broadcast("agree on tokens", 0, &tokens)?;
+            process_group.broadcast("agree on tokens", 0, &tokens)?;
             draws.iter_mut().zip(to_vec::<f64>(&tokens)).for_each(|(draw, token)| draw.token = token as u32);
         }
         Ok(())

@@ -26,7 +26,7 @@ pub struct Scheduler {
 
 /// One forward pass. In each layer, all of its keys and values must be stored before any is read.
 #[derive(Debug)]
-pub struct Pass<'a> {
+pub struct ForwardBatch<'a> {
     /// The sequences that advance.
     pub chunks: Vec<Chunk<'a>>,
 }
@@ -68,7 +68,7 @@ pub struct Draw {
 
 /// One more token of one completion.
 #[derive(Debug)]
-pub struct Progress {
+pub struct TokenOutput {
     /// The number that its request was submitted with.
     pub request: usize,
     /// The index of its key.
@@ -141,7 +141,7 @@ impl Scheduler {
     }
 
     /// The next pass, or None when every completion has ended.
-    pub fn plan(&mut self) -> Option<Pass<'_>> {
+    pub fn plan(&mut self) -> Option<ForwardBatch<'_>> {
         let mut prompt_budget = self.limits.prompt_tokens_per_pass;
         let mut slots_in_use = self.running.iter().map(|branch| branch.members.len()).sum();
         let mut short_of_pages = false;
@@ -172,11 +172,11 @@ impl Scheduler {
                 sampling: &branch.sampling,
             }
         });
-        (!self.running.is_empty()).then(|| Pass { chunks: chunks.collect() })
+        (!self.running.is_empty()).then(|| ForwardBatch { chunks: chunks.collect() })
     }
 
     /// Takes one draw for each uniform number of the last pass, in order.
-    pub fn apply(&mut self, draws: Vec<Draw>) -> Vec<Progress> {
+    pub fn apply(&mut self, draws: Vec<Draw>) -> Vec<TokenOutput> {
         let (mut draws, mut progress) = (draws.into_iter(), Vec::new());
         for mut branch in std::mem::take(&mut self.running) {
             if !branch.samples_now() {
@@ -241,7 +241,7 @@ impl Scheduler {
         self.waiting.push_front(branch);
     }
 
-    fn extend(&mut self, mut branch: Branch, draw: &Draw, progress: &mut Vec<Progress>) {
+    fn extend(&mut self, mut branch: Branch, draw: &Draw, progress: &mut Vec<TokenOutput>) {
         branch.tokens.push(draw.token);
         branch.logprobs.push(draw.logprob);
         branch.total_entropy += f64::from(draw.entropy);
@@ -257,7 +257,7 @@ impl Scheduler {
             total_entropy: branch.total_entropy,
             finish_reason,
         });
-        let of_member = |&(member, _): &(usize, _)| Progress {
+        let of_member = |&(member, _): &(usize, _)| TokenOutput {
             request: branch.request,
             member,
             draw: draw.clone(),

@@ -10,8 +10,8 @@ use tidepool_checkpoint::Checkpoint;
 use tidepool_config::{Run, input_error};
 use tidepool_data::ModelSource;
 use tidepool_model::{
-    ADAPTER_CONFIG, ADAPTER_WEIGHTS, Architecture, Companions, ExportWriter, Lora, MODEL_CONFIG, MODEL_WEIGHTS,
-    Network, Origin, Parameter, WeightFiles,
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, Architecture, ExportWriter, Lora, MODEL_CONFIG, MODEL_WEIGHTS, ModelFiles,
+    Network, Parameter, WeightFiles, WeightSource,
 };
 use tidepool_systems::{Policy, Role};
 
@@ -36,7 +36,7 @@ struct Contents {
     what: &'static str,
     file: &'static str,
     config: (String, Vec<u8>),
-    origin: Origin,
+    origin: WeightSource,
     parameters: Vec<Parameter>,
     merged: Option<Lora>,
 }
@@ -71,11 +71,11 @@ pub fn export(from: &Path, to: &Path, options: &ExportOptions) -> Result<String>
             (true, false) => adapter(&checkpoint),
             (true, true) => merged_model(&checkpoint, options.base_model.as_deref(), kind),
         })?;
-    let mut companions = tokenizer_files(&checkpoint)?;
-    companions.push(config);
+    let mut model_files = tokenizer_files(&checkpoint)?;
+    model_files.push(config);
     let write = || {
         let tensors = parameters.iter().map(|parameter| (parameter.name.clone(), parameter.shape.clone()));
-        let mut writer = ExportWriter::start(&to, &companions, (file, kind), tensors)?;
+        let mut writer = ExportWriter::start(&to, &model_files, (file, kind), tensors)?;
         parameters.iter().try_for_each(|parameter| writer.append(&origin.read_merged(parameter, merged.as_ref())?))?;
         writer.finish()
     };
@@ -92,7 +92,7 @@ fn whole_model(checkpoint: &Checkpoint, kind: Kind) -> Result<Contents> {
         what: "a Hugging Face model",
         file: MODEL_WEIGHTS,
         config: architecture.config_file(kind),
-        origin: Origin { files: vec![files], seed: 0 },
+        origin: WeightSource { files: vec![files], seed: 0 },
         parameters: architecture.parameters().collect(),
         merged: None,
     })
@@ -110,7 +110,7 @@ fn adapter(checkpoint: &Checkpoint) -> Result<Contents> {
         file: ADAPTER_WEIGHTS,
         config: (ADAPTER_CONFIG.into(), checkpoint.read(&in_policy(ADAPTER_CONFIG))?),
         parameters: files.parameters().collect(),
-        origin: Origin { files: vec![files], seed: 0 },
+        origin: WeightSource { files: vec![files], seed: 0 },
         merged: None,
     })
 }
@@ -151,7 +151,7 @@ fn merged_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind) 
     })
 }
 
-fn tokenizer_files(checkpoint: &Checkpoint) -> Result<Companions> {
+fn tokenizer_files(checkpoint: &Checkpoint) -> Result<ModelFiles> {
     let prefix = in_policy("");
     let names = checkpoint.names().filter_map(|name| name.strip_prefix(&prefix));
     let others = names.filter(|name| !name.ends_with(".safetensors") && ![MODEL_CONFIG, ADAPTER_CONFIG].contains(name));

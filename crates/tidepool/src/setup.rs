@@ -7,10 +7,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use tidepool_checkpoint::{CONFIG, Checkpoint, Fingerprints, INPUTS};
-use tidepool_collective::{Cluster, Seat};
+use tidepool_collective::{Cluster, Rank};
 use tidepool_config::{Config, Run, input_error};
 use tidepool_data::Order;
-use tidepool_model::{Companions, Export, Origin};
+use tidepool_model::{Export, ModelFiles, WeightSource};
 use tidepool_systems::{EvaluatePlugin, Policy, PromptsPlugin, Restored, RewardPlugin, Role, SetupTimingPlugin, Wandb};
 
 use crate::assemble::{
@@ -31,9 +31,9 @@ pub struct Setup {
     pub(crate) prompts: PromptsPlugin,
     pub(crate) reward: RewardPlugin,
     pub(crate) evaluate: Option<EvaluatePlugin>,
-    pub(crate) origins: BTreeMap<&'static str, Arc<Origin>>,
+    pub(crate) origins: BTreeMap<&'static str, Arc<WeightSource>>,
     pub(crate) restored: Option<Arc<Restored>>,
-    pub(crate) checkpoint_files: Companions,
+    pub(crate) checkpoint_files: ModelFiles,
     /// How the run differs from the one that it continues.
     changes: Vec<String>,
     training_lines: header::Lines,
@@ -65,14 +65,14 @@ impl Setup {
         let cluster = ranks::join(&mut run).map_err(|error| config.locate(error))?;
         let lead =
             |run, target| Self::lead(run, config.file(), out, library, target).map_err(|error| config.locate(error));
-        let Some(cluster) = cluster else { return lead(run, Target::Here(Seat::default())) };
+        let Some(cluster) = cluster else { return lead(run, Target::Here(Rank::default())) };
 
-        let seat = cluster.launch.seat;
-        let (mut gpu, ()) = agree(&cluster, own_gpu(&run, seat).map_err(|error| config.locate(error)), |_| ())?;
+        let own_rank = cluster.launch.own_rank;
+        let (mut gpu, ()) = agree(&cluster, own_gpu(&run, own_rank).map_err(|error| config.locate(error)), |_| ())?;
         ranks::level_free_memory(&cluster, &mut gpu)?;
-        let target = Target::Measured(seat, gpu.as_ref());
+        let target = Target::Measured(own_rank, gpu.as_ref());
 
-        let led = (seat.rank == 0)
+        let led = (own_rank.rank == 0)
             .then(|| lead(run, target))
             .transpose()
             .and_then(|setup| setup.map(|one| Ok((one.briefing()?, one))).transpose());
@@ -239,8 +239,8 @@ impl Setup {
             generation_init: models.tokenizer_time,
             weight_fetch: fetch_started.elapsed(),
         };
-        let mut companions = models.policy.companions(run.data.chat_template.as_deref(), &workload.stop_ids())?;
-        companions.extend(models.base_checksum_file(&fingerprints));
+        let mut model_files = models.policy.model_files(run.data.chat_template.as_deref(), &workload.stop_ids())?;
+        model_files.extend(models.base_checksum_file(&fingerprints));
 
         let mut checkpoint_files =
             vec![(INPUTS.into(), serde_json::to_vec_pretty(&fingerprints)?), (CONFIG.into(), run.to_ron()?.into())];
@@ -249,14 +249,14 @@ impl Setup {
         let rank = workload.hardware.mesh.rank;
         tidepool_inspect::Writer::withdraw_snapshot(&folder.path, rank);
         reward.failure_note = (rank == 0).then(|| folder.path.join(run_folder::CODE_FAILED));
-        let by_model = companions
+        let by_model = model_files
             .iter()
             .map(|file| (Policy::NAME, file.clone()))
             .chain(models.critic.iter().map(|critic| (critic.section, critic.config_file())));
         checkpoint_files.extend(by_model.map(|(section, (name, contents))| (format!("{section}/{name}"), contents)));
 
         Ok(Self {
-            export: Arc::new(Export { folder: folder.path.join(run_folder::MODEL), companions }),
+            export: Arc::new(Export { folder: folder.path.join(run_folder::MODEL), model_files }),
             folder: Arc::new(folder),
             restored: restored.map(Arc::new),
             training_lines,

@@ -9,7 +9,7 @@ use bevy_app::App;
 use bevy_ecs::prelude::{ChildOf, Commands, Component, Entity, Name};
 use tch::{Kind, Tensor};
 use tidepool_algorithm::Need;
-use tidepool_collective::Team;
+use tidepool_collective::ProcessGroup;
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::{Detail, Scores};
 use tidepool_torch::{indices, to_vec};
@@ -30,7 +30,7 @@ pub struct FetchColumns(ScoreColumns);
 
 struct CreateColumns(ScoreColumns, usize);
 
-struct ShareColumns(ScoreColumns, Team);
+struct ShareColumns(ScoreColumns, ProcessGroup);
 
 pub(crate) struct RecordScores {
     pub batch: Arc<MicroBatch>,
@@ -54,7 +54,7 @@ impl ScoreColumns {
     }
 
     /// The stage, if one is needed, that gives all `replicas` the parts that each has filled.
-    pub fn share(&self, replicas: &Team) -> Option<Stage> {
+    pub fn share(&self, replicas: &ProcessGroup) -> Option<Stage> {
         (!replicas.is_alone())
             .then(|| Stage::new(ShareColumns(self.clone(), replicas.clone())).needs(Access::Write, self.resources()))
     }

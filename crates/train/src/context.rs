@@ -1,4 +1,4 @@
-//! Context parallelism: each rank of a team takes a slice of a micro-batch's nodes through the model.
+//! Context parallelism: each rank of a process group takes a slice of a micro-batch's nodes through the model.
 //!
 //! Only attention looks across nodes. For it the ranks trade slices for heads, so each attends over the whole tree with
 //! some of the heads, by the usual kernels and with an equal share of the work. A target belongs to the rank that has the
@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
-use tidepool_collective::Team;
+use tidepool_collective::ProcessGroup;
 use tidepool_model::{Heads, Model, Network, Scores};
 use tidepool_torch::indices;
 
@@ -19,7 +19,7 @@ use crate::MicroBatch;
 /// One rank's slice of a micro-batch. Alone, it is all of it.
 #[derive(Debug, Clone)]
 pub(crate) struct Slice {
-    team: Team,
+    process_group: ProcessGroup,
     /// N.
     all_nodes: usize,
     /// M. Past the tree's end, the last slices are filled with nodes that nothing sees or trains.
@@ -39,17 +39,19 @@ pub(crate) struct Slice {
 
 impl Slice {
     pub fn new(Model { network, mesh, .. }: &Model, batch: &MicroBatch) -> Self {
-        let (team, all_nodes) = (mesh.context.clone(), batch.tree.tokens.len());
-        let width = all_nodes.div_ceil(team.size());
+        let (process_group, all_nodes) = (mesh.context.clone(), batch.tree.tokens.len());
+        let width = all_nodes.div_ceil(process_group.size());
         let first_row = |index: usize| batch.head_nodes.partition_point(|&node| node < index * width);
-        let rows = first_row(team.index())..first_row(team.index() + 1);
+        let rows = first_row(process_group.index())..first_row(process_group.index() + 1);
         let all_targets = batch.target_rows.len();
         Self {
-            row_counts: (0..team.size()).map(|index| (first_row(index + 1) - first_row(index)) as i64).collect(),
+            row_counts: (0..process_group.size())
+                .map(|index| (first_row(index + 1) - first_row(index)) as i64)
+                .collect(),
             targets: (0..all_targets).filter(|&target| rows.contains(&batch.target_rows[target])).collect(),
             heads: [network.heads(), network.kv_heads()],
-            copies: share_heads(network, team.size()).0,
-            team,
+            copies: share_heads(network, process_group.size()).0,
+            process_group,
             all_nodes,
             width,
             rows,
@@ -66,7 +68,7 @@ impl Slice {
     }
 
     pub fn first_node(&self) -> usize {
-        self.team.index() * self.width
+        self.process_group.index() * self.width
     }
 
     /// \[M\] Its part of a number for every node.
@@ -99,9 +101,10 @@ impl Slice {
         let by_target =
             own.new_zeros(self.all_targets as i64, (own.kind(), own.device())).index_copy_(0, &places, &own);
         let by_row = tensors.into_iter().map(|own| {
-            self.team.join(PURPOSE, own.narrow(0, 0, self.rows.len() as i64), 0, |index| self.row_counts[index])
+            self.process_group
+                .join(PURPOSE, own.narrow(0, 0, self.rows.len() as i64), 0, |index| self.row_counts[index])
         });
-        [self.team.sum(PURPOSE, by_target)].into_iter().chain(by_row).collect()
+        [self.process_group.sum(PURPOSE, by_target)].into_iter().chain(by_row).collect()
     }
 
     /// From all the heads of this slice to some heads of the whole tree.
@@ -128,7 +131,7 @@ impl Slice {
             copies => heads.unflatten(1, [-1, copies]).sum_dim_intlist(2, false, None),
         });
         // Ranks may use different kernels, which give different types, and must send the same.
-        let kind = if self.team.is_alone() { queries.kind() } else { Kind::Float };
+        let kind = if self.process_group.is_alone() { queries.kind() } else { Kind::Float };
         Ok(Heads { queries: self.collect_queries(&queries.to_kind(kind))?, keys, values })
     }
 
@@ -138,22 +141,24 @@ impl Slice {
 
     /// From [M, heads, D] to [N, own heads, D], where each `group` stays together. Heads of zeros make up the number.
     fn to_tree(&self, slice: &Tensor, group: i64) -> Result<Tensor> {
-        if self.team.is_alone() {
+        if self.process_group.is_alone() {
             return Ok(slice.shallow_clone());
         }
-        let (ranks, heads) = (self.team.size() as i64, slice.size()[1]);
+        let (ranks, heads) = (self.process_group.size() as i64, slice.size()[1]);
         let padded = slice.constant_pad_nd([0, 0, 0, (-heads).rem_euclid(ranks * group)]);
-        let slices = self.team.all_to_all("spread heads", &padded.unflatten(1, [ranks, -1]).transpose(0, 1))?;
+        let slices =
+            self.process_group.all_to_all("spread heads", &padded.unflatten(1, [ranks, -1]).transpose(0, 1))?;
         Ok(slices.flatten(0, 1).narrow(0, 0, self.all_nodes as i64))
     }
 
     /// And back, to [M, `heads`, D].
     fn to_slice(&self, tree: &Tensor, heads: i64) -> Result<Tensor> {
-        if self.team.is_alone() {
+        if self.process_group.is_alone() {
             return Ok(tree.shallow_clone());
         }
-        let padded = tree.constant_pad_nd([0, 0, 0, 0, 0, (self.team.size() * self.width - self.all_nodes) as i64]);
-        let by_rank = self.team.all_to_all("collect heads", &padded.unflatten(0, [-1, self.width as i64]))?;
+        let padded =
+            tree.constant_pad_nd([0, 0, 0, 0, 0, (self.process_group.size() * self.width - self.all_nodes) as i64]);
+        let by_rank = self.process_group.all_to_all("collect heads", &padded.unflatten(0, [-1, self.width as i64]))?;
         Ok(by_rank.transpose(0, 1).flatten(1, 2).narrow(1, 0, heads).contiguous())
     }
 }

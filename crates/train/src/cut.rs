@@ -14,7 +14,7 @@ const COLUMN_ELEMENTS_PER_TOKEN: usize = 16;
 
 /// How large a micro-batch may be. A unit that is larger gets one to itself.
 #[derive(Debug, Clone, Copy)]
-pub struct Cut {
+pub struct MicroBatchLimits {
     /// The most nodes in its tree.
     pub tokens: usize,
     /// The most sequences.
@@ -105,7 +105,7 @@ fn count_nodes<'a>(batch: &'a [Sample], mut previous: Inputs<'a>, rows: impl Int
     sequences.map(|sequence| sequence.nodes_after(std::mem::replace(&mut previous, sequence))).sum()
 }
 
-impl Cut {
+impl MicroBatchLimits {
     /// Cuts the samples `rows` of `batch`.
     pub(crate) fn pack(&self, batch: &[Sample], rows: &[usize]) -> Vec<Packed> {
         // Neighbours in the order of their tokens share the longest prefixes.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use bevy_app::App;
 use bevy_ecs::prelude::Entity;
 use tch::{Kind, Tensor};
-use tidepool_collective::Team;
+use tidepool_collective::ProcessGroup;
 use tidepool_device::{Contents, RegisterKernel, StageContext};
 use tidepool_model::{Model, PerShard};
 use tidepool_torch::catch;
@@ -18,11 +18,11 @@ const RUN: i64 = 1 << 14;
 /// The norm's resource holds a sum of squares on the device, until [`FinishNorm`] leaves the norm as its one scalar.
 struct StartNorm(Entity);
 
-/// Sums the gradients of the parameters that every member of `team` holds whole, of which each has computed a share.
+/// Sums the gradients of the parameters that every member of `process_group` holds whole, of which each has computed a share.
 struct SumUnsplit {
     gradient: Entity,
     unsplit: Vec<Range<i64>>,
-    team: Team,
+    process_group: ProcessGroup,
 }
 
 struct AddToNorm {
@@ -36,12 +36,12 @@ struct AddToNorm {
 struct FinishNorm {
     norm: Entity,
     clock: Entity,
-    teams: [Team; 2],
+    process_groups: [ProcessGroup; 2],
 }
 
 /// They create `norm`, and advance `clock` if it is finite.
 pub(crate) fn stages(model: &Model, gradients: &PerShard, norm: Entity, clock: Entity) -> Vec<Stage> {
-    let (slicing, splitting) = (&model.mesh.shards, &model.network.team);
+    let (slicing, splitting) = (&model.mesh.shards, &model.network.process_group);
     let mut stages = vec![Stage::new(StartNorm(norm)).needs(Access::Create, [norm]).retry(Retry::BeforeWriting)];
     for (shard, gradient) in gradients.iter() {
         let layout = model.network.trained_layout(shard);
@@ -51,7 +51,7 @@ pub(crate) fn stages(model: &Model, gradients: &PerShard, norm: Entity, clock: E
         let num_unsplit: i64 = unsplit.iter().map(|range| range.end - range.start).sum();
         let copy_bytes = num_unsplit as u64 * size_of::<f32>() as u64;
         if !unsplit.is_empty() {
-            let sum = Stage::new(SumUnsplit { gradient, unsplit: unsplit.clone(), team: splitting.clone() });
+            let sum = Stage::new(SumUnsplit { gradient, unsplit: unsplit.clone(), process_group: splitting.clone() });
             stages.push(sum.needs(Access::Write, [gradient]).costs(0, copy_bytes).retry(Retry::BeforeWriting));
         }
         let access = if unsplit.is_empty() { Access::Read } else { Access::Write };
@@ -62,7 +62,7 @@ pub(crate) fn stages(model: &Model, gradients: &PerShard, norm: Entity, clock: E
         // It leaves the gradient as it found it, and changes the norm only after its last allocation.
         stages.push(add.retry(Retry::Always));
     }
-    let finish = Stage::new(FinishNorm { norm, clock, teams: [slicing.clone(), splitting.clone()] });
+    let finish = Stage::new(FinishNorm { norm, clock, process_groups: [slicing.clone(), splitting.clone()] });
     stages.push(finish.needs(Access::Write, [norm, clock]));
     stages
 }
@@ -76,10 +76,13 @@ pub(crate) fn register_kernels(app: &mut App) {
     .register_kernel(finish_norm);
 }
 
-fn sum_unsplit(SumUnsplit { gradient, unsplit, team }: &SumUnsplit, context: &mut StageContext<'_>) -> Result<()> {
+fn sum_unsplit(
+    SumUnsplit { gradient, unsplit, process_group }: &SumUnsplit,
+    context: &mut StageContext<'_>,
+) -> Result<()> {
     let totals = Tensor::cat(&views(&context.tensor(*gradient)?, unsplit), 0);
     let gradient = context.tensor_mut(*gradient)?;
-    team.all_reduce("add up gradients", &totals)?;
+    process_group.all_reduce("add up gradients", &totals)?;
     scatter(&totals, &mut views(&gradient, unsplit));
     Ok(())
 }
@@ -124,7 +127,10 @@ fn sum_of_squares(flat: &Tensor) -> Tensor {
 fn finish_norm(stage: &FinishNorm, context: &mut StageContext<'_>) -> Result<()> {
     // Every rank gets the same norm, so all clip alike, and all skip if one must.
     let squares = context.tensor_mut(stage.norm)?.view(-1);
-    stage.teams.iter().try_for_each(|team| team.all_reduce("take the gradient's norm", &squares))?;
+    stage
+        .process_groups
+        .iter()
+        .try_for_each(|process_group| process_group.all_reduce("take the gradient's norm", &squares))?;
     let norm = squares.double_value(&[0]).sqrt();
     *context.write(stage.norm)? = Contents::of_scalars([norm]);
     if norm.is_finite() {

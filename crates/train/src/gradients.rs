@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use bevy_ecs::prelude::{Commands, Component, Entity};
-use tidepool_model::{Loan, Model, PerShard, Shard};
+use tidepool_model::{Model, PerShard, Shard, WholeBuffer};
 use tidepool_world::{ResourceKind, Stage};
 
 use crate::optimizer::zeros;
@@ -82,16 +82,18 @@ impl Gradients {
 
 impl PassGradients<'_> {
     /// The buffers that the pass adds to, and the loans that sum them over the ranks if this pass is to.
-    pub(crate) fn for_pass(&self, commands: &mut Commands, model: &Model) -> (PerShard, Vec<Loan>) {
-        let team = &model.mesh.shards;
+    pub(crate) fn for_pass(&self, commands: &mut Commands, model: &Model) -> (PerShard, Vec<WholeBuffer>) {
+        let process_group = &model.mesh.shards;
         let num_elements = |shard| whole_elements(model, shard);
         let Some(kept) = self.kept else {
             let size = (ResourceKind::GRADIENTS, F32_BYTES);
-            return self.slices.on_loan(commands, size, num_elements, team, Loan::reduced);
+            return self.slices.whole_buffers(commands, size, num_elements, process_group, WholeBuffer::reduced);
         };
-        let reduce = |(shard, whole)| Loan::accumulated(whole, self.slices.get(shard), num_elements(shard), team);
-        let loans = if self.is_last { kept.iter().map(reduce).collect() } else { Vec::new() };
-        (kept.clone(), loans)
+        let reduce = |(shard, whole)| {
+            WholeBuffer::accumulated(whole, self.slices.get(shard), num_elements(shard), process_group)
+        };
+        let whole_buffers = if self.is_last { kept.iter().map(reduce).collect() } else { Vec::new() };
+        (kept.clone(), whole_buffers)
     }
 }
 

@@ -17,7 +17,7 @@ mod token_tree;
 mod tree_attention;
 
 pub use columns::{FetchColumns, ScoreColumns, Scored};
-pub use cut::{Cut, SampleBounds};
+pub use cut::{MicroBatchLimits, SampleBounds};
 pub use gradients::{Gradients, PassGradients, Reduction};
 pub use loss::{Criterion, LossInputs, MISMATCH_KEY};
 pub use micro_batch::{BatchSize, MicroBatch};

@@ -9,10 +9,10 @@ use bevy_app::App;
 use bevy_ecs::prelude::{Commands, Component, Entity, Name};
 use tch::{Kind, Tensor};
 use tidepool_algorithm::Rates;
-use tidepool_collective::Team;
+use tidepool_collective::ProcessGroup;
 use tidepool_config::{self as config, OptimizerKind};
 use tidepool_device::{Contents, RegisterKernel, StageContext};
-use tidepool_model::{Loan, Model, Origin, PerShard, ShardOf, weave};
+use tidepool_model::{Model, PerShard, ShardOf, WeightSource, WholeBuffer, insert_collectives};
 use tidepool_torch::{AdamW, untouched_zeros};
 use tidepool_world::{Access, Footprint, ResourceKind, Retry, Saved, Stage};
 
@@ -50,27 +50,35 @@ impl Optimizer {
         commands: &mut Commands,
         owner: Entity,
         model: &Model,
-        origin: &Arc<Origin>,
+        origin: &Arc<WeightSource>,
         settings: config::Optimizer,
     ) -> (Self, Vec<Stage>) {
-        let (network, team) = (&model.network, &model.mesh.shards);
+        let (network, process_group) = (&model.network, &model.mesh.shards);
         let count = moment_names(&settings).len();
-        let moments =
-            PerShard::spawn_sliced(commands, owner, network, (ResourceKind::OPTIMIZER_STATE, count as u64), team);
+        let moments = PerShard::spawn_sliced(
+            commands,
+            owner,
+            network,
+            (ResourceKind::OPTIMIZER_STATE, count as u64),
+            process_group,
+        );
         let clock = commands
             .spawn((Name::new("update count"), Footprint::new(ResourceKind::OPTIMIZER_STATE, 0), ShardOf(owner)))
             .id();
-        let own_elements = |shard| team.share(network.trained_layout(shard).elements).count() as i64;
+        let own_elements = |shard| process_group.share(network.trained_layout(shard).elements).count() as i64;
         let mut stages: Vec<_> =
             moments.iter().map(|(shard, resource)| zeros(resource, own_elements(shard), count)).collect();
         stages.push(Stage::new(StartClock(clock)).needs(Access::Create, [clock]));
 
         let mut master_weights = model.trained().clone();
-        if (network.kind != Kind::Float && model.adapters.is_none()) || model.trained_team().size() != team.size() {
-            master_weights = PerShard::spawn_sliced(commands, owner, network, (ResourceKind::MASTER_WEIGHTS, 1), team);
+        if (network.kind != Kind::Float && model.adapters.is_none())
+            || model.trained_group().size() != process_group.size()
+        {
+            master_weights =
+                PerShard::spawn_sliced(commands, owner, network, (ResourceKind::MASTER_WEIGHTS, 1), process_group);
             stages.extend(master_weights.iter().map(|(shard, buffer)| {
                 let layout = network.trained_layout(shard);
-                origin.load_slice(layout, team.share(layout.elements), buffer, Kind::Float)
+                origin.load_slice(layout, process_group.share(layout.elements), buffer, Kind::Float)
             }));
         }
         (Self { settings, master_weights, moments, clock }, stages)
@@ -82,17 +90,18 @@ impl Optimizer {
             [model.network.trained_file(), OPTIMIZER_FILE].map(|file| format!("{name}/{file}"));
         for (shard, master) in self.master_weights.iter() {
             let layout = model.network.trained_layout(shard);
-            let sliced = |mut saved: Saved, team: &Team| {
-                let mut portions = Vec::from_iter(layout.portions(&team.share(layout.elements)));
+            let sliced = |mut saved: Saved, process_group: &ProcessGroup| {
+                let mut portions = Vec::from_iter(layout.portions(&process_group.share(layout.elements)));
                 for (portion, parameter) in portions.iter_mut().zip(&layout.parameters) {
-                    portion.is_replica = model.network.team.index() > 0 && parameter.shape == parameter.whole_shape();
+                    portion.is_replica =
+                        model.network.process_group.index() > 0 && parameter.shape == parameter.whole_shape();
                 }
                 let portions = portions.into_iter().cycle().take(saved.tensors.len());
                 saved.portions = (!model.mesh.writers.is_alone()).then(|| portions.collect());
                 saved
             };
             let saved = Saved::new(&weights_file, layout.tensors());
-            commands.entity(model.trained().get(shard)).insert(sliced(saved.clone(), &model.trained_team()).as_copy());
+            commands.entity(model.trained().get(shard)).insert(sliced(saved.clone(), &model.trained_group()).as_copy());
             commands.entity(master).insert(sliced(saved, &model.mesh.shards));
             let moment = |moment| layout.tensors().map(move |(name, shape)| (format!("{name}.{moment}"), shape));
             if let Some(moments) = self.moments.find(shard) {
@@ -118,11 +127,16 @@ impl Optimizer {
     ) -> Vec<Stage> {
         let (size, layout) =
             ((ResourceKind::MASTER_WEIGHTS, size_of::<f32>() as u64), |shard| network.trained_layout(shard));
-        let (own, loans) =
-            self.master_weights.on_loan(commands, size, |shard| layout(shard).elements, &mesh.shards, Loan::gathered);
-        let (whole, joins) = own.joined(commands, size, layout, &network.team);
-        let stages = weave(commands, make(&whole), joins);
-        weave(commands, stages, loans)
+        let (own, whole_buffers) = self.master_weights.whole_buffers(
+            commands,
+            size,
+            |shard| layout(shard).elements,
+            &mesh.shards,
+            WholeBuffer::gathered,
+        );
+        let (whole, joins) = own.joined(commands, size, layout, &network.process_group);
+        let stages = insert_collectives(commands, make(&whole), joins);
+        insert_collectives(commands, stages, whole_buffers)
     }
 
     /// The stages of one update. The last outputs an [`UpdateOutcome`].
@@ -136,8 +150,8 @@ impl Optimizer {
         let norm = commands
             .spawn((Name::new("gradient norm"), Footprint::new(ResourceKind::GRADIENTS, size_of::<f64>() as u64)))
             .id();
-        let team = &model.mesh.shards;
-        let elements = |shard| team.share(model.network.trained_layout(shard).elements).count() as u64;
+        let process_group = &model.mesh.shards;
+        let elements = |shard| process_group.share(model.network.trained_layout(shard).elements).count() as u64;
         let mut stages = gradient_norm::stages(model, gradients, norm, self.clock);
         stages.extend(gradients.iter().map(|(shard, gradient)| {
             let (master, moments) = (self.master_weights.get(shard), self.moments.find(shard));
@@ -151,7 +165,11 @@ impl Optimizer {
                 master,
                 moments,
                 rounded,
-                team: if model.trained_team().is_alone() { team.clone() } else { Team::default() },
+                process_group: if model.trained_group().is_alone() {
+                    process_group.clone()
+                } else {
+                    ProcessGroup::default()
+                },
             })
             .needs(Access::Read, [norm, self.clock])
             .needs(Access::Write, [master].into_iter().chain(moments).chain(rounded))
@@ -162,11 +180,16 @@ impl Optimizer {
         stages.push(Stage::new(ReportUpdate(norm)).needs(Access::Consume, [norm]));
 
         // Where every rank keeps all the weights, a shard's new values are gathered while the next shard is updated.
-        let keeps_all = model.trained_team().is_alone() && !team.is_alone();
-        let share =
-            |(shard, _)| Loan::updated(model.trained().get(shard), model.network.trained_layout(shard).elements, team);
-        let loans = if keeps_all { gradients.iter().map(share).collect() } else { Vec::new() };
-        weave(commands, stages, loans)
+        let keeps_all = model.trained_group().is_alone() && !process_group.is_alone();
+        let share = |(shard, _)| {
+            WholeBuffer::updated(
+                model.trained().get(shard),
+                model.network.trained_layout(shard).elements,
+                process_group,
+            )
+        };
+        let whole_buffers = if keeps_all { gradients.iter().map(share).collect() } else { Vec::new() };
+        insert_collectives(commands, stages, whole_buffers)
     }
 }
 
@@ -203,7 +226,7 @@ struct UpdateShard {
     /// The model's weights, if they are a copy of the master weights: in a lower precision, or of every rank's slice.
     rounded: Option<Entity>,
     /// The ranks whose slices make up that copy.
-    team: Team,
+    process_group: ProcessGroup,
 }
 
 struct ReportUpdate(Entity);
@@ -253,7 +276,7 @@ fn update_shard(stage: &UpdateShard, context: &mut StageContext<'_>) -> Result<(
     }
     if let Some(rounded) = stage.rounded {
         let weights = context.tensor_mut(rounded)?;
-        stage.team.part(&weights).copy_(&master);
+        stage.process_group.part(&weights).copy_(&master);
     }
     Ok(())
 }

@@ -8,7 +8,8 @@ use tch::{Device, Tensor};
 use tidepool_device::StageContext;
 use tidepool_kernels::RowTargets;
 use tidepool_model::{
-    Detail, Head, Layer, LayerActivations, Model, Network, Output, PerShard, Rotary, Shard, Targets, idle, weave,
+    Detail, Head, Layer, LayerActivations, Model, Network, Output, PerShard, Rotary, Shard, Targets, idle,
+    insert_collectives,
 };
 use tidepool_torch::indices;
 use tidepool_world::{Access, Footprint, ResourceKind, Stage};
@@ -133,13 +134,13 @@ impl Pass {
         settings: PassSettings,
         columns: &ScoreColumns,
     ) -> Vec<Stage> {
-        let (model, loans) = model.gathered(commands);
+        let (model, whole_buffers) = model.gathered(commands);
         let pass = Self::spawn(commands, &model, batch, settings, columns.detail());
         let record = Stage::new(RecordScores { batch: batch.clone(), scores: pass.scores, columns: columns.clone() })
             .needs(Access::Write, columns.resources())
             .needs(Access::Consume, [pass.scores])
             .costs(0, batch.size.targets * Head::SCRATCH_PER_TARGET);
-        weave(commands, pass.forward_only(columns.detail(), record), loans)
+        insert_collectives(commands, pass.forward_only(columns.detail(), record), whole_buffers)
     }
 
     /// A forward pass and the loss, for its metrics alone. It changes no weight, gradient or optimizer state.
@@ -150,9 +151,13 @@ impl Pass {
         settings: PassSettings,
         inputs: LossInputs,
     ) -> Vec<Stage> {
-        let (model, loans) = model.gathered(commands);
+        let (model, whole_buffers) = model.gathered(commands);
         let pass = Self::spawn(commands, &model, batch, settings, inputs.detail());
-        weave(commands, pass.forward_only(inputs.detail(), inputs.into_stage(batch, pass.scores, None)), loans)
+        insert_collectives(
+            commands,
+            pass.forward_only(inputs.detail(), inputs.into_stage(batch, pass.scores, None)),
+            whole_buffers,
+        )
     }
 
     /// A forward pass, the loss, and a backward pass that adds to `gradients`.
@@ -184,7 +189,7 @@ impl Pass {
             (&saved, logits),
             d_scores,
         ));
-        weave(commands, stages, [up, down, sums].concat())
+        insert_collectives(commands, stages, [up, down, sums].concat())
     }
 
     /// For a rank that has no micro-batch left: the collectives of a pass, in the same order, and none of its work.
@@ -194,7 +199,7 @@ impl Pass {
             Vec::from_iter(architecture.head_shards()),
             (0..architecture.num_hidden_layers).map(|index| vec![Shard::Layer(index)]),
         );
-        let (upward, mut loans) = model.gathered(commands);
+        let (upward, mut whole_buffers) = model.gathered(commands);
         let forward = [vec![Shard::Embedding]].into_iter().chain(layers.clone()).chain([head.clone(), Vec::new()]);
         let mut stages = Vec::from_iter(forward.map(|shards| idle().needs(Access::Read, upward.resources(shards))));
         if let Some(gradients) = gradients {
@@ -205,9 +210,9 @@ impl Pass {
             let backward = [head].into_iter().chain(layers.rev());
             stages.extend(backward.map(|shards| adding(&shards).needs(Access::Read, downward.resources(shards))));
             stages.push(adding(&[Shard::Embedding]));
-            loans.extend([down, sums].concat());
+            whole_buffers.extend([down, sums].concat());
         }
-        if loans.is_empty() { Vec::new() } else { weave(commands, stages, loans) }
+        if whole_buffers.is_empty() { Vec::new() } else { insert_collectives(commands, stages, whole_buffers) }
     }
 
     fn forward_only(self: &Arc<Self>, detail: Detail, last: Stage) -> Vec<Stage> {

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use bevy_ecs::prelude::Commands;
 use tidepool_algorithm::Sample;
-use tidepool_collective::Team;
+use tidepool_collective::ProcessGroup;
 use tidepool_world::{Deferred, Stage};
 
 use crate::cut::Packed;
 use crate::simulated_share::SimulatedPass;
-use crate::{Cut, MicroBatch, SimulationScale};
+use crate::{MicroBatch, MicroBatchLimits, SimulationScale};
 
 /// One replica's passes over some samples. A micro-batch's tree is built only when its pass is made.
 #[derive(Debug, Clone)]
@@ -92,9 +92,15 @@ pub(crate) fn group_tokens(batch: &[Sample], rows: &[usize]) -> usize {
     prompt + rows.iter().map(|&row| batch[row].response.len()).sum::<usize>()
 }
 
-impl Cut {
+impl MicroBatchLimits {
     /// This replica's share of the samples `rows` of `batch`, in which each group is whole.
-    pub fn share(&self, batch: &Arc<[Sample]>, rows: &[usize], replicas: &Team, scale: SimulationScale) -> Share {
+    pub fn share(
+        &self,
+        batch: &Arc<[Sample]>,
+        rows: &[usize],
+        replicas: &ProcessGroup,
+        scale: SimulationScale,
+    ) -> Share {
         let groups = Vec::from_iter(rows.chunk_by(|&a, &b| batch[a].group == batch[b].group));
         if let Some(shared_tokens) = self.worst_case.filter(|_| !groups.is_empty()) {
             return self.simulated_share(batch, groups, replicas.size(), scale, shared_tokens);

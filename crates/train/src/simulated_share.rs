@@ -8,7 +8,7 @@ use tidepool_algorithm::Sample;
 
 use crate::cut::Packed;
 use crate::share::{Passes, group_tokens};
-use crate::{Cut, MicroBatch, SampleBounds, Share};
+use crate::{MicroBatch, MicroBatchLimits, SampleBounds, Share};
 
 /// The first pass finds other things on the device, the second settles in, and the last may sum the gradients. All
 /// between are alike, so one stands for them.
@@ -59,7 +59,7 @@ pub(crate) struct SimulatedPass {
     pub repeats: u64,
 }
 
-impl Cut {
+impl MicroBatchLimits {
     /// The share of the fullest of `num_replicas`, of the real batch that `groups` stand for. There is at least one.
     pub(crate) fn simulated_share(
         &self,

@@ -18,10 +18,10 @@ use bevy_ecs::prelude::*;
 pub use restore::{RestorePlugin, Restored};
 pub use state::SaveResource;
 use tidepool_checkpoint::Store;
-use tidepool_collective::Team;
+use tidepool_collective::ProcessGroup;
 use tidepool_config::Checkpoints;
 use tidepool_device::RegisterKernel;
-use tidepool_model::Companions;
+use tidepool_model::ModelFiles;
 use tidepool_world::{AdvanceSystems, TickSystems, record_failure};
 
 /// Writes checkpoints when they are due and when the run is stopped, and removes those that are no longer wanted.
@@ -30,20 +30,20 @@ pub struct CheckpointPlugin {
     pub(crate) settings: Checkpoints,
     pub(crate) store: Store,
     /// What every checkpoint holds unchanged.
-    pub(crate) files: Arc<Companions>,
+    pub(crate) files: Arc<ModelFiles>,
     /// They reach the disk before a checkpoint does, so that a power cut leaves no gap in them.
     pub(crate) logs: Vec<PathBuf>,
     /// The ranks that each write a part. The first commits and removes checkpoints.
-    pub(crate) writers: Team,
+    pub(crate) writers: ProcessGroup,
 }
 
 /// The plugin that saves into `store`, with `files` in each checkpoint and `logs` synced before it.
 pub fn checkpoint_plugin(
     settings: Checkpoints,
     store: Store,
-    files: Companions,
+    files: ModelFiles,
     logs: Vec<PathBuf>,
-    writers: Team,
+    writers: ProcessGroup,
 ) -> CheckpointPlugin {
     CheckpointPlugin { settings, store, files: Arc::new(files), logs, writers }
 }

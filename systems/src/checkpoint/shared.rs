@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result, anyhow, ensure};
 use bevy_ecs::prelude::Entity;
 use tidepool_checkpoint::{Draft, SharedFile};
-use tidepool_collective::Team;
+use tidepool_collective::ProcessGroup;
 use tidepool_device::Streamed;
 use tidepool_world::Saved;
 
@@ -16,7 +16,7 @@ pub(super) type Sums = BTreeMap<String, u64>;
 pub(super) fn write_portions(
     file: &mut SharedFile,
     resources: &[(Entity, Saved)],
-    writers: &Team,
+    writers: &ProcessGroup,
     streamed: Streamed<'_>,
 ) -> Result<()> {
     let elements = |(_, shape): &(String, Vec<i64>)| shape.iter().product::<i64>() as u64;
@@ -48,7 +48,7 @@ pub(super) fn write_portions(
 
 /// Waits for every writer's part, and has the first `commit` the whole. All get the same outcome.
 pub(super) fn commit_together(
-    writers: &Team,
+    writers: &ProcessGroup,
     draft: Result<Draft>,
     sums: Sums,
     commit: impl FnOnce(Draft) -> Result<()>,

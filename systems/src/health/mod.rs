@@ -11,7 +11,7 @@ use tidepool_world::{AdvanceSystems, Finished, Metrics, Step};
 use self::history::History;
 pub use self::signals::Signal;
 use crate::SaveResource;
-use crate::experience::{Experience, Rewarded, Usage, Verdict};
+use crate::experience::{Experience, Rewarded, ScoredCompletion, Usage};
 
 /// Keeps [`Health`] up to date, and logs each of its findings as a warning.
 #[derive(Resource, Debug, Clone)]
@@ -79,7 +79,8 @@ impl Plugin for HealthPlugin {
 /// The metrics have only means, and these need each reward.
 fn note_rewards(rounds: Query<(&Experience, &Rewarded), Added<Rewarded>>, mut health: ResMut<Health>) {
     for (experience, Rewarded(groups)) in &rounds {
-        let totals = |group: &Vec<Verdict>| Vec::from_iter(group.iter().filter_map(|verdict| verdict.score.total));
+        let totals =
+            |group: &Vec<ScoredCompletion>| Vec::from_iter(group.iter().filter_map(|verdict| verdict.score.total));
         let rewards = Vec::from_iter(groups.iter().map(totals));
         match experience.usage {
             Usage::Training => health.history.add_training_rewards(&rewards.concat()),

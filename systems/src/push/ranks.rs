@@ -6,7 +6,7 @@ use anyhow::Result;
 use bevy_app::App;
 use bevy_ecs::prelude::{Commands, Entity};
 use tch::{Device, Kind, Tensor};
-use tidepool_collective::Team;
+use tidepool_collective::ProcessGroup;
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::{Model, Network, Shard};
 use tidepool_rollout::updates::{Bucket, GenerationEngine, Metadata, Staging, TensorSpec};
@@ -20,7 +20,7 @@ pub struct RanksEngine {
     /// The policy's.
     pub network: Arc<Network>,
     /// Rank 0, then those ranks.
-    pub team: Team,
+    pub process_group: ProcessGroup,
     /// How many of them split each tensor.
     pub tensor_parallel: usize,
     /// Rank 0's.
@@ -37,7 +37,7 @@ impl GenerationEngine for RanksEngine {
     }
 
     fn address(&self) -> String {
-        self.team.to_string()
+        self.process_group.to_string()
     }
 
     fn metadata(&self) -> Result<Metadata> {
@@ -55,11 +55,11 @@ struct Broadcast(RanksEngine, u64);
 
 impl Staging for Broadcast {
     fn write(&mut self, bucket: &Bucket) -> Result<()> {
-        self.0.team.broadcast(PURPOSE, 0, &bucket.values)
+        self.0.process_group.broadcast(PURPOSE, 0, &bucket.values)
     }
 
     fn commit(self: Box<Self>) -> Result<()> {
-        self.0.team.broadcast(PURPOSE, 0, &Tensor::full(1, self.1 as f64, (Kind::Double, self.0.device)))
+        self.0.process_group.broadcast(PURPOSE, 0, &Tensor::full(1, self.1 as f64, (Kind::Double, self.0.device)))
     }
 }
 
@@ -70,7 +70,7 @@ struct ReceiveShard {
     bucket_bytes: u64,
 }
 
-struct ReceiveVersion(Team);
+struct ReceiveVersion(ProcessGroup);
 
 struct AdoptShard {
     staged: Entity,
@@ -100,9 +100,9 @@ pub(super) fn receiving_stages(commands: &mut Commands, model: &Model, bucket_by
 
 pub(super) fn register_kernels(app: &mut App) {
     app.register_kernel(receive_shard)
-        .register_kernel(|ReceiveVersion(team), context| {
+        .register_kernel(|ReceiveVersion(process_group), context| {
             let version = Tensor::zeros(1, (Kind::Double, context.device()));
-            team.broadcast(PURPOSE, 0, &version)?;
+            process_group.broadcast(PURPOSE, 0, &version)?;
             context.output(WeightVersion(version.double_value(&[0]) as u64));
             Ok(())
         })

@@ -4,7 +4,7 @@ use tidepool_data::Example;
 use tidepool_rollout::Completion;
 
 use super::RewardPlugin;
-use crate::experience::{Episode, Prompts, Verdict};
+use crate::experience::{Episode, Prompts, ScoredCompletion};
 
 /// A tally for each reward, and last the environment's.
 pub(super) struct Failures(Vec<Tally>);
@@ -23,7 +23,12 @@ impl Failures {
     }
 
     /// Counts one group. The error is why the run should stop.
-    pub fn add(&mut self, example: &Example, episodes: &[Episode], verdicts: &[Verdict]) -> Result<(), String> {
+    pub fn add(
+        &mut self,
+        example: &Example,
+        episodes: &[Episode],
+        verdicts: &[ScoredCompletion],
+    ) -> Result<(), String> {
         let environment = self.0.len() - 1;
         for episode in episodes {
             if let Some(reason) = &episode.failure {
@@ -32,7 +37,7 @@ impl Failures {
                 count.add(example, reason);
             }
         }
-        for Verdict { score, .. } in verdicts {
+        for ScoredCompletion { score, .. } in verdicts {
             score.failures.iter().for_each(|(index, reason)| self.0[*index].failures.add(example, reason));
             score.outages.iter().for_each(|(index, reason)| self.0[*index].outages.add(example, reason));
         }

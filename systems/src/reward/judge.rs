@@ -13,7 +13,7 @@ use crate::score::ToJudge;
 
 /// How a reward model reads a completion.
 #[derive(Clone)]
-pub struct Judge {
+pub struct RewardModelInput {
     /// Its own tokenizer.
     pub tokenizer: Arc<Tokenizer>,
     /// It is read at the last token that is not this one, as in transformers.
@@ -24,7 +24,7 @@ pub struct Judge {
     pub weight: f64,
 }
 
-impl Judge {
+impl RewardModelInput {
     pub(super) fn encode(&self, round: &Round, policy: &Tokenizer, context: &mut StageContext<'_>) -> Result<()> {
         let mut samples = Vec::new();
         for (EncodedPrompt { example, .. }, group) in round.scoring.prompts.0.iter().zip(&round.completions.0) {

@@ -23,11 +23,13 @@ use tidepool_model::Model;
 use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage, Stop, TickSystems};
 
 use self::failures::Failures;
-pub use self::judge::Judge;
+pub use self::judge::RewardModelInput;
 use self::scoring::{Crew, Scoring};
 use self::share::Verdicts;
 use crate::Policy;
-use crate::experience::{Completions, Episodes, Experience, GroupListener, Prompts, Rewarded, Scored, Usage, Verdict};
+use crate::experience::{
+    Completions, Episodes, Experience, GroupListener, Prompts, Rewarded, Scored, ScoredCompletion, Usage,
+};
 use crate::ranks::{Abandoned, PartialJob, Peers};
 
 /// The name of the environment's part of a reward.
@@ -41,7 +43,7 @@ pub struct RewardPlugin {
     /// Turns ids into the text that they see.
     pub tokenizer: Arc<Tokenizer>,
     /// The reward model, which scores a round too.
-    pub judge: Option<Judge>,
+    pub judge: Option<RewardModelInput>,
     /// The share of a round's episodes that may fail.
     pub max_failed_episodes: f64,
     /// The rewards that say whether a held-out completion is right, if the config names any.
@@ -157,7 +159,7 @@ impl RewardPlugin {
         };
         if let (Ok(groups), Some(judge), Some(Scored(columns))) = (&mut verdicts, &self.judge, &round.judged) {
             let mut episodes = round.episodes.iter().flat_map(|all| all.0.iter().flatten());
-            for (Verdict { score, .. }, &value) in groups.iter_mut().flatten().zip(&columns[&Need::Rewards]) {
+            for (ScoredCompletion { score, .. }, &value) in groups.iter_mut().flatten().zip(&columns[&Need::Rewards]) {
                 match episodes.next().filter(|episode| episode.failure.is_some()) {
                     None => score.add_part(Some(value.into()), judge.weight),
                     Some(episode) if episode.is_outage => score.add_unknown_part(),
@@ -206,7 +208,7 @@ impl RewardPlugin {
         }
         context.output(Unscorable(reason));
         if round.experience.usage == Usage::Evaluation || round.experience.is_ahead {
-            let unscored = Verdict { text: String::new(), score: Score::default() };
+            let unscored = ScoredCompletion { text: String::new(), score: Score::default() };
             context.output(Rewarded(
                 round.completions.0.iter().map(|group| vec![unscored.clone(); group.len()]).collect(),
             ));

@@ -4,9 +4,9 @@ use tidepool_world::Metrics;
 
 use super::accuracy::Accuracy;
 use super::{ENVIRONMENT, RewardPlugin, Round};
-use crate::experience::{Usage, Verdict};
+use crate::experience::{ScoredCompletion, Usage};
 
-pub(super) fn log(plugin: &RewardPlugin, round: &Round, groups: &[Vec<Verdict>], metrics: &mut Metrics) {
+pub(super) fn log(plugin: &RewardPlugin, round: &Round, groups: &[Vec<ScoredCompletion>], metrics: &mut Metrics) {
     let names = plugin.part_names(round.episodes.is_some());
     let (total_key, prefix) = match round.experience.usage {
         _ if names.is_empty() => return,
@@ -35,7 +35,7 @@ pub(super) fn log(plugin: &RewardPlugin, round: &Round, groups: &[Vec<Verdict>],
         let accuracy = Accuracy::new(plugin, &names, scores());
         for (prompt, group) in round.scoring.prompts.0.iter().zip(groups) {
             let source = format!("eval/source/{}", prompt.example.source);
-            for Verdict { score, .. } in group {
+            for ScoredCompletion { score, .. } in group {
                 average(&format!("{source}/reward"), score.total);
                 for (name, &part) in names.iter().zip(&score.parts) {
                     average(&format!("{source}/rewards/{name}"), part);

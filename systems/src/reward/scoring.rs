@@ -13,7 +13,7 @@ use tidepool_unwind::quietly;
 
 use super::RewardPlugin;
 use super::failures::Failures;
-use crate::experience::{Completions, Episode, Episodes, Prompts, Verdict};
+use crate::experience::{Completions, Episode, Episodes, Prompts, ScoredCompletion};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -35,7 +35,7 @@ impl Crew {
 }
 
 /// A group as it was submitted, and where its verdicts will come.
-type Ticket = (Vec<Completion>, Receiver<Result<Vec<Verdict>>>);
+type Ticket = (Vec<Completion>, Receiver<Result<Vec<ScoredCompletion>>>);
 
 /// The scoring of one round.
 pub(super) struct Scoring {
@@ -81,7 +81,7 @@ impl Scoring {
         Completions(groups): &Completions,
         episodes: Option<&Episodes>,
         context: &StageContext<'_>,
-    ) -> Result<Result<Vec<Vec<Verdict>>, String>> {
+    ) -> Result<Result<Vec<Vec<ScoredCompletion>>, String>> {
         let episodes_of = |group: usize| episodes.map_or(&[][..], |episodes| &episodes.0[group]);
         let own = || groups.iter().enumerate().filter(|(_, completions)| !completions.is_empty());
         own().for_each(|(group, completions)| self.submit(group, completions, episodes_of(group)));
@@ -118,13 +118,13 @@ fn score(
     trained_steps: u64,
     completions: &[Completion],
     episodes: &[Episode],
-) -> Result<Vec<Verdict>> {
+) -> Result<Vec<ScoredCompletion>> {
     let (mut verdicts, mut sampled) = (Vec::new(), Vec::new());
     for (member, Completion { ids, .. }) in completions.iter().enumerate() {
         let episode = episodes.get(member);
         let last_turn =
             episode.and_then(|episode| episode.turns.last()).map_or(0..ids.len(), |turn| turn.tokens.clone());
-        verdicts.push(Verdict { text: plugin.tokenizer.decode(&ids[last_turn])?, score: Score::default() });
+        verdicts.push(ScoredCompletion { text: plugin.tokenizer.decode(&ids[last_turn])?, score: Score::default() });
         sampled.push(episode.map_or_else(|| ids.clone(), |episode| episode.sampled(ids).collect()));
     }
     let is_whole = |member: usize| episodes.get(member).is_none_or(|episode| episode.failure.is_none());
@@ -138,7 +138,7 @@ fn score(
     });
     let mut scores = plugin.rewards.score_group(&Vec::from_iter(attempts))?.into_iter();
     let has_own_rewards = episodes.iter().any(|episode| episode.reward().is_some());
-    for (member, Verdict { score, .. }) in verdicts.iter_mut().enumerate() {
+    for (member, ScoredCompletion { score, .. }) in verdicts.iter_mut().enumerate() {
         if !is_whole(member) {
             *score = score_of_failed_episode(&plugin.rewards, example, &episodes[member]);
             continue;

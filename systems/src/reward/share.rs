@@ -5,11 +5,11 @@ use serde::{Deserialize, Serialize};
 use tidepool_rollout::Completion;
 
 use super::Round;
-use crate::experience::{Completions, Episode, Episodes, Verdict};
+use crate::experience::{Completions, Episode, Episodes, ScoredCompletion};
 use crate::ranks::Peers;
 
 /// Each group's verdicts, or why the user's code should stop the run.
-pub(super) type Verdicts = Result<Vec<Vec<Verdict>>, String>;
+pub(super) type Verdicts = Result<Vec<Vec<ScoredCompletion>>, String>;
 
 /// One rank's groups. The others' are empty.
 #[derive(Serialize, Deserialize)]

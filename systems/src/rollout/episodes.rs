@@ -19,7 +19,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// An environment, with the rules of its episodes.
 #[derive(Clone)]
-pub struct Arena {
+pub struct EpisodeRunner {
     /// What answers the policy.
     pub environment: Arc<dyn Environment>,
     /// The limits.
@@ -28,7 +28,7 @@ pub struct Arena {
     pub tokenizer: Arc<Tokenizer>,
 }
 
-impl Arena {
+impl EpisodeRunner {
     pub(super) fn play(
         &self,
         batch: &Batch,
@@ -90,7 +90,7 @@ impl Arena {
     fn begin(&self, batch: &Batch, number: usize, mailbox: Sender<(usize, Move)>) -> Result<Sender<Completion>> {
         let ((sender, turns), group) = (crossbeam_channel::bounded(1), number / batch.group_size);
         let player = Player {
-            arena: self.clone(),
+            episode_runner: self.clone(),
             prompts: batch.prompts.clone(),
             group,
             seed: batch.keys[group].1,

@@ -11,14 +11,14 @@ use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{Added, Commands, Entity, IntoScheduleConfigs, Query, Res, Resource, Single, With};
 use tidepool_config::{Purpose, RandomKey};
 use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::{Model, weave};
+use tidepool_model::{Model, insert_collectives};
 use tidepool_rollout::{
     Completer, Completions, Demand, Ended, Engine, EngineLimits, FinishReason, Generation, Request, Sampling,
 };
 use tidepool_train::{SimulationScale, balance};
 use tidepool_world::{Access, AdvanceSystems, Host, Job, Metrics, PartOf, Stage, Stop, WeightVersion};
 
-pub use self::episodes::Arena;
+pub use self::episodes::EpisodeRunner;
 use self::served::AskServer;
 use crate::experience::{Episodes, Experience, GroupListener, Prompts, Rewarded, Usage};
 use crate::ranks::Peers;
@@ -40,7 +40,7 @@ pub struct RolloutPlugin {
     /// The shapes to work in.
     pub limits: EngineLimits,
     /// Where episodes are played, if completions are episodes.
-    pub arena: Option<Arena>,
+    pub episode_runner: Option<EpisodeRunner>,
 }
 
 /// How often the KV cache has been halved after generation ran out of memory. It always holds the longest sequence.
@@ -57,7 +57,7 @@ struct Batch {
     listener: Option<GroupListener>,
     /// The groups that this rank generates.
     own: Vec<usize>,
-    arena: Option<Arena>,
+    episode_runner: Option<EpisodeRunner>,
     /// What cuts it short, if a request to stop abandons it without interrupting its stage.
     stop: Option<Stop>,
 }
@@ -138,7 +138,7 @@ fn generate(
             sampling: Arc::new(sampling.clone()),
             listener: listener.filter(|_| model.mesh.tensor.index() == 0).cloned(),
             own,
-            arena: settings.arena.clone(),
+            episode_runner: settings.episode_runner.clone(),
             stop: (may_be_cut_short && !experience.is_ahead).then(|| stop.clone()),
         };
         commands.entity(entity).insert(version);
@@ -151,7 +151,7 @@ fn generate(
             commands.spawn((Job::new(experience.phase("generate"), *host, [stage]).about(entity), step));
             continue;
         }
-        if batch.arena.is_some() {
+        if batch.episode_runner.is_some() {
             // An opening may change a prompt from its first token on.
             demand.tokens = demand.longest.saturating_mul(demand.completions);
             demand.given_tokens = demand.tokens;
@@ -159,10 +159,10 @@ fn generate(
         let driver = Arc::new(move |engine: &mut Engine<'_>, context: &mut StageContext<'_>| {
             batch.generate(engine, context).map(|generated| generated.output(context))
         });
-        let (model, loans) =
+        let (model, whole_buffers) =
             if model.mesh.generator().is_some() { model.gathered(&mut commands) } else { (model.clone(), Vec::new()) };
         let stages = if lengths.is_empty() {
-            let gathered = model.weights.entities().filter(|_| !loans.is_empty());
+            let gathered = model.weights.entities().filter(|_| !whole_buffers.is_empty());
             vec![Stage::new(LeaveToOthers(prompts.0.len())).needs(Access::Read, gathered)]
         } else {
             let mut limits = settings.limits;
@@ -176,8 +176,8 @@ fn generate(
             generation.stages(&mut commands, version).into()
         };
         // With nothing to do on the device, it need not wait behind the training there.
-        let place = if lengths.is_empty() && loans.is_empty() { *host } else { model.device };
-        let stages = weave(&mut commands, stages, loans);
+        let place = if lengths.is_empty() && whole_buffers.is_empty() { *host } else { model.device };
+        let stages = insert_collectives(&mut commands, stages, whole_buffers);
         commands.spawn((Job::new(experience.phase("generate"), place, stages).about(entity), step));
     }
 }
@@ -195,8 +195,8 @@ impl Batch {
     }
 
     fn generate(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
-        match &self.arena {
-            Some(arena) => arena.play(self, engine, context),
+        match &self.episode_runner {
+            Some(episode_runner) => episode_runner.play(self, engine, context),
             None => self.complete(engine, context),
         }
     }

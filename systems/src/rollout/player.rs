@@ -8,7 +8,7 @@ use tidepool_python::Fault;
 use tidepool_rollout::{Completion, FinishReason};
 use tidepool_unwind::quietly;
 
-use super::Arena;
+use super::EpisodeRunner;
 use crate::experience::{Episode, Prompts, Turn};
 
 /// What an episode asks of the engine's thread.
@@ -18,7 +18,7 @@ pub(super) enum Move {
 }
 
 pub(super) struct Player {
-    pub arena: Arena,
+    pub episode_runner: EpisodeRunner,
     pub prompts: Prompts,
     pub group: usize,
     pub seed: u64,
@@ -53,19 +53,20 @@ impl Player {
     }
 
     fn play(&self, whole: &mut Completion, episode: &mut Episode) -> Result<()> {
-        let mut session = self.arena.environment.reset(&self.prompt().example, self.seed)?;
+        let mut session = self.episode_runner.environment.reset(&self.prompt().example, self.seed)?;
         let played = self.take_turns(&mut *session, whole, episode);
         let closing = played.and(session.close())?;
         let last = episode.turns.last_mut().context("it had no turn")?;
         last.reward = last.reward.into_iter().chain(closing.reward).reduce(|a, b| a + b);
         ensure!(episode.reward().is_none_or(f64::is_finite), "it gave a reward that is not finite");
         (episode.record.text, episode.record.attributes) =
-            (self.arena.tokenizer.decode(&whole.ids)?, closing.attributes);
+            (self.episode_runner.tokenizer.decode(&whole.ids)?, closing.attributes);
         Ok(())
     }
 
     fn take_turns(&self, session: &mut dyn Session, whole: &mut Completion, episode: &mut Episode) -> Result<()> {
-        let (Arena { settings, tokenizer, .. }, EncodedPrompt { example, ids, .. }) = (&self.arena, self.prompt());
+        let (EpisodeRunner { settings, tokenizer, .. }, EncodedPrompt { example, ids, .. }) =
+            (&self.episode_runner, self.prompt());
         let tokenizer = tokenizer.for_row(example);
         let replacement = session.prompt().map(|messages| example.prompt_from(messages)).transpose();
         let replacement = replacement.map_err(|problem| anyhow!("what `reset` returned is no prompt: {problem}"))?;

@@ -1,4 +1,4 @@
-//! One team's NCCL communicator, and the calls that queue each collective on its stream.
+//! One process group's NCCL communicator, and the calls that queue each collective on its stream.
 
 use std::ffi::{c_char, c_int};
 
@@ -13,7 +13,7 @@ use crate::backend::{Collective, filled_shares, shares};
 const ID_BYTES: usize = size_of::<ncclUniqueId>();
 const SUM: ncclRedOp_t = ncclRedOp_t::ncclSum;
 
-/// What the members of a new team must share.
+/// What the members of a new process group must share.
 pub fn new_id() -> Result<Vec<u8>> {
     let mut id = ncclUniqueId { internal: [0; ID_BYTES] };
     // SAFETY: `id` outlives the call.

@@ -1,6 +1,6 @@
 //! Collectives on GPUs.
 //!
-//! Each team has a stream of its own. A collective there waits for the work that the caller's stream held when it
+//! Each process group has a stream of its own. A collective there waits for the work that the caller's stream held when it
 //! started, and the caller's stream waits for it only once it is awaited. What is queued in between overlaps it, and
 //! the host waits for neither. A [`watchdog`] finds a collective that fails.
 
@@ -66,7 +66,7 @@ impl Backend for Nccl {
         let origin = gpu.current_stream().with_context(|| label.to_owned())?;
         let end = self.0.launch(label, || {
             gpu.record(origin)?.hold_back(communicator.stream)?;
-            // SAFETY: the watchdog vouches for the communicator, the team has checked that the tensors are contiguous,
+            // SAFETY: the watchdog vouches for the communicator, the process group has checked that the tensors are contiguous,
             // and the work keeps them until the stream that would reuse their memory is behind the collective.
             unsafe { communicator.queue(&collective) }?;
             gpu.record(communicator.stream)

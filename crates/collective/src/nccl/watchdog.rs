@@ -108,7 +108,7 @@ impl Watch {
             let is_over = self.is_closing.load(Ordering::SeqCst) || self.health.check_wanted().is_err();
             match self.poll() {
                 Ok(0) if has_failed || is_over => return,
-                // Another team's collective has failed. This one's kernels could keep that abort from returning.
+                // Another process group's collective has failed. This one's kernels could keep that abort from returning.
                 Ok(_) if has_failed => return self.abort(),
                 Ok(_) => std::thread::park_timeout(POLL_INTERVAL),
                 Err(error) => {

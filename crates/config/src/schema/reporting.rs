@@ -103,7 +103,7 @@ pub enum RolloutLog {
 pub struct Wandb {
     /// The project.
     pub project: Option<String>,
-    /// The team or user.
+    /// The process group or user.
     pub entity: Option<String>,
     /// The group of runs.
     pub group: Option<String>,

@@ -83,7 +83,7 @@ fn utf16_without_a_mark_is_read_only_if_it_is_stated() {
 }
 
 #[test]
-fn d1_parquet_from_other_writers_loads() {
+fn parquet_from_other_writers_loads() {
     let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/../../tests/fixtures/data");
     for writer in ["pandas", "datasets"] {
         for (kind, answers) in [("string", &["49"][..]), ("integer", &["49"]), ("list", &["49", "forty-nine"])] {

@@ -63,7 +63,7 @@ pub(crate) fn open_engine(
         None if run.has_remote_engine() && hardware.mesh.rank == 0 => {
             let engine = RanksEngine {
                 network: workload.models.policy.network.clone(),
-                team: hardware.mesh.push.clone(),
+                process_group: hardware.mesh.push.clone(),
                 tensor_parallel: hardware.mesh.grid.generation_tensor_parallel,
                 device: hardware.device,
             };

@@ -6,15 +6,17 @@ use std::sync::Arc;
 use anyhow::Result;
 use tidepool_config::{Data, setting_error, unknown_name};
 use tidepool_data::{Order, PromptStream, Tokenizer};
-use tidepool_model::Origin;
-use tidepool_systems::{EvaluatePlugin, Judge, Reference, RewardPlugin, Role};
+use tidepool_model::WeightSource;
+use tidepool_systems::{EvaluatePlugin, Reference, RewardModelInput, RewardPlugin, Role};
 
 use crate::Plan;
 use crate::split::Split;
 use crate::workload::Workload;
 
 /// By section. This downloads the weights if need be.
-pub(crate) fn open_origins(Workload { models, run, .. }: &Workload) -> Result<BTreeMap<&'static str, Arc<Origin>>> {
+pub(crate) fn open_origins(
+    Workload { models, run, .. }: &Workload,
+) -> Result<BTreeMap<&'static str, Arc<WeightSource>>> {
     let mut origins = BTreeMap::new();
     for member in models.all() {
         origins.insert(member.section, Arc::new(member.open_origin(run.seed)?));
@@ -63,7 +65,7 @@ pub(crate) fn reward_plugin(workload: &Workload, plan: &Plan) -> Result<RewardPl
     Ok(plugin)
 }
 
-fn judge(workload: &Workload, plan: &Plan) -> Result<Option<Judge>> {
+fn judge(workload: &Workload, plan: &Plan) -> Result<Option<RewardModelInput>> {
     let max_tokens = workload.judged_tokens(1, plan.shapes.context(workload));
     let (Some(member), Some(settings), Some(max_tokens)) =
         (&workload.models.reward_model, &workload.run.reward_model, max_tokens)
@@ -84,5 +86,5 @@ fn judge(workload: &Workload, plan: &Plan) -> Result<Option<Judge>> {
             .try_for_each(|prompt| tokenizer.encode_scored(tokenizer.prompt_of(&prompt.example), "").map(drop))?;
     }
     let pad_token_id = architecture.pad_token_id.and_then(|id| id.try_into().ok());
-    Ok(Some(Judge { tokenizer, pad_token_id, max_tokens, weight: settings.weight }))
+    Ok(Some(RewardModelInput { tokenizer, pad_token_id, max_tokens, weight: settings.weight }))
 }

@@ -14,7 +14,7 @@ use tidepool_algorithm::{GroupFilter, Need};
 use tidepool_checkpoint::Store;
 use tidepool_collective::Mesh;
 use tidepool_config::{Log, OldLogprobs, RolloutLog, Schema};
-use tidepool_model::{Export, Origin};
+use tidepool_model::{Export, WeightSource};
 use tidepool_rollout::Sampling;
 use tidepool_systems::*;
 use tidepool_world::WorldPlugin;
@@ -31,7 +31,7 @@ pub(crate) struct Particulars {
     pub devices: DevicesPlugin,
     pub steps: RangeInclusive<u64>,
     /// By section. A simulation has none.
-    pub origins: BTreeMap<&'static str, Arc<Origin>>,
+    pub origins: BTreeMap<&'static str, Arc<WeightSource>>,
     pub export: Arc<Export>,
     /// Only in a simulation: how many tokens all its prompts share.
     pub worst_case: Option<usize>,
@@ -71,8 +71,8 @@ pub(crate) fn scheduling_plugins(workload: &Workload, shapes: &Shapes, particula
     let mut needs = objective.advantage_needs();
     needs.retain(|&need| need != Need::OldLogprobs || !starts_from_sampler);
     needs.extend(run.log.sum_pi_squared.then_some(Need::SumPiSquared));
-    let arena = || {
-        Some(Arena {
+    let episode_runner = || {
+        Some(EpisodeRunner {
             environment: workload.environment.clone()?,
             settings: run.environment.clone()?,
             tokenizer: workload.models.tokenizer.clone()?,
@@ -95,7 +95,7 @@ pub(crate) fn scheduling_plugins(workload: &Workload, shapes: &Shapes, particula
             seed: run.seed,
             completions_per_prompt: objective.group_size,
             held_out_completions: run.eval.samples,
-            arena: arena(),
+            episode_runner: episode_runner(),
             evaluation: Sampling {
                 temperature: run.eval.temperature,
                 max_new_tokens: held_out_tokens,

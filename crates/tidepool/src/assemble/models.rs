@@ -8,8 +8,8 @@ use tidepool_algorithm::Need;
 use tidepool_collective::Mesh;
 use tidepool_config::{self as config, Run, Schema};
 use tidepool_model::Blueprint;
-use tidepool_systems::{Critic, ModelPlugin, Policy, Reference, RewardModel, Role, Scorer, Teacher, Trainee};
-use tidepool_train::{Criterion, Cut, PassSettings, Reduction};
+use tidepool_systems::{Critic, ModelPlugin, Policy, Reference, RewardModel, Role, Scorer, Teacher, TrainingSettings};
+use tidepool_train::{Criterion, MicroBatchLimits, PassSettings, Reduction};
 
 use super::Particulars;
 use crate::models::Member;
@@ -30,7 +30,7 @@ pub(super) fn add_models(
     };
     let trains = particulars.mesh.trains();
     let unit = if objective.schema == Schema::Preferences { 2 } else { 1 };
-    let training_cut = Cut {
+    let training_cut = MicroBatchLimits {
         tokens: shapes.micro_batch_tokens,
         rows: train.micro_batch_rows.unwrap_or(usize::MAX),
         unit,
@@ -46,7 +46,7 @@ pub(super) fn add_models(
         .filter(|_| models.critic.is_some() && particulars.worst_case.is_none())
         .map_or((0, 0), |critic| (critic.start_step, critic.warmup_steps));
     let reduction = if shapes.reduce_once { Reduction::OncePerUpdate } else { Reduction::EachMicroBatch };
-    let trainee = Trainee {
+    let trainee = TrainingSettings {
         criterion: Criterion::Policy(objective.loss.clone()),
         steps: warmup.saturating_add(1)..=run.steps,
         waits_until: start.saturating_add(warmup),
@@ -88,7 +88,7 @@ pub(super) fn add_models(
         (&models.critic, &run.critic, objective.value_loss.filter(|_| trains))
     {
         let cut = resized(training_cut, critic.micro_batch_tokens, critic.micro_batch_rows);
-        let trainee = Trainee {
+        let trainee = TrainingSettings {
             criterion: Criterion::Value(loss),
             steps: start.saturating_add(1)..=run.steps,
             waits_until: 0,
@@ -134,7 +134,7 @@ pub(super) fn add_models(
         None => particulars.mesh.generator().map(|_| particulars.mesh.unreplicated()),
     };
     if let (Some(member), Some(settings), Some(mesh)) = (&models.reward_model, &run.reward_model, judge_mesh) {
-        let cut = Cut {
+        let cut = MicroBatchLimits {
             unit: 1,
             worst_case: particulars.worst_case.map(|_| 0),
             ..resized(scoring_cut, settings.micro_batch_tokens, settings.micro_batch_rows)
@@ -149,15 +149,15 @@ pub(super) fn add_models(
     plugins
 }
 
-fn resized(cut: Cut, tokens: Option<usize>, rows: Option<usize>) -> Cut {
-    Cut { tokens: tokens.unwrap_or(cut.tokens), rows: rows.unwrap_or(cut.rows), ..cut }
+fn resized(cut: MicroBatchLimits, tokens: Option<usize>, rows: Option<usize>) -> MicroBatchLimits {
+    MicroBatchLimits { tokens: tokens.unwrap_or(cut.tokens), rows: rows.unwrap_or(cut.rows), ..cut }
 }
 
 fn model<R: Role>(
     blueprint: Blueprint,
     shares_weights: bool,
     scorer: Scorer,
-    training: Option<(config::Optimizer, Trainee)>,
+    training: Option<(config::Optimizer, TrainingSettings)>,
 ) -> ModelPlugin<R> {
     ModelPlugin { blueprint, shares_weights, scorer, training, role: PhantomData }
 }

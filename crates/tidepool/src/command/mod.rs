@@ -179,7 +179,7 @@ pub fn main(library: &Library) -> ExitCode {
     let command = Command::parse();
     let bar = ProgressBar::hidden();
     let launch = Launch::from_environment().ok().flatten().filter(|_| matches!(command, Command::Run { .. }));
-    let rank = launch.as_ref().map(|launch| launch.seat.rank);
+    let rank = launch.as_ref().map(|launch| launch.own_rank.rank);
     // The ranks would all say much the same.
     let is_quiet = rank > Some(0);
     let usual_filter = if is_quiet { format!("{}=warn", tidepool_world::OWN_RANK_LOG) } else { "tidepool=info".into() };

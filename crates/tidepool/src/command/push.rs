@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use clap::Args;
 use tidepool_config::{DeviceKind, Precision, Run, Vllm, input_error};
-use tidepool_model::{Network, Origin};
+use tidepool_model::{Network, WeightSource};
 use tidepool_rollout::updates::{GenerationEngine, TensorSpec, WeightUpdater};
 use tidepool_servers::{Duty, ServedEngine, VllmServers};
 
@@ -76,7 +76,7 @@ pub fn push(PushArgs { model, to, via, api_key }: PushArgs) -> Result<()> {
 }
 
 /// Any adapter is added to the weights that it adapts.
-fn send(origin: &Origin, network: &Network, engine: Arc<dyn GenerationEngine>, version: u64) -> Result<()> {
+fn send(origin: &WeightSource, network: &Network, engine: Arc<dyn GenerationEngine>, version: u64) -> Result<()> {
     let mut updater = WeightUpdater::new(engine)?;
     updater.init(None)?;
     let kind = updater.metadata().values().next().map_or(network.kind, |spec| spec.kind);

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tch::{Device, Kind};
-use tidepool_collective::{Mesh, Seat};
+use tidepool_collective::{Mesh, Rank};
 use tidepool_config::{ByteSize, DeviceKind, Precision, Run, input_error, setting_error};
 use tidepool_device::{Speed, SpillFolder};
 use tidepool_kernels::{Kernels, check};
@@ -57,9 +57,9 @@ pub struct Hardware {
 #[derive(Debug, Clone, Copy)]
 pub enum Target<'a> {
     /// One of this machine's.
-    Here(Seat),
+    Here(Rank),
     /// The same for a rank that has measured its GPU already, if it has one.
-    Measured(Seat, Option<&'a Gpu>),
+    Measured(Rank, Option<&'a Gpu>),
     /// An idle card of this kind, to plan for, as in `H100` or `8xH100`.
     Card(&'a str),
 }
@@ -68,20 +68,20 @@ impl Hardware {
     /// The choices are written back into `run`.
     pub fn find(run: &mut Run, target: Target<'_>) -> Result<Self> {
         match target {
-            Target::Here(seat) => {
-                let gpu = own_gpu(run, seat)?;
-                Self::here(run, seat, gpu.as_ref())
+            Target::Here(own_rank) => {
+                let gpu = own_gpu(run, own_rank)?;
+                Self::here(run, own_rank, gpu.as_ref())
             }
-            Target::Measured(seat, gpu) => Self::here(run, seat, gpu),
+            Target::Measured(own_rank, gpu) => Self::here(run, own_rank, gpu),
             Target::Card(name) => Self::of_card(run, name),
         }
     }
 
-    fn here(run: &mut Run, seat: Seat, gpu: Option<&Gpu>) -> Result<Self> {
+    fn here(run: &mut Run, own_rank: Rank, gpu: Option<&Gpu>) -> Result<Self> {
         match gpu.filter(|_| run.devices.kind != DeviceKind::Cpu) {
             Some(gpu) => {
                 let found =
-                    Self::settle(run, seat, (&gpu.name, Device::Cuda(gpu.index)), gpu.free_bytes, gpu.has_bf16)?;
+                    Self::settle(run, own_rank, (&gpu.name, Device::Cuda(gpu.index)), gpu.free_bytes, gpu.has_bf16)?;
                 let kernels = check::kernels_for(gpu).map_err(|error| input_error!("{error:#}"))?;
                 Ok(Self { gpu: Some(gpu.clone()), kernels, ..found })
             }
@@ -90,8 +90,8 @@ impl Hardware {
                 "there is no CUDA device; check `CUDA_VISIBLE_DEVICES`, or use `Cpu`"
             )),
             None => {
-                let free_bytes = available_memory_bytes()? / seat.local_ranks as u64;
-                Self::settle(run, seat, ("CPU", Device::Cpu), free_bytes, has_fast_bf16(Device::Cpu))
+                let free_bytes = available_memory_bytes()? / own_rank.local_ranks as u64;
+                Self::settle(run, own_rank, ("CPU", Device::Cpu), free_bytes, has_fast_bf16(Device::Cpu))
             }
         }
     }
@@ -103,7 +103,7 @@ impl Hardware {
         run.validate()?;
         let Card { name, memory_gib, .. } = Card::named(name)?;
         let has_bf16 = true;
-        let card = Self::settle(run, Seat::default(), (name, Device::Cuda(0)), memory_gib << 30, has_bf16)?;
+        let card = Self::settle(run, Rank::default(), (name, Device::Cuda(0)), memory_gib << 30, has_bf16)?;
         Ok(Self { kernels: Kernels::all_for_card(has_bf16), ..card })
     }
 
@@ -162,7 +162,7 @@ impl Hardware {
 
     fn settle(
         run: &mut Run,
-        seat: Seat,
+        own_rank: Rank,
         (name, device): (&str, Device),
         free_bytes: u64,
         prefers_bf16: bool,
@@ -177,7 +177,7 @@ impl Hardware {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let threads = *run.devices.threads.get_or_insert_with(|| {
             // torchrun limits libtorch to one thread, unless the user has said otherwise.
-            seat.share_of_cores(cores).min(tch::get_num_threads() as usize).max(1)
+            own_rank.share_of_cores(cores).min(tch::get_num_threads() as usize).max(1)
         });
         if threads > MOST_THREADS_PER_CORE * cores {
             return Err(setting_error!(
@@ -187,8 +187,10 @@ impl Hardware {
         }
 
         let grid = grid_of(run)?;
-        let free =
-            RankMemory { device_bytes: free_bytes, host_bytes: available_memory_bytes()? / seat.local_ranks as u64 };
+        let free = RankMemory {
+            device_bytes: free_bytes,
+            host_bytes: available_memory_bytes()? / own_rank.local_ranks as u64,
+        };
         let allowed = allowed(&run.devices, device, grid, free);
         let asked = ByteSize(allowed.device_bytes + if device.is_cuda() { 0 } else { allowed.host_bytes });
         if asked.0 > free_bytes {
@@ -196,7 +198,7 @@ impl Hardware {
             tracing::warn!("the `devices` settings allow {asked} on the {name}, but only {free} is free");
         }
         let (memory_bytes, budget) = budget_within(allowed, device, free);
-        let mesh = Arc::new(Mesh::new(grid, seat.rank));
+        let mesh = Arc::new(Mesh::new(grid, own_rank.rank));
         Ok(Self {
             name: name.into(),
             device,
@@ -218,21 +220,21 @@ fn kind_of(precision: Precision) -> Kind {
     if precision == Precision::Bf16 { Kind::BFloat16 } else { Kind::Float }
 }
 
-/// The GPU of the rank at `seat`, with the memory that is free on it. None if the run is to use the CPU.
-pub fn own_gpu(run: &Run, seat: Seat) -> Result<Option<Gpu>> {
+/// The GPU of the rank at `own_rank`, with the memory that is free on it. None if the run is to use the CPU.
+pub fn own_gpu(run: &Run, own_rank: Rank) -> Result<Option<Gpu>> {
     let gpus = if run.devices.kind == DeviceKind::Cpu {
         Vec::new()
     } else {
-        gpus(Some(seat.local_rank)).map_err(|error| input_error!("{error:#}"))?
+        gpus(Some(own_rank.local_rank)).map_err(|error| input_error!("{error:#}"))?
     };
     // A launcher may show each rank only its own.
     let is_bound = gpus.len() == 1 && std::env::var_os("SLURM_LOCALID").is_some() && std::env::var_os("RANK").is_none();
-    if (1..seat.local_ranks).contains(&gpus.len()) && !is_bound {
-        let (ranks, found) = (seat.local_ranks, gpus.len());
+    if (1..own_rank.local_ranks).contains(&gpus.len()) && !is_bound {
+        let (ranks, found) = (own_rank.local_ranks, gpus.len());
         return Err(setting_error!(
             "devices.ranks",
             "this machine has {ranks} ranks but {found} GPU(s); each needs its own"
         ));
     }
-    Ok(gpus.into_iter().nth(if is_bound { 0 } else { seat.local_rank }))
+    Ok(gpus.into_iter().nth(if is_bound { 0 } else { own_rank.local_rank }))
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bevy_app::{App, Plugin};
-use tidepool_collective::{Launch, Seat};
+use tidepool_collective::{Launch, Rank};
 use tidepool_config::{ByteSize, DeviceKind, Run};
 use tidepool_torch::{available_memory_bytes, gpu_id, host_memory_id};
 
@@ -20,7 +20,7 @@ use crate::workload::Workload;
 #[derive(Debug, Clone)]
 pub struct MemoryClaimant {
     run: String,
-    seat: Seat,
+    own_rank: Rank,
     host_pool: String,
     gpu_pool: Option<String>,
     /// None where there is no folder to share, and the run counts on being alone.
@@ -42,18 +42,18 @@ struct Room {
 impl MemoryClaimant {
     /// Tells other runs that this one is starting, so that they leave it a part.
     pub fn announce(run: &Run, target: Target<'_>) -> Self {
-        let seat = match target {
-            Target::Here(seat) | Target::Measured(seat, _) => seat,
-            Target::Card(_) => Seat::default(),
+        let own_rank = match target {
+            Target::Here(own_rank) | Target::Measured(own_rank, _) => own_rank,
+            Target::Card(_) => Rank::default(),
         };
         // The ranks of a run meet at one address.
         let launch = Launch::from_environment().ok().flatten();
         let name = launch.map_or_else(|| std::process::id().to_string(), |launch| launch.store_address());
-        let gpu_pool = (run.devices.kind != DeviceKind::Cpu).then(|| gpu_id(seat.local_rank)).flatten();
+        let gpu_pool = (run.devices.kind != DeviceKind::Cpu).then(|| gpu_id(own_rank.local_rank)).flatten();
         let host_pool = host_memory_id();
         let pools = gpu_pool.iter().chain([&host_pool]).map(|pool| (pool.clone(), None)).collect();
         let file = ClaimsFile::create(&Claims { run: name.clone(), pools, available: None }).inspect_err(report).ok();
-        Self { run: name, seat, host_pool, gpu_pool, file: file.map(Arc::new) }
+        Self { run: name, own_rank, host_pool, gpu_pool, file: file.map(Arc::new) }
     }
 
     /// Plans `workload` in the memory that other runs leave, and claims what that plan takes.
@@ -66,7 +66,7 @@ impl MemoryClaimant {
 
         let hardware = &mut workload.hardware;
         let is_on_gpu = hardware.device.is_cuda();
-        let local_ranks = self.seat.local_ranks as u64;
+        let local_ranks = self.own_rank.local_ranks as u64;
         let host = room(&others, &self.host_pool, available_memory_bytes()?);
         let gpu_pool = self.gpu_pool.as_ref().filter(|_| is_on_gpu);
         let gpu = gpu_pool.map(|pool| (pool, room(&others, pool, hardware.free.device_bytes)));

@@ -10,7 +10,7 @@ use tch::Kind;
 use tidepool_checkpoint::{Checksum, Fingerprints};
 use tidepool_config::{input_error, setting_error};
 use tidepool_data::ModelSource;
-use tidepool_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Companions, MODEL_CONFIG, Origin, WeightFiles};
+use tidepool_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_CONFIG, ModelFiles, WeightFiles, WeightSource};
 
 use super::{Member, unusable, unusable_adapter};
 
@@ -18,7 +18,7 @@ const GENERATION_CONFIG: &str = "generation_config.json";
 
 impl Member {
     /// Opens and checks its weights, downloading them if need be. What no file holds is drawn from `seed`.
-    pub fn open_origin(&self, seed: u64) -> Result<Origin> {
+    pub fn open_origin(&self, seed: u64) -> Result<WeightSource> {
         let (network, mut files) = (&self.network, Vec::new());
         if self.loads_weights {
             files.push(
@@ -44,11 +44,11 @@ impl Member {
                 .map(|folder| open_adapter(folder).with_context(|| unusable_adapter(folder)))
                 .transpose()?,
         );
-        Ok(Origin { files, seed })
+        Ok(WeightSource { files, seed })
     }
 
     /// Opens the weights of its reference, if those are not the ones that it starts from.
-    pub fn open_reference(&self, seed: u64) -> Result<Option<Origin>> {
+    pub fn open_reference(&self, seed: u64) -> Result<Option<WeightSource>> {
         let Some(folder) = &self.reference else { return Ok(None) };
         let network = &self.network;
         let open = || -> Result<_> {
@@ -100,7 +100,7 @@ impl Member {
     /// That and its tokenizer. They are read now, so that nothing that happens to them can cost the run.
     ///
     /// They describe the model as it is trained: with any `chat_template` in place of its own, and ending at `stop_ids`.
-    pub fn companions(&self, chat_template: Option<&Path>, stop_ids: &[u32]) -> Result<Companions> {
+    pub fn model_files(&self, chat_template: Option<&Path>, stop_ids: &[u32]) -> Result<ModelFiles> {
         let named = |path: PathBuf| (path.file_name().unwrap_or_default().to_string_lossy().into_owned(), path);
         let mut paths = BTreeMap::from_iter(self.source.companion_files()?.into_iter().map(named));
         if let Some(path) = chat_template {

@@ -11,7 +11,7 @@ mod time_report;
 use std::path::Path;
 
 use anyhow::Result;
-use tidepool_collective::Seat;
+use tidepool_collective::Rank;
 use tidepool_config::{ByteSize, Config, InputError, Precision, Run, input_error};
 use tidepool_device::SpillFolder;
 use tidepool_world::Budget;
@@ -63,9 +63,10 @@ impl Plan {
         library: &Library,
         out: Option<&Path>,
     ) -> Result<Self> {
-        let seat = Seat { local_ranks: config.run.devices.ranks.unwrap_or(1).max(1), ..Seat::default() };
-        let mut workload = Workload::gather(config.run.clone(), library, card.map_or(Target::Here(seat), Target::Card))
-            .map_err(|error| config.locate(error))?;
+        let own_rank = Rank { local_ranks: config.run.devices.ranks.unwrap_or(1).max(1), ..Rank::default() };
+        let mut workload =
+            Workload::gather(config.run.clone(), library, card.map_or(Target::Here(own_rank), Target::Card))
+                .map_err(|error| config.locate(error))?;
         crate::idle_settings::warn(&workload, library);
         workload.hardware.measure_speed(speed_test(&workload));
         let plan = Self::timed(&workload).map_err(|error| config.locate(error))?;

@@ -12,7 +12,7 @@ use tidepool_collective::Mesh;
 use tidepool_model::{Model, ShardOf};
 use tidepool_rollout::DecodeEstimate;
 use tidepool_systems::experience::{Experience, UpdateBatch, Updates, Usage};
-use tidepool_systems::{InspectionPlugin, Ledger, SAMPLE_BYTES, Trainee};
+use tidepool_systems::{InspectionPlugin, Ledger, SAMPLE_BYTES, TrainingSettings};
 use tidepool_train::common_prefix;
 use tidepool_world::{Budget, Finished, Footprint, Host, Job, Metrics, Progress, ResourceKind, Step, TickSystems};
 
@@ -181,7 +181,7 @@ fn record_batches(
     mut simulation: ResMut<Simulation>,
     batch: Single<(&Experience, &Updates), Added<Updates>>,
     state: Query<&Footprint, With<ShardOf>>,
-    trained: Query<&Model, With<Trainee>>,
+    trained: Query<&Model, With<TrainingSettings>>,
 ) {
     let (Experience { usage: Usage::Training, .. }, Updates { all, .. }) = *batch else { return };
     let total = |of: fn(&UpdateBatch) -> usize| all.iter().map(|update| of(update) * update.repeats as usize).sum();

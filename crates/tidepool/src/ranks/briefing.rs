@@ -45,7 +45,7 @@ pub fn agree<T, M: Serialize + DeserializeOwned>(
     outcome: Result<T>,
     tell: impl FnOnce(&T) -> M,
 ) -> Result<(T, M)> {
-    let rank = cluster.launch.seat.rank;
+    let rank = cluster.launch.own_rank.rank;
     let own = outcome.as_ref().map(tell).map_err(|error| match format!("on rank {rank}: {error:#}") {
         _ if error.is::<AlreadyFinished>() => Fault::Finished(error.to_string()),
         message if InputError::caused(error) => Fault::Input(message),

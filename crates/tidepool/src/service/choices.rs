@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use tidepool_config::{Purpose, RandomKey, input_error};
 use tidepool_data::Tokenizer;
-use tidepool_rollout::{Draw, FinishReason, Progress, Request, Sampling};
+use tidepool_rollout::{Draw, FinishReason, Request, Sampling, TokenOutput};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::Service;
@@ -42,7 +42,7 @@ pub struct Choices {
     stop: Vec<String>,
     /// None once it has ended.
     open: Vec<Option<Choice>>,
-    replies: UnboundedReceiver<(usize, Progress)>,
+    replies: UnboundedReceiver<(usize, TokenOutput)>,
 }
 
 #[derive(Default)]
@@ -161,7 +161,8 @@ impl Choices {
     /// The next token of any of them, or None once all have ended.
     pub async fn next(&mut self) -> Result<Option<Delta>> {
         while self.open.iter().any(Option::is_some) {
-            let (index, Progress { draw, ended, .. }) = self.replies.recv().await.context("the engine has stopped")?;
+            let (index, TokenOutput { draw, ended, .. }) =
+                self.replies.recv().await.context("the engine has stopped")?;
             let Some(choice) = &mut self.open[index] else { continue };
             let mut finish_reason = ended.map(|completion| completion.finish_reason);
             choice.decode(&self.tokenizer, draw.token, finish_reason.is_some())?;

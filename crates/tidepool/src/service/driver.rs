@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use tidepool_device::StageContext;
-use tidepool_rollout::{Engine, Progress, Request, Sampling};
+use tidepool_rollout::{Engine, Request, Sampling, TokenOutput};
 
 use super::Reload;
 
@@ -18,7 +18,7 @@ pub(super) struct Ask {
     pub request: Request,
     pub sampling: Arc<Sampling>,
     pub choice: usize,
-    pub replies: tokio::sync::mpsc::UnboundedSender<(usize, Progress)>,
+    pub replies: tokio::sync::mpsc::UnboundedSender<(usize, TokenOutput)>,
     /// It is cancelled once this is gone.
     pub wanted: Weak<()>,
     /// The tokens that have been sampled for it.

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use tch::{Device, Kind, Tensor};
-use tidepool_collective::{Cluster, StoreServer, Team};
+use tidepool_collective::{Cluster, ProcessGroup, StoreServer};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 /// A prime, so that the ranks' shares of it are unequal.
@@ -14,13 +14,15 @@ pub fn examine(devices: &[Device]) -> Result<()> {
     let store = StoreServer::start()?;
     let as_rank = |rank: usize| {
         tidepool_torch::use_device(devices[rank])?;
-        let (cluster, team) =
-            (Cluster::join(store.launch(rank, devices.len()), TIMEOUT)?, Team::new("doctor", 0..devices.len(), rank));
-        cluster.connect(&team, devices[rank])?;
+        let (cluster, process_group) = (
+            Cluster::join(store.launch(rank, devices.len()), TIMEOUT)?,
+            ProcessGroup::new("doctor", 0..devices.len(), rank),
+        );
+        cluster.connect(&process_group, devices[rank])?;
         // NCCL takes equal shares in one call, and unequal ones in several.
         for length in [UNEVEN_LENGTH, UNEVEN_LENGTH * devices.len() as i64] {
             for kind in [Kind::Float, Kind::BFloat16] {
-                let outcome = tidepool_torch::catch(|| check(&team, length, kind, devices[rank]));
+                let outcome = tidepool_torch::catch(|| check(&process_group, length, kind, devices[rank]));
                 // A collective that has failed leaves wrong numbers, which say less than its own error does.
                 cluster.check().and(outcome)?;
             }
@@ -34,25 +36,26 @@ pub fn examine(devices: &[Device]) -> Result<()> {
     })
 }
 
-fn check(team: &Team, length: i64, kind: Kind, device: Device) -> Result<()> {
+fn check(process_group: &ProcessGroup, length: i64, kind: Kind, device: Device) -> Result<()> {
     // Small whole numbers, whose sums are exact in bf16.
     let of_rank =
         |rank: usize| (Tensor::arange(length, (Kind::Int64, device)) + rank as i64).remainder(7).to_kind(kind);
-    let (sum, last) = ((1..team.size()).fold(of_rank(0), |sum, rank| sum + of_rank(rank)), team.size() - 1);
-    let [reduced, scattered, gathered, copied] = [(); 4].map(|()| of_rank(team.index()));
+    let (sum, last) =
+        ((1..process_group.size()).fold(of_rank(0), |sum, rank| sum + of_rank(rank)), process_group.size() - 1);
+    let [reduced, scattered, gathered, copied] = [(); 4].map(|()| of_rank(process_group.index()));
 
-    team.all_reduce("test it", &reduced)?;
+    process_group.all_reduce("test it", &reduced)?;
     ensure!(reduced.equal(&sum), "all-reduce gave a wrong sum");
-    team.reduce_scatter("test it", &scattered)?.wait()?;
-    ensure!(team.part(&scattered).equal(&team.part(&sum)), "reduce-scatter gave a wrong sum");
-    team.all_gather("test it", &gathered)?.wait()?;
-    let is_own = |rank: usize| team.parts(&gathered)[rank].equal(&team.parts(&of_rank(rank))[rank]);
-    ensure!((0..team.size()).all(is_own), "all-gather gave a wrong part");
-    team.broadcast("test it", last, &copied)?;
+    process_group.reduce_scatter("test it", &scattered)?.wait()?;
+    ensure!(process_group.part(&scattered).equal(&process_group.part(&sum)), "reduce-scatter gave a wrong sum");
+    process_group.all_gather("test it", &gathered)?.wait()?;
+    let is_own = |rank: usize| process_group.parts(&gathered)[rank].equal(&process_group.parts(&of_rank(rank))[rank]);
+    ensure!((0..process_group.size()).all(is_own), "all-gather gave a wrong part");
+    process_group.broadcast("test it", last, &copied)?;
     ensure!(copied.equal(&of_rank(last)), "broadcast gave a wrong copy");
     let from_each =
         |rank: &dyn Fn(usize) -> usize| Tensor::stack(&Vec::from_iter((0..=last).map(rank).map(of_rank)), 0);
-    let received = team.all_to_all("test it", &from_each(&|to| 2 * team.index() + to))?;
-    ensure!(received.equal(&from_each(&|from| 2 * from + team.index())), "all-to-all gave a wrong part");
+    let received = process_group.all_to_all("test it", &from_each(&|to| 2 * process_group.index() + to))?;
+    ensure!(received.equal(&from_each(&|from| 2 * from + process_group.index())), "all-to-all gave a wrong part");
     Ok(())
 }

@@ -17,7 +17,7 @@ pub fn even_share(length: i64, index: usize, count: usize) -> Range<i64> {
     bound(index)..bound(index + 1)
 }
 
-/// A team's connection. The lock keeps two threads from starting collectives on it at once.
+/// A process group's connection. The lock keeps two threads from starting collectives on it at once.
 pub(crate) struct Link(Mutex<Box<dyn Backend>>);
 
 impl Link {
@@ -27,28 +27,28 @@ impl Link {
 }
 
 /// The ranks that do something together. Until it is [connected](crate::Cluster::connect) it only says who they are,
-/// which is all that a plan needs. A team of one needs no connection.
+/// which is all that a plan needs. A process group of one needs no connection.
 ///
 /// Collectives work in place on contiguous tensors. Each takes a `purpose`, which an error names.
 ///
 /// On a CPU, waiting for a collective blocks the thread. On a GPU only the current stream waits, as it does for any other
 /// operation, and a failure shows later, in [`Cluster::check`](crate::Cluster::check).
 #[derive(Clone)]
-pub struct Team {
+pub struct ProcessGroup {
     name: &'static str,
     ranks: Arc<[usize]>,
     index: usize,
     link: Arc<OnceLock<Link>>,
 }
 
-impl Default for Team {
+impl Default for ProcessGroup {
     fn default() -> Self {
         Self::new("alone", [0], 0)
     }
 }
 
-impl Team {
-    /// The team of `ranks`, as seen by `own`, which is among them.
+impl ProcessGroup {
+    /// The process group of `ranks`, as seen by `own`, which is among them.
     pub fn new(name: &'static str, ranks: impl IntoIterator<Item = usize>, own: usize) -> Self {
         let ranks: Arc<[usize]> = ranks.into_iter().collect();
         let index = ranks.iter().position(|&rank| rank == own).expect("a rank is in its own team");
@@ -149,7 +149,7 @@ impl Team {
         Ok(received)
     }
 
-    /// Every member's `own`, in order. The team must have been connected for the CPU.
+    /// Every member's `own`, in order. The process group must have been connected for the CPU.
     pub fn exchange<T: Serialize + DeserializeOwned>(&self, purpose: &'static str, own: &T) -> Result<Vec<T>> {
         let bytes = rmp_serde::to_vec_named(&(purpose, own))?;
         let lengths = Tensor::zeros(self.size() as i64, (Kind::Int64, Device::Cpu));
@@ -183,7 +183,7 @@ impl Team {
         Ok(Pending(Some(work)))
     }
 
-    /// A team of one that has been connected all the same uses its back end, so that one GPU is enough to test NCCL.
+    /// A process group of one that has been connected all the same uses its back end, so that one GPU is enough to test NCCL.
     fn is_unconnected_and_alone(&self) -> bool {
         self.is_alone() && self.link.get().is_none()
     }
@@ -201,13 +201,13 @@ impl Team {
     }
 }
 
-impl fmt::Display for Team {
+impl fmt::Display for ProcessGroup {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "ranks {}", Vec::from_iter(self.ranks.iter().map(usize::to_string)).join(", "))
     }
 }
 
-impl fmt::Debug for Team {
+impl fmt::Debug for ProcessGroup {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "member {} of {self}", self.index)
     }
