@@ -37,8 +37,8 @@ fn doctor_finds_that_every_kernel_matches_its_twin_on_every_gpu() {
 fn a_kernel_that_differs_or_crashes_is_replaced_by_its_twin() {
     let expected = Trial::new("qwen3").run();
     let cache = TempDir::new().unwrap();
-    let faulty = unchecked_mock(&cache).with("MOCK_GPU_CORRUPT", "swiglu").with("MOCK_GPU_CRASH", "attend_pages");
-    let warnings = ["the kernel swiglu fails its check", "the kernel attend_pages fails its check", "twin replaces it"];
+    let faulty = unchecked_mock(&cache).with("MOCK_GPU_CORRUPT", "gate").with("MOCK_GPU_CRASH", "attend_pages");
+    let warnings = ["the kernel gate fails its check", "the kernel attend_pages fails its check", "twin replaces it"];
 
     for is_first_run in [true, false] {
         let trial = Trial::new("qwen3");

@@ -38,9 +38,10 @@ union SharedMemory {
   Running results[TEAMS][LANES];
 };
 
-// Takes the staged keys `first`, `first + gap` and so on into a team's sums. Those from `end` on are hidden.
+// Takes the staged keys `first`, `first + gap` and so on into a team's sums. It sees only those from `begin` up
+// to `end`.
 __device__ __forceinline__ void attend_step(const SharedMemory& shared, const Pack<float> (&query)[HEADS],
-                                            Running (&running)[HEADS], int first, int gap, int end) {
+                                            Running (&running)[HEADS], int first, int gap, int begin, int end) {
   const int lane = threadIdx.x % LANES;
 
   float weights[KEYS_PER_STEP][HEADS];
@@ -54,7 +55,7 @@ __device__ __forceinline__ void attend_step(const SharedMemory& shared, const Pa
 #pragma unroll
       for (int i = 0; i < PACK; ++i) score += query[head].at[i] * key.at[i];
       score = across_lanes<Sum, LANES>(score);
-      weights[k][head] = index < end ? score : VERY_LOW;
+      weights[k][head] = index >= begin && index < end ? score : VERY_LOW;
     }
   }
 
@@ -73,7 +74,7 @@ __device__ __forceinline__ void attend_step(const SharedMemory& shared, const Pa
 #pragma unroll
   for (int k = 0; k < KEYS_PER_STEP; ++k) {
     const int index = first + k * gap;
-    if (index >= end) continue;
+    if (index < begin || index >= end) continue;
     const Pack<float> value = load_pack(shared.staged.values[index][lane].at);
 #pragma unroll
     for (int head = 0; head < HEADS; ++head) {
@@ -102,11 +103,13 @@ __device__ __forceinline__ Running join_teams(const SharedMemory& shared, int fi
   return joined;
 }
 
-// `lengths` says how many keys each row sees. It does not fall within a tile, unless it is past the tile's keys.
+// `lengths` says how many keys each row has. It does not fall within a tile, unless it is past the tile's keys.
+// A row sees the last `window` of its keys.
 extern "C" __global__ void __launch_bounds__(THREADS)
     attend_pages(const Element* queries, const Element* keys, const Element* values, const int* page_table,
                  const long long* tiles, const long long* lengths, const long long* part_starts, float* part_outputs,
-                 float* part_log_totals, long long pages_per_slot, long long query_heads, long long kv_heads) {
+                 float* part_log_totals, long long pages_per_slot, long long query_heads, long long kv_heads,
+                 long long window) {
   __shared__ SharedMemory shared;
 
   const Tile tile = reinterpret_cast<const Tile*>(tiles)[blockIdx.x];
@@ -138,6 +141,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
   const int block_end = (int)min(tile.key_end, lengths[tile.first_row + num_rows - 1]);
   // Teams that are left over when the rows do not divide them see no key.
   const int own_end = place_in_row < teams_per_row ? (int)min(tile.key_end, lengths[row]) : 0;
+  const int own_begin = (int)(lengths[row] - min(lengths[row], window));
 
   for (int start = (int)tile.key_start; start < block_end; start += STAGED_KEYS) {
 #pragma unroll
@@ -158,7 +162,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     // Every thread takes the same number of steps, because they exchange scores within their warps.
     const int num_staged = min(STAGED_KEYS, block_end - start);
     for (int first = 0; first < num_staged; first += teams_per_row * KEYS_PER_STEP) {
-      attend_step(shared, query, running, first + place_in_row, teams_per_row, min(num_staged, own_end - start));
+      attend_step(shared, query, running, first + place_in_row, teams_per_row, own_begin - start,
+                  min(num_staged, own_end - start));
     }
     __syncthreads();
   }

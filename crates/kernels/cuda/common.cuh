@@ -92,3 +92,34 @@ __device__ __forceinline__ float inverse_rms(float sum_of_squares, long long cou
 }
 
 __device__ __forceinline__ float sigmoid(float value) { return 1.0f / (1.0f + expf(-value)); }
+
+// The gate of an MLP is x sigmoid(f(x)). For SiLU f is x itself, and for GELU's approximation by tanh it is a cubic.
+struct GateInner {
+  float value;
+  // x times the slope of f.
+  float scaled_slope;
+};
+
+__device__ __forceinline__ GateInner gate_inner(float x, bool is_gelu) {
+  if (!is_gelu) return {x, x};
+  const float linear = 1.5957691f;
+  const float cubic = 0.044715f * linear;
+  return {x * (linear + cubic * x * x), x * (linear + 3.0f * cubic * x * x)};
+}
+
+// Two dimensions of a head that rotate together, and their angle.
+struct RotaryPair {
+  long long first;
+  long long second;
+  float cosine;
+  float sine;
+};
+
+// Pair `i` of a head whose first `rotary_dim` dimensions rotate. The others are paired too, with an angle of 0.
+__device__ __forceinline__ RotaryPair rotary_pair(long long i, const float* cosines, const float* sines,
+                                                  long long rotary_dim) {
+  const long long half = rotary_dim / 2;
+  if (i >= half) return {2 * i, 2 * i + 1, 1.0f, 0.0f};
+  // The second half of the sines is the one that is not negated.
+  return {i, half + i, cosines[half + i], sines[half + i]};
+}

@@ -7,7 +7,8 @@
 extern "C" __global__ void rotate(const Element* qkv, const float* cosines, const float* sines,
                                   const Element* query_norm, const Element* key_norm, const long long* pages,
                                   Element* queries, Element* keys, Element* values, long long num_tokens,
-                                  long long query_heads, long long kv_heads, long long head_dim, double eps) {
+                                  long long query_heads, long long kv_heads, long long head_dim,
+                                  long long rotary_dim, double eps) {
   const int lane = threadIdx.x % WARP;
   const long long all_heads = query_heads + 2 * kv_heads;
   const long long task = (long long)blockIdx.x * (blockDim.x / WARP) + threadIdx.x / WARP;
@@ -37,18 +38,15 @@ extern "C" __global__ void rotate(const Element* qkv, const float* cosines, cons
     scale = inverse_rms(across_lanes<Sum>(squares), head_dim, eps);
   }
 
-  const long long half = head_dim / 2;
-  for (long long i = lane; i < half; i += WARP) {
-    float first = widen(source[i]);
-    float second = widen(source[half + i]);
+  for (long long i = lane; i < head_dim / 2; i += WARP) {
+    const RotaryPair pair = rotary_pair(i, cosines + token * rotary_dim, sines + token * rotary_dim, rotary_dim);
+    float first = widen(source[pair.first]);
+    float second = widen(source[pair.second]);
     if (norm) {
-      first *= scale * widen(norm[i]);
-      second *= scale * widen(norm[half + i]);
+      first *= scale * widen(norm[pair.first]);
+      second *= scale * widen(norm[pair.second]);
     }
-    // The second half of the sines is the one that is not negated.
-    const float cosine = cosines[token * head_dim + half + i];
-    const float sine = sines[token * head_dim + half + i];
-    store(target[i], first * cosine - second * sine);
-    store(target[half + i], second * cosine + first * sine);
+    store(target[pair.first], first * pair.cosine - second * pair.sine);
+    store(target[pair.second], second * pair.cosine + first * pair.sine);
   }
 }

@@ -4,14 +4,17 @@
 //!
 //! Shapes: M queries, N keys, B segments, Q query heads, K key-value heads, D head size.
 
+use std::ops::RangeInclusive;
+
 use tch::{Device, Kind, Tensor};
 use tidepool_torch::upload;
 
 use crate::cuda::flash_forward;
 use crate::{Heads, Kernel, Kernels};
 
-/// Larger heads have no backward pass on some cards.
-const MOST_HEAD_DIM: i64 = 192;
+const MOST_HEAD_DIM: i64 = 256;
+/// Cards of compute capability 8.6 to 8.9, 12.0 and 12.1 have no backward pass for heads of these sizes.
+const HEAD_DIMS_WITHOUT_BACKWARD: RangeInclusive<i64> = 193..=224;
 
 /// Which of its segment's keys a query sees.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -20,6 +23,23 @@ pub enum Visibility {
     Full,
     /// Those up to its own, where the last query is level with the last key.
     Causal,
+    /// As for `Causal`, but only so many of them: its own and the nearest before it.
+    Window(usize),
+}
+
+impl Visibility {
+    /// Causal attention, with a sliding `window` if there is one.
+    pub fn causal_within(window: Option<usize>) -> Self {
+        window.map_or(Self::Causal, Self::Window)
+    }
+
+    /// How many keys before its own a query sees, if that is limited.
+    pub(crate) fn keys_before(self) -> Option<i64> {
+        match self {
+            Self::Window(length) => Some(length as i64 - 1),
+            Self::Full | Self::Causal => None,
+        }
+    }
 }
 
 /// How the queries and keys of one call are divided.
@@ -39,7 +59,8 @@ pub struct FlashSegments {
 
 /// Whether flash attention may be used for heads of this type and size.
 pub fn flash_takes(kernels: Kernels, kind: Kind, head_dim: i64) -> bool {
-    kernels.has(Kernel::FlashAttention) && kind == Kind::BFloat16 && head_dim % 8 == 0 && head_dim <= MOST_HEAD_DIM
+    let takes_size = head_dim % 8 == 0 && head_dim <= MOST_HEAD_DIM && !HEAD_DIMS_WITHOUT_BACKWARD.contains(&head_dim);
+    kernels.has(Kernel::FlashAttention) && kind == Kind::BFloat16 && takes_size
 }
 
 impl FlashSegments {
@@ -55,7 +76,7 @@ impl FlashSegments {
         Self::with_starts(lengths, visibility, starts(|segment| segment.0), starts(|segment| segment.1))
     }
 
-    /// The same, with the starts that [`new`](Self::new) has already put on the device.
+    /// From the segments' lengths, and from tables of their starts that are already on the device.
     pub fn with_starts(
         lengths: &[(usize, usize)],
         visibility: Visibility,
@@ -79,6 +100,9 @@ impl FlashSegments {
         let random_state = Tensor::empty([2], (Kind::Int64, output.device()));
         let unused = Tensor::empty([], (Kind::Int64, output.device()));
         let dropout = 0.0;
+        let scale = None;
+        let keys_before = self.visibility.keys_before();
+        let keys_after = keys_before.map(|_| 0);
         let (queries, keys, values) = Tensor::internal_flash_attention_backward(
             &d_output.contiguous(),
             &heads.queries,
@@ -91,12 +115,12 @@ impl FlashSegments {
             self.most_queries,
             self.most_keys,
             dropout,
-            self.visibility == Visibility::Causal,
+            self.visibility != Visibility::Full,
             &random_state,
             &unused,
-            None,
-            None,
-            None,
+            scale,
+            keys_before,
+            keys_after,
         );
         Heads { queries, keys, values }
     }

@@ -17,9 +17,9 @@ pub enum Kernel {
     /// The backward pass of those norms and that rotation.
     RotateBackward,
     /// The gate of an MLP.
-    Swiglu,
+    Gate,
     /// The backward pass of the gate.
-    SwigluBackward,
+    GateBackward,
     /// The softmax sums of a slice of logits.
     HeadStatistics,
     /// The gradient of a slice of logits.
@@ -43,8 +43,8 @@ impl Kernel {
         Self::RmsNormBackward,
         Self::Rotate,
         Self::RotateBackward,
-        Self::Swiglu,
-        Self::SwigluBackward,
+        Self::Gate,
+        Self::GateBackward,
         Self::HeadStatistics,
         Self::LogitGradient,
         Self::AttendPages,
@@ -61,8 +61,8 @@ impl Kernel {
             Self::RmsNormBackward => "rms_norm_backward",
             Self::Rotate => "rotate",
             Self::RotateBackward => "rotate_backward",
-            Self::Swiglu => "swiglu",
-            Self::SwigluBackward => "swiglu_backward",
+            Self::Gate => "gate",
+            Self::GateBackward => "gate_backward",
             Self::HeadStatistics => "head_statistics",
             Self::LogitGradient => "logit_gradient",
             Self::AttendPages => "attend_pages",

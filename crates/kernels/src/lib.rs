@@ -8,6 +8,7 @@
 pub mod check;
 mod cuda;
 mod flash;
+mod gate;
 mod head;
 mod kernel;
 mod norm;
@@ -15,12 +16,11 @@ mod paged;
 mod product;
 mod rotate;
 mod sampling;
-mod swiglu;
 
 pub use cuda::{Graph, GraphPool, Program, annotate};
 pub use flash::{FlashSegments, Visibility, flash_takes};
 pub use head::{LogitSlice, RowTargets, SoftmaxTerms};
 pub use kernel::{Kernel, Kernels};
-pub use paged::{DevicePageTable, PagedAttention, PagedSequence, TileCapacity, TilePlan, TileShape};
+pub use paged::{DevicePageTable, PagedAttention, PagedSequence, TileCapacity, TilePlan, TileShape, first_visible};
 pub use rotate::{CachePages, Heads, Rotation};
 pub use sampling::{DrawRequest, Filter, SampledToken, choose_tokens};

@@ -44,7 +44,7 @@ impl Kernels {
             return tidepool_torch::rms_norm_backward(input, weight, eps, d_output, d_weight);
         }
         let mut d_input = input.zeros_like();
-        self.add_rms_norm_gradient(input, weight, eps, &d_output.to_kind(weight.kind()), &mut d_input, d_weight);
+        self.add_rms_norm_gradient(input, weight, eps, d_output, &mut d_input, d_weight);
         d_input
     }
 
@@ -65,6 +65,7 @@ impl Kernels {
         let (num_rows, width) = input.size2().expect("the stream has two axes");
         assert!(d_output.size() == input.size() && d_input.size() == input.size() && weight.size() == [width]);
         let kind = weight.kind();
+        let d_output = &d_output.to_kind(kind);
         let program = Program::new("rms_norm_backward", kind, pack_for(width, [input, weight, d_output, d_input]));
         Launch::new(program, [num_runs(num_rows, USUAL_THREADS / WARP), 1], USUAL_THREADS)
             .tensor(Kind::Float, input)

@@ -1,6 +1,7 @@
 //! From the fused projection to attention's inputs: the norms of queries and keys, their rotation, and the cache write.
 //!
-//! Shapes: N tokens, P pages, Q query heads, K key-value heads, D head size.
+//! Shapes: N tokens, P pages, Q query heads, K key-value heads, D head size, R the first dimensions of a
+//! head, which are rotated.
 
 use tch::{Kind, Tensor};
 use tidepool_torch::{rms_norm, rms_norm_backward, rotate};
@@ -24,15 +25,15 @@ pub struct Heads {
 /// What is done to each query and key.
 #[derive(Debug, Clone, Copy)]
 pub struct Rotation<'a> {
-    /// [N, 1, D]
+    /// The cosines [N, 1, R].
     pub cos: &'a Tensor,
-    /// [N, 1, D], negated in its first half.
+    /// The sines [N, 1, R], negated in the first half.
     pub sin: &'a Tensor,
     /// The weights \[D\] of the norms that queries and keys get first, if they get any.
     pub norms: Option<[&'a Tensor; 2]>,
     /// The epsilon of those norms.
     pub eps: f64,
-    /// K.
+    /// The number of key-value heads.
     pub kv_heads: i64,
 }
 
@@ -61,7 +62,7 @@ impl Kernels {
         Heads { queries, keys, values }
     }
 
-    /// The same, where keys and values go to the `cache`. It gives the queries.
+    /// Like [`rotate`](Self::rotate), but it writes keys and values to the `cache`, and gives only the queries.
     pub fn rotate_into_cache(self, qkv: &Tensor, rotation: Rotation<'_>, cache: CachePages<'_>) -> Tensor {
         if self.has(Kernel::Rotate) {
             assert!(cache.pages.size() == qkv.size()[..1] && cache.keys.size() == cache.values.size());
@@ -105,6 +106,7 @@ impl Kernels {
             .tensor(Kind::Float, d_norms[0].as_ref())
             .tensor(Kind::Float, d_norms[1].as_ref())
             .integers([num_tokens, BACKWARD_TOKENS_PER_BLOCK, query_heads, rotation.kv_heads, head_dim])
+            .integers([rotation.cos.size()[2]])
             .real(rotation.eps)
             .run();
         d_qkv
@@ -125,7 +127,7 @@ fn launch_forward(qkv: &Tensor, rotation: Rotation<'_>, keys: &Tensor, cache: Op
         .tensor(kind, &queries)
         .tensor(kind, keys)
         .tensor(kind, cache.map(|cache| cache.values))
-        .integers([num_tokens, query_heads, rotation.kv_heads, head_dim])
+        .integers([num_tokens, query_heads, rotation.kv_heads, head_dim, rotation.cos.size()[2]])
         .real(rotation.eps)
         .run();
     queries
@@ -134,7 +136,9 @@ fn launch_forward(qkv: &Tensor, rotation: Rotation<'_>, keys: &Tensor, cache: Op
 /// Adds the five arguments that both kernels take.
 fn with_inputs<'a>(launch: Launch<'a>, qkv: &'a Tensor, rotation: Rotation<'a>) -> Launch<'a> {
     let shape = qkv.size();
-    assert!(rotation.cos.size() == [shape[0], 1, shape[2]] && rotation.sin.size() == rotation.cos.size());
+    let rotary_dim = rotation.cos.size()[2];
+    assert!(rotation.cos.size() == [shape[0], 1, rotary_dim] && rotation.sin.size() == rotation.cos.size());
+    assert!(rotary_dim <= shape[2] && rotary_dim % 2 == 0);
     launch
         .tensor(qkv.kind(), qkv)
         .tensor(Kind::Float, rotation.cos)

@@ -7,39 +7,19 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use bevy_app::App;
 use bevy_ecs::prelude::Entity;
-use serde_json::Value;
 use tch::{Kind, Tensor};
 use tidepool_checkpoint::{Dtype, TensorFile, sync_and_rename, wait_for_room, write_file};
 use tidepool_device::{RegisterKernel, StageContext};
+use tidepool_nn::Network;
 use tidepool_torch::to_vec;
 use tidepool_world::{Access, Stage};
 
-use crate::{ADAPTER_WEIGHTS, Architecture, Network, PerShard};
+use crate::per_shard::PerShard;
 
-/// A whole model's settings.
-pub const MODEL_CONFIG: &str = "config.json";
-/// Its weights.
-pub const MODEL_WEIGHTS: &str = "model.safetensors";
 const CHUNK_ELEMENTS: i64 = 1 << 20;
 
 /// The names and contents of the files beside a model's weights, such as its config and its tokenizer.
 pub type ModelFiles = Vec<(String, Vec<u8>)>;
-
-impl Network {
-    /// The name of the file that its trained parameters go in.
-    pub fn trained_file(&self) -> &'static str {
-        if self.lora.is_some() { ADAPTER_WEIGHTS } else { MODEL_WEIGHTS }
-    }
-}
-
-impl Architecture {
-    /// Its `config.json`, for weights stored as `kind`.
-    pub fn config_file(&self, kind: Kind) -> (String, Vec<u8>) {
-        let (mut config, name) = (self.config.clone(), if kind == Kind::Float { "float32" } else { "bfloat16" });
-        config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), name.into())));
-        (MODEL_CONFIG.into(), format!("{:#}\n", Value::from(config)).into())
-    }
-}
 
 /// A model's folder, which appears only when it is complete.
 pub struct ExportWriter {
@@ -98,7 +78,7 @@ impl ExportWriter {
 /// Where a run's trained model goes. It stays f32: in bf16, most of what a short run learns would round away.
 #[derive(Debug, Clone, Default)]
 pub struct Export {
-    /// The folder.
+    /// The folder that is written.
     pub folder: PathBuf,
     /// What goes with the weights.
     pub model_files: ModelFiles,
@@ -123,8 +103,9 @@ impl Export {
     pub fn stages(self: &Arc<Self>, network: &Arc<Network>, trained: &PerShard) -> Vec<Stage> {
         let writer = Arc::default();
         let stage = |buffer| {
-            let (export, network, writer) = (self.clone(), network.clone(), Arc::clone(&writer));
-            Stage::new(ExportShard { export, network, writer, buffer }).needs(Access::Read, [buffer])
+            let shard =
+                ExportShard { export: self.clone(), network: network.clone(), writer: Arc::clone(&writer), buffer };
+            Stage::new(shard).needs(Access::Read, [buffer])
         };
         let finish = Stage::new(FinishExport { export: self.clone(), writer: Arc::clone(&writer) });
         trained.entities().map(stage).chain([finish]).collect()

@@ -15,9 +15,8 @@ use bevy_ecs::prelude::{Commands, Entity};
 use tch::{Kind, Tensor};
 use tidepool_collective::{Pending, ProcessGroup};
 use tidepool_device::{RegisterKernel, StageContext};
+use tidepool_nn::Layout;
 use tidepool_world::{Access, Retry, Stage};
-
-use crate::Layout;
 
 /// A whole buffer, and the slice that this rank keeps of it.
 #[derive(Clone)]

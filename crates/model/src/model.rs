@@ -7,12 +7,12 @@ use bevy_ecs::prelude::{Commands, Component, Entity};
 use tch::Kind;
 use tidepool_collective::{Mesh, ProcessGroup};
 use tidepool_device::StageContext;
+use tidepool_nn::{BoundGraph, Buffers, Embedding, Head, Network, ScalarHead, Shard};
 use tidepool_world::{ResourceKind, Stage, WeightVersion};
 
-use crate::{
-    Buffers, Embedding, Head, Layer, Network, PerShard, ScalarHead, Shard, WeightSource, WholeBuffer,
-    insert_collectives,
-};
+use crate::fsdp::{WholeBuffer, insert_collectives};
+use crate::load::WeightSource;
+use crate::per_shard::PerShard;
 
 /// All that it takes to spawn a model.
 #[derive(Debug, Clone)]
@@ -158,17 +158,18 @@ impl Model {
     }
 
     /// One layer.
-    pub fn layer(&self, index: usize, context: &StageContext<'_>) -> Result<Layer> {
-        Ok(Layer::view(&self.network, &self.buffers([Shard::Layer(index)], context)?))
+    pub fn layer(&self, index: usize, context: &StageContext<'_>) -> Result<BoundGraph<'_>> {
+        let shard = Shard::Layer(index);
+        Ok(self.network.bind(shard, &self.buffers([shard], context)?))
     }
 
-    /// The head.
-    pub fn head(&self, context: &StageContext<'_>) -> Result<Head> {
+    /// The head of a model whose output is logits.
+    pub fn head(&self, context: &StageContext<'_>) -> Result<Head<'_>> {
         Ok(Head::view(&self.network, &self.buffers(self.network.architecture.head_shards(), context)?))
     }
 
     /// The head of a model whose output is one number.
-    pub fn scalar_head(&self, context: &StageContext<'_>) -> Result<ScalarHead> {
+    pub fn scalar_head(&self, context: &StageContext<'_>) -> Result<ScalarHead<'_>> {
         Ok(ScalarHead::view(&self.network, &self.buffers([Shard::Head], context)?))
     }
 
@@ -178,20 +179,24 @@ impl Model {
         gradients: &PerShard,
         shards: impl IntoIterator<Item = Shard>,
         context: &mut StageContext<'_>,
-    ) -> Result<Buffers<'_>> {
-        let present = shards.into_iter().filter_map(|shard| Some((shard, gradients.find(shard)?)));
-        let views =
-            present.map(|(shard, buffer)| Ok((self.network.trained_layout(shard), context.tensor_mut(buffer)?)));
-        views.collect::<Result<_>>().map(Buffers)
+    ) -> Result<Buffers> {
+        let mut buffers = Buffers::default();
+        let trained = if self.adapters.is_some() { &mut buffers.adapters } else { &mut buffers.base };
+        for shard in shards {
+            if let Some(resource) = gradients.find(shard) {
+                trained.push((shard, context.tensor_mut(resource)?));
+            }
+        }
+        Ok(buffers)
     }
 
-    fn buffers(&self, shards: impl IntoIterator<Item = Shard>, context: &StageContext<'_>) -> Result<Buffers<'_>> {
+    fn buffers(&self, shards: impl IntoIterator<Item = Shard>, context: &StageContext<'_>) -> Result<Buffers> {
         let mut buffers = Buffers::default();
         for shard in shards {
             if let Some(adapters) = self.adapters.as_ref().and_then(|adapters| adapters.find(shard)) {
-                buffers.0.push((self.network.trained_layout(shard), context.tensor(adapters)?));
+                buffers.adapters.push((shard, context.tensor(adapters)?));
             }
-            buffers.0.push((self.network.layout(shard), context.tensor(self.weights.get(shard))?));
+            buffers.base.push((shard, context.tensor(self.weights.get(shard))?));
         }
         Ok(buffers)
     }

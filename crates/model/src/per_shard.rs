@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use bevy_ecs::prelude::{Commands, Component, Entity, Name};
 use tidepool_collective::ProcessGroup;
+use tidepool_nn::{Layout, Network, Shard};
 use tidepool_world::{Footprint, ResourceKind};
 
-use crate::{Layout, Network, Shard, WholeBuffer};
+use crate::fsdp::WholeBuffer;
 
 /// Says which model a resource belongs to.
 #[derive(Component, Debug)]

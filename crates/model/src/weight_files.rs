@@ -1,6 +1,6 @@
 //! Reads a model's safetensors files. Every header is checked before any weight is read.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::fs::File;
 use std::io::Read;
 use std::os::unix::fs::FileExt;
@@ -10,10 +10,9 @@ use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
 use safetensors::tensor::Metadata;
 use tch::{Kind, Tensor};
+use tidepool_checkpoint::Portion;
 use tidepool_config::input_error;
-use tidepool_world::Portion;
-
-use crate::{Architecture, Parameter};
+use tidepool_nn::{Architecture, Outline, Parameter, ParameterRole};
 
 /// The format's own limit.
 const MOST_HEADER_BYTES: u64 = 100_000_000;
@@ -48,27 +47,43 @@ impl WeightFiles {
         Ok(opened)
     }
 
-    /// The same, and checks that they hold every parameter of `architecture`.
+    /// Opens the files of a whole model, and checks that they hold every parameter of `architecture`.
     pub fn of_model(paths: &[PathBuf], architecture: &Architecture) -> Result<Self> {
         const FIX: &str = "check that config.json and any `config_overrides` describe these weights";
-        let (opened, parameters) = (Self::open(paths)?, Vec::from_iter(architecture.parameters()));
-        for Parameter { name, shape, .. } in parameters.iter().filter(|parameter| !parameter.is_of_value_head()) {
-            opened.require(name, shape, FIX)?;
+        let outline = &architecture.outline;
+        let opened = Self::open(paths)?.of_text_model(outline);
+        for parameter in architecture.parameters().filter(|parameter| !parameter.is_of_value_head()) {
+            opened.require(&parameter.name, &parameter.shape, FIX)?;
         }
-        if architecture.tie_word_embeddings && !opened.has_tied_head()? {
+        let output_weights = format!("{}.weight", outline.output_module);
+        let embeddings = format!("{}.weight", outline.embedding_module);
+        if outline.tie_word_embeddings && !opened.is_absent_or_equal(&output_weights, &embeddings)? {
             return Err(input_error!(
                 "config.json ties the output weights to the embeddings, but the files hold different ones; \
                  set `policy.config_overrides` to {{\"tie_word_embeddings\": false}}"
             ));
         }
-        let harmless =
-            |name: &str| name.ends_with("rotary_emb.inv_freq") || ["lm_head.weight", "score.weight"].contains(&name);
-        let is_used = |name: &str| parameters.iter().any(|parameter| parameter.name == name);
-        let unused: Vec<_> = opened.tensors.keys().filter(|name| !harmless(name) && !is_used(name)).collect();
-        if let Some(example) = unused.iter().min() {
+
+        // Files often hold a head that this use of the model does without, and old ones hold rope's frequencies.
+        let mut expected = HashSet::from([output_weights, "score.weight".into()]);
+        expected.extend(architecture.parameters().map(|parameter| parameter.name));
+        let is_unused = |name: &&str| !expected.contains(*name) && !name.ends_with("rotary_emb.inv_freq");
+        let unused = Vec::from_iter(opened.names().filter(is_unused));
+        if let Some(example) = unused.first() {
             tracing::warn!("config.json leaves {} stored tensors unused, such as {example:?}", unused.len());
         }
         Ok(opened)
+    }
+
+    /// Leaves out the tensors that `outline` skips, and gives the others the names that it knows them by.
+    fn of_text_model(mut self, outline: &Outline) -> Self {
+        self.tensors.retain(|name, _| !outline.skipped_prefixes.iter().any(|prefix| name.starts_with(prefix)));
+        let own_name = |name: String| {
+            let mut prefixes = outline.stored_prefixes.iter();
+            prefixes.find_map(|(stored, own)| Some(format!("{own}{}", name.strip_prefix(stored)?))).unwrap_or(name)
+        };
+        self.tensors = self.tensors.into_iter().map(|(name, tensor)| (own_name(name), tensor)).collect();
+        self
     }
 
     /// The names of the tensors, in alphabetical order.
@@ -76,9 +91,9 @@ impl WeightFiles {
         self.tensors.keys().map(String::as_str)
     }
 
-    /// The tensors, in the same order, each as if it had a buffer to itself.
+    /// The tensors in alphabetical order, each as a matrix with a buffer to itself.
     pub fn parameters(&self) -> impl Iterator<Item = Parameter> {
-        self.names().filter_map(|name| Some(Parameter::alone(name, self.shape(name)?)))
+        self.names().filter_map(|name| Some(Parameter::new(name, self.shape(name)?, ParameterRole::Matrix)))
     }
 
     /// The shape of the tensor `name`, if there is one.
@@ -103,14 +118,16 @@ impl WeightFiles {
         self.read_portion(name, &Portion::whole(elements as u64), target)
     }
 
-    /// The same for `portion` of it. Nothing else is read.
+    /// Copies `portion` of the tensor `name` into `target`. Nothing else is read.
     pub fn read_portion(&self, name: &str, portion: &Portion, target: &Tensor) -> Result<()> {
         let (stored, stored_kind) = self.find(name)?;
         ensure!(portion.elements() == target.numel() as u64, "`{name}` has another size than its target");
-        let ((path, file), element_bytes) = (&self.files[stored.file], stored_kind.elt_size_in_bytes());
+        let (path, file) = &self.files[stored.file];
+        let element_bytes = stored_kind.elt_size_in_bytes();
         let place = |element: u64| stored.start + element * element_bytes as u64;
         let mut places = portion.ranges().map(|range| place(range.start)..place(range.end));
-        let (mut bytes, mut run) = (Vec::new(), 0..0);
+        let mut bytes = Vec::new();
+        let mut run = 0..0;
         for mut chunk in target.view(-1).split((CHUNK_BYTES / element_bytes) as i64, 0) {
             bytes.resize(chunk.numel() * element_bytes, 0);
             let mut unfilled = &mut bytes[..];
@@ -133,12 +150,10 @@ impl WeightFiles {
         (CHUNK_BYTES as u64).min(elements * size_of::<f32>() as u64)
     }
 
-    /// Whether the output weights are absent, or the same bytes as the embeddings.
-    fn has_tied_head(&self) -> Result<bool> {
-        let (Some(head), embeddings) = (self.tensors.get("lm_head.weight"), &self.tensors["model.embed_tokens.weight"])
-        else {
-            return Ok(true);
-        };
+    /// Whether the tensor `head` is absent, or has the same bytes as the tensor `embeddings`.
+    fn is_absent_or_equal(&self, head: &str, embeddings: &str) -> Result<bool> {
+        let Some(head) = self.tensors.get(head) else { return Ok(true) };
+        let (embeddings, _) = self.find(embeddings)?;
         if (head.dtype, &head.shape) != (embeddings.dtype, &embeddings.shape) {
             return Ok(false);
         }

@@ -6,85 +6,119 @@ use anyhow::Result;
 use tch::{Device, Tensor};
 use tidepool_device::StageContext;
 use tidepool_kernels::CachePages;
-use tidepool_model::{Embedding, Head, Layer, Model, Network, Residual, Rotary};
+use tidepool_model::{BoundGraph, Embedding, Head, LayerCache, Mixing, Model, Network, Residual, Rotary};
 
-use crate::Chunk;
+use crate::cache::CachePool;
+use crate::scheduler::Chunk;
 
 /// Views of a model's weights and of a KV cache.
 pub(crate) struct Decoder<'a> {
     pub network: &'a Network,
     pub device: Device,
-    pub head: Head,
+    pub head: Head<'a>,
+    pub pools: Vec<CachePool>,
     embedding: Embedding,
-    frequencies: Tensor,
-    /// Each layer, with its keys and values [P, K, D].
-    layers: Vec<(Layer, Tensor, Tensor)>,
+    /// Those of each of the model's ropes.
+    frequencies: Vec<Tensor>,
+    /// Each layer, with its part of the cache if it attends.
+    layers: Vec<(BoundGraph<'a>, Option<CachedLayer>)>,
 }
 
-/// What is computed in a pass. Each is \[N\].
+/// One layer's part of the cache.
+pub(crate) struct CachedLayer {
+    /// The index of its pool.
+    pub pool: usize,
+    /// [P, K, D]
+    pub keys: Tensor,
+    /// [P, K, D]
+    pub values: Tensor,
+    /// The index of its rope.
+    rope: usize,
+}
+
+/// What is computed in a pass. Each tensor is \[N\].
 pub(crate) struct Rows {
     tokens: Tensor,
     positions: Tensor,
-    /// Where their keys and values go.
-    pub pages: Tensor,
+    /// For each pool, where their keys and values go.
+    pub pages: Vec<Tensor>,
 }
 
 impl<'a> Decoder<'a> {
-    /// `cache` is [layers, 2, P, K, D].
-    pub fn view(model: &'a Model, cache: &Tensor, context: &StageContext<'_>) -> Result<Self> {
+    /// `cache` has a tensor [layers, 2, P, K, D] for each of `pools`.
+    pub fn view(model: &'a Model, pools: &[CachePool], cache: &[Tensor], context: &StageContext<'_>) -> Result<Self> {
         let network = &*model.network;
-        let layer = |index| {
+        let architecture = &network.architecture;
+        let mut layers_in_pool = vec![0; pools.len()];
+        let mut cached_layer = |index| {
+            let shape = network.attention(index)?;
+            let pool = pools.iter().position(|pool| pool.shape == shape)?;
+            let own = cache[pool].get(layers_in_pool[pool]);
+            layers_in_pool[pool] += 1;
+            Some(CachedLayer { pool, keys: own.get(0), values: own.get(1), rope: architecture.rope_index(index)? })
+        };
+        let mut layers = Vec::new();
+        for index in 0..architecture.num_layers() {
             let mut layer = model.layer(index, context)?;
             if network.is_on_gpu {
                 layer.join_adapters();
             }
-            let pages = cache.get(index as i64);
-            Ok((layer, pages.get(0), pages.get(1)))
-        };
+            layers.push((layer, cached_layer(index)));
+        }
         Ok(Self {
             network,
             device: context.device(),
             head: model.head(context)?,
+            pools: pools.into(),
             embedding: model.embedding(context)?,
-            frequencies: Rotary::frequencies(&network.architecture.rope, context.device()),
-            layers: (0..network.architecture.num_hidden_layers).map(layer).collect::<Result<_>>()?,
+            frequencies: architecture.ropes.iter().map(|rope| rope.frequencies_on(context.device())).collect(),
+            layers,
         })
     }
 
-    /// The last residual stream [N, H]. `attend` gets each layer's queries [N, Q, D], and then its keys and values.
-    pub fn hidden(&self, rows: &Rows, attend: impl Fn(&Tensor, &Tensor, &Tensor) -> Tensor) -> Result<Tensor> {
-        let rotary = Rotary::new(&self.network.architecture.rope, &self.frequencies, &rows.positions);
+    /// The last residual stream [N, H]. `attend` gets each layer's queries [N, Q, D], and its part of the cache.
+    pub fn hidden(&self, rows: &Rows, attend: impl Fn(&Tensor, &CachedLayer) -> Tensor) -> Result<Tensor> {
+        let ropes = self.network.architecture.ropes.iter().zip(&self.frequencies);
+        let rotaries = Vec::from_iter(ropes.map(|(rope, frequencies)| Rotary::new(rope, frequencies, &rows.positions)));
         let mut residual = Residual::new(self.embedding.forward(&rows.tokens)?);
-        for (layer, keys, values) in &self.layers {
-            let cache = CachePages { keys, values, pages: &rows.pages };
-            residual = layer.decode(residual, &rotary, cache, |queries| attend(queries, keys, values))?;
+        for (layer, cached) in &self.layers {
+            residual = match cached {
+                Some(cached) => {
+                    let pages =
+                        CachePages { keys: &cached.keys, values: &cached.values, pages: &rows.pages[cached.pool] };
+                    let cache = LayerCache { pages, attend: &|queries| attend(queries, cached) };
+                    layer.forward(residual, Mixing::Cache(&rotaries[cached.rope], cache))?
+                }
+                None => layer.forward(residual, Mixing::None)?,
+            };
         }
         Ok(residual.into_sum())
     }
-}
 
-impl Rows {
-    /// How many numbers describe a row.
-    pub const WORDS: usize = 3;
+    /// How many numbers describe a row: its token, its position, and its page in each pool.
+    pub fn words_per_row(&self) -> usize {
+        2 + self.pools.len()
+    }
 
-    /// The numbers of the rows of `chunks`. Up to `count` rows, padding follows, which writes to `spare_page`.
-    pub fn words(chunks: &[&Chunk<'_>], count: usize, spare_page: u32) -> Vec<i64> {
-        let tokens = chunks.iter().flat_map(|chunk| chunk.tokens).map(|&token| i64::from(token));
-        let positions = chunks.iter().flat_map(|chunk| chunk.positions()).map(|position| position as i64);
-        let pages = chunks.iter().flat_map(|chunk| &chunk.pages[chunk.positions()]).map(|&page| i64::from(page));
-
-        let mut words = Vec::from_iter(tokens);
+    /// The numbers of the rows of `chunks`. Up to `count` rows, padding follows, which writes to spare pages.
+    pub fn row_words(&self, chunks: &[&Chunk<'_>], count: usize) -> Vec<i64> {
+        let mut words = Vec::from_iter(chunks.iter().flat_map(|chunk| chunk.tokens).map(|&token| i64::from(token)));
         words.resize(count, 0);
-        words.extend(positions);
+        words.extend(chunks.iter().flat_map(|chunk| chunk.positions()).map(|position| position as i64));
         words.resize(2 * count, 0);
-        words.extend(pages);
-        words.resize(3 * count, spare_page.into());
+        for pool in &self.pools {
+            let end = words.len() + count;
+            let pages = chunks.iter().flat_map(|chunk| &chunk.pages_in(pool)[chunk.positions()]);
+            words.extend(pages.map(|&page| i64::from(page)));
+            words.resize(end, pool.spare_page().into());
+        }
         words
     }
 
-    /// Views what [`words`](Self::words) gave.
-    pub fn view(words: &Tensor) -> Self {
-        let columns = words.view([Self::WORDS as i64, -1]);
-        Self { tokens: columns.get(0), positions: columns.get(1), pages: columns.get(2) }
+    /// Views what [`row_words`](Self::row_words) gave.
+    pub fn rows(&self, words: &Tensor) -> Rows {
+        let columns = words.view([self.words_per_row() as i64, -1]);
+        let pages = (0..self.pools.len()).map(|pool| columns.get(2 + pool as i64));
+        Rows { tokens: columns.get(0), positions: columns.get(1), pages: pages.collect() }
     }
 }

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use tch::Tensor;
 use tidepool_config::input_error;
-use tidepool_device::StageContext;
-use tidepool_model::{Model, Network, Shard};
+use tidepool_model::{Network, Shard};
 
+use crate::cache::window_caches;
 use crate::decoder::Decoder;
+use crate::limits::EngineLimits;
+use crate::request::{Request, Sampling};
 use crate::runner::Runner;
-use crate::{Chunk, EngineLimits, Request, Sampling, Scheduler, TokenOutput};
+use crate::scheduler::{Chunk, Scheduler, TokenOutput};
 
 /// Generates for requests that may come and go between its passes.
 pub struct Engine<'a> {
@@ -21,20 +22,14 @@ pub struct Engine<'a> {
 
 impl<'a> Engine<'a> {
     /// An engine for sequences of up to `longest` tokens.
-    pub(crate) fn new(
-        model: &'a Model,
-        cache: &Tensor,
-        limits: EngineLimits,
-        longest: usize,
-        context: &StageContext<'_>,
-    ) -> Result<Self> {
-        let runner = Runner::new(Decoder::view(model, cache, context)?, limits, longest);
-        Ok(Self { scheduler: Scheduler::new(limits), runner, flops: 0 })
+    pub(crate) fn new(decoder: Decoder<'a>, limits: EngineLimits, longest: usize) -> Self {
+        let scheduler = Scheduler::new(limits, &window_caches(&decoder.pools));
+        Self { scheduler, runner: Runner::new(decoder, limits, longest), flops: 0 }
     }
 
     /// Queues a request, which must be within the job's [`Demand`](crate::Demand), under a `number` of the caller's.
     pub fn submit(&mut self, number: usize, request: &Request, sampling: &Arc<Sampling>) -> Result<()> {
-        let embedded = self.runner.network().architecture.vocab_size;
+        let embedded = self.runner.network().architecture.outline.vocab_size;
         if let Some(id) = request.prompt.iter().find(|&&id| i64::from(id) >= embedded) {
             return Err(input_error!(
                 "a prompt has token {id}, but the model embeds only {embedded}; use the model's own tokenizer"
@@ -70,6 +65,6 @@ impl<'a> Engine<'a> {
 
 fn flops(network: &Network, chunks: &[Chunk<'_>]) -> u64 {
     network.projection_flops(chunks.iter().map(|chunk| chunk.tokens.len()).sum())
-        + network.attention_flops(chunks.iter().flat_map(Chunk::positions).map(|position| position + 1).sum())
+        + network.attention_flops(chunks.iter().flat_map(Chunk::positions))
         + network.forward_flops(Shard::Head, chunks.iter().filter(|chunk| !chunk.uniforms.is_empty()).count())
 }

@@ -1,9 +1,11 @@
 //! The work of generating a round in which every completion runs to the limit, from its counts alone.
 
 use bevy_ecs::prelude::Component;
-use tidepool_model::{Network, Shard};
+use tidepool_model::{AttentionShape, Network, Shard};
 
-use crate::{Demand, EngineLimits};
+use crate::cache::kv_bytes_per_layer;
+use crate::demand::Demand;
+use crate::limits::EngineLimits;
 
 /// How a round is expected to go through an engine.
 #[derive(Component, Debug, Clone, Copy)]
@@ -80,7 +82,8 @@ impl DecodeEstimate {
 
     /// The arithmetic of the round.
     pub(crate) fn flops(&self, network: &Network) -> u64 {
-        let per_token = network.projection_flops(1) as f64 + self.mean_context * network.attention_flops(1) as f64;
+        let mean_position = (self.mean_context as usize).saturating_sub(1);
+        let per_token = (network.projection_flops(1) + network.attention_flops([mean_position].into_iter())) as f64;
         let head = self.sampled_tokens * network.forward_flops(Shard::Head, 1) as f64;
         (self.computed_tokens * per_token + head) as u64
     }
@@ -90,6 +93,10 @@ impl DecodeEstimate {
         // A pass multiplies by each weight once, which counts as two operations. It only looks up the embeddings.
         let weights = (network.projection_flops(1) + network.forward_flops(Shard::Head, 1)) / 2;
         let weight_bytes = self.passes * (weights * network.element_bytes()) as f64;
-        (weight_bytes + self.read_tokens * EngineLimits::kv_bytes_per_token(network) as f64) as u64
+        let of_layers = |(shape, layers): (AttentionShape, usize)| {
+            let within_window = shape.window.map_or(f64::INFINITY, |window| self.sampled_tokens * window as f64);
+            self.read_tokens.min(within_window) * (layers as u64 * kv_bytes_per_layer(network, shape)) as f64
+        };
+        (weight_bytes + network.attention_shapes().into_iter().map(of_layers).sum::<f64>()) as u64
     }
 }

@@ -7,41 +7,19 @@ use bevy_app::App;
 use bevy_ecs::prelude::{Commands, Entity, Name};
 use tch::{Kind, Tensor};
 use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::{Model, Network};
+use tidepool_model::Model;
 use tidepool_world::{Access, Footprint, ResourceKind, Stage, WeightVersion};
 
-use crate::limits::spare_pages;
-use crate::{DecodeEstimate, Engine, EngineLimits, Sampling};
+use crate::cache::CachePool;
+use crate::decoder::Decoder;
+use crate::demand::Demand;
+use crate::engine::Engine;
+use crate::estimate::DecodeEstimate;
+use crate::limits::EngineLimits;
+use crate::request::Sampling;
 
 /// Feeds an engine until its work is done, and outputs the result. It is called again if its job is retried.
 pub type Driver = Arc<dyn Fn(&mut Engine<'_>, &mut StageContext<'_>) -> Result<()> + Send + Sync>;
-
-/// The most that a driver asks of its engine.
-#[derive(Debug, Clone, Copy)]
-pub struct Demand {
-    /// All the tokens of all the sequences.
-    pub tokens: usize,
-    /// Those among them that are given, and not sampled.
-    pub given_tokens: usize,
-    /// The tokens of the longest sequence, which the cache has room for.
-    pub longest: usize,
-    /// The sequences.
-    pub completions: usize,
-}
-
-impl Demand {
-    /// That of `group_size` completions of each prompt.
-    pub fn of_groups(prompt_lengths: &[usize], group_size: usize, max_new_tokens: usize) -> Self {
-        let (given_tokens, completions) = (prompt_lengths.iter().sum(), prompt_lengths.len() * group_size);
-        let longest = prompt_lengths.iter().max().unwrap_or(&0) + max_new_tokens;
-        Self {
-            tokens: completions.saturating_mul(max_new_tokens).saturating_add(given_tokens),
-            given_tokens,
-            longest,
-            completions,
-        }
-    }
-}
 
 /// A job's worth of generation.
 #[derive(Clone)]
@@ -60,12 +38,14 @@ pub struct Generation {
 
 struct AllocateCache {
     cache: Entity,
-    shape: [i64; 5],
+    /// By pool.
+    shapes: Vec<[i64; 5]>,
     kind: Kind,
 }
 
 struct Generate {
     generation: Generation,
+    pools: Vec<CachePool>,
     cache: Entity,
 }
 
@@ -82,26 +62,24 @@ impl Generation {
         let Demand { tokens: most_tokens, given_tokens, longest, completions } = self.demand;
         // Beyond this, pages would only keep what finished sequences left behind.
         let pages = self.limits.kv_cache_tokens.min(most_tokens).min(longest.saturating_mul(self.limits.decode_slots));
+        let mut pools = self.limits.pools(&network);
+        pools.iter_mut().for_each(|pool| pool.tokens = pool.tokens.min(pages));
         self.limits.kv_cache_tokens = pages;
         self.limits.decode_slots = self.limits.decode_slots.min(completions).max(1);
 
-        let footprint = Footprint::new(ResourceKind::KV_CACHE, EngineLimits::cache_bytes(&network, pages));
+        let footprint = Footprint::new(ResourceKind::KV_CACHE, pools.iter().map(|pool| pool.bytes(&network)).sum());
         let cache = commands.spawn((Name::new("KV cache"), footprint, version)).id();
-        let used = EngineLimits {
-            // A sequence that was set aside may have to be computed again in full.
-            prompt_tokens_per_pass: self.limits.prompt_tokens_per_pass.min(if pages < most_tokens {
-                most_tokens
-            } else {
-                given_tokens
-            }),
-            ..self.limits
-        };
-        let (weights, scratch_bytes) =
-            (self.model.all_resources(), used.scratch_bytes(&network, &self.sampling, longest));
+        // A sequence that was set aside for want of pages may have to be computed again in full.
+        let may_run_out = pools.iter().any(|pool| pool.tokens < most_tokens);
+        let most_prompt_tokens = if may_run_out { most_tokens } else { given_tokens };
+        let prompt_tokens_per_pass = self.limits.prompt_tokens_per_pass.min(most_prompt_tokens);
+        let used = EngineLimits { prompt_tokens_per_pass, ..self.limits };
+        let scratch_bytes = used.scratch_bytes(&network, &self.sampling, longest);
+        let weights = self.model.all_resources();
+        let shapes = pools.iter().map(|pool| pool.tensor_shape(&network)).collect();
         [
-            Stage::new(AllocateCache { cache, shape: cache_shape(&network, pages), kind: network.kind })
-                .needs(Access::Create, [cache]),
-            Stage::new(Generate { generation: self, cache })
+            Stage::new(AllocateCache { cache, shapes, kind: network.kind }).needs(Access::Create, [cache]),
+            Stage::new(Generate { generation: self, pools, cache })
                 .needs(Access::Read, weights)
                 .needs(Access::Consume, [cache])
                 .costs(estimate.flops(&network), scratch_bytes)
@@ -110,24 +88,20 @@ impl Generation {
     }
 }
 
-fn cache_shape(network: &Network, tokens: usize) -> [i64; 5] {
-    let pages = tokens + spare_pages(network);
-    let architecture = &network.architecture;
-    [architecture.num_hidden_layers as i64, 2, pages as i64, network.kv_heads(), architecture.head_dim]
-}
-
 /// Registers the kernels of generation.
 pub fn register_kernels(app: &mut App) {
     app.register_kernel(allocate_cache).register_kernel(generate);
 }
 
 fn allocate_cache(stage: &AllocateCache, context: &mut StageContext<'_>) -> Result<()> {
-    context.create(stage.cache, Tensor::empty(stage.shape, (stage.kind, context.device())))
+    let options = (stage.kind, context.device());
+    context.create(stage.cache, Vec::from_iter(stage.shapes.iter().map(|shape| Tensor::empty(shape, options))))
 }
 
-fn generate(Generate { generation, cache }: &Generate, context: &mut StageContext<'_>) -> Result<()> {
+fn generate(Generate { generation, pools, cache }: &Generate, context: &mut StageContext<'_>) -> Result<()> {
     let Generation { model, driver, limits, demand, .. } = generation;
-    let mut engine = Engine::new(model, &context.tensor_mut(*cache)?, *limits, demand.longest, context)?;
+    let tensors = Vec::from_iter(context.write(*cache)?.tensors.iter().map(Tensor::shallow_clone));
+    let mut engine = Engine::new(Decoder::view(model, pools, &tensors, context)?, *limits, demand.longest);
     driver(&mut engine, context)?;
     context.metrics().add("timing/generate_flops", engine.flops() as f64);
     Ok(())

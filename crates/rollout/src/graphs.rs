@@ -12,9 +12,10 @@ use tidepool_model::Network;
 use tidepool_torch::{release_cached_memory, upload_into};
 
 use crate::attention::InPlaceAttention;
-use crate::decoder::{Decoder, Rows};
+use crate::decoder::Decoder;
+use crate::limits::EngineLimits;
 use crate::sampler::{draw_requests, read_draws};
-use crate::{Chunk, Draw, EngineLimits};
+use crate::scheduler::{Chunk, Draw};
 
 pub(crate) struct DecodeGraphs {
     /// By their rows.
@@ -24,12 +25,11 @@ pub(crate) struct DecodeGraphs {
     warm: BTreeSet<usize>,
     buffers: Buffers,
     gpu: usize,
-    spare_page: u32,
 }
 
 /// What every graph reads and writes.
 struct Buffers {
-    /// The requests for draws, then the rows, then the plan of attention.
+    /// The requests for draws, then the rows, then the plan of each pool's attention.
     inputs: Tensor,
     /// A sampled token for each slot.
     results: Tensor,
@@ -45,24 +45,19 @@ impl DecodeGraphs {
     }
 
     /// None if they do not [`suit`](Self::suit) the model.
-    pub fn new(
-        decoder: &Decoder<'_>,
-        attention: &InPlaceAttention,
-        limits: EngineLimits,
-        spare_page: u32,
-    ) -> Option<Self> {
+    pub fn new(decoder: &Decoder<'_>, attention: &[InPlaceAttention], limits: EngineLimits) -> Option<Self> {
         let Device::Cuda(gpu) = decoder.device else { return None };
         if !Self::suit(decoder.network) {
             return None;
         }
         let slots = limits.decode_slots;
-        let most_words = slots * (DrawRequest::WORDS + Rows::WORDS) + attention.num_words(slots);
+        let most_words: i64 = input_lengths(decoder, attention, slots, slots).iter().sum();
         let buffers = Buffers {
-            inputs: Tensor::empty(most_words as i64, (Kind::Int64, decoder.device)),
+            inputs: Tensor::empty(most_words, (Kind::Int64, decoder.device)),
             results: Tensor::empty([slots as i64, SampledToken::WORDS as i64], (Kind::Double, decoder.device)),
             slots,
         };
-        Some(Self { graphs: BTreeMap::new(), pool: None, warm: BTreeSet::new(), buffers, gpu, spare_page })
+        Some(Self { graphs: BTreeMap::new(), pool: None, warm: BTreeSet::new(), buffers, gpu })
     }
 
     /// Whether a graph can compute `chunks`.
@@ -74,7 +69,7 @@ impl DecodeGraphs {
     pub fn step(
         &mut self,
         decoder: &Decoder<'_>,
-        attention: &mut InPlaceAttention,
+        attention: &mut [InPlaceAttention],
         chunks: &[&Chunk<'_>],
     ) -> Result<Vec<Draw>> {
         let slots = self.buffers.slots;
@@ -84,8 +79,8 @@ impl DecodeGraphs {
         requests.resize(slots, DrawRequest::SKIPPED);
 
         let mut words = Vec::from_iter(requests.as_flattened().iter().map(|word| word.to_bits().cast_signed()));
-        words.extend(Rows::words(chunks, num_rows, self.spare_page));
-        words.extend(attention.plan(chunks, num_rows));
+        words.extend(decoder.row_words(chunks, num_rows));
+        words.extend(attention.iter_mut().flat_map(|of_pool| of_pool.plan(chunks, num_rows)));
         upload_into(&self.buffers.inputs.narrow(0, 0, words.len() as i64), &Tensor::from_slice(&words));
 
         if self.warm.insert(num_rows) {
@@ -96,7 +91,7 @@ impl DecodeGraphs {
         read_draws(&self.buffers.results.narrow(0, 0, num_draws as i64))
     }
 
-    fn graph_for(&mut self, decoder: &Decoder<'_>, attention: &InPlaceAttention, num_rows: usize) -> Result<&Graph> {
+    fn graph_for(&mut self, decoder: &Decoder<'_>, attention: &[InPlaceAttention], num_rows: usize) -> Result<&Graph> {
         if !self.graphs.contains_key(&num_rows) {
             // Smaller graphs reuse the blocks of a pool's first. A larger one would add its own to them.
             if self.graphs.keys().all(|&captured| captured < num_rows) {
@@ -130,18 +125,26 @@ impl Drop for DecodeGraphs {
 
 impl Buffers {
     /// Queues the step of `num_rows` that the inputs describe.
-    fn compute(&self, decoder: &Decoder<'_>, attention: &InPlaceAttention, num_rows: usize) -> Result<()> {
-        let lengths = [self.slots * DrawRequest::WORDS, num_rows * Rows::WORDS, attention.num_words(num_rows)];
-        let lengths = lengths.map(|length| length as i64);
+    fn compute(&self, decoder: &Decoder<'_>, attention: &[InPlaceAttention], num_rows: usize) -> Result<()> {
+        let lengths = input_lengths(decoder, attention, self.slots, num_rows);
         let parts = self.inputs.narrow(0, 0, lengths.iter().sum()).split_with_sizes(lengths, 0);
         let requests = parts[0].view_dtype(Kind::Double).view([-1, DrawRequest::WORDS as i64]);
-        let rows = Rows::view(&parts[1]);
-        let paged = attention.start(&parts[2], &rows.pages);
+        let rows = decoder.rows(&parts[1]);
+        let start = |(pool, of_pool): (usize, &InPlaceAttention)| of_pool.start(&parts[2 + pool], &rows.pages[pool]);
+        let paged = Vec::from_iter(attention.iter().enumerate().map(start));
 
-        let hidden = decoder.hidden(&rows, |queries, keys, values| paged.attend(queries, keys, values))?;
+        let hidden =
+            decoder.hidden(&rows, |queries, layer| paged[layer.pool].attend(queries, &layer.keys, &layer.values))?;
         decoder.network.kernels.sample_tokens(&decoder.head.logits(&hidden)?, &requests, &self.results);
         Ok(())
     }
+}
+
+/// The lengths of the parts of the inputs of a step of `num_rows`.
+fn input_lengths(decoder: &Decoder<'_>, attention: &[InPlaceAttention], slots: usize, num_rows: usize) -> Vec<i64> {
+    let plans = attention.iter().map(|of_pool| of_pool.num_words(num_rows));
+    let lengths = [slots * DrawRequest::WORDS, num_rows * decoder.words_per_row()].into_iter().chain(plans);
+    lengths.map(|length| length as i64).collect()
 }
 
 /// The rows to which `num_rows` are padded. A few rows cost no more than one, since the weights are read once for all.

@@ -4,24 +4,28 @@
 //! tensors, and a [`Driver`] feeds it: with a batch, the turns of episodes, or a server's requests.
 
 mod attention;
+mod cache;
 mod completer;
 mod decoder;
+mod demand;
 mod engine;
 mod estimate;
 mod generate;
 mod graphs;
 mod limits;
-mod page_table;
+mod pass_memory;
 mod request;
 mod runner;
 mod sampler;
 mod scheduler;
 pub mod updates;
 
+pub use cache::WindowCache;
 pub use completer::{Completer, Ended};
+pub use demand::Demand;
 pub use engine::Engine;
 pub use estimate::{ConcurrencyLimit, DecodeEstimate};
-pub use generate::{Demand, Driver, Generation, register_kernels};
+pub use generate::{Driver, Generation, register_kernels};
 pub use limits::EngineLimits;
 pub use request::{Completion, Completions, FinishReason, Request, Sampling, StopStrings};
 pub use sampler::sample;

@@ -7,27 +7,31 @@ use tidepool_model::Network;
 use tidepool_torch::{indices, to_vec};
 
 use crate::attention::{CopiedAttention, FlashPrefill, InPlaceAttention};
-use crate::decoder::{Decoder, Rows};
+use crate::decoder::{CachedLayer, Decoder};
 use crate::graphs::DecodeGraphs;
+use crate::limits::EngineLimits;
 use crate::sampler::sample_chunks;
-use crate::{Chunk, Draw, EngineLimits, ForwardBatch};
+use crate::scheduler::{Chunk, Draw, ForwardBatch};
 
 pub(crate) struct Runner<'a> {
     /// First, so that the graphs are dropped before the tensors that they read.
     graphs: Option<DecodeGraphs>,
-    in_place: Option<InPlaceAttention>,
+    /// One for each pool of the cache, if the model can attend in place.
+    in_place: Option<Vec<InPlaceAttention>>,
+    prefills_by_flash: bool,
     decoder: Decoder<'a>,
     longest: usize,
-    spare_page: u32,
 }
 
 impl<'a> Runner<'a> {
     /// A runner for sequences of up to `longest` tokens.
     pub fn new(decoder: Decoder<'a>, limits: EngineLimits, longest: usize) -> Self {
-        let spare_page = limits.kv_cache_tokens as u32;
-        let in_place = InPlaceAttention::new(decoder.network, limits.decode_slots, longest, decoder.device);
-        let graphs = in_place.as_ref().and_then(|in_place| DecodeGraphs::new(&decoder, in_place, limits, spare_page));
-        Self { graphs, in_place, decoder, longest, spare_page }
+        let of_pool = |&pool| InPlaceAttention::new(pool, limits.decode_slots, longest, decoder.device);
+        let in_place: Option<Vec<_>> =
+            if InPlaceAttention::suits(decoder.network) { decoder.pools.iter().map(of_pool).collect() } else { None };
+        let graphs = in_place.as_ref().and_then(|in_place| DecodeGraphs::new(&decoder, in_place, limits));
+        let prefills_by_flash = in_place.is_some() && FlashPrefill::suits(decoder.network);
+        Self { graphs, in_place, prefills_by_flash, decoder, longest }
     }
 
     pub fn network(&self) -> &'a Network {
@@ -49,7 +53,7 @@ impl<'a> Runner<'a> {
 
     fn launch_each_kernel(&mut self, chunks: &[&Chunk<'_>]) -> Result<Vec<Draw>> {
         // The chunks for flash attention go last, so that each kind of attention has neighbouring rows.
-        let takes_flash = |chunk: &Chunk<'_>| self.in_place.is_some() && FlashPrefill::takes(self.network(), chunk);
+        let takes_flash = |chunk: &Chunk<'_>| self.prefills_by_flash && FlashPrefill::takes(chunk);
         let (mut order, for_flash): (Vec<_>, Vec<_>) = (0..chunks.len()).partition(|&at| !takes_flash(chunks[at]));
         let num_others = order.len();
         order.extend(for_flash);
@@ -74,22 +78,28 @@ impl<'a> Runner<'a> {
 
     /// The last residual stream of `chunks`, of which those from `first_flash` on take flash attention.
     fn hidden(&mut self, chunks: &[&Chunk<'_>], first_flash: usize) -> Result<Tensor> {
-        let device = self.decoder.device;
+        let decoder = &self.decoder;
+        let device = decoder.device;
         let count_rows = |chunks: &[&Chunk<'_>]| chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
-        let rows = Rows::view(&indices(Rows::words(chunks, count_rows(chunks), self.spare_page), device));
+        let rows = decoder.rows(&indices(decoder.row_words(chunks, count_rows(chunks)), device));
         let Some(in_place) = &mut self.in_place else {
-            let attention = CopiedAttention::new(chunks, device);
-            return self.decoder.hidden(&rows, |queries, keys, values| attention.attend(queries, keys, values));
+            let by_pool = Vec::from_iter(decoder.pools.iter().map(|pool| CopiedAttention::new(chunks, pool, device)));
+            return decoder
+                .hidden(&rows, |queries, layer| by_pool[layer.pool].attend(queries, &layer.keys, &layer.values));
         };
 
         let (short, long) = chunks.split_at(first_flash);
         let num_short = count_rows(short);
-        let paged = (num_short > 0).then(|| {
-            let words = indices(in_place.plan(short, num_short), device);
-            in_place.start(&words, &rows.pages.narrow(0, 0, num_short as i64))
-        });
-        let flash = FlashPrefill::new(long, num_short, self.longest, device);
-        self.decoder.hidden(&rows, |queries, keys, values| {
+        let mut by_pool = Vec::new();
+        for ((pool, in_place), pages) in decoder.pools.iter().zip(in_place).zip(&rows.pages) {
+            let paged = (num_short > 0).then(|| {
+                let words = indices(in_place.plan(short, num_short), device);
+                in_place.start(&words, &pages.narrow(0, 0, num_short as i64))
+            });
+            by_pool.push((paged, FlashPrefill::new(long, pool, num_short, self.longest, device)));
+        }
+        decoder.hidden(&rows, |queries, CachedLayer { pool, keys, values, .. }| {
+            let (paged, flash) = &by_pool[*pool];
             let of_short =
                 paged.iter().map(|paged| paged.attend(&queries.narrow(0, 0, num_short as i64), keys, values));
             let mut parts = Vec::from_iter(of_short.chain(flash.attend(queries, keys, values)));

@@ -8,15 +8,17 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use tidepool_config::RandomKey;
+use tidepool_kernels::first_visible;
 
-use crate::page_table::PageTable;
-use crate::{Completion, EngineLimits, FinishReason, Request, Sampling};
+use crate::cache::{CachePool, CacheTables, SequencePages, WindowCache};
+use crate::limits::EngineLimits;
+use crate::request::{Completion, FinishReason, Request, Sampling};
 
 /// Decides what each forward pass computes. Call [`plan`](Self::plan) and [`apply`](Self::apply) in turn.
 #[derive(Debug)]
 pub struct Scheduler {
     limits: EngineLimits,
-    table: PageTable,
+    table: CacheTables,
     waiting: VecDeque<Branch>,
     /// Oldest first.
     running: Vec<Branch>,
@@ -40,13 +42,25 @@ pub struct Chunk<'a> {
     pub tokens: &'a [u32],
     /// The page of each token of the sequence so far, these included.
     pub pages: &'a [u32],
+    /// Each sliding window has a list like `pages`. Only the entries of tokens that one of these sees mean anything.
+    pub window_pages: Vec<&'a [u32]>,
     /// A uniform number for each token to be sampled after the last of these. Empty in the middle of a prompt.
     pub uniforms: Vec<f32>,
     /// How they are sampled.
     pub sampling: &'a Sampling,
 }
 
-impl Chunk<'_> {
+impl<'a> Chunk<'a> {
+    /// Its list of pages in `pool`.
+    pub(crate) fn pages_in(&self, pool: &CachePool) -> &'a [u32] {
+        pool.window_index.map_or(self.pages, |index| self.window_pages[index])
+    }
+
+    /// The pages in `pool` that any of its tokens sees. The last are those of its own tokens.
+    pub(crate) fn context_in(&self, pool: &CachePool) -> &'a [u32] {
+        &self.pages_in(pool)[first_visible(self.positions().start, pool.shape.window)..]
+    }
+
     /// Where its tokens are in the sequence.
     pub fn positions(&self) -> Range<usize> {
         self.pages.len() - self.tokens.len()..self.pages.len()
@@ -73,7 +87,7 @@ pub struct TokenOutput {
     pub request: usize,
     /// The index of its key.
     pub member: usize,
-    /// The token.
+    /// The token that was sampled.
     pub draw: Draw,
     /// The whole completion, if this ends it.
     pub ended: Option<Completion>,
@@ -90,7 +104,7 @@ struct Branch {
     /// The prompt, then what has been sampled.
     tokens: Vec<u32>,
     /// The pages of the first tokens.
-    pages: Vec<u32>,
+    pages: SequencePages,
     /// How many of those pages the pass in progress fills.
     scheduled: usize,
     logprobs: Vec<f32>,
@@ -99,14 +113,14 @@ struct Branch {
 
 impl Branch {
     fn samples_now(&self) -> bool {
-        self.scheduled > 0 && self.pages.len() == self.tokens.len()
+        self.scheduled > 0 && self.pages.all.len() == self.tokens.len()
     }
 }
 
 impl Scheduler {
-    /// A scheduler with nothing to do.
-    pub fn new(limits: EngineLimits) -> Self {
-        let table = PageTable::new(limits.kv_cache_tokens);
+    /// A scheduler with nothing to do, for a model with these sliding `windows`.
+    pub fn new(limits: EngineLimits, windows: &[WindowCache]) -> Self {
+        let table = CacheTables::new(limits.kv_cache_tokens, windows);
         Self { limits, table, waiting: VecDeque::new(), running: Vec::new(), last_sequence: 0 }
     }
 
@@ -120,7 +134,7 @@ impl Scheduler {
             sampling: sampling.clone(),
             members: members.into(),
             tokens: prompt.clone(),
-            pages: Vec::new(),
+            pages: self.table.no_pages(),
             scheduled: 0,
             logprobs: Vec::new(),
             total_entropy: 0.0,
@@ -142,6 +156,9 @@ impl Scheduler {
 
     /// The next pass, or None when every completion has ended.
     pub fn plan(&mut self) -> Option<ForwardBatch<'_>> {
+        for branch in &mut self.running {
+            self.table.slide(&mut branch.pages);
+        }
         let mut prompt_budget = self.limits.prompt_tokens_per_pass;
         let mut slots_in_use = self.running.iter().map(|branch| branch.members.len()).sum();
         let mut short_of_pages = false;
@@ -154,7 +171,7 @@ impl Scheduler {
             }
             if let Some(branch) = self.running.get_mut(index) {
                 branch.scheduled = wanted;
-                for &token in &branch.tokens[branch.pages.len()..][..wanted] {
+                for &token in &branch.tokens[branch.pages.all.len()..][..wanted] {
                     self.table.allocate(&mut branch.pages, token);
                 }
             }
@@ -163,11 +180,12 @@ impl Scheduler {
         let chunks = self.running.iter().filter(|branch| branch.scheduled > 0).map(|branch| {
             let sampling = if branch.samples_now() { &branch.members[..] } else { &[] };
             let uniforms = sampling.iter().map(|(_, key)| key.with(branch.logprobs.len() as u64).uniform()).collect();
-            let end = branch.pages.len();
+            let end = branch.pages.all.len();
             Chunk {
                 sequence: branch.sequence,
                 tokens: &branch.tokens[end - branch.scheduled..end],
-                pages: &branch.pages,
+                pages: &branch.pages.all,
+                window_pages: branch.pages.windows.iter().map(|window| &window.pages[..]).collect(),
                 uniforms,
                 sampling: &branch.sampling,
             }
@@ -177,7 +195,8 @@ impl Scheduler {
 
     /// Takes one draw for each uniform number of the last pass, in order.
     pub fn apply(&mut self, draws: Vec<Draw>) -> Vec<TokenOutput> {
-        let (mut draws, mut progress) = (draws.into_iter(), Vec::new());
+        let mut draws = draws.into_iter();
+        let mut progress = Vec::new();
         for mut branch in std::mem::take(&mut self.running) {
             if !branch.samples_now() {
                 self.running.push(branch);
@@ -203,8 +222,9 @@ impl Scheduler {
 
     fn admit(&mut self, slots_in_use: &mut usize) -> bool {
         let Some(next) = self.waiting.front() else { return false };
-        let has_room = *slots_in_use + next.members.len() <= self.limits.decode_slots
-            && self.table.available() >= next.tokens.len() + *slots_in_use + next.members.len();
+        let slots_wanted = *slots_in_use + next.members.len();
+        let has_room = slots_wanted <= self.limits.decode_slots
+            && self.table.has_room_for(next.tokens.len(), self.limits.prompt_tokens_per_pass, slots_wanted);
         if !has_room && !self.running.is_empty() {
             return false;
         }
@@ -223,15 +243,16 @@ impl Scheduler {
     fn tokens_to_compute(&mut self, index: usize, prompt_budget: &mut usize) -> usize {
         let Branch { tokens, pages, .. } = &mut self.running[index];
         // The last token is always computed, because its logits are not cached.
-        while pages.len() + 1 < tokens.len() {
-            let token = tokens[pages.len()];
-            if !self.table.reuse(pages, token) {
-                let taken = (tokens.len() - pages.len()).min(*prompt_budget);
-                *prompt_budget -= taken;
-                return taken;
-            }
+        let cacheable = &tokens[..tokens.len() - 1];
+        if pages.all.len() < cacheable.len() {
+            self.table.reuse(pages, cacheable);
         }
-        1
+        if pages.all.len() == cacheable.len() {
+            return 1;
+        }
+        let taken = (tokens.len() - pages.all.len()).min(*prompt_budget);
+        *prompt_budget -= taken;
+        taken
     }
 
     /// Frees the pages of the newest branch. It loses nothing else, and later recomputes what was evicted.

@@ -2,15 +2,14 @@
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use bevy_app::App;
 use bevy_ecs::prelude::Entity;
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_kernels::annotate;
-use tidepool_model::{Embedding, LayerActivations, PerShard, Scores, Shard};
+use tidepool_model::{Embedding, HeadGradients, PerShard, Scores, Shard};
 
-use crate::Pass;
-use crate::forward::run_layer;
+use crate::pass::Pass;
 
 pub(crate) struct HeadBackward {
     pub pass: Arc<Pass>,
@@ -41,7 +40,8 @@ fn head_backward(
     HeadBackward { pass, gradients, d_scores, kept }: &HeadBackward,
     context: &mut StageContext<'_>,
 ) -> Result<()> {
-    let (hidden, nodes) = (context.tensor(pass.hidden)?, pass.head_nodes(context.device()));
+    let hidden = context.tensor(pass.hidden)?;
+    let nodes = pass.head_nodes(context.device());
     if pass.slice.rows.is_empty() {
         *context.write(pass.hidden)? = hidden.zeros_like().into();
         return Ok(());
@@ -52,16 +52,12 @@ fn head_backward(
     };
     let gradients = pass.model.gradients(gradients, pass.model.network.architecture.head_shards(), context)?;
     let d_scores = Vec::from_iter(context.read(*d_scores)?.tensors.iter().map(|all| pass.slice.of_targets(all)));
-    let (rows, targets) = (hidden.index_select(0, &nodes), pass.targets(context.device()));
+    let rows = hidden.index_select(0, &nodes);
+    let targets = pass.targets(context.device());
     let d_rows = if pass.gives_tokens() {
         let scores = pass.slice.of_scores(&Scores::view(&context.read(pass.scores)?.tensors));
-        pass.model.head(context)?.backward(
-            &gradients,
-            &rows,
-            &targets,
-            (&scores, logits),
-            (&d_scores[0], d_scores.get(1)),
-        )?
+        let d_scores = HeadGradients { logprobs: &d_scores[0], entropies: d_scores.get(1) };
+        pass.model.head(context)?.backward(&gradients, &rows, &targets, &scores, logits, d_scores)?
     } else {
         pass.model.scalar_head(context)?.backward(&gradients, &rows, &targets.tokens.rows, &d_scores[0])?
     };
@@ -71,20 +67,18 @@ fn head_backward(
 }
 
 fn layer_backward(stage: &LayerBackward, context: &mut StageContext<'_>) -> Result<()> {
-    let (pass, layer) = (&stage.pass, stage.pass.model.layer(stage.index, context)?);
-    let gradients = pass.model.gradients(&stage.gradients, [Shard::Layer(stage.index)], context)?;
-    let ((rotary, masks), kernel) = (pass.rotary_and_masks(context)?, pass.attention_kernel());
-    let mut saved = std::mem::take(&mut context.write(stage.saved)?.tensors);
+    let pass = &stage.pass;
+    let shard = Shard::Layer(stage.index);
+    let layer = pass.model.layer(stage.index, context)?;
+    let mixing = pass.mixing(stage.index, context)?;
+    let gradients = pass.model.network.view(shard, &pass.model.gradients(&stage.gradients, [shard], context)?);
+    let mut activations = std::mem::take(&mut context.write(stage.saved)?.tensors);
     if pass.settings.recompute {
-        (_, saved) = run_layer(pass, stage.index, saved.remove(0), context)?;
+        (_, activations) = layer.forward_keeping(activations.remove(0), mixing.as_mixing())?;
     }
-    let log_totals = saved.pop().context("the layer saved nothing")?;
-    let (activations, mut d_hidden) = (LayerActivations::from_tensors(saved)?, context.tensor_mut(pass.hidden)?);
-    layer.backward(&gradients, activations, &rotary, &mut d_hidden, |heads, attended, d_attended| {
-        let (slice, heads) = (&pass.slice, pass.slice.spread(heads)?);
-        let (attended, d_attended) = (slice.spread_queries(attended)?, slice.spread_queries(d_attended)?);
-        slice.collect(&pass.batch.attention.backward(kernel, &masks, &heads, (&attended, &log_totals), &d_attended))
-    })
+    let d_input = layer.backward(&gradients, activations, mixing.as_mixing(), context.tensor_mut(pass.hidden)?)?;
+    *context.write(pass.hidden)? = d_input.into();
+    Ok(())
 }
 
 fn embedding_backward(

@@ -11,47 +11,48 @@ use std::ops::Range;
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 use tidepool_collective::ProcessGroup;
-use tidepool_model::{Heads, Model, Network, Scores};
+use tidepool_model::{AttentionShape, Heads, Scores};
 use tidepool_torch::indices;
 
-use crate::MicroBatch;
+use crate::micro_batch::MicroBatch;
 
 /// One rank's slice of a micro-batch. Alone, it is all of it.
 #[derive(Debug, Clone)]
 pub(crate) struct Slice {
     process_group: ProcessGroup,
-    /// N.
+    /// The nodes of the whole tree.
     all_nodes: usize,
-    /// M. Past the tree's end, the last slices are filled with nodes that nothing sees or trains.
+    /// The nodes of each slice. Past the tree's end, the last slices are filled with nodes that nothing sees or trains.
     width: usize,
     /// Which of the batch's head rows are here.
     pub rows: Range<usize>,
-    /// How many each rank has.
+    /// How many head rows each rank has.
     row_counts: Vec<i64>,
-    /// Which of the batch's targets those predict.
+    /// Which of the batch's targets its rows predict.
     pub targets: Vec<usize>,
     all_targets: usize,
-    /// Query heads, and key-value heads.
-    heads: [i64; 2],
+}
+
+/// The trade of one layer's slices for heads, and back.
+pub(crate) struct HeadExchange<'a> {
+    slice: &'a Slice,
+    shape: AttentionShape,
     /// How many copies are made of each key-value head, so that there are enough to share out evenly.
     copies: i64,
 }
 
 impl Slice {
-    pub fn new(Model { network, mesh, .. }: &Model, batch: &MicroBatch) -> Self {
-        let (process_group, all_nodes) = (mesh.context.clone(), batch.tree.tokens.len());
+    /// This rank's slice of `batch`, among the ranks of `process_group`.
+    pub fn new(process_group: &ProcessGroup, batch: &MicroBatch) -> Self {
+        let all_nodes = batch.tree.tokens.len();
         let width = all_nodes.div_ceil(process_group.size());
-        let first_row = |index: usize| batch.head_nodes.partition_point(|&node| node < index * width);
+        let first_row = |rank: usize| batch.head_nodes.partition_point(|&node| node < rank * width);
         let rows = first_row(process_group.index())..first_row(process_group.index() + 1);
         let all_targets = batch.target_rows.len();
         Self {
-            row_counts: (0..process_group.size())
-                .map(|index| (first_row(index + 1) - first_row(index)) as i64)
-                .collect(),
+            row_counts: (0..process_group.size()).map(|rank| (first_row(rank + 1) - first_row(rank)) as i64).collect(),
             targets: (0..all_targets).filter(|&target| rows.contains(&batch.target_rows[target])).collect(),
-            heads: [network.heads(), network.kv_heads()],
-            copies: share_heads(network, process_group.size()).0,
-            process_group,
+            process_group: process_group.clone(),
             all_nodes,
             width,
             rows,
@@ -59,12 +60,9 @@ impl Slice {
         }
     }
 
-    /// What the trade for heads adds to a layer's scratch, for each node of a slice among `ranks`.
-    pub fn scratch_per_node(network: &Network, ranks: usize) -> u64 {
-        // The inputs, the output and the gradient of each, and a collective's copies of the largest.
-        const TENSORS: u64 = 12;
-        let heads = share_heads(network, ranks).1 as u64 * ranks as u64;
-        u64::from(ranks > 1) * TENSORS * heads * network.architecture.head_dim as u64 * size_of::<f32>() as u64
+    /// The trade for a layer whose attention has `shape`.
+    pub fn head_exchange(&self, shape: AttentionShape) -> HeadExchange<'_> {
+        HeadExchange { slice: self, shape, copies: share_heads(shape, self.process_group.size()).copies }
     }
 
     pub fn first_node(&self) -> usize {
@@ -106,6 +104,22 @@ impl Slice {
         });
         [self.process_group.sum(PURPOSE, by_target)].into_iter().chain(by_row).collect()
     }
+}
+
+impl HeadExchange<'_> {
+    /// What the trade adds to a layer's scratch, for each node of a slice among `ranks`.
+    pub fn scratch_per_node(shape: AttentionShape, ranks: usize) -> u64 {
+        // The inputs, the output and the gradient of each, and a collective's copies of the largest.
+        const TENSORS: u64 = 12;
+        let heads = share_heads(shape, ranks).own_heads as u64 * ranks as u64;
+        u64::from(ranks > 1) * TENSORS * heads * shape.head_dim as u64 * size_of::<f32>() as u64
+    }
+
+    /// What the heads of zeros add to the log totals that a layer saves, for each node of a slice among `ranks`.
+    pub fn padding_per_node(shape: AttentionShape, ranks: usize) -> u64 {
+        let padding_heads = share_heads(shape, ranks).own_heads * ranks as i64 - shape.heads;
+        padding_heads as u64 * size_of::<f32>() as u64
+    }
 
     /// From all the heads of this slice to some heads of the whole tree.
     pub fn spread(&self, Heads { queries, keys, values }: &Heads) -> Result<Heads> {
@@ -113,25 +127,25 @@ impl Slice {
         Ok(Heads { queries: self.spread_queries(queries)?, keys: keys?, values: values? })
     }
 
-    /// The same for anything shaped like the queries.
+    /// Like [`spread`](Self::spread), for anything shaped like the queries.
     pub fn spread_queries(&self, queries: &Tensor) -> Result<Tensor> {
-        self.to_tree(queries, self.heads[0] / self.heads[1] / self.copies)
+        self.to_tree(queries, self.shape.heads / self.shape.kv_heads / self.copies)
     }
 
     /// The inverse of [`spread_queries`](Self::spread_queries).
     pub fn collect_queries(&self, queries: &Tensor) -> Result<Tensor> {
-        self.to_slice(queries, self.heads[0])
+        self.to_slice(queries, self.shape.heads)
     }
 
     /// The gradient of what [`spread`](Self::spread) took, from that of what it gave.
     pub fn collect(&self, Heads { queries, keys, values }: &Heads) -> Result<Heads> {
-        let [keys, values] = [keys, values].map(|heads| self.to_slice(heads, self.heads[1] * self.copies));
+        let [keys, values] = [keys, values].map(|heads| self.to_slice(heads, self.shape.kv_heads * self.copies));
         let [keys, values] = [keys?, values?].map(|heads| match self.copies {
             1 => heads,
             copies => heads.unflatten(1, [-1, copies]).sum_dim_intlist(2, false, None),
         });
         // Ranks may use different kernels, which give different types, and must send the same.
-        let kind = if self.process_group.is_alone() { queries.kind() } else { Kind::Float };
+        let kind = if self.slice.process_group.is_alone() { queries.kind() } else { Kind::Float };
         Ok(Heads { queries: self.collect_queries(&queries.to_kind(kind))?, keys, values })
     }
 
@@ -141,32 +155,53 @@ impl Slice {
 
     /// From [M, heads, D] to [N, own heads, D], where each `group` stays together. Heads of zeros make up the number.
     fn to_tree(&self, slice: &Tensor, group: i64) -> Result<Tensor> {
-        if self.process_group.is_alone() {
+        if self.slice.process_group.is_alone() {
             return Ok(slice.shallow_clone());
         }
-        let (ranks, heads) = (self.process_group.size() as i64, slice.size()[1]);
+        let ranks = self.slice.process_group.size() as i64;
+        let heads = slice.size()[1];
         let padded = slice.constant_pad_nd([0, 0, 0, (-heads).rem_euclid(ranks * group)]);
         let slices =
-            self.process_group.all_to_all("spread heads", &padded.unflatten(1, [ranks, -1]).transpose(0, 1))?;
-        Ok(slices.flatten(0, 1).narrow(0, 0, self.all_nodes as i64))
+            self.slice.process_group.all_to_all("spread heads", &padded.unflatten(1, [ranks, -1]).transpose(0, 1))?;
+        Ok(slices.flatten(0, 1).narrow(0, 0, self.slice.all_nodes as i64))
     }
 
-    /// And back, to [M, `heads`, D].
+    /// From [N, own heads, D] back to [M, `heads`, D].
     fn to_slice(&self, tree: &Tensor, heads: i64) -> Result<Tensor> {
-        if self.process_group.is_alone() {
+        if self.slice.process_group.is_alone() {
             return Ok(tree.shallow_clone());
         }
-        let padded =
-            tree.constant_pad_nd([0, 0, 0, 0, 0, (self.process_group.size() * self.width - self.all_nodes) as i64]);
-        let by_rank = self.process_group.all_to_all("collect heads", &padded.unflatten(0, [-1, self.width as i64]))?;
+        let padded = tree.constant_pad_nd([
+            0,
+            0,
+            0,
+            0,
+            0,
+            (self.slice.process_group.size() * self.slice.width - self.slice.all_nodes) as i64,
+        ]);
+        let by_rank = self
+            .slice
+            .process_group
+            .all_to_all("collect heads", &padded.unflatten(0, [-1, self.slice.width as i64]))?;
         Ok(by_rank.transpose(0, 1).flatten(1, 2).narrow(1, 0, heads).contiguous())
     }
 }
 
-/// The fewest copies of each key-value head that leave the fewest query heads to each of `ranks`, and how many that is.
-pub(crate) fn share_heads(network: &Network, ranks: usize) -> (i64, i64) {
-    let (kv_heads, group) = (network.kv_heads(), network.heads() / network.kv_heads());
-    let own_heads = |copies: i64| ((kv_heads * copies) as usize).div_ceil(ranks) as i64 * (group / copies);
-    let choices = (1..=group).filter(|copies| group % copies == 0).map(|copies| (copies, own_heads(copies)));
-    choices.min_by_key(|&(_, heads)| heads).expect("one copy is a choice")
+/// How ranks share out the heads of one layer.
+struct HeadShare {
+    /// The copies of each key-value head.
+    copies: i64,
+    /// The query heads that each rank attends with.
+    own_heads: i64,
+}
+
+/// The fewest copies of each key-value head that leave the fewest query heads to each of `ranks`.
+fn share_heads(shape: AttentionShape, ranks: usize) -> HeadShare {
+    let group = shape.heads / shape.kv_heads;
+    let with_copies = |copies: i64| {
+        let own_kv_heads = ((shape.kv_heads * copies) as usize).div_ceil(ranks) as i64;
+        HeadShare { copies, own_heads: own_kv_heads * (group / copies) }
+    };
+    let choices = (1..=group).filter(|copies| group % copies == 0).map(with_copies);
+    choices.min_by_key(|share| share.own_heads).expect("one copy is a choice")
 }

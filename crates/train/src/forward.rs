@@ -5,13 +5,13 @@ use std::sync::Arc;
 use anyhow::Result;
 use bevy_app::App;
 use bevy_ecs::prelude::Entity;
-use tch::{Kind, Tensor};
+use tch::Kind;
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_kernels::annotate;
-use tidepool_model::{Detail, Rotary, Scores, Shard};
+use tidepool_model::{Detail, Residual, Scores, Shard};
 
-use crate::Pass;
-use crate::pass::uses_flash;
+use crate::mixing::tree_geometry;
+use crate::pass::Pass;
 
 pub(crate) struct EmbeddingForward(pub Arc<Pass>);
 
@@ -35,78 +35,71 @@ pub(crate) fn register_kernels(app: &mut App) {
 
 fn embedding_forward(EmbeddingForward(pass): &EmbeddingForward, context: &mut StageContext<'_>) -> Result<()> {
     annotate(c"tidepool::micro_batch_start", || ());
-    let (network, device) = (&pass.model.network, context.device());
+    let device = context.device();
     context.create(pass.hidden, pass.model.embedding(context)?.forward(&pass.tokens(device))?)?;
-
-    let rope = &network.architecture.rope;
-    let positions = pass.slice.of_nodes(pass.batch.tree.positions.iter().copied(), device);
-    let Rotary { cos, sin } = Rotary::new(rope, &Rotary::frequencies(rope, device), &positions);
-    let masks = if uses_flash(network) { Vec::new() } else { pass.batch.attention.masks(network.kind, device) };
-    context.create(pass.geometry, Vec::from_iter([cos, sin].into_iter().chain(masks)))
+    context.create(pass.geometry, tree_geometry(&pass.model.network, &pass.batch, &pass.slice, device))
 }
 
 fn layer_forward(LayerForward { pass, index, saved }: &LayerForward, context: &mut StageContext<'_>) -> Result<()> {
     if *index == 0 {
-        let (key, flops) = match saved {
-            Some(_) => ("timing/train_flops", training_flops(pass)),
-            None => ("timing/score_flops", forward_flops(pass).iter().sum()),
+        let flops = ForwardFlops::of(pass);
+        let (key, total) = match saved {
+            Some(_) => ("timing/train_flops", flops.with_backward(pass)),
+            None => ("timing/score_flops", flops.projections + flops.attention + flops.head),
         };
-        context.metrics().add(key, flops as f64 / pass.ranks() as f64);
+        context.metrics().add(key, total as f64 / pass.ranks() as f64);
     }
+    let layer = pass.model.layer(*index, context)?;
+    let mixing = pass.mixing(*index, context)?;
     let input = context.tensor(pass.hidden)?;
-    let (output, activations) = run_layer(pass, *index, input.shallow_clone(), context)?;
+    let (output, activations) = if saved.is_some() && !pass.settings.recompute {
+        layer.forward_keeping(input, mixing.as_mixing())?
+    } else {
+        (layer.forward(Residual::new(input.shallow_clone()), mixing.as_mixing())?.into_sum(), vec![input])
+    };
     *context.write(pass.hidden)? = output.into();
-    saved.map_or(Ok(()), |saved| context.create(saved, if pass.settings.recompute { vec![input] } else { activations }))
+    saved.map_or(Ok(()), |saved| context.create(saved, activations))
 }
 
-/// The arithmetic of the whole pass's projections, attention and head. Adapters and padding are not counted.
-fn forward_flops(Pass { model, batch, .. }: &Pass) -> [u64; 3] {
-    let (network, positions) = (&model.network, &batch.tree.positions);
-    [
-        network.projection_flops(positions.len()),
-        network.attention_flops(positions.iter().map(|position| position + 1).sum()),
-        network.forward_flops(Shard::Head, batch.head_nodes.len()),
-    ]
+/// The arithmetic of a whole forward pass. Adapters and padding are not counted.
+struct ForwardFlops {
+    projections: u64,
+    attention: u64,
+    head: u64,
 }
 
-/// The same with the backward pass, which computes attention's scores again, and any logits that were not kept.
-fn training_flops(pass: &Pass) -> u64 {
-    let [projections, attention, head] = forward_flops(pass);
-    let (forward, of_weights) = (1 + u64::from(pass.settings.recompute), u64::from(pass.model.network.lora.is_none()));
-    let of_logits = 2 - u64::from(pass.keeps_logits());
-    projections * (forward + 1 + of_weights) + attention * (2 * forward + 5) / 2 + head * (of_logits + 1 + of_weights)
-}
+impl ForwardFlops {
+    fn of(pass: &Pass) -> Self {
+        let network = &pass.model.network;
+        let positions = &pass.batch.tree.positions;
+        Self {
+            projections: network.projection_flops(positions.len()),
+            attention: network.attention_flops(positions.iter().copied()),
+            head: network.forward_flops(Shard::Head, pass.batch.head_nodes.len()),
+        }
+    }
 
-/// The layer's output, and its activations followed by attention's log totals.
-pub(crate) fn run_layer(
-    pass: &Pass,
-    index: usize,
-    input: Tensor,
-    context: &StageContext<'_>,
-) -> Result<(Tensor, Vec<Tensor>)> {
-    let layer = pass.model.layer(index, context)?;
-    let ((rotary, masks), kernel) = (pass.rotary_and_masks(context)?, pass.attention_kernel());
-    let mut log_totals = None;
-    let (output, activations) = layer.forward(input, &rotary, |heads| {
-        let (attended, totals) = pass.batch.attention.forward(kernel, &masks, &pass.slice.spread(heads)?);
-        log_totals = Some(totals);
-        pass.slice.collect_queries(&attended)
-    })?;
-    Ok((output, activations.into_tensors().into_iter().chain(log_totals).collect()))
+    /// The total with the backward pass, which computes attention's scores again, and any logits that were not kept.
+    fn with_backward(&self, pass: &Pass) -> u64 {
+        let layer_forwards = 1 + u64::from(pass.settings.recompute);
+        let head_forwards = 2 - u64::from(pass.keeps_logits());
+        self.projections * (layer_forwards + pass.backward_products())
+            + self.attention * (2 * layer_forwards + 5) / 2
+            + self.head * (head_forwards + pass.backward_products())
+    }
 }
 
 fn head_forward(HeadForward { pass, detail, kept }: &HeadForward, context: &mut StageContext<'_>) -> Result<()> {
     let hidden = context.tensor(pass.hidden)?.index_select(0, &pass.head_nodes(context.device()));
-    let (targets, mut logits) = (pass.targets(context.device()), Vec::new());
+    let targets = pass.targets(context.device());
+    let mut logits = Vec::new();
     let scores = if pass.gives_tokens() {
         pass.model.head(context)?.score(&hidden, &targets, *detail, kept.map(|_| &mut logits))?
     } else {
         // Values take the place of log-probabilities, and have no normalising sums.
-        let (logprobs, log_totals) = (
-            pass.model.scalar_head(context)?.forward(&hidden, &targets.tokens.rows),
-            hidden.select(1, 0).zeros_like().to_kind(Kind::Double),
-        );
-        Scores { logprobs, log_totals, entropies: None, squares: None }
+        let values = pass.model.scalar_head(context)?.forward(&hidden, &targets.tokens.rows)?;
+        let log_totals = hidden.select(1, 0).zeros_like().to_kind(Kind::Double);
+        Scores { logprobs: values, log_totals, entropies: None, squares: None }
     };
     kept.map_or(Ok(()), |kept| context.create(kept, logits))?;
     context.create(pass.scores, pass.slice.join_scores(scores)?)

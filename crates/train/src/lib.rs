@@ -9,8 +9,11 @@ mod gradient_norm;
 mod gradients;
 mod loss;
 mod micro_batch;
+mod mixing;
 mod optimizer;
 mod pass;
+mod pass_memory;
+mod pass_stages;
 mod share;
 mod simulated_share;
 mod token_tree;
@@ -22,11 +25,12 @@ pub use gradients::{Gradients, PassGradients, Reduction};
 pub use loss::{Criterion, LossInputs, MISMATCH_KEY};
 pub use micro_batch::{BatchSize, MicroBatch};
 pub use optimizer::{OPTIMIZER_FILE, Optimizer, UpdateOutcome};
-pub use pass::{Pass, PassSettings};
+pub use pass::Pass;
+pub use pass_memory::PassSettings;
 pub use share::{Share, balance};
 pub use simulated_share::SimulationScale;
 pub use token_tree::{TokenTree, common_prefix};
-pub use tree_attention::{AttentionKernel, TreeAttention};
+pub use tree_attention::{AttentionKernel, LayerAttention, TreeAttention};
 
 /// Registers the kernels of scoring, training and the optimizer.
 pub fn register_kernels(app: &mut bevy_app::App) {

@@ -1,8 +1,7 @@
 //! How a resource gets into checkpoints.
 
-use std::ops::Range;
-
 use bevy_ecs::prelude::*;
+pub use tidepool_checkpoint::Portion;
 
 /// Has a resource written to every checkpoint, and filled from one on resume, right after the stage that creates it.
 ///
@@ -20,44 +19,6 @@ pub struct Saved {
     pub is_copy: bool,
     /// What this rank holds of each tensor. With none, every rank holds them whole, and rank 0 writes them.
     pub portions: Option<Vec<Portion>>,
-}
-
-/// The part of one tensor that a rank holds: `held` of a sequence of evenly spaced runs of its elements.
-#[derive(Debug, Clone, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Portion {
-    /// Where the first run starts.
-    pub start: u64,
-    /// The length of a run.
-    pub run: u64,
-    /// The distance from the start of one to that of the next.
-    pub stride: u64,
-    /// Which of the runs' elements.
-    pub held: Range<u64>,
-    /// Whether a lower rank holds the same, and writes it.
-    pub is_replica: bool,
-}
-
-impl Portion {
-    /// All of a tensor of `elements`.
-    pub fn whole(elements: u64) -> Self {
-        Self { start: 0, run: elements.max(1), stride: elements, held: 0..elements, is_replica: false }
-    }
-
-    /// How many elements it has.
-    pub fn elements(&self) -> u64 {
-        self.held.end - self.held.start
-    }
-
-    /// Where they are in the flattened tensor, in order.
-    pub fn ranges(&self) -> impl Iterator<Item = Range<u64>> + use<> {
-        let Self { start, run, stride, held: Range { start: first, end }, .. } = *self;
-        let of_run = move |index: u64| {
-            let (origin, skipped) = (start + index * stride, index * run);
-            origin + first.saturating_sub(skipped)..origin + (end - skipped).min(run)
-        };
-        (first / run..end.div_ceil(run)).map(of_run).filter(|range| !range.is_empty())
-    }
 }
 
 impl Saved {

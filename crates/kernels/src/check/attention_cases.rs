@@ -15,6 +15,8 @@ use crate::{
 /// Query heads, key-value heads and head size: the most common, a size that is no power of two with a group that one
 /// block cannot hold, and the size of small models.
 const HEADS: [[i64; 3]; 3] = [[12, 2, 128], [10, 1, 80], [4, 4, 64]];
+/// The widest heads that flash attention takes, as Gemma has them.
+const WIDEST_HEADS: [i64; 3] = [2, 1, 256];
 
 pub(super) fn attend_pages(comparison: &mut Comparison) -> Result<()> {
     const PADDING_ROWS: usize = 2;
@@ -45,11 +47,13 @@ pub(super) fn attend_pages(comparison: &mut Comparison) -> Result<()> {
         Scope::Card => HEADS.to_vec(),
         Scope::Heads(heads) => vec![heads],
     };
-    for [query_heads, kv_heads, head_dim] in all_heads {
+    // This window leaves the sequences that share a prompt with different parts of it.
+    let windowed = (all_heads[0], Some(37));
+    for ([query_heads, kv_heads, head_dim], window) in all_heads.iter().map(|&heads| (heads, None)).chain([windowed]) {
         let shape = TileShape::new(query_heads, kv_heads, head_dim).context("it does not take these heads")?;
         let mut words = Vec::new();
-        TilePlan::new(&sequences, shape.most_rows()).write(capacity, &mut words);
-        let attention = PagedAttention::view(shape, capacity, &table, &indices(words, device));
+        TilePlan::new(&sequences, shape.most_rows(), window).write(capacity, &mut words);
+        let attention = PagedAttention::view(shape, capacity, &table, &indices(words, device)).with_window(window);
         let queries = comparison.noise(&[(num_rows + PADDING_ROWS) as i64, query_heads, head_dim]) * 2.0;
         let keys = comparison.noise(&[503, kv_heads, head_dim]);
         let values = comparison.noise(&[503, kv_heads, head_dim]);
@@ -64,7 +68,8 @@ pub(super) fn attend_pages(comparison: &mut Comparison) -> Result<()> {
                 keys: keys.index_select(0, &pages),
                 values: values.index_select(0, &pages),
             };
-            comparison.expect(&own(&output), &PlainAttention::new(&context, Visibility::Causal).output())?;
+            let plain = PlainAttention::new(&context, Visibility::causal_within(window));
+            comparison.expect(&own(&output), &plain.output())?;
             first_row += *new_tokens as i64;
         }
     }
@@ -76,7 +81,7 @@ pub(super) fn flash_attention(comparison: &mut Comparison) -> Result<()> {
     let num_queries = LENGTHS.iter().map(|&(queries, _)| queries as i64).sum();
     let num_keys = LENGTHS.iter().map(|&(_, keys)| keys as i64).sum();
 
-    for [query_heads, kv_heads, head_dim] in HEADS {
+    for [query_heads, kv_heads, head_dim] in HEADS.into_iter().chain([WIDEST_HEADS]) {
         let heads = Heads {
             queries: comparison.noise(&[num_queries, query_heads, head_dim]),
             keys: comparison.noise(&[num_keys, kv_heads, head_dim]),
@@ -84,7 +89,7 @@ pub(super) fn flash_attention(comparison: &mut Comparison) -> Result<()> {
             values: comparison.noise(&[num_keys, 2 * kv_heads, head_dim]).narrow(1, kv_heads, kv_heads),
         };
         let d_output = comparison.noise(&heads.queries.size());
-        for visibility in [Visibility::Causal, Visibility::Full] {
+        for visibility in [Visibility::Causal, Visibility::Full, Visibility::Window(37)] {
             let segments = FlashSegments::new(&LENGTHS, visibility, comparison.device);
             let (output, log_totals) = segments.forward(&heads);
             let gradients = segments.backward(&heads, &output, &log_totals, &d_output);
@@ -132,9 +137,13 @@ impl PlainAttention {
         let queries = by_group(&heads.queries, kv_heads) * scale;
         let keys = by_group(&heads.keys, kv_heads);
         let mut scores = queries.matmul(&keys.mt());
-        if visibility == Visibility::Causal {
+        if visibility != Visibility::Full {
             let hidden = Tensor::full([num_queries, num_keys], f64::NEG_INFINITY, (Kind::Float, scores.device()));
-            scores += hidden.triu(num_keys - num_queries + 1);
+            let diagonal = num_keys - num_queries;
+            scores += hidden.triu(diagonal + 1);
+            if let Some(keys_before) = visibility.keys_before() {
+                scores += hidden.tril(diagonal - keys_before - 1);
+            }
         }
         Self { queries, keys, values: by_group(&heads.values, kv_heads), scores, scale }
     }

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use tch::{Device, Kind, Tensor};
-use tidepool_torch::{has_fast_bf16, indices, to_vec};
+use tidepool_torch::{Activation, has_fast_bf16, indices, to_vec};
 
 use super::{Scope, attention_cases};
 use crate::{
@@ -39,8 +39,8 @@ pub(super) fn compare(kernel: Kernel, scope: Scope, device: Device) -> Result<f6
         Kernel::RmsNormBackward => rms_norm_backward,
         Kernel::Rotate => rotate,
         Kernel::RotateBackward => rotate_backward,
-        Kernel::Swiglu => swiglu,
-        Kernel::SwigluBackward => swiglu_backward,
+        Kernel::Gate => gate,
+        Kernel::GateBackward => gate_backward,
         Kernel::HeadStatistics => head_statistics,
         Kernel::LogitGradient => logit_gradient,
         Kernel::AttendPages => attention_cases::attend_pages,
@@ -127,18 +127,21 @@ fn rms_norm_backward(comparison: &mut Comparison) -> Result<()> {
     })
 }
 
-/// Calls `case` with a fused projection and its rotation, for each shape, with norms and without.
+/// Calls `case` with a fused projection and its rotation, for each shape: without norms, with them, and with only
+/// a part of each head rotated.
 fn for_each_rotation(
     comparison: &mut Comparison,
     case: impl Fn(&mut Comparison, &Tensor, Rotation<'_>) -> Result<()>,
 ) -> Result<()> {
     for [tokens, query_heads, kv_heads, head_dim] in HEADS {
         let qkv = comparison.noise(&[tokens, query_heads + 2 * kv_heads, head_dim]);
-        let angles = comparison.wide_noise(&[tokens, 1, head_dim / 2]);
-        let cos = Tensor::cat(&[angles.cos(), angles.cos()], 2);
-        let sin = Tensor::cat(&[-angles.sin(), angles.sin()], 2);
         let norms = [comparison.noise(&[head_dim]), comparison.noise(&[head_dim])];
-        for norms in [None, Some(norms.each_ref())] {
+        let norms = Some(norms.each_ref());
+        let all_pairs = head_dim / 2;
+        for (norms, pairs) in [(None, all_pairs), (norms, all_pairs), (norms, (all_pairs + 2) / 3)] {
+            let angles = comparison.wide_noise(&[tokens, 1, pairs]);
+            let cos = Tensor::cat(&[angles.cos(), angles.cos()], 2);
+            let sin = Tensor::cat(&[-angles.sin(), angles.sin()], 2);
             case(comparison, &qkv, Rotation { cos: &cos, sin: &sin, norms, eps: EPS, kv_heads })?;
         }
     }
@@ -176,6 +179,8 @@ fn rotate_backward(comparison: &mut Comparison) -> Result<()> {
     })
 }
 
+const ACTIVATIONS: [Activation; 2] = [Activation::Silu, Activation::GeluTanh];
+
 /// Some gates are far enough out for a careless sigmoid to overflow.
 fn gates_and_ups(comparison: &Comparison, rows: i64, width: i64) -> Tensor {
     let gate_up = comparison.noise(&[rows, 2 * width]);
@@ -183,18 +188,20 @@ fn gates_and_ups(comparison: &Comparison, rows: i64, width: i64) -> Tensor {
     gate_up
 }
 
-fn swiglu(comparison: &mut Comparison) -> Result<()> {
+fn gate(comparison: &mut Comparison) -> Result<()> {
     MATRICES.into_iter().try_for_each(|(rows, width)| {
         let gate_up = gates_and_ups(comparison, rows, width);
-        comparison.both_ways(|kernels| vec![kernels.swiglu(&gate_up)])
+        comparison.both_ways(|kernels| ACTIVATIONS.map(|activation| kernels.gate(&gate_up, activation)).into())
     })
 }
 
-fn swiglu_backward(comparison: &mut Comparison) -> Result<()> {
+fn gate_backward(comparison: &mut Comparison) -> Result<()> {
     MATRICES.into_iter().try_for_each(|(rows, width)| {
         let gate_up = gates_and_ups(comparison, rows, width);
         let d_gated = comparison.noise(&[rows, width]);
-        comparison.both_ways(|kernels| vec![kernels.swiglu_backward(&gate_up, &d_gated)])
+        comparison.both_ways(|kernels| {
+            ACTIVATIONS.map(|activation| kernels.gate_backward(&gate_up, &d_gated, activation)).into()
+        })
     })
 }
 

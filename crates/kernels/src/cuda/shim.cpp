@@ -81,10 +81,18 @@ void tidepool_kernels_close_range(at::RecordFunction* range) { delete range; }
 const char* tidepool_kernels_flash_forward(const at::Tensor* queries, const at::Tensor* keys, const at::Tensor* values,
                                            const at::Tensor* query_starts, const at::Tensor* key_starts,
                                            int64_t most_queries, int64_t most_keys, bool is_causal,
-                                           at::Tensor** output, at::Tensor** log_totals) {
+                                           int64_t keys_before, at::Tensor** output, at::Tensor** log_totals) {
   return guarded([&] {
+    // A negative `keys_before` means that there is no sliding window.
+    std::optional<int64_t> window_left;
+    std::optional<int64_t> window_right;
+    if (keys_before >= 0) {
+      window_left = keys_before;
+      window_right = 0;
+    }
     auto results = at::_flash_attention_forward(*queries, *keys, *values, *query_starts, *key_starts, most_queries,
-                                                most_keys, /*dropout_p=*/0.0, is_causal, /*return_debug_mask=*/false);
+                                                most_keys, /*dropout_p=*/0.0, is_causal, /*return_debug_mask=*/false,
+                                                /*scale=*/std::nullopt, window_left, window_right);
     *output = new at::Tensor(std::get<0>(results));
     *log_totals = new at::Tensor(std::get<1>(results));
   });

@@ -26,6 +26,7 @@ unsafe extern "C" {
         most_queries: i64,
         most_keys: i64,
         is_causal: bool,
+        keys_before: i64,
         output: *mut *mut C_tensor,
         log_totals: *mut *mut C_tensor,
     ) -> Status;
@@ -42,7 +43,7 @@ pub fn annotate<T>(name: &CStr, body: impl FnOnce() -> T) -> T {
     annotate_with_inputs(name, &[], body)
 }
 
-/// The same, for work that libtorch cannot see into, with the `tensors` that it touches.
+/// Like [`annotate`], for work that libtorch cannot see into, with the `tensors` that it touches.
 pub(super) fn annotate_with_inputs<T>(name: &CStr, tensors: &[&Tensor], body: impl FnOnce() -> T) -> T {
     struct Range(*mut c_void);
     impl Drop for Range {
@@ -72,7 +73,8 @@ pub(crate) fn flash_forward(heads: &Heads, segments: &FlashSegments) -> (Tensor,
             segments.key_starts.as_ptr(),
             segments.most_queries,
             segments.most_keys,
-            segments.visibility == Visibility::Causal,
+            segments.visibility != Visibility::Full,
+            segments.visibility.keys_before().unwrap_or(-1),
             &raw mut output,
             &raw mut log_totals,
         );

@@ -11,7 +11,7 @@ mod tiles;
 use tch::{Kind, Tensor};
 
 pub use page_table::DevicePageTable;
-pub use tiles::{PagedSequence, TileCapacity, TilePlan};
+pub use tiles::{PagedSequence, TileCapacity, TilePlan, first_visible};
 
 use crate::cuda::{Launch, PACK, Program, WARP, num_runs, threads_for};
 
@@ -68,6 +68,7 @@ impl TileShape {
 pub struct PagedAttention {
     shape: TileShape,
     capacity: TileCapacity,
+    window: Option<usize>,
     page_table: Tensor,
     tiles: Tensor,
     lengths: Tensor,
@@ -78,7 +79,14 @@ impl PagedAttention {
     /// Views `words`, which hold what [`TilePlan::write`] gave for this `capacity`, or will when the kernel runs.
     pub fn view(shape: TileShape, capacity: TileCapacity, page_table: &DevicePageTable, words: &Tensor) -> Self {
         let [tiles, lengths, part_starts] = capacity.split(words);
-        Self { shape, capacity, page_table: page_table.tensor().shallow_clone(), tiles, lengths, part_starts }
+        let page_table = page_table.tensor().shallow_clone();
+        Self { shape, capacity, window: None, page_table, tiles, lengths, part_starts }
+    }
+
+    /// Lets each row see only its last `window` keys, if there is one. The tiles must have been planned for it.
+    #[must_use]
+    pub fn with_window(self, window: Option<usize>) -> Self {
+        Self { window, ..self }
     }
 
     /// Attends `queries` [R, Q, D] to `keys` and `values` [P, K, D], giving [R, Q, D].
@@ -104,6 +112,7 @@ impl PagedAttention {
             .tensor(Kind::Float, &part_outputs)
             .tensor(Kind::Float, &part_log_totals)
             .integers([self.page_table.size()[1], query_heads, kv_heads])
+            .integers([self.window.map_or(i64::MAX, |window| window as i64)])
             .run();
 
         let output = queries.empty_like();

@@ -21,10 +21,16 @@ const TILE_WORDS: usize = 6;
 pub struct PagedSequence<'a> {
     /// Its slot in the [page table](crate::DevicePageTable).
     pub slot: usize,
-    /// The page of each of its tokens. Sequences that have a page in common also have all the earlier ones in common.
+    /// A number for each of its tokens, which tells only what sequences share. Two that have a number in common also
+    /// have all the earlier ones in common, and read those tokens from the same pages.
     pub pages: &'a [u32],
     /// How many rows it has.
     pub new_tokens: usize,
+}
+
+/// The first key that the token at `position` sees.
+pub fn first_visible(position: usize, window: Option<usize>) -> usize {
+    window.map_or(0, |window| (position + 1).saturating_sub(window))
 }
 
 /// The sizes of the tensors of a pass. They are fixed ahead, so that one CUDA graph serves many passes.
@@ -66,7 +72,7 @@ impl TileCapacity {
 pub struct TilePlan {
     /// Each is a span, and which of its rows' parts it is.
     tiles: Vec<(Span, usize)>,
-    /// How many keys each row sees.
+    /// How many keys each row has, whether or not a window hides the first of them.
     lengths: Vec<usize>,
     /// How many parts each row has.
     part_counts: Vec<usize>,
@@ -81,14 +87,21 @@ struct Span {
 
 impl TilePlan {
     /// Plans the rows of `sequences`, in order, with at most `most_rows` in a tile.
-    pub fn new(sequences: &[PagedSequence<'_>], most_rows: usize) -> Self {
+    ///
+    /// With a sliding `window`, no tile reads an entry of the page table that is before its sequence's window.
+    pub fn new(sequences: &[PagedSequence<'_>], most_rows: usize, window: Option<usize>) -> Self {
         let lengths = sequences.iter().flat_map(|one| one.pages.len() + 1 - one.new_tokens..=one.pages.len());
         let lengths = Vec::from_iter(lengths);
-        let tile_keys = lengths.iter().sum::<usize>().div_ceil(WANTED_PARTS).max(FEWEST_TILE_KEYS);
+        let spans = spans(sequences, most_rows, window);
+        let pairs: usize = match window {
+            None => lengths.iter().sum(),
+            Some(_) => spans.iter().map(|span| span.rows.len() * span.keys.len()).sum(),
+        };
+        let tile_keys = pairs.div_ceil(WANTED_PARTS).max(FEWEST_TILE_KEYS);
 
         let mut tiles = Vec::new();
         let mut part_counts = vec![0; lengths.len()];
-        for Span { rows, slot, keys } in spans(sequences, most_rows) {
+        for Span { rows, slot, keys } in spans {
             // Rounding the count down keeps the tiles at least `tile_keys` long, which is what bounds their number.
             let count = (keys.len() / tile_keys).max(1);
             let edge = |index: usize| keys.start + keys.len() * index / count;
@@ -128,14 +141,17 @@ impl TilePlan {
 }
 
 /// Runs of keys that together show each row all that it sees, and no key twice. A shared run comes before its rows' own.
-fn spans(sequences: &[PagedSequence<'_>], most_rows: usize) -> Vec<Span> {
+fn spans(sequences: &[PagedSequence<'_>], most_rows: usize, window: Option<usize>) -> Vec<Span> {
     let mut spans = Vec::new();
     let mut row = 0;
     let mut rest = sequences;
     while !rest.is_empty() {
         let (count, shared) = leading_group(rest, most_rows);
-        if shared > 0 {
-            spans.push(Span { rows: row..row + count, slot: rest[0].slot, keys: 0..shared });
+        // The shortest sequence's window reaches back furthest, so its slot lists all the shared keys that any row sees.
+        let shortest = rest[..count].iter().min_by_key(|sequence| sequence.pages.len()).expect("a group has a row");
+        let first_shared = first_visible(shortest.pages.len() - 1, window);
+        if first_shared < shared {
+            spans.push(Span { rows: row..row + count, slot: shortest.slot, keys: first_shared..shared });
         }
         for sequence in &rest[..count] {
             let known_tokens = sequence.pages.len() - sequence.new_tokens;
@@ -144,7 +160,7 @@ fn spans(sequences: &[PagedSequence<'_>], most_rows: usize) -> Vec<Span> {
                 spans.push(Span {
                     rows: row + first..row + end,
                     slot: sequence.slot,
-                    keys: shared..known_tokens + end,
+                    keys: shared.max(first_visible(known_tokens + first, window))..known_tokens + end,
                 });
             }
             row += sequence.new_tokens;

@@ -4,10 +4,14 @@
 //!
 //! Shapes: C a sequence's context.
 
+use std::ops::Range;
+
 use tch::{Device, Tensor};
+use tidepool_kernels::first_visible;
 use tidepool_torch::{MaskedAttention, PagedRows, indices};
 
-use crate::Chunk;
+use crate::cache::CachePool;
+use crate::scheduler::Chunk;
 
 /// How the tokens of one pass read the cache: those of short chunks one by one, and long chunks each as a block.
 pub(crate) struct CopiedAttention<'a> {
@@ -19,27 +23,29 @@ pub(crate) struct CopiedAttention<'a> {
 struct Block {
     first_row: i64,
     num_rows: i64,
-    /// \[C\]
+    /// \[C\] The pages that any of its tokens sees.
     pages: Tensor,
     attention: MaskedAttention,
 }
 
 impl<'a> CopiedAttention<'a> {
-    pub fn new(chunks: &[&Chunk<'a>], device: Device) -> Self {
-        let (mut single_rows, mut contexts, mut blocks) = (Vec::new(), Vec::new(), Vec::new());
+    /// For the layers of `pool`.
+    pub fn new(chunks: &[&Chunk<'a>], pool: &CachePool, device: Device) -> Self {
+        let window = pool.shape.window;
+        let mut single_rows = Vec::new();
+        let mut contexts = Vec::new();
+        let mut blocks = Vec::new();
         let mut first_row = 0;
         for chunk in chunks {
             if chunk.tokens.len() <= PagedRows::most_rows_per_sequence(device) {
                 single_rows.extend(first_row..first_row + chunk.tokens.len());
-                contexts.extend(chunk.positions().map(|at| &chunk.pages[..=at]));
+                contexts.extend(chunk.positions().map(|at| &chunk.pages_in(pool)[first_visible(at, window)..=at]));
             } else {
-                let visible =
-                    indices(0..chunk.pages.len(), device).le_tensor(&indices(chunk.positions(), device).unsqueeze(1));
                 blocks.push(Block {
                     first_row: first_row as i64,
                     num_rows: chunk.tokens.len() as i64,
-                    pages: indices(chunk.pages.iter().copied(), device),
-                    attention: MaskedAttention::new(visible),
+                    pages: indices(chunk.context_in(pool).iter().copied(), device),
+                    attention: MaskedAttention::new(visible_keys(chunk.positions(), window, device)),
                 });
             }
             first_row += chunk.tokens.len();
@@ -64,4 +70,15 @@ impl<'a> CopiedAttention<'a> {
         }
         output
     }
+}
+
+/// Which keys each of the tokens at `positions` sees, of those from the first one's window on.
+fn visible_keys(positions: Range<usize>, window: Option<usize>, device: Device) -> Tensor {
+    let keys = indices(first_visible(positions.start, window)..positions.end, device);
+    let queries = indices(positions, device).unsqueeze(1);
+    let mut visible = keys.le_tensor(&queries);
+    if let Some(window) = window {
+        let _ = visible.logical_and_(&keys.gt_tensor(&(queries - window as i64)));
+    }
+    visible
 }

@@ -8,7 +8,8 @@ use tidepool_kernels::{FlashSegments, Heads, Visibility, flash_takes};
 use tidepool_model::Network;
 use tidepool_torch::indices;
 
-use crate::Chunk;
+use crate::cache::CachePool;
+use crate::scheduler::Chunk;
 
 /// A shorter chunk would spend more on the copy than the matrix units save.
 const FEWEST_TOKENS: usize = 16;
@@ -25,9 +26,14 @@ struct Call {
 }
 
 impl FlashPrefill {
-    /// Whether `chunk` should come this way.
-    pub fn takes(network: &Network, chunk: &Chunk<'_>) -> bool {
-        chunk.tokens.len() >= FEWEST_TOKENS && flash_takes(network.kernels, network.kind, network.architecture.head_dim)
+    /// Whether every layer of `network` can attend this way.
+    pub fn suits(network: &Network) -> bool {
+        network.attention_shapes().iter().all(|(shape, _)| flash_takes(network.kernels, network.kind, shape.head_dim))
+    }
+
+    /// Whether `chunk` is long enough to come this way.
+    pub fn takes(chunk: &Chunk<'_>) -> bool {
+        chunk.tokens.len() >= FEWEST_TOKENS
     }
 
     /// The most tokens that one call copies, in a pass of `num_rows` of sequences with at most `longest` tokens.
@@ -35,24 +41,24 @@ impl FlashPrefill {
         num_rows + longest
     }
 
-    /// For `chunks`, whose rows start at `first_row`.
-    pub fn new(chunks: &[&Chunk<'_>], mut first_row: usize, longest: usize, device: Device) -> Self {
+    /// For the layers of `pool`, and for `chunks`, whose rows start at `first_row`.
+    pub fn new(chunks: &[&Chunk<'_>], pool: &CachePool, mut first_row: usize, longest: usize, device: Device) -> Self {
         let most_copied = Self::most_copied(chunks.iter().map(|chunk| chunk.tokens.len()).sum(), longest);
         let mut calls = Vec::new();
         let mut rest = chunks;
         while !rest.is_empty() {
             let copied = rest.iter().scan(0, |total, chunk| {
-                *total += chunk.pages.len();
+                *total += chunk.context_in(pool).len();
                 Some(*total)
             });
             let (own, later) = rest.split_at(copied.take_while(|&total| total <= most_copied).count().max(1));
-            let lengths = Vec::from_iter(own.iter().map(|chunk| (chunk.tokens.len(), chunk.pages.len())));
+            let lengths = Vec::from_iter(own.iter().map(|chunk| (chunk.tokens.len(), chunk.context_in(pool).len())));
             let num_rows: usize = lengths.iter().map(|&(rows, _)| rows).sum();
             calls.push(Call {
                 first_row: first_row as i64,
                 num_rows: num_rows as i64,
-                pages: indices(own.iter().flat_map(|chunk| chunk.pages).copied(), device),
-                segments: FlashSegments::new(&lengths, Visibility::Causal, device),
+                pages: indices(own.iter().flat_map(|chunk| chunk.context_in(pool)).copied(), device),
+                segments: FlashSegments::new(&lengths, Visibility::causal_within(pool.shape.window), device),
             });
             first_row += num_rows;
             rest = later;

@@ -2,28 +2,35 @@
 
 use tch::{Device, Tensor};
 use tidepool_kernels::{DevicePageTable, Kernel, PagedAttention, PagedSequence, TileCapacity, TilePlan, TileShape};
-use tidepool_model::Network;
+use tidepool_model::{AttentionShape, Network};
 
-use crate::Chunk;
+use crate::cache::CachePool;
+use crate::scheduler::Chunk;
 
-/// It lasts from pass to pass, and keeps the running sequences' pages on the device.
+/// That of the layers of one pool. It lasts from pass to pass, and keeps the running sequences' pages on the device.
 pub(crate) struct InPlaceAttention {
+    pool: CachePool,
     shape: TileShape,
     table: DevicePageTable,
     longest: usize,
 }
 
 impl InPlaceAttention {
-    /// How the kernel would divide the heads of `network`. None if it has no such kernel.
-    pub fn shape_for(network: &Network) -> Option<TileShape> {
-        let shape = TileShape::new(network.heads(), network.kv_heads(), network.architecture.head_dim);
-        shape.filter(|_| network.kernels.has(Kernel::AttendPages))
+    /// Whether every layer of `network` can attend this way.
+    pub fn suits(network: &Network) -> bool {
+        let has_tiles = |&(shape, _): &(AttentionShape, usize)| Self::tile_shape(shape).is_some();
+        network.kernels.has(Kernel::AttendPages) && network.attention_shapes().iter().all(has_tiles)
     }
 
-    /// For `slots` sequences at once, of up to `longest` tokens. None if `network` has no such kernel.
-    pub fn new(network: &Network, slots: usize, longest: usize, device: Device) -> Option<Self> {
-        let shape = Self::shape_for(network)?;
-        Some(Self { shape, table: DevicePageTable::new(slots, longest, device), longest })
+    /// How the kernel would divide these heads. None if it does not take them.
+    pub fn tile_shape(shape: AttentionShape) -> Option<TileShape> {
+        TileShape::new(shape.heads, shape.kv_heads, shape.head_dim)
+    }
+
+    /// For `slots` sequences at once, of up to `longest` tokens. None if the kernel does not take the pool's heads.
+    pub fn new(pool: CachePool, slots: usize, longest: usize, device: Device) -> Option<Self> {
+        let shape = Self::tile_shape(pool.shape)?;
+        Some(Self { pool, shape, table: DevicePageTable::new(slots, longest, device), longest })
     }
 
     /// How many numbers the [`plan`](Self::plan) of `num_rows` has.
@@ -33,7 +40,8 @@ impl InPlaceAttention {
 
     /// The numbers that describe a pass of `chunks`, padded to `num_rows`: each row's entry in the table, then the tiles.
     pub fn plan(&mut self, chunks: &[&Chunk<'_>], num_rows: usize) -> Vec<i64> {
-        let running = Vec::from_iter(chunks.iter().map(|chunk| (chunk.sequence, chunk.pages, chunk.tokens.len())));
+        let running =
+            Vec::from_iter(chunks.iter().map(|chunk| (chunk.sequence, chunk.pages_in(&self.pool), chunk.tokens.len())));
         let slots = self.table.admit(&running);
 
         let mut words = Vec::with_capacity(self.num_words(num_rows));
@@ -43,7 +51,8 @@ impl InPlaceAttention {
             sequences.push(PagedSequence { slot, pages: chunk.pages, new_tokens: chunk.tokens.len() });
         }
         words.resize(num_rows, self.table.spare_place() as i64);
-        TilePlan::new(&sequences, self.shape.most_rows()).write(TileCapacity::new(num_rows, self.longest), &mut words);
+        let tiles = TilePlan::new(&sequences, self.shape.most_rows(), self.pool.shape.window);
+        tiles.write(TileCapacity::new(num_rows, self.longest), &mut words);
         words
     }
 
@@ -53,6 +62,6 @@ impl InPlaceAttention {
         let capacity = TileCapacity::new(num_rows, self.longest);
         let parts = words.split_with_sizes([num_rows as i64, capacity.words() as i64], 0);
         self.table.write(&parts[0], pages);
-        PagedAttention::view(self.shape, capacity, &self.table, &parts[1])
+        PagedAttention::view(self.shape, capacity, &self.table, &parts[1]).with_window(self.pool.shape.window)
     }
 }

@@ -5,11 +5,20 @@ use std::ops::Range;
 use crate::matrix::Matrix;
 use crate::simd::{Vector, starts};
 
-/// C.
+/// How many keys a block takes at a time.
 pub(super) const CHUNK_KEYS: usize = 64;
+
+/// A sliding window, in which a node sees only the `length` positions that end with its own.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Window<'a> {
+    pub length: usize,
+    /// The position of each node.
+    pub positions: &'a [usize],
+}
 
 pub(super) struct Block<'a> {
     pub subtree_ends: &'a [usize],
+    pub window: Option<Window<'a>>,
     pub kv_head: usize,
     pub group: usize,
     pub head_dim: usize,
@@ -18,17 +27,27 @@ pub(super) struct Block<'a> {
 }
 
 impl Block<'_> {
-    /// The nodes that any of its queries sees.
+    /// The nodes whose queries it has.
+    fn nodes(&self) -> Range<usize> {
+        self.queries.start / self.group..self.queries.end.div_ceil(self.group)
+    }
+
+    /// The nodes that any of its queries may see.
     pub fn keys(&self) -> Vec<usize> {
-        let (first, end) = (self.queries.start / self.group, self.queries.end.div_ceil(self.group));
-        let (mut keys, mut node) = (Vec::new(), 0);
-        while node < end {
-            if self.subtree_ends[node] > first {
+        let nodes = self.nodes();
+        let mut keys = Vec::new();
+        let mut node = 0;
+        while node < nodes.end {
+            if self.subtree_ends[node] > nodes.start {
                 keys.push(node);
                 node += 1;
             } else {
                 node = self.subtree_ends[node];
             }
+        }
+        if let Some(Window { length, positions }) = self.window {
+            let lowest = positions[nodes].iter().min().expect("a block has queries");
+            keys.retain(|&key| positions[key] + length > *lowest);
         }
         keys
     }
@@ -39,7 +58,7 @@ impl Block<'_> {
         self.queries.clone().map(|query| (query / self.group, self.kv_head * self.group + query % self.group))
     }
 
-    /// The same for a chunk of `keys`.
+    /// The node and the head of each of `keys`.
     #[inline(always)]
     pub fn places(&self, keys: &[usize]) -> impl Iterator<Item = (usize, usize)> {
         keys.iter().map(|&node| (node, self.kv_head))
@@ -85,6 +104,11 @@ impl Block<'_> {
             let scores = unsafe { scores.row_mut(row) };
             scores[..lane_of(key)].fill(f32::NEG_INFINITY);
             scores[lane_of(self.subtree_ends[key])..].fill(f32::NEG_INFINITY);
+            if let Some(Window { length, positions }) = self.window {
+                for node in self.nodes().filter(|&node| positions[node] >= positions[key] + length) {
+                    scores[lane_of(node)..lane_of(node + 1)].fill(f32::NEG_INFINITY);
+                }
+            }
         }
     }
 

@@ -12,7 +12,7 @@ mod forward;
 use tch::{Kind, Tensor};
 
 use self::backward::attend_backward;
-use self::block::Block;
+use self::block::{Block, Window};
 use self::forward::attend;
 use crate::CpuKernels;
 use crate::host::{pieces_for_balance, share_tasks, with_workspace};
@@ -28,6 +28,7 @@ const MOST_GRADIENT_COPIES: usize = 4;
 pub struct CpuTreeAttention<'a> {
     kernels: CpuKernels,
     subtree_ends: &'a [usize],
+    window: Option<Window<'a>>,
     kv_heads: usize,
     /// How many query heads share a key.
     group: usize,
@@ -42,14 +43,21 @@ impl<'a> CpuTreeAttention<'a> {
             inputs.map(|input| input.size3().expect("heads have three axes"));
         assert!(heads % kv_heads == 0 && subtree_ends.iter().enumerate().all(|(node, &end)| node < end));
         let [kv_heads, group, head_dim] = [kv_heads, heads / kv_heads, head_dim].map(|count| count as usize);
-        Some(Self { kernels, subtree_ends, kv_heads, group, head_dim })
+        Some(Self { kernels, subtree_ends, window: None, kv_heads, group, head_dim })
+    }
+
+    /// Lets each node see only `length` nodes: itself and its nearest ancestors. `positions` has each node's depth.
+    #[must_use]
+    pub fn with_window(self, length: usize, positions: &'a [usize]) -> Self {
+        assert!(length > 0 && positions.len() == self.subtree_ends.len());
+        Self { window: Some(Window { length, positions }), ..self }
     }
 
     /// The output [N, Q, D], and each query's log-sum-exp [N, Q].
     pub fn forward(&self, inputs: [&Tensor; 3]) -> (Tensor, Tensor) {
         let options = (Kind::Float, inputs[0].device());
-        let (output, log_totals) =
-            (Tensor::empty(inputs[0].size(), options), Tensor::empty(&inputs[0].size()[..2], options));
+        let output = Tensor::empty(inputs[0].size(), options);
+        let log_totals = Tensor::empty(&inputs[0].size()[..2], options);
         let tensors = [inputs[0], inputs[1], inputs[2], &output, &log_totals].map(with_contiguous_rows);
         let (query_width, key_width) = self.widths();
         let matrices =
@@ -68,13 +76,14 @@ impl<'a> CpuTreeAttention<'a> {
 
     /// The gradients of `inputs`, given what [`forward`](Self::forward) returned and the gradient of its output.
     pub fn backward(&self, inputs: [&Tensor; 3], [output, log_totals, d_output]: [&Tensor; 3]) -> [Tensor; 3] {
-        let (options, copies) =
-            ((Kind::Float, output.device()), pieces_for_balance(self.kv_heads).min(MOST_GRADIENT_COPIES));
+        let options = (Kind::Float, output.device());
+        let copies = pieces_for_balance(self.kv_heads).min(MOST_GRADIENT_COPIES);
         let d_queries = Tensor::empty(inputs[0].size(), options);
         let by_copy = Vec::from_iter((0..copies).map(|_| [(); 2].map(|()| Tensor::zeros(inputs[1].size(), options))));
         let tensors =
             [inputs[0], inputs[1], inputs[2], output, log_totals, d_output, &d_queries].map(with_contiguous_rows);
-        let ((query_width, key_width), heads) = (self.widths(), self.kv_heads * self.group);
+        let (query_width, key_width) = self.widths();
+        let heads = self.kv_heads * self.group;
         let matrices =
             self.matrices(&tensors, [query_width, key_width, key_width, query_width, heads, query_width, query_width]);
         let sums = Vec::from_iter(
@@ -99,7 +108,7 @@ impl<'a> CpuTreeAttention<'a> {
         [d_queries, d_keys, d_values]
     }
 
-    /// Q D and K D.
+    /// The width of a node's queries, and of its keys.
     fn widths(&self) -> (usize, usize) {
         (self.kv_heads * self.group * self.head_dim, self.kv_heads * self.head_dim)
     }
@@ -123,7 +132,8 @@ impl<'a> CpuTreeAttention<'a> {
     fn block(&self, kv_head: usize, index: usize) -> Block<'a> {
         let first = index * self.block_width();
         let queries = first..(first + self.block_width()).min(self.subtree_ends.len() * self.group);
-        Block { subtree_ends: self.subtree_ends, kv_head, group: self.group, head_dim: self.head_dim, queries }
+        let Self { subtree_ends, window, group, head_dim, .. } = *self;
+        Block { subtree_ends, window, kv_head, group, head_dim, queries }
     }
 
     /// The backward pass's, which is the larger: five [W, D], three [C, D] and two [C, W].

@@ -4,7 +4,7 @@
 
 use tch::{Kind, Tensor};
 use tidepool_kernels::{FlashSegments, Heads, Visibility};
-use tidepool_model::Network;
+use tidepool_model::AttentionShape;
 use tidepool_torch::upload;
 
 use super::flash_plan::{Call, FlashPlan, MOST_SEGMENTS};
@@ -14,9 +14,9 @@ const BLOCK_ROWS: u64 = 128;
 const BLOCK_COLUMNS: u64 = 64;
 
 /// What it holds beyond a layer's usual scratch, for a tree of `nodes` that merges `sequences`.
-pub(crate) fn scratch_bytes(network: &Network, nodes: u64, sequences: u64) -> u64 {
-    let head_dim = (network.architecture.head_dim as u64).next_multiple_of(BLOCK_COLUMNS);
-    let query_bytes = network.heads() as u64 * (head_dim + 1) * size_of::<f32>() as u64;
+pub(crate) fn scratch_bytes(shape: AttentionShape, nodes: u64, sequences: u64) -> u64 {
+    let head_dim = (shape.head_dim as u64).next_multiple_of(BLOCK_COLUMNS);
+    let query_bytes = shape.heads as u64 * (head_dim + 1) * size_of::<f32>() as u64;
     (2 * nodes + BLOCK_ROWS * sequences.min(MOST_SEGMENTS as u64)) * query_bytes
 }
 
@@ -28,7 +28,8 @@ impl FlashPlan {
             call.segments.forward(&call.inputs(heads))
         });
         let (outputs, log_totals): (Vec<_>, Vec<_>) = causal.unzip();
-        let (mut output, mut log_totals) = (joined(outputs, 0), joined(log_totals, 1));
+        let mut output = joined(outputs, 0);
+        let mut log_totals = joined(log_totals, 1);
 
         for call in &self.shared {
             let call = DeviceCall::new(call, heads);
@@ -48,7 +49,8 @@ impl FlashPlan {
     /// The gradients of `heads`, given what [`forward`](Self::forward) returned. Those of keys and values are f32.
     pub fn backward(&self, heads: &Heads, output: &Tensor, log_totals: &Tensor, d_output: &Tensor) -> Heads {
         let zeros = || Tensor::zeros(heads.keys.size(), (Kind::Float, heads.keys.device()));
-        let (mut d_keys, mut d_values) = (zeros(), zeros());
+        let mut d_keys = zeros();
+        let mut d_values = zeros();
         // Given the merged output and totals, a call's own backward pass is its exact share of the whole.
         let mut run = |call: &DeviceCall| {
             let share = call.segments.backward(
@@ -73,10 +75,10 @@ impl FlashPlan {
 
 /// A [`Call`] with its tables on the device. They are small, so each layer uploads them anew, as one tensor.
 struct DeviceCall {
-    /// \[M\] In i32. A causal call's are consecutive from `first_query`.
+    /// \[M\] The nodes whose queries it takes, in i32. A causal call's are consecutive from `first_query`.
     queries: Tensor,
     first_query: i64,
-    /// In i32.
+    /// The nodes whose keys it takes, in i32.
     keys: Tensor,
     segments: FlashSegments,
 }
@@ -109,7 +111,9 @@ impl DeviceCall {
     /// Its queries' part of `all`, whose `axis` has the nodes.
     fn of_queries(&self, all: &Tensor, axis: i64) -> Tensor {
         match self.segments.visibility {
-            Visibility::Causal => all.narrow(axis, self.first_query, self.queries.numel() as i64),
+            Visibility::Causal | Visibility::Window(_) => {
+                all.narrow(axis, self.first_query, self.queries.numel() as i64)
+            }
             Visibility::Full => all.index_select(axis, &self.queries),
         }
     }

@@ -6,10 +6,13 @@
 //!
 //! Many short runs below a long prompt would copy too much. Neighbouring runs then form a *group*, which attends to the
 //! ancestors that it has in common as one segment of a second call.
+//!
+//! With a sliding window, a run copies only the ancestors that its first node sees. Runs are then never grouped, because
+//! their nodes do not all see the same ancestors.
 
 use std::ops::Range;
 
-use tidepool_kernels::Visibility;
+use tidepool_kernels::{Visibility, first_visible};
 
 /// A call copies at most this many keys for each node of the tree, which bounds its memory.
 pub(super) const MOST_KEYS_PER_NODE: usize = 3;
@@ -45,11 +48,11 @@ struct Run {
 
 impl FlashPlan {
     /// For the tree in which node `j` is visible to the nodes from itself up to `subtree_ends[j]`.
-    pub fn new(subtree_ends: &[usize]) -> Self {
+    pub fn new(subtree_ends: &[usize], window: Option<usize>) -> Self {
         let runs = runs(subtree_ends);
         let most_keys = MOST_KEYS_PER_NODE * subtree_ends.len();
         let keys_if_ungrouped: usize = runs.iter().map(|run| run.depth + run.nodes.len()).sum();
-        let groups = if keys_if_ungrouped <= most_keys {
+        let groups = if window.is_some() || keys_if_ungrouped <= most_keys {
             (0..runs.len()).map(|index| index..index + 1).collect()
         } else {
             cheapest_groups(&runs)
@@ -67,7 +70,8 @@ impl FlashPlan {
             for run in group {
                 path.truncate(run.depth);
                 path.extend(run.nodes.clone());
-                add_segment(&mut plan.causal, Visibility::Causal, run.nodes.clone(), &path[common..], most_keys);
+                let keys = &path[common.max(first_visible(run.depth, window))..];
+                add_segment(&mut plan.causal, Visibility::causal_within(window), run.nodes.clone(), keys, most_keys);
             }
         }
         plan

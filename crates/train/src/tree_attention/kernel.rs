@@ -3,9 +3,11 @@
 //! Inputs are queries, keys and values, each [1, heads, nodes, head size], with K key-value heads. With no mask,
 //! attention is causal, with the first query level with the first key.
 
+use std::ops::Range;
+
 use tch::{Kind, Tensor};
 use tidepool_kernels::flash_takes;
-use tidepool_model::Network;
+use tidepool_model::{AttentionShape, Heads, Network};
 use tidepool_torch::EfficientAttention;
 
 /// An implementation of attention that also gives each query's log-sum-exp.
@@ -25,15 +27,19 @@ pub enum AttentionKernel {
 }
 
 impl AttentionKernel {
-    /// The best one for `network`.
-    pub fn for_network(network: &Network) -> Self {
+    /// The best one for a layer of `network` whose attention has `shape`.
+    pub fn best_for(network: &Network, shape: AttentionShape) -> Self {
         if !network.is_on_gpu {
             Self::CpuTree
-        } else if flash_takes(network.kernels, network.kind, network.architecture.head_dim) {
+        } else if flash_takes(network.kernels, network.kind, shape.head_dim) {
             Self::Flash
         } else {
             Self::Efficient(EfficientAttention::CUDA)
         }
+    }
+
+    pub(crate) fn is_flash(self) -> bool {
+        matches!(self, Self::Flash)
     }
 
     /// The output and the log-sum-exp.
@@ -59,7 +65,8 @@ impl AttentionKernel {
 
     /// The gradients of the inputs, given the `merged` output, log-sum-exp and gradient of the output.
     pub(super) fn backward(self, inputs: &[Tensor; 3], mask: Option<&Tensor>, merged: &[Tensor; 3]) -> [Tensor; 3] {
-        let ([queries, keys, values], [output, log_totals, d_output]) = (inputs, merged);
+        let [queries, keys, values] = inputs;
+        let [output, log_totals, d_output] = merged;
         match self {
             Self::CpuTree | Self::CpuFlash => Tensor::internal_scaled_dot_product_flash_attention_for_cpu_backward(
                 d_output,
@@ -81,6 +88,17 @@ impl AttentionKernel {
             Self::Flash => unreachable!("flash attention takes no parts"),
         }
     }
+}
+
+/// Views the nodes `range` of [nodes, heads, ...] as the kernels take them, which is [1, heads, nodes, ...].
+pub(super) fn by_head(nodes: &Tensor, range: Range<usize>) -> Tensor {
+    nodes.narrow(0, range.start as i64, range.len() as i64).transpose(0, 1).unsqueeze(0)
+}
+
+/// The f32 gradients of `heads`, before any piece has added to them.
+pub(super) fn zero_gradients(heads: &Heads) -> Heads {
+    let zeros = |like: &Tensor| Tensor::zeros(like.size(), (Kind::Float, like.device()));
+    Heads { queries: zeros(&heads.queries), keys: zeros(&heads.keys), values: zeros(&heads.values) }
 }
 
 fn generic_forward(inputs: &[Tensor; 3], mask: Option<&Tensor>) -> (Tensor, Tensor) {

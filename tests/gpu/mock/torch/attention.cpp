@@ -32,7 +32,10 @@ Tensor scores_of(const Attention& attention, const Tensor& queries, const Tensor
   const Tensor scores = run_of(queries, first).bmm(keys.mT()).mul_(attention.scale);
   if (attention.bias.defined()) scores.add_(run_of(attention.bias, first));
   if (!attention.diagonal) return scores;
-  const Tensor hidden = at::ones({scores.size(1), scores.size(2)}, at::kBool).triu_(first + *attention.diagonal + 1);
+  const Tensor all = at::ones({scores.size(1), scores.size(2)}, at::kBool);
+  const int64_t diagonal = first + *attention.diagonal;
+  const Tensor hidden = all.triu(diagonal + 1);
+  if (attention.keys_before) hidden.logical_or_(all.tril(diagonal - *attention.keys_before - 1));
   return scores.masked_fill_(hidden, -INFINITY);
 }
 

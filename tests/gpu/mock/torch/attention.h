@@ -18,6 +18,8 @@ struct Attention {
   // If it is causal, query i sees the keys up to i + diagonal.
   std::optional<int64_t> diagonal;
   double scale;
+  // If it also has a sliding window, a query sees only this many keys before the last one that it sees.
+  std::optional<int64_t> keys_before = std::nullopt;
 };
 
 struct AttentionResult {

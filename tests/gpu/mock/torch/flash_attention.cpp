@@ -40,6 +40,8 @@ struct FlashCall {
   int64_t most_keys;
   bool is_causal;
   double scale;
+  // With a sliding window, how many keys before its own a query sees.
+  std::optional<int64_t> keys_before;
 
   std::vector<Tensor> inputs() const { return {queries, keys, values, query_starts, key_starts, key_counts}; }
 
@@ -99,13 +101,15 @@ void for_each_segment(const FlashCall& call, const std::function<void(const Atte
     const Rows keys = rows_of(call.key_starts, call.key_counts, segment, call.most_keys, call.keys);
     // The mask is aligned at the bottom right: the last query sees the last key.
     const auto diagonal = call.is_causal ? std::optional(keys.count - queries.count) : std::nullopt;
-    visit({queries.of(call.queries), keys.of(call.keys), keys.of(call.values), {}, diagonal, call.scale}, queries,
-          keys);
+    visit({queries.of(call.queries), keys.of(call.keys), keys.of(call.values), {}, diagonal, call.scale, call.keys_before},
+          queries, keys);
   }
 }
 
-void check_no_window(std::optional<int64_t> left, std::optional<int64_t> right) {
-  TORCH_CHECK(left.value_or(-1) < 0 && right.value_or(-1) < 0, "the mock GPU's flash attention has no windows");
+std::optional<int64_t> keys_before(bool is_causal, std::optional<int64_t> left, std::optional<int64_t> right) {
+  if (left.value_or(-1) < 0 && right.value_or(-1) < 0) return std::nullopt;
+  TORCH_CHECK(is_causal && left.value_or(-1) >= 0 && right == 0, "the mock GPU's sliding windows are all causal");
+  return left;
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> flash_forward(
@@ -116,12 +120,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> flash_forward(
   TORCH_CHECK(is_given(query_starts) && is_given(key_starts), "the mock GPU's flash attention needs segments");
   TORCH_CHECK(dropout == 0 && !returns_mask && !is_given(alibi_slopes),
               "the mock GPU's flash attention has no dropout, debug mask or ALiBi");
-  check_no_window(window_left, window_right);
   const FlashCall call{queries,      keys,
                        values,       *query_starts,
                        *key_starts,  key_counts.value_or(Tensor()),
                        most_queries, most_keys,
-                       is_causal,    scale_or_default(scale, queries)};
+                       is_causal,    scale_or_default(scale, queries),
+                       keys_before(is_causal, window_left, window_right)};
   check_flash_call(call);
   TORCH_CHECK(most_queries > 1 || queries.size(1) == keys.size(1),
               "with grouped queries and a max_q of 1, the real flash attention changes its layout, and the mock GPU's "
@@ -166,9 +170,9 @@ std::tuple<Tensor, Tensor, Tensor> flash_backward(const Tensor& d_output, const 
                                                   std::optional<int64_t> window_right) {
   TORCH_CHECK(query_starts.defined() && key_starts.defined(), "the mock GPU's flash attention needs segments");
   TORCH_CHECK(dropout == 0, "the mock GPU's flash attention has no dropout");
-  check_no_window(window_left, window_right);
   const FlashCall call{queries, keys,         values,    query_starts, key_starts,
-                       {},      most_queries, most_keys, is_causal,    scale_or_default(scale, queries)};
+                       {},      most_queries, most_keys, is_causal,    scale_or_default(scale, queries),
+                       keys_before(is_causal, window_left, window_right)};
   check_flash_call(call);
   const Tensor dense_output = output.contiguous();
   const Tensor dense_d_output = d_output.contiguous();

@@ -1,0 +1,32 @@
+//! The families of models that ship. Each is one file, and one line here.
+
+mod gemma3;
+mod granite;
+mod llama;
+mod mistral;
+mod olmo2;
+mod olmo3;
+mod phi3;
+mod qwen2;
+mod qwen3;
+mod smollm3;
+
+use tidepool_nn::Families;
+
+/// All of them, under the `model_type` of their `config.json`.
+pub fn builtin_families() -> Families {
+    let mut families = Families::default();
+    families
+        .register::<gemma3::Gemma3>("gemma3")
+        .register::<gemma3::Gemma3>("gemma3_text")
+        .register::<granite::Granite>("granite")
+        .register::<llama::Llama>("llama")
+        .register::<mistral::Mistral>("mistral")
+        .register::<olmo2::Olmo2>("olmo2")
+        .register::<olmo3::Olmo3>("olmo3")
+        .register::<phi3::Phi3>("phi3")
+        .register::<qwen2::Qwen2>("qwen2")
+        .register::<qwen3::Qwen3>("qwen3")
+        .register::<smollm3::SmolLm3>("smollm3");
+    families
+}

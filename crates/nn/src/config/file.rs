@@ -1,0 +1,126 @@
+//! A `config.json` with the user's overrides, as a family reads it.
+
+use std::collections::BTreeSet;
+
+use anyhow::Result;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tidepool_config::{input_error, setting_error, unknown_name};
+use tidepool_torch::Activation;
+
+use super::fields::{Fields, Object};
+
+/// A model's `config.json`, with `config_overrides` laid over it.
+///
+/// Every error names its key. An override of a key that the family does not read is refused, since it would do nothing.
+#[derive(Debug)]
+pub struct ConfigFile {
+    pub(super) stored: Object,
+    pub(super) overrides: Object,
+    /// What an export gets: the stored keys, then the overrides, then what the family has set.
+    pub(super) merged: Object,
+    defaults: Object,
+    keys_read: BTreeSet<String>,
+}
+
+impl ConfigFile {
+    pub(crate) fn new(stored: Object, overrides: Object) -> Self {
+        let mut merged = stored.clone();
+        merged.extend(overrides.clone());
+        Self { stored, overrides, merged, defaults: Object::new(), keys_read: BTreeSet::new() }
+    }
+
+    /// Gives the values of keys that the file leaves out, as a JSON object. They are those of transformers' config class.
+    pub fn set_defaults(&mut self, defaults: Value) {
+        if let Value::Object(defaults) = defaults {
+            self.defaults.extend(defaults);
+        }
+    }
+
+    /// The value of `key`, or its default. It is None if there is neither, or if the value is null.
+    pub fn optional<T: DeserializeOwned>(&mut self, key: &str) -> Result<Option<T>> {
+        self.note_read(key);
+        Fields(if self.merged.contains_key(key) { &self.merged } else { &self.defaults }).get(key)
+    }
+
+    /// The value of `key`, or its default if it is absent or null.
+    pub fn required<T: DeserializeOwned>(&mut self, key: &str) -> Result<T> {
+        let value = self.optional(key)?.or(Fields(&self.defaults).get(key)?);
+        value.ok_or_else(|| input_error!("config.json has no `{key}`; restore the model's original file"))
+    }
+
+    /// A switch, which is off unless the file or a default turns it on.
+    pub fn flag(&mut self, key: &str) -> Result<bool> {
+        Ok(self.optional(key)?.unwrap_or(false))
+    }
+
+    /// A count from 1 to `most`.
+    pub fn size(&mut self, key: &str, most: i64) -> Result<i64> {
+        match self.required(key)? {
+            size if (1..=most).contains(&size) => Ok(size),
+            size => Err(input_error!("config.json: `{key}` must be from 1 to {most}, not {size}")),
+        }
+    }
+
+    /// A number above 0.
+    pub fn positive(&mut self, key: &str) -> Result<f64> {
+        match self.required(key)? {
+            number if number > 0.0 => Ok(number),
+            number => Err(input_error!("config.json: `{key}` must be above 0, not {number}")),
+        }
+    }
+
+    /// The activation that `key` names. With neither a value nor a default, it is SiLU.
+    pub fn activation(&mut self, key: &str) -> Result<Activation> {
+        match self.optional::<String>(key)?.as_deref() {
+            None | Some("silu" | "swish") => Ok(Activation::Silu),
+            Some("gelu_pytorch_tanh" | "gelu_new") => Ok(Activation::GeluTanh),
+            Some(other) => Err(input_error!(
+                "the activation {other:?} is not supported; use a model whose `{key}` is silu or gelu_pytorch_tanh"
+            )),
+        }
+    }
+
+    /// The error for a value of `key` that the family does not take. `reason` continues a sentence that starts with it.
+    pub fn refusal(&self, key: &str, reason: &str) -> anyhow::Error {
+        input_error!("config.json: `{key}` {reason}")
+    }
+
+    /// Sets `key` in the `config.json` of exports and checkpoints.
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.merged.insert(key.into(), value.into());
+    }
+
+    /// Goes on in the object under `key`, such as the `text_config` of a model that also takes images. Overrides apply
+    /// to that object, and exports get it alone, with any of the `inherited` keys that the outer object has.
+    ///
+    /// It returns whether there was such an object.
+    pub fn enter(&mut self, key: &str, inherited: &[&str]) -> Result<bool> {
+        let Some(mut nested) = Fields(&self.stored).get::<Object>(key)? else { return Ok(false) };
+        for &key in inherited {
+            if let Some(value) = self.stored.get(key).filter(|value| !value.is_null()) {
+                nested.insert(key.into(), value.clone());
+            }
+        }
+        *self = Self { defaults: self.defaults.clone(), ..Self::new(nested, self.overrides.clone()) };
+        Ok(true)
+    }
+
+    /// The value that the file itself gives `key`, for a key that no override may change.
+    pub fn stored<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
+        Fields(&self.stored).get(key)
+    }
+
+    pub(super) fn note_read(&mut self, key: &str) {
+        self.keys_read.insert(key.into());
+    }
+
+    /// The config of exports. It fails if an override had no effect.
+    pub(crate) fn finish(self) -> Result<Object> {
+        let known = Vec::from_iter(self.keys_read.iter().map(String::as_str));
+        match self.overrides.keys().find(|key| !self.keys_read.contains(*key)) {
+            Some(key) => Err(setting_error!("policy.config_overrides", "{}", unknown_name("override", key, &known))),
+            None => Ok(self.merged),
+        }
+    }
+}

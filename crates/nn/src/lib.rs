@@ -1,0 +1,48 @@
+//! What a model computes, for generation and training alike. This crate knows no world and reads no file.
+//!
+//! A [`Family`] reads a `config.json` and describes each layer once, as a [`Graph`] of [`Operation`]s on
+//! [`Parameter`]s. That gives an [`Architecture`]. The rest is derived from the graphs: the layout of the weights, their
+//! split among ranks, LoRA's targets, the backward pass, and the memory that each pass takes.
+//!
+//! A [`Network`] is an architecture with a precision, adapters and ranks. It binds a graph to its weights, to run it.
+//!
+//! The residual stream and the parameters' gradients are f32. Matrix products run in the network's own precision.
+
+mod adapter;
+mod architecture;
+mod config;
+mod embedding;
+mod families;
+mod family;
+mod graph;
+mod head;
+mod layout;
+mod lora;
+mod mixer;
+mod network;
+mod operation;
+mod operations;
+mod outline;
+mod parameter;
+mod rope;
+mod scalar_head;
+
+pub use architecture::{Architecture, MODEL_CONFIG, Output};
+pub use config::{ConfigFile, Dimensions, LayerTypeRopes, RopeOptions};
+pub use embedding::Embedding;
+pub use families::Families;
+pub use family::Family;
+pub use graph::{BoundGraph, Graph, GraphCost, ParameterId, Residual, ShardView, Value};
+pub use head::{Detail, Head, HeadGradients, Scores, Targets};
+pub use layout::{Buffers, Layout, Shard};
+pub use lora::{ADAPTER_CONFIG, Lora};
+pub use mixer::{AttentionShape, LayerCache, Mixer, Mixing, TreeMixer};
+pub use network::{ADAPTER_WEIGHTS, MODEL_WEIGHTS, Network};
+pub use operation::{Call, Compute, Cost, Gradients, Keeps, Operation, Precision, Shape};
+pub use operations::{Attention, GatedMlp, Norm, Projection, QueryKeyNorm};
+pub use outline::Outline;
+pub use parameter::{Initial, Parameter, ParameterRole};
+pub use rope::{Rope, Rotary};
+pub use scalar_head::ScalarHead;
+pub use tidepool_kernels::Heads;
+pub use tidepool_torch::Activation;

@@ -1,0 +1,82 @@
+//! Where a layer meets the rest of its sequence.
+//!
+//! Every other operation takes each token alone. A mixer looks across tokens, and so it needs what only its caller has:
+//! the tree of tokens in training, and the KV cache in generation.
+//!
+//! Shapes: N tokens, Q query heads, D head size.
+
+use anyhow::Result;
+use tch::Tensor;
+use tidepool_kernels::{CachePages, Heads};
+
+use crate::rope::{Rope, Rotary};
+
+/// The sizes of one layer's attention.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct AttentionShape {
+    /// The number of query heads.
+    pub heads: i64,
+    /// The number of key-value heads.
+    pub kv_heads: i64,
+    /// The size of a head.
+    pub head_dim: i64,
+    /// With a sliding window, how many tokens a token sees, itself included.
+    pub window: Option<usize>,
+}
+
+impl AttentionShape {
+    /// The heads that each of `ranks` computes.
+    pub(crate) fn split_among(self, ranks: usize) -> Self {
+        Self { heads: self.heads / ranks as i64, kv_heads: self.kv_heads / ranks as i64, ..self }
+    }
+
+    /// How many keys the token at `position` sees.
+    pub fn keys_seen_at(&self, position: usize) -> usize {
+        (position + 1).min(self.window.unwrap_or(usize::MAX))
+    }
+
+    /// The arithmetic of a forward pass, for `pairs` of a query and a key that it sees.
+    pub fn flops(&self, pairs: usize) -> u64 {
+        4 * (self.heads * self.head_dim) as u64 * pairs as u64
+    }
+}
+
+/// What the callers of a layer must know of its mixer.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Mixer {
+    /// Its heads on all ranks together, and its window. They decide its cache.
+    pub shape: AttentionShape,
+    /// How it rotates queries and keys.
+    pub rope: Rope,
+}
+
+/// What a caller gives a layer's mixer.
+#[derive(Clone, Copy)]
+pub enum Mixing<'a> {
+    /// Nothing, for a graph that has no mixer.
+    None,
+    /// The tokens are a tree, in which each sees its ancestors.
+    Tree(&'a Rotary, &'a dyn TreeMixer),
+    /// The tokens continue sequences whose keys and values are cached.
+    Cache(&'a Rotary, LayerCache<'a>),
+}
+
+/// Attention over a tree of tokens, in both directions.
+pub trait TreeMixer {
+    /// The output [N, Q, D], and each query's log-sum-exp in any layout.
+    fn forward(&self, heads: &Heads) -> Result<(Tensor, Tensor)>;
+
+    /// The gradients of `heads`, given the two results of [`forward`](Self::forward) and the gradient of the first.
+    fn backward(&self, heads: &Heads, output: &Tensor, log_totals: &Tensor, d_output: &Tensor) -> Result<Heads>;
+}
+
+/// One layer's KV cache in one pass of generation.
+#[derive(Clone, Copy)]
+pub struct LayerCache<'a> {
+    /// Where the pass's keys and values are to be written.
+    pub pages: CachePages<'a>,
+    /// Attends queries [N, Q, D] to the cache, once they have been.
+    pub attend: &'a dyn Fn(&Tensor) -> Tensor,
+}

@@ -1,0 +1,292 @@
+//! What a model computes on one rank, apart from where its weights are.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use tch::Kind;
+use tidepool_collective::{ProcessGroup, even_share};
+use tidepool_kernels::Kernels;
+
+use crate::architecture::{Architecture, Output};
+use crate::graph::{AdapterView, BoundGraph, GraphCost, ShardView};
+use crate::layout::{Buffers, Layout, Shard};
+use crate::lora::Lora;
+use crate::mixer::AttentionShape;
+use crate::operation::{Compute, F32_BYTES};
+use crate::parameter::ParameterRole;
+
+/// The name of the file that holds a whole model's weights.
+pub const MODEL_WEIGHTS: &str = "model.safetensors";
+/// The name of the file that holds an adapter's weights.
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+
+/// An architecture, with all else that decides what it computes.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Network {
+    /// The graphs and parameters of the whole model.
+    pub architecture: Architecture,
+    /// The type of its weights and matrix products.
+    pub kind: Kind,
+    /// How many output rows are tokens. The rest are padding, which no probability includes. 1 for a scalar head.
+    pub vocabulary: i64,
+    /// Whether it runs on a GPU, which changes the scratch that some kernels need.
+    pub is_on_gpu: bool,
+    /// The fast paths that it takes there.
+    pub kernels: Kernels,
+    /// Its adapters. With them, its own weights are frozen.
+    pub lora: Option<Lora>,
+    /// The ranks that split its tensors. Its layouts, sizes and arithmetic are those of this rank.
+    pub process_group: ProcessGroup,
+    /// The network before that split, if there are other ranks.
+    whole: Option<Arc<Self>>,
+    threads: usize,
+    /// In the order of a forward pass.
+    shards: Vec<OwnShard>,
+    /// The longest side of any of its layers' matrices.
+    widest: u64,
+}
+
+/// What one rank has of one shard.
+#[derive(Debug, Clone)]
+struct OwnShard {
+    layout: Layout,
+    trained_layout: Layout,
+    /// For each parameter that has an adapter, the index of its first factor in `trained_layout`.
+    first_factors: Vec<Option<usize>>,
+    cost: GraphCost,
+}
+
+impl Network {
+    /// A network that computes in `kind`, for a tokenizer with `tokenizer_size` ids.
+    pub fn new(architecture: Architecture, kind: Kind, tokenizer_size: usize, is_on_gpu: bool, threads: usize) -> Self {
+        let gives_tokens = architecture.output == Output::Tokens;
+        let vocabulary = if gives_tokens { architecture.outline.vocab_size.min(tokenizer_size as i64) } else { 1 };
+        let network = Self {
+            architecture,
+            kind,
+            vocabulary,
+            is_on_gpu,
+            kernels: Kernels::GENERIC,
+            lora: None,
+            process_group: ProcessGroup::default(),
+            whole: None,
+            threads,
+            shards: Vec::new(),
+            widest: 0,
+        };
+        network.laid_out()
+    }
+
+    /// The same whole network with other fast paths.
+    #[must_use]
+    pub fn with_kernels(self, kernels: Kernels) -> Self {
+        Self { kernels, ..self }.laid_out()
+    }
+
+    /// The same whole network with other adapters, or none.
+    #[must_use]
+    pub fn with_lora(self, lora: Option<Lora>) -> Self {
+        Self { lora, ..self }.laid_out()
+    }
+
+    /// The part of this whole network that one rank of `process_group` computes.
+    pub fn split(self: &Arc<Self>, process_group: &ProcessGroup) -> Arc<Self> {
+        if process_group.is_alone() {
+            return self.clone();
+        }
+        Arc::new(
+            Self { process_group: process_group.clone(), whole: Some(self.clone()), ..Self::clone(self) }.laid_out(),
+        )
+    }
+
+    /// Works out this rank's layouts and costs, once for all the stages that ask for them.
+    fn laid_out(mut self) -> Self {
+        let compute = self.compute();
+        let own_part = |layout: &Layout| layout.of_rank(self.process_group.index(), self.process_group.size());
+        let lay_out = |shard| {
+            let whole = self.architecture.layout(shard);
+            let layout = own_part(whole);
+            let (trained_layout, first_factors) = match &self.lora {
+                Some(lora) => lora.layout(whole),
+                None => (whole.clone(), Vec::new()),
+            };
+            let cost = match shard {
+                Shard::Embedding => GraphCost::default(),
+                Shard::Layer(_) | Shard::Head => self.architecture.graph(shard).cost(&layout, &compute),
+            };
+            OwnShard { layout, trained_layout: own_part(&trained_layout), first_factors, cost }
+        };
+        self.shards = self.architecture.shards().map(lay_out).collect();
+        let parameters = self.shards.iter().flat_map(|shard| &shard.layout.parameters);
+        let sides = parameters.filter(|one| one.role == ParameterRole::Matrix).flat_map(|matrix| &matrix.shape);
+        self.widest = sides.copied().fold(self.architecture.outline.hidden_size, i64::max) as u64;
+        self
+    }
+
+    /// The network before any split.
+    pub fn whole(self: &Arc<Self>) -> &Arc<Self> {
+        self.whole.as_ref().unwrap_or(self)
+    }
+
+    /// Whether `ranks` can split it. They need equal shares of every layer, and some of the vocabulary each.
+    pub fn divides_among(&self, ranks: usize) -> bool {
+        let architecture = &self.architecture;
+        let vocab_size = architecture.outline.vocab_size;
+        let tokens = if architecture.output == Output::Tokens { self.vocabulary } else { vocab_size };
+        let counts = architecture.split_counts().into_iter().map(|(count, _)| count);
+        let layers = (0..architecture.num_layers()).map(|index| architecture.layout(Shard::Layer(index)));
+        let splits = layers.flat_map(|layout| &layout.parameters).filter_map(|parameter| parameter.split.as_ref());
+        let sections = splits.flat_map(|split| split.sections.iter().copied());
+        counts.chain(sections).all(|count| count % ranks as i64 == 0)
+            && even_share(vocab_size, ranks - 1, ranks).start < tokens
+    }
+
+    /// The tokens whose logits `rank` computes.
+    pub(crate) fn tokens_of(&self, rank: usize) -> Range<i64> {
+        let rows = even_share(self.architecture.outline.vocab_size, rank, self.process_group.size());
+        rows.start.min(self.vocabulary)..rows.end.min(self.vocabulary)
+    }
+
+    /// This rank's part of the attention of `layer`, if it has any.
+    pub fn attention(&self, layer: usize) -> Option<AttentionShape> {
+        self.architecture.attention(layer).map(|shape| shape.split_among(self.process_group.size()))
+    }
+
+    /// Each distinct shape of attention on this rank, with the number of layers that have it.
+    pub fn attention_shapes(&self) -> Vec<(AttentionShape, usize)> {
+        let mut shapes: Vec<(AttentionShape, usize)> = Vec::new();
+        for shape in (0..self.architecture.num_layers()).filter_map(|layer| self.attention(layer)) {
+            match shapes.iter_mut().find(|(other, _)| *other == shape) {
+                Some((_, count)) => *count += 1,
+                None => shapes.push((shape, 1)),
+            }
+        }
+        shapes
+    }
+
+    fn own(&self, shard: Shard) -> &OwnShard {
+        &self.shards[self.architecture.index_of(shard)]
+    }
+
+    /// The base model's parameters in `shard`.
+    pub fn layout(&self, shard: Shard) -> &Layout {
+        &self.own(shard).layout
+    }
+
+    /// The parameters that training changes in `shard`: the base model's, or its adapters, or none.
+    pub fn trained_layout(&self, shard: Shard) -> &Layout {
+        &self.own(shard).trained_layout
+    }
+
+    /// How many parameters training changes on this rank.
+    pub fn trained_count(&self) -> u64 {
+        self.shards.iter().map(|shard| shard.trained_layout.elements as u64).sum()
+    }
+
+    /// The name of the file that its trained parameters go in.
+    pub fn trained_file(&self) -> &'static str {
+        if self.lora.is_some() { ADAPTER_WEIGHTS } else { MODEL_WEIGHTS }
+    }
+}
+
+/// Running its graphs.
+impl Network {
+    fn compute(&self) -> Compute {
+        Compute {
+            kind: self.kind,
+            is_on_gpu: self.is_on_gpu,
+            kernels: self.kernels,
+            process_group: self.process_group.clone(),
+            adapter_rank: self.lora.as_ref().map_or(0, |lora| lora.rank),
+        }
+    }
+
+    /// What `buffers` have of `shard`.
+    pub fn view(&self, shard: Shard, buffers: &Buffers) -> ShardView<'_> {
+        let own = self.own(shard);
+        let adapters = self.lora.as_ref().zip(buffers.adapters_of(shard)).map(|(lora, buffer)| AdapterView {
+            layout: &own.trained_layout,
+            buffer: buffer.shallow_clone(),
+            first_factors: &own.first_factors,
+            scale: lora.scale(),
+        });
+        ShardView { layout: &own.layout, buffer: buffers.base_of(shard).map(|buffer| buffer.shallow_clone()), adapters }
+    }
+
+    /// The graph of a layer or of the head, on the `weights` of that `shard`.
+    pub fn bind(&self, shard: Shard, weights: &Buffers) -> BoundGraph<'_> {
+        BoundGraph::new(self.architecture.graph(shard), self.compute(), &self.view(shard, weights))
+    }
+}
+
+/// Its memory and its arithmetic.
+impl Network {
+    /// The bytes of one weight.
+    pub fn element_bytes(&self) -> u64 {
+        self.kind.elt_size_in_bytes() as u64
+    }
+
+    /// The size of its weights and adapters.
+    pub fn bytes(&self) -> u64 {
+        let adapter_bytes = if self.lora.is_some() { self.trained_count() * F32_BYTES } else { 0 };
+        self.shards.iter().map(|shard| shard.layout.elements as u64).sum::<u64>() * self.element_bytes() + adapter_bytes
+    }
+
+    /// The memory that the graph of `shard` takes.
+    pub fn cost(&self, shard: Shard) -> GraphCost {
+        self.own(shard).cost
+    }
+
+    /// That of each layer's graph.
+    pub fn layer_costs(&self) -> impl Iterator<Item = GraphCost> + Clone {
+        (0..self.architecture.num_layers()).map(|index| self.cost(Shard::Layer(index)))
+    }
+
+    /// The size of the cosines and sines of one token, for all its ropes.
+    pub fn rotary_bytes_per_token(&self) -> u64 {
+        self.architecture.ropes.iter().map(|rope| 2 * rope.rotary_dim() as u64 * F32_BYTES).sum()
+    }
+
+    /// What kernels allocate for themselves: on a CPU, each thread's blocks of attention scores, and of repacked weights
+    /// or decoded rows. A GPU's libraries keep theirs outside the budget. An adapter adds a rounded copy and a gradient.
+    pub fn workspace_bytes(&self) -> u64 {
+        let adapter_bytes = self.lora.as_ref().map_or(0, |lora| 2 * lora.rank as u64 * self.widest * F32_BYTES);
+        let per_thread = tidepool_torch::product_workspace_bytes(self.widest).max(1 << 20);
+        adapter_bytes + if self.is_on_gpu { 0 } else { self.threads as u64 * per_thread }
+    }
+
+    /// What a weight gradient of `elements` takes before it is added to the f32 buffer, if its product cannot add it.
+    pub fn product_bytes(&self, elements: u64) -> u64 {
+        if self.kind == Kind::Float || self.kernels.widens(self.kind) || self.lora.is_some() {
+            0
+        } else {
+            elements * (self.element_bytes() + F32_BYTES)
+        }
+    }
+
+    /// The arithmetic of a forward pass of `tokens` through `shard`, less attention.
+    pub fn forward_flops(&self, shard: Shard, tokens: usize) -> u64 {
+        let multiplied = match shard {
+            Shard::Embedding => 0,
+            Shard::Layer(_) => self.layout(shard).elements,
+            Shard::Head => {
+                self.tokens_of(self.process_group.index()).count() as i64 * self.architecture.outline.hidden_size
+            }
+        };
+        (2 * multiplied as u64).saturating_mul(tokens as u64)
+    }
+
+    /// The arithmetic of all the layers' projections for `tokens`.
+    pub fn projection_flops(&self, tokens: usize) -> u64 {
+        (0..self.architecture.num_layers()).map(|index| self.forward_flops(Shard::Layer(index), tokens)).sum()
+    }
+
+    /// The arithmetic of all the layers' attention going forward, for tokens at these `positions`.
+    pub fn attention_flops(&self, positions: impl Iterator<Item = usize> + Clone) -> u64 {
+        let of_layers = |(shape, layers): (AttentionShape, usize)| {
+            layers as u64 * shape.flops(positions.clone().map(|position| shape.keys_seen_at(position)).sum())
+        };
+        self.attention_shapes().into_iter().map(of_layers).sum()
+    }
+}

@@ -1,0 +1,147 @@
+//! The one linear operation. LoRA and tensor parallelism both live here.
+//!
+//! A projection into heads or MLP columns is split among ranks by its rows, so its output is split. A projection of
+//! such a value is split by its columns, and the ranks sum their outputs.
+
+use anyhow::Result;
+use tch::{Kind, Tensor};
+use tidepool_torch::{linear, matmul};
+
+use crate::graph::{Graph, Value};
+use crate::operation::{Call, Compute, Cost, F32_BYTES, Gradients, Operation, Precision, Shape};
+use crate::parameter::{Parameter, ParameterRole};
+
+/// A linear module of a checkpoint, whose outputs ranks split.
+#[derive(Debug, Clone)]
+pub struct Projection {
+    module: String,
+    /// The widths of the things that it gives. Each rank has a share of each.
+    sections: Vec<i64>,
+}
+
+impl Projection {
+    /// The module that gives `width` numbers.
+    pub fn new(module: impl Into<String>, width: i64) -> Self {
+        Self::fused(module, [width])
+    }
+
+    /// A module that gives several things side by side, such as queries, keys and values.
+    pub fn fused(module: impl Into<String>, widths: impl Into<Vec<i64>>) -> Self {
+        Self { module: module.into(), sections: widths.into() }
+    }
+
+    fn width(&self) -> i64 {
+        self.sections.iter().sum()
+    }
+}
+
+impl Graph {
+    /// Projects `input` to `width` numbers, which every rank gets.
+    pub fn linear(&mut self, module: &str, input: Value, width: i64, has_bias: bool) -> Value {
+        let input_shape = self.shape(input);
+        let mut weight = self.weight(module, [width, input_shape.width]);
+        if input_shape.is_split {
+            weight = weight.split_along(1);
+        }
+        let mut parameters = vec![self.parameter(weight)];
+        if has_bias {
+            parameters.push(self.parameter(bias(module, width)));
+        }
+        let precision = if input_shape.is_split { Precision::Summed } else { Precision::Compute };
+        self.apply(Linear { output: Shape::new(width, precision) }, &[input], &parameters)
+    }
+
+    /// Applies `projections` to `input` as one product. Their outputs lie side by side, and each rank has a share of each.
+    pub fn split_linear(&mut self, projections: &[Projection], input: Value, has_bias: bool) -> Value {
+        let input_shape = self.shape(input);
+        self.require(!projections.is_empty(), || "`split_linear` has no projection".into());
+        self.require(!input_shape.is_split, || "`split_linear` cannot take a value that is split already".into());
+
+        let split = |parameter: Parameter, of: &Projection| parameter.split_in_sections(0, of.sections.clone());
+        let weight = |one: &Projection| split(self.weight(&one.module, [one.width(), input_shape.width]), one);
+        let weights = Vec::from_iter(projections.iter().map(weight));
+        let mut parameters = vec![self.joined_parameters(weights)];
+        if has_bias {
+            let biases = projections.iter().map(|one| split(bias(&one.module, one.width()), one));
+            parameters.push(self.joined_parameters(biases));
+        }
+        let width = projections.iter().map(Projection::width).sum();
+        let output = Shape { width, precision: Precision::Compute, is_split: true };
+        self.apply(Linear { output }, &[input], &parameters)
+    }
+
+    fn weight(&self, module: &str, shape: [i64; 2]) -> Parameter {
+        let mut weight = Parameter::new(format!("{module}.weight"), shape, ParameterRole::Matrix);
+        weight.adaptable_module = self.adapter_name(module);
+        weight
+    }
+}
+
+fn bias(module: &str, width: i64) -> Parameter {
+    Parameter::new(format!("{module}.bias"), [width], ParameterRole::Bias)
+}
+
+/// Its parameters are the weight, and then any bias.
+#[derive(Debug)]
+struct Linear {
+    output: Shape,
+}
+
+impl Linear {
+    fn is_summed(&self) -> bool {
+        self.output.precision == Precision::Summed
+    }
+
+    /// Where ranks sum their outputs, only the first adds the bias.
+    fn bias<'a>(&self, call: &Call<'a>) -> Option<&'a Tensor> {
+        call.parameters.get(1).filter(|_| !self.is_summed() || call.compute.process_group.index() == 0)
+    }
+}
+
+impl Operation for Linear {
+    fn output(&self, _inputs: &[Shape]) -> Shape {
+        self.output
+    }
+
+    fn forward(&self, call: &mut Call<'_>) -> Result<Tensor> {
+        let weight = &call.parameters[0];
+        let input = &call.inputs[0].to_kind(weight.kind());
+        let mut output = match self.bias(call) {
+            // cuBLAS adds the bias as it writes the product.
+            Some(bias) if input.device().is_cuda() => bias.addmm(input, &weight.tr()),
+            Some(bias) => linear(input, weight).g_add_(bias),
+            None => linear(input, weight),
+        };
+        call.adapters.forward(input, &mut output);
+        if self.is_summed() { call.compute.process_group.sum("add up a layer", output) } else { Ok(output) }
+    }
+
+    fn backward(&self, call: &Call<'_>, gradients: &mut Gradients) -> Result<Vec<Tensor>> {
+        let weight = &call.parameters[0];
+        let input = &call.inputs[0].to_kind(weight.kind());
+        let d_output = gradients.output.to_kind(weight.kind());
+        if let Some(d_weight) = &mut gradients.parameters[0] {
+            call.compute.kernels.add_product(d_weight, &d_output.tr(), input);
+        }
+        if self.bias(call).is_some()
+            && let Some(d_bias) = &mut gradients.parameters[1]
+        {
+            *d_bias += d_output.sum_dim_intlist(0, false, Kind::Float);
+        }
+        let mut d_input = matmul(&d_output, weight);
+        call.adapters.backward(&mut gradients.adapters, input, &d_output, &mut d_input);
+        Ok(vec![d_input])
+    }
+
+    fn cost(&self, inputs: &[Shape], compute: &Compute) -> Cost {
+        let rounded_bytes = |shape: Shape| match compute.kind {
+            Kind::Float => 0,
+            _ => shape.own_width(compute) * compute.element_bytes(),
+        };
+        let rounded_input = if inputs[0].precision == Precision::Compute { 0 } else { rounded_bytes(inputs[0]) };
+        let rounded_output = rounded_bytes(self.output);
+        let before_sum = if self.is_summed() { rounded_output } else { 0 };
+        let inner_bytes = compute.adapter_rank as u64 * F32_BYTES;
+        Cost::per_token(rounded_input + before_sum + 2 * inner_bytes, rounded_input + rounded_output + 4 * inner_bytes)
+    }
+}

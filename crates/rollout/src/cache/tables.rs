@@ -1,0 +1,141 @@
+//! All the tables of one cache, kept in step.
+
+use tidepool_kernels::first_visible;
+
+use super::page_table::PageTable;
+use super::window_table::WindowTable;
+
+/// The part of a KV cache that belongs to the layers with one sliding window.
+#[derive(Debug, Clone, Copy)]
+pub struct WindowCache {
+    /// How many tokens a token sees, itself included.
+    pub window: usize,
+    /// How many tokens it holds. That is at least a window and a pass's prompt tokens, or else all that the cache does.
+    pub pages: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct CacheTables {
+    tokens: PageTable,
+    windows: Vec<WindowTable>,
+}
+
+/// Where the first tokens of one sequence are.
+#[derive(Debug, Clone)]
+pub(crate) struct SequencePages {
+    /// The page of each token in layers that see all tokens. It also stands for the token in every other table.
+    pub all: Vec<u32>,
+    /// One for each window.
+    pub windows: Vec<WindowPages>,
+}
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct WindowPages {
+    /// An entry for each token. Those before `first_held` mean nothing.
+    pub pages: Vec<u32>,
+    first_held: usize,
+}
+
+impl WindowPages {
+    fn held(&self) -> &[u32] {
+        &self.pages[self.first_held..]
+    }
+}
+
+impl CacheTables {
+    pub fn new(tokens: usize, windows: &[WindowCache]) -> Self {
+        let windows = windows.iter().map(|cache| WindowTable::new(cache.window, cache.pages));
+        Self { tokens: PageTable::new(tokens), windows: windows.collect() }
+    }
+
+    /// The pages of a sequence that has none yet.
+    pub fn no_pages(&self) -> SequencePages {
+        SequencePages { all: Vec::new(), windows: vec![WindowPages::default(); self.windows.len()] }
+    }
+
+    /// How many more tokens can be allocated.
+    pub fn available(&self) -> usize {
+        self.windows.iter().map(WindowTable::available).fold(self.tokens.available(), usize::min)
+    }
+
+    /// Whether a sequence of `length` can be taken in, `chunk` tokens at a time, and leave `spare` pages.
+    pub fn has_room_for(&self, length: usize, chunk: usize, spare: usize) -> bool {
+        let in_window = |table: &WindowTable| table.available() >= length.min(table.window + chunk) + spare;
+        self.tokens.available() >= length + spare && self.windows.iter().all(in_window)
+    }
+
+    /// Extends `sequence` with as many more of its `tokens` as the cache already holds.
+    ///
+    /// It stops only where every window that ends there is whole, since the next token must see all of it.
+    pub fn reuse(&mut self, sequence: &mut SequencePages, tokens: &[u32]) {
+        let held = sequence.all.len();
+        let mut usable = held;
+        // For each window, where the run of tokens that it has without a gap starts.
+        let mut run_starts = Vec::from_iter(sequence.windows.iter().map(|own| own.first_held));
+        while let Some(&token) = tokens.get(sequence.all.len())
+            && let Some(page) = self.tokens.find(sequence.all.last().copied(), token)
+        {
+            sequence.all.push(page);
+            let length = sequence.all.len();
+            let mut is_whole = true;
+            for (table, run_start) in self.windows.iter().zip(&mut run_starts) {
+                if table.find(page).is_none() {
+                    *run_start = length;
+                }
+                is_whole &= *run_start <= first_visible(length, Some(table.window));
+            }
+            if is_whole {
+                usable = length;
+            }
+        }
+        sequence.all.truncate(usable);
+        self.tokens.share(&sequence.all[held..]);
+
+        for (table, own) in self.windows.iter_mut().zip(&mut sequence.windows) {
+            let first_new = first_visible(usable, Some(table.window)).max(held);
+            if first_new > held {
+                table.release(own.held());
+                own.pages.resize(first_new, 0);
+                own.first_held = first_new;
+            }
+            let found = sequence.all[first_new..].iter().map(|&token| table.find(token).expect("the window is whole"));
+            own.pages.extend(found);
+            table.share(&own.pages[first_new..]);
+        }
+        self.slide(sequence);
+    }
+
+    /// Releases the pages that the next token of `sequence` will not see.
+    pub fn slide(&mut self, sequence: &mut SequencePages) {
+        for (table, own) in self.windows.iter_mut().zip(&mut sequence.windows) {
+            let first_needed = first_visible(own.pages.len(), Some(table.window));
+            table.release(&own.pages[own.first_held..first_needed]);
+            own.first_held = first_needed;
+        }
+    }
+
+    /// Extends `sequence` with pages for `token`, which the next pass must fill. They must be available.
+    pub fn allocate(&mut self, sequence: &mut SequencePages, token: u32) {
+        let is_incomplete = |page| self.windows.iter().any(|table| table.find(page).is_none());
+        let page = self.tokens.allocate(&mut sequence.all, token, is_incomplete);
+        for (table, own) in self.windows.iter_mut().zip(&mut sequence.windows) {
+            own.pages.push(table.allocate(page));
+        }
+    }
+
+    /// Counts one more user of all that `sequence` holds.
+    pub fn share(&mut self, sequence: &SequencePages) {
+        self.tokens.share(&sequence.all);
+        for (table, own) in self.windows.iter_mut().zip(&sequence.windows) {
+            table.share(own.held());
+        }
+    }
+
+    /// Empties `sequence`, and counts one user fewer of all that it held.
+    pub fn release(&mut self, sequence: &mut SequencePages) {
+        self.tokens.release(&mut sequence.all);
+        for (table, own) in self.windows.iter_mut().zip(&mut sequence.windows) {
+            table.release(std::mem::take(own).held());
+        }
+    }
+}

@@ -1,0 +1,88 @@
+//! The settings of a pass, and the memory that each token takes under them.
+
+use tidepool_model::{Head, Network, Shard};
+
+use crate::context::HeadExchange;
+use crate::tree_attention::{AttentionKernel, WINDOW_MASK_BYTES_PER_NODE};
+
+pub(crate) const F32_BYTES: u64 = size_of::<f32>() as u64;
+
+/// How a pass takes log-probabilities.
+#[derive(Debug, Clone, Copy)]
+pub struct PassSettings {
+    /// The rollout's temperature.
+    pub temperature: f64,
+    /// How many rows of the output weights are multiplied at once.
+    pub vocabulary_slice: usize,
+    /// Whether a layer saves only its input, and runs forward again before it runs backward.
+    pub recompute: bool,
+    /// Whether the head saves its logits, in place of computing them again going backward.
+    pub keep_logits: bool,
+}
+
+/// The bytes that one layer takes in a pass, for each token of a rank's slice.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct LayerMemory {
+    /// What its forward stage leaves for its backward stage.
+    pub saved: u64,
+    /// What its forward stage holds beside that.
+    pub training_scratch: u64,
+    /// What its forward stage holds if no backward stage follows.
+    pub scoring_scratch: u64,
+    /// What its backward stage holds beside what was saved.
+    pub backward_scratch: u64,
+}
+
+impl PassSettings {
+    /// About how many bytes each token of a training pass takes at its peak, beside weights and gradients, on each of
+    /// the `ranks` that slice it.
+    pub fn training_bytes_per_token(&self, network: &Network, ranks: usize) -> u64 {
+        let layers = (0..network.architecture.num_layers()).map(|layer| self.layer_memory(network, layer, ranks));
+        let saved: u64 = layers.clone().map(|layer| layer.saved).sum();
+        let scratch = layers.map(|layer| layer.backward_scratch).fold(self.head_scratch_per_row(network), u64::max);
+        let logits = if self.keep_logits { logit_bytes_per_row(network) } else { 0 };
+        let total = saved + scratch + logits + network.rotary_bytes_per_token() + stream_bytes_per_token(network);
+        total.div_ceil(ranks as u64)
+    }
+
+    /// The memory of `layer`, where `ranks` slice the tokens.
+    pub(crate) fn layer_memory(&self, network: &Network, layer: usize, ranks: usize) -> LayerMemory {
+        let cost = network.cost(Shard::Layer(layer));
+        let mut activations = cost.activation_bytes;
+        let mut attention_scratch = 0;
+        if let Some(shape) = network.attention(layer) {
+            activations += HeadExchange::padding_per_node(shape, ranks);
+            attention_scratch += HeadExchange::scratch_per_node(shape, ranks);
+            if shape.window.is_some() && !AttentionKernel::best_for(network, shape).is_flash() {
+                attention_scratch += WINDOW_MASK_BYTES_PER_NODE * ranks as u64;
+            }
+        }
+        let scoring_scratch = cost.inference_bytes + attention_scratch;
+        if self.recompute {
+            let backward_scratch = activations + cost.forward_bytes.max(cost.backward_bytes) + attention_scratch;
+            let saved = stream_bytes_per_token(network);
+            LayerMemory { saved, training_scratch: scoring_scratch, scoring_scratch, backward_scratch }
+        } else {
+            LayerMemory {
+                saved: activations,
+                training_scratch: cost.forward_bytes + attention_scratch,
+                scoring_scratch,
+                backward_scratch: cost.backward_bytes + attention_scratch,
+            }
+        }
+    }
+
+    pub(crate) fn head_scratch_per_row(&self, network: &Network) -> u64 {
+        Head::scratch_per_row(network, self.vocabulary_slice)
+    }
+}
+
+/// The size of one token's residual stream, or of its gradient.
+pub(crate) fn stream_bytes_per_token(network: &Network) -> u64 {
+    network.architecture.outline.hidden_size as u64 * F32_BYTES
+}
+
+/// The size of one row's logits, on any one of the ranks that split the vocabulary.
+pub(crate) fn logit_bytes_per_row(network: &Network) -> u64 {
+    Head::logits_per_row(network) * F32_BYTES
+}
