@@ -6,9 +6,9 @@ use tch::{Device, Kind, Tensor};
 use tidepool_model::Heads;
 use tidepool_rollout::{Sampling, sample};
 use tidepool_torch::{
-    AdamW, CpuKernels, EfficientAttention, EfficientOperators, MaskedAttention, PagedRows, add_matmul, catch,
-    install_cpu_allocator, linear, matmul, rms_norm, rms_norm_backward, rotate, softmax_slopes, softmax_sums, swiglu,
-    swiglu_backward, take_peak_bytes, untouched_zeros,
+    Activation, AdamW, CpuKernels, EfficientAttention, EfficientOperators, MaskedAttention, PagedRows, add_matmul,
+    catch, gate, gate_backward, install_cpu_allocator, linear, matmul, rms_norm, rms_norm_backward, rotate,
+    softmax_slopes, softmax_sums, take_peak_bytes, untouched_zeros,
 };
 use tidepool_train::{AttentionKernel, TokenTree, TreeAttention};
 
@@ -116,12 +116,12 @@ fn tree_attention_kernels_agree() {
         for (kind, tolerance) in PRECISIONS {
             let fused = noise(&[nodes, 6 + 2 * kv_heads, head_dim], kind, 1.0);
             let [queries, keys, values] = fused.split_with_sizes([6, kv_heads, kv_heads], 1).try_into().unwrap();
-            let (heads, masks) = (Heads { queries, keys, values }, attention.masks(kind, Device::Cpu));
+            let heads = Heads { queries, keys, values };
             let d_output = noise(&[nodes, 6, head_dim], kind, 4.0);
             let run = |kernel| {
-                let (output, log_totals) = attention.forward(kernel, &masks, &heads);
-                let Heads { queries, keys, values } =
-                    attention.backward(kernel, &masks, &heads, (&output, &log_totals), &d_output);
+                let layer = attention.of_layer(kernel, None, attention.masks(kind, Device::Cpu));
+                let (output, log_totals) = layer.forward(&heads);
+                let Heads { queries, keys, values } = layer.backward(&heads, &output, &log_totals, &d_output);
                 [output, log_totals, queries, keys, values]
             };
             let generic = run(AttentionKernel::Generic);
@@ -260,8 +260,11 @@ fn norms_rotations_and_gates_equal_their_twins() {
             let d_weight = weight.copy();
             let d_input = rms_norm_backward(&heads, &weight, 0.01, &d_heads, Some(d_weight.shallow_clone()));
             let mut results = vec![rms_norm(&heads, &weight, 0.01), d_input, d_weight, rotate(&heads, &cos, &sin)];
+            results.push(rotate(&heads, &cos.narrow(2, 0, 2), &sin.narrow(2, 0, 2)));
             for gate_up in [&gate_up * 3.0, &gate_up * 200.0] {
-                results.extend([swiglu(&gate_up), swiglu_backward(&gate_up, &d_gated)]);
+                for activation in [Activation::Silu, Activation::GeluTanh] {
+                    results.extend([gate(&gate_up, activation), gate_backward(&gate_up, &d_gated, activation)]);
+                }
             }
             results
         });

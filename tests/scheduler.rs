@@ -7,12 +7,13 @@ use proptest::prelude::*;
 use tidepool_config::{Purpose, RandomKey};
 use tidepool_rollout::{
     Completions, ConcurrencyLimit, DecodeEstimate, Demand, Draw, EngineLimits, FinishReason, Request, Sampling,
-    Scheduler,
+    Scheduler, WindowCache,
 };
 
 use crate::support::seeded;
 
-const AMPLE: EngineLimits = EngineLimits { decode_slots: 64, kv_cache_tokens: 10_000, prompt_tokens_per_pass: 10_000 };
+const AMPLE: EngineLimits =
+    EngineLimits { decode_slots: 64, kv_cache_tokens: 10_000, prompt_tokens_per_pass: 10_000, usual_longest: 100 };
 
 fn request(index: usize, prompt: Vec<u32>, completions: u64) -> Request {
     let key = RandomKey::new(0, Purpose::Rollout).with(index as u64);
@@ -39,7 +40,20 @@ fn generate(
     limits: EngineLimits,
     model: impl Fn(&[u32], f32) -> u32,
 ) -> (Completions, Vec<usize>) {
-    let (mut scheduler, sampling) = (Scheduler::new(limits), std::sync::Arc::new(sampling.clone()));
+    generate_with_windows(requests, sampling, limits, &[], model)
+}
+
+/// Like [`generate`], and it checks that each token finds its whole window in each of `windows`.
+fn generate_with_windows(
+    requests: &[Request],
+    sampling: &Sampling,
+    limits: EngineLimits,
+    windows: &[WindowCache],
+    model: impl Fn(&[u32], f32) -> u32,
+) -> (Completions, Vec<usize>) {
+    let mut scheduler = Scheduler::new(limits, windows);
+    let sampling = std::sync::Arc::new(sampling.clone());
+    let mut window_caches = Vec::from_iter(windows.iter().map(|window| vec![Vec::new(); window.pages]));
     requests.iter().enumerate().for_each(|(number, request)| scheduler.submit(number, request, &sampling));
     let mut groups = Vec::from_iter(requests.iter().map(|request| vec![None; request.keys.len()]));
     // A page's contents depend on every token before it, as real keys and values do.
@@ -50,12 +64,19 @@ fn generate(
             for (at, &token) in (chunk.pages.len() - chunk.tokens.len()..).zip(chunk.tokens) {
                 let before = at.checked_sub(1).map_or(Vec::new(), |before| cache[chunk.pages[before] as usize].clone());
                 cache[chunk.pages[at] as usize] = [before, vec![token]].concat();
+                for (window_cache, pages) in window_caches.iter_mut().zip(&chunk.window_pages) {
+                    window_cache[pages[at] as usize].clone_from(&cache[chunk.pages[at] as usize]);
+                }
             }
         }
         let mut draws = Vec::new();
         for chunk in &pass.chunks {
             let context = &cache[*chunk.pages.last().unwrap() as usize];
             assert!(chunk.pages.iter().enumerate().all(|(at, &page)| cache[page as usize] == context[..=at]));
+            for ((window, window_cache), pages) in windows.iter().zip(&window_caches).zip(&chunk.window_pages) {
+                let mut seen = (chunk.positions().start + 1).saturating_sub(window.window)..context.len();
+                assert!(seen.all(|at| window_cache[pages[at] as usize] == context[..=at]));
+            }
             draws.extend(chunk.uniforms.iter().map(|&uniform| Draw {
                 token: model(context, uniform),
                 logprob: -(context.len() as f32),
@@ -80,22 +101,25 @@ fn hashed(context: &[u32], uniform: f32) -> u32 {
 }
 
 proptest! {
-    #![proptest_config(seeded(300))]
+    #![proptest_config(seeded(1000))]
 
     #[test]
     fn completions_do_not_depend_on_batching_or_eviction(
         prompts in vec((vec(0..2_u32, 1..12), 1..7_u64), 1..6),
         (decode_slots, spare_pages, prompt_tokens_per_pass) in (1..20_usize, 0..40_usize, 1..16_usize),
+        windows in vec((1..8_usize, 0..12_usize), 0..3),
     ) {
         let requests: Vec<_> = prompts.into_iter().enumerate().map(|(index, (prompt, count))| request(index, prompt, count)).collect();
         let sampling = sampling(10, &[0]);
         let longest = requests.iter().map(|request| request.prompt.len()).max().unwrap();
-        let limits = EngineLimits { decode_slots, kv_cache_tokens: longest + 10 + spare_pages, prompt_tokens_per_pass };
+        let limits = EngineLimits { decode_slots, kv_cache_tokens: longest + 10 + spare_pages, prompt_tokens_per_pass, ..AMPLE };
+        let window_cache = |(window, spare)| WindowCache { window, pages: limits.kv_cache_tokens.min(window + prompt_tokens_per_pass + spare) };
+        let windows = Vec::from_iter(windows.into_iter().map(window_cache));
         let alone = |request: &Request| {
             let one = |&key| generate(&[Request { keys: vec![key], ..request.clone() }], &sampling, EngineLimits { kv_cache_tokens: 30, ..AMPLE }, hashed);
             request.keys.iter().map(|key| one(key).0.0.remove(0).remove(0)).collect()
         };
-        prop_assert_eq!(generate(&requests, &sampling, limits, hashed).0, Completions(requests.iter().map(alone).collect()));
+        prop_assert_eq!(generate_with_windows(&requests, &sampling, limits, &windows, hashed).0, Completions(requests.iter().map(alone).collect()));
     }
 }
 
@@ -108,6 +132,18 @@ fn a_system_prompt_a_question_and_agreeing_completions_are_computed_once() {
     // Also when the first request has ended before the next one starts.
     let (_, work) = generate(&requests, &sampling(3, &[]), EngineLimits { decode_slots: 8, ..AMPLE }, |_, _| 9);
     assert_eq!(work.iter().sum::<usize>(), 100 + 4 * 5 + 8);
+}
+
+#[test]
+fn a_window_frees_its_pages_as_it_slides_and_still_shares_a_prompt() {
+    let requests =
+        Vec::from_iter((0..4).map(|index| request(index, [vec![1; 20], vec![index as u32 + 2]].concat(), 2)));
+    let limits = EngineLimits { decode_slots: 8, prompt_tokens_per_pass: 24, ..AMPLE };
+    let windows = [WindowCache { window: 4, pages: 8 * 4 + 24 }];
+    let model = |_: &[u32], uniform: f32| (uniform * 1e6) as u32;
+    // Eight completions of 200 tokens pass through 56 pages, and no token is computed twice.
+    let (_, work) = generate_with_windows(&requests, &sampling(200, &[]), limits, &windows, model);
+    assert_eq!(work.iter().sum::<usize>(), 20 + 4 + 8 * 199);
 }
 
 #[test]
@@ -135,7 +171,7 @@ fn a_stop_id_is_a_stop_wherever_it_falls() {
 
 #[test]
 fn a_cancelled_request_frees_its_slots_and_pages() {
-    let mut scheduler = Scheduler::new(EngineLimits { decode_slots: 1, kv_cache_tokens: 12, ..AMPLE });
+    let mut scheduler = Scheduler::new(EngineLimits { decode_slots: 1, kv_cache_tokens: 12, ..AMPLE }, &[]);
     let sampling = std::sync::Arc::new(sampling(2, &[]));
     (0..3).for_each(|number| scheduler.submit(number, &request(number, vec![number as u32; 10], 1), &sampling));
     for (expected, cancelled) in [(0, [0, 1]), (2, [2, 2])] {

@@ -124,7 +124,7 @@ fn attention_cost_and_masks_grow_in_line_with_the_batch() {
         let sequence = |index: u32| [vec![0; 300], vec![index / 8 + 1; 30], vec![index; completion_tokens]].concat();
         let sequences: Vec<_> = (0..prompts * 8).map(sequence).collect();
         let attention = TreeAttention::new(&TokenTree::new(sequences.iter().map(Vec::as_slice)));
-        [attention.pairs(), attention.mask_elements()]
+        [attention.pairs(None), attention.mask_elements()]
     };
     for completion_tokens in [3, 40, 400] {
         for (small, large) in cost(10, completion_tokens).into_iter().zip(cost(100, completion_tokens)) {

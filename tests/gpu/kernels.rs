@@ -99,9 +99,9 @@ fn flash_attention_takes_any_tree_in_a_few_calls() {
             let run = |kernel, noise: Tensor| {
                 let [queries, keys, values, d_output] = noise.split_with_sizes([4, 2, 2, 4], 1).try_into().unwrap();
                 let heads = Heads { queries, keys, values };
-                let masks = attention.masks(noise.kind(), noise.device());
-                let (output, log_totals) = attention.forward(kernel, &masks, &heads);
-                let gradient = attention.backward(kernel, &masks, &heads, (&output, &log_totals), &d_output);
+                let layer = attention.of_layer(kernel, None, attention.masks(noise.kind(), noise.device()));
+                let (output, log_totals) = layer.forward(&heads);
+                let gradient = layer.backward(&heads, &output, &log_totals, &d_output);
                 [output, gradient.queries, gradient.keys, gradient.values]
             };
             let flash = run(AttentionKernel::Flash, noise.to(Device::Cuda(0)));

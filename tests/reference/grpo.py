@@ -49,7 +49,7 @@ class Trainer:
         self._max_norm = settings.clip_grad_norm
         self._num_token_ids = num_token_ids
         self._stride = stride
-        self._parameters = dict(model.named_parameters())
+        self._parameters = _text_parameters(model)
         self._initial = {name: self._sample(weight) for name, weight in self._parameters.items()}
         self._optimizer = torch.optim.AdamW(
             model.parameters(),
@@ -91,6 +91,15 @@ class Trainer:
 
     def _sample(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.detach().flatten()[:: self._stride].clone(memory_format=torch.contiguous_format)
+
+
+def _text_parameters(model: PreTrainedModel) -> dict[str, torch.nn.Parameter]:
+    """The parameters of the text model, under the names that it has on its own."""
+    return {
+        name.replace("model.language_model.", "model."): parameter
+        for name, parameter in model.named_parameters()
+        if not name.startswith(("model.vision_tower.", "model.multi_modal_projector."))
+    }
 
 
 def _on_policy_loss(rollouts: list[Rollout], scores: list[Scores]) -> torch.Tensor:

@@ -19,6 +19,7 @@ from grpo import OptimizerSettings
 from hub_layouts import write_hub_layouts
 from parquet import write_parquet_fixtures
 from rope import expected_rope
+from tiny_families import TINY_FAMILIES
 from tiny_models import TINY_MODELS, write_tiny_model
 from tools import TOOLS
 
@@ -27,11 +28,17 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLLM2_STRIDE = 2503
 TINY_OPTIMIZER = OptimizerSettings(lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.1, clip_grad_norm=1.0)
 SMOLLM2_OPTIMIZER = replace(TINY_OPTIMIZER, lr=1e-5, weight_decay=0.0)
-NAMES = [*TINY_MODELS, "smollm2", "rope", "peft_adapter", "parquet", "columnar", "tool_schemas", "hub_layouts"]
+FAMILY_STRIDE = 5
+OTHER_NAMES = ["smollm2", "rope", "peft_adapter", "parquet", "columnar", "tool_schemas", "hub_layouts"]
+NAMES = [*TINY_MODELS, *TINY_FAMILIES, *OTHER_NAMES]
 
 
 def build_tiny(name: str, out: Path, stride: int | None) -> Subject:
     folder = out / "models" / name
+    if name in TINY_FAMILIES:
+        write_tiny_model(TINY_FAMILIES[name], folder)
+        optimizer = replace(TINY_OPTIMIZER, clip_grad_norm=0.01)
+        return Subject(name, None, folder, optimizer, num_updates=1, stride=stride or FAMILY_STRIDE)
     write_tiny_model(TINY_MODELS[name], folder)
     return Subject(name, None, folder, TINY_OPTIMIZER, num_updates=2, stride=stride or 1)
 
@@ -46,9 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="./x fixtures", description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"any of {', '.join(NAMES)} (default: all)")
     parser.add_argument("--out", type=Path, default=FIXTURES, help="gets models/ and expected/ (default: %(default)s)")
-    parser.add_argument(
-        "--stride", type=int, help=f"keep every N-th element of a tensor (default: 1; {SMOLLM2_STRIDE} for smollm2)"
-    )
+    parser.add_argument("--stride", type=int, help="keep every N-th element of a tensor (default: it varies by model)")
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.names if name not in NAMES]:
         parser.error(f"no fixture is named {unknown[0]}; choose from {', '.join(NAMES)}")

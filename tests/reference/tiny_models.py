@@ -1,4 +1,4 @@
-"""Tiny random Hugging Face models that between them use every option of the supported architectures."""
+"""Tiny random Hugging Face models that between them use every option of Llama, Qwen2 and Qwen3."""
 
 import copy
 import json
@@ -39,6 +39,8 @@ class TinyModel:
     sampling: dict[str, Any] = field(default_factory=dict)
     dtype: torch.dtype = torch.float32
     max_shard_size: str = "1GB"
+    image_encoder: dict[str, Any] | None = None
+    """The settings of an image encoder, with which the model is saved as the text model of a multimodal Gemma 3."""
 
 
 TINY_MODELS = {
@@ -113,11 +115,14 @@ def write_tiny_model(tiny: TinyModel, folder: Path) -> None:
     config = AutoConfig.for_model(
         tiny.model_type,
         vocab_size=max(token_ids.values()) + 1 + tiny.num_spare_rows,
-        **SHAPE,
         **special_ids,
-        **tiny.config,
+        **(SHAPE | tiny.config),
         **copy.deepcopy(tiny.rope),  # transformers fills in defaults in place
     )
+    if tiny.image_encoder:
+        config = AutoConfig.for_model(
+            "gemma3", text_config=config, vision_config=tiny.image_encoder, mm_tokens_per_image=1, **special_ids
+        )
     model = AutoModelForCausalLM.from_config(config)
     _randomise(model, torch.Generator().manual_seed(tiny.seed))
     model.generation_config = GenerationConfig(**special_ids, **tiny.sampling)
@@ -128,17 +133,23 @@ def write_tiny_model(tiny: TinyModel, folder: Path) -> None:
 
     # save_pretrained knows only the newest spelling of rope settings; most published models use an older one.
     saved = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    del saved["rope_parameters"]
-    write_json(folder / "config.json", saved | tiny.rope)
+    text_config = saved.get("text_config", saved)
+    del text_config["rope_parameters"]
+    if "sliding_window_pattern" in tiny.rope:
+        del text_config["layer_types"]
+    text_config.update(tiny.rope)
+    write_json(folder / "config.json", saved)
 
 
 def _randomise(model: torch.nn.Module, generator: torch.Generator) -> None:
     """The default initialisation has unit norms, zero biases and near-uniform attention, which would hide mistakes."""
     with torch.no_grad():
         for name, parameter in sorted(model.named_parameters()):
-            if name.endswith("norm.weight"):
-                parameter.uniform_(0.5, 1.5, generator=generator)
-            elif name.endswith(".bias"):
+            if name.endswith(".weight") and parameter.dim() == 1:
+                # Gemma's norms scale by one plus their weight.
+                lowest = -0.5 if model.config.model_type.startswith("gemma") else 0.5
+                parameter.uniform_(lowest, lowest + 1.0, generator=generator)
+            elif parameter.dim() == 1:
                 parameter.normal_(0.0, 0.3, generator=generator)
             else:
                 parameter.normal_(0.0, parameter.shape[1] ** -0.5, generator=generator)

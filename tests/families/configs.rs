@@ -1,0 +1,79 @@
+//! What the families make of a `config.json`.
+
+use serde_json::{Map, Value, json};
+use tidepool_model::{Architecture, Output};
+
+use crate::support::*;
+
+fn parse(model: &str, changes: &Value, overrides: &Value) -> anyhow::Result<Architecture> {
+    let mut config: Map<String, Value> = read_json(model_folder(model).join("config.json"));
+    config.extend(changes.as_object().unwrap().clone());
+    tidepool::Library::default().families.parse(Output::Tokens, &config.into(), overrides.as_object().unwrap())
+}
+
+fn windows(architecture: &Architecture) -> Vec<Option<usize>> {
+    (0..architecture.num_layers()).map(|layer| architecture.attention(layer).unwrap().window).collect()
+}
+
+#[test]
+fn what_a_family_would_compute_wrongly_is_refused() {
+    for (model, changes, message) in [
+        ("gemma3_text", json!({"attn_logit_softcapping": 50.0}), "`attn_logit_softcapping`"),
+        ("gemma3_text", json!({"use_bidirectional_attention": true}), "causal"),
+        ("gemma3_text", json!({"sliding_window": 0}), "`sliding_window` must be from 1"),
+        ("gemma3_text", json!({"sliding_window": null}), "no window"),
+        ("gemma3_text", json!({"layer_types": ["chunked_attention"]}), "\"chunked_attention\""),
+        ("gemma3_text", json!({"final_logit_softcapping": -1.0}), "must be above 0"),
+        ("gemma3", json!({"architectures": ["Gemma3ForSequenceClassification"]}), "a causal language model"),
+        ("gemma3", json!({"text_config": {"final_logit_softcapping": 30.0}}), "multimodal"),
+        ("gemma3", json!({"text_config": {"quantization_config": {}}}), "quantised"),
+        ("granite", json!({"logits_scaling": 0}), "`logits_scaling` must be above 0"),
+        ("phi3", json!({"partial_rotary_factor": 0.4}), "`partial_rotary_factor`"),
+        ("phi3", json!({"partial_rotary_factor": 0.5}), "`short_factor` of 2 positive numbers"),
+        ("smollm3", json!({"no_rope_layers": [1]}), "an entry for each layer"),
+        ("olmo2", json!({"layer_types": ["sliding_attention"]}), "no window"),
+    ] {
+        let error = parse(model, &changes, &json!({})).unwrap_err();
+        assert!(error.to_string().contains(message) && tidepool::InputError::caused(&error), "{changes}: {error}");
+    }
+}
+
+#[test]
+fn only_a_key_that_the_family_reads_can_be_overridden() {
+    let overridden = parse("gemma3", &json!({}), &json!({"sliding_window": 5, "num_hidden_layers": 4})).unwrap();
+    assert_eq!(windows(&overridden), [Some(5), None, Some(5), None]);
+    for (model, key) in [("qwen2", "attention_bias"), ("llama", "sliding_window"), ("llama", "model_type")] {
+        let error = parse(model, &json!({}), &json!({ key: true })).unwrap_err();
+        assert!(error.to_string().contains(&format!("unknown override `{key}`")), "{error}");
+    }
+}
+
+#[test]
+fn a_multimodal_gemma_that_leaves_out_its_defaults_has_the_size_of_its_release() {
+    let text_config = json!({
+        "hidden_size": 2560, "intermediate_size": 10240, "num_hidden_layers": 34, "sliding_window": 1024,
+        "rope_scaling": {"factor": 8.0, "rope_type": "linear"},
+    });
+    let gemma = parse("gemma3", &json!({"text_config": text_config}), &json!({})).unwrap();
+    assert_eq!(gemma.parameter_count(), 3_880_263_168);
+    assert_eq!(gemma.max_positions, 131_072);
+    assert_eq!(windows(&gemma).iter().filter(|window| window.is_none()).count(), 5);
+}
+
+#[test]
+fn longrope_keeps_to_its_original_context_unless_the_long_factors_are_asked_for() {
+    let short = parse("phi3", &json!({}), &json!({})).unwrap();
+    let long = parse("phi3", &json!({}), &json!({"use_long_factor": true})).unwrap();
+    assert_eq!([short.max_positions, long.max_positions], [512, 2048]);
+    assert_eq!([short.ropes[0].inverse_frequencies[0], long.ropes[0].inverse_frequencies[0]], [1.0, 0.5]);
+
+    // The export says the same in transformers' own terms.
+    assert!(!long.config.contains_key("use_long_factor"));
+    assert_eq!(parse("phi3", &long.config.clone().into(), &json!({})).unwrap().ropes, long.ropes);
+}
+
+#[test]
+fn a_window_that_no_sequence_can_outgrow_is_dropped() {
+    let mistral = parse("mistral", &json!({"sliding_window": 2048}), &json!({})).unwrap();
+    assert_eq!(windows(&mistral), [None, None]);
+}

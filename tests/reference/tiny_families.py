@@ -1,0 +1,94 @@
+"""Tiny random models of the families beyond Llama and Qwen. Every window is shorter than the prompts."""
+
+from typing import Any
+
+import tiny_tokenizers
+from tiny_models import TinyModel
+
+WINDOW = 7
+THREE_LAYERS = ["sliding_attention", "full_attention", "sliding_attention"]
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": WINDOW, "num_hidden_layers": 3}
+IMAGE_ENCODER = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 1,
+    "image_size": 4,
+    "patch_size": 2,
+}
+
+
+def _tiny(model_type: str, config: dict[str, Any], rope: dict[str, Any], **options: Any) -> TinyModel:
+    return TinyModel(
+        model_type=model_type,
+        seed=1,
+        write_tokenizer=tiny_tokenizers.write_llama,
+        config={"num_key_value_heads": 2} | config,
+        rope=rope,
+        **options,
+    )
+
+
+TINY_FAMILIES = {
+    "qwen2_windowed": _tiny(
+        "qwen2",
+        {"use_sliding_window": True, "sliding_window": WINDOW, "max_window_layers": 1},
+        {"rope_theta": 1000.0},
+    ),
+    "mistral": _tiny("mistral", {"sliding_window": WINDOW, "head_dim": 16}, {"rope_theta": 1000.0}),
+    "phi3": _tiny(
+        "phi3",
+        {"sliding_window": WINDOW, "original_max_position_embeddings": 512},
+        {
+            "rope_theta": 1000.0,
+            "partial_rotary_factor": 0.75,
+            "rope_scaling": {"type": "longrope", "short_factor": [1.0, 1.5, 2.5], "long_factor": [2.0, 5.0, 9.0]},
+        },
+    ),
+    "smollm3": _tiny(
+        "smollm3",
+        {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": WINDOW},
+        {"rope_theta": 1000.0},
+    ),
+    "olmo2": _tiny("olmo2", {"attention_bias": True}, {"rope_theta": 1000.0}),
+    "olmo3": _tiny(
+        "olmo3",
+        {"sliding_window": WINDOW, "num_hidden_layers": 3, "layer_types": THREE_LAYERS},
+        {"rope_theta": 500_000.0, "rope_scaling": YARN},
+    ),
+    "granite": _tiny(
+        "granite",
+        {
+            "attention_multiplier": 0.2,
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.6,
+            "logits_scaling": 1.7,
+            "tie_word_embeddings": True,
+        },
+        {"rope_theta": 1000.0},
+    ),
+    "gemma3_text": _tiny(
+        "gemma3_text",
+        GEMMA | {"layer_types": THREE_LAYERS, "final_logit_softcapping": 3.0},
+        {
+            "rope_parameters": {
+                "full_attention": {"rope_type": "default", "rope_theta": 5000.0},
+                "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+            }
+        },
+    ),
+    # As in the releases that take images: the older spellings, and no list of layer types.
+    "gemma3": _tiny(
+        "gemma3_text",
+        GEMMA,
+        {
+            "rope_local_base_freq": 50.0,
+            "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+            "sliding_window_pattern": 2,
+        },
+        image_encoder=IMAGE_ENCODER,
+    ),
+    # This family does not ship. examples/starcoder2.rs adds it.
+    "starcoder2": _tiny("starcoder2", {"sliding_window": WINDOW}, {"rope_theta": 1000.0}),
+}
