@@ -23,33 +23,9 @@
 //!
 //! What this crate exports is the public API. The `tidepool-*` crates behind it are internal.
 
-mod assemble;
-mod command;
-mod evaluation;
-mod export;
-mod hardware;
-mod header;
-mod idle_settings;
-mod library;
-mod models;
-mod plan;
-mod prompt_sample;
-mod ranks;
-mod resume;
-mod run_folder;
-mod service;
-mod setup;
-mod shapes;
-mod split;
-mod workload;
-
-pub use command::main;
-pub use export::{ExportOptions, export};
-pub use library::Library;
-pub use plan::Plan;
-pub use resume::AlreadyFinished;
-pub use setup::Setup;
+pub use tidepool_cli::main;
 pub use tidepool_config::{Config, InputError};
+pub use tidepool_launch::{AlreadyFinished, ExportOptions, Library, Plan, Setup, export};
 pub use tidepool_systems::experience;
 pub use tidepool_world::{Stopped, run};
 pub use {anyhow, bevy_app, bevy_ecs, tch};
@@ -94,7 +70,7 @@ pub mod plugins {
         Signal, SinksPlugin, SplitPlugin, StepsPlugin, StopPlugin, TallyPlugin, TrainPlugin,
     };
 
-    pub use crate::assemble::DashboardsPlugin;
+    pub use tidepool_launch::DashboardsPlugin;
 }
 
 /// What a plugin needs.

@@ -1,0 +1,117 @@
+//! How `eval`, `generate` and `serve` name a model.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use clap::Args;
+use tidepool_config::{ByteSize, Data, Precision, Run, Source};
+
+use super::Dtype;
+use tidepool_launch::{SavedModel, use_as_policy};
+use tidepool_serve::{Running, Service};
+
+#[derive(Args)]
+pub struct ModelArgs {
+    /// A hub id, or the folder of a model, an adapter, a checkpoint or a run
+    pub model: String,
+    /// The number format to compute in [default: bf16 where it is fast]
+    #[arg(long, value_enum, ignore_case = true)]
+    dtype: Option<Dtype>,
+    /// What tensors may take, such as 4GiB [default: most of what is free]
+    #[arg(long, value_name = "SIZE")]
+    memory: Option<ByteSize>,
+    /// CPU threads [default: one for each core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
+    threads: Option<u16>,
+    /// The longest sequence, in tokens [default: the model's, if that fits]
+    #[arg(long, value_name = "N")]
+    max_context: Option<usize>,
+    /// A Jinja file in place of the model's chat template
+    #[arg(long, value_name = "FILE")]
+    chat_template: Option<PathBuf>,
+}
+
+impl ModelArgs {
+    pub fn start(&self) -> Result<(Service, Running)> {
+        let mut run = Run::default();
+        run.data.chat_template = self.chat_template.clone();
+        if let Some(training) = choose_model(&mut run, &self.model)? {
+            prompt_as_trained(&mut run, &training, |_| false);
+            if training.data.prompt_template.is_some() || has_own_template(&training.data.train) {
+                tracing::warn!("the run had a prompt template, which needs a row's columns and is not applied here");
+            }
+        }
+        run.policy.precision = self
+            .dtype
+            .map_or(Precision::Auto, |dtype| if dtype == Dtype::Bf16 { Precision::Bf16 } else { Precision::F32 });
+        (run.devices.memory, run.devices.threads) = (self.memory, self.threads.map(Into::into));
+        Service::start(run, self.max_context)
+    }
+}
+
+/// Makes `name` the policy. Returns the settings of the run that trained it, if those are known.
+pub fn choose_model(run: &mut Run, name: &str) -> Result<Option<Run>> {
+    let is_path = Path::new(name).exists() || name.starts_with("./") || name.starts_with("../");
+    let policy = &mut run.policy;
+    policy.model = if is_path { std::path::absolute(name)?.display().to_string() } else { name.into() };
+    policy.revision = None;
+    policy.lora = None;
+    policy.reference = None;
+    policy.load_weights = true;
+    let Some(saved) = SavedModel::find(&policy.model)? else { return Ok(None) };
+    if let Some(training) = saved.training.as_ref().filter(|one| saved.base.is_some() && !one.policy.load_weights) {
+        // The adapter's base weights were random, and are drawn again.
+        run.seed = training.seed;
+    }
+    use_as_policy(run, &saved)?;
+    Ok(saved.training)
+}
+
+/// Has `run` build prompts and end completions as `training` did, wherever it has no setting of its own.
+///
+/// `is_overridden` tells the settings that the user has given, even if as empty.
+pub fn prompt_as_trained(run: &mut Run, training: &Run, is_overridden: impl Fn(&str) -> bool) {
+    let data = &mut run.data;
+    if !is_overridden("data.chat") {
+        data.chat &= training.data.chat;
+    }
+    if !is_overridden("data.chat_template_args") {
+        for (name, value) in &training.data.chat_template_args {
+            data.chat_template_args.entry(name).or_insert_with(|| value.clone());
+        }
+    }
+    if !is_overridden("data.template_date") && data.template_date.is_none() {
+        data.template_date.clone_from(&training.data.template_date);
+    }
+    if !is_overridden("data.system_prompt") && data.system_prompt.is_none() {
+        data.system_prompt = trained_system_prompt(&training.data);
+    }
+    if !is_overridden("rollout.stop") && run.rollout.stop.is_empty() {
+        run.rollout.stop.clone_from(&training.rollout.stop);
+    }
+}
+
+/// The value that all `sources` have for a setting, which is their `own` or else `usual`. `None` if they differ.
+pub fn shared_setting<'a>(
+    sources: &'a [Source],
+    usual: &'a Option<String>,
+    own: impl Fn(&Source) -> &Option<String>,
+) -> Option<Option<&'a String>> {
+    let mut values = sources.iter().map(|source| own(source).as_ref().or(usual.as_ref()));
+    let first = values.next()?;
+    values.all(|value| value == first).then_some(first)
+}
+
+fn trained_system_prompt(data: &Data) -> Option<String> {
+    let shared = shared_setting(&data.train, &data.system_prompt, |source| &source.system_prompt);
+    if shared.is_none() {
+        tracing::warn!(
+            "the run's sources had different system prompts; only its `data.system_prompt`, if any, is used"
+        );
+    }
+    shared.unwrap_or(data.system_prompt.as_ref()).filter(|text| !text.is_empty()).cloned()
+}
+
+fn has_own_template(sources: &[Source]) -> bool {
+    sources.iter().any(|source| source.prompt_template.is_some())
+}
