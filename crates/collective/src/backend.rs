@@ -1,9 +1,15 @@
 //! What a process group asks of Gloo or NCCL.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use tch::Tensor;
 
-use crate::even_share;
+/// Part `index` of `0..length` cut into `count` parts, whose lengths differ by at most 1.
+pub fn even_share(length: i64, index: usize, count: usize) -> Range<i64> {
+    let bound = |index: usize| (length as u64 * index as u64).div_ceil(count as u64) as i64;
+    bound(index)..bound(index + 1)
+}
 
 /// One collective, on contiguous tensors. All but the all-to-all work in place.
 #[derive(Debug)]
@@ -55,7 +61,7 @@ pub(crate) fn filled_shares(tensor: &Tensor, num_members: usize) -> impl Iterato
     shares(tensor, num_members).into_iter().enumerate().filter(|(_, share)| share.numel() > 0)
 }
 
-/// Gloo or NCCL.
+/// The library that carries out collectives: Gloo or NCCL.
 pub(crate) trait Backend: Send + Sync {
     /// Starts `collective`. Every error of it begins with `label`.
     fn start(&self, collective: Collective, label: &str) -> Result<Box<dyn Work>>;

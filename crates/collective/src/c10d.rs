@@ -19,8 +19,9 @@ const POLL_INTERVAL_MS: i64 = 200;
 
 /// Held while any group queues work, which does not block.
 ///
-/// libtorch enters each collective in a flight recorder that the whole process shares, and it changes a map there before
-/// it takes the recorder's lock. Two threads that start collectives at once, even in different groups, can crash in it.
+/// libtorch enters each collective in a flight recorder that the whole process shares, and it changes a map there
+/// before it takes the recorder's lock. Two threads that start collectives at once, even in different groups, can crash
+/// in it.
 static QUEUEING: Mutex<()> = Mutex::new(());
 
 type Handle = *mut c_void;
@@ -66,13 +67,14 @@ pub struct Store(Handle);
 
 // SAFETY: the store locks around each request.
 unsafe impl Send for Store {}
-// SAFETY: as above.
+// SAFETY: the store locks around each request.
 unsafe impl Sync for Store {}
 
 impl Store {
     /// Connects to the store, which this process also serves if it has a `listener`.
     pub fn open(host: &str, port: u16, listener: Option<TcpListener>, timeout: Duration) -> Result<Self> {
-        let (host, mut store) = (CString::new(host)?, null_mut());
+        let host = CString::new(host)?;
+        let mut store = null_mut();
         let listener = listener.map_or(-1, IntoRawFd::into_raw_fd);
         // SAFETY: the pointers outlive the call, and the socket is the store's from here on.
         check(unsafe {
@@ -103,7 +105,7 @@ pub struct Gloo {
 
 // SAFETY: the group locks its queue, and a process group keeps two threads from starting work at once.
 unsafe impl Send for Gloo {}
-// SAFETY: as above.
+// SAFETY: the group locks its queue, and a process group keeps two threads from starting work at once.
 unsafe impl Sync for Gloo {}
 
 impl Gloo {
@@ -111,13 +113,17 @@ impl Gloo {
     pub fn open(
         store: &Store,
         name: &str,
-        (index, size): (usize, usize),
+        index: usize,
+        size: usize,
         network: &Network,
         health: Arc<Health>,
     ) -> Result<Self> {
         let (Network::Interface(place) | Network::Address(place)) = network;
-        let (name, place, mut group) = (CString::new(name)?, CString::new(place.as_str())?, null_mut());
-        let (is_interface, ms) = (matches!(network, Network::Interface(_)), health.timeout.as_millis() as i64);
+        let name = CString::new(name)?;
+        let place = CString::new(place.as_str())?;
+        let mut group = null_mut();
+        let is_interface = matches!(network, Network::Interface(_));
+        let timeout_ms = health.timeout.as_millis() as i64;
         // SAFETY: the pointers outlive the call.
         check(unsafe {
             tidepool_gloo_open(
@@ -127,7 +133,7 @@ impl Gloo {
                 size as c_int,
                 place.as_ptr(),
                 is_interface,
-                ms,
+                timeout_ms,
                 &raw mut group,
             )
         })?;

@@ -21,14 +21,14 @@ pub struct StoreServer {
 }
 
 impl StoreServer {
-    /// Starts one on a free port.
+    /// Starts a store on a free port.
     pub fn start() -> Result<Self> {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).context("cannot listen on loopback")?;
         let port = listener.local_addr()?.port();
         Ok(Self { _store: Store::open("127.0.0.1", port, Some(listener), Duration::from_secs(60))?, port })
     }
 
-    /// How one of `ranks` reaches it.
+    /// The launch by which one of `ranks` reaches this store.
     pub fn launch(&self, rank: usize, ranks: usize) -> Launch {
         let own_rank = Rank { rank, local_rank: rank, local_ranks: ranks, own_cores: None };
         Launch {
@@ -44,7 +44,7 @@ impl StoreServer {
 
 /// This rank's connection to the others.
 pub struct Cluster {
-    /// Which rank it is.
+    /// Which rank this process is, and where it met the others.
     pub launch: Launch,
     /// All the ranks, for plain data. One thread at a time may use it.
     pub everyone: ProcessGroup,
@@ -78,7 +78,8 @@ impl Cluster {
             }
             _ if address.ip().is_loopback() => {
                 return Err(input_error!(
-                    "here {host:?} stands for {}, which other machines cannot reach; set GLOO_SOCKET_IFNAME to the interface that they can",
+                    "here {host:?} stands for {}, which other machines cannot reach; \
+                     set GLOO_SOCKET_IFNAME to the interface that they can",
                     address.ip()
                 ));
             }
@@ -94,7 +95,8 @@ impl Cluster {
         Ok(cluster)
     }
 
-    /// Lets `process_group` work on tensors of `device`. Its members must connect their process groups in the same order.
+    /// Lets `process_group` work on tensors of `device`. Its members must connect their process groups in the same
+    /// order.
     pub fn connect(&self, process_group: &ProcessGroup, device: Device) -> Result<()> {
         let link = self.open_link(process_group, device);
         process_group.attach(
@@ -117,8 +119,9 @@ impl Cluster {
 
     fn open_link(&self, process_group: &ProcessGroup, device: Device) -> Result<Link> {
         let name = format!("tidepool/{}/{}", self.launch.attempt, process_group.key());
-        let place = (process_group.index(), process_group.size());
-        let gloo = Link::new(Gloo::open(&self.store, &name, place, &self.network, self.health.clone())?);
+        let index = process_group.index();
+        let size = process_group.size();
+        let gloo = Link::new(Gloo::open(&self.store, &name, index, size, &self.network, self.health.clone())?);
         let Device::Cuda(gpu) = device else { return Ok(gloo) };
 
         let own_id = if process_group.index() == 0 { nccl::new_id()? } else { Vec::new() };
@@ -126,7 +129,7 @@ impl Cluster {
         // NCCL waits for a missing member for ever, so a thread that can be left behind does the waiting.
         let (sender, opened) = std::sync::mpsc::channel();
         let health = self.health.clone();
-        let open = move || drop(sender.send(Nccl::open(&id, place, gpu, health)));
+        let open = move || drop(sender.send(Nccl::open(&id, index, size, gpu, health)));
         std::thread::Builder::new().name("nccl".into()).spawn(open)?;
         Ok(Link::new(opened.recv_timeout(self.health.timeout).context("NCCL did not start in time")??))
     }

@@ -6,11 +6,11 @@ use tidepool_config::input_error;
 /// A process's place among the ranks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Rank {
-    /// Its rank.
+    /// Its number among all the ranks.
     pub rank: usize,
     /// Its number among the ranks of its machine.
     pub local_rank: usize,
-    /// How many those are.
+    /// How many ranks its machine has.
     pub local_ranks: usize,
     /// How many cores the launcher has set aside for this rank alone, if it has.
     pub own_cores: Option<usize>,
@@ -23,7 +23,7 @@ impl Rank {
     }
 }
 
-/// The only rank.
+/// The default is the rank of a run that has only one.
 impl Default for Rank {
     fn default() -> Self {
         Self { rank: 0, local_rank: 0, local_ranks: 1, own_cores: None }
@@ -33,27 +33,27 @@ impl Default for Rank {
 /// One of several ranks, and where it meets the others.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Launch {
-    /// Which it is.
+    /// Which rank this process is.
     pub own_rank: Rank,
-    /// How many there are.
+    /// How many ranks there are.
     pub ranks: usize,
-    /// The store's host.
+    /// The host of the store where the ranks meet.
     pub host: String,
-    /// Its port.
+    /// The store's port.
     pub port: u16,
-    /// Whether the launcher serves it. Otherwise rank 0 does.
+    /// Whether the launcher serves the store. Otherwise rank 0 does.
     pub is_store_served: bool,
     /// Keeps this launch's keys apart from those of an earlier one in the same store.
     pub attempt: String,
 }
 
 impl Launch {
-    /// As torchrun or Slurm describe it. None if this process is the only rank.
+    /// The launch that torchrun or Slurm describes. None if this process is the only rank.
     pub fn from_environment() -> Result<Option<Self>> {
         Self::from_variables(|name| std::env::var(name).ok().filter(|value| !value.is_empty()))
     }
 
-    /// The same, where `variable` stands for the environment.
+    /// Like [`Launch::from_environment`], where `variable` stands for the environment.
     pub fn from_variables(variable: impl Fn(&str) -> Option<String>) -> Result<Option<Self>> {
         let number = |name: &str| {
             let parse = |text: String| {
@@ -99,7 +99,7 @@ impl Launch {
         format!("{}:{}", self.host, self.port)
     }
 
-    /// The variables that describe it to another process.
+    /// The variables that describe this launch to another process.
     pub fn variables(&self) -> [(&'static str, String); 8] {
         [
             ("RANK", self.own_rank.rank.to_string()),
@@ -125,17 +125,22 @@ fn slurm_port(job: Option<usize>, step: Option<usize>) -> usize {
     FIRST_PORT + (job % NUM_PORTS + step.unwrap_or(0) % NUM_PORTS * STEP_STRIDE) % NUM_PORTS
 }
 
-/// Of a list such as `8(x2),4`.
+/// The largest count in a Slurm list such as `8(x2),4`.
 fn most_tasks(list: &str) -> Option<usize> {
     list.split(',').filter_map(|entry| entry.split('(').next()?.parse().ok()).max()
 }
 
-/// Of a list such as `gpu[07-09,12]-ib,login`.
+/// The first host in a Slurm list such as `gpu[07-09,12]-ib,login`.
 fn first_host(list: &str) -> String {
-    let (mut host, mut in_brackets, mut is_skipping) = (String::new(), false, false);
+    let mut host = String::new();
+    let mut in_brackets = false;
+    let mut is_skipping = false;
     for character in list.chars() {
         match character {
-            '[' | ']' => (in_brackets, is_skipping) = (character == '[', false),
+            '[' | ']' => {
+                in_brackets = character == '[';
+                is_skipping = false;
+            }
             ',' if !in_brackets => break,
             ',' | '-' if in_brackets => is_skipping = true,
             _ if is_skipping => {}

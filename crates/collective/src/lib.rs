@@ -1,7 +1,7 @@
 //! How ranks find each other and what they do together.
 //!
-//! A [`Launch`] says which rank a process is, and a [`Cluster`] is the ranks once they have met. A [`ProcessGroup`] is some of
-//! them, with collectives on Gloo or NCCL. A [`Mesh`] is the process groups that one rank belongs to.
+//! A [`Launch`] says which rank a process is, and a [`Cluster`] is the ranks once they have met. A [`ProcessGroup`] is
+//! some of them, with collectives on Gloo or NCCL. A [`Mesh`] is the process groups that one rank belongs to.
 
 #![allow(unsafe_code)]
 
@@ -14,7 +14,8 @@ mod mesh;
 mod nccl;
 mod process_group;
 
+pub use backend::even_share;
 pub use cluster::{Cluster, StoreServer};
 pub use launch::{Launch, Rank};
 pub use mesh::{Grid, Mesh};
-pub use process_group::{Pending, ProcessGroup, even_share};
+pub use process_group::{Pending, ProcessGroup};

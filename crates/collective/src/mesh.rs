@@ -13,11 +13,11 @@ use crate::{Cluster, ProcessGroup};
 pub struct Grid {
     /// The ranks that train.
     pub trainers: usize,
-    /// Those that only generate. With none, the trainers do.
+    /// The ranks that only generate. With none, the trainers generate too.
     pub generators: usize,
     /// How many trainers split each tensor.
     pub tensor_parallel: usize,
-    /// How many such sets split each sequence.
+    /// How many tensor-parallel groups split each sequence.
     pub context_parallel: usize,
     /// How many generators split each tensor.
     pub generation_tensor_parallel: usize,
@@ -39,12 +39,13 @@ impl Default for Grid {
 }
 
 impl Grid {
-    /// How many ranks it has.
+    /// How many ranks the run has.
     pub fn ranks(&self) -> usize {
         self.trainers + self.generators
     }
 
-    /// How many trainers hold the same part of each tensor. They sum their gradients, and each keeps a slice of the sum.
+    /// How many trainers hold the same part of each tensor. They sum their gradients, and each keeps a slice of the
+    /// sum.
     pub fn gradient_slices(&self) -> usize {
         self.trainers / self.tensor_parallel
     }
@@ -55,20 +56,20 @@ impl Grid {
     }
 }
 
-/// One rank's part in a [`Grid`].
+/// The process groups that one rank of a [`Grid`] belongs to.
 #[derive(Debug, Clone)]
 pub struct Mesh {
-    /// The whole.
+    /// How all the run's ranks are divided.
     pub grid: Grid,
     /// Which rank this is.
     pub rank: usize,
     /// The ranks that hold the other parts of each tensor.
     pub tensor: ProcessGroup,
-    /// Those that hold the other slices of each sequence.
+    /// The ranks that hold the other slices of each sequence.
     pub context: ProcessGroup,
-    /// Those that do the same as this one, on other samples.
+    /// The ranks that do the same work as this one, on other samples.
     pub replicas: ProcessGroup,
-    /// Those that hold the same part of each tensor. They sum their gradients, and each keeps a slice of the state.
+    /// The ranks that hold the same part of each tensor. They sum their gradients, and each keeps a slice of the state.
     pub shards: ProcessGroup,
     /// The trainers, for plain data about checkpoints.
     pub writers: ProcessGroup,
@@ -83,7 +84,7 @@ impl Default for Mesh {
 }
 
 impl Mesh {
-    /// The part of `rank`.
+    /// The process groups of `rank` in `grid`.
     pub fn new(grid: Grid, rank: usize) -> Self {
         let Grid { trainers, tensor_parallel, context_parallel, .. } = grid;
         // The `count` ranks, `stride` apart, that include this one.
@@ -92,7 +93,8 @@ impl Mesh {
             let first = rank - number / stride % count * stride;
             ProcessGroup::new(name, (0..count).map(|index| first + index * stride), rank)
         };
-        let (alone, per_replica) = (process_group("alone", 1, 1), tensor_parallel * context_parallel);
+        let alone = process_group("alone", 1, 1);
+        let per_replica = tensor_parallel * context_parallel;
         let of_trainers =
             |name, stride, count| if rank < trainers { process_group(name, stride, count) } else { alone.clone() };
         let is_in_push = rank == 0 || rank >= trainers;
@@ -121,20 +123,20 @@ impl Mesh {
         self.rank < self.grid.trainers
     }
 
-    /// The number of its copy of the generating model, and how many there are. None if it does not generate.
+    /// The number of this rank's copy of the generating model, and how many there are. None if it does not generate.
     pub fn generator(&self) -> Option<(usize, usize)> {
         let Grid { trainers, generators, .. } = self.grid;
-        let (number, count) =
-            if generators == 0 { (self.rank, trainers) } else { (self.rank.checked_sub(trainers)?, generators) };
+        let number = if generators == 0 { self.rank } else { self.rank.checked_sub(trainers)? };
+        let count = if generators == 0 { trainers } else { generators };
         Some((number / self.tensor.size(), count / self.tensor.size()))
     }
 
-    /// Whether it speaks for the ranks that have the same samples.
+    /// Whether this rank reports for the ranks that have the same samples.
     pub fn leads_replica(&self) -> bool {
         self.tensor.index() == 0 && self.context.index() == 0
     }
 
-    /// That of a model which works only with the ranks that split its tensors.
+    /// The mesh of a model that works only with the ranks that split its tensors.
     #[must_use]
     pub fn unreplicated(&self) -> Self {
         Self {
@@ -152,7 +154,7 @@ impl Mesh {
         on_device.chain(on_host).try_for_each(|(process_group, device)| cluster.connect(process_group, device))
     }
 
-    /// Those of its process groups that exchange tensors on the device with another rank.
+    /// The process groups that exchange tensors on the device with another rank.
     fn device_groups(&self) -> impl Iterator<Item = &ProcessGroup> {
         [&self.tensor, &self.context, &self.replicas, &self.shards, &self.push]
             .into_iter()

@@ -9,13 +9,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tch::{Device, Kind, Tensor};
 
-use crate::backend::{Backend, Collective, Work, shares};
-
-/// Part `index` of `0..length` cut into `count` parts, whose lengths differ by at most 1.
-pub fn even_share(length: i64, index: usize, count: usize) -> Range<i64> {
-    let bound = |index: usize| (length as u64 * index as u64).div_ceil(count as u64) as i64;
-    bound(index)..bound(index + 1)
-}
+use crate::backend::{Backend, Collective, Work, even_share, shares};
 
 /// A process group's connection. The lock keeps two threads from starting collectives on it at once.
 pub(crate) struct Link(Mutex<Box<dyn Backend>>);
@@ -31,8 +25,8 @@ impl Link {
 ///
 /// Collectives work in place on contiguous tensors. Each takes a `purpose`, which an error names.
 ///
-/// On a CPU, waiting for a collective blocks the thread. On a GPU only the current stream waits, as it does for any other
-/// operation, and a failure shows later, in [`Cluster::check`](crate::Cluster::check).
+/// On a CPU, waiting for a collective blocks the thread. On a GPU only the current stream waits, as it does for any
+/// other operation, and a failure shows later, in [`Cluster::check`](crate::Cluster::check).
 #[derive(Clone)]
 pub struct ProcessGroup {
     name: &'static str,
@@ -55,17 +49,17 @@ impl ProcessGroup {
         Self { name, ranks, index, link: Arc::default() }
     }
 
-    /// This rank's number in it.
+    /// This rank's number in the group.
     pub fn index(&self) -> usize {
         self.index
     }
 
-    /// How many members it has.
+    /// How many members the group has.
     pub fn size(&self) -> usize {
         self.ranks.len()
     }
 
-    /// Whether it has no other member.
+    /// Whether this rank is the only member.
     pub fn is_alone(&self) -> bool {
         self.size() == 1
     }
@@ -96,7 +90,8 @@ impl ProcessGroup {
         self.start("broadcast", purpose, Collective::Broadcast { tensor: tensor.shallow_clone(), root })?.wait()
     }
 
-    /// Starts summing `whole`, so that each member has the sum of its own [part](Self::part). The rest is left undefined.
+    /// Starts summing `whole`, so that each member has the sum of its own [part](Self::part). The rest is left
+    /// undefined.
     pub fn reduce_scatter(&self, purpose: &'static str, whole: &Tensor) -> Result<Pending> {
         self.start("reduce-scatter", purpose, Collective::ReduceScatter(whole.shallow_clone()))
     }
@@ -166,7 +161,10 @@ impl ProcessGroup {
         let read = |(part, rank): (&Tensor, &usize)| {
             let message = rmp_serde::from_slice::<(String, T)>(&Vec::<u8>::try_from(part)?).ok();
             message.filter(|(theirs, _)| theirs == purpose).map(|(_, value)| value).with_context(|| {
-                format!("rank {rank} is not at the exchange to {purpose}; ranks must run one program, and plugins must decide alike on each")
+                format!(
+                    "rank {rank} is not at the exchange to {purpose}; ranks must run one program, \
+                     and plugins must decide alike on each"
+                )
             })
         };
         parts.iter().zip(&*self.ranks).map(read).collect()
@@ -183,7 +181,8 @@ impl ProcessGroup {
         Ok(Pending(Some(work)))
     }
 
-    /// A process group of one that has been connected all the same uses its back end, so that one GPU is enough to test NCCL.
+    /// A process group of one that has been connected all the same uses its back end, so that one GPU is enough to test
+    /// NCCL.
     fn is_unconnected_and_alone(&self) -> bool {
         self.is_alone() && self.link.get().is_none()
     }

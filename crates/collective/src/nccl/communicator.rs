@@ -38,7 +38,7 @@ unsafe impl Sync for Communicator {}
 
 impl Communicator {
     /// Blocks, with no timeout of its own, until all members have called it.
-    pub fn open(id: &[u8], (index, num_members): (usize, usize), gpu: Gpu) -> Result<Self> {
+    pub fn open(id: &[u8], index: usize, num_members: usize, gpu: Gpu) -> Result<Self> {
         ensure!(id.len() == ID_BYTES, "the first member sent no NCCL id");
         let id = ncclUniqueId { internal: std::array::from_fn(|at| c_char::from_ne_bytes([id[at]])) };
         let nccl = functions()?;

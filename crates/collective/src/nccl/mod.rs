@@ -1,7 +1,7 @@
 //! Collectives on GPUs.
 //!
-//! Each process group has a stream of its own. A collective there waits for the work that the caller's stream held when it
-//! started, and the caller's stream waits for it only once it is awaited. What is queued in between overlaps it, and
+//! Each process group has a stream of its own. A collective there waits for the work that the caller's stream held when
+//! it started, and the caller's stream waits for it only once it is awaited. What is queued in between overlaps it, and
 //! the host waits for neither. A [`watchdog`] finds a collective that fails.
 
 mod communicator;
@@ -27,9 +27,9 @@ const WARM_UP_ELEMENTS: i64 = 1 << 20;
 pub struct Nccl(Watchdog);
 
 impl Nccl {
-    /// Blocks, with no timeout of its own, until all members have called it. `place` is this one's index, and their count.
-    pub fn open(id: &[u8], place: (usize, usize), gpu: usize, health: Arc<Health>) -> Result<Self> {
-        let communicator = Communicator::open(id, place, Gpu::open(gpu)?)?;
+    /// Blocks, with no timeout of its own, until all members have called it. `index` is this member's.
+    pub fn open(id: &[u8], index: usize, num_members: usize, gpu: usize, health: Arc<Health>) -> Result<Self> {
+        let communicator = Communicator::open(id, index, num_members, Gpu::open(gpu)?)?;
         let nccl = Self(Watchdog::start(communicator, health)?);
         nccl.warm_up()?;
         Ok(nccl)
@@ -66,8 +66,9 @@ impl Backend for Nccl {
         let origin = gpu.current_stream().with_context(|| label.to_owned())?;
         let end = self.0.launch(label, || {
             gpu.record(origin)?.hold_back(communicator.stream)?;
-            // SAFETY: the watchdog vouches for the communicator, the process group has checked that the tensors are contiguous,
-            // and the work keeps them until the stream that would reuse their memory is behind the collective.
+            // SAFETY: the watchdog vouches for the communicator, the process group has checked that the tensors are
+            // contiguous, and the work keeps them until the stream that would reuse their memory is behind the
+            // collective.
             unsafe { communicator.queue(&collective) }?;
             gpu.record(communicator.stream)
         })?;

@@ -9,7 +9,8 @@ use cudarc::driver::result::{event, stream};
 use cudarc::driver::sys::{CUevent, CUevent_flags, CUevent_wait_flags, CUresult, CUstream};
 use cudarc::driver::{CudaContext, DriverError};
 
-/// Ahead of compute. A collective that queues behind a long product on one rank holds up all the others.
+/// Collectives run ahead of compute. A collective that queues behind a long product on one rank holds up all the
+/// others.
 const PRIORITY: i32 = -1;
 
 unsafe extern "C" {
@@ -26,7 +27,7 @@ pub struct Stream(pub CUstream);
 
 // SAFETY: the driver lets any thread use a stream.
 unsafe impl Send for Stream {}
-// SAFETY: as above.
+// SAFETY: the driver lets any thread use a stream.
 unsafe impl Sync for Stream {}
 
 impl Gpu {
@@ -78,7 +79,7 @@ pub struct Event {
 
 // SAFETY: the driver lets any thread use an event, and this one is never recorded again.
 unsafe impl Send for Event {}
-// SAFETY: as above.
+// SAFETY: the driver lets any thread use an event, and this one is never recorded again.
 unsafe impl Sync for Event {}
 
 impl Event {

@@ -41,7 +41,7 @@ struct InFlight {
     label: String,
     /// When it was launched, or when the one before it ended if that was later.
     since: Instant,
-    /// None until the launch returns, which may itself wait for a peer.
+    /// The event that marks its end. `None` until the launch returns, which may itself wait for a peer.
     end: Option<Arc<Event>>,
 }
 
@@ -108,7 +108,8 @@ impl Watch {
             let is_over = self.is_closing.load(Ordering::SeqCst) || self.health.check_wanted().is_err();
             match self.poll() {
                 Ok(0) if has_failed || is_over => return,
-                // Another process group's collective has failed. This one's kernels could keep that abort from returning.
+                // Another process group's collective has failed. This one's kernels could keep that abort from
+                // returning.
                 Ok(_) if has_failed => return self.abort(),
                 Ok(_) => std::thread::park_timeout(POLL_INTERVAL),
                 Err(error) => {
