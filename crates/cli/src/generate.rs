@@ -7,10 +7,13 @@ use clap::Args;
 use serde_json::json;
 use tidepool_config::input_error;
 use tidepool_data::Prompt;
+use tidepool_launch::Library;
 
-use super::as_plain_text;
-use super::model_args::ModelArgs;
-use tidepool_serve::{Delta, Order};
+use crate::model_args::ModelArgs;
+use crate::output::as_plain_text;
+use tidepool_serve::{CompletionRequest, Delta};
+
+const USUAL_MAX_TOKENS: usize = 256;
 
 #[derive(Args)]
 pub struct GenerateArgs {
@@ -47,6 +50,7 @@ pub struct GenerateArgs {
 /// Prints the completion as it is sampled.
 pub fn generate(
     GenerateArgs { model, prompt, system, raw, max_tokens, temperature, top_p, top_k, min_p, seed }: GenerateArgs,
+    library: &Library,
 ) -> Result<()> {
     let mut text = prompt.clone().unwrap_or_default();
     if prompt.is_none() {
@@ -55,7 +59,7 @@ pub fn generate(
             .map_err(|error| input_error!("cannot read the prompt from standard input: {error}"))?;
         text.truncate(text.trim_end_matches(['\r', '\n']).len());
     }
-    let (service, running) = model.start()?;
+    let (service, engine) = model.start(library)?;
     let complete = async move {
         let system = system.map(|text| json!({"role": "system", "content": text})).or(service.system_message());
         let ids = match system {
@@ -65,8 +69,8 @@ pub fn generate(
                 .encode_prompt(&Prompt::Messages(vec![system, json!({"role": "user", "content": text})]))?,
             None => service.tokenizer.encode_prompt(&Prompt::Text(text))?,
         };
-        let max_tokens = max_tokens.or((ids.len() + 256 <= service.context).then_some(256));
-        let mut choices = service.submit(Order {
+        let max_tokens = max_tokens.or((ids.len() + USUAL_MAX_TOKENS <= service.context).then_some(USUAL_MAX_TOKENS));
+        let mut choices = service.submit(CompletionRequest {
             prompts: vec![ids],
             count: 1,
             max_tokens,
@@ -88,5 +92,5 @@ pub fn generate(
         Ok(())
     };
     let outcome = tokio::runtime::Builder::new_current_thread().build()?.block_on(complete);
-    running.join().and(outcome)
+    engine.join().and(outcome)
 }

@@ -14,7 +14,11 @@ macro_rules! embed {
     };
 }
 
-const RECIPES: &[(&str, &str)] = embed!("configs", ".ron": "async", "custom", "dapo", "distill", "dpo", "grpo", "gsm8k", "gspo", "lora", "node", "ppo", "rloo", "sft", "slurm", "sums", "tools", "vllm");
+const RECIPES: &[(&str, &str)] = embed!(
+    "configs", ".ron":
+    "async", "custom", "dapo", "distill", "dpo", "grpo", "gsm8k", "gspo", "lora",
+    "node", "ppo", "rloo", "sft", "slurm", "sums", "tools", "vllm"
+);
 const PYTHON_FILES: &[(&str, &str)] = embed!("python", "": "calculator.py", "reward.py");
 
 /// Writes the files into `folder`, unless one of them is there already. Returns what to tell the user.
@@ -28,7 +32,8 @@ pub fn init(recipe: &str, folder: &Path) -> Result<String> {
     let data =
         BUILTIN_FILES.iter().map(|&(name, contents)| (name.into(), name.trim_start_matches(BUILTIN_PREFIX), contents));
     let code = PYTHON_FILES.iter().map(|&(name, contents)| (format!("../python/{name}"), name, contents));
-    let (mut text, mut files) = (text.to_owned(), Vec::new());
+    let mut text = text.to_owned();
+    let mut files = Vec::new();
     for (written, name, contents) in data.chain(code) {
         if text.contains(&written) {
             text = text.replace(&written, name);

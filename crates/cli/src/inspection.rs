@@ -11,7 +11,7 @@ use tidepool_config::input_error;
 use tidepool_inspect::{Dashboard, Filter, Location, RunFiles};
 use tidepool_world::ResourceKind;
 
-use super::print_result;
+use crate::output::print_result;
 
 #[derive(Args)]
 pub struct InspectArgs {
@@ -51,7 +51,7 @@ pub fn inspect(InspectArgs { dir, kind, model, location, moves, each, json }: In
     Filter { kinds: kind, models: model, locations, moves }
         .apply(&mut snapshot, &Vec::from_iter(ResourceKind::BUILT_IN.iter().map(|kind| kind.0)))?;
     if json {
-        super::print_json(&serde_json::to_value(snapshot)?);
+        crate::output::print_json(&serde_json::to_value(snapshot)?);
     } else {
         print_result(tidepool_inspect::tables(&snapshot, each).trim_end());
     }

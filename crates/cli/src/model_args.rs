@@ -3,12 +3,18 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use clap::Args;
+use clap::{Args, ValueEnum};
 use tidepool_config::{ByteSize, Data, Precision, Run, Source};
 
-use super::Dtype;
-use tidepool_launch::{SavedModel, use_as_policy};
-use tidepool_serve::{Running, Service};
+use tidepool_launch::{InferenceModel, Library, SavedModel, use_as_policy};
+use tidepool_serve::{EngineThread, Service};
+
+/// A number format that a flag can name.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Dtype {
+    F32,
+    Bf16,
+}
 
 #[derive(Args)]
 pub struct ModelArgs {
@@ -32,7 +38,8 @@ pub struct ModelArgs {
 }
 
 impl ModelArgs {
-    pub fn start(&self) -> Result<(Service, Running)> {
+    /// Loads the model, which is prompted as the run that trained it did.
+    pub fn start(&self, library: &Library) -> Result<(Service, EngineThread)> {
         let mut run = Run::default();
         run.data.chat_template = self.chat_template.clone();
         if let Some(training) = choose_model(&mut run, &self.model)? {
@@ -44,8 +51,9 @@ impl ModelArgs {
         run.policy.precision = self
             .dtype
             .map_or(Precision::Auto, |dtype| if dtype == Dtype::Bf16 { Precision::Bf16 } else { Precision::F32 });
-        (run.devices.memory, run.devices.threads) = (self.memory, self.threads.map(Into::into));
-        Service::start(run, self.max_context)
+        run.devices.memory = self.memory;
+        run.devices.threads = self.threads.map(Into::into);
+        Service::start(InferenceModel::resolve(run, library)?, self.max_context)
     }
 }
 

@@ -1,18 +1,17 @@
 //! `tidepool preview`: a run's rows as the model will see them. It needs no weights, no device and no rewards.
 
 use std::fmt::Write;
+use std::sync::Arc;
 
 use anyhow::Result;
 use tidepool_algorithm::Objective;
 use tidepool_config::{Overlong, Run, Schema, input_error, setting_error};
 use tidepool_data::{Dataset, EncodedPrompt, Fit, ModelSource, TemplateOverLimit, Tokenizer};
-use tidepool_model::{Architecture, Output};
+use tidepool_launch::{Datasets, LengthLimits, Library, Task, build_environment, labelled, locate_models};
+use tidepool_model::Output;
 
-use super::print_result;
+use crate::output::print_result;
 use tidepool_config::Config;
-use tidepool_launch::Library;
-use tidepool_launch::labelled;
-use tidepool_launch::{build_environment, open_data};
 
 /// How many of a data set's refused rows are named.
 const MOST_NAMED_REFUSALS: usize = 3;
@@ -20,7 +19,7 @@ const MOST_NAMED_REFUSALS: usize = 3;
 /// One data set, with the most tokens that its rows may have.
 struct Rows {
     setting: &'static str,
-    dataset: Dataset,
+    dataset: Arc<Dataset>,
     limit: usize,
 }
 
@@ -68,13 +67,13 @@ pub fn preview(config: &Config, rows_shown: usize, library: &Library) -> Result<
 
 fn open(run: &mut Run, library: &Library) -> Result<(Tokenizer, Vec<Rows>)> {
     run.validate()?;
-    tidepool_launch::locate(run)?;
+    locate_models(run)?;
     let schema = Objective::resolve(run, &library.algorithms)?.schema;
     let environment = build_environment(run, library)?;
-    let (training, held_out, expert) = open_data(run, schema)?;
+    let datasets = Datasets::open(run, Task::Train, schema, library)?;
 
     let mut data = run.data.clone();
-    let first_prompts = [&training].into_iter().chain(&held_out).find(|rows| rows.schema() == Schema::Rollouts);
+    let first_prompts = datasets.prompts().first().copied();
     if let Some((environment, prompts)) = environment.zip(first_prompts) {
         environment.start(&prompts.get(0)?).map_err(|error| setting_error!("environment", "{error:#}"))?;
         let tools = environment.tools();
@@ -82,21 +81,21 @@ fn open(run: &mut Run, library: &Library) -> Result<(Tokenizer, Vec<Rows>)> {
     }
     let source = ModelSource::open(&run.policy.model, run.policy.revision.as_deref())?;
     let tokenizer = Tokenizer::load(&source, &data)?;
-    let context = Architecture::parse_as(Output::Tokens, source.config(), &run.policy.config_overrides)?.max_positions;
+    let context =
+        library.parse_architecture(Output::Tokens, source.config(), &run.policy.config_overrides)?.max_positions;
 
-    let limited = |setting, dataset: Dataset, most_tokens: Option<usize>, new_tokens: usize| {
+    let limited = |setting, dataset: Arc<Dataset>, limits: LengthLimits| {
         let room = match dataset.schema() {
-            Schema::Rollouts => context.min(run.rollout.kv_cache_tokens.unwrap_or(context)).saturating_sub(new_tokens),
+            Schema::Rollouts => {
+                context.min(run.rollout.kv_cache_tokens.unwrap_or(context)).saturating_sub(limits.new_tokens)
+            }
             _ => context,
         };
-        Rows { setting, dataset, limit: room.min(most_tokens.unwrap_or(room)) }
+        Rows { setting, dataset, limit: room.min(limits.prompt_tokens.unwrap_or(room)) }
     };
-    let new_tokens = run.rollout.max_new_tokens;
-    let held_out_tokens = run.eval.max_new_tokens.unwrap_or(new_tokens);
-    let expert_limit = run.data.max_prompt_tokens.map(|tokens| tokens + new_tokens);
-    let mut all_rows = vec![limited("data.train", training, run.data.max_prompt_tokens, new_tokens)];
-    all_rows.extend(held_out.map(|rows| limited("data.eval", rows, run.eval.max_prompt_tokens, held_out_tokens)));
-    all_rows.extend(expert.map(|rows| limited("data.expert", rows, expert_limit, 0)));
+    let mut all_rows = vec![limited("data.train", datasets.training, LengthLimits::of_training(run))];
+    all_rows.extend(datasets.held_out.map(|rows| limited("data.eval", rows, LengthLimits::of_held_out(run))));
+    all_rows.extend(datasets.expert.map(|rows| limited("data.expert", rows, LengthLimits::of_expert(run))));
     Ok((tokenizer, all_rows))
 }
 

@@ -6,10 +6,11 @@ use std::time::Duration;
 use anyhow::Result;
 use clap::Args;
 use tidepool_config::ByteSize;
+use tidepool_launch::Library;
 use tidepool_serve::{HttpServer, ServerSettings};
 
-use super::model_args::ModelArgs;
-use super::print_result;
+use crate::model_args::ModelArgs;
+use crate::output::print_result;
 
 #[derive(Args)]
 pub struct ServeArgs {
@@ -38,7 +39,7 @@ pub struct ServeArgs {
     update_wait: u32,
 }
 
-pub fn serve(arguments: ServeArgs) -> Result<()> {
+pub fn serve(arguments: ServeArgs, library: &Library) -> Result<()> {
     let server = HttpServer::bind(ServerSettings {
         address: SocketAddr::new(arguments.host, arguments.port),
         api_key: arguments.api_key.or_else(|| std::env::var("TIDEPOOL_API_KEY").ok()),
@@ -46,7 +47,7 @@ pub fn serve(arguments: ServeArgs) -> Result<()> {
         request_timeout: Duration::from_secs(arguments.request_timeout.into()),
         update_wait: arguments.allow_updates.then(|| Duration::from_secs(arguments.update_wait.into())),
     })?;
-    let (service, engine) = arguments.model.start()?;
+    let (service, engine) = arguments.model.start(library)?;
     server
         .run(arguments.model.model, service, engine, |address| print_result(&format!("serving at http://{address}/v1")))
 }

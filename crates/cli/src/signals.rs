@@ -24,7 +24,8 @@ fn is_ignored(signal: i32) -> bool {
     mask.is_some_and(|mask| mask & (1 << (signal - 1)) != 0)
 }
 
-/// Starts listening. Until the returned cell is given the run's [`Stop`] there is nothing to save, so a signal exits at once.
+/// Starts listening. Until the returned cell is given the run's [`Stop`] there is nothing to save, so a signal exits at
+/// once.
 pub fn listen() -> Result<Arc<OnceLock<Stop>>> {
     let mut signals = stop_signals()?;
     let cell = Arc::new(OnceLock::<Stop>::new());

@@ -10,13 +10,13 @@ use tidepool_collective::StoreServer;
 
 use crate::signals::{RESUMABLE, stop_signals};
 
-/// Holds the supervisor's process id.
+/// The variable that holds the supervisor's process id.
 const SUPERVISOR: &str = "TIDEPOOL_SUPERVISOR";
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How long the other ranks have to say what they saw, once one has failed.
 const GRACE: Duration = Duration::from_secs(10);
 
-/// Each leads a process group.
+/// The ranks that are running, each with its number. Each leads a process group, which is killed when this is dropped.
 struct Ranks(Vec<(usize, Child)>);
 
 impl Drop for Ranks {
@@ -28,10 +28,12 @@ impl Drop for Ranks {
     }
 }
 
-/// Returns the first exit status that is not 0, or else 0.
+/// Runs `count` ranks, and passes signals on to them. Returns the first exit status that is not 0, or else 0.
 pub fn supervise(count: usize) -> Result<u8> {
     let mut signals = stop_signals()?;
-    let (store, program, mut running) = (StoreServer::start()?, std::env::current_exe()?, Ranks(Vec::new()));
+    let store = StoreServer::start()?;
+    let program = std::env::current_exe()?;
+    let mut running = Ranks(Vec::new());
     for rank in 0..count {
         let mut command = Command::new(&program);
         command.args(std::env::args_os().skip(1)).envs(store.launch(rank, count).variables());
@@ -39,11 +41,13 @@ pub fn supervise(count: usize) -> Result<u8> {
             .env(SUPERVISOR, std::process::id().to_string())
             .env_remove("GLOO_SOCKET_IFNAME")
             .env("NCCL_SOCKET_IFNAME", "lo");
-        // In a group of its own, so that it gets a Ctrl-C once, from here.
+        // The rank is in a process group of its own, so that it gets a Ctrl-C once, from here.
         let child = command.stdin(Stdio::null()).process_group(0).spawn();
         running.0.push((rank, child.with_context(|| format!("cannot start rank {rank}"))?));
     }
-    let (mut status, mut killed, mut deadline) = (0, None, None);
+    let mut status = 0;
+    let mut killed = None;
+    let mut deadline = None;
     while !running.0.is_empty() && deadline.is_none_or(|deadline| Instant::now() < deadline) {
         for signal in signals.pending().filter_map(Signal::from_named_raw) {
             for (_, child) in &running.0 {
@@ -52,10 +56,16 @@ pub fn supervise(count: usize) -> Result<u8> {
         }
         running.0.retain_mut(|(rank, child)| {
             let Ok(Some(ended)) = child.try_wait() else { return true };
-            killed = killed.or(ended.signal().map(|signal| (*rank, signal)));
+            if let Some(signal) = ended.signal() {
+                killed.get_or_insert((*rank, signal));
+            }
             let code = ended.code().map_or(1, |code| code as u8);
-            status = if status == 0 { code } else { status };
-            deadline = deadline.or((![0, RESUMABLE].contains(&code)).then(|| Instant::now() + GRACE));
+            if status == 0 {
+                status = code;
+            }
+            if code != 0 && code != RESUMABLE {
+                deadline.get_or_insert_with(|| Instant::now() + GRACE);
+            }
             false
         });
         std::thread::sleep(POLL_INTERVAL);
@@ -63,7 +73,8 @@ pub fn supervise(count: usize) -> Result<u8> {
     if let Some((rank, signal)) = killed {
         let name = signal_hook::low_level::signal_name(signal).unwrap_or("a signal");
         bail!(
-            "rank {rank} was killed by {name}; `tidepool run --out` with the run's folder resumes it from its last checkpoint"
+            "rank {rank} was killed by {name}; `tidepool run --out` with the run's folder resumes it from its last \
+             checkpoint"
         );
     }
     Ok(status)

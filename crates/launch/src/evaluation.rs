@@ -6,15 +6,16 @@ use bevy_ecs::prelude::{Added, IntoScheduleConfigs, Query, Res, ResMut, Resource
 use indexmap::IndexMap;
 use serde_json::{Map, Value};
 use tidepool_algorithm::{Need, Objective};
-use tidepool_config::{Algorithm, Checkpoints, Optimizer, OptimizerKind, Part, Reward, Run, Schema, setting_error};
-use tidepool_data::Dataset;
+use tidepool_config::{Algorithm, Checkpoints, Optimizer, Part, Reward, Run, Schema, setting_error};
 use tidepool_systems::experience::Rewarded;
-use tidepool_systems::{ExportPlugin, RewardPlugin, Rollouts, ScoredRound, StopPlugin};
+use tidepool_systems::{RewardPlugin, Rollouts, ScoredRound};
 use tidepool_world::{AdvanceSystems, Finished, Metrics, TickSystems};
 
-use crate::assemble::{Particulars, evaluate_plugin, open_origins, reward_plugin, scheduling_plugins};
+use crate::app::{self, EvaluationResources, Mode, evaluate_plugin, open_weight_sources, reward_plugin};
 use crate::hardware::Target;
-use crate::{Library, setup};
+use crate::inputs::Task;
+use crate::library::Library;
+use crate::resolve::resolve;
 
 /// How the name of one reward's mean starts, among a source's figures.
 pub const REWARD_PREFIX: &str = "rewards/";
@@ -26,7 +27,8 @@ const ALL_SOURCES: &str = "all";
 /// What an evaluation found.
 #[derive(Default)]
 pub struct Evaluation {
-    /// By source: its rows, and its rewards and accuracy or else its loss. With `eval.samples` above 1, also avg@k and pass@k.
+    /// The figures of each source: its rows, and its rewards and accuracy or else its loss. With `eval.samples` above
+    /// 1, also avg@k and pass@k.
     pub sources: IndexMap<String, Map<String, Value>>,
     /// The completions, each round with the temperature at which it was sampled.
     pub completions: Vec<(f64, Rollouts)>,
@@ -35,6 +37,8 @@ pub struct Evaluation {
 /// What one pass over the data gave.
 #[derive(Resource, Default)]
 struct Measured {
+    /// The number of rows of each source.
+    rows: IndexMap<String, u64>,
     metrics: Metrics,
     rounds: Vec<Rollouts>,
 }
@@ -52,6 +56,7 @@ pub fn evaluate(mut run: Run, library: &Library) -> Result<Evaluation> {
         run.algorithm = Algorithm::default();
         run.algorithm.kl_loss = Some(Part::named("none"));
     }
+    // Sampled completions give avg@k and pass@k. A greedy pass before them gives the other figures.
     let mut passes = vec![run.clone()];
     if run.eval.samples > 1 {
         run.eval.samples = 1;
@@ -59,29 +64,42 @@ pub fn evaluate(mut run: Run, library: &Library) -> Result<Evaluation> {
         passes.insert(0, run);
     }
     let mut evaluation = Evaluation::default();
-    passes.into_iter().try_for_each(|run| evaluation.add_pass(run, library))?;
+    for run in passes {
+        evaluation.add_pass(run, library)?;
+    }
     Ok(evaluation)
 }
 
+/// Removes the settings that only training uses, so that they are neither checked nor acted on.
 fn drop_training_settings(run: &mut Run) {
-    run.steps = 0;
     run.epochs = None;
     run.checkpoint = Checkpoints::default();
     run.critic = None;
     run.teacher = None;
     run.policy.reference = None;
     run.policy.lora.take_if(|lora| lora.adapter.is_none());
-    // A loss is measured by a model that could be trained. Plain SGD has no state to make room for.
     run.policy.optimizer = Optimizer::default();
-    run.policy.optimizer.kind = OptimizerKind::Sgd;
     run.data.expert.clear();
     run.plugins.clear();
-    crate::ranks::make_single(run);
     run.devices.pin.clear();
     run.devices.offload.clear();
-    if run.data.eval_fraction == 0.0 && run.rewards.iter().all(|reward| reward.sources.is_empty()) {
-        run.data.train = run.data.eval.clone();
+    use_one_process(run);
+}
+
+/// Has `run` take one process, whatever it was trained on.
+fn use_one_process(run: &mut Run) {
+    if run.devices.ranks.take().is_some_and(|ranks| ranks > 1) {
+        run.devices.threads = None;
     }
+    run.train.reduce_once = None;
+    let devices = &mut run.devices;
+    devices.tensor_parallel = 1;
+    devices.generation_tensor_parallel = None;
+    devices.context_parallel = 1;
+    devices.shard_weights = false;
+    run.devices.generation_ranks = 0;
+    run.vllm = None;
+    run.sync = Default::default();
 }
 
 /// Has `run`, which has no reward, measure its loss. If its held-out rows are only prompts, it gets the usual reward.
@@ -93,7 +111,8 @@ fn choose_measure(run: &mut Run, library: &Library) -> Result<()> {
     let Some(objective) = supervised else {
         return Err(setting_error!("rewards", "needs a reward to score by; add one, or give `--reward`"));
     };
-    let can_be_read_as = |schema| Dataset::open(schema, &mut run.data.eval.clone(), &run.data, "data.eval").is_ok();
+    let can_be_read_as =
+        |schema| library.open_dataset(schema, &mut run.data.eval.clone(), &run.data, "data.eval").is_ok();
     if run.data.eval_fraction == 0.0 && !can_be_read_as(objective.schema) && can_be_read_as(Schema::Rollouts) {
         run.rewards = vec![Reward::named(USUAL_REWARD)];
     } else if run.eval.samples > 1 {
@@ -106,7 +125,7 @@ impl Evaluation {
     /// Goes through the held-out data once. Figures that an earlier pass gave are kept.
     fn add_pass(&mut self, run: Run, library: &Library) -> Result<()> {
         let temperature = run.eval.temperature;
-        let (rows, Measured { metrics, rounds }) = measure(run, library)?;
+        let Measured { rows, metrics, rounds } = measure(run, library)?;
         self.completions.extend(rounds.into_iter().map(|round| (temperature, round)));
         if let Some(loss) = metrics.get("eval/loss") {
             let source = rows.keys().next().filter(|_| rows.len() == 1).map_or(ALL_SOURCES, String::as_str);
@@ -130,37 +149,26 @@ impl Evaluation {
     }
 }
 
-/// The number of rows of each source, and what the pass gave.
-fn measure(run: Run, library: &Library) -> Result<(IndexMap<String, u64>, Measured)> {
-    let is_frozen = run.has_rewards();
-    let (workload, plan) = setup::settle(run, library, is_frozen, Target::Here(Default::default()))?;
-    workload.models.require_trained_bases()?;
-    let reward = reward_plugin(&workload, &plan)?;
-    let evaluate = evaluate_plugin(&workload)?.expect("there is held-out data");
-    let mut rows = IndexMap::<String, u64>::new();
-    evaluate.stream.all()?.iter().for_each(|prompt| *rows.entry(prompt.example.source.to_string()).or_default() += 1);
-    let particulars = Particulars {
-        devices: workload.hardware.plugin(plan.spill_folder(&std::env::temp_dir())),
-        steps: 0..=0,
-        origins: open_origins(&workload)?,
-        export: Default::default(),
-        worst_case: None,
-        mesh: workload.hardware.mesh.clone(),
-        engine: Default::default(),
-        first_version: 0,
-    };
-    let plugins = scheduling_plugins(&workload, &plan.shapes, particulars)
-        .add(reward)
-        .add(evaluate)
-        .add(StopPlugin::default())
-        .disable::<ExportPlugin>();
+/// Resolves `run` for evaluation, and goes through its held-out data.
+fn measure(run: Run, library: &Library) -> Result<Measured> {
+    let planned = resolve(run, Task::Evaluate, library, Target::Here(Default::default()))?;
+    let inputs = planned.resolved.inputs();
+    inputs.models.require_trained_bases()?;
+    let reward = reward_plugin(&planned.resolved)?;
+    let evaluate = evaluate_plugin(inputs)?.expect("there is held-out data");
+    let mut measured = Measured::default();
+    for prompt in evaluate.stream.all()?.iter() {
+        *measured.rows.entry(prompt.example.source.to_string()).or_default() += 1;
+    }
+    let resources = EvaluationResources { weight_sources: open_weight_sources(inputs)?, reward, evaluate };
+
     let mut app = App::new();
-    app.add_plugins(plugins)
-        .init_resource::<Measured>()
+    app.add_plugins(app::plugins(Mode::Evaluate(&planned.resolved, Box::new(resources))))
+        .insert_resource(measured)
         .add_systems(Update, keep_completions.in_set(AdvanceSystems::Record))
         .add_systems(Update, keep_metrics.in_set(TickSystems::Report));
     tidepool_world::run(&mut app)?;
-    Ok((rows, app.world_mut().remove_resource().unwrap_or_default()))
+    Ok(app.world_mut().remove_resource().unwrap_or_default())
 }
 
 fn keep_completions(

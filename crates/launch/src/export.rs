@@ -10,13 +10,14 @@ use tidepool_checkpoint::Checkpoint;
 use tidepool_config::{Run, input_error};
 use tidepool_data::ModelSource;
 use tidepool_model::{
-    ADAPTER_CONFIG, ADAPTER_WEIGHTS, Architecture, ExportWriter, Lora, MODEL_CONFIG, MODEL_WEIGHTS, ModelFiles,
-    Network, Parameter, WeightFiles, WeightSource,
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, ExportWriter, Lora, MODEL_CONFIG, MODEL_WEIGHTS, ModelFiles, Network, Output,
+    Parameter, WeightFiles, WeightSource,
 };
 use tidepool_systems::{Policy, Role};
 
-use crate::models::Member;
-use crate::resume;
+use crate::checkpoints::open_named;
+use crate::library::Library;
+use crate::models::RunModel;
 use crate::run_folder::FINISHED;
 
 /// How a checkpoint is exported.
@@ -33,23 +34,33 @@ pub struct ExportOptions {
 
 /// What goes into the folder.
 struct Contents {
+    /// What it is, for the message that ends the export.
     what: &'static str,
+    /// The name of the file of weights.
     file: &'static str,
+    /// The name and the contents of the file that describes the weights.
     config: (String, Vec<u8>),
-    origin: WeightSource,
+    weights: WeightSource,
     parameters: Vec<Parameter>,
+    /// The adapters to add to the weights.
     merged: Option<Lora>,
 }
 
-/// Writes the policy of `from`, a checkpoint or a run folder, to the new folder `to`. Returns a line that says what it wrote.
+/// Writes the policy of `from`, a checkpoint or a run folder, to the new folder `to`. Returns a line that says what it
+/// wrote.
 pub fn export(from: &Path, to: &Path, options: &ExportOptions) -> Result<String> {
-    // Without any slash at its end, so that it can take an extension.
+    export_with_library(from, to, options, &Library::default())
+}
+
+/// Like [`export`], where the model may be of any architecture in `library`.
+pub fn export_with_library(from: &Path, to: &Path, options: &ExportOptions, library: &Library) -> Result<String> {
+    // This drops any slash at the end of the path, so that it can take an extension.
     let to: PathBuf = to.components().collect();
     let is_free = to.symlink_metadata().is_err() || to.read_dir().is_ok_and(|mut entries| entries.next().is_none());
     if !is_free || to.file_name().is_none() {
         return Err(input_error!("{} exists, and nothing is overwritten; give `--to` a new folder", to.display()));
     }
-    let checkpoint = resume::open_named(from)?;
+    let checkpoint = open_named(from)?;
     let finished_at =
         std::fs::read_to_string(from.join(FINISHED)).ok().and_then(|text| text.trim().parse::<u64>().ok());
     if let Some(last) = finished_at.filter(|&last| last > checkpoint.record.step) {
@@ -65,18 +76,18 @@ pub fn export(from: &Path, to: &Path, options: &ExportOptions) -> Result<String>
     if options.base_model.is_some() && !(is_adapter && options.merge) {
         return Err(input_error!("`--base` applies only when an adapter is merged; leave it out"));
     }
-    let Contents { what, file, config, origin, parameters, merged } =
+    let Contents { what, file, config, weights, parameters, merged } =
         tidepool_torch::catch(|| match (is_adapter, options.merge) {
-            (false, _) => whole_model(&checkpoint, kind),
+            (false, _) => whole_model(&checkpoint, kind, library),
             (true, false) => adapter(&checkpoint),
-            (true, true) => merged_model(&checkpoint, options.base_model.as_deref(), kind),
+            (true, true) => merged_model(&checkpoint, options.base_model.as_deref(), kind, library),
         })?;
     let mut model_files = tokenizer_files(&checkpoint)?;
     model_files.push(config);
     let write = || {
         let tensors = parameters.iter().map(|parameter| (parameter.name.clone(), parameter.shape.clone()));
         let mut writer = ExportWriter::start(&to, &model_files, (file, kind), tensors)?;
-        parameters.iter().try_for_each(|parameter| writer.append(&origin.read_merged(parameter, merged.as_ref())?))?;
+        parameters.iter().try_for_each(|parameter| writer.append(&weights.read_merged(parameter, merged.as_ref())?))?;
         writer.finish()
     };
     tidepool_torch::catch(write).with_context(|| format!("cannot write the model to {}", to.display()))?;
@@ -84,15 +95,15 @@ pub fn export(from: &Path, to: &Path, options: &ExportOptions) -> Result<String>
     Ok(format!("wrote step {} to {}, as {what} in {precision}", checkpoint.record.step, to.display()))
 }
 
-fn whole_model(checkpoint: &Checkpoint, kind: Kind) -> Result<Contents> {
-    let architecture =
-        Architecture::parse(&serde_json::from_slice(&checkpoint.read(&in_policy(MODEL_CONFIG))?)?, &Map::new())?;
+fn whole_model(checkpoint: &Checkpoint, kind: Kind, library: &Library) -> Result<Contents> {
+    let config = serde_json::from_slice(&checkpoint.read(&in_policy(MODEL_CONFIG))?)?;
+    let architecture = library.parse_architecture(Output::Tokens, &config, &Map::new())?;
     let files = WeightFiles::of_model(&[checkpoint.folder().join(in_policy(MODEL_WEIGHTS))], &architecture)?;
     Ok(Contents {
         what: "a Hugging Face model",
         file: MODEL_WEIGHTS,
         config: architecture.config_file(kind),
-        origin: WeightSource { files: vec![files], seed: 0 },
+        weights: WeightSource { files: vec![files], seed: 0 },
         parameters: architecture.parameters().collect(),
         merged: None,
     })
@@ -101,7 +112,8 @@ fn whole_model(checkpoint: &Checkpoint, kind: Kind) -> Result<Contents> {
 fn adapter(checkpoint: &Checkpoint) -> Result<Contents> {
     if !checkpoint.run()?.policy.config_overrides.is_empty() {
         tracing::warn!(
-            "an adapter cannot carry `policy.config_overrides`; apply them to the base model when you load it, or use `--merge`"
+            "an adapter cannot carry `policy.config_overrides`; apply them to the base model when you load it, \
+             or use `--merge`"
         );
     }
     let files = WeightFiles::open(&[checkpoint.folder().join(in_policy(ADAPTER_WEIGHTS))])?;
@@ -110,22 +122,24 @@ fn adapter(checkpoint: &Checkpoint) -> Result<Contents> {
         file: ADAPTER_WEIGHTS,
         config: (ADAPTER_CONFIG.into(), checkpoint.read(&in_policy(ADAPTER_CONFIG))?),
         parameters: files.parameters().collect(),
-        origin: WeightSource { files: vec![files], seed: 0 },
+        weights: WeightSource { files: vec![files], seed: 0 },
         merged: None,
     })
 }
 
-fn merged_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind) -> Result<Contents> {
-    let (Run { policy, seed, .. }, folder) = (checkpoint.run()?, checkpoint.folder().join(Policy::NAME));
+fn merged_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind, library: &Library) -> Result<Contents> {
+    let Run { policy, seed, .. } = checkpoint.run()?;
+    let folder = checkpoint.folder().join(Policy::NAME);
     let source = match moved_base {
         Some(path) => ModelSource::open(&std::path::absolute(path)?.to_string_lossy(), None)?,
         None => ModelSource::open(&policy.model, policy.revision.as_deref())
             .context("merging needs the base model, which `--base` can name")?,
     };
-    let architecture = Architecture::parse(source.config(), &policy.config_overrides)?;
-    let (lora, size) = (Lora::read(&folder, &architecture), architecture.vocab_size as usize);
+    let architecture = library.parse_architecture(Output::Tokens, source.config(), &policy.config_overrides)?;
+    let lora = Lora::read(&folder, &architecture);
+    let size = architecture.vocab_size as usize;
     let network = Arc::new(Network::new(architecture, Kind::Float, size, false, 1));
-    let mut base = Member {
+    let mut base = RunModel {
         section: Policy::NAME,
         source,
         network,
@@ -140,12 +154,13 @@ fn merged_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind) 
             base.source.name()
         ));
     }
-    (base.network, base.adapter) = (Arc::new(base.network.as_ref().clone().with_lora(Some(lora?))), Some(folder));
+    base.network = Arc::new(base.network.as_ref().clone().with_lora(Some(lora?)));
+    base.adapter = Some(folder);
     Ok(Contents {
         what: "a merged model",
         file: MODEL_WEIGHTS,
         config: base.network.architecture.config_file(kind),
-        origin: base.open_origin(seed)?,
+        weights: base.open_weights(seed)?,
         parameters: base.network.architecture.parameters().collect(),
         merged: base.network.lora.clone(),
     })

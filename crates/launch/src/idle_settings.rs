@@ -3,22 +3,24 @@
 use tidepool_algorithm::{GroupFilter, Need, Objective};
 use tidepool_config::{Decay, Eval, OldLogprobs, Optimizer, Precision, Resume, Rollout, Run, Schema};
 
-use crate::Library;
-use crate::workload::Workload;
+use crate::inputs::Inputs;
+use crate::library::Library;
 
 /// The losses whose arguments all say what happens when the ratio leaves 1.
 const CLIPPING_LOSSES: [&str; 5] = ["ppo", "gspo", "cispo", "sapo", "sppo"];
 
-pub fn warn(workload: &Workload, library: &Library) {
-    for (_, warning) in
-        [of_algorithm(workload, library), of_run(workload)].into_iter().flatten().filter(|(applies, _)| *applies)
-    {
-        tracing::warn!("{warning}");
+/// Logs a warning for each setting of `inputs` that has no effect, or not the one that its name suggests.
+pub fn warn(inputs: &Inputs, library: &Library) {
+    for (applies, warning) in of_algorithm(inputs, library).into_iter().chain(of_run(inputs)) {
+        if applies {
+            tracing::warn!("{warning}");
+        }
     }
 }
 
+/// Each warning about the algorithm and its training, with whether it applies.
 fn of_algorithm(
-    Workload { run, objective, models, training, .. }: &Workload,
+    Inputs { run, objective, models, training, .. }: &Inputs,
     library: &Library,
 ) -> Vec<(bool, &'static str)> {
     let mut with_defaults = run.clone();
@@ -40,7 +42,8 @@ fn of_algorithm(
         .is_none_or(|tokenizer| last_ids.any(|id| tokenizer.end_of_sequence_ids().contains(id)));
     let has_one_update =
         run.train.updates_per_step * run.train.epochs == 1 && objective.old_logprobs == OldLogprobs::Trainer;
-    let (critic, generates) = (run.critic.as_ref().filter(|_| models.critic.is_some()), training.generates());
+    let critic = run.critic.as_ref().filter(|_| models.critic.is_some());
+    let generates = training.generates();
     let ends_at_zero = |Optimizer { schedule, .. }: &Optimizer| {
         schedule.decay != Decay::Constant
             && schedule.min_lr_ratio == 0.0
@@ -74,11 +77,13 @@ fn of_algorithm(
         ),
         (
             objective.schema != Schema::Text && !generates && !learns_to_stop,
-            "no response ends with an end-of-sequence token, so the model will not learn to stop; check the chat template",
+            "no response ends with an end-of-sequence token, so the model will not learn to stop; \
+             check the chat template",
         ),
         (
             (tunes_clipping || run.algorithm.name == "dapo") && has_one_update,
-            "with one update in a step every ratio is 1, so nothing is clipped; see `train.updates_per_step` and `train.epochs`",
+            "with one update in a step every ratio is 1, so nothing is clipped; \
+             see `train.updates_per_step` and `train.epochs`",
         ),
         (
             run.sync.lag() > 0
@@ -143,7 +148,8 @@ fn of_algorithm(
     ]
 }
 
-fn of_run(Workload { run, models, .. }: &Workload) -> Vec<(bool, &'static str)> {
+/// Each warning about devices, evaluation and checkpoints, with whether it applies.
+fn of_run(Inputs { run, models, .. }: &Inputs) -> Vec<(bool, &'static str)> {
     let Run { devices, checkpoint, .. } = run;
     let names_master_weights = devices.pin.iter().chain(&devices.offload).any(|kind| kind == "master_weights");
     let sets_decode_slots =
@@ -169,7 +175,7 @@ fn of_run(Workload { run, models, .. }: &Workload) -> Vec<(bool, &'static str)> 
         (
             names_master_weights
                 && (run.policy.precision == Precision::F32
-                    || models.trained().all(|member| member.network.lora.is_some())),
+                    || models.trained().all(|model| model.network.lora.is_some())),
             "in F32, and under LoRA, there are no separate master weights, so naming `master_weights` has no effect",
         ),
         (

@@ -1,5 +1,6 @@
-//! Everything that a config can name.
+//! Everything that a config can name. Every command is given the program's [`Library`].
 
+use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -7,24 +8,49 @@ use anyhow::Result;
 use bevy_app::{Plugin, PluginGroupBuilder};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 use tidepool_algorithm::Algorithms;
-use tidepool_config::{Args, Part, Registry, SettingError, setting_error, unknown_name};
-use tidepool_data::{Environment, RewardFunction, builtin_environments, builtin_rewards};
+use tidepool_config::{Args, Data, Part, Registry, Schema, SettingError, Source, setting_error, unknown_name};
+use tidepool_data::{Dataset, Environment, RewardFunction, builtin_environments, builtin_rewards};
+use tidepool_model::{Architecture, Output};
 
-/// Something done to a run's plugins. It is done again for each simulation of the run.
-pub(crate) type Change = Arc<dyn Fn(PluginGroupBuilder) -> PluginGroupBuilder + Send + Sync>;
+/// Adds or removes one plugin. It is a function because it is applied to the real run and to each simulation of it.
+pub(crate) type PluginEdit = Arc<dyn Fn(PluginGroupBuilder) -> PluginGroupBuilder + Send + Sync>;
+
+/// The plugins that a program adds to and removes from every training run, whatever its config.
+#[derive(Clone, Default)]
+pub(crate) struct ProgramPlugins {
+    edits: Vec<PluginEdit>,
+    disabled: Vec<TypeId>,
+}
+
+impl ProgramPlugins {
+    pub fn apply_to(&self, plugins: PluginGroupBuilder) -> PluginGroupBuilder {
+        self.edits.iter().fold(plugins, |plugins, edit| edit(plugins))
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.edits.is_empty()
+    }
+
+    /// Whether the program leaves out the built-in plugin `P`.
+    pub fn disables<P: Plugin>(&self) -> bool {
+        self.disabled.contains(&TypeId::of::<P>())
+    }
+}
 
 /// Algorithms, rewards, environments and plugins, by name. The default has the built-in ones, and yours go beside them.
 #[non_exhaustive]
 pub struct Library {
-    /// For `algorithm`.
+    /// The algorithms and their parts, which a config names in `algorithm`.
     pub algorithms: Algorithms,
-    /// For `rewards`.
+    /// The reward functions that a config names in `rewards`.
     pub rewards: Registry<Box<dyn RewardFunction>>,
-    /// For `environment`.
+    /// The environments that a config names in `environment`.
     pub environments: Registry<Box<dyn Environment>>,
-    plugins: Registry<Change>,
-    pub(crate) changes: Vec<Change>,
+    /// The plugins that a config names in `plugins`.
+    plugins: Registry<PluginEdit>,
+    pub(crate) program_plugins: ProgramPlugins,
 }
 
 impl Default for Library {
@@ -34,7 +60,7 @@ impl Default for Library {
             rewards: builtin_rewards(),
             environments: builtin_environments(),
             plugins: Registry::new("plugin"),
-            changes: Vec::new(),
+            program_plugins: ProgramPlugins::default(),
         }
     }
 }
@@ -48,44 +74,78 @@ impl Library {
         name: &str,
         build: impl Fn(S) -> Result<P> + Send + Sync + 'static,
     ) -> &mut Self {
-        self.plugins.register(name, move |settings| {
-            let plugin = build(settings)?;
-            Ok(Arc::new(move |group: PluginGroupBuilder| group.add(plugin.clone())) as Change)
-        });
+        self.plugins.register(name, move |settings| build(settings).map(adding));
         self
     }
 
-    /// Adds `plugin` to every real run, whatever its config, in place of any of its type. Plans do without it.
+    /// Adds `plugin` to every training run, whatever its config, in place of any plugin of its type.
+    ///
+    /// The plugin is part of the run's plan too. If it has effects outside the world, such as writing a file from a
+    /// system, it should hold back when the [`Simulated`](tidepool_world::Simulated) resource exists.
     pub fn add_plugin(&mut self, plugin: impl Plugin + Clone) -> &mut Self {
-        self.changes.push(Arc::new(move |group| group.add(plugin.clone())));
+        self.program_plugins.edits.push(adding(plugin));
         self
     }
 
-    /// Leaves the built-in plugin `P` out of every real run that would have it. Plans keep it.
+    /// Leaves the built-in plugin `P` out of every training run that would have it, and out of that run's plan.
     pub fn disable_plugin<P: Plugin>(&mut self) -> &mut Self {
-        self.changes.push(Arc::new(|group| if group.contains::<P>() { group.disable::<P>() } else { group }));
+        let disable =
+            |plugins: PluginGroupBuilder| if plugins.contains::<P>() { plugins.disable::<P>() } else { plugins };
+        self.program_plugins.edits.push(Arc::new(disable));
+        self.program_plugins.disabled.push(TypeId::of::<P>());
         self
+    }
+
+    /// Reads a model's `config.json`, with `overrides` laid over it. No command learns an architecture in another way.
+    #[doc(hidden)]
+    pub fn parse_architecture(
+        &self,
+        output: Output,
+        config: &Value,
+        overrides: &Map<String, Value>,
+    ) -> Result<Architecture> {
+        Architecture::parse_as(output, config, overrides)
+    }
+
+    /// Opens `sources`, which the config lists at `setting`, as one data set. No command opens rows in another way.
+    ///
+    /// The commits of sources on the hub are written back into them.
+    pub(crate) fn open_dataset(
+        &self,
+        schema: Schema,
+        sources: &mut [Source],
+        data: &Data,
+        setting: &'static str,
+    ) -> Result<Dataset> {
+        Dataset::open(schema, sources, data, setting)
     }
 
     /// Builds the config's `plugins`, and fills in the defaults of their settings.
-    pub(crate) fn build_plugins(&self, wanted: &mut BTreeMap<String, Args>) -> Result<Vec<Change>> {
-        let build = |(name, settings): (&String, &mut Args)| {
-            let (mut part, path, known) = (Part::named(name), format!("plugins.{name}"), self.plugins.names());
-            if known.is_empty() {
-                return Err(setting_error!(path, "this program has no plugins; run the one that registers `{name}`"));
-            } else if !known.contains(&name.as_str()) {
-                return Err(setting_error!(path, "{}", unknown_name("plugin", name, &known)));
-            }
-            part.args = settings.clone();
-            // A plugin's settings have no `args` around them.
-            let (change, part) =
-                self.plugins.build(&part, "").map_err(|error| match error.downcast::<SettingError>() {
-                    Ok(fault) => setting_error!(fault.path.replacen("args", &path, 1), "{}", fault.message),
-                    Err(error) => error,
-                })?;
-            *settings = part.args;
-            Ok(change)
-        };
-        wanted.iter_mut().map(build).collect()
+    pub(crate) fn build_plugins(&self, wanted: &mut BTreeMap<String, Args>) -> Result<Vec<PluginEdit>> {
+        wanted.iter_mut().map(|(name, settings)| self.build_plugin(name, settings)).collect()
     }
+
+    fn build_plugin(&self, name: &str, settings: &mut Args) -> Result<PluginEdit> {
+        let path = format!("plugins.{name}");
+        let known = self.plugins.names();
+        if known.is_empty() {
+            return Err(setting_error!(path, "this program has no plugins; run the one that registers `{name}`"));
+        }
+        if !known.contains(&name) {
+            return Err(setting_error!(path, "{}", unknown_name("plugin", name, &known)));
+        }
+        let mut part = Part::named(name);
+        part.args = settings.clone();
+        // The registry blames `args.x`, but in the config a plugin's settings have no `args` around them.
+        let (edit, part) = self.plugins.build(&part, "").map_err(|error| match error.downcast::<SettingError>() {
+            Ok(fault) => setting_error!(fault.path.replacen("args", &path, 1), "{}", fault.message),
+            Err(error) => error,
+        })?;
+        *settings = part.args;
+        Ok(edit)
+    }
+}
+
+fn adding(plugin: impl Plugin + Clone) -> PluginEdit {
+    Arc::new(move |plugins| plugins.add(plugin.clone()))
 }

@@ -13,11 +13,11 @@ use tidepool_config::{Config, Run, input_error};
 pub const METRICS: &str = "metrics.jsonl";
 pub const ROLLOUTS: &str = "rollouts.jsonl";
 pub const MODEL: &str = "model";
-/// Holds the trained tensors of the reference model, if the run did not start with those.
+/// The folder with the trained tensors of the reference model, if the run did not start with those.
 pub const REFERENCE: &str = "reference";
-/// Holds the last step's number once the run has ended with it.
+/// The file with the last step's number, written once the run has ended with it.
 pub const FINISHED: &str = "finished";
-/// Holds the last whole step's number once a reward or an environment has stopped the run.
+/// The file with the last whole step's number, written once a reward or an environment has stopped the run.
 pub const CODE_FAILED: &str = "code_failed";
 const LOCK: &str = ".lock";
 
@@ -25,7 +25,7 @@ const LOCK: &str = ".lock";
 #[derive(Debug)]
 pub struct RunFolder {
     pub path: PathBuf,
-    /// Rank 0 holds it for the others.
+    /// The locked file. `None` on the other ranks, for which rank 0 holds it.
     lock: Option<File>,
 }
 
@@ -39,7 +39,7 @@ pub struct EarlierRun {
 }
 
 impl EarlierRun {
-    /// None if a new run may go in `path`.
+    /// Locks the folder at `path` and reads its run. `None` if it holds none, and a new run may go there.
     pub fn find(path: &Path) -> Result<Option<Self>> {
         if let Some(file) = path.ancestors().find(|path| path.exists() && !path.is_dir()) {
             return Err(input_error!(
@@ -62,9 +62,11 @@ impl EarlierRun {
         let read = |name| fs::read_to_string(path.join(name)).map_err(|error| unreadable(name, error.to_string()));
         let fingerprints =
             serde_json::from_str(&read(INPUTS)?).map_err(|error| unreadable(INPUTS, error.to_string()))?;
-        let finished_at =
-            || read(FINISHED)?.trim().parse::<u64>().map_err(|error| unreadable(FINISHED, error.to_string()));
-        let finished_at = path.join(FINISHED).exists().then(finished_at).transpose()?;
+        let finished_at = if path.join(FINISHED).exists() {
+            Some(read(FINISHED)?.trim().parse::<u64>().map_err(|error| unreadable(FINISHED, error.to_string()))?)
+        } else {
+            None
+        };
         let code_failed_after = read(CODE_FAILED).ok().and_then(|text| text.trim().parse().ok());
         Ok(Some(Self {
             run: Config::from_file(&path.join(CONFIG), &[])?.run,
@@ -99,15 +101,19 @@ impl EarlierRun {
 
     /// Clears the way for the run to go on. Any model that is there is kept, under another name.
     pub fn reopen(self) -> Result<RunFolder> {
-        let (path, model) = (&self.folder.path, self.folder.path.join(MODEL));
+        let path = &self.folder.path;
+        let model = self.folder.path.join(MODEL);
         Store::of(path).sweep()?;
         let clear = || {
             if model.symlink_metadata().is_ok() {
                 let stem = self.finished_at.map_or(format!("{MODEL}_earlier"), |step| format!("{MODEL}_step_{step}"));
                 set_aside(path, MODEL, &stem)?;
             }
-            self.finished_at.map_or(Ok(()), |_| fs::remove_file(path.join(FINISHED)))?;
-            Some(model.with_added_extension("partial")).filter(|left| left.exists()).map_or(Ok(()), fs::remove_dir_all)
+            if self.finished_at.is_some() {
+                fs::remove_file(path.join(FINISHED))?;
+            }
+            let half_written = model.with_added_extension("partial");
+            if half_written.exists() { fs::remove_dir_all(half_written) } else { Ok(()) }
         };
         clear().with_context(|| format!("cannot move the earlier model in {}", path.display()))?;
         Ok(self.folder)

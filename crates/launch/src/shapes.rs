@@ -6,8 +6,8 @@ use tidepool_model::{Layout, Network, Shard};
 use tidepool_rollout::EngineLimits;
 use tidepool_train::PassSettings;
 
-use crate::ranks::gradient_slices;
-use crate::workload::Workload;
+use crate::grid::gradient_slices;
+use crate::inputs::Inputs;
 
 /// Below this, matrix products are slow enough that recomputing in larger micro-batches is the better way.
 const FEWEST_EFFICIENT_TOKENS: usize = 256;
@@ -35,28 +35,34 @@ const F32_BYTES: u64 = size_of::<f32>() as u64;
 #[derive(Debug, Clone, Copy)]
 pub struct Shapes {
     pub micro_batch_tokens: usize,
-    pub pass: PassSettings,
+    /// How many rows of the output weights are multiplied at once.
+    pub vocabulary_slice: usize,
+    /// Whether a layer saves only its input, and runs forward again in the backward pass.
+    pub recompute: bool,
+    /// Whether the head saves its logits for the backward pass.
+    pub keep_logits: bool,
     pub engine: EngineLimits,
     /// Whether ranks sum their gradients once an update.
     pub reduce_once: bool,
 }
 
 impl Shapes {
-    /// The largest that should suit the budget: weights and gradients stay put while micro-batches run, if they can.
-    pub fn for_budget(workload: &Workload) -> Self {
-        let Workload { run, hardware, .. } = workload;
-        let (network, grid) = (&*workload.network_of(0), hardware.mesh.grid);
+    /// The largest shapes that should suit the budget: weights and gradients stay put while micro-batches run, if they
+    /// can.
+    pub fn for_budget(inputs: &Inputs) -> Self {
+        let Inputs { run, hardware, .. } = inputs;
+        let network = &*inputs.network_of(0);
+        let grid = hardware.mesh.grid;
         let usual_tokens = if network.is_on_gpu { GPU_TOKENS } else { 1024 };
-        let (budget_bytes, longest) = (hardware.budget.device_bytes, workload.longest_sequence());
+        let budget_bytes = hardware.budget.device_bytes;
+        let longest = inputs.longest_sequence();
         let beside_gradients =
             budget_bytes.saturating_sub(training_state_bytes(network, grid) + network.workspace_bytes());
 
-        let mut shapes = Self::smallest(workload);
-        shapes.pass.vocabulary_slice =
-            run.train.vocabulary_slice.unwrap_or(if network.is_on_gpu { 16384 } else { 2048 });
+        let mut shapes = Self::smallest(inputs);
+        shapes.vocabulary_slice = run.train.vocabulary_slice.unwrap_or(if network.is_on_gpu { 16384 } else { 2048 });
         let tokens_in = |bytes: u64, recompute| {
-            let tokens = bytes
-                / PassSettings { recompute, ..shapes.pass }.training_bytes_per_token(network, grid.context_parallel);
+            let tokens = bytes / Self { recompute, ..shapes }.training_bytes_per_token(inputs);
             usize::try_from(tokens).unwrap_or(usize::MAX) / FEWEST_TOKENS * FEWEST_TOKENS
         };
         let wanted_tokens = run.train.micro_batch_tokens.unwrap_or(FEWEST_EFFICIENT_TOKENS).max(longest);
@@ -66,17 +72,25 @@ impl Shapes {
             ..FEWEST_EFFICIENT_TOKENS => tokens_in(budget_bytes / 4, recompute),
             tokens => tokens,
         };
-        shapes.pass.recompute = recompute;
+        shapes.recompute = recompute;
         shapes.micro_batch_tokens = run.train.micro_batch_tokens.unwrap_or(tokens.clamp(FEWEST_TOKENS, usual_tokens));
 
+        shapes.with_engine_for_budget(inputs)
+    }
+
+    /// Sizes the engine, and makes micro-batches smaller if its scratch would not fit otherwise.
+    fn with_engine_for_budget(self, inputs: &Inputs) -> Self {
+        let run = &inputs.run;
+        let budget_bytes = inputs.hardware.budget.device_bytes;
+        let longest = inputs.longest_sequence();
+        let mut shapes = self;
         // Generation has all that the weights leave. Its scratch gets at most half of what one sequence does not need.
-        let network = &*workload.generating_network();
+        let network = &*inputs.generating_network();
         let beside_weights = budget_bytes.saturating_sub(network.bytes());
         let token_bytes = EngineLimits::kv_bytes_per_token(network);
         let spare_bytes = beside_weights.saturating_sub(shapes.engine.kv_cache_tokens as u64 * token_bytes);
-        let scratch_bytes =
-            |engine: &EngineLimits, longest| engine.scratch_bytes(network, &workload.sampling(), longest);
-        let smallest = shapes;
+        let scratch_bytes = |engine: &EngineLimits, longest| engine.scratch_bytes(network, &inputs.sampling(), longest);
+        let least_cache_tokens = shapes.engine.kv_cache_tokens;
         let mut slots = usual_decode_slots(network, budget_bytes);
         loop {
             shapes.engine.decode_slots = run.rollout.decode_slots.unwrap_or(slots);
@@ -96,7 +110,7 @@ impl Shapes {
             // Scratch grows with a sequence, so a full cache would leave no room for a prompt that the sample missed.
             let stretched_scratch_bytes = PROMPT_HEADROOMS
                 .into_iter()
-                .map(|factor| scratch_bytes(&shapes.engine, workload.longest_stretched(factor, usize::MAX)))
+                .map(|factor| scratch_bytes(&shapes.engine, inputs.longest_stretched(factor, usize::MAX)))
                 .find(|&bytes| bytes <= spare_bytes / 2);
             cache_beside(stretched_scratch_bytes.unwrap_or(usual_scratch_bytes) + budget_bytes / GPU_SLACK_DIVISOR)
         } else {
@@ -104,79 +118,93 @@ impl Shapes {
             let most_tokens = network.architecture.max_positions.max((CPU_CACHE_BYTES / token_bytes) as usize);
             cache_beside(usual_scratch_bytes).min(most_tokens)
         };
-        let cache = cache.max(smallest.engine.kv_cache_tokens);
+        let cache = cache.max(least_cache_tokens);
         shapes.engine.kv_cache_tokens = run.rollout.kv_cache_tokens.unwrap_or(cache);
         shapes
     }
 
-    /// Some that take a little less time and more memory, if the budget may have room for them.
-    pub fn roomier(mut self, workload: &Workload) -> Option<Self> {
-        let (network, grid) = (&*workload.network_of(0), workload.hardware.mesh.grid);
-        // This changes no bit, so it is not recorded.
-        self.pass.keep_logits = true;
-        let token_bytes = self.pass.training_bytes_per_token(network, grid.context_parallel);
+    /// Shapes that take a little less time and more memory, if the budget may have room for them.
+    pub fn roomier(mut self, inputs: &Inputs) -> Option<Self> {
+        let network = &*inputs.network_of(0);
+        let grid = inputs.hardware.mesh.grid;
+        // Keeping logits changes no bit, so it is not recorded.
+        self.keep_logits = true;
+        let token_bytes = self.training_bytes_per_token(inputs);
         if network.is_on_gpu {
-            return self.roomier_on_gpu(workload, token_bytes);
+            return self.roomier_on_gpu(inputs, token_bytes);
         }
-        if workload.run.train.micro_batch_tokens.is_none() {
+        if inputs.run.train.micro_batch_tokens.is_none() {
             let tokens = (ROOMY_BYTES / token_bytes) as usize / FEWEST_TOKENS * FEWEST_TOKENS;
             self.micro_batch_tokens = self.micro_batch_tokens.max(tokens.min(ROOMY_TOKENS));
             self.engine.prompt_tokens_per_pass = self.micro_batch_tokens;
         }
         let pass_bytes = token_bytes.saturating_mul(self.micro_batch_tokens as u64);
-        let room = workload.hardware.budget.device_bytes.saturating_sub(training_state_bytes(network, grid));
-        (!self.pass.recompute && pass_bytes <= room).then_some(self)
+        let room = inputs.hardware.budget.device_bytes.saturating_sub(training_state_bytes(network, grid));
+        (!self.recompute && pass_bytes <= room).then_some(self)
     }
 
-    /// They take only memory that is left beside every model and the optimizer, so that training moves nothing for them.
-    fn roomier_on_gpu(mut self, workload: &Workload, token_bytes: u64) -> Option<Self> {
-        let (network, grid) = (&*workload.network_of(0), workload.hardware.mesh.grid);
+    /// On a GPU, roomier shapes take only memory that is left beside every model and the optimizer, so that training
+    /// moves nothing for them.
+    fn roomier_on_gpu(mut self, inputs: &Inputs, token_bytes: u64) -> Option<Self> {
+        let network = &*inputs.network_of(0);
+        let grid = inputs.hardware.mesh.grid;
         let slices = (grid.trainers / grid.tensor_parallel) as u64;
-        let other_models: u64 = workload.models.all().skip(1).map(|member| member.network.bytes()).sum();
+        let other_models: u64 = inputs.models.all().skip(1).map(|model| model.network.bytes()).sum();
         let held = training_state_bytes(network, grid)
             + network.trained_count() * OPTIMIZER_BYTES_PER_WEIGHT / slices
             + other_models;
-        let tokens = (workload.hardware.budget.device_bytes.saturating_sub(held) / token_bytes) as usize;
-        let may_grow = workload.run.train.micro_batch_tokens.is_none() && self.micro_batch_tokens == GPU_TOKENS;
+        let tokens = (inputs.hardware.budget.device_bytes.saturating_sub(held) / token_bytes) as usize;
+        let may_grow = inputs.run.train.micro_batch_tokens.is_none() && self.micro_batch_tokens == GPU_TOKENS;
         if may_grow && tokens >= ROOMY_GPU_TOKENS {
             self.micro_batch_tokens = ROOMY_GPU_TOKENS;
         }
-        (!self.pass.recompute && self.micro_batch_tokens <= tokens).then_some(self)
+        (!self.recompute && self.micro_batch_tokens <= tokens).then_some(self)
     }
 
-    /// Those whose largest stage is smallest. Offloading activations holds less at once than recomputing them.
-    pub fn smallest(workload: &Workload) -> Self {
-        let Run { train, rollout, .. } = &workload.run;
+    /// The shapes whose largest stage is smallest. Offloading activations holds less at once than recomputing them.
+    pub fn smallest(inputs: &Inputs) -> Self {
+        let Run { train, rollout, .. } = &inputs.run;
         let micro_batch_tokens = train.micro_batch_tokens.unwrap_or(FEWEST_TOKENS);
         let vocabulary_slice = train.vocabulary_slice.unwrap_or(NARROWEST_SLICE);
         Self {
             micro_batch_tokens,
-            pass: PassSettings {
-                // Given responses were not sampled at any temperature.
-                temperature: if workload.training.generates() { rollout.temperature } else { 1.0 },
-                vocabulary_slice,
-                recompute: train.recompute.unwrap_or(false),
-                keep_logits: false,
-            },
+            vocabulary_slice,
+            recompute: train.recompute.unwrap_or(false),
+            keep_logits: false,
             engine: EngineLimits {
                 decode_slots: rollout.decode_slots.unwrap_or(1),
-                kv_cache_tokens: rollout.kv_cache_tokens.unwrap_or(workload.longest_sequence()),
-                prompt_tokens_per_pass: prompt_tokens_per_pass(workload.network(), micro_batch_tokens),
+                kv_cache_tokens: rollout.kv_cache_tokens.unwrap_or(inputs.longest_sequence()),
+                prompt_tokens_per_pass: prompt_tokens_per_pass(inputs.network(), micro_batch_tokens),
             },
             reduce_once: train.reduce_once.unwrap_or(false),
         }
     }
 
-    /// The longest sequence that both the model and the KV cache take.
-    pub fn context(&self, workload: &Workload) -> usize {
-        workload.models.max_positions().min(self.engine.kv_cache_tokens)
+    /// The settings of the trainer's passes over `inputs`, in these shapes.
+    pub fn pass_settings(&self, inputs: &Inputs) -> PassSettings {
+        PassSettings {
+            temperature: inputs.training_temperature(),
+            vocabulary_slice: self.vocabulary_slice,
+            recompute: self.recompute,
+            keep_logits: self.keep_logits,
+        }
     }
 
-    /// Records them, so that `config.ron` repeats the run.
+    fn training_bytes_per_token(&self, inputs: &Inputs) -> u64 {
+        let context_parallel = inputs.hardware.mesh.grid.context_parallel;
+        self.pass_settings(inputs).training_bytes_per_token(&inputs.network_of(0), context_parallel)
+    }
+
+    /// The longest sequence that both the model and the KV cache take.
+    pub fn context(&self, inputs: &Inputs) -> usize {
+        inputs.models.max_positions().min(self.engine.kv_cache_tokens)
+    }
+
+    /// Records the shapes in `run`, so that `config.ron` repeats the run.
     pub fn write_to(&self, run: &mut Run) {
         run.train.micro_batch_tokens = Some(self.micro_batch_tokens);
-        run.train.vocabulary_slice = Some(self.pass.vocabulary_slice);
-        run.train.recompute = Some(self.pass.recompute);
+        run.train.vocabulary_slice = Some(self.vocabulary_slice);
+        run.train.recompute = Some(self.recompute);
         if gradient_slices(run) > 1 {
             run.train.reduce_once = Some(self.reduce_once);
         }
@@ -215,49 +243,4 @@ fn training_state_bytes(network: &Network, grid: Grid) -> u64 {
         network.bytes()
     };
     weights + held(network.trained_count() * F32_BYTES, Network::trained_layout, F32_BYTES)
-}
-
-/// A shape that is not a size.
-pub const RECOMPUTE: &str = "train.recompute";
-
-/// Settled like a shape, but only where ranks sum their gradients.
-pub const REDUCE_ONCE: &str = "train.reduce_once";
-
-/// Settled like a shape, though from the cores and the ranks.
-pub const THREADS: &str = "devices.threads";
-
-/// The shapes that are sizes, with their settings.
-pub fn sizes(run: &mut Run) -> [(&'static str, &mut Option<usize>); 6] {
-    [
-        ("train.micro_batch_tokens", &mut run.train.micro_batch_tokens),
-        ("train.vocabulary_slice", &mut run.train.vocabulary_slice),
-        ("rollout.decode_slots", &mut run.rollout.decode_slots),
-        ("rollout.kv_cache_tokens", &mut run.rollout.kv_cache_tokens),
-        ("data.max_prompt_tokens", &mut run.data.max_prompt_tokens),
-        ("eval.max_prompt_tokens", &mut run.eval.max_prompt_tokens),
-    ]
-}
-
-/// Lists the shapes that the user has left open, before they are filled in.
-pub fn note_open_shapes(run: &mut Run) {
-    let recompute = run.train.recompute.is_none().then_some(RECOMPUTE);
-    let reduce_once = (run.train.reduce_once.is_none() && gradient_slices(run) > 1).then_some(REDUCE_ONCE);
-    let threads = run.devices.threads.is_none().then_some(THREADS);
-    let open = Vec::from_iter(
-        sizes(run)
-            .into_iter()
-            .filter_map(|(name, size)| size.is_none().then_some(name))
-            .chain(recompute)
-            .chain(reduce_once)
-            .chain(threads),
-    );
-    run.settled.extend(open.into_iter().map(String::from));
-    run.settled.sort();
-    run.settled.dedup();
-}
-
-/// Leaves open again the shapes that start-up chose.
-pub fn reopen(run: &mut Run) {
-    let chosen = std::mem::take(&mut run.settled);
-    sizes(run).into_iter().filter(|(name, _)| chosen.iter().any(|one| one == name)).for_each(|(_, size)| *size = None);
 }

@@ -25,7 +25,7 @@
 
 pub use tidepool_cli::main;
 pub use tidepool_config::{Config, InputError};
-pub use tidepool_launch::{AlreadyFinished, ExportOptions, Library, Plan, Setup, export};
+pub use tidepool_launch::{AlreadyFinished, ExportOptions, Library, Plan, Setup, export, export_with_library};
 pub use tidepool_systems::experience;
 pub use tidepool_world::{Stopped, run};
 pub use {anyhow, bevy_app, bevy_ecs, tch};
@@ -40,7 +40,7 @@ pub mod algorithm {
     pub use tidepool_config::{NoArgs, Registry, Run, SettingError};
 }
 
-/// What it takes to write a reward or an environment. Register it in a [`Library`] too.
+/// What it takes to write a reward or an environment. Register it in a [`Library`].
 pub mod task {
     pub use tidepool_data::{
         Action, Attempt, Closing, Environment, EpisodeRecord, Example, Mark, Observation, Prompt, RewardFunction,

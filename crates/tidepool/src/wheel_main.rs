@@ -1,4 +1,4 @@
-//! The same command for a wheel, where the name `tidepool` belongs to a launcher that finds torch.
+//! The `tidepool` command for a wheel, where the name `tidepool` belongs to a launcher that finds torch.
 
 fn main() -> std::process::ExitCode {
     tidepool::main(&tidepool::Library::default())

@@ -14,10 +14,8 @@ pub fn examine(devices: &[Device]) -> Result<()> {
     let store = StoreServer::start()?;
     let as_rank = |rank: usize| {
         tidepool_torch::use_device(devices[rank])?;
-        let (cluster, process_group) = (
-            Cluster::join(store.launch(rank, devices.len()), TIMEOUT)?,
-            ProcessGroup::new("doctor", 0..devices.len(), rank),
-        );
+        let cluster = Cluster::join(store.launch(rank, devices.len()), TIMEOUT)?;
+        let process_group = ProcessGroup::new("doctor", 0..devices.len(), rank);
         cluster.connect(&process_group, devices[rank])?;
         // NCCL takes equal shares in one call, and unequal ones in several.
         for length in [UNEVEN_LENGTH, UNEVEN_LENGTH * devices.len() as i64] {
@@ -40,8 +38,8 @@ fn check(process_group: &ProcessGroup, length: i64, kind: Kind, device: Device) 
     // Small whole numbers, whose sums are exact in bf16.
     let of_rank =
         |rank: usize| (Tensor::arange(length, (Kind::Int64, device)) + rank as i64).remainder(7).to_kind(kind);
-    let (sum, last) =
-        ((1..process_group.size()).fold(of_rank(0), |sum, rank| sum + of_rank(rank)), process_group.size() - 1);
+    let sum = (1..process_group.size()).fold(of_rank(0), |sum, rank| sum + of_rank(rank));
+    let last = process_group.size() - 1;
     let [reduced, scattered, gathered, copied] = [(); 4].map(|()| of_rank(process_group.index()));
 
     process_group.all_reduce("test it", &reduced)?;

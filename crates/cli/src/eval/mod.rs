@@ -14,15 +14,16 @@ use tidepool_config::{Reward, Run, input_error};
 
 use self::completions::CompletionsFile;
 use self::table::{Sources, table};
-use super::model_args::{choose_model, prompt_as_trained, shared_setting};
-use super::{print_json, print_result};
+use crate::model_args::{choose_model, prompt_as_trained, shared_setting};
+use crate::output::{print_json, print_result};
 use tidepool_config::Config;
-use tidepool_launch::{Library, locate};
+use tidepool_launch::{Library, locate_models};
 use tidepool_launch::{USUAL_REWARD, evaluate};
 
 #[derive(Args)]
 pub struct EvalArgs {
-    /// A config, whose model, held-out data and rewards are used; or a run folder, for its trained model. Several are compared
+    /// A config, whose model, held-out data and rewards are used; or a run folder, for its trained model. Several are
+    /// compared
     #[arg(value_name = "CONFIG", required_unless_present_all = ["models", "data"])]
     configs: Vec<PathBuf>,
     /// A hub id, or the folder of a model, an adapter, a checkpoint or a run; repeat it to compare several
@@ -123,7 +124,7 @@ impl EvalArgs {
         } else if let Some(folder) = path.filter(|path| path.is_dir()) {
             choose_model(run, &folder.to_string_lossy())?;
         } else {
-            locate(run)?;
+            locate_models(run)?;
         }
         self.apply_flags(run)?;
         Ok(config)
@@ -155,7 +156,7 @@ impl EvalArgs {
             run.eval.accuracy_of.clone_from(&self.accuracy_of);
         }
         // The shapes of a finished run suit its own model and data.
-        tidepool_launch::reopen(run);
+        tidepool_launch::reopen_sizes(run);
         if let Some(samples) = self.samples {
             if samples == 0 {
                 return Err(input_error!("--samples must be at least 1"));

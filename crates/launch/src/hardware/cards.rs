@@ -7,17 +7,17 @@ use tidepool_device::Speed;
 
 /// The share of its data sheet's rate that a card sustains in large products.
 const PRODUCT_SHARE: f64 = 2.0 / 3.0;
-/// The same for reading its memory.
+/// The share of its data sheet's bandwidth that a card sustains in reading its memory.
 const BANDWIDTH_SHARE: f64 = 5.0 / 6.0;
-/// What 16 lanes sustain in one direction.
+/// The bytes in a second that 16 lanes of PCIe sustain in one direction.
 const PCIE_4: f64 = 25e9;
 const PCIE_5: f64 = 50e9;
 
-/// Rates are the maker's, without sparsity, and for the SXM form where there is one.
+/// A kind of GPU. Its rates are the maker's, without sparsity, and for the SXM form where there is one.
 #[derive(Debug)]
 pub struct Card {
     pub name: &'static str,
-    /// As CUDA reports it, rounded down.
+    /// Its memory as CUDA reports it, rounded down.
     pub memory_gib: u64,
     bf16_tflops: f64,
     f32_tflops: f64,
@@ -67,14 +67,14 @@ static CARDS: [Card; 9] = [
 ];
 
 impl Card {
-    /// The one that the user has named.
+    /// The card that the user has named.
     pub fn named(name: &str) -> Result<&'static Self> {
         let card = CARDS.iter().find(|card| card.name.eq_ignore_ascii_case(name));
         let names = CARDS.each_ref().map(|card| card.name);
         card.ok_or_else(|| input_error!("--devices: {}", unknown_name("card", name, &names)))
     }
 
-    /// The one that the driver calls `product`, as in "NVIDIA A100-SXM4-40GB".
+    /// The card that the driver calls `product`, as in "NVIDIA A100-SXM4-40GB".
     pub fn of_product(product: &str) -> Option<&'static Self> {
         let product = product.replace("RTX ", "RTX");
         let words = Vec::from_iter(product.split([' ', '-']));
@@ -82,7 +82,7 @@ impl Card {
         matches.max_by_key(|card| card.name.len())
     }
 
-    /// What it sustains when it computes in `kind`.
+    /// The rates that the card sustains when it computes in `kind`.
     pub fn speed(&self, kind: Kind) -> Speed {
         let tflops = if kind == Kind::BFloat16 { self.bf16_tflops } else { self.f32_tflops };
         Speed {

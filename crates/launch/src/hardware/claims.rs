@@ -23,9 +23,9 @@ const EXTENSION: &str = "json";
 /// One process's claims. A pool is one GPU's memory, or the main memory that some processes compete for.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Claims {
-    /// The same for all the ranks of a run.
+    /// The run's name, which all its ranks share.
     pub run: String,
-    /// By the pool's name. None while the run is starting, and has yet to take its share.
+    /// The claims, by the name of their pool. Each is `None` while the run is starting, and has yet to take its share.
     pub pools: BTreeMap<String, Option<PoolClaim>>,
     /// What the run found for each of its ranks. Its shapes were chosen for that, so the other ranks take the same.
     pub available: Option<RankMemory>,
@@ -35,7 +35,7 @@ pub struct Claims {
 pub struct PoolClaim {
     /// The most that the run will take.
     pub bytes: u64,
-    /// What it found to be there for all runs together.
+    /// The size of the pool as the run found it, for all runs together.
     pub pool_bytes: u64,
 }
 

@@ -1,6 +1,7 @@
 //! Divides a machine's memory among the runs on it. Those that start together get equal parts of what others have left.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io;
 use std::sync::Arc;
 
@@ -12,18 +13,17 @@ use tidepool_torch::{available_memory_bytes, gpu_id, host_memory_id};
 
 use super::budget::RankMemory;
 use super::claims::{Claims, ClaimsFile, PoolClaim};
-use super::{Hardware, Target};
-use crate::Plan;
-use crate::workload::Workload;
+use super::device::{Hardware, Target};
 
 /// A run's place among those of its machine. As a plugin, it keeps the run's claims for as long as the app exists.
 #[derive(Debug, Clone)]
 pub struct MemoryClaimant {
+    /// The name that the ranks of this run share.
     run: String,
     own_rank: Rank,
     host_pool: String,
     gpu_pool: Option<String>,
-    /// None where there is no folder to share, and the run counts on being alone.
+    /// This process's claims. `None` where there is no folder to share, and the run counts on being alone.
     file: Option<Arc<ClaimsFile>>,
 }
 
@@ -35,8 +35,33 @@ impl Plugin for MemoryClaimant {
 #[derive(Clone, Copy)]
 struct Room {
     bytes: u64,
-    /// For all runs together.
+    /// The size of the pool, for all runs together.
     pool_bytes: u64,
+}
+
+/// The most memory that a planned run takes on one rank.
+pub struct MemoryDemand {
+    /// The most that tensors take on the device.
+    pub tensor_bytes: u64,
+    /// The main memory beside the device: its host tier, and a step's samples.
+    pub host_bytes: u64,
+    /// The part of `host_bytes` that the samples take.
+    pub sample_bytes: u64,
+    pub fits: bool,
+}
+
+/// The memory that other runs leave to this one. No other run takes its share until this is claimed or dropped.
+pub struct MemoryShare<'a> {
+    /// The device, with a budget that fits the share.
+    pub hardware: Hardware,
+    claimant: &'a MemoryClaimant,
+    file: &'a ClaimsFile,
+    host: Room,
+    gpu: Option<Room>,
+    available: RankMemory,
+    /// The budget that the run would have had with no other run beside it.
+    alone_bytes: u64,
+    _turn: Option<File>,
 }
 
 impl MemoryClaimant {
@@ -56,60 +81,64 @@ impl MemoryClaimant {
         Self { run: name, own_rank, host_pool, gpu_pool, file: file.map(Arc::new) }
     }
 
-    /// Plans `workload` in the memory that other runs leave, and claims what that plan takes.
-    pub fn plan(self, workload: &mut Workload) -> Result<Plan> {
-        workload.hardware.claimant = Some(self.clone());
-        let Some(file) = &self.file else { return Plan::of(workload) };
-        let _turn = file.wait_for_turn().inspect_err(report);
+    /// Waits for this run's turn, and finds its share of `hardware`. `None` if it cannot see other runs.
+    pub fn find_share(&self, hardware: &Hardware, run: &Run) -> Result<Option<MemoryShare<'_>>> {
+        let Some(file) = &self.file else { return Ok(None) };
+        let turn = file.wait_for_turn().inspect_err(report).ok();
         let all = file.read_all().inspect_err(report).unwrap_or_default();
         let (own_ranks, others): (Vec<_>, Vec<_>) = all.into_iter().partition(|claims| claims.run == self.run);
 
-        let hardware = &mut workload.hardware;
         let is_on_gpu = hardware.device.is_cuda();
-        let local_ranks = self.own_rank.local_ranks as u64;
         let host = room(&others, &self.host_pool, available_memory_bytes()?);
         let gpu_pool = self.gpu_pool.as_ref().filter(|_| is_on_gpu);
-        let gpu = gpu_pool.map(|pool| (pool, room(&others, pool, hardware.free.device_bytes)));
+        let gpu = gpu_pool.map(|pool| room(&others, pool, hardware.free.device_bytes));
         let available = own_ranks.iter().find_map(|claims| claims.available).unwrap_or_else(|| {
-            let host_bytes = host.bytes / local_ranks;
+            let host_bytes = host.bytes / self.own_rank.local_ranks as u64;
             let whole_device = if is_on_gpu { hardware.free.device_bytes } else { host_bytes };
-            RankMemory { device_bytes: gpu.map_or(whole_device, |(_, room)| room.bytes), host_bytes }
+            RankMemory { device_bytes: gpu.map_or(whole_device, |room| room.bytes), host_bytes }
         });
         let alone_bytes = hardware.memory_bytes;
+        let mut hardware = hardware.clone();
         if !others.is_empty() {
-            hardware.divide(&workload.run, available);
+            hardware.divide(run, available);
         }
-
-        let plan = Plan::of(workload)?;
-        warn_if_squeezed(&plan, &workload.hardware, alone_bytes);
-        let device_bytes = workload.hardware.memory_for(plan.peak_bytes());
-        let own_host_bytes = plan.peak_host_bytes() + if is_on_gpu { 0 } else { device_bytes };
-        let host_claim = PoolClaim { bytes: own_host_bytes * local_ranks, pool_bytes: host.pool_bytes };
-        warn_if_short(&plan, host_claim.bytes, host.bytes);
-        let mut pools = BTreeMap::from([(self.host_pool.clone(), Some(host_claim))]);
-        pools.extend(
-            gpu.map(|(pool, room)| {
-                (pool.clone(), Some(PoolClaim { bytes: device_bytes, pool_bytes: room.pool_bytes }))
-            }),
-        );
-        if plan.fits() {
-            let claims = Claims { run: self.run.clone(), pools, available: Some(available) };
-            let _ = file.update(&claims).inspect_err(report);
-        }
-        Ok(plan)
+        Ok(Some(MemoryShare { hardware, claimant: self, file, host, gpu, available, alone_bytes, _turn: turn }))
     }
 }
 
-/// Says so if other runs have taken much of the `alone_bytes` that this one would have had, and it could use them.
-fn warn_if_squeezed(plan: &Plan, hardware: &Hardware, alone_bytes: u64) {
-    let is_lowered = hardware.memory_bytes < alone_bytes / 4 * 3;
-    if is_lowered && plan.peak_bytes() > hardware.budget.device_bytes / 2 {
-        tracing::warn!(
-            "other runs share the {}, so this one's budget is {} and not {}; `devices.memory` overrides that",
-            hardware.name,
-            ByteSize(hardware.memory_bytes),
-            ByteSize(alone_bytes)
-        );
+impl MemoryShare<'_> {
+    /// Tells other runs that this one will take `demand`, if it fits, and ends its turn.
+    pub fn claim(self, demand: &MemoryDemand) {
+        let Self { hardware, claimant, .. } = &self;
+        self.warn_if_squeezed(demand);
+        let device_bytes = hardware.memory_for(demand.tensor_bytes);
+        let own_host_bytes = demand.host_bytes + if hardware.device.is_cuda() { 0 } else { device_bytes };
+        let host_bytes = own_host_bytes * claimant.own_rank.local_ranks as u64;
+        warn_if_short(demand, host_bytes, self.host.bytes);
+        if !demand.fits {
+            return;
+        }
+        let host_claim = PoolClaim { bytes: host_bytes, pool_bytes: self.host.pool_bytes };
+        let mut pools = BTreeMap::from([(claimant.host_pool.clone(), Some(host_claim))]);
+        if let (Some(pool), Some(room)) = (&claimant.gpu_pool, self.gpu) {
+            pools.insert(pool.clone(), Some(PoolClaim { bytes: device_bytes, pool_bytes: room.pool_bytes }));
+        }
+        let claims = Claims { run: claimant.run.clone(), pools, available: Some(self.available) };
+        let _ = self.file.update(&claims).inspect_err(report);
+    }
+
+    /// Warns if other runs have taken much of the memory that this one would have had, and it could use that memory.
+    fn warn_if_squeezed(&self, demand: &MemoryDemand) {
+        let hardware = &self.hardware;
+        let is_lowered = hardware.memory_bytes < self.alone_bytes / 4 * 3;
+        if is_lowered && demand.tensor_bytes > hardware.budget.device_bytes / 2 {
+            tracing::warn!(
+                "other runs share the {}, so this one's budget is {} and not {}; `devices.memory` overrides that",
+                hardware.name,
+                ByteSize(hardware.memory_bytes),
+                ByteSize(self.alone_bytes)
+            );
+        }
     }
 }
 
@@ -130,12 +159,12 @@ fn room(others: &[Claims], pool: &str, free_bytes: u64) -> Room {
 }
 
 /// Samples are not tensors, so no budget holds them back. Most runs stay well short of their full length.
-fn warn_if_short(plan: &Plan, needed_bytes: u64, room_bytes: u64) {
-    if needed_bytes > room_bytes && plan.sample_bytes() > room_bytes / 100 {
+fn warn_if_short(demand: &MemoryDemand, needed_bytes: u64, room_bytes: u64) {
+    if needed_bytes > room_bytes && demand.sample_bytes > room_bytes / 100 {
         tracing::warn!(
             "at full length, a step's samples take {} on each rank, and the run then needs {} of main memory where {} \
              is free; lower `rollout.prompts_per_step`, or the `devices` settings for memory",
-            ByteSize(plan.sample_bytes()),
+            ByteSize(demand.sample_bytes),
             ByteSize(needed_bytes),
             ByteSize(room_bytes)
         );

@@ -12,14 +12,15 @@ use tidepool_config::{input_error, setting_error};
 use tidepool_data::ModelSource;
 use tidepool_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_CONFIG, ModelFiles, WeightFiles, WeightSource};
 
-use super::{Member, unusable, unusable_adapter};
+use super::model::{RunModel, unusable, unusable_adapter};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
 
-impl Member {
+impl RunModel {
     /// Opens and checks its weights, downloading them if need be. What no file holds is drawn from `seed`.
-    pub fn open_origin(&self, seed: u64) -> Result<WeightSource> {
-        let (network, mut files) = (&self.network, Vec::new());
+    pub fn open_weights(&self, seed: u64) -> Result<WeightSource> {
+        let network = &self.network;
+        let mut files = Vec::new();
         if self.loads_weights {
             files.push(
                 WeightFiles::of_model(&self.source.weight_files()?, &network.architecture)
@@ -38,12 +39,9 @@ impl Member {
             }
             Ok(files)
         };
-        files.extend(
-            self.adapter
-                .as_deref()
-                .map(|folder| open_adapter(folder).with_context(|| unusable_adapter(folder)))
-                .transpose()?,
-        );
+        if let Some(folder) = &self.adapter {
+            files.push(open_adapter(folder).with_context(|| unusable_adapter(folder))?);
+        }
         Ok(WeightSource { files, seed })
     }
 
@@ -62,10 +60,10 @@ impl Member {
         let trained = open().map_err(|error| {
             setting_error!("policy.reference", "{error:#}; name the `reference` folder of the run, wherever it is now")
         })?;
-        let mut origin = self.open_origin(seed)?;
+        let mut source = self.open_weights(seed)?;
         // A tensor is read from the first files that hold it.
-        origin.files.insert(0, trained);
-        Ok(Some(origin))
+        source.files.insert(0, trained);
+        Ok(Some(source))
     }
 
     /// The checksums of its files, under the settings that name them.
@@ -97,9 +95,11 @@ impl Member {
         )
     }
 
-    /// That and its tokenizer. They are read now, so that nothing that happens to them can cost the run.
+    /// The files that are saved with its weights: its config and its tokenizer. They are read now, so that nothing that
+    /// happens to them can cost the run.
     ///
-    /// They describe the model as it is trained: with any `chat_template` in place of its own, and ending at `stop_ids`.
+    /// They describe the model as it is trained: with any `chat_template` in place of its own, and ending at
+    /// `stop_ids`.
     pub fn model_files(&self, chat_template: Option<&Path>, stop_ids: &[u32]) -> Result<ModelFiles> {
         let named = |path: PathBuf| (path.file_name().unwrap_or_default().to_string_lossy().into_owned(), path);
         let mut paths = BTreeMap::from_iter(self.source.companion_files()?.into_iter().map(named));

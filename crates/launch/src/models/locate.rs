@@ -10,11 +10,12 @@ use tidepool_model::MODEL_CONFIG;
 use tidepool_systems::{Critic, Policy, Role, Teacher};
 
 use super::adapter_eos::use_adapter_eos;
-use super::saved::{SavedModel, current_place, holds_model};
+use super::saved::SavedModel;
+use super::saved_folder::{current_place, holds_model};
 use crate::run_folder::holds_run;
 
 /// The settings that say which weights a trained model starts from.
-struct Weights<'a> {
+struct WeightSettings<'a> {
     section: &'static str,
     model: &'a mut String,
     revision: &'a mut Option<String>,
@@ -25,14 +26,14 @@ struct Weights<'a> {
 
 /// Replaces each run folder or checkpoint that `run` has as a model by the folder of its weights. An adapter as the
 /// policy or the critic becomes `lora.adapter`, over its base model. Doing it again changes nothing.
-pub fn locate(run: &mut Run) -> Result<()> {
+pub fn locate_models(run: &mut Run) -> Result<()> {
     if let Some(saved) = find(Policy::NAME, &run.policy.model)? {
         use_as_policy(run, &saved)?;
     }
     if let Some(critic) = &mut run.critic
         && let Some(saved) = find(Critic::NAME, &critic.model)?
     {
-        let weights = Weights {
+        let weights = WeightSettings {
             section: Critic::NAME,
             model: &mut critic.model,
             revision: &mut critic.revision,
@@ -54,7 +55,7 @@ pub fn locate(run: &mut Run) -> Result<()> {
 /// Makes `saved` the policy of `run`, with what an adapter's base model lacks of how it was trained.
 pub fn use_as_policy(run: &mut Run, saved: &SavedModel) -> Result<()> {
     let policy = &mut run.policy;
-    let weights = Weights {
+    let weights = WeightSettings {
         section: Policy::NAME,
         model: &mut policy.model,
         revision: &mut policy.revision,
@@ -139,7 +140,7 @@ fn add_overrides(overrides: &mut Map<String, Value>, saved: &SavedModel) {
     }
 }
 
-impl Weights<'_> {
+impl WeightSettings<'_> {
     fn start_from(self, saved: &SavedModel, seed: u64) -> Result<()> {
         let section = self.section;
         let Some(base) = &saved.base else {

@@ -5,13 +5,12 @@ use tidepool_collective::Mesh;
 use tidepool_config::Schema;
 use tidepool_data::{EncodedPrompt, Transcript};
 use tidepool_systems::experience::Prompts;
-use tidepool_systems::{BufferPlugin, StandInRound, StandInsPlugin};
+use tidepool_systems::{BufferPlugin, EvaluatePlugin, StandInRound, StandInsPlugin};
 use tidepool_train::SimulationScale;
 
-use crate::assemble::buffer_plugin;
-use crate::shapes::Shapes;
-use crate::split::Split;
-use crate::workload::Workload;
+use crate::app::buffer_plugin;
+use crate::inputs::{DataSplit, Inputs};
+use crate::resolved::ResolvedRun;
 
 /// Groups that fill this many micro-batches show how any number of them would pack.
 const MICRO_BATCHES: usize = 16;
@@ -19,33 +18,34 @@ const MICRO_BATCHES: usize = 16;
 /// Which of a data set's sampled prompts a simulation runs.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum PromptChoice {
-    /// The longest. The first is made `stretch` times as long.
+    /// The longest prompts. The first is made `stretch` times as long.
     Longest { stretch: usize },
-    /// An even pick of those that were not sampled for their length.
+    /// An even pick of the prompts that were not sampled for their length.
     Usual,
 }
 
-/// What sizes the miniature of one simulation.
+/// A scaled-down step: a few groups that fill micro-batches as the whole batch would.
 pub(super) struct Miniature<'a> {
-    workload: &'a Workload,
+    inputs: &'a Inputs,
     wanted_tokens: usize,
     choice: PromptChoice,
     context: usize,
 }
 
 impl<'a> Miniature<'a> {
-    pub fn new(workload: &'a Workload, shapes: &Shapes, choice: PromptChoice) -> Self {
-        let largest = shapes.micro_batch_tokens.max(workload.run.train.score_micro_batch_tokens.unwrap_or(0));
+    pub fn new(resolved: &'a ResolvedRun, choice: PromptChoice) -> Self {
+        let inputs = resolved.inputs();
+        let largest = resolved.shapes().micro_batch_tokens.max(inputs.run.train.score_micro_batch_tokens.unwrap_or(0));
         let wanted_tokens = largest.saturating_mul(MICRO_BATCHES);
-        Self { workload, wanted_tokens, choice, context: shapes.context(workload) }
+        Self { inputs, wanted_tokens, choice, context: resolved.context() }
     }
 
     /// The run's buffer, with rounds and steps that are smaller by one factor.
     pub fn buffer(&self) -> BufferPlugin {
-        let real = buffer_plugin(self.workload);
+        let real = buffer_plugin(self.inputs);
         let real_groups = real.prompts_per_round.min(real.groups_per_step);
-        let members = self.members(&self.workload.training, self.workload.objective.group_size);
-        let groups = self.groups(&self.workload.training, real_groups, members);
+        let members = self.members(&self.inputs.training, self.inputs.objective.group_size);
+        let groups = self.groups(&self.inputs.training, real_groups, members);
         let shrink = |count: usize| (count * groups).div_ceil(real_groups);
         BufferPlugin {
             prompts_per_round: shrink(real.prompts_per_round),
@@ -54,13 +54,16 @@ impl<'a> Miniature<'a> {
         }
     }
 
-    /// What supplies the prompts and completions of [`buffer`](Self::buffer), and of evaluations, to the rank of `mesh`.
+    /// What supplies the prompts and completions of [`buffer`](Self::buffer), and of evaluations, to the rank of
+    /// `mesh`.
     pub fn stand_ins(&self, mesh: &Mesh) -> StandInsPlugin {
-        let Workload { run, objective, .. } = self.workload;
-        let real = buffer_plugin(self.workload);
+        let Inputs { run, objective, .. } = self.inputs;
+        let real = buffer_plugin(self.inputs);
         let buffer = self.buffer();
-        let training = self.round(&self.workload.training, buffer.rounds().0, real.rounds().0, objective.group_size);
-        let held_out = self.workload.held_out.as_ref().map(|split| {
+        let training = self.round(&self.inputs.training, buffer.rounds().0, real.rounds().0, objective.group_size);
+        // The stand-ins play the part of `EvaluatePlugin`, so they evaluate only if that would.
+        let evaluates = !self.inputs.program_plugins.disables::<EvaluatePlugin>();
+        let held_out = self.inputs.held_out.as_ref().filter(|_| evaluates).map(|split| {
             let groups = self.groups(split, split.dataset.len(), self.members(split, run.eval.samples));
             let mut round = self.round(split, groups, split.dataset.len(), run.eval.samples);
             if !split.generates() {
@@ -72,22 +75,22 @@ impl<'a> Miniature<'a> {
         });
 
         let expert_rows = objective.strategy.expert_rows(buffer.groups_per_step * training.members).unwrap_or(0).max(1);
-        let longest_expert = self.longest_prompt(&self.workload.training) + self.workload.training.max_new_tokens;
+        let longest_expert = self.longest_prompt(&self.inputs.training) + self.inputs.training.max_new_tokens;
         let step_groups = real.groups_per_step as f64 / buffer.groups_per_step as f64;
         StandInsPlugin {
             batch_scale: SimulationScale { groups: step_groups, ..training.scale },
             training,
-            expert: self.workload.expert.as_ref().map(|split| self.prompts(split, expert_rows, longest_expert)),
+            expert: self.inputs.expert.as_ref().map(|split| self.prompts(split, expert_rows, longest_expert)),
             held_out,
             judged_tokens: self
-                .workload
-                .judged_tokens(self.stretch(), self.context)
+                .inputs
+                .reward_model_tokens(self.stretch(), self.context)
                 .filter(|_| mesh.generator().is_some()),
             num_generators: mesh.generator().filter(|_| run.vllm.is_none()).map_or(1, |(_, count)| count),
         }
     }
 
-    fn round(&self, split: &Split, groups: usize, real_groups: usize, real_members: usize) -> StandInRound {
+    fn round(&self, split: &DataSplit, groups: usize, real_groups: usize, real_members: usize) -> StandInRound {
         let members = self.members(split, real_members);
         let scale = SimulationScale {
             groups: real_groups as f64 / groups as f64,
@@ -97,14 +100,14 @@ impl<'a> Miniature<'a> {
     }
 
     /// How many of a group's `real` completions are simulated.
-    fn members(&self, split: &Split, real: usize) -> usize {
+    fn members(&self, split: &DataSplit, real: usize) -> usize {
         // A filter may want rewards that differ, which takes two.
-        let fewest = if self.workload.objective.filter == GroupFilter::All { 1 } else { 2 };
+        let fewest = if self.inputs.objective.filter == GroupFilter::All { 1 } else { 2 };
         if split.generates() { real.min(self.wanted_tokens.div_ceil(split.max_new_tokens).max(fewest)) } else { real }
     }
 
     /// How many of `real` groups are simulated: one with the longest prompt, and enough usual ones.
-    fn groups(&self, split: &Split, real: usize, members: usize) -> usize {
+    fn groups(&self, split: &DataSplit, real: usize, members: usize) -> usize {
         let group_tokens = self.candidates(split)[0].ids.len() + members * split.max_new_tokens;
         real.min(1 + self.wanted_tokens.div_ceil(group_tokens))
     }
@@ -113,16 +116,16 @@ impl<'a> Miniature<'a> {
         if let PromptChoice::Longest { stretch } = self.choice { stretch } else { 1 }
     }
 
-    fn longest_prompt(&self, split: &Split) -> usize {
+    fn longest_prompt(&self, split: &DataSplit) -> usize {
         split.longest_prompt(self.stretch(), self.context)
     }
 
-    fn candidates<'s>(&self, split: &'s Split) -> &'s [EncodedPrompt] {
+    fn candidates<'s>(&self, split: &'s DataSplit) -> &'s [EncodedPrompt] {
         if let PromptChoice::Usual = self.choice { usual_prompts(split) } else { &split.sample }
     }
 
     /// `count` prompts of `split`. If they are to be the longest, the first gets `longest` tokens.
-    fn prompts(&self, split: &Split, count: usize, longest: usize) -> Prompts {
+    fn prompts(&self, split: &DataSplit, count: usize, longest: usize) -> Prompts {
         let candidates = self.candidates(split);
         let prompt = |index: usize| match self.choice {
             PromptChoice::Longest { .. } => {
@@ -139,13 +142,13 @@ impl<'a> Miniature<'a> {
 }
 
 /// A sample holds the longest rows and as many of the first, unless it holds them all.
-fn usual_prompts(split: &Split) -> &[EncodedPrompt] {
+fn usual_prompts(split: &DataSplit) -> &[EncodedPrompt] {
     let is_whole = split.sample.len() == split.dataset.len();
     if is_whole { &split.sample } else { &split.sample[split.sample.len() / 2..] }
 }
 
 /// About how many tokens all the rows of `split` have.
-fn estimated_tokens(split: &Split) -> usize {
+fn estimated_tokens(split: &DataSplit) -> usize {
     let tokens = |prompts: &[EncodedPrompt]| prompts.iter().map(|prompt| prompt.ids.len()).sum::<usize>();
     let usual = usual_prompts(split);
     let num_unsampled = split.dataset.len().saturating_sub(split.sample.len());
@@ -153,7 +156,7 @@ fn estimated_tokens(split: &Split) -> usize {
 }
 
 /// Gives `prompt` the last token `id`, so that its completions are not merged with those of a repeat of it.
-fn made_distinct(mut prompt: EncodedPrompt, id: u32, split: &Split) -> EncodedPrompt {
+fn made_distinct(mut prompt: EncodedPrompt, id: u32, split: &DataSplit) -> EncodedPrompt {
     *prompt.ids.last_mut().expect("sampled prompts have tokens") = id;
     // Given responses share nothing, and all of each is learned.
     let length = prompt.ids.len().max(2);

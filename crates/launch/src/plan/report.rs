@@ -6,57 +6,16 @@ use serde_json::{Value, json};
 use tidepool_collective::Grid;
 use tidepool_config::{ByteSize, Run};
 
-use super::Plan;
-use super::advice::Advice;
-use super::simulation::Phase;
+use super::outcome::{Advice, Plan};
 use super::time_report::duration;
-use crate::models::Member;
-use crate::ranks::layout_settings;
-use crate::workload::Workload;
-
-/// Lines that each start with a label.
-pub fn labelled(lines: &[(&str, String)]) -> String {
-    lines.iter().map(|(label, text)| format!("{label:<16}{text}\n")).collect()
-}
-
-pub(super) fn describe_model(Member { section, source, network, .. }: &Member) -> (&'static str, String) {
-    let [all, trained] =
-        [network.architecture.parameter_count(), network.trained_count()].map(|count| count as f64 / 1e6);
-    let adapters = network
-        .lora
-        .as_ref()
-        .map(|lora| format!(", {trained:.2}M in adapters of rank {}", lora.rank))
-        .unwrap_or_default();
-    let text = format!(
-        "{} ({}, {all:.1}M parameters{adapters})",
-        source.name().escape_debug(),
-        network.architecture.model_type
-    );
-    (if *section == "policy" { "model" } else { section }, text)
-}
-
-pub(super) fn describe_batch(Workload { run, objective, training, .. }: &Workload) -> String {
-    let (groups, group_size) = (run.groups_per_step(), objective.group_size);
-    if !training.generates() {
-        return format!("{groups} rows of {}", format!("{:?}", objective.schema).to_lowercase());
-    }
-    format!(
-        "{groups} prompts x {group_size} = {} completions of up to {} tokens",
-        groups * group_size,
-        run.rollout.max_new_tokens
-    )
-}
-
-impl Phase {
-    fn moved_bytes(&self) -> u64 {
-        self.moved_host_bytes + self.moved_disk_bytes
-    }
-}
+use crate::grid::layout_settings;
+use crate::text::labelled;
 
 impl Plan {
     /// The plan as JSON.
     pub fn to_json(&self) -> Value {
-        let (simulation, shapes) = (&self.simulation, &self.shapes);
+        let simulation = &self.simulation;
+        let shapes = &self.shapes;
         json!({
             "fits": self.fits(),
             "peak_bytes": self.peak_bytes(),
@@ -75,10 +34,10 @@ impl Plan {
             "phases": simulation.phases,
             "shapes": {
                 "micro_batch_tokens": shapes.micro_batch_tokens,
-                "vocabulary_slice": shapes.pass.vocabulary_slice,
-                "recompute": shapes.pass.recompute,
+                "vocabulary_slice": shapes.vocabulary_slice,
+                "recompute": shapes.recompute,
                 "reduce_once": shapes.reduce_once,
-                "keep_logits": shapes.pass.keep_logits,
+                "keep_logits": shapes.keep_logits,
                 "decode_slots": shapes.engine.decode_slots,
                 "kv_cache_tokens": shapes.engine.kv_cache_tokens,
             },
@@ -87,12 +46,14 @@ impl Plan {
 
     /// The lines that a run prints too.
     pub(crate) fn headlines(&self) -> Vec<(&'static str, String)> {
-        let (Run { policy, .. }, hardware, shapes) = (&self.run, &self.hardware, &self.shapes);
+        let Run { policy, .. } = &self.run;
+        let hardware = &self.hardware;
+        let shapes = &self.shapes;
         let moved = ByteSize(self.moved_bytes());
         let moves = if moved.0 == 0 { "nothing moves".into() } else { format!("up to {moved} moves in a step") };
-        let recompute = if shapes.pass.recompute {
+        let recompute = if shapes.recompute {
             ", layers recomputed"
-        } else if shapes.pass.keep_logits {
+        } else if shapes.keep_logits {
             ", logits kept"
         } else {
             ""
@@ -121,7 +82,8 @@ impl Plan {
     }
 
     fn describe_ranks(&self) -> String {
-        let (Grid { trainers, generators, .. }, sync) = (self.hardware.mesh.grid, &self.run.sync);
+        let Grid { trainers, generators, .. } = self.hardware.mesh.grid;
+        let sync = &self.run.sync;
         let roles = match (generators, sync.asynchronous) {
             (0, _) => format!("{trainers} generate and train in turn"),
             (_, true) => format!("{trainers} train(s) while {generators} generate(s)"),
@@ -143,28 +105,19 @@ impl Plan {
         let ways = String::from_iter(ways.into_iter().filter_map(|(applies, way)| applies.then_some(way)));
         format!("{roles}{ways}; sizes are for the fullest")
     }
-
-    /// What a rank offloads and fetches in a step.
-    pub(super) fn moved_bytes(&self) -> u64 {
-        self.step_phases().map(|(_, phase)| phase.moved_bytes()).sum()
-    }
-
-    /// The phases of every step, which leaves out loading, evaluation and export.
-    pub(super) fn step_phases(&self) -> impl Iterator<Item = (&'static str, &Phase)> {
-        let phases = self.simulation.phases.iter().map(|(&name, phase)| (name, phase));
-        phases.filter(|(name, _)| !name.starts_with("load_") && !["eval", "export"].contains(name))
-    }
 }
 
 impl fmt::Display for Plan {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (simulation, mut lines) = (&self.simulation, self.headlines());
+        let simulation = &self.simulation;
+        let mut lines = self.headlines();
         let guess =
             if self.has_tokenizer { "" } else { ", guessed from its bytes because the model has no tokenizer.json" };
         lines.push(("longest", format!("{} tokens with its completion{guess}", self.longest_sequence)));
         if !simulation.model_state.is_empty() {
-            let (tokens, micro_batches, updates) =
-                (simulation.trained_tokens, simulation.micro_batches, simulation.updates);
+            let tokens = simulation.trained_tokens;
+            let micro_batches = simulation.micro_batches;
+            let updates = simulation.updates;
             let kinds: Vec<_> =
                 simulation.model_state.iter().map(|(kind, &bytes)| format!("{kind} {}", ByteSize(bytes))).collect();
             lines.push((

@@ -17,9 +17,10 @@ use tidepool_train::common_prefix;
 use tidepool_world::{Budget, Finished, Footprint, Host, Job, Metrics, Progress, ResourceKind, Step, TickSystems};
 
 use super::miniature::{Miniature, PromptChoice};
-use crate::assemble::{Particulars, scheduling_plugins};
+use crate::app::{self, Mode, SimulatedRank};
+use crate::inputs::Inputs;
+use crate::resolved::ResolvedRun;
 use crate::shapes::Shapes;
-use crate::workload::Workload;
 
 /// The first step starts from a fresh load, and the second from where every later one does.
 const STEPS: u64 = 2;
@@ -27,7 +28,7 @@ const STEPS: u64 = 2;
 /// What a simulated run did.
 #[derive(Resource, Debug, Default)]
 pub struct Simulation {
-    /// The peak is over all steps, and the rest is from the last step that had the phase.
+    /// The figures of each phase. Its peak is over all steps, and the rest is from the last step that had the phase.
     pub phases: IndexMap<&'static str, Phase>,
     /// The bytes of each kind of resource that models keep.
     pub model_state: IndexMap<&'static str, u64>,
@@ -51,42 +52,52 @@ pub struct Phase {
     pub flops: u64,
     pub moved_host_bytes: u64,
     pub moved_disk_bytes: u64,
-    /// With its waits for transfers, at the device's speed. Reports give it only if that speed is known.
+    /// Its time with its waits for transfers, at the device's speed. Reports give it only if that speed is known.
     #[serde(skip)]
     pub seconds: f64,
     #[serde(skip)]
+    /// The step that the figures are from.
     step: u64,
 }
 
-/// Fails with an input error if some stage does not fit `budget`.
-pub fn simulate(workload: &Workload, shapes: &Shapes, budget: Budget) -> Result<Simulation> {
-    simulate_stretched(workload, shapes, budget, 1)
+impl Phase {
+    /// What the phase offloads and fetches.
+    pub fn moved_bytes(&self) -> u64 {
+        self.moved_host_bytes + self.moved_disk_bytes
+    }
 }
 
-/// The same, with one prompt of each batch made `factor` times as long.
-pub fn simulate_stretched(workload: &Workload, shapes: &Shapes, budget: Budget, factor: usize) -> Result<Simulation> {
-    simulate_ranks(workload, shapes, budget, PromptChoice::Longest { stretch: factor })
+/// Simulates `inputs` in `shapes`, on the longest prompts. Fails with an input error if some stage does not fit
+/// `budget`.
+pub fn simulate(inputs: &Inputs, shapes: &Shapes, budget: Budget) -> Result<Simulation> {
+    simulate_stretched(inputs, shapes, budget, 1)
 }
 
-/// The same with prompts of usual length, which is for time and not for memory.
-pub fn simulate_usual(workload: &Workload, shapes: &Shapes, budget: Budget) -> Result<Simulation> {
-    simulate_ranks(workload, shapes, budget, PromptChoice::Usual)
+/// Like [`simulate`], with one prompt of each batch made `factor` times as long.
+pub fn simulate_stretched(inputs: &Inputs, shapes: &Shapes, budget: Budget, factor: usize) -> Result<Simulation> {
+    simulate_ranks(inputs, shapes, budget, PromptChoice::Longest { stretch: factor })
 }
 
-fn simulate_ranks(workload: &Workload, shapes: &Shapes, budget: Budget, choice: PromptChoice) -> Result<Simulation> {
+/// Like [`simulate`], with prompts of usual length, which is for time and not for memory.
+pub fn simulate_usual(inputs: &Inputs, shapes: &Shapes, budget: Budget) -> Result<Simulation> {
+    simulate_ranks(inputs, shapes, budget, PromptChoice::Usual)
+}
+
+fn simulate_ranks(inputs: &Inputs, shapes: &Shapes, budget: Budget, choice: PromptChoice) -> Result<Simulation> {
     // The first rank of each kind gets the largest slices and the longest groups.
-    let grid = workload.hardware.mesh.grid;
-    let of_rank = |rank| finish(app(workload, shapes, budget, choice, rank));
+    let grid = inputs.hardware.mesh.grid;
+    let resolved = ResolvedRun::candidate(inputs, *shapes);
+    let of_rank = |rank| finish(simulated_app(&resolved, budget, choice, rank));
     let mut simulation = of_rank(0)?;
     if grid.generators > 0 {
-        simulation.take_in(of_rank(grid.trainers)?);
+        simulation.merge_rank(of_rank(grid.trainers)?);
     }
     Ok(simulation)
 }
 
 impl Simulation {
     /// Makes each figure that of the fuller rank.
-    fn take_in(&mut self, other: Self) {
+    fn merge_rank(&mut self, other: Self) {
         for (name, theirs) in other.phases {
             let own = self.phases.entry(name).or_default();
             let peak_bytes = own.peak_bytes.max(theirs.peak_bytes);
@@ -102,16 +113,17 @@ impl Simulation {
 }
 
 /// Simulates every rank, and publishes them in `folder` as a run would be.
-pub fn publish(workload: &Workload, shapes: &Shapes, budget: Budget, folder: &Path) -> Result<()> {
-    let ranks = workload.hardware.mesh.grid.ranks();
+pub fn publish(inputs: &Inputs, shapes: &Shapes, budget: Budget, folder: &Path) -> Result<()> {
+    let ranks = inputs.hardware.mesh.grid.ranks();
+    let resolved = ResolvedRun::candidate(inputs, *shapes);
     (0..ranks).try_for_each(|rank| {
-        let mut app = app(workload, shapes, budget, PromptChoice::Longest { stretch: 1 }, rank);
+        let mut app = simulated_app(&resolved, budget, PromptChoice::Longest { stretch: 1 }, rank);
         app.add_plugins(InspectionPlugin {
             folder: folder.into(),
             rank: (rank, ranks),
             event_log_bytes: u64::MAX,
-            last_step: workload.run.steps.min(STEPS),
-            message: (budget != workload.hardware.budget)
+            last_step: inputs.last_step().min(STEPS),
+            message: (budget != inputs.hardware.budget)
                 .then(|| "the run does not fit, so this is under the least budget that would do".into()),
         });
         finish(app).map(drop)
@@ -123,23 +135,21 @@ fn finish(mut app: App) -> Result<Simulation> {
     Ok(app.world_mut().remove_resource().expect("every simulation has one"))
 }
 
-fn app(workload: &Workload, shapes: &Shapes, budget: Budget, choice: PromptChoice, rank: usize) -> App {
-    let mesh = Arc::new(Mesh::new(workload.hardware.mesh.grid, rank));
-    let Workload { run, training, .. } = workload;
-    let shared_tokens = training.sample.iter().map(|prompt| common_prefix(&prompt.ids, &training.sample[0].ids)).min();
-    let particulars = Particulars {
-        devices: workload.hardware.simulated(budget),
-        steps: 0..=run.steps.min(STEPS),
-        origins: Default::default(),
-        export: Arc::default(),
-        worst_case: Some(shared_tokens.filter(|_| training.generates()).unwrap_or(0)),
-        mesh: mesh.clone(),
-        engine: Default::default(),
-        first_version: 0,
+fn simulated_app(resolved: &ResolvedRun, budget: Budget, choice: PromptChoice, rank: usize) -> App {
+    let inputs = resolved.inputs();
+    let mesh = Arc::new(Mesh::new(inputs.hardware.mesh.grid, rank));
+    let sample = &inputs.training.sample;
+    let shared_tokens = sample.iter().map(|prompt| common_prefix(&prompt.ids, &sample[0].ids)).min();
+    let miniature = Miniature::new(resolved, choice);
+    let simulated_rank = SimulatedRank {
+        budget,
+        last_step: inputs.last_step().min(STEPS),
+        buffer: miniature.buffer(),
+        stand_ins: miniature.stand_ins(&mesh),
+        shared_tokens: shared_tokens.filter(|_| inputs.training.generates()).unwrap_or(0),
+        mesh,
     };
-    let miniature = Miniature::new(workload, shapes, choice);
-    let plugins =
-        scheduling_plugins(workload, shapes, particulars).set(miniature.buffer()).add(miniature.stand_ins(&mesh));
+    let plugins = app::plugins(Mode::Simulate(resolved, Box::new(simulated_rank)));
     let recording = (record_kinds, record_jobs, record_decoding, record_batches, record_step);
     let mut app = App::new();
     app.add_plugins(plugins)
@@ -211,5 +221,6 @@ fn record_step(
     }
     simulation.sample_bytes = simulation.sample_bytes.max(metrics.get(SAMPLE_BYTES).unwrap_or(0.0) as u64);
     simulation.least_budget_bytes = ledger.least_budget_bytes;
-    (simulation.peak_host_bytes, simulation.peak_disk_bytes) = (ledger.peak_host_bytes, ledger.peak_disk_bytes);
+    simulation.peak_host_bytes = ledger.peak_host_bytes;
+    simulation.peak_disk_bytes = ledger.peak_disk_bytes;
 }

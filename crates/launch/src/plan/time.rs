@@ -1,14 +1,17 @@
 //! How long a step takes, and the one setting that would shorten it most.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use tidepool_config::{ByteSize, Precision};
 use tidepool_rollout::ConcurrencyLimit;
 
-use super::Plan;
+use super::outcome::{Plan, Speedup};
 use super::simulation::simulate_usual;
 use crate::hardware::SpeedTest;
+use crate::inputs::Inputs;
+use crate::library::Library;
 use crate::models::Models;
-use crate::workload::Workload;
 
 /// An estimate is too rough to recommend a setting that saves less than this share of a step.
 pub(super) const LEAST_SAVING: f64 = 0.05;
@@ -17,17 +20,9 @@ const FEWEST_PARAMETERS_TO_WAIT_FOR: u64 = 10_000_000;
 /// The phases of a round of generation. Another rank may run them while this one trains.
 const ROUND_PHASES: [&str; 2] = ["generate", "reward_model"];
 
-/// A setting, and the step that it would give.
-#[derive(Debug, Clone)]
-pub(super) struct Speedup {
-    /// As `--set` takes it.
-    pub setting: String,
-    pub step_seconds: f64,
-}
-
 /// A setting that leaves the algorithm and the batch as they are.
 #[derive(Debug, Clone, Copy)]
-enum Change {
+enum Adjustment {
     DecodeSlots(usize),
     CacheTokens(Option<usize>),
     MicroBatchTokens(usize),
@@ -38,18 +33,18 @@ enum Change {
     Bf16,
 }
 
-/// How carefully a CPU is timed for `workload`.
-pub(super) fn speed_test(workload: &Workload) -> SpeedTest {
-    let is_tiny = workload.network().architecture.parameter_count() < FEWEST_PARAMETERS_TO_WAIT_FOR;
+/// How carefully a CPU is timed for `inputs`.
+pub(super) fn speed_test(inputs: &Inputs) -> SpeedTest {
+    let is_tiny = inputs.network().architecture.parameter_count() < FEWEST_PARAMETERS_TO_WAIT_FOR;
     if is_tiny { SpeedTest::GLANCE } else { SpeedTest::FOR_ESTIMATE }
 }
 
 impl Plan {
-    /// The plan of `workload`, with the times of a step of usual prompts. Its memory is still for the longest.
-    pub(super) fn timed(workload: &Workload) -> Result<Self> {
-        let mut plan = Self::of(workload)?;
+    /// The plan of `inputs`, with the times of a step of usual prompts. Its memory is still for the longest.
+    pub(super) fn timed(inputs: &Inputs) -> Result<Self> {
+        let mut plan = Self::of(inputs)?;
         if plan.fits() && plan.hardware.speed.is_some() {
-            let usual = simulate_usual(workload, &plan.shapes, plan.hardware.budget)?;
+            let usual = simulate_usual(inputs, &plan.shapes, plan.hardware.budget)?;
             for (name, phase) in &mut plan.simulation.phases {
                 phase.seconds = usual.phases.get(name).map_or(phase.seconds, |usual| usual.seconds);
             }
@@ -72,8 +67,9 @@ impl Plan {
     }
 
     /// The changes that could help this run.
-    fn changes(&self) -> Vec<Change> {
-        let (run, shapes) = (&self.run, &self.shapes);
+    fn changes(&self) -> Vec<Adjustment> {
+        let run = &self.run;
+        let shapes = &self.shapes;
         let limit = self.simulation.decoding.map(|decoding| decoding.limit);
         let is_on_gpu = self.hardware.device.is_cuda();
         let moves = self.moved_bytes() > 0;
@@ -82,36 +78,36 @@ impl Plan {
         let disk_bytes = self.simulation.peak_disk_bytes;
         let host_bytes = (self.simulation.peak_host_bytes + disk_bytes).next_multiple_of(1 << 30);
         let changes = [
-            (limit == Some(ConcurrencyLimit::Slots), Change::DecodeSlots(4 * shapes.engine.decode_slots)),
+            (limit == Some(ConcurrencyLimit::Slots), Adjustment::DecodeSlots(4 * shapes.engine.decode_slots)),
             (
                 limit == Some(ConcurrencyLimit::Cache) && larger_cache != run.rollout.kv_cache_tokens,
-                Change::CacheTokens(larger_cache),
+                Adjustment::CacheTokens(larger_cache),
             ),
             (
                 self.simulation.micro_batches > self.simulation.updates,
-                Change::MicroBatchTokens(4 * shapes.micro_batch_tokens),
+                Adjustment::MicroBatchTokens(4 * shapes.micro_batch_tokens),
             ),
-            (shapes.pass.recompute, Change::NoRecompute),
-            (!run.devices.offload.is_empty(), Change::NoOffload),
-            (run.devices.memory.is_some() && (moves || shapes.pass.recompute), Change::DefaultMemory),
-            (is_on_gpu && disk_bytes > 0, Change::HostMemory(host_bytes)),
-            (is_on_gpu && run.policy.precision == Precision::F32, Change::Bf16),
+            (shapes.recompute, Adjustment::NoRecompute),
+            (!run.devices.offload.is_empty(), Adjustment::NoOffload),
+            (run.devices.memory.is_some() && (moves || shapes.recompute), Adjustment::DefaultMemory),
+            (is_on_gpu && disk_bytes > 0, Adjustment::HostMemory(host_bytes)),
+            (is_on_gpu && run.policy.precision == Precision::F32, Adjustment::Bf16),
         ];
         changes.into_iter().filter_map(|(applies, change)| applies.then_some(change)).collect()
     }
 }
 
-/// Plans each change that could help `plan`, and returns the best if it saves enough. `workload` is left as it was.
-pub(super) fn best_speedup(workload: &mut Workload, plan: &Plan) -> Option<Speedup> {
+/// Plans each change that could help `plan`, and returns the best if it saves enough.
+pub(super) fn best_speedup(inputs: &Inputs, plan: &Plan, library: &Library) -> Option<Speedup> {
     let to_beat = (1.0 - LEAST_SAVING) * plan.step_seconds()?;
     let speedups = plan.changes().into_iter().filter_map(|change| {
-        let step_seconds = change.plan(workload).ok()?.step_seconds()?;
+        let step_seconds = change.plan(inputs, library).ok()?.step_seconds()?;
         Some(Speedup { setting: change.setting(), step_seconds })
     });
     speedups.filter(|speedup| speedup.step_seconds <= to_beat).min_by(|a, b| a.step_seconds.total_cmp(&b.step_seconds))
 }
 
-impl Change {
+impl Adjustment {
     fn setting(self) -> String {
         match self {
             Self::DecodeSlots(slots) => format!("rollout.decode_slots={slots}"),
@@ -126,9 +122,9 @@ impl Change {
         }
     }
 
-    /// The plan of `workload` with this change, which is then undone.
-    fn plan(self, workload: &mut Workload) -> Result<Plan> {
-        let mut run = workload.run.clone();
+    /// The plan that `inputs` would have with this setting.
+    fn plan(self, inputs: &Inputs, library: &Library) -> Result<Plan> {
+        let mut run = inputs.run.clone();
         match self {
             Self::DecodeSlots(slots) => run.rollout.decode_slots = Some(slots),
             Self::CacheTokens(tokens) => run.rollout.kv_cache_tokens = tokens,
@@ -139,21 +135,12 @@ impl Change {
             Self::HostMemory(bytes) => run.devices.host_memory = Some(ByteSize(bytes)),
             Self::Bf16 => run.policy.precision = Precision::Bf16,
         }
-        let hardware = workload.hardware.for_settings(&run);
-        // A network's sizes depend on its precision.
-        let models = matches!(self, Self::Bf16)
-            .then(|| Models::gather(&mut run, &workload.objective, &hardware, Vec::new()))
-            .transpose()?;
-
-        let own_run = std::mem::replace(&mut workload.run, run);
-        let own_hardware = std::mem::replace(&mut workload.hardware, hardware);
-        let own_models = models.map(|models| std::mem::replace(&mut workload.models, models));
-        let plan = Plan::timed(workload);
-        workload.run = own_run;
-        workload.hardware = own_hardware;
-        if let Some(models) = own_models {
-            workload.models = models;
-        }
-        plan
+        let hardware = inputs.hardware.for_settings(&run);
+        let models = match self {
+            // A network's sizes depend on its precision.
+            Self::Bf16 => Arc::new(Models::gather(&mut run, &inputs.objective, &hardware, library, Vec::new())?),
+            _ => inputs.models.clone(),
+        };
+        Plan::timed(&Inputs { run, hardware, models, ..inputs.clone() })
     }
 }

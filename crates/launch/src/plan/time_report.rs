@@ -5,8 +5,9 @@ use serde_json::{Value, json};
 use tidepool_device::{DISK_BYTES_PER_S, Speed};
 use tidepool_rollout::ConcurrencyLimit;
 
-use super::time::{LEAST_SAVING, Speedup};
-use super::{Plan, labelled};
+use super::outcome::{Plan, Speedup};
+use super::time::LEAST_SAVING;
+use crate::text::labelled;
 
 /// `seconds`, with no more digits than an estimate deserves.
 pub(super) fn duration(seconds: f64) -> String {
@@ -28,7 +29,8 @@ fn limit_name(limit: ConcurrencyLimit) -> &'static str {
 }
 
 impl Plan {
-    /// None for a phase whose time is not modelled, such as one that reads files or waits for a server.
+    /// The estimated time of the phase `name`. `None` if its time is not modelled, as when it reads files or waits for
+    /// a server.
     pub(super) fn phase_seconds(&self, name: &str) -> Option<f64> {
         self.step_seconds()?;
         let is_modelled = name == "eval" || self.step_phases().any(|(other, _)| other == name);

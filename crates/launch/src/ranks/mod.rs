@@ -1,7 +1,6 @@
-//! Several processes as one run.
+//! Joins several processes into one run, and keeps them in agreement while it is set up.
 
-mod briefing;
-mod layout;
+mod broadcast;
 
 use std::time::Duration;
 
@@ -10,8 +9,7 @@ use tidepool_collective::{Cluster, Launch};
 use tidepool_config::{ByteSize, Run, input_error, setting_error};
 use tidepool_torch::Gpu;
 
-pub use self::briefing::{Briefing, Echo, agree};
-pub use self::layout::{check_grid, gradient_slices, grid_of, layout_settings, training_layouts};
+pub use self::broadcast::{CheckpointChoice, ReportedByRankZero, RunBroadcast, share_outcome};
 
 /// Meets the other ranks, if a launcher has started some.
 pub fn join(run: &mut Run) -> Result<Option<Cluster>> {
@@ -21,7 +19,8 @@ pub fn join(run: &mut Run) -> Result<Option<Cluster>> {
         wanted if wanted == started => {}
         wanted if started == 1 => {
             return Err(input_error!(
-                "`devices.ranks` is {wanted}, and this is one process; `tidepool::main`, torchrun or srun starts the rest"
+                "`devices.ranks` is {wanted}, and this is one process; `tidepool::main`, \
+                 torchrun or srun starts the rest"
             ));
         }
         wanted => {
@@ -45,16 +44,4 @@ pub fn level_free_memory(cluster: &Cluster, gpu: &mut Option<Gpu>) -> Result<()>
     }
     gpu.free_bytes = least_bytes;
     Ok(())
-}
-
-/// Has `run` take one process, whatever it was trained on.
-pub fn make_single(run: &mut Run) {
-    if run.devices.ranks.take().is_some_and(|ranks| ranks > 1) {
-        run.devices.threads = None;
-    }
-    run.train.reduce_once = None;
-    let devices = &mut run.devices;
-    (devices.tensor_parallel, devices.generation_tensor_parallel) = (1, None);
-    (devices.context_parallel, devices.shard_weights) = (1, false);
-    (run.devices.generation_ranks, run.vllm, run.sync) = (0, None, Default::default());
 }

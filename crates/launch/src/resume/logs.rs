@@ -9,8 +9,20 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 use tidepool_checkpoint::sync_and_rename;
+use tidepool_systems::Restored;
 
-use crate::run_folder::{METRICS, ROLLOUTS};
+use crate::checkpoints::run_folder_of;
+use crate::run_folder::{METRICS, ROLLOUTS, is_same_path};
+
+/// Brings the logs of `folder` to the step that the run starts with. It can be repeated after a crash.
+pub fn prepare_logs(folder: &Path, restored: Option<&Restored>) -> Result<()> {
+    let step = restored.map_or(0, |restored| restored.checkpoint.record.step);
+    let source = restored.and_then(|restored| run_folder_of(restored.checkpoint.folder()));
+    if let Some(source) = source.filter(|source| !is_same_path(source, folder)) {
+        copy_history(source, folder, step)?;
+    }
+    rewind(folder, step)
+}
 
 /// The metrics of `step` in the run folder `folder`, if they were logged.
 pub fn logged_metrics(folder: &Path, step: u64) -> Option<Map<String, Value>> {
@@ -24,45 +36,49 @@ pub fn logged_metrics(folder: &Path, step: u64) -> Option<Map<String, Value>> {
 /// Leaves in `folder` what precedes the end of `step`. That step's metrics are logged again as it finishes.
 ///
 /// Later lines move to `*.undone.jsonl`. They are the only record of what went wrong, if the run now goes another way.
-pub fn rewind(folder: &Path, step: u64) -> Result<()> {
-    [METRICS, ROLLOUTS]
-        .into_iter()
-        .map(|name| (name, folder.join(name)))
-        .filter(|(_, path)| path.exists())
-        .try_for_each(|(name, path)| {
-            let cut = || -> io::Result<()> {
-                let mut file = File::options().read(true).write(true).open(&path)?;
-                let own = lines_of(&file, step)?;
-                file.seek(SeekFrom::Start(own.end))?;
-                let mut undone = None;
-                for line in whole_lines(&file) {
-                    let open = || File::options().create(true).append(true).open(path.with_extension("undone.jsonl"));
-                    let mut log = undone.take().map_or_else(open, Ok)?;
-                    io::Write::write_all(&mut log, &line?)?;
-                    undone = Some(log);
-                }
-                file.set_len(if name == METRICS { own.start } else { own.end })
-            };
-            cut().with_context(|| format!("cannot wind {} back to step {step}", path.display()))
-        })
+fn rewind(folder: &Path, step: u64) -> Result<()> {
+    for name in [METRICS, ROLLOUTS] {
+        let path = folder.join(name);
+        if path.exists() {
+            rewind_log(&path, step).with_context(|| format!("cannot wind {} back to step {step}", path.display()))?;
+        }
+    }
+    Ok(())
+}
+
+fn rewind_log(path: &Path, step: u64) -> io::Result<()> {
+    let mut file = File::options().read(true).write(true).open(path)?;
+    let own_lines = lines_of(&file, step)?;
+    file.seek(SeekFrom::Start(own_lines.end))?;
+    let mut later_lines = whole_lines(&file).peekable();
+    if later_lines.peek().is_some() {
+        let mut undone = File::options().create(true).append(true).open(path.with_extension("undone.jsonl"))?;
+        for line in later_lines {
+            io::Write::write_all(&mut undone, &line?)?;
+        }
+    }
+    file.set_len(if path.ends_with(METRICS) { own_lines.start } else { own_lines.end })
 }
 
 /// Starts each log that `folder` lacks with that of `source`, up to `step`.
-pub fn copy_history(source: &Path, folder: &Path, step: u64) -> Result<()> {
-    [ROLLOUTS, METRICS]
-        .into_iter()
-        .filter(|name| source.join(name).exists() && !folder.join(name).exists())
-        .try_for_each(|name| {
-            let copy = || {
-                let (mut file, partial) =
-                    (File::open(source.join(name))?, folder.join(name).with_added_extension("partial"));
-                let end = lines_of(&file, step)?.end;
-                file.rewind()?;
-                io::copy(&mut file.take(end), &mut File::create(&partial)?)?;
-                sync_and_rename(&partial, &folder.join(name))
-            };
-            copy().with_context(|| format!("cannot copy {}", source.join(name).display()))
-        })
+fn copy_history(source: &Path, folder: &Path, step: u64) -> Result<()> {
+    for name in [ROLLOUTS, METRICS] {
+        let from = source.join(name);
+        let to = folder.join(name);
+        if from.exists() && !to.exists() {
+            copy_log(&from, &to, step).with_context(|| format!("cannot copy {}", from.display()))?;
+        }
+    }
+    Ok(())
+}
+
+fn copy_log(from: &Path, to: &Path, step: u64) -> io::Result<()> {
+    let mut file = File::open(from)?;
+    let end = lines_of(&file, step)?.end;
+    file.rewind()?;
+    let partial = to.with_added_extension("partial");
+    io::copy(&mut file.take(end), &mut File::create(&partial)?)?;
+    sync_and_rename(&partial, to)
 }
 
 /// The bytes that the lines of `step` take, or where they would be. A line that a crash tore counts as later.

@@ -9,10 +9,10 @@ use tidepool_checkpoint::{Checkpoint, sync_and_rename};
 use tidepool_config::{Run, Schema};
 use tidepool_systems::{Policy, Role};
 
-use super::run_folder_of;
-use crate::Library;
+use crate::checkpoints::run_folder_of;
+use crate::inputs::Inputs;
+use crate::library::Library;
 use crate::run_folder::REFERENCE;
-use crate::workload::Workload;
 
 /// What a run learns from. A branch that changes this begins another stage of training.
 #[derive(PartialEq)]
@@ -23,7 +23,7 @@ struct KindOfTraining {
 }
 
 impl KindOfTraining {
-    /// `None` if the algorithm cannot be built, which set-up reports.
+    /// The kind of `run`. `None` if its algorithm cannot be built, which set-up reports.
     fn of(run: &Run, library: &Library) -> Option<Self> {
         let objective = Objective::resolve(&mut run.clone(), &library.algorithms).ok()?;
         Some(Self {
@@ -65,9 +65,9 @@ pub fn keep(run: &mut Run, recorded: &mut Run, checkpoint: Option<&Checkpoint>, 
 }
 
 /// Gives `run_folder` its own copy of the reference, which outlasts the checkpoint that it came from.
-pub fn store(workload: &Workload, run_folder: &Path) -> Result<()> {
-    let name = workload.network().trained_file();
-    let source = workload.run.policy.reference.as_ref().map(|folder| folder.join(name));
+pub fn store(inputs: &Inputs, run_folder: &Path) -> Result<()> {
+    let name = inputs.network().trained_file();
+    let source = inputs.run.policy.reference.as_ref().map(|folder| folder.join(name));
     let target = run_folder.join(REFERENCE);
     let Some(source) = source.filter(|source| source.exists() && !target.exists()) else { return Ok(()) };
     let partial = target.with_added_extension("partial");
@@ -84,7 +84,8 @@ pub fn store(workload: &Workload, run_folder: &Path) -> Result<()> {
     write().with_context(|| format!("cannot copy the reference model to {}", target.display()))
 }
 
-/// A stored config repeats what start-up chose, which is no choice of the user's.
+/// Whether the user has named no reference. A stored config repeats what start-up chose, which is no choice of the
+/// user's.
 fn is_left_open(run: &Run, recorded: &Run) -> bool {
     run.policy.reference.is_none() || run.policy.reference == recorded.policy.reference
 }

@@ -5,7 +5,8 @@ use tidepool_config::input_error;
 
 /// Variables that are above 0 if the command has been or may be restarted, each with what it means.
 ///
-/// torchrun counts restarts on each machine alone, so rank 0 may not know of one, but it does know that they are allowed.
+/// torchrun counts restarts on each machine alone, so rank 0 may not know of one, but it does know that they are
+/// allowed.
 const RESTART_VARIABLES: [(&str, &str); 3] = [
     ("SLURM_RESTART_COUNT", "Slurm has requeued this job"),
     ("TORCHELASTIC_RESTART_COUNT", "torchrun has restarted this command"),

@@ -6,26 +6,30 @@ use tidepool_config::{Resume, input_error, setting_error};
 use tidepool_model::WeightFiles;
 use tidepool_systems::Restored;
 
-use super::{logs, run_folder_of};
-use crate::models::Member;
-use crate::workload::Workload;
+use super::logs;
+use crate::checkpoints::run_folder_of;
+use crate::inputs::Inputs;
+use crate::models::RunModel;
 
+/// Decides what the run of `inputs` takes from `checkpoint`.
+///
 /// `is_foreign` says whether `checkpoint` is in another folder than the run's.
-pub fn plan(
+pub fn plan_restoring(
     checkpoint: Checkpoint,
     is_foreign: bool,
-    workload: &Workload,
+    inputs: &Inputs,
     fingerprints: &Fingerprints,
 ) -> Result<Restored> {
-    let (record, name) = (&checkpoint.record, checkpoint.folder().display());
-    let is_branch = is_foreign && matches!(workload.run.checkpoint.resume, Resume::Branch(_));
+    let record = &checkpoint.record;
+    let name = checkpoint.folder().display();
+    let is_branch = is_foreign && matches!(inputs.run.checkpoint.resume, Resume::Branch(_));
     if record.omits_optimizers && !is_branch {
         return Err(input_error!(
             "{name} was saved with `checkpoint.save_optimizer: false`, so the run cannot resume; \
              `--from {name}` with a new `--out` starts a fresh optimizer"
         ));
     }
-    let left_out = if is_branch { left_out_of_branch(&checkpoint, workload, fingerprints)? } else { Vec::new() };
+    let left_out = if is_branch { left_out_of_branch(&checkpoint, inputs, fingerprints)? } else { Vec::new() };
     let logged = run_folder_of(checkpoint.folder()).and_then(|folder| logs::logged_metrics(folder, record.step));
     let metrics = match logged {
         Some(line) => line.into_iter().map(|(key, value)| (key, value.as_f64())).collect(),
@@ -36,28 +40,28 @@ pub fn plan(
 }
 
 /// The files that mean something else under the branch's settings.
-fn left_out_of_branch(
-    checkpoint: &Checkpoint,
-    workload: &Workload,
-    fingerprints: &Fingerprints,
-) -> Result<Vec<String>> {
-    let (run, recorded, recorded_inputs) = (&workload.run, checkpoint.run()?, checkpoint.fingerprints()?);
+fn left_out_of_branch(checkpoint: &Checkpoint, inputs: &Inputs, fingerprints: &Fingerprints) -> Result<Vec<String>> {
+    let run = &inputs.run;
+    let recorded = checkpoint.run()?;
+    let recorded_inputs = checkpoint.fingerprints()?;
     let has_changed = |input: &str| recorded_inputs.get(input) != fingerprints.get(input);
     let mut left_out = Vec::new();
     let critic_optimizers =
         recorded.critic.as_ref().zip(run.critic.as_ref()).map(|(old, new)| (&old.optimizer, &new.optimizer));
-    for (member, optimizers) in
-        workload.models.trained().zip([Some((&recorded.policy.optimizer, &run.policy.optimizer)), critic_optimizers])
+    for (model, optimizers) in
+        inputs.models.trained().zip([Some((&recorded.policy.optimizer, &run.policy.optimizer)), critic_optimizers])
     {
-        let (section, Some((old, new))) = (member.section, optimizers) else { continue };
-        require_same_tensors(checkpoint, member)?;
-        if has_changed(&format!("{section}.lora.adapter")) && member.adapter.is_some() {
+        let Some((old, new)) = optimizers else { continue };
+        let section = model.section;
+        require_same_tensors(checkpoint, model)?;
+        if has_changed(&format!("{section}.lora.adapter")) && model.adapter.is_some() {
             return Err(setting_error!(
                 format!("{section}.lora.adapter"),
                 "a branch takes its adapters from the checkpoint; start a new run from this one"
             ));
         }
-        if !run.checkpoint.load_optimizer || (old.kind, old.momentum > 0.0) != (new.kind, new.momentum > 0.0) {
+        let has_same_state = old.kind == new.kind && (old.momentum > 0.0) == (new.momentum > 0.0);
+        if !run.checkpoint.load_optimizer || !has_same_state {
             left_out.push(Restored::optimizer_of(section));
         }
     }
@@ -80,8 +84,9 @@ fn left_out_of_branch(
     Ok(left_out)
 }
 
-fn require_same_tensors(checkpoint: &Checkpoint, Member { section, network, .. }: &Member) -> Result<()> {
-    let (name, prefix) = (checkpoint.folder().display(), format!("{section}/"));
+fn require_same_tensors(checkpoint: &Checkpoint, RunModel { section, network, .. }: &RunModel) -> Result<()> {
+    let name = checkpoint.folder().display();
+    let prefix = format!("{section}/");
     if !checkpoint.names().any(|file| file.starts_with(&prefix)) {
         return Ok(());
     }

@@ -6,12 +6,13 @@ use tidepool_checkpoint::Fingerprints;
 use tidepool_config::{Difference, Optimizer, Precision, Run};
 use tidepool_data::Rewards;
 
-use crate::Library;
-use crate::ranks::gradient_slices;
-use crate::shapes::{RECOMPUTE, REDUCE_ONCE, THREADS, sizes};
-use crate::workload::CODE;
+use crate::grid::gradient_slices;
+use crate::inputs::CODE_SUFFIX;
+use crate::library::Library;
+use crate::open_settings::{RECOMPUTE, REDUCE_ONCE, THREADS, note_open_settings, sizes};
 
-/// What a person tunes as a run goes, or has to change to fit another machine.
+/// The settings that a resumed run may change: what a person tunes as a run goes, or has to change to fit another
+/// machine.
 const MAY_CHANGE: &[&str] = &[
     "steps",
     "time_limit_minutes",
@@ -33,7 +34,7 @@ const MAY_CHANGE: &[&str] = &[
     "eval",
     "log",
 ];
-/// The same, in whichever section.
+/// The endings of settings that may change in whichever section they are.
 const MAY_CHANGE_ENDINGS: [&str; 9] = [
     "micro_batch_tokens",
     "micro_batch_rows",
@@ -100,7 +101,7 @@ pub fn inherit(run: &mut Run, recorded: &Run) {
     let were_chosen = run.settled.iter().any(|name| name == THREADS);
     run.devices.threads.take_if(|threads| were_chosen && Some(*threads) == recorded.devices.threads);
     reopen_reduction(run, &recorded);
-    crate::shapes::note_open_shapes(run);
+    note_open_settings(run);
     run.devices.threads =
         run.devices.threads.or(recorded.devices.threads.filter(|&threads| threads <= cores && has_same_ranks));
     run.train.recompute = run.train.recompute.or(recorded.train.recompute);
@@ -128,7 +129,8 @@ fn reopen_reduction(run: &mut Run, recorded: &Run) {
 }
 
 fn keep_schedule(optimizer: &mut Optimizer, recorded: &Optimizer, steps: u64) {
-    (optimizer.lr, optimizer.schedule) = (recorded.lr, recorded.schedule.clone());
+    optimizer.lr = recorded.lr;
+    optimizer.schedule = recorded.schedule.clone();
     let schedule = &mut optimizer.schedule;
     if *schedule != Default::default() {
         schedule.decay_steps =
@@ -137,7 +139,7 @@ fn keep_schedule(optimizer: &mut Optimizer, recorded: &Optimizer, steps: u64) {
 }
 
 /// Opens again the shapes that start-up chose for `recorded`, since they no longer suit. The user's own stay.
-pub fn unsettle(run: &mut Run, recorded: &Run) {
+pub fn reopen_inherited_shapes(run: &mut Run, recorded: &Run) {
     reopen_reduction(run, recorded);
     let chosen = run.settled.clone();
     let was_chosen = |name: &str| chosen.iter().any(|one| one == name);
@@ -147,7 +149,7 @@ pub fn unsettle(run: &mut Run, recorded: &Run) {
     }
 }
 
-/// Whether a resumed run may differ so. Where an input lies may change, because its contents are compared.
+/// Whether a resumed run may have `difference`. Where an input lies may change, because its contents are compared.
 pub fn may_change(difference: &Difference, fingerprints: &Fingerprints) -> bool {
     MAY_CHANGE_ENDINGS.iter().any(|ending| difference.path.ends_with(ending))
         || MAY_CHANGE
@@ -179,11 +181,14 @@ pub fn drifted<'a>(recorded: &'a Fingerprints, current: &'a Fingerprints) -> Vec
     names
 }
 
+/// Whether the input `name` has the same checksum in both.
+///
 /// A checksum of code goes on after a `+` if the code imports more once it is called.
 ///
-/// A run that recorded only the first part, with the same files, began before the rest was taken, and has nothing to compare it with.
+/// A run that recorded only the first part, with the same files, began before the rest was taken, and has nothing to
+/// compare it with.
 fn is_same_input(name: &str, recorded: &Fingerprints, current: &Fingerprints) -> bool {
     let before = recorded.get(name).map(String::as_str);
     let now = current.get(name).map(String::as_str);
-    before == now || (name.ends_with(CODE) && before == now.and_then(|checksum| checksum.split('+').next()))
+    before == now || (name.ends_with(CODE_SUFFIX) && before == now.and_then(|checksum| checksum.split('+').next()))
 }

@@ -1,8 +1,10 @@
 //! `tidepool serve`: OpenAI's chat and completions routes, on the engine that training uses.
 
-mod intake;
+mod body_reader;
+mod error;
 mod reply;
 mod request;
+mod state;
 mod weights;
 
 use std::net::{SocketAddr, TcpListener};
@@ -18,16 +20,18 @@ use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde_json::json;
 use subtle::ConstantTimeEq;
-use tidepool_config::{ByteSize, InputError, input_error};
+use tidepool_config::{ByteSize, input_error};
 use tidepool_inspect::{names_loopback, serve_http};
 use tokio::sync::Semaphore;
 
-use self::intake::Intake;
+use self::body_reader::BodyReader;
+use self::error::ApiError;
 use self::reply::Reply;
 use self::request::Route;
-use crate::service::{Running, Service};
+use self::state::{ServerState, Updates};
+use crate::service::{EngineThread, Service};
 
-/// Completions that may be running or waiting. Beyond this, clients are told to try again.
+/// How many completions may be running or waiting. Beyond this, clients are told to try again.
 const MOST_OPEN_COMPLETIONS: usize = 4096;
 
 /// Where the server listens, and what it accepts.
@@ -49,20 +53,6 @@ pub struct HttpServer {
     settings: ServerSettings,
     listener: TcpListener,
 }
-
-struct Server {
-    service: Service,
-    model: String,
-    api_key: Option<String>,
-    is_local: bool,
-    intake: Intake,
-    vacancies: Arc<Semaphore>,
-    /// None unless updates are allowed.
-    updates: Option<weights::Updates>,
-}
-
-/// An error, as OpenAI's clients read it.
-struct Refusal(StatusCode, String);
 
 impl HttpServer {
     /// Checks `settings`, and takes their port.
@@ -89,7 +79,7 @@ impl HttpServer {
         self,
         model_name: String,
         service: Service,
-        engine: Running,
+        engine: EngineThread,
         on_ready: impl FnOnce(SocketAddr),
     ) -> Result<()> {
         let Self { settings, listener } = self;
@@ -99,14 +89,14 @@ impl HttpServer {
             ));
         }
         tracing::info!("the context is {} tokens", service.context);
-        let router = router(Arc::new(Server {
+        let router = router(Arc::new(ServerState {
             service,
             model: model_name,
             api_key: settings.api_key,
             is_local: settings.address.ip().is_loopback(),
-            intake: Intake::new(settings.max_request, settings.request_timeout),
-            vacancies: Arc::new(Semaphore::new(MOST_OPEN_COMPLETIONS)),
-            updates: settings.update_wait.map(weights::Updates::new),
+            body_reader: BodyReader::new(settings.max_request, settings.request_timeout),
+            open_completions: Arc::new(Semaphore::new(MOST_OPEN_COMPLETIONS)),
+            updates: settings.update_wait.map(Updates::new),
         }));
         on_ready(listener.local_addr()?);
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
@@ -120,14 +110,14 @@ impl HttpServer {
     }
 }
 
-fn router(server: Arc<Server>) -> Router {
+fn router(server: Arc<ServerState>) -> Router {
     let routes = "the routes are /v1/models, /v1/chat/completions, /v1/completions, /v1/weights and /health";
     Router::new()
         .route("/v1/models", get(list_models))
         .route("/v1/chat/completions", post(|server, request| complete(server, Route::Chat, request)))
         .route("/v1/completions", post(|server, request| complete(server, Route::Text, request)))
         .route("/v1/weights", get(weights::describe).put(weights::replace))
-        .fallback(async move || Refusal(StatusCode::NOT_FOUND, routes.into()))
+        .fallback(async move || ApiError(StatusCode::NOT_FOUND, routes.into()))
         .layer(middleware::from_fn_with_state(server.clone(), admit))
         .route("/health", get(async || "ok"))
         // The routes for completions and for weights have limits of their own.
@@ -135,19 +125,21 @@ fn router(server: Arc<Server>) -> Router {
         .with_state(server)
 }
 
+/// Lets a request through if it has the API key. With no key, a local server refuses other host names, which keeps
+/// out web pages that point their own name at loopback.
 async fn admit(
-    State(server): State<Arc<Server>>,
+    State(server): State<Arc<ServerState>>,
     headers: HeaderMap,
     request: Request,
     next: Next,
-) -> Result<Response, Refusal> {
+) -> Result<Response, ApiError> {
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
     match &server.api_key {
         Some(key) if !bool::from(text(header::AUTHORIZATION).as_bytes().ct_eq(format!("Bearer {key}").as_bytes())) => {
-            return Err(Refusal(StatusCode::UNAUTHORIZED, "the API key is missing or wrong".into()));
+            return Err(ApiError(StatusCode::UNAUTHORIZED, "the API key is missing or wrong".into()));
         }
         None if server.is_local && !names_loopback(text(header::HOST)) => {
-            return Err(Refusal(
+            return Err(ApiError(
                 StatusCode::FORBIDDEN,
                 "with no API key, this server answers only as localhost".into(),
             ));
@@ -157,34 +149,29 @@ async fn admit(
     Ok(next.run(request).await)
 }
 
-async fn list_models(State(server): State<Arc<Server>>) -> Response {
-    let model = json!({"id": server.model, "object": "model", "created": 0, "owned_by": "tidepool", "max_model_len": server.service.context});
+async fn list_models(State(server): State<Arc<ServerState>>) -> Response {
+    let model = json!({
+        "id": server.model,
+        "object": "model",
+        "created": 0,
+        "owned_by": "tidepool",
+        "max_model_len": server.service.context,
+    });
     Json(json!({"object": "list", "data": [model]})).into_response()
 }
 
-async fn complete(State(server): State<Arc<Server>>, route: Route, request: Request) -> Result<Response, Refusal> {
+async fn complete(
+    State(server): State<Arc<ServerState>>,
+    route: Route,
+    request: Request,
+) -> Result<Response, ApiError> {
     let service = server.service.clone();
-    let (order, options) = server.intake.take(request, move |body| body.read(route, &service)).await?;
-    let permit = server.vacancies.clone().try_acquire_many_owned((order.prompts.len() * order.count) as u32);
+    let (completions, options) = server.body_reader.take(request, move |body| body.read(route, &service)).await?;
+    let permit =
+        server.open_completions.clone().try_acquire_many_owned((completions.prompts.len() * completions.count) as u32);
     let permit = permit.map_err(|_| {
-        Refusal(StatusCode::TOO_MANY_REQUESTS, "too many completions are waiting; try again later".into())
+        ApiError(StatusCode::TOO_MANY_REQUESTS, "too many completions are waiting; try again later".into())
     })?;
-    let reply = Reply::new(&server, options, &order, permit);
-    Ok(reply.send(server.service.submit(order)?).await?)
-}
-
-impl From<anyhow::Error> for Refusal {
-    fn from(error: anyhow::Error) -> Self {
-        Self(
-            if InputError::caused(&error) { StatusCode::BAD_REQUEST } else { StatusCode::INTERNAL_SERVER_ERROR },
-            format!("{error:#}"),
-        )
-    }
-}
-
-impl IntoResponse for Refusal {
-    fn into_response(self) -> Response {
-        let kind = if self.0.is_client_error() { "invalid_request_error" } else { "server_error" };
-        (self.0, Json(json!({"error": {"message": self.1, "type": kind, "param": null, "code": null}}))).into_response()
-    }
+    let reply = Reply::new(&server, options, &completions, permit);
+    Ok(reply.send(server.service.submit(completions)?).await?)
 }

@@ -14,9 +14,9 @@ use tidepool_data::Tokenizer;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::Server;
 use super::request::{Options, Route};
-use crate::service::{Choices, Delta, Order};
+use super::state::ServerState;
+use crate::service::{Choices, CompletionRequest, Delta};
 
 /// A client that stops reading its stream must not keep its place among the open completions for ever.
 const READER_PATIENCE: Duration = Duration::from_secs(600);
@@ -41,7 +41,12 @@ struct Choice {
 }
 
 impl Reply {
-    pub fn new(server: &Server, options: Options, order: &Order, permit: OwnedSemaphorePermit) -> Self {
+    pub fn new(
+        server: &ServerState,
+        options: Options,
+        request: &CompletionRequest,
+        permit: OwnedSemaphorePermit,
+    ) -> Self {
         Self {
             id: format!(
                 "{}-{:016x}",
@@ -51,8 +56,8 @@ impl Reply {
             created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             model: server.model.clone(),
             tokenizer: server.service.tokenizer.clone(),
-            prompts: order.prompts.clone(),
-            choices: (0..order.prompts.len() * order.count).map(|_| Choice::default()).collect(),
+            prompts: request.prompts.clone(),
+            choices: (0..request.prompts.len() * request.count).map(|_| Choice::default()).collect(),
             num_tokens: 0,
             options,
             _permit: permit,
@@ -86,8 +91,8 @@ impl Reply {
                     }
                 };
                 // Whether text is a tool call is known only at its end.
-                let (index, is_due) =
-                    (delta.choice, self.options.tool_reader.is_none() || delta.finish_reason.is_some());
+                let index = delta.choice;
+                let is_due = self.options.tool_reader.is_none() || delta.finish_reason.is_some();
                 self.keep(delta);
                 if is_due || sender.is_closed() {
                     let choice = self.take(index);
@@ -114,20 +119,33 @@ impl Reply {
             _ => "chat.completion",
         };
         let prompt_tokens: usize = self.prompts.iter().map(Vec::len).sum();
-        let usage = with_usage.then(|| json!({"prompt_tokens": prompt_tokens, "completion_tokens": self.num_tokens, "total_tokens": prompt_tokens + self.num_tokens}));
-        json!({"id": self.id, "object": object, "created": self.created, "model": self.model, "choices": choices, "usage": usage})
+        let usage = json!({
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self.num_tokens,
+            "total_tokens": prompt_tokens + self.num_tokens,
+        });
+        json!({
+            "id": self.id,
+            "object": object,
+            "created": self.created,
+            "model": self.model,
+            "choices": choices,
+            "usage": with_usage.then_some(usage),
+        })
     }
 
     /// What has not been sent of choice `index`.
     fn take(&mut self, index: usize) -> Value {
         let prompt = &self.prompts[index * self.prompts.len() / self.choices.len()];
         let Choice { unsent, has_begun, sent_characters } = &mut self.choices[index];
-        let (deltas, is_first, offset) =
-            (std::mem::take(unsent), !std::mem::replace(has_begun, true), *sent_characters);
+        let deltas = std::mem::take(unsent);
+        let is_first = !std::mem::replace(has_begun, true);
+        let offset = *sent_characters;
         let text = String::from_iter(deltas.iter().map(|delta| &*delta.text));
         *sent_characters += text.chars().count();
         let logprobs = self.options.has_logprobs.then(|| self.logprobs(&deltas, offset));
-        let mut choice = json!({"index": index, "finish_reason": deltas.last().and_then(|last| last.finish_reason), "logprobs": logprobs});
+        let finish_reason = deltas.last().and_then(|last| last.finish_reason);
+        let mut choice = json!({"index": index, "finish_reason": finish_reason, "logprobs": logprobs});
         if self.options.has_token_ids {
             choice["token_ids"] = deltas.iter().map(|delta| delta.draw.token).collect();
             choice["prompt_token_ids"] = json!(is_first.then_some(prompt));
@@ -143,7 +161,8 @@ impl Reply {
         for (call, number) in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten().zip(0..)
         {
             call["function"]["arguments"] = call["function"]["arguments"].to_string().into();
-            (call["id"], call["index"]) = (format!("{}-{index}-{number}", self.id).into(), number.into());
+            call["id"] = format!("{}-{index}-{number}", self.id).into();
+            call["index"] = number.into();
             choice["finish_reason"] = "tool_calls".into();
         }
         message.as_object_mut().filter(|_| !is_first).and_then(|fields| fields.shift_remove("role"));
@@ -152,7 +171,8 @@ impl Reply {
     }
 
     fn logprobs(&self, deltas: &[Delta], offset: usize) -> Value {
-        let (spell, draws) = (|id| self.tokenizer.spell(&[id]), || deltas.iter().map(|delta| &delta.draw));
+        let spell = |id| self.tokenizer.spell(&[id]);
+        let draws = || deltas.iter().map(|delta| &delta.draw);
         if self.options.route == Route::Text {
             let top = draws().map(|draw| {
                 Map::from_iter(draw.alternatives.iter().rev().map(|&(id, logprob)| (spell(id), logprob.into())))
@@ -169,7 +189,8 @@ impl Reply {
         }
         let entry = |&(id, logprob): &(u32, f32)| {
             let token = spell(id);
-            json!({"bytes": (!token.contains(char::REPLACEMENT_CHARACTER)).then_some(token.as_bytes()), "token": token, "logprob": logprob})
+            let bytes = (!token.contains(char::REPLACEMENT_CHARACTER)).then_some(token.as_bytes());
+            json!({"bytes": bytes, "token": token, "logprob": logprob})
         };
         let content = draws().map(|draw| {
             let mut chosen = entry(&(draw.token, draw.logprob));

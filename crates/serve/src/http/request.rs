@@ -6,14 +6,15 @@ use serde_json::{Map, Value, json};
 use tidepool_config::input_error;
 use tidepool_data::Tokenizer;
 
-use crate::service::{Order, Service};
+use crate::service::{CompletionRequest, Service};
 
 const MOST_CHOICES: usize = 256;
-/// Messages, their tool calls and tools together. Rendering each takes time and memory before the prompt's length is known.
+/// The limit on messages, their tool calls and tools together. Rendering each takes time and memory before the prompt's
+/// length is known.
 const MOST_CHAT_ENTRIES: usize = 8192;
 const MOST_ALTERNATIVES: u64 = 20;
 const MOST_STOP_STRINGS: usize = 16;
-/// What OpenAI's completions route defaults to.
+/// The default `max_tokens` of OpenAI's completions route.
 const DEFAULT_TEXT_TOKENS: usize = 16;
 const SYSTEM_ROLES: [&str; 2] = ["system", "developer"];
 /// Fields that have no bearing on the answer.
@@ -86,12 +87,13 @@ impl Strings {
 
 impl Body {
     /// Checks the request, and tokenises its prompts for `service`.
-    pub fn read(self, route: Route, service: &Service) -> Result<(Order, Options)> {
+    pub fn read(self, route: Route, service: &Service) -> Result<(CompletionRequest, Options)> {
         let tokenizer = &service.tokenizer;
         if let Some((name, _)) = self.others.iter().find(|(name, value)| !changes_nothing(name, value)) {
             return Err(input_error!("`{name}` is not supported; leave it out"));
         }
-        let (tools, mut variables) = (self.tools.unwrap_or_default(), self.chat_template_kwargs.unwrap_or_default());
+        let tools = self.tools.unwrap_or_default();
+        let mut variables = self.chat_template_kwargs.unwrap_or_default();
         let num_tools = tools.len();
         let has_tools = num_tools > 0;
         variables.extend(has_tools.then(|| ("tools".into(), tools.into())));
@@ -145,16 +147,18 @@ impl Body {
                 ));
             }
         };
-        let (count, stop) = (self.n.unwrap_or(1), self.stop.map(Strings::into_vec).unwrap_or_default());
+        let count = self.n.unwrap_or(1);
+        let stop = self.stop.map(Strings::into_vec).unwrap_or_default();
         if alternatives > Some(MOST_ALTERNATIVES)
             || count.saturating_mul(prompts.len()) > MOST_CHOICES
             || stop.len() > MOST_STOP_STRINGS
         {
             return Err(input_error!(
-                "a request may have at most {MOST_CHOICES} completions, {MOST_ALTERNATIVES} top log-probabilities and {MOST_STOP_STRINGS} stop strings"
+                "a request may have at most {MOST_CHOICES} completions, \
+                 {MOST_ALTERNATIVES} top log-probabilities and {MOST_STOP_STRINGS} stop strings"
             ));
         }
-        let order = Order {
+        let request = CompletionRequest {
             prompts,
             count,
             max_tokens: self
@@ -179,11 +183,11 @@ impl Body {
             has_token_ids: self.return_token_ids == Some(true),
             tool_reader,
         };
-        Ok((order, options))
+        Ok((request, options))
     }
 }
 
-/// Clients often send a field's default.
+/// Whether a field that is not implemented has a value with no effect. Clients often send a field's default.
 fn changes_nothing(name: &str, value: &Value) -> bool {
     match name {
         _ if value.is_null() || LABELS.contains(&name) => true,

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -16,42 +16,28 @@ use tempfile::NamedTempFile;
 use tidepool_checkpoint::Dtype;
 use tidepool_config::input_error;
 use tidepool_servers::Holdings;
-use tokio::sync::Mutex;
 use tokio_stream::StreamExt;
 
-use super::{Refusal, Server};
-use crate::service::Reload;
+use super::error::ApiError;
+use super::state::{ServerState, Updates};
+use crate::service::WeightUpdate;
 
 const MOST_HEADER_BYTES: u64 = 16 << 20;
 /// A client that stalls must not keep the next push out for ever.
 const MOST_SILENCE: Duration = Duration::from_secs(120);
 
-pub(super) struct Updates {
-    version: AtomicU64,
-    /// Held during a push.
-    turn: Mutex<()>,
-    /// How long a push waits for the completions in progress.
-    patience: Duration,
-}
-
-impl Updates {
-    pub fn new(patience: Duration) -> Self {
-        Self { version: AtomicU64::new(0), turn: Mutex::new(()), patience }
-    }
-}
-
 #[derive(Deserialize)]
-pub(super) struct Stamp {
+pub(super) struct VersionQuery {
     version: Option<u64>,
 }
 
-fn updates(server: &Server) -> Result<&Updates, Refusal> {
+fn updates(server: &ServerState) -> Result<&Updates, ApiError> {
     let refusal =
-        || Refusal(StatusCode::FORBIDDEN, "this server takes no weights; start it with `--allow-updates`".into());
+        || ApiError(StatusCode::FORBIDDEN, "this server takes no weights; start it with `--allow-updates`".into());
     server.updates.as_ref().ok_or_else(refusal)
 }
 
-pub(super) async fn describe(State(server): State<Arc<Server>>) -> Result<Json<Holdings>, Refusal> {
+pub(super) async fn describe(State(server): State<Arc<ServerState>>) -> Result<Json<Holdings>, ApiError> {
     let network = &server.service.network;
     Ok(Json(Holdings {
         version: updates(&server)?.version.load(Ordering::Relaxed),
@@ -61,17 +47,18 @@ pub(super) async fn describe(State(server): State<Arc<Server>>) -> Result<Json<H
 }
 
 pub(super) async fn replace(
-    State(server): State<Arc<Server>>,
-    Query(stamp): Query<Stamp>,
+    State(server): State<Arc<ServerState>>,
+    Query(query): Query<VersionQuery>,
     body: Body,
-) -> Result<StatusCode, Refusal> {
+) -> Result<StatusCode, ApiError> {
     updates(&server)?;
-    // In a task of its own, so that a client that leaves cannot come between the weights and their version.
+    // The push runs in a task of its own, so that a client that leaves cannot come between the weights and their
+    // version.
     let task = tokio::spawn(async move {
         let updates = updates(&server)?;
         let _turn = updates.turn.lock().await;
         take_push(&server, body, updates.patience).await?;
-        let version = stamp.version.unwrap_or(updates.version.load(Ordering::Relaxed).saturating_add(1));
+        let version = query.version.unwrap_or(updates.version.load(Ordering::Relaxed).saturating_add(1));
         updates.version.store(version, Ordering::Relaxed);
         tracing::info!("the weights are now version {version}");
         Ok(StatusCode::NO_CONTENT)
@@ -79,11 +66,11 @@ pub(super) async fn replace(
     task.await.map_err(anyhow::Error::from)?
 }
 
-async fn take_push(server: &Server, body: Body, patience: Duration) -> Result<()> {
+async fn take_push(server: &ServerState, body: Body, patience: Duration) -> Result<()> {
     let network = server.service.network.clone();
     let mut room = network.architecture.parameter_count() * size_of::<f32>() as u64 + MOST_HEADER_BYTES;
-    let (mut file, mut chunks) =
-        (NamedTempFile::new().context("cannot make a temporary file; check TMPDIR")?, body.into_data_stream());
+    let mut file = NamedTempFile::new().context("cannot make a temporary file; check TMPDIR")?;
+    let mut chunks = body.into_data_stream();
     while let Some(chunk) =
         tokio::time::timeout(MOST_SILENCE, chunks.next()).await.map_err(|_| input_error!("the push has stalled"))?
     {
@@ -92,10 +79,10 @@ async fn take_push(server: &Server, body: Body, patience: Duration) -> Result<()
         file.write_all(&chunk).context("cannot write a temporary file; check TMPDIR")?;
     }
     let (done, mut is_done) = tokio::sync::mpsc::unbounded_channel();
-    let reload = tokio::task::spawn_blocking(move || {
-        tidepool_torch::catch(|| Reload::check(file.path(), &network, patience, done))
+    let update = tokio::task::spawn_blocking(move || {
+        tidepool_torch::catch(|| WeightUpdate::check(file.path(), &network, patience, done))
     })
     .await??;
-    server.service.reloads.send(reload).ok().context("the engine has stopped")?;
+    server.service.weight_updates.send(update).ok().context("the engine has stopped")?;
     is_done.recv().await.context("the engine has stopped")
 }

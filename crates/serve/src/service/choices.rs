@@ -1,4 +1,4 @@
-//! The completions of one order, as text that arrives piece by piece.
+//! The completions of one request, as text that arrives piece by piece.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
@@ -9,8 +9,8 @@ use tidepool_data::Tokenizer;
 use tidepool_rollout::{Draw, FinishReason, Request, Sampling, TokenOutput};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
-use super::Service;
-use super::driver::Ask;
+use super::driver::QueuedCompletion;
+use super::handle::Service;
 
 /// How much of a long text is tokenised at once, to count its tokens.
 const PIECE_BYTES: usize = 32 << 10;
@@ -18,17 +18,24 @@ const PIECE_BYTES: usize = 32 << 10;
 const MOST_TOKENS_PER_CUT: usize = 64;
 
 /// What is asked of a [`Service`].
-pub struct Order {
+pub struct CompletionRequest {
+    /// The token ids of each prompt.
     pub prompts: Vec<Vec<u32>>,
-    /// Completions of each.
+    /// How many completions each prompt gets.
     pub count: usize,
-    /// None is what the context leaves.
+    /// The longest completion. With `None`, it is what the context leaves.
     pub max_tokens: Option<usize>,
+    /// The temperature of sampling. 0 is greedy.
     pub temperature: f64,
+    /// Samples among the likeliest tokens that have this probability together.
     pub top_p: f64,
+    /// Samples among this many of the likeliest tokens.
     pub top_k: Option<usize>,
+    /// Samples among the tokens that are at least this share as likely as the likeliest.
     pub min_p: f64,
+    /// How many of the likeliest tokens are reported beside each sampled one.
     pub alternatives: usize,
+    /// Makes sampling repeat. With `None`, a new seed is drawn.
     pub seed: Option<u64>,
     /// Text that ends a completion, and is not part of it.
     pub stop: Vec<String>,
@@ -40,16 +47,18 @@ pub struct Order {
 pub struct Choices {
     tokenizer: Arc<Tokenizer>,
     stop: Vec<String>,
-    /// None once it has ended.
+    /// Each completion, or `None` once it has ended.
     open: Vec<Option<Choice>>,
     replies: UnboundedReceiver<(usize, TokenOutput)>,
 }
 
 #[derive(Default)]
 struct Choice {
+    /// The engine cancels the completion once this is dropped.
     wanted: Arc<()>,
     /// The last ids that gave text, since how a token is spelt can depend on what precedes it, and those after them.
     window: Vec<u32>,
+    /// How many ids of `window` have given their text.
     decoded: usize,
     /// Text that may be the start of a stop string.
     held: String,
@@ -57,11 +66,13 @@ struct Choice {
 
 /// One more token of a completion.
 pub struct Delta {
-    /// Counts through the completions of each prompt in turn.
+    /// The number of its completion. Numbers count through the completions of each prompt in turn.
     pub choice: usize,
+    /// The token, with its log-probability.
     pub draw: Draw,
-    /// What has become certain with it.
+    /// The text that has become certain with this token.
     pub text: String,
+    /// Why the completion has ended, if this is its last token.
     pub finish_reason: Option<FinishReason>,
 }
 
@@ -86,10 +97,10 @@ impl Service {
         Ok(())
     }
 
-    /// Checks `order`, and starts on it.
-    pub fn submit(&self, order: Order) -> Result<Choices> {
-        let Order { temperature, top_p, top_k, min_p, alternatives, .. } = order;
-        let longest = order.prompts.iter().map(Vec::len).max().unwrap_or(0);
+    /// Fails if a setting of `request` is out of range, or if its prompts do not suit the model.
+    fn check(&self, request: &CompletionRequest) -> Result<()> {
+        let CompletionRequest { temperature, top_p, top_k, min_p, .. } = *request;
+        let longest = request.prompts.iter().map(Vec::len).max().unwrap_or(0);
         let faults = [
             (
                 !(temperature == 0.0 || (1e-6..=1e6).contains(&temperature)),
@@ -98,15 +109,15 @@ impl Service {
             (!(top_p > 0.0 && top_p <= 1.0), "`top_p` must be above 0 and at most 1".into()),
             (top_k == Some(0), "`top_k` must be at least 1".into()),
             (!(0.0..=1.0).contains(&min_p), "`min_p` must be from 0 to 1".into()),
-            (order.max_tokens == Some(0), "`max_tokens` must be at least 1".into()),
-            (order.count == 0, "`n` must be at least 1".into()),
-            (longest == 0 || order.prompts.iter().any(Vec::is_empty), "the prompt has no tokens".into()),
+            (request.max_tokens == Some(0), "`max_tokens` must be at least 1".into()),
+            (request.count == 0, "`n` must be at least 1".into()),
+            (longest == 0 || request.prompts.iter().any(Vec::is_empty), "the prompt has no tokens".into()),
             (
-                order.prompts.iter().flatten().any(|&id| id as usize >= self.vocabulary),
+                request.prompts.iter().flatten().any(|&id| id as usize >= self.vocabulary),
                 format!("a prompt's token ids must be below {}", self.vocabulary),
             ),
             (
-                longest.saturating_add(order.max_tokens.unwrap_or(1)) > self.context,
+                longest.saturating_add(request.max_tokens.unwrap_or(1)) > self.context,
                 format!(
                     "the context is {} tokens, and the prompt has {longest}; shorten it, or lower `max_tokens`",
                     self.context
@@ -116,10 +127,18 @@ impl Service {
         if let Some((_, message)) = faults.into_iter().find(|(applies, _)| *applies) {
             return Err(input_error!("{message}"));
         }
-        let key = RandomKey::new(order.seed.unwrap_or_else(|| RandomState::new().hash_one(())), Purpose::Rollout);
-        let ((sender, replies), mut open) = (unbounded_channel(), Vec::new());
-        for prompt in order.prompts {
-            let max_new_tokens = order.max_tokens.unwrap_or(self.context - prompt.len());
+        Ok(())
+    }
+
+    /// Checks `request`, and starts on it.
+    pub fn submit(&self, request: CompletionRequest) -> Result<Choices> {
+        self.check(&request)?;
+        let CompletionRequest { temperature, top_p, top_k, min_p, alternatives, .. } = request;
+        let key = RandomKey::new(request.seed.unwrap_or_else(|| RandomState::new().hash_one(())), Purpose::Rollout);
+        let (sender, replies) = unbounded_channel();
+        let mut open = Vec::new();
+        for prompt in request.prompts {
+            let max_new_tokens = request.max_tokens.unwrap_or(self.context - prompt.len());
             let sampling = Arc::new(Sampling {
                 temperature,
                 top_k,
@@ -127,30 +146,30 @@ impl Service {
                 min_p,
                 max_new_tokens,
                 stop_ids: self.stop_ids.clone(),
-                // A reply leaves out the order's own stop strings, so `Choices` looks for those in the text.
+                // A reply leaves out the request's own stop strings, so `Choices` looks for those in the text.
                 stop_strings: self.stop_strings.clone(),
                 alternatives,
             });
-            let follows_text = order.continues_text && !self.tokenizer.decode(&prompt)?.is_empty();
+            let follows_text = request.continues_text && !self.tokenizer.decode(&prompt)?.is_empty();
             let lead_in = if follows_text { self.tokenizer.lead_in() } else { &[] };
-            for member in 0..order.count as u64 {
+            for member in 0..request.count as u64 {
                 let choice = Choice { window: lead_in.into(), decoded: lead_in.len(), ..Choice::default() };
-                let request = Request { prompt: prompt.clone(), keys: vec![key.with(member)] };
-                let ask = Ask {
-                    request,
+
+                let queued = QueuedCompletion {
+                    request: Request { prompt: prompt.clone(), keys: vec![key.with(member)] },
                     sampling: sampling.clone(),
                     choice: open.len(),
                     replies: sender.clone(),
                     wanted: Arc::downgrade(&choice.wanted),
                     drawn: Vec::new(),
                 };
-                self.asks.send(ask).ok().context("the engine has stopped")?;
+                self.completions.send(queued).ok().context("the engine has stopped")?;
                 open.push(Some(choice));
             }
         }
         Ok(Choices {
             tokenizer: self.tokenizer.clone(),
-            stop: order.stop.into_iter().filter(|stop| !stop.is_empty()).collect(),
+            stop: request.stop.into_iter().filter(|stop| !stop.is_empty()).collect(),
             open,
             replies,
         })
@@ -158,7 +177,7 @@ impl Service {
 }
 
 impl Choices {
-    /// The next token of any of them, or None once all have ended.
+    /// The next token of any completion, or None once all have ended.
     pub async fn next(&mut self) -> Result<Option<Delta>> {
         while self.open.iter().any(Option::is_some) {
             let (index, TokenOutput { draw, ended, .. }) =
@@ -183,7 +202,8 @@ impl Choices {
 impl Choice {
     fn decode(&mut self, tokenizer: &Tokenizer, token: u32, is_last: bool) -> Result<()> {
         self.window.push(token);
-        let (before, after) = (tokenizer.decode(&self.window[..self.decoded])?, tokenizer.decode(&self.window)?);
+        let before = tokenizer.decode(&self.window[..self.decoded])?;
+        let after = tokenizer.decode(&self.window)?;
         // A character may take several tokens.
         if after.len() > before.len() && (is_last || !after.ends_with(char::REPLACEMENT_CHARACTER)) {
             self.held += after.get(before.len()..).unwrap_or_default();

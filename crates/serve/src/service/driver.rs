@@ -9,23 +9,24 @@ use crossbeam_channel::{Receiver, RecvTimeoutError};
 use tidepool_device::StageContext;
 use tidepool_rollout::{Engine, Request, Sampling, TokenOutput};
 
-use super::Reload;
+use super::weight_update::WeightUpdate;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
 /// One completion to generate.
-pub(super) struct Ask {
+pub(super) struct QueuedCompletion {
     pub request: Request,
     pub sampling: Arc<Sampling>,
+    /// Its number among the completions of its request.
     pub choice: usize,
     pub replies: tokio::sync::mpsc::UnboundedSender<(usize, TokenOutput)>,
-    /// It is cancelled once this is gone.
+    /// The completion is cancelled once the other end of this is dropped.
     pub wanted: Weak<()>,
     /// The tokens that have been sampled for it.
     pub drawn: Vec<u32>,
 }
 
-impl Ask {
+impl QueuedCompletion {
     /// What is left of it, as a completion of its prompt and its tokens so far.
     fn remainder(mut self) -> Self {
         let drawn = std::mem::take(&mut self.drawn);
@@ -46,26 +47,26 @@ impl Ask {
     }
 }
 
-/// What outlasts each engine, of which there is one for each version of the weights.
+/// Feeds an engine from the queues. There is an engine for each version of the weights, and this outlasts them.
 pub(super) struct Driver {
-    queue: Receiver<Ask>,
-    reloads: Receiver<Reload>,
+    queue: Receiver<QueuedCompletion>,
+    weight_updates: Receiver<WeightUpdate>,
     /// The completions that the last engine did not finish.
-    unfinished: Mutex<Vec<Ask>>,
+    unfinished: Mutex<Vec<QueuedCompletion>>,
 }
 
 impl Driver {
-    pub fn new(queue: Receiver<Ask>, reloads: Receiver<Reload>) -> Self {
-        Self { queue, reloads, unfinished: Mutex::default() }
+    pub fn new(queue: Receiver<QueuedCompletion>, weight_updates: Receiver<WeightUpdate>) -> Self {
+        Self { queue, weight_updates, unfinished: Mutex::default() }
     }
 
     /// Generates until the service is dropped, or until it returns the weights that are to follow.
-    pub fn drive(&self, engine: &mut Engine<'_>, context: &StageContext<'_>) -> Result<Option<Reload>> {
+    pub fn drive(&self, engine: &mut Engine<'_>, context: &StageContext<'_>) -> Result<Option<WeightUpdate>> {
         let mut unfinished = self.unfinished.lock().unwrap_or_else(PoisonError::into_inner);
         let mut batch = Batch { engine, open: BTreeMap::new(), next_number: 0 };
         batch.admit(unfinished.drain(..))?;
-        // Asks come first, so that one push after another cannot keep them out.
-        let reload = loop {
+        // Completions come first, so that one push after another cannot keep them out.
+        let update = loop {
             context.keep_going()?;
             let patience = if batch.open.is_empty() { POLL_INTERVAL } else { Duration::ZERO };
             let first = match self.queue.recv_timeout(patience) {
@@ -74,33 +75,33 @@ impl Driver {
             };
             batch.admit(first.into_iter().chain(self.queue.try_iter()))?;
             batch.advance()?;
-            if let Ok(reload) = self.reloads.try_recv() {
-                break reload;
+            if let Ok(update) = self.weight_updates.try_recv() {
+                break update;
             }
         };
         let waiting_since = Instant::now();
-        while !batch.open.is_empty() && waiting_since.elapsed() < reload.patience {
+        while !batch.open.is_empty() && waiting_since.elapsed() < update.patience {
             context.keep_going()?;
             batch.advance()?;
         }
-        unfinished.extend(batch.open.into_values().map(Ask::remainder));
-        Ok(Some(reload))
+        unfinished.extend(batch.open.into_values().map(QueuedCompletion::remainder));
+        Ok(Some(update))
     }
 }
 
 /// The completions that one engine is working on.
 struct Batch<'a, 'model> {
     engine: &'a mut Engine<'model>,
-    /// By the engine's number for each, which is their order of arrival.
-    open: BTreeMap<usize, Ask>,
+    /// The completions, by the engine's number for each, which is their order of arrival.
+    open: BTreeMap<usize, QueuedCompletion>,
     next_number: usize,
 }
 
 impl Batch<'_, '_> {
-    fn admit(&mut self, asks: impl Iterator<Item = Ask>) -> Result<()> {
-        for ask in asks {
-            self.engine.submit(self.next_number, &ask.request, &ask.sampling)?;
-            self.open.insert(self.next_number, ask);
+    fn admit(&mut self, completions: impl Iterator<Item = QueuedCompletion>) -> Result<()> {
+        for queued in completions {
+            self.engine.submit(self.next_number, &queued.request, &queued.sampling)?;
+            self.open.insert(self.next_number, queued);
             self.next_number += 1;
         }
         Ok(())
@@ -108,15 +109,15 @@ impl Batch<'_, '_> {
 
     /// Runs one pass for those that are still wanted, and sends out its tokens.
     fn advance(&mut self) -> Result<()> {
-        for (number, _) in self.open.extract_if(.., |_, ask| ask.wanted.strong_count() == 0) {
+        for (number, _) in self.open.extract_if(.., |_, queued| queued.wanted.strong_count() == 0) {
             self.engine.cancel(number);
         }
         for progress in self.engine.advance()? {
             let number = progress.request;
             let has_ended = progress.ended.is_some();
-            let ask = self.open.get_mut(&number).expect("the engine works only on open completions");
-            ask.drawn.push(progress.draw.token);
-            let _ = ask.replies.send((ask.choice, progress));
+            let queued = self.open.get_mut(&number).expect("the engine works only on open completions");
+            queued.drawn.push(progress.draw.token);
+            let _ = queued.replies.send((queued.choice, progress));
             if has_ended {
                 self.open.remove(&number);
             }

@@ -12,17 +12,18 @@ use tch::{Device, Kind};
 use tempfile::TempDir;
 use tidepool_config::ByteSize;
 use tidepool_device::Speed;
+use tidepool_launch::{Library, SpeedTest, set_up_self_test};
 use tidepool_systems::ExportPlugin;
 use tidepool_torch::{has_fast_bf16, use_device};
 
-use self::workload::{CONFIG, GROUP_SIZE, Workload};
-use super::{check_kernels, describe_machine, number, read_metrics};
 use tidepool_config::Config;
-use tidepool_launch::Setup;
-use tidepool_launch::SpeedTest;
+
+use self::workload::{CONFIG, GROUP_SIZE, Workload};
+use super::machine::{check_kernels, describe_machine};
+use super::metrics::{number, read_metrics};
 
 /// Measures the first GPU, or else the CPU, and reports to `out`.
-pub fn benchmark(out: &mut impl Write) -> Result<()> {
+pub fn benchmark(out: &mut impl Write, library: &Library) -> Result<()> {
     let gpus = describe_machine(out)??;
     let gpu = gpus.first();
     if let Some(gpu) = gpu {
@@ -44,17 +45,17 @@ pub fn benchmark(out: &mut impl Write) -> Result<()> {
     let folder = TempDir::new().context("cannot make a temporary folder; check TMPDIR")?;
     workload.write(folder.path())?;
     writeln!(out, "\n{workload}")?;
-    let step = second_step(folder.path(), "plain", &workload.settings())?;
+    let step = second_step(folder.path(), "plain", &workload.settings(), library)?;
     report_generation(out, &workload, kind, &step, speed)?;
     report_training(out, &step, speed)?;
-    let step = second_step(folder.path(), "offloaded", &workload.offloading_settings())?;
+    let step = second_step(folder.path(), "offloaded", &workload.offloading_settings(), library)?;
     report_offload(out, &step, speed)
 }
 
 /// The metrics of a run's second step. Its first pays for compiling kernels and for first allocations.
-fn second_step(folder: &Path, name: &str, settings: &[String]) -> Result<Value> {
+fn second_step(folder: &Path, name: &str, settings: &[String], library: &Library) -> Result<Value> {
     let config = Config::from_text("the benchmark", CONFIG, folder, settings)?;
-    let setup = Setup::new(&config, Some(&folder.join(name)))?;
+    let setup = set_up_self_test(&config, &folder.join(name), library)?;
     tidepool_world::run(App::new().add_plugins(setup.plugins().build().disable::<ExportPlugin>()))?;
     read_metrics(&setup)?.pop().context("the run logged nothing")
 }

@@ -68,7 +68,7 @@ pub struct Workload {
 }
 
 impl Workload {
-    /// One whose step takes some seconds on `gpu`, or on a CPU if there is none.
+    /// A workload whose step takes some seconds on `gpu`, or on a CPU if there is none.
     pub fn for_device(gpu: Option<&Gpu>) -> Self {
         let large = Self { shape: QWEN_1_5B, is_on_gpu: true, prompts: 32, prompt_tokens: 256, new_tokens: 512 };
         match gpu {
@@ -121,7 +121,7 @@ impl Workload {
         ]
     }
 
-    /// The same for a step that does little but move the optimizer's state out and back.
+    /// What is laid over [`CONFIG`] for a step that does little but move the optimizer's state out and back.
     pub fn offloading_settings(&self) -> Vec<String> {
         let mut settings = vec![
             "rollout=(prompts_per_step: 1, completions_per_prompt: 2, max_new_tokens: 1)".into(),

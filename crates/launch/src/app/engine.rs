@@ -1,4 +1,4 @@
-//! The way to an engine that has weights of its own. Only rank 0 of a real run has one.
+//! Chooses and connects a generation engine that has weights of its own. Only rank 0 of a real run has one.
 
 use std::path::Path;
 use std::sync::Arc;
@@ -10,20 +10,21 @@ use tidepool_rollout::updates::{GenerationEngine, GenerationServer, WeightUpdate
 use tidepool_servers::{Duty, VllmServers};
 use tidepool_systems::RanksEngine;
 
-use crate::workload::Workload;
+use crate::inputs::Inputs;
 
-/// Enough to tell weights apart, and little beside a round.
+/// A probe of this length tells two versions of the weights apart, and costs little beside a round.
 const MOST_PROBE_TOKENS: usize = 64;
 
+/// The connection to a generation engine. The default is for a run that generates on its own device.
 #[derive(Clone, Default)]
-pub(crate) struct EngineAccess {
+pub struct EngineAccess {
     pub updater: Option<Arc<WeightUpdater>>,
     pub server: Option<Arc<dyn GenerationServer>>,
 }
 
 /// Checks any vLLM servers, before the run has a folder.
-pub(crate) fn connect_servers(workload: &Workload) -> Result<Option<VllmServers>> {
-    let Workload { run, hardware, .. } = workload;
+pub fn connect_servers(inputs: &Inputs) -> Result<Option<VllmServers>> {
+    let Inputs { run, hardware, .. } = inputs;
     let Some(settings) = run.vllm.as_ref().filter(|_| hardware.mesh.rank == 0) else { return Ok(None) };
     let read_key = |name: &String| {
         let key = std::env::var(name).ok().filter(|key| !key.trim().is_empty());
@@ -35,22 +36,18 @@ pub(crate) fn connect_servers(workload: &Workload) -> Result<Option<VllmServers>
     {
         return Err(setting_error!("vllm.folder", "cannot write to {}: {error}; name another", folder.display()));
     }
-    let duty = Duty {
+    let requirements = Duty {
         model: &run.policy.model,
-        network: workload.network().whole(),
-        sampling: Some(&workload.sampling()),
-        longest_sequence: workload.longest_sequence(),
+        network: inputs.network().whole(),
+        sampling: Some(&inputs.sampling()),
+        longest_sequence: inputs.longest_sequence(),
     };
-    VllmServers::connect(settings, api_key.as_deref(), &duty).map(Some)
+    VllmServers::connect(settings, api_key.as_deref(), &requirements).map(Some)
 }
 
-/// Opens those `servers` for updates, or else any ranks that only generate.
-pub(crate) fn open_engine(
-    workload: &Workload,
-    servers: Option<VllmServers>,
-    run_folder: &Path,
-) -> Result<EngineAccess> {
-    let Workload { run, hardware, .. } = workload;
+/// Opens the engine for weight updates: the vLLM `servers` if there are any, or else the ranks that only generate.
+pub fn open_engine(inputs: &Inputs, servers: Option<VllmServers>, run_folder: &Path) -> Result<EngineAccess> {
+    let Inputs { run, hardware, .. } = inputs;
     let (engine, server): (Arc<dyn GenerationEngine>, Option<Arc<dyn GenerationServer>>) = match servers {
         Some(servers) => {
             // Named after the run, so that runs can share a parent, and a resumed one clears what it left.
@@ -62,7 +59,7 @@ pub(crate) fn open_engine(
         }
         None if run.has_remote_engine() && hardware.mesh.rank == 0 => {
             let engine = RanksEngine {
-                network: workload.models.policy.network.clone(),
+                network: inputs.models.policy.network.clone(),
                 process_group: hardware.mesh.push.clone(),
                 tensor_parallel: hardware.mesh.grid.generation_tensor_parallel,
                 device: hardware.device,
@@ -77,7 +74,7 @@ pub(crate) fn open_engine(
 }
 
 /// The start of a training prompt, which is the kind of text that training changes the scores of.
-pub(super) fn probe(workload: &Workload) -> Vec<u32> {
-    let ids = &workload.training.sample[0].ids;
+pub(super) fn probe_tokens(inputs: &Inputs) -> Vec<u32> {
+    let ids = &inputs.training.sample[0].ids;
     ids.iter().copied().cycle().take(ids.len().clamp(2, MOST_PROBE_TOKENS)).collect()
 }

@@ -1,20 +1,20 @@
-//! What a run says of its data, its rate and its objective before it starts.
+//! What a run says of its data, its optimizer and its objective before it starts.
 
 use anyhow::Result;
 use tidepool_algorithm::Objective;
 use tidepool_config::{Algorithm, Decay, Difference, Optimizer, Part, Run};
 
-use crate::Library;
-use crate::workload::Workload;
+use crate::inputs::{DataSplit, Inputs};
+use crate::library::Library;
 
 /// A label and a text for each line.
-pub(crate) type Lines = Vec<(&'static str, String)>;
+pub(super) type Lines = Vec<(&'static str, String)>;
 
 /// The lines on the data, the optimizer and the algorithm.
-pub(crate) fn describe_training(workload: &Workload, library: &Library) -> Result<Lines> {
-    let run = &workload.run;
-    let mut lines = vec![("data", describe_data(workload)), ("optimizer", describe_optimizer(&run.policy.optimizer))];
-    if let Some(critic) = run.critic.as_ref().filter(|_| workload.models.critic.is_some()) {
+pub(super) fn describe_training(inputs: &Inputs, library: &Library) -> Result<Lines> {
+    let run = &inputs.run;
+    let mut lines = vec![("data", describe_data(inputs)), ("optimizer", describe_optimizer(&run.policy.optimizer))];
+    if let Some(critic) = run.critic.as_ref().filter(|_| inputs.models.critic.is_some()) {
         lines.push(("  of the critic", describe_optimizer(&critic.optimizer)));
     }
     lines.push((
@@ -25,7 +25,23 @@ pub(crate) fn describe_training(workload: &Workload, library: &Library) -> Resul
     Ok(lines)
 }
 
-fn describe_data(Workload { run, training, held_out, .. }: &Workload) -> String {
+/// How completions are sampled. `None` if the run generates none.
+pub(super) fn describe_sampling(inputs: &Inputs) -> Option<String> {
+    if ![&inputs.training].into_iter().chain(&inputs.held_out).any(DataSplit::generates) {
+        return None;
+    }
+    let rollout = &inputs.run.rollout;
+    let top_k = rollout.top_k.map(|top_k| format!(", top-k {top_k}")).unwrap_or_default();
+    let min_p = if rollout.min_p > 0.0 { format!(", min-p {}", rollout.min_p) } else { String::new() };
+    Some(format!(
+        "temperature {}{top_k}, top-p {}{min_p}, stop ids {:?}",
+        rollout.temperature,
+        rollout.top_p,
+        inputs.stop_ids()
+    ))
+}
+
+fn describe_data(Inputs { run, training, held_out, .. }: &Inputs) -> String {
     let rows = training.dataset.len();
     let steps = run.steps.saturating_sub(run.data.start_step);
     let epochs = steps as f64 * run.groups_per_step() as f64 / rows as f64;

@@ -11,7 +11,7 @@ use tidepool_config::ByteSize;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_stream::StreamExt;
 
-use super::Refusal;
+use super::error::ApiError;
 use super::request::Body;
 
 /// What the bodies that are arriving, or waiting to be read, may take together.
@@ -19,7 +19,7 @@ const MOST_HELD_BYTES: usize = 256 << 20;
 /// Parsing and tokenising a body takes many times its size.
 const MOST_READERS: usize = 2;
 
-pub(super) struct Intake {
+pub(super) struct BodyReader {
     max_request: ByteSize,
     patience: Duration,
     /// One permit for each byte.
@@ -27,7 +27,7 @@ pub(super) struct Intake {
     readers: Arc<Semaphore>,
 }
 
-impl Intake {
+impl BodyReader {
     /// A body may have up to `max_request`, and has to arrive within `patience`.
     pub fn new(max_request: ByteSize, patience: Duration) -> Self {
         let room = MOST_HELD_BYTES.max(max_request.0 as usize).min(Semaphore::MAX_PERMITS);
@@ -44,17 +44,17 @@ impl Intake {
         &self,
         request: Request,
         read: impl FnOnce(Body) -> Result<T> + Send + 'static,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, ApiError> {
         let (head, body) = request.into_parts();
         let (bytes, _room) = tokio::time::timeout(self.patience, self.receive(body)).await.map_err(|_| {
             let message = format!("the request has not arrived in {:?}, which is `--request-timeout`", self.patience);
-            Refusal(StatusCode::REQUEST_TIMEOUT, message)
+            ApiError(StatusCode::REQUEST_TIMEOUT, message)
         })??;
         let reader = self.readers.clone().acquire_owned().await.map_err(anyhow::Error::from)?;
         let parsed = Json::<Body>::from_request(Request::from_parts(head, bytes.into()), &()).await;
         let Json(body) = parsed.map_err(|rejection| match rejection.status() {
-            StatusCode::UNPROCESSABLE_ENTITY => Refusal(StatusCode::BAD_REQUEST, rejection.body_text()),
-            status => Refusal(status, rejection.body_text()),
+            StatusCode::UNPROCESSABLE_ENTITY => ApiError(StatusCode::BAD_REQUEST, rejection.body_text()),
+            status => ApiError(status, rejection.body_text()),
         })?;
         let reading = tokio::task::spawn_blocking(move || {
             // The thread goes on if the client leaves, so it is the one to hold the permit.
@@ -64,17 +64,18 @@ impl Intake {
         Ok(reading.await.map_err(anyhow::Error::from)??)
     }
 
-    /// The bytes of `body`, and the room that they take. Only what has arrived counts, so a stalled client takes little.
-    async fn receive(&self, body: axum::body::Body) -> Result<(Vec<u8>, OwnedSemaphorePermit), Refusal> {
+    /// The bytes of `body`, and the room that they take. Only what has arrived counts, so a stalled client takes
+    /// little.
+    async fn receive(&self, body: axum::body::Body) -> Result<(Vec<u8>, OwnedSemaphorePermit), ApiError> {
         let mut chunks = body.into_data_stream();
         let mut bytes = Vec::new();
         let mut room = self.reserve(0)?;
         while let Some(chunk) = chunks.next().await {
-            let chunk = chunk.map_err(|_| Refusal(StatusCode::BAD_REQUEST, "the request was cut short".into()))?;
+            let chunk = chunk.map_err(|_| ApiError(StatusCode::BAD_REQUEST, "the request was cut short".into()))?;
             if (bytes.len() + chunk.len()) as u64 > self.max_request.0 {
                 let message =
                     format!("the request is over the limit of {}, which is `--max-request`", self.max_request);
-                return Err(Refusal(StatusCode::PAYLOAD_TOO_LARGE, message));
+                return Err(ApiError(StatusCode::PAYLOAD_TOO_LARGE, message));
             }
             room.merge(self.reserve(chunk.len())?);
             bytes.extend_from_slice(&chunk);
@@ -82,10 +83,10 @@ impl Intake {
         Ok((bytes, room))
     }
 
-    fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, Refusal> {
+    fn reserve(&self, bytes: usize) -> Result<OwnedSemaphorePermit, ApiError> {
         let permit = self.room.clone().try_acquire_many_owned(bytes.try_into().unwrap_or(u32::MAX));
         permit.map_err(|_| {
-            Refusal(StatusCode::TOO_MANY_REQUESTS, "too many requests are arriving; try again later".into())
+            ApiError(StatusCode::TOO_MANY_REQUESTS, "too many requests are arriving; try again later".into())
         })
     }
 }

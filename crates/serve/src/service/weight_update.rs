@@ -12,19 +12,19 @@ use tidepool_model::{Model, Network, Parameter, WeightFiles};
 use tidepool_world::{Access, Retry, Stage};
 use tokio::sync::mpsc::UnboundedSender;
 
-/// New weights.
+/// New weights for a service, in a file that has been checked.
 #[derive(Clone)]
-pub struct Reload {
+pub struct WeightUpdate {
     files: Arc<WeightFiles>,
     /// How long they wait for the completions in progress to end.
     pub(super) patience: Duration,
-    /// Told once they are in place.
+    /// Is told once the weights are in place.
     done: UnboundedSender<()>,
 }
 
-pub(super) struct ReplaceWeights(Reload, Model);
+pub(super) struct ReplaceWeights(WeightUpdate, Model);
 
-impl Reload {
+impl WeightUpdate {
     /// Fails unless the safetensors file at `path` holds every parameter of `network`, finite, and nothing else.
     pub fn check(path: &Path, network: &Network, patience: Duration, done: UnboundedSender<()>) -> Result<Self> {
         const FIX: &str = "a push holds the whole of the model that is served";
@@ -53,15 +53,16 @@ impl Reload {
 }
 
 pub(super) fn replace_weights(
-    ReplaceWeights(reload, model): &ReplaceWeights,
+    ReplaceWeights(update, model): &ReplaceWeights,
     context: &mut StageContext<'_>,
 ) -> Result<()> {
     for (shard, resource) in model.weights.iter() {
-        let (buffer, parameters) = (context.tensor_mut(resource)?, &model.network.layout(shard).parameters);
+        let buffer = context.tensor_mut(resource)?;
+        let parameters = &model.network.layout(shard).parameters;
         parameters
             .iter()
-            .try_for_each(|parameter| reload.files.read_into(&parameter.name, &parameter.view(&buffer)))?;
+            .try_for_each(|parameter| update.files.read_into(&parameter.name, &parameter.view(&buffer)))?;
     }
-    let _ = reload.done.send(());
+    let _ = update.done.send(());
     Ok(())
 }

@@ -11,7 +11,9 @@ pub const ROWS: usize = 64;
 /// With no tokenizer at hand, a token is taken to be this many bytes, which is few for prose.
 const BYTES_PER_TOKEN: usize = 3;
 
-/// The first rows, the longest, and one of each sequence of roles, since templates refuse some. Longest first, with their indices.
+/// Tokenises the first rows, the longest rows, and one row of each sequence of roles, since templates refuse some.
+///
+/// They are returned longest first, each with its index.
 pub fn sample(
     dataset: &Dataset,
     tokenizer: Option<&Tokenizer>,

@@ -1,0 +1,118 @@
+//! The plugins that make and place jobs. A real run and its plan have the same ones.
+
+use bevy_app::{NoopPluginGroup, PluginGroupBuilder};
+use tidepool_algorithm::Need;
+use tidepool_config::{OldLogprobs, Schema};
+use tidepool_rollout::Sampling;
+use tidepool_systems::{
+    AdvantagePlugin, BufferPlugin, CollectPlugin, ColocatePlugin, DevicesPlugin, EpisodeRunner, ExperiencePlugin,
+    ExportPlugin, FinishInferencePlugin, FinishTrainingPlugin, OffloadPlugin, PlacementPlugin,
+    PrepareForInferencePlugin, PrepareForTrainingPlugin, PushPlugin, RolloutPlugin, ScorePlugin, ServerPlugin,
+    SplitPlugin, StepsPlugin, TallyPlugin, TrainPlugin,
+};
+use tidepool_world::WorldPlugin;
+
+use super::engine::probe_tokens;
+use super::mode_settings::ModeSettings;
+use super::models::add_models;
+use crate::inputs::{Inputs, Task};
+use crate::resolved::ResolvedRun;
+
+/// The plugins that every app starts with: the world, its devices, and placement.
+pub(super) fn core_plugins(devices: DevicesPlugin) -> PluginGroupBuilder {
+    PluginGroupBuilder::start::<NoopPluginGroup>().add(WorldPlugin).add(PlacementPlugin).add(devices).add(CollectPlugin)
+}
+
+/// The plugins that take prompts through generation and scoring to updates, and then those that the config names.
+pub(super) fn scheduling_plugins(resolved: &ResolvedRun, mode: &ModeSettings) -> PluginGroupBuilder {
+    let inputs = resolved.inputs();
+    let Inputs { run, objective, .. } = inputs;
+    let starts_from_sampler = objective.old_logprobs == OldLogprobs::Sampler;
+    let mut needs = objective.advantage_needs();
+    needs.retain(|&need| need != Need::OldLogprobs || !starts_from_sampler);
+    needs.extend(run.log.sum_pi_squared.then_some(Need::SumPiSquared));
+
+    let mut plugins = core_plugins(mode.devices.clone())
+        .add(OffloadPlugin { pinned: run.devices.pin.clone(), offloaded: run.devices.offload.clone() })
+        .add(ColocatePlugin)
+        .add(PrepareForInferencePlugin)
+        .add(PrepareForTrainingPlugin)
+        .add(FinishInferencePlugin)
+        .add(FinishTrainingPlugin)
+        .add(StepsPlugin { steps: mode.steps.clone() })
+        .add(ExperiencePlugin)
+        .add(rollout_plugin(resolved))
+        .add(mode.buffer.clone())
+        .add(ScorePlugin { needs })
+        .add(AdvantagePlugin { objective: objective.clone(), seed: run.seed })
+        .add(SplitPlugin)
+        .add(TrainPlugin { starts_from_sampler })
+        .add(TallyPlugin { max_skipped_updates: run.train.max_skipped_updates })
+        .add(ExportPlugin { export: mode.export.clone() });
+    if inputs.task == Task::Evaluate || !mode.mesh.trains() {
+        plugins = plugins.disable::<ExportPlugin>();
+    }
+    if run.has_remote_engine() {
+        plugins = plugins.add(PushPlugin {
+            settings: run.sync.clone(),
+            updater: mode.engine.updater.clone(),
+            merges_adapters: run.vllm.is_some(),
+            first_version: mode.first_weight_version,
+        });
+    }
+    if run.vllm.is_some() {
+        plugins = plugins.add(ServerPlugin { server: mode.engine.server.clone(), probe: probe_tokens(inputs) });
+    }
+    plugins = add_models(plugins, resolved, mode);
+    inputs.config_plugins.iter().fold(plugins, |plugins, add| add(plugins))
+}
+
+fn rollout_plugin(resolved: &ResolvedRun) -> RolloutPlugin {
+    let inputs = resolved.inputs();
+    let run = &inputs.run;
+    let training = inputs.sampling();
+    let evaluation = Sampling {
+        temperature: run.eval.temperature,
+        max_new_tokens: run.eval.max_new_tokens.unwrap_or(training.max_new_tokens),
+        ..training.clone()
+    };
+    RolloutPlugin {
+        seed: run.seed,
+        completions_per_prompt: inputs.objective.group_size,
+        held_out_completions: run.eval.samples,
+        episode_runner: episode_runner(inputs),
+        evaluation,
+        training,
+        limits: resolved.shapes().engine,
+    }
+}
+
+fn episode_runner(inputs: &Inputs) -> Option<EpisodeRunner> {
+    Some(EpisodeRunner {
+        environment: inputs.environment.clone()?,
+        settings: inputs.run.environment.clone()?,
+        tokenizer: inputs.models.tokenizer.clone()?,
+    })
+}
+
+/// The buffer that holds groups between the round that generates them and the step that trains on them.
+pub fn buffer_plugin(Inputs { run, objective, .. }: &Inputs) -> BufferPlugin {
+    let groups_per_step = run.groups_per_step();
+    let prompts_per_round =
+        if objective.schema == Schema::Rollouts { run.rollout.prompts_per_step } else { groups_per_step };
+    let steps_in_buffer = match (prompts_per_round, groups_per_step) {
+        (round, step) if step.is_multiple_of(round) => 0,
+        (round, step) if round.is_multiple_of(step) => round / step - 1,
+        // It may also wait behind what is left of the round before.
+        (round, step) => (round - 1).div_ceil(step).max(1),
+    };
+    let unavoidable_staleness = run.sync.lag() + steps_in_buffer as u64;
+    let max_staleness = run.has_remote_engine().then(|| run.sync.max_staleness.unwrap_or(unavoidable_staleness));
+    BufferPlugin {
+        objective: objective.clone(),
+        prompts_per_round,
+        groups_per_step,
+        generates_ahead: run.sync.asynchronous,
+        max_staleness,
+    }
+}

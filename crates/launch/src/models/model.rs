@@ -1,0 +1,102 @@
+//! One model of a run, opened from its section of the config. None of its weights is read yet.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use serde_json::{Map, Value};
+use tidepool_config::{self as config, SettingError, setting_error};
+use tidepool_data::ModelSource;
+use tidepool_model::{Architecture, Lora, Network, Output};
+use tidepool_systems::{Policy, Role};
+
+use crate::hardware::Hardware;
+use crate::library::Library;
+
+/// The policy, the critic, the teacher or the reward model.
+pub struct RunModel {
+    /// Its section in the config.
+    pub section: &'static str,
+    pub source: ModelSource,
+    pub network: Arc<Network>,
+    /// The adapter that it starts from.
+    pub adapter: Option<PathBuf>,
+    /// The folder of the trained tensors that its reference has, if those are not the ones that it starts from.
+    pub reference: Option<PathBuf>,
+    /// Whether its base weights come from its files. Otherwise they are drawn at random.
+    pub loads_weights: bool,
+}
+
+/// What the config's section for a model says of it.
+pub(super) struct ModelSettings<'a> {
+    pub section: &'static str,
+    pub model: &'a str,
+    pub revision: &'a mut Option<String>,
+    pub overrides: &'a Map<String, Value>,
+    pub lora: Option<&'a mut config::Lora>,
+    pub loads_weights: bool,
+}
+
+impl ModelSettings<'_> {
+    /// Reads the model's `config.json` and any adapter's, and writes its commit back into the config.
+    ///
+    /// `count_tokens` gives the size of the tokenizer, if that is known.
+    pub fn open(
+        self,
+        output: Output,
+        hardware: &Hardware,
+        library: &Library,
+        count_tokens: impl FnOnce(&ModelSource) -> Result<Option<usize>>,
+    ) -> Result<RunModel> {
+        let Self { section, model, revision, overrides, mut lora, loads_weights } = self;
+        let source = ModelSource::open(model, revision.as_deref())?;
+        *revision = source.commit().map(Into::into);
+        let in_own_section = |error: anyhow::Error| match error.downcast_ref::<SettingError>() {
+            Some(fault) => setting_error!(fault.path.replacen(Policy::NAME, section, 1), "{}", fault.message),
+            None => error,
+        };
+        let architecture = library
+            .parse_architecture(output, source.config(), overrides)
+            .map_err(in_own_section)
+            .with_context(|| unusable(&source))?;
+        let adapters = lora
+            .as_deref_mut()
+            .map(|settings| resolve_lora(settings, &architecture, &format!("{section}.lora")))
+            .transpose()?;
+        let tokens = count_tokens(&source)?.unwrap_or(architecture.vocab_size as usize);
+        let kernels =
+            if section == Policy::NAME { hardware.kernels_to_generate(&architecture) } else { hardware.kernels };
+        let network = Network::new(architecture, hardware.kind, tokens, hardware.device.is_cuda(), hardware.threads)
+            .with_kernels(kernels)
+            .with_lora(adapters);
+        Ok(RunModel {
+            section,
+            source,
+            network: Arc::new(network),
+            adapter: lora.and_then(|lora| lora.adapter.clone()),
+            reference: None,
+            loads_weights,
+        })
+    }
+}
+
+/// The adapters that `settings`, which are at `path` in the config, ask for. What they left open is filled in.
+fn resolve_lora(settings: &mut config::Lora, architecture: &Architecture, path: &str) -> Result<Lora> {
+    let lora = match &settings.adapter {
+        Some(folder) => {
+            let lora = Lora::read(folder, architecture).with_context(|| unusable_adapter(folder))?;
+            lora.require_match(settings, architecture, path).map(|()| lora)?
+        }
+        None => Lora::new(settings, architecture, path)?,
+    };
+    lora.write_to(settings);
+    Ok(lora)
+}
+
+pub(super) fn unusable(source: &ModelSource) -> String {
+    format!("cannot use the model {}", source.name().escape_debug())
+}
+
+pub(super) fn unusable_adapter(folder: &Path) -> String {
+    format!("cannot use the adapter {}", folder.display())
+}

@@ -1,0 +1,70 @@
+//! The layouts of ranks that a run's models can be divided among.
+
+use anyhow::Result;
+use tidepool_collective::Grid;
+use tidepool_config::{Run, setting_error};
+
+use super::gather::Models;
+use super::model::RunModel;
+use crate::grid::{GENERATION_TENSOR, TENSOR, alternatives, divisors};
+
+/// Refuses a `grid` that does not divide `models`, or whose generating ranks could not keep in step.
+pub fn check_grid(grid: Grid, run: &Run, models: &Models) -> Result<()> {
+    let has_generating_ranks = grid.generators > 0;
+    require_split(TENSOR, grid.tensor_parallel, grid.trainers, &training_models(run, models))?;
+    if has_generating_ranks {
+        let generating = Vec::from_iter([&models.policy].into_iter().chain(&models.reward_model));
+        require_split(GENERATION_TENSOR, grid.generation_tensor_parallel, grid.generators, &generating)?;
+    }
+    if run.environment.is_some()
+        && grid.generation_tensor_parallel > 1
+        && (has_generating_ranks || !run.has_remote_engine())
+    {
+        return Err(setting_error!(
+            if has_generating_ranks { GENERATION_TENSOR } else { TENSOR },
+            "episodes cannot be played on a split model; give them `devices.generation_ranks` with \
+             `{GENERATION_TENSOR}: 1`"
+        ));
+    }
+    Ok(())
+}
+
+/// The ways in which the trainers of `grid` can divide `models`, those with the least traffic first.
+pub fn training_layouts(grid: Grid, run: &Run, models: &Models) -> Vec<Grid> {
+    // Tensors are split within a machine, where the links are fast.
+    const MOST_TENSOR_PARALLEL: usize = 8;
+    let mut all = Vec::new();
+    for tensor_parallel in divisors(grid.trainers).filter(|&count| count <= MOST_TENSOR_PARALLEL) {
+        let generation_tensor_parallel =
+            if grid.generators > 0 { grid.generation_tensor_parallel } else { tensor_parallel };
+        for context_parallel in divisors(grid.trainers / tensor_parallel) {
+            let sharding = [false, true].into_iter().filter(|&shards| !shards || grid.trainers > tensor_parallel);
+            let layout = Grid { tensor_parallel, context_parallel, generation_tensor_parallel, ..grid };
+            all.extend(sharding.map(|shards_weights| Grid { shards_weights, ..layout }));
+        }
+    }
+    all.retain(|&layout| check_grid(layout, run, models).is_ok());
+    all.sort_by_key(|layout| (layout.context_parallel, layout.tensor_parallel, layout.shards_weights));
+    all
+}
+
+fn training_models<'a>(run: &Run, models: &'a Models) -> Vec<&'a RunModel> {
+    let reward_model = models.reward_model.as_ref().filter(|_| !run.has_remote_engine());
+    models.trained().chain(&models.teacher).chain(reward_model).collect()
+}
+
+fn require_split(setting: &str, count: usize, ranks: usize, models: &[&RunModel]) -> Result<()> {
+    let Some(model) = models.iter().find(|model| !model.network.divides_among(count)) else { return Ok(()) };
+    let fitting = divisors(ranks).filter(|&count| models.iter().all(|model| model.network.divides_among(count)));
+    let shape = &model.network.architecture;
+    let section = model.section;
+    Err(setting_error!(
+        setting,
+        "{count} ranks cannot split the {section}'s {} key-value head(s), {} MLP columns and {} tokens; \
+         on {ranks} ranks, use {}",
+        shape.num_key_value_heads,
+        shape.intermediate_size,
+        shape.vocab_size,
+        alternatives(fitting)
+    ))
+}

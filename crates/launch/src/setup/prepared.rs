@@ -1,0 +1,99 @@
+//! The part of set-up that comes before a run has a folder. Whatever fails here leaves nothing behind.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use tidepool_checkpoint::{CONFIG, Fingerprints, INPUTS};
+use tidepool_model::ModelFiles;
+use tidepool_servers::VllmServers;
+use tidepool_systems::{EvaluatePlugin, Policy, PromptsPlugin, Restored, RewardPlugin, Role, SetupTimingPlugin};
+
+use super::fingerprints::fingerprints;
+use super::header::{self, Lines};
+use crate::app::{WeightSources, connect_servers, evaluate_plugin, open_weight_sources, prompts_plugin, reward_plugin};
+use crate::inputs::Inputs;
+use crate::library::Library;
+use crate::resolve::PlannedRun;
+use crate::run_folder::RunFolder;
+
+/// A resolved run whose prompts, weight files and servers are open and checked.
+pub(super) struct PreparedRun {
+    pub planned: PlannedRun,
+    pub prompts: PromptsPlugin,
+    pub reward: RewardPlugin,
+    pub evaluate: Option<EvaluatePlugin>,
+    pub servers: Option<VllmServers>,
+    pub weight_sources: WeightSources,
+    pub fingerprints: Fingerprints,
+    /// The files that the exported model has beside its weights.
+    pub model_files: ModelFiles,
+    /// The files that every checkpoint holds beside its tensors and state.
+    pub checkpoint_files: ModelFiles,
+    /// What the run's summary says of its data, optimizer and algorithm.
+    pub training_lines: Lines,
+    pub timing: SetupTimingPlugin,
+}
+
+/// Where a run goes, and what it starts from.
+pub(super) struct StartingPoint {
+    pub folder: RunFolder,
+    pub restored: Option<Restored>,
+    /// How the run differs from the one that it continues, for a person to read.
+    pub changes: Vec<String>,
+}
+
+impl PreparedRun {
+    /// Opens all that `planned` reads. `started` is when its set-up began.
+    pub fn new(planned: PlannedRun, library: &Library, started: Instant) -> Result<Self> {
+        let inputs = planned.resolved.inputs();
+        let Inputs { run, models, .. } = inputs;
+        let reward = reward_plugin(&planned.resolved)?;
+        let prompts = prompts_plugin(inputs)?;
+        let evaluate = evaluate_plugin(inputs)?;
+        let servers = connect_servers(inputs)?;
+        let training_lines = header::describe_training(inputs, library)?;
+
+        let fetch_started = Instant::now();
+        let weight_sources = open_weight_sources(inputs)?;
+        let fingerprints = fingerprints(inputs)?;
+        let timing = SetupTimingPlugin {
+            started,
+            generation_init: models.tokenizer_time,
+            weight_fetch: fetch_started.elapsed(),
+        };
+
+        let mut model_files = models.policy.model_files(run.data.chat_template.as_deref(), &inputs.stop_ids())?;
+        model_files.extend(models.base_checksum_file(&fingerprints));
+        let checkpoint_files = checkpoint_files(inputs, &fingerprints, &model_files)?;
+        Ok(Self {
+            planned,
+            prompts,
+            reward,
+            evaluate,
+            servers,
+            weight_sources,
+            fingerprints,
+            model_files,
+            checkpoint_files,
+            training_lines,
+            timing,
+        })
+    }
+
+    pub fn inputs(&self) -> &Inputs {
+        self.planned.resolved.inputs()
+    }
+}
+
+fn checkpoint_files(inputs: &Inputs, fingerprints: &Fingerprints, policy_files: &ModelFiles) -> Result<ModelFiles> {
+    let mut files =
+        vec![(INPUTS.into(), serde_json::to_vec_pretty(fingerprints)?), (CONFIG.into(), inputs.run.to_ron()?.into())];
+    for (name, contents) in policy_files {
+        files.push((format!("{}/{name}", Policy::NAME), contents.clone()));
+    }
+    if let Some(critic) = &inputs.models.critic {
+        let (name, contents) = critic.config_file();
+        files.push((format!("{}/{name}", critic.section), contents));
+    }
+    Ok(files)
+}

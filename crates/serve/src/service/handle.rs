@@ -1,0 +1,94 @@
+//! Starts a service's world, and gives the handle through which it is reached.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use bevy_app::App;
+use crossbeam_channel::Sender;
+use serde_json::{Value, json};
+use tidepool_data::Tokenizer;
+use tidepool_launch::{InferenceModel, plugins_for_serving};
+use tidepool_model::{Blueprint, Network};
+use tidepool_rollout::StopStrings;
+
+use super::driver::{Driver, QueuedCompletion};
+use super::limits::ServiceLimits;
+use super::plugin::ServingPlugin;
+use super::weight_update::WeightUpdate;
+
+/// The way to ask for completions. The model stays loaded until every copy is dropped.
+#[derive(Clone)]
+pub struct Service {
+    /// The model's tokenizer.
+    pub tokenizer: Arc<Tokenizer>,
+    /// The longest sequence.
+    pub context: usize,
+    pub(crate) network: Arc<Network>,
+    /// The ids that the model embeds are below this.
+    pub(super) vocabulary: usize,
+    /// The system message for a conversation that has none.
+    system_prompt: Option<String>,
+    /// The ids that end every completion.
+    pub(super) stop_ids: Vec<u32>,
+    /// The strings that end every completion. As in training, they are part of it.
+    pub(super) stop_strings: Option<StopStrings>,
+    pub(super) completions: Sender<QueuedCompletion>,
+    pub(crate) weight_updates: Sender<WeightUpdate>,
+}
+
+/// The thread that runs a service's world.
+pub struct EngineThread(std::thread::JoinHandle<Result<()>>);
+
+impl EngineThread {
+    /// Waits for the world to end, which it does when the service is dropped or on an error.
+    pub fn join(self) -> Result<()> {
+        self.0.join().ok().context("the engine's thread panicked")?
+    }
+}
+
+impl Service {
+    /// Loads `model`, and returns once it can generate. With no `max_context`, sequences are as long as will fit.
+    pub fn start(model: InferenceModel, max_context: Option<usize>) -> Result<(Self, EngineThread)> {
+        let tokenizer = model.tokenizer()?;
+        let network = model.network().clone();
+        let limits = ServiceLimits::fit(&network, model.budget_bytes(), max_context)?;
+        let (completions, waiting_completions) = crossbeam_channel::unbounded();
+        let (weight_updates, waiting_updates) = crossbeam_channel::unbounded();
+        let (ready, is_ready) = crossbeam_channel::bounded(1);
+        let plugin = ServingPlugin {
+            blueprint: Blueprint {
+                network: network.clone(),
+                origin: Arc::new(model.open_weights()?),
+                mesh: Arc::default(),
+            },
+            limits,
+            driver: Arc::new(Driver::new(waiting_completions, waiting_updates)),
+            ready,
+        };
+        let service = Self {
+            vocabulary: network.architecture.vocab_size as usize,
+            system_prompt: model.run().data.system_prompt.clone(),
+            stop_ids: [tokenizer.end_of_sequence_ids(), &model.run().rollout.stop_token_ids].concat(),
+            stop_strings: model.stop_strings(),
+            context: limits.context,
+            tokenizer,
+            network,
+            completions,
+            weight_updates,
+        };
+
+        let run_world = move || tidepool_world::run(App::new().add_plugins(plugins_for_serving(&model).add(plugin)));
+        let thread = std::thread::Builder::new().name("world".into()).spawn(run_world);
+        let engine = EngineThread(thread.context("cannot start a thread")?);
+        if is_ready.recv().is_err() {
+            engine.join()?;
+            bail!("the engine ended before it was ready");
+        }
+        Ok((service, engine))
+    }
+
+    /// The system prompt that the model was trained with, as a message.
+    pub fn system_message(&self) -> Option<Value> {
+        self.system_prompt.as_ref().map(|text| json!({"role": "system", "content": text}))
+    }
+}

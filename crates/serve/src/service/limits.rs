@@ -1,0 +1,74 @@
+//! Sizes a service's engine for its memory.
+
+use anyhow::Result;
+use tidepool_config::{ByteSize, input_error};
+use tidepool_launch::usual_decode_slots;
+use tidepool_model::Network;
+use tidepool_rollout::{EngineLimits, Sampling};
+
+/// On a CPU, the rest of memory is better left to others.
+const MOST_CPU_CACHE_BYTES: u64 = 2 << 30;
+/// A context that the user has left open is halved until it fits, or is no longer than this.
+const SHORTEST_CHOSEN_CONTEXT: usize = 256;
+/// The decode slots that are tried first with a context that has been halved.
+const SLOTS_AFTER_HALVING: usize = 64;
+
+/// The sizes that a service works in.
+#[derive(Clone, Copy)]
+pub(super) struct ServiceLimits {
+    pub engine: EngineLimits,
+    /// The longest sequence.
+    pub context: usize,
+}
+
+/// The way of sampling that takes the most scratch. The engine is sized for it, since a request may ask for any.
+pub(super) fn costliest_sampling() -> Sampling {
+    Sampling {
+        temperature: 1.0,
+        top_k: None,
+        top_p: 0.5,
+        min_p: 0.0,
+        max_new_tokens: 1,
+        stop_ids: Vec::new(),
+        stop_strings: None,
+        alternatives: 1,
+    }
+}
+
+impl ServiceLimits {
+    /// The most slots and the longest context that fit `budget_bytes` beside the weights.
+    pub fn fit(network: &Network, budget_bytes: u64, max_context: Option<usize>) -> Result<Self> {
+        let max_positions = network.architecture.max_positions;
+        let mut context = max_context.unwrap_or(max_positions);
+        if !(2..=max_positions).contains(&context) {
+            return Err(input_error!("--max-context must be from 2 to the model's {max_positions}, not {context}"));
+        }
+        let spare_bytes = budget_bytes.saturating_sub(network.bytes());
+        let most_cache_bytes = if network.is_on_gpu { u64::MAX } else { MOST_CPU_CACHE_BYTES };
+        let mut slots = usual_decode_slots(network, budget_bytes);
+        loop {
+            let mut engine =
+                EngineLimits { decode_slots: slots, kv_cache_tokens: 0, prompt_tokens_per_pass: (8 * slots).max(32) };
+            let room = spare_bytes.saturating_sub(engine.scratch_bytes(network, &costliest_sampling(), context));
+            // More slots are not worth having if their scratch takes over half of what the weights leave.
+            let least_room = if slots > 1 { spare_bytes / 2 } else { 0 };
+            if room >= EngineLimits::cache_bytes(network, context).max(least_room) {
+                engine.kv_cache_tokens = context.max(EngineLimits::cache_tokens(network, room.min(most_cache_bytes)));
+                return Ok(Self { engine, context });
+            }
+            if slots > 1 {
+                slots /= 2;
+            } else if max_context.is_none() && context > SHORTEST_CHOSEN_CONTEXT {
+                context /= 2;
+                slots = SLOTS_AFTER_HALVING;
+            } else {
+                return Err(input_error!(
+                    "the model's {} and a context of {context} tokens do not fit in {}; raise `--memory`, \
+                     lower `--max-context`, or use `--dtype bf16`",
+                    ByteSize(network.bytes()),
+                    ByteSize(budget_bytes)
+                ));
+            }
+        }
+    }
+}
