@@ -153,31 +153,6 @@ fn a_custom_loss_raises_a_custom_reward() {
 }
 
 #[test]
-fn a_plan_has_the_plugins_that_a_program_adds_and_lacks_those_that_it_disables() {
-    const BALLAST_BYTES: u64 = 4096;
-    let add_ballast = |mut commands: Commands, policy: Single<Entity, Added<Policy>>| {
-        commands.spawn((Footprint::new(ResourceKind("ballast"), BALLAST_BYTES), ShardOf(*policy)));
-    };
-    let mut library = Library::default();
-    library.disable_plugin::<plugins::ExportPlugin>().disable_plugin::<plugins::EvaluatePlugin>();
-    library.add_plugin(move |app: &mut App| {
-        assert!(app.world().contains_resource::<Simulated>(), "a plugin can tell that it is in a plan");
-        app.add_systems(Update, add_ballast.in_set(AdvanceSystems::Record));
-    });
-    let trial = Trial::new("llama").set("data.eval=builtin:sums/eval.jsonl");
-    let usual = Plan::new(&trial.config(), None).unwrap().to_json();
-    // Only a plugin's kind of resource can make this setting valid.
-    let trial = trial.set(r#"devices.offload=["ballast"]"#);
-    let changed = Plan::with_library(&trial.config(), None, &library).unwrap().to_json();
-
-    assert_eq!(changed["model_state_bytes"]["ballast"], BALLAST_BYTES);
-    for phase in ["export", "eval"] {
-        assert!(usual["phases"].get(phase).is_some(), "{phase}");
-        assert!(changed["phases"].get(phase).is_none(), "{phase}");
-    }
-}
-
-#[test]
 fn a_built_in_plugin_can_be_left_out_and_one_that_would_hang_a_plan_is_refused() {
     let trial = Trial::new("llama");
     trial

@@ -1,7 +1,6 @@
 //! What a run leaves can be used again.
 
 use serde_json::{Map, Value, json};
-use tidepool_model::Architecture;
 
 use crate::support::*;
 
@@ -77,7 +76,7 @@ fn an_export_has_its_rotary_base_in_both_spellings() {
         let rope_without = |keys: &[&str]| {
             let mut config = config.clone();
             config.as_object_mut().unwrap().retain(|key, _| !keys.contains(&key.as_str()));
-            Architecture::parse(&config, &Map::new()).unwrap().rope
+            architecture(&config, &Map::new()).unwrap().ropes.remove(0)
         };
         assert_eq!(rope_without(&["rope_parameters"]), rope_without(&["rope_theta", "rope_scaling"]));
         assert!(Twin::load(&outcome.folder.join("model")).largest_gap(&outcome.rollouts_of(1), 1.0) < 1e-4);
@@ -90,7 +89,7 @@ fn an_overridden_original_context_length_replaces_the_top_level_one() {
     config["original_max_position_embeddings"] = 16.into();
     let overrides =
         json!({"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}});
-    let exported = Architecture::parse(&config, overrides.as_object().unwrap()).unwrap().config;
+    let exported = architecture(&config, overrides.as_object().unwrap()).unwrap().config;
     assert_eq!(exported["rope_parameters"]["original_max_position_embeddings"], 64);
     assert_eq!(exported["original_max_position_embeddings"], 64);
 }
@@ -98,7 +97,7 @@ fn an_overridden_original_context_length_replaces_the_top_level_one() {
 #[test]
 fn what_would_be_computed_wrongly_is_refused() {
     for (changes, message) in [
-        (json!({"rope_scaling": {"rope_type": "longrope"}}), "rope type \"longrope\" is not supported"),
+        (json!({"rope_scaling": {"rope_type": "longrope"}}), "needs a `short_factor`"),
         (json!({"rope_scaling": null, "rope_parameters": {"type": "dynamic"}}), "rope type \"dynamic\""),
         (json!({"rope_scaling": {"rope_type": "linear"}}), "need a positive `factor`"),
         (json!({"rope_scaling": {"factor": 2}}), "no `rope_type`"),
@@ -118,7 +117,7 @@ fn what_would_be_computed_wrongly_is_refused() {
     ] {
         let mut config: Map<String, Value> = read_json(model_folder("llama").join("config.json"));
         config.extend(changes.as_object().unwrap().clone());
-        let error = Architecture::parse(&config.into(), &Map::new()).unwrap_err();
+        let error = architecture(&config.into(), &Map::new()).unwrap_err();
         assert!(error.to_string().contains(message) && tidepool::InputError::caused(&error), "{changes}: {error}");
     }
 }

@@ -12,6 +12,7 @@ mod episodes;
 mod evaluation;
 mod examples;
 mod export;
+mod families;
 mod faults;
 mod generation;
 mod gpu;

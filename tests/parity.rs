@@ -7,7 +7,6 @@ use serde_json::{Map, Value};
 use tch::Tensor;
 use tidepool_config::Optimizer;
 use tidepool_data::{ModelSource, Prompt, Tokenizer};
-use tidepool_model::Architecture;
 use tidepool_torch::AdamW;
 
 use crate::support::*;
@@ -15,15 +14,15 @@ use crate::support::*;
 const TOLERANCE: f64 = 1e-4;
 
 #[derive(Deserialize)]
-struct Expected {
-    model: String,
+pub struct Expected {
+    pub model: String,
     revision: Option<String>,
     /// The tensors hold every element at this interval.
     stride: i64,
     prompts: Vec<ExpectedPrompt>,
     temperature: f64,
     optimizer: Optimizer,
-    rollouts: Vec<Rollout>,
+    pub rollouts: Vec<Rollout>,
     updates: Vec<ExpectedUpdate>,
     #[serde(skip)]
     tensors: Vec<(String, Tensor)>,
@@ -51,7 +50,11 @@ impl Expected {
     }
 
     fn of_tiny_models() -> [Self; 4] {
-        MODELS.map(|name| Self::read(&fixture("expected"), name))
+        MODELS.map(Self::of_fixture)
+    }
+
+    pub fn of_fixture(name: &str) -> Self {
+        Self::read(&fixture("expected"), name)
     }
 
     /// `TIDEPOOL_EXPECTED` names a folder of values to use instead, such as ones with a stride of 1.
@@ -59,7 +62,7 @@ impl Expected {
         Self::read(&std::env::var_os("TIDEPOOL_EXPECTED").map_or_else(|| fixture("expected"), PathBuf::from), "smollm2")
     }
 
-    fn trial(&self) -> Trial {
+    pub fn trial(&self) -> Trial {
         let Optimizer { lr, betas, eps, weight_decay, clip_grad_norm, .. } = self.optimizer;
         let trial = match &self.revision {
             Some(revision) => Trial::new(MODELS[0])
@@ -80,7 +83,7 @@ impl Expected {
         self.source().weight_files().unwrap()[0].parent().unwrap().into()
     }
 
-    fn tensors(&self, kind: &str, update: usize) -> Tensors {
+    pub fn tensors(&self, kind: &str, update: usize) -> Tensors {
         let prefix = format!("{kind}.{update}.");
         self.tensors
             .iter()
@@ -88,7 +91,7 @@ impl Expected {
             .collect()
     }
 
-    fn sample(&self, tensors: &Tensors) -> Tensors {
+    pub fn sample(&self, tensors: &Tensors) -> Tensors {
         tensors
             .iter()
             .map(|(name, tensor)| (name.clone(), tensor.flatten(0, -1).slice(0, 0, None, self.stride).copy()))
@@ -120,11 +123,7 @@ impl Expected {
         // An entropy bonus makes every completion run.
         let trial = self.trial().set_all(&["steps=1", "algorithm.entropy_loss.args.entropy_coef=1"]);
         let (replayed, _) = trial.replay(&self.rollouts);
-        let gaps = self.rollouts.iter().map(|rollout| {
-            let (_, logprobs) = replayed.logprobs.iter().find(|(tokens, _)| *tokens == rollout.tokens()).unwrap();
-            largest_gap(logprobs, &rollout.logprobs)
-        });
-        self.assert_close("the trainer's log-probabilities", gaps.fold(0.0, f32::max).into());
+        self.assert_close("the trainer's log-probabilities", replayed.largest_gap(&self.rollouts).into());
 
         let twin = Twin::load(&self.folder());
         self.assert_close("the twin's log-probabilities", twin.largest_gap(&self.rollouts, self.temperature).into());
@@ -221,7 +220,7 @@ fn rope_frequencies_equal_those_of_transformers() {
         attention_factor: f64,
     }
     for case in read_json::<Vec<Case>>(fixture("expected/rope.json")) {
-        let rope = Architecture::parse(&case.config, &Map::new()).unwrap().rope;
+        let rope = architecture(&case.config, &Map::new()).unwrap().ropes.remove(0);
         let ratios: Vec<_> = rope
             .inverse_frequencies
             .iter()

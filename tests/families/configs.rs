@@ -1,14 +1,14 @@
 //! What the families make of a `config.json`.
 
 use serde_json::{Map, Value, json};
-use tidepool_model::{Architecture, Output};
+use tidepool_model::Architecture;
 
 use crate::support::*;
 
 fn parse(model: &str, changes: &Value, overrides: &Value) -> anyhow::Result<Architecture> {
     let mut config: Map<String, Value> = read_json(model_folder(model).join("config.json"));
     config.extend(changes.as_object().unwrap().clone());
-    tidepool::Library::default().families.parse(Output::Tokens, &config.into(), overrides.as_object().unwrap())
+    architecture(&config.into(), overrides.as_object().unwrap())
 }
 
 fn windows(architecture: &Architecture) -> Vec<Option<usize>> {

@@ -35,7 +35,7 @@ pub fn assert_like_transformers(expected: &Expected, replay: impl Fn(Trial) -> R
     let model = &expected.model;
     // An entropy bonus makes every completion run.
     let scored = replay(expected.trial().set_all(&["steps=1", "algorithm.entropy_loss.args.entropy_coef=1"]));
-    let gap = expected.largest_logprob_gap(&scored);
+    let gap = scored.largest_gap(&expected.rollouts);
     assert!(f64::from(gap) < TOLERANCE, "{model}: a log-probability is off by {gap:e}");
 
     let ours = expected.sample(&replay(expected.trial().set("steps=1")).gradients[0]);
@@ -144,10 +144,7 @@ fn assert_trains_and_merges_adapters(model: &str) {
 
 fn assert_scores_as_sampled(trial: Trial, rollouts: &[Rollout]) {
     let (replayed, _) = trial.set("steps=1").replay(rollouts);
-    for rollout in rollouts {
-        let (_, logprobs) = replayed.logprobs.iter().find(|(tokens, _)| *tokens == rollout.tokens()).unwrap();
-        assert!(f64::from(largest_gap(logprobs, &rollout.logprobs)) < TOLERANCE);
-    }
+    assert!(f64::from(replayed.largest_gap(rollouts)) < TOLERANCE);
 }
 
 #[test]
@@ -183,7 +180,8 @@ fn transformers_and_peft_load_what_each_family_exports() {
     let mut paths = Vec::new();
     for model in models() {
         for lora in ["policy.lora=None", "policy.lora=(rank: 2)"] {
-            let run = |steps: u64| trial(&model).set(lora).set("policy.optimizer.lr=0.5").set(format!("steps={steps}")).run();
+            let run =
+                |steps: u64| trial(&model).set(lora).set("policy.optimizer.lr=0.5").set(format!("steps={steps}")).run();
             let outcomes = [run(1), run(2)];
             paths.extend([outcomes[0].folder.join("model"), outcomes[1].folder.join("rollouts.jsonl")]);
             kept.push(outcomes);

@@ -1,7 +1,7 @@
 //! Sliding windows: in each kernel of tree attention, and in the KV cache.
 
 use tch::{Device, Kind, Tensor};
-use tidepool_model::{Heads, Network, Output};
+use tidepool_model::{Heads, Network};
 use tidepool_rollout::EngineLimits;
 use tidepool_train::{AttentionKernel, TokenTree, TreeAttention};
 
@@ -81,13 +81,17 @@ fn each_kernel_of_a_gpu_keeps_to_the_window() {
 fn long_prompts_and_completions_do_not_depend_on_how_little_the_windows_hold() {
     let long = || {
         let system_prompt = "Read the question twice, and then answer it. ".repeat(3);
-        trial("gemma3_text").set_all(&["steps=1", "rollout.max_new_tokens=60"]).set(format!("data.system_prompt={system_prompt}"))
+        trial("gemma3_text")
+            .set_all(&["steps=1", "rollout.max_new_tokens=60"])
+            .set(format!("data.system_prompt={system_prompt}"))
     };
-    let roomy = long().set_all(&["rollout.decode_slots=8", "rollout.kv_cache_tokens=100000", "train.micro_batch_tokens=512"]);
+    let roomy =
+        long().set_all(&["rollout.decode_slots=8", "rollout.kv_cache_tokens=100000", "train.micro_batch_tokens=512"]);
     let roomy = roomy.run();
     assert_sampler_agrees(&roomy, 1.0001);
 
-    let cramped = || long().set_all(&["rollout.decode_slots=8", "rollout.kv_cache_tokens=300", "train.micro_batch_tokens=40"]);
+    let cramped =
+        || long().set_all(&["rollout.decode_slots=8", "rollout.kv_cache_tokens=300", "train.micro_batch_tokens=40"]);
     assert_eq!(sampled(&cramped().run()), sampled(&roomy));
     let on_gpu = cramped();
     on_gpu.launch_on(&FakeGpu::mock()).succeeded();
@@ -99,10 +103,13 @@ fn layers_with_a_window_hold_only_a_share_of_the_cache() {
     let config = serde_json::json!({
         "model_type": "gemma3_text", "hidden_size": 2560, "num_hidden_layers": 34, "sliding_window": 1024,
     });
-    let architecture = tidepool::Library::default().families.parse(Output::Tokens, &config, &Default::default());
-    let network = Network::new(architecture.unwrap(), Kind::BFloat16, 262_144, false, 1);
-    let limits =
-        EngineLimits { decode_slots: 256, kv_cache_tokens: 1 << 20, prompt_tokens_per_pass: 4096, usual_longest: 16384 };
+    let network = Network::new(architecture(&config, &Default::default()).unwrap(), Kind::BFloat16, 262_144, false, 1);
+    let limits = EngineLimits {
+        decode_slots: 256,
+        kv_cache_tokens: 1 << 20,
+        prompt_tokens_per_pass: 4096,
+        usual_longest: 16384,
+    };
 
     // Five layers hold every token. The other 29 hold two windows for each 16,384 tokens.
     let layer_bytes = 2 * 4 * 256 * 2;

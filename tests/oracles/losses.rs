@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use tch::{Device, Kind, Tensor};
 use tidepool_algorithm::{Columns, Counts, Need, Totals, apply_kl_penalty};
 use tidepool_kernels::RowTargets;
-use tidepool_model::{Architecture, Buffers, Detail, Head, Network, Shard, Targets};
+use tidepool_model::{Buffers, Detail, Head, HeadGradients, Network, Shard, Targets};
 use tidepool_torch::indices;
 
 use super::*;
@@ -256,14 +256,16 @@ fn entropy_from_logits(logits: &Tensor) -> Result<Value> {
         "model_type": "llama", "vocab_size": vocabulary, "hidden_size": width, "intermediate_size": 1,
         "num_hidden_layers": 1, "num_attention_heads": 1, "rms_norm_eps": 0,
     });
-    let network = Network::new(Architecture::parse(&config, &Args::new())?, Kind::Float, vocabulary as usize, false, 1);
+    let network =
+        Network::new(crate::support::architecture(&config, &Args::new())?, Kind::Float, vocabulary as usize, false, 1);
     let layout = network.layout(Shard::Head);
     let [weights, gradient] = [(); 2].map(|()| Tensor::zeros(layout.elements, (Kind::Float, Device::Cpu)));
     let output_weights = |buffer| layout.parameters[1].view(buffer).narrow(1, 0, num_rows).tr();
     let _ = layout.parameters[0].view(&weights).fill_((width as f64).sqrt().recip());
     output_weights(&weights).copy_(logits);
 
-    let [weights, gradients] = [&weights, &gradient].map(|buffer| Buffers(vec![(layout, buffer.shallow_clone())]));
+    let [weights, gradients] = [&weights, &gradient]
+        .map(|buffer| Buffers { base: vec![(Shard::Head, buffer.shallow_clone())], adapters: Vec::new() });
     let (head, hidden) = (Head::view(&network, &weights), Tensor::eye_m(num_rows, width, (Kind::Float, Device::Cpu)));
     let first_token_of_each = Vec::from_iter((0..num_rows as usize).map(|row| (row, 0)));
     let tokens = RowTargets::new(&first_token_of_each, num_rows as usize, Device::Cpu);
@@ -273,8 +275,9 @@ fn entropy_from_logits(logits: &Tensor) -> Result<Value> {
         &gradients,
         &hidden,
         &targets,
-        (&scores, Vec::new()),
-        (&scores.logprobs.zeros_like(), Some(&scores.logprobs.ones_like())),
+        &scores,
+        Vec::new(),
+        HeadGradients { logprobs: &scores.logprobs.zeros_like(), entropies: Some(&scores.logprobs.ones_like()) },
     )?;
     Ok(json!({"entropy": to_vec::<f64>(scores.entropies.as_ref().unwrap()), "grad": rows(&output_weights(&gradient))}))
 }

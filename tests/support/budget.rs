@@ -5,7 +5,6 @@ use std::fs;
 use serde_json::{Map, Value, json};
 use tch::{Device, Kind, Tensor};
 use tidepool::Plan;
-use tidepool_model::Architecture;
 
 use super::{Trial, read_json};
 
@@ -17,7 +16,7 @@ impl Trial {
         let larger = json!({"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 8, "num_key_value_heads": 2, "layer_types": null});
         config.extend(larger.as_object().unwrap().clone());
         fs::write(trial.path("model/config.json"), serde_json::to_vec(&config).unwrap()).unwrap();
-        let architecture = Architecture::parse(&config.into(), &Map::new()).unwrap();
+        let architecture = super::architecture(&config.into(), &Map::new()).unwrap();
         let tensors = architecture.parameters().map(|parameter| {
             let count = Tensor::arange(parameter.elements(), (Kind::Double, Device::Cpu)) + parameter.offset;
             let values = (count.square() * 0.7).sin() * 0.1 + f64::from(parameter.name.ends_with("norm.weight"));

@@ -17,8 +17,10 @@ pub use process::{Ended, eventually, in_own_process, peer_python};
 use proptest::test_runner::{Config, RngSeed};
 pub use replay::{Replayed, Rollout, micro_batches};
 use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
 pub use server::Server;
 use tch::{Kind, Tensor};
+use tidepool_model::{Architecture, Output};
 pub use trial::{Outcome, Trial};
 pub use twin::Twin;
 
@@ -34,6 +36,11 @@ pub fn fixture(path: &str) -> PathBuf {
 
 pub fn model_folder(name: &str) -> PathBuf {
     fixture(&format!("models/{name}"))
+}
+
+/// The architecture of a model of a built-in family that gives logits.
+pub fn architecture(config: &Value, overrides: &Map<String, Value>) -> anyhow::Result<Architecture> {
+    tidepool::Library::default().families.parse(Output::Tokens, config, overrides)
 }
 
 pub fn copy_folder(from: &Path, to: &Path) {

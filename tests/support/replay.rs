@@ -53,6 +53,17 @@ pub struct Replayed {
     pub logprobs: Vec<(Vec<u32>, Vec<f32>)>,
 }
 
+impl Replayed {
+    /// The largest difference between the trainer's log-probabilities and those that `rollouts` record.
+    pub fn largest_gap(&self, rollouts: &[Rollout]) -> f32 {
+        let gap = |rollout: &Rollout| {
+            let (_, logprobs) = self.logprobs.iter().find(|(tokens, _)| *tokens == rollout.tokens()).unwrap();
+            super::largest_gap(logprobs, &rollout.logprobs)
+        };
+        rollouts.iter().map(gap).fold(0.0, f32::max)
+    }
+}
+
 #[derive(Resource)]
 struct Given(Vec<Rollout>);
 

@@ -11,6 +11,7 @@ use super::{Rollout, Tensors, read_json, read_weights};
 
 pub struct Twin {
     architecture: Architecture,
+    norm_eps: f64,
     vocabulary: i64,
     weights: Tensors,
     /// PEFT's tensors, and their scale.
@@ -25,15 +26,16 @@ pub struct TwinScores {
 
 impl Twin {
     pub fn load(folder: &Path) -> Self {
-        let architecture =
-            Architecture::parse_as(Output::Value, &read_json(folder.join("config.json")), &Map::new()).unwrap();
+        let config: serde_json::Value = read_json(folder.join("config.json"));
+        let architecture = tidepool::Library::default().families.parse(Output::Value, &config, &Map::new()).unwrap();
+        let norm_eps = config["rms_norm_eps"].as_f64().unwrap_or(1e-6);
         let tokenizer: serde_json::Value = read_json(folder.join("tokenizer.json"));
         let last_id = tokenizer["added_tokens"].as_array().unwrap().iter().map(|token| &token["id"]);
         let ids = last_id.chain(tokenizer["model"]["vocab"].as_object().unwrap().values());
         let vocabulary = ids.map(|id| id.as_i64().unwrap()).max().unwrap() + 1;
         let weights =
             read_weights(folder).into_iter().map(|(name, weight)| (name, weight.set_requires_grad(true))).collect();
-        Self { architecture, vocabulary, weights, adapter: None }
+        Self { architecture, norm_eps, vocabulary, weights, adapter: None }
     }
 
     pub fn with_adapter(self, folder: &Path, scale: f64) -> Self {
@@ -90,8 +92,8 @@ impl Twin {
     fn last_hidden(&self, tokens: &Tensor) -> Tensor {
         let embeddings = &self.weights["model.embed_tokens.weight"];
         let mut hidden =
-            Tensor::embedding(embeddings, tokens, self.architecture.pad_token_id.unwrap_or(-1), false, false);
-        for layer in (0..self.architecture.num_hidden_layers).map(|index| format!("model.layers.{index}")) {
+            Tensor::embedding(embeddings, tokens, self.architecture.outline.pad_token_id.unwrap_or(-1), false, false);
+        for layer in (0..self.architecture.num_layers()).map(|index| format!("model.layers.{index}")) {
             hidden = &hidden
                 + self
                     .attention(&self.norm(&hidden, &format!("{layer}.input_layernorm")), &format!("{layer}.self_attn"));
@@ -103,21 +105,23 @@ impl Twin {
     }
 
     fn attention(&self, input: &Tensor, module: &str) -> Tensor {
-        let (shape, length) = (&self.architecture, input.size()[1]);
-        let angles = Tensor::arange(length, (Kind::Float, Device::Cpu))
-            .outer(&Tensor::from_slice(&shape.rope.inverse_frequencies));
-        let (cos, sin) = (angles.cos() * shape.rope.attention_factor, angles.sin() * shape.rope.attention_factor);
+        let shape = self.architecture.attention(0).unwrap();
+        let rope = &self.architecture.ropes[0];
+        let length = input.size()[1];
+        let angles =
+            Tensor::arange(length, (Kind::Float, Device::Cpu)).outer(&Tensor::from_slice(&rope.inverse_frequencies));
+        let (cos, sin) = (angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor);
         let [queries, keys, values] = ["q", "k", "v"].map(|name| {
             let mut heads =
                 self.linear(input, &format!("{module}.{name}_proj")).unflatten(2, [-1, shape.head_dim]).transpose(1, 2);
             if name != "v" {
-                if shape.qk_norm {
+                if self.weights.contains_key(&format!("{module}.q_norm.weight")) {
                     heads = self.norm(&heads, &format!("{module}.{name}_norm"));
                 }
                 let halves = heads.chunk(2, 3);
                 heads = Tensor::cat(&[&halves[0] * &cos - &halves[1] * &sin, &halves[1] * &cos + &halves[0] * &sin], 3);
             }
-            heads.repeat_interleave_self_int(shape.num_attention_heads / heads.size()[1], 1, None)
+            heads.repeat_interleave_self_int(shape.heads / heads.size()[1], 1, None)
         });
         let future = Tensor::ones([length, length], (Kind::Bool, Device::Cpu)).triu(1);
         let scores =
@@ -141,6 +145,6 @@ impl Twin {
 
     fn norm(&self, input: &Tensor, module: &str) -> Tensor {
         let weight = &self.weights[&format!("{module}.weight")];
-        input.rms_norm(weight.size(), Some(weight), self.architecture.rms_norm_eps)
+        input.rms_norm(weight.size(), Some(weight), self.norm_eps)
     }
 }

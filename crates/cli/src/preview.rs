@@ -81,8 +81,7 @@ fn open(run: &mut Run, library: &Library) -> Result<(Tokenizer, Vec<Rows>)> {
     }
     let source = ModelSource::open(&run.policy.model, run.policy.revision.as_deref())?;
     let tokenizer = Tokenizer::load(&source, &data)?;
-    let context =
-        library.parse_architecture(Output::Tokens, source.config(), &run.policy.config_overrides)?.max_positions;
+    let context = library.families.parse(Output::Tokens, source.config(), &run.policy.config_overrides)?.max_positions;
 
     let limited = |setting, dataset: Arc<Dataset>, limits: LengthLimits| {
         let room = match dataset.schema() {

@@ -97,7 +97,7 @@ pub fn export_with_library(from: &Path, to: &Path, options: &ExportOptions, libr
 
 fn whole_model(checkpoint: &Checkpoint, kind: Kind, library: &Library) -> Result<Contents> {
     let config = serde_json::from_slice(&checkpoint.read(&in_policy(MODEL_CONFIG))?)?;
-    let architecture = library.parse_architecture(Output::Tokens, &config, &Map::new())?;
+    let architecture = library.families.parse(Output::Tokens, &config, &Map::new())?;
     let files = WeightFiles::of_model(&[checkpoint.folder().join(in_policy(MODEL_WEIGHTS))], &architecture)?;
     Ok(Contents {
         what: "a Hugging Face model",
@@ -135,9 +135,9 @@ fn merged_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind, 
         None => ModelSource::open(&policy.model, policy.revision.as_deref())
             .context("merging needs the base model, which `--base` can name")?,
     };
-    let architecture = library.parse_architecture(Output::Tokens, source.config(), &policy.config_overrides)?;
-    let lora = Lora::read(&folder, &architecture);
-    let size = architecture.vocab_size as usize;
+    let architecture = library.families.parse(Output::Tokens, source.config(), &policy.config_overrides)?;
+    let lora = tidepool_model::read_adapter(&folder, &architecture);
+    let size = architecture.outline.vocab_size as usize;
     let network = Arc::new(Network::new(architecture, Kind::Float, size, false, 1));
     let mut base = RunModel {
         section: Policy::NAME,

@@ -1,6 +1,5 @@
 //! Everything that a config can name. Every command is given the program's [`Library`].
 
-use std::any::TypeId;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -8,36 +7,14 @@ use anyhow::Result;
 use bevy_app::{Plugin, PluginGroupBuilder};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde_json::{Map, Value};
 use tidepool_algorithm::Algorithms;
 use tidepool_config::{Args, Data, Part, Registry, Schema, SettingError, Source, setting_error, unknown_name};
 use tidepool_data::{Dataset, Environment, RewardFunction, builtin_environments, builtin_rewards};
-use tidepool_model::{Architecture, Output};
+use tidepool_families::builtin_families;
+use tidepool_model::Families;
 
-/// Adds or removes one plugin. It is a function because it is applied to the real run and to each simulation of it.
+/// Adds or removes one plugin. It is a function because several apps may be built for one run.
 pub(crate) type PluginEdit = Arc<dyn Fn(PluginGroupBuilder) -> PluginGroupBuilder + Send + Sync>;
-
-/// The plugins that a program adds to and removes from every training run, whatever its config.
-#[derive(Clone, Default)]
-pub(crate) struct ProgramPlugins {
-    edits: Vec<PluginEdit>,
-    disabled: Vec<TypeId>,
-}
-
-impl ProgramPlugins {
-    pub fn apply_to(&self, plugins: PluginGroupBuilder) -> PluginGroupBuilder {
-        self.edits.iter().fold(plugins, |plugins, edit| edit(plugins))
-    }
-
-    pub fn is_empty(&self) -> bool {
-        self.edits.is_empty()
-    }
-
-    /// Whether the program leaves out the built-in plugin `P`.
-    pub fn disables<P: Plugin>(&self) -> bool {
-        self.disabled.contains(&TypeId::of::<P>())
-    }
-}
 
 /// Algorithms, rewards, environments and plugins, by name. The default has the built-in ones, and yours go beside them.
 #[non_exhaustive]
@@ -48,9 +25,12 @@ pub struct Library {
     pub rewards: Registry<Box<dyn RewardFunction>>,
     /// The environments that a config names in `environment`.
     pub environments: Registry<Box<dyn Environment>>,
+    /// The families of models, by the `model_type` of their `config.json`.
+    pub families: Families,
     /// The plugins that a config names in `plugins`.
     plugins: Registry<PluginEdit>,
-    pub(crate) program_plugins: ProgramPlugins,
+    /// What the program does to the plugins of every real training run, whatever its config.
+    pub(crate) program_plugins: Vec<PluginEdit>,
 }
 
 impl Default for Library {
@@ -59,8 +39,9 @@ impl Default for Library {
             algorithms: Algorithms::default(),
             rewards: builtin_rewards(),
             environments: builtin_environments(),
+            families: builtin_families(),
             plugins: Registry::new("plugin"),
-            program_plugins: ProgramPlugins::default(),
+            program_plugins: Vec::new(),
         }
     }
 }
@@ -80,31 +61,19 @@ impl Library {
 
     /// Adds `plugin` to every training run, whatever its config, in place of any plugin of its type.
     ///
-    /// The plugin is part of the run's plan too. If it has effects outside the world, such as writing a file from a
-    /// system, it should hold back when the [`Simulated`](tidepool_world::Simulated) resource exists.
+    /// Plans do without it, so it may have effects outside the world. To have its tensors planned, use
+    /// [`register_plugin`](Self::register_plugin).
     pub fn add_plugin(&mut self, plugin: impl Plugin + Clone) -> &mut Self {
-        self.program_plugins.edits.push(adding(plugin));
+        self.program_plugins.push(adding(plugin));
         self
     }
 
-    /// Leaves the built-in plugin `P` out of every training run that would have it, and out of that run's plan.
+    /// Leaves the built-in plugin `P` out of every training run that would have it. Plans keep it.
     pub fn disable_plugin<P: Plugin>(&mut self) -> &mut Self {
         let disable =
             |plugins: PluginGroupBuilder| if plugins.contains::<P>() { plugins.disable::<P>() } else { plugins };
-        self.program_plugins.edits.push(Arc::new(disable));
-        self.program_plugins.disabled.push(TypeId::of::<P>());
+        self.program_plugins.push(Arc::new(disable));
         self
-    }
-
-    /// Reads a model's `config.json`, with `overrides` laid over it. No command learns an architecture in another way.
-    #[doc(hidden)]
-    pub fn parse_architecture(
-        &self,
-        output: Output,
-        config: &Value,
-        overrides: &Map<String, Value>,
-    ) -> Result<Architecture> {
-        Architecture::parse_as(output, config, overrides)
     }
 
     /// Opens `sources`, which the config lists at `setting`, as one data set. No command opens rows in another way.

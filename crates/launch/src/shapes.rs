@@ -88,7 +88,7 @@ impl Shapes {
         let network = &*inputs.generating_network();
         let beside_weights = budget_bytes.saturating_sub(network.bytes());
         let token_bytes = EngineLimits::kv_bytes_per_token(network);
-        let spare_bytes = beside_weights.saturating_sub(shapes.engine.kv_cache_tokens as u64 * token_bytes);
+        let spare_bytes = beside_weights.saturating_sub(shapes.engine.cache_bytes(network));
         let scratch_bytes = |engine: &EngineLimits, longest| engine.scratch_bytes(network, &inputs.sampling(), longest);
         let least_cache_tokens = shapes.engine.kv_cache_tokens;
         let mut slots = usual_decode_slots(network, budget_bytes);
@@ -105,7 +105,7 @@ impl Shapes {
             }
         }
         let usual_scratch_bytes = scratch_bytes(&shapes.engine, longest);
-        let cache_beside = |bytes| EngineLimits::cache_tokens(network, beside_weights.saturating_sub(bytes));
+        let cache_beside = |bytes| shapes.engine.cache_tokens_in(network, beside_weights.saturating_sub(bytes));
         let cache = if network.is_on_gpu {
             // Scratch grows with a sequence, so a full cache would leave no room for a prompt that the sample missed.
             let stretched_scratch_bytes = PROMPT_HEADROOMS
@@ -175,6 +175,8 @@ impl Shapes {
                 decode_slots: rollout.decode_slots.unwrap_or(1),
                 kv_cache_tokens: rollout.kv_cache_tokens.unwrap_or(inputs.longest_sequence()),
                 prompt_tokens_per_pass: prompt_tokens_per_pass(inputs.network(), micro_batch_tokens),
+                // Prompts are left out, so that a resumed run divides its cache as it did, whichever it has sampled.
+                usual_longest: inputs.sampling().max_new_tokens,
             },
             reduce_once: train.reduce_once.unwrap_or(false),
         }

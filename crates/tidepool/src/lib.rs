@@ -48,6 +48,15 @@ pub mod task {
     };
 }
 
+/// What it takes to write a family of models, or an operation for one. Register the family in [`Library::families`].
+pub mod model {
+    pub use tidepool_model::{
+        Activation, Attention, Call, Compute, ConfigFile, Cost, Dimensions, Families, Family, GatedMlp, Gradients,
+        Graph, Initial, Keeps, LayerTypeRopes, Norm, Operation, Outline, Parameter, ParameterId, ParameterRole,
+        Precision, Projection, QueryKeyNorm, Rope, RopeOptions, Shape, Value,
+    };
+}
+
 /// What it takes to send weights to a generation engine, or to be one.
 ///
 /// A [`WeightUpdater`](updates::WeightUpdater) checks each push against what its engine holds, sends it in buckets, and

@@ -30,7 +30,7 @@ pub fn write(folder: &Path, library: &Library) -> Result<()> {
     fs::write(folder.join("config.json"), config.to_string())?;
     fs::write(folder.join("tokenizer.json"), tokenizer.to_string())?;
 
-    let architecture = library.parse_architecture(Output::Tokens, &config, &Map::new())?;
+    let architecture = library.families.parse(Output::Tokens, &config, &Map::new())?;
     let parameters = architecture.parameters();
     let tensors = parameters.zip(0..).map(|(parameter, index)| {
         let key = RandomKey::new(index, Purpose::Shuffle);

@@ -85,7 +85,7 @@ fn reward_model_input(resolved: &ResolvedRun) -> Result<Option<RewardModelInput>
     data.template_date.clone_from(&inputs.run.data.template_date);
     let tokenizer = Arc::new(Tokenizer::load(&model.source, &data)?);
     let architecture = &model.network.architecture;
-    if tokenizer.vocabulary_size() as i64 > architecture.vocab_size {
+    if tokenizer.vocabulary_size() as i64 > architecture.outline.vocab_size {
         return Err(setting_error!("reward_model.model", "its tokenizer has more tokens than it embeds"));
     }
     for split in [&inputs.training].into_iter().chain(&inputs.held_out).filter(|split| split.generates()) {
@@ -94,6 +94,6 @@ fn reward_model_input(resolved: &ResolvedRun) -> Result<Option<RewardModelInput>
             .iter()
             .try_for_each(|prompt| tokenizer.encode_scored(tokenizer.prompt_of(&prompt.example), "").map(drop))?;
     }
-    let pad_token_id = architecture.pad_token_id.and_then(|id| id.try_into().ok());
+    let pad_token_id = architecture.outline.pad_token_id.and_then(|id| id.try_into().ok());
     Ok(Some(RewardModelInput { tokenizer, pad_token_id, max_tokens, weight: settings.weight }))
 }

@@ -64,15 +64,17 @@ pub struct EvaluationResources {
     pub evaluate: EvaluatePlugin,
 }
 
-/// The plugins of an app in `mode`, less those that the program disables and with those that it adds.
+/// The plugins of an app in `mode`. In training, the program may add to them and leave some out.
 pub fn plugins(mode: Mode<'_>) -> PluginGroupBuilder {
-    let (resolved, built_in) = match mode {
-        Mode::Train(resolved, resources, console) => (resolved, training_plugins(resolved, resources, console)),
-        Mode::Simulate(resolved, rank) => (resolved, simulation_plugins(resolved, *rank)),
-        Mode::Evaluate(resolved, resources) => (resolved, evaluation_plugins(resolved, *resources)),
-        Mode::Serve(model) => return serving_plugins(model),
-    };
-    resolved.inputs().program_plugins.apply_to(built_in)
+    match mode {
+        Mode::Train(resolved, resources, console) => {
+            let built_in = training_plugins(resolved, resources, console);
+            resolved.inputs().program_plugins.iter().fold(built_in, |plugins, edit| edit(plugins))
+        }
+        Mode::Simulate(resolved, rank) => simulation_plugins(resolved, *rank),
+        Mode::Evaluate(resolved, resources) => evaluation_plugins(resolved, *resources),
+        Mode::Serve(model) => serving_plugins(model),
+    }
 }
 
 /// The plugins of an app that holds `model`. The caller adds the one that gives it jobs.

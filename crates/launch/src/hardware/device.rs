@@ -1,5 +1,6 @@
 //! The device that a run gets, and its budget.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -137,8 +138,10 @@ impl Hardware {
 
     /// The fast paths that a model of `architecture` may generate with.
     pub fn kernels_to_generate(&self, architecture: &Architecture) -> Kernels {
-        let heads = [architecture.num_attention_heads, architecture.num_key_value_heads, architecture.head_dim];
-        self.gpu.as_ref().map_or(self.kernels, |gpu| check::kernels_for_heads(gpu, self.kernels, heads))
+        let Some(gpu) = &self.gpu else { return self.kernels };
+        let shapes = (0..architecture.num_layers()).filter_map(|layer| architecture.attention(layer));
+        let distinct_heads = BTreeSet::from_iter(shapes.map(|shape| [shape.heads, shape.kv_heads, shape.head_dim]));
+        distinct_heads.into_iter().fold(self.kernels, |kernels, heads| check::kernels_for_heads(gpu, kernels, heads))
     }
 
     /// The plugin that runs jobs on it.

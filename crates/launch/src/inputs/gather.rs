@@ -18,7 +18,7 @@ use super::optimizers::Optimizers;
 use super::task::Task;
 use super::user_code::{build_environment, start_user_code};
 use crate::hardware::{Hardware, Target};
-use crate::library::{Library, PluginEdit, ProgramPlugins};
+use crate::library::{Library, PluginEdit};
 use crate::models::{Models, check_grid, locate_models};
 
 /// Room for a reward model's own chat template.
@@ -36,7 +36,8 @@ pub struct Inputs {
     pub environment: Option<Arc<dyn Environment>>,
     /// The plugins that the config names.
     pub config_plugins: Vec<PluginEdit>,
-    pub program_plugins: ProgramPlugins,
+    /// What the program does to the plugins of the real run.
+    pub program_plugins: Vec<PluginEdit>,
     pub hardware: Hardware,
     pub models: Arc<Models>,
     pub training: DataSplit,
@@ -54,10 +55,10 @@ impl Inputs {
         // A program's plugins are written for its training runs, and may export a model or report to a service.
         let program_plugins = match task {
             Task::Train => library.program_plugins.clone(),
-            Task::SelfTest | Task::Evaluate => ProgramPlugins::default(),
+            Task::SelfTest | Task::Evaluate => Vec::new(),
         };
         // A plugin may have kinds of resource of its own, which only the plan can tell.
-        if config_plugins.is_empty() && program_plugins.is_empty() {
+        if config_plugins.is_empty() {
             check_kinds(&run, &[])?;
         }
         let objective = resolve_objective(&mut run, library)?;

@@ -188,7 +188,7 @@ impl Models {
             }
             Ok(Some(vocabulary as usize))
         })?;
-        if model.network.architecture.vocab_size < vocabulary {
+        if model.network.architecture.outline.vocab_size < vocabulary {
             return Err(setting_error!(
                 path,
                 "it embeds fewer tokens than the policy's {vocabulary}; use a model of the same family"

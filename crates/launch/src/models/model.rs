@@ -56,14 +56,15 @@ impl ModelSettings<'_> {
             None => error,
         };
         let architecture = library
-            .parse_architecture(output, source.config(), overrides)
+            .families
+            .parse(output, source.config(), overrides)
             .map_err(in_own_section)
             .with_context(|| unusable(&source))?;
         let adapters = lora
             .as_deref_mut()
             .map(|settings| resolve_lora(settings, &architecture, &format!("{section}.lora")))
             .transpose()?;
-        let tokens = count_tokens(&source)?.unwrap_or(architecture.vocab_size as usize);
+        let tokens = count_tokens(&source)?.unwrap_or(architecture.outline.vocab_size as usize);
         let kernels =
             if section == Policy::NAME { hardware.kernels_to_generate(&architecture) } else { hardware.kernels };
         let network = Network::new(architecture, hardware.kind, tokens, hardware.device.is_cuda(), hardware.threads)
@@ -84,7 +85,7 @@ impl ModelSettings<'_> {
 fn resolve_lora(settings: &mut config::Lora, architecture: &Architecture, path: &str) -> Result<Lora> {
     let lora = match &settings.adapter {
         Some(folder) => {
-            let lora = Lora::read(folder, architecture).with_context(|| unusable_adapter(folder))?;
+            let lora = tidepool_model::read_adapter(folder, architecture).with_context(|| unusable_adapter(folder))?;
             lora.require_match(settings, architecture, path).map(|()| lora)?
         }
         None => Lora::new(settings, architecture, path)?,

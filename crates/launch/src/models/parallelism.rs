@@ -56,15 +56,14 @@ fn training_models<'a>(run: &Run, models: &'a Models) -> Vec<&'a RunModel> {
 fn require_split(setting: &str, count: usize, ranks: usize, models: &[&RunModel]) -> Result<()> {
     let Some(model) = models.iter().find(|model| !model.network.divides_among(count)) else { return Ok(()) };
     let fitting = divisors(ranks).filter(|&count| models.iter().all(|model| model.network.divides_among(count)));
-    let shape = &model.network.architecture;
+    let architecture = &model.network.architecture;
+    let counts = Vec::from_iter(architecture.split_counts().iter().map(|(count, what)| format!("{count} {what}")));
     let section = model.section;
     Err(setting_error!(
         setting,
-        "{count} ranks cannot split the {section}'s {} key-value head(s), {} MLP columns and {} tokens; \
-         on {ranks} ranks, use {}",
-        shape.num_key_value_heads,
-        shape.intermediate_size,
-        shape.vocab_size,
+        "{count} ranks cannot split the {section}'s {} and {} tokens; on {ranks} ranks, use {}",
+        counts.join(", "),
+        architecture.outline.vocab_size,
         alternatives(fitting)
     ))
 }

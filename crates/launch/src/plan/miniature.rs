@@ -5,7 +5,7 @@ use tidepool_collective::Mesh;
 use tidepool_config::Schema;
 use tidepool_data::{EncodedPrompt, Transcript};
 use tidepool_systems::experience::Prompts;
-use tidepool_systems::{BufferPlugin, EvaluatePlugin, StandInRound, StandInsPlugin};
+use tidepool_systems::{BufferPlugin, StandInRound, StandInsPlugin};
 use tidepool_train::SimulationScale;
 
 use crate::app::buffer_plugin;
@@ -61,9 +61,7 @@ impl<'a> Miniature<'a> {
         let real = buffer_plugin(self.inputs);
         let buffer = self.buffer();
         let training = self.round(&self.inputs.training, buffer.rounds().0, real.rounds().0, objective.group_size);
-        // The stand-ins play the part of `EvaluatePlugin`, so they evaluate only if that would.
-        let evaluates = !self.inputs.program_plugins.disables::<EvaluatePlugin>();
-        let held_out = self.inputs.held_out.as_ref().filter(|_| evaluates).map(|split| {
+        let held_out = self.inputs.held_out.as_ref().map(|split| {
             let groups = self.groups(split, split.dataset.len(), self.members(split, run.eval.samples));
             let mut round = self.round(split, groups, split.dataset.len(), run.eval.samples);
             if !split.generates() {

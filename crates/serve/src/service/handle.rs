@@ -66,7 +66,7 @@ impl Service {
             ready,
         };
         let service = Self {
-            vocabulary: network.architecture.vocab_size as usize,
+            vocabulary: network.architecture.outline.vocab_size as usize,
             system_prompt: model.run().data.system_prompt.clone(),
             stop_ids: [tokenizer.end_of_sequence_ids(), &model.run().rollout.stop_token_ids].concat(),
             stop_strings: model.stop_strings(),

@@ -10,6 +10,8 @@ use tidepool_rollout::{EngineLimits, Sampling};
 const MOST_CPU_CACHE_BYTES: u64 = 2 << 30;
 /// A context that the user has left open is halved until it fits, or is no longer than this.
 const SHORTEST_CHOSEN_CONTEXT: usize = 256;
+/// Layers with a sliding window get a share of the cache that suits sequences of up to this length.
+const USUAL_LONGEST: usize = 4096;
 /// The decode slots that are tried first with a context that has been halved.
 const SLOTS_AFTER_HALVING: usize = 64;
 
@@ -47,13 +49,17 @@ impl ServiceLimits {
         let most_cache_bytes = if network.is_on_gpu { u64::MAX } else { MOST_CPU_CACHE_BYTES };
         let mut slots = usual_decode_slots(network, budget_bytes);
         loop {
-            let mut engine =
-                EngineLimits { decode_slots: slots, kv_cache_tokens: 0, prompt_tokens_per_pass: (8 * slots).max(32) };
+            let mut engine = EngineLimits {
+                decode_slots: slots,
+                kv_cache_tokens: context,
+                prompt_tokens_per_pass: (8 * slots).max(32),
+                usual_longest: context.min(USUAL_LONGEST),
+            };
             let room = spare_bytes.saturating_sub(engine.scratch_bytes(network, &costliest_sampling(), context));
             // More slots are not worth having if their scratch takes over half of what the weights leave.
             let least_room = if slots > 1 { spare_bytes / 2 } else { 0 };
-            if room >= EngineLimits::cache_bytes(network, context).max(least_room) {
-                engine.kv_cache_tokens = context.max(EngineLimits::cache_tokens(network, room.min(most_cache_bytes)));
+            if room >= engine.cache_bytes(network).max(least_room) {
+                engine.kv_cache_tokens = context.max(engine.cache_tokens_in(network, room.min(most_cache_bytes)));
                 return Ok(Self { engine, context });
             }
             if slots > 1 {

@@ -22,10 +22,10 @@ pub(super) struct TiedHead {
 impl TiedHead {
     /// None if the model has a head of its own.
     pub fn start(architecture: &Architecture, push: &Path, kind: Kind) -> Result<Option<Self>> {
-        if !architecture.tie_word_embeddings {
+        if !architecture.outline.tie_word_embeddings {
             return Ok(None);
         }
-        let embeddings = architecture.layout(Shard::Embedding).parameters.remove(0);
+        let embeddings = architecture.layout(Shard::Embedding).parameters[0].clone();
         let beside = PathBuf::from(format!("{}-head", push.display()));
         let tensors = [("lm_head.weight".into(), embeddings.shape)];
         let writer = ExportWriter::start(&beside, &Vec::new(), (FILE, kind), tensors)?;
