@@ -1,6 +1,7 @@
 //! The job protocol: ordered stages, each with its needs and a payload that names its kernel.
 
 use std::any::Any;
+use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -13,8 +14,12 @@ use crate::{Deferred, Metrics, Placement};
 #[require(Progress)]
 #[non_exhaustive]
 pub struct Job {
-    /// The part of the step that this is. Its time is logged as `timing/<phase>_s`.
+    /// A label for people and logs: the job's time is logged as `timing/<phase>_s`. It decides nothing.
     pub phase: &'static str,
+    /// How often such a job comes up, which tells a plan what its time counts towards.
+    pub cadence: Cadence,
+    /// Whether it may be dropped and made again in smaller shapes, after an allocation in it has failed.
+    pub redo: Redo,
     /// Where it runs.
     pub device: Entity,
     /// The entity that receives its stages' outputs.
@@ -33,6 +38,8 @@ impl Job {
         static TICKETS: AtomicU64 = AtomicU64::new(0);
         Self {
             phase,
+            cadence: Cadence::default(),
+            redo: Redo::default(),
             device,
             subject: None,
             stages: stages.into_iter().collect(),
@@ -44,6 +51,20 @@ impl Job {
     #[must_use]
     pub fn about(mut self, subject: Entity) -> Self {
         self.subject = Some(subject);
+        self
+    }
+
+    /// Says how often such a job comes up, if that is not in every step.
+    #[must_use]
+    pub fn cadence(mut self, cadence: Cadence) -> Self {
+        self.cadence = cadence;
+        self
+    }
+
+    /// Says whether the job may be redone with its batch.
+    #[must_use]
+    pub fn redo(mut self, redo: Redo) -> Self {
+        self.redo = redo;
         self
     }
 
@@ -66,6 +87,36 @@ impl Job {
         progress.dispatched -= count;
         progress.dropped += count;
     }
+}
+
+/// How often a job comes up.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Cadence {
+    /// In every training step.
+    #[default]
+    EveryStep,
+    /// In every round of generation. A round may serve several steps, and may run while the step before it trains.
+    EveryRound,
+    /// In each evaluation, which is no part of a step's time.
+    Evaluation,
+    /// Once in a run, as loading and export do.
+    Once,
+}
+
+/// Whether a job about an experience batch may be redone, when one of its stages has run out of memory and cannot simply
+/// be [retried](Retry).
+///
+/// To redo a batch is to drop all its queued jobs, and to have the systems that made them make them again in smaller
+/// shapes. A job that changes a [`Saved`](crate::Saved) resource is never redone.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Redo {
+    /// Nothing that this job or an earlier one of the batch has done would be wrong to do twice.
+    #[default]
+    WithBatch,
+    /// The run fails instead. This suits a job that comes after the batch has changed a model.
+    Never,
 }
 
 /// How far a job has come.
@@ -99,13 +150,22 @@ pub struct Stage {
     pub retry: Retry,
     /// How many like stages it stands for. Only in a plan is that more than 1.
     pub repeats: u64,
+    /// What stands for its kernel's output in a plan, where no kernel runs.
+    pub simulated_output: Option<SimulatedOutput>,
 }
 
 impl Stage {
     /// A stage with no needs yet.
     pub fn new<P: Any + Send + Sync>(payload: P) -> Self {
         let payload = Payload { type_name: std::any::type_name::<P>(), value: Arc::new(payload) };
-        Self { needs: Vec::new(), cost: Cost::default(), payload, retry: Retry::Never, repeats: 1 }
+        Self {
+            needs: Vec::new(),
+            cost: Cost::default(),
+            payload,
+            retry: Retry::Never,
+            repeats: 1,
+            simulated_output: None,
+        }
     }
 
     /// Declares how the stage uses `resources`.
@@ -141,6 +201,33 @@ impl Stage {
     pub fn retry(mut self, retry: Retry) -> Self {
         self.retry = retry;
         self
+    }
+
+    /// Has a plan insert what `make` returns on the job's subject, in place of the kernel's output. A real run never
+    /// calls `make`.
+    #[must_use]
+    pub fn simulated_output<B: Bundle>(mut self, make: impl Fn() -> B + Send + Sync + 'static) -> Self {
+        self.simulated_output = Some(SimulatedOutput(Arc::new(move |subject| {
+            subject.insert(make());
+        })));
+        self
+    }
+}
+
+/// What a stage yields in a plan. See [`Stage::simulated_output`].
+#[derive(Clone)]
+pub struct SimulatedOutput(Arc<dyn Fn(&mut EntityWorldMut<'_>) + Send + Sync>);
+
+impl SimulatedOutput {
+    /// Inserts the output on the job's `subject`.
+    pub fn deliver(&self, subject: &mut EntityWorldMut<'_>) {
+        self.0(subject);
+    }
+}
+
+impl fmt::Debug for SimulatedOutput {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("SimulatedOutput")
     }
 }
 

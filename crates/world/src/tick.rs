@@ -160,7 +160,7 @@ fn tick_until_the_end(app: &mut App) -> anyhow::Result<()> {
         // Nothing else could ever wake a simulation.
         anyhow::ensure!(
             !(wakeups.now.is_empty() && wakeups.soon.is_empty() && app.world().contains_resource::<Simulated>()),
-            "a plugin waits for a kernel's output in a plan, where no kernel runs; have it look for the `Simulated` resource"
+            "a plugin waits for a kernel's output in a plan, where no kernel runs; give its stage a `simulated_output`, or have it look for the `Simulated` resource"
         );
         wakeups.wait()?;
     }
