@@ -25,7 +25,7 @@ pub struct AdamW {
 pub struct PreparedAdamW {
     settings: AdamW,
     number: Tensor,
-    /// What the gradient is divided by. With none, the gradient is not written back.
+    /// What clipping divides the gradient by. With none, the gradient is left as it is.
     divisor: Option<Tensor>,
 }
 

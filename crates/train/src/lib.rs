@@ -5,7 +5,6 @@ mod columns;
 mod context;
 mod cut;
 mod forward;
-mod gradient_norm;
 mod gradients;
 mod loss;
 mod micro_batch;
@@ -18,13 +17,17 @@ mod share;
 mod simulated_share;
 mod token_tree;
 mod tree_attention;
+mod zeros;
 
 pub use columns::{FetchColumns, ScoreColumns, Scored};
 pub use cut::{MicroBatchLimits, SampleBounds};
 pub use gradients::{Gradients, PassGradients, Reduction};
 pub use loss::{Criterion, LossInputs, MISMATCH_KEY};
 pub use micro_batch::{BatchSize, MicroBatch};
-pub use optimizer::{OPTIMIZER_FILE, Optimizer, UpdateOutcome};
+pub use optimizer::{
+    OPTIMIZER_FILE, Optimizer, Optimizers, ParameterInfo, ParameterUpdate, ResolvedOptimizer, StateTensor,
+    UpdateOutcome, UpdateRule, UpdateTensors, builtin_optimizers,
+};
 pub use pass::Pass;
 pub use pass_memory::PassSettings;
 pub use share::{Share, balance};
@@ -38,6 +41,6 @@ pub fn register_kernels(app: &mut bevy_app::App) {
     columns::register_kernels(app);
     loss::register_kernels(app);
     backward::register_kernels(app);
-    gradient_norm::register_kernels(app);
+    zeros::register_kernels(app);
     optimizer::register_kernels(app);
 }

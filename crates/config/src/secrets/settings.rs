@@ -140,6 +140,13 @@ impl Run {
         for (name, settings) in &mut self.plugins {
             settings.visit_secrets(&format!("plugins.{name}"), &mut visit);
         }
+        let critic = self.critic.as_mut().map(|critic| ("critic", &mut critic.optimizer));
+        for (section, optimizer) in [("policy", &mut self.policy.optimizer)].into_iter().chain(critic) {
+            optimizer.args.visit_secrets(&format!("{section}.optimizer.args"), &mut visit);
+            for (index, group) in optimizer.groups.iter_mut().enumerate() {
+                group.args.visit_secrets(&format!("{section}.optimizer.groups[{index}].args"), &mut visit);
+            }
+        }
         let settings = self.algorithm.parts().map(|(setting, _)| format!("algorithm.{setting}.args"));
         for (path, part) in settings.iter().zip(self.algorithm.parts_mut()) {
             part.iter_mut().for_each(|part| part.args.visit_secrets(path, &mut visit));

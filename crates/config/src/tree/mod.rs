@@ -143,7 +143,7 @@ impl Entry {
 }
 
 /// The name that `word` spells, if it is an identifier. A raw one, `r#a-b`, may hold more kinds of character.
-fn identifier(word: &str) -> Option<&str> {
+pub(crate) fn identifier(word: &str) -> Option<&str> {
     if let Some(raw) = word.strip_prefix("r#") {
         let is_valid = !raw.is_empty() && raw.chars().all(|c| c.is_ascii_alphanumeric() || "_.+-".contains(c));
         return is_valid.then_some(raw);

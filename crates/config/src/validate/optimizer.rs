@@ -1,27 +1,75 @@
 //! The checks on an optimizer and its schedule. A setting that its other choices would ignore is an error.
 
 use super::{number, require};
-use crate::{Decay, Optimizer, OptimizerKind};
+use crate::{AdamWArgs, Decay, Optimizer, OptimizerKind, ParameterGroup, SgdArgs};
+
+impl AdamWArgs {
+    /// Checks the ranges. An error's path is the argument's name.
+    pub fn validate(&self) -> anyhow::Result<()> {
+        self.validate_at(&str::to_owned)
+    }
+
+    fn validate_at(&self, at: &impl Fn(&str) -> String) -> anyhow::Result<()> {
+        decay_rate(&at("betas[0]"), self.betas.0)?;
+        decay_rate(&at("betas[1]"), self.betas.1)?;
+        number(&at("eps"), self.eps, "above 0 in 32 bits", |eps| eps as f32 > 0.0)
+    }
+}
+
+impl SgdArgs {
+    /// Checks the range. An error's path is the argument's name.
+    pub fn validate(&self) -> anyhow::Result<()> {
+        decay_rate("momentum", self.momentum)
+    }
+}
+
+fn decay_rate(path: &str, rate: f64) -> anyhow::Result<()> {
+    number(path, rate, "at least 0 and below 1", |rate| (0.0..1.0).contains(&rate))
+}
+
+impl ParameterGroup {
+    fn validate(&self, path: &str) -> anyhow::Result<()> {
+        let selects = !self.roles.is_empty() || self.pattern.is_some();
+        require(selects, path, "needs `roles` or a `pattern`, to say which parameters it takes")?;
+        self.compiled_pattern().map_err(|error| error.within(path))?;
+        number(&format!("{path}.lr_scale"), self.lr_scale, "0 or more", |scale| scale >= 0.0)?;
+        if let Some(decay) = self.weight_decay {
+            number(&format!("{path}.weight_decay"), decay, "0 or more", |decay| decay >= 0.0)?;
+        }
+        Ok(())
+    }
+}
 
 impl Optimizer {
     pub(super) fn validate(&self, path: &str) -> anyhow::Result<()> {
         let at = |name: &str| format!("{path}.{name}");
-        let is_fraction = |value| (0.0..1.0).contains(&value);
         self.lr.map_or(Ok(()), |lr| number(&at("lr"), lr, "0 or more", |lr| lr >= 0.0))?;
-        for (name, value) in [("betas[0]", self.betas.0), ("betas[1]", self.betas.1), ("momentum", self.momentum)] {
-            number(&at(name), value, "at least 0 and below 1", is_fraction)?;
-        }
-        number(&at("eps"), self.eps, "above 0 in 32 bits", |eps| eps as f32 > 0.0)?;
         number(&at("weight_decay"), self.weight_decay, "0 or more", |decay| decay >= 0.0)?;
         number(&at("clip_grad_norm"), self.clip_grad_norm, "0 (no clipping) or more", |norm| norm >= 0.0)?;
-        let (is_sgd, usual) = (self.kind == OptimizerKind::Sgd, Self::default());
-        require(is_sgd || self.momentum == 0.0, &at("momentum"), "is SGD's; AdamW takes `betas`")?;
-        require(
-            !is_sgd || (self.betas, self.eps) == (usual.betas, usual.eps),
-            &at("kind"),
-            "SGD has no `betas` or `eps`; it takes `momentum`",
-        )?;
+        self.validate_rule(&at)?;
+        for (index, group) in self.groups.iter().enumerate() {
+            group.validate(&at(&format!("groups[{index}]")))?;
+        }
         self.validate_schedule(&|name| at(&format!("schedule.{name}")))
+    }
+
+    fn validate_rule(&self, at: &impl Fn(&str) -> String) -> anyhow::Result<()> {
+        let adamw = AdamWArgs { betas: self.betas, eps: self.eps };
+        adamw.validate_at(at)?;
+        decay_rate(&at("momentum"), self.momentum)?;
+
+        let has_no_adamw_settings = adamw == AdamWArgs::default();
+        let has_no_momentum = self.momentum == 0.0;
+        if self.kind == OptimizerKind::ADAMW {
+            require(has_no_momentum, &at("momentum"), "is SGD's; AdamW takes `betas`")?;
+            require(self.args.is_empty(), &at("args"), "AdamW takes `betas` and `eps` beside `kind`, not in `args`")
+        } else if self.kind == OptimizerKind::SGD {
+            require(has_no_adamw_settings, &at("kind"), "SGD has no `betas` or `eps`; it takes `momentum`")?;
+            require(self.args.is_empty(), &at("args"), "SGD takes `momentum` beside `kind`, not in `args`")
+        } else {
+            let message = "`betas`, `eps` and `momentum` are for AdamW and SGD; any other optimizer takes `args`";
+            require(has_no_adamw_settings && has_no_momentum, &at("kind"), message)
+        }
     }
 
     fn validate_schedule(&self, at: &impl Fn(&str) -> String) -> anyhow::Result<()> {

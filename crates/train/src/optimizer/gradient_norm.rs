@@ -35,12 +35,12 @@ struct AddToNorm {
 
 struct FinishNorm {
     norm: Entity,
-    clock: Entity,
+    update_count: Entity,
     process_groups: [ProcessGroup; 2],
 }
 
-/// They create `norm`, and advance `clock` if it is finite.
-pub(crate) fn stages(model: &Model, gradients: &PerShard, norm: Entity, clock: Entity) -> Vec<Stage> {
+/// The stages that create `norm`, and advance `update_count` if the norm is finite.
+pub(super) fn stages(model: &Model, gradients: &PerShard, norm: Entity, update_count: Entity) -> Vec<Stage> {
     let (slicing, splitting) = (&model.mesh.shards, &model.network.process_group);
     let mut stages = vec![Stage::new(StartNorm(norm)).needs(Access::Create, [norm]).retry(Retry::BeforeWriting)];
     for (shard, gradient) in gradients.iter() {
@@ -62,12 +62,12 @@ pub(crate) fn stages(model: &Model, gradients: &PerShard, norm: Entity, clock: E
         // It leaves the gradient as it found it, and changes the norm only after its last allocation.
         stages.push(add.retry(Retry::Always));
     }
-    let finish = Stage::new(FinishNorm { norm, clock, process_groups: [slicing.clone(), splitting.clone()] });
-    stages.push(finish.needs(Access::Write, [norm, clock]));
+    let finish = Stage::new(FinishNorm { norm, update_count, process_groups: [slicing.clone(), splitting.clone()] });
+    stages.push(finish.needs(Access::Write, [norm, update_count]));
     stages
 }
 
-pub(crate) fn register_kernels(app: &mut App) {
+pub(super) fn register_kernels(app: &mut App) {
     app.register_kernel(|&StartNorm(norm), context| {
         context.create(norm, Tensor::zeros([], (Kind::Double, context.device())))
     })
@@ -134,7 +134,7 @@ fn finish_norm(stage: &FinishNorm, context: &mut StageContext<'_>) -> Result<()>
     let norm = squares.double_value(&[0]).sqrt();
     *context.write(stage.norm)? = Contents::of_scalars([norm]);
     if norm.is_finite() {
-        context.write(stage.clock)?.scalars[0] += 1.0;
+        context.write(stage.update_count)?.scalars[0] += 1.0;
     }
     Ok(())
 }

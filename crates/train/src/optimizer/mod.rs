@@ -1,7 +1,17 @@
-//! Gradient clipping and AdamW or SGD on f32 master weights, one shard at a time.
+//! Gradient clipping and the optimizer's update of f32 master weights, one shard at a time.
 //!
-//! Among several ranks, each keeps one slice of every shard's gradient, master weights and moments, and updates that.
+//! Among several ranks, each keeps one slice of every shard's gradient, master weights and state, and updates that.
 
+mod builtin;
+mod gather;
+mod gradient_norm;
+mod groups;
+mod rule;
+mod segment;
+mod update;
+
+use std::collections::BTreeMap;
+use std::fmt;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -10,29 +20,43 @@ use bevy_ecs::prelude::{Commands, Component, Entity, Name};
 use tch::{Kind, Tensor};
 use tidepool_algorithm::Rates;
 use tidepool_collective::ProcessGroup;
-use tidepool_config::{self as config, OptimizerKind};
+use tidepool_config as config;
 use tidepool_device::{Contents, RegisterKernel, StageContext};
-use tidepool_model::{Model, PerShard, ShardOf, WeightSource, WholeBuffer, insert_collectives};
-use tidepool_torch::{AdamW, untouched_zeros};
+use tidepool_model::{Model, PerShard, Shard, ShardOf, WeightSource, WholeBuffer, insert_collectives};
+use tidepool_torch::untouched_zeros;
 use tidepool_world::{Access, Footprint, ResourceKind, Retry, Saved, Stage};
 
-use crate::{Gradients, gradient_norm};
+pub use self::builtin::{Optimizers, builtin_optimizers};
+pub use self::groups::ResolvedOptimizer;
+pub use self::rule::{ParameterInfo, ParameterUpdate, StateTensor, UpdateRule, UpdateTensors};
+use self::segment::Segment;
+use self::update::{UpdateSegment, WeightCopy};
+use crate::gradients::Gradients;
 
 /// The name of an optimizer's file, in its model's folder of a checkpoint.
 pub const OPTIMIZER_FILE: &str = "optimizer.safetensors";
 
+const F32_BYTES: u64 = size_of::<f32>() as u64;
+
 /// The optimizer of the model on the same entity.
-#[derive(Component, Debug, Clone)]
+#[derive(Component, Clone)]
 #[non_exhaustive]
 pub struct Optimizer {
-    /// Its settings.
+    /// The optimizer's section of the config.
     pub settings: config::Optimizer,
-    /// The trained parameters in f32. Where the model holds just the same, these are its own.
+    /// The trained parameters in f32. Where the model holds just the same, these are the model's own resources.
     pub master_weights: PerShard,
-    /// AdamW's two moments, or SGD's momentum if it has any.
+    /// The state that the update rules keep, such as AdamW's two moments. It is empty if they keep none.
     pub moments: PerShard,
     /// One scalar: how many updates have been applied.
-    clock: Entity,
+    update_count: Entity,
+    segments: BTreeMap<Shard, Vec<Arc<Segment>>>,
+}
+
+impl fmt::Debug for Optimizer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.debug_struct("Optimizer").field("settings", &self.settings).finish_non_exhaustive()
+    }
 }
 
 /// The output of an update.
@@ -40,7 +64,7 @@ pub struct Optimizer {
 pub struct UpdateOutcome {
     /// The norm of the gradient, before clipping.
     pub grad_norm: f64,
-    /// False if that was not finite. Then weights, moments and the count of updates are all as they were.
+    /// False if the norm was not finite. Then weights, state and the count of updates are all as they were.
     pub applied: bool,
 }
 
@@ -50,69 +74,69 @@ impl Optimizer {
         commands: &mut Commands,
         owner: Entity,
         model: &Model,
-        origin: &Arc<WeightSource>,
-        settings: config::Optimizer,
+        weight_source: &Arc<WeightSource>,
+        resolved: &ResolvedOptimizer,
     ) -> (Self, Vec<Stage>) {
-        let (network, process_group) = (&model.network, &model.mesh.shards);
-        let count = moment_names(&settings).len();
-        let moments = PerShard::spawn_sliced(
-            commands,
-            owner,
-            network,
-            (ResourceKind::OPTIMIZER_STATE, count as u64),
-            process_group,
-        );
-        let clock = commands
-            .spawn((Name::new("update count"), Footprint::new(ResourceKind::OPTIMIZER_STATE, 0), ShardOf(owner)))
-            .id();
-        let own_elements = |shard| process_group.share(network.trained_layout(shard).elements).count() as i64;
-        let mut stages: Vec<_> =
-            moments.iter().map(|(shard, resource)| zeros(resource, own_elements(shard), count)).collect();
-        stages.push(Stage::new(StartClock(clock)).needs(Access::Create, [clock]));
+        let network = &model.network;
+        let slice_holders = &model.mesh.shards;
+        let shards = network.architecture.shards();
+        let segments = BTreeMap::from_iter(shards.map(|shard| (shard, segment::segments(resolved, model, shard))));
 
+        let has_state = segments.values().flatten().any(|segment| !segment.assignment.state.is_empty());
+        let state_size = (ResourceKind::OPTIMIZER_STATE, u64::from(has_state));
+        let moments = PerShard::spawn_sliced(commands, owner, network, state_size, slice_holders);
+        let mut stages = Vec::new();
+        for (shard, resource) in moments.iter() {
+            // Groups may keep more state for some parameters than for others, so the size follows from the segments.
+            let lengths = Vec::from_iter(segments[&shard].iter().flat_map(|segment| segment.state_lengths()));
+            let bytes = lengths.iter().sum::<i64>() as u64 * F32_BYTES;
+            commands.entity(resource).insert(Footprint::new(ResourceKind::OPTIMIZER_STATE, bytes));
+            let create = Stage::new(CreateState { resource, lengths });
+            stages.push(create.needs(Access::Create, [resource]).retry(Retry::BeforeWriting));
+        }
+
+        let no_bytes = Footprint::new(ResourceKind::OPTIMIZER_STATE, 0);
+        let update_count = commands.spawn((Name::new("update count"), no_bytes, ShardOf(owner))).id();
+        stages.push(Stage::new(StartUpdateCount(update_count)).needs(Access::Create, [update_count]));
+
+        let is_rounded = network.kind != Kind::Float && model.adapters.is_none();
+        let is_sliced_otherwise = model.trained_group().size() != slice_holders.size();
         let mut master_weights = model.trained().clone();
-        if (network.kind != Kind::Float && model.adapters.is_none())
-            || model.trained_group().size() != process_group.size()
-        {
-            master_weights =
-                PerShard::spawn_sliced(commands, owner, network, (ResourceKind::MASTER_WEIGHTS, 1), process_group);
+        if is_rounded || is_sliced_otherwise {
+            let size = (ResourceKind::MASTER_WEIGHTS, 1);
+            master_weights = PerShard::spawn_sliced(commands, owner, network, size, slice_holders);
             stages.extend(master_weights.iter().map(|(shard, buffer)| {
                 let layout = network.trained_layout(shard);
-                origin.load_slice(layout, process_group.share(layout.elements), buffer, Kind::Float)
+                weight_source.load_slice(layout, slice_holders.share(layout.elements), buffer, Kind::Float)
             }));
         }
-        (Self { settings, master_weights, moments, clock }, stages)
+        (Self { settings: resolved.settings.clone(), master_weights, moments, update_count, segments }, stages)
     }
 
     /// Puts `model`'s trained parameters and this state into checkpoints, in the folder `name`.
     pub fn save_as(&self, commands: &mut Commands, model: &Model, name: &str) {
-        let [weights_file, own_file] =
-            [model.network.trained_file(), OPTIMIZER_FILE].map(|file| format!("{name}/{file}"));
+        let weights_file = format!("{name}/{}", model.network.trained_file());
+        let state_file = format!("{name}/{OPTIMIZER_FILE}");
         for (shard, master) in self.master_weights.iter() {
             let layout = model.network.trained_layout(shard);
-            let sliced = |mut saved: Saved, process_group: &ProcessGroup| {
-                let mut portions = Vec::from_iter(layout.portions(&process_group.share(layout.elements)));
-                for (portion, parameter) in portions.iter_mut().zip(&layout.parameters) {
-                    portion.is_replica =
-                        model.network.process_group.index() > 0 && parameter.shape == parameter.whole_shape();
+            let sliced_among = |slice_holders: &ProcessGroup| {
+                let mut saved = Saved::new(&weights_file, layout.tensors());
+                if !model.mesh.writers.is_alone() {
+                    saved.portions = Some(segment::portions(model, shard, slice_holders.share(layout.elements)));
                 }
-                let portions = portions.into_iter().cycle().take(saved.tensors.len());
-                saved.portions = (!model.mesh.writers.is_alone()).then(|| portions.collect());
                 saved
             };
-            let saved = Saved::new(&weights_file, layout.tensors());
-            commands.entity(model.trained().get(shard)).insert(sliced(saved.clone(), &model.trained_group()).as_copy());
-            commands.entity(master).insert(sliced(saved, &model.mesh.shards));
-            let moment = |moment| layout.tensors().map(move |(name, shape)| (format!("{name}.{moment}"), shape));
-            if let Some(moments) = self.moments.find(shard) {
-                let saved = Saved::new(&own_file, moment_names(&self.settings).iter().flat_map(moment));
-                commands.entity(moments).insert(sliced(saved, &model.mesh.shards));
-            }
+            // Where the two are one resource, the second insertion replaces the first.
+            commands.entity(model.trained().get(shard)).insert(sliced_among(&model.trained_group()).as_copy());
+            commands.entity(master).insert(sliced_among(&model.mesh.shards));
         }
-        commands.entity(self.clock).insert(Saved::new(own_file, []).with_scalars(&["updates"]));
+        for (shard, state) in self.moments.iter() {
+            commands.entity(state).insert(segment::saved_state(&self.segments[&shard], model, &state_file));
+        }
+        commands.entity(self.update_count).insert(Saved::new(state_file, []).with_scalars(&["updates"]));
     }
 
-    /// The shards that only the optimizer needs: its moments, and its master weights unless they are `model`'s own.
+    /// The shards that only the optimizer needs: its state, and its master weights unless they are `model`'s own.
     pub fn own_state(&self, model: &Model) -> impl Iterator<Item = Entity> {
         let separate = (&self.master_weights != model.trained()).then_some(&self.master_weights);
         separate.into_iter().chain([&self.moments]).flat_map(PerShard::entities)
@@ -122,24 +146,20 @@ impl Optimizer {
     pub fn with_whole(
         &self,
         commands: &mut Commands,
-        Model { network, mesh, .. }: &Model,
+        model: &Model,
         make: impl FnOnce(&PerShard) -> Vec<Stage>,
     ) -> Vec<Stage> {
-        let (size, layout) =
-            ((ResourceKind::MASTER_WEIGHTS, size_of::<f32>() as u64), |shard| network.trained_layout(shard));
-        let (own, whole_buffers) = self.master_weights.whole_buffers(
-            commands,
-            size,
-            |shard| layout(shard).elements,
-            &mesh.shards,
-            WholeBuffer::gathered,
-        );
-        let (whole, joins) = own.joined(commands, size, layout, &network.process_group);
+        let size = (ResourceKind::MASTER_WEIGHTS, F32_BYTES);
+        let layout = |shard| model.network.trained_layout(shard);
+        let elements = |shard| layout(shard).elements;
+        let (own, gathers) =
+            self.master_weights.whole_buffers(commands, size, elements, &model.mesh.shards, WholeBuffer::gathered);
+        let (whole, joins) = own.joined(commands, size, layout, &model.network.process_group);
         let stages = insert_collectives(commands, make(&whole), joins);
-        insert_collectives(commands, stages, whole_buffers)
+        insert_collectives(commands, stages, gathers)
     }
 
-    /// The stages of one update. The last outputs an [`UpdateOutcome`].
+    /// The stages of one update, which output an [`UpdateOutcome`].
     pub fn update_stages(
         &self,
         commands: &mut Commands,
@@ -147,138 +167,72 @@ impl Optimizer {
         Gradients(gradients): &Gradients,
         rates: Rates,
     ) -> Vec<Stage> {
-        let norm = commands
-            .spawn((Name::new("gradient norm"), Footprint::new(ResourceKind::GRADIENTS, size_of::<f64>() as u64)))
-            .id();
-        let process_group = &model.mesh.shards;
-        let elements = |shard| process_group.share(model.network.trained_layout(shard).elements).count() as u64;
-        let mut stages = gradient_norm::stages(model, gradients, norm, self.clock);
-        stages.extend(gradients.iter().map(|(shard, gradient)| {
-            let (master, moments) = (self.master_weights.get(shard), self.moments.find(shard));
-            let rounded = Some(model.trained().get(shard)).filter(|&weights| weights != master);
-            Stage::new(UpdateShard {
-                settings: self.settings.clone(),
-                rates,
-                norm,
-                clock: self.clock,
-                gradient,
-                master,
-                moments,
-                rounded,
-                process_group: if model.trained_group().is_alone() {
-                    process_group.clone()
-                } else {
-                    ProcessGroup::default()
-                },
-            })
-            .needs(Access::Read, [norm, self.clock])
-            .needs(Access::Write, [master].into_iter().chain(moments).chain(rounded))
-            .needs(Access::Consume, [gradient])
-            .costs(12 * elements(shard), 0)
-            .retry(Retry::BeforeWriting)
-        }));
-        stages.push(Stage::new(ReportUpdate(norm)).needs(Access::Consume, [norm]));
+        let norm_size = Footprint::new(ResourceKind::GRADIENTS, size_of::<f64>() as u64);
+        let norm = commands.spawn((Name::new("gradient norm"), norm_size)).id();
+        let mut stages = gradient_norm::stages(model, gradients, norm, self.update_count);
+        for (shard, gradient) in gradients.iter() {
+            let segments = &self.segments[&shard];
+            for (index, segment) in segments.iter().enumerate() {
+                let is_last = index + 1 == segments.len();
+                let update = UpdateSegment {
+                    segment: segment.clone(),
+                    is_last,
+                    rates,
+                    max_norm: self.settings.clip_grad_norm,
+                    norm,
+                    update_count: self.update_count,
+                    gradient,
+                    master_weights: self.master_weights.get(shard),
+                    state: self.moments.find(shard),
+                    copy: self.weight_copy(model, shard).filter(|_| is_last),
+                };
+                stages.push(update.into_stage());
+            }
+        }
+        let report = Stage::new(ReportUpdate(norm)).needs(Access::Consume, [norm]);
+        stages.push(report.simulated_output(|| UpdateOutcome { grad_norm: 0.0, applied: true }));
 
         // Where every rank keeps all the weights, a shard's new values are gathered while the next shard is updated.
-        let keeps_all = model.trained_group().is_alone() && !process_group.is_alone();
-        let share = |(shard, _)| {
-            WholeBuffer::updated(
-                model.trained().get(shard),
-                model.network.trained_layout(shard).elements,
-                process_group,
-            )
-        };
-        let whole_buffers = if keeps_all { gradients.iter().map(share).collect() } else { Vec::new() };
-        insert_collectives(commands, stages, whole_buffers)
+        let mut gathers = Vec::new();
+        if model.trained_group().is_alone() && !model.mesh.shards.is_alone() {
+            for (shard, _) in gradients.iter() {
+                let elements = model.network.trained_layout(shard).elements;
+                gathers.push(WholeBuffer::updated(model.trained().get(shard), elements, &model.mesh.shards));
+            }
+        }
+        insert_collectives(commands, stages, gathers)
+    }
+
+    /// The weights that `model` computes with, unless they are the master weights themselves.
+    fn weight_copy(&self, model: &Model, shard: Shard) -> Option<WeightCopy> {
+        let weights = model.trained().get(shard);
+        let holds_every_slice = model.trained_group().is_alone();
+        let slice_holders = if holds_every_slice { model.mesh.shards.clone() } else { ProcessGroup::default() };
+        (weights != self.master_weights.get(shard)).then_some(WeightCopy { weights, slice_holders })
     }
 }
 
-/// As PyTorch names them.
-fn moment_names(settings: &config::Optimizer) -> &'static [&'static str] {
-    match settings.kind {
-        OptimizerKind::Sgd if settings.momentum == 0.0 => &[],
-        OptimizerKind::Sgd => &["momentum_buffer"],
-        _ => &["exp_avg", "exp_avg_sq"],
-    }
-}
-
-/// The stage that creates `resource` as `count` f32 tensors of zeros.
-pub(crate) fn zeros(resource: Entity, elements: i64, count: usize) -> Stage {
-    Stage::new(CreateZeros { resource, elements, count }).needs(Access::Create, [resource]).retry(Retry::BeforeWriting)
-}
-
-struct CreateZeros {
+struct CreateState {
     resource: Entity,
-    elements: i64,
-    count: usize,
+    lengths: Vec<i64>,
 }
 
-struct StartClock(Entity);
-
-struct UpdateShard {
-    settings: config::Optimizer,
-    rates: Rates,
-    norm: Entity,
-    clock: Entity,
-    gradient: Entity,
-    master: Entity,
-    moments: Option<Entity>,
-    /// The model's weights, if they are a copy of the master weights: in a lower precision, or of every rank's slice.
-    rounded: Option<Entity>,
-    /// The ranks whose slices make up that copy.
-    process_group: ProcessGroup,
-}
+struct StartUpdateCount(Entity);
 
 struct ReportUpdate(Entity);
 
 pub(crate) fn register_kernels(app: &mut App) {
-    app.register_kernel(create_zeros)
-        .register_kernel(|&StartClock(clock), context| context.create(clock, Contents::of_scalars([0.0])))
-        .register_kernel(update_shard)
+    gradient_norm::register_kernels(app);
+    app.register_kernel(create_state)
+        .register_kernel(|&StartUpdateCount(count), context| context.create(count, Contents::of_scalars([0.0])))
+        .register_kernel(UpdateSegment::run)
         .register_kernel(report_update);
 }
 
-fn create_zeros(stage: &CreateZeros, context: &mut StageContext<'_>) -> Result<()> {
-    // Moments are not used until the first update, so the first token need not wait for their pages.
-    let zeros = |_| match stage.count {
-        1 => Tensor::zeros(stage.elements, (Kind::Float, context.device())),
-        _ => untouched_zeros(stage.elements, context.device()),
-    };
-    let buffers = Vec::from_iter((0..stage.count).map(zeros));
-    context.create(stage.resource, buffers)
-}
-
-fn update_shard(stage: &UpdateShard, context: &mut StageContext<'_>) -> Result<()> {
-    let (norm, number) = (context.read(stage.norm)?.scalars[0], context.read(stage.clock)?.scalars[0]);
-    if !norm.is_finite() {
-        return Ok(());
-    }
-    let (config::Optimizer { kind, betas, eps, momentum, clip_grad_norm, .. }, Rates { lr, weight_decay, .. }) =
-        (&stage.settings, stage.rates);
-    let gradient_scale = if *clip_grad_norm > 0.0 { (clip_grad_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
-    // All memory is allocated before anything is written, so an update that runs out can be repeated.
-    let adamw = AdamW { lr, betas: *betas, eps: *eps, weight_decay, number, gradient_scale };
-    let adamw = (*kind == OptimizerKind::AdamW).then(|| adamw.prepare(context.device()));
-    let (mut master, mut gradient) = (context.tensor_mut(stage.master)?, context.tensor_mut(stage.gradient)?);
-    if let (Some(adamw), Some(moments)) = (adamw, stage.moments) {
-        adamw.apply(&mut master, &gradient, &mut context.write(moments)?.views()?);
-    } else {
-        // The gradient is consumed, so it serves as scratch.
-        gradient *= gradient_scale;
-        if let Some(mut velocity) = stage.moments.map(|resource| context.tensor_mut(resource)).transpose()? {
-            velocity *= *momentum;
-            velocity += &gradient;
-            gradient.copy_(&velocity);
-        }
-        gradient *= lr;
-        master *= 1.0 - lr * weight_decay;
-        master -= gradient;
-    }
-    if let Some(rounded) = stage.rounded {
-        let weights = context.tensor_mut(rounded)?;
-        stage.process_group.part(&weights).copy_(&master);
-    }
-    Ok(())
+fn create_state(stage: &CreateState, context: &mut StageContext<'_>) -> Result<()> {
+    // State is not used until the first update, so the first token need not wait for its pages.
+    let tensors: Vec<Tensor> = stage.lengths.iter().map(|&length| untouched_zeros(length, context.device())).collect();
+    context.create(stage.resource, tensors)
 }
 
 fn report_update(&ReportUpdate(norm): &ReportUpdate, context: &mut StageContext<'_>) -> Result<()> {
