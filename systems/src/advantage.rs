@@ -34,10 +34,11 @@ struct AdaptedCoefficient(Option<f64>);
 #[derive(Component)]
 struct NextCoefficient(f64);
 
-pub(crate) struct ComputeAdvantages {
+#[derive(Clone)]
+struct ComputeAdvantages {
     experience: Experience,
-    pub samples: Samples,
-    pub scored: Scored,
+    samples: Samples,
+    scored: Scored,
     coefficient: Option<f64>,
 }
 
@@ -63,13 +64,11 @@ fn request_advantages(
         settings.objective.kl_penalty.as_ref().is_some_and(|kl| kl.coefficient().target_and_horizon.is_some());
     adapted.0 = moved.iter().map(|next| next.0).next().or(adapted.0).filter(|_| is_adaptive);
     for (batch, &experience, samples, scored, &step) in &batches {
-        let stage = Stage::new(ComputeAdvantages {
-            experience,
-            samples: samples.clone(),
-            scored: scored.clone(),
-            coefficient: adapted.0,
-        });
-        commands.spawn((Job::new(experience.phase("advantage"), *host, [stage]).about(batch), step));
+        let payload =
+            ComputeAdvantages { experience, samples: samples.clone(), scored: scored.clone(), coefficient: adapted.0 };
+        let plugin = settings.clone();
+        let stage = Stage::new(payload.clone()).simulated_output(move || plugin.nonzero_advantages(&payload));
+        commands.spawn((experience.label(Job::new("advantage", *host, [stage])).about(batch), step));
     }
 }
 
@@ -137,7 +136,17 @@ impl AdvantagePlugin {
         Ok(())
     }
 
-    pub(crate) fn with_columns(&self, mut sample: Sample, Scored(columns): &Scored) -> Sample {
+    /// A plan's advantages. None is 0, so every sample is trained on, which takes the most memory.
+    fn nonzero_advantages(&self, batch: &ComputeAdvantages) -> Advantaged {
+        let with_advantages = |sample: &Sample| {
+            let mut sample = self.with_columns(sample.clone(), &batch.scored);
+            sample.set_score(1.0);
+            sample
+        };
+        Advantaged(batch.samples.all().iter().map(with_advantages).collect())
+    }
+
+    fn with_columns(&self, mut sample: Sample, Scored(columns): &Scored) -> Sample {
         let tokens = sample.offset..sample.offset + sample.response.len();
         for (&need, values) in columns.iter() {
             if let Some(column) = sample.scored_column(need) {

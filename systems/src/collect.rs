@@ -6,8 +6,8 @@ use bevy_ecs::prelude::{Entity, IntoScheduleConfigs, IntoSystem, QueryState, Wor
 use tidepool_device::{Backend, Interrupted, Report, StageOutcome};
 use tidepool_torch::OutOfMemory;
 use tidepool_world::{
-    Access, CleanCopy, InFlight, Job, Metrics, Movement, PartOf, Progress, Residency, StageEnded, TickSystems,
-    Transfer, TransferEnded, record_failure,
+    Access, CleanCopy, InFlight, Job, Metrics, Movement, PartOf, Progress, Residency, Simulated, StageEnded,
+    TickSystems, Transfer, TransferEnded, record_failure,
 };
 
 use crate::ranks::{PartialJob, PartialMetrics};
@@ -64,9 +64,13 @@ fn finish_transfer(world: &mut World, device: Entity, transfer: Transfer) {
 }
 
 fn finish_stage(world: &mut World, entity: Entity, mut outcome: StageOutcome) -> Result<()> {
+    let is_simulated = world.contains_resource::<Simulated>();
     let mut owner = world.get_entity_mut(entity).ok().context("a job was despawned while it ran")?;
     let (job, mut progress) = owner.get_components_mut::<(&Job, &mut Progress)>()?;
-    let (needs, &Job { phase, device, subject, .. }) = (job.stages[progress.finished].needs.clone(), job);
+    let &Job { phase, device, subject, .. } = job;
+    let stage = &job.stages[progress.finished];
+    let needs = stage.needs.clone();
+    let simulated_output = stage.simulated_output.clone().filter(|_| is_simulated);
     progress.finished += 1;
     let is_first = progress.dropped + progress.finished == 1;
     let is_last = progress.finished == job.stages.len();
@@ -105,6 +109,9 @@ fn finish_stage(world: &mut World, entity: Entity, mut outcome: StageOutcome) ->
     world.trigger(ended);
     if let Some(mut subject) = subject.and_then(|subject| world.get_entity_mut(subject).ok()) {
         outcome.deliver(&mut subject);
+        if let Some(output) = simulated_output {
+            output.deliver(&mut subject);
+        }
     }
     if let Some(mut job_metrics) = finished_metrics {
         let is_partial = world.get::<PartialJob>(entity).is_some();

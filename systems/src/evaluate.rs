@@ -51,7 +51,9 @@ fn start_evaluation(
     // A resumed step has its evaluation already, unless the run was stopped during it.
     let is_evaluated = metrics.iter().any(|(key, _)| key.starts_with("eval/"));
     if !is_evaluated && settings.is_due(current) {
-        let batch = commands.spawn((Experience::new(number, Usage::Evaluation), PartOf(step))).id();
-        commands.spawn((Job::new("eval", *host, [Stage::new(TakeHeldOutPrompts)]).about(batch), PartOf(step)));
+        let experience = Experience::new(number, Usage::Evaluation);
+        let batch = commands.spawn((experience, PartOf(step))).id();
+        let job = Job::new("prompts", *host, [Stage::new(TakeHeldOutPrompts)]).about(batch);
+        commands.spawn((experience.label(job), PartOf(step)));
     }
 }

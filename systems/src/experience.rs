@@ -26,15 +26,17 @@ use std::sync::Arc;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use serde::{Deserialize, Serialize};
-use tidepool_algorithm::{Sample, Totals};
+use tidepool_algorithm::{Need, Sample, Totals};
 use tidepool_data::{EncodedPrompt, Score, Transcript};
 pub use tidepool_rollout::Completions;
 use tidepool_rollout::{Completion, FinishReason};
 pub use tidepool_train::Scored;
 use tidepool_train::{Share, SimulationScale};
-use tidepool_world::AdvanceSystems;
+use tidepool_world::{AdvanceSystems, Cadence, Job};
 
 pub use crate::episode::{Episode, Episodes, Turn};
+
+const EVALUATION_PHASE: &str = "eval";
 
 /// A batch and all that is derived from it.
 #[derive(Component, Debug, Clone, Copy)]
@@ -71,9 +73,18 @@ impl Experience {
         Self { step, usage, first_group: 0, is_ahead: false }
     }
 
-    /// The phase under which the batch's work is timed. All of an evaluation counts as one.
+    /// Has `job` count as evaluation if the batch is held out. All of an evaluation is timed as one phase, `eval`.
+    pub fn label(&self, mut job: Job) -> Job {
+        if self.usage == Usage::Evaluation {
+            job.phase = EVALUATION_PHASE;
+            job.cadence = Cadence::Evaluation;
+        }
+        job
+    }
+
+    /// The phase under which the batch's work is timed, where training would time it under `in_training`.
     pub fn phase(&self, in_training: &'static str) -> &'static str {
-        if self.usage == Usage::Evaluation { "eval" } else { in_training }
+        if self.usage == Usage::Evaluation { EVALUATION_PHASE } else { in_training }
     }
 }
 
@@ -168,9 +179,17 @@ impl Samples {
         Self { all: all.into(), num_targets }
     }
 
-    /// The sequences.
+    /// The samples of every group, in order.
     pub fn all(&self) -> &[Sample] {
         &self.all
+    }
+
+    /// For each sample, its response tokens' values in one `column` of `scored`.
+    ///
+    /// `None` if `scored` lacks that column, or is not the result for these samples.
+    pub fn scores<'a>(&self, scored: &'a Scored, column: Need) -> Option<Vec<&'a [f32]>> {
+        let values = scored.0.get(&column).filter(|values| values.len() == self.num_targets)?;
+        Some(self.all.iter().map(|sample| &values[sample.offset..][..sample.response.len()]).collect())
     }
 }
 

@@ -6,7 +6,7 @@ use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_model::{Export, Model, idle};
 use tidepool_train::Optimizer;
-use tidepool_world::{Access, AdvanceSystems, Failure, Job, Metrics, PartOf, Step, WeightVersion, Whole};
+use tidepool_world::{Access, AdvanceSystems, Cadence, Failure, Job, Metrics, PartOf, Step, WeightVersion, Whole};
 
 use crate::Policy;
 
@@ -43,5 +43,5 @@ fn export_policy(
         0 => settings.export.stages(model.network.whole(), whole),
         _ => whole.entities().map(|shard| idle().needs(Access::Read, [shard])).collect(),
     });
-    commands.spawn((Job::new("export", model.device, stages), PartOf(step)));
+    commands.spawn((Job::new("export", model.device, stages).cadence(Cadence::Once), PartOf(step)));
 }

@@ -32,6 +32,7 @@ mod reward;
 mod rollout;
 mod rollout_log;
 mod score;
+mod scoring;
 mod setup;
 pub mod setup_timing;
 mod sinks;
@@ -65,7 +66,8 @@ pub use ranks::RanksPlugin;
 pub use reward::{ENVIRONMENT, RewardModelInput, RewardPlugin};
 pub use rollout::{EpisodeRunner, RolloutPlugin};
 pub use rollout_log::{RolloutLogPlugin, Rollouts, ScoredRound};
-pub use score::{ScorePlugin, Scorer};
+pub use score::ScorePlugin;
+pub use scoring::{ScoreRequest, Scorer, Scoring};
 pub use setup::SetupTimingPlugin;
 pub use sinks::{
     AddSink, ConsolePlugin, MetricSink, MetricsLogPlugin, RunCard, ShownCompletion, SinksPlugin, StepRecord,

@@ -4,10 +4,9 @@ use std::marker::PhantomData;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_config as config;
 use tidepool_model::{Blueprint, Model};
-use tidepool_train::Optimizer;
-use tidepool_world::{AdvanceSystems, Device, Host, Job, PartOf, Step};
+use tidepool_train::{Optimizer, ResolvedOptimizer};
+use tidepool_world::{AdvanceSystems, Cadence, Device, Host, Job, PartOf, Step};
 
 use crate::{Scorer, TrainingSettings};
 
@@ -55,7 +54,7 @@ pub struct ModelPlugin<R: Role> {
     /// What it can tell about samples.
     pub scorer: Scorer,
     /// How it is trained, if it is.
-    pub training: Option<(config::Optimizer, TrainingSettings)>,
+    pub training: Option<(ResolvedOptimizer, TrainingSettings)>,
     /// Its marker.
     pub role: PhantomData<R>,
 }
@@ -85,12 +84,13 @@ fn load_model<R: Role>(
     let owner = commands.spawn((Name::new(R::NAME), R::default(), settings.scorer.clone())).id();
     let lender = policy.filter(|_| settings.shares_weights).map(Single::into_inner);
     let (model, mut stages) = Model::spawn(&mut commands, owner, &settings.blueprint, *device, lender);
-    if let Some((rule, trainee)) = settings.training.clone() {
-        let (optimizer, creations) = Optimizer::spawn(&mut commands, owner, &model, &settings.blueprint.origin, rule);
+    if let Some((resolved, trainee)) = settings.training.clone() {
+        let (optimizer, creations) =
+            Optimizer::spawn(&mut commands, owner, &model, &settings.blueprint.origin, &resolved);
         optimizer.save_as(&mut commands, &model, R::NAME);
         stages.extend(creations);
         commands.entity(owner).insert((optimizer, trainee));
     }
-    commands.spawn((Job::new(R::LOAD_PHASE, *device, stages), PartOf(step)));
+    commands.spawn((Job::new(R::LOAD_PHASE, *device, stages).cadence(Cadence::Once), PartOf(step)));
     commands.entity(owner).insert(model);
 }

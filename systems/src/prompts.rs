@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 use tidepool_config::input_error;
 use tidepool_data::{PromptStream, Taken};
 use tidepool_device::RegisterKernel;
-use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage, Stop};
+use tidepool_world::{AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop};
 
 use crate::SaveResource;
 use crate::experience::{Experience, PromptRequest, Prompts, Usage};
@@ -82,7 +82,9 @@ fn read_streams(
     for (batch, &Experience { usage, .. }, &PromptRequest(count), &step) in &requests {
         let position = if usage == Usage::Expert { expert.0 } else { training.0 };
         commands.spawn((
-            Job::new("prompts", *host, [Stage::new(TakePrompts { usage, position, count })]).about(batch),
+            Job::new("prompts", *host, [Stage::new(TakePrompts { usage, position, count })])
+                .cadence(Cadence::EveryRound)
+                .about(batch),
             step,
         ));
     }

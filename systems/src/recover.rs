@@ -12,7 +12,7 @@ use anyhow::{Result, bail};
 use bevy_ecs::prelude::{Component, Entity, World};
 use tidepool_config::ByteSize;
 use tidepool_device::Shortage;
-use tidepool_world::{Budget, Job, Metrics, OWN_RANK_LOG, PartOf, Progress};
+use tidepool_world::{Budget, Job, Metrics, OWN_RANK_LOG, PartOf, Progress, Redo, Saved};
 
 use crate::experience::{Advantaged, Experience, Prompts, Samples, Updates};
 use crate::placement::ConfiguredBudget;
@@ -117,13 +117,16 @@ fn batch_of(world: &World, job: Entity) -> Option<Entity> {
     world.get::<Experience>(batch).map(|_| batch)
 }
 
+/// The batch of the job that has `failed`, if that batch may be redone.
 fn batch_to_retry(world: &World, failed: Entity) -> Option<Entity> {
-    let (job, batch) = (world.get::<Job>(failed)?, batch_of(world, failed)?);
-    let is_past_an_update =
-        job.phase.ends_with("update") || world.get::<ModelUpdate>(job.subject?).is_some_and(|update| update.index > 0);
+    let job = world.get::<Job>(failed)?;
+    let batch = batch_of(world, failed)?;
+    let mut needs = job.stages.iter().flat_map(|stage| &stage.needs);
+    let changes_saved_state = needs.any(|need| need.access.changes() && world.get::<Saved>(need.resource).is_some());
     let has_retries_left = world.get::<Retries>(batch).is_none_or(|retries| retries.0 < MOST_RETRIES);
     // Other ranks would be left in a collective.
-    (!is_past_an_update && has_retries_left && !world.contains_resource::<Peers>()).then_some(batch)
+    let is_only_rank = !world.contains_resource::<Peers>();
+    (job.redo == Redo::WithBatch && !changes_saved_state && has_retries_left && is_only_rank).then_some(batch)
 }
 
 /// Halves the shapes of the batch's phase, and has that phase start again. Returns what they now are.

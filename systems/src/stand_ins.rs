@@ -1,21 +1,16 @@
 //! Supplies, on a simulated pool, what kernels would have output. Each stand-in is the case that takes the most memory.
 
-use std::sync::Arc;
-
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_algorithm::Sample;
 use tidepool_data::Score;
 use tidepool_rollout::{Completion, FinishReason};
-use tidepool_train::{FetchColumns, ScoreColumns, SimulationScale, UpdateOutcome};
+use tidepool_train::SimulationScale;
 use tidepool_world::{AdvanceSystems, Job, PartOf, Step, Waker, Whole};
 
-use crate::advantage::ComputeAdvantages;
-use crate::experience::{
-    Advantaged, Completions, Experience, PromptRequest, Prompts, Rewarded, Samples, Scored, ScoredCompletion, Usage,
-};
+use crate::RolloutPlugin;
+use crate::experience::{Completions, Experience, PromptRequest, Prompts, Rewarded, Samples, ScoredCompletion, Usage};
 use crate::score::ToJudge;
-use crate::{AdvantagePlugin, ModelUpdate, RolloutPlugin};
 
 /// Takes the place of the plugins for prompts, rewards and evaluation.
 #[derive(Resource, Debug, Clone)]
@@ -96,52 +91,31 @@ fn start_evaluation(
     }
 }
 
+/// A round has at most two jobs in a plan: one that generates, and then one of the reward model.
 fn supply_outputs(
     ended: On<Remove<Job>>,
     mut commands: Commands,
     jobs: Query<&Job>,
     rounds: Query<(&Experience, &Prompts, &SimulationScale, Option<&Completions>)>,
-    batches: Query<(&Samples, &ScoreColumns)>,
-    updates: Query<(), With<ModelUpdate>>,
-    (settings, rollout, advantage): (Res<StandInsPlugin>, Res<RolloutPlugin>, Res<AdvantagePlugin>),
+    settings: Res<StandInsPlugin>,
+    rollout: Res<RolloutPlugin>,
 ) {
-    let Ok(Job { phase, subject: Some(subject), stages, .. }) = jobs.get(ended.entity) else { return };
-    let Some(last) = stages.last().map(|stage| stage.payload.value()) else { return };
-    let mut output = commands.entity(*subject);
-    match (rounds.get(*subject), batches.get(*subject)) {
-        (Ok((experience, Prompts(prompts), scale, None)), _) => {
-            let completions = longest_completions(experience.usage, prompts.len(), &settings, &rollout);
-            match settings.judged_tokens {
-                // A rank judges only the groups that it has generated.
-                Some(tokens) => output.insert((
-                    longest_judged(&completions, tokens),
-                    scale.divided(settings.num_generators),
-                    completions,
-                )),
-                None => output.insert((distinct_rewards(&completions), completions)),
-            };
-        }
-        (Ok((.., Some(completions))), _) => {
-            output.insert(distinct_rewards(completions));
-        }
-        (_, Ok((samples, ScoreColumns(columns)))) if last.is::<FetchColumns>() => {
-            let zeros = columns.keys().map(|&need| (need, vec![0.0; samples.num_targets]));
-            output.insert(Scored(Arc::new(zeros.collect())));
-        }
-        _ if updates.contains(*subject) && phase.ends_with("update") => {
-            output.insert(UpdateOutcome { grad_norm: 0.0, applied: true });
-        }
-        _ => {
-            if let Some(ComputeAdvantages { samples, scored, .. }) = last.downcast_ref() {
-                let with_advantages = |sample: &Sample| {
-                    let mut sample = advantage.with_columns(sample.clone(), scored);
-                    sample.set_score(1.0);
-                    sample
-                };
-                output.insert(Advantaged(samples.all().iter().map(with_advantages).collect()));
-            }
-        }
+    let Ok(&Job { subject: Some(subject), .. }) = jobs.get(ended.entity) else { return };
+    let Ok((experience, Prompts(prompts), scale, completions)) = rounds.get(subject) else { return };
+    let mut round = commands.entity(subject);
+    if let Some(completions) = completions {
+        round.insert(distinct_rewards(completions));
+        return;
     }
+    let completions = longest_completions(experience.usage, prompts.len(), &settings, &rollout);
+    match settings.judged_tokens {
+        Some(tokens) => {
+            // A rank's reward model scores only the groups that the rank has generated.
+            let own_scale = scale.divided(settings.num_generators);
+            round.insert((longest_judged(&completions, tokens), own_scale, completions))
+        }
+        None => round.insert((distinct_rewards(&completions), completions)),
+    };
 }
 
 /// Every completion runs to the limit, and differs from the others from its first token.

@@ -7,7 +7,7 @@ use bevy_ecs::prelude::*;
 use tidepool_algorithm::{Loss, Need, Rates, Sample, Totals};
 use tidepool_model::Model;
 use tidepool_train::{Criterion, Gradients, LossInputs, Optimizer, Pass, ScoreColumns, Share, SimulationScale};
-use tidepool_world::{AdvanceSystems, Job, PartOf, Stage};
+use tidepool_world::{AdvanceSystems, Job, PartOf, Redo, Stage};
 
 use crate::experience::{Advantaged, Experience, Samples, UpdateBatch, Updates, Usage};
 use crate::ranks::PartialJob;
@@ -125,10 +125,8 @@ impl Batch<'_> {
             }
             stages.extend(column.share(&model.mesh.replicas).filter(|_| !is_old));
             self.unfinished = is_old.then(|| column.clone());
-            commands.spawn((
-                Job::new(self.experience.phase(scorer.phase), model.device, stages).about(self.entity),
-                self.step,
-            ));
+            let job = Job::new(scorer.phase, model.device, stages).about(self.entity);
+            commands.spawn((self.experience.label(job), self.step));
             self.columns.0.extend(column.0);
         }
     }
@@ -167,8 +165,8 @@ impl Batch<'_> {
             let inputs = self.inputs(trainee.criterion.clone(), update.totals, number, updates.len());
             if inputs.is_held_out {
                 let stages = evaluating(commands, model, trainee, &update.share, inputs);
-                let job = Job::new("eval", model.device, stages).about(self.entity);
-                self.spawn_measuring(commands, model, job);
+                let job = Job::new(train_phase, model.device, stages).about(self.entity);
+                self.spawn_measuring(commands, model, self.experience.label(job));
                 continue;
             }
             let (gradients, mut stages) = training(commands, model, trainee, update, inputs);
@@ -177,11 +175,15 @@ impl Batch<'_> {
             let (first, last) = (*trainee.steps.start(), *trainee.steps.end());
             let rates = Rates::after(&optimizer.settings, self.experience.step - first, last + 1 - first);
             let applying = repeated(optimizer.update_stages(commands, model, &gradients, rates), update);
-            let marker = ModelUpdate { model: update.model, batch: self.entity, index: first_index + number, rates };
+            let index = first_index + number;
+            let marker = ModelUpdate { model: update.model, batch: self.entity, index, rates };
             let subject = commands.spawn((marker, gradients, self.step)).id();
-            let job = Job::new(train_phase, model.device, repeated(stages, update));
+            // Once the batch has changed a model, starting it again would apply that update twice.
+            let redo = if index == 0 { Redo::WithBatch } else { Redo::Never };
+            let job = Job::new(train_phase, model.device, repeated(stages, update)).redo(redo);
             self.spawn_measuring(commands, model, job.about(subject));
-            commands.spawn((Job::new(update_phase, model.device, applying).about(subject), self.step));
+            commands
+                .spawn((Job::new(update_phase, model.device, applying).redo(Redo::Never).about(subject), self.step));
         }
     }
 

@@ -20,7 +20,7 @@ use tidepool_checkpoint::replace_file;
 use tidepool_data::{Rewards, Score, Tokenizer};
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::Model;
-use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage, Stop, TickSystems};
+use tidepool_world::{AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop, TickSystems};
 
 use self::failures::Failures;
 pub use self::judge::RewardModelInput;
@@ -138,8 +138,8 @@ fn request_rewards(
             peers: peers.as_deref().cloned(),
         };
         let is_partial = round.needs_judge && round.is_scored_here && peers.is_some();
-        let job = Job::new(experience.phase("reward"), *host, [Stage::new(round)]).about(entity);
-        commands.spawn((job, step)).insert_if(PartialJob, || is_partial);
+        let job = Job::new("reward", *host, [Stage::new(round)]).cadence(Cadence::EveryRound).about(entity);
+        commands.spawn((experience.label(job), step)).insert_if(PartialJob, || is_partial);
     }
 }
 

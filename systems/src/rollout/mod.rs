@@ -16,7 +16,7 @@ use tidepool_rollout::{
     Completer, Completions, Demand, Ended, Engine, EngineLimits, FinishReason, Generation, Request, Sampling,
 };
 use tidepool_train::{SimulationScale, balance};
-use tidepool_world::{Access, AdvanceSystems, Host, Job, Metrics, PartOf, Stage, Stop, WeightVersion};
+use tidepool_world::{Access, AdvanceSystems, Cadence, Host, Job, Metrics, PartOf, Stage, Stop, WeightVersion};
 
 pub use self::episodes::EpisodeRunner;
 use self::served::AskServer;
@@ -148,7 +148,7 @@ fn generate(
                 Some(_) => Stage::new(AskServer { batch, server: server.clone(), stop: stop.clone(), must_end }),
                 None => Stage::new(LeaveToOthers(prompts.0.len())),
             };
-            commands.spawn((Job::new(experience.phase("generate"), *host, [stage]).about(entity), step));
+            commands.spawn((generation_job(experience, *host, vec![stage]).about(entity), step));
             continue;
         }
         if batch.episode_runner.is_some() {
@@ -178,8 +178,12 @@ fn generate(
         // With nothing to do on the device, it need not wait behind the training there.
         let place = if lengths.is_empty() && whole_buffers.is_empty() { *host } else { model.device };
         let stages = insert_collectives(&mut commands, stages, whole_buffers);
-        commands.spawn((Job::new(experience.phase("generate"), place, stages).about(entity), step));
+        commands.spawn((generation_job(experience, place, stages).about(entity), step));
     }
+}
+
+fn generation_job(experience: &Experience, device: Entity, stages: Vec<Stage>) -> Job {
+    experience.label(Job::new("generate", device, stages).cadence(Cadence::EveryRound))
 }
 
 impl Generated {
