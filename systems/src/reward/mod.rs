@@ -24,7 +24,7 @@ use tidepool_world::{AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop, Ti
 
 use self::failures::Failures;
 pub use self::judge::RewardModelInput;
-use self::scoring::{Crew, Scoring};
+use self::scoring::{Crew, RoundScoring};
 use self::share::Verdicts;
 use crate::Policy;
 use crate::experience::{
@@ -61,7 +61,7 @@ pub struct RewardPlugin {
 }
 
 #[derive(Component, Clone)]
-struct InProgress(Arc<Scoring>);
+struct InProgress(Arc<RoundScoring>);
 
 /// Why a round could not be scored.
 #[derive(Component)]
@@ -70,7 +70,7 @@ struct Unscorable(String);
 #[derive(Clone)]
 struct Round {
     experience: Experience,
-    scoring: Arc<Scoring>,
+    scoring: Arc<RoundScoring>,
     completions: Completions,
     episodes: Option<Episodes>,
     judged: Option<Scored>,
@@ -104,7 +104,7 @@ fn listen_for_groups(
     rounds: Query<(Entity, &Experience, &Prompts), Added<Prompts>>,
 ) {
     for (round, experience, prompts) in rounds.iter().filter(|round| !round.2.have_responses()) {
-        let scoring = Scoring::new(settings.clone(), crew.clone(), prompts.clone(), last_whole_step(experience));
+        let scoring = RoundScoring::new(settings.clone(), crew.clone(), prompts.clone(), last_whole_step(experience));
         let listener = GroupListener(Arc::new({
             let scoring = scoring.clone();
             move |group, completions, episodes| scoring.submit(group, completions, episodes)

@@ -38,7 +38,7 @@ impl Crew {
 type Ticket = (Vec<Completion>, Receiver<Result<Vec<ScoredCompletion>>>);
 
 /// The scoring of one round.
-pub(super) struct Scoring {
+pub(super) struct RoundScoring {
     plugin: RewardPlugin,
     crew: Crew,
     pub prompts: Prompts,
@@ -46,7 +46,7 @@ pub(super) struct Scoring {
     tickets: Mutex<Vec<Option<Ticket>>>,
 }
 
-impl Scoring {
+impl RoundScoring {
     pub fn new(plugin: RewardPlugin, crew: Crew, prompts: Prompts, trained_steps: u64) -> Arc<Self> {
         Arc::new(Self { plugin, crew, tickets: Mutex::new(vec![None; prompts.0.len()]), prompts, trained_steps })
     }
