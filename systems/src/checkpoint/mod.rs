@@ -3,11 +3,14 @@
 //! A save is one stage that streams every [`Saved`](tidepool_world::Saved) resource. So it copies nothing on the device,
 //! reads each resource from the tier where it lies, and holds up only a stage that would change one before it is written.
 
-mod restore;
+pub(crate) mod completion;
+pub(crate) mod export;
+pub(crate) mod restore;
 mod save;
 mod scribe;
 mod shared;
-mod state;
+pub(crate) mod state;
+pub(crate) mod stop;
 mod write;
 
 use std::path::PathBuf;
@@ -15,14 +18,14 @@ use std::sync::Arc;
 
 use bevy_app::{App, Plugin, Startup, Update};
 use bevy_ecs::prelude::*;
-pub use restore::{RestorePlugin, Restored};
-pub use state::SaveResource;
 use tidepool_checkpoint::Store;
 use tidepool_collective::ProcessGroup;
 use tidepool_config::Checkpoints;
 use tidepool_device::RegisterKernel;
 use tidepool_model::ModelFiles;
 use tidepool_world::{AdvanceSystems, TickSystems, record_failure};
+
+use self::state::SaveResource;
 
 /// Writes checkpoints when they are due and when the run is stopped, and removes those that are no longer wanted.
 #[derive(Resource, Debug, Clone)]

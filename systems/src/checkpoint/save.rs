@@ -16,10 +16,11 @@ use tidepool_world::{
     Device, Finished, Halted, Host, Job, Metrics, PartOf, Residency, Saved, Step, Stop, Uninterruptible, Waker, Whole,
 };
 
+use super::CheckpointPlugin;
+use super::restore::RestorePlugin;
 use super::scribe::{Outcome, Scribe};
 use super::state::Snapshot;
 use super::write::{Files, StreamResources};
-use super::{CheckpointPlugin, RestorePlugin};
 
 /// By metric, its value at each saved step.
 #[derive(Resource, Clone, Default, Serialize, Deserialize)]

@@ -1,0 +1,96 @@
+//! Pushes the policy to an engine that has weights of its own: at the start, and before a step that is due becomes whole.
+
+pub(crate) mod ranks;
+mod send;
+pub(crate) mod server;
+
+use std::sync::Arc;
+
+use bevy_app::{App, Plugin, Startup, Update};
+use bevy_ecs::prelude::*;
+use tidepool_config::WeightSync;
+use tidepool_model::Model;
+use tidepool_rollout::updates::WeightUpdater;
+use tidepool_world::{AdvanceSystems, Job, PartOf, Step, Stop, Trained, WeightVersion};
+
+use self::server::ServerPlugin;
+use crate::pipeline::evaluate::EvaluatePlugin;
+use crate::pipeline::models::Policy;
+use crate::pipeline::scoring::Scorer;
+
+/// Keeps the engine within its interval of the trainer.
+#[derive(Resource, Clone)]
+pub struct PushPlugin {
+    /// When to push, and in what buckets.
+    pub settings: WeightSync,
+    /// The way to the engine. Only rank 0 of a real run has it.
+    pub updater: Option<Arc<WeightUpdater>>,
+    /// Whether the engine holds a plain model, so that adapters are added to a copy of the weights. Otherwise it has
+    /// the policy's network, and gets only what is trained.
+    pub merges_adapters: bool,
+    /// The policy's version in the first step.
+    pub first_version: u64,
+}
+
+/// What generates, if that has weights of its own. Its `WeightVersion` is that of the last push to take effect.
+#[derive(Component, Debug, Default)]
+#[require(WeightVersion)]
+#[non_exhaustive]
+pub struct RemoteEngine {
+    /// The step after which its weights were the policy's.
+    pub step: u64,
+}
+
+impl Plugin for PushPlugin {
+    fn build(&self, app: &mut App) {
+        send::register_kernels(app, self.clone());
+        ranks::register_kernels(app);
+        let spawn_engine = |mut commands: Commands| {
+            commands.spawn((Name::new("engine"), RemoteEngine::default()));
+        };
+        app.insert_resource(self.clone())
+            .add_systems(Startup, spawn_engine)
+            // After any plugin that changes the weights of a trained step.
+            .add_systems(Update, (push_weights, follow_engine).in_set(AdvanceSystems::Retire));
+    }
+}
+
+fn push_weights(
+    mut commands: Commands,
+    (settings, evaluation): (Res<PushPlugin>, Option<Res<EvaluatePlugin>>),
+    step: Single<(Entity, &Step, Option<Ref<Trained>>)>,
+    (server, stop): (Option<Res<ServerPlugin>>, Res<Stop>),
+    policy: Single<(Ref<Model>, &WeightVersion, &Scorer), With<Policy>>,
+    mut engine: Single<(Entity, &mut RemoteEngine)>,
+) {
+    let ((entity, step, trained), (model, version, scorer)) = (step.into_inner(), policy.into_inner());
+    let is_due = step.number.is_multiple_of(settings.settings.every_steps)
+        || step.is_last
+        || evaluation.is_some_and(|evaluation| evaluation.is_due(step));
+    let version = match trained {
+        _ if step.is_first && model.is_added() => settings.first_version,
+        Some(trained) if !step.is_first && trained.is_added() && is_due => version.0,
+        _ => return,
+    };
+    let probe = server.as_ref().map(|server| server.probe_stages(&mut commands, &model, scorer, entity));
+    let stop = server.map(|_| stop.clone());
+    let stages = match model.mesh.trains() {
+        true => send::stages(&mut commands, &settings, &model, version, stop),
+        false => ranks::receiving_stages(&mut commands, &model, settings.settings.bucket.0),
+    };
+    let stages = probe.into_iter().flatten().chain(stages);
+    engine.1.step = step.number;
+    commands.spawn((Job::new("push", model.device, stages).about(engine.0), PartOf(entity)));
+}
+
+/// On a rank that only generates, the policy is the engine.
+fn follow_engine(
+    mut commands: Commands,
+    pushed: Single<&WeightVersion, (With<RemoteEngine>, Changed<WeightVersion>)>,
+    policy: Single<(Entity, &Model), With<Policy>>,
+) {
+    let (entity, model) = *policy;
+    for changed in model.trained().entities().chain([entity]).filter(|_| !model.mesh.trains()) {
+        commands.entity(changed).insert(**pushed);
+    }
+}

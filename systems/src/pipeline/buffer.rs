@@ -1,0 +1,293 @@
+//! The experience buffer. Rounds of generation fill it, and each step takes its batch from it.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use bevy_app::{App, Plugin, Update};
+use bevy_ecs::prelude::*;
+use serde::{Deserialize, Serialize};
+use tidepool_algorithm::{Group, GroupFilter, Need, Objective, Sample, is_uniform};
+use tidepool_world::{AdvanceSystems, Metrics, PartOf, Step, Waker};
+
+use super::ahead::carry_metrics_over;
+use super::experience::{Consumed, Experience, Outcome, PromptRequest, Prompts, Samples, Updates, Usage};
+use super::mini_batches::TrainingSettings;
+use crate::checkpoint::state::SaveResource;
+use crate::distributed::push::RemoteEngine;
+
+/// Asks for rounds until a step has its groups, and then makes its [`Samples`].
+#[derive(Resource, Clone)]
+pub struct BufferPlugin {
+    /// Shapes rewards, and chooses what enters and leaves the buffer.
+    pub objective: Objective,
+    /// The groups in a round.
+    pub prompts_per_round: usize,
+    /// The groups that a step takes.
+    pub groups_per_step: usize,
+    /// Whether the next step's groups are generated while this one trains.
+    pub generates_ahead: bool,
+    /// How many steps old a group's weights may be.
+    pub max_staleness: Option<u64>,
+}
+
+#[derive(Resource, Clone, Default, Serialize, Deserialize)]
+struct Buffer(VecDeque<Arc<Group>>);
+
+/// How far a step has come in getting its batch. It goes once that has been made.
+#[derive(Component, Default)]
+struct Gathering {
+    rounds: usize,
+    demonstrations: Option<Vec<Vec<Sample>>>,
+}
+
+/// On a step that has its batch, while it fills the buffer for the next.
+#[derive(Component)]
+struct Refilling {
+    earlier_rounds: usize,
+    rounds: usize,
+}
+
+/// The greedy twin of a training round.
+#[derive(Component)]
+struct Baseline(Entity);
+
+impl Plugin for BufferPlugin {
+    fn build(&self, app: &mut App) {
+        let systems = (
+            start_gathering,
+            request_baselines,
+            keep_given_responses,
+            keep_rollouts,
+            pass_on_held_out,
+            fill_or_take,
+            refill,
+        );
+        app.insert_resource(self.clone())
+            .init_resource::<Buffer>()
+            .save_resource::<Buffer>("buffer")
+            .add_systems(Update, systems.chain().in_set(AdvanceSystems::Gather));
+        carry_metrics_over(app);
+    }
+}
+
+impl BufferPlugin {
+    /// The groups in a round, and the most rounds in a step.
+    pub fn rounds(&self) -> (usize, usize) {
+        match self.objective.filter {
+            GroupFilter::DynamicSampling { batch_multiplier, max_gen_batches } => {
+                ((self.prompts_per_round as f64 * batch_multiplier).ceil() as usize, max_gen_batches)
+            }
+            _ => (self.prompts_per_round, self.groups_per_step.div_ceil(self.prompts_per_round)),
+        }
+    }
+
+    fn is_fresh(&self, group: &Group, step: u64) -> bool {
+        self.max_staleness.is_none_or(|most| (step - 1).saturating_sub(group.model_version) <= most)
+    }
+}
+
+fn start_gathering(mut commands: Commands, opened: Single<(Entity, &Step), Added<Step>>) {
+    if let (step, Step { is_first: false, .. }) = *opened {
+        commands.entity(step).insert(Gathering::default());
+    }
+}
+
+fn request_baselines(
+    mut commands: Commands,
+    settings: Res<BufferPlugin>,
+    rounds: Query<(Entity, &Experience, &Prompts, &PartOf), Added<Prompts>>,
+) {
+    for (round, experience, prompts, &step) in &rounds {
+        if experience.usage == Usage::Training && settings.objective.needs(Need::GreedyBaselines) {
+            let twin =
+                commands.spawn((Experience { usage: Usage::Baseline, ..*experience }, prompts.clone(), step)).id();
+            commands.entity(round).insert(Baseline(twin));
+        }
+    }
+}
+
+fn keep_given_responses(
+    mut commands: Commands,
+    rounds: Query<(Entity, &Experience, &Prompts), Added<Prompts>>,
+    mut buffer: ResMut<Buffer>,
+    mut gathering: Single<&mut Gathering>,
+) {
+    for (round, experience, prompts) in rounds.iter().filter(|(.., prompts)| prompts.have_responses()) {
+        match experience.usage {
+            Usage::Training => buffer
+                .0
+                .extend(prompts.given_samples().map(|samples| Arc::new(Group::new(samples, experience.step - 1)))),
+            Usage::Expert => {
+                let mut groups = Vec::from_iter(prompts.given_samples());
+                groups.iter_mut().flatten().for_each(|sample| sample.is_expert = true);
+                gathering.demonstrations = Some(groups);
+            }
+            _ => continue,
+        }
+        commands.entity(round).insert(Consumed);
+    }
+}
+
+fn keep_rollouts(
+    mut commands: Commands,
+    settings: Res<BufferPlugin>,
+    rounds: Query<(Entity, &Experience, &Prompts, Outcome, Option<&Baseline>)>,
+    mut buffer: ResMut<Buffer>,
+    mut metrics: Single<&mut Metrics>,
+    engine: Option<Single<&RemoteEngine>>,
+) {
+    let objective = &settings.objective;
+    for (round, experience, prompts, outcome, baseline) in
+        rounds.iter().filter(|round| round.1.usage == Usage::Training)
+    {
+        let mut groups = prompts.rewarded_samples(outcome, objective.needs(Need::Turns));
+        if let Some(&Baseline(twin)) = baseline {
+            let Ok((_, _, prompts, outcome, _)) = rounds.get(twin) else { continue };
+            for (group, mut greedy) in groups.iter_mut().zip(prompts.rewarded_samples(outcome, false)) {
+                let Some(greedy) = greedy.first_mut() else {
+                    group.clear();
+                    continue;
+                };
+                objective.shape(greedy);
+                group.iter_mut().for_each(|sample| sample.greedy_reward = greedy.reward);
+            }
+            commands.entity(twin).insert(Consumed);
+        }
+        // A round that failed has no completions.
+        for (mut samples, _) in groups.into_iter().zip(&outcome.0.0).filter(|(_, members)| !members.is_empty()) {
+            let unshaped = Vec::from_iter(samples.iter_mut().map(|sample| objective.shape(sample)));
+            if objective.needs(Need::Groups) {
+                metrics.average(
+                    experience.metric_key("train/zero_variance_fraction"),
+                    is_uniform(&unshaped).into(),
+                    1.0,
+                );
+            }
+            objective.filter.apply(&mut samples, &unshaped);
+            let sampled_after = engine.as_ref().map_or(experience.step - 1, |engine| engine.step);
+            buffer.0.extend((!samples.is_empty()).then(|| Arc::new(Group::new(samples, sampled_after))));
+        }
+        commands.entity(round).insert(Consumed);
+    }
+}
+
+/// Held-out rounds pass the buffer by. Their sequences go on only if some model's loss is measured on them.
+fn pass_on_held_out(
+    mut commands: Commands,
+    settings: Res<BufferPlugin>,
+    rounds: Query<(Entity, &Experience, &PartOf, &Prompts, Option<Outcome>)>,
+    trainees: Query<&TrainingSettings>,
+) {
+    for (round, &experience, &step, prompts, outcome) in
+        rounds.iter().filter(|round| round.1.usage == Usage::Evaluation)
+    {
+        let mut groups = match outcome {
+            Some(outcome) => prompts.rewarded_samples(outcome, false),
+            None if prompts.have_responses() => prompts.given_samples().collect(),
+            None => continue,
+        };
+        for sample in groups.iter_mut().flatten() {
+            settings.objective.shape(sample);
+        }
+        if trainees.iter().any(|trainee| trainee.is_evaluated) && groups.iter().any(|group| !group.is_empty()) {
+            commands.spawn((experience, Samples::new(groups), step));
+        }
+        commands.entity(round).insert(Consumed);
+    }
+}
+
+fn fill_or_take(
+    mut commands: Commands,
+    settings: Res<BufferPlugin>,
+    step: Single<(Entity, &Step, &mut Gathering, &mut Metrics)>,
+    in_progress: Query<(), (With<PromptRequest>, Without<Consumed>)>,
+    mut buffer: ResMut<Buffer>,
+    waker: Res<Waker>,
+    trainees: Query<(), With<TrainingSettings>>,
+) {
+    if !in_progress.is_empty() {
+        return;
+    }
+    let (entity, &Step { number, .. }, mut gathering, mut metrics) = step.into_inner();
+    let ((round_size, most_rounds), wanted, Buffer(buffer)) =
+        (settings.rounds(), settings.groups_per_step, &mut *buffer);
+    let mut request = |usage, count, first_group| {
+        commands.spawn((
+            Experience { first_group, ..Experience::new(number, usage) },
+            PromptRequest(count),
+            PartOf(entity),
+        ));
+        waker.wake();
+    };
+    if gathering.demonstrations.is_none() {
+        let held = buffer.len();
+        buffer.retain(|group| settings.is_fresh(group, number));
+        settings.objective.strategy.arrange(buffer, number);
+        metrics.add("sample/dropped_groups", held.saturating_sub(buffer.len()) as f64);
+        if buffer.len() < wanted && gathering.rounds < most_rounds {
+            gathering.rounds += 1;
+            return request(Usage::Training, round_size, (gathering.rounds - 1) * round_size);
+        }
+        let rollouts = buffer.iter().take(wanted).map(|group| group.samples.len()).sum();
+        if let Some(count @ 1..) = settings.objective.strategy.expert_rows(rollouts) {
+            return request(Usage::Expert, count, 0);
+        }
+    }
+
+    let groups = Vec::from_iter(buffer.drain(..wanted.min(buffer.len())));
+    if let GroupFilter::DynamicSampling { .. } = settings.objective.filter {
+        let surplus: usize = buffer.drain(..).map(|group| group.samples.len()).sum();
+        metrics.add("sample/dynamic_sampling_num_discarded_valid_samples", surplus as f64);
+        if groups.len() < wanted {
+            tracing::warn!(
+                "step {number}: after {most_rounds} round(s) only {} of {wanted} groups have rewards that differ; training on those",
+                groups.len()
+            );
+        }
+    } else if groups.is_empty() {
+        tracing::warn!("step {number}: no group is left to train on");
+    }
+    for (key, value) in [("rounds", gathering.rounds), ("groups", groups.len()), ("buffered_groups", buffer.len())] {
+        metrics.add(format!("sample/{key}"), value as f64);
+    }
+    for group in groups.iter().flat_map(|group| std::iter::repeat_n(group, group.samples.len())) {
+        metrics.summarise("sample/model_version", group.model_version as f64);
+        metrics.summarise(DRIFT, (number - 1).saturating_sub(group.model_version) as f64);
+    }
+    // A rank that only generates takes the groups too, so that its buffer stays like the others'.
+    if !groups.is_empty() && !trainees.is_empty() {
+        let all = groups
+            .into_iter()
+            .map(|group| Arc::unwrap_or_clone(group).samples)
+            .chain(gathering.demonstrations.take().into_iter().flatten());
+        commands.spawn((Experience::new(number, Usage::Training), Samples::new(all), PartOf(entity)));
+    }
+    let refilling = Refilling { earlier_rounds: gathering.rounds, rounds: 0 };
+    commands.entity(entity).remove::<Gathering>().insert_if(refilling, || settings.generates_ahead);
+}
+
+/// It starts once the batch's jobs exist, so that none of them is queued behind the wait for a round.
+fn refill(
+    mut commands: Commands,
+    settings: Res<BufferPlugin>,
+    step: Single<(Entity, &Step, &mut Refilling)>,
+    in_the_way: Query<(), (Or<(With<PromptRequest>, With<Samples>)>, Without<Updates>, Without<Consumed>)>,
+    (buffer, waker): (Res<Buffer>, Res<Waker>),
+) {
+    let ((entity, step, mut refilling), (round_size, most_rounds)) = (step.into_inner(), settings.rounds());
+    let usable = || buffer.0.iter().filter(|group| settings.is_fresh(group, step.number + 1)).count();
+    if !in_the_way.is_empty() {
+        return;
+    } else if usable() >= settings.groups_per_step || refilling.rounds == most_rounds {
+        commands.entity(entity).remove::<Refilling>();
+        return;
+    }
+    let first_group = (refilling.earlier_rounds + refilling.rounds) * round_size;
+    let experience = Experience { first_group, is_ahead: true, ..Experience::new(step.number, Usage::Training) };
+    commands.spawn((experience, PromptRequest(round_size), PartOf(entity)));
+    refilling.rounds += 1;
+    waker.wake();
+}
+
+/// How many steps old the samples are.
+pub(crate) const DRIFT: &str = "sample/model_version_drift";

@@ -1,0 +1,247 @@
+//! The components of experience batches.
+//!
+//! A round of prompts is an entity that gains these, in this order. They index by group, then completion.
+//!
+//! | Component | Added by |
+//! | --- | --- |
+//! | [`Experience`], then [`Prompts`] | `BufferPlugin` and `PromptsPlugin`, or `EvaluatePlugin` |
+//! | `WeightVersion`, then [`Completions`] and any [`Episodes`] | `RolloutPlugin` |
+//! | [`Rewarded`] | `RewardPlugin` |
+//! | [`Consumed`] | `BufferPlugin`, which keeps its groups |
+//!
+//! Among several ranks, the groups that others generate are empty until the round is `Rewarded`.
+//!
+//! What a step takes from the buffer is another entity, which gains these.
+//!
+//! | Component | Added by |
+//! | --- | --- |
+//! | [`Experience`] and [`Samples`] | `BufferPlugin` |
+//! | [`Scored`] | `ScorePlugin` |
+//! | [`Advantaged`] | `AdvantagePlugin` |
+//! | [`Updates`] | `SplitPlugin` |
+//! | [`Consumed`] | `TallyPlugin` |
+
+use std::sync::Arc;
+
+use bevy_app::{App, Plugin, Update};
+use bevy_ecs::prelude::*;
+use serde::{Deserialize, Serialize};
+use tidepool_algorithm::{Need, Sample, Totals};
+use tidepool_data::{EncodedPrompt, Score, Transcript};
+use tidepool_rollout::{Completion, FinishReason};
+use tidepool_train::{Share, SimulationScale};
+use tidepool_world::{AdvanceSystems, Cadence, Job};
+
+pub use tidepool_rollout::Completions;
+pub use tidepool_train::Scored;
+
+pub use crate::pipeline::episode::{Episode, Episodes, Turn};
+
+const EVALUATION_PHASE: &str = "eval";
+
+/// A batch and all that is derived from it.
+#[derive(Component, Debug, Clone, Copy)]
+#[require(SimulationScale)]
+#[non_exhaustive]
+pub struct Experience {
+    /// The number of the step that it belongs to.
+    pub step: u64,
+    /// What it is for.
+    pub usage: Usage,
+    /// How many groups the step's earlier rounds had.
+    pub first_group: usize,
+    /// Whether it is a round for the next step, which is generated while this one trains.
+    pub is_ahead: bool,
+}
+
+/// What a batch is for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Usage {
+    /// To be trained on.
+    Training,
+    /// To measure a model on held-out data.
+    Evaluation,
+    /// To give each prompt of a training round the reward of its greedy completion.
+    Baseline,
+    /// To be mixed into a step's rollouts as demonstrations.
+    Expert,
+}
+
+impl Experience {
+    /// A batch of `step`.
+    pub fn new(step: u64, usage: Usage) -> Self {
+        Self { step, usage, first_group: 0, is_ahead: false }
+    }
+
+    /// Has `job` count as evaluation if the batch is held out. All of an evaluation is timed as one phase, `eval`.
+    pub fn label(&self, mut job: Job) -> Job {
+        if self.usage == Usage::Evaluation {
+            job.phase = EVALUATION_PHASE;
+            job.cadence = Cadence::Evaluation;
+        }
+        job
+    }
+
+    /// The phase under which the batch's work is timed, where training would time it under `in_training`.
+    pub fn phase(&self, in_training: &'static str) -> &'static str {
+        if self.usage == Usage::Evaluation { EVALUATION_PHASE } else { in_training }
+    }
+}
+
+/// Asks for this many rows of the training data, or of the demonstrations, as [`Prompts`].
+#[derive(Component, Debug, Clone, Copy)]
+pub struct PromptRequest(pub usize);
+
+/// One prompt for each group.
+#[derive(Component, Debug, Clone)]
+pub struct Prompts(pub Arc<[EncodedPrompt]>);
+
+impl Prompts {
+    /// Whether they come with their responses, so that nothing is generated.
+    pub fn have_responses(&self) -> bool {
+        self.0.iter().any(|prompt| !prompt.transcripts.is_empty())
+    }
+
+    /// Those responses, by group.
+    pub(crate) fn given_samples(&self) -> impl Iterator<Item = Vec<Sample>> {
+        let sample = |Transcript { ids, mask }: &Transcript| {
+            let start = mask.iter().position(|&is_learned| is_learned).expect("a transcript has something to learn");
+            let mut sample = Sample::new(ids[..start].into(), ids[start..].into());
+            sample.mask = mask[start..].into();
+            sample
+        };
+        self.0.iter().map(move |prompt| prompt.transcripts.iter().map(sample).collect())
+    }
+
+    /// Their completions, by group. One with no reward takes no part in training.
+    pub(crate) fn rewarded_samples(
+        &self,
+        (Completions(groups), episodes, Rewarded(verdicts)): Outcome<'_>,
+        by_turn: bool,
+    ) -> Vec<Vec<Sample>> {
+        let samples = |group: usize, run: usize| {
+            let completion = &groups[group][run];
+            let mut sample = Sample::new(self.0[group].ids.clone(), completion.ids.clone());
+            (sample.run, sample.reward) = (run, verdicts[group][run].score.total?);
+            sample.is_truncated = completion.finish_reason == FinishReason::Length;
+            sample.sampled_logprobs = completion.logprobs.iter().map(|&logprob| logprob.into()).collect();
+            Some(match episodes {
+                Some(Episodes(episodes)) => episodes[group][run].samples(sample, by_turn),
+                None => vec![sample],
+            })
+        };
+        let of_group = |(group, members): (usize, &Vec<_>)| {
+            (0..members.len()).filter_map(|run| samples(group, run)).flatten().collect()
+        };
+        groups.iter().enumerate().map(of_group).collect()
+    }
+}
+
+/// What has become of a round's prompts.
+pub(crate) type Outcome<'a> = (&'a Completions, Option<&'a Episodes>, &'a Rewarded);
+
+/// Is told of each group as it ends, while others are still being generated: its index, completions and any episodes.
+#[derive(Component, Clone)]
+pub(crate) struct GroupListener(pub Arc<dyn Fn(usize, &[Completion], &[Episode]) + Send + Sync>);
+
+/// Each completion's text and score.
+#[derive(Component, Debug, Clone)]
+pub struct Rewarded(pub Arc<[Vec<ScoredCompletion>]>);
+
+/// One completion, as the rewards saw it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct ScoredCompletion {
+    /// Its text, without special tokens. Of an episode, the last turn.
+    pub text: String,
+    /// Its rewards.
+    pub score: Score,
+}
+
+/// The sequences that a step trains on, group by group.
+#[derive(Component, Debug, Clone)]
+pub struct Samples {
+    pub(crate) all: Arc<[Sample]>,
+    /// The length of the batch's columns.
+    pub(crate) num_targets: usize,
+}
+
+impl Samples {
+    /// Numbers `groups` and lays them end to end. Each sample has a prompt, a response, and a mask as long as that.
+    pub fn new(groups: impl IntoIterator<Item = Vec<Sample>>) -> Self {
+        let (mut all, mut num_targets) = (Vec::new(), 0);
+        for (group, samples) in groups.into_iter().enumerate() {
+            for mut sample in samples {
+                (sample.group, sample.offset) = (group, num_targets);
+                num_targets += sample.response.len();
+                all.push(sample);
+            }
+        }
+        Self { all: all.into(), num_targets }
+    }
+
+    /// The samples of every group, in order.
+    pub fn all(&self) -> &[Sample] {
+        &self.all
+    }
+
+    /// For each sample, its response tokens' values in one `column` of `scored`.
+    ///
+    /// `None` if `scored` lacks that column, or is not the result for these samples.
+    pub fn scores<'a>(&self, scored: &'a Scored, column: Need) -> Option<Vec<&'a [f32]>> {
+        let values = scored.0.get(&column).filter(|values| values.len() == self.num_targets)?;
+        Some(self.all.iter().map(|sample| &values[sample.offset..][..sample.response.len()]).collect())
+    }
+}
+
+/// The samples that are left to train on, with their advantages and returns.
+#[derive(Component, Debug, Clone)]
+pub struct Advantaged(pub Arc<[Sample]>);
+
+/// The optimizer updates that the batch is cut into, in order.
+#[derive(Component, Debug)]
+#[non_exhaustive]
+pub struct Updates {
+    /// The updates of every trained model.
+    pub all: Vec<UpdateBatch>,
+}
+
+/// The samples of one update.
+#[derive(Debug)]
+#[non_exhaustive]
+pub struct UpdateBatch {
+    /// The model that it changes.
+    pub model: Entity,
+    /// The pass over the batch that it is part of, from 0.
+    pub epoch: usize,
+    /// Their size, including those that have no gradient.
+    pub totals: Totals,
+    /// The indices in [`Advantaged`] of those that have one.
+    pub rows: Vec<usize>,
+    /// This rank's share of those, cut into micro-batches.
+    pub share: Share,
+    /// How many like updates it stands for. Only in a plan is that more than 1.
+    pub repeats: u64,
+    /// What its rows stand for in each of those.
+    pub(crate) scale: SimulationScale,
+}
+
+/// The batch has served its purpose, and is despawned at the end of this tick's `Advance`.
+#[derive(Component, Debug)]
+pub struct Consumed;
+
+/// Despawns consumed batches.
+#[derive(Debug, Default)]
+pub struct ExperiencePlugin;
+
+impl Plugin for ExperiencePlugin {
+    fn build(&self, app: &mut App) {
+        app.add_systems(Update, retire_batches.in_set(AdvanceSystems::Retire));
+    }
+}
+
+fn retire_batches(mut commands: Commands, batches: Query<Entity, With<Consumed>>) {
+    for batch in &batches {
+        commands.entity(batch).despawn();
+    }
+}

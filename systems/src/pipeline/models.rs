@@ -1,0 +1,97 @@
+//! Loads each model of a run. What a model then does follows from its components, not from its role.
+
+use std::marker::PhantomData;
+
+use bevy_app::{App, Plugin, Update};
+use bevy_ecs::prelude::*;
+use tidepool_model::{Blueprint, Model};
+use tidepool_train::{Optimizer, ResolvedOptimizer};
+use tidepool_world::{AdvanceSystems, Cadence, Device, Host, Job, PartOf, Step};
+
+use super::mini_batches::TrainingSettings;
+use super::scoring::Scorer;
+
+/// A marker of one of the models.
+pub trait Role: Component + Default {
+    /// Its entity's name, its section in the config, and its folder in a checkpoint.
+    const NAME: &str;
+    /// The phase in which it is created.
+    const LOAD_PHASE: &str;
+}
+
+macro_rules! roles {
+    ($($(#[$doc:meta])* $role:ident = $name:literal,)*) => {$(
+        $(#[$doc])*
+        #[derive(Component, Debug, Default, Clone)]
+        pub struct $role;
+
+        impl Role for $role {
+            const NAME: &str = $name;
+            const LOAD_PHASE: &str = concat!("load_", $name);
+        }
+    )*};
+}
+
+roles! {
+    /// Marks the model that generates and is trained.
+    Policy = "policy",
+    /// Marks the policy as it was before step 1.
+    Reference = "reference",
+    /// Marks the model that estimates values.
+    Critic = "critic",
+    /// Marks the model that distillation imitates.
+    Teacher = "teacher",
+    /// Marks the model that scores completions.
+    RewardModel = "reward_model",
+}
+
+/// Loads the model of role `R` in the first step.
+#[derive(Resource, Clone)]
+pub struct ModelPlugin<R: Role> {
+    /// What it is.
+    pub blueprint: Blueprint,
+    /// Whether it computes with the policy's frozen weights.
+    pub shares_weights: bool,
+    /// What it can tell about samples.
+    pub scorer: Scorer,
+    /// How it is trained, if it is.
+    pub training: Option<(ResolvedOptimizer, TrainingSettings)>,
+    /// Its marker.
+    pub role: PhantomData<R>,
+}
+
+impl<R: Role + Clone> Plugin for ModelPlugin<R> {
+    fn build(&self, app: &mut App) {
+        let load = load_model::<R>.in_set(AdvanceSystems::Models);
+        if R::NAME == Policy::NAME {
+            tidepool_model::register_kernels(app);
+            tidepool_train::register_kernels(app);
+            app.add_systems(Update, load);
+        } else {
+            app.add_systems(Update, load.after(load_model::<Policy>));
+        }
+        app.insert_resource(self.clone());
+    }
+}
+
+fn load_model<R: Role>(
+    mut commands: Commands,
+    settings: Res<ModelPlugin<R>>,
+    opened: Single<(Entity, &Step), Added<Step>>,
+    device: Single<Entity, (With<Device>, Without<Host>)>,
+    policy: Option<Single<&Model, With<Policy>>>,
+) {
+    let (step, Step { is_first: true, .. }) = *opened else { return };
+    let owner = commands.spawn((Name::new(R::NAME), R::default(), settings.scorer.clone())).id();
+    let lender = policy.filter(|_| settings.shares_weights).map(Single::into_inner);
+    let (model, mut stages) = Model::spawn(&mut commands, owner, &settings.blueprint, *device, lender);
+    if let Some((resolved, trainee)) = settings.training.clone() {
+        let (optimizer, creations) =
+            Optimizer::spawn(&mut commands, owner, &model, &settings.blueprint.origin, &resolved);
+        optimizer.save_as(&mut commands, &model, R::NAME);
+        stages.extend(creations);
+        commands.entity(owner).insert((optimizer, trainee));
+    }
+    commands.spawn((Job::new(R::LOAD_PHASE, *device, stages).cadence(Cadence::Once), PartOf(step)));
+    commands.entity(owner).insert(model);
+}

@@ -1,0 +1,91 @@
+//! Reads the training data as steps ask for it.
+
+use std::sync::Arc;
+
+use anyhow::Context;
+use bevy_app::{App, Plugin, Update};
+use bevy_ecs::prelude::{
+    Added, Commands, Component, Entity, IntoScheduleConfigs, Query, ResMut, Resource, Single, With,
+};
+use serde::{Deserialize, Serialize};
+use tidepool_config::input_error;
+use tidepool_data::{PromptStream, Taken};
+use tidepool_device::RegisterKernel;
+use tidepool_world::{AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop};
+
+use super::experience::{Experience, PromptRequest, Prompts, Usage};
+use crate::checkpoint::state::SaveResource;
+
+/// Answers each [`PromptRequest`] with the next rows. A row that cannot be used makes the run save and stop.
+#[derive(Clone)]
+pub struct PromptsPlugin {
+    /// The training data.
+    pub training: Arc<PromptStream>,
+    /// The demonstrations, if any are mixed in.
+    pub expert: Option<Arc<PromptStream>>,
+}
+
+struct TakePrompts {
+    usage: Usage,
+    position: u64,
+    count: usize,
+}
+
+/// Where the stream stood after a batch was taken.
+#[derive(Component)]
+struct TakenUpTo(u64);
+
+/// How many rows of the training data have been used, across epochs.
+#[derive(Resource, Clone, Default, Serialize, Deserialize)]
+struct StreamPosition(u64);
+
+/// The same for the demonstrations.
+#[derive(Resource, Clone, Default, Serialize, Deserialize)]
+struct ExpertPosition(u64);
+
+impl Plugin for PromptsPlugin {
+    fn build(&self, app: &mut App) {
+        let Self { training, expert } = self.clone();
+        let stop = app.world().resource::<Stop>().clone();
+        app.register_kernel(move |&TakePrompts { usage, position, count }, context| {
+            let stream = if usage == Usage::Expert {
+                expert.as_ref().context("`data.expert` names no file")?
+            } else {
+                &training
+            };
+            let Taken { prompts, next_position, refusal } = stream.take(position, count)?;
+            if let Some(error) = refusal {
+                stop.fail_with(format!("{error:#}"), |reason| input_error!("{reason}"));
+            }
+            context.output((Prompts(prompts.into()), TakenUpTo(next_position)));
+            Ok(())
+        });
+        app.init_resource::<StreamPosition>()
+            .init_resource::<ExpertPosition>()
+            .save_resource::<StreamPosition>("data_position")
+            .save_resource::<ExpertPosition>("expert_position")
+            .add_systems(Update, read_streams.in_set(AdvanceSystems::Prompt));
+    }
+}
+
+/// A step has one request at a time, so each starts where the one before ended.
+fn read_streams(
+    mut commands: Commands,
+    taken: Query<(&Experience, &TakenUpTo), Added<TakenUpTo>>,
+    requests: Query<(Entity, &Experience, &PromptRequest, &PartOf), Added<PromptRequest>>,
+    (mut training, mut expert): (ResMut<StreamPosition>, ResMut<ExpertPosition>),
+    host: Single<Entity, With<Host>>,
+) {
+    for (experience, &TakenUpTo(next)) in &taken {
+        *if experience.usage == Usage::Expert { &mut expert.0 } else { &mut training.0 } = next;
+    }
+    for (batch, &Experience { usage, .. }, &PromptRequest(count), &step) in &requests {
+        let position = if usage == Usage::Expert { expert.0 } else { training.0 };
+        commands.spawn((
+            Job::new("prompts", *host, [Stage::new(TakePrompts { usage, position, count })])
+                .cadence(Cadence::EveryRound)
+                .about(batch),
+            step,
+        ));
+    }
+}

@@ -1,0 +1,107 @@
+//! Counts how often the user's code fails in a round.
+
+use tidepool_data::Example;
+use tidepool_rollout::Completion;
+
+use super::RewardPlugin;
+use crate::pipeline::episode::Episode;
+use crate::pipeline::experience::{Prompts, ScoredCompletion};
+
+/// A tally for each reward, and last the environment's.
+pub(super) struct Failures(Vec<Tally>);
+
+impl Failures {
+    /// Rates are over the whole round, also where other ranks have some of its `groups`.
+    pub fn new(plugin: &RewardPlugin, Prompts(prompts): &Prompts, groups: &[Vec<Completion>]) -> Self {
+        let (rewards, group_size) = (&plugin.rewards, groups.iter().map(Vec::len).max().unwrap_or(0));
+        let of_reward = |(index, name)| {
+            let rows = prompts.iter().filter(|prompt| rewards.applies(index, &prompt.example)).count();
+            Tally::new(format!("the reward `{name}`"), rows * group_size, rewards.settings(index).max_failure_rate)
+        };
+        let of_environment =
+            Tally::new("the environment".into(), prompts.len() * group_size, plugin.max_failed_episodes);
+        Self(rewards.names().iter().enumerate().map(of_reward).chain([of_environment]).collect())
+    }
+
+    /// Counts one group. The error is why the run should stop.
+    pub fn add(
+        &mut self,
+        example: &Example,
+        episodes: &[Episode],
+        verdicts: &[ScoredCompletion],
+    ) -> Result<(), String> {
+        let environment = self.0.len() - 1;
+        for episode in episodes {
+            if let Some(reason) = &episode.failure {
+                let tally = &mut self.0[environment];
+                let count = if episode.is_outage { &mut tally.outages } else { &mut tally.failures };
+                count.add(example, reason);
+            }
+        }
+        for ScoredCompletion { score, .. } in verdicts {
+            score.failures.iter().for_each(|(index, reason)| self.0[*index].failures.add(example, reason));
+            score.outages.iter().for_each(|(index, reason)| self.0[*index].outages.add(example, reason));
+        }
+        let excessive = self.0.iter().find(|tally| tally.is_excessive());
+        let Some(Tally { subject, attempts, failures, outages, .. }) = excessive else { return Ok(()) };
+        let (verb, first) = match (failures.completions, outages.completions) {
+            (_, 0) => ("failed on", failures.first.clone()),
+            (0, _) => ("was unavailable for", outages.first.clone()),
+            _ => ("failed on or was unavailable for", format!("{}\n{}", failures.first, outages.first)),
+        };
+        let count = failures.completions + outages.completions;
+        Err(format!(
+            "{subject} {verb} at least {count} of {attempts} completions, which is over its `max_failure_rate`. {first}"
+        ))
+    }
+
+    pub fn warn(&self) {
+        for Tally { subject, attempts, failures, outages, .. } in &self.0 {
+            for (Count { completions, first }, verb, consequence) in
+                [(failures, "failed on", "get the worst score"), (outages, "was unavailable for", "are left out")]
+            {
+                if *completions > 0 {
+                    let first = first.replace(|c: char| c.is_control() && c != '\n', " ");
+                    tracing::warn!(
+                        "{subject} {verb} {completions} of {attempts} completions, which {consequence}. {first}"
+                    );
+                }
+            }
+        }
+    }
+}
+
+/// How often one piece of the user's code has given no score in a round.
+struct Tally {
+    subject: String,
+    attempts: usize,
+    max_rate: f64,
+    failures: Count,
+    outages: Count,
+}
+
+impl Tally {
+    fn new(subject: String, attempts: usize, max_rate: f64) -> Self {
+        Self { subject, attempts, max_rate, failures: Count::default(), outages: Count::default() }
+    }
+
+    fn is_excessive(&self) -> bool {
+        (self.failures.completions + self.outages.completions) as f64 > self.max_rate * self.attempts as f64
+    }
+}
+
+/// How many completions met one kind of fault, and what the first met.
+#[derive(Default)]
+struct Count {
+    completions: usize,
+    first: String,
+}
+
+impl Count {
+    fn add(&mut self, example: &Example, reason: &str) {
+        self.completions += 1;
+        if self.completions == 1 {
+            self.first = format!("The first, for {}: {reason}", example.origin);
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Prepares completions for a reward model.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tidepool_algorithm::Sample;
+use tidepool_data::{EncodedPrompt, Tokenizer};
+use tidepool_device::StageContext;
+
+use super::Round;
+use crate::pipeline::experience::{Samples, Usage};
+use crate::pipeline::score::ToJudge;
+
+/// How a reward model reads a completion.
+#[derive(Clone)]
+pub struct RewardModelInput {
+    /// Its own tokenizer.
+    pub tokenizer: Arc<Tokenizer>,
+    /// It is read at the last token that is not this one, as in transformers.
+    pub pad_token_id: Option<u32>,
+    /// A longer input loses its start.
+    pub max_tokens: usize,
+    /// The factor on its score.
+    pub weight: f64,
+}
+
+impl RewardModelInput {
+    pub(super) fn encode(&self, round: &Round, policy: &Tokenizer, context: &mut StageContext<'_>) -> Result<()> {
+        let mut samples = Vec::new();
+        for (EncodedPrompt { example, .. }, group) in round.scoring.prompts.0.iter().zip(&round.completions.0) {
+            for completion in group {
+                let text = policy.decode(&completion.ids)?;
+                let mut ids = self
+                    .tokenizer
+                    .encode_scored(self.tokenizer.prompt_of(example), &text)
+                    .with_context(|| example.origin.clone())?;
+                ids.truncate(ids.iter().rposition(|&id| Some(id) != self.pad_token_id).unwrap_or(0) + 1);
+                anyhow::ensure!(!ids.is_empty(), "{}: the reward model's tokenizer gives no token", example.origin);
+                if round.experience.usage == Usage::Training {
+                    context.metrics().average(
+                        "sample/reward_model_truncated_fraction",
+                        (ids.len() > self.max_tokens).into(),
+                        1.0,
+                    );
+                }
+                samples.push(Sample::new(ids.split_off(ids.len().saturating_sub(self.max_tokens)), vec![0]));
+            }
+        }
+        context.output(ToJudge(Samples::new([samples])));
+        Ok(())
+    }
+}

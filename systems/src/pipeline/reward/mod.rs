@@ -1,0 +1,220 @@
+//! Scores completions. Each group is handed to the reward functions as soon as it has been generated.
+
+mod accuracy;
+mod failures;
+pub(crate) mod judge;
+mod report;
+mod scoring;
+mod share;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bevy_app::{App, Plugin, Update};
+use bevy_ecs::prelude::{
+    Added, Commands, Component, Entity, IntoScheduleConfigs, Or, Query, Res, Resource, Single, With,
+};
+use tidepool_algorithm::Need;
+use tidepool_checkpoint::replace_file;
+use tidepool_data::{Rewards, Score, Tokenizer};
+use tidepool_device::{RegisterKernel, StageContext};
+use tidepool_model::Model;
+use tidepool_world::{AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop, TickSystems};
+
+use self::failures::Failures;
+use self::judge::RewardModelInput;
+use self::scoring::{Crew, RoundScoring};
+use self::share::Verdicts;
+use super::episode::Episodes;
+use super::experience::{Completions, Experience, GroupListener, Prompts, Rewarded, Scored, ScoredCompletion, Usage};
+use super::models::Policy;
+use crate::distributed::ranks::{Abandoned, PartialJob, Peers};
+
+/// The name of the environment's part of a reward.
+pub const ENVIRONMENT: &str = "environment";
+
+/// Turns [`Completions`] into [`Rewarded`].
+#[derive(Resource, Clone)]
+pub struct RewardPlugin {
+    /// The reward functions.
+    pub rewards: Arc<Rewards>,
+    /// Turns ids into the text that they see.
+    pub tokenizer: Arc<Tokenizer>,
+    /// The reward model, which scores a round too.
+    pub judge: Option<RewardModelInput>,
+    /// The share of a round's episodes that may fail.
+    pub max_failed_episodes: f64,
+    /// The rewards that say whether a held-out completion is right, if the config names any.
+    pub accuracy_of: Vec<String>,
+    /// What makes a held-out completion right.
+    pub pass_threshold: f64,
+    /// The number of the run's last step.
+    pub total_steps: u64,
+    /// The share of the training rows that one step trains on.
+    pub epochs_per_step: f64,
+    /// The step from which epochs count.
+    pub data_start_step: u64,
+    /// The file that gets the last whole step's number if the user's code stops the run, which lets that code change.
+    pub failure_note: Option<PathBuf>,
+}
+
+#[derive(Component, Clone)]
+struct InProgress(Arc<RoundScoring>);
+
+/// Why a round could not be scored.
+#[derive(Component)]
+struct Unscorable(String);
+
+#[derive(Clone)]
+struct Round {
+    experience: Experience,
+    scoring: Arc<RoundScoring>,
+    completions: Completions,
+    episodes: Option<Episodes>,
+    judged: Option<Scored>,
+    /// Whether the reward model has yet to see this rank's completions.
+    needs_judge: bool,
+    /// Of the ranks that generate the same groups together, only the first scores them.
+    is_scored_here: bool,
+    peers: Option<Peers>,
+}
+
+impl Plugin for RewardPlugin {
+    fn build(&self, app: &mut App) {
+        let plugin = self.clone();
+        let listen = listen_for_groups
+            .in_set(TickSystems::Advance)
+            .after(AdvanceSystems::Prompt)
+            .before(AdvanceSystems::Generate);
+        app.register_kernel(move |round: &Round, context| match &plugin.judge {
+            Some(judge) if round.needs_judge => judge.encode(round, &plugin.tokenizer, context),
+            _ => plugin.reward(round, context),
+        })
+        .insert_resource(self.clone())
+        .insert_resource(Crew::new(self.rewards.concurrency()))
+        .add_systems(Update, (listen, (request_rewards, stop_if_unscorable).in_set(AdvanceSystems::Reward)));
+    }
+}
+
+fn listen_for_groups(
+    mut commands: Commands,
+    (settings, crew): (Res<RewardPlugin>, Res<Crew>),
+    rounds: Query<(Entity, &Experience, &Prompts), Added<Prompts>>,
+) {
+    for (round, experience, prompts) in rounds.iter().filter(|round| !round.2.have_responses()) {
+        let scoring = RoundScoring::new(settings.clone(), crew.clone(), prompts.clone(), last_whole_step(experience));
+        let listener = GroupListener(Arc::new({
+            let scoring = scoring.clone();
+            move |group, completions, episodes| scoring.submit(group, completions, episodes)
+        }));
+        commands.entity(round).insert((InProgress(scoring), listener));
+    }
+}
+
+fn request_rewards(
+    mut commands: Commands,
+    rounds: Query<
+        (Entity, &Experience, &InProgress, (&Completions, Option<&Episodes>, Option<&Scored>), &PartOf),
+        Or<(Added<Completions>, Added<Scored>)>,
+    >,
+    (host, policy): (Single<Entity, With<Host>>, Single<&Model, With<Policy>>),
+    (settings, peers): (Res<RewardPlugin>, Option<Res<Peers>>),
+) {
+    // Ranks must come to their exchanges in one order.
+    let rounds = rounds.iter().sort_by_key::<&Experience, _>(|experience| experience.usage == Usage::Baseline);
+    for (entity, &experience, InProgress(scoring), (completions, episodes, judged), &step) in rounds {
+        let round = Round {
+            experience,
+            scoring: scoring.clone(),
+            completions: completions.clone(),
+            episodes: episodes.cloned(),
+            judged: judged.cloned(),
+            needs_judge: settings.judge.is_some()
+                && judged.is_none()
+                && completions.0.iter().any(|group| !group.is_empty()),
+            is_scored_here: policy.mesh.tensor.index() == 0,
+            peers: peers.as_deref().cloned(),
+        };
+        let is_partial = round.needs_judge && round.is_scored_here && peers.is_some();
+        let job = Job::new("reward", *host, [Stage::new(round)]).cadence(Cadence::EveryRound).about(entity);
+        commands.spawn((experience.label(job), step)).insert_if(PartialJob, || is_partial);
+    }
+}
+
+fn stop_if_unscorable(rounds: Query<&Unscorable, Added<Unscorable>>, stop: Res<Stop>) {
+    rounds.iter().for_each(|Unscorable(reason)| stop.fail(reason));
+}
+
+fn last_whole_step(experience: &Experience) -> u64 {
+    experience.step - u64::from(experience.usage != Usage::Evaluation)
+}
+
+impl RewardPlugin {
+    fn reward(&self, round: &Round, context: &mut StageContext<'_>) -> Result<()> {
+        let mut verdicts = match round.is_scored_here {
+            true => round.scoring.finish(&round.completions, round.episodes.as_ref(), context)?,
+            false => Ok(Vec::new()),
+        };
+        if let (Ok(groups), Some(judge), Some(Scored(columns))) = (&mut verdicts, &self.judge, &round.judged) {
+            let mut episodes = round.episodes.iter().flat_map(|all| all.0.iter().flatten());
+            for (ScoredCompletion { score, .. }, &value) in groups.iter_mut().flatten().zip(&columns[&Need::Rewards]) {
+                match episodes.next().filter(|episode| episode.failure.is_some()) {
+                    None => score.add_part(Some(value.into()), judge.weight),
+                    Some(episode) if episode.is_outage => score.add_unknown_part(),
+                    Some(_) => score.add_failed_part(None, judge.weight),
+                }
+            }
+        }
+        let Some(peers) = &round.peers else { return self.conclude(round, verdicts, context) };
+        let Some((whole, verdicts)) = share::complete(peers, round, verdicts)? else {
+            context.output(Abandoned);
+            return Ok(());
+        };
+        context.output(whole.completions.clone());
+        whole.episodes.iter().for_each(|episodes| context.output(episodes.clone()));
+        self.conclude(&whole, verdicts, context)
+    }
+
+    fn conclude(&self, round: &Round, verdicts: Verdicts, context: &mut StageContext<'_>) -> Result<()> {
+        let (prompts, episodes) = (&round.scoring.prompts, round.episodes.as_ref());
+        let mut failures = Failures::new(self, prompts, &round.completions.0);
+        let counted = verdicts.and_then(|groups| {
+            for (group, (prompt, verdicts)) in prompts.0.iter().zip(&groups).enumerate() {
+                failures.add(&prompt.example, episodes.map_or(&[], |episodes| &episodes.0[group]), verdicts)?;
+            }
+            Ok(groups)
+        });
+        let mut groups = match counted {
+            Ok(groups) => groups,
+            Err(reason) => return self.give_up(round, reason, context),
+        };
+        failures.warn();
+        // Only the whole round shows how bad a score can be where all of a group have failed.
+        Score::rank_failures_last(groups.iter_mut().flatten().map(|verdict| &mut verdict.score));
+        report::log(self, round, &groups, context.metrics());
+        context.output(Rewarded(groups.into()));
+        Ok(())
+    }
+
+    /// A training round stays as it is, so that its step is abandoned. Any other belongs to a step that has to end.
+    fn give_up(&self, round: &Round, reason: String, context: &mut StageContext<'_>) -> Result<()> {
+        let saved_step = last_whole_step(&round.experience) + u64::from(round.experience.is_ahead);
+        if let Some(Err(error)) =
+            self.failure_note.as_ref().map(|path| replace_file(path, format!("{saved_step}\n").as_bytes()))
+        {
+            tracing::warn!("cannot note the failure in the run folder: {error}");
+        }
+        context.output(Unscorable(reason));
+        if round.experience.usage == Usage::Evaluation || round.experience.is_ahead {
+            let unscored = ScoredCompletion { text: String::new(), score: Score::default() };
+            context.output(Rewarded(
+                round.completions.0.iter().map(|group| vec![unscored.clone(); group.len()]).collect(),
+            ));
+        } else if let Some(peers) = &round.peers {
+            peers.give_up();
+            context.output(Abandoned);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,178 @@
+//! Runs the reward functions on threads of their own, a group at a time.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use bevy_ecs::prelude::Resource;
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use tidepool_data::{Attempt, Example, Rewards, Score};
+use tidepool_device::StageContext;
+use tidepool_rollout::Completion;
+use tidepool_unwind::quietly;
+
+use super::RewardPlugin;
+use super::failures::Failures;
+use crate::pipeline::episode::{Episode, Episodes};
+use crate::pipeline::experience::{Completions, Prompts, ScoredCompletion};
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// Threads that end when the last handle is gone.
+#[derive(Resource, Clone)]
+pub(super) struct Crew(Sender<Box<dyn FnOnce() + Send>>);
+
+impl Crew {
+    pub fn new(size: usize) -> Self {
+        let (sender, tasks) = crossbeam_channel::unbounded::<Box<dyn FnOnce() + Send>>();
+        for tasks in std::iter::repeat_n(tasks, size) {
+            // With fewer threads it is only slower. With none, a round reports that its group was never scored.
+            let _ = std::thread::Builder::new()
+                .name("reward".into())
+                .spawn(move || tasks.into_iter().for_each(|task| task()));
+        }
+        Self(sender)
+    }
+}
+
+/// A group as it was submitted, and where its verdicts will come.
+type Ticket = (Vec<Completion>, Receiver<Result<Vec<ScoredCompletion>>>);
+
+/// The scoring of one round.
+pub(super) struct RoundScoring {
+    plugin: RewardPlugin,
+    crew: Crew,
+    pub prompts: Prompts,
+    trained_steps: u64,
+    tickets: Mutex<Vec<Option<Ticket>>>,
+}
+
+impl RoundScoring {
+    pub fn new(plugin: RewardPlugin, crew: Crew, prompts: Prompts, trained_steps: u64) -> Arc<Self> {
+        Arc::new(Self { plugin, crew, tickets: Mutex::new(vec![None; prompts.0.len()]), prompts, trained_steps })
+    }
+
+    /// Starts on a group, unless that has been done. A plugin may have changed the group since.
+    pub fn submit(self: &Arc<Self>, group: usize, completions: &[Completion], episodes: &[Episode]) {
+        let ticket = &mut self.tickets()[group];
+        if ticket.as_ref().is_some_and(|(submitted, _)| submitted == completions) {
+            return;
+        }
+        let (sender, receiver) = crossbeam_channel::bounded(1);
+        *ticket = Some((completions.into(), receiver));
+        // Groups that are still queued when their round is abandoned are skipped.
+        let (scoring, completions, episodes) = (Arc::downgrade(self), completions.to_vec(), episodes.to_vec());
+        let _ = self.crew.0.send(Box::new(move || {
+            let Some((plugin, prompts, trained_steps)) =
+                scoring.upgrade().map(|one| (one.plugin.clone(), one.prompts.clone(), one.trained_steps))
+            else {
+                return;
+            };
+            let outcome = quietly(|| score(&plugin, &prompts.0[group].example, trained_steps, &completions, &episodes));
+            let _ = sender
+                .send(outcome.unwrap_or_else(|panic| {
+                    Err(anyhow!("a reward panicked at {}: {}", panic.location, panic.message))
+                }));
+        }));
+    }
+
+    /// Waits for every group that has completions. The inner error is why the user's code should stop the run.
+    pub fn finish(
+        self: &Arc<Self>,
+        Completions(groups): &Completions,
+        episodes: Option<&Episodes>,
+        context: &StageContext<'_>,
+    ) -> Result<Result<Vec<Vec<ScoredCompletion>>, String>> {
+        let episodes_of = |group: usize| episodes.map_or(&[][..], |episodes| &episodes.0[group]);
+        let own = || groups.iter().enumerate().filter(|(_, completions)| !completions.is_empty());
+        own().for_each(|(group, completions)| self.submit(group, completions, episodes_of(group)));
+        let (mut failures, mut scored) =
+            (Failures::new(&self.plugin, &self.prompts, groups), vec![Vec::new(); groups.len()]);
+        let tickets = self.tickets().clone();
+        for (group, _) in own() {
+            let (example, (_, ticket)) =
+                (&self.prompts.0[group].example, tickets[group].as_ref().expect("it was submitted"));
+            let outcome = loop {
+                match ticket.recv_timeout(POLL_INTERVAL) {
+                    Err(RecvTimeoutError::Timeout) => context.keep_going()?,
+                    outcome => break outcome.map_err(|_| anyhow!("no thread could be started to compute rewards"))?,
+                }
+            };
+            let verdicts = outcome.map_err(|error| format!("{}: {error:#}", example.origin));
+            match verdicts.and_then(|verdicts| failures.add(example, episodes_of(group), &verdicts).map(|()| verdicts))
+            {
+                Ok(verdicts) => scored[group] = verdicts,
+                Err(reason) => return Ok(Err(reason)),
+            }
+        }
+        Ok(Ok(scored))
+    }
+
+    fn tickets(&self) -> MutexGuard<'_, Vec<Option<Ticket>>> {
+        self.tickets.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+fn score(
+    plugin: &RewardPlugin,
+    example: &Example,
+    trained_steps: u64,
+    completions: &[Completion],
+    episodes: &[Episode],
+) -> Result<Vec<ScoredCompletion>> {
+    let (mut verdicts, mut sampled) = (Vec::new(), Vec::new());
+    for (member, Completion { ids, .. }) in completions.iter().enumerate() {
+        let episode = episodes.get(member);
+        let last_turn =
+            episode.and_then(|episode| episode.turns.last()).map_or(0..ids.len(), |turn| turn.tokens.clone());
+        verdicts.push(ScoredCompletion { text: plugin.tokenizer.decode(&ids[last_turn])?, score: Score::default() });
+        sampled.push(episode.map_or_else(|| ids.clone(), |episode| episode.sampled(ids).collect()));
+    }
+    let is_whole = |member: usize| episodes.get(member).is_none_or(|episode| episode.failure.is_none());
+    let attempts = (0..completions.len()).filter(|&member| is_whole(member)).map(|member| {
+        let mut attempt = Attempt::new(example, &verdicts[member].text, &sampled[member]);
+        attempt.episode = episodes.get(member).map(|episode| &episode.record);
+        attempt.trained_steps = trained_steps;
+        attempt.total_steps = plugin.total_steps;
+        attempt.epoch = trained_steps.saturating_sub(plugin.data_start_step) as f64 * plugin.epochs_per_step;
+        attempt
+    });
+    let mut scores = plugin.rewards.score_group(&Vec::from_iter(attempts))?.into_iter();
+    let has_own_rewards = episodes.iter().any(|episode| episode.reward().is_some());
+    for (member, ScoredCompletion { score, .. }) in verdicts.iter_mut().enumerate() {
+        if !is_whole(member) {
+            *score = score_of_failed_episode(&plugin.rewards, example, &episodes[member]);
+            continue;
+        }
+        *score = scores.next().unwrap_or_default();
+        if let Some(episode) = episodes.get(member) {
+            // An episode that ran out of turns before its first reward has earned nothing.
+            score.add_part(episode.reward().or(has_own_rewards.then_some(0.0)), 1.0);
+        }
+        // With nothing to score it, as in distillation, a completion is still trained on.
+        if plugin.rewards.names().is_empty() && plugin.judge.is_none() {
+            score.total.get_or_insert(0.0);
+        }
+    }
+    Ok(verdicts)
+}
+
+/// No reward sees an episode that broke off, so each counts as having failed on it, and so does the environment.
+fn score_of_failed_episode(rewards: &Rewards, example: &Example, episode: &Episode) -> Score {
+    let mut score = Score::default();
+    let reward_count = rewards.names().len();
+    if episode.is_outage {
+        (0..=reward_count).for_each(|_| score.add_unknown_part());
+        return score;
+    }
+    for index in 0..reward_count {
+        let weight = rewards.settings(index).weight;
+        if rewards.applies(index, example) {
+            score.add_failed_part(None, weight);
+        } else {
+            score.add_part(None, weight);
+        }
+    }
+    score.add_failed_part(episode.reward(), 1.0);
+    score
+}

@@ -1,0 +1,108 @@
+//! Plays a batch of episodes. Each has a thread, so the engine goes on with the others while one waits for its answer.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use crossbeam_channel::Sender;
+use tidepool_config as config;
+use tidepool_data::{Environment, Tokenizer};
+use tidepool_device::StageContext;
+use tidepool_rollout::{Completer, Completion, Completions, Ended, Request, Sampling};
+
+use super::player::{Move, Player};
+use super::{Batch, Generated, Groups};
+use crate::pipeline::episode::Episodes;
+
+const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// An environment, with the rules of its episodes.
+#[derive(Clone)]
+pub struct EpisodeRunner {
+    /// What answers the policy.
+    pub environment: Arc<dyn Environment>,
+    /// The limits.
+    pub settings: config::Environment,
+    /// The policy's.
+    pub tokenizer: Arc<Tokenizer>,
+}
+
+impl EpisodeRunner {
+    pub(super) fn play(
+        &self,
+        batch: &Batch,
+        engine: &mut dyn Completer,
+        context: &StageContext<'_>,
+    ) -> Result<Generated> {
+        let (mailbox, moves) = crossbeam_channel::unbounded();
+        let numbers = batch.own.iter().flat_map(|group| group * batch.group_size..(group + 1) * batch.group_size);
+        let (mut unstarted, mut groups) = (numbers.peekable(), Groups::new(batch));
+        // By number, how to reach each episode in progress.
+        let mut playing = BTreeMap::<usize, Sender<Completion>>::new();
+        let (mut held, most_at_once) = (Vec::new(), self.environment.concurrency().max(1));
+        while (!playing.is_empty() || unstarted.peek().is_some()) && !batch.is_cut_short() {
+            context.keep_going()?;
+            // In lockstep, only the order of these decides what shares a pass, and not how long each took.
+            if !self.settings.lockstep || engine.is_idle() {
+                for number in unstarted.by_ref().take(most_at_once - playing.len()) {
+                    playing.insert(number, self.begin(batch, number, mailbox.clone())?);
+                }
+            }
+            if engine.is_idle() && held.len() < playing.len() {
+                held.extend(moves.recv_timeout(POLL_INTERVAL));
+            }
+            held.extend(moves.try_iter());
+            if !self.settings.lockstep || (engine.is_idle() && held.len() == playing.len()) {
+                held.sort_by_key(|&(number, _)| number);
+                for (number, next) in held.drain(..) {
+                    let (group, member) = (number / batch.group_size, number % batch.group_size);
+                    match next {
+                        Move::Turn { index, prompt, max_new_tokens } => {
+                            let keys = vec![batch.keys[group].0.with(member as u64).with(index as u64)];
+                            engine.submit(
+                                number,
+                                &Request { prompt, keys },
+                                &Arc::new(Sampling { max_new_tokens, ..(*batch.sampling).clone() }),
+                            )?;
+                        }
+                        Move::End(outcome) => {
+                            playing.remove(&number);
+                            if let Some((whole, listener)) =
+                                groups.add(group, member, *outcome).zip(batch.listener.as_ref())
+                            {
+                                let (completions, episodes): (Vec<_>, Vec<_>) = whole.iter().cloned().unzip();
+                                listener.0(group, &completions, &episodes);
+                            }
+                        }
+                    }
+                }
+            }
+            for Ended { request, completion, .. } in engine.collect()? {
+                playing[&request].send(completion).ok().context("an episode's thread has ended")?;
+            }
+        }
+        let (completions, episodes): (Vec<_>, Vec<_>) =
+            groups.whole.into_iter().map(|group| group.into_iter().unzip()).unzip();
+        Ok(Generated(Completions(completions), Some(Episodes(episodes.into()))))
+    }
+
+    fn begin(&self, batch: &Batch, number: usize, mailbox: Sender<(usize, Move)>) -> Result<Sender<Completion>> {
+        let ((sender, turns), group) = (crossbeam_channel::bounded(1), number / batch.group_size);
+        let player = Player {
+            episode_runner: self.clone(),
+            prompts: batch.prompts.clone(),
+            group,
+            seed: batch.keys[group].1,
+            max_new_tokens: batch.sampling.max_new_tokens,
+            number,
+            mailbox,
+            turns,
+        };
+        std::thread::Builder::new()
+            .name("episode".into())
+            .spawn(move || player.run())
+            .context("cannot start a thread")?;
+        Ok(sender)
+    }
+}

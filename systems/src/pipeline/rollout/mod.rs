@@ -1,0 +1,288 @@
+//! Generates each batch's completions. Among several ranks each takes some groups, unless rank 0 asks a server for all.
+
+pub(crate) mod episodes;
+mod player;
+mod served;
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bevy_app::{App, Plugin, Update};
+use bevy_ecs::prelude::{Added, Commands, Entity, IntoScheduleConfigs, Query, Res, Resource, Single, With};
+use tidepool_config::{Purpose, RandomKey};
+use tidepool_device::{RegisterKernel, StageContext};
+use tidepool_model::{Model, insert_collectives};
+use tidepool_rollout::{
+    Completer, Completions, Demand, Ended, Engine, EngineLimits, FinishReason, Generation, Request, Sampling,
+};
+use tidepool_train::{SimulationScale, balance};
+use tidepool_world::{Access, AdvanceSystems, Cadence, Host, Job, Metrics, PartOf, Stage, Stop, WeightVersion};
+
+use self::episodes::EpisodeRunner;
+use self::served::AskServer;
+use super::episode::Episodes;
+use super::experience::{Experience, GroupListener, Prompts, Rewarded, Usage};
+use super::models::Policy;
+use crate::distributed::push::RemoteEngine;
+use crate::distributed::push::server::ServerPlugin;
+use crate::distributed::ranks::Peers;
+
+/// Turns [`Prompts`] into [`Completions`].
+#[derive(Resource, Clone)]
+pub struct RolloutPlugin {
+    /// The run's seed.
+    pub seed: u64,
+    /// The size of a training group.
+    pub completions_per_prompt: usize,
+    /// The size of a held-out one.
+    pub held_out_completions: usize,
+    /// How training batches are sampled.
+    pub training: Sampling,
+    /// How evaluations are sampled.
+    pub evaluation: Sampling,
+    /// The shapes to work in.
+    pub limits: EngineLimits,
+    /// Where episodes are played, if completions are episodes.
+    pub episode_runner: Option<EpisodeRunner>,
+}
+
+/// How often the KV cache has been halved after generation ran out of memory. It always holds the longest sequence.
+#[derive(Resource, Default)]
+pub(crate) struct CacheHalvings(pub u32);
+
+/// What one job generates.
+struct Batch {
+    prompts: Prompts,
+    /// For each group, the key of its draws and the seed of its environment.
+    keys: Vec<(RandomKey, u64)>,
+    group_size: usize,
+    sampling: Arc<Sampling>,
+    listener: Option<GroupListener>,
+    /// The groups that this rank generates.
+    own: Vec<usize>,
+    episode_runner: Option<EpisodeRunner>,
+    /// What cuts it short, if a request to stop abandons it without interrupting its stage.
+    stop: Option<Stop>,
+}
+
+/// What comes of a [`Batch`].
+struct Generated(Completions, Option<Episodes>);
+
+/// A round of this many groups, of which this rank generates none.
+struct LeaveToOthers(usize);
+
+impl Plugin for RolloutPlugin {
+    fn build(&self, app: &mut App) {
+        tidepool_rollout::register_kernels(app);
+        app.insert_resource(self.clone())
+            .register_kernel(served::ask_server)
+            .register_kernel(|&LeaveToOthers(groups), context| {
+                context.output(Completions(vec![Vec::new(); groups]));
+                Ok(())
+            })
+            .add_systems(Update, (generate, measure_completions).chain().in_set(AdvanceSystems::Generate));
+    }
+}
+
+fn generate(
+    mut commands: Commands,
+    settings: Res<RolloutPlugin>,
+    batches: Query<(Entity, &Experience, &Prompts, Option<&GroupListener>, &SimulationScale, &PartOf), Added<Prompts>>,
+    policy: Single<(&Model, &WeightVersion), With<Policy>>,
+    (engine, peers): (Option<Single<&WeightVersion, With<RemoteEngine>>>, Option<Res<Peers>>),
+    (server, host, stop): (Option<Res<ServerPlugin>>, Single<Entity, With<Host>>, Res<Stop>),
+    halvings: Option<Res<CacheHalvings>>,
+) {
+    let (model, version) = (policy.0, engine.map_or(*policy.1, |version| **version));
+    for (entity, experience, prompts, listener, scale, &step) in
+        batches.iter().filter(|batch| !batch.2.have_responses())
+    {
+        let (purpose, sampling, group_size) = match experience.usage {
+            Usage::Evaluation => (Purpose::Evaluation, settings.evaluation.clone(), settings.held_out_completions),
+            Usage::Baseline => (Purpose::Rollout, Sampling { temperature: 0.0, ..settings.training.clone() }, 1),
+            _ => (Purpose::Rollout, settings.training.clone(), settings.completions_per_prompt),
+        };
+        // Held-out episodes are the same at every step.
+        let seeds = RandomKey::new(settings.seed, Purpose::Environment).with(if purpose == Purpose::Evaluation {
+            0
+        } else {
+            experience.step
+        });
+        let draws = RandomKey::new(settings.seed, purpose).with(experience.step);
+        let keys = (experience.first_group as u64..)
+            .take(prompts.0.len())
+            .map(|group| (draws.with(group), seeds.with(group).below(1 << 31) as u64));
+        let sizes =
+            Vec::from_iter(prompts.0.iter().map(|prompt| prompt.ids.len() + group_size * sampling.max_new_tokens));
+        let generator =
+            if server.is_some() { (model.mesh.rank == 0).then_some((0, 1)) } else { model.mesh.generator() };
+        let own = generator.map_or(Vec::new(), |(index, count)| {
+            balance(&sizes, count)
+                .into_iter()
+                .enumerate()
+                .filter(|&(_, owner)| owner == index)
+                .map(|(group, _)| group)
+                .collect()
+        });
+        let mut lengths = Vec::from_iter(own.iter().map(|&group| prompts.0[group].ids.len()));
+        if let Some((_, num_generators)) = generator.filter(|_| scale.groups > 1.0) {
+            // A simulation holds a few of the prompts, but its cache is for all that this rank would get.
+            // The first is as long as any may be, so only the others are repeated.
+            let num_own = scale.real_groups(prompts.0.len()).div_ceil(num_generators);
+            let repeated = prompts.0[..1].iter().chain(prompts.0[1..].iter().cycle());
+            lengths = repeated.map(|prompt| prompt.ids.len()).take(num_own).collect();
+        }
+        let mut demand = Demand::of_groups(&lengths, group_size, sampling.max_new_tokens);
+        let may_be_cut_short = server.is_some() || (peers.is_some() && model.mesh.tensor.is_alone());
+        let batch = Batch {
+            prompts: prompts.clone(),
+            keys: keys.collect(),
+            group_size,
+            sampling: Arc::new(sampling.clone()),
+            listener: listener.filter(|_| model.mesh.tensor.index() == 0).cloned(),
+            own,
+            episode_runner: settings.episode_runner.clone(),
+            stop: (may_be_cut_short && !experience.is_ahead).then(|| stop.clone()),
+        };
+        commands.entity(entity).insert(version);
+        if let Some(ServerPlugin { server, .. }) = server.as_deref() {
+            let must_end = experience.is_ahead || peers.is_some();
+            let stage = match generator {
+                Some(_) => Stage::new(AskServer { batch, server: server.clone(), stop: stop.clone(), must_end }),
+                None => Stage::new(LeaveToOthers(prompts.0.len())),
+            };
+            commands.spawn((generation_job(experience, *host, vec![stage]).about(entity), step));
+            continue;
+        }
+        if batch.episode_runner.is_some() {
+            // An opening may change a prompt from its first token on.
+            demand.tokens = demand.longest.saturating_mul(demand.completions);
+            demand.given_tokens = demand.tokens;
+        }
+        let driver = Arc::new(move |engine: &mut Engine<'_>, context: &mut StageContext<'_>| {
+            batch.generate(engine, context).map(|generated| generated.output(context))
+        });
+        let (model, whole_buffers) =
+            if model.mesh.generator().is_some() { model.gathered(&mut commands) } else { (model.clone(), Vec::new()) };
+        let stages = if lengths.is_empty() {
+            let gathered = model.weights.entities().filter(|_| !whole_buffers.is_empty());
+            vec![Stage::new(LeaveToOthers(prompts.0.len())).needs(Access::Read, gathered)]
+        } else {
+            let mut limits = settings.limits;
+            if let Some(halvings) = &halvings {
+                // A round allocates only what it can use, so halving the limit alone might change nothing.
+                let halved_tokens = limits.kv_cache_tokens.min(demand.tokens).unbounded_shr(halvings.0);
+                limits.kv_cache_tokens = limits.kv_cache_tokens.min(halved_tokens.max(demand.longest));
+            }
+            let generation = Generation { model: model.clone(), driver, demand, sampling, limits };
+            commands.entity(entity).insert(generation.estimate());
+            generation.stages(&mut commands, version).into()
+        };
+        // With nothing to do on the device, it need not wait behind the training there.
+        let place = if lengths.is_empty() && whole_buffers.is_empty() { *host } else { model.device };
+        let stages = insert_collectives(&mut commands, stages, whole_buffers);
+        commands.spawn((generation_job(experience, place, stages).about(entity), step));
+    }
+}
+
+fn generation_job(experience: &Experience, device: Entity, stages: Vec<Stage>) -> Job {
+    experience.label(Job::new("generate", device, stages).cadence(Cadence::EveryRound))
+}
+
+impl Generated {
+    fn output(self, context: &mut StageContext<'_>) {
+        context.output(self.0);
+        self.1.into_iter().for_each(|episodes| context.output(episodes));
+    }
+}
+
+impl Batch {
+    fn is_cut_short(&self) -> bool {
+        self.stop.as_ref().is_some_and(|stop| stop.requested().is_some())
+    }
+
+    fn generate(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
+        match &self.episode_runner {
+            Some(episode_runner) => episode_runner.play(self, engine, context),
+            None => self.complete(engine, context),
+        }
+    }
+
+    fn complete(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
+        for &group in &self.own {
+            let keys = (0..self.group_size as u64).map(|member| self.keys[group].0.with(member)).collect();
+            engine.submit(group, &Request { prompt: self.prompts.0[group].ids.clone(), keys }, &self.sampling)?;
+        }
+        let mut groups = Groups::new(self);
+        while !engine.is_idle() && !self.is_cut_short() {
+            context.keep_going()?;
+            for Ended { request, member, completion } in engine.collect()? {
+                if let Some((group, listener)) = groups.add(request, member, completion).zip(self.listener.as_ref()) {
+                    listener.0(request, group, &[]);
+                }
+            }
+        }
+        Ok(Generated(Completions(groups.whole), None))
+    }
+}
+
+/// Gathers the members of groups, which end in any order.
+struct Groups<T> {
+    size: usize,
+    partial: Vec<Vec<(usize, T)>>,
+    whole: Vec<Vec<T>>,
+}
+
+impl<T: Clone> Groups<T> {
+    fn new(batch: &Batch) -> Self {
+        Self {
+            size: batch.group_size,
+            partial: vec![Vec::new(); batch.keys.len()],
+            whole: vec![Vec::new(); batch.keys.len()],
+        }
+    }
+
+    /// Returns the group if it is now whole.
+    fn add(&mut self, group: usize, member: usize, item: T) -> Option<&[T]> {
+        let members = &mut self.partial[group];
+        members.push((member, item));
+        (members.len() == self.size).then(|| {
+            members.sort_by_key(|&(member, _)| member);
+            self.whole[group].extend(members.drain(..).map(|(_, item)| item));
+            &self.whole[group][..]
+        })
+    }
+}
+
+fn measure_completions(
+    batches: Query<(&Experience, &Completions, Option<&Episodes>, &PartOf), Added<Rewarded>>,
+    mut steps: Query<&mut Metrics>,
+) {
+    for (experience, Completions(groups), episodes, &PartOf(step)) in &batches {
+        let (Usage::Training, Ok(mut metrics)) = (experience.usage, steps.get_mut(step)) else { continue };
+        let key = |metric| experience.metric_key(metric);
+        let mut episodes = episodes.iter().flat_map(|episodes| episodes.0.iter().flatten());
+        for completion in groups.iter().flatten() {
+            let episode = episodes.next();
+            let tokens =
+                episode.map_or(completion.ids.len(), |episode| episode.sampled(&completion.ids).count()) as f64;
+            metrics.add("sample/generated_tokens", tokens);
+            metrics.average(key("train/mean_gen_tokens_per_sample"), tokens, 1.0);
+            metrics.average(
+                key("train/truncated_fraction"),
+                f64::from(completion.finish_reason == FinishReason::Length),
+                1.0,
+            );
+            metrics.average(key("train/entropy"), completion.total_entropy, tokens);
+            if let Some(episode) = episode {
+                metrics.average(key("episode/turns"), episode.turns.len() as f64, 1.0);
+                metrics.average(key("episode/tool_calls"), episode.tool_calls as f64, 1.0);
+                metrics.average(
+                    key("episode/failed_call_fraction"),
+                    episode.failed_calls as f64,
+                    episode.tool_calls as f64,
+                );
+            }
+        }
+    }
+}

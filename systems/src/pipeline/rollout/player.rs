@@ -1,0 +1,135 @@
+//! One episode, as one sequence that only ever grows: sampled ids stay as they are, and answers are appended.
+
+use anyhow::{Context, Result, anyhow, ensure};
+use crossbeam_channel::{Receiver, Sender};
+use tidepool_checkpoint::Checksum;
+use tidepool_data::{EncodedPrompt, Session};
+use tidepool_python::Fault;
+use tidepool_rollout::{Completion, FinishReason};
+use tidepool_unwind::quietly;
+
+use super::episodes::EpisodeRunner;
+use crate::pipeline::episode::{Episode, Turn};
+use crate::pipeline::experience::Prompts;
+
+/// What an episode asks of the engine's thread.
+pub(super) enum Move {
+    Turn { index: usize, prompt: Vec<u32>, max_new_tokens: usize },
+    End(Box<(Completion, Episode)>),
+}
+
+pub(super) struct Player {
+    pub episode_runner: EpisodeRunner,
+    pub prompts: Prompts,
+    pub group: usize,
+    pub seed: u64,
+    /// The room for all that is added to the prompt.
+    pub max_new_tokens: usize,
+    pub number: usize,
+    pub mailbox: Sender<(usize, Move)>,
+    pub turns: Receiver<Completion>,
+}
+
+impl Player {
+    pub fn run(self) {
+        let mut whole =
+            Completion { ids: Vec::new(), logprobs: Vec::new(), total_entropy: 0.0, finish_reason: FinishReason::Stop };
+        let mut episode = Episode { prompt: self.prompt().ids.clone(), ..Episode::default() };
+        let outcome = quietly(|| self.play(&mut whole, &mut episode))
+            .unwrap_or_else(|panic| Err(anyhow!("it panicked at {}: {}", panic.location, panic.message)));
+        if let Err(error) = outcome {
+            episode.failure = Some(format!("{error:#}"));
+            episode.is_outage = episode.turns.is_empty() || matches!(error.downcast_ref(), Some(Fault::Outage(_)));
+            // The episode is still trained on, and a reward that is not finite would spoil its whole batch.
+            if episode.reward().is_some_and(|reward| !reward.is_finite()) {
+                episode.turns.iter_mut().for_each(|turn| turn.reward = None);
+            }
+        }
+        // The job may have been abandoned.
+        let _ = self.mailbox.send((self.number, Move::End(Box::new((whole, episode)))));
+    }
+
+    fn prompt(&self) -> &EncodedPrompt {
+        &self.prompts.0[self.group]
+    }
+
+    fn play(&self, whole: &mut Completion, episode: &mut Episode) -> Result<()> {
+        let mut session = self.episode_runner.environment.reset(&self.prompt().example, self.seed)?;
+        let played = self.take_turns(&mut *session, whole, episode);
+        let closing = played.and(session.close())?;
+        let last = episode.turns.last_mut().context("it had no turn")?;
+        last.reward = last.reward.into_iter().chain(closing.reward).reduce(|a, b| a + b);
+        ensure!(episode.reward().is_none_or(f64::is_finite), "it gave a reward that is not finite");
+        (episode.record.text, episode.record.attributes) =
+            (self.episode_runner.tokenizer.decode(&whole.ids)?, closing.attributes);
+        Ok(())
+    }
+
+    fn take_turns(&self, session: &mut dyn Session, whole: &mut Completion, episode: &mut Episode) -> Result<()> {
+        let (EpisodeRunner { settings, tokenizer, .. }, EncodedPrompt { example, ids, .. }) =
+            (&self.episode_runner, self.prompt());
+        let tokenizer = tokenizer.for_row(example);
+        let replacement = session.prompt().map(|messages| example.prompt_from(messages)).transpose();
+        let replacement = replacement.map_err(|problem| anyhow!("what `reset` returned is no prompt: {problem}"))?;
+        let prompt = replacement.as_ref().unwrap_or(tokenizer.prompt_of(example));
+        if let Some(opening) = session.opening() {
+            episode.prompt = tokenizer.encode_opened(prompt, opening)?;
+        } else if replacement.is_some() {
+            episode.prompt = tokenizer.encode_prompt(prompt)?;
+        }
+        if session.opening().is_some() && replacement.is_none() {
+            let truncated = tokenizer.encode_prompt(prompt)?.len().saturating_sub(ids.len());
+            episode.prompt.drain(..truncated.min(episode.prompt.len()));
+        }
+        let room = (ids.len() + self.max_new_tokens).saturating_sub(episode.prompt.len()).min(self.max_new_tokens);
+        ensure!(
+            room > 0 && !episode.prompt.is_empty(),
+            "what `reset` returned leaves no room for a turn; raise `max_new_tokens`"
+        );
+        let mut state = String::new();
+        for index in 0..settings.max_turns {
+            let max_new_tokens = (room - whole.ids.len()).min(settings.max_turn_tokens.unwrap_or(usize::MAX));
+            let request = Move::Turn { index, prompt: [&episode.prompt[..], &whole.ids].concat(), max_new_tokens };
+            let turn = self
+                .mailbox
+                .send((self.number, request))
+                .ok()
+                .and_then(|()| self.turns.recv().ok())
+                .context("it was abandoned")?;
+            let action = tokenizer.read_action(tokenizer.decode(&turn.ids)?);
+            let tokens = whole.ids.len()..whole.ids.len() + turn.ids.len();
+            whole.ids.extend(&turn.ids);
+            whole.logprobs.extend(turn.logprobs);
+            (whole.total_entropy, whole.finish_reason) = (whole.total_entropy + turn.total_entropy, turn.finish_reason);
+            episode.turns.push(Turn { tokens, reward: None, state: state_hash(&episode.prompt, &state) });
+            episode.record.messages.push(action.to_message());
+
+            let observation = session.step(&action)?;
+            episode.turns[index].reward = observation.reward;
+            episode.tool_calls += action.calls.len();
+            episode.failed_calls += observation.failed_calls;
+            if observation.is_done || index + 1 == settings.max_turns {
+                break;
+            }
+            let stopped_at = turn.ids.last().copied().filter(|_| turn.finish_reason == FinishReason::Stop);
+            let between = tokenizer.encode_between_turns(prompt, stopped_at, &observation.messages)?;
+            if whole.ids.len() + between.len() >= room {
+                whole.finish_reason = FinishReason::Length;
+                break;
+            }
+            whole.ids.extend(between);
+            whole.logprobs.resize(whole.ids.len(), 0.0);
+            state = observation.state.map_or_else(|| serde_json::to_string(&observation.messages), Ok)?;
+            episode.record.messages.extend(observation.messages);
+        }
+        Ok(())
+    }
+}
+
+/// The prompt is part of it, since the same words mean something else in another task.
+fn state_hash(prompt: &[u32], state: &str) -> String {
+    let mut checksum = Checksum::default();
+    checksum.add(&Vec::from_iter(prompt.iter().flat_map(|id| id.to_le_bytes())));
+    checksum.add(state.as_bytes());
+    checksum.text()
+}

@@ -1,0 +1,66 @@
+//! A round that a server generates. It counts only if the server held the pushed weights from its start to its end.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use tidepool_device::StageContext;
+use tidepool_rollout::Completions;
+use tidepool_rollout::updates::GenerationServer;
+use tidepool_world::Stop;
+
+use super::{Batch, Generated};
+use crate::distributed::push::server::stop_for_server;
+use crate::distributed::ranks::Abandoned;
+
+const MOST_ATTEMPTS: usize = 4;
+
+/// It runs on the host's thread, so the device is free to train meanwhile.
+pub(super) struct AskServer {
+    pub batch: Batch,
+    pub server: Option<Arc<dyn GenerationServer>>,
+    pub stop: Stop,
+    /// Whether something waits for the round even if it fails: an update that has begun, or the other ranks.
+    pub must_end: bool,
+}
+
+pub(super) fn ask_server(stage: &AskServer, context: &mut StageContext<'_>) -> Result<()> {
+    let AskServer { batch, server, stop, must_end } = stage;
+    let outcome = generate(batch, server.as_deref().context("there is no server")?, context);
+    context.keep_going()?;
+    match outcome.inspect_err(|error| stop_for_server(stop, error)) {
+        Ok(Some(generated)) => generated.output(context),
+        _ if *must_end => context.output(Completions(vec![Vec::new(); batch.keys.len()])),
+        _ => context.output(Abandoned),
+    }
+    Ok(())
+}
+
+/// None if it was cut short.
+fn generate(batch: &Batch, server: &dyn GenerationServer, context: &mut StageContext<'_>) -> Result<Option<Generated>> {
+    if batch.is_cut_short() {
+        return Ok(None);
+    }
+    has_kept_weights(server, context)?;
+    for attempt in 0..MOST_ATTEMPTS {
+        let generated = batch.generate(&mut *server.completer(), context)?;
+        if batch.is_cut_short() {
+            return Ok(None);
+        } else if has_kept_weights(server, context)? {
+            context.metrics().add("sync/redone_rounds", attempt as f64);
+            return Ok(Some(generated));
+        }
+        tracing::warn!("some of the round may come from other weights, so all of it is discarded");
+    }
+    bail!(
+        "{} lost the weights in {MOST_ATTEMPTS} rounds in a row; check that nothing else updates it",
+        server.address()
+    )
+}
+
+/// Either way, it has them afterwards.
+fn has_kept_weights(server: &dyn GenerationServer, context: &mut StageContext<'_>) -> Result<bool> {
+    let found = server.reconcile()?;
+    context.metrics().add("sync/reloads", found.reloads as f64);
+    context.metrics().raise("sync/probe_gap", found.probe_gap);
+    Ok(found.reloads == 0)
+}
