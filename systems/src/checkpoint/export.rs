@@ -8,7 +8,8 @@ use tidepool_model::{Export, Model, idle};
 use tidepool_train::Optimizer;
 use tidepool_world::{Access, AdvanceSystems, Cadence, Failure, Job, Metrics, PartOf, Step, WeightVersion, Whole};
 
-use crate::pipeline::models::Policy;
+use crate::pipeline::roles::Policy;
+use crate::reporting::metric_keys::SKIPPED_UPDATES;
 
 /// Exports the master weights after the last update. That comes before the last evaluation, which could still fail.
 #[derive(Resource, Debug, Clone)]
@@ -34,7 +35,7 @@ fn export_policy(
     mut failure: ResMut<Failure>,
 ) {
     let ((step, Step { is_last: true, .. }, metrics), (model, optimizer, version)) = (*whole, *policy) else { return };
-    if version.0 == 0 && metrics.get("train/skipped_updates") > Some(0.0) {
+    if version.0 == 0 && metrics.get(SKIPPED_UPDATES) > Some(0.0) {
         return failure
             .record(anyhow::anyhow!("no update had a finite gradient, so there is no trained model to write"));
     }

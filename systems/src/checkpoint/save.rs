@@ -16,9 +16,9 @@ use tidepool_world::{
     Device, Finished, Halted, Host, Job, Metrics, PartOf, Residency, Saved, Step, Stop, Uninterruptible, Waker, Whole,
 };
 
-use super::CheckpointPlugin;
 use super::restore::RestorePlugin;
 use super::scribe::{Outcome, Scribe};
+use super::settings::CheckpointPlugin;
 use super::state::Snapshot;
 use super::write::{Files, StreamResources};
 

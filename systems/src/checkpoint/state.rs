@@ -12,7 +12,7 @@ use tidepool_checkpoint::Record;
 use tidepool_train::Optimizer;
 use tidepool_world::{Metrics, Step, WeightVersion, Whole, clock};
 
-use crate::distributed::ranks::AgreedClock;
+use crate::distributed::ranks::peers::AgreedClock;
 
 /// A copy of a resource, which is serialised only if it is saved.
 pub(super) type Deferred = Arc<dyn Fn() -> Result<String> + Send + Sync>;

@@ -19,7 +19,7 @@ use tidepool_world::{
     Halted, Host, InFlight, Job, MidUpdate, Stop, TickSystems, Uninterruptible, Waker, Whole, record_failure,
 };
 
-use crate::distributed::ranks::{Abandoned, AgreedStop, Peers};
+use crate::distributed::ranks::peers::{Abandoned, AgreedStop, Peers};
 use crate::memory::queue::{drop_jobs, resume};
 
 /// Ends the run on request, or at a deadline.

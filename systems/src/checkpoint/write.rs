@@ -11,8 +11,8 @@ use tidepool_checkpoint::{Draft, SharedFile, TensorFile, sync};
 use tidepool_device::{StageContext, Streamed};
 use tidepool_world::{Access, Saved, Stage};
 
-use super::CheckpointPlugin;
 use super::scribe::{Desk, Outcome};
+use super::settings::CheckpointPlugin;
 use super::shared::{Sums, commit_together, write_portions};
 use super::state::Snapshot;
 

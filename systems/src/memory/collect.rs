@@ -12,7 +12,7 @@ use tidepool_world::{
 
 use super::recover;
 use crate::checkpoint::stop;
-use crate::distributed::ranks::{PartialJob, PartialMetrics};
+use crate::distributed::ranks::peers::{PartialJob, PartialMetrics};
 
 /// Applies devices' reports to resources, jobs and steps.
 #[derive(Debug, Default)]

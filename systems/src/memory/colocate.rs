@@ -8,7 +8,7 @@ use bevy_ecs::prelude::*;
 use tidepool_model::Model;
 use tidepool_world::{Claim, TickSystems};
 
-use crate::pipeline::models::Policy;
+use crate::pipeline::roles::Policy;
 
 /// Keeps the policy's weights claimed for whichever phase comes next.
 #[derive(Debug, Default)]

@@ -7,7 +7,7 @@ use tidepool_train::Optimizer;
 use tidepool_world::{Claim, TickSystems};
 
 use crate::pipeline::experience::Updates;
-use crate::pipeline::models::Policy;
+use crate::pipeline::roles::Policy;
 
 /// Releases the weights of the models other than the policy.
 #[derive(Debug, Default)]

@@ -7,7 +7,7 @@ use tidepool_train::Optimizer;
 use tidepool_world::{Claim, TickSystems};
 
 use crate::pipeline::experience::{Experience, Usage};
-use crate::pipeline::models::Policy;
+use crate::pipeline::roles::Policy;
 
 /// Claims the weights of the other models, which score the batch first.
 #[derive(Debug, Default)]

@@ -16,7 +16,7 @@ use tidepool_world::{Budget, Job, Metrics, OWN_RANK_LOG, PartOf, Progress, Redo,
 
 use super::placement::ConfiguredBudget;
 use super::queue::{drop_jobs, next_job, resume, rewind_jobs};
-use crate::distributed::ranks::Peers;
+use crate::distributed::ranks::peers::Peers;
 use crate::pipeline::experience::{Advantaged, Experience, Prompts, Samples, Updates};
 use crate::pipeline::mini_batches::TrainingSettings;
 use crate::pipeline::rollout::{CacheHalvings, RolloutPlugin};

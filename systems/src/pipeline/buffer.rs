@@ -13,7 +13,8 @@ use super::ahead::carry_metrics_over;
 use super::experience::{Consumed, Experience, Outcome, PromptRequest, Prompts, Samples, Updates, Usage};
 use super::mini_batches::TrainingSettings;
 use crate::checkpoint::state::SaveResource;
-use crate::distributed::push::RemoteEngine;
+use crate::distributed::push::settings::RemoteEngine;
+use crate::reporting::metric_keys::{DRIFT, WITHOUT_SIGNAL};
 
 /// Asks for rounds until a step has its groups, and then makes its [`Samples`].
 #[derive(Resource, Clone)]
@@ -157,11 +158,7 @@ fn keep_rollouts(
         for (mut samples, _) in groups.into_iter().zip(&outcome.0.0).filter(|(_, members)| !members.is_empty()) {
             let unshaped = Vec::from_iter(samples.iter_mut().map(|sample| objective.shape(sample)));
             if objective.needs(Need::Groups) {
-                metrics.average(
-                    experience.metric_key("train/zero_variance_fraction"),
-                    is_uniform(&unshaped).into(),
-                    1.0,
-                );
+                metrics.average(experience.metric_key(WITHOUT_SIGNAL), is_uniform(&unshaped).into(), 1.0);
             }
             objective.filter.apply(&mut samples, &unshaped);
             let sampled_after = engine.as_ref().map_or(experience.step - 1, |engine| engine.step);
@@ -288,6 +285,3 @@ fn refill(
     refilling.rounds += 1;
     waker.wake();
 }
-
-/// How many steps old the samples are.
-pub(crate) const DRIFT: &str = "sample/model_version_drift";

@@ -38,6 +38,8 @@ pub use tidepool_train::Scored;
 pub use crate::pipeline::episode::{Episode, Episodes, Turn};
 
 const EVALUATION_PHASE: &str = "eval";
+/// What the metrics of a round that is generated ahead start with, until the next step opens.
+pub(crate) const NEXT_STEP_PREFIX: &str = "next_step/";
 
 /// A batch and all that is derived from it.
 #[derive(Component, Debug, Clone, Copy)]
@@ -81,6 +83,11 @@ impl Experience {
             job.cadence = Cadence::Evaluation;
         }
         job
+    }
+
+    /// The key that logs this round's `metric` under the step that trains on it.
+    pub(crate) fn metric_key(&self, metric: &str) -> String {
+        if self.is_ahead { format!("{NEXT_STEP_PREFIX}{metric}") } else { metric.into() }
     }
 
     /// The phase under which the batch's work is timed, where training would time it under `in_training`.

@@ -13,6 +13,7 @@ pub(crate) mod mini_batches;
 pub(crate) mod models;
 pub(crate) mod prompts;
 pub(crate) mod reward;
+pub(crate) mod roles;
 pub(crate) mod rollout;
 pub(crate) mod score;
 pub(crate) mod scoring;

@@ -9,41 +9,8 @@ use tidepool_train::{Optimizer, ResolvedOptimizer};
 use tidepool_world::{AdvanceSystems, Cadence, Device, Host, Job, PartOf, Step};
 
 use super::mini_batches::TrainingSettings;
+use super::roles::{Policy, Role};
 use super::scoring::Scorer;
-
-/// A marker of one of the models.
-pub trait Role: Component + Default {
-    /// Its entity's name, its section in the config, and its folder in a checkpoint.
-    const NAME: &str;
-    /// The phase in which it is created.
-    const LOAD_PHASE: &str;
-}
-
-macro_rules! roles {
-    ($($(#[$doc:meta])* $role:ident = $name:literal,)*) => {$(
-        $(#[$doc])*
-        #[derive(Component, Debug, Default, Clone)]
-        pub struct $role;
-
-        impl Role for $role {
-            const NAME: &str = $name;
-            const LOAD_PHASE: &str = concat!("load_", $name);
-        }
-    )*};
-}
-
-roles! {
-    /// Marks the model that generates and is trained.
-    Policy = "policy",
-    /// Marks the policy as it was before step 1.
-    Reference = "reference",
-    /// Marks the model that estimates values.
-    Critic = "critic",
-    /// Marks the model that distillation imitates.
-    Teacher = "teacher",
-    /// Marks the model that scores completions.
-    RewardModel = "reward_model",
-}
 
 /// Loads the model of role `R` in the first step.
 #[derive(Resource, Clone)]

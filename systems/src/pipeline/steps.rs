@@ -6,6 +6,8 @@ use bevy_app::{App, AppExit, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_world::{AdvanceSystems, Evaluated, Finished, Metrics, MidUpdate, Parts, Step, Trained, Waker, Whole};
 
+use crate::reporting::metric_keys::{GENERATED_TOKENS, PUSH_SECONDS, STEP_SECONDS};
+
 /// Runs the steps, then ends the run.
 #[derive(Resource, Debug, Clone)]
 pub struct StepsPlugin {
@@ -46,15 +48,15 @@ pub(crate) fn advance_step(
     if !is_trained && !is_resumed {
         if step.number > 0 {
             let seconds = step.opened.elapsed().as_secs_f64();
-            metrics.add("timing/step_s", seconds);
-            if let Some(tokens) = metrics.get("sample/generated_tokens") {
+            metrics.add(STEP_SECONDS, seconds);
+            if let Some(tokens) = metrics.get(GENERATED_TOKENS) {
                 metrics.add("timing/tokens_per_s", tokens / seconds);
             }
         }
         commands.entity(entity).insert(Trained);
     } else if !is_whole {
-        if let Some(seconds) = metrics.get("timing/push_s").filter(|_| !step.is_first) {
-            metrics.add("timing/step_s", seconds);
+        if let Some(seconds) = metrics.get(PUSH_SECONDS).filter(|_| !step.is_first) {
+            metrics.add(STEP_SECONDS, seconds);
         }
         commands.entity(entity).insert(Whole);
         commands.remove_resource::<MidUpdate>();

@@ -12,7 +12,7 @@ use tidepool_world::{AdvanceSystems, Job, PartOf, Redo, Stage};
 use super::experience::{Advantaged, Experience, Samples, UpdateBatch, Updates, Usage};
 use super::mini_batches::TrainingSettings;
 use super::scoring::Scorer;
-use crate::distributed::ranks::PartialJob;
+use crate::distributed::ranks::peers::PartialJob;
 
 /// Trains each model on its [`Updates`], or measures it on held-out ones.
 #[derive(Resource, Debug, Clone)]

@@ -10,11 +10,11 @@ use tidepool_model::Model;
 use tidepool_train::{MISMATCH_KEY, UpdateOutcome};
 use tidepool_world::{AdvanceSystems, Job, Metrics, Step, Stop, Trained, Waker, WeightVersion};
 
-use super::buffer::DRIFT;
 use super::experience::{Consumed, Updates};
 use super::mini_batches::TrainingSettings;
 use super::train::ModelUpdate;
 use crate::checkpoint::state::SaveResource;
+use crate::reporting::metric_keys::{DRIFT, LOSS};
 
 /// Above this mismatch, the gradient is for a noticeably different policy than the one that was sampled.
 const MOST_MISMATCH: f64 = 1.05;
@@ -55,7 +55,7 @@ fn finish_updates(
         let prefix = if trainee.is_critic() { "critic" } else { "train" };
         if !trainee.is_critic() {
             // An update that ran no completion has these too.
-            metrics.add("train/loss", 0.0);
+            metrics.add(LOSS, 0.0);
             if metrics.get("train/clip_fraction").is_none() {
                 metrics.add("train/clip_fraction", 0.0);
             }

@@ -3,6 +3,7 @@
 pub(crate) mod health;
 pub(crate) mod inspection;
 mod json_lines;
+pub(crate) mod metric_keys;
 pub(crate) mod rollout_log;
 pub(crate) mod setup;
 pub mod setup_timing;

@@ -20,7 +20,7 @@ use super::json_lines;
 use crate::checkpoint::state::SaveResource;
 use crate::pipeline::episode::Episodes;
 use crate::pipeline::experience::{Completions, Experience, Prompts, Rewarded, Usage};
-use crate::pipeline::reward::RewardPlugin;
+use crate::pipeline::reward::settings::RewardPlugin;
 
 /// Appends one object for each completion of a step's first groups.
 #[derive(Resource, Debug, Clone)]

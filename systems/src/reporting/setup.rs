@@ -8,7 +8,7 @@ use bevy_ecs::prelude::*;
 use tidepool_world::{AdvanceSystems, Metrics, Step, TickSystems, Whole, record_failure};
 
 use super::setup_timing::{PREFIX, SetupTiming, phase_seconds};
-use crate::pipeline::models::{Critic, Policy, Reference, RewardModel, Role, Teacher};
+use crate::pipeline::roles::{Critic, Policy, Reference, RewardModel, Role, Teacher};
 
 /// Gives the first step a [`SetupTiming`] and its metrics.
 #[derive(Resource, Debug, Clone)]

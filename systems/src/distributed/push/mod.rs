@@ -3,43 +3,18 @@
 pub(crate) mod ranks;
 mod send;
 pub(crate) mod server;
-
-use std::sync::Arc;
+pub(crate) mod settings;
 
 use bevy_app::{App, Plugin, Startup, Update};
 use bevy_ecs::prelude::*;
-use tidepool_config::WeightSync;
 use tidepool_model::Model;
-use tidepool_rollout::updates::WeightUpdater;
 use tidepool_world::{AdvanceSystems, Job, PartOf, Step, Stop, Trained, WeightVersion};
 
 use self::server::ServerPlugin;
+use self::settings::{PushPlugin, RemoteEngine};
 use crate::pipeline::evaluate::EvaluatePlugin;
-use crate::pipeline::models::Policy;
+use crate::pipeline::roles::Policy;
 use crate::pipeline::scoring::Scorer;
-
-/// Keeps the engine within its interval of the trainer.
-#[derive(Resource, Clone)]
-pub struct PushPlugin {
-    /// When to push, and in what buckets.
-    pub settings: WeightSync,
-    /// The way to the engine. Only rank 0 of a real run has it.
-    pub updater: Option<Arc<WeightUpdater>>,
-    /// Whether the engine holds a plain model, so that adapters are added to a copy of the weights. Otherwise it has
-    /// the policy's network, and gets only what is trained.
-    pub merges_adapters: bool,
-    /// The policy's version in the first step.
-    pub first_version: u64,
-}
-
-/// What generates, if that has weights of its own. Its `WeightVersion` is that of the last push to take effect.
-#[derive(Component, Debug, Default)]
-#[require(WeightVersion)]
-#[non_exhaustive]
-pub struct RemoteEngine {
-    /// The step after which its weights were the policy's.
-    pub step: u64,
-}
 
 impl Plugin for PushPlugin {
     fn build(&self, app: &mut App) {

@@ -10,8 +10,8 @@ use tidepool_model::{Layout, Model, Shard, idle};
 use tidepool_rollout::updates::{Push, TensorSpec, WeightUpdater};
 use tidepool_world::{Access, Stage, Stop, WeightVersion};
 
-use super::PushPlugin;
 use super::server::stop_for_server;
+use super::settings::PushPlugin;
 
 struct Sending {
     model: Model,

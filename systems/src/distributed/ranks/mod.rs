@@ -2,22 +2,20 @@
 //!
 //! Every rank runs the same systems on the same plain data: prompts, rewards, the buffer and the cut into updates. Only
 //! the work on tensors is divided. What one rank learns alone, it tells the others in an exchange on the host's thread:
-//! its completions after each round, and its metrics and any request to stop in each [`meeting`].
+//! its completions after each round, and its metrics and any request to stop in each [`step_sync`].
 
-mod meeting;
+pub(crate) mod peers;
+mod step_sync;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::Result;
 use bevy_app::{App, Plugin, Update};
-use bevy_ecs::prelude::{Commands, Component, IntoScheduleConfigs, On, Res, Resource, any_with_component};
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use bevy_ecs::prelude::{Commands, IntoScheduleConfigs, On, Res, any_with_component};
 use tidepool_collective::Cluster;
 use tidepool_device::{Kernels, RegisterKernel};
-use tidepool_world::{AdvanceSystems, Halted, Metrics, RunEnded, Stop};
+use tidepool_world::{AdvanceSystems, Halted, RunEnded, Stop};
 
+use self::peers::{Abandoned, AgreedStop, Peers};
 use crate::pipeline::steps::advance_step;
 
 /// Has this rank agree with the others.
@@ -27,40 +25,6 @@ pub struct RanksPlugin {
     pub cluster: Arc<Cluster>,
 }
 
-/// The way to the other ranks. Only a real run with several has one.
-#[derive(Resource, Clone)]
-pub(crate) struct Peers {
-    cluster: Arc<Cluster>,
-    stop: Stop,
-    /// Every rank sets it in the same exchange, and makes no more.
-    has_given_up: Arc<AtomicBool>,
-}
-
-/// On a job whose metrics are only this rank's part of the whole.
-#[derive(Component, Default)]
-pub(crate) struct PartialJob;
-
-/// On a step: the metrics of such jobs, until the ranks have added them up.
-#[derive(Component, Default)]
-pub(crate) struct PartialMetrics(pub Metrics);
-
-/// On a round that every rank has given up.
-#[derive(Component)]
-pub(crate) struct Abandoned;
-
-/// Every rank knows that the run is to stop.
-#[derive(Resource, PartialEq)]
-pub(crate) enum AgreedStop {
-    /// Once the whole step has been logged.
-    AfterStep,
-    /// Once the jobs that exist have ended.
-    Now,
-}
-
-/// Rank 0's [clock](tidepool_world::clock) at the last meeting.
-#[derive(Resource)]
-pub(crate) struct AgreedClock(pub f64);
-
 impl Plugin for RanksPlugin {
     fn build(&self, app: &mut App) {
         // A job's last stage waits for the GPU, so no job that had a failed collective is taken for a success.
@@ -68,10 +32,10 @@ impl Plugin for RanksPlugin {
         app.world_mut().get_resource_or_init::<Kernels>().set_fault_check(move || cluster.check());
 
         let stop = app.world().resource::<Stop>().clone();
-        let meetings = (meeting::apply_minutes, meeting::call_meeting).chain().before(advance_step);
+        let meetings = (step_sync::apply_minutes, step_sync::call_meeting).chain().before(advance_step);
         let note_stop = |mut commands: Commands| commands.insert_resource(AgreedStop::Now);
-        app.insert_resource(Peers { cluster: self.cluster.clone(), stop, has_given_up: Arc::default() })
-            .register_kernel(meeting::meet)
+        app.insert_resource(Peers::new(self.cluster.clone(), stop))
+            .register_kernel(step_sync::meet)
             .add_systems(Update, meetings.in_set(AdvanceSystems::Step))
             .add_systems(Update, note_stop.run_if(any_with_component::<Abandoned>).in_set(AdvanceSystems::Retire))
             .add_observer(take_leave);
@@ -84,43 +48,4 @@ fn take_leave(ended: On<RunEnded>, peers: Res<Peers>, halted: Option<Res<Halted>
         let _ = peers.cluster.everyone.exchange("end the run", &());
     }
     peers.cluster.abandon();
-}
-
-impl Peers {
-    /// This process's rank.
-    pub fn rank(&self) -> usize {
-        self.cluster.everyone.index()
-    }
-
-    /// Every rank's `own`, and whether any had been asked to stop. If so, this one now has been too.
-    fn exchange<T: Serialize + DeserializeOwned>(&self, purpose: &'static str, own: T) -> Result<(Vec<T>, bool)> {
-        let request = self.stop.requested().map(|reason| (reason.to_string(), self.stop.is_failure()));
-        let (requests, all): (Vec<_>, Vec<_>) =
-            self.cluster.everyone.exchange(purpose, &(request, own))?.into_iter().unzip();
-        let first = requests.into_iter().enumerate().find_map(|(rank, request)| Some((rank, request?)));
-        match &first {
-            Some((rank, (reason, true))) => self.stop.fail(format!("on rank {rank}, {reason}")),
-            Some((rank, (reason, false))) => self.stop.request(format!("on rank {rank}, {reason}")),
-            None => {}
-        }
-        Ok((all, first.is_some()))
-    }
-
-    /// Every rank's part of a round, or None if all abandon it. They do so on a request to stop, if they `may_abandon`.
-    pub fn share_round<T: Serialize + DeserializeOwned>(&self, own: T, may_abandon: bool) -> Result<Option<Vec<T>>> {
-        if self.has_given_up.load(Ordering::Relaxed) {
-            return Ok(None);
-        }
-        let (all, is_stopping) = self.exchange("share completions", own)?;
-        if is_stopping && may_abandon {
-            self.give_up();
-            return Ok(None);
-        }
-        Ok(Some(all))
-    }
-
-    /// Abandons the step's other rounds too. Every rank must call it after the same exchange.
-    pub fn give_up(&self) {
-        self.has_given_up.store(true, Ordering::Relaxed);
-    }
 }

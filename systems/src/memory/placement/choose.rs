@@ -3,10 +3,13 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use bevy_ecs::prelude::Entity;
-use tidepool_world::{Access, Budget, Cause, Claim, Movement, Need, Pinning, ResourceKind, Stage, Tier, Transfer};
+use tidepool_world::{
+    Access, Budget, Cause, Claim, Movement, Need, Pinning, Placement, ResourceKind, Stage, Tier, Transfer,
+};
 
 use super::eviction::{Candidate, EvictionPolicy};
 use super::ledger::Ledger;
+use super::overlap::{Choices, Move};
 
 /// What the world says of a resource.
 #[derive(Debug, Clone, Copy)]
@@ -36,23 +39,6 @@ pub(super) struct Shortage {
     pub needed_bytes: u64,
 }
 
-/// A transfer, and the stages before which it may begin. One past the last stage means after them all.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Move {
-    pub transfer: Transfer,
-    pub earliest: usize,
-    pub latest: usize,
-}
-
-#[derive(Debug)]
-pub(super) struct Choices {
-    /// In the order in which they must happen.
-    pub moves: Vec<Move>,
-    /// For each stage, the bytes on the device, scratch included, if none of `moves` happened.
-    /// What a stage is allowed beyond the budget is not counted.
-    pub demand: Vec<i128>,
-}
-
 struct Chooser<'a, F> {
     ledger: &'a mut Ledger,
     budget: Budget,
@@ -68,8 +54,19 @@ struct Chooser<'a, F> {
     growth: i128,
 }
 
+/// The transfers around each stage of `queue`. `ledger` is advanced past those stages.
+pub(super) fn place(
+    ledger: &mut Ledger,
+    queue: &Queue<'_>,
+    budget: Budget,
+    facts: &impl Fn(Entity) -> Option<Facts>,
+) -> Result<Vec<Placement>, Shortage> {
+    let choices = choose_moves(ledger, queue, budget, facts)?;
+    Ok(ledger.lane.schedule(&queue.stages, &choices, budget.device_bytes))
+}
+
 /// Advances `ledger` past `stages`, every one of whose needs exists by its turn.
-pub(super) fn choose_moves(
+fn choose_moves(
     ledger: &mut Ledger,
     Queue { stages, later_stages, phases, policy, ceiling_bytes }: &Queue<'_>,
     budget: Budget,

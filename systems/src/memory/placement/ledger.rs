@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use bevy_ecs::prelude::{Component, Entity};
-use tidepool_world::{Budget, Cause, Movement, Placement, Tier, Transfer};
+use tidepool_world::{Cause, Movement, Tier, Transfer};
 
-use super::choose::{Facts, Queue, Shortage, choose_moves};
 use super::overlap::Lane;
 
 /// Placement's account of one device.
@@ -17,7 +16,7 @@ pub struct Ledger {
     pub(super) device_bytes: u64,
     pub(super) host_bytes: u64,
     disk_bytes: u64,
-    lane: Lane,
+    pub(super) lane: Lane,
     /// The smallest budget under which every stage so far could have run.
     pub least_budget_bytes: u64,
     /// The most that the host tier has held.
@@ -48,16 +47,6 @@ impl Ledger {
             self.lane.begin(transfer);
         }
         transfers
-    }
-
-    pub(super) fn place(
-        &mut self,
-        queue: &Queue<'_>,
-        budget: Budget,
-        facts: &impl Fn(Entity) -> Option<Facts>,
-    ) -> Result<Vec<Placement>, Shortage> {
-        let choices = choose_moves(self, queue, budget, facts)?;
-        Ok(self.lane.schedule(&queue.stages, &choices, budget.device_bytes))
     }
 
     pub(super) fn contains(&self, resource: Entity) -> bool {

@@ -83,7 +83,7 @@ fn place_stages(
             policy: &*eviction.0,
             ceiling_bytes: configured.map_or(budget.device_bytes, |configured| configured.0),
         };
-        let placements = ledger.place(&runnable, *budget, &facts).map_err(|shortage| {
+        let placements = choose::place(&mut ledger, &runnable, *budget, &facts).map_err(|shortage| {
             input_error!(
                 "the stage `{}` of `{}` needs {} at once, but the budget is {}; raise `devices.memory`",
                 runnable.stages[shortage.stage].payload.name(),

@@ -4,10 +4,25 @@ use std::collections::VecDeque;
 
 use tidepool_world::{Placement, Stage, Transfer};
 
-use super::choose::{Choices, Move};
-
 /// How many stages ahead of its need a transfer may begin.
 const LOOKAHEAD_STAGES: usize = 32;
+
+/// A transfer, and the stages before which it may begin. One past the last stage means after them all.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Move {
+    pub transfer: Transfer,
+    pub earliest: usize,
+    pub latest: usize,
+}
+
+#[derive(Debug)]
+pub(super) struct Choices {
+    /// In the order in which they must happen.
+    pub moves: Vec<Move>,
+    /// For each stage, the bytes on the device, scratch included, if none of `moves` happened.
+    /// What a stage is allowed beyond the budget is not counted.
+    pub demand: Vec<i128>,
+}
 
 /// A device's transfers, as the stages placed so far leave them.
 #[derive(Debug, Clone, Default)]

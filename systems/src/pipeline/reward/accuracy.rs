@@ -2,21 +2,10 @@
 
 use tidepool_data::{Example, Score};
 
-use super::{ENVIRONMENT, RewardPlugin};
-use crate::pipeline::models::{RewardModel, Role};
+use super::settings::{ENVIRONMENT, RewardPlugin};
 
 /// The built-in rewards that never see the right answer.
 const ABOUT_FORM: [&str; 2] = ["regex", "length"];
-
-impl RewardPlugin {
-    /// The name of each part of a score, in the order of [`Score::parts`].
-    pub fn part_names(&self, has_episodes: bool) -> Vec<&str> {
-        let functions = self.rewards.names().iter().map(String::as_str);
-        let environment = has_episodes.then_some(ENVIRONMENT);
-        let reward_model = self.judge.as_ref().map(|_| RewardModel::NAME);
-        functions.chain(environment).chain(reward_model).collect()
-    }
-}
 
 /// Tells right completions from wrong ones, in one evaluation.
 pub(super) struct Accuracy<'a> {

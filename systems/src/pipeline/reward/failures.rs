@@ -3,7 +3,7 @@
 use tidepool_data::Example;
 use tidepool_rollout::Completion;
 
-use super::RewardPlugin;
+use super::settings::RewardPlugin;
 use crate::pipeline::episode::Episode;
 use crate::pipeline::experience::{Prompts, ScoredCompletion};
 

@@ -2,62 +2,34 @@
 
 mod accuracy;
 mod failures;
-pub(crate) mod judge;
 mod report;
+pub(crate) mod reward_model;
+mod round;
 mod scoring;
+pub(crate) mod settings;
 mod share;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::Result;
 use bevy_app::{App, Plugin, Update};
-use bevy_ecs::prelude::{
-    Added, Commands, Component, Entity, IntoScheduleConfigs, Or, Query, Res, Resource, Single, With,
-};
+use bevy_ecs::prelude::{Added, Commands, Component, Entity, IntoScheduleConfigs, Or, Query, Res, Single, With};
 use tidepool_algorithm::Need;
 use tidepool_checkpoint::replace_file;
-use tidepool_data::{Rewards, Score, Tokenizer};
+use tidepool_data::Score;
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::Model;
 use tidepool_world::{AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop, TickSystems};
 
 use self::failures::Failures;
-use self::judge::RewardModelInput;
+use self::round::Round;
 use self::scoring::{Crew, RoundScoring};
+use self::settings::RewardPlugin;
 use self::share::Verdicts;
 use super::episode::Episodes;
 use super::experience::{Completions, Experience, GroupListener, Prompts, Rewarded, Scored, ScoredCompletion, Usage};
-use super::models::Policy;
-use crate::distributed::ranks::{Abandoned, PartialJob, Peers};
-
-/// The name of the environment's part of a reward.
-pub const ENVIRONMENT: &str = "environment";
-
-/// Turns [`Completions`] into [`Rewarded`].
-#[derive(Resource, Clone)]
-pub struct RewardPlugin {
-    /// The reward functions.
-    pub rewards: Arc<Rewards>,
-    /// Turns ids into the text that they see.
-    pub tokenizer: Arc<Tokenizer>,
-    /// The reward model, which scores a round too.
-    pub judge: Option<RewardModelInput>,
-    /// The share of a round's episodes that may fail.
-    pub max_failed_episodes: f64,
-    /// The rewards that say whether a held-out completion is right, if the config names any.
-    pub accuracy_of: Vec<String>,
-    /// What makes a held-out completion right.
-    pub pass_threshold: f64,
-    /// The number of the run's last step.
-    pub total_steps: u64,
-    /// The share of the training rows that one step trains on.
-    pub epochs_per_step: f64,
-    /// The step from which epochs count.
-    pub data_start_step: u64,
-    /// The file that gets the last whole step's number if the user's code stops the run, which lets that code change.
-    pub failure_note: Option<PathBuf>,
-}
+use super::roles::Policy;
+use crate::distributed::ranks::peers::{Abandoned, PartialJob, Peers};
 
 #[derive(Component, Clone)]
 struct InProgress(Arc<RoundScoring>);
@@ -65,20 +37,6 @@ struct InProgress(Arc<RoundScoring>);
 /// Why a round could not be scored.
 #[derive(Component)]
 struct Unscorable(String);
-
-#[derive(Clone)]
-struct Round {
-    experience: Experience,
-    scoring: Arc<RoundScoring>,
-    completions: Completions,
-    episodes: Option<Episodes>,
-    judged: Option<Scored>,
-    /// Whether the reward model has yet to see this rank's completions.
-    needs_judge: bool,
-    /// Of the ranks that generate the same groups together, only the first scores them.
-    is_scored_here: bool,
-    peers: Option<Peers>,
-}
 
 impl Plugin for RewardPlugin {
     fn build(&self, app: &mut App) {
@@ -88,7 +46,13 @@ impl Plugin for RewardPlugin {
             .after(AdvanceSystems::Prompt)
             .before(AdvanceSystems::Generate);
         app.register_kernel(move |round: &Round, context| match &plugin.judge {
-            Some(judge) if round.needs_judge => judge.encode(round, &plugin.tokenizer, context),
+            Some(judge) if round.needs_judge => judge.encode(
+                &round.scoring.prompts,
+                &round.completions,
+                round.experience.usage,
+                &plugin.tokenizer,
+                context,
+            ),
             _ => plugin.reward(round, context),
         })
         .insert_resource(self.clone())

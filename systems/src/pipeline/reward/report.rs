@@ -3,16 +3,18 @@
 use tidepool_world::Metrics;
 
 use super::accuracy::Accuracy;
-use super::{ENVIRONMENT, RewardPlugin, Round};
+use super::round::Round;
+use super::settings::{ENVIRONMENT, RewardPlugin};
 use crate::pipeline::experience::{ScoredCompletion, Usage};
+use crate::reporting::metric_keys::{HELD_OUT_REWARD, REWARD};
 
 pub(super) fn log(plugin: &RewardPlugin, round: &Round, groups: &[Vec<ScoredCompletion>], metrics: &mut Metrics) {
     let names = plugin.part_names(round.episodes.is_some());
     let (total_key, prefix) = match round.experience.usage {
         _ if names.is_empty() => return,
-        Usage::Evaluation => ("eval/reward", "eval"),
+        Usage::Evaluation => (HELD_OUT_REWARD, "eval"),
         Usage::Baseline => ("baseline/reward", "baseline"),
-        _ => ("train/reward", "rewards"),
+        _ => (REWARD, "rewards"),
     };
     let total_key = &round.experience.metric_key(total_key);
     let prefix = round.experience.metric_key(prefix);

@@ -11,8 +11,8 @@ use tidepool_device::StageContext;
 use tidepool_rollout::Completion;
 use tidepool_unwind::quietly;
 
-use super::RewardPlugin;
 use super::failures::Failures;
+use super::settings::RewardPlugin;
 use crate::pipeline::episode::{Episode, Episodes};
 use crate::pipeline::experience::{Completions, Prompts, ScoredCompletion};
 

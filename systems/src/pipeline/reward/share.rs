@@ -4,8 +4,8 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tidepool_rollout::Completion;
 
-use super::Round;
-use crate::distributed::ranks::Peers;
+use super::round::Round;
+use crate::distributed::ranks::peers::Peers;
 use crate::pipeline::episode::{Episode, Episodes};
 use crate::pipeline::experience::{Completions, ScoredCompletion};
 

@@ -6,27 +6,14 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use crossbeam_channel::Sender;
-use tidepool_config as config;
-use tidepool_data::{Environment, Tokenizer};
 use tidepool_device::StageContext;
 use tidepool_rollout::{Completer, Completion, Completions, Ended, Request, Sampling};
 
-use super::player::{Move, Player};
-use super::{Batch, Generated, Groups};
+use super::batch::{Batch, Generated, Groups};
+use super::episode_thread::{EpisodeRunner, Move, Player};
 use crate::pipeline::episode::Episodes;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
-
-/// An environment, with the rules of its episodes.
-#[derive(Clone)]
-pub struct EpisodeRunner {
-    /// What answers the policy.
-    pub environment: Arc<dyn Environment>,
-    /// The limits.
-    pub settings: config::Environment,
-    /// The policy's.
-    pub tokenizer: Arc<Tokenizer>,
-}
 
 impl EpisodeRunner {
     pub(super) fn play(

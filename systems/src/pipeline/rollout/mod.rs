@@ -1,31 +1,32 @@
 //! Generates each batch's completions. Among several ranks each takes some groups, unless rank 0 asks a server for all.
 
-pub(crate) mod episodes;
-mod player;
+mod batch;
+mod driver;
+pub(crate) mod episode_thread;
+mod episodes;
 mod served;
 
 use std::sync::Arc;
 
-use anyhow::Result;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{Added, Commands, Entity, IntoScheduleConfigs, Query, Res, Resource, Single, With};
 use tidepool_config::{Purpose, RandomKey};
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::{Model, insert_collectives};
-use tidepool_rollout::{
-    Completer, Completions, Demand, Ended, Engine, EngineLimits, FinishReason, Generation, Request, Sampling,
-};
+use tidepool_rollout::{Completions, Demand, Engine, EngineLimits, FinishReason, Generation, Sampling};
 use tidepool_train::{SimulationScale, balance};
 use tidepool_world::{Access, AdvanceSystems, Cadence, Host, Job, Metrics, PartOf, Stage, Stop, WeightVersion};
 
-use self::episodes::EpisodeRunner;
+use self::batch::Batch;
+use self::episode_thread::EpisodeRunner;
 use self::served::AskServer;
 use super::episode::Episodes;
 use super::experience::{Experience, GroupListener, Prompts, Rewarded, Usage};
-use super::models::Policy;
-use crate::distributed::push::RemoteEngine;
+use super::roles::Policy;
 use crate::distributed::push::server::ServerPlugin;
-use crate::distributed::ranks::Peers;
+use crate::distributed::push::settings::RemoteEngine;
+use crate::distributed::ranks::peers::Peers;
+use crate::reporting::metric_keys::{CUT_OFF, ENTROPY, GENERATED_TOKENS, LENGTH};
 
 /// Turns [`Prompts`] into [`Completions`].
 #[derive(Resource, Clone)]
@@ -49,24 +50,6 @@ pub struct RolloutPlugin {
 /// How often the KV cache has been halved after generation ran out of memory. It always holds the longest sequence.
 #[derive(Resource, Default)]
 pub(crate) struct CacheHalvings(pub u32);
-
-/// What one job generates.
-struct Batch {
-    prompts: Prompts,
-    /// For each group, the key of its draws and the seed of its environment.
-    keys: Vec<(RandomKey, u64)>,
-    group_size: usize,
-    sampling: Arc<Sampling>,
-    listener: Option<GroupListener>,
-    /// The groups that this rank generates.
-    own: Vec<usize>,
-    episode_runner: Option<EpisodeRunner>,
-    /// What cuts it short, if a request to stop abandons it without interrupting its stage.
-    stop: Option<Stop>,
-}
-
-/// What comes of a [`Batch`].
-struct Generated(Completions, Option<Episodes>);
 
 /// A round of this many groups, of which this rank generates none.
 struct LeaveToOthers(usize);
@@ -189,71 +172,6 @@ fn generation_job(experience: &Experience, device: Entity, stages: Vec<Stage>) -
     experience.label(Job::new("generate", device, stages).cadence(Cadence::EveryRound))
 }
 
-impl Generated {
-    fn output(self, context: &mut StageContext<'_>) {
-        context.output(self.0);
-        self.1.into_iter().for_each(|episodes| context.output(episodes));
-    }
-}
-
-impl Batch {
-    fn is_cut_short(&self) -> bool {
-        self.stop.as_ref().is_some_and(|stop| stop.requested().is_some())
-    }
-
-    fn generate(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
-        match &self.episode_runner {
-            Some(episode_runner) => episode_runner.play(self, engine, context),
-            None => self.complete(engine, context),
-        }
-    }
-
-    fn complete(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
-        for &group in &self.own {
-            let keys = (0..self.group_size as u64).map(|member| self.keys[group].0.with(member)).collect();
-            engine.submit(group, &Request { prompt: self.prompts.0[group].ids.clone(), keys }, &self.sampling)?;
-        }
-        let mut groups = Groups::new(self);
-        while !engine.is_idle() && !self.is_cut_short() {
-            context.keep_going()?;
-            for Ended { request, member, completion } in engine.collect()? {
-                if let Some((group, listener)) = groups.add(request, member, completion).zip(self.listener.as_ref()) {
-                    listener.0(request, group, &[]);
-                }
-            }
-        }
-        Ok(Generated(Completions(groups.whole), None))
-    }
-}
-
-/// Gathers the members of groups, which end in any order.
-struct Groups<T> {
-    size: usize,
-    partial: Vec<Vec<(usize, T)>>,
-    whole: Vec<Vec<T>>,
-}
-
-impl<T: Clone> Groups<T> {
-    fn new(batch: &Batch) -> Self {
-        Self {
-            size: batch.group_size,
-            partial: vec![Vec::new(); batch.keys.len()],
-            whole: vec![Vec::new(); batch.keys.len()],
-        }
-    }
-
-    /// Returns the group if it is now whole.
-    fn add(&mut self, group: usize, member: usize, item: T) -> Option<&[T]> {
-        let members = &mut self.partial[group];
-        members.push((member, item));
-        (members.len() == self.size).then(|| {
-            members.sort_by_key(|&(member, _)| member);
-            self.whole[group].extend(members.drain(..).map(|(_, item)| item));
-            &self.whole[group][..]
-        })
-    }
-}
-
 fn measure_completions(
     batches: Query<(&Experience, &Completions, Option<&Episodes>, &PartOf), Added<Rewarded>>,
     mut steps: Query<&mut Metrics>,
@@ -266,14 +184,10 @@ fn measure_completions(
             let episode = episodes.next();
             let tokens =
                 episode.map_or(completion.ids.len(), |episode| episode.sampled(&completion.ids).count()) as f64;
-            metrics.add("sample/generated_tokens", tokens);
-            metrics.average(key("train/mean_gen_tokens_per_sample"), tokens, 1.0);
-            metrics.average(
-                key("train/truncated_fraction"),
-                f64::from(completion.finish_reason == FinishReason::Length),
-                1.0,
-            );
-            metrics.average(key("train/entropy"), completion.total_entropy, tokens);
+            metrics.add(GENERATED_TOKENS, tokens);
+            metrics.average(key(LENGTH), tokens, 1.0);
+            metrics.average(key(CUT_OFF), f64::from(completion.finish_reason == FinishReason::Length), 1.0);
+            metrics.average(key(ENTROPY), completion.total_entropy, tokens);
             if let Some(episode) = episode {
                 metrics.average(key("episode/turns"), episode.turns.len() as f64, 1.0);
                 metrics.average(key("episode/tool_calls"), episode.tool_calls as f64, 1.0);

@@ -8,9 +8,9 @@ use tidepool_rollout::Completions;
 use tidepool_rollout::updates::GenerationServer;
 use tidepool_world::Stop;
 
-use super::{Batch, Generated};
+use super::batch::{Batch, Generated};
 use crate::distributed::push::server::stop_for_server;
-use crate::distributed::ranks::Abandoned;
+use crate::distributed::ranks::peers::Abandoned;
 
 const MOST_ATTEMPTS: usize = 4;
 

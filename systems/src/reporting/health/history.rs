@@ -5,14 +5,11 @@ use std::collections::{BTreeMap, VecDeque};
 use serde::{Deserialize, Serialize};
 use tidepool_world::Metrics;
 
-pub(super) const REWARD: &str = "train/reward";
-pub(super) const LOSS: &str = "train/loss";
-pub(super) const CUT_OFF: &str = "train/truncated_fraction";
-pub(super) const WITHOUT_SIGNAL: &str = "train/zero_variance_fraction";
-pub(super) const ENTROPY: &str = "train/entropy";
-pub(super) const LENGTH: &str = "train/mean_gen_tokens_per_sample";
-pub(super) const KL_LOSS: &str = "train/kl";
-pub(super) const KL_PENALTY: &str = "advantage/kl";
+use crate::reporting::metric_keys::{
+    CUT_OFF, ENTROPY, GRAD_NORM, HELD_OUT_REWARD, KL_LOSS, KL_PENALTY, LENGTH, LOSS, REWARD, WITHOUT_SIGNAL,
+};
+
+/// The metrics that the history keeps.
 const KEYS: [&str; 8] = [REWARD, LOSS, CUT_OFF, WITHOUT_SIGNAL, ENTROPY, LENGTH, KL_LOSS, KL_PENALTY];
 
 /// How many steps are averaged, since one batch says little.
@@ -88,7 +85,7 @@ impl History {
         if let Some(best) = &mut self.best_evaluation {
             best.training_reward = best.training_reward.or(training_reward);
         }
-        if let Some(held_out_reward) = metrics.get("eval/reward").filter(|reward| reward.is_finite()) {
+        if let Some(held_out_reward) = metrics.get(HELD_OUT_REWARD).filter(|reward| reward.is_finite()) {
             let evaluation = Evaluation { step, held_out_reward, standard_error: self.held_out_error, training_reward };
             self.last_evaluation = Some(evaluation);
             if self.best_evaluation.is_none_or(|best| held_out_reward > best.held_out_reward) {
@@ -108,7 +105,7 @@ impl History {
         }
         self.latest.push_back(figures);
         self.steps += 1;
-        self.has_gradient |= metrics.get("train/grad_norm").is_some_and(|norm| norm > 0.0 && norm.is_finite());
+        self.has_gradient |= metrics.get(GRAD_NORM).is_some_and(|norm| norm > 0.0 && norm.is_finite());
     }
 
     /// The mean of `key` over the first `steps` steps, at most [`WINDOW`].

@@ -1,6 +1,7 @@
 //! Watches a run's metrics, and says once, for each way in which it is failing to learn, what to try.
 
 mod history;
+pub(crate) mod settings;
 pub(crate) mod signals;
 
 use bevy_app::{App, Plugin, Update};
@@ -9,20 +10,10 @@ use serde::{Deserialize, Serialize};
 use tidepool_world::{AdvanceSystems, Finished, Metrics, Step};
 
 use self::history::History;
+use self::settings::HealthPlugin;
 use self::signals::Signal;
 use crate::checkpoint::state::SaveResource;
 use crate::pipeline::experience::{Experience, Rewarded, ScoredCompletion, Usage};
-
-/// Keeps [`Health`] up to date, and logs each of its findings as a warning.
-#[derive(Resource, Debug, Clone)]
-pub struct HealthPlugin {
-    /// Whether the policy learns from rewards. In distillation they are only measured.
-    pub learns_from_rewards: bool,
-    /// Whether a completion is compared with its group, so that a group of equal rewards teaches nothing.
-    pub compares_groups: bool,
-    /// Whether the run is a new branch, to which the history in its checkpoint does not apply.
-    pub is_new_branch: bool,
-}
 
 /// What is wrong with the run so far. It is saved in checkpoints, so that a resumed run does not repeat itself.
 #[derive(Resource, Debug, Clone, Default, Serialize, Deserialize)]

@@ -2,8 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::HealthPlugin;
-use super::history::{CUT_OFF, ENTROPY, History, KL_LOSS, KL_PENALTY, LENGTH, REWARD, WINDOW, WITHOUT_SIGNAL};
+use super::history::{History, WINDOW};
+use super::settings::HealthPlugin;
+use crate::reporting::metric_keys::{CUT_OFF, ENTROPY, KL_LOSS, KL_PENALTY, LENGTH, REWARD, WITHOUT_SIGNAL};
 
 const MOST_CUT_OFF: f64 = 0.5;
 const MOST_WITHOUT_SIGNAL: f64 = 0.8;

@@ -11,8 +11,6 @@ use tidepool_inspect::{
 };
 use tidepool_world::{Budget, Cause, Movement, ReservedLimit, RunEnded, StageEnded, TransferEnded};
 
-use super::location;
-
 const RECENT_MOVES: usize = 64;
 /// Within a job, memory is sampled at most this often.
 const SAMPLE_SECONDS: f64 = 0.02;
@@ -288,4 +286,8 @@ impl Mirror {
         let [start, end] = [start, end].map(|time| ((time - self.origin) * 1e6).round() / 1e6);
         self.events.push(Event { step: self.base.step, start, end, what });
     }
+}
+
+pub(super) fn location(tier: tidepool_world::Tier) -> Location {
+    if tier == tidepool_world::Tier::Host { Location::Host } else { Location::Disk }
 }

@@ -2,8 +2,7 @@
 
 mod mirror;
 mod publisher;
-
-use std::path::PathBuf;
+pub(crate) mod settings;
 
 use anyhow::Result;
 use bevy_app::{App, Plugin, Startup, Update};
@@ -12,28 +11,14 @@ use tidepool_inspect::{self as view, Location};
 use tidepool_model::{Model, ShardOf};
 use tidepool_world::{
     Budget, CleanCopy, Device, Footprint, Host, Job, Parts, Progress, ReservedLimit, Residency, RunEnded, Simulated,
-    StageEnded, Step, TickSystems, Tier, TransferEnded, WeightVersion, record_failure,
+    StageEnded, Step, TickSystems, TransferEnded, WeightVersion, record_failure,
 };
 
-use self::mirror::{Activity, Note};
+use self::mirror::{Activity, Note, location};
 use self::publisher::Publisher;
+use self::settings::InspectionPlugin;
 use super::health::Health;
-use crate::distributed::push::RemoteEngine;
-
-/// Keeps the `inspect` folder of a run up to date.
-#[derive(Resource, Debug, Clone)]
-pub struct InspectionPlugin {
-    /// The run folder.
-    pub folder: PathBuf,
-    /// Which rank this is, and how many there are.
-    pub rank: (usize, usize),
-    /// What the event log may take.
-    pub event_log_bytes: u64,
-    /// The step that the run is to end with.
-    pub last_step: u64,
-    /// What readers should know of it.
-    pub message: Option<String>,
-}
+use crate::distributed::push::settings::RemoteEngine;
 
 /// What has changed since the last tick's report.
 #[derive(Resource, Default)]
@@ -67,10 +52,6 @@ impl Plugin for InspectionPlugin {
 fn start(mut commands: Commands, settings: Res<InspectionPlugin>, simulated: Option<Res<Simulated>>) -> Result<()> {
     commands.insert_resource(Publisher::start(settings.clone(), simulated.is_some())?);
     Ok(())
-}
-
-fn location(tier: Tier) -> Location {
-    if tier == Tier::Host { Location::Host } else { Location::Disk }
 }
 
 fn note_residency(

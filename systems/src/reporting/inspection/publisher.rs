@@ -8,8 +8,8 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use tidepool_inspect::{Event, Snapshot, Status, Writer};
 use tidepool_world::clock;
 
-use super::InspectionPlugin;
 use super::mirror::{Mirror, Note};
+use super::settings::InspectionPlugin;
 
 const INTERVAL: Duration = Duration::from_millis(250);
 /// A reader on another machine takes a long silence for a crash.

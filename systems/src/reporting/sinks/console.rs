@@ -10,7 +10,9 @@ use bevy_ecs::prelude::*;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 use tidepool_world::{Job, TickSystems, record_failure};
 
-use super::{AddSink, MetricSink, StepRecord, step_line};
+use super::sink::{AddSink, MetricSink, StepRecord};
+use super::step_line;
+use crate::reporting::metric_keys::STEP_SECONDS;
 use crate::reporting::setup_timing::SetupTiming;
 
 /// How many of the latest steps the estimate of the time left is taken from.
@@ -83,7 +85,7 @@ impl MetricSink for Console {
         let StepRecord { step, metrics, .. } = record;
         let time_left = self.estimate_time_left(*step);
         let console = &self.plugin;
-        if let Some(seconds) = metrics.get("timing/step_s").filter(|_| !record.is_first) {
+        if let Some(seconds) = metrics.get(STEP_SECONDS).filter(|_| !record.is_first) {
             let elapsed = Duration::try_from_secs_f64(seconds).unwrap_or_default();
             console.say(&step_line::format(*step, console.last_step, metrics, elapsed, time_left));
         }

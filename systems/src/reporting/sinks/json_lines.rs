@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use tidepool_device::RegisterKernel;
 use tidepool_world::{AdvanceSystems, Finished, Host, Job, Metrics, PartOf, Stage, Step, Stop};
 
-use super::StepRecord;
+use super::sink::StepRecord;
 
 /// Appends one flat object for each step. A value that is not finite is written as null.
 #[derive(Debug, Clone)]

@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use tidepool_world::Metrics;
 
+use crate::reporting::metric_keys::{CUT_OFF, ENTROPY, GRAD_NORM, KL_LOSS, LENGTH, LOSS, REWARD, WITHOUT_SIGNAL};
+
 /// The line fits a terminal of this many columns.
 const WIDTH: usize = 100;
 
@@ -22,20 +24,17 @@ enum Style {
     Percent,
 }
 
-const REWARD: &str = "train/reward";
-const LOSS: &str = "train/loss";
-
 /// In order of importance, since those that do not fit are left out.
 const COLUMNS: [Column; 10] = [
     Column { key: REWARD, label: "reward", width: 6, style: Style::Decimals(3) },
     Column { key: LOSS, label: "loss", width: 6, style: Style::Decimals(4) },
     Column { key: "actor/accuracy_mean", label: "accuracy", width: 4, style: Style::Percent },
-    Column { key: "train/truncated_fraction", label: "cut off", width: 4, style: Style::Percent },
-    Column { key: "train/zero_variance_fraction", label: "no signal", width: 4, style: Style::Percent },
-    Column { key: "train/mean_gen_tokens_per_sample", label: "len", width: 5, style: Style::Decimals(1) },
-    Column { key: "train/kl", label: "kl", width: 5, style: Style::Decimals(3) },
-    Column { key: "train/entropy", label: "ent", width: 4, style: Style::Decimals(2) },
-    Column { key: "train/grad_norm", label: "grad", width: 5, style: Style::Decimals(2) },
+    Column { key: CUT_OFF, label: "cut off", width: 4, style: Style::Percent },
+    Column { key: WITHOUT_SIGNAL, label: "no signal", width: 4, style: Style::Percent },
+    Column { key: LENGTH, label: "len", width: 5, style: Style::Decimals(1) },
+    Column { key: KL_LOSS, label: "kl", width: 5, style: Style::Decimals(3) },
+    Column { key: ENTROPY, label: "ent", width: 4, style: Style::Decimals(2) },
+    Column { key: GRAD_NORM, label: "grad", width: 5, style: Style::Decimals(2) },
     Column { key: "critic/explained_var", label: "explained", width: 5, style: Style::Decimals(2) },
 ];
 

@@ -10,8 +10,8 @@ use serde_json::Value;
 use tidepool_checkpoint::{append_to_log, replace_file, wait_for_room};
 
 use super::json_lines::logged_steps;
+use super::sink::{MetricSink, StepRecord};
 use super::wandb::RunCard;
-use super::{MetricSink, StepRecord};
 
 const FOLDER: &str = "tensorboard";
 const SUFFIX: &str = ".tidepool";

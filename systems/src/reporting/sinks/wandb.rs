@@ -15,7 +15,7 @@ use tidepool_inspect::METRICS;
 use tidepool_python::{Handler, Worker};
 
 use super::json_lines::logged_steps;
-use super::{MetricSink, ShownCompletion, StepRecord};
+use super::sink::{MetricSink, ShownCompletion, StepRecord};
 
 const PATIENCE: Duration = Duration::from_secs(600);
 const ID_FILE: &str = "wandb_id";

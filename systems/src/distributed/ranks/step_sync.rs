@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tidepool_device::StageContext;
 use tidepool_world::{Evaluated, Host, Job, Metrics, PartOf, Parts, Stage, Step, Trained, Whole, clock};
 
-use super::{AgreedClock, AgreedStop, PartialMetrics, Peers};
+use super::peers::{AgreedClock, AgreedStop, PartialMetrics, Peers};
 use crate::pipeline::update_results::log_explained_variance;
 
 /// What the step is about to become.

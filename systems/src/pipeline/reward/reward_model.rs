@@ -7,8 +7,7 @@ use tidepool_algorithm::Sample;
 use tidepool_data::{EncodedPrompt, Tokenizer};
 use tidepool_device::StageContext;
 
-use super::Round;
-use crate::pipeline::experience::{Samples, Usage};
+use crate::pipeline::experience::{Completions, Prompts, Samples, Usage};
 use crate::pipeline::score::ToJudge;
 
 /// How a reward model reads a completion.
@@ -25,9 +24,16 @@ pub struct RewardModelInput {
 }
 
 impl RewardModelInput {
-    pub(super) fn encode(&self, round: &Round, policy: &Tokenizer, context: &mut StageContext<'_>) -> Result<()> {
+    pub(super) fn encode(
+        &self,
+        prompts: &Prompts,
+        completions: &Completions,
+        usage: Usage,
+        policy: &Tokenizer,
+        context: &mut StageContext<'_>,
+    ) -> Result<()> {
         let mut samples = Vec::new();
-        for (EncodedPrompt { example, .. }, group) in round.scoring.prompts.0.iter().zip(&round.completions.0) {
+        for (EncodedPrompt { example, .. }, group) in prompts.0.iter().zip(&completions.0) {
             for completion in group {
                 let text = policy.decode(&completion.ids)?;
                 let mut ids = self
@@ -36,7 +42,7 @@ impl RewardModelInput {
                     .with_context(|| example.origin.clone())?;
                 ids.truncate(ids.iter().rposition(|&id| Some(id) != self.pad_token_id).unwrap_or(0) + 1);
                 anyhow::ensure!(!ids.is_empty(), "{}: the reward model's tokenizer gives no token", example.origin);
-                if round.experience.usage == Usage::Training {
+                if usage == Usage::Training {
                     context.metrics().average(
                         "sample/reward_model_truncated_fraction",
                         (ids.len() > self.max_tokens).into(),

@@ -1,16 +1,29 @@
 //! One episode, as one sequence that only ever grows: sampled ids stay as they are, and answers are appended.
 
+use std::sync::Arc;
+
 use anyhow::{Context, Result, anyhow, ensure};
 use crossbeam_channel::{Receiver, Sender};
 use tidepool_checkpoint::Checksum;
-use tidepool_data::{EncodedPrompt, Session};
+use tidepool_config as config;
+use tidepool_data::{EncodedPrompt, Environment, Session, Tokenizer};
 use tidepool_python::Fault;
 use tidepool_rollout::{Completion, FinishReason};
 use tidepool_unwind::quietly;
 
-use super::episodes::EpisodeRunner;
 use crate::pipeline::episode::{Episode, Turn};
 use crate::pipeline::experience::Prompts;
+
+/// An environment, with the rules of its episodes.
+#[derive(Clone)]
+pub struct EpisodeRunner {
+    /// What answers the policy.
+    pub environment: Arc<dyn Environment>,
+    /// The limits.
+    pub settings: config::Environment,
+    /// The policy's.
+    pub tokenizer: Arc<Tokenizer>,
+}
 
 /// What an episode asks of the engine's thread.
 pub(super) enum Move {

@@ -1,0 +1,22 @@
+//! A generated round, as the stage that rewards it sees it.
+
+use std::sync::Arc;
+
+use super::scoring::RoundScoring;
+use crate::distributed::ranks::peers::Peers;
+use crate::pipeline::episode::Episodes;
+use crate::pipeline::experience::{Completions, Experience, Scored};
+
+#[derive(Clone)]
+pub(super) struct Round {
+    pub experience: Experience,
+    pub scoring: Arc<RoundScoring>,
+    pub completions: Completions,
+    pub episodes: Option<Episodes>,
+    pub judged: Option<Scored>,
+    /// Whether the reward model has yet to see this rank's completions.
+    pub needs_judge: bool,
+    /// Of the ranks that generate the same groups together, only the first scores them.
+    pub is_scored_here: bool,
+    pub peers: Option<Peers>,
+}

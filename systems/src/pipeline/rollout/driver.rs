@@ -1,0 +1,33 @@
+//! Feeds an engine with a batch, and collects its completions.
+
+use anyhow::Result;
+use tidepool_device::StageContext;
+use tidepool_rollout::{Completer, Completions, Ended, Request};
+
+use super::batch::{Batch, Generated, Groups};
+
+impl Batch {
+    pub fn generate(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
+        match &self.episode_runner {
+            Some(episode_runner) => episode_runner.play(self, engine, context),
+            None => self.complete(engine, context),
+        }
+    }
+
+    fn complete(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
+        for &group in &self.own {
+            let keys = (0..self.group_size as u64).map(|member| self.keys[group].0.with(member)).collect();
+            engine.submit(group, &Request { prompt: self.prompts.0[group].ids.clone(), keys }, &self.sampling)?;
+        }
+        let mut groups = Groups::new(self);
+        while !engine.is_idle() && !self.is_cut_short() {
+            context.keep_going()?;
+            for Ended { request, member, completion } in engine.collect()? {
+                if let Some((group, listener)) = groups.add(request, member, completion).zip(self.listener.as_ref()) {
+                    listener.0(request, group, &[]);
+                }
+            }
+        }
+        Ok(Generated(Completions(groups.whole), None))
+    }
+}
