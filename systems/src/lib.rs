@@ -43,7 +43,7 @@ pub use pipeline::rollout::RolloutPlugin;
 pub use pipeline::rollout::episode_thread::EpisodeRunner;
 pub use pipeline::score::ScorePlugin;
 pub use pipeline::scoring::{ScoreRequest, Scorer, Scoring};
-pub use pipeline::simulated_outputs::{StandInRound, StandInsPlugin};
+pub use pipeline::simulated_outputs::{SimulatedOutputsPlugin, SimulatedRound};
 pub use pipeline::steps::StepsPlugin;
 pub use pipeline::train::{ModelUpdate, TrainPlugin};
 pub use pipeline::update_results::TallyPlugin;

@@ -11,7 +11,7 @@ use crate::{Deferred, Metrics, Placement};
 
 /// Work for one device. Jobs run in the order in which they were made, and the entity goes when its last stage ends.
 #[derive(Component, Debug)]
-#[require(Progress)]
+#[require(JobProgress)]
 #[non_exhaustive]
 pub struct Job {
     /// A label for people and logs: the job's time is logged as `timing/<phase>_s`. It decides nothing.
@@ -74,13 +74,13 @@ impl Job {
     }
 
     /// About how many stages it has, counting those that are deferred and not those that were dropped.
-    pub fn num_stages(&self, progress: &Progress) -> usize {
+    pub fn num_stages(&self, progress: &JobProgress) -> usize {
         let deferred = self.stages[progress.placements.len()..].iter().filter_map(Deferred::of);
         self.stages.len() + deferred.map(|deferred| deferred.num_stages() - 1).sum::<usize>()
     }
 
     /// Frees the stages that have ended, with their payloads and placements.
-    pub fn drop_finished_stages(&mut self, progress: &mut Progress) {
+    pub fn drop_finished_stages(&mut self, progress: &mut JobProgress) {
         let count = std::mem::take(&mut progress.finished);
         self.stages.drain(..count);
         progress.placements.drain(..count);
@@ -121,7 +121,7 @@ pub enum Redo {
 
 /// How far a job has come.
 #[derive(Component, Debug, Default)]
-pub struct Progress {
+pub struct JobProgress {
     /// One for each stage whose needs will be met.
     pub placements: Vec<Placement>,
     /// How many stages have been sent to the device.
@@ -141,7 +141,7 @@ pub struct Progress {
 #[non_exhaustive]
 pub struct Stage {
     /// The only resources that its kernel can reach.
-    pub needs: Vec<Need>,
+    pub needs: Vec<ResourceUse>,
     /// What it is expected to take.
     pub cost: Cost,
     /// Plain data for the kernel that is registered for its type.
@@ -171,7 +171,7 @@ impl Stage {
     /// Declares how the stage uses `resources`.
     #[must_use]
     pub fn needs(mut self, access: Access, resources: impl IntoIterator<Item = Entity>) -> Self {
-        self.needs.extend(resources.into_iter().map(|resource| Need { resource, access }));
+        self.needs.extend(resources.into_iter().map(|resource| ResourceUse { resource, access }));
         self
     }
 
@@ -249,7 +249,7 @@ pub enum Retry {
 /// A stage's use of one resource.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Need {
+pub struct ResourceUse {
     /// An entity with a [`Footprint`](crate::Footprint).
     pub resource: Entity,
     /// What the stage does with it.

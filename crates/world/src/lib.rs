@@ -18,7 +18,7 @@ mod transfer;
 pub use deferred::Deferred;
 pub use device::{Budget, Device, Host, InFlight, ReservedLimit};
 pub use failure::{Failure, OWN_RANK_LOG, record_failure};
-pub use job::{Access, Cadence, Cost, Job, Need, Payload, Progress, Redo, Retry, SimulatedOutput, Stage};
+pub use job::{Access, Cadence, Cost, Job, JobProgress, Payload, Redo, ResourceUse, Retry, SimulatedOutput, Stage};
 pub use memory::{Claim, CleanCopy, Footprint, Pinning, Residency, ResourceKind, WeightVersion};
 pub use metrics::Metrics;
 pub use saved::{Portion, Saved};

@@ -4,7 +4,7 @@ use std::fmt;
 
 use bevy_ecs::prelude::*;
 
-use crate::{Access, Need};
+use crate::{Access, ResourceUse};
 
 /// Where a device puts what it has no room for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -81,7 +81,7 @@ impl Transfer {
     }
 
     /// Whether a stage with `need` must wait until it has ended.
-    pub fn holds_up(&self, need: &Need) -> bool {
+    pub fn holds_up(&self, need: &ResourceUse) -> bool {
         let is_in_the_way = match self.movement {
             Movement::Forget => false,
             Movement::Stream => need.access.changes(),

@@ -4,10 +4,10 @@
 //! reads each resource from the tier where it lies, and holds up only a stage that would change one before it is written.
 
 pub(crate) mod completion;
+mod disk_thread;
 pub(crate) mod export;
 pub(crate) mod restore;
 mod save;
-mod scribe;
 pub(crate) mod settings;
 mod shared;
 pub(crate) mod state;

@@ -16,8 +16,8 @@ use tidepool_world::{
     Device, Finished, Halted, Host, Job, Metrics, PartOf, Residency, Saved, Step, Stop, Uninterruptible, Waker, Whole,
 };
 
+use super::disk_thread::{DiskThread, TaskOutcome};
 use super::restore::RestorePlugin;
-use super::scribe::{Outcome, Scribe};
 use super::settings::CheckpointPlugin;
 use super::state::Snapshot;
 use super::write::{Files, StreamResources};
@@ -42,7 +42,7 @@ pub(super) fn note_milestone(
 
 #[derive(Resource)]
 pub(super) struct Saves {
-    scribe: Scribe,
+    disk_thread: DiskThread,
     /// The steps that have a checkpoint.
     stored: BTreeSet<u64>,
     /// The last step that needs no more saving: it has been tried, or the run started with it.
@@ -59,7 +59,7 @@ pub(super) struct Saves {
 
 pub(super) fn start(mut commands: Commands, plugin: Res<CheckpointPlugin>, waker: Res<Waker>) -> Result<()> {
     commands.insert_resource(Saves {
-        scribe: Scribe::start(waker.clone())?,
+        disk_thread: DiskThread::start(waker.clone())?,
         stored: plugin.store.steps()?,
         attempted: None,
         last_started: None,
@@ -82,7 +82,7 @@ impl Saves {
             if plugin.writers.index() == 0 {
                 self.prunings += 1;
                 let store = plugin.store.clone();
-                self.scribe.desk.submit(move || Outcome::Pruned(store.remove(step)));
+                self.disk_thread.disk_tasks.submit(move || TaskOutcome::Pruned(store.remove(step)));
             }
         }
     }
@@ -95,9 +95,9 @@ pub(super) fn collect_outcomes(
     mut metrics: Single<&mut Metrics>,
     (milestones, stop): (Res<Milestones>, Res<Stop>),
 ) {
-    while let Ok(outcome) = saves.scribe.outcomes.try_recv() {
+    while let Ok(outcome) = saves.disk_thread.outcomes.try_recv() {
         match outcome {
-            Outcome::Saved(step, Ok(elapsed)) => {
+            TaskOutcome::Saved(step, Ok(elapsed)) => {
                 tracing::info!("saved {}", plugin.store.path(step).display().to_string().escape_debug());
                 metrics.add("timing/checkpoint_write_s", elapsed.as_secs_f64());
                 saves.is_writing = false;
@@ -107,13 +107,13 @@ pub(super) fn collect_outcomes(
                     saves.prune(&plugin, &mut scores, &milestones);
                 }
             }
-            Outcome::Saved(step, Err(error)) => {
+            TaskOutcome::Saved(step, Err(error)) => {
                 let error = error.context(format!("cannot save {}", plugin.store.path(step).display()));
                 tracing::warn!("{}; earlier checkpoints are kept", format!("{error:#}").escape_debug());
                 metrics.add("checkpoint/failures", 1.0);
                 (saves.is_writing, saves.failure) = (false, Some(error));
             }
-            Outcome::Pruned(outcome) => {
+            TaskOutcome::Pruned(outcome) => {
                 outcome.unwrap_or_else(|error| tracing::warn!("{}", format!("{error:#}").escape_debug()));
                 saves.prunings -= 1;
             }
@@ -181,7 +181,12 @@ pub(super) fn start_save(
         let mut snapshot = snapshot.clone();
         snapshot.record.omits_optimizers = !settings.save_optimizer;
         let files = Arc::new(gather_files(&resources, settings.save_optimizer)?);
-        let save = StreamResources { plugin: plugin.clone(), desk: saves.scribe.desk.clone(), snapshot, files };
+        let save = StreamResources {
+            plugin: plugin.clone(),
+            disk_tasks: saves.disk_thread.disk_tasks.clone(),
+            snapshot,
+            files,
+        };
         commands.spawn((Job::new("checkpoint", *device, [save.into_stage()]), PartOf(step_entity), Uninterruptible));
         (saves.is_due, saves.is_writing, saves.failure) = (false, true, None);
     }

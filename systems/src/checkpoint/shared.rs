@@ -10,7 +10,7 @@ use tidepool_device::Streamed;
 use tidepool_world::Saved;
 
 /// What each of this rank's finished files returned.
-pub(super) type Sums = BTreeMap<String, u64>;
+pub(super) type Checksums = BTreeMap<String, u64>;
 
 /// Writes the last of `resources`, which are those of `file` so far.
 pub(super) fn write_portions(
@@ -50,15 +50,15 @@ pub(super) fn write_portions(
 pub(super) fn commit_together(
     writers: &ProcessGroup,
     draft: Result<Draft>,
-    sums: Sums,
+    checksums: Checksums,
     commit: impl FnOnce(Draft) -> Result<()>,
 ) -> Result<()> {
-    let own = draft.as_ref().map(|_| sums).map_err(|error| format!("on rank {}: {error:#}", writers.index()));
+    let own = draft.as_ref().map(|_| checksums).map_err(|error| format!("on rank {}: {error:#}", writers.index()));
     let parts = writers.exchange("write a checkpoint", &own)?.into_iter().collect::<Result<Vec<_>, _>>();
     let outcome = parts.map_err(|reason| anyhow!(reason)).and_then(|parts| {
         let (mut draft, 0) = (draft?, writers.index()) else { return Ok(()) };
         for name in parts[0].keys() {
-            draft.add_shared(name, parts.iter().filter_map(|sums| sums.get(name).copied()))?;
+            draft.add_shared(name, parts.iter().filter_map(|checksums| checksums.get(name).copied()))?;
         }
         commit(draft)
     });

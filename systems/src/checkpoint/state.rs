@@ -15,11 +15,11 @@ use tidepool_world::{Metrics, Step, WeightVersion, Whole, clock};
 use crate::distributed::ranks::peers::AgreedClock;
 
 /// A copy of a resource, which is serialised only if it is saved.
-pub(super) type Deferred = Arc<dyn Fn() -> Result<String> + Send + Sync>;
+pub(super) type Serializer = Arc<dyn Fn() -> Result<String> + Send + Sync>;
 
 #[derive(Clone, Copy)]
 pub(super) struct Codec {
-    copy: fn(&World) -> Option<Deferred>,
+    copy: fn(&World) -> Option<Serializer>,
     pub restore: fn(&mut World, &[u8]) -> Result<()>,
 }
 
@@ -33,7 +33,7 @@ pub(super) struct Snapshot {
     pub record: Record,
     /// When it became whole, by a clock that all ranks share.
     pub clock: f64,
-    pub resources: Vec<(String, Deferred)>,
+    pub resources: Vec<(String, Serializer)>,
 }
 
 /// Adds plain state to checkpoints.

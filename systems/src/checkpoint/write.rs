@@ -11,9 +11,9 @@ use tidepool_checkpoint::{Draft, SharedFile, TensorFile, sync};
 use tidepool_device::{StageContext, Streamed};
 use tidepool_world::{Access, Saved, Stage};
 
-use super::scribe::{Desk, Outcome};
+use super::disk_thread::{DiskTasks, TaskOutcome};
 use super::settings::CheckpointPlugin;
-use super::shared::{Sums, commit_together, write_portions};
+use super::shared::{Checksums, commit_together, write_portions};
 use super::state::Snapshot;
 
 /// The resources of each file, in the order in which they are written.
@@ -22,7 +22,7 @@ pub(super) type Files = BTreeMap<String, Vec<(Entity, Saved)>>;
 #[derive(Clone)]
 pub(super) struct StreamResources {
     pub plugin: CheckpointPlugin,
-    pub desk: Desk,
+    pub disk_tasks: DiskTasks,
     pub snapshot: Snapshot,
     pub files: Arc<Files>,
 }
@@ -35,20 +35,21 @@ impl StreamResources {
 }
 
 /// One save. Its failure is reported once all its resources have passed, and does not stop the device.
-struct Writer {
+struct CheckpointWriter {
     save: StreamResources,
     started: Instant,
     draft: Result<Draft>,
     open: Option<TensorFile>,
     /// In place of that, among several ranks.
     shared: Option<SharedFile>,
-    sums: Sums,
+    checksums: Checksums,
 }
 
 pub(super) fn stream_resources(save: &StreamResources, context: &mut StageContext<'_>) -> Result<()> {
     let open = if save.plugin.writers.index() == 0 { Draft::new } else { Draft::join };
     let (started, draft) = (Instant::now(), open(&save.plugin.store, save.snapshot.record.step));
-    let writer = Writer { save: save.clone(), started, draft, open: None, shared: None, sums: Sums::new() };
+    let writer =
+        CheckpointWriter { save: save.clone(), started, draft, open: None, shared: None, checksums: Checksums::new() };
     let writer = Arc::new(Mutex::new(Some(writer)));
     let last = save.files.values().flatten().last().map(|&(resource, _)| resource);
     for (file, resources) in save.files.iter() {
@@ -62,9 +63,9 @@ pub(super) fn stream_resources(save: &StreamResources, context: &mut StageContex
                 }
                 if let Some(full) = writer.take_if(|_| last == Some(resource)) {
                     let step = full.save.snapshot.record.step;
-                    full.save.desk.clone().submit(move || {
+                    full.save.disk_tasks.clone().submit(move || {
                         let started = full.started;
-                        Outcome::Saved(step, full.commit().map(|()| started.elapsed()))
+                        TaskOutcome::Saved(step, full.commit().map(|()| started.elapsed()))
                     });
                 }
             })?;
@@ -73,7 +74,7 @@ pub(super) fn stream_resources(save: &StreamResources, context: &mut StageContex
     Ok(())
 }
 
-impl Writer {
+impl CheckpointWriter {
     fn take_in(&mut self, name: &str, index: usize, streamed: Streamed<'_>) -> Result<()> {
         let Ok(draft) = &mut self.draft else { return Ok(()) };
         let (resources, scalars) = (&self.save.files[name], &streamed.scalars);
@@ -92,7 +93,7 @@ impl Writer {
             let mut file = self.shared.take().map_or_else(|| draft.share_tensors(name, tensors()), Ok)?;
             write_portions(&mut file, &resources[..=index], writers, streamed)?;
             if index + 1 == resources.len() {
-                self.sums.insert(name.into(), file.finish()?);
+                self.checksums.insert(name.into(), file.finish()?);
             } else {
                 self.shared = Some(file);
             }
@@ -112,7 +113,7 @@ impl Writer {
         if writers.is_alone() {
             save.commit(self.draft?)
         } else {
-            commit_together(writers, self.draft, self.sums, |draft| save.commit(draft))
+            commit_together(writers, self.draft, self.checksums, |draft| save.commit(draft))
         }
     }
 }

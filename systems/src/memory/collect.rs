@@ -6,7 +6,7 @@ use bevy_ecs::prelude::{Entity, IntoScheduleConfigs, IntoSystem, QueryState, Wor
 use tidepool_device::{Backend, Interrupted, Report, StageOutcome};
 use tidepool_torch::OutOfMemory;
 use tidepool_world::{
-    Access, CleanCopy, InFlight, Job, Metrics, Movement, PartOf, Progress, Residency, Simulated, StageEnded,
+    Access, CleanCopy, InFlight, Job, JobProgress, Metrics, Movement, PartOf, Residency, Simulated, StageEnded,
     TickSystems, Transfer, TransferEnded, record_failure,
 };
 
@@ -67,7 +67,7 @@ fn finish_transfer(world: &mut World, device: Entity, transfer: Transfer) {
 fn finish_stage(world: &mut World, entity: Entity, mut outcome: StageOutcome) -> Result<()> {
     let is_simulated = world.contains_resource::<Simulated>();
     let mut owner = world.get_entity_mut(entity).ok().context("a job was despawned while it ran")?;
-    let (job, mut progress) = owner.get_components_mut::<(&Job, &mut Progress)>()?;
+    let (job, mut progress) = owner.get_components_mut::<(&Job, &mut JobProgress)>()?;
     let &Job { phase, device, subject, .. } = job;
     let stage = &job.stages[progress.finished];
     let needs = stage.needs.clone();

@@ -7,7 +7,7 @@ use tidepool_device::{
     Backend, DeviceThread, Executor, Kernels, Order, SimulatedDevice, Speed, SpillFolder, StageOrder,
 };
 use tidepool_world::{
-    Budget, Device, Footprint, Host, InFlight, Job, MidUpdate, Progress, ReservedLimit, Saved, Simulated, Step,
+    Budget, Device, Footprint, Host, InFlight, Job, JobProgress, MidUpdate, ReservedLimit, Saved, Simulated, Step,
     TickSystems, Uninterruptible, Waker, record_failure,
 };
 
@@ -79,7 +79,7 @@ fn start_devices(mut commands: Commands, settings: Res<DevicesPlugin>, waker: Re
 
 fn dispatch_stages(
     mut commands: Commands,
-    mut jobs: Query<(Entity, &Job, &mut Progress)>,
+    mut jobs: Query<(Entity, &Job, &mut JobProgress)>,
     mut devices: Query<(&mut Backend, &mut InFlight)>,
     footprints: Query<&Footprint>,
     kernels: Res<Kernels>,

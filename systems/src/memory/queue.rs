@@ -3,7 +3,7 @@
 use anyhow::Result;
 use bevy_ecs::prelude::{Entity, Mut, World};
 use tidepool_device::{Backend, Kernels, Order};
-use tidepool_world::{Access, CleanCopy, Footprint, InFlight, Job, Progress, Residency};
+use tidepool_world::{Access, CleanCopy, Footprint, InFlight, Job, JobProgress, Residency};
 
 use super::placement::ledger::Ledger;
 use super::placement::unplace;
@@ -34,7 +34,7 @@ pub(crate) fn next_job(world: &mut World, device: Entity) -> Option<Entity> {
 
 /// Has every stage of a resumed `device` that has not finished be placed again.
 pub(crate) fn rewind_jobs(world: &mut World, device: Entity) {
-    for (job, mut progress) in world.query::<(&Job, &mut Progress)>().iter_mut(world) {
+    for (job, mut progress) in world.query::<(&Job, &mut JobProgress)>().iter_mut(world) {
         if job.device == device {
             unplace(&mut progress);
         }
@@ -49,7 +49,7 @@ pub(crate) fn drop_jobs(world: &mut World, device: Entity, unwanted: impl Fn(&Wo
         if unwanted(world, job) {
             abandon(world, job);
         } else {
-            world.entity_mut(job).insert(Progress::default());
+            world.entity_mut(job).insert(JobProgress::default());
         }
     }
 }

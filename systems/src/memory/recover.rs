@@ -12,7 +12,7 @@ use anyhow::{Result, bail};
 use bevy_ecs::prelude::{Component, Entity, World};
 use tidepool_config::ByteSize;
 use tidepool_device::Shortage;
-use tidepool_world::{Budget, Job, Metrics, OWN_RANK_LOG, PartOf, Progress, Redo, Saved};
+use tidepool_world::{Budget, Job, JobProgress, Metrics, OWN_RANK_LOG, PartOf, Redo, Saved};
 
 use super::placement::ConfiguredBudget;
 use super::queue::{drop_jobs, next_job, resume, rewind_jobs};
@@ -20,7 +20,7 @@ use crate::distributed::ranks::peers::Peers;
 use crate::pipeline::experience::{Advantaged, Experience, Prompts, Samples, Updates};
 use crate::pipeline::mini_batches::TrainingSettings;
 use crate::pipeline::rollout::{CacheHalvings, RolloutPlugin};
-use crate::pipeline::score::ToJudge;
+use crate::pipeline::score::RewardModelSamples;
 use crate::pipeline::scoring::Scorer;
 use crate::pipeline::train::ModelUpdate;
 
@@ -52,7 +52,7 @@ pub(crate) fn recover(world: &mut World, device: Entity, shortage: &Shortage) ->
 
 /// How often `device` has now run short at this point of its queue.
 fn count_repeat(world: &mut World, device: Entity) -> u32 {
-    let num_finished = |progress: &Progress| progress.dropped + progress.finished;
+    let num_finished = |progress: &JobProgress| progress.dropped + progress.finished;
     let position = next_job(world, device).and_then(|job| Some((job, num_finished(world.get(job)?))));
     let earlier = world.get::<Repeats>(device).filter(|repeats| repeats.position == position);
     let count = earlier.map_or(0, |repeats| repeats.count) + 1;
@@ -137,7 +137,7 @@ fn redo_in_halves(world: &mut World, batch: Entity) -> String {
         *size = size.div_ceil(2);
         *size
     };
-    if world.get::<Samples>(batch).is_none() && world.get::<ToJudge>(batch).is_none() {
+    if world.get::<Samples>(batch).is_none() && world.get::<RewardModelSamples>(batch).is_none() {
         add_again::<Prompts>(world, batch);
         world.get_resource_or_init::<CacheHalvings>().0 += 1;
         let limits = &mut world.resource_mut::<RolloutPlugin>().into_inner().limits;
@@ -158,14 +158,14 @@ fn redo_in_halves(world: &mut World, batch: Entity) -> String {
         add_again::<Advantaged>(world, batch);
     } else {
         add_again::<Samples>(world, batch);
-        add_again::<ToJudge>(world, batch);
+        add_again::<RewardModelSamples>(world, batch);
     }
     let mut models = world.query::<(&mut Scorer, Option<&mut TrainingSettings>)>();
-    let halved = models.iter_mut(world).flat_map(|(mut scorer, trainee)| {
-        halve(&mut scorer.cut.tokens);
-        trainee.map(|mut trainee| {
-            trainee.pass.keep_logits = false;
-            halve(&mut trainee.cut.tokens)
+    let halved = models.iter_mut(world).flat_map(|(mut scorer, training)| {
+        halve(&mut scorer.limits.tokens);
+        training.map(|mut training| {
+            training.pass.keep_logits = false;
+            halve(&mut training.limits.tokens)
         })
     });
     format!("`train.micro_batch_tokens: {}`", halved.max().unwrap_or(0))

@@ -10,7 +10,7 @@ use tidepool_algorithm::{Group, GroupFilter, Need, Objective, Sample, is_uniform
 use tidepool_world::{AdvanceSystems, Metrics, PartOf, Step, Waker};
 
 use super::ahead::carry_metrics_over;
-use super::experience::{Consumed, Experience, Outcome, PromptRequest, Prompts, Samples, Updates, Usage};
+use super::experience::{Consumed, Experience, PromptRequest, Prompts, RoundResults, Samples, Updates, Usage};
 use super::mini_batches::TrainingSettings;
 use crate::checkpoint::state::SaveResource;
 use crate::distributed::push::settings::RemoteEngine;
@@ -132,7 +132,7 @@ fn keep_given_responses(
 fn keep_rollouts(
     mut commands: Commands,
     settings: Res<BufferPlugin>,
-    rounds: Query<(Entity, &Experience, &Prompts, Outcome, Option<&Baseline>)>,
+    rounds: Query<(Entity, &Experience, &Prompts, RoundResults, Option<&Baseline>)>,
     mut buffer: ResMut<Buffer>,
     mut metrics: Single<&mut Metrics>,
     engine: Option<Single<&RemoteEngine>>,
@@ -172,8 +172,8 @@ fn keep_rollouts(
 fn pass_on_held_out(
     mut commands: Commands,
     settings: Res<BufferPlugin>,
-    rounds: Query<(Entity, &Experience, &PartOf, &Prompts, Option<Outcome>)>,
-    trainees: Query<&TrainingSettings>,
+    rounds: Query<(Entity, &Experience, &PartOf, &Prompts, Option<RoundResults>)>,
+    trained_models: Query<&TrainingSettings>,
 ) {
     for (round, &experience, &step, prompts, outcome) in
         rounds.iter().filter(|round| round.1.usage == Usage::Evaluation)
@@ -186,7 +186,7 @@ fn pass_on_held_out(
         for sample in groups.iter_mut().flatten() {
             settings.objective.shape(sample);
         }
-        if trainees.iter().any(|trainee| trainee.is_evaluated) && groups.iter().any(|group| !group.is_empty()) {
+        if trained_models.iter().any(|training| training.is_evaluated) && groups.iter().any(|group| !group.is_empty()) {
             commands.spawn((experience, Samples::new(groups), step));
         }
         commands.entity(round).insert(Consumed);
@@ -200,7 +200,7 @@ fn fill_or_take(
     in_progress: Query<(), (With<PromptRequest>, Without<Consumed>)>,
     mut buffer: ResMut<Buffer>,
     waker: Res<Waker>,
-    trainees: Query<(), With<TrainingSettings>>,
+    trained_models: Query<(), With<TrainingSettings>>,
 ) {
     if !in_progress.is_empty() {
         return;
@@ -252,7 +252,7 @@ fn fill_or_take(
         metrics.summarise(DRIFT, (number - 1).saturating_sub(group.model_version) as f64);
     }
     // A rank that only generates takes the groups too, so that its buffer stays like the others'.
-    if !groups.is_empty() && !trainees.is_empty() {
+    if !groups.is_empty() && !trained_models.is_empty() {
         let all = groups
             .into_iter()
             .map(|group| Arc::unwrap_or_clone(group).samples)

@@ -124,13 +124,13 @@ impl Prompts {
     /// Their completions, by group. One with no reward takes no part in training.
     pub(crate) fn rewarded_samples(
         &self,
-        (Completions(groups), episodes, Rewarded(verdicts)): Outcome<'_>,
+        (Completions(groups), episodes, Rewarded(rewarded)): RoundResults<'_>,
         by_turn: bool,
     ) -> Vec<Vec<Sample>> {
         let samples = |group: usize, run: usize| {
             let completion = &groups[group][run];
             let mut sample = Sample::new(self.0[group].ids.clone(), completion.ids.clone());
-            (sample.run, sample.reward) = (run, verdicts[group][run].score.total?);
+            (sample.run, sample.reward) = (run, rewarded[group][run].score.total?);
             sample.is_truncated = completion.finish_reason == FinishReason::Length;
             sample.sampled_logprobs = completion.logprobs.iter().map(|&logprob| logprob.into()).collect();
             Some(match episodes {
@@ -146,7 +146,7 @@ impl Prompts {
 }
 
 /// What has become of a round's prompts.
-pub(crate) type Outcome<'a> = (&'a Completions, Option<&'a Episodes>, &'a Rewarded);
+pub(crate) type RoundResults<'a> = (&'a Completions, Option<&'a Episodes>, &'a Rewarded);
 
 /// Is told of each group as it ends, while others are still being generated: its index, completions and any episodes.
 #[derive(Component, Clone)]

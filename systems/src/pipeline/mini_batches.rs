@@ -28,7 +28,7 @@ pub struct TrainingSettings {
     /// The seed by which each pass reorders the groups, if it does.
     pub shuffle_seed: Option<u64>,
     /// The size of its micro-batches.
-    pub cut: MicroBatchLimits,
+    pub limits: MicroBatchLimits,
     /// How they are run.
     pub pass: PassSettings,
     /// When ranks sum their gradients.
@@ -63,14 +63,14 @@ fn split_batches(
     for (batch, experience, Advantaged(samples), &scale) in &batches {
         let mut all = Vec::new();
         // The critic goes first.
-        for (model, trainee, Model { mesh, .. }) in
-            models.iter().sort_by_key::<&TrainingSettings, _>(|trainee| !trainee.is_critic())
+        for (model, training, Model { mesh, .. }) in
+            models.iter().sort_by_key::<&TrainingSettings, _>(|training| !training.is_critic())
         {
-            let mini_batches = trainee.mini_batches(samples, experience, scale);
+            let mini_batches = training.mini_batches(samples, experience, scale);
             for MiniBatch { epoch, mut rows, repeats, scale } in mini_batches {
                 let totals = Totals::of(rows.iter().map(|&row| &samples[row]));
-                rows.retain(|&row| trainee.has_gradient(&samples[row]));
-                let share = trainee.cut.share(samples, &rows, &mesh.replicas, scale);
+                rows.retain(|&row| training.has_gradient(&samples[row]));
+                let share = training.limits.share(samples, &rows, &mesh.replicas, scale);
                 all.push(UpdateBatch { model, epoch, totals, rows, share, repeats, scale });
             }
         }
@@ -95,7 +95,7 @@ impl TrainingSettings {
         let (experts, usual): (Vec<_>, Vec<_>) =
             rows.chunk_by(|&a, &b| samples[a].group == samples[b].group).partition(|group| samples[group[0]].is_expert);
         let count = self.updates_per_epoch.min(scale.real_groups(usual.len())).max(1);
-        if self.cut.worst_case.is_some() {
+        if self.limits.worst_case.is_some() {
             return self.simulated_mini_batches(&rows, count, scale);
         }
         let share = |groups: &[&[usize]], epoch: usize, update: usize| {
@@ -126,7 +126,7 @@ impl TrainingSettings {
 
     fn has_gradient(&self, sample: &Sample) -> bool {
         match &self.criterion {
-            Criterion::Policy(loss) if !sample.is_expert && self.cut.unit == 1 && loss.ignores_zero_advantages() => {
+            Criterion::Policy(loss) if !sample.is_expert && self.limits.unit == 1 && loss.ignores_zero_advantages() => {
                 sample.trained(&sample.advantages).any(|advantage| advantage != 0.0)
             }
             _ => true,

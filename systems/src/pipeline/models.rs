@@ -50,14 +50,14 @@ fn load_model<R: Role>(
 ) {
     let (step, Step { is_first: true, .. }) = *opened else { return };
     let owner = commands.spawn((Name::new(R::NAME), R::default(), settings.scorer.clone())).id();
-    let lender = policy.filter(|_| settings.shares_weights).map(Single::into_inner);
-    let (model, mut stages) = Model::spawn(&mut commands, owner, &settings.blueprint, *device, lender);
-    if let Some((resolved, trainee)) = settings.training.clone() {
+    let weights_owner = policy.filter(|_| settings.shares_weights).map(Single::into_inner);
+    let (model, mut stages) = Model::spawn(&mut commands, owner, &settings.blueprint, *device, weights_owner);
+    if let Some((resolved, training)) = settings.training.clone() {
         let (optimizer, creations) =
             Optimizer::spawn(&mut commands, owner, &model, &settings.blueprint.origin, &resolved);
         optimizer.save_as(&mut commands, &model, R::NAME);
         stages.extend(creations);
-        commands.entity(owner).insert((optimizer, trainee));
+        commands.entity(owner).insert((optimizer, training));
     }
     commands.spawn((Job::new(R::LOAD_PHASE, *device, stages).cadence(Cadence::Once), PartOf(step)));
     commands.entity(owner).insert(model);

@@ -12,7 +12,7 @@ use super::scoring::{ScoreRequest, Scoring};
 
 /// A round's completions in the reward model's tokens. Each sample has one target, whose value is its score.
 #[derive(Component, Debug, Clone)]
-pub(crate) struct ToJudge(pub Samples);
+pub(crate) struct RewardModelSamples(pub Samples);
 
 /// Gives [`Samples`] their [`Scored`](super::experience::Scored) columns.
 #[derive(Resource, Debug, Clone)]
@@ -24,7 +24,7 @@ pub struct ScorePlugin {
 impl Plugin for ScorePlugin {
     fn build(&self, app: &mut App) {
         app.insert_resource(self.clone())
-            .add_systems(Update, judge_completions.pipe(record_failure).in_set(AdvanceSystems::Reward))
+            .add_systems(Update, score_with_reward_model.pipe(record_failure).in_set(AdvanceSystems::Reward))
             .add_systems(Update, score_samples.pipe(record_failure).in_set(AdvanceSystems::Score));
     }
 }
@@ -43,11 +43,11 @@ fn score_samples(
     Ok(())
 }
 
-fn judge_completions(
+fn score_with_reward_model(
     mut scoring: Scoring,
-    rounds: Query<(Entity, &ToJudge, &Experience, &SimulationScale, &PartOf), Added<ToJudge>>,
+    rounds: Query<(Entity, &RewardModelSamples, &Experience, &SimulationScale, &PartOf), Added<RewardModelSamples>>,
 ) -> Result<()> {
-    for (round, ToJudge(samples), &experience, &scale, &step) in &rounds {
+    for (round, RewardModelSamples(samples), &experience, &scale, &step) in &rounds {
         // A plan gives completions even to a rank that generates none, and that has no reward model.
         let columns = Needs::from_iter(scoring.can_fill(Need::Rewards).then_some(Need::Rewards));
         let request = ScoreRequest::new(samples.clone(), columns).cadence(Cadence::EveryRound);

@@ -21,7 +21,7 @@ pub struct Scorer {
     /// The phase under which its passes are timed.
     pub phase: &'static str,
     /// The size of its micro-batches.
-    pub cut: MicroBatchLimits,
+    pub limits: MicroBatchLimits,
     /// How it takes log-probabilities.
     pub pass: PassSettings,
 }
@@ -93,7 +93,7 @@ impl ScoreRequest {
         columns: &ScoreColumns,
         creation: Stage,
     ) -> Job {
-        let mut limits = scorer.cut;
+        let mut limits = scorer.limits;
         if self.batch.is_none() {
             // A plan counts on the prefix that the run's own prompts share, and other samples may lack it.
             limits.worst_case = limits.worst_case.map(|_| 0);

@@ -10,28 +10,28 @@ use tidepool_world::{AdvanceSystems, Job, PartOf, Step, Waker, Whole};
 
 use super::experience::{Completions, Experience, PromptRequest, Prompts, Rewarded, Samples, ScoredCompletion, Usage};
 use super::rollout::RolloutPlugin;
-use super::score::ToJudge;
+use super::score::RewardModelSamples;
 
 /// Takes the place of the plugins for prompts, rewards and evaluation.
 #[derive(Resource, Debug, Clone)]
-pub struct StandInsPlugin {
+pub struct SimulatedOutputsPlugin {
     /// Every round of training.
-    pub training: StandInRound,
+    pub training: SimulatedRound,
     /// What the batch that a step takes from those rounds stands for.
     pub batch_scale: SimulationScale,
     /// The demonstrations that a step mixes in, if it does.
     pub expert: Option<Prompts>,
     /// The evaluation that follows every step, if there is one.
-    pub held_out: Option<StandInRound>,
+    pub held_out: Option<SimulatedRound>,
     /// The longest input of the reward model, if there is one.
-    pub judged_tokens: Option<usize>,
+    pub reward_model_tokens: Option<usize>,
     /// How many replicas divide a round's groups among them, to generate and to judge.
     pub num_generators: usize,
 }
 
 /// A few groups that stand for a whole round.
 #[derive(Debug, Clone)]
-pub struct StandInRound {
+pub struct SimulatedRound {
     /// Their prompts.
     pub prompts: Prompts,
     /// How many completions each gets.
@@ -40,13 +40,13 @@ pub struct StandInRound {
     pub scale: SimulationScale,
 }
 
-impl StandInsPlugin {
-    fn round(&self, usage: Usage) -> &StandInRound {
+impl SimulatedOutputsPlugin {
+    fn round(&self, usage: Usage) -> &SimulatedRound {
         self.held_out.as_ref().filter(|_| usage == Usage::Evaluation).unwrap_or(&self.training)
     }
 }
 
-impl Plugin for StandInsPlugin {
+impl Plugin for SimulatedOutputsPlugin {
     fn build(&self, app: &mut App) {
         app.insert_resource(self.clone())
             .add_systems(Update, (supply_prompts, start_evaluation).in_set(AdvanceSystems::Prompt))
@@ -58,7 +58,7 @@ impl Plugin for StandInsPlugin {
 fn scale_batch(
     added: On<Add<Experience>>,
     mut batches: Query<(&Experience, Has<Samples>, &mut SimulationScale)>,
-    settings: Res<StandInsPlugin>,
+    settings: Res<SimulatedOutputsPlugin>,
 ) {
     let Ok((experience, is_taken, mut scale)) = batches.get_mut(added.entity) else { return };
     *scale = match experience.usage {
@@ -69,7 +69,7 @@ fn scale_batch(
 
 fn supply_prompts(
     mut commands: Commands,
-    settings: Res<StandInsPlugin>,
+    settings: Res<SimulatedOutputsPlugin>,
     requests: Query<(Entity, &Experience), Added<PromptRequest>>,
     waker: Res<Waker>,
 ) {
@@ -82,7 +82,7 @@ fn supply_prompts(
 
 fn start_evaluation(
     mut commands: Commands,
-    settings: Res<StandInsPlugin>,
+    settings: Res<SimulatedOutputsPlugin>,
     whole: Single<(Entity, &Step), Added<Whole>>,
 ) {
     let (entity, step) = *whole;
@@ -97,7 +97,7 @@ fn supply_outputs(
     mut commands: Commands,
     jobs: Query<&Job>,
     rounds: Query<(&Experience, &Prompts, &SimulationScale, Option<&Completions>)>,
-    settings: Res<StandInsPlugin>,
+    settings: Res<SimulatedOutputsPlugin>,
     rollout: Res<RolloutPlugin>,
 ) {
     let Ok(&Job { subject: Some(subject), .. }) = jobs.get(ended.entity) else { return };
@@ -108,18 +108,23 @@ fn supply_outputs(
         return;
     }
     let completions = longest_completions(experience.usage, prompts.len(), &settings, &rollout);
-    match settings.judged_tokens {
+    match settings.reward_model_tokens {
         Some(tokens) => {
             // A rank's reward model scores only the groups that the rank has generated.
             let own_scale = scale.divided(settings.num_generators);
-            round.insert((longest_judged(&completions, tokens), own_scale, completions))
+            round.insert((longest_reward_model_samples(&completions, tokens), own_scale, completions))
         }
         None => round.insert((distinct_rewards(&completions), completions)),
     };
 }
 
 /// Every completion runs to the limit, and differs from the others from its first token.
-fn longest_completions(usage: Usage, groups: usize, settings: &StandInsPlugin, rollout: &RolloutPlugin) -> Completions {
+fn longest_completions(
+    usage: Usage,
+    groups: usize,
+    settings: &SimulatedOutputsPlugin,
+    rollout: &RolloutPlugin,
+) -> Completions {
     let members = if usage == Usage::Baseline { 1 } else { settings.round(usage).members };
     let sampling = if usage == Usage::Evaluation { &rollout.evaluation } else { &rollout.training };
     let completion = |id| Completion {
@@ -132,15 +137,15 @@ fn longest_completions(usage: Usage, groups: usize, settings: &StandInsPlugin, r
 }
 
 /// For each completion, an input of the reward model that has `tokens` and shares none of them.
-fn longest_judged(Completions(groups): &Completions, tokens: usize) -> ToJudge {
+fn longest_reward_model_samples(Completions(groups): &Completions, tokens: usize) -> RewardModelSamples {
     let mut ids = 0..;
     let of_group = |group: &Vec<Completion>| {
         ids.by_ref().take(group.len()).map(|id| Sample::new(vec![id; tokens], vec![0])).collect()
     };
-    ToJudge(Samples::new(groups.iter().map(of_group)))
+    RewardModelSamples(Samples::new(groups.iter().map(of_group)))
 }
 
 fn distinct_rewards(Completions(groups): &Completions) -> Rewarded {
-    let verdict = |member| ScoredCompletion { text: String::new(), score: Score::of(Some(member as f64)) };
-    Rewarded(groups.iter().map(|group| (0..group.len()).map(verdict).collect()).collect())
+    let scored = |member| ScoredCompletion { text: String::new(), score: Score::of(Some(member as f64)) };
+    Rewarded(groups.iter().map(|group| (0..group.len()).map(scored).collect()).collect())
 }

@@ -61,7 +61,7 @@ fn start_updates(
         (Entity, &Experience, &PartOf, (&Samples, &SimulationScale, &ScoreColumns, &Advantaged, &Updates)),
         Added<Updates>,
     >,
-    trainees: Query<(&Model, &Optimizer, &TrainingSettings)>,
+    trained_models: Query<(&Model, &Optimizer, &TrainingSettings)>,
     scorers: Query<(&Model, &Scorer)>,
 ) {
     for (entity, &experience, &step, (given, scale, columns, Advantaged(samples), Updates { all })) in &batches {
@@ -77,20 +77,20 @@ fn start_updates(
         };
         let by_model = || {
             all.chunk_by(|a, b| a.model == b.model)
-                .filter_map(|updates| Some((updates, trainees.get(updates[0].model).ok()?)))
+                .filter_map(|updates| Some((updates, trained_models.get(updates[0].model).ok()?)))
         };
         // Before any update, since only until then can the step be abandoned or retried.
-        for (updates, (model, _, trainee)) in by_model() {
-            if let Criterion::Policy(loss) = &trainee.criterion {
+        for (updates, (model, _, training)) in by_model() {
+            if let Criterion::Policy(loss) = &training.criterion {
                 batch.score_for(&mut commands, loss, updates, &scorers);
                 if updates.iter().all(|update| update.rows.is_empty()) {
-                    batch.compare_with_sampler(&mut commands, model, trainee, loss);
+                    batch.compare_with_sampler(&mut commands, model, training, loss);
                 }
             }
         }
         let mut index = 0;
-        for (updates, trainee) in by_model() {
-            batch.update(&mut commands, trainee, updates, index);
+        for (updates, training) in by_model() {
+            batch.update(&mut commands, training, updates, index);
             index += updates.len();
         }
     }
@@ -121,7 +121,7 @@ impl Batch<'_> {
             let (column, creation) = ScoreColumns::spawn(commands, self.entity, [need], self.num_targets);
             let mut stages = vec![creation];
             for update in updates.iter().take_while(|update| update.epoch == 0).skip(skipped) {
-                let share = scorer.cut.share(self.samples, &update.rows, &model.mesh.replicas, update.scale);
+                let share = scorer.limits.share(self.samples, &update.rows, &model.mesh.replicas, update.scale);
                 stages.extend(repeated(scorer.passes(commands, model, &share, &column), update));
             }
             stages.extend(column.share(&model.mesh.replicas).filter(|_| !is_old));
@@ -137,12 +137,12 @@ impl Batch<'_> {
         &self,
         commands: &mut Commands,
         model: &Model,
-        trainee: &TrainingSettings,
+        training: &TrainingSettings,
         loss: &Arc<Loss>,
     ) {
         let inputs = self.inputs(Criterion::Mismatch(loss.clone()), Totals::of(&self.samples[..1]), 0, 1);
-        let share = trainee.cut.share(self.samples, &[0], &model.mesh.replicas, SimulationScale::default());
-        let stages = evaluating(commands, model, trainee, &share, inputs);
+        let share = training.limits.share(self.samples, &[0], &model.mesh.replicas, SimulationScale::default());
+        let stages = evaluation_passes(commands, model, training, &share, inputs);
         self.spawn_measuring(commands, model, Job::new("score", model.device, stages).about(self.entity));
     }
 
@@ -156,24 +156,24 @@ impl Batch<'_> {
     fn update(
         &self,
         commands: &mut Commands,
-        (model, optimizer, trainee): (&Model, &Optimizer, &TrainingSettings),
+        (model, optimizer, training): (&Model, &Optimizer, &TrainingSettings),
         updates: &[UpdateBatch],
         first_index: usize,
     ) {
         let [train_phase, update_phase] =
-            if trainee.is_critic() { ["critic_train", "critic_update"] } else { ["train", "update"] };
+            if training.is_critic() { ["critic_train", "critic_update"] } else { ["train", "update"] };
         for (number, update) in updates.iter().enumerate() {
-            let inputs = self.inputs(trainee.criterion.clone(), update.totals, number, updates.len());
+            let inputs = self.inputs(training.criterion.clone(), update.totals, number, updates.len());
             if inputs.is_held_out {
-                let stages = evaluating(commands, model, trainee, &update.share, inputs);
+                let stages = evaluation_passes(commands, model, training, &update.share, inputs);
                 let job = Job::new(train_phase, model.device, stages).about(self.entity);
                 self.spawn_measuring(commands, model, self.experience.label(job));
                 continue;
             }
-            let (gradients, mut stages) = training(commands, model, trainee, update, inputs);
-            let finished = self.unfinished.as_ref().filter(|_| number == 0 && !trainee.is_critic());
+            let (gradients, mut stages) = training_passes(commands, model, training, update, inputs);
+            let finished = self.unfinished.as_ref().filter(|_| number == 0 && !training.is_critic());
             stages.extend(finished.and_then(|column| column.share(&model.mesh.replicas)));
-            let (first, last) = (*trainee.steps.start(), *trainee.steps.end());
+            let (first, last) = (*training.steps.start(), *training.steps.end());
             let rates = Rates::after(&optimizer.settings, self.experience.step - first, last + 1 - first);
             let applying = repeated(optimizer.update_stages(commands, model, &gradients, rates), update);
             let index = first_index + number;
@@ -204,15 +204,15 @@ impl Batch<'_> {
 }
 
 /// The passes that measure the loss on `share`.
-fn evaluating(
+fn evaluation_passes(
     commands: &mut Commands,
     model: &Model,
-    trainee: &TrainingSettings,
+    training: &TrainingSettings,
     share: &Share,
     inputs: LossInputs,
 ) -> Vec<Stage> {
     let model = model.clone();
-    let settings = trainee.pass;
+    let settings = training.pass;
     share.stages(commands, move |commands, _, batch| match batch {
         Some(batch) => Pass::evaluate(commands, &model, batch, settings, inputs.clone()),
         None => Pass::stand_by(commands, &model, None),
@@ -220,17 +220,17 @@ fn evaluating(
 }
 
 /// The gradients of `update`, and the stages that compute them.
-fn training(
+fn training_passes(
     commands: &mut Commands,
     model: &Model,
-    trainee: &TrainingSettings,
+    training: &TrainingSettings,
     update: &UpdateBatch,
     inputs: LossInputs,
 ) -> (Gradients, Vec<Stage>) {
     let owner = (update.model, model);
     let model = model.clone();
-    let settings = trainee.pass;
-    Gradients::accumulate(commands, owner, trainee.reduction, &update.share, move |commands, batch, gradients| {
+    let settings = training.pass;
+    Gradients::accumulate(commands, owner, training.reduction, &update.share, move |commands, batch, gradients| {
         match batch {
             Some(batch) => Pass::train(commands, &model, batch, settings, (inputs.clone(), gradients)),
             None => Pass::stand_by(commands, &model, Some(gradients)),

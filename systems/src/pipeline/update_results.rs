@@ -51,9 +51,9 @@ fn finish_updates(
 ) {
     let (step, mut metrics) = step.into_inner();
     for (entity, update, outcome) in updates.iter().sort_by_key::<&ModelUpdate, _>(|update| update.index) {
-        let Ok((name, model, trainee)) = models.get(update.model) else { continue };
-        let prefix = if trainee.is_critic() { "critic" } else { "train" };
-        if !trainee.is_critic() {
+        let Ok((name, model, training)) = models.get(update.model) else { continue };
+        let prefix = if training.is_critic() { "critic" } else { "train" };
+        if !training.is_critic() {
             // An update that ran no completion has these too.
             metrics.add(LOSS, 0.0);
             if metrics.get("train/clip_fraction").is_none() {

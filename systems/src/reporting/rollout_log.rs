@@ -182,7 +182,7 @@ impl Rollouts {
     fn line(&self, group: usize, member: usize) -> Line<'_> {
         let prompt = &self.prompts.0[group];
         let completion = &self.groups[group][member];
-        let verdict = &self.rewarded.0[group][member];
+        let scored = &self.rewarded.0[group][member];
         let episode = self.episodes.as_ref().map(|all| &all.0[group][member]);
         Line {
             step: self.step,
@@ -197,12 +197,12 @@ impl Rollouts {
             prompt_ids: episode.map_or(&prompt.ids, |episode| &episode.prompt),
             completion_ids: &completion.ids,
             logprobs: &completion.logprobs,
-            text: &verdict.text,
-            reward: verdict.score.total,
-            rewards: self.reward_names.iter().map(String::as_str).zip(verdict.score.parts.iter().copied()).collect(),
+            text: &scored.text,
+            reward: scored.score.total,
+            rewards: self.reward_names.iter().map(String::as_str).zip(scored.score.parts.iter().copied()).collect(),
             finish_reason: completion.finish_reason,
             weight_version: self.version.0,
-            extras: without_secrets_in_map(&verdict.score.extras),
+            extras: without_secrets_in_map(&scored.score.extras),
             episode: episode.map(|episode| EpisodeLine {
                 loss_mask: episode.mask(completion.ids.len()).into_iter().map(u8::from).collect(),
                 turn_rewards: episode.turns.iter().map(|turn| turn.reward).collect(),

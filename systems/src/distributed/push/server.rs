@@ -49,7 +49,7 @@ impl ServerPlugin {
         let sample = Sample::new(self.probe[..1].into(), self.probe[1..].into());
         let (columns, creation) = ScoreColumns::spawn(commands, step, [Need::OldLogprobs], sample.response.len());
         let scorer = Scorer { pass: PassSettings { temperature: 1.0, ..scorer.pass }, ..scorer.clone() };
-        let share = scorer.cut.share(&Arc::from([sample]), &[0], &model.mesh.replicas, SimulationScale::default());
+        let share = scorer.limits.share(&Arc::from([sample]), &[0], &model.mesh.replicas, SimulationScale::default());
         let passes = scorer.passes(commands, model, &share, &columns);
         let column = columns.0[&Need::OldLogprobs];
         let expect = Stage::new(ExpectProbe(column)).needs(Access::Consume, [column]);

@@ -32,18 +32,18 @@ impl Plugin for RanksPlugin {
         app.world_mut().get_resource_or_init::<Kernels>().set_fault_check(move || cluster.check());
 
         let stop = app.world().resource::<Stop>().clone();
-        let meetings = (step_sync::apply_minutes, step_sync::call_meeting).chain().before(advance_step);
+        let syncs = (step_sync::apply_reports, step_sync::start_sync).chain().before(advance_step);
         let note_stop = |mut commands: Commands| commands.insert_resource(AgreedStop::Now);
         app.insert_resource(Peers::new(self.cluster.clone(), stop))
-            .register_kernel(step_sync::meet)
-            .add_systems(Update, meetings.in_set(AdvanceSystems::Step))
+            .register_kernel(step_sync::exchange_reports)
+            .add_systems(Update, syncs.in_set(AdvanceSystems::Step))
             .add_systems(Update, note_stop.run_if(any_with_component::<Abandoned>).in_set(AdvanceSystems::Retire))
-            .add_observer(take_leave);
+            .add_observer(wait_for_other_ranks);
     }
 }
 
 /// A launcher kills the rest when one rank ends, so none may end while another is still saving.
-fn take_leave(ended: On<RunEnded>, peers: Res<Peers>, halted: Option<Res<Halted>>) {
+fn wait_for_other_ranks(ended: On<RunEnded>, peers: Res<Peers>, halted: Option<Res<Halted>>) {
     if ended.message.is_none() || halted.is_some() {
         let _ = peers.cluster.everyone.exchange("end the run", &());
     }

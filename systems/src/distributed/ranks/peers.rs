@@ -40,7 +40,7 @@ pub(crate) enum AgreedStop {
     Now,
 }
 
-/// Rank 0's [clock](tidepool_world::clock) at the last meeting.
+/// Rank 0's [clock](tidepool_world::clock) when the ranks last exchanged their metrics.
 #[derive(Resource)]
 pub(crate) struct AgreedClock(pub f64);
 

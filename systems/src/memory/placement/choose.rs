@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use bevy_ecs::prelude::Entity;
 use tidepool_world::{
-    Access, Budget, Cause, Claim, Movement, Need, Pinning, Placement, ResourceKind, Stage, Tier, Transfer,
+    Access, Budget, Cause, Claim, Movement, Pinning, Placement, ResourceKind, ResourceUse, Stage, Tier, Transfer,
 };
 
 use super::eviction::{Candidate, EvictionPolicy};
@@ -13,7 +13,7 @@ use super::overlap::{Choices, Move};
 
 /// What the world says of a resource.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Facts {
+pub(super) struct ResourceFacts {
     pub kind: ResourceKind,
     pub bytes: u64,
     pub claim: Option<Claim>,
@@ -34,7 +34,7 @@ pub(super) struct Queue<'a> {
 
 /// A stage that no eviction can make room for.
 #[derive(Debug)]
-pub(super) struct Shortage {
+pub(super) struct StageTooLarge {
     pub stage: usize,
     pub needed_bytes: u64,
 }
@@ -59,10 +59,10 @@ pub(super) fn place(
     ledger: &mut Ledger,
     queue: &Queue<'_>,
     budget: Budget,
-    facts: &impl Fn(Entity) -> Option<Facts>,
-) -> Result<Vec<Placement>, Shortage> {
+    facts: &impl Fn(Entity) -> Option<ResourceFacts>,
+) -> Result<Vec<Placement>, StageTooLarge> {
     let choices = choose_moves(ledger, queue, budget, facts)?;
-    Ok(ledger.lane.schedule(&queue.stages, &choices, budget.device_bytes))
+    Ok(ledger.transfers.schedule(&queue.stages, &choices, budget.device_bytes))
 }
 
 /// Advances `ledger` past `stages`, every one of whose needs exists by its turn.
@@ -70,8 +70,8 @@ fn choose_moves(
     ledger: &mut Ledger,
     Queue { stages, later_stages, phases, policy, ceiling_bytes }: &Queue<'_>,
     budget: Budget,
-    facts: &impl Fn(Entity) -> Option<Facts>,
-) -> Result<Choices, Shortage> {
+    facts: &impl Fn(Entity) -> Option<ResourceFacts>,
+) -> Result<Choices, StageTooLarge> {
     let mut uses = HashMap::<_, VecDeque<_>>::new();
     for (index, stage) in stages.iter().chain(later_stages).enumerate() {
         on_device_needs(stage).for_each(|need| uses.entry(need.resource).or_default().push_back(index));
@@ -102,18 +102,18 @@ fn choose_moves(
     Ok(Choices { moves: chooser.moves, demand })
 }
 
-fn on_device_needs(stage: &Stage) -> impl Iterator<Item = &Need> {
+fn on_device_needs(stage: &Stage) -> impl Iterator<Item = &ResourceUse> {
     stage.needs.iter().filter(|need| need.access != Access::Stream)
 }
 
-impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
+impl<F: Fn(Entity) -> Option<ResourceFacts>> Chooser<'_, F> {
     /// Meets one stage's needs and applies its effects. Returns its demand.
     fn pass(
         &mut self,
         stage: &Stage,
         phase: &'static str,
         pinned: &mut BTreeMap<Entity, u64>,
-    ) -> Result<i128, Shortage> {
+    ) -> Result<i128, StageTooLarge> {
         let needs: BTreeMap<_, _> =
             on_device_needs(stage).map(|need| (need.resource, self.facts(need.resource))).collect();
         pinned.extend(
@@ -137,7 +137,7 @@ impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
         if needed_bytes > self.ceiling_bytes
             || !self.make_room(added_bytes, room_bytes, Cause::Room(phase, added_bytes), is_unneeded)
         {
-            return Err(Shortage { stage: self.now, needed_bytes });
+            return Err(StageTooLarge { stage: self.now, needed_bytes });
         }
         for (&resource, facts) in absent {
             if !self.load(resource, Cause::Use(phase)) {
@@ -153,7 +153,7 @@ impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
             - i128::from(excess_bytes);
 
         self.now += 1;
-        for &Need { resource, .. } in stage.needs.iter().filter(|need| need.access == Access::Stream) {
+        for &ResourceUse { resource, .. } in stage.needs.iter().filter(|need| need.access == Access::Stream) {
             self.push(
                 Transfer {
                     resource,
@@ -200,7 +200,13 @@ impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
     }
 
     /// Evicts just enough of what `may_go` for `bytes` more to fit in `room_bytes`, or nothing if that cannot be done.
-    fn make_room(&mut self, bytes: u64, room_bytes: u64, cause: Cause, may_go: impl Fn(Entity, Facts) -> bool) -> bool {
+    fn make_room(
+        &mut self,
+        bytes: u64,
+        room_bytes: u64,
+        cause: Cause,
+        may_go: impl Fn(Entity, ResourceFacts) -> bool,
+    ) -> bool {
         let mut short_bytes = self.ledger.device_bytes.saturating_add(bytes).saturating_sub(room_bytes);
         if short_bytes == 0 {
             return true;
@@ -210,7 +216,7 @@ impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
             .filter(|&(resource, bytes, facts)| {
                 bytes > 0 && facts.pinning != Some(Pinning::OnDevice) && may_go(resource, facts)
             })
-            .map(|(resource, bytes, Facts { kind, claim, .. })| Candidate {
+            .map(|(resource, bytes, ResourceFacts { kind, claim, .. })| Candidate {
                 resource,
                 kind,
                 bytes,
@@ -263,7 +269,7 @@ impl<F: Fn(Entity) -> Option<Facts>> Chooser<'_, F> {
         self.moves.push(Move { transfer, earliest, latest: self.now });
     }
 
-    fn facts(&self, resource: Entity) -> Facts {
+    fn facts(&self, resource: Entity) -> ResourceFacts {
         (self.facts)(resource).expect("a resource leaves the ledger when it loses its footprint")
     }
 }

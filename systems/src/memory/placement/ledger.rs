@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use bevy_ecs::prelude::{Component, Entity};
 use tidepool_world::{Cause, Movement, Tier, Transfer};
 
-use super::overlap::Lane;
+use super::overlap::TransferQueue;
 
 /// Placement's account of one device.
 #[derive(Component, Debug, Clone, Default)]
@@ -16,7 +16,7 @@ pub struct Ledger {
     pub(super) device_bytes: u64,
     pub(super) host_bytes: u64,
     disk_bytes: u64,
-    pub(super) lane: Lane,
+    pub(super) transfers: TransferQueue,
     /// The smallest budget under which every stage so far could have run.
     pub least_budget_bytes: u64,
     /// The most that the host tier has held.
@@ -44,7 +44,7 @@ impl Ledger {
         let transfers: Vec<_> = on_device.into_iter().chain(below).map(freeing).collect();
         for &transfer in &transfers {
             self.apply(transfer);
-            self.lane.begin(transfer);
+            self.transfers.begin(transfer);
         }
         transfers
     }

@@ -18,11 +18,11 @@ use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_config::{ByteSize, input_error};
 use tidepool_world::{
-    Access, Budget, Claim, Device, Footprint, InFlight, Job, Metrics, Pinning, Placement, Progress, Residency, Stage,
-    TickSystems, Tier, record_failure,
+    Access, Budget, Claim, Device, Footprint, InFlight, Job, JobProgress, Metrics, Pinning, Placement, Residency,
+    Stage, TickSystems, Tier, record_failure,
 };
 
-use self::choose::{Facts, Queue};
+use self::choose::{Queue, ResourceFacts};
 use self::eviction::Eviction;
 use self::ledger::Ledger;
 
@@ -55,16 +55,21 @@ fn drop_empty_jobs(mut commands: Commands, jobs: Query<(Entity, &Job)>) {
 
 fn place_stages(
     mut devices: Query<(Entity, &Budget, &mut Ledger, Option<&ConfiguredBudget>)>,
-    mut jobs: Query<(&Job, &mut Progress)>,
+    mut jobs: Query<(&Job, &mut JobProgress)>,
     resources: Query<(&Footprint, Option<&Claim>, Option<&Pinning>)>,
     eviction: Res<Eviction>,
 ) -> Result<()> {
     let facts = |resource| {
         let (footprint, claim, pinning) = resources.get(resource).ok()?;
-        Some(Facts { kind: footprint.kind, bytes: footprint.bytes, claim: claim.copied(), pinning: pinning.copied() })
+        Some(ResourceFacts {
+            kind: footprint.kind,
+            bytes: footprint.bytes,
+            claim: claim.copied(),
+            pinning: pinning.copied(),
+        })
     };
     for (device, budget, mut ledger, configured) in &mut devices {
-        let unplaced = |(job, progress): &(&Job, Mut<Progress>)| {
+        let unplaced = |(job, progress): &(&Job, Mut<JobProgress>)| {
             job.device == device && progress.placements.len() < job.stages.len()
         };
         let mut queue: Vec<_> = jobs.iter_mut().filter(unplaced).collect();
@@ -103,7 +108,7 @@ fn place_stages(
 }
 
 /// Takes back the placements of a job's unfinished stages, which its device has dropped, so that they are placed again.
-pub(crate) fn unplace(progress: &mut Progress) {
+pub(crate) fn unplace(progress: &mut JobProgress) {
     for placement in progress.placements.split_off(progress.finished) {
         count_moves(&mut progress.metrics, &placement, -1.0);
     }
@@ -120,13 +125,13 @@ fn count_moves(metrics: &mut Metrics, placement: &Placement, times: f64) {
     }
 }
 
-fn unplaced_stages<'a>(queue: &[(&'a Job, Mut<Progress>)]) -> impl Iterator<Item = &'a Stage> {
+fn unplaced_stages<'a>(queue: &[(&'a Job, Mut<JobProgress>)]) -> impl Iterator<Item = &'a Stage> {
     queue.iter().flat_map(|(job, progress)| &job.stages[progress.placements.len()..])
 }
 
 /// The queue's stages, and the index of each one's job, up to the first that needs something which will not exist.
 fn runnable_stages<'a>(
-    queue: &mut [(&'a Job, Mut<Progress>)],
+    queue: &mut [(&'a Job, Mut<JobProgress>)],
     most_stages: usize,
     ledger: &Ledger,
     is_resource: impl Fn(Entity) -> bool,
@@ -154,14 +159,14 @@ fn runnable_stages<'a>(
 }
 
 fn detect_deadlock(
-    jobs: Query<(&Job, &Progress)>,
+    jobs: Query<(&Job, &JobProgress)>,
     devices: Query<&InFlight>,
     resources: Query<(NameOrEntity, &Residency)>,
 ) -> Result<()> {
     if let Some((job, _)) = jobs.iter().find(|(job, _)| !devices.contains(job.device)) {
         bail!("the `{}` job's device does not exist", job.phase);
     }
-    let is_placed = |progress: &Progress| progress.dispatched < progress.placements.len();
+    let is_placed = |progress: &JobProgress| progress.dispatched < progress.placements.len();
     if devices.iter().any(|in_flight| in_flight.0 > 0) || jobs.iter().any(|(_, progress)| is_placed(progress)) {
         return Ok(());
     }

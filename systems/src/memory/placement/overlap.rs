@@ -26,14 +26,14 @@ pub(super) struct Choices {
 
 /// A device's transfers, as the stages placed so far leave them.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Lane {
+pub(super) struct TransferQueue {
     /// How many some stage has waited for.
     awaited: u64,
     /// The rest, any number of which may have ended.
     unfinished: VecDeque<Transfer>,
 }
 
-impl Lane {
+impl TransferQueue {
     pub fn begin(&mut self, transfer: Transfer) {
         self.unfinished.push_back(transfer);
     }

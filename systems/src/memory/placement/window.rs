@@ -1,7 +1,7 @@
 //! Keeps a device supplied with stages, while no more of them exist than it needs to stay busy.
 
 use bevy_ecs::prelude::{Commands, Entity, Mut, Query, With};
-use tidepool_world::{Deferred, InFlight, Job, Progress, Stage};
+use tidepool_world::{Deferred, InFlight, Job, JobProgress, Stage};
 
 /// How many stages are made and placed at a time.
 const WINDOW_STAGES: usize = 2048;
@@ -19,7 +19,7 @@ pub(super) fn num_placeable<'a>(unplaced: impl Iterator<Item = &'a Stage>) -> Op
 pub(super) fn make_deferred_stages(
     mut commands: Commands,
     devices: Query<Entity, With<InFlight>>,
-    mut jobs: Query<(&mut Job, &mut Progress)>,
+    mut jobs: Query<(&mut Job, &mut JobProgress)>,
 ) {
     for device in &devices {
         let mut queue = Vec::from_iter(jobs.iter_mut().filter(|(job, _)| job.device == device));
@@ -32,7 +32,7 @@ pub(super) fn make_deferred_stages(
 }
 
 /// Makes deferred stages, in order, until the queue has a window of stages to place or none is left deferred.
-fn fill_window(commands: &mut Commands, queue: Vec<(Mut<Job>, Mut<Progress>)>) {
+fn fill_window(commands: &mut Commands, queue: Vec<(Mut<Job>, Mut<JobProgress>)>) {
     let mut num_unplaced = 0;
     for (mut job, mut progress) in queue {
         while let Some((offset, deferred)) = first_deferred(&job.stages[progress.placements.len()..]) {

@@ -27,10 +27,10 @@ impl<'a> Accuracy<'a> {
     pub fn share_right<'s>(&self, example: &Example, scores: impl Iterator<Item = &'s Score>) -> Option<f64> {
         let deciding = self.deciding_parts(example);
         // An outage says nothing of the completion, so it counts neither way.
-        let was_judged = |score: &&Score| !score.outages.iter().any(|(index, _)| deciding.contains(index));
-        let verdicts = Vec::from_iter(scores.filter(was_judged).map(|score| self.is_right(score, &deciding)));
-        let right = verdicts.iter().filter(|&&is_right| is_right).count();
-        (!deciding.is_empty() && !verdicts.is_empty()).then(|| right as f64 / verdicts.len() as f64)
+        let was_scored = |score: &&Score| !score.outages.iter().any(|(index, _)| deciding.contains(index));
+        let outcomes = Vec::from_iter(scores.filter(was_scored).map(|score| self.is_right(score, &deciding)));
+        let right = outcomes.iter().filter(|&&is_right| is_right).count();
+        (!deciding.is_empty() && !outcomes.is_empty()).then(|| right as f64 / outcomes.len() as f64)
     }
 
     /// It is right if none of the `deciding` parts failed, some scored it, and all that did pass it.

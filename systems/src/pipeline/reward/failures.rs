@@ -7,8 +7,8 @@ use super::settings::RewardPlugin;
 use crate::pipeline::episode::Episode;
 use crate::pipeline::experience::{Prompts, ScoredCompletion};
 
-/// A tally for each reward, and last the environment's.
-pub(super) struct Failures(Vec<Tally>);
+/// The faults of each reward in a round, and last those of the environment.
+pub(super) struct Failures(Vec<FaultCounts>);
 
 impl Failures {
     /// Rates are over the whole round, also where other ranks have some of its `groups`.
@@ -16,34 +16,33 @@ impl Failures {
         let (rewards, group_size) = (&plugin.rewards, groups.iter().map(Vec::len).max().unwrap_or(0));
         let of_reward = |(index, name)| {
             let rows = prompts.iter().filter(|prompt| rewards.applies(index, &prompt.example)).count();
-            Tally::new(format!("the reward `{name}`"), rows * group_size, rewards.settings(index).max_failure_rate)
+            FaultCounts::new(
+                format!("the reward `{name}`"),
+                rows * group_size,
+                rewards.settings(index).max_failure_rate,
+            )
         };
         let of_environment =
-            Tally::new("the environment".into(), prompts.len() * group_size, plugin.max_failed_episodes);
+            FaultCounts::new("the environment".into(), prompts.len() * group_size, plugin.max_failed_episodes);
         Self(rewards.names().iter().enumerate().map(of_reward).chain([of_environment]).collect())
     }
 
     /// Counts one group. The error is why the run should stop.
-    pub fn add(
-        &mut self,
-        example: &Example,
-        episodes: &[Episode],
-        verdicts: &[ScoredCompletion],
-    ) -> Result<(), String> {
+    pub fn add(&mut self, example: &Example, episodes: &[Episode], scores: &[ScoredCompletion]) -> Result<(), String> {
         let environment = self.0.len() - 1;
         for episode in episodes {
             if let Some(reason) = &episode.failure {
-                let tally = &mut self.0[environment];
-                let count = if episode.is_outage { &mut tally.outages } else { &mut tally.failures };
+                let counts = &mut self.0[environment];
+                let count = if episode.is_outage { &mut counts.outages } else { &mut counts.failures };
                 count.add(example, reason);
             }
         }
-        for ScoredCompletion { score, .. } in verdicts {
+        for ScoredCompletion { score, .. } in scores {
             score.failures.iter().for_each(|(index, reason)| self.0[*index].failures.add(example, reason));
             score.outages.iter().for_each(|(index, reason)| self.0[*index].outages.add(example, reason));
         }
-        let excessive = self.0.iter().find(|tally| tally.is_excessive());
-        let Some(Tally { subject, attempts, failures, outages, .. }) = excessive else { return Ok(()) };
+        let excessive = self.0.iter().find(|counts| counts.is_excessive());
+        let Some(FaultCounts { subject, attempts, failures, outages, .. }) = excessive else { return Ok(()) };
         let (verb, first) = match (failures.completions, outages.completions) {
             (_, 0) => ("failed on", failures.first.clone()),
             (0, _) => ("was unavailable for", outages.first.clone()),
@@ -56,7 +55,7 @@ impl Failures {
     }
 
     pub fn warn(&self) {
-        for Tally { subject, attempts, failures, outages, .. } in &self.0 {
+        for FaultCounts { subject, attempts, failures, outages, .. } in &self.0 {
             for (Count { completions, first }, verb, consequence) in
                 [(failures, "failed on", "get the worst score"), (outages, "was unavailable for", "are left out")]
             {
@@ -72,7 +71,7 @@ impl Failures {
 }
 
 /// How often one piece of the user's code has given no score in a round.
-struct Tally {
+struct FaultCounts {
     subject: String,
     attempts: usize,
     max_rate: f64,
@@ -80,7 +79,7 @@ struct Tally {
     outages: Count,
 }
 
-impl Tally {
+impl FaultCounts {
     fn new(subject: String, attempts: usize, max_rate: f64) -> Self {
         Self { subject, attempts, max_rate, failures: Count::default(), outages: Count::default() }
     }

@@ -23,9 +23,9 @@ use tidepool_world::{AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop, Ti
 
 use self::failures::Failures;
 use self::round::Round;
-use self::scoring::{Crew, RoundScoring};
+use self::scoring::{RewardPool, RoundScoring};
 use self::settings::RewardPlugin;
-use self::share::Verdicts;
+use self::share::RoundScores;
 use super::episode::Episodes;
 use super::experience::{Completions, Experience, GroupListener, Prompts, Rewarded, Scored, ScoredCompletion, Usage};
 use super::roles::Policy;
@@ -45,8 +45,8 @@ impl Plugin for RewardPlugin {
             .in_set(TickSystems::Advance)
             .after(AdvanceSystems::Prompt)
             .before(AdvanceSystems::Generate);
-        app.register_kernel(move |round: &Round, context| match &plugin.judge {
-            Some(judge) if round.needs_judge => judge.encode(
+        app.register_kernel(move |round: &Round, context| match &plugin.reward_model {
+            Some(reward_model) if round.needs_reward_model => reward_model.encode(
                 &round.scoring.prompts,
                 &round.completions,
                 round.experience.usage,
@@ -56,18 +56,18 @@ impl Plugin for RewardPlugin {
             _ => plugin.reward(round, context),
         })
         .insert_resource(self.clone())
-        .insert_resource(Crew::new(self.rewards.concurrency()))
+        .insert_resource(RewardPool::new(self.rewards.concurrency()))
         .add_systems(Update, (listen, (request_rewards, stop_if_unscorable).in_set(AdvanceSystems::Reward)));
     }
 }
 
 fn listen_for_groups(
     mut commands: Commands,
-    (settings, crew): (Res<RewardPlugin>, Res<Crew>),
+    (settings, pool): (Res<RewardPlugin>, Res<RewardPool>),
     rounds: Query<(Entity, &Experience, &Prompts), Added<Prompts>>,
 ) {
     for (round, experience, prompts) in rounds.iter().filter(|round| !round.2.have_responses()) {
-        let scoring = RoundScoring::new(settings.clone(), crew.clone(), prompts.clone(), last_whole_step(experience));
+        let scoring = RoundScoring::new(settings.clone(), pool.clone(), prompts.clone(), last_whole_step(experience));
         let listener = GroupListener(Arc::new({
             let scoring = scoring.clone();
             move |group, completions, episodes| scoring.submit(group, completions, episodes)
@@ -87,20 +87,20 @@ fn request_rewards(
 ) {
     // Ranks must come to their exchanges in one order.
     let rounds = rounds.iter().sort_by_key::<&Experience, _>(|experience| experience.usage == Usage::Baseline);
-    for (entity, &experience, InProgress(scoring), (completions, episodes, judged), &step) in rounds {
+    for (entity, &experience, InProgress(scoring), (completions, episodes, reward_model_scores), &step) in rounds {
         let round = Round {
             experience,
             scoring: scoring.clone(),
             completions: completions.clone(),
             episodes: episodes.cloned(),
-            judged: judged.cloned(),
-            needs_judge: settings.judge.is_some()
-                && judged.is_none()
+            reward_model_scores: reward_model_scores.cloned(),
+            needs_reward_model: settings.reward_model.is_some()
+                && reward_model_scores.is_none()
                 && completions.0.iter().any(|group| !group.is_empty()),
             is_scored_here: policy.mesh.tensor.index() == 0,
             peers: peers.as_deref().cloned(),
         };
-        let is_partial = round.needs_judge && round.is_scored_here && peers.is_some();
+        let is_partial = round.needs_reward_model && round.is_scored_here && peers.is_some();
         let job = Job::new("reward", *host, [Stage::new(round)]).cadence(Cadence::EveryRound).about(entity);
         commands.spawn((experience.label(job), step)).insert_if(PartialJob, || is_partial);
     }
@@ -116,36 +116,38 @@ fn last_whole_step(experience: &Experience) -> u64 {
 
 impl RewardPlugin {
     fn reward(&self, round: &Round, context: &mut StageContext<'_>) -> Result<()> {
-        let mut verdicts = match round.is_scored_here {
+        let mut scores = match round.is_scored_here {
             true => round.scoring.finish(&round.completions, round.episodes.as_ref(), context)?,
             false => Ok(Vec::new()),
         };
-        if let (Ok(groups), Some(judge), Some(Scored(columns))) = (&mut verdicts, &self.judge, &round.judged) {
+        if let (Ok(groups), Some(reward_model), Some(Scored(columns))) =
+            (&mut scores, &self.reward_model, &round.reward_model_scores)
+        {
             let mut episodes = round.episodes.iter().flat_map(|all| all.0.iter().flatten());
             for (ScoredCompletion { score, .. }, &value) in groups.iter_mut().flatten().zip(&columns[&Need::Rewards]) {
                 match episodes.next().filter(|episode| episode.failure.is_some()) {
-                    None => score.add_part(Some(value.into()), judge.weight),
+                    None => score.add_part(Some(value.into()), reward_model.weight),
                     Some(episode) if episode.is_outage => score.add_unknown_part(),
-                    Some(_) => score.add_failed_part(None, judge.weight),
+                    Some(_) => score.add_failed_part(None, reward_model.weight),
                 }
             }
         }
-        let Some(peers) = &round.peers else { return self.conclude(round, verdicts, context) };
-        let Some((whole, verdicts)) = share::complete(peers, round, verdicts)? else {
+        let Some(peers) = &round.peers else { return self.conclude(round, scores, context) };
+        let Some((whole, scores)) = share::complete(peers, round, scores)? else {
             context.output(Abandoned);
             return Ok(());
         };
         context.output(whole.completions.clone());
         whole.episodes.iter().for_each(|episodes| context.output(episodes.clone()));
-        self.conclude(&whole, verdicts, context)
+        self.conclude(&whole, scores, context)
     }
 
-    fn conclude(&self, round: &Round, verdicts: Verdicts, context: &mut StageContext<'_>) -> Result<()> {
+    fn conclude(&self, round: &Round, scores: RoundScores, context: &mut StageContext<'_>) -> Result<()> {
         let (prompts, episodes) = (&round.scoring.prompts, round.episodes.as_ref());
         let mut failures = Failures::new(self, prompts, &round.completions.0);
-        let counted = verdicts.and_then(|groups| {
-            for (group, (prompt, verdicts)) in prompts.0.iter().zip(&groups).enumerate() {
-                failures.add(&prompt.example, episodes.map_or(&[], |episodes| &episodes.0[group]), verdicts)?;
+        let counted = scores.and_then(|groups| {
+            for (group, (prompt, scores)) in prompts.0.iter().zip(&groups).enumerate() {
+                failures.add(&prompt.example, episodes.map_or(&[], |episodes| &episodes.0[group]), scores)?;
             }
             Ok(groups)
         });
@@ -155,7 +157,7 @@ impl RewardPlugin {
         };
         failures.warn();
         // Only the whole round shows how bad a score can be where all of a group have failed.
-        Score::rank_failures_last(groups.iter_mut().flatten().map(|verdict| &mut verdict.score));
+        Score::rank_failures_last(groups.iter_mut().flatten().map(|scored| &mut scored.score));
         report::log(self, round, &groups, context.metrics());
         context.output(Rewarded(groups.into()));
         Ok(())

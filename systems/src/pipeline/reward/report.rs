@@ -21,7 +21,7 @@ pub(super) fn log(plugin: &RewardPlugin, round: &Round, groups: &[Vec<ScoredComp
     let mut average =
         |key: &str, value: Option<f64>| metrics.average(key, value.unwrap_or(0.0), f64::from(value.is_some()));
     let part_keys = Vec::from_iter(names.iter().map(|name| format!("{prefix}/{name}")));
-    let scores = || groups.iter().flatten().map(|verdict| &verdict.score);
+    let scores = || groups.iter().flatten().map(|scored| &scored.score);
     let mut episodes = round.episodes.iter().flat_map(|all| all.0.iter().flatten());
     let mut unexplained = 0;
     for score in scores() {
@@ -43,7 +43,7 @@ pub(super) fn log(plugin: &RewardPlugin, round: &Round, groups: &[Vec<ScoredComp
                     average(&format!("{source}/rewards/{name}"), part);
                 }
             }
-            let share = accuracy.share_right(&prompt.example, group.iter().map(|verdict| &verdict.score));
+            let share = accuracy.share_right(&prompt.example, group.iter().map(|scored| &scored.score));
             match group.len() {
                 1 => average(&format!("{source}/accuracy"), share),
                 k => {

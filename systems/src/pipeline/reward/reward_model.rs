@@ -8,7 +8,7 @@ use tidepool_data::{EncodedPrompt, Tokenizer};
 use tidepool_device::StageContext;
 
 use crate::pipeline::experience::{Completions, Prompts, Samples, Usage};
-use crate::pipeline::score::ToJudge;
+use crate::pipeline::score::RewardModelSamples;
 
 /// How a reward model reads a completion.
 #[derive(Clone)]
@@ -52,7 +52,7 @@ impl RewardModelInput {
                 samples.push(Sample::new(ids.split_off(ids.len().saturating_sub(self.max_tokens)), vec![0]));
             }
         }
-        context.output(ToJudge(Samples::new([samples])));
+        context.output(RewardModelSamples(Samples::new([samples])));
         Ok(())
     }
 }

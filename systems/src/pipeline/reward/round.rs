@@ -13,9 +13,9 @@ pub(super) struct Round {
     pub scoring: Arc<RoundScoring>,
     pub completions: Completions,
     pub episodes: Option<Episodes>,
-    pub judged: Option<Scored>,
+    pub reward_model_scores: Option<Scored>,
     /// Whether the reward model has yet to see this rank's completions.
-    pub needs_judge: bool,
+    pub needs_reward_model: bool,
     /// Of the ranks that generate the same groups together, only the first scores them.
     pub is_scored_here: bool,
     pub peers: Option<Peers>,

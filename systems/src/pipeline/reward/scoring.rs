@@ -20,9 +20,9 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Threads that end when the last handle is gone.
 #[derive(Resource, Clone)]
-pub(super) struct Crew(Sender<Box<dyn FnOnce() + Send>>);
+pub(super) struct RewardPool(Sender<Box<dyn FnOnce() + Send>>);
 
-impl Crew {
+impl RewardPool {
     pub fn new(size: usize) -> Self {
         let (sender, tasks) = crossbeam_channel::unbounded::<Box<dyn FnOnce() + Send>>();
         for tasks in std::iter::repeat_n(tasks, size) {
@@ -35,34 +35,34 @@ impl Crew {
     }
 }
 
-/// A group as it was submitted, and where its verdicts will come.
-type Ticket = (Vec<Completion>, Receiver<Result<Vec<ScoredCompletion>>>);
+/// A group as it was submitted, and where its scores will come.
+type Submission = (Vec<Completion>, Receiver<Result<Vec<ScoredCompletion>>>);
 
 /// The scoring of one round.
 pub(super) struct RoundScoring {
     plugin: RewardPlugin,
-    crew: Crew,
+    pool: RewardPool,
     pub prompts: Prompts,
     trained_steps: u64,
-    tickets: Mutex<Vec<Option<Ticket>>>,
+    submissions: Mutex<Vec<Option<Submission>>>,
 }
 
 impl RoundScoring {
-    pub fn new(plugin: RewardPlugin, crew: Crew, prompts: Prompts, trained_steps: u64) -> Arc<Self> {
-        Arc::new(Self { plugin, crew, tickets: Mutex::new(vec![None; prompts.0.len()]), prompts, trained_steps })
+    pub fn new(plugin: RewardPlugin, pool: RewardPool, prompts: Prompts, trained_steps: u64) -> Arc<Self> {
+        Arc::new(Self { plugin, pool, submissions: Mutex::new(vec![None; prompts.0.len()]), prompts, trained_steps })
     }
 
     /// Starts on a group, unless that has been done. A plugin may have changed the group since.
     pub fn submit(self: &Arc<Self>, group: usize, completions: &[Completion], episodes: &[Episode]) {
-        let ticket = &mut self.tickets()[group];
-        if ticket.as_ref().is_some_and(|(submitted, _)| submitted == completions) {
+        let submission = &mut self.submissions()[group];
+        if submission.as_ref().is_some_and(|(submitted, _)| submitted == completions) {
             return;
         }
         let (sender, receiver) = crossbeam_channel::bounded(1);
-        *ticket = Some((completions.into(), receiver));
+        *submission = Some((completions.into(), receiver));
         // Groups that are still queued when their round is abandoned are skipped.
         let (scoring, completions, episodes) = (Arc::downgrade(self), completions.to_vec(), episodes.to_vec());
-        let _ = self.crew.0.send(Box::new(move || {
+        let _ = self.pool.0.send(Box::new(move || {
             let Some((plugin, prompts, trained_steps)) =
                 scoring.upgrade().map(|one| (one.plugin.clone(), one.prompts.clone(), one.trained_steps))
             else {
@@ -88,28 +88,27 @@ impl RoundScoring {
         own().for_each(|(group, completions)| self.submit(group, completions, episodes_of(group)));
         let (mut failures, mut scored) =
             (Failures::new(&self.plugin, &self.prompts, groups), vec![Vec::new(); groups.len()]);
-        let tickets = self.tickets().clone();
+        let submissions = self.submissions().clone();
         for (group, _) in own() {
-            let (example, (_, ticket)) =
-                (&self.prompts.0[group].example, tickets[group].as_ref().expect("it was submitted"));
+            let (example, (_, submission)) =
+                (&self.prompts.0[group].example, submissions[group].as_ref().expect("it was submitted"));
             let outcome = loop {
-                match ticket.recv_timeout(POLL_INTERVAL) {
+                match submission.recv_timeout(POLL_INTERVAL) {
                     Err(RecvTimeoutError::Timeout) => context.keep_going()?,
                     outcome => break outcome.map_err(|_| anyhow!("no thread could be started to compute rewards"))?,
                 }
             };
-            let verdicts = outcome.map_err(|error| format!("{}: {error:#}", example.origin));
-            match verdicts.and_then(|verdicts| failures.add(example, episodes_of(group), &verdicts).map(|()| verdicts))
-            {
-                Ok(verdicts) => scored[group] = verdicts,
+            let scores = outcome.map_err(|error| format!("{}: {error:#}", example.origin));
+            match scores.and_then(|scores| failures.add(example, episodes_of(group), &scores).map(|()| scores)) {
+                Ok(scores) => scored[group] = scores,
                 Err(reason) => return Ok(Err(reason)),
             }
         }
         Ok(Ok(scored))
     }
 
-    fn tickets(&self) -> MutexGuard<'_, Vec<Option<Ticket>>> {
-        self.tickets.lock().unwrap_or_else(PoisonError::into_inner)
+    fn submissions(&self) -> MutexGuard<'_, Vec<Option<Submission>>> {
+        self.submissions.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -120,17 +119,17 @@ fn score(
     completions: &[Completion],
     episodes: &[Episode],
 ) -> Result<Vec<ScoredCompletion>> {
-    let (mut verdicts, mut sampled) = (Vec::new(), Vec::new());
+    let (mut members, mut sampled) = (Vec::new(), Vec::new());
     for (member, Completion { ids, .. }) in completions.iter().enumerate() {
         let episode = episodes.get(member);
         let last_turn =
             episode.and_then(|episode| episode.turns.last()).map_or(0..ids.len(), |turn| turn.tokens.clone());
-        verdicts.push(ScoredCompletion { text: plugin.tokenizer.decode(&ids[last_turn])?, score: Score::default() });
+        members.push(ScoredCompletion { text: plugin.tokenizer.decode(&ids[last_turn])?, score: Score::default() });
         sampled.push(episode.map_or_else(|| ids.clone(), |episode| episode.sampled(ids).collect()));
     }
     let is_whole = |member: usize| episodes.get(member).is_none_or(|episode| episode.failure.is_none());
     let attempts = (0..completions.len()).filter(|&member| is_whole(member)).map(|member| {
-        let mut attempt = Attempt::new(example, &verdicts[member].text, &sampled[member]);
+        let mut attempt = Attempt::new(example, &members[member].text, &sampled[member]);
         attempt.episode = episodes.get(member).map(|episode| &episode.record);
         attempt.trained_steps = trained_steps;
         attempt.total_steps = plugin.total_steps;
@@ -139,7 +138,7 @@ fn score(
     });
     let mut scores = plugin.rewards.score_group(&Vec::from_iter(attempts))?.into_iter();
     let has_own_rewards = episodes.iter().any(|episode| episode.reward().is_some());
-    for (member, ScoredCompletion { score, .. }) in verdicts.iter_mut().enumerate() {
+    for (member, ScoredCompletion { score, .. }) in members.iter_mut().enumerate() {
         if !is_whole(member) {
             *score = score_of_failed_episode(&plugin.rewards, example, &episodes[member]);
             continue;
@@ -150,11 +149,11 @@ fn score(
             score.add_part(episode.reward().or(has_own_rewards.then_some(0.0)), 1.0);
         }
         // With nothing to score it, as in distillation, a completion is still trained on.
-        if plugin.rewards.names().is_empty() && plugin.judge.is_none() {
+        if plugin.rewards.names().is_empty() && plugin.reward_model.is_none() {
             score.total.get_or_insert(0.0);
         }
     }
-    Ok(verdicts)
+    Ok(members)
 }
 
 /// No reward sees an episode that broke off, so each counts as having failed on it, and so does the environment.

@@ -20,7 +20,7 @@ pub struct RewardPlugin {
     /// Turns ids into the text that they see.
     pub tokenizer: Arc<Tokenizer>,
     /// The reward model, which scores a round too.
-    pub judge: Option<RewardModelInput>,
+    pub reward_model: Option<RewardModelInput>,
     /// The share of a round's episodes that may fail.
     pub max_failed_episodes: f64,
     /// The rewards that say whether a held-out completion is right, if the config names any.
@@ -42,7 +42,7 @@ impl RewardPlugin {
     pub fn part_names(&self, has_episodes: bool) -> Vec<&str> {
         let functions = self.rewards.names().iter().map(String::as_str);
         let environment = has_episodes.then_some(ENVIRONMENT);
-        let reward_model = self.judge.as_ref().map(|_| RewardModel::NAME);
+        let reward_model = self.reward_model.as_ref().map(|_| RewardModel::NAME);
         functions.chain(environment).chain(reward_model).collect()
     }
 }

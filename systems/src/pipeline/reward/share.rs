@@ -9,31 +9,31 @@ use crate::distributed::ranks::peers::Peers;
 use crate::pipeline::episode::{Episode, Episodes};
 use crate::pipeline::experience::{Completions, ScoredCompletion};
 
-/// Each group's verdicts, or why the user's code should stop the run.
-pub(super) type Verdicts = Result<Vec<Vec<ScoredCompletion>>, String>;
+/// Each group's scores, or why the user's code should stop the run.
+pub(super) type RoundScores = Result<Vec<Vec<ScoredCompletion>>, String>;
 
 /// One rank's groups. The others' are empty.
 #[derive(Serialize, Deserialize)]
 struct Part {
     completions: Vec<Vec<Completion>>,
     episodes: Option<Vec<Vec<Episode>>>,
-    verdicts: Verdicts,
+    scores: RoundScores,
 }
 
 /// The whole round, or None if the ranks abandon it.
-pub(super) fn complete(peers: &Peers, round: &Round, verdicts: Verdicts) -> Result<Option<(Round, Verdicts)>> {
+pub(super) fn complete(peers: &Peers, round: &Round, scores: RoundScores) -> Result<Option<(Round, RoundScores)>> {
     let episodes = round.episodes.as_ref().map(|episodes| episodes.0.to_vec());
-    let own = round.is_scored_here.then(|| Part { completions: round.completions.0.clone(), episodes, verdicts });
+    let own = round.is_scored_here.then(|| Part { completions: round.completions.0.clone(), episodes, scores });
     let Some(parts) = peers.share_round(own, !round.experience.is_ahead)? else { return Ok(None) };
     let count = round.completions.0.len();
-    let (mut completions, mut episodes, mut verdicts) = (vec![Vec::new(); count], None, Ok(vec![Vec::new(); count]));
+    let (mut completions, mut episodes, mut scores) = (vec![Vec::new(); count], None, Ok(vec![Vec::new(); count]));
     for part in parts.into_iter().flatten() {
         fill(&mut completions, part.completions);
         part.episodes.into_iter().for_each(|part| fill(episodes.get_or_insert_with(|| vec![Vec::new(); count]), part));
-        verdicts = verdicts.and_then(|mut all: Vec<_>| part.verdicts.map(|part| fill(&mut all, part)).map(|()| all));
+        scores = scores.and_then(|mut all: Vec<_>| part.scores.map(|part| fill(&mut all, part)).map(|()| all));
     }
     let (completions, episodes) = (Completions(completions), episodes.map(|all| Episodes(all.into())));
-    Ok(Some((Round { completions, episodes, ..round.clone() }, verdicts)))
+    Ok(Some((Round { completions, episodes, ..round.clone() }, scores)))
 }
 
 fn fill<T>(whole: &mut [Vec<T>], part: Vec<Vec<T>>) {

@@ -12,7 +12,7 @@ use crate::pipeline::episode::Episodes;
 use crate::pipeline::experience::{GroupListener, Prompts};
 
 /// What one job generates.
-pub(super) struct Batch {
+pub(super) struct GenerationBatch {
     pub prompts: Prompts,
     /// For each group, the key of its draws and the seed of its environment.
     pub keys: Vec<(RandomKey, u64)>,
@@ -26,7 +26,7 @@ pub(super) struct Batch {
     pub stop: Option<Stop>,
 }
 
-/// What comes of a [`Batch`].
+/// What comes of a [`GenerationBatch`].
 pub(super) struct Generated(pub Completions, pub Option<Episodes>);
 
 impl Generated {
@@ -36,7 +36,7 @@ impl Generated {
     }
 }
 
-impl Batch {
+impl GenerationBatch {
     pub fn is_cut_short(&self) -> bool {
         self.stop.as_ref().is_some_and(|stop| stop.requested().is_some())
     }
@@ -50,7 +50,7 @@ pub(super) struct Groups<T> {
 }
 
 impl<T: Clone> Groups<T> {
-    pub fn new(batch: &Batch) -> Self {
+    pub fn new(batch: &GenerationBatch) -> Self {
         Self {
             size: batch.group_size,
             partial: vec![Vec::new(); batch.keys.len()],

@@ -4,9 +4,9 @@ use anyhow::Result;
 use tidepool_device::StageContext;
 use tidepool_rollout::{Completer, Completions, Ended, Request};
 
-use super::batch::{Batch, Generated, Groups};
+use super::batch::{Generated, GenerationBatch, Groups};
 
-impl Batch {
+impl GenerationBatch {
     pub fn generate(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
         match &self.episode_runner {
             Some(episode_runner) => episode_runner.play(self, engine, context),

@@ -26,12 +26,12 @@ pub struct EpisodeRunner {
 }
 
 /// What an episode asks of the engine's thread.
-pub(super) enum Move {
+pub(super) enum EpisodeMessage {
     Turn { index: usize, prompt: Vec<u32>, max_new_tokens: usize },
     End(Box<(Completion, Episode)>),
 }
 
-pub(super) struct Player {
+pub(super) struct EpisodeThread {
     pub episode_runner: EpisodeRunner,
     pub prompts: Prompts,
     pub group: usize,
@@ -39,11 +39,11 @@ pub(super) struct Player {
     /// The room for all that is added to the prompt.
     pub max_new_tokens: usize,
     pub number: usize,
-    pub mailbox: Sender<(usize, Move)>,
+    pub to_engine: Sender<(usize, EpisodeMessage)>,
     pub turns: Receiver<Completion>,
 }
 
-impl Player {
+impl EpisodeThread {
     pub fn run(self) {
         let mut whole =
             Completion { ids: Vec::new(), logprobs: Vec::new(), total_entropy: 0.0, finish_reason: FinishReason::Stop };
@@ -59,7 +59,7 @@ impl Player {
             }
         }
         // The job may have been abandoned.
-        let _ = self.mailbox.send((self.number, Move::End(Box::new((whole, episode)))));
+        let _ = self.to_engine.send((self.number, EpisodeMessage::End(Box::new((whole, episode)))));
     }
 
     fn prompt(&self) -> &EncodedPrompt {
@@ -102,9 +102,10 @@ impl Player {
         let mut state = String::new();
         for index in 0..settings.max_turns {
             let max_new_tokens = (room - whole.ids.len()).min(settings.max_turn_tokens.unwrap_or(usize::MAX));
-            let request = Move::Turn { index, prompt: [&episode.prompt[..], &whole.ids].concat(), max_new_tokens };
+            let request =
+                EpisodeMessage::Turn { index, prompt: [&episode.prompt[..], &whole.ids].concat(), max_new_tokens };
             let turn = self
-                .mailbox
+                .to_engine
                 .send((self.number, request))
                 .ok()
                 .and_then(|()| self.turns.recv().ok())

@@ -9,8 +9,8 @@ use crossbeam_channel::Sender;
 use tidepool_device::StageContext;
 use tidepool_rollout::{Completer, Completion, Completions, Ended, Request, Sampling};
 
-use super::batch::{Batch, Generated, Groups};
-use super::episode_thread::{EpisodeRunner, Move, Player};
+use super::batch::{Generated, GenerationBatch, Groups};
+use super::episode_thread::{EpisodeMessage, EpisodeRunner, EpisodeThread};
 use crate::pipeline::episode::Episodes;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -18,11 +18,11 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 impl EpisodeRunner {
     pub(super) fn play(
         &self,
-        batch: &Batch,
+        batch: &GenerationBatch,
         engine: &mut dyn Completer,
         context: &StageContext<'_>,
     ) -> Result<Generated> {
-        let (mailbox, moves) = crossbeam_channel::unbounded();
+        let (to_engine, messages) = crossbeam_channel::unbounded();
         let numbers = batch.own.iter().flat_map(|group| group * batch.group_size..(group + 1) * batch.group_size);
         let (mut unstarted, mut groups) = (numbers.peekable(), Groups::new(batch));
         // By number, how to reach each episode in progress.
@@ -33,19 +33,19 @@ impl EpisodeRunner {
             // In lockstep, only the order of these decides what shares a pass, and not how long each took.
             if !self.settings.lockstep || engine.is_idle() {
                 for number in unstarted.by_ref().take(most_at_once - playing.len()) {
-                    playing.insert(number, self.begin(batch, number, mailbox.clone())?);
+                    playing.insert(number, self.begin(batch, number, to_engine.clone())?);
                 }
             }
             if engine.is_idle() && held.len() < playing.len() {
-                held.extend(moves.recv_timeout(POLL_INTERVAL));
+                held.extend(messages.recv_timeout(POLL_INTERVAL));
             }
-            held.extend(moves.try_iter());
+            held.extend(messages.try_iter());
             if !self.settings.lockstep || (engine.is_idle() && held.len() == playing.len()) {
                 held.sort_by_key(|&(number, _)| number);
                 for (number, next) in held.drain(..) {
                     let (group, member) = (number / batch.group_size, number % batch.group_size);
                     match next {
-                        Move::Turn { index, prompt, max_new_tokens } => {
+                        EpisodeMessage::Turn { index, prompt, max_new_tokens } => {
                             let keys = vec![batch.keys[group].0.with(member as u64).with(index as u64)];
                             engine.submit(
                                 number,
@@ -53,7 +53,7 @@ impl EpisodeRunner {
                                 &Arc::new(Sampling { max_new_tokens, ..(*batch.sampling).clone() }),
                             )?;
                         }
-                        Move::End(outcome) => {
+                        EpisodeMessage::End(outcome) => {
                             playing.remove(&number);
                             if let Some((whole, listener)) =
                                 groups.add(group, member, *outcome).zip(batch.listener.as_ref())
@@ -74,21 +74,26 @@ impl EpisodeRunner {
         Ok(Generated(Completions(completions), Some(Episodes(episodes.into()))))
     }
 
-    fn begin(&self, batch: &Batch, number: usize, mailbox: Sender<(usize, Move)>) -> Result<Sender<Completion>> {
+    fn begin(
+        &self,
+        batch: &GenerationBatch,
+        number: usize,
+        to_engine: Sender<(usize, EpisodeMessage)>,
+    ) -> Result<Sender<Completion>> {
         let ((sender, turns), group) = (crossbeam_channel::bounded(1), number / batch.group_size);
-        let player = Player {
+        let thread = EpisodeThread {
             episode_runner: self.clone(),
             prompts: batch.prompts.clone(),
             group,
             seed: batch.keys[group].1,
             max_new_tokens: batch.sampling.max_new_tokens,
             number,
-            mailbox,
+            to_engine,
             turns,
         };
         std::thread::Builder::new()
             .name("episode".into())
-            .spawn(move || player.run())
+            .spawn(move || thread.run())
             .context("cannot start a thread")?;
         Ok(sender)
     }

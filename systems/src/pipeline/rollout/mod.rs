@@ -17,7 +17,7 @@ use tidepool_rollout::{Completions, Demand, Engine, EngineLimits, FinishReason, 
 use tidepool_train::{SimulationScale, balance};
 use tidepool_world::{Access, AdvanceSystems, Cadence, Host, Job, Metrics, PartOf, Stage, Stop, WeightVersion};
 
-use self::batch::Batch;
+use self::batch::GenerationBatch;
 use self::episode_thread::EpisodeRunner;
 use self::served::AskServer;
 use super::episode::Episodes;
@@ -117,7 +117,7 @@ fn generate(
         }
         let mut demand = Demand::of_groups(&lengths, group_size, sampling.max_new_tokens);
         let may_be_cut_short = server.is_some() || (peers.is_some() && model.mesh.tensor.is_alone());
-        let batch = Batch {
+        let batch = GenerationBatch {
             prompts: prompts.clone(),
             keys: keys.collect(),
             group_size,

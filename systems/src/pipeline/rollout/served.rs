@@ -8,7 +8,7 @@ use tidepool_rollout::Completions;
 use tidepool_rollout::updates::GenerationServer;
 use tidepool_world::Stop;
 
-use super::batch::{Batch, Generated};
+use super::batch::{Generated, GenerationBatch};
 use crate::distributed::push::server::stop_for_server;
 use crate::distributed::ranks::peers::Abandoned;
 
@@ -16,7 +16,7 @@ const MOST_ATTEMPTS: usize = 4;
 
 /// It runs on the host's thread, so the device is free to train meanwhile.
 pub(super) struct AskServer {
-    pub batch: Batch,
+    pub batch: GenerationBatch,
     pub server: Option<Arc<dyn GenerationServer>>,
     pub stop: Stop,
     /// Whether something waits for the round even if it fails: an update that has begun, or the other ranks.
@@ -36,7 +36,11 @@ pub(super) fn ask_server(stage: &AskServer, context: &mut StageContext<'_>) -> R
 }
 
 /// None if it was cut short.
-fn generate(batch: &Batch, server: &dyn GenerationServer, context: &mut StageContext<'_>) -> Result<Option<Generated>> {
+fn generate(
+    batch: &GenerationBatch,
+    server: &dyn GenerationServer,
+    context: &mut StageContext<'_>,
+) -> Result<Option<Generated>> {
     if batch.is_cut_short() {
         return Ok(None);
     }

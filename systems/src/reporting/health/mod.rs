@@ -71,7 +71,7 @@ impl Plugin for HealthPlugin {
 fn note_rewards(rounds: Query<(&Experience, &Rewarded), Added<Rewarded>>, mut health: ResMut<Health>) {
     for (experience, Rewarded(groups)) in &rounds {
         let totals =
-            |group: &Vec<ScoredCompletion>| Vec::from_iter(group.iter().filter_map(|verdict| verdict.score.total));
+            |group: &Vec<ScoredCompletion>| Vec::from_iter(group.iter().filter_map(|scored| scored.score.total));
         let rewards = Vec::from_iter(groups.iter().map(totals));
         match experience.usage {
             Usage::Training => health.history.add_training_rewards(&rewards.concat()),

@@ -41,7 +41,7 @@ pub(super) struct Activity {
 }
 
 #[derive(Default)]
-struct Watched {
+struct DeviceState {
     name: String,
     budget: Budget,
     held: Holdings,
@@ -57,7 +57,7 @@ pub(super) struct Mirror {
     pub events: Vec<Event>,
     /// What the snapshot has beside what is kept below.
     pub base: Snapshot,
-    devices: IndexMap<Entity, Watched>,
+    devices: IndexMap<Entity, DeviceState>,
     resources: HashMap<Entity, Resource>,
     models: BTreeMap<String, u64>,
     activity: Activity,
@@ -271,7 +271,7 @@ impl Mirror {
     /// Logs what each device holds, if that has changed.
     fn sample(&mut self, is_urgent: bool) {
         for index in 0..self.devices.len() {
-            let (Watched { held, sampled, .. }, now) = (&mut self.devices[index], self.now);
+            let (DeviceState { held, sampled, .. }, now) = (&mut self.devices[index], self.now);
             if sampled
                 .as_ref()
                 .is_none_or(|(time, earlier)| (is_urgent || now - time >= SAMPLE_SECONDS) && earlier != held)

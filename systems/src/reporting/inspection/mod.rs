@@ -10,7 +10,7 @@ use bevy_ecs::prelude::*;
 use tidepool_inspect::{self as view, Location};
 use tidepool_model::{Model, ShardOf};
 use tidepool_world::{
-    Budget, CleanCopy, Device, Footprint, Host, Job, Parts, Progress, ReservedLimit, Residency, RunEnded, Simulated,
+    Budget, CleanCopy, Device, Footprint, Host, Job, JobProgress, Parts, ReservedLimit, Residency, RunEnded, Simulated,
     StageEnded, Step, TickSystems, TransferEnded, WeightVersion, record_failure,
 };
 
@@ -100,10 +100,15 @@ fn note_owners(
     }));
 }
 
-fn note_activity(jobs: Query<(&Job, &Progress)>, parts: Query<&Parts>, names: Query<&Name>, mut notes: ResMut<Notes>) {
+fn note_activity(
+    jobs: Query<(&Job, &JobProgress)>,
+    parts: Query<&Parts>,
+    names: Query<&Name>,
+    mut notes: ResMut<Notes>,
+) {
     let mut queue = Vec::from_iter(jobs.iter());
     queue.sort_by_key(|(job, _)| job.ticket());
-    let describe = |&(job, progress): &(&Job, &Progress)| {
+    let describe = |&(job, progress): &(&Job, &JobProgress)| {
         let ahead = queue
             .iter()
             .find(|(other, _)| other.device == job.device)

@@ -35,7 +35,7 @@ impl Publisher {
         };
         (mirror.base.message, mirror.base.ranks) = (settings.message.clone(), settings.rank.1);
         let ((notes, inbox), (open, closed)) = (crossbeam_channel::unbounded(), crossbeam_channel::bounded(0));
-        let ((pages, outbox), (writing, written)) = (crossbeam_channel::bounded(1), crossbeam_channel::bounded(0));
+        let ((to_writer, outbox), (writing, written)) = (crossbeam_channel::bounded(1), crossbeam_channel::bounded(0));
         let write = move || {
             write_all(&settings, &outbox);
             drop::<Sender<()>>(writing);
@@ -43,7 +43,7 @@ impl Publisher {
         let thread = |name: &str| std::thread::Builder::new().name(name.into());
         thread("inspect-writer")
             .spawn(write)
-            .and_then(|_| thread("inspect").spawn(move || keep(mirror, &inbox, &closed, &pages)))
+            .and_then(|_| thread("inspect").spawn(move || keep(mirror, &inbox, &closed, &to_writer)))
             .context("cannot start a thread")?;
         Ok(Self { notes, open: Some(open), written })
     }
@@ -65,7 +65,7 @@ fn keep(
     mut mirror: Mirror,
     inbox: &Receiver<Vec<Note>>,
     closed: &Receiver<()>,
-    pages: &Sender<(Vec<Event>, Snapshot)>,
+    to_writer: &Sender<(Vec<Event>, Snapshot)>,
 ) {
     let (mut is_stale, mut published) = (false, Instant::now());
     loop {
@@ -73,8 +73,8 @@ fn keep(
         is_stale |= !inbox.is_empty() || published.elapsed() > HEARTBEAT;
         inbox.try_iter().take(inbox.len()).flatten().for_each(|note| mirror.apply(note));
         mirror.events.truncate(MOST_UNWRITTEN_EVENTS);
-        if is_over || (is_stale && !pages.is_full()) {
-            let _ = pages.send((std::mem::take(&mut mirror.events), mirror.snapshot()));
+        if is_over || (is_stale && !to_writer.is_full()) {
+            let _ = to_writer.send((std::mem::take(&mut mirror.events), mirror.snapshot()));
             (is_stale, published) = (false, Instant::now());
         }
         if is_over {

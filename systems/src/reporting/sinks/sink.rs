@@ -67,7 +67,7 @@ pub trait AddSink {
     fn add_sink(&mut self, name: &str, sink: impl MetricSink) -> &mut Self;
 }
 
-struct Outlet {
+struct SinkQueue {
     name: String,
     records: Sender<Arc<StepRecord>>,
     /// Disconnects when the thread ends.
@@ -76,7 +76,7 @@ struct Outlet {
 }
 
 #[derive(Resource, Default)]
-struct Outlets(Vec<Outlet>);
+struct SinkQueues(Vec<SinkQueue>);
 
 impl AddSink for App {
     fn add_sink(&mut self, name: &str, sink: impl MetricSink) -> &mut Self {
@@ -87,7 +87,7 @@ impl AddSink for App {
             drop::<Sender<()>>(guard);
         };
         match std::thread::Builder::new().name("sink".into()).spawn(serve) {
-            Ok(_) => self.world_mut().get_resource_or_init::<Outlets>().0.push(Outlet {
+            Ok(_) => self.world_mut().get_resource_or_init::<SinkQueues>().0.push(SinkQueue {
                 name: name.into(),
                 records,
                 alive,
@@ -118,10 +118,10 @@ fn feed(name: &str, mut sink: impl MetricSink, queue: &Receiver<Arc<StepRecord>>
     }
 }
 
-impl Drop for Outlets {
+impl Drop for SinkQueues {
     fn drop(&mut self) {
         let deadline = Instant::now() + CLOSING_PATIENCE;
-        for (name, alive) in Vec::from_iter(self.0.drain(..).map(|outlet| (outlet.name, outlet.alive))) {
+        for (name, alive) in Vec::from_iter(self.0.drain(..).map(|queue| (queue.name, queue.alive))) {
             if alive.recv_deadline(deadline) == Err(RecvTimeoutError::Timeout) {
                 tracing::warn!(
                     "{name} has not taken the last metrics after {CLOSING_PATIENCE:?}; `metrics.jsonl` has them all"
@@ -148,7 +148,7 @@ struct NextStepSamples(Vec<ShownCompletion>);
 
 impl Plugin for SinksPlugin {
     fn build(&self, app: &mut App) {
-        app.insert_resource(self.clone()).init_resource::<Outlets>().init_resource::<NextStepSamples>().add_systems(
+        app.insert_resource(self.clone()).init_resource::<SinkQueues>().init_resource::<NextStepSamples>().add_systems(
             Update,
             (show_early_samples, keep_samples, publish_step).chain().in_set(AdvanceSystems::Record),
         );
@@ -189,14 +189,14 @@ fn keep_samples(
     }
 }
 
-fn publish_step(finished: Single<(&Step, &Metrics, Option<&Shown>), Added<Finished>>, mut outlets: ResMut<Outlets>) {
+fn publish_step(finished: Single<(&Step, &Metrics, Option<&Shown>), Added<Finished>>, mut queues: ResMut<SinkQueues>) {
     let (step, metrics, shown) = *finished;
     let record = Arc::new(StepRecord::of(step, metrics, shown.cloned().unwrap_or_default().0));
-    for outlet in &mut outlets.0 {
-        if outlet.records.try_send(record.clone()).is_err() {
-            outlet.missed += 1;
-            if outlet.missed.is_power_of_two() {
-                tracing::warn!("{} cannot keep up, and has missed {} step(s)", outlet.name, outlet.missed);
+    for queue in &mut queues.0 {
+        if queue.records.try_send(record.clone()).is_err() {
+            queue.missed += 1;
+            if queue.missed.is_power_of_two() {
+                tracing::warn!("{} cannot keep up, and has missed {} step(s)", queue.name, queue.missed);
             }
         }
     }

@@ -55,7 +55,7 @@ struct Connection {
 
 /// What the run with the stored id has been sent.
 #[derive(Serialize, Deserialize)]
-struct Progress {
+struct SentSteps {
     /// It holds no step from this one on.
     next_step: u64,
     /// Whether it was closed. After a crash, its last steps may never have been written.
@@ -82,7 +82,7 @@ impl Wandb {
         let is_offline: bool = worker.call("is_offline", &json!({"offline": offline}), PATIENCE)?;
 
         let stored_id = fs::read_to_string(folder.join(ID_FILE)).ok().map(|id| id.trim().to_owned());
-        let is_continued = |progress: &Progress| {
+        let is_continued = |progress: &SentSteps| {
             // A run that starts from step 0 again may have another config.
             let standing_steps = if step == 0 { 0 } else { step + 1 };
             // A server says which steps it has, but offline only a clean close does.
@@ -92,7 +92,7 @@ impl Wandb {
             (Some(id), Some(progress)) => (id, progress.next_step),
             (replaced, _) => (self.begin_run(replaced.as_deref())?, 0),
         };
-        self.write_progress(&Progress { next_step: sent_steps, is_closed: false })?;
+        self.write_progress(&SentSteps { next_step: sent_steps, is_closed: false })?;
 
         let arguments = json!({
             "id": id, "dir": folder.to_str().context("the run folder's path is not UTF-8")?,
@@ -117,16 +117,16 @@ impl Wandb {
     }
 
     /// The progress of the stored run, if that is known to a launch that starts with `step`.
-    fn read_progress(&self, step: u64) -> Option<Progress> {
+    fn read_progress(&self, step: u64) -> Option<SentSteps> {
         match fs::read(self.card.folder.join(PROGRESS_FILE)) {
             Ok(text) => serde_json::from_slice(&text).ok(),
             // In a folder with no such record, only the logs tell whether a step was ever undone.
             Err(_) if self.history.with_extension("undone.jsonl").exists() => None,
-            Err(_) => Some(Progress { next_step: step + 1, is_closed: true }),
+            Err(_) => Some(SentSteps { next_step: step + 1, is_closed: true }),
         }
     }
 
-    fn write_progress(&self, progress: &Progress) -> Result<()> {
+    fn write_progress(&self, progress: &SentSteps) -> Result<()> {
         Ok(replace_file(&self.card.folder.join(PROGRESS_FILE), &serde_json::to_vec(progress)?)?)
     }
 }
@@ -158,7 +158,7 @@ impl MetricSink for Wandb {
         let connection = self.connection.take().filter(|connection| connection.worker.is_alive());
         let connection = connection.map_or_else(|| self.connect(record.step), Ok)?;
         // Noted before it is sent, so that no crash can leave the run with a step that is not on record.
-        let noted = self.write_progress(&Progress { next_step: record.step + 1, is_closed: false });
+        let noted = self.write_progress(&SentSteps { next_step: record.step + 1, is_closed: false });
         let connection = self.connection.insert(connection);
         noted?;
         for (step, metrics) in logged_steps(&self.history, connection.next_step..record.step) {
@@ -175,6 +175,6 @@ impl MetricSink for Wandb {
     fn close(&mut self) -> Result<()> {
         let Some(Connection { mut worker, next_step }) = self.connection.take() else { return Ok(()) };
         worker.call::<()>("close", &json!({}), PATIENCE)?;
-        self.write_progress(&Progress { next_step, is_closed: true })
+        self.write_progress(&SentSteps { next_step, is_closed: true })
     }
 }

@@ -8,34 +8,34 @@ use crossbeam_channel::{Receiver, Sender};
 use tidepool_world::Waker;
 
 /// What has been done.
-pub(super) enum Outcome {
+pub(super) enum TaskOutcome {
     /// The checkpoint of this step is on disk, and took this long.
     Saved(u64, Result<Duration>),
     Pruned(Result<()>),
 }
 
-type Task = Box<dyn FnOnce() -> Outcome + Send>;
+type Task = Box<dyn FnOnce() -> TaskOutcome + Send>;
 
-/// Gives the scribe work, from any thread. None ends it.
+/// Gives the disk_thread work, from any thread. None ends it.
 #[derive(Clone)]
-pub(super) struct Desk(Sender<Option<Task>>);
+pub(super) struct DiskTasks(Sender<Option<Task>>);
 
-impl Desk {
-    pub fn submit(&self, task: impl FnOnce() -> Outcome + Send + 'static) {
+impl DiskTasks {
+    pub fn submit(&self, task: impl FnOnce() -> TaskOutcome + Send + 'static) {
         let _ = self.0.send(Some(Box::new(task)));
     }
 }
 
 /// Does its tasks in order. Dropping it waits for those that it has been given.
-pub(super) struct Scribe {
-    pub desk: Desk,
-    pub outcomes: Receiver<Outcome>,
+pub(super) struct DiskThread {
+    pub disk_tasks: DiskTasks,
+    pub outcomes: Receiver<TaskOutcome>,
     handle: Option<JoinHandle<()>>,
 }
 
-impl Scribe {
+impl DiskThread {
     pub fn start(waker: Waker) -> Result<Self> {
-        let ((desk, tasks), (report, outcomes)) =
+        let ((disk_tasks, tasks), (report, outcomes)) =
             (crossbeam_channel::unbounded::<Option<Task>>(), crossbeam_channel::unbounded());
         let serve = move || {
             for task in tasks.into_iter().map_while(|task| task) {
@@ -45,13 +45,13 @@ impl Scribe {
         };
         let handle =
             std::thread::Builder::new().name("checkpoints".into()).spawn(serve).context("cannot start a thread")?;
-        Ok(Self { desk: Desk(desk), outcomes, handle: Some(handle) })
+        Ok(Self { disk_tasks: DiskTasks(disk_tasks), outcomes, handle: Some(handle) })
     }
 }
 
-impl Drop for Scribe {
+impl Drop for DiskThread {
     fn drop(&mut self) {
-        let _ = self.desk.0.send(None);
+        let _ = self.disk_tasks.0.send(None);
         let _ = self.handle.take().map(JoinHandle::join);
     }
 }
