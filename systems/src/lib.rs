@@ -2,6 +2,16 @@
 //!
 //! There is no training loop. Each plugin looks for entities that have reached some state, and moves them on by adding
 //! a component or by making a job. [`experience`] lists the states of a batch.
+//!
+//! | Folder | Holds |
+//! | --- | --- |
+//! | `pipeline` | What a step does, from its prompts to its updates. Start here. |
+//! | `memory` | Devices, placement, offload, and recovery from a failed allocation |
+//! | `distributed` | Keeping ranks in step, and pushing weights to an engine |
+//! | `checkpoint` | Saving, restoring, stopping and export |
+//! | `reporting` | Metrics, logs, health and inspection |
+
+#![allow(clippy::too_many_arguments, reason = "a system's signature lists all that it touches")]
 
 mod checkpoint;
 mod distributed;

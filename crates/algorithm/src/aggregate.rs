@@ -39,7 +39,7 @@ impl AggregationMode {
         found.ok_or_else(|| setting_error!(path, "{}", unknown_name("mode", name, &Self::ALL.map(|(known, _)| known))))
     }
 
-    /// Its name.
+    /// The name that a config gives this mode.
     pub fn name(self) -> &'static str {
         Self::ALL[self as usize].0
     }
@@ -59,9 +59,9 @@ pub struct Aggregation {
 pub struct Counts {
     /// The tokens that carry loss.
     pub tokens: usize,
-    /// The sequences.
+    /// The number of sequences.
     pub sequences: usize,
-    /// Those with no such token.
+    /// The number of sequences in which no token carries loss.
     pub empty_sequences: usize,
 }
 
@@ -70,7 +70,7 @@ pub struct Counts {
 pub struct Totals {
     /// All but the demonstrations that are mixed in.
     pub usual: Counts,
-    /// Those.
+    /// The counts of the demonstrations.
     pub expert: Counts,
 }
 
@@ -79,8 +79,8 @@ impl Totals {
     pub fn of<'a>(samples: impl IntoIterator<Item = &'a Sample>) -> Self {
         let mut totals = Self::default();
         for sample in samples {
-            let (counts, tokens) =
-                (if sample.is_expert { &mut totals.expert } else { &mut totals.usual }, sample.num_trained());
+            let counts = if sample.is_expert { &mut totals.expert } else { &mut totals.usual };
+            let tokens = sample.num_trained();
             counts.tokens += tokens;
             counts.sequences += 1;
             counts.empty_sequences += usize::from(tokens == 0);
@@ -119,7 +119,8 @@ impl<'a> Aggregator<'a> {
 
     /// Aggregates `values` by the run's mode.
     pub fn aggregate(&self, values: &Tensor) -> Tensor {
-        let (counts, is_verl) = (self.totals.both(), self.rule.convention == Convention::Verl);
+        let counts = self.totals.both();
+        let is_verl = self.rule.convention == Convention::Verl;
         let sequences = (counts.sequences - if is_verl { counts.empty_sequences } else { 0 }).max(1) as f64;
         let values = self.weights.as_ref().map_or_else(|| values.shallow_clone(), |weights| values * weights);
         match self.rule.mode {
@@ -147,7 +148,7 @@ impl<'a> Aggregator<'a> {
         values.to_kind(Kind::Double).masked_fill(&self.mask.logical_not(), 0).sum_dim_intlist(1, true, Kind::Double)
     }
 
-    /// [B, 1] The same for means.
+    /// [B, 1] Each sequence's mean of `values`, over the tokens that carry loss.
     pub fn row_means(&self, values: &Tensor) -> Tensor {
         self.row_sums(values) / (self.mask.sum_dim_intlist(1, true, Kind::Double) + TINY)
     }

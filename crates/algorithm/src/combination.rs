@@ -29,8 +29,10 @@ pub(crate) fn check(objective: &Objective, run: &Run) -> Result<()> {
 type Fault = (bool, &'static str, &'static str);
 
 fn between_parts(objective: &Objective, run: &Run) -> Vec<Fault> {
-    let (loss, has_advantage) = (&objective.loss, objective.advantage.is_some());
-    let (loss_needs, mixes) = (loss.needs(), objective.strategy.expert_rows(1).is_some());
+    let loss = &objective.loss;
+    let has_advantage = objective.advantage.is_some();
+    let loss_needs = loss.needs();
+    let mixes = objective.strategy.expert_rows(1).is_some();
     let reads_rewards =
         objective.advantage.as_ref().is_some_and(|advantage| advantage.needs().contains(&Need::Rewards));
     let modes = [Some(loss.aggregation), objective.value_loss.map(|loss| loss.aggregation)];
@@ -91,7 +93,8 @@ fn between_parts(objective: &Objective, run: &Run) -> Vec<Fault> {
 }
 
 fn with_data(objective: &Objective, run: &Run) -> Vec<Fault> {
-    let (is_offline, mixes) = (objective.schema != Schema::Rollouts, objective.strategy.expert_rows(1).is_some());
+    let is_offline = objective.schema != Schema::Rollouts;
+    let mixes = objective.strategy.expert_rows(1).is_some();
     let has_rewards = run.has_rewards();
     let needs_rollouts = [Need::Rewards, Need::SampledLogprobs].into_iter().any(|need| objective.needs(need))
         || objective.exclusions != Exclusions::default()

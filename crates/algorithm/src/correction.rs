@@ -60,8 +60,8 @@ pub(crate) fn corrections() -> Registry<Option<Correction>> {
 impl Correction {
     /// None if the update has only demonstrations.
     pub(crate) fn weights(&self, columns: &Columns, batch: &mut Aggregator<'_>) -> Option<Tensor> {
-        let (Bounds { ratio_min, ratio_max, sequence_level }, mut batch) =
-            (self.bounds.clone(), batch.side(&columns.is_expert, false)?);
+        let Bounds { ratio_min, ratio_max, sequence_level } = self.bounds.clone();
+        let mut batch = batch.side(&columns.is_expert, false)?;
         let log_ratio = &columns.old_logprobs - &columns.sampled_logprobs;
         let weights = if sequence_level { batch.row_sums(&log_ratio) } else { log_ratio.shallow_clone() }
             .exp()
@@ -91,7 +91,8 @@ impl Correction {
 
 /// `kl` gives the estimator of the two divergences, which is otherwise `k3`.
 pub(crate) fn log_mismatch(columns: &Columns, trainer: &Tensor, kl: Option<&dyn KlFn>, batch: &mut Aggregator<'_>) {
-    let (log_ratio, current) = (trainer - &columns.sampled_logprobs, columns.logprobs.detach());
+    let log_ratio = trainer - &columns.sampled_logprobs;
+    let current = columns.logprobs.detach();
     let estimate = |log_ratio: &Tensor| kl.map_or_else(|| k3(log_ratio), |kl| kl.estimate(log_ratio));
     batch.log_mean("token_mult_prob_error", &log_ratio.abs().exp());
     batch.log_mean("sampling_importance_ratio", &log_ratio.exp().nan_to_num(0.0, 0.0, 0.0));

@@ -11,7 +11,7 @@ use crate::{Columns, Need, Needs, Sample};
 
 /// A per-token estimate of the divergence.
 pub trait KlFn: Send + Sync {
-    /// Its factor.
+    /// The factor on this divergence, in the loss or in the reward.
     fn coefficient(&self) -> KlCoefficient;
 
     /// The bare estimate, from the log of the policy's probability over the reference's.
@@ -63,9 +63,10 @@ pub fn apply_kl_penalty(
     for sample in samples.iter_mut() {
         let row = |column: &[f64]| Tensor::from_slice(column).unsqueeze(0);
         let mut columns = Columns::new(Tensor::from_slice(&sample.mask).unsqueeze(0), 0);
-        (columns.logprobs, columns.old_logprobs) = (row(&sample.old_logprobs), row(&sample.old_logprobs));
-        (columns.sampled_logprobs, columns.reference_logprobs) =
-            (row(&sample.sampled_logprobs), row(&sample.reference_logprobs));
+        columns.logprobs = row(&sample.old_logprobs);
+        columns.old_logprobs = row(&sample.old_logprobs);
+        columns.sampled_logprobs = row(&sample.sampled_logprobs);
+        columns.reference_logprobs = row(&sample.reference_logprobs);
         let divergences = Vec::<f64>::try_from(function.per_token(&columns).view(-1))?;
         row_means.push(mean(&Vec::from_iter(sample.trained(&divergences))));
         for at in (0..divergences.len()).filter(|&at| sample.mask[at]) {
@@ -140,7 +141,8 @@ impl KlFn for Kl {
     }
 
     fn per_token(&self, columns: &Columns) -> Tensor {
-        let (logprobs, log_ratio) = (&columns.logprobs, &columns.logprobs - &columns.reference_logprobs);
+        let logprobs = &columns.logprobs;
+        let log_ratio = &columns.logprobs - &columns.reference_logprobs;
         let weight = match self.args.weight.as_str() {
             "ratio" => columns.log_ratio().exp().clamp(0, 2),
             // Its value is 1, but it adds the gradient of the distribution that the tokens came from.

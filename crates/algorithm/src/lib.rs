@@ -1,6 +1,6 @@
 //! Algorithms and their parts. They see samples and per-sequence columns, and know nothing of models or token trees.
 //!
-//! A [`Algorithms`] holds the parts by name. [`Objective::resolve`] builds those that a run asks for, and checks that they
+//! [`Algorithms`] holds the parts by name. [`Objective::resolve`] builds those that a run asks for, and checks that they
 //! fit together.
 
 mod advantage;

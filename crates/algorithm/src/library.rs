@@ -57,8 +57,10 @@ impl fmt::Display for Algorithms {
             };
             (name, data + &chosen.collect::<String>())
         });
-        let (scalings, shapings) = (shaping::scalings(), shaping::shapings(Rollout::default().max_new_tokens));
-        let (filters, corrections) = (selection::group_filters(), correction::corrections());
+        let scalings = shaping::scalings();
+        let shapings = shaping::shapings(Rollout::default().max_new_tokens);
+        let filters = selection::group_filters();
+        let corrections = correction::corrections();
         for (settings, entries) in [
             ("name", presets.collect()),
             ("reward_scaling", scalings.describe()),

@@ -85,7 +85,7 @@ pub struct Evaluation {
     pub metrics: Metrics,
     /// [B, T] The gradient of the log-probabilities, or of the values.
     pub d_outputs: Tensor,
-    /// [B, T] That of the entropies.
+    /// [B, T] The gradient of the loss with respect to the entropies.
     pub d_entropies: Tensor,
 }
 
@@ -122,7 +122,8 @@ impl Loss {
 
     /// The loss of `columns` as part of an update of size `totals`, and its gradients.
     pub fn evaluate(&self, mut columns: Columns, totals: Totals) -> Evaluation {
-        (columns.logprobs, columns.entropies) = (leaf(&columns.logprobs), leaf(&columns.entropies));
+        columns.logprobs = leaf(&columns.logprobs);
+        columns.entropies = leaf(&columns.entropies);
         let mut metrics = self.mismatch(&columns, totals);
         let mut batch = Aggregator::new(self.aggregation, totals, &columns.mask, &mut metrics);
         let weights = self.correction.as_ref().and_then(|correction| correction.weights(&columns, &mut batch));

@@ -77,7 +77,8 @@ impl Objective {
 
     fn build(run: &mut Run, library: &Algorithms, preset: &crate::Preset) -> Result<Self> {
         let leaves_groups_over = !run.groups_per_step().is_multiple_of(run.rollout.prompts_per_step);
-        let (algorithm, defaults) = (&mut run.algorithm, &preset.parts);
+        let algorithm = &mut run.algorithm;
+        let defaults = &preset.parts;
         macro_rules! part {
             ($field:ident, $registry:expr, $fallback:literal) => {
                 build(

@@ -5,7 +5,7 @@ use tidepool_config::{Algorithm, Args, NoArgs, Registry, Run, Schema};
 
 /// An algorithm, as `algorithm.name` picks it.
 pub trait AlgorithmType: Send + Sync {
-    /// Its defaults.
+    /// The parts and the data that the algorithm uses unless the config says otherwise.
     fn preset(&self) -> &Preset;
 
     /// Refuses a run that it cannot do, beyond what the parts' needs imply. The run has its defaults filled in.
@@ -18,11 +18,11 @@ pub trait AlgorithmType: Send + Sync {
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Preset {
-    /// Its data.
+    /// The kind of rows that the algorithm trains on.
     pub schema: Schema,
     /// The default of `rollout.completions_per_prompt`.
     pub completions_per_prompt: usize,
-    /// Its choices. Those that it leaves open are `none`, `default` or `ppo`.
+    /// The parts that it chooses. The parts that it leaves open are `none`, `default` or `ppo`.
     pub parts: Algorithm,
 }
 

@@ -18,17 +18,17 @@ pub enum Need {
     Advantages,
     /// The sampler's log-probabilities.
     SampledLogprobs,
-    /// The policy's, before the step's first update.
+    /// The policy's log-probabilities, before the step's first update.
     OldLogprobs,
-    /// The reference model's.
+    /// The reference model's log-probabilities.
     ReferenceLogprobs,
-    /// The teacher's.
+    /// The teacher's log-probabilities.
     TeacherLogprobs,
     /// The critic's values.
     Values,
     /// The policy's entropies.
     Entropies,
-    /// The sum of its squared probabilities.
+    /// The sum of the policy's squared probabilities.
     SumPiSquared,
     /// The sum over the vocabulary of `p² (entropy + ln p)`.
     Necs,
@@ -156,7 +156,7 @@ impl Sample {
         self.set_advantages(vec![score; self.mask.len()]);
     }
 
-    /// Sets its advantages, and its returns to the same. Tokens that carry no loss get 0.
+    /// Sets both its advantages and its returns to `advantages`. Tokens that carry no loss get 0.
     pub fn set_advantages(&mut self, advantages: impl IntoIterator<Item = f64>) {
         self.advantages = advantages
             .into_iter()
@@ -191,7 +191,7 @@ impl Sample {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Group {
-    /// The samples.
+    /// The samples of the group's one prompt.
     pub samples: Vec<Sample>,
     /// How many steps had been trained when they were generated.
     pub model_version: u64,

@@ -17,7 +17,8 @@ pub struct Rates {
 impl Rates {
     /// After a model has trained in `done` steps, of `total` in the run.
     pub fn after(optimizer: &Optimizer, done: u64, total: u64) -> Self {
-        let (schedule, done) = (&optimizer.schedule, done as f64);
+        let schedule = &optimizer.schedule;
+        let done = done as f64;
         let end = schedule.decay_steps.unwrap_or(total) as f64;
         let progress = (done / schedule.weight_decay_steps.map_or(end.max(1.0), |steps| steps as f64)).min(1.0);
         let risen =
@@ -31,7 +32,8 @@ impl Rates {
 }
 
 fn share_of_peak(schedule: &Schedule, done: f64, end: f64) -> f64 {
-    let (first, floor) = (schedule.init_lr_ratio, schedule.min_lr_ratio);
+    let first = schedule.init_lr_ratio;
+    let floor = schedule.min_lr_ratio;
     let warmup =
         schedule.warmup_steps.map_or((schedule.warmup_ratio.unwrap_or(0.0) * end).floor(), |steps| steps as f64);
     if done < warmup {

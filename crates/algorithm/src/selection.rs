@@ -10,7 +10,7 @@ use crate::{Sample, is_uniform};
 #[derive(Debug, Clone, Copy, PartialEq)]
 #[non_exhaustive]
 pub enum GroupFilter {
-    /// Everything.
+    /// Every group, with all its samples.
     All,
     /// Groups whose rewards differ. Generation goes on until a step has enough of them.
     DynamicSampling {
@@ -21,7 +21,7 @@ pub enum GroupFilter {
     },
     /// The best of each group.
     BestOfGroup {
-        /// How many.
+        /// How many of a group's samples are kept.
         keep: usize,
         /// The lowest reward that is kept.
         min_reward: Option<f64>,

@@ -45,13 +45,15 @@ pub fn whiten(values: &[f64], shift_mean: bool) -> Result<impl Fn(f64) -> f64 + 
             "whitening advantages takes at least two trained tokens in a step; raise `rollout.prompts_per_step`"
         ));
     }
-    let (mean, spread) = (mean(values), (deviation(values).powi(2) + 1e-8).sqrt());
+    let mean = mean(values);
+    let spread = (deviation(values).powi(2) + 1e-8).sqrt();
     Ok(move |value| (value - mean) / spread + if shift_mean { 0.0 } else { mean })
 }
 
 /// The items that share a key, with both the lists and their members in order of first appearance.
 pub(crate) fn group_by<T, K: Eq + Hash>(items: impl IntoIterator<Item = T>, key: impl Fn(&T) -> K) -> Vec<Vec<T>> {
-    let (mut places, mut groups) = (HashMap::new(), Vec::<Vec<T>>::new());
+    let mut places = HashMap::new();
+    let mut groups = Vec::<Vec<T>>::new();
     for item in items {
         let place = *places.entry(key(&item)).or_insert(groups.len());
         if place == groups.len() {

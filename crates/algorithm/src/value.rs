@@ -18,7 +18,8 @@ pub struct ValueLoss {
 impl ValueLoss {
     /// This micro-batch's share of an update of size `totals`. All are [B, T].
     pub fn evaluate(&self, values: &Tensor, [old_values, returns, mask]: [&Tensor; 3], totals: Totals) -> Evaluation {
-        let (values, mut metrics) = (leaf(values), Metrics::default());
+        let values = leaf(values);
+        let mut metrics = Metrics::default();
         let trained = values.detach().masked_select(mask);
         if trained.numel() > 0 {
             metrics.lower("values_min", trained.min().double_value(&[]));
@@ -51,7 +52,9 @@ impl ValueLoss {
 /// None if the returns are all equal.
 pub fn explained_variance(metrics: &Metrics, prefix: &str) -> Option<f64> {
     let get = |key| metrics.get(&format!("{prefix}{key}"));
-    let (returns, bias) = (get("returns_mean")?, get("returns_mean")? - get("values_mean")?);
-    let (variance, unexplained) = (get("returns_sq_mean")? - returns * returns, get("residual_sq_mean")? - bias * bias);
+    let returns = get("returns_mean")?;
+    let bias = get("returns_mean")? - get("values_mean")?;
+    let variance = get("returns_sq_mean")? - returns * returns;
+    let unexplained = get("residual_sq_mean")? - bias * bias;
     (variance > 1e-8).then(|| 1.0 - unexplained / variance)
 }

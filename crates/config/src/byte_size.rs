@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
-/// Largest first.
+/// The binary units, from the largest.
 const BINARY_UNITS: [(&str, u64); 5] =
     [("TiB", 1 << 40), ("GiB", 1 << 30), ("MiB", 1 << 20), ("KiB", 1 << 10), ("B", 1)];
 const DECIMAL_UNITS: [(&str, u64); 4] =
@@ -62,7 +62,7 @@ impl fmt::Display for ByteSize {
     }
 }
 
-/// Exact.
+/// Writes the size exactly, with no rounding.
 impl Serialize for ByteSize {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let whole = BINARY_UNITS.into_iter().find(|&(_, scale)| self.0 >= scale && self.0.is_multiple_of(scale));

@@ -16,7 +16,7 @@ const QUICK_START: &str = include_str!("../../../assets/configs/sums.ron");
 /// that one returns is an [`InputError`](crate::InputError).
 #[derive(Debug, Clone)]
 pub struct Config {
-    /// The settings.
+    /// The settings, after any overrides.
     pub run: Run,
     source: Source,
     tree: Node,
@@ -113,7 +113,7 @@ impl Run {
         self.masked().to_ron_with_secrets()
     }
 
-    /// The same with its passwords and keys in clear, for another process of the run.
+    /// The run as RON with its passwords and keys in clear, for another process of the run.
     pub fn to_ron_with_secrets(&self) -> anyhow::Result<String> {
         Ok(format!("Run{}\n", Node::of(self)?.to_lines()))
     }

@@ -15,8 +15,8 @@ pub(crate) fn make_absolute<'a>(run: &mut Run, base_of: impl Fn(&str) -> &'a Pat
     };
 
     for (section, model, _) in run.models_mut().into_iter().filter(|(_, model, _)| !model.is_empty()) {
-        let (setting, looks_like_path) =
-            (format!("{section}.model"), ["./", "../", "/", "~/"].iter().any(|start| model.starts_with(start)));
+        let setting = format!("{section}.model");
+        let looks_like_path = ["./", "../", "/", "~/"].iter().any(|start| model.starts_with(start));
         if looks_like_path || base_of(&setting).join(&model).is_dir() {
             *model = resolve(&setting, model.as_ref())?;
         }

@@ -19,7 +19,7 @@ impl SettingError {
         Self { path: path.into(), message: message.into() }
     }
 
-    /// The same mistake, seen from the setting that holds it.
+    /// This mistake, with its path starting from the setting `parent`.
     #[must_use]
     pub fn within(mut self, parent: &str) -> Self {
         let needs_dot = !(parent.is_empty() || self.path.is_empty() || self.path.starts_with('['));

@@ -53,12 +53,12 @@ impl Deferred {
         stages
     }
 
-    /// How many stages the last part that was made has. It is at least one.
+    /// The number of stages in the latest part that was made, which is at least one.
     pub fn stages_per_part(&self) -> usize {
         self.stages_per_part
     }
 
-    /// About how many stages it stands for.
+    /// About how many stages are still to be made.
     pub fn num_stages(&self) -> usize {
         self.parts.len() * self.stages_per_part
     }

@@ -20,9 +20,9 @@ pub struct InFlight(pub usize);
 /// What a device's resources and scratch may take. The disk below has no limit but its own.
 #[derive(Component, Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Budget {
-    /// On the device.
+    /// The limit on the device itself.
     pub device_bytes: u64,
-    /// In the host tier.
+    /// The limit on what is offloaded to main memory.
     pub host_bytes: u64,
 }
 
@@ -30,7 +30,7 @@ pub struct Budget {
 #[derive(Component, Debug, Clone, Copy, PartialEq, Eq)]
 pub struct ReservedLimit(pub u64);
 
-/// No limit.
+/// The default budget has no limit on the device, and no host tier.
 impl Default for Budget {
     fn default() -> Self {
         Self { device_bytes: u64::MAX, host_bytes: 0 }

@@ -20,11 +20,11 @@ pub struct Job {
     pub cadence: Cadence,
     /// Whether it may be dropped and made again in smaller shapes, after an allocation in it has failed.
     pub redo: Redo,
-    /// Where it runs.
+    /// The device that runs the job.
     pub device: Entity,
     /// The entity that receives its stages' outputs.
     pub subject: Option<Entity>,
-    /// Its stages. Add to them only in the tick that makes the job.
+    /// The stages, in order. Add to them only in the tick that makes the job.
     ///
     /// A long job holds only some at a time: one stage stands for those that are [`Deferred`], and those that have ended
     /// are dropped.
@@ -47,7 +47,7 @@ impl Job {
         }
     }
 
-    /// Has the outputs inserted on `subject`.
+    /// Has the stages' outputs inserted on `subject`.
     #[must_use]
     pub fn about(mut self, subject: Entity) -> Self {
         self.subject = Some(subject);
@@ -122,13 +122,13 @@ pub enum Redo {
 /// How far a job has come.
 #[derive(Component, Debug, Default)]
 pub struct JobProgress {
-    /// One for each stage whose needs will be met.
+    /// A placement for each stage, from the first, whose needs will be met.
     pub placements: Vec<Placement>,
     /// How many stages have been sent to the device.
     pub dispatched: usize,
     /// How many stages have ended.
     pub finished: usize,
-    /// How many more had ended, and have been dropped from the job. The other fields do not count them.
+    /// How many ended stages have been dropped from the job. The other fields do not count them.
     pub dropped: usize,
     /// The resource for lack of which the next stage cannot be placed.
     pub waiting_for: Option<Entity>,
@@ -142,7 +142,7 @@ pub struct JobProgress {
 pub struct Stage {
     /// The only resources that its kernel can reach.
     pub needs: Vec<ResourceUse>,
-    /// What it is expected to take.
+    /// The arithmetic and the scratch memory that the stage is expected to take.
     pub cost: Cost,
     /// Plain data for the kernel that is registered for its type.
     pub payload: Payload,
@@ -189,7 +189,7 @@ impl Stage {
         self
     }
 
-    /// Has it stand for `count` times as many stages of a real run.
+    /// Has the stage stand for `count` times as many stages of a real run.
     #[must_use]
     pub fn repeated(mut self, count: u64) -> Self {
         self.repeats = self.repeats.saturating_mul(count);
@@ -299,7 +299,7 @@ pub struct Payload {
 }
 
 impl Payload {
-    /// The data itself, to be downcast.
+    /// The payload's value, to be downcast.
     pub fn value(&self) -> &(dyn Any + Send + Sync) {
         &*self.value
     }

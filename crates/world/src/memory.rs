@@ -9,7 +9,7 @@ use crate::Tier;
 #[require(Residency)]
 #[non_exhaustive]
 pub struct Footprint {
-    /// What it is.
+    /// The class of the resource, such as weights or gradients.
     pub kind: ResourceKind,
     /// The size of its tensors.
     pub bytes: u64,
@@ -44,7 +44,7 @@ impl ResourceKind {
     /// A per-token column of an experience batch.
     pub const EXPERIENCE: Self = Self("experience");
 
-    /// All of the above.
+    /// Every kind that the built-in plugins use.
     pub const BUILT_IN: &[Self] = &[
         Self::WEIGHTS,
         Self::ADAPTERS,
@@ -78,9 +78,9 @@ pub struct CleanCopy(pub Tier);
 #[derive(Component, Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Claim {
-    /// By the next job. It is prefetched, if what has no such claim can make room.
+    /// The next job needs it. It is prefetched if evicting resources without such a claim makes enough room.
     Next,
-    /// By a later one.
+    /// A job after the next one needs it.
     Later,
 }
 

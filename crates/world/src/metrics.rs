@@ -17,7 +17,7 @@ enum Value {
     },
     Max(f64),
     Min(f64),
-    /// Whatever follows decides whether it was a sum or a maximum.
+    /// A value that was set. A later contribution decides whether it continues as a sum or as a maximum.
     Given(f64),
 }
 
@@ -49,7 +49,7 @@ impl Metrics {
         self.lower(format!("{key}/min"), value);
     }
 
-    /// The same contributions under other keys, with each sum multiplied by `share`.
+    /// These metrics under the keys that `rename` gives, with each sum multiplied by `share`.
     #[must_use]
     pub fn restated(self, share: f64, rename: impl Fn(&str) -> String) -> Self {
         let scaled = |value| if let Value::Sum(sum) = value { Value::Sum(sum * share) } else { value };
@@ -79,7 +79,7 @@ impl Metrics {
         Self(taken.map(|(key, value)| (key[prefix.len()..].into(), value)).collect())
     }
 
-    /// The value so far.
+    /// The value of `key` so far.
     pub fn get(&self, key: &str) -> Option<f64> {
         self.0.get(key)?.resolve()
     }

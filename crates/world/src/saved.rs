@@ -39,13 +39,13 @@ impl Saved {
         Self { scalars: names.iter().map(|&name| name.into()).collect(), ..self }
     }
 
-    /// For a rounded copy of the resource that this describes.
+    /// Describes a rounded copy of this resource, which is filled on resume but never written.
     #[must_use]
     pub fn as_copy(self) -> Self {
         Self { is_copy: true, ..self }
     }
 
-    /// For a resource with the same shape that goes into another `file`.
+    /// Describes a resource that has the same tensors as this one, and goes into another `file`.
     #[must_use]
     pub fn in_file(&self, file: impl Into<String>) -> Self {
         Self { file: file.into(), is_copy: false, ..self.clone() }
@@ -57,7 +57,7 @@ impl Saved {
         self.portions.clone().unwrap_or_else(|| self.tensors.iter().map(whole).collect())
     }
 
-    /// How many elements that is.
+    /// How many elements this rank holds, over all the tensors.
     pub fn elements(&self) -> u64 {
         self.held().iter().map(Portion::elements).sum()
     }

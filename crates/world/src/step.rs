@@ -12,13 +12,13 @@ use crate::Metrics;
 #[require(Metrics)]
 #[non_exhaustive]
 pub struct Step {
-    /// Its number.
+    /// The step's number. Training starts with step 1.
     pub number: u64,
     /// Whether the process starts with it. It is then step 0, or the step that a checkpoint ends with.
     pub is_first: bool,
     /// Whether the run ends with it. To end the run early, set this when the step has just become [`Evaluated`].
     pub is_last: bool,
-    /// When it opened.
+    /// When the step opened.
     pub opened: Instant,
 }
 
@@ -35,13 +35,13 @@ impl Step {
 #[derive(Component, Debug)]
 pub struct Trained;
 
-/// Added to a step when those parts are gone too. A checkpoint holds the run as it is at this moment.
+/// Added to a [`Trained`] step when it has no parts left. A checkpoint holds the run as it is at this moment.
 ///
 /// What starts from here, such as evaluation and export, must not change a saved tensor, and is done again on resume.
 #[derive(Component, Debug)]
 pub struct Whole;
 
-/// Added to a step when those parts are gone too, so that its metrics include any evaluation. It is added again on resume.
+/// Added to a [`Whole`] step when it has no parts left, so its metrics include any evaluation. It is added again on resume.
 #[derive(Component, Debug)]
 pub struct Evaluated;
 

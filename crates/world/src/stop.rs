@@ -17,7 +17,7 @@ pub struct Stop {
 #[derive(Debug)]
 struct Request {
     reason: String,
-    /// What makes a failure's error of the reason. `None` is a plain stop.
+    /// Turns the reason into a failure's error. `None` is a plain stop.
     failure: Option<fn(String) -> anyhow::Error>,
 }
 
@@ -31,12 +31,12 @@ impl Stop {
         self.set(Request { reason: reason.into(), failure: None });
     }
 
-    /// The same, but the run ends as a failure.
+    /// Like [`request`](Self::request), but the run ends as a failure.
     pub fn fail(&self, reason: impl Into<String>) {
         self.fail_with(reason, anyhow::Error::msg);
     }
 
-    /// The same, where `to_error` gives the failure its type.
+    /// Like [`fail`](Self::fail), where `to_error` gives the failure its type.
     pub fn fail_with(&self, reason: impl Into<String>, to_error: fn(String) -> anyhow::Error) {
         self.set(Request { reason: reason.into(), failure: Some(to_error) });
     }

@@ -27,9 +27,9 @@ pub enum TickSystems {
     Claim,
     /// Decides what moves, so that each stage has its needs within the budget.
     Place,
-    /// Sends those stages to their devices.
+    /// Sends placed stages to their devices.
     Dispatch,
-    /// Writes and prints.
+    /// Publishes the state of the run, and prints progress.
     Report,
 }
 
@@ -45,11 +45,11 @@ pub enum AdvanceSystems {
     Models,
     /// Starts experience batches.
     Prompt,
-    /// Generates their completions.
+    /// Generates the completions of each round's prompts.
     Generate,
-    /// Rewards them.
+    /// Gives completions their rewards.
     Reward,
-    /// Puts them in the experience buffer, and takes a step's samples from it.
+    /// Puts rewarded groups in the experience buffer, and takes a step's samples from it.
     Gather,
     /// Runs the forward passes that advantages depend on.
     Score,
@@ -61,7 +61,7 @@ pub enum AdvanceSystems {
     Train,
     /// Logs and exports, while finished batches still exist.
     Record,
-    /// Despawns them.
+    /// Despawns finished batches.
     Retire,
 }
 
@@ -79,7 +79,7 @@ impl Waker {
         let _ = self.now.try_send(());
     }
 
-    /// The same within a tenth of a second, so that one tick serves many calls.
+    /// Makes sure that a tick starts within a tenth of a second, so that one tick serves many calls.
     pub fn wake_soon(&self) {
         let _ = self.soon.try_send(());
     }
@@ -129,7 +129,7 @@ impl Plugin for WorldPlugin {
         let advance =
             (Step, Snapshot, Models, Prompt, Generate, Reward, Gather, Score, Advantage, Split, Train, Record, Retire);
         app.configure_sets(Update, advance.chain().distributive_run_if(healthy).in_set(Advance));
-        // These can happen after the systems that act on them have run.
+        // A job can appear, or a part end, after the systems that act on that have run in this tick.
         app.add_observer(|_: On<Add<Job>>, waker: Res<Waker>| waker.wake());
         app.add_observer(|_: On<Remove<PartOf>>, waker: Res<Waker>| waker.wake());
     }

@@ -24,15 +24,15 @@ pub struct Simulated;
 /// A stage has ended, and the world shows its effects.
 #[derive(Event, Debug, Clone)]
 pub struct StageEnded {
-    /// Where it ran.
+    /// The device that ran the stage.
     pub device: Entity,
     /// Its job's phase.
     pub phase: &'static str,
-    /// Whether it was the job's first.
+    /// Whether the stage was its job's first.
     pub is_first: bool,
-    /// Whether it was the last.
+    /// Whether the stage was its job's last.
     pub is_last: bool,
-    /// When it ran.
+    /// When it started and ended.
     pub span: Span,
     /// What the allocator then had out, if no transfer was under way.
     pub allocated_bytes: Option<u64>,
@@ -43,20 +43,20 @@ pub struct StageEnded {
 /// A transfer has ended, and the world is about to show its effect.
 #[derive(Event, Debug, Clone)]
 pub struct TransferEnded {
-    /// Whose it was.
+    /// The device that made the transfer.
     pub device: Entity,
-    /// What it was.
+    /// What moved, how and why.
     pub transfer: Transfer,
-    /// When it ran.
+    /// When it started and ended.
     pub span: Span,
 }
 
-/// No tick follows.
+/// The run has ended, and no tick follows.
 #[derive(Event, Debug, Clone)]
 #[non_exhaustive]
 pub struct RunEnded {
     /// The error, if there was one.
     pub message: Option<String>,
-    /// Whether that was a [`Stopped`](crate::Stopped).
+    /// Whether the error was a [`Stopped`](crate::Stopped).
     pub is_stopped: bool,
 }

@@ -25,13 +25,13 @@ impl fmt::Display for Tier {
 /// One move of one resource. A device makes its transfers one at a time, in order, beside its stages.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Transfer {
-    /// What moves.
+    /// The resource that moves.
     pub resource: Entity,
-    /// Its size.
+    /// The size of the resource.
     pub bytes: u64,
-    /// How.
+    /// What is done with the resource.
     pub movement: Movement,
-    /// Why.
+    /// Why the resource moves.
     pub cause: Cause,
 }
 
@@ -45,7 +45,7 @@ pub enum Cause {
     Use(&'static str),
     /// It is claimed for the next job.
     Claim,
-    /// Something that is so claimed needs this many bytes.
+    /// A resource that is claimed for the next job needs this many bytes.
     RoomForClaim(u64),
     /// Its kind is kept offloaded.
     Pinning,
@@ -64,7 +64,7 @@ pub enum Movement {
     Drop,
     /// Reads it from the tier, which keeps its copy.
     Load(Tier),
-    /// Discards the copy below.
+    /// Discards its copy in a lower tier.
     Forget,
     /// Sends its bytes to the sink that the stage before gave for it, and leaves it where it is.
     Stream,
@@ -102,10 +102,10 @@ impl Transfer {
 /// The transfers around one stage, which meet its needs or those of later stages.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Placement {
-    /// Those that start when the stage before has ended.
+    /// The transfers that start when the stage before has ended.
     pub before: Vec<Transfer>,
     /// How many of all the device's transfers must have ended before the stage starts. The rest overlap it.
     pub awaited: u64,
-    /// Those that start when it has ended, if no stage follows it yet.
+    /// The transfers that start when this stage has ended, if no stage follows it yet.
     pub after: Vec<Transfer>,
 }

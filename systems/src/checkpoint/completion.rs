@@ -12,7 +12,7 @@ use tidepool_world::{AdvanceSystems, Finished, Host, Job, PartOf, Stage, Step};
 /// Writes the last step's number to a file, after that step's model and logs.
 #[derive(Debug, Clone)]
 pub struct CompletionPlugin {
-    /// The file.
+    /// The file that marks the run as finished.
     pub path: PathBuf,
 }
 

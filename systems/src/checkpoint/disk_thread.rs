@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender};
 use tidepool_world::Waker;
 
-/// What has been done.
+/// What came of a task.
 pub(super) enum TaskOutcome {
     /// The checkpoint of this step is on disk, and took this long.
     Saved(u64, Result<Duration>),
@@ -16,7 +16,7 @@ pub(super) enum TaskOutcome {
 
 type Task = Box<dyn FnOnce() -> TaskOutcome + Send>;
 
-/// Gives the disk_thread work, from any thread. None ends it.
+/// Gives the disk thread work, from any thread. Sending `None` ends the thread.
 #[derive(Clone)]
 pub(super) struct DiskTasks(Sender<Option<Task>>);
 
@@ -26,7 +26,7 @@ impl DiskTasks {
     }
 }
 
-/// Does its tasks in order. Dropping it waits for those that it has been given.
+/// The thread that commits and removes checkpoints, in order. Dropping it waits for those that it has been given.
 pub(super) struct DiskThread {
     pub disk_tasks: DiskTasks,
     pub outcomes: Receiver<TaskOutcome>,
@@ -35,8 +35,8 @@ pub(super) struct DiskThread {
 
 impl DiskThread {
     pub fn start(waker: Waker) -> Result<Self> {
-        let ((disk_tasks, tasks), (report, outcomes)) =
-            (crossbeam_channel::unbounded::<Option<Task>>(), crossbeam_channel::unbounded());
+        let (disk_tasks, tasks) = crossbeam_channel::unbounded::<Option<Task>>();
+        let (report, outcomes) = crossbeam_channel::unbounded();
         let serve = move || {
             for task in tasks.into_iter().map_while(|task| task) {
                 let _ = report.send(task());

@@ -14,7 +14,7 @@ use crate::reporting::metric_keys::SKIPPED_UPDATES;
 /// Exports the master weights after the last update. That comes before the last evaluation, which could still fail.
 #[derive(Resource, Debug, Clone)]
 pub struct ExportPlugin {
-    /// Where they go.
+    /// Where the weights go, and the files that go with them.
     pub export: Arc<Export>,
 }
 
@@ -34,7 +34,8 @@ fn export_policy(
     policy: Single<(&Model, &Optimizer, &WeightVersion), With<Policy>>,
     mut failure: ResMut<Failure>,
 ) {
-    let ((step, Step { is_last: true, .. }, metrics), (model, optimizer, version)) = (*whole, *policy) else { return };
+    let (step, Step { is_last: true, .. }, metrics) = *whole else { return };
+    let (model, optimizer, version) = *policy;
     if version.0 == 0 && metrics.get(SKIPPED_UPDATES) > Some(0.0) {
         return failure
             .record(anyhow::anyhow!("no update had a finite gradient, so there is no trained model to write"));

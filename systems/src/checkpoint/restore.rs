@@ -23,7 +23,7 @@ use super::state::Codecs;
 /// The checkpoint that a run starts from.
 #[derive(Debug)]
 pub struct Restored {
-    /// The checkpoint.
+    /// The checkpoint, already verified.
     pub checkpoint: Checkpoint,
     /// Whether it is in another folder than the run's.
     pub is_foreign: bool,
@@ -38,17 +38,17 @@ pub struct Restored {
 impl Restored {
     /// The data position's file.
     pub const DATA_POSITION: &str = "state/data_position.ron";
-    /// The experience buffer's.
+    /// The experience buffer's file.
     pub const BUFFER: &str = "state/buffer.ron";
-    /// The metrics of the groups in that buffer that were generated ahead.
+    /// The file of the metrics of the buffered groups that were generated ahead.
     pub const NEXT_STEP_METRICS: &str = "state/next_step_metrics.ron";
-    /// The lines that those groups have in the rollout log.
+    /// The file of the rollout log's lines for the buffered groups that were generated ahead.
     pub const NEXT_STEP_ROLLOUTS: &str = "state/next_step_rollouts.ron";
-    /// The demonstrations' position's.
+    /// The file of the position in the demonstrations.
     pub const EXPERT_POSITION: &str = "state/expert_position.ron";
-    /// The adaptive KL coefficient's.
+    /// The adaptive KL coefficient's file.
     pub const KL_COEFFICIENT: &str = "state/kl_coefficient.ron";
-    /// That of the count of skipped updates.
+    /// The file of the count of skipped updates.
     pub const SKIPPED_UPDATES: &str = "state/skipped_updates.ron";
 
     /// The file of the optimizer of the model called `name`.
@@ -102,7 +102,8 @@ fn add_restoring_stages(
     mut jobs: Query<&mut Job, Added<Job>>,
     resources: Query<&Saved>,
 ) -> Result<()> {
-    let (restored, mut opened) = (&plugin.0, HashMap::new());
+    let restored = &plugin.0;
+    let mut opened = HashMap::new();
     let folder = restored.checkpoint.folder();
     let mut restoring_stage = |resource, saved: &Saved| -> Result<Stage> {
         if !opened.contains_key(&saved.file) {

@@ -52,7 +52,7 @@ pub(super) struct Saves {
     is_due: bool,
     is_writing: bool,
     prunings: usize,
-    /// Exists while any of the three above has work, to make a step or a halted run wait.
+    /// Exists while a save is due or under way, or a removal is. It makes a step or a halted run wait.
     busy: Option<Entity>,
     failure: Option<anyhow::Error>,
 }
@@ -93,7 +93,8 @@ pub(super) fn collect_outcomes(
     mut saves: ResMut<Saves>,
     mut scores: ResMut<Scores>,
     mut metrics: Single<&mut Metrics>,
-    (milestones, stop): (Res<Milestones>, Res<Stop>),
+    milestones: Res<Milestones>,
+    stop: Res<Stop>,
 ) {
     while let Ok(outcome) = saves.disk_thread.outcomes.try_recv() {
         match outcome {
@@ -111,7 +112,8 @@ pub(super) fn collect_outcomes(
                 let error = error.context(format!("cannot save {}", plugin.store.path(step).display()));
                 tracing::warn!("{}; earlier checkpoints are kept", format!("{error:#}").escape_debug());
                 metrics.add("checkpoint/failures", 1.0);
-                (saves.is_writing, saves.failure) = (false, Some(error));
+                saves.is_writing = false;
+                saves.failure = Some(error);
             }
             TaskOutcome::Pruned(outcome) => {
                 outcome.unwrap_or_else(|error| tracing::warn!("{}", format!("{error:#}").escape_debug()));
@@ -129,7 +131,8 @@ pub(super) fn rank_step(
     milestones: Res<Milestones>,
     finished: Single<(&Step, &Metrics), Added<Finished>>,
 ) {
-    let (settings, (step, metrics)) = (&plugin.settings, *finished);
+    let settings = &plugin.settings;
+    let (step, metrics) = *finished;
     let Some(score) = metrics.get(&settings.best_metric).filter(|score| score.is_finite()) else { return };
     let known = scores.0.entry(settings.best_metric.clone()).or_default();
     known.insert(step.number, score);
@@ -150,12 +153,15 @@ pub(super) fn start_save(
     mut commands: Commands,
     plugin: Res<CheckpointPlugin>,
     mut saves: ResMut<Saves>,
-    (snapshot, halted, restored): (Option<Res<Snapshot>>, Option<Res<Halted>>, Option<Res<RestorePlugin>>),
+    snapshot: Option<Res<Snapshot>>,
+    halted: Option<Res<Halted>>,
+    restored: Option<Res<RestorePlugin>>,
     step: Single<(Entity, &Step, Has<Whole>)>,
     resources: Query<(Entity, &Saved, &Residency)>,
     device: Single<Entity, (With<Device>, Without<Host>)>,
 ) -> Result<()> {
-    let (settings, (step_entity, step, is_whole)) = (&plugin.settings, *step);
+    let settings = &plugin.settings;
+    let (step_entity, step, is_whole) = *step;
     let Some(snapshot) = snapshot else { return Ok(()) };
     let number = snapshot.record.step;
     // Another run may remove its checkpoint at any time, so one that starts from there saves at once.
@@ -177,7 +183,8 @@ pub(super) fn start_save(
     // A plugin can make a step the last after it is whole.
     saves.is_due |= settings.at_end && step.is_last && is_whole && saves.attempted != Some(number);
     if saves.is_due && !saves.is_writing {
-        (saves.attempted, saves.last_started) = (Some(number), Some(snapshot.clock));
+        saves.attempted = Some(number);
+        saves.last_started = Some(snapshot.clock);
         let mut snapshot = snapshot.clone();
         snapshot.record.omits_optimizers = !settings.save_optimizer;
         let files = Arc::new(gather_files(&resources, settings.save_optimizer)?);
@@ -188,7 +195,9 @@ pub(super) fn start_save(
             files,
         };
         commands.spawn((Job::new("checkpoint", *device, [save.into_stage()]), PartOf(step_entity), Uninterruptible));
-        (saves.is_due, saves.is_writing, saves.failure) = (false, true, None);
+        saves.is_due = false;
+        saves.is_writing = true;
+        saves.failure = None;
     }
 
     if saves.is_due || saves.is_writing || saves.prunings > 0 {
@@ -203,11 +212,11 @@ pub(super) fn start_save(
     } else if let Some(busy) = saves.busy.take() {
         commands.entity(busy).despawn();
     }
-    // Until then a failed save is no reason to lose the run, since the next may succeed.
+    // Until the run halts, a failed save is no reason to lose the run, since the next may succeed.
     saves.failure.take_if(|_| halted.is_some()).map_or(Ok(()), Err)
 }
 
-/// By now the model and the logs have been written, so the failure costs nothing else.
+/// Fails the run if its last save failed. By now the model and the logs have been written, so the failure costs nothing else.
 pub(super) fn report_last_failure(mut saves: ResMut<Saves>, exits: MessageReader<AppExit>) -> Result<()> {
     saves.failure.take_if(|_| !exits.is_empty()).map_or(Ok(()), Err)
 }

@@ -14,9 +14,9 @@ use tidepool_model::ModelFiles;
 pub struct CheckpointPlugin {
     pub(crate) settings: Checkpoints,
     pub(crate) store: Store,
-    /// What every checkpoint holds unchanged.
+    /// The files that every checkpoint holds unchanged.
     pub(crate) files: Arc<ModelFiles>,
-    /// They reach the disk before a checkpoint does, so that a power cut leaves no gap in them.
+    /// The logs that reach the disk before a checkpoint does, so that a power cut leaves no gap in them.
     pub(crate) logs: Vec<PathBuf>,
     /// The ranks that each write a part. The first commits and removes checkpoints.
     pub(crate) writers: ProcessGroup,

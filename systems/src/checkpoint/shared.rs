@@ -9,7 +9,7 @@ use tidepool_collective::ProcessGroup;
 use tidepool_device::Streamed;
 use tidepool_world::Saved;
 
-/// What each of this rank's finished files returned.
+/// By file, the checksum of the part that this rank has written.
 pub(super) type Checksums = BTreeMap<String, u64>;
 
 /// Writes the last of `resources`, which are those of `file` so far.
@@ -56,7 +56,10 @@ pub(super) fn commit_together(
     let own = draft.as_ref().map(|_| checksums).map_err(|error| format!("on rank {}: {error:#}", writers.index()));
     let parts = writers.exchange("write a checkpoint", &own)?.into_iter().collect::<Result<Vec<_>, _>>();
     let outcome = parts.map_err(|reason| anyhow!(reason)).and_then(|parts| {
-        let (mut draft, 0) = (draft?, writers.index()) else { return Ok(()) };
+        let mut draft = draft?;
+        if writers.index() > 0 {
+            return Ok(());
+        }
         for name in parts[0].keys() {
             draft.add_shared(name, parts.iter().filter_map(|checksums| checksums.get(name).copied()))?;
         }

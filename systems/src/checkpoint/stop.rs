@@ -39,7 +39,9 @@ impl Plugin for StopPlugin {
             // The sender lives in the system, so the timer ends with the app.
             let (alive, ended) = crossbeam_channel::bounded::<()>(0);
             app.add_systems(Startup, move |stop: Res<Stop>| {
-                let (_alive, ended, stop) = (&alive, ended.clone(), stop.clone());
+                let _alive = &alive;
+                let ended = ended.clone();
+                let stop = stop.clone();
                 std::thread::spawn(move || {
                     if ended.recv_deadline(deadline) == Err(RecvTimeoutError::Timeout) {
                         stop.request("the time limit is up");

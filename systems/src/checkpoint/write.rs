@@ -40,21 +40,23 @@ struct CheckpointWriter {
     started: Instant,
     draft: Result<Draft>,
     open: Option<TensorFile>,
-    /// In place of that, among several ranks.
+    /// The open file when several ranks write it, in place of `open`.
     shared: Option<SharedFile>,
     checksums: Checksums,
 }
 
 pub(super) fn stream_resources(save: &StreamResources, context: &mut StageContext<'_>) -> Result<()> {
     let open = if save.plugin.writers.index() == 0 { Draft::new } else { Draft::join };
-    let (started, draft) = (Instant::now(), open(&save.plugin.store, save.snapshot.record.step));
+    let started = Instant::now();
+    let draft = open(&save.plugin.store, save.snapshot.record.step);
     let writer =
         CheckpointWriter { save: save.clone(), started, draft, open: None, shared: None, checksums: Checksums::new() };
     let writer = Arc::new(Mutex::new(Some(writer)));
     let last = save.files.values().flatten().last().map(|&(resource, _)| resource);
     for (file, resources) in save.files.iter() {
         for (index, &(resource, _)) in resources.iter().enumerate() {
-            let (writer, file) = (writer.clone(), file.clone());
+            let writer = writer.clone();
+            let file = file.clone();
             context.stream(resource, move |streamed| {
                 let mut writer = writer.lock().unwrap_or_else(PoisonError::into_inner);
                 let Some(open) = writer.as_mut() else { return };
@@ -77,7 +79,8 @@ pub(super) fn stream_resources(save: &StreamResources, context: &mut StageContex
 impl CheckpointWriter {
     fn take_in(&mut self, name: &str, index: usize, streamed: Streamed<'_>) -> Result<()> {
         let Ok(draft) = &mut self.draft else { return Ok(()) };
-        let (resources, scalars) = (&self.save.files[name], &streamed.scalars);
+        let resources = &self.save.files[name];
+        let scalars = &streamed.scalars;
         let saved = &resources[index].1;
         ensure!(streamed.kinds.iter().all(|&kind| kind == Kind::Float), "a saved resource must hold only f32 tensors");
         ensure!(
@@ -87,8 +90,8 @@ impl CheckpointWriter {
         for (scalar, &value) in saved.scalars.iter().zip(scalars) {
             self.save.snapshot.record.scalars.entry(name.into()).or_default().insert(scalar.clone(), value);
         }
-        let (writers, tensors) =
-            (&self.save.plugin.writers, || resources.iter().flat_map(|(_, saved)| saved.tensors.clone()).collect());
+        let writers = &self.save.plugin.writers;
+        let tensors = || resources.iter().flat_map(|(_, saved)| saved.tensors.clone()).collect();
         if !writers.is_alone() {
             let mut file = self.shared.take().map_or_else(|| draft.share_tensors(name, tensors()), Ok)?;
             write_portions(&mut file, &resources[..=index], writers, streamed)?;
@@ -109,7 +112,8 @@ impl CheckpointWriter {
     }
 
     fn commit(self) -> Result<()> {
-        let (save, writers) = (&self.save, &self.save.plugin.writers);
+        let save = &self.save;
+        let writers = &self.save.plugin.writers;
         if writers.is_alone() {
             save.commit(self.draft?)
         } else {
@@ -119,7 +123,7 @@ impl CheckpointWriter {
 }
 
 impl StreamResources {
-    /// Adds all but the tensors.
+    /// Adds everything but the tensors to `draft`, and commits it.
     fn commit(&self, mut draft: Draft) -> Result<()> {
         let Self { plugin, snapshot, .. } = self;
         plugin.files.iter().try_for_each(|(name, contents)| draft.write(name, contents))?;

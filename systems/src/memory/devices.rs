@@ -1,4 +1,4 @@
-//! The pool: spawns the devices, and sends them their placed stages.
+//! Spawns the devices, and sends them their placed stages.
 
 use anyhow::Result;
 use bevy_app::{App, Plugin, Startup, Update};
@@ -18,11 +18,11 @@ use super::placement::ledger::Ledger;
 pub struct DevicesPlugin {
     /// The device's name.
     pub name: String,
-    /// What it may hold.
+    /// What the device may hold.
     pub budget: Budget,
-    /// What it is. None for a pool that only counts bytes.
+    /// The real device. None in a plan, whose simulated device only counts bytes and time.
     pub real: Option<RealDevice>,
-    /// How fast such a pool is taken to be.
+    /// How fast the simulated device is taken to be.
     pub simulated_speed: Speed,
 }
 
@@ -35,7 +35,7 @@ pub struct RealDevice {
     pub threads: usize,
     /// On a GPU, the most that the allocator may reserve.
     pub reserved_limit_bytes: Option<u64>,
-    /// Where its disk tier is.
+    /// The folder of the disk tier.
     pub spill_folder: SpillFolder,
 }
 
@@ -83,11 +83,14 @@ fn dispatch_stages(
     mut devices: Query<(&mut Backend, &mut InFlight)>,
     footprints: Query<&Footprint>,
     kernels: Res<Kernels>,
-    (saved, uninterruptible): (Query<(), With<Saved>>, Query<(), With<Uninterruptible>>),
-    (mid_update, steps): (Option<Res<MidUpdate>>, Query<&Step>),
+    saved: Query<(), With<Saved>>,
+    uninterruptible: Query<(), With<Uninterruptible>>,
+    mid_update: Option<Res<MidUpdate>>,
+    steps: Query<&Step>,
 ) -> Result<()> {
     // The first step changes nothing that could not be loaded again.
-    let (mut is_mid_update, is_loading) = (mid_update.is_some(), steps.iter().any(|step| step.is_first));
+    let mut is_mid_update = mid_update.is_some();
+    let is_loading = steps.iter().any(|step| step.is_first);
     let mut ready: Vec<_> =
         jobs.iter_mut().filter(|(.., progress)| progress.dispatched < progress.placements.len()).collect();
     ready.sort_by_key(|(_, job, _)| job.ticket());

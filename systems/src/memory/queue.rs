@@ -10,7 +10,8 @@ use super::placement::unplace;
 
 /// Restarts `device`, with a ledger of what it really holds. Returns the bytes on it.
 pub(crate) fn resume(world: &mut World, device: Entity) -> Result<u64> {
-    let (mut ledger, mut held_bytes) = (Ledger::default(), 0);
+    let mut ledger = Ledger::default();
+    let mut held_bytes = 0;
     for (resource, footprint, &residency, copy) in
         world.query::<(Entity, &Footprint, &Residency, Option<&CleanCopy>)>().iter(world)
     {

@@ -153,7 +153,7 @@ fn redo_in_halves(world: &mut World, batch: Entity) -> String {
     for update in updates {
         world.despawn(update);
     }
-    // The latest of its states is taken up again.
+    // The batch starts again from the latest state that it had reached.
     if world.entity_mut(batch).take::<Updates>().is_some() {
         add_again::<Advantaged>(world, batch);
     } else {

@@ -15,7 +15,7 @@ use tidepool_world::{AdvanceSystems, Host, Job, Metrics, PartOf, Stage};
 use super::experience::{Advantaged, Experience, Samples, Scored, Usage};
 use crate::checkpoint::state::SaveResource;
 
-/// The metric of the main memory that a step's samples take.
+/// The key of the metric of the main memory that a step's samples take.
 pub const SAMPLE_BYTES: &str = "memory/sample_bytes";
 
 /// Turns [`Samples`] and their [`Scored`] columns into [`Advantaged`].
@@ -57,7 +57,8 @@ fn request_advantages(
     mut commands: Commands,
     batches: Query<(Entity, &Experience, &Samples, &Scored, &PartOf), Added<Scored>>,
     moved: Query<&NextCoefficient, Added<NextCoefficient>>,
-    (settings, mut adapted): (Res<AdvantagePlugin>, ResMut<AdaptedCoefficient>),
+    settings: Res<AdvantagePlugin>,
+    mut adapted: ResMut<AdaptedCoefficient>,
     host: Single<Entity, With<Host>>,
 ) {
     let is_adaptive =
@@ -86,14 +87,16 @@ fn count_sample_bytes(
 
 impl AdvantagePlugin {
     fn compute(&self, batch: &ComputeAdvantages, context: &mut StageContext<'_>) -> Result<()> {
-        let (objective, is_training) = (&self.objective, batch.experience.usage == Usage::Training);
+        let objective = &self.objective;
+        let is_training = batch.experience.usage == Usage::Training;
         let (experts, mut samples): (Vec<_>, Vec<_>) = batch
             .samples
             .all
             .iter()
             .map(|sample| self.with_columns(sample.clone(), &batch.scored))
             .partition(|sample| sample.is_expert);
-        let (mut logged, mut own) = (Metrics::default(), Metrics::default());
+        let mut logged = Metrics::default();
+        let mut own = Metrics::default();
         for sum in samples.iter().flat_map(|sample| sample.trained(&sample.sum_pi_squared)) {
             logged.average("actor/sum_pi_squared", sum, 1.0);
         }

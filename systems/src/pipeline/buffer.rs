@@ -34,7 +34,7 @@ pub struct BufferPlugin {
 #[derive(Resource, Clone, Default, Serialize, Deserialize)]
 struct Buffer(VecDeque<Arc<Group>>);
 
-/// How far a step has come in getting its batch. It goes once that has been made.
+/// On a step that has no batch yet: how far it has come in getting one.
 #[derive(Component, Default)]
 struct Gathering {
     rounds: usize,
@@ -48,7 +48,7 @@ struct Refilling {
     rounds: usize,
 }
 
-/// The greedy twin of a training round.
+/// On a training round: the round that generates greedy completions of the same prompts.
 #[derive(Component)]
 struct Baseline(Entity);
 
@@ -206,8 +206,9 @@ fn fill_or_take(
         return;
     }
     let (entity, &Step { number, .. }, mut gathering, mut metrics) = step.into_inner();
-    let ((round_size, most_rounds), wanted, Buffer(buffer)) =
-        (settings.rounds(), settings.groups_per_step, &mut *buffer);
+    let (round_size, most_rounds) = settings.rounds();
+    let wanted = settings.groups_per_step;
+    let Buffer(buffer) = &mut *buffer;
     let mut request = |usage, count, first_group| {
         commands.spawn((
             Experience { first_group, ..Experience::new(number, usage) },
@@ -263,15 +264,17 @@ fn fill_or_take(
     commands.entity(entity).remove::<Gathering>().insert_if(refilling, || settings.generates_ahead);
 }
 
-/// It starts once the batch's jobs exist, so that none of them is queued behind the wait for a round.
+/// Generates the next step's groups. It starts once the batch's jobs exist, so that none of them is queued behind the wait for a round.
 fn refill(
     mut commands: Commands,
     settings: Res<BufferPlugin>,
     step: Single<(Entity, &Step, &mut Refilling)>,
     in_the_way: Query<(), (Or<(With<PromptRequest>, With<Samples>)>, Without<Updates>, Without<Consumed>)>,
-    (buffer, waker): (Res<Buffer>, Res<Waker>),
+    buffer: Res<Buffer>,
+    waker: Res<Waker>,
 ) {
-    let ((entity, step, mut refilling), (round_size, most_rounds)) = (step.into_inner(), settings.rounds());
+    let (entity, step, mut refilling) = step.into_inner();
+    let (round_size, most_rounds) = settings.rounds();
     let usable = || buffer.0.iter().filter(|group| settings.is_fresh(group, step.number + 1)).count();
     if !in_the_way.is_empty() {
         return;

@@ -20,11 +20,11 @@ pub struct Episode {
     pub prompt: Vec<u32>,
     /// The policy's turns.
     pub turns: Vec<Turn>,
-    /// What rewards see of it.
+    /// What rewards see of the episode.
     pub record: EpisodeRecord,
     /// How many tool calls it made.
     pub tool_calls: usize,
-    /// How many of those went wrong.
+    /// How many of its tool calls went wrong.
     pub failed_calls: usize,
     /// Why it broke off, if it did. It then scores as the worst of its round, unless that was an outage.
     pub failure: Option<String>,
@@ -38,7 +38,7 @@ pub struct Episode {
 pub struct Turn {
     /// Where it is among the completion's ids.
     pub tokens: Range<usize>,
-    /// What the environment gave for it.
+    /// The reward that the environment gave for the turn.
     pub reward: Option<f64>,
     /// Equal for turns that start in the same state.
     pub state: String,
@@ -50,12 +50,12 @@ impl Episode {
         self.turns.iter().filter_map(|turn| turn.reward).reduce(|a, b| a + b)
     }
 
-    /// Those of the completion's `ids` that were sampled.
+    /// The completion's `ids` that the policy sampled, without the environment's answers.
     pub fn sampled(&self, ids: &[u32]) -> impl Iterator<Item = u32> {
         self.turns.iter().flat_map(|turn| &ids[turn.tokens.clone()]).copied()
     }
 
-    /// True on those, among `length` ids.
+    /// A mask of `length` ids that is true on the sampled ones.
     pub fn mask(&self, length: usize) -> Vec<bool> {
         let mut mask = vec![false; length];
         self.turns.iter().for_each(|turn| mask[turn.tokens.clone()].fill(true));
@@ -64,7 +64,8 @@ impl Episode {
 
     /// Makes of the `whole` completion one sample in which only the turns carry loss, or one sample for each turn.
     pub(crate) fn samples(&self, mut whole: Sample, by_turn: bool) -> Vec<Sample> {
-        (whole.prompt, whole.mask) = (self.prompt.clone(), self.mask(whole.response.len()));
+        whole.prompt = self.prompt.clone();
+        whole.mask = self.mask(whole.response.len());
         if !by_turn {
             return vec![whole];
         }
@@ -74,12 +75,14 @@ impl Episode {
                 [&whole.prompt, &whole.response[..tokens.start]].concat(),
                 whole.response[tokens.clone()].into(),
             );
-            (sample.run, sample.turn, sample.reward, sample.is_truncated) =
-                (whole.run, index, whole.reward, whole.is_truncated);
+            sample.run = whole.run;
+            sample.turn = index;
+            sample.reward = whole.reward;
+            sample.is_truncated = whole.is_truncated;
             sample.step_reward =
                 Some(reward.unwrap_or(0.0) + if index + 1 == self.turns.len() { beyond_turns } else { 0.0 });
-            (sample.state_hash, sample.sampled_logprobs) =
-                (Some(state.clone()), whole.sampled_logprobs[tokens.clone()].into());
+            sample.state_hash = Some(state.clone());
+            sample.sampled_logprobs = whole.sampled_logprobs[tokens.clone()].into();
             sample
         };
         self.turns.iter().enumerate().map(of_turn).collect()

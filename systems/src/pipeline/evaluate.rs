@@ -13,7 +13,7 @@ use super::experience::{Experience, Prompts, Usage};
 /// Evaluates after the last step, and before the first and in between if asked.
 #[derive(Resource, Clone)]
 pub struct EvaluatePlugin {
-    /// The held-out data.
+    /// The held-out rows, as prompts.
     pub stream: Arc<PromptStream>,
     /// Whether step 0 is evaluated.
     pub before_training: bool,

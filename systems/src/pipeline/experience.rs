@@ -37,7 +37,6 @@ pub use tidepool_train::Scored;
 
 pub use crate::pipeline::episode::{Episode, Episodes, Turn};
 
-const EVALUATION_PHASE: &str = "eval";
 /// What the metrics of a round that is generated ahead start with, until the next step opens.
 pub(crate) const NEXT_STEP_PREFIX: &str = "next_step/";
 
@@ -48,7 +47,7 @@ pub(crate) const NEXT_STEP_PREFIX: &str = "next_step/";
 pub struct Experience {
     /// The number of the step that it belongs to.
     pub step: u64,
-    /// What it is for.
+    /// What the batch is for.
     pub usage: Usage,
     /// How many groups the step's earlier rounds had.
     pub first_group: usize,
@@ -78,8 +77,8 @@ impl Experience {
 
     /// Has `job` count as evaluation if the batch is held out. All of an evaluation is timed as one phase, `eval`.
     pub fn label(&self, mut job: Job) -> Job {
+        job.phase = self.phase(job.phase);
         if self.usage == Usage::Evaluation {
-            job.phase = EVALUATION_PHASE;
             job.cadence = Cadence::Evaluation;
         }
         job
@@ -92,7 +91,7 @@ impl Experience {
 
     /// The phase under which the batch's work is timed, where training would time it under `in_training`.
     pub fn phase(&self, in_training: &'static str) -> &'static str {
-        if self.usage == Usage::Evaluation { EVALUATION_PHASE } else { in_training }
+        if self.usage == Usage::Evaluation { "eval" } else { in_training }
     }
 }
 
@@ -105,12 +104,12 @@ pub struct PromptRequest(pub usize);
 pub struct Prompts(pub Arc<[EncodedPrompt]>);
 
 impl Prompts {
-    /// Whether they come with their responses, so that nothing is generated.
+    /// Whether the prompts come with their responses, so that nothing is generated.
     pub fn have_responses(&self) -> bool {
         self.0.iter().any(|prompt| !prompt.transcripts.is_empty())
     }
 
-    /// Those responses, by group.
+    /// The responses that come with the prompts, by group.
     pub(crate) fn given_samples(&self) -> impl Iterator<Item = Vec<Sample>> {
         let sample = |Transcript { ids, mask }: &Transcript| {
             let start = mask.iter().position(|&is_learned| is_learned).expect("a transcript has something to learn");
@@ -121,7 +120,7 @@ impl Prompts {
         self.0.iter().map(move |prompt| prompt.transcripts.iter().map(sample).collect())
     }
 
-    /// Their completions, by group. One with no reward takes no part in training.
+    /// The prompts' completions as samples, by group. One with no reward takes no part in training.
     pub(crate) fn rewarded_samples(
         &self,
         (Completions(groups), episodes, Rewarded(rewarded)): RoundResults<'_>,
@@ -130,7 +129,8 @@ impl Prompts {
         let samples = |group: usize, run: usize| {
             let completion = &groups[group][run];
             let mut sample = Sample::new(self.0[group].ids.clone(), completion.ids.clone());
-            (sample.run, sample.reward) = (run, rewarded[group][run].score.total?);
+            sample.run = run;
+            sample.reward = rewarded[group][run].score.total?;
             sample.is_truncated = completion.finish_reason == FinishReason::Length;
             sample.sampled_logprobs = completion.logprobs.iter().map(|&logprob| logprob.into()).collect();
             Some(match episodes {
@@ -161,7 +161,7 @@ pub struct Rewarded(pub Arc<[Vec<ScoredCompletion>]>);
 pub struct ScoredCompletion {
     /// Its text, without special tokens. Of an episode, the last turn.
     pub text: String,
-    /// Its rewards.
+    /// The completion's rewards.
     pub score: Score,
 }
 
@@ -176,10 +176,12 @@ pub struct Samples {
 impl Samples {
     /// Numbers `groups` and lays them end to end. Each sample has a prompt, a response, and a mask as long as that.
     pub fn new(groups: impl IntoIterator<Item = Vec<Sample>>) -> Self {
-        let (mut all, mut num_targets) = (Vec::new(), 0);
+        let mut all = Vec::new();
+        let mut num_targets = 0;
         for (group, samples) in groups.into_iter().enumerate() {
             for mut sample in samples {
-                (sample.group, sample.offset) = (group, num_targets);
+                sample.group = group;
+                sample.offset = num_targets;
                 num_targets += sample.response.len();
                 all.push(sample);
             }
@@ -221,15 +223,15 @@ pub struct UpdateBatch {
     pub model: Entity,
     /// The pass over the batch that it is part of, from 0.
     pub epoch: usize,
-    /// Their size, including those that have no gradient.
+    /// The size of the update's samples, including those that have no gradient.
     pub totals: Totals,
-    /// The indices in [`Advantaged`] of those that have one.
+    /// The indices in [`Advantaged`] of the samples that have a gradient.
     pub rows: Vec<usize>,
-    /// This rank's share of those, cut into micro-batches.
+    /// This rank's share of `rows`, cut into micro-batches.
     pub share: Share,
     /// How many like updates it stands for. Only in a plan is that more than 1.
     pub repeats: u64,
-    /// What its rows stand for in each of those.
+    /// In a plan, how many real samples `rows` stand for in each repeat.
     pub(crate) scale: SimulationScale,
 }
 

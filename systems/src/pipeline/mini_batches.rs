@@ -15,21 +15,21 @@ use super::experience::{Advantaged, Experience, UpdateBatch, Updates, Usage};
 /// On a model with an optimizer: what it minimises, and how it goes through a batch.
 #[derive(Component, Clone)]
 pub struct TrainingSettings {
-    /// Its loss.
+    /// The model's loss.
     pub criterion: Criterion,
     /// The steps in which it trains.
     pub steps: RangeInclusive<u64>,
-    /// It leaves out those up to this one, while a critic that a branch has added warms up.
+    /// The model does not train until after this step, while a critic that a branch has added warms up.
     pub waits_until: u64,
-    /// Its passes over a batch.
+    /// How many times it goes through a batch.
     pub epochs: usize,
-    /// The updates in each.
+    /// How many updates one pass over a batch has.
     pub updates_per_epoch: usize,
     /// The seed by which each pass reorders the groups, if it does.
     pub shuffle_seed: Option<u64>,
     /// The size of its micro-batches.
     pub limits: MicroBatchLimits,
-    /// How they are run.
+    /// How its micro-batches are run.
     pub pass: PassSettings,
     /// When ranks sum their gradients.
     pub reduction: Reduction,

@@ -15,15 +15,15 @@ use super::scoring::Scorer;
 /// Loads the model of role `R` in the first step.
 #[derive(Resource, Clone)]
 pub struct ModelPlugin<R: Role> {
-    /// What it is.
+    /// The model's network, first weights and ranks.
     pub blueprint: Blueprint,
     /// Whether it computes with the policy's frozen weights.
     pub shares_weights: bool,
-    /// What it can tell about samples.
+    /// The columns that its forward pass can fill.
     pub scorer: Scorer,
-    /// How it is trained, if it is.
+    /// The model's optimizer and loss, if it is trained.
     pub training: Option<(ResolvedOptimizer, TrainingSettings)>,
-    /// Its marker.
+    /// The marker that the model's entity gets.
     pub role: PhantomData<R>,
 }
 

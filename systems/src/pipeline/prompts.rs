@@ -39,7 +39,7 @@ struct TakenUpTo(u64);
 #[derive(Resource, Clone, Default, Serialize, Deserialize)]
 struct StreamPosition(u64);
 
-/// The same for the demonstrations.
+/// How many rows of the demonstrations have been used.
 #[derive(Resource, Clone, Default, Serialize, Deserialize)]
 struct ExpertPosition(u64);
 
@@ -73,7 +73,8 @@ fn read_streams(
     mut commands: Commands,
     taken: Query<(&Experience, &TakenUpTo), Added<TakenUpTo>>,
     requests: Query<(Entity, &Experience, &PromptRequest, &PartOf), Added<PromptRequest>>,
-    (mut training, mut expert): (ResMut<StreamPosition>, ResMut<ExpertPosition>),
+    mut training: ResMut<StreamPosition>,
+    mut expert: ResMut<ExpertPosition>,
     host: Single<Entity, With<Host>>,
 ) {
     for (experience, &TakenUpTo(next)) in &taken {

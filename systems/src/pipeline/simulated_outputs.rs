@@ -1,4 +1,4 @@
-//! Supplies, on a simulated pool, what kernels would have output. Each stand-in is the case that takes the most memory.
+//! Supplies a plan with prompts, completions and rewards. Each is the case that takes the most memory.
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
@@ -15,7 +15,7 @@ use super::score::RewardModelSamples;
 /// Takes the place of the plugins for prompts, rewards and evaluation.
 #[derive(Resource, Debug, Clone)]
 pub struct SimulatedOutputsPlugin {
-    /// Every round of training.
+    /// What stands for every round of training.
     pub training: SimulatedRound,
     /// What the batch that a step takes from those rounds stands for.
     pub batch_scale: SimulationScale,
@@ -25,16 +25,16 @@ pub struct SimulatedOutputsPlugin {
     pub held_out: Option<SimulatedRound>,
     /// The longest input of the reward model, if there is one.
     pub reward_model_tokens: Option<usize>,
-    /// How many replicas divide a round's groups among them, to generate and to judge.
+    /// How many replicas divide a round's groups among them, to generate and to run the reward model.
     pub num_generators: usize,
 }
 
 /// A few groups that stand for a whole round.
 #[derive(Debug, Clone)]
 pub struct SimulatedRound {
-    /// Their prompts.
+    /// The groups' prompts.
     pub prompts: Prompts,
-    /// How many completions each gets.
+    /// How many completions each prompt gets.
     pub members: usize,
     /// How much larger the real round is.
     pub scale: SimulationScale,

@@ -11,7 +11,7 @@ use crate::reporting::metric_keys::{GENERATED_TOKENS, PUSH_SECONDS, STEP_SECONDS
 /// Runs the steps, then ends the run.
 #[derive(Resource, Debug, Clone)]
 pub struct StepsPlugin {
-    /// Their numbers. The first only loads.
+    /// The numbers of the steps. The first step only loads.
     pub steps: RangeInclusive<u64>,
 }
 

@@ -31,7 +31,7 @@ pub struct ModelUpdate {
     pub batch: Entity,
     /// Its place among all that batch's updates, from 0.
     pub index: usize,
-    /// Its learning rate and weight decay.
+    /// The scheduled learning rate and weight decay, before any parameter group changes them.
     pub rates: Rates,
 }
 
@@ -79,7 +79,7 @@ fn start_updates(
             all.chunk_by(|a, b| a.model == b.model)
                 .filter_map(|updates| Some((updates, trained_models.get(updates[0].model).ok()?)))
         };
-        // Before any update, since only until then can the step be abandoned or retried.
+        // Scoring comes before any update, since only until then can the step be abandoned or retried.
         for (updates, (model, _, training)) in by_model() {
             if let Criterion::Policy(loss) = &training.criterion {
                 batch.score_for(&mut commands, loss, updates, &scorers);
@@ -89,8 +89,8 @@ fn start_updates(
             }
         }
         let mut index = 0;
-        for (updates, training) in by_model() {
-            batch.update(&mut commands, training, updates, index);
+        for (updates, (model, optimizer, training)) in by_model() {
+            batch.update(&mut commands, model, optimizer, training, updates, index);
             index += updates.len();
         }
     }
@@ -108,7 +108,8 @@ impl Batch<'_> {
         let needs = loss.needs();
         for need in [Need::ReferenceLogprobs, Need::TeacherLogprobs, Need::OldLogprobs] {
             // The first update's own pass gives its old log-probabilities.
-            let (skipped, is_old) = (usize::from(need == Need::OldLogprobs), need == Need::OldLogprobs);
+            let skipped = usize::from(need == Need::OldLogprobs);
+            let is_old = need == Need::OldLogprobs;
             if !needs.contains(&need)
                 || self.columns.0.contains_key(&need)
                 || (is_old && (self.starts_from_sampler || updates.len() == 1))
@@ -132,7 +133,7 @@ impl Batch<'_> {
         }
     }
 
-    /// When no completion has a gradient, one is run all the same.
+    /// Runs one completion when none has a gradient, so that the step still compares the trainer with the sampler.
     fn compare_with_sampler(
         &self,
         commands: &mut Commands,
@@ -156,7 +157,9 @@ impl Batch<'_> {
     fn update(
         &self,
         commands: &mut Commands,
-        (model, optimizer, training): (&Model, &Optimizer, &TrainingSettings),
+        model: &Model,
+        optimizer: &Optimizer,
+        training: &TrainingSettings,
         updates: &[UpdateBatch],
         first_index: usize,
     ) {
@@ -173,7 +176,8 @@ impl Batch<'_> {
             let (gradients, mut stages) = training_passes(commands, model, training, update, inputs);
             let finished = self.unfinished.as_ref().filter(|_| number == 0 && !training.is_critic());
             stages.extend(finished.and_then(|column| column.share(&model.mesh.replicas)));
-            let (first, last) = (*training.steps.start(), *training.steps.end());
+            let first = *training.steps.start();
+            let last = *training.steps.end();
             let rates = Rates::after(&optimizer.settings, self.experience.step - first, last + 1 - first);
             let applying = repeated(optimizer.update_stages(commands, model, &gradients, rates), update);
             let index = first_index + number;
@@ -188,7 +192,7 @@ impl Batch<'_> {
         }
     }
 
-    /// For a model's update `number` of `count`.
+    /// What the loss needs in a model's update `number` of `count`.
     fn inputs(&self, criterion: Criterion, totals: Totals, number: usize, count: usize) -> LossInputs {
         LossInputs {
             criterion,

@@ -26,7 +26,7 @@ pub struct TallyPlugin {
     pub max_skipped_updates: usize,
 }
 
-/// By model.
+/// By model, how many of its latest updates were skipped in a row.
 #[derive(Resource, Clone, Default, Serialize, Deserialize)]
 struct SkippedInARow(BTreeMap<String, usize>);
 
@@ -47,14 +47,16 @@ fn finish_updates(
     models: Query<(&Name, &Model, &TrainingSettings)>,
     mut versions: Query<&mut WeightVersion>,
     step: Single<(&Step, &mut Metrics)>,
-    (settings, stop, mut skipped): (Res<TallyPlugin>, Res<Stop>, ResMut<SkippedInARow>),
+    settings: Res<TallyPlugin>,
+    stop: Res<Stop>,
+    mut skipped: ResMut<SkippedInARow>,
 ) {
     let (step, mut metrics) = step.into_inner();
     for (entity, update, outcome) in updates.iter().sort_by_key::<&ModelUpdate, _>(|update| update.index) {
         let Ok((name, model, training)) = models.get(update.model) else { continue };
         let prefix = if training.is_critic() { "critic" } else { "train" };
         if !training.is_critic() {
-            // An update that ran no completion has these too.
+            // The loss and the clip fraction are logged even for an update that ran no completion.
             metrics.add(LOSS, 0.0);
             if metrics.get("train/clip_fraction").is_none() {
                 metrics.add("train/clip_fraction", 0.0);
@@ -86,7 +88,8 @@ fn finish_updates(
 fn finish_batches(
     mut commands: Commands,
     batches: Query<Entity, With<Updates>>,
-    (updates, jobs): (Query<&ModelUpdate>, Query<&Job>),
+    updates: Query<&ModelUpdate>,
+    jobs: Query<&Job>,
     mut metrics: Single<&mut Metrics>,
 ) {
     for batch in &batches {

@@ -25,7 +25,7 @@ use crate::pipeline::reward::settings::RewardPlugin;
 /// Appends one object for each completion of a step's first groups.
 #[derive(Resource, Debug, Clone)]
 pub struct RolloutLogPlugin {
-    /// The file.
+    /// The path of the log.
     pub path: PathBuf,
     /// How many groups of each step are written.
     pub groups: usize,

@@ -40,7 +40,8 @@ fn measure_setup(
     mut whole: Query<(Entity, &Step, &mut Metrics), Added<Whole>>,
 ) -> Result<()> {
     let Ok((entity, Step { is_first: true, opened, .. }, mut metrics)) = whole.single_mut() else { return Ok(()) };
-    let (workers, total) = (settings.generation_init + opened.elapsed(), settings.started.elapsed());
+    let workers = settings.generation_init + opened.elapsed();
+    let total = settings.started.elapsed();
     let load_time = |phase| metrics.get(&format!("timing/{phase}_s"));
     let mut timing = SetupTiming::default();
     timing.set("generation_init_time_s", settings.generation_init.as_secs_f64())?;

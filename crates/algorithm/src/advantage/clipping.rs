@@ -29,7 +29,7 @@ trait Rule: Send + Sync {
 
     fn statistic(&self, sample: &Sample, at: usize) -> f64;
 
-    /// Of `candidates`, which index `statistics`, those that go.
+    /// Picks which of `candidates`, which index `statistics`, are clipped.
     fn choose(&self, statistics: &[f64], candidates: Vec<usize>, context: &mut AdvantageContext<'_>) -> Vec<usize>;
 }
 
@@ -49,8 +49,8 @@ impl<R: Rule> AdvantageFn for Clipped<R> {
         let advantages = Vec::from_iter(tokens.iter().map(|&(row, at)| samples[row].advantages[at]));
         let has_spread = population_deviation(&statistics) >= LEAST_DEVIATION;
         let negative = Vec::from_iter((0..tokens.len()).filter(|&token| advantages[token] < 0.0));
-        let (num_negative, num_positive) =
-            (negative.len(), advantages.iter().filter(|&&advantage| advantage > 0.0).count());
+        let num_negative = negative.len();
+        let num_positive = advantages.iter().filter(|&&advantage| advantage > 0.0).count();
 
         let removed = self.1.choose(&statistics, if has_spread { negative } else { Vec::new() }, context);
         for &(row, at) in removed.iter().map(|&token| &tokens[token]) {
@@ -87,7 +87,8 @@ impl Rule for ClipB {
     }
 
     fn choose(&self, statistics: &[f64], mut candidates: Vec<usize>, context: &mut AdvantageContext<'_>) -> Vec<usize> {
-        let (mean, deviation) = (mean(statistics), population_deviation(statistics));
+        let mean = mean(statistics);
+        let deviation = population_deviation(statistics);
         context.metrics.add("ES", mean);
         context.metrics.add("varS", deviation.powi(2));
         candidates.retain(|&token| statistics[token] - mean < -self.mu * deviation);

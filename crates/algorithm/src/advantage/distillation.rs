@@ -68,7 +68,9 @@ impl AdvantageFn for Jsd {
 
     fn compute(&self, samples: &mut Vec<Sample>, context: &mut AdvantageContext<'_>) -> Result<()> {
         distil(samples, context, "jsd", self.kl_coef, |old, teacher| {
-            let (own, taught, share) = (old / self.temperature, teacher / self.temperature, self.lambda_coef);
+            let own = old / self.temperature;
+            let taught = teacher / self.temperature;
+            let share = self.lambda_coef;
             let highest = own.max(taught);
             let mixture = highest + (share * (taught - highest).exp() + (1.0 - share) * (own - highest).exp()).ln();
             match share {

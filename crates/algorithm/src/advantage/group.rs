@@ -103,7 +103,8 @@ impl AdvantageFn for Grpo {
 
     fn compute(&self, samples: &mut Vec<Sample>, context: &mut AdvantageContext<'_>) -> Result<()> {
         let batch_deviation = (self.std_cal_level == "batch").then(|| moments(&rewards_of(samples)).1);
-        let (num_samples, mut groups) = (samples.len(), take_groups(samples));
+        let num_samples = samples.len();
+        let mut groups = take_groups(samples);
         let num_groups = groups.len();
         groups.retain_mut(|group| {
             let rewards = self.penalised_rewards(group);
@@ -214,7 +215,8 @@ impl AdvantageFn for Rec {
     fn compute(&self, samples: &mut Vec<Sample>, context: &mut AdvantageContext<'_>) -> Result<()> {
         for (mut group, number) in take_groups(samples).into_iter().zip(0..) {
             let rewards = rewards_of(&group);
-            let (threshold, mut dropped) = (mean(&rewards), context.key.with(number).permutation(group.len()));
+            let threshold = mean(&rewards);
+            let mut dropped = context.key.with(number).permutation(group.len());
             dropped.retain(|&member| rewards[member] < threshold);
             let surplus = (2 * dropped.len()).saturating_sub(group.len());
             dropped.truncate(if self.drop.as_deref() == Some("balance") { surplus } else { 0 });
@@ -252,7 +254,8 @@ impl AdvantageFn for Remax {
                 .iter()
                 .zip(&sample.mask)
                 .map(|(reward, &is_trained)| reward * f64::from(is_trained));
-            let (returns, baseline) = (super::token::discounted_sums(rewards, 1.0), sample.greedy_reward);
+            let returns = super::token::discounted_sums(rewards, 1.0);
+            let baseline = sample.greedy_reward;
             sample.set_advantages(returns.iter().map(|to_come| to_come - baseline));
             sample.returns = returns;
         }

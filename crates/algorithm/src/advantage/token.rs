@@ -68,10 +68,13 @@ arguments! {
 
 impl Gae {
     fn estimate(&self, sample: &Sample, lam: f64) -> Vec<f64> {
-        let (mut estimates, mut next_value, mut carried) = (vec![0.0; sample.mask.len()], 0.0, 0.0);
+        let mut estimates = vec![0.0; sample.mask.len()];
+        let mut next_value = 0.0;
+        let mut carried = 0.0;
         for at in (0..estimates.len()).rev().filter(|&at| sample.mask[at]) {
             carried = sample.token_rewards[at] + self.gamma * (next_value + lam * carried) - sample.values[at];
-            (estimates[at], next_value) = (carried, sample.values[at]);
+            estimates[at] = carried;
+            next_value = sample.values[at];
         }
         estimates
     }

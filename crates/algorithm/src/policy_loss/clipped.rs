@@ -26,7 +26,8 @@ fn check_ranges(both: Option<f64>, low: Option<f64>, high: Option<f64>) -> Resul
 
 /// The worse of the two surrogates. It logs how often that is the clipped one.
 fn pessimistic(advantages: &Tensor, ratio: &Tensor, clamped: &Tensor, batch: &mut Aggregator<'_>) -> Tensor {
-    let (unclipped, clipped) = (-advantages * ratio, -advantages * clamped);
+    let unclipped = -advantages * ratio;
+    let clipped = -advantages * clamped;
     batch.log_token_share("pg_clipfrac", &clipped.gt_tensor(&unclipped));
     unclipped.maximum(&clipped)
 }
@@ -98,7 +99,8 @@ impl PolicyLossFn for Ppo {
         batch.log_mean("probs_ratio", &ratio);
         batch.log_mean("probs_ratio_clamped", &clamped);
 
-        let (mut losses, is_negative) = (pessimistic(advantages, &ratio, &clamped, batch), advantages.lt(0));
+        let mut losses = pessimistic(advantages, &ratio, &clamped, batch);
+        let is_negative = advantages.lt(0);
         if self.use_cispo {
             losses = -advantages * clamped.detach() * logprobs;
         } else if let Some(limit) = self.clip_ratio_c.map(|limit| advantages * -limit) {
@@ -133,10 +135,8 @@ impl PolicyLossFn for Gspo {
     }
 
     fn loss(&self, columns: &Columns, batch: &mut Aggregator<'_>) -> Tensor {
-        let (low, high) = (
-            self.clip_range_low.or(self.clip_range).unwrap_or(3e-4),
-            self.clip_range_high.or(self.clip_range).unwrap_or(4e-4),
-        );
+        let low = self.clip_range_low.or(self.clip_range).unwrap_or(3e-4);
+        let high = self.clip_range_high.or(self.clip_range).unwrap_or(4e-4);
         let log_ratio = columns.log_ratio().detach();
         let of_sequence = batch.row_means(&log_ratio);
         batch.log_mean("ppo_kl", &-log_ratio);
@@ -163,9 +163,10 @@ impl PolicyLossFn for Sapo {
     }
 
     fn loss(&self, columns: &Columns, batch: &mut Aggregator<'_>) -> Tensor {
-        let (log_ratio, is_positive) = (bounded(&columns.log_ratio()), columns.advantages.gt(0));
-        let (ratio, tau) =
-            (log_ratio.exp(), columns.advantages.full_like(self.tau_neg).masked_fill(&is_positive, self.tau_pos));
+        let log_ratio = bounded(&columns.log_ratio());
+        let is_positive = columns.advantages.gt(0);
+        let ratio = log_ratio.exp();
+        let tau = columns.advantages.full_like(self.tau_neg).masked_fill(&is_positive, self.tau_pos);
         let gate: Tensor = ((&ratio - 1) * &tau).sigmoid() * 4 / tau;
         batch.log_mean("ppo_kl", &-log_ratio);
         batch.log_mean("avg_soft_gate", &gate);

@@ -70,7 +70,9 @@ arguments! {
 
 impl Chord {
     fn mu(&self, step: u64) -> f64 {
-        let (step, warmup, decay) = (step as f64, f64::from(self.mu_warmup_steps), f64::from(self.mu_decay_steps));
+        let step = step as f64;
+        let warmup = f64::from(self.mu_warmup_steps);
+        let decay = f64::from(self.mu_decay_steps);
         if step < warmup {
             self.mu_peak * step / warmup
         } else if step >= warmup + decay {
@@ -98,7 +100,8 @@ impl PolicyLossFn for Mixed {
     }
 
     fn loss(&self, columns: &Columns, batch: &mut Aggregator<'_>) -> Tensor {
-        let (mu, mut total) = ((self.mu)(columns.step), Tensor::zeros([], (Kind::Double, columns.mask.device())));
+        let mu = (self.mu)(columns.step);
+        let mut total = Tensor::zeros([], (Kind::Double, columns.mask.device()));
         let sides: [(_, &dyn PolicyLossFn, _, _); 2] =
             [("usual/", &self.usual.0, self.usual.1, 1.0 - mu), ("expert/", &self.expert.0, self.expert.1, mu)];
         for ((prefix, loss, mode, share), is_expert) in sides.into_iter().zip([false, true]) {

@@ -67,7 +67,8 @@ impl PolicyLossFn for Dpo {
 
     fn loss(&self, columns: &Columns, batch: &mut Aggregator<'_>) -> Tensor {
         let rewards = (batch.row_sums(&(&columns.logprobs - &columns.reference_logprobs)) * self.beta).view([-1, 2]);
-        let (chosen, rejected) = (rewards.select(1, 0), rewards.select(1, 1));
+        let chosen = rewards.select(1, 0);
+        let rejected = rewards.select(1, 1);
         batch.log_row_mean("chosen_reward", &chosen);
         batch.log_row_mean("rejected_reward", &rejected);
         batch.log_row_mean("accuracy_mean", &chosen.gt_tensor(&rejected));

@@ -58,7 +58,8 @@ impl PolicyLossFn for Cispo {
     follows_advantages!();
 
     fn loss(&self, columns: &Columns, batch: &mut Aggregator<'_>) -> Tensor {
-        let (ratio, advantages) = (fixed_ratio(columns), &columns.advantages);
+        let ratio = fixed_ratio(columns);
+        let advantages = &columns.advantages;
         let has_risen = advantages.gt(0).logical_and(&ratio.gt(1.0 + self.mask_clip_range_high));
         let has_fallen = advantages.lt(0).logical_and(&ratio.lt(1.0 - self.mask_clip_range_low));
         let is_kept =
@@ -152,9 +153,11 @@ impl PolicyLossFn for Rec {
     }
 
     fn loss(&self, columns: &Columns, batch: &mut Aggregator<'_>) -> Tensor {
-        let (advantages, ratio) = (&columns.advantages, fixed_ratio(columns));
+        let advantages = &columns.advantages;
+        let ratio = fixed_ratio(columns);
         let of_sequence = batch.row_means(&columns.log_ratio().detach()).exp();
-        let (low, high) = (1.0 - self.epsilon_low, 1.0 + self.epsilon_high);
+        let low = 1.0 - self.epsilon_low;
+        let high = 1.0 + self.epsilon_high;
         let may_move = |ratio: &Tensor, up_to: f64, down_to: f64| {
             advantages.ge(0).logical_and(&ratio.le(up_to)).logical_or(&advantages.le(0).logical_and(&ratio.ge(down_to)))
         };

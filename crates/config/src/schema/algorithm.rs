@@ -9,7 +9,7 @@ use crate::Part;
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Algorithm {
-    /// The preset.
+    /// The name of the preset, such as `grpo`.
     pub name: String,
     /// Maps rewards onto another range.
     pub reward_scaling: Option<Part>,
@@ -86,7 +86,7 @@ impl Algorithm {
         ]
     }
 
-    /// The same choices, to be changed.
+    /// The choices that [`parts`](Self::parts) lists, for changing them.
     pub fn parts_mut(&mut self) -> [&mut Option<Part>; 10] {
         [
             &mut self.reward_scaling,

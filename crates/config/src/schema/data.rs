@@ -28,11 +28,11 @@ pub struct Data {
     pub expert: Vec<Source>,
     /// The column that holds the prompt. Left at its default, the usual other names are tried too.
     pub prompt_column: String,
-    /// The same for the right answer.
+    /// The column that holds the right answer.
     pub answer_column: String,
-    /// The same for a demonstration's response.
+    /// The column that holds a demonstration's response.
     pub completion_column: String,
-    /// The same for a row's system message. Empty means that no column holds one.
+    /// The column that holds a row's system message. Empty means that no column holds one.
     pub system_column: String,
     /// A system message for each prompt that has none.
     pub system_prompt: Option<String>,
@@ -92,7 +92,7 @@ impl Data {
         [("data.train", &self.train), ("data.eval", &self.eval), ("data.expert", &self.expert)]
     }
 
-    /// The same, to be changed.
+    /// Like [`lists`](Self::lists), for changing them.
     pub fn lists_mut(&mut self) -> [(&'static str, &mut Vec<Source>); 3] {
         [("data.train", &mut self.train), ("data.eval", &mut self.eval), ("data.expert", &mut self.expert)]
     }
@@ -124,7 +124,7 @@ pub struct Source {
     pub weight: Option<f64>,
     /// How many of its first rows are left out.
     pub skip: usize,
-    /// The most rows that are taken after those.
+    /// The most rows that are taken, after any that are skipped.
     pub take: Option<usize>,
     /// The split of a hub or saved data set. `None` is `train`, or for held-out rows `test` or else `validation`.
     pub split: Option<String>,

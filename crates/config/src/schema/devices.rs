@@ -19,7 +19,7 @@ pub struct Devices {
     pub generation_ranks: usize,
     /// How many training ranks split each layer's heads and columns, and the vocabulary.
     pub tensor_parallel: usize,
-    /// The same for the ranks that only generate. `None` is as many.
+    /// How many of the ranks that only generate split each tensor. `None` is `tensor_parallel`.
     pub generation_tensor_parallel: Option<usize>,
     /// How many such sets slice each micro-batch's tokens.
     pub context_parallel: usize,

@@ -39,7 +39,7 @@ pub struct Run {
     pub seed: u64,
     /// Training steps. With 0 the run only evaluates and exports. Given responses default to one epoch instead.
     pub steps: u64,
-    /// Passes over the training data, in place of `steps`. Set-up turns it into those.
+    /// Passes over the training data, in place of `steps`. Set-up turns them into steps.
     pub epochs: Option<f64>,
     /// How long one launch may run before it saves and stops.
     pub time_limit_minutes: Option<f64>,
@@ -51,9 +51,9 @@ pub struct Run {
     pub teacher: Option<Teacher>,
     /// A model that scores completions.
     pub reward_model: Option<RewardModel>,
-    /// The objective.
+    /// The algorithm, and its advantage and loss.
     pub algorithm: Algorithm,
-    /// The prompts.
+    /// The training and held-out data, and how rows become prompts.
     pub data: Data,
     /// The terms of the weighted sum that scores a completion.
     pub rewards: Vec<Reward>,
@@ -214,7 +214,7 @@ pub struct Train {
     pub epochs: usize,
     /// Whether each pass splits the groups in a new way.
     pub shuffle: bool,
-    /// The seed of that. `None` is the run's.
+    /// The seed of the shuffle. `None` is the run's.
     pub shuffle_seed: Option<u64>,
     /// The number of optimizer updates among which a step's groups are split.
     pub updates_per_step: usize,

@@ -81,7 +81,7 @@ pub struct Critic {
     pub epochs: Option<usize>,
     /// Whether each pass splits the groups in a new way.
     pub shuffle: Option<bool>,
-    /// The seed of that.
+    /// The seed of the shuffle.
     pub shuffle_seed: Option<u64>,
     /// Tokens in one forward and backward pass.
     pub micro_batch_tokens: Option<usize>,
@@ -197,7 +197,7 @@ pub struct Lora {
     pub use_rslora: Option<bool>,
     /// The projections that get adapters. `None` is all of them.
     pub target_modules: Option<Vec<String>>,
-    /// Those among them that do not.
+    /// The projections that get no adapter, even if `target_modules` includes them.
     pub exclude_modules: Vec<String>,
     /// A PEFT adapter's folder to start from.
     pub adapter: Option<PathBuf>,

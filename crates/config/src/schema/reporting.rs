@@ -19,7 +19,7 @@ pub struct Eval {
     pub samples: usize,
     /// The rewards that say whether a completion is right. Empty means a source's only reward, if that can know.
     pub accuracy_of: Vec<String>,
-    /// A completion is right if those rewards give at least this.
+    /// A completion is right if the rewards that decide accuracy give at least this.
     pub pass_threshold: f64,
     /// The longest completion. `None` takes the rollout's.
     pub max_new_tokens: Option<usize>,
@@ -55,7 +55,7 @@ pub struct Log {
     pub tensorboard: bool,
     /// Where in Weights & Biases the run goes, if it does.
     pub wandb: Option<Wandb>,
-    /// What those two call the run. `None` is the folder's name.
+    /// What TensorBoard and Weights & Biases call the run. `None` is the folder's name.
     pub name: Option<String>,
     /// Its tags there.
     pub labels: Vec<String>,
@@ -87,12 +87,12 @@ impl Default for Log {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum RolloutLog {
-    /// Every one.
+    /// Every group of each step.
     All,
     /// The first group of each step.
     #[default]
     Sample,
-    /// None of them.
+    /// No rollouts are logged.
     Off,
 }
 
@@ -101,7 +101,7 @@ pub enum RolloutLog {
 #[serde(default, deny_unknown_fields)]
 #[non_exhaustive]
 pub struct Wandb {
-    /// The project.
+    /// The Weights & Biases project.
     pub project: Option<String>,
     /// The process group or user.
     pub entity: Option<String>,

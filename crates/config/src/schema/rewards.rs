@@ -66,7 +66,7 @@ pub struct Environment {
     pub args: Args,
     /// The most turns that the policy takes.
     pub max_turns: usize,
-    /// The most tokens in one of them. `None` is what is left of `max_new_tokens`.
+    /// The most tokens in one turn. `None` is what is left of `max_new_tokens`.
     pub max_turn_tokens: Option<usize>,
     /// Whether each turn waits for the whole batch's last one, which makes the run repeat to the bit.
     pub lockstep: bool,

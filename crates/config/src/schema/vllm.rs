@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 pub struct Vllm {
     /// One for each replica.
     pub urls: Vec<String>,
-    /// Where weights are left for them. They must see it at the same path. `None` is the run folder.
+    /// Where weights are left for the servers, which must see it at the same path. `None` is the run folder.
     pub folder: Option<PathBuf>,
     /// The variable that holds a bearer token, which so stays out of `config.ron`.
     pub api_key_env: Option<String>,

@@ -53,7 +53,7 @@ pub(super) enum Secrecy {
 }
 
 impl Secrecy {
-    /// That of the setting `name`, inside a setting whose own is `self`.
+    /// The secrecy of the setting `name`, inside a setting whose secrecy is `self`.
     pub fn of_field(self, name: &str) -> Self {
         let letters = name.to_ascii_lowercase().replace(|c: char| !c.is_ascii_alphabetic(), "");
         if ends_with_any(&letters, LOCATION_ENDINGS) {

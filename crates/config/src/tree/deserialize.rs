@@ -287,7 +287,8 @@ impl<'de> de::MapAccess<'de> for Entries<'_> {
     }
 
     fn next_value_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<T::Value> {
-        let (index, entry) = (self.next, &self.entries[self.next]);
+        let index = self.next;
+        let entry = &self.entries[self.next];
         self.next += 1;
         seed.deserialize(&entry.node)
             .map_err(|error| Error(error.0.within(&entry.key_text().unwrap_or_else(|| format!("[{index}]")))))

@@ -45,7 +45,8 @@ impl Node {
 
     /// None unless both are groups with the same keys or the same length.
     fn pair_children<'a>(&'a self, new: &'a Self) -> Option<Vec<(String, &'a Self, &'a Self)>> {
-        let (Value::Group(old), Value::Group(new)) = (&self.value, &new.value) else { return None };
+        let Value::Group(old) = &self.value else { return None };
+        let Value::Group(new) = &new.value else { return None };
         if old.name != new.name || old.entries.len() != new.entries.len() {
             return None;
         }

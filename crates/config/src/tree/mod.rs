@@ -107,7 +107,8 @@ impl Node {
 
     /// The value at `path`, or else the nearest that would hold it. Never the root.
     pub fn nearest(&self, path: &[Segment]) -> Option<&Self> {
-        let (Value::Group(group), [segment, rest @ ..]) = (&self.value, path) else { return None };
+        let Value::Group(group) = &self.value else { return None };
+        let (segment, rest) = path.split_first()?;
         let child = &group.entries[group.position(segment)?].node;
         child.nearest(rest).or(Some(child))
     }

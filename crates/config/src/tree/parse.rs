@@ -83,7 +83,8 @@ impl<'a> Parser<'a> {
 
     fn skip_block_comment(&mut self) -> Result<()> {
         let bytes = self.rest().as_bytes();
-        let (mut length, mut depth) = (2, 1);
+        let mut length = 2;
+        let mut depth = 1;
         while depth > 0 {
             (length, depth) = match bytes.get(length..length + 2) {
                 Some(b"/*") => (length + 2, depth + 1),
@@ -171,7 +172,8 @@ impl<'a> Parser<'a> {
     }
 
     fn word_or_named_group(&mut self, depth: usize) -> Result<Value> {
-        let (start, rest) = (self.offset, self.rest());
+        let start = self.offset;
+        let rest = self.rest();
         let ends_word = |&(index, c): &(usize, char)| {
             c.is_whitespace() || ",:;=()[]{}\"".contains(c) || ["//", "/*"].iter().any(|s| rest[index..].starts_with(s))
         };
@@ -201,7 +203,8 @@ impl<'a> Parser<'a> {
     }
 
     fn group(&mut self, name: Option<String>, brackets: Brackets, depth: usize) -> Result<Value> {
-        let (start, (open, close)) = (self.offset, brackets.pair());
+        let start = self.offset;
+        let (open, close) = brackets.pair();
         self.take(1);
         let mut entries: Vec<Entry> = Vec::new();
         let mut keys = HashSet::new();

@@ -39,7 +39,8 @@ impl Node {
     }
 
     fn wrapped(&self, depth: usize, label_width: usize) -> String {
-        let (line, indent) = (self.to_line(), INDENT.repeat(depth));
+        let line = self.to_line();
+        let indent = INDENT.repeat(depth);
         match &self.value {
             Value::Group(group) if !group.entries.is_empty() && indent.len() + label_width + line.len() >= WIDTH => {
                 let entries = group.entries.iter().map(|entry| {

@@ -8,7 +8,8 @@ const MAX_RANKS: u64 = 4096;
 
 impl Run {
     pub(super) fn validate_devices(&self) -> anyhow::Result<()> {
-        let (devices, sync) = (&self.devices, &self.sync);
+        let devices = &self.devices;
+        let sync = &self.sync;
         count("devices.threads", devices.threads, MAX_THREADS)?;
         count("devices.ranks", devices.ranks, MAX_RANKS)?;
         number("devices.timeout_s", devices.timeout_s, "from 1 to 1e6", |seconds| (1.0..=1e6).contains(&seconds))?;

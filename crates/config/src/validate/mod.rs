@@ -69,7 +69,8 @@ impl Run {
     }
 
     fn validate_updates(&self, section: &str, updates: Option<usize>, epochs: Option<usize>) -> anyhow::Result<()> {
-        let (updates, prompts) = (updates.unwrap_or(1), self.groups_per_step());
+        let updates = updates.unwrap_or(1);
+        let prompts = self.groups_per_step();
         let source = if self.train.prompts_per_step.is_some() { "train" } else { "rollout" };
         require(
             (1..=prompts).contains(&updates),
@@ -93,7 +94,8 @@ impl Checkpoints {
 
 impl Rollout {
     fn validate(&self) -> anyhow::Result<()> {
-        let (prompts, completions) = (self.prompts_per_step, self.completions_per_prompt.unwrap_or(1));
+        let prompts = self.prompts_per_step;
+        let completions = self.completions_per_prompt.unwrap_or(1);
         count("rollout.prompts_per_step", Some(prompts), MAX_SEQUENCES)?;
         count("rollout.completions_per_prompt", Some(completions), MAX_SEQUENCES)?;
         require(

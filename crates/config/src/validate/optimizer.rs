@@ -92,7 +92,8 @@ impl Optimizer {
         if let Some(end) = schedule.end_weight_decay {
             number(&at("end_weight_decay"), end, "at least `weight_decay`", |end| end >= self.weight_decay)?;
         }
-        let (is_wsd, rises) = (schedule.decay == Wsd, schedule.weight_decay_rise != Constant);
+        let is_wsd = schedule.decay == Wsd;
+        let rises = schedule.weight_decay_rise != Constant;
         let wsd_lengths = [schedule.wsd_decay_steps.is_some(), schedule.wsd_stable_ratio.is_some()];
         let has_warmup = schedule.warmup_steps.is_some() || schedule.warmup_ratio.is_some();
         let rules = [

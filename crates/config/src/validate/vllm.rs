@@ -12,8 +12,8 @@ impl Run {
         let Some(vllm) = &self.vllm else { return Ok(()) };
         require(!vllm.urls.is_empty(), "vllm.urls", r#"needs a server, as in `urls: ["http://127.0.0.1:8000"]`"#)?;
         for (index, url) in vllm.urls.iter().enumerate() {
-            let (path, is_http) =
-                (format!("vllm.urls[{index}]"), ["http://", "https://"].iter().any(|start| url.starts_with(start)));
+            let path = format!("vllm.urls[{index}]");
+            let is_http = ["http://", "https://"].iter().any(|start| url.starts_with(start));
             require(is_http, &path, "must be a URL such as `http://127.0.0.1:8000`")?;
             require(!vllm.urls[..index].contains(url), &path, "is in the list twice; remove one")?;
         }

@@ -22,7 +22,8 @@ fn every_shipped_config_loads() {
 #[test]
 fn paths_are_relative_to_the_file() {
     let folder = tempfile::tempdir().unwrap();
-    let (file, base) = (folder.path().join("run.ron"), folder.path().display());
+    let file = folder.path().join("run.ron");
+    let base = folder.path().display();
     fs::create_dir(folder.path().join("local")).unwrap();
     for (model, expected) in [
         ("local", format!("{base}/local")),

@@ -76,7 +76,8 @@ fn paths_are_relative_to_the_working_directory() {
     });
     check(&["data.train[0].take=5"], |run| run.data.train[0].take = Some(5));
     check(&["data.train=b", "data.train[0].skip=2"], |run| {
-        (run.data.train[0].path, run.data.train[0].skip) = (format!("{here}/b"), 2);
+        run.data.train[0].path = format!("{here}/b");
+        run.data.train[0].skip = 2;
     });
     check(&["policy.model=src"], |run| run.policy.model = format!("{here}/src"));
 }

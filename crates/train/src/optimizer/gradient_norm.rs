@@ -41,7 +41,8 @@ struct FinishNorm {
 
 /// The stages that create `norm`, and advance `update_count` if the norm is finite.
 pub(super) fn stages(model: &Model, gradients: &PerShard, norm: Entity, update_count: Entity) -> Vec<Stage> {
-    let (slicing, splitting) = (&model.mesh.shards, &model.network.process_group);
+    let slicing = &model.mesh.shards;
+    let splitting = &model.network.process_group;
     let mut stages = vec![Stage::new(StartNorm(norm)).needs(Access::Create, [norm]).retry(Retry::BeforeWriting)];
     for (shard, gradient) in gradients.iter() {
         let layout = model.network.trained_layout(shard);

@@ -32,13 +32,16 @@ impl Plugin for PushPlugin {
 
 fn push_weights(
     mut commands: Commands,
-    (settings, evaluation): (Res<PushPlugin>, Option<Res<EvaluatePlugin>>),
+    settings: Res<PushPlugin>,
+    evaluation: Option<Res<EvaluatePlugin>>,
     step: Single<(Entity, &Step, Option<Ref<Trained>>)>,
-    (server, stop): (Option<Res<ServerPlugin>>, Res<Stop>),
+    server: Option<Res<ServerPlugin>>,
+    stop: Res<Stop>,
     policy: Single<(Ref<Model>, &WeightVersion, &Scorer), With<Policy>>,
     mut engine: Single<(Entity, &mut RemoteEngine)>,
 ) {
-    let ((entity, step, trained), (model, version, scorer)) = (step.into_inner(), policy.into_inner());
+    let (entity, step, trained) = step.into_inner();
+    let (model, version, scorer) = policy.into_inner();
     let is_due = step.number.is_multiple_of(settings.settings.every_steps)
         || step.is_last
         || evaluation.is_some_and(|evaluation| evaluation.is_due(step));

@@ -17,13 +17,13 @@ const PURPOSE: &str = "push weights";
 /// The generating ranks, as rank 0 sees them. It must send each shard's tensors together, as they expect.
 #[derive(Clone)]
 pub struct RanksEngine {
-    /// The policy's.
+    /// The policy's network.
     pub network: Arc<Network>,
-    /// Rank 0, then those ranks.
+    /// Rank 0, then the generating ranks.
     pub process_group: ProcessGroup,
-    /// How many of them split each tensor.
+    /// How many of the generating ranks split each tensor.
     pub tensor_parallel: usize,
-    /// Rank 0's.
+    /// Rank 0's device.
     pub device: Device,
 }
 
@@ -116,7 +116,8 @@ fn receive_shard(
     ReceiveShard { model, shard, staged, bucket_bytes }: &ReceiveShard,
     context: &mut StageContext<'_>,
 ) -> Result<()> {
-    let (kind, layout) = (trained_kind(&model.network), model.network.trained_layout(*shard));
+    let kind = trained_kind(&model.network);
+    let layout = model.network.trained_layout(*shard);
     // Both are allocated before the first broadcast, so that rank 0 need not know of a retry.
     let values = Tensor::empty(layout.whole_elements(), (kind, context.device()));
     let is_split = layout.elements != layout.whole_elements();

@@ -17,9 +17,9 @@ struct Sending {
     model: Model,
     merges: bool,
     version: u64,
-    /// With this, a failure has the step end and be saved.
+    /// If this is set, a failed push has the step end and be saved, instead of failing the stage.
     stop: Option<Stop>,
-    /// The first stage begins it, and the last takes it. An error waits here, since the other ranks go on gathering.
+    /// The first stage begins the push, and the last takes it. An error waits here, since the other ranks go on gathering.
     push: Mutex<Option<Result<Push>>>,
 }
 
@@ -39,7 +39,8 @@ pub(super) fn stages(
     model.with_whole(commands, |model| {
         let sending = Arc::new(Sending { model, merges, version, stop, push: Mutex::default() });
         let of_shard = |shard| {
-            let (model, bytes) = (&sending.model, sending.layout(shard).elements as u64 * size_of::<f32>() as u64);
+            let model = &sending.model;
+            let bytes = sending.layout(shard).elements as u64 * size_of::<f32>() as u64;
             let read = if merges { model.resources([shard]) } else { vec![model.trained().get(shard)] };
             let copies = if merges && model.adapters.is_some() { 3 * bytes } else { 0 };
             let stage = match model.mesh.rank {

@@ -18,9 +18,9 @@ use crate::pipeline::scoring::Scorer;
 /// Has a server generate, in place of the ranks.
 #[derive(Resource, Clone)]
 pub struct ServerPlugin {
-    /// The way to it. Only rank 0 of a real run has one.
+    /// The connection to the server. Only rank 0 of a real run has one.
     pub server: Option<Arc<dyn GenerationServer>>,
-    /// The tokens that it and the trainer both score, at least two.
+    /// The tokens that the server and the trainer both score, at least two.
     pub probe: Vec<u32>,
 }
 

@@ -21,7 +21,7 @@ use crate::pipeline::steps::advance_step;
 /// Has this rank agree with the others.
 #[derive(Clone)]
 pub struct RanksPlugin {
-    /// The ranks.
+    /// The connection to all the ranks.
     pub cluster: Arc<Cluster>,
 }
 

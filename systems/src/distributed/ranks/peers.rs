@@ -15,7 +15,7 @@ use tidepool_world::{Metrics, Stop};
 pub(crate) struct Peers {
     pub(super) cluster: Arc<Cluster>,
     stop: Stop,
-    /// Every rank sets it in the same exchange, and makes no more.
+    /// Every rank sets this in the same exchange, and then shares no more rounds.
     has_given_up: Arc<AtomicBool>,
 }
 
@@ -23,7 +23,7 @@ pub(crate) struct Peers {
 #[derive(Component, Default)]
 pub(crate) struct PartialJob;
 
-/// On a step: the metrics of such jobs, until the ranks have added them up.
+/// On a step: the metrics of its [`PartialJob`]s, until the ranks have added them up.
 #[derive(Component, Default)]
 pub(crate) struct PartialMetrics(pub Metrics);
 

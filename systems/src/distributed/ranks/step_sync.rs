@@ -49,8 +49,8 @@ pub(super) fn start_sync(
     };
     if last != Some(&sync_point) {
         let mut common = metrics.clone();
-        let (measured, partial) =
-            (common.take_measured(), partial.map(|partial| partial.0.clone()).unwrap_or_default());
+        let measured = common.take_measured();
+        let partial = partial.map(|partial| partial.0.clone()).unwrap_or_default();
         let common = if peers.cluster.everyone.index() == 0 { common } else { Metrics::default() };
         let stage = Stage::new(StepSync(peers.clone(), RankReport { common, measured, partial, clock: clock() }));
         commands.spawn((Job::new("ranks", *host, [stage]).about(entity), PartOf(entity)));

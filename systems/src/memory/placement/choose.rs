@@ -23,9 +23,9 @@ pub(super) struct ResourceFacts {
 /// The stages to place, and what decides how.
 pub(super) struct Queue<'a> {
     pub stages: Vec<&'a Stage>,
-    /// Those that follow them in a queue that is placed a window at a time. They only show what is used next.
+    /// The stages after `stages`, in a queue that is placed a window at a time. They only show what is used next.
     pub later_stages: Vec<&'a Stage>,
-    /// That of each stage's job.
+    /// The phase of each stage's job, for messages.
     pub phases: Vec<&'static str>,
     pub policy: &'a dyn EvictionPolicy,
     /// The most that one stage may have. It exceeds the budget only if that was lowered after an allocation failed.
@@ -256,7 +256,7 @@ impl<F: Fn(Entity) -> Option<ResourceFacts>> Chooser<'_, F> {
         self.push(Transfer { resource, bytes, movement, cause }, self.idle_from.get(&resource).copied().unwrap_or(0));
     }
 
-    /// False if it has no copy, which means that it is about to be created.
+    /// Loads `resource` from its copy. False if it has no copy, which means that it is about to be created.
     fn load(&mut self, resource: Entity, cause: Cause) -> bool {
         let Some(&(tier, bytes)) = self.ledger.copies.get(&resource) else { return false };
         self.push(Transfer { resource, bytes, movement: Movement::Load(tier), cause }, 0);

@@ -18,11 +18,11 @@ pub trait EvictionPolicy: Send + Sync + 'static {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Candidate {
-    /// Its entity.
+    /// The resource's entity.
     pub resource: Entity,
-    /// What it is.
+    /// The class of the resource.
     pub kind: ResourceKind,
-    /// Its size.
+    /// The size of the resource.
     pub bytes: u64,
     /// In how many stages the queue uses it again, if it does.
     pub next_use: Option<usize>,

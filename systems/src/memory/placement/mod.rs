@@ -136,7 +136,9 @@ fn runnable_stages<'a>(
     ledger: &Ledger,
     is_resource: impl Fn(Entity) -> bool,
 ) -> (Vec<usize>, Vec<&'a Stage>) {
-    let (mut owners, mut stages, mut exists) = (Vec::new(), Vec::new(), HashMap::new());
+    let mut owners = Vec::new();
+    let mut stages = Vec::new();
+    let mut exists = HashMap::new();
     for (owner, (job, progress)) in queue.iter_mut().enumerate() {
         for stage in &job.stages[progress.placements.len()..] {
             if stages.len() == most_stages {

@@ -17,7 +17,7 @@ pub(super) struct Move {
 
 #[derive(Debug)]
 pub(super) struct Choices {
-    /// In the order in which they must happen.
+    /// The moves, in the order in which they must happen.
     pub moves: Vec<Move>,
     /// For each stage, the bytes on the device, scratch included, if none of `moves` happened.
     /// What a stage is allowed beyond the budget is not counted.
@@ -27,9 +27,9 @@ pub(super) struct Choices {
 /// A device's transfers, as the stages placed so far leave them.
 #[derive(Debug, Clone, Default)]
 pub(super) struct TransferQueue {
-    /// How many some stage has waited for.
+    /// How many transfers some stage has waited for.
     awaited: u64,
-    /// The rest, any number of which may have ended.
+    /// The transfers that no stage has waited for, any number of which may have ended.
     unfinished: VecDeque<Transfer>,
 }
 

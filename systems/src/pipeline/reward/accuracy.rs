@@ -33,7 +33,7 @@ impl<'a> Accuracy<'a> {
         (!deciding.is_empty() && !outcomes.is_empty()).then(|| right as f64 / outcomes.len() as f64)
     }
 
-    /// It is right if none of the `deciding` parts failed, some scored it, and all that did pass it.
+    /// A completion is right if none of the `deciding` parts failed, some scored it, and all that did pass it.
     fn is_right(&self, score: &Score, deciding: &[usize]) -> bool {
         let has_failed = score.failures.iter().any(|(index, _)| deciding.contains(index));
         let values = Vec::from_iter(deciding.iter().filter_map(|&index| part(score, index)));

@@ -13,7 +13,8 @@ pub(super) struct Failures(Vec<FaultCounts>);
 impl Failures {
     /// Rates are over the whole round, also where other ranks have some of its `groups`.
     pub fn new(plugin: &RewardPlugin, Prompts(prompts): &Prompts, groups: &[Vec<Completion>]) -> Self {
-        let (rewards, group_size) = (&plugin.rewards, groups.iter().map(Vec::len).max().unwrap_or(0));
+        let rewards = &plugin.rewards;
+        let group_size = groups.iter().map(Vec::len).max().unwrap_or(0);
         let of_reward = |(index, name)| {
             let rows = prompts.iter().filter(|prompt| rewards.applies(index, &prompt.example)).count();
             FaultCounts::new(

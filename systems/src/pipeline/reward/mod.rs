@@ -63,7 +63,8 @@ impl Plugin for RewardPlugin {
 
 fn listen_for_groups(
     mut commands: Commands,
-    (settings, pool): (Res<RewardPlugin>, Res<RewardPool>),
+    settings: Res<RewardPlugin>,
+    pool: Res<RewardPool>,
     rounds: Query<(Entity, &Experience, &Prompts), Added<Prompts>>,
 ) {
     for (round, experience, prompts) in rounds.iter().filter(|round| !round.2.have_responses()) {
@@ -82,8 +83,10 @@ fn request_rewards(
         (Entity, &Experience, &InProgress, (&Completions, Option<&Episodes>, Option<&Scored>), &PartOf),
         Or<(Added<Completions>, Added<Scored>)>,
     >,
-    (host, policy): (Single<Entity, With<Host>>, Single<&Model, With<Policy>>),
-    (settings, peers): (Res<RewardPlugin>, Option<Res<Peers>>),
+    host: Single<Entity, With<Host>>,
+    policy: Single<&Model, With<Policy>>,
+    settings: Res<RewardPlugin>,
+    peers: Option<Res<Peers>>,
 ) {
     // Ranks must come to their exchanges in one order.
     let rounds = rounds.iter().sort_by_key::<&Experience, _>(|experience| experience.usage == Usage::Baseline);
@@ -143,7 +146,8 @@ impl RewardPlugin {
     }
 
     fn conclude(&self, round: &Round, scores: RoundScores, context: &mut StageContext<'_>) -> Result<()> {
-        let (prompts, episodes) = (&round.scoring.prompts, round.episodes.as_ref());
+        let prompts = &round.scoring.prompts;
+        let episodes = round.episodes.as_ref();
         let mut failures = Failures::new(self, prompts, &round.completions.0);
         let counted = scores.and_then(|groups| {
             for (group, (prompt, scores)) in prompts.0.iter().zip(&groups).enumerate() {

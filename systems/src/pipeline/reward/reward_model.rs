@@ -13,13 +13,13 @@ use crate::pipeline::score::RewardModelSamples;
 /// How a reward model reads a completion.
 #[derive(Clone)]
 pub struct RewardModelInput {
-    /// Its own tokenizer.
+    /// The reward model's own tokenizer.
     pub tokenizer: Arc<Tokenizer>,
-    /// It is read at the last token that is not this one, as in transformers.
+    /// The score is read at the last token that is not this one, as in transformers.
     pub pad_token_id: Option<u32>,
     /// A longer input loses its start.
     pub max_tokens: usize,
-    /// The factor on its score.
+    /// The factor on the reward model's score.
     pub weight: f64,
 }
 

@@ -18,7 +18,7 @@ use crate::pipeline::experience::{Completions, Prompts, ScoredCompletion};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
-/// Threads that end when the last handle is gone.
+/// The threads that run reward functions. They end when the last clone of this is dropped.
 #[derive(Resource, Clone)]
 pub(super) struct RewardPool(Sender<Box<dyn FnOnce() + Send>>);
 
@@ -61,7 +61,9 @@ impl RoundScoring {
         let (sender, receiver) = crossbeam_channel::bounded(1);
         *submission = Some((completions.into(), receiver));
         // Groups that are still queued when their round is abandoned are skipped.
-        let (scoring, completions, episodes) = (Arc::downgrade(self), completions.to_vec(), episodes.to_vec());
+        let scoring = Arc::downgrade(self);
+        let completions = completions.to_vec();
+        let episodes = episodes.to_vec();
         let _ = self.pool.0.send(Box::new(move || {
             let Some((plugin, prompts, trained_steps)) =
                 scoring.upgrade().map(|one| (one.plugin.clone(), one.prompts.clone(), one.trained_steps))
@@ -86,12 +88,12 @@ impl RoundScoring {
         let episodes_of = |group: usize| episodes.map_or(&[][..], |episodes| &episodes.0[group]);
         let own = || groups.iter().enumerate().filter(|(_, completions)| !completions.is_empty());
         own().for_each(|(group, completions)| self.submit(group, completions, episodes_of(group)));
-        let (mut failures, mut scored) =
-            (Failures::new(&self.plugin, &self.prompts, groups), vec![Vec::new(); groups.len()]);
+        let mut failures = Failures::new(&self.plugin, &self.prompts, groups);
+        let mut scored = vec![Vec::new(); groups.len()];
         let submissions = self.submissions().clone();
         for (group, _) in own() {
-            let (example, (_, submission)) =
-                (&self.prompts.0[group].example, submissions[group].as_ref().expect("it was submitted"));
+            let example = &self.prompts.0[group].example;
+            let (_, submission) = submissions[group].as_ref().expect("it was submitted");
             let outcome = loop {
                 match submission.recv_timeout(POLL_INTERVAL) {
                     Err(RecvTimeoutError::Timeout) => context.keep_going()?,
@@ -119,7 +121,8 @@ fn score(
     completions: &[Completion],
     episodes: &[Episode],
 ) -> Result<Vec<ScoredCompletion>> {
-    let (mut members, mut sampled) = (Vec::new(), Vec::new());
+    let mut members = Vec::new();
+    let mut sampled = Vec::new();
     for (member, Completion { ids, .. }) in completions.iter().enumerate() {
         let episode = episodes.get(member);
         let last_turn =

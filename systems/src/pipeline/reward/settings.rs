@@ -17,7 +17,7 @@ pub const ENVIRONMENT: &str = "environment";
 pub struct RewardPlugin {
     /// The reward functions.
     pub rewards: Arc<Rewards>,
-    /// Turns ids into the text that they see.
+    /// Turns ids into the text that the reward functions see.
     pub tokenizer: Arc<Tokenizer>,
     /// The reward model, which scores a round too.
     pub reward_model: Option<RewardModelInput>,

@@ -26,13 +26,16 @@ pub(super) fn complete(peers: &Peers, round: &Round, scores: RoundScores) -> Res
     let own = round.is_scored_here.then(|| Part { completions: round.completions.0.clone(), episodes, scores });
     let Some(parts) = peers.share_round(own, !round.experience.is_ahead)? else { return Ok(None) };
     let count = round.completions.0.len();
-    let (mut completions, mut episodes, mut scores) = (vec![Vec::new(); count], None, Ok(vec![Vec::new(); count]));
+    let mut completions = vec![Vec::new(); count];
+    let mut episodes = None;
+    let mut scores = Ok(vec![Vec::new(); count]);
     for part in parts.into_iter().flatten() {
         fill(&mut completions, part.completions);
         part.episodes.into_iter().for_each(|part| fill(episodes.get_or_insert_with(|| vec![Vec::new(); count]), part));
         scores = scores.and_then(|mut all: Vec<_>| part.scores.map(|part| fill(&mut all, part)).map(|()| all));
     }
-    let (completions, episodes) = (Completions(completions), episodes.map(|all| Episodes(all.into())));
+    let completions = Completions(completions);
+    let episodes = episodes.map(|all| Episodes(all.into()));
     Ok(Some((Round { completions, episodes, ..round.clone() }, scores)))
 }
 

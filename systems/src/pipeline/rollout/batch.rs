@@ -22,7 +22,7 @@ pub(super) struct GenerationBatch {
     /// The groups that this rank generates.
     pub own: Vec<usize>,
     pub episode_runner: Option<EpisodeRunner>,
-    /// What cuts it short, if a request to stop abandons it without interrupting its stage.
+    /// Set if a request to stop ends generation early, instead of interrupting its stage.
     pub stop: Option<Stop>,
 }
 

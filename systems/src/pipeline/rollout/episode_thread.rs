@@ -19,9 +19,9 @@ use crate::pipeline::experience::Prompts;
 pub struct EpisodeRunner {
     /// What answers the policy.
     pub environment: Arc<dyn Environment>,
-    /// The limits.
+    /// The limits on turns and their tokens.
     pub settings: config::Environment,
-    /// The policy's.
+    /// The policy's tokenizer.
     pub tokenizer: Arc<Tokenizer>,
 }
 
@@ -73,14 +73,14 @@ impl EpisodeThread {
         let last = episode.turns.last_mut().context("it had no turn")?;
         last.reward = last.reward.into_iter().chain(closing.reward).reduce(|a, b| a + b);
         ensure!(episode.reward().is_none_or(f64::is_finite), "it gave a reward that is not finite");
-        (episode.record.text, episode.record.attributes) =
-            (self.episode_runner.tokenizer.decode(&whole.ids)?, closing.attributes);
+        episode.record.text = self.episode_runner.tokenizer.decode(&whole.ids)?;
+        episode.record.attributes = closing.attributes;
         Ok(())
     }
 
     fn take_turns(&self, session: &mut dyn Session, whole: &mut Completion, episode: &mut Episode) -> Result<()> {
-        let (EpisodeRunner { settings, tokenizer, .. }, EncodedPrompt { example, ids, .. }) =
-            (&self.episode_runner, self.prompt());
+        let EpisodeRunner { settings, tokenizer, .. } = &self.episode_runner;
+        let EncodedPrompt { example, ids, .. } = self.prompt();
         let tokenizer = tokenizer.for_row(example);
         let replacement = session.prompt().map(|messages| example.prompt_from(messages)).transpose();
         let replacement = replacement.map_err(|problem| anyhow!("what `reset` returned is no prompt: {problem}"))?;
@@ -114,7 +114,8 @@ impl EpisodeThread {
             let tokens = whole.ids.len()..whole.ids.len() + turn.ids.len();
             whole.ids.extend(&turn.ids);
             whole.logprobs.extend(turn.logprobs);
-            (whole.total_entropy, whole.finish_reason) = (whole.total_entropy + turn.total_entropy, turn.finish_reason);
+            whole.total_entropy = whole.total_entropy + turn.total_entropy;
+            whole.finish_reason = turn.finish_reason;
             episode.turns.push(Turn { tokens, reward: None, state: state_hash(&episode.prompt, &state) });
             episode.record.messages.push(action.to_message());
 

@@ -24,10 +24,12 @@ impl EpisodeRunner {
     ) -> Result<Generated> {
         let (to_engine, messages) = crossbeam_channel::unbounded();
         let numbers = batch.own.iter().flat_map(|group| group * batch.group_size..(group + 1) * batch.group_size);
-        let (mut unstarted, mut groups) = (numbers.peekable(), Groups::new(batch));
+        let mut unstarted = numbers.peekable();
+        let mut groups = Groups::new(batch);
         // By number, how to reach each episode in progress.
         let mut playing = BTreeMap::<usize, Sender<Completion>>::new();
-        let (mut held, most_at_once) = (Vec::new(), self.environment.concurrency().max(1));
+        let mut held = Vec::new();
+        let most_at_once = self.environment.concurrency().max(1);
         while (!playing.is_empty() || unstarted.peek().is_some()) && !batch.is_cut_short() {
             context.keep_going()?;
             // In lockstep, only the order of these decides what shares a pass, and not how long each took.
@@ -43,7 +45,8 @@ impl EpisodeRunner {
             if !self.settings.lockstep || (engine.is_idle() && held.len() == playing.len()) {
                 held.sort_by_key(|&(number, _)| number);
                 for (number, next) in held.drain(..) {
-                    let (group, member) = (number / batch.group_size, number % batch.group_size);
+                    let group = number / batch.group_size;
+                    let member = number % batch.group_size;
                     match next {
                         EpisodeMessage::Turn { index, prompt, max_new_tokens } => {
                             let keys = vec![batch.keys[group].0.with(member as u64).with(index as u64)];
@@ -80,7 +83,8 @@ impl EpisodeRunner {
         number: usize,
         to_engine: Sender<(usize, EpisodeMessage)>,
     ) -> Result<Sender<Completion>> {
-        let ((sender, turns), group) = (crossbeam_channel::bounded(1), number / batch.group_size);
+        let (sender, turns) = crossbeam_channel::bounded(1);
+        let group = number / batch.group_size;
         let thread = EpisodeThread {
             episode_runner: self.clone(),
             prompts: batch.prompts.clone(),

@@ -35,13 +35,13 @@ pub struct RolloutPlugin {
     pub seed: u64,
     /// The size of a training group.
     pub completions_per_prompt: usize,
-    /// The size of a held-out one.
+    /// The size of a held-out group.
     pub held_out_completions: usize,
     /// How training batches are sampled.
     pub training: Sampling,
     /// How evaluations are sampled.
     pub evaluation: Sampling,
-    /// The shapes to work in.
+    /// The engine's limits on sequences, cache and tokens in a pass.
     pub limits: EngineLimits,
     /// Where episodes are played, if completions are episodes.
     pub episode_runner: Option<EpisodeRunner>,
@@ -72,11 +72,15 @@ fn generate(
     settings: Res<RolloutPlugin>,
     batches: Query<(Entity, &Experience, &Prompts, Option<&GroupListener>, &SimulationScale, &PartOf), Added<Prompts>>,
     policy: Single<(&Model, &WeightVersion), With<Policy>>,
-    (engine, peers): (Option<Single<&WeightVersion, With<RemoteEngine>>>, Option<Res<Peers>>),
-    (server, host, stop): (Option<Res<ServerPlugin>>, Single<Entity, With<Host>>, Res<Stop>),
+    engine: Option<Single<&WeightVersion, With<RemoteEngine>>>,
+    peers: Option<Res<Peers>>,
+    server: Option<Res<ServerPlugin>>,
+    host: Single<Entity, With<Host>>,
+    stop: Res<Stop>,
     halvings: Option<Res<CacheHalvings>>,
 ) {
-    let (model, version) = (policy.0, engine.map_or(*policy.1, |version| **version));
+    let model = policy.0;
+    let version = engine.map_or(*policy.1, |version| **version);
     for (entity, experience, prompts, listener, scale, &step) in
         batches.iter().filter(|batch| !batch.2.have_responses())
     {
@@ -177,7 +181,10 @@ fn measure_completions(
     mut steps: Query<&mut Metrics>,
 ) {
     for (experience, Completions(groups), episodes, &PartOf(step)) in &batches {
-        let (Usage::Training, Ok(mut metrics)) = (experience.usage, steps.get_mut(step)) else { continue };
+        if experience.usage != Usage::Training {
+            continue;
+        }
+        let Ok(mut metrics) = steps.get_mut(step) else { continue };
         let key = |metric| experience.metric_key(metric);
         let mut episodes = episodes.iter().flat_map(|episodes| episodes.0.iter().flatten());
         for completion in groups.iter().flatten() {

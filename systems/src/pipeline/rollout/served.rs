@@ -14,7 +14,7 @@ use crate::distributed::ranks::peers::Abandoned;
 
 const MOST_ATTEMPTS: usize = 4;
 
-/// It runs on the host's thread, so the device is free to train meanwhile.
+/// The stage that has a server generate a round. It runs on the host's thread, so the device is free to train meanwhile.
 pub(super) struct AskServer {
     pub batch: GenerationBatch,
     pub server: Option<Arc<dyn GenerationServer>>,
@@ -35,7 +35,7 @@ pub(super) fn ask_server(stage: &AskServer, context: &mut StageContext<'_>) -> R
     Ok(())
 }
 
-/// None if it was cut short.
+/// Generates `batch` on `server`. None if a request to stop cut it short.
 fn generate(
     batch: &GenerationBatch,
     server: &dyn GenerationServer,
@@ -61,7 +61,7 @@ fn generate(
     )
 }
 
-/// Either way, it has them afterwards.
+/// Whether `server` still held the pushed weights. If it did not, they are loaded again.
 fn has_kept_weights(server: &dyn GenerationServer, context: &mut StageContext<'_>) -> Result<bool> {
     let found = server.reconcile()?;
     context.metrics().add("sync/reloads", found.reloads as f64);

@@ -36,7 +36,7 @@ pub struct Finding {
 }
 
 impl Health {
-    /// In the order in which they were noticed.
+    /// The findings, in the order in which they were noticed.
     pub fn findings(&self) -> &[Finding] {
         &self.findings
     }
@@ -67,7 +67,7 @@ impl Plugin for HealthPlugin {
     }
 }
 
-/// The metrics have only means, and these need each reward.
+/// Notes the spread of rewards, which the metrics do not show because they have only means.
 fn note_rewards(rounds: Query<(&Experience, &Rewarded), Added<Rewarded>>, mut health: ResMut<Health>) {
     for (experience, Rewarded(groups)) in &rounds {
         let totals =

@@ -20,7 +20,7 @@ const STEPS_OF_PATIENCE: usize = 25;
 /// Entropy has collapsed if it is below this many nats, and below this share of what it began with.
 const LEAST_ENTROPY: f64 = 0.05;
 const LEAST_SHARE_OF_ENTROPY: f64 = 0.1;
-/// In nats for each token.
+/// The KL above which the policy has run away, in nats for each token.
 const MOST_KL: f64 = 2.0;
 const MOST_GROWTH_IN_LENGTH: f64 = 2.0;
 /// Longer completions are welcome if they earn more, until this share of them is cut off.

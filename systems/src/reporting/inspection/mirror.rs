@@ -19,11 +19,11 @@ const SAMPLE_SECONDS: f64 = 0.02;
 pub(super) enum Note {
     Step(u64),
     Device(Entity, String, Budget, Option<ReservedLimit>),
-    /// With its device, if it is on one.
+    /// A resource has a new place. The second field is its device, if it is on one.
     Placed(Entity, Option<Entity>, Resource),
     CopyLost(Entity),
     Gone(Entity),
-    /// With its name, if it is a model.
+    /// An entity has a new weight version. The second field is its name, if it is a model.
     Version(Entity, Option<String>, u64),
     Stage(StageEnded),
     Transfer(TransferEnded),
@@ -35,7 +35,7 @@ pub(super) enum Note {
 
 #[derive(Default)]
 pub(super) struct Activity {
-    /// Each with its device, and its scratch if it is running.
+    /// The queued jobs, each with its device, and with its scratch bytes if it is running.
     pub jobs: Vec<(Entity, u64, Job)>,
     pub waiting_for: Option<String>,
 }
@@ -53,9 +53,9 @@ struct DeviceState {
 
 #[derive(Default)]
 pub(super) struct Mirror {
-    /// Those that have not been taken for writing.
+    /// The events that have not been taken for writing.
     pub events: Vec<Event>,
-    /// What the snapshot has beside what is kept below.
+    /// The fields of the snapshot that are not worked out from the other fields here.
     pub base: Snapshot,
     devices: IndexMap<Entity, DeviceState>,
     resources: HashMap<Entity, Resource>,
@@ -94,7 +94,9 @@ impl Mirror {
             Note::Device(entity, name, budget, limit) => {
                 let index = self.devices.get_index_of(&entity).unwrap_or(self.devices.len());
                 let device = self.devices.entry(entity).or_default();
-                (device.name, device.budget, device.held.device) = (name, budget, index);
+                device.name = name;
+                device.budget = budget;
+                device.held.device = index;
                 device.reserved_limit_bytes = limit.map(|limit| limit.0);
             }
             Note::Placed(entity, device, mut resource) => {
@@ -271,7 +273,8 @@ impl Mirror {
     /// Logs what each device holds, if that has changed.
     fn sample(&mut self, is_urgent: bool) {
         for index in 0..self.devices.len() {
-            let (DeviceState { held, sampled, .. }, now) = (&mut self.devices[index], self.now);
+            let DeviceState { held, sampled, .. } = &mut self.devices[index];
+            let now = self.now;
             if sampled
                 .as_ref()
                 .is_none_or(|(time, earlier)| (is_urgent || now - time >= SAMPLE_SECONDS) && earlier != held)

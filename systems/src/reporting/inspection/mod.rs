@@ -73,7 +73,8 @@ fn note_residency(
         Residency::Offloaded(tier) => (location(tier), None),
         _ => return notes.0.push(Note::Gone(placed.entity)),
     };
-    let (name, kind) = (name.to_string(), footprint.kind.0);
+    let name = name.to_string();
+    let kind = footprint.kind.0;
     let resource = view::Resource {
         kind: kind.into(),
         model: owner.and_then(|owner| names.get(owner.0).ok()).map(Into::into),
@@ -117,8 +118,8 @@ fn note_activity(
             .waiting_for
             .filter(|_| progress.finished == progress.placements.len())
             .and_then(|resource| names.get(resource).ok());
-        let (stage, waiting_for) =
-            (job.stages.get(progress.finished), ahead.map(|(other, _)| other.phase.into()).or(lacking.map(Into::into)));
+        let stage = job.stages.get(progress.finished);
+        let waiting_for = ahead.map(|(other, _)| other.phase.into()).or(lacking.map(Into::into));
         let scratch_bytes = stage.filter(|_| waiting_for.is_none()).map_or(0, |stage| stage.cost.scratch_bytes);
         let stage = stage.map_or("", |stage| stage.payload.name()).into();
         (

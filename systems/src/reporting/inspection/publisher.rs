@@ -33,9 +33,12 @@ impl Publisher {
         } else {
             Mirror::new(Status::Running, settings.last_step, clock())
         };
-        (mirror.base.message, mirror.base.ranks) = (settings.message.clone(), settings.rank.1);
-        let ((notes, inbox), (open, closed)) = (crossbeam_channel::unbounded(), crossbeam_channel::bounded(0));
-        let ((to_writer, outbox), (writing, written)) = (crossbeam_channel::bounded(1), crossbeam_channel::bounded(0));
+        mirror.base.message = settings.message.clone();
+        mirror.base.ranks = settings.rank.1;
+        let (notes, inbox) = crossbeam_channel::unbounded();
+        let (open, closed) = crossbeam_channel::bounded(0);
+        let (to_writer, outbox) = crossbeam_channel::bounded(1);
+        let (writing, written) = crossbeam_channel::bounded(0);
         let write = move || {
             write_all(&settings, &outbox);
             drop::<Sender<()>>(writing);
@@ -48,7 +51,7 @@ impl Publisher {
         Ok(Self { notes, open: Some(open), written })
     }
 
-    /// This wakes no thread. The mirror looks for notes now and then.
+    /// Queues `notes` without waking a thread. The mirror looks for notes now and then.
     pub fn send(&self, notes: Vec<Note>) {
         let _ = self.notes.send(notes);
     }
@@ -67,7 +70,8 @@ fn keep(
     closed: &Receiver<()>,
     to_writer: &Sender<(Vec<Event>, Snapshot)>,
 ) {
-    let (mut is_stale, mut published) = (false, Instant::now());
+    let mut is_stale = false;
+    let mut published = Instant::now();
     loop {
         let is_over = closed.recv_timeout(INTERVAL) == Err(RecvTimeoutError::Disconnected);
         is_stale |= !inbox.is_empty() || published.elapsed() > HEARTBEAT;
@@ -75,7 +79,8 @@ fn keep(
         mirror.events.truncate(MOST_UNWRITTEN_EVENTS);
         if is_over || (is_stale && !to_writer.is_full()) {
             let _ = to_writer.send((std::mem::take(&mut mirror.events), mirror.snapshot()));
-            (is_stale, published) = (false, Instant::now());
+            is_stale = false;
+            published = Instant::now();
         }
         if is_over {
             return;
@@ -84,7 +89,8 @@ fn keep(
 }
 
 fn write_all(settings: &InspectionPlugin, outbox: &Receiver<(Vec<Event>, Snapshot)>) {
-    let (writer, mut has_warned) = (Writer::new(&settings.folder, settings.rank.0, settings.event_log_bytes), false);
+    let writer = Writer::new(&settings.folder, settings.rank.0, settings.event_log_bytes);
+    let mut has_warned = false;
     for (events, snapshot) in outbox {
         if let Err(error) = writer.write(&events, snapshot)
             && !std::mem::replace(&mut has_warned, true)

@@ -15,6 +15,6 @@ pub struct InspectionPlugin {
     pub event_log_bytes: u64,
     /// The step that the run is to end with.
     pub last_step: u64,
-    /// What readers should know of it.
+    /// A note on the run, which `tidepool inspect` shows.
     pub message: Option<String>,
 }

@@ -22,7 +22,7 @@ const MOST_QUOTED_CHARACTERS: usize = 160;
 /// Prints a line for each step under a progress bar, and the first and last evaluations at the end.
 #[derive(Resource, Debug, Clone)]
 pub struct ConsolePlugin {
-    /// The bar. Whatever else writes to standard error should do so inside its `suspend`.
+    /// The progress bar. Whatever else writes to standard error should do so inside its `suspend`.
     pub bar: ProgressBar,
     /// The number of the last step.
     pub last_step: u64,
@@ -55,7 +55,7 @@ impl ConsolePlugin {
     fn say(&self, text: &str) {
         // A closed pipe must not stop a run.
         let write = || drop(writeln!(std::io::stderr(), "{text}"));
-        // A full one must not either, and `suspend` holds a lock that the tick takes.
+        // A full pipe must not stop a run either, and `suspend` holds a lock that the tick takes.
         if self.bar.is_hidden() { write() } else { self.bar.suspend(write) }
     }
 }

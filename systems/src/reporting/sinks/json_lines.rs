@@ -16,7 +16,7 @@ use super::sink::StepRecord;
 /// Appends one flat object for each step. A value that is not finite is written as null.
 #[derive(Debug, Clone)]
 pub struct MetricsLogPlugin {
-    /// The file.
+    /// The path of the log.
     pub path: PathBuf,
 }
 

@@ -35,17 +35,17 @@ pub trait MetricSink: Send + 'static {
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct StepRecord {
-    /// Its number.
+    /// The step's number.
     pub step: u64,
     /// Whether the process started with it.
     pub is_first: bool,
     /// Whether the run ends with it.
     pub is_last: bool,
-    /// Its metrics.
+    /// The step's final metrics.
     pub metrics: Metrics,
     /// The first completion of each of its first training groups.
     pub samples: Vec<ShownCompletion>,
-    /// The first of its evaluation.
+    /// The first completion of the step's evaluation.
     pub held_out_sample: Option<ShownCompletion>,
 }
 
@@ -57,7 +57,7 @@ pub struct ShownCompletion {
     pub prompt: String,
     /// The text that was scored.
     pub completion: String,
-    /// Its reward.
+    /// The completion's total reward.
     pub reward: Option<f64>,
 }
 
@@ -80,8 +80,9 @@ struct SinkQueues(Vec<SinkQueue>);
 
 impl AddSink for App {
     fn add_sink(&mut self, name: &str, sink: impl MetricSink) -> &mut Self {
-        let ((records, queue), (guard, alive), label) =
-            (crossbeam_channel::bounded(BACKLOG), crossbeam_channel::bounded(0), name.to_owned());
+        let (records, queue) = crossbeam_channel::bounded(BACKLOG);
+        let (guard, alive) = crossbeam_channel::bounded(0);
+        let label = name.to_owned();
         let serve = move || {
             feed(&label, sink, &queue);
             drop::<Sender<()>>(guard);
@@ -134,7 +135,7 @@ impl Drop for SinkQueues {
 /// Hands each finished step to the sinks.
 #[derive(Resource, Debug, Clone)]
 pub struct SinksPlugin {
-    /// How many training completions go with it.
+    /// How many training completions go with each step.
     pub samples: usize,
 }
 

@@ -17,7 +17,7 @@ const FOLDER: &str = "tensorboard";
 const SUFFIX: &str = ".tidepool";
 const DT_STRING: i32 = 7;
 
-/// The sink. Each launch replaces the folder's file with one that holds every earlier step once.
+/// The TensorBoard sink. Each launch replaces the folder's file with one that holds every earlier step once.
 pub struct TensorBoard {
     card: RunCard,
     /// `metrics.jsonl`, for the steps that the file lacks.

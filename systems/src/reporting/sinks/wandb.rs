@@ -22,7 +22,7 @@ const ID_FILE: &str = "wandb_id";
 const PROGRESS_FILE: &str = "wandb_progress.json";
 /// Where the package keeps a folder for each launch.
 const LAUNCHES: &str = "wandb";
-/// Where those of a replaced run go, out of the way of `wandb sync`.
+/// Where a replaced run's launch folders go, out of the way of `wandb sync`.
 const UNDONE_LAUNCHES: &str = "wandb_undone";
 
 /// What a sink says of the run as a whole.
@@ -32,13 +32,13 @@ pub struct RunCard {
     pub folder: PathBuf,
     /// The run's name.
     pub name: String,
-    /// Its tags.
+    /// The run's tags.
     pub labels: Vec<String>,
-    /// Its settings.
+    /// The run's settings.
     pub config: Value,
 }
 
-/// The sink. Each launch adds to the run of the one before, unless that holds steps which are now run again.
+/// The Weights & Biases sink. Each launch adds to the run of the one before, unless that holds steps which are now run again.
 pub struct Wandb {
     card: RunCard,
     settings: config::Wandb,
@@ -56,7 +56,7 @@ struct Connection {
 /// What the run with the stored id has been sent.
 #[derive(Serialize, Deserialize)]
 struct SentSteps {
-    /// It holds no step from this one on.
+    /// The run holds no step from this one on.
     next_step: u64,
     /// Whether it was closed. After a crash, its last steps may never have been written.
     is_closed: bool,
