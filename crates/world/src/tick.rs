@@ -1,17 +1,12 @@
 //! The order of a tick, and the runner that ticks only when something has happened.
 
-use std::time::Duration;
-
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use bevy_ecs::schedule::SingleThreadedExecutor;
-use crossbeam_channel::{Receiver, Sender};
 
 use crate::failure::healthy;
+use crate::waker::{self, Waker, Wakeups};
 use crate::{Failure, Halted, Job, PartOf, RunEnded, Simulated, Stop, Stopped};
-
-/// How long news that nothing waits for may wait for its tick.
-const MOST_DELAY: Duration = Duration::from_millis(100);
 
 /// The parts of a tick, in order. All are in the `Update` schedule.
 #[derive(SystemSet, Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -65,46 +60,6 @@ pub enum AdvanceSystems {
     Retire,
 }
 
-/// Asks for another tick. Any thread may hold one.
-#[derive(Resource, Debug, Clone)]
-pub struct Waker {
-    now: Sender<()>,
-    soon: Sender<()>,
-}
-
-impl Waker {
-    /// Makes sure that a tick starts after this call.
-    pub fn wake(&self) {
-        // A full channel means that a tick is already due.
-        let _ = self.now.try_send(());
-    }
-
-    /// Makes sure that a tick starts within a tenth of a second, so that one tick serves many calls.
-    pub fn wake_soon(&self) {
-        let _ = self.soon.try_send(());
-    }
-}
-
-#[derive(Resource, Clone)]
-struct Wakeups {
-    now: Receiver<()>,
-    soon: Receiver<()>,
-}
-
-impl Wakeups {
-    fn wait(&self) -> anyhow::Result<()> {
-        crossbeam_channel::select_biased! {
-            recv(self.now) -> woken => woken?,
-            recv(self.soon) -> _ => {
-                let _ = self.now.recv_timeout(MOST_DELAY);
-            }
-        }
-        // The coming tick serves every call so far.
-        let _ = self.soon.try_recv();
-        Ok(())
-    }
-}
-
 /// Sets up the tick. Every other plugin needs it.
 #[derive(Debug, Default)]
 pub struct WorldPlugin;
@@ -113,11 +68,9 @@ impl Plugin for WorldPlugin {
     fn build(&self, app: &mut App) {
         use {AdvanceSystems::*, TickSystems::*};
 
-        let (wake_now, now) = crossbeam_channel::bounded(1);
-        let (wake_soon, soon) = crossbeam_channel::bounded(1);
-        let waker = Waker { now: wake_now, soon: wake_soon };
+        let (waker, wakeups) = waker::channel();
         app.insert_resource(Stop::new(waker.clone()));
-        app.insert_resource(waker).insert_resource(Wakeups { now, soon }).init_resource::<Failure>();
+        app.insert_resource(waker).insert_resource(wakeups).init_resource::<Failure>();
         app.edit_schedule(Update, |schedule| {
             schedule.set_executor(SingleThreadedExecutor::new());
         });
@@ -159,7 +112,7 @@ fn tick_until_the_end(app: &mut App) -> anyhow::Result<()> {
         }
         // Nothing else could ever wake a simulation.
         anyhow::ensure!(
-            !(wakeups.now.is_empty() && wakeups.soon.is_empty() && app.world().contains_resource::<Simulated>()),
+            wakeups.is_due() || !app.world().contains_resource::<Simulated>(),
             "a plugin waits for a kernel's output in a plan, where no kernel runs; give its stage a `simulated_output`, or have it look for the `Simulated` resource"
         );
         wakeups.wait()?;
