@@ -34,6 +34,6 @@ impl std::error::Error for InputError {}
 #[macro_export]
 macro_rules! input_error {
     ($($message:tt)*) => {
-        ::anyhow::Error::new($crate::InputError::new(format!($($message)*)))
+        $crate::anyhow::Error::new($crate::InputError::new(format!($($message)*)))
     };
 }

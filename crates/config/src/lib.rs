@@ -20,6 +20,9 @@ mod text_file;
 mod tree;
 mod validate;
 
+// The error macros name it through this crate, so that their users need not depend on it.
+#[doc(hidden)]
+pub use anyhow;
 pub use byte_size::ByteSize;
 pub use config::Config;
 pub use input_error::InputError;

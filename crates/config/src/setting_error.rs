@@ -43,6 +43,6 @@ impl std::error::Error for SettingError {}
 #[macro_export]
 macro_rules! setting_error {
     ($path:expr, $($message:tt)*) => {
-        ::anyhow::Error::new($crate::SettingError::new($path.to_string(), format!($($message)*)))
+        $crate::anyhow::Error::new($crate::SettingError::new($path.to_string(), format!($($message)*)))
     };
 }

@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use anyhow::Context;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{Added, Commands, Entity, IntoScheduleConfigs, Single, With};
-use tidepool_checkpoint::replace_file;
-use tidepool_device::RegisterKernel;
-use tidepool_world::{AdvanceSystems, Finished, Host, Job, PartOf, Stage, Step};
+use tidepool_api::checkpoint::replace_file;
+use tidepool_api::device::RegisterKernel;
+use tidepool_api::world::{AdvanceSystems, Finished, Host, Job, PartOf, Stage, Step};
 
 /// Writes the last step's number to a file, after that step's model and logs.
 #[derive(Debug, Clone)]

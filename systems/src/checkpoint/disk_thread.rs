@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender};
-use tidepool_world::Waker;
+use tidepool_api::world::Waker;
 
 /// What came of a task.
 pub(super) enum TaskOutcome {

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_model::{Export, Model, idle};
-use tidepool_train::Optimizer;
-use tidepool_world::{Access, AdvanceSystems, Cadence, Failure, Job, Metrics, PartOf, Step, WeightVersion, Whole};
+use tidepool_api::model::{Export, Model, idle};
+use tidepool_api::train::Optimizer;
+use tidepool_api::world::{Access, AdvanceSystems, Cadence, Failure, Job, Metrics, PartOf, Step, WeightVersion, Whole};
 
 use crate::pipeline::roles::Policy;
 use crate::reporting::metric_keys::SKIPPED_UPDATES;

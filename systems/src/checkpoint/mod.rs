@@ -1,6 +1,6 @@
 //! Saves the run in the background, and restores it.
 //!
-//! A save is one stage that streams every [`Saved`](tidepool_world::Saved) resource. So it copies nothing on the device,
+//! A save is one stage that streams every [`Saved`](tidepool_api::world::Saved) resource. So it copies nothing on the device,
 //! reads each resource from the tier where it lies, and holds up only a stage that would change one before it is written.
 
 pub(crate) mod completion;
@@ -16,8 +16,8 @@ mod write;
 
 use bevy_app::{App, Plugin, Startup, Update};
 use bevy_ecs::prelude::*;
-use tidepool_device::RegisterKernel;
-use tidepool_world::{AdvanceSystems, TickSystems, record_failure};
+use tidepool_api::device::RegisterKernel;
+use tidepool_api::world::{AdvanceSystems, TickSystems, record_failure};
 
 use self::settings::CheckpointPlugin;
 use self::state::SaveResource;

@@ -9,12 +9,12 @@ use bevy_ecs::prelude::{
     Added, Entity, IntoScheduleConfigs, IntoSystem, Name, Query, QueryState, Res, Resource, With, World,
 };
 use tch::Tensor;
-use tidepool_checkpoint::Checkpoint;
-use tidepool_config::input_error;
-use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::{Model, WeightFiles};
-use tidepool_train::{OPTIMIZER_FILE, Optimizer};
-use tidepool_world::{
+use tidepool_api::checkpoint::Checkpoint;
+use tidepool_api::config::input_error;
+use tidepool_api::device::{RegisterKernel, StageContext};
+use tidepool_api::model::{Model, WeightFiles};
+use tidepool_api::train::{OPTIMIZER_FILE, Optimizer};
+use tidepool_api::world::{
     Access, AdvanceSystems, Job, Metrics, Retry, Saved, Stage, Step, TickSystems, WeightVersion, Whole, record_failure,
 };
 

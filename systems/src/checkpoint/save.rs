@@ -10,9 +10,9 @@ use bevy_ecs::prelude::{
     Without,
 };
 use serde::{Deserialize, Serialize};
-use tidepool_checkpoint::Retention;
-use tidepool_train::OPTIMIZER_FILE;
-use tidepool_world::{
+use tidepool_api::checkpoint::Retention;
+use tidepool_api::train::OPTIMIZER_FILE;
+use tidepool_api::world::{
     Device, Finished, Halted, Host, Job, Metrics, PartOf, Residency, Saved, Step, Stop, Uninterruptible, Waker, Whole,
 };
 

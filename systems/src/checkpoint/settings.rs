@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bevy_ecs::prelude::*;
-use tidepool_checkpoint::Store;
-use tidepool_collective::ProcessGroup;
-use tidepool_config::Checkpoints;
-use tidepool_model::ModelFiles;
+use tidepool_api::checkpoint::Store;
+use tidepool_api::config::Checkpoints;
+use tidepool_api::distributed::ProcessGroup;
+use tidepool_api::model::ModelFiles;
 
 /// Writes checkpoints when they are due and when the run is stopped, and removes those that are no longer wanted.
 #[derive(Resource, Debug, Clone)]

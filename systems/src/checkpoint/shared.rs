@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bevy_ecs::prelude::Entity;
-use tidepool_checkpoint::{Draft, SharedFile};
-use tidepool_collective::ProcessGroup;
-use tidepool_device::Streamed;
-use tidepool_world::Saved;
+use tidepool_api::checkpoint::{Draft, SharedFile};
+use tidepool_api::device::Streamed;
+use tidepool_api::distributed::ProcessGroup;
+use tidepool_api::world::Saved;
 
 /// By file, the checksum of the part that this rank has written.
 pub(super) type Checksums = BTreeMap<String, u64>;

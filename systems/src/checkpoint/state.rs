@@ -8,9 +8,9 @@ use bevy_app::App;
 use bevy_ecs::prelude::{Added, Name, QueryState, Resource, With, World};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tidepool_checkpoint::Record;
-use tidepool_train::Optimizer;
-use tidepool_world::{Metrics, Step, WeightVersion, Whole, clock};
+use tidepool_api::checkpoint::Record;
+use tidepool_api::train::Optimizer;
+use tidepool_api::world::{Metrics, Step, WeightVersion, Whole, clock};
 
 use crate::distributed::ranks::peers::AgreedClock;
 

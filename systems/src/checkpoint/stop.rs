@@ -14,8 +14,8 @@ use bevy_ecs::prelude::{
     resource_exists,
 };
 use crossbeam_channel::RecvTimeoutError;
-use tidepool_device::Backend;
-use tidepool_world::{
+use tidepool_api::device::Backend;
+use tidepool_api::world::{
     Halted, Host, InFlight, Job, MidUpdate, Stop, TickSystems, Uninterruptible, Waker, Whole, record_failure,
 };
 

@@ -7,9 +7,9 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use bevy_ecs::prelude::Entity;
 use tch::Kind;
-use tidepool_checkpoint::{Draft, SharedFile, TensorFile, sync};
-use tidepool_device::{StageContext, Streamed};
-use tidepool_world::{Access, Saved, Stage};
+use tidepool_api::checkpoint::{Draft, SharedFile, TensorFile, sync};
+use tidepool_api::device::{StageContext, Streamed};
+use tidepool_api::world::{Access, Saved, Stage};
 
 use super::disk_thread::{DiskTasks, TaskOutcome};
 use super::settings::CheckpointPlugin;

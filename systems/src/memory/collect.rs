@@ -3,9 +3,9 @@
 use anyhow::{Context, Result};
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{Entity, IntoScheduleConfigs, IntoSystem, QueryState, World};
-use tidepool_device::{Backend, Interrupted, Report, StageOutcome};
-use tidepool_torch::OutOfMemory;
-use tidepool_world::{
+use tidepool_api::device::OutOfMemory;
+use tidepool_api::device::{Backend, Interrupted, Report, StageOutcome};
+use tidepool_api::world::{
     Access, CleanCopy, InFlight, Job, JobProgress, Metrics, Movement, PartOf, Residency, Simulated, StageEnded,
     TickSystems, Transfer, TransferEnded, record_failure,
 };

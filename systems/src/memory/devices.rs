@@ -3,10 +3,10 @@
 use anyhow::Result;
 use bevy_app::{App, Plugin, Startup, Update};
 use bevy_ecs::prelude::*;
-use tidepool_device::{
+use tidepool_api::device::{
     Backend, DeviceThread, Executor, Kernels, Order, SimulatedDevice, Speed, SpillFolder, StageOrder,
 };
-use tidepool_world::{
+use tidepool_api::world::{
     Budget, Device, Footprint, Host, InFlight, Job, JobProgress, MidUpdate, ReservedLimit, Saved, Simulated, Step,
     TickSystems, Uninterruptible, Waker, record_failure,
 };
@@ -55,7 +55,7 @@ impl Plugin for DevicesPlugin {
 fn start_devices(mut commands: Commands, settings: Res<DevicesPlugin>, waker: Res<Waker>) -> Result<()> {
     let reserved_limit = settings.real.as_ref().and_then(|real| Some((real.device, real.reserved_limit_bytes?)));
     if let Some((gpu, bytes)) = reserved_limit {
-        tidepool_torch::limit_reserved_memory(gpu, bytes)?;
+        tidepool_api::device::limit_reserved_memory(gpu, bytes)?;
     }
     let [device, host]: [Box<dyn Executor>; 2] = match settings.real.clone() {
         Some(RealDevice { device, threads, spill_folder, .. }) => [
@@ -66,7 +66,7 @@ fn start_devices(mut commands: Commands, settings: Res<DevicesPlugin>, waker: Re
             .map(|budget| Box::new(SimulatedDevice::new(budget, settings.simulated_speed, waker.clone())) as _),
     };
     if settings.real.as_ref().is_some_and(|real| !real.device.is_cuda()) {
-        tidepool_torch::limit_cpu_cache(settings.budget.device_bytes);
+        tidepool_api::device::limit_cpu_cache(settings.budget.device_bytes);
     }
     let mut entity =
         commands.spawn((Name::new(settings.name.clone()), Device::default(), settings.budget, Backend(device)));

@@ -2,7 +2,7 @@
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_world::{Footprint, Pinning, TickSystems};
+use tidepool_api::world::{Footprint, Pinning, TickSystems};
 
 /// Gives a [`Pinning`] to each new resource of the named kinds.
 #[derive(Resource, Debug, Clone, Default)]

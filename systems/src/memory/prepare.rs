@@ -2,9 +2,9 @@
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_model::Model;
-use tidepool_train::Optimizer;
-use tidepool_world::{Claim, TickSystems};
+use tidepool_api::model::Model;
+use tidepool_api::train::Optimizer;
+use tidepool_api::world::{Claim, TickSystems};
 
 use crate::pipeline::experience::{Experience, Usage};
 use crate::pipeline::roles::Policy;

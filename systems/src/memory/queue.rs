@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 use bevy_ecs::prelude::{Entity, Mut, World};
-use tidepool_device::{Backend, Kernels, Order};
-use tidepool_world::{Access, CleanCopy, Footprint, InFlight, Job, JobProgress, Residency};
+use tidepool_api::device::{Backend, Kernels, Order};
+use tidepool_api::world::{Access, CleanCopy, Footprint, InFlight, Job, JobProgress, Residency};
 
 use super::placement::ledger::Ledger;
 use super::placement::unplace;

@@ -2,7 +2,7 @@
 //!
 //! The budget is lowered, so that placement evicts more. Then work goes on in one of two ways:
 //!
-//! - A transfer, or a stage that [may be repeated](tidepool_world::Retry), is simply placed again, with all that was
+//! - A transfer, or a stage that [may be repeated](tidepool_api::world::Retry), is simply placed again, with all that was
 //!   queued behind it. What had finished stays finished and no shape changes, so no result does, and other ranks need
 //!   not know.
 //! - For any other stage, the batch's queued work is dropped with all that it had made, and is made again in smaller
@@ -10,9 +10,9 @@
 
 use anyhow::{Result, bail};
 use bevy_ecs::prelude::{Component, Entity, World};
-use tidepool_config::ByteSize;
-use tidepool_device::Shortage;
-use tidepool_world::{Budget, Job, JobProgress, Metrics, OWN_RANK_LOG, PartOf, Redo, Saved};
+use tidepool_api::config::ByteSize;
+use tidepool_api::device::Shortage;
+use tidepool_api::world::{Budget, Job, JobProgress, Metrics, OWN_RANK_LOG, PartOf, Redo, Saved};
 
 use super::placement::ConfiguredBudget;
 use super::queue::{drop_jobs, next_job, resume, rewind_jobs};

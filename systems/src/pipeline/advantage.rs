@@ -6,11 +6,11 @@ use bevy_ecs::prelude::{
     Added, Commands, Component, Entity, IntoScheduleConfigs, Query, Res, ResMut, Resource, Single, With,
 };
 use serde::{Deserialize, Serialize};
-use tidepool_algorithm::{AdvantageContext, Need, Objective, Sample, apply_kl_penalty};
-use tidepool_config::{OldLogprobs, Purpose, RandomKey};
-use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_train::SimulationScale;
-use tidepool_world::{AdvanceSystems, Host, Job, Metrics, PartOf, Stage};
+use tidepool_api::algorithm::{AdvantageContext, Need, Objective, Sample, apply_kl_penalty};
+use tidepool_api::config::{OldLogprobs, Purpose, RandomKey};
+use tidepool_api::device::{RegisterKernel, StageContext};
+use tidepool_api::train::SimulationScale;
+use tidepool_api::world::{AdvanceSystems, Host, Job, Metrics, PartOf, Stage};
 
 use super::experience::{Advantaged, Experience, Samples, Scored, Usage};
 use crate::checkpoint::state::SaveResource;

@@ -6,7 +6,7 @@
 use bevy_app::{App, Update};
 use bevy_ecs::prelude::*;
 use serde::{Deserialize, Serialize};
-use tidepool_world::{AdvanceSystems, Metrics, Step, Trained};
+use tidepool_api::world::{AdvanceSystems, Metrics, Step, Trained};
 
 use super::experience::NEXT_STEP_PREFIX;
 use crate::checkpoint::state::SaveResource;

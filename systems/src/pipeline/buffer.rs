@@ -6,8 +6,8 @@ use std::sync::Arc;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use serde::{Deserialize, Serialize};
-use tidepool_algorithm::{Group, GroupFilter, Need, Objective, Sample, is_uniform};
-use tidepool_world::{AdvanceSystems, Metrics, PartOf, Step, Waker};
+use tidepool_api::algorithm::{Group, GroupFilter, Need, Objective, Sample, is_uniform};
+use tidepool_api::world::{AdvanceSystems, Metrics, PartOf, Step, Waker};
 
 use super::ahead::carry_metrics_over;
 use super::experience::{Consumed, Experience, PromptRequest, Prompts, RoundResults, Samples, Updates, Usage};

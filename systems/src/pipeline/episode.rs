@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use bevy_ecs::prelude::Component;
 use serde::{Deserialize, Serialize};
-use tidepool_algorithm::Sample;
-use tidepool_data::EpisodeRecord;
+use tidepool_api::algorithm::Sample;
+use tidepool_api::data::EpisodeRecord;
 
 /// For each completion, its episode. Only a run with an environment has these.
 #[derive(Component, Debug, Clone)]

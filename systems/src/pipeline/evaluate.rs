@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_data::PromptStream;
-use tidepool_device::RegisterKernel;
-use tidepool_world::{AdvanceSystems, Host, Job, Metrics, PartOf, Stage, Step, Whole};
+use tidepool_api::data::PromptStream;
+use tidepool_api::device::RegisterKernel;
+use tidepool_api::world::{AdvanceSystems, Host, Job, Metrics, PartOf, Stage, Step, Whole};
 
 use super::experience::{Experience, Prompts, Usage};
 

@@ -26,14 +26,14 @@ use std::sync::Arc;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use serde::{Deserialize, Serialize};
-use tidepool_algorithm::{Need, Sample, Totals};
-use tidepool_data::{EncodedPrompt, Score, Transcript};
-use tidepool_rollout::{Completion, FinishReason};
-use tidepool_train::{Share, SimulationScale};
-use tidepool_world::{AdvanceSystems, Cadence, Job};
+use tidepool_api::algorithm::{Need, Sample, Totals};
+use tidepool_api::data::{EncodedPrompt, Score, Transcript};
+use tidepool_api::generation::{Completion, FinishReason};
+use tidepool_api::train::{Share, SimulationScale};
+use tidepool_api::world::{AdvanceSystems, Cadence, Job};
 
-pub use tidepool_rollout::Completions;
-pub use tidepool_train::Scored;
+pub use tidepool_api::generation::Completions;
+pub use tidepool_api::train::Scored;
 
 pub use crate::pipeline::episode::{Episode, Episodes, Turn};
 

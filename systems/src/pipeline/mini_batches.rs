@@ -4,11 +4,11 @@ use std::ops::RangeInclusive;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_algorithm::{Sample, Totals};
-use tidepool_config::{Purpose, RandomKey};
-use tidepool_model::Model;
-use tidepool_train::{Criterion, MicroBatchLimits, PassSettings, Reduction, SimulationScale};
-use tidepool_world::AdvanceSystems;
+use tidepool_api::algorithm::{Sample, Totals};
+use tidepool_api::config::{Purpose, RandomKey};
+use tidepool_api::model::Model;
+use tidepool_api::train::{Criterion, MicroBatchLimits, PassSettings, Reduction, SimulationScale};
+use tidepool_api::world::AdvanceSystems;
 
 use super::experience::{Advantaged, Experience, UpdateBatch, Updates, Usage};
 

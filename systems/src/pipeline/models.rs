@@ -4,9 +4,9 @@ use std::marker::PhantomData;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_model::{Blueprint, Model};
-use tidepool_train::{Optimizer, ResolvedOptimizer};
-use tidepool_world::{AdvanceSystems, Cadence, Device, Host, Job, PartOf, Step};
+use tidepool_api::model::{Blueprint, Model};
+use tidepool_api::train::{Optimizer, ResolvedOptimizer};
+use tidepool_api::world::{AdvanceSystems, Cadence, Device, Host, Job, PartOf, Step};
 
 use super::mini_batches::TrainingSettings;
 use super::roles::{Policy, Role};
@@ -31,8 +31,8 @@ impl<R: Role + Clone> Plugin for ModelPlugin<R> {
     fn build(&self, app: &mut App) {
         let load = load_model::<R>.in_set(AdvanceSystems::Models);
         if R::NAME == Policy::NAME {
-            tidepool_model::register_kernels(app);
-            tidepool_train::register_kernels(app);
+            tidepool_api::model::register_kernels(app);
+            tidepool_api::train::register_kernels(app);
             app.add_systems(Update, load);
         } else {
             app.add_systems(Update, load.after(load_model::<Policy>));

@@ -8,10 +8,10 @@ use bevy_ecs::prelude::{
     Added, Commands, Component, Entity, IntoScheduleConfigs, Query, ResMut, Resource, Single, With,
 };
 use serde::{Deserialize, Serialize};
-use tidepool_config::input_error;
-use tidepool_data::{PromptStream, Taken};
-use tidepool_device::RegisterKernel;
-use tidepool_world::{AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop};
+use tidepool_api::config::input_error;
+use tidepool_api::data::{PromptStream, Taken};
+use tidepool_api::device::RegisterKernel;
+use tidepool_api::world::{AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop};
 
 use super::experience::{Experience, PromptRequest, Prompts, Usage};
 use crate::checkpoint::state::SaveResource;

@@ -3,9 +3,9 @@
 use anyhow::Result;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_algorithm::{Need, Needs};
-use tidepool_train::SimulationScale;
-use tidepool_world::{AdvanceSystems, Cadence, PartOf, record_failure};
+use tidepool_api::algorithm::{Need, Needs};
+use tidepool_api::train::SimulationScale;
+use tidepool_api::world::{AdvanceSystems, Cadence, PartOf, record_failure};
 
 use super::experience::{Experience, Samples};
 use super::scoring::{ScoreRequest, Scoring};

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use bevy_ecs::prelude::*;
 use bevy_ecs::system::SystemParam;
-use tidepool_algorithm::{Need, Needs};
-use tidepool_model::Model;
-use tidepool_train::{MicroBatchLimits, Pass, PassSettings, ScoreColumns, Scored, Share, SimulationScale};
-use tidepool_world::{Cadence, Job, PartOf, Simulated, Stage, Waker};
+use tidepool_api::algorithm::{Need, Needs};
+use tidepool_api::model::Model;
+use tidepool_api::train::{MicroBatchLimits, Pass, PassSettings, ScoreColumns, Scored, Share, SimulationScale};
+use tidepool_api::world::{Cadence, Job, PartOf, Simulated, Stage, Waker};
 
 use super::experience::{Experience, Samples};
 

@@ -2,11 +2,11 @@
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_algorithm::Sample;
-use tidepool_data::Score;
-use tidepool_rollout::{Completion, FinishReason};
-use tidepool_train::SimulationScale;
-use tidepool_world::{AdvanceSystems, Job, PartOf, Step, Waker, Whole};
+use tidepool_api::algorithm::Sample;
+use tidepool_api::data::Score;
+use tidepool_api::generation::{Completion, FinishReason};
+use tidepool_api::train::SimulationScale;
+use tidepool_api::world::{AdvanceSystems, Job, PartOf, Step, Waker, Whole};
 
 use super::experience::{Completions, Experience, PromptRequest, Prompts, Rewarded, Samples, ScoredCompletion, Usage};
 use super::rollout::RolloutPlugin;

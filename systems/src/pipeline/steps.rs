@@ -4,7 +4,9 @@ use std::ops::RangeInclusive;
 
 use bevy_app::{App, AppExit, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_world::{AdvanceSystems, Evaluated, Finished, Metrics, MidUpdate, Parts, Step, Trained, Waker, Whole};
+use tidepool_api::world::{
+    AdvanceSystems, Evaluated, Finished, Metrics, MidUpdate, Parts, Step, Trained, Waker, Whole,
+};
 
 use crate::reporting::metric_keys::{GENERATED_TOKENS, PUSH_SECONDS, STEP_SECONDS};
 

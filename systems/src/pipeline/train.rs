@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_algorithm::{Loss, Need, Rates, Sample, Totals};
-use tidepool_model::Model;
-use tidepool_train::{Criterion, Gradients, LossInputs, Optimizer, Pass, ScoreColumns, Share, SimulationScale};
-use tidepool_world::{AdvanceSystems, Job, PartOf, Redo, Stage};
+use tidepool_api::algorithm::{Loss, Need, Rates, Sample, Totals};
+use tidepool_api::model::Model;
+use tidepool_api::train::{Criterion, Gradients, LossInputs, Optimizer, Pass, ScoreColumns, Share, SimulationScale};
+use tidepool_api::world::{AdvanceSystems, Job, PartOf, Redo, Stage};
 
 use super::experience::{Advantaged, Experience, Samples, UpdateBatch, Updates, Usage};
 use super::mini_batches::TrainingSettings;

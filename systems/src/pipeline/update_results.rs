@@ -5,10 +5,10 @@ use std::collections::BTreeMap;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use serde::{Deserialize, Serialize};
-use tidepool_algorithm::explained_variance;
-use tidepool_model::Model;
-use tidepool_train::{MISMATCH_KEY, UpdateOutcome};
-use tidepool_world::{AdvanceSystems, Job, Metrics, Step, Stop, Trained, Waker, WeightVersion};
+use tidepool_api::algorithm::explained_variance;
+use tidepool_api::model::Model;
+use tidepool_api::train::{MISMATCH_KEY, UpdateOutcome};
+use tidepool_api::world::{AdvanceSystems, Job, Metrics, Step, Stop, Trained, Waker, WeightVersion};
 
 use super::experience::{Consumed, Updates};
 use super::mini_batches::TrainingSettings;

@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 use serde::Serialize;
-use tidepool_checkpoint::append_to_log;
-use tidepool_world::Stop;
+use tidepool_api::checkpoint::append_to_log;
+use tidepool_api::world::Stop;
 
 /// Adds a line for each record, all in one write, so that a reader seldom meets half of one.
 ///

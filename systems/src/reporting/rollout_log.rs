@@ -11,10 +11,10 @@ use indexmap::IndexMap;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
-use tidepool_config::redact;
-use tidepool_device::RegisterKernel;
-use tidepool_rollout::{Completion, FinishReason};
-use tidepool_world::{AdvanceSystems, Host, Job, PartOf, Stage, Step, Stop, WeightVersion, record_failure};
+use tidepool_api::config::redact;
+use tidepool_api::device::RegisterKernel;
+use tidepool_api::generation::{Completion, FinishReason};
+use tidepool_api::world::{AdvanceSystems, Host, Job, PartOf, Stage, Step, Stop, WeightVersion, record_failure};
 
 use super::json_lines;
 use crate::checkpoint::state::SaveResource;

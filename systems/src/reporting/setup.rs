@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_world::{AdvanceSystems, Metrics, Step, TickSystems, Whole, record_failure};
+use tidepool_api::world::{AdvanceSystems, Metrics, Step, TickSystems, Whole, record_failure};
 
 use super::setup_timing::{PREFIX, SetupTiming, phase_seconds};
 use crate::pipeline::roles::{Critic, Policy, Reference, RewardModel, Role, Teacher};

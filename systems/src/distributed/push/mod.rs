@@ -7,8 +7,8 @@ pub(crate) mod settings;
 
 use bevy_app::{App, Plugin, Startup, Update};
 use bevy_ecs::prelude::*;
-use tidepool_model::Model;
-use tidepool_world::{AdvanceSystems, Job, PartOf, Step, Stop, Trained, WeightVersion};
+use tidepool_api::model::Model;
+use tidepool_api::world::{AdvanceSystems, Job, PartOf, Step, Stop, Trained, WeightVersion};
 
 use self::server::ServerPlugin;
 use self::settings::{PushPlugin, RemoteEngine};

@@ -6,11 +6,11 @@ use anyhow::Result;
 use bevy_app::App;
 use bevy_ecs::prelude::{Commands, Entity};
 use tch::{Device, Kind, Tensor};
-use tidepool_collective::ProcessGroup;
-use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::{Model, Network, Shard};
-use tidepool_rollout::updates::{Bucket, GenerationEngine, Metadata, Staging, TensorSpec};
-use tidepool_world::{Access, ResourceKind, Retry, Stage, WeightVersion};
+use tidepool_api::device::{RegisterKernel, StageContext};
+use tidepool_api::distributed::ProcessGroup;
+use tidepool_api::model::{Model, Network, Shard};
+use tidepool_api::updates::{Bucket, GenerationEngine, Metadata, Staging, TensorSpec};
+use tidepool_api::world::{Access, ResourceKind, Retry, Stage, WeightVersion};
 
 const PURPOSE: &str = "push weights";
 

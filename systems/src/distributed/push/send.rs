@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Context, Result};
 use bevy_app::App;
 use bevy_ecs::prelude::Commands;
-use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::{Layout, Model, Shard, idle};
-use tidepool_rollout::updates::{Push, TensorSpec, WeightUpdater};
-use tidepool_world::{Access, Stage, Stop, WeightVersion};
+use tidepool_api::device::{RegisterKernel, StageContext};
+use tidepool_api::model::{Layout, Model, Shard, idle};
+use tidepool_api::updates::{Push, TensorSpec, WeightUpdater};
+use tidepool_api::world::{Access, Stage, Stop, WeightVersion};
 
 use super::server::stop_for_server;
 use super::settings::PushPlugin;

@@ -5,13 +5,13 @@ use std::sync::Arc;
 use anyhow::Result;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{Commands, Entity, IntoScheduleConfigs, On, Res, Resource};
-use tidepool_algorithm::{Need, Sample};
-use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::Model;
-use tidepool_rollout::updates::{GenerationServer, Probe, Unreachable};
-use tidepool_torch::to_vec;
-use tidepool_train::{PassSettings, ScoreColumns, SimulationScale};
-use tidepool_world::{Access, RunEnded, Stage, Stop, TickSystems};
+use tidepool_api::algorithm::{Need, Sample};
+use tidepool_api::device::to_vec;
+use tidepool_api::device::{RegisterKernel, StageContext};
+use tidepool_api::model::Model;
+use tidepool_api::train::{PassSettings, ScoreColumns, SimulationScale};
+use tidepool_api::updates::{GenerationServer, Probe, Unreachable};
+use tidepool_api::world::{Access, RunEnded, Stage, Stop, TickSystems};
 
 use crate::pipeline::scoring::Scorer;
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use bevy_ecs::prelude::*;
-use tidepool_config::WeightSync;
-use tidepool_rollout::updates::WeightUpdater;
-use tidepool_world::WeightVersion;
+use tidepool_api::config::WeightSync;
+use tidepool_api::updates::WeightUpdater;
+use tidepool_api::world::WeightVersion;
 
 /// Keeps the engine within its interval of the trainer.
 #[derive(Resource, Clone)]

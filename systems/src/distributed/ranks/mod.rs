@@ -11,9 +11,9 @@ use std::sync::Arc;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{Commands, IntoScheduleConfigs, On, Res, any_with_component};
-use tidepool_collective::Cluster;
-use tidepool_device::{Kernels, RegisterKernel};
-use tidepool_world::{AdvanceSystems, Halted, RunEnded, Stop};
+use tidepool_api::device::{Kernels, RegisterKernel};
+use tidepool_api::distributed::Cluster;
+use tidepool_api::world::{AdvanceSystems, Halted, RunEnded, Stop};
 
 use self::peers::{Abandoned, AgreedStop, Peers};
 use crate::pipeline::steps::advance_step;

@@ -7,8 +7,8 @@ use anyhow::Result;
 use bevy_ecs::prelude::{Component, Resource};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tidepool_collective::Cluster;
-use tidepool_world::{Metrics, Stop};
+use tidepool_api::distributed::Cluster;
+use tidepool_api::world::{Metrics, Stop};
 
 /// The way to the other ranks. Only a real run with several has one.
 #[derive(Resource, Clone)]
@@ -40,7 +40,7 @@ pub(crate) enum AgreedStop {
     Now,
 }
 
-/// Rank 0's [clock](tidepool_world::clock) when the ranks last exchanged their metrics.
+/// Rank 0's [clock](tidepool_api::world::clock) when the ranks last exchanged their metrics.
 #[derive(Resource)]
 pub(crate) struct AgreedClock(pub f64);
 

@@ -3,8 +3,8 @@
 use anyhow::Result;
 use bevy_ecs::prelude::{Commands, Component, Entity, Has, Res, Single, With, Without};
 use serde::{Deserialize, Serialize};
-use tidepool_device::StageContext;
-use tidepool_world::{Evaluated, Host, Job, Metrics, PartOf, Parts, Stage, Step, Trained, Whole, clock};
+use tidepool_api::device::StageContext;
+use tidepool_api::world::{Evaluated, Host, Job, Metrics, PartOf, Parts, Stage, Step, Trained, Whole, clock};
 
 use super::peers::{AgreedClock, AgreedStop, PartialMetrics, Peers};
 use crate::pipeline::update_results::log_explained_variance;

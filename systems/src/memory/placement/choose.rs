@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use bevy_ecs::prelude::Entity;
-use tidepool_world::{
+use tidepool_api::world::{
     Access, Budget, Cause, Claim, Movement, Pinning, Placement, ResourceKind, ResourceUse, Stage, Tier, Transfer,
 };
 

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use bevy_ecs::prelude::{Entity, Resource};
-use tidepool_world::{Claim, ResourceKind};
+use tidepool_api::world::{Claim, ResourceKind};
 
 /// Chooses what is evicted. It can change how much moves, but never a result, and never whether a run fits.
 pub trait EvictionPolicy: Send + Sync + 'static {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bevy_ecs::prelude::{Component, Entity};
-use tidepool_world::{Cause, Movement, Tier, Transfer};
+use tidepool_api::world::{Cause, Movement, Tier, Transfer};
 
 use super::overlap::TransferQueue;
 

@@ -16,8 +16,8 @@ use std::collections::HashMap;
 use anyhow::{Result, bail};
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_config::{ByteSize, input_error};
-use tidepool_world::{
+use tidepool_api::config::{ByteSize, input_error};
+use tidepool_api::world::{
     Access, Budget, Claim, Device, Footprint, InFlight, Job, JobProgress, Metrics, Pinning, Placement, Residency,
     Stage, TickSystems, Tier, record_failure,
 };

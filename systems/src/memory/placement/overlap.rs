@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use tidepool_world::{Placement, Stage, Transfer};
+use tidepool_api::world::{Placement, Stage, Transfer};
 
 /// How many stages ahead of its need a transfer may begin.
 const LOOKAHEAD_STAGES: usize = 32;

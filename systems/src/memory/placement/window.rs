@@ -1,7 +1,7 @@
 //! Keeps a device supplied with stages, while no more of them exist than it needs to stay busy.
 
 use bevy_ecs::prelude::{Commands, Entity, Mut, Query, With};
-use tidepool_world::{Deferred, InFlight, Job, JobProgress, Stage};
+use tidepool_api::world::{Deferred, InFlight, Job, JobProgress, Stage};
 
 /// How many stages are made and placed at a time.
 const WINDOW_STAGES: usize = 2048;

@@ -1,6 +1,6 @@
 //! Which rewards say whether a held-out completion is right.
 
-use tidepool_data::{Example, Score};
+use tidepool_api::data::{Example, Score};
 
 use super::settings::{ENVIRONMENT, RewardPlugin};
 

@@ -1,7 +1,7 @@
 //! Counts how often the user's code fails in a round.
 
-use tidepool_data::Example;
-use tidepool_rollout::Completion;
+use tidepool_api::data::Example;
+use tidepool_api::generation::Completion;
 
 use super::settings::RewardPlugin;
 use crate::pipeline::episode::Episode;

@@ -14,12 +14,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{Added, Commands, Component, Entity, IntoScheduleConfigs, Or, Query, Res, Single, With};
-use tidepool_algorithm::Need;
-use tidepool_checkpoint::replace_file;
-use tidepool_data::Score;
-use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::Model;
-use tidepool_world::{AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop, TickSystems};
+use tidepool_api::algorithm::Need;
+use tidepool_api::checkpoint::replace_file;
+use tidepool_api::data::Score;
+use tidepool_api::device::{RegisterKernel, StageContext};
+use tidepool_api::model::Model;
+use tidepool_api::world::{AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop, TickSystems};
 
 use self::failures::Failures;
 use self::round::Round;

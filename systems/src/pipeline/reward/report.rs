@@ -1,6 +1,6 @@
 //! The metrics of a scored round.
 
-use tidepool_world::Metrics;
+use tidepool_api::world::Metrics;
 
 use super::accuracy::Accuracy;
 use super::round::Round;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use tidepool_algorithm::Sample;
-use tidepool_data::{EncodedPrompt, Tokenizer};
-use tidepool_device::StageContext;
+use tidepool_api::algorithm::Sample;
+use tidepool_api::data::{EncodedPrompt, Tokenizer};
+use tidepool_api::device::StageContext;
 
 use crate::pipeline::experience::{Completions, Prompts, Samples, Usage};
 use crate::pipeline::score::RewardModelSamples;

@@ -6,10 +6,10 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use bevy_ecs::prelude::Resource;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
-use tidepool_data::{Attempt, Example, Rewards, Score};
-use tidepool_device::StageContext;
-use tidepool_rollout::Completion;
-use tidepool_unwind::quietly;
+use tidepool_api::data::{Attempt, Example, Rewards, Score};
+use tidepool_api::device::StageContext;
+use tidepool_api::generation::Completion;
+use tidepool_api::user_code::quietly;
 
 use super::failures::Failures;
 use super::settings::RewardPlugin;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bevy_ecs::prelude::Resource;
-use tidepool_data::{Rewards, Tokenizer};
+use tidepool_api::data::{Rewards, Tokenizer};
 
 use super::reward_model::RewardModelInput;
 use crate::pipeline::roles::{RewardModel, Role};

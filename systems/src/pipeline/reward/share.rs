@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
-use tidepool_rollout::Completion;
+use tidepool_api::generation::Completion;
 
 use super::round::Round;
 use crate::distributed::ranks::peers::Peers;

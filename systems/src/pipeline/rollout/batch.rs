@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use tidepool_config::RandomKey;
-use tidepool_device::StageContext;
-use tidepool_rollout::{Completions, Sampling};
-use tidepool_world::Stop;
+use tidepool_api::config::RandomKey;
+use tidepool_api::device::StageContext;
+use tidepool_api::generation::{Completions, Sampling};
+use tidepool_api::world::Stop;
 
 use super::episode_thread::EpisodeRunner;
 use crate::pipeline::episode::Episodes;

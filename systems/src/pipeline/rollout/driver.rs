@@ -1,8 +1,8 @@
 //! Feeds an engine with a batch, and collects its completions.
 
 use anyhow::Result;
-use tidepool_device::StageContext;
-use tidepool_rollout::{Completer, Completions, Ended, Request};
+use tidepool_api::device::StageContext;
+use tidepool_api::generation::{Completer, Completions, Ended, Request};
 
 use super::batch::{Generated, GenerationBatch, Groups};
 

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use crossbeam_channel::{Receiver, Sender};
-use tidepool_checkpoint::Checksum;
-use tidepool_config as config;
-use tidepool_data::{EncodedPrompt, Environment, Session, Tokenizer};
-use tidepool_python::Fault;
-use tidepool_rollout::{Completion, FinishReason};
-use tidepool_unwind::quietly;
+use tidepool_api::checkpoint::Checksum;
+use tidepool_api::config;
+use tidepool_api::data::{EncodedPrompt, Environment, Session, Tokenizer};
+use tidepool_api::generation::{Completion, FinishReason};
+use tidepool_api::user_code::Fault;
+use tidepool_api::user_code::quietly;
 
 use crate::pipeline::episode::{Episode, Turn};
 use crate::pipeline::experience::Prompts;
@@ -114,7 +114,7 @@ impl EpisodeThread {
             let tokens = whole.ids.len()..whole.ids.len() + turn.ids.len();
             whole.ids.extend(&turn.ids);
             whole.logprobs.extend(turn.logprobs);
-            whole.total_entropy = whole.total_entropy + turn.total_entropy;
+            whole.total_entropy += turn.total_entropy;
             whole.finish_reason = turn.finish_reason;
             episode.turns.push(Turn { tokens, reward: None, state: state_hash(&episode.prompt, &state) });
             episode.record.messages.push(action.to_message());

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use crossbeam_channel::Sender;
-use tidepool_device::StageContext;
-use tidepool_rollout::{Completer, Completion, Completions, Ended, Request, Sampling};
+use tidepool_api::device::StageContext;
+use tidepool_api::generation::{Completer, Completion, Completions, Ended, Request, Sampling};
 
 use super::batch::{Generated, GenerationBatch, Groups};
 use super::episode_thread::{EpisodeMessage, EpisodeRunner, EpisodeThread};

@@ -10,12 +10,12 @@ use std::sync::Arc;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{Added, Commands, Entity, IntoScheduleConfigs, Query, Res, Resource, Single, With};
-use tidepool_config::{Purpose, RandomKey};
-use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::{Model, insert_collectives};
-use tidepool_rollout::{Completions, Demand, Engine, EngineLimits, FinishReason, Generation, Sampling};
-use tidepool_train::{SimulationScale, balance};
-use tidepool_world::{Access, AdvanceSystems, Cadence, Host, Job, Metrics, PartOf, Stage, Stop, WeightVersion};
+use tidepool_api::config::{Purpose, RandomKey};
+use tidepool_api::device::{RegisterKernel, StageContext};
+use tidepool_api::generation::{Completions, Demand, Engine, EngineLimits, FinishReason, Generation, Sampling};
+use tidepool_api::model::{Model, insert_collectives};
+use tidepool_api::train::{SimulationScale, balance};
+use tidepool_api::world::{Access, AdvanceSystems, Cadence, Host, Job, Metrics, PartOf, Stage, Stop, WeightVersion};
 
 use self::batch::GenerationBatch;
 use self::episode_thread::EpisodeRunner;
@@ -56,7 +56,7 @@ struct LeaveToOthers(usize);
 
 impl Plugin for RolloutPlugin {
     fn build(&self, app: &mut App) {
-        tidepool_rollout::register_kernels(app);
+        tidepool_api::generation::register_kernels(app);
         app.insert_resource(self.clone())
             .register_kernel(served::ask_server)
             .register_kernel(|&LeaveToOthers(groups), context| {

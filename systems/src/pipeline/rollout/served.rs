@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use tidepool_device::StageContext;
-use tidepool_rollout::Completions;
-use tidepool_rollout::updates::GenerationServer;
-use tidepool_world::Stop;
+use tidepool_api::device::StageContext;
+use tidepool_api::generation::Completions;
+use tidepool_api::updates::GenerationServer;
+use tidepool_api::world::Stop;
 
 use super::batch::{Generated, GenerationBatch};
 use crate::distributed::push::server::stop_for_server;

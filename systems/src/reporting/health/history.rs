@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 
 use serde::{Deserialize, Serialize};
-use tidepool_world::Metrics;
+use tidepool_api::world::Metrics;
 
 use crate::reporting::metric_keys::{
     CUT_OFF, ENTROPY, GRAD_NORM, HELD_OUT_REWARD, KL_LOSS, KL_PENALTY, LENGTH, LOSS, REWARD, WITHOUT_SIGNAL,

@@ -7,7 +7,7 @@ pub(crate) mod signals;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{Added, IntoScheduleConfigs, Query, Res, ResMut, Resource, Single};
 use serde::{Deserialize, Serialize};
-use tidepool_world::{AdvanceSystems, Finished, Metrics, Step};
+use tidepool_api::world::{AdvanceSystems, Finished, Metrics, Step};
 
 use self::history::History;
 use self::settings::HealthPlugin;

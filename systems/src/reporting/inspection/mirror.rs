@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, HashMap};
 
 use bevy_ecs::prelude::Entity;
 use indexmap::IndexMap;
-use tidepool_config::redact;
-use tidepool_inspect::{
+use tidepool_api::config::redact;
+use tidepool_api::inspect::{
     Device, Event, FORMAT, Happening, Holdings, Job, Location, Measurement, Model, Move, Process, Resource, Snapshot,
     Status, Tier, merge_moves,
 };
-use tidepool_world::{Budget, Cause, Movement, ReservedLimit, RunEnded, StageEnded, TransferEnded};
+use tidepool_api::world::{Budget, Cause, Movement, ReservedLimit, RunEnded, StageEnded, TransferEnded};
 
 const RECENT_MOVES: usize = 64;
 /// Within a job, memory is sampled at most this often.
@@ -291,6 +291,6 @@ impl Mirror {
     }
 }
 
-pub(super) fn location(tier: tidepool_world::Tier) -> Location {
-    if tier == tidepool_world::Tier::Host { Location::Host } else { Location::Disk }
+pub(super) fn location(tier: tidepool_api::world::Tier) -> Location {
+    if tier == tidepool_api::world::Tier::Host { Location::Host } else { Location::Disk }
 }

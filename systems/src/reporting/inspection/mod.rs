@@ -7,9 +7,9 @@ pub(crate) mod settings;
 use anyhow::Result;
 use bevy_app::{App, Plugin, Startup, Update};
 use bevy_ecs::prelude::*;
-use tidepool_inspect::{self as view, Location};
-use tidepool_model::{Model, ShardOf};
-use tidepool_world::{
+use tidepool_api::inspect::{self as view, Location};
+use tidepool_api::model::{Model, ShardOf};
+use tidepool_api::world::{
     Budget, CleanCopy, Device, Footprint, Host, Job, JobProgress, Parts, ReservedLimit, Residency, RunEnded, Simulated,
     StageEnded, Step, TickSystems, TransferEnded, WeightVersion, record_failure,
 };

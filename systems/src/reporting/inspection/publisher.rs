@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use bevy_ecs::prelude::Resource;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
-use tidepool_inspect::{Event, Snapshot, Status, Writer};
-use tidepool_world::clock;
+use tidepool_api::inspect::{Event, Snapshot, Status, Writer};
+use tidepool_api::world::clock;
 
 use super::mirror::{Mirror, Note};
 use super::settings::InspectionPlugin;

@@ -8,7 +8,7 @@ use anyhow::Result;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-use tidepool_world::{Job, TickSystems, record_failure};
+use tidepool_api::world::{Job, TickSystems, record_failure};
 
 use super::sink::{AddSink, MetricSink, StepRecord};
 use super::step_line;

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{Added, Commands, Entity, IntoScheduleConfigs, Single, With};
 use serde_json::{Map, Value};
-use tidepool_device::RegisterKernel;
-use tidepool_world::{AdvanceSystems, Finished, Host, Job, Metrics, PartOf, Stage, Step, Stop};
+use tidepool_api::device::RegisterKernel;
+use tidepool_api::world::{AdvanceSystems, Finished, Host, Job, Metrics, PartOf, Stage, Step, Stop};
 
 use super::sink::StepRecord;
 

@@ -10,8 +10,8 @@ use bevy_ecs::prelude::{
 };
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use serde::Serialize;
-use tidepool_unwind::quietly;
-use tidepool_world::{AdvanceSystems, Finished, Metrics, PartOf, Step};
+use tidepool_api::user_code::quietly;
+use tidepool_api::world::{AdvanceSystems, Finished, Metrics, PartOf, Step};
 
 use crate::pipeline::experience::{Experience, Prompts, Rewarded, Usage};
 

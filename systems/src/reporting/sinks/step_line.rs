@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tidepool_world::Metrics;
+use tidepool_api::world::Metrics;
 
 use crate::reporting::metric_keys::{CUT_OFF, ENTROPY, GRAD_NORM, KL_LOSS, LENGTH, LOSS, REWARD, WITHOUT_SIGNAL};
 

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use anyhow::{Context, Result};
 use prost::Message;
 use serde_json::Value;
-use tidepool_checkpoint::{append_to_log, replace_file, wait_for_room};
+use tidepool_api::checkpoint::{append_to_log, replace_file, wait_for_room};
 
 use super::json_lines::logged_steps;
 use super::sink::{MetricSink, StepRecord};

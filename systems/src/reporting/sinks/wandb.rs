@@ -9,10 +9,10 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
-use tidepool_checkpoint::{Checksum, replace_file};
-use tidepool_config::{self as config, setting_error};
-use tidepool_inspect::METRICS;
-use tidepool_python::{Handler, Worker};
+use tidepool_api::checkpoint::{Checksum, replace_file};
+use tidepool_api::config::{self, setting_error};
+use tidepool_api::inspect::METRICS;
+use tidepool_api::user_code::{Handler, Worker};
 
 use super::json_lines::logged_steps;
 use super::sink::{MetricSink, ShownCompletion, StepRecord};
