@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crate::schema::OPEN_LENGTH;
-use crate::secrets::mentions_secret;
+use crate::secrets::recognize::mentions_secret;
 use crate::setting_path::segments;
 use crate::tree::{Node, Origin};
 use crate::{Difference, Run, SettingError, file_paths, input_error, overrides, redact, setting_error, text_file};

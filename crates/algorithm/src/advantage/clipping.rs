@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
+use super::function::{AdvantageContext, AdvantageFn, Advantages, built};
 use super::group::Grpo;
-use super::{AdvantageContext, AdvantageFn, Advantages, built};
 use crate::arguments::{arguments, fraction, not_negative};
 use crate::statistics::{mean, population_deviation};
 use crate::{Need, Needs, Sample};

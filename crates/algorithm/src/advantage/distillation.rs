@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{AdvantageContext, AdvantageFn, Advantages, built};
+use super::function::{AdvantageContext, AdvantageFn, Advantages, built};
 use crate::arguments::{arguments, fraction, positive};
 use crate::statistics::{deviation, mean};
 use crate::{Need, Needs, Sample};

@@ -2,8 +2,8 @@
 
 use anyhow::Result;
 
+use super::function::{AdvantageContext, AdvantageFn, Advantages, built, take_groups};
 use super::token::discounted_sums;
-use super::{AdvantageContext, AdvantageFn, Advantages, built, take_groups};
 use crate::arguments::{arguments, finite, fraction, not_negative, one_of, positive};
 use crate::statistics::{group_by, mean, moments};
 use crate::{Need, Needs, Sample};

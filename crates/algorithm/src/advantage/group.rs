@@ -3,7 +3,7 @@
 use anyhow::Result;
 use tidepool_config::{NoArgs, setting_error};
 
-use super::{AdvantageContext, AdvantageFn, Advantages, built, rewards_of, take_groups};
+use super::function::{AdvantageContext, AdvantageFn, Advantages, built, rewards_of, take_groups};
 use crate::arguments::{arguments, finite, not_negative, one_of, positive};
 use crate::statistics::{deviation, mean, moments, population_deviation};
 use crate::{Need, Needs, Sample};

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{AdvantageContext, AdvantageFn, Advantages, built};
+use super::function::{AdvantageContext, AdvantageFn, Advantages, built};
 use crate::arguments::{arguments, fraction, not_negative};
 use crate::{Need, Needs, Sample, whiten};
 

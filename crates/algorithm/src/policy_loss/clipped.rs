@@ -4,7 +4,7 @@ use anyhow::Result;
 use tch::{Kind, Tensor};
 use tidepool_config::{NoArgs, setting_error};
 
-use super::{Losses, PolicyLossFn, bounded, built, follows_advantages};
+use super::function::{Losses, PolicyLossFn, bounded, built, follows_advantages};
 use crate::arguments::{arguments, positive, require};
 use crate::{AggregationMode, Aggregator, Columns};
 

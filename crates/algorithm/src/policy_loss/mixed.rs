@@ -6,8 +6,8 @@ use anyhow::Result;
 use tch::{Kind, Tensor};
 
 use super::clipped::Ppo;
+use super::function::{Losses, PolicyLossFn, built};
 use super::supervised::Sft;
-use super::{Losses, PolicyLossFn, built};
 use crate::arguments::{arguments, fraction};
 use crate::{AggregationMode, Aggregator, Columns, Need, Needs};
 

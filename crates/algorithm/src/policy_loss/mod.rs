@@ -1,38 +1,15 @@
 //! The main term of the policy's loss.
 
 mod clipped;
+mod function;
 mod mixed;
 mod supervised;
 mod weighted;
 
-use anyhow::Result;
-use tch::Tensor;
 use tidepool_config::Registry;
 
-use crate::{AggregationMode, Aggregator, Columns, Need, Needs};
-
-/// A differentiable loss over per-sequence columns.
-///
-/// It is called once for each micro-batch. Reducing with the [`Aggregator`] makes the result independent of that cut.
-pub trait PolicyLossFn: Send + Sync {
-    /// The columns that it reads, beside the log-probabilities and the mask.
-    fn needs(&self) -> Needs;
-
-    /// This micro-batch's share of the loss.
-    fn loss(&self, columns: &Columns, batch: &mut Aggregator<'_>) -> Tensor;
-
-    /// Whether a rollout whose advantages are all 0 has no gradient, so that it need not be run.
-    fn ignores_zero_advantages(&self) -> bool {
-        false
-    }
-
-    /// The mode that applies if neither the config nor the preset names one.
-    fn default_mode(&self) -> AggregationMode {
-        AggregationMode::TokenMean
-    }
-}
-
-type Losses = Registry<Box<dyn PolicyLossFn>>;
+use self::function::Losses;
+pub use self::function::PolicyLossFn;
 
 pub(crate) fn policy_losses() -> Losses {
     let mut registry = Registry::new("policy loss");
@@ -41,31 +18,4 @@ pub(crate) fn policy_losses() -> Losses {
     supervised::register(&mut registry);
     mixed::register(&mut registry);
     registry
-}
-
-fn built(loss: impl PolicyLossFn + 'static) -> Result<Box<dyn PolicyLossFn>> {
-    Ok(Box::new(loss))
-}
-
-/// The methods of a loss that is the advantage times some function of the ratio.
-macro_rules! follows_advantages {
-    () => {
-        fn needs(&self) -> $crate::Needs {
-            $crate::policy_loss::advantages_and_ratios()
-        }
-
-        fn ignores_zero_advantages(&self) -> bool {
-            true
-        }
-    };
-}
-use follows_advantages;
-
-fn advantages_and_ratios() -> Needs {
-    [Need::Advantages, Need::OldLogprobs].into()
-}
-
-/// Keeps a ratio finite.
-fn bounded(log_ratio: &Tensor) -> Tensor {
-    log_ratio.clamp(-20, 20)
 }

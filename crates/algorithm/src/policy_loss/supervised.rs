@@ -3,7 +3,7 @@
 use tch::{Kind, Tensor};
 use tidepool_config::NoArgs;
 
-use super::{Losses, PolicyLossFn, built};
+use super::function::{Losses, PolicyLossFn, built};
 use crate::arguments::{arguments, positive, require};
 use crate::{Aggregator, Columns, Need, Needs};
 

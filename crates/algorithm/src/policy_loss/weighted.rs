@@ -2,7 +2,7 @@
 
 use tch::Tensor;
 
-use super::{Losses, PolicyLossFn, advantages_and_ratios, built, follows_advantages};
+use super::function::{Losses, PolicyLossFn, advantages_and_ratios, built, follows_advantages};
 use crate::arguments::{arguments, finite, not_negative, one_of, positive, require};
 use crate::{AggregationMode, Aggregator, Columns, Need, Needs};
 

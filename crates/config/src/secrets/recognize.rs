@@ -5,7 +5,8 @@ use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
-use super::MASK;
+/// What stands in place of a secret.
+pub(crate) const MASK: &str = "<hidden-secret>";
 
 const PASSWORD_ENDINGS: &str = "password passwd passphrase pwd";
 const SECRET_ENDINGS: &str = "secret secrets credential credentials auth authorization cookie webhook webhookurl";

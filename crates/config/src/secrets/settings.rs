@@ -3,8 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
+use super::messages;
+use super::recognize::MASK;
 use super::recognize::{Secrecy, mask};
-use super::{MASK, messages};
 use crate::tree::{Node, Origin, Value};
 use crate::{Args, Run, SettingError, Vllm};
 

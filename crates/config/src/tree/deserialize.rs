@@ -6,7 +6,7 @@ use serde::de::value::StrDeserializer;
 use serde::de::{self, DeserializeOwned, DeserializeSeed, Deserializer, Visitor};
 
 use super::{Brackets, Entry, Group, Node, Origin, Value, excerpt, float, identifier, integer};
-use crate::secrets::{MASK, mentions_secret};
+use crate::secrets::recognize::{MASK, mentions_secret};
 use crate::{SettingError, unknown_name};
 
 impl Node {

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fmt;
 
 use super::{Brackets, Entry, Group, MAX_DEPTH, Node, Origin, Value, excerpt, float, identifier, integer};
-use crate::secrets::{MASK, mentions_secret};
+use crate::secrets::recognize::{MASK, mentions_secret};
 
 #[derive(Debug)]
 pub(crate) struct SyntaxError {
