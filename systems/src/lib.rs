@@ -29,6 +29,7 @@ pub use distributed::push::ranks::RanksEngine;
 pub use distributed::push::server::ServerPlugin;
 pub use distributed::push::settings::{PushPlugin, RemoteEngine};
 pub use distributed::ranks::RanksPlugin;
+pub use distributed::ranks::peers::{Abandoned, PartialJob, Peers};
 pub use memory::collect::CollectPlugin;
 pub use memory::colocate::ColocatePlugin;
 pub use memory::devices::{DevicesPlugin, RealDevice};

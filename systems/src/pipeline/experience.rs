@@ -148,9 +148,9 @@ impl Prompts {
 /// What has become of a round's prompts.
 pub(crate) type RoundResults<'a> = (&'a Completions, Option<&'a Episodes>, &'a Rewarded);
 
-/// Is told of each group as it ends, while others are still being generated: its index, completions and any episodes.
+/// On a round: is called with each group's index, completions and any episodes, while others are still being generated.
 #[derive(Component, Clone)]
-pub(crate) struct GroupListener(pub Arc<dyn Fn(usize, &[Completion], &[Episode]) + Send + Sync>);
+pub struct GroupListener(pub Arc<dyn Fn(usize, &[Completion], &[Episode]) + Send + Sync>);
 
 /// Each completion's text and score.
 #[derive(Component, Debug, Clone)]

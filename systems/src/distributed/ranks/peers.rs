@@ -12,16 +12,16 @@ use tidepool_api::world::{Metrics, Stop};
 
 /// The way to the other ranks. Only a real run with several has one.
 #[derive(Resource, Clone)]
-pub(crate) struct Peers {
+pub struct Peers {
     pub(super) cluster: Arc<Cluster>,
     stop: Stop,
     /// Every rank sets this in the same exchange, and then shares no more rounds.
     has_given_up: Arc<AtomicBool>,
 }
 
-/// On a job whose metrics are only this rank's part of the whole.
+/// On a job whose metrics are only this rank's part of the whole. The ranks add those up before the step moves on.
 #[derive(Component, Default)]
-pub(crate) struct PartialJob;
+pub struct PartialJob;
 
 /// On a step: the metrics of its [`PartialJob`]s, until the ranks have added them up.
 #[derive(Component, Default)]
@@ -29,7 +29,7 @@ pub(crate) struct PartialMetrics(pub Metrics);
 
 /// On a round that every rank has given up.
 #[derive(Component)]
-pub(crate) struct Abandoned;
+pub struct Abandoned;
 
 /// Every rank knows that the run is to stop.
 #[derive(Resource, PartialEq)]
