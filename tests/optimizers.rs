@@ -12,7 +12,9 @@ use tidepool::tch::{Kind, Tensor};
 use tidepool::{InputError, Plan};
 
 use crate::library_ranks::with_ranks;
-use crate::support::{Outcome, Tensors, Trial, difference, model_folder, read_weights, relative_error};
+use crate::support::{
+    FakeGpu, Outcome, Tensors, Trial, difference, in_own_process, model_folder, read_weights, relative_error,
+};
 
 const MUON: &str = r#"policy.optimizer.groups=[(roles: ["matrix"], kind: Muon)]"#;
 
@@ -251,6 +253,27 @@ fn a_plan_counts_each_rules_state_and_scratch() {
     let greedy = Trial::new("llama").set("policy.optimizer.kind=Greedy");
     assert_eq!(state_bytes(&greedy), 0);
     assert!(plan(&greedy).least_budget_bytes() > 1 << 30 && plan(&trial).least_budget_bytes() < 1 << 30);
+}
+
+#[test]
+fn muons_update_takes_no_more_memory_than_was_planned() {
+    in_own_process(|| {
+        let trial = Trial::mid_sized().set_all(&["steps=1", "rollout.max_new_tokens=2", MUON]);
+        let planned = plan(&trial).to_json()["phases"]["update"]["peak_bytes"].as_f64().unwrap();
+        let measured = finished(trial).metric(1, "memory/update_peak_bytes");
+        assert!(measured <= planned, "{measured} of {planned}");
+    });
+}
+
+#[test]
+fn on_a_gpu_offloading_muons_state_has_no_race_and_changes_no_bit() {
+    // An optimizer uses none of the tuned kernels, so checking them would only take time.
+    FakeGpu::mock().with("TIDEPOOL_GPU_KERNELS", "generic").run_test(|| {
+        let trial = || Trial::new("qwen3").set_all(&["devices.kind=Cuda", "rollout.max_new_tokens=4", MUON]);
+        let offloaded = finished(trial().set("devices.offload=optimizer_state"));
+        assert!(offloaded.metric(2, "memory/moved_bytes") > 0.0 && offloaded.metric(1, "train/grad_norm") > 0.0);
+        offloaded.assert_same_run(&finished(trial()));
+    });
 }
 
 #[test]
