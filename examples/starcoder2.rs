@@ -8,7 +8,7 @@
 
 use serde_json::json;
 use tidepool::anyhow::Result;
-use tidepool::model::{
+use tidepool::family::{
     Activation, Attention, Call, ConfigFile, Dimensions, Family, Graph, Operation, Outline, Parameter, ParameterRole,
     Precision, Projection, RopeOptions, Shape, Value,
 };

@@ -8,7 +8,7 @@ use tidepool::bevy_ecs::schedule::{LogLevel, ScheduleBuildSettings};
 use tidepool::prelude::*;
 use tidepool_device::{Backend, Kernels, SimulatedDevice, Speed};
 use tidepool_systems::{CollectPlugin, DevicesPlugin, Ledger, PlacementPlugin, StepsPlugin};
-use tidepool_world::{Budget, Movement, Placement, Progress, WorldPlugin};
+use tidepool_world::{Budget, JobProgress, Movement, Placement, WorldPlugin};
 
 use crate::support::{Trial, seeded};
 
@@ -111,7 +111,7 @@ fn publish_jobs(
     }
 }
 
-fn record_placements(mut record: ResMut<Record>, jobs: Query<(&Job, &Progress), Added<Job>>) {
+fn record_placements(mut record: ResMut<Record>, jobs: Query<(&Job, &JobProgress), Added<Job>>) {
     let mut jobs: Vec<_> = jobs.iter().collect();
     jobs.sort_by_key(|(job, _)| job.ticket());
     record.0.extend(jobs.iter().flat_map(|(_, progress)| progress.placements.clone()));

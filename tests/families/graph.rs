@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Map, json};
 use tch::{Device, Kind, Tensor};
-use tidepool::model::{Call, ConfigFile, Family, Graph, Norm, Operation, Outline, Parameter, ParameterRole, Value};
+use tidepool::family::{Call, ConfigFile, Family, Graph, Norm, Operation, Outline, Parameter, ParameterRole, Value};
 use tidepool_model::{Architecture, Buffers, Families, Mixing, Network, Output, Shard};
 
 const WIDTH: i64 = 8;

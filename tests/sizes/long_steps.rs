@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use tidepool::prelude::*;
-use tidepool_world::{Progress, StageEnded};
+use tidepool_world::{JobProgress, StageEnded};
 
 use crate::support::*;
 
@@ -70,7 +70,7 @@ struct FailsOnce(AtomicBool);
 /// The weights after a long step, in whose second window a stage with `retry` fails once.
 fn weights_after_a_late_failure(retry: Option<Retry>) -> Tensors {
     let mut is_inserted = false;
-    let insert = move |mut jobs: Query<(&mut Job, &Progress)>| {
+    let insert = move |mut jobs: Query<(&mut Job, &JobProgress)>| {
         let Some(retry) = retry else { return };
         for (mut job, progress) in
             jobs.iter_mut().filter(|(job, progress)| job.phase == "train" && progress.dropped > 0)

@@ -56,6 +56,16 @@ pub mod distributed {
     pub use tidepool_collective::{Cluster, Mesh, ProcessGroup};
 }
 
+/// What it takes to write a family of models, or an operation for one: implement [`Family`](family::Family), and
+/// register it.
+pub mod family {
+    pub use tidepool_model::{
+        Activation, Attention, Call, Compute, ConfigFile, Cost, Dimensions, Families, Family, GatedMlp, Gradients, Graph,
+        Initial, Keeps, LayerTypeRopes, Norm, Operation, Outline, Parameter, ParameterId, ParameterRole, Precision,
+        Projection, QueryKeyNorm, Rope, RopeOptions, Shape, Value,
+    };
+}
+
 /// Sampling completions, from the built-in engine or from any other.
 pub mod generation {
     pub use tidepool_rollout::{

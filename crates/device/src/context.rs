@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use anyhow::{Context, Result, ensure};
 use bevy_ecs::prelude::{Bundle, Entity, EntityWorldMut};
 use tch::{Device, Kind, Tensor};
-use tidepool_world::{Access, Metrics, Need};
+use tidepool_world::{Access, Metrics, ResourceUse};
 
 use crate::Interrupted;
 use crate::stream::{Sink, Streamed};
@@ -84,7 +84,7 @@ impl TensorShape {
 /// A kernel's view of its device: the resources that its stage declared, and nothing else.
 pub struct StageContext<'a> {
     pub(crate) device: Device,
-    pub(crate) needs: &'a [Need],
+    pub(crate) needs: &'a [ResourceUse],
     pub(crate) store: &'a mut Store,
     pub(crate) stopping: &'a AtomicBool,
     /// None for a stage that must run to its end.

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use bevy_ecs::prelude::Entity;
-use tidepool_world::{Access, Budget, Movement, Need, Span, Stage, Tier, Transfer, Waker};
+use tidepool_world::{Access, Budget, Movement, ResourceUse, Span, Stage, Tier, Transfer, Waker};
 
 use crate::{Executor, Kernels, Order, Report, StageOrder, StageOutcome};
 
@@ -30,7 +30,7 @@ impl Speed {
     /// How long a stage takes. Kernels are bound either by arithmetic or by memory and run in turn, so the two add up.
     fn seconds(&self, order: &StageOrder) -> f64 {
         let Stage { needs, cost, .. } = &order.stage;
-        let touched = |(need, &bytes): (&Need, &u64)| match need.access {
+        let touched = |(need, &bytes): (&ResourceUse, &u64)| match need.access {
             Access::Stream => 0.0,
             Access::Write => 2.0 * bytes as f64,
             _ => bytes as f64,

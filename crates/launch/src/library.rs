@@ -12,6 +12,7 @@ use tidepool_config::{Args, Data, Part, Registry, Schema, SettingError, Source, 
 use tidepool_data::{Dataset, Environment, RewardFunction, builtin_environments, builtin_rewards};
 use tidepool_families::builtin_families;
 use tidepool_model::Families;
+use tidepool_train::{Optimizers, builtin_optimizers};
 
 /// Adds or removes one plugin. It is a function because several apps may be built for one run.
 pub(crate) type PluginEdit = Arc<dyn Fn(PluginGroupBuilder) -> PluginGroupBuilder + Send + Sync>;
@@ -25,6 +26,8 @@ pub struct Library {
     pub rewards: Registry<Box<dyn RewardFunction>>,
     /// The environments that a config names in `environment`.
     pub environments: Registry<Box<dyn Environment>>,
+    /// The optimizers that a config names as an optimizer's `kind`.
+    pub optimizers: Optimizers,
     /// The families of models, by the `model_type` of their `config.json`.
     pub families: Families,
     /// The plugins that a config names in `plugins`.
@@ -39,6 +42,7 @@ impl Default for Library {
             algorithms: Algorithms::default(),
             rewards: builtin_rewards(),
             environments: builtin_environments(),
+            optimizers: builtin_optimizers(),
             families: builtin_families(),
             plugins: Registry::new("plugin"),
             program_plugins: Vec::new(),

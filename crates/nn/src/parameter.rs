@@ -158,7 +158,7 @@ impl Parameter {
     }
 
     /// Views that hold the same elements, in pairs: one of `whole`, and one of this rank's tensor `own`.
-    pub(crate) fn matching_views(&self, whole: &Tensor, own: &Tensor) -> Vec<(Tensor, Tensor)> {
+    pub fn matching_views(&self, whole: &Tensor, own: &Tensor) -> Vec<(Tensor, Tensor)> {
         let Some(split) = &self.split else { return vec![(whole.shallow_clone(), own.shallow_clone())] };
         let axis = split.axis as i64;
         let lengths = Vec::from_iter(split.own_ranges().map(|range| range.end - range.start));

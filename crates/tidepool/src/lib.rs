@@ -23,10 +23,12 @@
 //!
 //! What this crate exports is the public API. The `tidepool-*` crates behind it are internal.
 
+pub use tidepool_api as api;
+pub use tidepool_api::{family, optimizer};
 pub use tidepool_cli::main;
 pub use tidepool_config::{Config, InputError};
 pub use tidepool_launch::{AlreadyFinished, ExportOptions, Library, Plan, Setup, export, export_with_library};
-pub use tidepool_systems::experience;
+pub use tidepool_systems::{Abandoned, PartialJob, Peers, experience};
 pub use tidepool_world::{Stopped, run};
 pub use {anyhow, bevy_app, bevy_ecs, tch};
 
@@ -40,20 +42,18 @@ pub mod algorithm {
     pub use tidepool_config::{NoArgs, Registry, Run, SettingError};
 }
 
+/// What it takes to score samples with any model of a run.
+pub mod scoring {
+    pub use tidepool_algorithm::{Need, Sample};
+    pub use tidepool_systems::experience::{Samples, Scored};
+    pub use tidepool_systems::{ScoreRequest, Scorer, Scoring};
+}
+
 /// What it takes to write a reward or an environment. Register it in a [`Library`].
 pub mod task {
     pub use tidepool_data::{
         Action, Attempt, Closing, Environment, EpisodeRecord, Example, Mark, Observation, Prompt, RewardFunction,
         Session, ToolCall, ToolCallFormat,
-    };
-}
-
-/// What it takes to write a family of models, or an operation for one. Register the family in [`Library::families`].
-pub mod model {
-    pub use tidepool_model::{
-        Activation, Attention, Call, Compute, ConfigFile, Cost, Dimensions, Families, Family, GatedMlp, Gradients,
-        Graph, Initial, Keeps, LayerTypeRopes, Norm, Operation, Outline, Parameter, ParameterId, ParameterRole,
-        Precision, Projection, QueryKeyNorm, Rope, RopeOptions, Shape, Value,
     };
 }
 
@@ -96,7 +96,7 @@ pub mod prelude {
     };
     pub use tidepool_train::{Gradients, Optimizer};
     pub use tidepool_world::{
-        Access, AdvanceSystems, Budget, Claim, Device, Evaluated, Finished, Footprint, Host, Job, Metrics, PartOf,
+        Access, AdvanceSystems, Budget, Cadence, Redo, Claim, Device, Evaluated, Finished, Footprint, Host, Job, Metrics, PartOf,
         Pinning, Residency, ResourceKind, Retry, RunEnded, Saved, Simulated, Stage, Step, Stop, TickSystems, Tier,
         Trained, Waker, WeightVersion, Whole, record_failure,
     };

@@ -9,7 +9,7 @@ use bevy_ecs::prelude::{Commands, Component, Entity};
 use tidepool_model::{Model, PerShard, Shard, WholeBuffer};
 use tidepool_world::{ResourceKind, Stage};
 
-use crate::optimizer::zeros;
+use crate::zeros::zeros;
 use crate::{MicroBatch, Share};
 
 const F32_BYTES: u64 = size_of::<f32>() as u64;
@@ -41,7 +41,7 @@ impl Gradients {
     pub fn spawn(commands: &mut Commands, owner: Entity, model: &Model) -> (Self, Vec<Stage>) {
         let slices = spawn_slices(commands, owner, model);
         let num_elements = |shard| model.mesh.shards.share(whole_elements(model, shard)).count() as i64;
-        let stages = slices.iter().map(|(shard, slice)| zeros(slice, num_elements(shard), 1)).collect();
+        let stages = slices.iter().map(|(shard, slice)| zeros(slice, num_elements(shard))).collect();
         (Self(slices), stages)
     }
 
@@ -65,7 +65,7 @@ impl Gradients {
             let slices = spawn_slices(commands, owner, model);
             let num_bytes = |shard| whole_elements(model, shard) as u64 * F32_BYTES;
             let kept = slices.like(commands, ResourceKind::GRADIENTS, num_bytes);
-            let stages = kept.iter().map(|(shard, whole)| zeros(whole, whole_elements(model, shard), 1)).collect();
+            let stages = kept.iter().map(|(shard, whole)| zeros(whole, whole_elements(model, shard))).collect();
             (slices, Some(kept), stages)
         } else {
             let (Self(slices), stages) = Self::spawn(commands, owner, model);

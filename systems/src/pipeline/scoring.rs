@@ -186,7 +186,7 @@ impl Scoring<'_, '_> {
         let ids = samples.iter().flat_map(|sample| sample.prompt.iter().chain(&sample.response));
         let largest_id = ids.max().map_or(0, |&id| i64::from(id));
         for (model, scorer) in &self.models {
-            let vocabulary = model.network.architecture.vocab_size;
+            let vocabulary = model.network.architecture.outline.vocab_size;
             let is_used = scorer.gives.iter().any(|need| request.columns.contains(need));
             ensure!(
                 !is_used || largest_id < vocabulary,

@@ -236,7 +236,7 @@ fn training_passes(
     let settings = training.pass;
     Gradients::accumulate(commands, owner, training.reduction, &update.share, move |commands, batch, gradients| {
         match batch {
-            Some(batch) => Pass::train(commands, &model, batch, settings, (inputs.clone(), gradients)),
+            Some(batch) => Pass::train(commands, &model, batch, settings, inputs.clone(), gradients),
             None => Pass::stand_by(commands, &model, Some(gradients)),
         }
     })

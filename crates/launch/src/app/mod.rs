@@ -16,7 +16,7 @@ use std::sync::Arc;
 use bevy_app::PluginGroupBuilder;
 use tidepool_collective::Mesh;
 use tidepool_systems::{
-    BufferPlugin, ConsolePlugin, EvaluatePlugin, RewardPlugin, StandInsPlugin, StepsPlugin, StopPlugin,
+    BufferPlugin, ConsolePlugin, EvaluatePlugin, RewardPlugin, SimulatedOutputsPlugin, StepsPlugin, StopPlugin,
 };
 use tidepool_world::Budget;
 
@@ -52,7 +52,7 @@ pub struct SimulatedRank {
     pub last_step: u64,
     /// The run's buffer, made as much smaller as the simulated rounds are.
     pub buffer: BufferPlugin,
-    pub stand_ins: StandInsPlugin,
+    pub simulated_outputs: SimulatedOutputsPlugin,
     /// How many tokens all the simulated prompts share.
     pub shared_tokens: usize,
 }
@@ -94,7 +94,7 @@ fn simulation_plugins(resolved: &ResolvedRun, rank: SimulatedRank) -> PluginGrou
         engine: EngineAccess::default(),
         first_weight_version: 0,
     };
-    scheduling_plugins(resolved, &settings).add(rank.stand_ins)
+    scheduling_plugins(resolved, &settings).add(rank.simulated_outputs)
 }
 
 fn evaluation_plugins(resolved: &ResolvedRun, resources: EvaluationResources) -> PluginGroupBuilder {

@@ -14,7 +14,7 @@ use tidepool_rollout::{Sampling, StopStrings};
 use super::checks::{check_best_metric, check_chat_template, check_kinds, check_stop_ids};
 use super::data_split::{DataSplit, LengthLimits};
 use super::datasets::Datasets;
-use super::optimizers::Optimizers;
+use super::optimizers::ModelOptimizers;
 use super::task::Task;
 use super::user_code::{build_environment, start_user_code};
 use crate::hardware::{Hardware, Target};
@@ -31,7 +31,7 @@ pub struct Inputs {
     /// The config, with every default filled in but for the shapes.
     pub run: Run,
     pub objective: Objective,
-    pub optimizers: Optimizers,
+    pub optimizers: ModelOptimizers,
     pub rewards: Arc<Rewards>,
     pub environment: Option<Arc<dyn Environment>>,
     /// The plugins that the config names.
@@ -62,7 +62,6 @@ impl Inputs {
             check_kinds(&run, &[])?;
         }
         let objective = resolve_objective(&mut run, library)?;
-        let optimizers = Optimizers::of(&run, task);
         let rewards = Arc::new(Rewards::build(&library.rewards, &mut run.rewards)?);
         check_best_metric(&run, &objective, &rewards)?;
         let environment = build_environment(&mut run, library)?;
@@ -78,6 +77,7 @@ impl Inputs {
         let tools = environment.as_ref().map(|environment| environment.tools()).unwrap_or_default();
         let models = Models::gather(&mut run, &objective, &hardware, library, tools)?;
         check_grid(hardware.mesh.grid, &run, &models)?;
+        let optimizers = ModelOptimizers::resolve(&run, task, &models, library)?;
         check_stop_ids(&run, models.policy.network.vocabulary)?;
 
         let split = |dataset, limits| DataSplit::new(dataset, &models, &run, limits);

@@ -5,7 +5,7 @@ use tidepool_collective::Mesh;
 use tidepool_config::Schema;
 use tidepool_data::{EncodedPrompt, Transcript};
 use tidepool_systems::experience::Prompts;
-use tidepool_systems::{BufferPlugin, StandInRound, StandInsPlugin};
+use tidepool_systems::{BufferPlugin, SimulatedRound, SimulatedOutputsPlugin};
 use tidepool_train::SimulationScale;
 
 use crate::app::buffer_plugin;
@@ -56,7 +56,7 @@ impl<'a> Miniature<'a> {
 
     /// What supplies the prompts and completions of [`buffer`](Self::buffer), and of evaluations, to the rank of
     /// `mesh`.
-    pub fn stand_ins(&self, mesh: &Mesh) -> StandInsPlugin {
+    pub fn simulated_outputs(&self, mesh: &Mesh) -> SimulatedOutputsPlugin {
         let Inputs { run, objective, .. } = self.inputs;
         let real = buffer_plugin(self.inputs);
         let buffer = self.buffer();
@@ -75,7 +75,7 @@ impl<'a> Miniature<'a> {
         let expert_rows = objective.strategy.expert_rows(buffer.groups_per_step * training.members).unwrap_or(0).max(1);
         let longest_expert = self.longest_prompt(&self.inputs.training) + self.inputs.training.max_new_tokens;
         let step_groups = real.groups_per_step as f64 / buffer.groups_per_step as f64;
-        StandInsPlugin {
+        SimulatedOutputsPlugin {
             batch_scale: SimulationScale { groups: step_groups, ..training.scale },
             training,
             expert: self.inputs.expert.as_ref().map(|split| self.prompts(split, expert_rows, longest_expert)),
@@ -88,13 +88,13 @@ impl<'a> Miniature<'a> {
         }
     }
 
-    fn round(&self, split: &DataSplit, groups: usize, real_groups: usize, real_members: usize) -> StandInRound {
+    fn round(&self, split: &DataSplit, groups: usize, real_groups: usize, real_members: usize) -> SimulatedRound {
         let members = self.members(split, real_members);
         let scale = SimulationScale {
             groups: real_groups as f64 / groups as f64,
             members: real_members as f64 / members as f64,
         };
-        StandInRound { prompts: self.prompts(split, groups, self.longest_prompt(split)), members, scale }
+        SimulatedRound { prompts: self.prompts(split, groups, self.longest_prompt(split)), members, scale }
     }
 
     /// How many of a group's `real` completions are simulated.

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::Result;
 use tidepool_collective::Grid;
 use tidepool_config::{ByteSize, Precision, Run, input_error};
+use tidepool_world::Cadence;
 
 use super::simulation::{Phase, Simulation};
 use crate::hardware::{Hardware, MemoryDemand, spill_folder};
@@ -96,7 +97,7 @@ impl Plan {
     /// The phases of every step, which leaves out loading, evaluation and export.
     pub(super) fn step_phases(&self) -> impl Iterator<Item = (&'static str, &Phase)> {
         let phases = self.simulation.phases.iter().map(|(&name, phase)| (name, phase));
-        phases.filter(|(name, _)| !name.starts_with("load_") && !["eval", "export"].contains(name))
+        phases.filter(|(_, phase)| matches!(phase.cadence, Cadence::EveryStep | Cadence::EveryRound))
     }
 
     /// Checks that the spill folder has room for what the run puts on disk.

@@ -14,7 +14,7 @@ use tidepool_rollout::DecodeEstimate;
 use tidepool_systems::experience::{Experience, UpdateBatch, Updates, Usage};
 use tidepool_systems::{InspectionPlugin, Ledger, SAMPLE_BYTES, TrainingSettings};
 use tidepool_train::common_prefix;
-use tidepool_world::{Budget, Finished, Footprint, Host, Job, Metrics, Progress, ResourceKind, Step, TickSystems};
+use tidepool_world::{Cadence, Budget, Finished, Footprint, Host, Job, Metrics, JobProgress, ResourceKind, Step, TickSystems};
 
 use super::miniature::{Miniature, PromptChoice};
 use crate::app::{self, Mode, SimulatedRank};
@@ -55,8 +55,11 @@ pub struct Phase {
     /// Its time with its waits for transfers, at the device's speed. Reports give it only if that speed is known.
     #[serde(skip)]
     pub seconds: f64,
+    /// How often it runs.
     #[serde(skip)]
+    pub cadence: Cadence,
     /// The step that the figures are from.
+    #[serde(skip)]
     step: u64,
 }
 
@@ -100,6 +103,7 @@ impl Simulation {
     fn merge_rank(&mut self, other: Self) {
         for (name, theirs) in other.phases {
             let own = self.phases.entry(name).or_default();
+            own.cadence = theirs.cadence;
             let peak_bytes = own.peak_bytes.max(theirs.peak_bytes);
             let seconds = own.seconds.max(theirs.seconds);
             *own = Phase { peak_bytes, seconds, ..if theirs.flops > own.flops { theirs } else { *own } };
@@ -145,7 +149,7 @@ fn simulated_app(resolved: &ResolvedRun, budget: Budget, choice: PromptChoice, r
         budget,
         last_step: inputs.last_step().min(STEPS),
         buffer: miniature.buffer(),
-        stand_ins: miniature.stand_ins(&mesh),
+        simulated_outputs: miniature.simulated_outputs(&mesh),
         shared_tokens: shared_tokens.filter(|_| inputs.training.generates()).unwrap_or(0),
         mesh,
     };
@@ -162,7 +166,7 @@ fn record_kinds(mut simulation: ResMut<Simulation>, resources: Query<&Footprint,
     simulation.kinds.extend(resources.iter().map(|footprint| footprint.kind));
 }
 
-fn record_jobs(mut simulation: ResMut<Simulation>, jobs: Query<(&Job, &Progress), Added<Job>>, step: Single<&Step>) {
+fn record_jobs(mut simulation: ResMut<Simulation>, jobs: Query<(&Job, &JobProgress), Added<Job>>, step: Single<&Step>) {
     let mut jobs: Vec<_> = jobs.iter().collect();
     jobs.sort_by_key(|(job, _)| job.ticket());
     for (job, progress) in jobs {
@@ -170,6 +174,7 @@ fn record_jobs(mut simulation: ResMut<Simulation>, jobs: Query<(&Job, &Progress)
         if phase.step != step.number {
             *phase = Phase { peak_bytes: phase.peak_bytes, step: step.number, ..Phase::default() };
         }
+        phase.cadence = job.cadence;
         let flops = job.stages.iter().map(|stage| stage.cost.flops.saturating_mul(stage.repeats));
         phase.flops = flops.fold(phase.flops, u64::saturating_add);
         let moved = |key| progress.metrics.get(key).unwrap_or(0.0) as u64;

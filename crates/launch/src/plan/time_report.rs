@@ -4,6 +4,7 @@ use indexmap::IndexMap;
 use serde_json::{Value, json};
 use tidepool_device::{DISK_BYTES_PER_S, Speed};
 use tidepool_rollout::ConcurrencyLimit;
+use tidepool_world::Cadence;
 
 use super::outcome::{Plan, Speedup};
 use super::time::LEAST_SAVING;
@@ -33,9 +34,8 @@ impl Plan {
     /// a server.
     pub(super) fn phase_seconds(&self, name: &str) -> Option<f64> {
         self.step_seconds()?;
-        let is_modelled = name == "eval" || self.step_phases().any(|(other, _)| other == name);
-        let seconds = self.simulation.phases.get(name)?.seconds;
-        (is_modelled && seconds > 0.0).then_some(seconds)
+        let phase = self.simulation.phases.get(name)?;
+        (phase.cadence != Cadence::Once && phase.seconds > 0.0).then_some(phase.seconds)
     }
 
     pub(super) fn estimate_json(&self) -> Option<Value> {

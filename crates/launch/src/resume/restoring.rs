@@ -60,8 +60,7 @@ fn left_out_of_branch(checkpoint: &Checkpoint, inputs: &Inputs, fingerprints: &F
                 "a branch takes its adapters from the checkpoint; start a new run from this one"
             ));
         }
-        let has_same_state = old.kind == new.kind && (old.momentum > 0.0) == (new.momentum > 0.0);
-        if !run.checkpoint.load_optimizer || !has_same_state {
+        if !run.checkpoint.load_optimizer || !new.has_same_state_as(old) {
             left_out.push(Restored::optimizer_of(section));
         }
     }

@@ -51,7 +51,7 @@ fn describe_data(Inputs { run, training, held_out, .. }: &Inputs) -> String {
 
 fn describe_optimizer(optimizer: &Optimizer) -> String {
     let schedule = &optimizer.schedule;
-    let mut text = format!("{:?}, lr {:e}", optimizer.kind, optimizer.peak_lr());
+    let mut text = format!("{}, lr {:e}", optimizer.kind, optimizer.peak_lr());
     if schedule.warmup_steps.is_some() || schedule.warmup_ratio.is_some() {
         text += ", with a warm-up";
     }

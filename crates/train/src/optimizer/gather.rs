@@ -15,7 +15,7 @@ const PURPOSE: &str = "gather a parameter for its optimizer";
 /// Where this rank's slice lies in one whole parameter, and which ranks hold the rest.
 pub(super) struct Gather {
     whole_shape: Vec<i64>,
-    block_elements: i64,
+    parameter: Parameter,
     portion: Portion,
     /// The ranks that hold the other slices of this rank's block.
     slice_holders: ProcessGroup,
@@ -30,7 +30,7 @@ impl Gather {
         let is_split = parameter.shape != whole_shape;
         Self {
             whole_shape,
-            block_elements: parameter.elements(),
+            parameter: parameter.clone(),
             portion,
             slice_holders: model.mesh.shards.clone(),
             block_holders: if is_split { model.network.process_group.clone() } else { ProcessGroup::default() },
@@ -47,7 +47,7 @@ impl Gather {
             return 0;
         }
         let whole_elements: i64 = self.whole_shape.iter().product();
-        let passing_block = if self.block_holders.is_alone() { 0 } else { self.block_elements };
+        let passing_block = if self.block_holders.is_alone() { 0 } else { self.parameter.elements() };
         (num_tensors as i64 * whole_elements + passing_block) as u64 * size_of::<f32>() as u64
     }
 
@@ -57,35 +57,42 @@ impl Gather {
             return Ok(slice.view(&self.whole_shape[..]));
         }
         let options = (Kind::Float, slice.device());
-        let block = Tensor::zeros(self.block_elements, options);
+        let block = Tensor::zeros(self.parameter.elements(), options);
         self.slice_of(&block).copy_(slice);
         self.slice_holders.all_reduce(PURPOSE, &block)?;
         if self.block_holders.is_alone() {
             return Ok(block.view(&self.whole_shape[..]));
         }
         let whole = Tensor::zeros(&self.whole_shape[..], options);
-        let mut place = self.block_of(&whole);
-        place.copy_(&block.view_as(&place));
+        for (mut place, own) in self.matching_views(&whole, &block) {
+            place.copy_(&own);
+        }
         self.block_holders.all_reduce(PURPOSE, &whole)?;
         Ok(whole)
     }
 
     /// Copies this rank's part of what [`whole`](Self::whole) returned back into `slice`.
     pub fn write_back(&self, whole: &Tensor, slice: &mut Tensor) {
-        if !self.is_whole_already() {
-            slice.copy_(&self.slice_of(&self.block_of(whole).reshape(-1)));
+        if self.is_whole_already() {
+            return;
         }
+        if self.block_holders.is_alone() {
+            return slice.copy_(&self.slice_of(&whole.view(-1)));
+        }
+        let block = Tensor::empty(self.parameter.elements(), (Kind::Float, whole.device()));
+        for (place, mut own) in self.matching_views(whole, &block) {
+            own.copy_(&place);
+        }
+        slice.copy_(&self.slice_of(&block));
     }
 
     fn is_whole_already(&self) -> bool {
         self.slice_holders.is_alone() && self.block_holders.is_alone()
     }
 
-    /// A view of this rank's block, with a row for each of its runs.
-    fn block_of(&self, whole: &Tensor) -> Tensor {
-        let run = self.portion.run as i64;
-        let shape = [self.block_elements / run, run];
-        whole.as_strided(shape, [self.portion.stride as i64, 1], self.portion.start as i64)
+    /// Views that hold the same elements, in pairs: one of `whole`, and one of this rank's flat `block`.
+    fn matching_views(&self, whole: &Tensor, block: &Tensor) -> Vec<(Tensor, Tensor)> {
+        self.parameter.matching_views(whole, &block.view(&self.parameter.shape[..]))
     }
 
     fn slice_of(&self, flat_block: &Tensor) -> Tensor {
