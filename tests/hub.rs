@@ -1,4 +1,4 @@
-//! Runs whose inputs come from the hub's cache. Requests to the hub are tested in `tidepool-data`.
+//! Runs whose inputs come from the hub's cache. Requests to the hub are tested in `tidepool-hub`.
 
 use std::fs;
 use std::path::PathBuf;

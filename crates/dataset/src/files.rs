@@ -1,0 +1,143 @@
+//! Finds and opens the files that a source names.
+
+use std::collections::BTreeSet;
+use std::fs::{File, Metadata};
+use std::io::{self, Cursor, Read};
+use std::os::unix::fs::FileTypeExt;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use anyhow::Result;
+use regex::Regex;
+use tidepool_config::{BUILTIN_PREFIX, HUB_PREFIX, Source, setting_error, unknown_name};
+use tidepool_hub::{hub_data_files, saved_data_files};
+use tidepool_quote::shorten;
+
+use crate::storage::{ScratchFile, SharedFile};
+
+macro_rules! embed {
+    ($($name:literal),*) => { [$((concat!("builtin:", $name), include_str!(concat!("../../../assets/data/", $name)))),*] };
+}
+
+/// The embedded data: each file's name in a config, and its text.
+pub const BUILTIN_FILES: [(&str, &str); 4] =
+    embed!("sums/train.jsonl", "sums/eval.jsonl", "sums/demonstrations.jsonl", "sums/preferences.jsonl");
+
+const PIPE_CHUNK_BYTES: u64 = 1 << 20;
+
+/// As in `train-00003-of-00008`. The shards of one table are one source.
+static SHARD_NUMBER: LazyLock<Regex> =
+    LazyLock::new(|| Regex::new(r"[-_.]\d{5,}(-of-\d+)?$").expect("the pattern is valid"));
+
+/// A file to read.
+pub(crate) struct DataFile {
+    /// What messages call it.
+    pub name: String,
+    /// None for embedded data.
+    path: Option<PathBuf>,
+    /// The folder that tells its rows from others of the same name. A hub id needs none.
+    folder: Option<String>,
+}
+
+impl DataFile {
+    /// Opens the file for `read`. It is an error if the file changes meanwhile, since its checksum would be of other rows.
+    pub fn read(&self, setting: &str, read: impl FnOnce(SharedFile) -> Result<()>) -> Result<()> {
+        let name = &self.name;
+        let cannot_read = |error: io::Error| setting_error!(setting, "cannot read {name}: {error}; check the path");
+        let Some(path) = &self.path else {
+            let unknown = || unknown_name("data set", &shorten(name), &BUILTIN_FILES.map(|(name, _)| name));
+            let builtin = BUILTIN_FILES.into_iter().find(|(builtin, _)| builtin == name);
+            let (_, text) = builtin.ok_or_else(|| setting_error!(setting, "{}", unknown()))?;
+            return read(SharedFile::new(Cursor::new(text))?);
+        };
+        let file = File::open(path).map_err(cannot_read)?;
+        let before = file.metadata().map_err(cannot_read)?;
+        if before.is_dir() {
+            return Err(setting_error!(
+                setting,
+                "{name} is a folder that `save_to_disk` did not write; name the files in it, as in `{name}/*.jsonl`"
+            ));
+        } else if before.file_type().is_fifo() {
+            return read(copy_of_pipe(&file, cannot_read)?);
+        } else if !before.is_file() {
+            return Err(setting_error!(setting, "{name} is a device; name a file"));
+        }
+
+        let outcome = read(file.try_clone().and_then(SharedFile::new).map_err(cannot_read)?);
+        let version = |metadata: Metadata| (metadata.len(), metadata.modified().ok());
+        if version(file.metadata().map_err(cannot_read)?) != version(before) {
+            return Err(setting_error!(
+                setting,
+                "{name} changed while it was being read; start again once it is complete"
+            ));
+        }
+        outcome
+    }
+}
+
+/// A pipe can be read only once, and a file is read for its checksum and again for its rows.
+fn copy_of_pipe(pipe: &File, cannot_read: impl Fn(io::Error) -> anyhow::Error) -> Result<SharedFile> {
+    let mut copy = ScratchFile::new();
+    let mut chunk = Vec::new();
+    while pipe.take(PIPE_CHUNK_BYTES).read_to_end(&mut chunk).map_err(&cannot_read)? > 0 {
+        copy.write(&chunk)?;
+        chunk.clear();
+    }
+    copy.finish()
+}
+
+/// The files of `source`, in order, and a name for their rows. A hub data set's commit is written back.
+pub(crate) fn locate(source: &mut Source, setting: &str) -> Result<Vec<(DataFile, String)>> {
+    let path = source.path.clone();
+    if let Some(id) = path.strip_prefix(HUB_PREFIX) {
+        let files = hub_data_files(id.trim_start_matches("//datasets/"), source, setting)?.into_iter();
+        let data_file = |(name, file)| DataFile { name: format!("{path}/{name}"), path: Some(file), folder: None };
+        return Ok(files.map(|file| (data_file(file), id.into())).collect());
+    }
+    if let Some(files) = saved_data_files(source, setting)? {
+        let name = Path::new(&path).file_name().unwrap_or_default().display().to_string();
+        let data_file =
+            |file: PathBuf| DataFile { name: file.display().to_string(), path: Some(file), folder: folder_of(&path) };
+        return Ok(files.into_iter().map(|file| (data_file(file), name.clone())).collect());
+    }
+    let named = |name: String| {
+        let file_name = name.rsplit('/').next().unwrap_or_default().trim_end_matches(".gz");
+        let stem = file_name.rsplit_once('.').map_or(file_name, |(stem, _)| stem);
+        let stem = SHARD_NUMBER.replace(stem, "").into_owned();
+        let path = (!name.starts_with(BUILTIN_PREFIX)).then(|| name.clone().into());
+        (DataFile { path, folder: folder_of(&name), name }, stem)
+    };
+    if !source.is_local() || Path::new(&path).exists() || !path.contains(['*', '?', '[']) {
+        return Ok(vec![named(path)]);
+    }
+    // The folder that a relative path was joined to may have brackets of its own.
+    let folder = Path::new(&path).ancestors().find(|folder| folder.is_dir()).and_then(Path::to_str).unwrap_or_default();
+    let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+    let matches = glob::glob_with(&(glob::Pattern::escape(folder) + &path[folder.len()..]), options)
+        .map_err(|error| setting_error!(setting, "{path} is not a valid glob: {}", error.msg))?;
+    let mut files = Vec::new();
+    for found in matches {
+        let found = found.map_err(|error| setting_error!(setting, "{error}"))?;
+        files.extend((!found.is_dir()).then(|| named(found.display().to_string())));
+    }
+    if files.is_empty() {
+        return Err(setting_error!(setting, "no file matches {path}; check the path"));
+    }
+    Ok(files)
+}
+
+/// The name of the folder that holds `path`.
+fn folder_of(path: &str) -> Option<String> {
+    Some(Path::new(path).parent()?.file_name()?.display().to_string())
+}
+
+/// Puts its folder before the name of each file that has a namesake in another folder.
+pub(crate) fn tell_apart(sources: &mut [Vec<(DataFile, String)>]) {
+    let all = BTreeSet::from_iter(sources.iter().flatten().map(|(file, name)| (name.clone(), file.folder.clone())));
+    for (file, name) in sources.iter_mut().flatten() {
+        let has_namesake = all.iter().filter(|(other, _)| other == name).count() > 1;
+        if let Some(folder) = file.folder.as_ref().filter(|_| has_namesake) {
+            *name = format!("{folder}/{name}");
+        }
+    }
+}

@@ -1,0 +1,46 @@
+//! Reads CSV and TSV, as spreadsheets and data frames write them.
+
+mod column;
+mod table;
+
+use anyhow::Result;
+
+use self::column::Column;
+use self::table::{Header, Table};
+use super::text::TextFile;
+use super::{Hints, Next, VisitText};
+use crate::formats::columns::Columns;
+
+pub(super) fn read(file: &TextFile<'_>, hints: &Hints<'_>, visit: VisitText<'_>) -> Result<()> {
+    let Some(header) = Header::find(file, hints)? else { return Ok(()) };
+    let columns = learn_columns(Table::open(file, header)?, hints)?;
+    let mut table = Table::open(file, header)?;
+    while let Some((line, cells)) = table.next_row()? {
+        let mut values = Vec::new();
+        for column in &columns {
+            values
+                .push(column.value(&cells[column.index]).map_err(|problem| table.fault(line, column.index, &problem))?);
+        }
+        let names = columns.iter().map(|column| table.names[column.index].clone());
+        let row = Columns(names.zip(values.iter().map(Box::as_ref)).collect());
+        if visit(format!("{}:{line}", file.name()), &row.to_json())? == Next::Stop {
+            break;
+        }
+    }
+    Ok(())
+}
+
+/// Any cell of a column can decide how all of it is read, so this reads on until no later row could change that.
+fn learn_columns(mut table: Table<'_>, hints: &Hints<'_>) -> Result<Vec<Column>> {
+    // Data frames write their index as a column with no name.
+    let named = table.names.iter().enumerate().filter(|(_, name)| !name.is_empty());
+    let mut columns = Vec::from_iter(named.map(|(index, name)| Column::new(index, name, table.delimiter, hints)));
+    while !columns.iter().all(Column::is_settled)
+        && let Some((_, cells)) = table.next_row()?
+    {
+        for column in &mut columns {
+            column.learn_from(&cells[column.index]);
+        }
+    }
+    Ok(columns)
+}

@@ -1,0 +1,32 @@
+//! Data sets: from files in any format to a stream of tokenised prompts.
+//!
+//! This crate never sees a tensor. A [`Dataset`] checks every row at the start and keeps it on disk. Each row becomes
+//! an [`Example`], which a [`PromptStream`] tokenises when a run reaches it.
+
+mod dataset;
+mod example;
+mod files;
+mod formats;
+mod hold_out;
+mod layout;
+mod load;
+mod order;
+mod row;
+#[cfg(test)]
+mod row_tests;
+mod storage;
+mod store;
+mod stream;
+mod sync;
+#[cfg(test)]
+mod testing;
+#[cfg(test)]
+mod tests;
+mod variables;
+
+pub use dataset::Dataset;
+pub use example::Example;
+pub use files::BUILTIN_FILES;
+pub use formats::is_known_encoding;
+pub use order::Order;
+pub use stream::{EncodedPrompt, Fit, PromptStream, Taken};

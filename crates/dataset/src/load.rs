@@ -1,0 +1,94 @@
+//! Reads and checks the rows of one source.
+
+use std::io::{BufRead, BufReader};
+use std::sync::Arc;
+
+use anyhow::Result;
+use tidepool_checkpoint::Checksum;
+use tidepool_config::{Data, Schema, Source, setting_error};
+use tidepool_quote::quote;
+
+use crate::files::DataFile;
+use crate::formats::{self, Hints, Next, encoding_named, folded};
+use crate::layout::Layout;
+use crate::row::Row;
+use crate::storage::SharedFile;
+use crate::store::{RowStore, RowStoreWriter, StoredRow};
+
+const CHECKSUM_BUFFER_BYTES: usize = 256 << 10;
+
+/// One source, which the config lists at `setting`.
+pub(crate) struct SourceLoader<'a> {
+    pub schema: Schema,
+    pub source: &'a Source,
+    pub data: &'a Data,
+    pub setting: String,
+}
+
+impl SourceLoader<'_> {
+    /// The rows that `skip` and `take` leave of `files`. Every byte of the files is added to `checksum`.
+    pub fn load(&self, files: Vec<(DataFile, String)>, checksum: &mut Checksum) -> Result<RowStore> {
+        let encoding = self.encoding()?;
+        let layout = Layout::new(self.schema, self.source, self.data, &self.setting)?;
+        let text_columns = layout.text_columns();
+        let answer_columns = Vec::from_iter(layout.answers.iter().map(|name| folded(name)));
+        let hints = Hints { encoding, text_columns: &text_columns, answer_columns: &answer_columns };
+
+        let wanted = self.source.skip..self.source.skip.saturating_add(self.source.take.unwrap_or(usize::MAX));
+        let mut rows = RowStoreWriter::new(layout);
+        let mut num_seen = 0;
+        for (file, source_name) in files {
+            let source_name = Arc::from(source_name);
+            file.read(&self.setting, |content| {
+                add_to_checksum(content.clone(), checksum)
+                    .map_err(|error| setting_error!(self.setting, "cannot read {}: {error}", file.name))?;
+                if num_seen >= wanted.end {
+                    return Ok(());
+                }
+                formats::read(&file.name, content, &hints, &mut |origin, json, unpadded| {
+                    if wanted.contains(&num_seen) {
+                        rows.push(&StoredRow { origin: &origin, json, unpadded }, &source_name)?;
+                    }
+                    num_seen += 1;
+                    Ok(if num_seen < wanted.end { Next::Continue } else { Next::Stop })
+                })
+            })?;
+        }
+        let rows = rows.finish()?;
+
+        if rows.len() == 0 {
+            return Err(setting_error!(
+                format!("{}.skip", self.setting),
+                "leaves none of the {num_seen} rows; lower it"
+            ));
+        }
+        let names_answer_column = answer_columns.len() == 1;
+        if self.schema == Schema::Rollouts && names_answer_column && !rows.has_answers {
+            let first = rows.get(0)?;
+            return Err(Row::parse(first.origin, &first.row)?.lacks("answer_column", self.answer_column()));
+        }
+        Ok(rows)
+    }
+
+    pub fn answer_column(&self) -> &str {
+        self.source.answer_column.as_ref().unwrap_or(&self.data.answer_column)
+    }
+
+    fn encoding(&self) -> Result<Option<&'static encoding_rs::Encoding>> {
+        let Some(label) = &self.source.encoding else { return Ok(None) };
+        encoding_named(label).map(Some).ok_or_else(|| {
+            let setting = format!("{}.encoding", self.setting);
+            setting_error!(setting, "{} is not known; name one such as `windows-1252` or `gbk`", quote(label))
+        })
+    }
+}
+
+fn add_to_checksum(file: SharedFile, checksum: &mut Checksum) -> std::io::Result<()> {
+    let mut reader = BufReader::with_capacity(CHECKSUM_BUFFER_BYTES, file);
+    while let chunk @ [_, ..] = reader.fill_buf()? {
+        let count = chunk.len();
+        checksum.add(chunk);
+        reader.consume(count);
+    }
+    Ok(())
+}

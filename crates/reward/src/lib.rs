@@ -1,0 +1,35 @@
+//! Rewards, which score completions, and environments, which answer the policy in an episode.
+//!
+//! This crate never sees a tensor. [`Rewards`] is the weighted sum of a run's [`RewardFunction`]s. An [`Environment`]
+//! starts a [`Session`] for each episode.
+
+mod answer;
+mod builtin;
+mod endpoint;
+mod environment;
+mod final_answer;
+mod function;
+mod http;
+mod judge;
+mod labels;
+mod last_number;
+mod latex;
+mod math_verify;
+mod number;
+mod pattern;
+mod python;
+mod python_code;
+mod rewards;
+mod row_keys;
+mod rubric;
+mod score;
+mod sync;
+#[cfg(test)]
+mod testing;
+mod unit;
+
+pub use builtin::builtin_rewards;
+pub use environment::{Closing, Environment, Observation, Session, builtin_environments};
+pub use function::{Attempt, EpisodeRecord, Mark, RewardFunction};
+pub use rewards::Rewards;
+pub use score::Score;
