@@ -1,12 +1,14 @@
 //! XXH3-128, which finds accidental change at the speed of memory. It is no defence against a forger.
 
 use std::fs::File;
-use std::io::{self, Read};
+use std::io::{self, BufReader, Read, Write};
 use std::path::Path;
 
 use twox_hash::XxHash3_128;
 
-/// A checksum in the making.
+const BUFFER_BYTES: usize = 1 << 20;
+
+/// The checksum of the bytes that have been added so far.
 #[derive(Default)]
 pub struct Checksum(XxHash3_128);
 
@@ -24,19 +26,28 @@ impl Checksum {
 
     /// Takes in the contents of a file.
     pub fn add_file(&mut self, path: &Path) -> io::Result<&mut Self> {
-        let (mut file, mut chunk) = (File::open(path)?, vec![0; 1 << 20]);
-        loop {
-            match file.read(&mut chunk) {
-                Ok(0) => return Ok(self),
-                Ok(count) => self.0.write(&chunk[..count]),
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return Err(error),
-            }
-        }
+        self.add_reader(File::open(path)?)
     }
 
-    /// As `xxh128sum` prints it.
+    /// Takes in all that `reader` gives.
+    pub fn add_reader(&mut self, reader: impl Read) -> io::Result<&mut Self> {
+        io::copy(&mut BufReader::with_capacity(BUFFER_BYTES, reader), self)?;
+        Ok(self)
+    }
+
+    /// The checksum in hexadecimal, as `xxh128sum` prints it.
     pub fn text(&self) -> String {
         format!("{:032x}", self.0.finish_128())
+    }
+}
+
+impl Write for Checksum {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.add(bytes);
+        Ok(bytes.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }

@@ -6,6 +6,7 @@
 mod checksum;
 mod draft;
 mod durable;
+mod file_system;
 mod format;
 mod full_disk;
 mod portion;
@@ -17,6 +18,7 @@ mod tensor_file;
 pub use checksum::Checksum;
 pub use draft::Draft;
 pub use durable::{replace_file, sync, sync_and_rename, write_file};
+pub use file_system::is_in_memory;
 pub use format::{CONFIG, Checkpoint, Fingerprints, INPUTS, Record, Unusable};
 pub use full_disk::{append_to_log, wait_for_room};
 pub use portion::{Portion, Runs};

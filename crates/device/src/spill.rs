@@ -8,13 +8,10 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use rustix::fs::{Advice, FallocateFlags, OFlags};
 use tch::Tensor;
-use tidepool_checkpoint::wait_for_room;
+use tidepool_checkpoint::{is_in_memory, wait_for_room};
 use tidepool_torch::HostBuffer;
 
 use crate::staging::Staging;
-
-/// The types of tmpfs and ramfs.
-const IN_MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
 
 /// Where the spill file goes.
 #[derive(Debug, Clone)]
@@ -23,8 +20,7 @@ pub struct SpillFolder(pub PathBuf);
 impl SpillFolder {
     /// Whether its files are held in memory, so that spilling to it frees none.
     pub fn is_in_memory(&self) -> bool {
-        rustix::fs::statfs(self.existing_part())
-            .is_ok_and(|facts| IN_MEMORY_FILE_SYSTEMS.contains(&(facts.f_type as u32)))
+        is_in_memory(self.existing_part())
     }
 
     /// The room on its disk.
