@@ -11,7 +11,7 @@ use tidepool_quote::shorten;
 
 use crate::example::Example;
 use crate::files;
-use crate::formats::{Columns, folded};
+use crate::formats::{Columns, DataFormats, folded};
 use crate::load::SourceLoader;
 use crate::row::missing_column;
 use crate::store::RowStore;
@@ -41,14 +41,20 @@ pub(crate) struct Part {
 #[expect(clippy::len_without_is_empty, reason = "a data set is never empty")]
 impl Dataset {
     /// Reads `sources`, which the config lists at `setting`. The commits of hub data sets are written back.
-    pub fn open(schema: Schema, sources: &mut [Source], data: &Data, setting: &str) -> Result<Self> {
+    pub fn open(
+        schema: Schema,
+        sources: &mut [Source],
+        data: &Data,
+        setting: &str,
+        formats: &DataFormats,
+    ) -> Result<Self> {
         let mut dataset = Self { parts: Vec::new(), checksum: String::new(), schema };
         let mut checksum = Checksum::default();
         let locate = |(index, source)| files::locate(source, &format!("{setting}[{index}]"));
         let mut found = sources.iter_mut().enumerate().map(locate).collect::<Result<Vec<_>>>()?;
         files::tell_apart(&mut found);
         for (index, (source, files)) in sources.iter().zip(found).enumerate() {
-            let loader = SourceLoader { schema, source, data, setting: format!("{setting}[{index}]") };
+            let loader = SourceLoader { schema, source, data, formats, setting: format!("{setting}[{index}]") };
             let store = loader.load(files, &mut checksum)?;
             dataset.push(Part {
                 rows: 0..store.len(),

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{File, Metadata};
-use std::io::{self, Cursor, Read};
+use std::io::{self, Cursor};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
@@ -23,14 +23,12 @@ macro_rules! embed {
 pub const BUILTIN_FILES: [(&str, &str); 4] =
     embed!("sums/train.jsonl", "sums/eval.jsonl", "sums/demonstrations.jsonl", "sums/preferences.jsonl");
 
-const PIPE_CHUNK_BYTES: u64 = 1 << 20;
-
 /// As in `train-00003-of-00008`. The shards of one table are one source.
 static SHARD_NUMBER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"[-_.]\d{5,}(-of-\d+)?$").expect("the pattern is valid"));
 
 /// A file to read.
-pub(crate) struct DataFile {
+pub(crate) struct SourceFile {
     /// What messages call it.
     pub name: String,
     /// None for embedded data.
@@ -39,7 +37,7 @@ pub(crate) struct DataFile {
     folder: Option<String>,
 }
 
-impl DataFile {
+impl SourceFile {
     /// Opens the file for `read`. It is an error if the file changes meanwhile, since its checksum would be of other rows.
     pub fn read(&self, setting: &str, read: impl FnOnce(SharedFile) -> Result<()>) -> Result<()> {
         let name = &self.name;
@@ -58,7 +56,8 @@ impl DataFile {
                 "{name} is a folder that `save_to_disk` did not write; name the files in it, as in `{name}/*.jsonl`"
             ));
         } else if before.file_type().is_fifo() {
-            return read(copy_of_pipe(&file, cannot_read)?);
+            // A pipe can be read only once, and a file is read for its checksum and again for its rows.
+            return read(ScratchFile::copy_of(&file, cannot_read)?);
         } else if !before.is_file() {
             return Err(setting_error!(setting, "{name} is a device; name a file"));
         }
@@ -75,29 +74,18 @@ impl DataFile {
     }
 }
 
-/// A pipe can be read only once, and a file is read for its checksum and again for its rows.
-fn copy_of_pipe(pipe: &File, cannot_read: impl Fn(io::Error) -> anyhow::Error) -> Result<SharedFile> {
-    let mut copy = ScratchFile::new();
-    let mut chunk = Vec::new();
-    while pipe.take(PIPE_CHUNK_BYTES).read_to_end(&mut chunk).map_err(&cannot_read)? > 0 {
-        copy.write(&chunk)?;
-        chunk.clear();
-    }
-    copy.finish()
-}
-
 /// The files of `source`, in order, and a name for their rows. A hub data set's commit is written back.
-pub(crate) fn locate(source: &mut Source, setting: &str) -> Result<Vec<(DataFile, String)>> {
+pub(crate) fn locate(source: &mut Source, setting: &str) -> Result<Vec<(SourceFile, String)>> {
     let path = source.path.clone();
     if let Some(id) = path.strip_prefix(HUB_PREFIX) {
         let files = hub_data_files(id.trim_start_matches("//datasets/"), source, setting)?.into_iter();
-        let data_file = |(name, file)| DataFile { name: format!("{path}/{name}"), path: Some(file), folder: None };
+        let data_file = |(name, file)| SourceFile { name: format!("{path}/{name}"), path: Some(file), folder: None };
         return Ok(files.map(|file| (data_file(file), id.into())).collect());
     }
     if let Some(files) = saved_data_files(source, setting)? {
         let name = Path::new(&path).file_name().unwrap_or_default().display().to_string();
         let data_file =
-            |file: PathBuf| DataFile { name: file.display().to_string(), path: Some(file), folder: folder_of(&path) };
+            |file: PathBuf| SourceFile { name: file.display().to_string(), path: Some(file), folder: folder_of(&path) };
         return Ok(files.into_iter().map(|file| (data_file(file), name.clone())).collect());
     }
     let named = |name: String| {
@@ -105,7 +93,7 @@ pub(crate) fn locate(source: &mut Source, setting: &str) -> Result<Vec<(DataFile
         let stem = file_name.rsplit_once('.').map_or(file_name, |(stem, _)| stem);
         let stem = SHARD_NUMBER.replace(stem, "").into_owned();
         let path = (!name.starts_with(BUILTIN_PREFIX)).then(|| name.clone().into());
-        (DataFile { path, folder: folder_of(&name), name }, stem)
+        (SourceFile { path, folder: folder_of(&name), name }, stem)
     };
     if !source.is_local() || Path::new(&path).exists() || !path.contains(['*', '?', '[']) {
         return Ok(vec![named(path)]);
@@ -132,7 +120,7 @@ fn folder_of(path: &str) -> Option<String> {
 }
 
 /// Puts its folder before the name of each file that has a namesake in another folder.
-pub(crate) fn tell_apart(sources: &mut [Vec<(DataFile, String)>]) {
+pub(crate) fn tell_apart(sources: &mut [Vec<(SourceFile, String)>]) {
     let all = BTreeSet::from_iter(sources.iter().flatten().map(|(file, name)| (name.clone(), file.folder.clone())));
     for (file, name) in sources.iter_mut().flatten() {
         let has_namesake = all.iter().filter(|(other, _)| other == name).count() > 1;

@@ -9,7 +9,7 @@ use tidepool_config::{Data, Schema, Source, input_error, setting_error};
 use tidepool_tokenizer::jinja::{Template, describe, mentions};
 use tidepool_tokenizer::{Message, Prompt, question_index};
 
-use crate::formats::{cause, folded, untagged};
+use crate::formats::{folded, json_error_cause, untagged};
 use crate::row::Row;
 use crate::{Example, variables};
 
@@ -174,7 +174,7 @@ impl Layout {
     /// The answer as JSON, and each right answer that it gives.
     fn answer(&self, row: &Row<'_>) -> Result<Option<(String, Vec<String>)>> {
         let Some((column, value)) = row.find(&self.answers)? else { return Ok(None) };
-        let answers = parse_answers(value).map_err(|error| row.unusable(column, value, &cause(&error)))?;
+        let answers = parse_answers(value).map_err(|error| row.unusable(column, value, &json_error_cause(&error)))?;
         Ok(Some((whole_if_possible(value.get()), answers)))
     }
 
@@ -261,8 +261,8 @@ impl Layout {
     /// The template gives the user's last message. In it, `prompt` is what that message was.
     fn apply_template(&self, row: &Row<'_>, own: Option<Prompt>) -> Result<Option<Prompt>> {
         let Some(template) = &self.template else { return Ok(own) };
-        let mut columns: Map<String, Value> =
-            serde_json::from_str(row.text).map_err(|error| input_error!("{}: {}", row.origin, cause(&error)))?;
+        let mut columns: Map<String, Value> = serde_json::from_str(row.text)
+            .map_err(|error| input_error!("{}: {}", row.origin, json_error_cause(&error)))?;
         for (name, value) in columns.clone() {
             columns.entry(folded(&name)).or_insert(value);
         }
@@ -289,7 +289,7 @@ impl Layout {
 fn turns(row: &Row<'_>, names: &[impl AsRef<str>]) -> Result<Option<Prompt>> {
     let parse = |(column, value): (&str, &RawValue)| match value.get().as_bytes() {
         [b'-' | b'0'..=b'9', ..] => Ok(Prompt::Text(whole_if_possible(value.get()))),
-        _ => serde_json::from_str(value.get()).map_err(|error| row.unusable(column, value, &cause(&error))),
+        _ => serde_json::from_str(value.get()).map_err(|error| row.unusable(column, value, &json_error_cause(&error))),
     };
     row.find(names)?.map(parse).transpose()
 }

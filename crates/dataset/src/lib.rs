@@ -1,7 +1,8 @@
 //! Data sets: from files in any format to a stream of tokenised prompts.
 //!
 //! This crate never sees a tensor. A [`Dataset`] checks every row at the start and keeps it on disk. Each row becomes
-//! an [`Example`], which a [`PromptStream`] tokenises when a run reaches it.
+//! an [`Example`], which a [`PromptStream`] tokenises when a run reaches it. A [`DataFormat`] reads the rows of one
+//! kind of file.
 
 mod dataset;
 mod example;
@@ -27,6 +28,6 @@ mod variables;
 pub use dataset::Dataset;
 pub use example::Example;
 pub use files::BUILTIN_FILES;
-pub use formats::is_known_encoding;
+pub use formats::{DataFile, DataFormat, DataFormats, RowSink, is_known_encoding};
 pub use order::Order;
 pub use stream::{EncodedPrompt, Fit, PromptStream, Taken};

@@ -1,6 +1,6 @@
 //! Reads and checks the rows of one source.
 
-use std::io::{BufRead, BufReader};
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -8,26 +8,24 @@ use tidepool_checkpoint::Checksum;
 use tidepool_config::{Data, Schema, Source, setting_error};
 use tidepool_quote::quote;
 
-use crate::files::DataFile;
-use crate::formats::{self, Hints, Next, encoding_named, folded};
+use crate::files::SourceFile;
+use crate::formats::{DataFile, DataFormats, Hints, RowSink, encoding_named, folded};
 use crate::layout::Layout;
 use crate::row::Row;
-use crate::storage::SharedFile;
 use crate::store::{RowStore, RowStoreWriter, StoredRow};
-
-const CHECKSUM_BUFFER_BYTES: usize = 256 << 10;
 
 /// One source, which the config lists at `setting`.
 pub(crate) struct SourceLoader<'a> {
     pub schema: Schema,
     pub source: &'a Source,
     pub data: &'a Data,
+    pub formats: &'a DataFormats,
     pub setting: String,
 }
 
 impl SourceLoader<'_> {
     /// The rows that `skip` and `take` leave of `files`. Every byte of the files is added to `checksum`.
-    pub fn load(&self, files: Vec<(DataFile, String)>, checksum: &mut Checksum) -> Result<RowStore> {
+    pub fn load(&self, files: Vec<(SourceFile, String)>, checksum: &mut Checksum) -> Result<RowStore> {
         let encoding = self.encoding()?;
         let layout = Layout::new(self.schema, self.source, self.data, &self.setting)?;
         let text_columns = layout.text_columns();
@@ -40,18 +38,21 @@ impl SourceLoader<'_> {
         for (file, source_name) in files {
             let source_name = Arc::from(source_name);
             file.read(&self.setting, |content| {
-                add_to_checksum(content.clone(), checksum)
+                checksum
+                    .add_reader(content.clone())
                     .map_err(|error| setting_error!(self.setting, "cannot read {}: {error}", file.name))?;
                 if num_seen >= wanted.end {
                     return Ok(());
                 }
-                formats::read(&file.name, content, &hints, &mut |origin, json, unpadded| {
+                let mut take_row = |origin: &str, json: &str, unpadded: Option<&str>| {
                     if wanted.contains(&num_seen) {
-                        rows.push(&StoredRow { origin: &origin, json, unpadded }, &source_name)?;
+                        rows.push(&StoredRow { origin, json, unpadded }, &source_name)?;
                     }
                     num_seen += 1;
-                    Ok(if num_seen < wanted.end { Next::Continue } else { Next::Stop })
-                })
+                    Ok(if num_seen < wanted.end { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+                };
+                let data_file = DataFile::open(&file.name, content, &hints)?;
+                self.formats.read(&data_file, &mut RowSink::new(&mut take_row))
             })?;
         }
         let rows = rows.finish()?;
@@ -81,14 +82,4 @@ impl SourceLoader<'_> {
             setting_error!(setting, "{} is not known; name one such as `windows-1252` or `gbk`", quote(label))
         })
     }
-}
-
-fn add_to_checksum(file: SharedFile, checksum: &mut Checksum) -> std::io::Result<()> {
-    let mut reader = BufReader::with_capacity(CHECKSUM_BUFFER_BYTES, file);
-    while let chunk @ [_, ..] = reader.fill_buf()? {
-        let count = chunk.len();
-        checksum.add(chunk);
-        reader.consume(count);
-    }
-    Ok(())
 }

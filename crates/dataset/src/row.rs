@@ -5,7 +5,7 @@ use serde_json::value::RawValue;
 use tidepool_config::{input_error, unknown_name};
 use tidepool_quote::{quote, shorten};
 
-use crate::formats::{Columns, cause, folded, holds_bytes};
+use crate::formats::{Columns, folded, holds_bytes, json_error_cause};
 
 pub(crate) struct Row<'a> {
     pub origin: String,
@@ -28,7 +28,7 @@ impl<'a> Row<'a> {
             // Python writes these unless told not to.
             format!("column {column}: JSON has no NaN or Infinity; write null instead")
         } else {
-            format!("not valid JSON at column {column}: {}; correct the line", cause(&error))
+            format!("not valid JSON at column {column}: {}; correct the line", json_error_cause(&error))
         };
         Err(input_error!("{origin}: {problem}"))
     }

@@ -7,7 +7,7 @@ use tidepool_testing::{assert_mentions, folder, refusal};
 use tidepool_tokenizer::{Tokenizer, ToolCallFormat};
 
 use crate::testing::byte_tokenizer;
-use crate::{Dataset, EncodedPrompt};
+use crate::{DataFormats, Dataset, EncodedPrompt};
 
 /// Knows four roles and text content, and writes calls as Hermes does.
 const CHAT: &str = "{% if tools %}<|start|>system\n{{ tools | tojson }}<|end|>\n{% endif %}\
@@ -39,7 +39,7 @@ fn encode_file(
 ) -> anyhow::Result<EncodedPrompt> {
     let folder = folder(&[(name, content)]);
     let source = Source::from(folder.path().join(name).to_str().unwrap());
-    let dataset = Dataset::open(schema, &mut [source], data, "data.train")?;
+    let dataset = Dataset::open(schema, &mut [source], data, "data.train", &DataFormats::default())?;
     EncodedPrompt::new(&dataset.get(0).unwrap(), schema, &base_model(template, data), usize::MAX)
 }
 
@@ -472,7 +472,7 @@ proptest! {
                 let path = folder.path().join(name);
                 std::fs::write(&path, content).unwrap();
                 let mut sources = [Source::from(path.to_str().unwrap())];
-                let dataset = Dataset::open(Schema::Demonstrations, &mut sources, &Data::default(), "data.train").unwrap();
+                let dataset = Dataset::open(Schema::Demonstrations, &mut sources, &Data::default(), "data.train", &DataFormats::default()).unwrap();
                 let encoded = EncodedPrompt::new(&dataset.get(0).unwrap(), Schema::Demonstrations, &tokenizer, usize::MAX).unwrap();
                 prop_assert_eq!(&tokenizer.mark_learned(&encoded.transcripts[0]), &expected, "{} as {}", row, name);
                 prop_assert_eq!(&*first.get_or_insert(encoded.transcripts.clone()), &encoded.transcripts);

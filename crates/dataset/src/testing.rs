@@ -15,7 +15,7 @@ use tidepool_testing::{model_folder, special_token, word_tokenizer};
 use tidepool_tokenizer::Tokenizer;
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
-use crate::Dataset;
+use crate::{DataFormats, Dataset};
 
 /// Opens `content` as the data file `rows.jsonl`.
 pub(crate) fn dataset(content: impl AsRef<[u8]>) -> Result<Dataset> {
@@ -29,7 +29,7 @@ pub(crate) fn dataset_as(name: &str, content: impl AsRef<[u8]>, choose: impl FnO
     std::fs::write(&file, content).unwrap();
     let mut source = file.to_str().unwrap().into();
     choose(&mut source);
-    Dataset::open(Schema::Rollouts, &mut [source], &Data::default(), "data.train")
+    Dataset::open(Schema::Rollouts, &mut [source], &Data::default(), "data.train", &DataFormats::default())
 }
 
 /// Loads the tokenizer of a [`model_folder`] with `files`.

@@ -13,7 +13,7 @@ use tidepool_tokenizer::Prompt;
 
 use crate::order::{Order, Sequence};
 use crate::testing::{dataset, dataset_as};
-use crate::{Dataset, files};
+use crate::{DataFormats, Dataset, files};
 
 const CLEAN: &str =
     "{\"prompt\": \"Café, \\\"ok\\\"?\", \"answer\": \"49\"}\n{\"prompt\": \"a\\nb\", \"answer\": \"0.5\"}\n";
@@ -24,7 +24,7 @@ fn contents(dataset: &Dataset) -> Vec<(Prompt, Vec<String>)> {
 }
 
 fn open(sources: &mut [Source]) -> Result<Dataset> {
-    Dataset::open(Schema::Rollouts, sources, &Data::default(), "data.eval")
+    Dataset::open(Schema::Rollouts, sources, &Data::default(), "data.eval", &DataFormats::default())
 }
 
 fn numbered(count: usize) -> String {

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use tidepool_config::{Data, Schema, Source};
-use tidepool_dataset::Dataset;
+use tidepool_dataset::{DataFormats, Dataset};
 use tidepool_testing::folder;
 
 /// Opens `content` as the data file `rows.jsonl`.
@@ -13,5 +13,5 @@ pub(crate) fn dataset(content: impl AsRef<str>) -> Result<Dataset> {
 
 /// Opens `source` as the prompts to train on.
 pub(crate) fn open(source: Source) -> Result<Dataset> {
-    Dataset::open(Schema::Rollouts, &mut [source], &Data::default(), "data.train")
+    Dataset::open(Schema::Rollouts, &mut [source], &Data::default(), "data.train", &DataFormats::default())
 }

@@ -7,8 +7,8 @@ use arrow_array::RecordBatchReader;
 use arrow_ipc::reader::{FileReader, StreamReader, read_footer_length};
 use arrow_ipc::{Message, root_as_footer, root_as_message};
 
-use super::Visit;
 use super::batches::{self, Table};
+use super::format::{DataFile, DataFormat, RowSink};
 use super::limits::check_expansion;
 use crate::storage::SharedFile;
 
@@ -24,17 +24,27 @@ const USUAL_ROW_BYTES: u64 = 32 << 10;
 const USUAL_BATCH_ROWS: i64 = 1 << 16;
 
 /// Whether `bytes` start as either format does.
-pub(super) fn starts(bytes: &[u8]) -> bool {
+fn starts_as_arrow(bytes: &[u8]) -> bool {
     bytes.starts_with(FILE_START) || bytes.starts_with(&CONTINUATION)
 }
 
-pub(super) fn read(name: &str, file: SharedFile, visit: Visit<'_>) -> Result<()> {
-    batches::read(name, "Arrow", || open(file), visit)
+/// The Arrow formats.
+pub(super) struct Arrow;
+
+impl DataFormat for Arrow {
+    fn accepts(&self, file: &DataFile<'_>) -> bool {
+        starts_as_arrow(file.signature()) || file.is_binary_named(&["arrow", "feather"])
+    }
+
+    fn read_rows(&self, file: &DataFile<'_>, rows: &mut RowSink<'_>) -> Result<()> {
+        let bytes = file.content.seekable()?;
+        batches::read(file.name(), "Arrow", || open(bytes), rows)
+    }
 }
 
 fn open(file: SharedFile) -> Result<Table> {
     let start = file.read_up_to(0, FILE_START.len())?;
-    ensure!(starts(&start), "it does not start as an Arrow file does");
+    ensure!(starts_as_arrow(&start), "it does not start as an Arrow file does");
     let batches: Box<dyn RecordBatchReader> = if start == FILE_START {
         check_file(&file)?;
         Box::new(FileReader::try_new(BufReader::new(file), None)?)

@@ -1,4 +1,4 @@
-//! Visits the rows of Arrow record batches, which is what both Parquet and Arrow files are read into.
+//! Reads the rows of Arrow record batches, which is what both Parquet and Arrow files are read into.
 
 use anyhow::{Result, anyhow};
 use arrow_array::RecordBatchReader;
@@ -7,8 +7,8 @@ use tidepool_config::input_error;
 use tidepool_quote::shorten_message;
 use tidepool_unwind::quietly;
 
+use super::format::RowSink;
 use super::row_writer::row_as_json;
-use super::{Next, Visit};
 
 /// An open columnar file.
 pub(super) struct Table {
@@ -17,8 +17,13 @@ pub(super) struct Table {
     pub batches: Box<dyn RecordBatchReader>,
 }
 
-/// Visits each row of the file called `name`. Messages call its kind `format`.
-pub(super) fn read(name: &str, format: &str, open: impl FnOnce() -> Result<Table>, visit: Visit<'_>) -> Result<()> {
+/// Gives `rows` each row of the file called `name`. Messages call its kind `format`.
+pub(super) fn read(
+    name: &str,
+    format: &str,
+    open: impl FnOnce() -> Result<Table>,
+    rows: &mut RowSink<'_>,
+) -> Result<()> {
     let damaged = |error: anyhow::Error| {
         let cause = shorten_message(&error.to_string());
         input_error!("{name}: cannot read it as {format}: {cause}; write the file again")
@@ -31,7 +36,7 @@ pub(super) fn read(name: &str, format: &str, open: impl FnOnce() -> Result<Table
             let origin = format!("{name}, row {num_rows}");
             let row = without_panic(|| row_as_json(&table.columns, &batch, index))
                 .map_err(|error| input_error!("{origin}: {error:#}"))?;
-            if visit(origin, &row.padded, row.unpadded.as_deref())? == Next::Stop {
+            if rows.push_padded(&origin, &row.padded, row.unpadded.as_deref())?.is_break() {
                 return Ok(());
             }
         }

@@ -1,10 +1,11 @@
-//! The columns of one row.
+//! A row as a JSON object: its columns, how their names are compared, and why it cannot be parsed.
 
 use std::fmt;
 
 use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
+use tidepool_quote::shorten_message;
 
 /// A JSON object. Its values stay as text, so that numbers keep every digit, and a repeated key stays twice.
 pub(crate) struct Columns<'a>(pub Vec<(String, &'a RawValue)>);
@@ -40,4 +41,10 @@ impl<'de> Visitor<'de> for Columns<'de> {
 /// A column's name as it is compared.
 pub(crate) fn folded(column: &str) -> String {
     column.trim().to_lowercase()
+}
+
+/// The message of `error` without its position, whose line may not be the file's.
+pub(crate) fn json_error_cause(error: &serde_json::Error) -> String {
+    let position = format!(" at line {} column {}", error.line(), error.column());
+    shorten_message(error.to_string().trim_end_matches(&position))
 }

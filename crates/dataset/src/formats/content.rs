@@ -6,7 +6,7 @@ use anyhow::Result;
 use flate2::read::MultiGzDecoder;
 use tidepool_config::input_error;
 
-use super::limits::check_expansion;
+use super::limits::{check_expansion, most_unpacked_bytes};
 use crate::storage::{ScratchFile, SharedFile};
 
 const GZIP_START: &[u8] = b"\x1f\x8b";
@@ -67,24 +67,16 @@ impl<'a> Content<'a> {
     }
 
     /// The content as a file in which a reader can seek. For a gzipped file, that is an unpacked copy.
-    pub fn into_seekable(self) -> Result<SharedFile> {
+    pub fn seekable(&self) -> Result<SharedFile> {
         if !self.is_gzipped {
-            return Ok(self.file);
+            return Ok(self.file.reader_at(0));
         }
-        let mut reader = self.reader();
-        let mut copy = ScratchFile::new();
-        let mut unpacked_bytes = 0;
-        loop {
-            let chunk = reader.fill_buf().map_err(|error| input_error!("{}", self.describe(&error)))?;
-            let count = chunk.len();
-            if count == 0 {
-                return copy.finish();
-            }
-            unpacked_bytes += count as u64;
-            check_expansion("the gzip file", self.file.length(), unpacked_bytes)
-                .map_err(|error| input_error!("{}: {error}; remove such rows, or unpack the file", self.name))?;
-            copy.write(chunk)?;
-            reader.consume(count);
-        }
+        let packed_bytes = self.file.length();
+        // One byte over the limit is enough to refuse the file.
+        let unpacked = self.reader().take(most_unpacked_bytes(packed_bytes).saturating_add(1));
+        let copy = ScratchFile::copy_of(unpacked, |error| input_error!("{}", self.describe(&error)))?;
+        check_expansion("the gzip file", packed_bytes, copy.length())
+            .map_err(|error| input_error!("{}: {error}; remove such rows, or unpack the file", self.name))?;
+        Ok(copy)
     }
 }

@@ -33,10 +33,15 @@ pub(super) fn check_row(origin: &str, row: &str) -> Result<()> {
     Ok(())
 }
 
+/// How far a compressed block of `packed_bytes` may expand.
+pub(super) fn most_unpacked_bytes(packed_bytes: u64) -> u64 {
+    packed_bytes.saturating_mul(MAX_EXPANSION).max(ALLOWED_UNPACKED_BYTES)
+}
+
 /// Refuses a `block`, such as a Parquet page, that has to be unpacked whole and would expand too far.
 pub(super) fn check_expansion(block: &str, packed_bytes: u64, unpacked_bytes: u64) -> Result<()> {
     ensure!(
-        unpacked_bytes <= packed_bytes.saturating_mul(MAX_EXPANSION).max(ALLOWED_UNPACKED_BYTES),
+        unpacked_bytes <= most_unpacked_bytes(packed_bytes),
         "{block} expands beyond the limit of {} MiB and {MAX_EXPANSION} times its size, so it may hold a row over the \
          limit of {} MiB",
         ALLOWED_UNPACKED_BYTES >> 20,

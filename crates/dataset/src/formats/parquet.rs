@@ -10,8 +10,8 @@ use parquet::arrow::parquet_to_arrow_schema;
 use parquet::basic::ConvertedType;
 use parquet::file::metadata::{FileMetaData, ParquetMetaData};
 
-use super::Visit;
 use super::batches::{self, Table};
+use super::format::{DataFile, DataFormat, RowSink};
 use super::parquet_pages::{CheckedPages, PageSize};
 use super::row_writer::{JSON_EXTENSION, is_json};
 use crate::storage::SharedFile;
@@ -23,8 +23,18 @@ const BYTES_PER_BATCH: i64 = 16 << 20;
 /// What a batch may take even if each of its rows holds a whole dictionary's worth.
 const MOST_DECODED_BYTES: u64 = 256 << 20;
 
-pub(super) fn read(name: &str, file: SharedFile, visit: Visit<'_>) -> Result<()> {
-    batches::read(name, "Parquet", || open(file), visit)
+/// The Parquet format.
+pub(super) struct Parquet;
+
+impl DataFormat for Parquet {
+    fn accepts(&self, file: &DataFile<'_>) -> bool {
+        file.signature().starts_with(b"PAR1") || file.is_binary_named(&["parquet"])
+    }
+
+    fn read_rows(&self, file: &DataFile<'_>, rows: &mut RowSink<'_>) -> Result<()> {
+        let bytes = file.content.seekable()?;
+        batches::read(file.name(), "Parquet", || open(bytes), rows)
+    }
 }
 
 fn open(file: SharedFile) -> Result<Table> {

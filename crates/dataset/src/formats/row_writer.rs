@@ -10,9 +10,10 @@ use arrow_schema::{DataType, Field, Fields};
 use serde_json::value::RawValue;
 use tidepool_quote::quote;
 
+use super::columns::json_error_cause;
 use super::limits::MAX_ROW_BYTES;
 use super::scalars::{scalar_as_json, unreadable};
-use super::{cause, tagged};
+use super::tagged;
 
 /// The name of Arrow's extension type for JSON text.
 pub(super) const JSON_EXTENSION: &str = "arrow.json";
@@ -149,7 +150,11 @@ impl RowWriter {
         match serde_json::from_str::<&RawValue>(&tagged::tag_non_finite(text)) {
             Ok(value) => self.plain(value),
             Err(error) => {
-                bail!("has the JSON type, but {} is not valid JSON: {}; correct it", quote(text), cause(&error))
+                bail!(
+                    "has the JSON type, but {} is not valid JSON: {}; correct it",
+                    quote(text),
+                    json_error_cause(&error)
+                )
             }
         }
     }

@@ -1,6 +1,7 @@
 //! Parquet and Arrow files. `tests/reference/columnar.py` writes the fixtures.
 
 use std::io::{Cursor, Write};
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -15,7 +16,8 @@ use serde_json::json;
 use tidepool_config::InputError;
 use tidepool_testing::{assert_mentions, refusal};
 
-use super::{Hints, Next, read};
+use super::hints::Hints;
+use super::{DataFile, DataFormats, RowSink};
 use crate::storage::SharedFile;
 use crate::testing::dataset_as;
 
@@ -30,10 +32,12 @@ fn fixture(name: &str) -> Vec<u8> {
 fn rows(name: &str, bytes: Vec<u8>) -> Result<Vec<(String, Option<String>)>> {
     let mut rows = Vec::new();
     let hints = Hints { encoding: None, text_columns: &[], answer_columns: &[] };
-    read(name, SharedFile::new(Cursor::new(bytes))?, &hints, &mut |_, row, unpadded| {
+    let file = DataFile::open(name, SharedFile::new(Cursor::new(bytes))?, &hints)?;
+    let mut take_row = |_: &str, row: &str, unpadded: Option<&str>| {
         rows.push((row.to_owned(), unpadded.map(str::to_owned)));
-        Ok(Next::Continue)
-    })?;
+        Ok(ControlFlow::Continue(()))
+    };
+    DataFormats::default().read(&file, &mut RowSink::new(&mut take_row))?;
     Ok(rows)
 }
 

@@ -1,11 +1,12 @@
 //! A temporary file that is written once and then read.
 
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufWriter, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 use rustix::fs::Access;
 use tempfile::SpooledTempFile;
+use tidepool_checkpoint::is_in_memory;
 
 use super::SharedFile;
 
@@ -14,8 +15,6 @@ const MOST_BYTES_IN_MEMORY: usize = 8 << 20;
 const BUFFER_BYTES: usize = 256 << 10;
 /// The temporary folder that Linux systems keep on a disk even where `/tmp` is in memory.
 const FOLDER_ON_DISK: &str = "/var/tmp";
-/// The types that `statfs` gives for tmpfs and ramfs.
-const IN_MEMORY_FILE_SYSTEMS: [u32; 2] = [0x0102_1994, 0x8584_58f6];
 
 /// The file has no name, so nothing else can change it, and it is gone however the process ends.
 pub(crate) struct ScratchFile {
@@ -29,6 +28,17 @@ impl ScratchFile {
         let folder = if is_chosen { std::env::temp_dir() } else { folder_on_disk(std::env::temp_dir()) };
         let file = SpooledTempFile::new_in(MOST_BYTES_IN_MEMORY, &folder);
         Self { writer: BufWriter::with_capacity(BUFFER_BYTES, file), folder }
+    }
+
+    /// A copy of all that `reader` gives. `cannot_read` words its errors, which have another remedy than a full disk.
+    pub fn copy_of(mut reader: impl Read, cannot_read: impl Fn(io::Error) -> anyhow::Error) -> Result<SharedFile> {
+        let mut copy = Self::new();
+        let mut chunk = Vec::new();
+        while reader.by_ref().take(BUFFER_BYTES as u64).read_to_end(&mut chunk).map_err(&cannot_read)? > 0 {
+            copy.write(&chunk)?;
+            chunk.clear();
+        }
+        copy.finish()
     }
 
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
@@ -53,10 +63,6 @@ fn cannot_write(folder: &Path, error: &io::Error) -> anyhow::Error {
 fn folder_on_disk(usual: PathBuf) -> PathBuf {
     let can_use_disk = || rustix::fs::access(FOLDER_ON_DISK, Access::WRITE_OK).is_ok();
     if is_in_memory(&usual) && can_use_disk() { FOLDER_ON_DISK.into() } else { usual }
-}
-
-fn is_in_memory(folder: &Path) -> bool {
-    rustix::fs::statfs(folder).is_ok_and(|facts| IN_MEMORY_FILE_SYSTEMS.contains(&(facts.f_type as u32)))
 }
 
 #[cfg(test)]

@@ -3,7 +3,8 @@
 use serde_json::value::{RawValue, to_raw_value};
 use tidepool_quote::quote;
 
-use crate::formats::{Hints, folded};
+use crate::formats::columns::folded;
+use crate::formats::hints::Hints;
 
 /// How the cells of one column are read.
 pub(super) struct Column {

@@ -7,11 +7,25 @@ use anyhow::Result;
 
 use self::column::Column;
 use self::table::{Header, Table};
+use super::columns::Columns;
+use super::format::{DataFile, DataFormat, RowSink};
+use super::hints::Hints;
 use super::text::TextFile;
-use super::{Hints, Next, VisitText};
-use crate::formats::columns::Columns;
 
-pub(super) fn read(file: &TextFile<'_>, hints: &Hints<'_>, visit: VisitText<'_>) -> Result<()> {
+/// CSV and TSV.
+pub(super) struct Delimited;
+
+impl DataFormat for Delimited {
+    fn accepts(&self, file: &DataFile<'_>) -> bool {
+        file.foreign_kind().is_none()
+    }
+
+    fn read_rows(&self, file: &DataFile<'_>, rows: &mut RowSink<'_>) -> Result<()> {
+        read(&file.text_file(), file.hints, rows)
+    }
+}
+
+fn read(file: &TextFile<'_>, hints: &Hints<'_>, rows: &mut RowSink<'_>) -> Result<()> {
     let Some(header) = Header::find(file, hints)? else { return Ok(()) };
     let columns = learn_columns(Table::open(file, header)?, hints)?;
     let mut table = Table::open(file, header)?;
@@ -23,7 +37,7 @@ pub(super) fn read(file: &TextFile<'_>, hints: &Hints<'_>, visit: VisitText<'_>)
         }
         let names = columns.iter().map(|column| table.names[column.index].clone());
         let row = Columns(names.zip(values.iter().map(Box::as_ref)).collect());
-        if visit(format!("{}:{line}", file.name()), &row.to_json())? == Next::Stop {
+        if rows.push(&format!("{}:{line}", file.name()), &row.to_json())?.is_break() {
             break;
         }
     }

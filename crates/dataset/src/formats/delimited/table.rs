@@ -8,7 +8,7 @@ use csv::{ReaderBuilder, StringRecord};
 use tidepool_config::input_error;
 use tidepool_quote::quote;
 
-use crate::formats::Hints;
+use crate::formats::hints::Hints;
 use crate::formats::limits::{MAX_ROW_BYTES, row_too_long};
 use crate::formats::text::{Text, TextFile, unreadable};
 

@@ -3,27 +3,47 @@
 mod scanner;
 mod survey;
 
+use std::ops::ControlFlow;
+
 use anyhow::Result;
 use serde_json::value::RawValue;
-use tidepool_quote::shorten_message;
 
 use self::scanner::Scanner;
 use self::survey::{Shape, survey};
+use super::columns::Columns;
+use super::format::{DataFile, DataFormat, RowSink};
+use super::hints::Hints;
 use super::limits::{MAX_ROW_BYTES, row_too_long};
 use super::text::TextFile;
-use super::{Hints, Next, VisitText};
-use crate::formats::columns::Columns;
 use crate::storage::RecordWriter;
 
-pub(super) fn read(file: &TextFile<'_>, hints: &Hints<'_>, visit: VisitText<'_>) -> Result<()> {
+/// JSON Lines and JSON.
+pub(super) struct Json;
+
+impl DataFormat for Json {
+    fn accepts(&self, file: &DataFile<'_>) -> bool {
+        match file.extension() {
+            _ if file.foreign_kind().is_some() => false,
+            "json" | "jsonl" | "ndjson" => true,
+            "csv" | "tsv" => file.text_file().head().starts_with("{\""),
+            _ => file.text_file().head().starts_with(['{', '[']),
+        }
+    }
+
+    fn read_rows(&self, file: &DataFile<'_>, rows: &mut RowSink<'_>) -> Result<()> {
+        read(&file.text_file(), file.hints, rows)
+    }
+}
+
+fn read(file: &TextFile<'_>, hints: &Hints<'_>, rows: &mut RowSink<'_>) -> Result<()> {
     let spans_lines = file.head().starts_with('[') || file.head().lines().next().map(str::trim_end) == Some("{");
-    let mut documents = Documents::new(file, visit);
+    let mut documents = Documents::new(file, rows);
     match shape_of_only_object(file, hints) {
         Ok(Some(shape)) => documents.read_object(shape).map(drop),
         _ if spans_lines => documents.read_all(hints),
         // Read as a line, a broken document would only be called too long.
         Err(error) if file.starts_with_long_line() => Err(error),
-        _ => read_lines(file, documents.visit),
+        _ => read_lines(file, documents.rows),
     }
 }
 
@@ -41,29 +61,29 @@ fn shape_of_only_object(file: &TextFile<'_>, hints: &Hints<'_>) -> Result<Option
     Ok(scanner.peek()?.is_none().then_some(shape))
 }
 
-fn read_lines(file: &TextFile<'_>, visit: VisitText<'_>) -> Result<()> {
+fn read_lines(file: &TextFile<'_>, rows: &mut RowSink<'_>) -> Result<()> {
     let mut text = file.open();
     while let Some((number, line)) = text.next_line()? {
         // Any line can start with a byte-order mark, since files get concatenated.
         let row = line.trim_start_matches('\u{feff}').trim_end();
-        if !row.is_empty() && visit(format!("{}:{number}", file.name()), row)? == Next::Stop {
+        if !row.is_empty() && rows.push(&format!("{}:{number}", file.name()), row)?.is_break() {
             break;
         }
     }
     Ok(())
 }
 
-/// Visits the rows of the JSON documents in a file.
-struct Documents<'a> {
+/// Reads the rows of the JSON documents in a file.
+struct Documents<'a, 'sink> {
     file: &'a TextFile<'a>,
     scanner: Scanner<'a>,
-    visit: VisitText<'a>,
+    rows: &'a mut RowSink<'sink>,
     num_rows: u64,
 }
 
-impl<'a> Documents<'a> {
-    fn new(file: &'a TextFile<'a>, visit: VisitText<'a>) -> Self {
-        Self { file, scanner: Scanner::new(file), visit, num_rows: 0 }
+impl<'a, 'sink> Documents<'a, 'sink> {
+    fn new(file: &'a TextFile<'a>, rows: &'a mut RowSink<'sink>) -> Self {
+        Self { file, scanner: Scanner::new(file), rows, num_rows: 0 }
     }
 
     /// Reads documents that follow each other, as when files were concatenated.
@@ -80,14 +100,14 @@ impl<'a> Documents<'a> {
                     shape => self.read_object(shape)?,
                 }
             };
-            if next == Next::Stop {
+            if next.is_break() {
                 break;
             }
         }
         Ok(())
     }
 
-    fn read_object(&mut self, shape: Shape) -> Result<Next> {
+    fn read_object(&mut self, shape: Shape) -> Result<ControlFlow<()>> {
         match shape {
             Shape::Row => {
                 self.scanner.peek()?;
@@ -98,40 +118,40 @@ impl<'a> Documents<'a> {
         }
     }
 
-    fn read_row(&mut self, origin: String) -> Result<Next> {
+    fn read_row(&mut self, origin: String) -> Result<ControlFlow<()>> {
         self.num_rows += 1;
-        (self.visit)(origin, self.scanner.value()?.get())
+        self.rows.push(&origin, self.scanner.value()?.get())
     }
 
-    fn read_list(&mut self) -> Result<Next> {
+    fn read_list(&mut self) -> Result<ControlFlow<()>> {
         let is_one_line = !self.file.head().contains('\n');
-        let Some(mut list) = self.scanner.enter()? else { return Ok(Next::Continue) };
+        let Some(mut list) = self.scanner.enter()? else { return Ok(ControlFlow::Continue(())) };
         while self.scanner.next_key(&mut list)?.is_some() {
             let origin = if is_one_line { self.origin_by_number() } else { self.scanner.origin() };
-            if self.read_row(origin)? == Next::Stop {
-                return Ok(Next::Stop);
+            if self.read_row(origin)?.is_break() {
+                return Ok(ControlFlow::Break(()));
             }
         }
-        Ok(Next::Continue)
+        Ok(ControlFlow::Continue(()))
     }
 
-    fn read_wrapper(&mut self, field_with_rows: usize) -> Result<Next> {
-        let Some(mut wrapper) = self.scanner.enter()? else { return Ok(Next::Continue) };
+    fn read_wrapper(&mut self, field_with_rows: usize) -> Result<ControlFlow<()>> {
+        let Some(mut wrapper) = self.scanner.enter()? else { return Ok(ControlFlow::Continue(())) };
         let mut field_index = 0;
         while self.scanner.next_key(&mut wrapper)?.is_some() {
             if field_index != field_with_rows {
                 self.scanner.skip_value()?;
-            } else if self.read_list()? == Next::Stop {
-                return Ok(Next::Stop);
+            } else if self.read_list()?.is_break() {
+                return Ok(ControlFlow::Break(()));
             }
             field_index += 1;
         }
-        Ok(Next::Continue)
+        Ok(ControlFlow::Continue(()))
     }
 
     /// A row's cells lie far apart in the file, so all cells are first put where they can be read in any order.
-    fn read_by_columns(&mut self) -> Result<Next> {
-        let Some(mut table) = self.scanner.enter()? else { return Ok(Next::Continue) };
+    fn read_by_columns(&mut self) -> Result<ControlFlow<()>> {
+        let Some(mut table) = self.scanner.enter()? else { return Ok(ControlFlow::Continue(())) };
         let mut names = Vec::new();
         let mut cells = RecordWriter::new();
         while let Some(name) = self.scanner.next_key(&mut table)?
@@ -159,21 +179,15 @@ impl<'a> Documents<'a> {
             }
             let row = Columns(names.iter().cloned().zip(values.iter().map(Box::as_ref)).collect());
             self.num_rows += 1;
-            if (self.visit)(origin, &row.to_json())? == Next::Stop {
-                return Ok(Next::Stop);
+            if self.rows.push(&origin, &row.to_json())?.is_break() {
+                return Ok(ControlFlow::Break(()));
             }
         }
-        Ok(Next::Continue)
+        Ok(ControlFlow::Continue(()))
     }
 
     /// The place of the next row, where its line would not tell it from the others.
     fn origin_by_number(&self) -> String {
         format!("{}, row {}", self.file.name(), self.num_rows + 1)
     }
-}
-
-/// The message of `error` without its position, whose line may not be the file's.
-pub(crate) fn cause(error: &serde_json::Error) -> String {
-    let position = format!(" at line {} column {}", error.line(), error.column());
-    shorten_message(error.to_string().trim_end_matches(&position))
 }

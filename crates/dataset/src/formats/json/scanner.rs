@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::value::RawValue;
 use tidepool_config::input_error;
 
-use super::cause;
+use crate::formats::columns::json_error_cause;
 use crate::formats::limits::{MAX_ROW_BYTES, Nesting, row_too_long};
 use crate::formats::text::{Text, TextFile, unreadable};
 
@@ -110,7 +110,7 @@ impl<'a> Scanner<'a> {
             Err(error) if !(is_too_long && error.is_eof()) => {
                 let line = start_line + error.line().saturating_sub(1) as u64;
                 let column = error.column() as u64 + if line == start_line { columns_before } else { 0 };
-                Err(self.invalid(line, column, &cause(&error)))
+                Err(self.invalid(line, column, &json_error_cause(&error)))
             }
             _ => Err(row_too_long(&format!("{}:{start_line}", self.name))),
         }

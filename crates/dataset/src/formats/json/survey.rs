@@ -5,8 +5,8 @@ use serde_json::value::RawValue;
 use tidepool_checkpoint::Checksum;
 
 use super::scanner::Scanner;
-use crate::formats::Hints;
 use crate::formats::columns::Columns;
+use crate::formats::hints::Hints;
 use crate::formats::limits::{MAX_ROW_BYTES, row_too_long};
 use crate::formats::text::TextFile;
 
