@@ -8,17 +8,16 @@ use bevy_ecs::prelude::{Bundle, Entity, EntityWorldMut};
 use tch::{Device, Kind, Tensor};
 use tidepool_world::{Access, Metrics, ResourceUse};
 
-use crate::Interrupted;
 use crate::stream::{Sink, Streamed};
 
-pub(crate) type Store = HashMap<Entity, Contents>;
+pub(crate) type TensorStore = HashMap<Entity, Contents>;
 pub(crate) type Output = Box<dyn FnOnce(&mut EntityWorldMut<'_>) + Send + Sync>;
 
 /// What a device holds for one resource.
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Contents {
-    /// Its tensors.
+    /// The resource's tensors.
     pub tensors: Vec<Tensor>,
     /// Numbers that kernels branch on. Reading them does not wait for the device.
     pub scalars: Vec<f64>,
@@ -81,13 +80,25 @@ impl TensorShape {
     }
 }
 
+/// The error of a stage that was cut short on request.
+#[derive(Debug)]
+pub struct Interrupted;
+
+impl std::fmt::Display for Interrupted {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.write_str("the step was abandoned")
+    }
+}
+
+impl std::error::Error for Interrupted {}
+
 /// A kernel's view of its device: the resources that its stage declared, and nothing else.
 pub struct StageContext<'a> {
     pub(crate) device: Device,
     pub(crate) needs: &'a [ResourceUse],
-    pub(crate) store: &'a mut Store,
+    pub(crate) store: &'a mut TensorStore,
     pub(crate) stopping: &'a AtomicBool,
-    /// None for a stage that must run to its end.
+    /// Set once the step is being abandoned. It is `None` for a stage that must run to its end.
     pub(crate) interrupted: Option<&'a AtomicBool>,
     pub(crate) sinks: &'a mut HashMap<Entity, Sink>,
     /// Set once the kernel has asked to change a resource, after which repeating it might apply a change twice.

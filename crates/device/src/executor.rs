@@ -9,64 +9,53 @@ use tidepool_world::{Metrics, Span, Stage, Transfer};
 use crate::Kernels;
 use crate::context::Output;
 
-/// What carries out a device entity's orders.
+/// What carries out a device entity's commands.
 #[derive(Component)]
 pub struct Backend(pub Box<dyn Executor>);
 
-/// A real or a simulated device. It takes its orders in sequence.
+/// A real or a simulated device. It takes its commands in sequence.
 pub trait Executor: Send + Sync {
-    /// Queues an order.
-    fn send(&mut self, order: Order, kernels: &Kernels) -> Result<()>;
+    /// Queues a command.
+    fn send(&mut self, command: DeviceCommand, kernels: &Kernels) -> Result<()>;
 
     /// What has happened since the last call, in order.
     fn reports(&mut self) -> Vec<Report>;
 
-    /// From now on, fails every stage that [may be interrupted](StageOrder::is_interruptible) with [`Interrupted`].
+    /// From now on, fails every stage that [may be interrupted](StageCommand::is_interruptible) with
+    /// [`Interrupted`](crate::Interrupted).
     fn interrupt(&mut self) {}
 }
 
-/// The error of a stage that was cut short on request.
+/// What the world tells a device to do.
 #[derive(Debug)]
-pub struct Interrupted;
-
-impl std::fmt::Display for Interrupted {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.write_str("the step was abandoned")
-    }
-}
-
-impl std::error::Error for Interrupted {}
-
-/// From the world to a device.
-#[derive(Debug)]
-pub enum Order {
+pub enum DeviceCommand {
     /// Starts a transfer, once the earlier ones have ended. Later stages do not wait for it unless they say so.
     Move(Transfer),
     /// Runs a stage.
-    Run(StageOrder),
-    /// After a failed stage or a [`Shortage`], a device ignores every order until this one. It then counts transfers
+    Run(StageCommand),
+    /// After a failed stage or a [`Shortage`], a device ignores every command until this one. It then counts transfers
     /// from 0 again.
     Resume,
 }
 
 /// A stage to run.
 #[derive(Debug)]
-pub struct StageOrder {
-    /// Its job.
+pub struct StageCommand {
+    /// The job that the stage belongs to.
     pub job: Entity,
-    /// The stage.
+    /// The stage's payload, needs and cost.
     pub stage: Stage,
-    /// The footprint of each of its needs.
+    /// The footprint of each of the stage's needs, in their order.
     pub need_bytes: Vec<u64>,
     /// How many transfers must have ended first.
     pub awaited: u64,
-    /// Whether it is its job's last. The device then catches up, so that the job's time and peak are true.
+    /// Whether the stage is its job's last. The device then catches up, so that the job's time and peak are true.
     pub ends_job: bool,
     /// Whether the last whole step would still be intact if this stage and all that follow were dropped.
     pub is_interruptible: bool,
 }
 
-/// From a device to the world.
+/// What a device tells the world.
 pub enum Report {
     /// A stage of this job has ended. If it failed, every transfer that had been started has been reported too.
     Stage(Entity, Result<StageOutcome>),
@@ -80,12 +69,12 @@ pub enum Report {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Shortage {
-    /// The job whose stage failed. None if it was a transfer.
+    /// The job whose stage failed, or `None` if a transfer did.
     pub job: Option<Entity>,
     /// What the device was trying to hold beyond the resources that it still has: what the stage or the transfer would
     /// have added, and the tensors that were on their way out.
     pub wanted_bytes: u64,
-    /// Whether it can be done again with nothing lost and nothing applied twice.
+    /// Whether the stage or the transfer can be done again with nothing lost and nothing applied twice.
     pub may_repeat: bool,
     /// What the allocator said.
     pub error: anyhow::Error,
@@ -97,13 +86,13 @@ pub struct Shortage {
 pub struct StageOutcome {
     /// How long the device computed.
     pub elapsed: Duration,
-    /// When.
+    /// When the stage began and ended.
     pub span: Span,
     /// What the allocator had out afterwards, if no transfer was under way.
     pub allocated_bytes: Option<u64>,
     /// What a GPU's allocator had reserved afterwards.
     pub reserved_bytes: Option<u64>,
-    /// How long it waited for transfers. The waits of a GPU's kernels are known only at the end of their job.
+    /// How long the stage waited for transfers. The waits of a GPU's kernels are known only at the end of their job.
     pub waited: Duration,
     /// At the end of a job, the most that the device's tensors held during it.
     pub peak_bytes: Option<u64>,

@@ -18,27 +18,27 @@ use tidepool_torch::{GpuEvent, GpuStream, is_sole_owner};
 use tidepool_world::{Movement, Transfer};
 
 use crate::context::TensorShape;
-use crate::tiers::Cargo;
+use crate::tiers::TransferInput;
 
 pub(crate) struct GpuTransfers {
     device: Device,
-    /// Those of each resource that has a copy below.
+    /// The shapes of the tensors of each resource that has a copy in host memory or on disk.
     shapes: HashMap<Entity, Vec<TensorShape>>,
     /// The transfers that the compute stream has not waited for, oldest first.
-    unawaited: VecDeque<Unawaited>,
+    pending: VecDeque<PendingTransfer>,
     /// The start and the end of each wait of the compute stream, until they are added up.
     stalls: Vec<[GpuEvent; 2]>,
 }
 
-struct Unawaited {
+struct PendingTransfer {
     transfer: Transfer,
     /// What it adds to the bytes on the device.
     growth: i64,
     /// Tensors that have left the store, but that a copy may still be reading.
-    held: Vec<Held>,
+    held: Vec<HeldTensor>,
 }
 
-struct Held {
+struct HeldTensor {
     tensor: Tensor,
     shape: TensorShape,
     /// Whether a load may overwrite it.
@@ -47,44 +47,44 @@ struct Held {
 
 impl GpuTransfers {
     pub fn new(device: Device) -> Self {
-        Self { device, shapes: HashMap::new(), unawaited: VecDeque::new(), stalls: Vec::new() }
+        Self { device, shapes: HashMap::new(), pending: VecDeque::new(), stalls: Vec::new() }
     }
 
     /// Notes a transfer that is about to begin. A load gets whichever of its tensors it can take over.
-    pub fn admit(&mut self, transfer: Transfer, cargo: &mut Cargo) -> Result<Vec<Option<Tensor>>> {
+    pub fn admit(&mut self, transfer: Transfer, input: &mut TransferInput) -> Result<Vec<Option<Tensor>>> {
         let resource = transfer.resource;
-        let mut entry = Unawaited { transfer, growth: 0, held: Vec::new() };
+        let mut entry = PendingTransfer { transfer, growth: 0, held: Vec::new() };
         let mut reused = Vec::new();
-        match (transfer.movement, &cargo.contents) {
+        match (transfer.movement, &input.contents) {
             (Movement::Store(_), Some(contents)) => {
-                entry.held = contents.tensors.iter().map(Held::new).collect();
+                entry.held = contents.tensors.iter().map(HeldTensor::new).collect();
                 entry.growth = -entry.held_bytes();
                 self.shapes.insert(resource, contents.tensors.iter().map(TensorShape::of).collect());
             }
             (Movement::Drop, Some(contents)) => {
-                entry.held = contents.tensors.iter().map(Held::new).collect();
+                entry.held = contents.tensors.iter().map(HeldTensor::new).collect();
                 entry.growth = -entry.held_bytes();
                 if !self.is_being_streamed(resource) {
                     entry.held.clear();
                 }
                 // The room is counted on at once, so the transfer thread must not be the one to free it.
-                cargo.contents = None;
+                input.contents = None;
             }
             (Movement::Load(_), _) => {
                 let shapes = self.shapes.get(&resource).context("the resource to load has no copy")?;
                 entry.growth = shapes.iter().map(|shape| shape.bytes() as i64).sum();
-                reused = shapes.iter().map(|shape| take_over(&mut self.unawaited, shape)).collect();
+                reused = shapes.iter().map(|shape| take_reusable(&mut self.pending, shape)).collect();
             }
             (Movement::Forget, _) => drop(self.shapes.remove(&resource)),
             _ => {}
         }
-        self.unawaited.push_back(entry);
+        self.pending.push_back(entry);
         Ok(reused)
     }
 
     /// Takes back the latest transfer, which could not begin after all.
     pub fn withdraw(&mut self) {
-        self.unawaited.pop_back();
+        self.pending.pop_back();
     }
 
     /// The tensors that a load of `resource` fills: those in `reused`, and new ones for the rest.
@@ -102,11 +102,11 @@ impl GpuTransfers {
     /// Placement allows for transfers that end one after another, at any time. So the device may hold as much as it
     /// would at the worst point of that sequence, and no more.
     pub fn num_to_await_for_room(&self) -> usize {
-        let mut count = self.unawaited.len();
+        let mut count = self.pending.len();
         let mut held_bytes = 0;
         let mut allowed_bytes = 0;
         let mut freed_bytes = 0;
-        for (index, entry) in self.unawaited.iter().enumerate().rev() {
+        for (index, entry) in self.pending.iter().enumerate().rev() {
             held_bytes += entry.held_bytes();
             freed_bytes -= entry.growth;
             allowed_bytes = freed_bytes.max(allowed_bytes);
@@ -119,7 +119,7 @@ impl GpuTransfers {
 
     /// What the allocator counts beyond the resources on the device.
     pub fn held_bytes(&self) -> u64 {
-        self.unawaited.iter().map(Unawaited::held_bytes).sum::<i64>() as u64
+        self.pending.iter().map(PendingTransfer::held_bytes).sum::<i64>() as u64
     }
 
     /// The end of the kernels that have been queued so far.
@@ -135,7 +135,7 @@ impl GpuTransfers {
             compute.wait(copied)?;
             self.stalls.push([start, compute.record_timed()?]);
         }
-        self.unawaited.drain(..count);
+        self.pending.drain(..count);
         Ok(())
     }
 
@@ -145,18 +145,18 @@ impl GpuTransfers {
     }
 
     fn is_being_streamed(&self, resource: Entity) -> bool {
-        let mut transfers = self.unawaited.iter().map(|entry| entry.transfer);
+        let mut transfers = self.pending.iter().map(|entry| entry.transfer);
         transfers.any(|transfer| transfer.resource == resource && transfer.movement == Movement::Stream)
     }
 }
 
-impl Unawaited {
+impl PendingTransfer {
     fn held_bytes(&self) -> i64 {
         self.held.iter().map(|held| held.shape.bytes() as i64).sum()
     }
 }
 
-impl Held {
+impl HeldTensor {
     fn new(tensor: &Tensor) -> Self {
         // This must be asked before a second handle exists.
         let is_reusable = is_sole_owner(tensor) && tensor.is_contiguous();
@@ -165,8 +165,8 @@ impl Held {
 }
 
 /// The latest held tensor of `shape` that a load may overwrite. The load's copies come after its own on one stream.
-fn take_over(unawaited: &mut VecDeque<Unawaited>, shape: &TensorShape) -> Option<Tensor> {
-    unawaited.iter_mut().rev().find_map(|entry| {
+fn take_reusable(pending: &mut VecDeque<PendingTransfer>, shape: &TensorShape) -> Option<Tensor> {
+    pending.iter_mut().rev().find_map(|entry| {
         let index = entry.held.iter().position(|held| held.is_reusable && held.shape == *shape)?;
         Some(entry.held.swap_remove(index).tensor)
     })

@@ -12,7 +12,7 @@ use tidepool_torch::HostBuffer;
 /// given out again while its last copy is still queued. libtorch would pin more memory instead, beyond the budget.
 pub(crate) struct HostTier {
     device: Device,
-    /// By capacity.
+    /// Buffers that are free for reuse, by capacity.
     spare: HashMap<usize, Vec<HostBuffer>>,
 }
 

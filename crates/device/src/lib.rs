@@ -2,23 +2,24 @@
 //! on a second thread. A simulated one only counts bytes.
 
 mod context;
+mod device_thread;
 mod executor;
 mod gpu_transfers;
 mod host_tier;
 mod kernels;
-mod lane;
+mod reporter;
 mod simulated;
 mod spill;
 mod staging;
 mod stream;
-mod thread;
 mod tiers;
+mod transfer_thread;
 mod worker;
 
-pub use context::{Contents, StageContext};
-pub use executor::{Backend, Executor, Interrupted, Order, Report, Shortage, StageOrder, StageOutcome};
+pub use context::{Contents, Interrupted, StageContext};
+pub use device_thread::DeviceThread;
+pub use executor::{Backend, DeviceCommand, Executor, Report, Shortage, StageCommand, StageOutcome};
 pub use kernels::{Kernels, RegisterKernel};
 pub use simulated::{DISK_BYTES_PER_S, SimulatedDevice, Speed};
 pub use spill::SpillFolder;
 pub use stream::Streamed;
-pub use thread::DeviceThread;

@@ -1,4 +1,4 @@
-//! A device that runs no kernel. It counts bytes, and fails on any order that could go wrong on a real one.
+//! A device that runs no kernel. It counts bytes, and fails on any command that could go wrong on a real one.
 
 use std::collections::{HashMap, VecDeque};
 use std::time::Duration;
@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 use bevy_ecs::prelude::Entity;
 use tidepool_world::{Access, Budget, Movement, ResourceUse, Span, Stage, Tier, Transfer, Waker};
 
-use crate::{Executor, Kernels, Order, Report, StageOrder, StageOutcome};
+use crate::{DeviceCommand, Executor, Kernels, Report, StageCommand, StageOutcome};
 
 /// A round figure for a solid-state disk.
 pub const DISK_BYTES_PER_S: f64 = 1e9;
@@ -28,14 +28,14 @@ impl Speed {
     pub const NOMINAL: Self = Self { product_rate: 1e11, bandwidth: 1e10, host_bandwidth: 1e10 };
 
     /// How long a stage takes. Kernels are bound either by arithmetic or by memory and run in turn, so the two add up.
-    fn seconds(&self, order: &StageOrder) -> f64 {
-        let Stage { needs, cost, .. } = &order.stage;
+    fn seconds(&self, command: &StageCommand) -> f64 {
+        let Stage { needs, cost, .. } = &command.stage;
         let touched = |(need, &bytes): (&ResourceUse, &u64)| match need.access {
             Access::Stream => 0.0,
             Access::Write => 2.0 * bytes as f64,
             _ => bytes as f64,
         };
-        let need_bytes: f64 = needs.iter().zip(&order.need_bytes).map(touched).sum();
+        let need_bytes: f64 = needs.iter().zip(&command.need_bytes).map(touched).sum();
         let bytes = need_bytes + cost.scratch_bytes as f64 + cost.reread_bytes as f64;
         cost.flops as f64 / self.product_rate + bytes / self.bandwidth
     }
@@ -54,12 +54,12 @@ pub struct SimulatedDevice {
     host_bytes: u64,
     peak_bytes: u64,
     unfinished: VecDeque<Transfer>,
-    /// When each of those runs.
+    /// When each unfinished transfer runs.
     spans: VecDeque<Span>,
     speed: Speed,
     /// When the last stage ends, and the last transfer.
     now: f64,
-    lane_free_at: f64,
+    transfers_end_at: f64,
     /// The time of the repeats that stages have stood for. Reports count it, and the two clocks above do not.
     skipped_seconds: f64,
     /// What each stream that has not ended should see.
@@ -84,7 +84,7 @@ impl SimulatedDevice {
             spans: VecDeque::new(),
             speed,
             now: 0.0,
-            lane_free_at: 0.0,
+            transfers_end_at: 0.0,
             skipped_seconds: 0.0,
             streams: VecDeque::new(),
             ended: 0,
@@ -92,14 +92,14 @@ impl SimulatedDevice {
         }
     }
 
-    fn run(&mut self, order: &StageOrder) -> Result<StageOutcome> {
+    fn run(&mut self, command: &StageCommand) -> Result<StageOutcome> {
         let idle_from = self.now;
         self.measure(0)?;
-        while self.ended < order.awaited {
+        while self.ended < command.awaited {
             let transfer = self.unfinished.pop_front().context("a stage waits for a transfer that has not begun")?;
             self.finish(transfer)?;
         }
-        let needs = order.stage.needs.iter().zip(&order.need_bytes);
+        let needs = command.stage.needs.iter().zip(&command.need_bytes);
         for (need, &bytes) in needs.clone() {
             if need.access == Access::Stream {
                 self.streams.push_back((need.resource, self.writes.get(&need.resource).copied()));
@@ -118,7 +118,7 @@ impl SimulatedDevice {
                 need.resource
             );
         }
-        self.measure(order.stage.cost.scratch_bytes)?;
+        self.measure(command.stage.cost.scratch_bytes)?;
         for (need, &bytes) in needs {
             if need.access == Access::Write {
                 [&mut self.writes, &mut self.on_device]
@@ -131,14 +131,14 @@ impl SimulatedDevice {
             }
         }
         let start = self.now + self.skipped_seconds;
-        self.now += self.speed.seconds(order);
+        self.now += self.speed.seconds(command);
         let seconds_with_wait = self.now - idle_from;
-        let repeats = order.stage.repeats as f64;
+        let repeats = command.stage.repeats as f64;
         self.skipped_seconds += (repeats - 1.0) * seconds_with_wait;
         Ok(StageOutcome {
             elapsed: Duration::try_from_secs_f64(repeats * seconds_with_wait).unwrap_or(Duration::MAX),
             span: start..self.now + self.skipped_seconds,
-            peak_bytes: order.ends_job.then(|| std::mem::take(&mut self.peak_bytes)),
+            peak_bytes: command.ends_job.then(|| std::mem::take(&mut self.peak_bytes)),
             ..StageOutcome::default()
         })
     }
@@ -192,21 +192,21 @@ impl SimulatedDevice {
 }
 
 impl Executor for SimulatedDevice {
-    fn send(&mut self, order: Order, _: &Kernels) -> Result<()> {
-        match order {
-            Order::Move(transfer) => {
+    fn send(&mut self, command: DeviceCommand, _: &Kernels) -> Result<()> {
+        match command {
+            DeviceCommand::Move(transfer) => {
                 let rate = |tier| if tier == Tier::Host { self.speed.host_bandwidth } else { DISK_BYTES_PER_S };
-                let start = self.lane_free_at.max(self.now);
-                self.lane_free_at = start + transfer.tier().map_or(0.0, |tier| transfer.bytes as f64 / rate(tier));
-                self.spans.push_back(start..self.lane_free_at);
+                let start = self.transfers_end_at.max(self.now);
+                self.transfers_end_at = start + transfer.tier().map_or(0.0, |tier| transfer.bytes as f64 / rate(tier));
+                self.spans.push_back(start..self.transfers_end_at);
                 self.unfinished.push_back(transfer);
             }
-            Order::Run(order) => {
-                let outcome = self.run(&order).context("the scheduler made a mistake, which is a bug")?;
-                self.reports.push(Report::Stage(order.job, Ok(outcome)));
+            DeviceCommand::Run(command) => {
+                let outcome = self.run(&command).context("the scheduler made a mistake, which is a bug")?;
+                self.reports.push(Report::Stage(command.job, Ok(outcome)));
                 self.waker.wake();
             }
-            Order::Resume => anyhow::bail!("a simulated device has no failed stage to resume after"),
+            DeviceCommand::Resume => anyhow::bail!("a simulated device has no failed stage to resume after"),
         }
         Ok(())
     }

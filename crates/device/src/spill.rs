@@ -11,7 +11,7 @@ use tch::Tensor;
 use tidepool_checkpoint::{is_in_memory, wait_for_room};
 use tidepool_torch::HostBuffer;
 
-use crate::staging::Staging;
+use crate::staging::StagingBuffers;
 
 /// Where the spill file goes.
 #[derive(Debug, Clone)]
@@ -60,7 +60,7 @@ impl SpillFile {
         Self { folder, open: None, released: HashMap::new(), end: 0 }
     }
 
-    pub fn write(&mut self, chunks: &[Tensor], staging: &mut Staging) -> Result<Extent> {
+    pub fn write(&mut self, chunks: &[Tensor], staging: &mut StagingBuffers) -> Result<Extent> {
         let room = chunks.iter().map(|chunk| padded(chunk.numel())).sum::<usize>().next_power_of_two() as u64;
         let start = self.released.get_mut(&room).and_then(Vec::pop).unwrap_or_else(|| {
             self.end += room.max(HostBuffer::PAGE_BYTES as u64);
@@ -78,7 +78,7 @@ impl SpillFile {
         &mut self,
         extent: &Extent,
         lengths: &[usize],
-        staging: &mut Staging,
+        staging: &mut StagingBuffers,
         mut take: impl FnMut(&mut HostBuffer, usize) -> Result<()>,
     ) -> Result<()> {
         let (open, mut at) = (self.open.as_mut().expect("an extent comes from a write"), extent.start);
@@ -107,7 +107,7 @@ impl SpillFile {
         self.released.entry(extent.room).or_default().push(extent.start);
     }
 
-    fn write_at(&mut self, mut at: u64, chunks: &[Tensor], staging: &mut Staging) -> Result<()> {
+    fn write_at(&mut self, mut at: u64, chunks: &[Tensor], staging: &mut StagingBuffers) -> Result<()> {
         let open = match &mut self.open {
             Some(open) => open,
             closed => closed.insert(OpenFile::create(&self.folder.0)?),

@@ -8,13 +8,13 @@ use tidepool_torch::HostBuffer;
 pub(crate) const CHUNK_BYTES: usize = 4 << 20;
 
 /// A GPU has two buffers, so that it copies one chunk while the host reads or writes another.
-pub(crate) struct Staging {
+pub(crate) struct StagingBuffers {
     device: Device,
     /// Empty until they are first needed.
     buffers: Vec<HostBuffer>,
 }
 
-impl Staging {
+impl StagingBuffers {
     pub fn new(device: Device) -> Self {
         Self { device, buffers: Vec::new() }
     }

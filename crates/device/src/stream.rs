@@ -8,9 +8,9 @@ pub(crate) type Consumer<'a> = &'a mut dyn FnMut(&[u8]) -> Result<()>;
 
 /// A resource on its way out of the device, the host tier or the disk.
 pub struct Streamed<'a> {
-    /// The type of each of its tensors.
+    /// The type of each of the resource's tensors.
     pub kinds: Vec<Kind>,
-    /// Its scalars.
+    /// The resource's scalars.
     pub scalars: Vec<f64>,
     pub(crate) produce: &'a mut dyn FnMut(Consumer<'_>) -> Result<()>,
 }

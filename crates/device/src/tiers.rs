@@ -11,13 +11,13 @@ use tidepool_world::{Movement, OWN_RANK_LOG, Tier, Transfer};
 use crate::context::TensorShape;
 use crate::host_tier::HostTier;
 use crate::spill::{Extent, SpillFile};
-use crate::staging::{CHUNK_BYTES, Staging, byte_chunks};
+use crate::staging::{CHUNK_BYTES, StagingBuffers, byte_chunks};
 use crate::stream::{Consumer, Sink};
 use crate::{Contents, SpillFolder, Streamed};
 
 /// What the worker hands over with a transfer.
 #[derive(Default)]
-pub(crate) struct Cargo {
+pub(crate) struct TransferInput {
     /// What is to be stored, dropped or streamed.
     pub contents: Option<Contents>,
     pub sink: Option<Sink>,
@@ -27,8 +27,8 @@ pub(crate) struct Cargo {
     pub computed: Option<GpuEvent>,
 }
 
-/// What the worker gets back.
-pub(crate) struct Arrival {
+/// What the worker gets back once a transfer has ended.
+pub(crate) struct TransferOutput {
     /// The transfer as it was made. One meant for the host tier may have gone to disk.
     pub transfer: Transfer,
     pub loaded: Option<Contents>,
@@ -36,12 +36,12 @@ pub(crate) struct Arrival {
     pub copied: Option<GpuEvent>,
 }
 
-/// The copies that lie below a device.
+/// The copies of a device's resources that are in host memory or on disk.
 pub(crate) struct Tiers {
     device: Device,
     /// On a GPU, the stream of all this thread's copies.
     stream: Option<GpuStream>,
-    staging: Staging,
+    staging: StagingBuffers,
     host: HostTier,
     spill: SpillFile,
     copies: HashMap<Entity, StoredCopy>,
@@ -63,7 +63,7 @@ enum Place {
 impl Tiers {
     /// Makes the calling thread that of `device`'s transfers.
     pub fn new(device: Device, folder: SpillFolder) -> Result<Self> {
-        let mut staging = Staging::new(device);
+        let mut staging = StagingBuffers::new(device);
         let mut stream = None;
         if device.is_cuda() {
             use_device(device)?;
@@ -82,26 +82,26 @@ impl Tiers {
         })
     }
 
-    pub fn carry_out(&mut self, mut transfer: Transfer, cargo: Cargo) -> Result<Arrival> {
-        if let (Some(stream), Some(computed)) = (self.stream, &cargo.computed) {
+    pub fn carry_out(&mut self, mut transfer: Transfer, input: TransferInput) -> Result<TransferOutput> {
+        if let (Some(stream), Some(computed)) = (self.stream, &input.computed) {
             stream.wait(computed)?;
         }
         let resource = transfer.resource;
         let mut loaded = None;
         match transfer.movement {
             Movement::Store(tier) => {
-                let contents = cargo.contents.context("the resource to offload is not on the device")?;
+                let contents = input.contents.context("the resource to offload is not on the device")?;
                 let copy = self.store(contents, tier)?;
                 if let Place::Disk(_) = copy.place {
                     transfer.movement = Movement::Store(Tier::Disk);
                 }
                 self.copies.insert(resource, copy);
             }
-            Movement::Load(_) => loaded = Some(self.load(resource, cargo.targets)?),
+            Movement::Load(_) => loaded = Some(self.load(resource, input.targets)?),
             Movement::Forget => self.forget(resource),
             Movement::Stream => {
-                let sink = cargo.sink.context("the resource to stream has no sink")?;
-                match cargo.contents {
+                let sink = input.sink.context("the resource to stream has no sink")?;
+                match input.contents {
                     Some(contents) => self.stream_from_device(contents, sink)?,
                     None => self.stream_from_copy(resource, sink)?,
                 }
@@ -109,7 +109,7 @@ impl Tiers {
             Movement::Drop => {}
         }
         let copied = self.stream.filter(|_| transfer.tier().is_some()).map(GpuStream::record).transpose()?;
-        Ok(Arrival { transfer, loaded, copied })
+        Ok(TransferOutput { transfer, loaded, copied })
     }
 
     fn store(&mut self, contents: Contents, tier: Tier) -> Result<StoredCopy> {
@@ -126,7 +126,7 @@ impl Tiers {
         Ok(StoredCopy { shapes, scalars: contents.scalars, place })
     }
 
-    /// None if the host has less memory than its budget says.
+    /// A host buffer for each chunk, or `None` if the host has less memory than its budget says.
     fn host_buffers(&mut self, chunks: &[Tensor]) -> Option<Vec<HostBuffer>> {
         let buffers = self.host.take(chunks);
         if let Err(error) = &buffers

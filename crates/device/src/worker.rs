@@ -10,29 +10,29 @@ use tch::Device;
 use tidepool_torch::{GpuStream, MemoryUse, OutOfMemory, catch};
 use tidepool_world::{Access, Cause, Metrics, Movement, Retry, Transfer, clock};
 
-use crate::context::Store;
+use crate::context::TensorStore;
 use crate::kernels::{FaultCheck, Kernel};
-use crate::lane::Lane;
-use crate::thread::Reporter;
-use crate::{Report, Shortage, StageContext, StageOrder, StageOutcome};
+use crate::reporter::Reporter;
+use crate::transfer_thread::TransferThread;
+use crate::{Report, Shortage, StageCommand, StageContext, StageOutcome};
 
 pub(crate) enum Task {
     Move(Transfer),
-    Run(Kernel, StageOrder, Option<FaultCheck>),
+    Run(Kernel, StageCommand, Option<FaultCheck>),
     Resume,
 }
 
 pub(crate) struct Worker {
-    /// None on the host thread.
+    /// Where tensors are computed. The host thread, which works on plain data, has none.
     device: Option<Device>,
-    store: Store,
-    lane: Lane,
+    store: TensorStore,
+    transfers: TransferThread,
     reporter: Reporter,
     stopping: Arc<AtomicBool>,
     interrupted: Arc<AtomicBool>,
-    /// Whether orders are being ignored until the next [`Task::Resume`].
+    /// Whether commands are being ignored until the next [`Task::Resume`].
     has_failed: bool,
-    /// The ignored transfers that free despawned resources. The world will not order those again.
+    /// The ignored transfers that free despawned resources. The world will not send those again.
     postponed_releases: Vec<Transfer>,
     /// Whether the latest stage has asked to change a resource.
     has_written: bool,
@@ -41,15 +41,15 @@ pub(crate) struct Worker {
 impl Worker {
     pub fn new(
         device: Option<Device>,
-        lane: Lane,
+        transfers: TransferThread,
         reporter: Reporter,
         stopping: Arc<AtomicBool>,
         interrupted: Arc<AtomicBool>,
     ) -> Self {
         Self {
             device,
-            store: Store::new(),
-            lane,
+            store: TensorStore::new(),
+            transfers,
             reporter,
             stopping,
             interrupted,
@@ -69,14 +69,14 @@ impl Worker {
                 }
                 _ if self.has_failed => {}
                 Task::Move(transfer) => self.begin_transfer(transfer),
-                Task::Run(kernel, order, fault_check) => self.run_stage(&kernel, &order, fault_check),
+                Task::Run(kernel, command, fault_check) => self.run_stage(&kernel, &command, fault_check),
             }
         }
     }
 
     fn begin_transfer(&mut self, transfer: Transfer) {
-        let Err(error) = catch(|| self.lane.begin(transfer, &mut self.store)) else { return };
-        let wanted_bytes = transfer.bytes + self.lane.held_bytes();
+        let Err(error) = catch(|| self.transfers.begin(transfer, &mut self.store)) else { return };
+        let wanted_bytes = transfer.bytes + self.transfers.held_bytes();
         self.halt();
         self.reporter.send(if error.is::<OutOfMemory>() {
             Report::Shortage(Shortage { job: None, wanted_bytes, may_repeat: true, error })
@@ -85,43 +85,47 @@ impl Worker {
         });
     }
 
-    fn run_stage(&mut self, kernel: &Kernel, order: &StageOrder, fault_check: Option<FaultCheck>) {
+    fn run_stage(&mut self, kernel: &Kernel, command: &StageCommand, fault_check: Option<FaultCheck>) {
         self.has_written = false;
-        let outcome = catch(|| self.run(kernel, order));
+        let outcome = catch(|| self.run(kernel, command));
         let outcome = fault_check.map_or(Ok(()), |check| check()).and(outcome);
         let has_failed = outcome.is_err();
         let report = match outcome {
-            Err(error) if error.is::<OutOfMemory>() => Report::Shortage(self.shortage_of(order, error)),
-            outcome => Report::Stage(order.job, outcome),
+            Err(error) if error.is::<OutOfMemory>() => Report::Shortage(self.shortage_of(command, error)),
+            outcome => Report::Stage(command.job, outcome),
         };
         if has_failed {
-            for created in order.stage.needs.iter().filter(|need| need.access == Access::Create) {
+            for created in command.stage.needs.iter().filter(|need| need.access == Access::Create) {
                 self.store.remove(&created.resource);
             }
             self.halt();
         }
-        if has_failed || order.ends_job { self.reporter.send(report) } else { self.reporter.send_progress(report) }
+        if has_failed || command.ends_job { self.reporter.send(report) } else { self.reporter.send_progress(report) }
     }
 
-    fn shortage_of(&self, StageOrder { job, stage, need_bytes, .. }: &StageOrder, error: anyhow::Error) -> Shortage {
+    fn shortage_of(
+        &self,
+        StageCommand { job, stage, need_bytes, .. }: &StageCommand,
+        error: anyhow::Error,
+    ) -> Shortage {
         let created = stage.needs.iter().zip(need_bytes).filter(|(need, _)| need.access == Access::Create);
         let created_bytes: u64 = created.map(|(_, bytes)| bytes).sum();
-        let wanted_bytes = stage.cost.scratch_bytes + created_bytes + self.lane.held_bytes();
+        let wanted_bytes = stage.cost.scratch_bytes + created_bytes + self.transfers.held_bytes();
         let may_repeat = stage.retry == Retry::Always || (stage.retry == Retry::BeforeWriting && !self.has_written);
         Shortage { job: Some(*job), wanted_bytes, may_repeat, error }
     }
 
-    fn run(&mut self, kernel: &Kernel, order: &StageOrder) -> Result<StageOutcome> {
-        let stage = &order.stage;
-        self.lane.clear_way(order.awaited, &mut self.store)?;
+    fn run(&mut self, kernel: &Kernel, command: &StageCommand) -> Result<StageOutcome> {
+        let stage = &command.stage;
+        self.transfers.prepare_for_stage(command.awaited, &mut self.store)?;
         let (started, start) = (Instant::now(), clock());
         let mut context = StageContext {
             device: self.device.unwrap_or(Device::Cpu),
             needs: &stage.needs,
             store: &mut self.store,
             stopping: &self.stopping,
-            interrupted: order.is_interruptible.then_some(&self.interrupted),
-            sinks: &mut self.lane.sinks,
+            interrupted: command.is_interruptible.then_some(&self.interrupted),
+            sinks: &mut self.transfers.sinks,
             has_written: &mut self.has_written,
             metrics: Metrics::default(),
             outputs: Vec::new(),
@@ -138,7 +142,7 @@ impl Worker {
                     need.resource
                 ),
                 Access::Stream => ensure!(
-                    self.lane.sinks.contains_key(&need.resource),
+                    self.transfers.sinks.contains_key(&need.resource),
                     "the kernel gave no sink for resource {}, which its stage streams",
                     need.resource
                 ),
@@ -146,17 +150,18 @@ impl Worker {
             }
         }
 
-        let stalled = if order.ends_job { self.catch_up()? } else { Duration::ZERO };
-        let peaks = self.device.filter(|_| order.ends_job).map(MemoryUse::take_peaks).transpose()?;
-        let is_settled = self.lane.is_idle();
+        let stalled = if command.ends_job { self.catch_up()? } else { Duration::ZERO };
+        let peaks = self.device.filter(|_| command.ends_job).map(MemoryUse::take_peaks).transpose()?;
+        let is_settled = self.transfers.is_idle();
         let current = self.device.map(MemoryUse::current).transpose()?;
-        let allocated_bytes = current.map(|current| current.allocated_bytes.saturating_sub(self.lane.held_bytes()));
+        let allocated_bytes =
+            current.map(|current| current.allocated_bytes.saturating_sub(self.transfers.held_bytes()));
         Ok(StageOutcome {
             elapsed: started.elapsed().saturating_sub(stalled),
             span: start..clock(),
             allocated_bytes: allocated_bytes.filter(|_| is_settled),
             reserved_bytes: current.and_then(|current| current.reserved_bytes),
-            waited: self.lane.take_blocked_time() + stalled,
+            waited: self.transfers.take_blocked_time() + stalled,
             peak_bytes: peaks.map(|peaks| peaks.allocated_bytes),
             peak_reserved_bytes: peaks.and_then(|peaks| peaks.reserved_bytes),
             metrics,
@@ -169,14 +174,14 @@ impl Worker {
         if let Some(gpu) = self.device.filter(|device| device.is_cuda()) {
             GpuStream::current(gpu)?.synchronize()?;
         }
-        self.lane.take_stalled_time()
+        self.transfers.take_stalled_time()
     }
 
-    /// Stops taking orders, and leaves the device holding exactly what its reports so far say.
+    /// Stops taking commands, and leaves the device holding exactly what its reports so far say.
     fn halt(&mut self) {
         self.has_failed = true;
-        // The lane reports its own failures.
-        let _ = self.lane.wait_for(u64::MAX, &mut self.store);
+        // The transfer thread reports its own failures.
+        let _ = self.transfers.wait_for(u64::MAX, &mut self.store);
         if let Some(device) = self.device {
             tidepool_torch::release_cached_memory(device);
         }
@@ -184,13 +189,13 @@ impl Worker {
 
     fn resume(&mut self) {
         self.has_failed = false;
-        // Placement chose these for where the resources would have been, had the ignored orders been carried out.
+        // Placement chose these for where the resources would have been, had the ignored commands been carried out.
         for release in std::mem::take(&mut self.postponed_releases) {
             for movement in [Movement::Drop, Movement::Forget] {
                 self.begin_transfer(Transfer { movement, ..release });
             }
         }
-        let _ = self.lane.wait_for(u64::MAX, &mut self.store);
-        self.lane.restart_count();
+        let _ = self.transfers.wait_for(u64::MAX, &mut self.store);
+        self.transfers.restart_count();
     }
 }

@@ -13,21 +13,22 @@ use tch::Device;
 use tidepool_torch::catch;
 use tidepool_world::{Movement, Transfer, clock};
 
-use crate::context::Store;
+use crate::context::TensorStore;
 use crate::gpu_transfers::GpuTransfers;
+use crate::reporter::Reporter;
 use crate::stream::Sink;
-use crate::thread::Reporter;
-use crate::tiers::{Arrival, Cargo, Tiers};
+use crate::tiers::{Tiers, TransferInput, TransferOutput};
 use crate::{Contents, Report, SpillFolder};
 
-/// The worker's end of the lane.
-pub(crate) struct Lane {
+/// The worker's handle on the transfer thread.
+pub(crate) struct TransferThread {
     /// Where the resources that the last stage streams go.
     pub sinks: HashMap<Entity, Sink>,
-    transfers: Option<Sender<(Transfer, Cargo)>>,
-    /// One for each transfer that ends. On a GPU, that is when its copies have been queued.
-    arrivals: Receiver<Arrival>,
+    transfers: Option<Sender<(Transfer, TransferInput)>>,
+    /// Gives one output for each transfer that ends. On a GPU, that is when its copies have been queued.
+    outputs: Receiver<TransferOutput>,
     gpu: Option<GpuTransfers>,
+    /// How many transfers have been queued, and how many of their outputs have been taken.
     begun: u64,
     ended: u64,
     /// How long the worker has been blocked on transfers, until that is taken.
@@ -35,18 +36,18 @@ pub(crate) struct Lane {
     handle: Option<JoinHandle<()>>,
 }
 
-impl Lane {
+impl TransferThread {
     pub fn start(device: Device, folder: SpillFolder, reporter: Reporter, stopping: Arc<AtomicBool>) -> Result<Self> {
         let (transfers, queue) = crossbeam_channel::unbounded();
-        let (arrived, arrivals) = crossbeam_channel::unbounded();
+        let (output_sender, outputs) = crossbeam_channel::unbounded();
         let serve = move || {
             let outcome = catch(|| {
                 let mut tiers = Tiers::new(device, folder)?;
-                for (transfer, cargo) in queue.iter().take_while(|_| !stopping.load(Ordering::Relaxed)) {
+                for (transfer, input) in queue.iter().take_while(|_| !stopping.load(Ordering::Relaxed)) {
                     let start = clock();
-                    let arrival = tiers.carry_out(transfer, cargo)?;
-                    reporter.send_progress(Report::Moved(Ok((arrival.transfer, start..clock()))));
-                    let _ = arrived.send(arrival);
+                    let output = tiers.carry_out(transfer, input)?;
+                    reporter.send_progress(Report::Moved(Ok((output.transfer, start..clock()))));
+                    let _ = output_sender.send(output);
                 }
                 Ok(())
             });
@@ -61,7 +62,7 @@ impl Lane {
         Ok(Self {
             sinks: HashMap::new(),
             transfers: Some(transfers),
-            arrivals,
+            outputs,
             gpu: device.is_cuda().then(|| GpuTransfers::new(device)),
             begun: 0,
             ended: 0,
@@ -71,8 +72,8 @@ impl Lane {
     }
 
     /// Queues `transfer`, taking from `store` whatever leaves it. If memory runs out, no resource has moved.
-    pub fn begin(&mut self, transfer: Transfer, store: &mut Store) -> Result<()> {
-        let mut cargo = Cargo::default();
+    pub fn begin(&mut self, transfer: Transfer, store: &mut TensorStore) -> Result<()> {
+        let mut input = TransferInput::default();
         if matches!(transfer.movement, Movement::Store(_) | Movement::Drop) {
             if !store.contains_key(&transfer.resource) {
                 // It was prefetched, and has not been collected.
@@ -82,25 +83,25 @@ impl Lane {
                 // This may allocate, so it comes while the store still has the resource.
                 store.get_mut(&transfer.resource).into_iter().for_each(Contents::make_contiguous);
             }
-            cargo.contents = store.remove(&transfer.resource);
+            input.contents = store.remove(&transfer.resource);
         } else if transfer.movement == Movement::Stream {
-            // What is absent, or is still being loaded, has a copy below.
-            cargo.contents = store.get(&transfer.resource).map(Contents::share);
-            cargo.sink = self.sinks.remove(&transfer.resource);
+            // What is absent, or is still being loaded, has a copy in host memory or on disk.
+            input.contents = store.get(&transfer.resource).map(Contents::share);
+            input.sink = self.sinks.remove(&transfer.resource);
         }
-        self.prepare_on_gpu(transfer, &mut cargo, store)?;
+        self.prepare_on_gpu(transfer, &mut input, store)?;
         self.begun += 1;
-        self.transfers.as_ref().and_then(|queue| queue.send((transfer, cargo)).ok()).context("transfers have stopped")
+        self.transfers.as_ref().and_then(|queue| queue.send((transfer, input)).ok()).context("transfers have stopped")
     }
 
     /// Lets a stage run that needs the first `count` transfers, and the room that placement has left it.
-    pub fn clear_way(&mut self, count: u64, store: &mut Store) -> Result<()> {
+    pub fn prepare_for_stage(&mut self, count: u64, store: &mut TensorStore) -> Result<()> {
         self.wait_for(count, store)?;
         self.make_room(store)
     }
 
     /// Orders what the device does next after `count` transfers, or all of them, and puts what they loaded in `store`.
-    pub fn wait_for(&mut self, count: u64, store: &mut Store) -> Result<()> {
+    pub fn wait_for(&mut self, count: u64, store: &mut TensorStore) -> Result<()> {
         let count = count.min(self.begun).saturating_sub(self.ended);
         if count == 0 {
             return Ok(());
@@ -108,9 +109,9 @@ impl Lane {
         let start = Instant::now();
         let mut last_copied = None;
         for _ in 0..count {
-            let arrival = self.arrivals.recv().ok().context("transfers have stopped")?;
-            store.extend(arrival.loaded.map(|contents| (arrival.transfer.resource, contents)));
-            last_copied = arrival.copied.or(last_copied);
+            let output = self.outputs.recv().ok().context("transfers have stopped")?;
+            store.extend(output.loaded.map(|contents| (output.transfer.resource, contents)));
+            last_copied = output.copied.or(last_copied);
             self.ended += 1;
         }
         self.blocked += start.elapsed();
@@ -129,7 +130,7 @@ impl Lane {
 
     /// Whether every transfer that has begun has ended, and been reported.
     pub fn is_idle(&self) -> bool {
-        self.ended + self.arrivals.len() as u64 == self.begun
+        self.ended + self.outputs.len() as u64 == self.begun
     }
 
     /// The bytes of resources that have been reported as gone, but whose tensors are not yet freed.
@@ -137,37 +138,37 @@ impl Lane {
         self.gpu.as_ref().map_or(0, GpuTransfers::held_bytes)
     }
 
-    /// Every transfer must have ended.
+    /// Counts transfers from 0 again. Every transfer must have ended.
     pub fn restart_count(&mut self) {
         (self.begun, self.ended) = (0, 0);
     }
 
-    /// Gives `cargo` the memory and the event that a GPU's transfer needs.
-    fn prepare_on_gpu(&mut self, transfer: Transfer, cargo: &mut Cargo, store: &mut Store) -> Result<()> {
+    /// Gives `input` the memory and the event that a GPU's transfer needs.
+    fn prepare_on_gpu(&mut self, transfer: Transfer, input: &mut TransferInput, store: &mut TensorStore) -> Result<()> {
         let Some(gpu) = &mut self.gpu else { return Ok(()) };
-        let reused = gpu.admit(transfer, cargo)?;
+        let reused = gpu.admit(transfer, input)?;
         if reused.iter().any(Option::is_none) {
             self.make_room(store)?;
         }
         let Some(gpu) = &mut self.gpu else { return Ok(()) };
         if let Movement::Load(_) = transfer.movement {
             let targets = catch(|| Ok(gpu.allocate(transfer.resource, reused)));
-            cargo.targets = Some(targets.inspect_err(|_| gpu.withdraw())?);
+            input.targets = Some(targets.inspect_err(|_| gpu.withdraw())?);
         }
-        if cargo.contents.is_some() || cargo.targets.is_some() {
-            cargo.computed = Some(gpu.computed()?);
+        if input.contents.is_some() || input.targets.is_some() {
+            input.computed = Some(gpu.computed()?);
         }
         Ok(())
     }
 
     /// Frees the offloaded tensors whose room is needed.
-    fn make_room(&mut self, store: &mut Store) -> Result<()> {
+    fn make_room(&mut self, store: &mut TensorStore) -> Result<()> {
         let count = self.gpu.as_ref().map_or(0, GpuTransfers::num_to_await_for_room);
         self.wait_for(self.ended + count as u64, store)
     }
 }
 
-impl Drop for Lane {
+impl Drop for TransferThread {
     fn drop(&mut self) {
         self.transfers = None;
         if let Some(handle) = self.handle.take() {

@@ -10,12 +10,10 @@ use tch::Device;
 use tidepool_torch::SpinLimiter;
 use tidepool_world::Waker;
 
-use crate::lane::Lane;
+use crate::reporter::Reporter;
+use crate::transfer_thread::TransferThread;
 use crate::worker::{Task, Worker};
-use crate::{Executor, Kernels, Order, Report, SpillFolder};
-
-/// With fewer tasks than this queued, a device has the world look at once, so that it is given more in time.
-const WELL_SUPPLIED_TASKS: usize = 1024;
+use crate::{DeviceCommand, Executor, Kernels, Report, SpillFolder};
 
 /// A thread that owns tensors and runs kernels. Dropping it stops the thread and frees them.
 pub struct DeviceThread {
@@ -24,34 +22,6 @@ pub struct DeviceThread {
     stopping: Arc<AtomicBool>,
     interrupted: Arc<AtomicBool>,
     handle: Option<JoinHandle<()>>,
-}
-
-/// Sends reports, and wakes the world to read them.
-#[derive(Clone)]
-pub(crate) struct Reporter {
-    reports: Sender<Report>,
-    waker: Waker,
-    /// Whether the device has so much queued that it will not wait for the world for a while.
-    is_well_supplied: Arc<AtomicBool>,
-}
-
-impl Reporter {
-    /// For what the world has to act on.
-    pub fn send(&self, report: Report) {
-        let _ = self.reports.send(report);
-        self.waker.wake();
-    }
-
-    /// For progress within a job. A tick for each of a long job's stages would cost more than all the rest.
-    pub fn send_progress(&self, report: Report) {
-        let _ = self.reports.send(report);
-        if self.is_well_supplied.load(Ordering::Relaxed) { self.waker.wake_soon() } else { self.waker.wake() }
-    }
-
-    /// Notes how many tasks the device has yet to start.
-    pub fn note_queue(&self, num_tasks: usize) {
-        self.is_well_supplied.store(num_tasks > WELL_SUPPLIED_TASKS, Ordering::Relaxed);
-    }
 }
 
 impl DeviceThread {
@@ -80,11 +50,12 @@ impl DeviceThread {
     ) -> Result<Self> {
         let (tasks, task_receiver) = crossbeam_channel::unbounded();
         let (report_sender, reports) = crossbeam_channel::unbounded();
-        let reporter = Reporter { reports: report_sender, waker, is_well_supplied: Arc::default() };
+        let reporter = Reporter::new(report_sender, waker);
         let stopping = Arc::new(AtomicBool::new(false));
-        let lane = Lane::start(device.unwrap_or(Device::Cpu), spill_folder, reporter.clone(), stopping.clone())?;
+        let transfers =
+            TransferThread::start(device.unwrap_or(Device::Cpu), spill_folder, reporter.clone(), stopping.clone())?;
         let interrupted = Arc::new(AtomicBool::new(false));
-        let worker = Worker::new(device, lane, reporter.clone(), stopping.clone(), interrupted.clone());
+        let worker = Worker::new(device, transfers, reporter.clone(), stopping.clone(), interrupted.clone());
         let serve = move || match prepare() {
             Ok(_spin_limiter) => worker.serve(&task_receiver),
             Err(error) => reporter.send(Report::Moved(Err(error.context("cannot start a device thread")))),
@@ -96,11 +67,13 @@ impl DeviceThread {
 }
 
 impl Executor for DeviceThread {
-    fn send(&mut self, order: Order, kernels: &Kernels) -> Result<()> {
-        let task = match order {
-            Order::Move(transfer) => Task::Move(transfer),
-            Order::Run(order) => Task::Run(kernels.find(&order.stage.payload)?, order, kernels.fault_check.clone()),
-            Order::Resume => Task::Resume,
+    fn send(&mut self, command: DeviceCommand, kernels: &Kernels) -> Result<()> {
+        let task = match command {
+            DeviceCommand::Move(transfer) => Task::Move(transfer),
+            DeviceCommand::Run(command) => {
+                Task::Run(kernels.find(&command.stage.payload)?, command, kernels.fault_check.clone())
+            }
+            DeviceCommand::Resume => Task::Resume,
         };
         self.tasks.as_ref().and_then(|tasks| tasks.send(task).ok()).context("a device thread has stopped")
     }
