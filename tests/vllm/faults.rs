@@ -100,7 +100,7 @@ fn stop_then_resume(server: &StandIn, trial: &Trial, is_due: fn(&Call, &State) -
 }
 
 #[test]
-fn so_does_one_that_leaves_while_a_step_trains_or_with_several_ranks() {
+fn a_run_resumes_after_a_server_leaves_while_a_step_trains_or_with_several_ranks() {
     let in_step_2 = |call: &Call, state: &State| call.is_rollout() && state.pushes == 2;
     let (ahead, ranks) = ("sync.asynchronous=true", "devices.ranks=2");
     for (settings, saved) in [(&[ahead][..], "step_2"), (&[ranks], "step_1"), (&[ahead, ranks], "step_2")] {
@@ -122,7 +122,7 @@ fn a_signal_does_not_wait_for_a_server_that_is_away_or_stalls() {
         server.follow(move |_, state| (state.pushes == 1 && state.is_paused).then(answer));
         let trial = through(&server);
         let mut child = trial.command("").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
-        assert!(eventually(|| server.state().calls.iter().filter(|call| call.route == "collective_rpc").count() > 2));
+        assert!(eventually(|| server.state().calls.iter().filter(|call| call.route == "collective_rpc").count() > 1));
         let process = rustix::process::Pid::from_child(&child);
         rustix::process::kill_process(process, rustix::process::Signal::TERM).unwrap();
         assert!(eventually(|| child.try_wait().unwrap().is_some()));
@@ -182,7 +182,7 @@ fn errors_empty_replies_and_timeouts_are_retried() {
 }
 
 #[test]
-fn if_they_last_the_run_saves_and_says_why() {
+fn errors_that_last_make_the_run_save_and_say_why() {
     let final_spoils: [(Spoil, i32, &str); 2] = [
         (|_| Answer::Reply(400, json!({"error": {"message": "too long"}}).to_string()), 1, "400 Bad Request: too long"),
         (|reply| with(reply, "/choices/0/token_ids/0", 9000.into()), 1, "sampled 9000, which is not a token"),

@@ -1,6 +1,7 @@
-//! Generating with vLLM, and pushing weights to it.
+//! Generating with vLLM or a plugin's engine, and pushing weights to it.
 
 mod faults;
+mod plugin_engine;
 mod push;
 mod real;
 mod stand_in;
@@ -10,8 +11,8 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use self::stand_in::{Answer, StandIn};
-use crate::support::{Outcome, Trial, Twin, fixture, model_folder};
+use self::stand_in::{Answer, Call, StandIn};
+use crate::support::{Outcome, Trial, Twin, fixture, model_folder, read_json};
 
 const MISMATCH: &str = "train/token_mult_prob_error";
 
@@ -87,7 +88,7 @@ fn adapters_are_merged_into_what_is_pushed() {
 }
 
 #[test]
-fn so_are_the_parts_of_ranks_that_split_and_shard_the_weights() {
+fn ranks_that_split_or_shard_the_weights_push_the_whole_model() {
     for layout in ["devices.tensor_parallel=2", "devices.shard_weights=true"] {
         let server = StandIn::start("llama");
         let trial = through(&server).set_all(&["steps=2", "devices.ranks=2", layout]);
@@ -191,6 +192,37 @@ class Game:
     assert_eq!(outcome.series("episode/turns"), [2.0, 2.0]);
 }
 
+/// A copy of the `llama` fixture with one setting of its `config.json` changed.
+fn llama_with(setting: &str, value: Value) -> Trial {
+    let copy = Trial::of_copy("llama");
+    let path = copy.path("model/config.json");
+    let mut config: Value = read_json(&path);
+    config[setting] = value;
+    fs::write(path, config.to_string()).unwrap();
+    copy
+}
+
+#[test]
+fn a_server_that_holds_another_model_is_refused_before_anything_is_sampled() {
+    let other_norms = llama_with("rms_norm_eps", 1.0.into());
+    let shallower = llama_with("num_hidden_layers", 1.into());
+    let one_layer = r#"policy.config_overrides={"num_hidden_layers": 1}"#;
+    let cases: [(StandIn, &[&str], &str); 4] = [
+        // Its tensors have other names or shapes.
+        (StandIn::start("qwen2"), &[], "cannot load"),
+        // These three take the push, and only the probe shows that they compute something else.
+        (StandIn::start("llama"), &[one_layer, "policy.load_weights=false"], "does not hold the policy"),
+        (StandIn::serving(shallower.path("model")), &[], "does not hold the policy"),
+        (StandIn::serving(other_norms.path("model")), &[], "does not hold the policy"),
+    ];
+    for (server, settings, evidence) in cases {
+        let trial = through(&server).set_all(settings);
+        trial.launch().said(1, &[evidence, "its model, tiny, has the architecture and the sizes of"]);
+        assert!(!server.state().calls.iter().any(Call::is_rollout));
+        assert!(trial.outcome().rollouts.is_empty());
+    }
+}
+
 #[test]
 fn a_server_that_cannot_do_the_run_is_refused_before_it_starts() {
     let server = StandIn::start("llama");
@@ -201,12 +233,12 @@ fn a_server_that_cannot_do_the_run_is_refused_before_it_starts() {
     let how = "`VLLM_SERVER_DEV_MODE=1 vllm serve ";
     refused(through(&server).set("rollout.temperature=0.7"), &["before temperature", "mode processed_logprobs", how]);
     refused(through(&server).set("rollout.max_new_tokens=600"), &["takes 512 tokens", "--max-model-len"]);
-    refused(through(&StandIn::start("qwen2")), &["`model_type` is qwen2 and not llama", how]);
-    let shallower = r#"policy.config_overrides={"num_hidden_layers": 1}"#;
-    refused(through(&server).set(shallower), &["`num_hidden_layers` is 2 and not 1"]);
     refused(through(&server).set("vllm.api_key_env=NO_SUCH_VARIABLE"), &["holds no API key"]);
     refused(through(&server).set("vllm.folder=/dev/null/weights"), &["vllm.folder", "cannot write"]);
     refused(through(&server).set("algorithm=(name: \"sft\")"), &["vllm", "given responses"]);
+    server.state().quantization = Some("awq");
+    refused(through(&server), &["holds tiny quantized by awq", how]);
+    server.state().quantization = None;
     server.state().is_processed = true;
     refused(through(&server).set("rollout.top_p=0.9"), &["after top-k and top-p", "mode raw_logprobs"]);
     server.follow(|call, _| (!call.route.starts_with("v1/")).then(|| Answer::Reply(404, String::new())));

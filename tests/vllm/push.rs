@@ -2,6 +2,7 @@
 
 use serde_json::json;
 
+use super::llama_with;
 use super::stand_in::{Answer, StandIn};
 use crate::support::{Server, Trial, Twin, model_folder};
 
@@ -30,7 +31,6 @@ fn it_sends_models_checkpoints_and_adapters_to_both_kinds_of_server() {
     }
 
     let push = |model: &str, rest: &str| whole.tidepool(&format!("push {} --to {rest}", model_folder(model).display()));
-    push("qwen2", &vllm.url).said(2, &["`model_type` is llama"]);
     push("qwen2", &served.url).said(2, &["holds"]);
     push("llama", "localhost").said(2, &["is no URL"]);
     push("llama", &format!("{} --via via", served.url)).said(2, &["applies only to vLLM"]);
@@ -38,4 +38,16 @@ fn it_sends_models_checkpoints_and_adapters_to_both_kinds_of_server() {
     vllm.follow(|_, _| Some(Answer::HangUp));
     push("llama", &vllm.url).said(1, &["cannot reach"]);
     assert_eq!(vllm.state().pushes, 3);
+}
+
+#[test]
+fn it_refuses_a_vllm_that_holds_another_model() {
+    let other_norms = llama_with("rms_norm_eps", 1.0.into());
+    for (vllm, evidence) in [
+        (StandIn::start("qwen2"), "cannot load"),
+        (StandIn::serving(other_norms.path("model")), "does not hold the policy"),
+    ] {
+        let command = format!("push {} --to {}", model_folder("llama").display(), vllm.url);
+        other_norms.tidepool(&command).said(1, &[evidence, "its model, tiny, has the architecture and the sizes of"]);
+    }
 }

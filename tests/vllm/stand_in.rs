@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tch::{Kind, Tensor};
 use tidepool_config::{Purpose, RandomKey};
 
-use crate::support::{Twin, copy_folder, model_folder, read_json, read_weights};
+use crate::support::{Twin, model_folder, read_json, read_weights};
 
 pub struct StandIn {
     pub url: String,
@@ -24,6 +24,7 @@ pub struct State {
     pub is_paused: bool,
     pub is_processed: bool,
     pub device: &'static str,
+    pub quantization: Option<&'static str>,
     /// How often it has been resumed, which a run does once for each push.
     pub pushes: usize,
     pub calls: Vec<Call>,
@@ -58,9 +59,15 @@ impl From<Value> for Answer {
 }
 
 impl StandIn {
+    /// Serves the fixture called `model`.
     pub fn start(model: &str) -> Self {
+        Self::serving(model_folder(model))
+    }
+
+    /// Serves the model in the folder `base`.
+    pub fn serving(base: PathBuf) -> Self {
         tidepool_torch::install_cpu_allocator();
-        let (base, listener) = (model_folder(model), TcpListener::bind("127.0.0.1:0").unwrap());
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let state = State {
             twin: Twin::load(&base),
             base,
@@ -68,6 +75,7 @@ impl StandIn {
             is_paused: false,
             is_processed: false,
             device: "cuda",
+            quantization: None,
             pushes: 0,
             calls: Vec::new(),
             script: None,
@@ -119,7 +127,7 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> Option<()> {
 }
 
 impl State {
-    /// As a new process would be.
+    /// Puts it in the state of a new process.
     pub fn restart(&mut self) {
         (self.twin, self.version, self.is_paused) = (Twin::load(&self.base), "default".into(), false);
     }
@@ -137,6 +145,7 @@ impl State {
         self.script = script;
         scripted.unwrap_or_else(|| match &*call.route {
             "v1/completions" if self.is_paused => Answer::Stall,
+            "collective_rpc" => self.reload(call.body["kwargs"]["weights_path"].as_str().unwrap().as_ref()),
             _ => self.answer(&call).map_or(Answer::Reply(404, r#"{"detail": "Not Found"}"#.into()), Answer::from),
         })
     }
@@ -148,17 +157,15 @@ impl State {
             "version" => json!({"version": "0.32.0"}),
             "v1/models" => json!({"data": [{"id": "tiny", "max_model_len": 512}]}),
             "server_info" => json!({"vllm_config": {
-                "model_config": {"dtype": "torch.float32"},
+                "model_config": {"dtype": "torch.float32", "quantization": self.quantization},
                 "device_config": {"device": self.device},
             }}),
-            "collective_rpc" if body["method"] == "get_model_inspection" => json!({"results": [self.module_tree()]}),
             "is_paused" => json!({"is_paused": self.is_paused}),
             "pause" | "resume" => {
                 self.is_paused = route == "pause";
                 self.pushes += usize::from(!self.is_paused);
                 json!({})
             }
-            "collective_rpc" => self.reload(body["kwargs"]["weights_path"].as_str().unwrap().as_ref()),
             "reset_prefix_cache" => json!({"success": true}),
             "weight_info" => json!({"weight_version": self.version}),
             "update_weight_version" => {
@@ -173,30 +180,35 @@ impl State {
         })
     }
 
-    fn module_tree(&self) -> String {
-        let config: Value = read_json(self.base.join("config.json"));
-        let (class, layers) = (config["architectures"][0].as_str().unwrap(), &config["num_hidden_layers"]);
-        format!(
-            "{class}(\n  (embed_tokens): VocabParallelEmbedding(embedding_dim={}, org_vocab_size={}, tp_size=1)\n  \
-             (0-{}): {layers} x DecoderLayer(\n    (down_proj): RowParallelLinear(in_features={}, tp_size=1)\n  )\n)",
-            config["hidden_size"],
-            config["vocab_size"],
-            layers.as_u64().unwrap() - 1,
-            config["intermediate_size"]
-        )
-    }
-
-    fn reload(&mut self, folder: &Path) -> Value {
+    /// Loads a push as vLLM does. It keeps its own `config.json`, and any tensor that the push lacks.
+    fn reload(&mut self, folder: &Path) -> Answer {
         assert!(self.is_paused);
-        let copy = tempfile::tempdir().unwrap();
-        copy_folder(folder, copy.path());
-        fs::copy(self.base.join("tokenizer.json"), copy.path().join("tokenizer.json")).unwrap();
+        let pushed = read_weights(folder);
         // Without a head in the push, vLLM on a CPU keeps the one that it has, even if that is tied.
-        let weights = read_weights(copy.path());
-        let is_tied = read_json::<Value>(copy.path().join("config.json"))["tie_word_embeddings"] == true;
-        assert_eq!(weights["lm_head.weight"].equal(&weights["model.embed_tokens.weight"]), is_tied);
-        self.twin = Twin::load(copy.path());
-        json!({"results": [null]})
+        let is_tied = read_json::<Value>(folder.join("config.json"))["tie_word_embeddings"] == true;
+        assert_eq!(pushed["lm_head.weight"].equal(&pushed["model.embed_tokens.weight"]), is_tied);
+
+        let mut weights = read_weights(&self.base);
+        let embeddings = weights["model.embed_tokens.weight"].shallow_clone();
+        weights.entry("lm_head.weight".into()).or_insert(embeddings);
+        for (name, tensor) in pushed {
+            match weights.get_mut(&name) {
+                Some(held) if held.size() == tensor.size() => *held = tensor,
+                _ => {
+                    return Answer::Reply(
+                        500,
+                        json!({"error": {"message": format!("cannot load {name}")}}).to_string(),
+                    );
+                }
+            }
+        }
+        let loaded = tempfile::tempdir().unwrap();
+        for name in ["config.json", "tokenizer.json"] {
+            fs::copy(self.base.join(name), loaded.path().join(name)).unwrap();
+        }
+        Tensor::write_safetensors(&Vec::from_iter(weights), loaded.path().join("model.safetensors")).unwrap();
+        self.twin = Twin::load(loaded.path());
+        json!({"results": [null]}).into()
     }
 
     fn choice(&self, body: &Value, index: u64) -> Value {

@@ -23,10 +23,10 @@ const TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// What `GET /v1/weights` answers.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Holdings {
-    /// That of the last push, or 0.
+pub struct ServedWeights {
+    /// The version of the last push, or 0 if there has been none.
     pub version: u64,
-    /// `F32` or `BF16`.
+    /// The type of every tensor: `F32` or `BF16`.
     pub dtype: Dtype,
     /// Each tensor's shape.
     pub tensors: BTreeMap<String, Vec<i64>>,
@@ -48,12 +48,12 @@ impl ServedEngine {
         Ok(Self { route, api_key, client })
     }
 
-    /// The version that it generates with.
+    /// The version of the weights that the server generates with.
     pub fn version(&self) -> Result<u64> {
-        Ok(self.holdings()?.version)
+        Ok(self.weights()?.version)
     }
 
-    fn holdings(&self) -> Result<Holdings> {
+    fn weights(&self) -> Result<ServedWeights> {
         let reply = self.send(self.request(Method::GET, None).timeout(6 * CONNECT_TIMEOUT))?;
         reply.json().map_err(|_| input_error!("{} is not a `tidepool serve`", self.address()))
     }
@@ -89,7 +89,7 @@ impl GenerationEngine for ServedEngine {
     }
 
     fn metadata(&self) -> Result<Metadata> {
-        let Holdings { dtype, tensors, .. } = self.holdings()?;
+        let ServedWeights { dtype, tensors, .. } = self.weights()?;
         let kind = if dtype == Dtype::BF16 { Kind::BFloat16 } else { Kind::Float };
         Ok(tensors.into_iter().map(|(name, shape)| (name, TensorSpec::new(kind, shape))).collect())
     }
@@ -109,7 +109,7 @@ impl GenerationEngine for ServedEngine {
 struct Upload {
     pipe: PipeWriter,
     reply: Option<JoinHandle<Result<()>>>,
-    /// Held back, so that the file is whole only if the push is committed.
+    /// The last byte so far. It is held back, so that the file is whole only if the push is committed.
     last_byte: Option<u8>,
 }
 

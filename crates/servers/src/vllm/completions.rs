@@ -7,8 +7,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tidepool_rollout::{Completion, FinishReason, Request, Sampling};
 
-use super::link::{Fault, Link, quote};
-use super::replica::Replica;
+use super::http::{HttpClient, RequestError, quote};
+use super::server_info::ServerInfo;
 
 const ROUTE: &str = "v1/completions";
 /// What vLLM writes for the logarithm of 0.
@@ -17,14 +17,14 @@ const IMPOSSIBLE: f32 = -9999.0;
 /// Where in sampling a server takes its log-probabilities, as its `--logprobs-mode` says.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum LogprobsMode {
-    /// Before temperature.
+    /// The log-probabilities are those before temperature.
     Raw,
-    /// After temperature, top-k and top-p.
+    /// The log-probabilities are those after temperature, top-k and top-p.
     Processed,
 }
 
 impl LogprobsMode {
-    /// The one that gives them after temperature and before top-k and top-p. None if both do.
+    /// The mode that gives log-probabilities after temperature and before top-k and top-p, or `None` if both do.
     pub fn needed_for(sampling: &Sampling) -> Option<Self> {
         let is_filtered = !sampling.filter().keeps_all();
         (sampling.temperature != 1.0).then_some(Self::Processed).or(is_filtered.then_some(Self::Raw))
@@ -49,8 +49,8 @@ struct Choice {
     token_ids: Vec<u32>,
     logprobs: Logprobs,
     finish_reason: Option<String>,
-    /// For each token of the prompt but the first, by id.
-    prompt_logprobs: Option<Vec<Option<BTreeMap<u32, Ranked>>>>,
+    /// The log-probability of each token of the prompt but the first, under the token's id.
+    prompt_logprobs: Option<Vec<Option<BTreeMap<u32, PromptLogprob>>>>,
 }
 
 #[derive(Deserialize)]
@@ -61,34 +61,35 @@ struct Logprobs {
 }
 
 #[derive(Deserialize)]
-struct Ranked {
+struct PromptLogprob {
     logprob: f32,
 }
 
 /// One completion for each key of `request`, in tokens below `vocabulary`.
 pub(super) fn complete(
-    Replica { link, description, .. }: &Replica,
+    http: &HttpClient,
+    info: &ServerInfo,
     request: &Request,
     sampling: &Sampling,
     vocabulary: u32,
 ) -> Result<Vec<Completion>> {
     let Some(mut key) = request.keys.first().copied() else { return Ok(Vec::new()) };
-    link.persist(|| {
+    http.retry(|| {
         // vLLM adds each completion's index to the seed.
-        let seed = description.takes_seeds.then(|| key.below(1 << 62));
-        let body = body(&request.prompt, request.keys.len(), seed, sampling);
-        let choices = ask(link, &body, request.keys.len())?;
+        let seed = info.takes_seeds.then(|| key.below(1 << 62));
+        let body = request_body(&request.prompt, request.keys.len(), seed, sampling);
+        let choices = post_completions(http, &body, request.keys.len())?;
         if let Some(id) = choices.iter().flat_map(|choice| &choice.token_ids).find(|&&id| id >= vocabulary) {
             // vLLM also samples the rows that pad a vocabulary, and would again from the same seed.
             key = key.with(0);
-            return Err(Fault::BadReply(format!("sampled {id}, which is not a token")));
+            return Err(RequestError::BadReply(format!("sampled {id}, which is not a token")));
         }
         choices.into_iter().map(|choice| choice.into_completion(sampling)).collect()
     })
 }
 
 /// The log-probability of each of `ids` but the first, at temperature 1, and how the server reports those that it samples.
-pub(super) fn score(link: &Link, ids: &[u32]) -> Result<(Vec<f32>, LogprobsMode), Fault> {
+pub(super) fn score(http: &HttpClient, ids: &[u32]) -> Result<(Vec<f32>, LogprobsMode), RequestError> {
     // Top-k leaves the second likeliest token no probability, which shows only in the processed mode.
     let sampling = Sampling {
         temperature: 1.0,
@@ -100,24 +101,26 @@ pub(super) fn score(link: &Link, ids: &[u32]) -> Result<(Vec<f32>, LogprobsMode)
         stop_strings: None,
         alternatives: 2,
     };
-    let mut body = body(ids, 1, None, &sampling);
+    let mut body = request_body(ids, 1, None, &sampling);
     body["prompt_logprobs"] = 0.into();
-    let Choice { prompt_logprobs, logprobs, .. } = ask(link, &body, 1)?.remove(0);
+    let Choice { prompt_logprobs, logprobs, .. } = post_completions(http, &body, 1)?.remove(0);
     let of_token = |at: usize| Some(prompt_logprobs.as_ref()?.get(at)?.as_ref()?.get(&ids[at])?.logprob);
     let scores: Option<Vec<_>> = (1..ids.len()).map(of_token).collect();
     let likeliest = logprobs.top_logprobs.into_iter().flatten().next();
     let (scores, likeliest) = scores
         .zip(likeliest)
-        .ok_or_else(|| Fault::BadReply("left out log-probabilities that it was asked for".into()))?;
+        .ok_or_else(|| RequestError::BadReply("left out log-probabilities that it was asked for".into()))?;
     if scores.iter().chain(likeliest.values()).any(|&logprob| logprob > 1e-3) {
-        return Err(Fault::Refused("reports logits; give it a `--logprobs-mode` that ends in `_logprobs`".into()));
+        return Err(RequestError::Refused(
+            "reports logits; give it a `--logprobs-mode` that ends in `_logprobs`".into(),
+        ));
     }
     let is_processed = likeliest.len() < 2 || likeliest.values().any(|&logprob| logprob <= IMPOSSIBLE);
     Ok((scores, if is_processed { LogprobsMode::Processed } else { LogprobsMode::Raw }))
 }
 
-/// Whatever is left out, vLLM takes from the model's `generation_config.json`.
-fn body(prompt: &[u32], count: usize, seed: Option<usize>, sampling: &Sampling) -> Value {
+/// A request that states every setting, since vLLM takes any that is left out from the model's `generation_config.json`.
+fn request_body(prompt: &[u32], count: usize, seed: Option<usize>, sampling: &Sampling) -> Value {
     let mut body = json!({
         "prompt": prompt,
         "n": count,
@@ -148,23 +151,23 @@ fn body(prompt: &[u32], count: usize, seed: Option<usize>, sampling: &Sampling) 
     body
 }
 
-/// The `count` choices, in order.
-fn ask(link: &Link, body: &Value, count: usize) -> Result<Vec<Choice>, Fault> {
-    let Reply { mut choices } = link.post(ROUTE, body)?;
+/// Posts `body`, and gives the `count` choices that it asks for, in order.
+fn post_completions(http: &HttpClient, body: &Value, count: usize) -> Result<Vec<Choice>, RequestError> {
+    let Reply { mut choices } = http.post(ROUTE, body)?;
     choices.sort_by_key(|choice| choice.index);
     if !choices.iter().map(|choice| choice.index).eq(0..count) {
-        return Err(Fault::BadReply(format!("gave {} completion(s) for {count}", choices.len())));
+        return Err(RequestError::BadReply(format!("gave {} completion(s) for {count}", choices.len())));
     }
-    // It does this to what is in progress when it shuts down or is paused.
+    // vLLM aborts the requests in progress when it shuts down or is paused.
     if choices.iter().any(|choice| choice.finish_reason.as_deref() == Some("abort")) {
-        return Err(Fault::Away("aborted a request".into()));
+        return Err(RequestError::Unavailable("aborted a request".into()));
     }
     Ok(choices)
 }
 
 impl Choice {
-    fn into_completion(self, sampling: &Sampling) -> Result<Completion, Fault> {
-        let bad = |text| Err(Fault::BadReply(text));
+    fn into_completion(self, sampling: &Sampling) -> Result<Completion, RequestError> {
+        let bad = |text| Err(RequestError::BadReply(text));
         let mut ids = self.token_ids;
         let mut logprobs = self.logprobs.token_logprobs;
         let first_stop = (0..ids.len()).find(|&at| sampling.stops_at_last(&ids[..=at]));

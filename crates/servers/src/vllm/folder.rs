@@ -9,13 +9,13 @@ use anyhow::Result;
 use tidepool_config::input_error;
 use tidepool_rollout::updates::Probe;
 
-/// It exists from the first push until it is dropped.
+/// The folder that holds the pushes. It exists from the first push until it is dropped.
 pub(super) struct SharedFolder(PathBuf);
 
 /// One push, whose files go when it is dropped.
-pub(super) struct Pushed {
+pub(super) struct PushFolder {
     /// What a replica that holds it gives as its weight version. No other push, of any run, has the same.
-    pub stamp: String,
+    pub weight_version: String,
     pub path: PathBuf,
     pub probe: Option<Probe>,
 }
@@ -36,9 +36,9 @@ impl SharedFolder {
     }
 
     /// The place of a push that has yet to be written.
-    pub fn next(&self, version: u64) -> Pushed {
-        let stamp = format!("{version}-{:016x}", RandomState::new().hash_one(version));
-        Pushed { path: self.0.join(&stamp), stamp, probe: None }
+    pub fn next(&self, version: u64) -> PushFolder {
+        let weight_version = format!("{version}-{:016x}", RandomState::new().hash_one(version));
+        PushFolder { path: self.0.join(&weight_version), weight_version, probe: None }
     }
 }
 
@@ -48,7 +48,7 @@ impl Drop for SharedFolder {
     }
 }
 
-impl Drop for Pushed {
+impl Drop for PushFolder {
     fn drop(&mut self) {
         let _ = fs::remove_dir_all(&self.path);
     }

@@ -12,7 +12,7 @@ use tidepool_rollout::updates::Bucket;
 
 const FILE: &str = "lm_head.safetensors";
 
-/// Its file is written beside the push's folder, and moved in once both are whole.
+/// The head of one push. Its file is written beside the push's folder, and moved in once both are whole.
 pub(super) struct TiedHead {
     embeddings: String,
     writer: ExportWriter,
@@ -20,7 +20,7 @@ pub(super) struct TiedHead {
 }
 
 impl TiedHead {
-    /// None if the model has a head of its own.
+    /// Starts the file for the push in the folder `push`. There is none if the model has a head of its own.
     pub fn start(architecture: &Architecture, push: &Path, kind: Kind) -> Result<Option<Self>> {
         if !architecture.outline.tie_word_embeddings {
             return Ok(None);
