@@ -6,6 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use tidepool_config::ByteSize;
 
+use crate::location::Location;
 use crate::{Move, Process};
 
 /// The version of the snapshot and of the events beside it.
@@ -127,21 +128,6 @@ pub struct Tier {
     pub bytes_by_kind: BTreeMap<String, u64>,
 }
 
-/// Where something is, or goes.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Location {
-    /// On a device.
-    #[default]
-    Device,
-    /// In host memory.
-    Host,
-    /// In the spill file.
-    Disk,
-    /// In a checkpoint, which is only ever copied to.
-    Checkpoint,
-}
-
 /// One model.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -193,12 +179,6 @@ pub struct Job {
 }
 
 impl fmt::Display for Status {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
-
-impl fmt::Display for Location {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.write_str(&format!("{self:?}").to_lowercase())
     }

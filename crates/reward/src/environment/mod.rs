@@ -1,13 +1,15 @@
 //! What answers the policy in an episode of several turns.
 
+mod builtin;
 mod python;
 
 use anyhow::Result;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use tidepool_config::Registry;
 use tidepool_dataset::Example;
 use tidepool_tokenizer::Action;
+
+pub use self::builtin::builtin_environments;
 
 /// A source of episodes. Each runs on a thread of its own, so it may block.
 pub trait Environment: Send + Sync {
@@ -105,11 +107,4 @@ pub struct Closing {
     pub reward: Option<f64>,
     /// For reward functions to read.
     pub attributes: Map<String, Value>,
-}
-
-/// A registry that holds `python`.
-pub fn builtin_environments() -> Registry<Box<dyn Environment>> {
-    let mut registry = Registry::new("environment");
-    registry.register("python", python::build);
-    registry
 }

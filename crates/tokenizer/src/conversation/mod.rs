@@ -8,6 +8,9 @@ use anyhow::Result;
 use serde_json::{Map, Value, json};
 use tidepool_config::input_error;
 
+/// The names under which rows store reasoning, and under which templates look for it.
+pub(crate) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+
 /// Who speaks.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Role {
@@ -104,7 +107,7 @@ impl Message {
     pub fn to_json(&self) -> Value {
         let mut message = json!({"role": self.role.name(), "content": self.content});
         if let Some(reasoning) = &self.reasoning {
-            for field in reasoning::FIELDS {
+            for field in REASONING_FIELDS {
                 message[field] = reasoning.as_str().into();
             }
         }

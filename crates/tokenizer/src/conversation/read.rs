@@ -3,7 +3,7 @@
 use serde_json::{Map, Value};
 use tidepool_quote::quote;
 
-use super::{Call, Message, Role, reasoning};
+use super::{Call, Message, REASONING_FIELDS, Role};
 use crate::python_json;
 
 /// The fields by which OpenAI and others keep a turn out of the loss.
@@ -31,7 +31,7 @@ impl Message {
             calls = content.take();
         }
         message.calls = calls.map(read_calls).transpose()?.unwrap_or_default();
-        for field in reasoning::FIELDS {
+        for field in REASONING_FIELDS {
             // A field that is not text, such as `thinking: true`, is a switch for the template.
             if let Some(text) = fields.get(field).and_then(Value::as_str).map(String::from) {
                 message.reasoning = message.reasoning.or((!text.is_empty()).then_some(text));

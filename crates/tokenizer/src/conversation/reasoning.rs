@@ -4,8 +4,6 @@ use super::{Message, Role};
 
 pub(crate) const OPEN: &str = "<think>";
 pub(crate) const CLOSE: &str = "</think>";
-/// The names under which rows store reasoning, and under which templates look for it.
-pub(super) const FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 impl Message {
     /// The reasoning in the content, without its tags. The opening tag may be missing, as some prompts end with it.

@@ -1,38 +1,29 @@
-//! Learns the form in which a template takes messages, and writes tool calls, by rendering probes.
+//! The form in which a template takes messages, and writes tool calls.
 
-use std::sync::Arc;
+use serde_json::{Value, json};
 
-use serde_json::{Map, Value, json};
-use tidepool_quote::{quote, shorten_message};
-
-use super::{ChatTemplate, Ending};
-use crate::conversation::tool_calls::{Action, ToolCallFormat};
-use crate::conversation::{Call, Message, Role, reasoning};
+use crate::conversation::tool_calls::ToolCallFormat;
+use crate::conversation::{Message, Role};
 use crate::jinja::mentions;
 
 /// The texts of a probe. No template writes them by itself.
 pub(crate) const PROBE_QUESTION: &str = "Zebu?";
 pub(crate) const PROBE_REASONING: &str = "Okapi.";
 pub(crate) const PROBE_ANSWER: &str = "Quoll.";
-const PROBE_TOOL: &str = "find_tapir";
-const PROBE_ARGUMENT: &str = "Upper Orinoco";
-const PROBE_RESULT: &str = "Gaur";
-/// Mistral's templates insist on nine letters or digits.
-const PROBE_CALL_ID: &str = "call00001";
 
 /// What one template expects and does.
 #[derive(Debug, Clone)]
 pub(crate) struct Dialect {
     pub prints_date: bool,
-    knows_developer: bool,
+    pub knows_developer: bool,
     /// Templates of vision models read content only as a list of parts.
-    needs_content_parts: bool,
+    pub needs_content_parts: bool,
     /// DeepSeek-V3's reads a call's arguments only as JSON in a string.
-    needs_arguments_as_text: bool,
+    pub needs_arguments_as_text: bool,
     /// DeepSeek-R1's writes a turn's calls only if its content is null.
-    needs_null_beside_calls: bool,
+    pub needs_null_beside_calls: bool,
     /// Llama 3's encodes a tool's result as JSON itself, so it is given a structured result as it is stored.
-    encodes_results: bool,
+    pub encodes_results: bool,
     /// Whether it writes the tools' schemas. If not, tools are described and called in plain messages.
     pub describes_tools: bool,
     pub writes_arguments: bool,
@@ -65,18 +56,6 @@ impl Dialect {
         }
     }
 
-    /// Each step renders with what the steps before it have learned.
-    pub(super) fn probe(template: ChatTemplate) -> Self {
-        let mut probe = Probe(template);
-        probe.learn_content_form();
-        probe.learn_reasoning();
-        probe.learn_whether_tools_are_described();
-        probe.learn_form_of_calls();
-        probe.offer_tool(true);
-        probe.dialect().tool_call_format = probe.find_tool_call_format();
-        probe.0.dialect().clone()
-    }
-
     /// `message` as this template wants it.
     pub(super) fn to_json(&self, message: &Message) -> Value {
         let mut json = message.to_json();
@@ -100,130 +79,4 @@ impl Dialect {
         }
         json
     }
-}
-
-/// A template whose dialect is being filled in.
-struct Probe(ChatTemplate);
-
-impl Probe {
-    fn dialect(&mut self) -> &mut Dialect {
-        Arc::make_mut(&mut self.0.source.dialect)
-    }
-
-    fn offer_tool(&mut self, is_offered: bool) {
-        self.0.variables.insert("tools".into(), json!(is_offered.then(|| [tool()])));
-    }
-
-    /// The rendering of a question and what `follows` it. It is empty if the template fails.
-    fn render(&self, follows: &[Message]) -> String {
-        let messages = [&[question()], follows].concat();
-        self.0.render(&messages, Ending::Closed).unwrap_or_default()
-    }
-
-    fn learn_content_form(&mut self) {
-        if !self.render(&[]).contains(PROBE_QUESTION) {
-            self.dialect().needs_content_parts = true;
-            self.dialect().needs_content_parts = self.render(&[]).contains(PROBE_QUESTION);
-        }
-    }
-
-    fn learn_reasoning(&mut self) {
-        let in_field =
-            Message { reasoning: Some(PROBE_REASONING.into()), ..Message::new(Role::Assistant, PROBE_ANSWER) };
-        let mut in_tags = in_field.clone();
-        in_tags.move_reasoning_to_content();
-
-        let from_field = self.render(std::slice::from_ref(&in_field));
-        let from_tags = self.render(std::slice::from_ref(&in_tags));
-        let count_tags = |text: &str| text.matches(reasoning::CLOSE).count();
-        let writes_field = from_field.contains(PROBE_REASONING);
-        let before_call = self.render(&[Message { reasoning: in_field.reasoning.clone(), ..calling_turn() }]);
-        self.dialect().writes_reasoning_field = writes_field || before_call.contains(PROBE_REASONING);
-        self.dialect().needs_reasoning_field = writes_field && count_tags(&from_tags) > count_tags(&from_field);
-
-        let earlier = if writes_field { in_field } else { in_tags };
-        self.dialect().keeps_earlier_reasoning = self.render(&[earlier, question()]).contains(PROBE_REASONING);
-    }
-
-    fn learn_whether_tools_are_described(&mut self) {
-        self.offer_tool(false);
-        let without_tools = self.render(&[]);
-        // Some templates read a schema as OpenAI nests it, and others without that level.
-        let changes_the_text = [tool(), tool()["function"].clone()].into_iter().any(|schema| {
-            self.0.variables.insert("tools".into(), json!([schema]));
-            self.render(&[]) != without_tools
-        });
-        self.dialect().describes_tools &= changes_the_text;
-    }
-
-    fn learn_form_of_calls(&mut self) {
-        // A row may have calls and no tools. The template then writes the calls itself, even if it describes no tools.
-        self.offer_tool(self.0.dialect().describes_tools);
-        // The usual form comes first, and stays if no other makes the template write the arguments.
-        for (as_text, with_null) in [(false, false), (true, false), (false, true), (true, true), (false, false)] {
-            self.dialect().needs_arguments_as_text = as_text;
-            self.dialect().needs_null_beside_calls = with_null;
-            self.dialect().writes_arguments = self.render(&[calling_turn()]).contains(PROBE_ARGUMENT);
-            if self.dialect().writes_arguments {
-                break;
-            }
-        }
-        let quoted_result = format!("\"{PROBE_RESULT}\"");
-        self.dialect().encodes_results = self.render(&[calling_turn(), result_turn()]).contains(&quoted_result);
-    }
-
-    fn find_tool_call_format(&self) -> Result<ToolCallFormat, String> {
-        let failure = |error: anyhow::Error| format!("it cannot write a tool's call and result ({error})");
-        let answered = [question(), calling_turn(), result_turn()];
-        if !self.0.render(&answered, Ending::GenerationPrompt).map_err(failure)?.contains(PROBE_RESULT) {
-            return Err("it leaves out the results of tools".into());
-        }
-
-        let prompt = self.0.render(&answered[..1], Ending::GenerationPrompt).map_err(failure)?;
-        let called = self.0.render(&answered[..2], Ending::Closed).map_err(failure)?;
-        let reply = &called[super::turns::shared_length(&called, &prompt)..];
-        let reads_back = |format: &ToolCallFormat| match &Action::parse(reply.into(), *format, &[tool()]).calls[..] {
-            [call] => call.name == PROBE_TOOL && call.arguments == Value::from(arguments()),
-            _ => false,
-        };
-        match ToolCallFormat::ALL.into_iter().find(reads_back) {
-            Some(format) => Ok(format),
-            None if reply.contains(PROBE_TOOL) => Err(format!(
-                "it writes a call as `{}`, and Tidepool reads Hermes, bare JSON and XML calls",
-                shorten_message(reply.trim())
-            )),
-            // SmolLM3's tells the model how to call a tool, but expects the call as part of the content.
-            None if prompt.contains("<tool_call>") => Ok(ToolCallFormat::Hermes),
-            None => Err(format!("it leaves tool calls out of a turn, and writes {}", quote(reply))),
-        }
-    }
-}
-
-fn question() -> Message {
-    Message::new(Role::User, PROBE_QUESTION)
-}
-
-fn tool() -> Value {
-    let properties = json!({
-        "place": {"type": "string", "description": "Where."},
-        "count": {"type": "integer", "description": "How many."},
-    });
-    let parameters = json!({"type": "object", "properties": properties, "required": ["place"]});
-    json!({"type": "function", "function": {"name": PROBE_TOOL, "description": "Finds.", "parameters": parameters}})
-}
-
-fn arguments() -> Map<String, Value> {
-    Map::from_iter([("place".into(), PROBE_ARGUMENT.into()), ("count".into(), 3.into())])
-}
-
-fn calling_turn() -> Message {
-    let other_fields = Map::from_iter([("id".into(), PROBE_CALL_ID.into())]);
-    let call = Call { name: PROBE_TOOL.into(), arguments: arguments(), other_fields };
-    Message { calls: vec![call], ..Message::new(Role::Assistant, "") }
-}
-
-fn result_turn() -> Message {
-    let other_fields =
-        Map::from_iter([("name".into(), PROBE_TOOL.into()), ("tool_call_id".into(), PROBE_CALL_ID.into())]);
-    Message { other_fields, ..Message::new(Role::Tool, PROBE_RESULT) }
 }

@@ -13,6 +13,7 @@ use tidepool_hub::{ModelSource, read_text};
 use tidepool_quote::quote;
 
 use super::dialect::{Dialect, PROBE_QUESTION};
+use super::probe::learn_dialect;
 use super::{ChatTemplate, Ending, Source, TemplateOverLimit};
 use crate::conversation::{Message, Role};
 use crate::jinja::{self, Template, mentions};
@@ -88,7 +89,7 @@ impl TemplateText {
         {
             return Err(error);
         }
-        Ok(Source { dialect: Arc::new(Dialect::probe(unprobed)), ..source })
+        Ok(Source { dialect: Arc::new(learn_dialect(unprobed)), ..source })
     }
 }
 

@@ -6,6 +6,7 @@
 mod dialect;
 mod load;
 mod plain_tools;
+mod probe;
 mod turns;
 mod verify;
 
