@@ -120,11 +120,15 @@ impl Worker {
         })?;
         let own: &[_] = match handler {
             Handler::Reward => &[
+                ("hash_marker", include_str!("../tidepool_worker/hash_marker.py")),
                 ("lenient", include_str!("../tidepool_worker/lenient.py")),
                 ("reward_arguments", include_str!("../tidepool_worker/reward_arguments.py")),
                 ("rewards", include_str!("../tidepool_worker/rewards.py")),
             ],
-            Handler::Math => &[("math_reward", include_str!("../tidepool_worker/math_reward.py"))],
+            Handler::Math => &[
+                ("hash_marker", include_str!("../tidepool_worker/hash_marker.py")),
+                ("math_reward", include_str!("../tidepool_worker/math_reward.py")),
+            ],
             Handler::Environment => &[
                 ("tool_schema", include_str!("../tidepool_worker/tool_schema.py")),
                 ("environments", include_str!("../tidepool_worker/environments.py")),

@@ -7,6 +7,7 @@ import sys
 from decimal import Decimal
 from functools import lru_cache
 
+from tidepool_worker.hash_marker import marked_result
 from tidepool_worker.protocol import MistakeError, UserValue
 
 MARKED_MATHS = re.compile(r"\\boxed|\\fbox|(?<!\\)\\[(\[]|(?<!\\)\$.+(?<!\\)\$", re.DOTALL)
@@ -37,8 +38,8 @@ class Handler:
 
 def _marked(answer: str) -> str:
     r"""The answer in a form that math-verify reads whole. In a bare `2\sqrt{3}` it would find only the 2."""
-    if result := re.search(r"####(.*)\s*\Z", answer):
-        answer = result[1]
+    if (result := marked_result(answer)) is not None:
+        answer = result
     answer = answer.strip()
     if SCIENTIFIC.fullmatch(answer):
         # In LaTeX, the `e` of `1e-05` is Euler's number.

@@ -6,6 +6,7 @@ from itertools import pairwise
 from types import SimpleNamespace
 from typing import Any
 
+from tidepool_worker.hash_marker import marked_result
 from tidepool_worker.lenient import KeyTree, TextWithMessages, padded
 from tidepool_worker.protocol import UserValue
 from tidepool_worker.user_code import with_folded_names
@@ -84,5 +85,5 @@ def _num_turns(episode: dict[str, Any] | None) -> int:
 def _ground_truth(row: dict[str, Any], columns: dict[str, Any]) -> UserValue:
     """As stored, but of a worked answer in GSM8K's style only the result."""
     answer = row["answer"]
-    result = isinstance(answer, str) and "reward_model" not in columns and re.search(r"####(.*)\s*\Z", answer)
-    return re.sub(r"(?<=\d),(?=\d{3}\b)", "", result[1].strip()) if result else answer
+    result = marked_result(answer) if isinstance(answer, str) and "reward_model" not in columns else None
+    return answer if result is None else re.sub(r"(?<=\d),(?=\d{3}\b)", "", result.strip())

@@ -5,6 +5,7 @@ use std::sync::LazyLock;
 use anyhow::Result;
 use regex::Regex;
 
+use crate::hash_marker::marked_parts;
 use crate::pattern::pattern;
 use crate::{Attempt, Mark, RewardFunction, answer, latex, unit};
 
@@ -36,11 +37,7 @@ fn final_part(answer: &str) -> String {
 
 /// What follows the last `####` on its line, or else the next line.
 fn after_hashes(text: &str) -> Option<String> {
-    let line_start = text[..text.rfind("####")?].rfind('\n').map_or(0, |index| index + 1);
-    let mut lines = text[line_start..].lines();
-    let (_, marked) = lines.next()?.split_once("####")?;
-    // `#### 18 ####` closes as it opens, so the last part may be empty.
-    let answer = marked.rsplit("####").chain(lines).map(undecorated).find(|part| !part.is_empty())?;
+    let answer = marked_parts(text)?.map(undecorated).find(|part| !part.is_empty())?;
     last_boxes(answer).or_else(|| Some(prose_to_latex(answer)))
 }
 

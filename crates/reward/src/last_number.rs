@@ -8,6 +8,7 @@ use tidepool_config::input_error;
 use tidepool_dataset::Example;
 use tidepool_quote::quote;
 
+use crate::hash_marker::after_last_marker;
 use crate::number::Number;
 use crate::pattern::pattern;
 use crate::{Attempt, Mark, RewardFunction, latex, unit};
@@ -36,7 +37,7 @@ impl RewardFunction for LastNumber {
 
 /// The one number of a row's answer.
 fn expected(answer: &str) -> Result<Number> {
-    let answer = answer.rsplit_once("####").map_or(answer, |(_, last_part)| last_part).trim();
+    let answer = after_last_marker(answer).trim();
     let problem = match Vec::from_iter(numerals_in(answer))[..] {
         [] => "has no number; correct it",
         [numeral] => match read_in_context(answer, numeral) {

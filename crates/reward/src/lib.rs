@@ -9,6 +9,7 @@ mod endpoint;
 mod environment;
 mod final_answer;
 mod function;
+mod hash_marker;
 mod http;
 mod judge;
 mod labels;
