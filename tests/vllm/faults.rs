@@ -46,7 +46,8 @@ fn nothing_that_a_restarted_server_samples_is_trained_on() {
     assert_on_policy(&unbroken);
     // The version must be enough on its own, and so must the probe.
     for (has_versions, tolerance) in [(true, "vllm.tolerance=1e6"), (false, "vllm.tolerance=None")] {
-        let (server, mut restart) = (StandIn::start("llama"), restart_at(3, in_step_3));
+        let server = StandIn::start("llama");
+        let mut restart = restart_at(3, in_step_3);
         server.follow(move |call, state| match call.route.contains("weight") && !has_versions {
             true => Some(Answer::Reply(404, String::new())),
             false => restart(call, state),
@@ -102,7 +103,8 @@ fn stop_then_resume(server: &StandIn, trial: &Trial, is_due: fn(&Call, &State) -
 #[test]
 fn a_run_resumes_after_a_server_leaves_while_a_step_trains_or_with_several_ranks() {
     let in_step_2 = |call: &Call, state: &State| call.is_rollout() && state.pushes == 2;
-    let (ahead, ranks) = ("sync.asynchronous=true", "devices.ranks=2");
+    let ahead = "sync.asynchronous=true";
+    let ranks = "devices.ranks=2";
     for (settings, saved) in [(&[ahead][..], "step_2"), (&[ranks], "step_1"), (&[ahead, ranks], "step_2")] {
         let server = StandIn::start("llama");
         let trial = through(&server)
@@ -168,7 +170,8 @@ const SPOILS: [(Spoil, i32, &str); 10] = [
 
 #[test]
 fn errors_empty_replies_and_timeouts_are_retried() {
-    let (server, mut spoils) = (StandIn::start("llama"), SPOILS.iter());
+    let server = StandIn::start("llama");
+    let mut spoils = SPOILS.iter();
     let mut seen = Vec::new();
     // The first request for each group gets the next of them.
     server.follow(move |call, state| {

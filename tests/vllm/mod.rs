@@ -32,7 +32,8 @@ fn from_recipe(trial: Trial) -> Trial {
 
 #[track_caller]
 fn assert_on_policy(outcome: &Outcome) {
-    let (errors, norms) = (outcome.series(MISMATCH), outcome.series("train/grad_norm"));
+    let errors = outcome.series(MISMATCH);
+    let norms = outcome.series("train/grad_norm");
     assert!(errors.iter().all(|&error| error < 1.001) && norms[0] > 0.0, "{errors:?}, {norms:?}");
 }
 

@@ -8,7 +8,8 @@ use crate::support::{Server, Trial, Twin, model_folder};
 
 #[test]
 fn it_sends_models_checkpoints_and_adapters_to_both_kinds_of_server() {
-    let (vllm, served) = (StandIn::start("llama"), Server::start(&model_folder("llama"), &["--allow-updates"]));
+    let vllm = StandIn::start("llama");
+    let served = Server::start(&model_folder("llama"), &["--allow-updates"]);
     let base = model_folder("llama");
     let trained = |lora: &str| {
         let trial = Trial::new("llama").set_all(&["policy.optimizer.lr=1e-2", lora]);
@@ -16,7 +17,8 @@ fn it_sends_models_checkpoints_and_adapters_to_both_kinds_of_server() {
         std::fs::create_dir(trial.path("via")).unwrap();
         trial
     };
-    let (whole, adapted) = (trained("policy.lora=None"), trained("policy.lora=(rank: 2)"));
+    let whole = trained("policy.lora=None");
+    let adapted = trained("policy.lora=(rank: 2)");
     for (trial, model, expected) in [
         (&whole, "out/checkpoints/step_2", Twin::load(&whole.path("out/model"))),
         (&adapted, "out", Twin::load(&base).with_adapter(&adapted.path("out/model"), 2.0)),

@@ -47,7 +47,8 @@ fn sums_is_learned_at_two_temperatures() {
 #[test]
 #[ignore = "needs a vLLM server, and a command that restarts it"]
 fn a_server_that_is_killed_mid_run_gets_its_weights_back() {
-    let ((trial, _server), command) = (recipe(), variable("TIDEPOOL_VLLM_RESTART"));
+    let (trial, _server) = recipe();
+    let command = variable("TIDEPOOL_VLLM_RESTART");
     let restarting = Arc::new(Mutex::new(None::<Child>));
     let started = restarting.clone();
     let restart = move |opened: Single<&Step, Added<Step>>| {

@@ -80,7 +80,8 @@ impl StandIn {
             calls: Vec::new(),
             script: None,
         };
-        let (url, state) = (format!("http://{}", listener.local_addr().unwrap()), Arc::new(Mutex::new(state)));
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let state = Arc::new(Mutex::new(state));
         let shared = Arc::downgrade(&state);
         std::thread::spawn(move || {
             for (stream, state) in listener.incoming().flatten().map_while(|stream| Some((stream, shared.upgrade()?))) {
@@ -129,7 +130,9 @@ fn serve(mut stream: TcpStream, state: &Mutex<State>) -> Option<()> {
 impl State {
     /// Puts it in the state of a new process.
     pub fn restart(&mut self) {
-        (self.twin, self.version, self.is_paused) = (Twin::load(&self.base), "default".into(), false);
+        self.twin = Twin::load(&self.base);
+        self.version = "default".into();
+        self.is_paused = false;
     }
 
     /// Whether its weights score a fixed sequence as `expected` does.
@@ -213,9 +216,12 @@ impl State {
 
     fn choice(&self, body: &Value, index: u64) -> Value {
         let list = |key: &str| serde_json::from_value::<Vec<u32>>(body[key].clone()).unwrap();
-        let (prompt, stop_ids) = (list("prompt"), list("stop_token_ids"));
+        let prompt = list("prompt");
+        let stop_ids = list("stop_token_ids");
         let key = RandomKey::new(body["seed"].as_u64().unwrap_or(0) + index, Purpose::Rollout);
-        let (mut ids, mut logprobs, mut likeliest) = (Vec::new(), Vec::new(), Vec::new());
+        let mut ids = Vec::new();
+        let mut logprobs = Vec::new();
+        let mut likeliest = Vec::new();
         while ids.len() < body["max_tokens"].as_u64().unwrap() as usize
             && ids.last().is_none_or(|id| !stop_ids.contains(id))
         {

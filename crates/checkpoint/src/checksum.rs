@@ -18,7 +18,7 @@ impl Checksum {
         Self::default().add(bytes).text()
     }
 
-    /// Takes in `bytes`.
+    /// Adds `bytes` to what is summed.
     pub fn add(&mut self, bytes: &[u8]) -> &mut Self {
         self.0.write(bytes);
         self

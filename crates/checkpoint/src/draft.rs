@@ -18,7 +18,7 @@ pub struct Draft {
     folder: PathBuf,
     destination: PathBuf,
     files: BTreeMap<String, Entry>,
-    leads: bool,
+    is_rank_0: bool,
 }
 
 impl Draft {
@@ -27,13 +27,15 @@ impl Draft {
         let destination = store.path(step);
         let folder = destination.with_added_extension(PARTIAL);
         wait_for_room(|| fs::create_dir_all(&folder))?;
-        Ok(Self { folder, destination, files: BTreeMap::new(), leads: true })
+        Ok(Self { folder, destination, files: BTreeMap::new(), is_rank_0: true })
     }
 
-    /// The same for a rank that only adds to [shared files](Self::share_tensors), and leaves the folder to rank 0.
+    /// Joins the checkpoint of `step` as a rank that only adds to [shared files](Self::share_tensors).
+    ///
+    /// Rank 0 commits the folder, or removes it.
     pub fn join(store: &Store, step: u64) -> Result<Self> {
         let mut draft = Self::new(store, step)?;
-        draft.leads = false;
+        draft.is_rank_0 = false;
         Ok(draft)
     }
 
@@ -57,17 +59,17 @@ impl Draft {
 
     /// Opens a file of f32 `tensors` that several ranks fill.
     pub fn share_tensors(&self, name: &str, tensors: Vec<(String, Vec<i64>)>) -> Result<SharedFile> {
-        SharedFile::open(&self.prepare(name)?, tensors, self.leads)
+        SharedFile::open(&self.prepare(name)?, tensors, self.is_rank_0)
     }
 
-    /// Adds that file, given what [finishing](SharedFile::finish) it returned on each rank.
+    /// Adds the shared file `name`, given the sum that [finishing](SharedFile::finish) it returned on each rank.
     pub fn add_shared(&mut self, name: &str, sums: impl Iterator<Item = u64>) -> Result<()> {
         let entry = shared_file::verify(&self.folder.join(name), sums).with_context(|| name.to_owned())?;
         self.files.insert(name.into(), entry);
         Ok(())
     }
 
-    /// Makes it a checkpoint. It is on disk when this returns.
+    /// Makes the draft a checkpoint, which is on disk when this returns.
     pub fn commit(mut self, record: &Record) -> Result<()> {
         self.write(RECORD, &serde_json::to_vec_pretty(record)?)?;
         let manifest = Manifest::new(std::mem::take(&mut self.files));
@@ -91,7 +93,7 @@ impl Draft {
 impl Drop for Draft {
     fn drop(&mut self) {
         // After a commit it has another name. What cannot be removed now is swept at the next start.
-        if self.leads {
+        if self.is_rank_0 {
             let _ = fs::remove_dir_all(&self.folder);
         }
     }

@@ -10,13 +10,13 @@ use tidepool_config::{Config, Run};
 
 use crate::Checksum;
 
-/// Raise it only together with a way to open every earlier one.
+/// The version of the checkpoint format. Raise it only together with a way to open every earlier one.
 const FORMAT: u64 = 1;
 pub(crate) const MANIFEST: &str = "manifest.json";
 pub(crate) const RECORD: &str = "state.json";
 /// The run's settings, in a checkpoint and in a run folder.
 pub const CONFIG: &str = "config.ron";
-/// Its [`Fingerprints`], likewise.
+/// The run's [`Fingerprints`], in a checkpoint and in a run folder.
 pub const INPUTS: &str = "inputs.json";
 
 /// A checksum of each input that the settings only name, by setting.
@@ -33,7 +33,7 @@ pub struct Record {
     pub scalars: BTreeMap<String, BTreeMap<String, f64>>,
     /// Whether the optimizers' files were left out on purpose.
     pub omits_optimizers: bool,
-    /// That step's metrics, less its evaluation. `None` was not finite.
+    /// The metrics of the last whole step, less its evaluation. `None` stands for a value that was not finite.
     pub metrics: BTreeMap<String, Option<f64>>,
 }
 
@@ -47,7 +47,7 @@ pub(crate) struct Entry {
 pub(crate) struct Manifest {
     format: u64,
     pub files: BTreeMap<String, Entry>,
-    /// Of `files`, so that damage to the manifest is not taken for a later format.
+    /// A checksum of `files`, so that damage to the manifest is not taken for a later format.
     checksum: String,
 }
 
@@ -56,18 +56,18 @@ impl Manifest {
         Self { format: FORMAT, checksum: Self::checksum(FORMAT, &files), files }
     }
 
-    pub fn read(path: &Path) -> Result<Self, Unusable> {
+    pub fn read(path: &Path) -> Result<Self, UnusableCheckpoint> {
         #[derive(Deserialize)]
         struct Version {
             format: u64,
         }
-        let damaged = |cause: String| Unusable::Damaged(format!("{MANIFEST} {cause}"));
+        let damaged = |cause: String| UnusableCheckpoint::Damaged(format!("{MANIFEST} {cause}"));
         let text = fs::read(path).map_err(|error| unreadable(MANIFEST, &error))?;
         let parsed = serde_json::from_slice::<Self>(&text);
         let is_ours =
             parsed.as_ref().is_ok_and(|manifest| manifest.checksum == Self::checksum(FORMAT, &manifest.files));
         match (serde_json::from_slice(&text), parsed) {
-            (Ok(Version { format }), _) if format > FORMAT && !is_ours => Err(Unusable::Unreadable(format!(
+            (Ok(Version { format }), _) if format > FORMAT && !is_ours => Err(UnusableCheckpoint::Unreadable(format!(
                 "it has format {format}, and this version of Tidepool reads up to {FORMAT}; use a later one"
             ))),
             (_, Err(error)) => Err(damaged(format!("cannot be parsed ({error})"))),
@@ -91,14 +91,14 @@ pub(crate) fn stays_inside(name: &str) -> bool {
 
 /// Why a checkpoint cannot be opened.
 #[derive(Debug)]
-pub enum Unusable {
+pub enum UnusableCheckpoint {
     /// Its files are not those that were written, so an earlier checkpoint should take its place.
     Damaged(String),
-    /// It may be whole, but this process cannot tell.
+    /// The checkpoint may be whole, but this process cannot tell.
     Unreadable(String),
 }
 
-impl fmt::Display for Unusable {
+impl fmt::Display for UnusableCheckpoint {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Damaged(cause) => write!(formatter, "is damaged: {}", cause.escape_debug()),
@@ -107,11 +107,11 @@ impl fmt::Display for Unusable {
     }
 }
 
-fn unreadable(name: &str, error: &std::io::Error) -> Unusable {
+fn unreadable(name: &str, error: &std::io::Error) -> UnusableCheckpoint {
     use std::io::ErrorKind::{IsADirectory, NotADirectory, NotFound};
     match error.kind() {
-        NotFound | IsADirectory | NotADirectory => Unusable::Damaged(format!("{name} is missing")),
-        _ => Unusable::Unreadable(format!("{}: {error}", name.escape_debug())),
+        NotFound | IsADirectory | NotADirectory => UnusableCheckpoint::Damaged(format!("{name} is missing")),
+        _ => UnusableCheckpoint::Unreadable(format!("{}: {error}", name.escape_debug())),
     }
 }
 
@@ -120,7 +120,7 @@ fn unreadable(name: &str, error: &std::io::Error) -> Unusable {
 pub struct Checkpoint {
     folder: PathBuf,
     manifest: Manifest,
-    /// What it says of the run.
+    /// The run's state, apart from tensors.
     pub record: Record,
 }
 
@@ -131,35 +131,35 @@ impl Checkpoint {
     }
 
     /// Reads all of `folder` to verify it.
-    pub fn open(folder: &Path) -> Result<Self, Unusable> {
+    pub fn open(folder: &Path) -> Result<Self, UnusableCheckpoint> {
         let manifest = Manifest::read(&folder.join(MANIFEST))?;
         // Sizes first, since they cost nothing.
         for (name, entry) in &manifest.files {
             let bytes = folder.join(name).metadata().map_err(|error| unreadable(name, &error))?.len();
             if bytes != entry.bytes {
-                return Err(Unusable::Damaged(format!("{name} has {bytes} bytes, not {}", entry.bytes)));
+                return Err(UnusableCheckpoint::Damaged(format!("{name} has {bytes} bytes, not {}", entry.bytes)));
             }
         }
         for (name, entry) in &manifest.files {
             let mut checksum = Checksum::default();
             if checksum.add_file(&folder.join(name)).map_err(|error| unreadable(name, &error))?.text() != entry.xxh3_128
             {
-                return Err(Unusable::Damaged(format!("{name} fails its checksum")));
+                return Err(UnusableCheckpoint::Damaged(format!("{name} fails its checksum")));
             }
         }
         Self::open_verified(folder)
     }
 
     /// Opens one that another rank has just verified.
-    pub fn open_verified(folder: &Path) -> Result<Self, Unusable> {
+    pub fn open_verified(folder: &Path) -> Result<Self, UnusableCheckpoint> {
         let manifest = Manifest::read(&folder.join(MANIFEST))?;
         let record = fs::read(folder.join(RECORD)).map_err(|error| unreadable(RECORD, &error))?;
-        let record =
-            serde_json::from_slice(&record).map_err(|error| Unusable::Damaged(format!("{RECORD}: {error}")))?;
+        let record = serde_json::from_slice(&record)
+            .map_err(|error| UnusableCheckpoint::Damaged(format!("{RECORD}: {error}")))?;
         Ok(Self { folder: folder.into(), manifest, record })
     }
 
-    /// Where it is.
+    /// The checkpoint's folder.
     pub fn folder(&self) -> &Path {
         &self.folder
     }

@@ -7,7 +7,7 @@ use tidepool_config::Checkpoints;
 /// The settings, and the scores by which the best are chosen.
 #[derive(Debug, Clone, Copy)]
 pub struct Retention<'a> {
-    /// The settings.
+    /// The config's `checkpoint` section.
     pub settings: &'a Checkpoints,
     /// The value of `best_metric` by step.
     pub scores: &'a BTreeMap<u64, f64>,
@@ -23,9 +23,10 @@ impl Retention<'_> {
         ranked.into_iter().take(self.settings.keep_best).map(|(step, _)| step).collect()
     }
 
-    /// Those of `steps` that no rule keeps.
+    /// The checkpoints among `steps` that no rule keeps.
     pub fn surplus(&self, steps: &BTreeSet<u64>) -> Vec<u64> {
-        let (&Checkpoints { keep, keep_every_steps, .. }, best) = (self.settings, self.best(steps));
+        let &Checkpoints { keep, keep_every_steps, .. } = self.settings;
+        let best = self.best(steps);
         let older = steps.iter().copied().rev().skip(if keep == 0 { usize::MAX } else { keep });
         older.filter(|step| !step.is_multiple_of(keep_every_steps) && !best.contains(step)).collect()
     }

@@ -11,7 +11,7 @@ use crate::format::Entry;
 use crate::tensor_file::require_finite;
 use crate::{Checksum, Dtype, tensor_header, wait_for_room};
 
-/// One rank's way into the file.
+/// One rank's handle on a safetensors file that all ranks write.
 pub struct SharedFile {
     file: File,
     data_start: u64,
@@ -19,11 +19,11 @@ pub struct SharedFile {
 }
 
 impl SharedFile {
-    /// Opens or creates a file of f32 `tensors`. Only the rank that `leads` writes the header.
-    pub(crate) fn open(path: &Path, tensors: Vec<(String, Vec<i64>)>, leads: bool) -> Result<Self> {
+    /// Opens or creates a file of f32 `tensors`. Only rank 0 writes the header.
+    pub(crate) fn open(path: &Path, tensors: Vec<(String, Vec<i64>)>, is_rank_0: bool) -> Result<Self> {
         let (header, data_bytes) = tensor_header(Dtype::F32, tensors)?;
         let file = wait_for_room(|| File::options().write(true).create(true).truncate(false).open(path))?;
-        if leads {
+        if is_rank_0 {
             wait_for_room(|| file.set_len((header.len() + data_bytes) as u64))?;
             wait_for_room(|| file.write_all_at(&header, 0))?;
         }
@@ -51,9 +51,12 @@ fn word_sum(bytes: &[u8]) -> u64 {
 
 /// Reads the file back. A checksum of what a file system has lost would hide the loss, so the `sums` are checked too.
 pub(crate) fn verify(path: &Path, sums: impl Iterator<Item = u64>) -> Result<Entry> {
-    let (mut file, mut checksum, mut prefix) = (File::open(path)?, Checksum::default(), [0; 8]);
+    let mut file = File::open(path)?;
+    let mut checksum = Checksum::default();
+    let mut prefix = [0; 8];
     file.read_exact(&mut prefix)?;
-    let (mut chunk, mut found) = (Vec::new(), 0_u64);
+    let mut chunk = Vec::new();
+    let mut found = 0_u64;
     (&mut file).take(u64::from_le_bytes(prefix)).read_to_end(&mut chunk)?;
     checksum.add(&prefix);
     while !chunk.is_empty() {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use tidepool_config::input_error;
 
 use crate::format::{MANIFEST, Manifest};
-use crate::{Checkpoint, Unusable};
+use crate::{Checkpoint, UnusableCheckpoint};
 
 pub(crate) const PARTIAL: &str = "partial";
 /// The extension of a checkpoint that is being removed.
@@ -20,10 +20,10 @@ pub struct Store(PathBuf);
 
 /// What a search from the newest checkpoint backwards found.
 #[derive(Debug)]
-pub struct Found {
-    /// The newest that is whole. None if there is no checkpoint at all.
+pub struct CheckpointSearch {
+    /// The newest checkpoint that is whole, or `None` if there is no checkpoint at all.
     pub checkpoint: Option<Checkpoint>,
-    /// The later ones, each with a sentence that names its damage.
+    /// The step of each later checkpoint, with a sentence that names its damage.
     pub damaged: Vec<(u64, String)>,
 }
 
@@ -44,29 +44,30 @@ impl Store {
     }
 
     /// Finds the newest whole checkpoint. It is an error if there are some, and none is whole.
-    pub fn newest(&self) -> Result<Found> {
+    pub fn newest(&self) -> Result<CheckpointSearch> {
         let mut damaged = Vec::new();
         for step in self.with_suffix("")?.into_iter().rev() {
             let path = self.path(step);
-            let describe = |fault: Unusable| format!("the checkpoint {} {fault}", path.display());
+            let describe = |error: UnusableCheckpoint| format!("the checkpoint {} {error}", path.display());
             match Checkpoint::open(&path) {
                 Ok(checkpoint) if checkpoint.record.step == step => {
-                    return Ok(Found { checkpoint: Some(checkpoint), damaged });
+                    return Ok(CheckpointSearch { checkpoint: Some(checkpoint), damaged });
                 }
-                Ok(other) => {
-                    damaged.push((step, describe(Unusable::Damaged(format!("it holds step {}", other.record.step)))))
-                }
-                Err(fault @ Unusable::Damaged(_)) => damaged.push((step, describe(fault))),
-                Err(fault) => return Err(input_error!("{}", describe(fault))),
+                Ok(other) => damaged.push((
+                    step,
+                    describe(UnusableCheckpoint::Damaged(format!("it holds step {}", other.record.step))),
+                )),
+                Err(error @ UnusableCheckpoint::Damaged(_)) => damaged.push((step, describe(error))),
+                Err(error) => return Err(input_error!("{}", describe(error))),
             }
         }
         if damaged.is_empty() {
-            return Ok(Found { checkpoint: None, damaged });
+            return Ok(CheckpointSearch { checkpoint: None, damaged });
         }
-        let faults: Vec<_> = damaged.into_iter().map(|(_, fault)| fault).collect();
+        let errors: Vec<_> = damaged.into_iter().map(|(_, error)| error).collect();
         Err(input_error!(
             "{}. None is whole: restore one from a copy, or start again in a new folder",
-            faults.join("; ")
+            errors.join("; ")
         ))
     }
 
@@ -80,7 +81,8 @@ impl Store {
 
     /// Removes a checkpoint. Files that someone else put in it stay, in `step_N.retired`.
     pub fn remove(&self, step: u64) -> Result<()> {
-        let (path, retired) = (self.path(step), self.path(step).with_added_extension(RETIRED));
+        let path = self.path(step);
+        let retired = self.path(step).with_added_extension(RETIRED);
         // A link to a checkpoint was made by hand, and what it points to is not ours.
         if path.is_symlink() {
             return Ok(());

@@ -21,7 +21,8 @@ const PIECE_BYTES: usize = 128 << 10;
 pub fn tensor_header(dtype: Dtype, tensors: impl IntoIterator<Item = (String, Vec<i64>)>) -> Result<(Vec<u8>, usize)> {
     let mut data_bytes = 0;
     let tensors = tensors.into_iter().map(|(name, shape)| {
-        let (start, shape) = (data_bytes, Vec::from_iter(shape.into_iter().map(|size| size as usize)));
+        let start = data_bytes;
+        let shape = Vec::from_iter(shape.into_iter().map(|size| size as usize));
         data_bytes += shape.iter().product::<usize>() * dtype.bitsize() / 8;
         (name, TensorInfo { dtype, shape, data_offsets: (start, data_bytes) })
     });
@@ -36,7 +37,7 @@ pub fn tensor_header(dtype: Dtype, tensors: impl IntoIterator<Item = (String, Ve
 pub struct TensorFile {
     file: File,
     dtype: Dtype,
-    /// Direct writes start on a page, which is at `start`.
+    /// The bytes from `start` to `end` wait to be written. `start` is aligned to a page, as direct writes require.
     buffer: Vec<u8>,
     start: usize,
     end: usize,
@@ -55,7 +56,8 @@ impl TensorFile {
         let _ = fcntl_setfl(&file, OFlags::DIRECT);
         let buffer = vec![0; expected_bytes.next_multiple_of(PAGE_BYTES).min(BUFFER_BYTES) + PAGE_BYTES];
         let start = buffer.as_ptr().align_offset(PAGE_BYTES);
-        let (checksum, expected_bytes) = (Checksum::default(), expected_bytes as u64);
+        let checksum = Checksum::default();
+        let expected_bytes = expected_bytes as u64;
         let mut created = Self { file, dtype, buffer, start, end: start, checksum, bytes: 0, expected_bytes };
         created.push(&header)?;
         Ok(created)
@@ -70,7 +72,7 @@ impl TensorFile {
         Ok(())
     }
 
-    /// Writes what is left.
+    /// Writes the buffered bytes, and checks that the file is as long as its header says.
     pub fn finish(self) -> Result<()> {
         self.into_entry().map(drop)
     }
@@ -89,7 +91,8 @@ impl TensorFile {
         let limit = self.start + self.buffer.len() - PAGE_BYTES;
         while !bytes.is_empty() {
             let count = (&mut self.buffer[self.end..limit]).write(bytes)?;
-            (self.end, bytes) = (self.end + count, &bytes[count..]);
+            self.end += count;
+            bytes = &bytes[count..];
             if self.end == limit {
                 self.flush()?;
             }
@@ -98,7 +101,8 @@ impl TensorFile {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        let (mut at, mut has_fallen_back) = (self.start, false);
+        let mut at = self.start;
+        let mut has_fallen_back = false;
         while at < self.end {
             match wait_for_room(|| self.file.write(&self.buffer[at..self.end])) {
                 Ok(0) => return Err(io::ErrorKind::WriteZero.into()),

@@ -21,15 +21,15 @@ use crate::store::RowStore;
 /// Memory holds only an index of the rows. Each is read from a temporary file when it is asked for.
 #[derive(Debug)]
 pub struct Dataset {
-    pub(crate) parts: Vec<Part>,
+    pub(crate) parts: Vec<SourceRows>,
     pub(crate) checksum: String,
     pub(crate) schema: Schema,
 }
 
 /// The rows of one source.
 #[derive(Debug)]
-pub(crate) struct Part {
-    /// Their indices in the data set.
+pub(crate) struct SourceRows {
+    /// The indices of these rows in the data set.
     pub rows: Range<usize>,
     pub weight: Option<f64>,
     pub answer_column: String,
@@ -56,7 +56,7 @@ impl Dataset {
         for (index, (source, files)) in sources.iter().zip(found).enumerate() {
             let loader = SourceLoader { schema, source, data, formats, setting: format!("{setting}[{index}]") };
             let store = loader.load(files, &mut checksum)?;
-            dataset.push(Part {
+            dataset.push(SourceRows {
                 rows: 0..store.len(),
                 weight: source.weight,
                 answer_column: loader.answer_column().into(),
@@ -65,7 +65,8 @@ impl Dataset {
             });
             // Where the files lie may change on resume, but not how they are read.
             let mut options = source.clone();
-            (options.path, options.revision) = Default::default();
+            options.path = String::new();
+            options.revision = None;
             if options != Source::default() {
                 let mut fields = serde_json::to_value(options)?;
                 fields.as_object_mut().into_iter().for_each(|fields| fields.retain(|_, value| !value.is_null()));
@@ -76,9 +77,9 @@ impl Dataset {
     }
 
     /// Puts the rows of `part` after its own.
-    pub(crate) fn push(&mut self, part: Part) {
+    pub(crate) fn push(&mut self, part: SourceRows) {
         let start = self.len();
-        self.parts.push(Part { rows: start..start + part.stored_indices.len(), ..part });
+        self.parts.push(SourceRows { rows: start..start + part.stored_indices.len(), ..part });
     }
 
     /// Its rows, and then those of `other`.
@@ -94,7 +95,7 @@ impl Dataset {
         &self.checksum
     }
 
-    /// What its rows are.
+    /// What its rows hold: prompts, demonstrations, preferences or plain text.
     pub fn schema(&self) -> Schema {
         self.schema
     }
@@ -129,7 +130,7 @@ impl Dataset {
     }
 
     /// The part that has the row at `index`, and the row's index in that part's store.
-    fn find(&self, index: usize) -> (&Part, usize) {
+    fn find(&self, index: usize) -> (&SourceRows, usize) {
         let part = &self.parts[self.parts.partition_point(|part| part.rows.end <= index)];
         (part, part.stored_indices[index - part.rows.start])
     }

@@ -23,7 +23,7 @@ macro_rules! embed {
 pub const BUILTIN_FILES: [(&str, &str); 4] =
     embed!("sums/train.jsonl", "sums/eval.jsonl", "sums/demonstrations.jsonl", "sums/preferences.jsonl");
 
-/// As in `train-00003-of-00008`. The shards of one table are one source.
+/// The ending of a shard's name, as in `train-00003-of-00008`. The shards of one table are one source.
 static SHARD_NUMBER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"[-_.]\d{5,}(-of-\d+)?$").expect("the pattern is valid"));
 
@@ -31,7 +31,7 @@ static SHARD_NUMBER: LazyLock<Regex> =
 pub(crate) struct SourceFile {
     /// What messages call it.
     pub name: String,
-    /// None for embedded data.
+    /// Where the file is. Embedded data has no path.
     path: Option<PathBuf>,
     /// The folder that tells its rows from others of the same name. A hub id needs none.
     folder: Option<String>,

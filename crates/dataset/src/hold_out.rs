@@ -7,7 +7,7 @@ use tidepool_config::{Purpose, RandomKey, Schema, setting_error};
 use tidepool_tokenizer::{Message, Prompt, Role};
 use twox_hash::XxHash3_128;
 
-use crate::dataset::Part;
+use crate::dataset::SourceRows;
 use crate::{Dataset, Example};
 
 /// A hash that is the same for rows which ask the same.
@@ -15,7 +15,7 @@ type PromptKey = u128;
 
 /// The prompts that have been given a side. An ordered set grows without the copy that a hash table makes.
 #[derive(Default)]
-struct Sides {
+struct PromptSplit {
     trained: BTreeSet<PromptKey>,
     held_out: BTreeSet<PromptKey>,
 }
@@ -33,7 +33,7 @@ impl Dataset {
     ///
     /// Rows with the same prompt stay together, in whichever sources they are.
     pub fn split(self, fraction: f64) -> Result<[Self; 2]> {
-        let mut sides = Sides::default();
+        let mut sides = PromptSplit::default();
         let empty = || Self { parts: Vec::new(), checksum: self.checksum.clone(), schema: self.schema };
         let mut halves = [empty(), empty()];
         for part in &self.parts {
@@ -71,7 +71,7 @@ impl Dataset {
     }
 
     /// The key of each row of `part`.
-    fn prompt_keys(&self, part: &Part) -> Result<Vec<PromptKey>> {
+    fn prompt_keys(&self, part: &SourceRows) -> Result<Vec<PromptKey>> {
         let examples = || part.rows.clone().map(|index| self.get(index));
         let keys = examples().map(|example| Ok(prompt_key(&example?, self.schema))).collect::<Result<Vec<_>>>()?;
         if keys.iter().any(|key| *key != keys[0]) {
@@ -82,8 +82,8 @@ impl Dataset {
     }
 }
 
-impl Part {
-    /// The same source, with only the rows at `stored_indices`.
+impl SourceRows {
+    /// A copy of this source that has only the rows at `stored_indices`.
     fn with_only(&self, stored_indices: Vec<usize>) -> Self {
         Self {
             rows: 0..stored_indices.len(),
@@ -95,7 +95,7 @@ impl Part {
     }
 }
 
-impl Sides {
+impl PromptSplit {
     /// Gives a side to each prompt that has none yet, among the `keys` of one source's rows.
     fn choose(&mut self, keys: &[PromptKey], fraction: f64) {
         let wanted = wanted_rows(fraction, keys.len());

@@ -25,7 +25,7 @@ const ALPACA_PROMPT: [&str; 3] = ["instruction", "input", "context"];
 const ALPACA_OUTPUT: &str = "output";
 
 /// How the rows of one source are read.
-pub(crate) struct Layout {
+pub(crate) struct RowLayout {
     schema: Schema,
     prompts: Vec<String>,
     pub answers: Vec<String>,
@@ -41,7 +41,7 @@ pub(crate) struct Layout {
 /// What a row asks, and the responses that it gives.
 type Exchange = (Prompt, Vec<Prompt>);
 
-impl Layout {
+impl RowLayout {
     pub fn new(schema: Schema, source: &Source, data: &Data, setting: &str) -> Result<Self> {
         let names = |own: Option<&String>, shared: &String, default: &str, usual: &[&str]| match own.unwrap_or(shared) {
             name if name == default => usual.iter().map(|&name| name.into()).collect(),

@@ -29,5 +29,5 @@ pub use dataset::Dataset;
 pub use example::Example;
 pub use files::BUILTIN_FILES;
 pub use formats::{DataFile, DataFormat, DataFormats, RowSink, is_known_encoding};
-pub use order::Order;
-pub use stream::{EncodedPrompt, Fit, PromptStream, Taken};
+pub use order::RowOrder;
+pub use stream::{EncodedPrompt, LengthCheck, PromptBatch, PromptStream};

@@ -10,7 +10,7 @@ use tidepool_quote::quote;
 
 use crate::files::SourceFile;
 use crate::formats::{DataFile, DataFormats, Hints, RowSink, encoding_named, folded};
-use crate::layout::Layout;
+use crate::layout::RowLayout;
 use crate::row::Row;
 use crate::store::{RowStore, RowStoreWriter, StoredRow};
 
@@ -27,7 +27,7 @@ impl SourceLoader<'_> {
     /// The rows that `skip` and `take` leave of `files`. Every byte of the files is added to `checksum`.
     pub fn load(&self, files: Vec<(SourceFile, String)>, checksum: &mut Checksum) -> Result<RowStore> {
         let encoding = self.encoding()?;
-        let layout = Layout::new(self.schema, self.source, self.data, &self.setting)?;
+        let layout = RowLayout::new(self.schema, self.source, self.data, &self.setting)?;
         let text_columns = layout.text_columns();
         let answer_columns = Vec::from_iter(layout.answers.iter().map(|name| folded(name)));
         let hints = Hints { encoding, text_columns: &text_columns, answer_columns: &answer_columns };

@@ -19,7 +19,8 @@ impl<'a> Row<'a> {
             Ok(columns) => return Ok(Self { origin, text, columns }),
             Err(error) => error,
         };
-        let (column, rest) = (error.column(), text.get(error.column().saturating_sub(1)..).unwrap_or_default());
+        let column = error.column();
+        let rest = text.get(error.column().saturating_sub(1)..).unwrap_or_default();
         let problem = if !text.trim_start().starts_with('{') {
             format!("{} is not a JSON object; write each row as one", quote(text))
         } else if error.is_eof() {

@@ -395,7 +395,8 @@ fn tool_calls_are_read_in_the_format_that_the_template_writes() {
 
 #[test]
 fn a_row_with_tools_gets_the_template_named_tool_use() {
-    let (usual, for_tools) = ("usual {{ messages[0].content }}", "{{ tools[0].name }} {{ messages[0].content }}");
+    let usual = "usual {{ messages[0].content }}";
+    let for_tools = "{{ tools[0].name }} {{ messages[0].content }}";
     let listed =
         json!({"chat_template": [{"name": "default", "template": usual}, {"name": "tool_use", "template": for_tools}]});
     let in_files = [("chat_template.jinja", usual), ("additional_chat_templates/tool_use.jinja", for_tools)];

@@ -11,7 +11,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::Example;
-use crate::layout::Layout;
+use crate::layout::RowLayout;
 use crate::storage::{RecordWriter, Records};
 
 /// A row as the reader of its format gave it.
@@ -23,9 +23,9 @@ pub(crate) struct StoredRow<'a> {
     pub unpadded: Option<&'a str>,
 }
 
-/// Makes a [`RowStore`].
+/// Checks rows and writes them to disk, and then gives them as a [`RowStore`].
 pub(crate) struct RowStoreWriter {
-    layout: Layout,
+    layout: RowLayout,
     records: RecordWriter,
     source_names: Vec<Arc<str>>,
     index_of_source: HashMap<Arc<str>, u32>,
@@ -34,7 +34,7 @@ pub(crate) struct RowStoreWriter {
 }
 
 pub(crate) struct RowStore {
-    layout: Layout,
+    layout: RowLayout,
     records: Records,
     source_names: Vec<Arc<str>>,
     /// For each row, an index into `source_names`.
@@ -44,7 +44,7 @@ pub(crate) struct RowStore {
 }
 
 impl RowStoreWriter {
-    pub fn new(layout: Layout) -> Self {
+    pub fn new(layout: RowLayout) -> Self {
         Self {
             layout,
             records: RecordWriter::new(),

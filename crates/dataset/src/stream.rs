@@ -7,14 +7,14 @@ use anyhow::{Context, Result};
 use tidepool_config::{Overlong, Schema, input_error};
 use tidepool_tokenizer::{Tokenizer, Transcript};
 
-use crate::order::{Order, Sequence};
+use crate::order::{RowOrder, RowSequence};
 use crate::sync::lock;
 use crate::{Dataset, Example};
 
 /// A row with the ids of its prompt.
 #[derive(Debug, Clone, PartialEq)]
 pub struct EncodedPrompt {
-    /// The row.
+    /// The row that was tokenised.
     pub example: Example,
     /// The ids from which the model continues, or those of the longest transcript. In a stream there is at least one.
     pub ids: Vec<u32>,
@@ -24,14 +24,14 @@ pub struct EncodedPrompt {
 
 /// What the limit on length makes of a row.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Fit {
-    /// It is used as it is.
+pub enum LengthCheck {
+    /// The row is used as it is.
     Whole,
-    /// It is used without its start, or a given response without its end.
+    /// The prompt is used without its start, or a given response without its end.
     Truncated,
-    /// It cannot be used.
+    /// The row is over the limit, and cannot be used.
     TooLong,
-    /// It has no tokens, or none to learn.
+    /// The row has no tokens, or none to learn.
     Empty,
 }
 
@@ -52,31 +52,31 @@ impl EncodedPrompt {
     }
 
     /// Applies `overlong` to a row of more than `most_tokens`.
-    pub fn fit(&mut self, most_tokens: usize, overlong: Overlong) -> Fit {
+    pub fn apply_length_limit(&mut self, most_tokens: usize, overlong: Overlong) -> LengthCheck {
         match overlong {
-            _ if self.ids.is_empty() => Fit::Empty,
-            _ if self.ids.len() <= most_tokens => Fit::Whole,
-            Overlong::Truncate if self.truncate(most_tokens) => Fit::Truncated,
-            _ => Fit::TooLong,
+            _ if self.ids.is_empty() => LengthCheck::Empty,
+            _ if self.ids.len() <= most_tokens => LengthCheck::Whole,
+            Overlong::Truncate if self.truncate(most_tokens) => LengthCheck::Truncated,
+            _ => LengthCheck::TooLong,
         }
     }
 
-    /// Cuts the start off a prompt, or the ends off given responses. False if one has nothing left to learn.
+    /// Cuts the start off a prompt, or the ends off given responses. It gives false if a response has nothing left to learn.
     pub fn truncate(&mut self, most_tokens: usize) -> bool {
         self.ids.drain(..self.ids.len().saturating_sub(most_tokens));
         self.transcripts.iter_mut().all(|transcript| transcript.truncate(most_tokens))
     }
 }
 
-/// After this many, such prompts are only counted.
+/// Once this many prompts have been skipped or truncated, later ones are only counted.
 const MOST_WARNINGS: usize = 8;
-/// After this many, a batch is not filled with other rows.
+/// A batch that meets more unusable rows than this is an error, and is not filled with other rows.
 const MOST_REFUSED_ROWS: usize = 1024;
 
 /// A batch from a [`PromptStream`].
 #[derive(Debug)]
-pub struct Taken {
-    /// As many as were asked for.
+pub struct PromptBatch {
+    /// As many prompts as were asked for.
     pub prompts: Vec<EncodedPrompt>,
     /// Where the next batch starts.
     pub next_position: u64,
@@ -93,14 +93,14 @@ pub struct Taken {
 pub struct PromptStream {
     dataset: Arc<Dataset>,
     tokenizer: Arc<Tokenizer>,
-    sequence: Sequence,
+    sequence: RowSequence,
     max_prompt_tokens: usize,
     overlong: Overlong,
-    reported: Mutex<Reported>,
+    reported: Mutex<WarnedRows>,
 }
 
 #[derive(Debug, Default)]
-struct Reported {
+struct WarnedRows {
     skipped: HashSet<usize>,
     truncated: HashSet<usize>,
 }
@@ -110,12 +110,12 @@ impl PromptStream {
     pub fn new(
         dataset: Arc<Dataset>,
         tokenizer: Arc<Tokenizer>,
-        order: Order,
+        order: RowOrder,
         max_prompt_tokens: usize,
         overlong: Overlong,
     ) -> Result<Self> {
         Ok(Self {
-            sequence: Sequence::new(&dataset, order)?,
+            sequence: RowSequence::new(&dataset, order)?,
             dataset,
             tokenizer,
             max_prompt_tokens,
@@ -132,21 +132,21 @@ impl PromptStream {
     /// The `count` usable prompts from `position` on.
     ///
     /// A position counts the rows consumed over all epochs, skipped ones included. The result depends on nothing else.
-    pub fn take(&self, position: u64, count: usize) -> Result<Taken> {
-        let mut taken = Taken { prompts: Vec::new(), next_position: position, refusal: None };
+    pub fn take(&self, position: u64, count: usize) -> Result<PromptBatch> {
+        let mut batch = PromptBatch { prompts: Vec::new(), next_position: position, refusal: None };
         let mut refused_rows = 0;
-        while taken.prompts.len() < count {
-            match self.encode(self.sequence.row_at(taken.next_position)) {
-                Ok(prompt) => taken.prompts.extend(prompt),
-                Err(error) if refused_rows == MOST_REFUSED_ROWS => return Err(taken.refusal.unwrap_or(error)),
+        while batch.prompts.len() < count {
+            match self.encode(self.sequence.row_at(batch.next_position)) {
+                Ok(prompt) => batch.prompts.extend(prompt),
+                Err(error) if refused_rows == MOST_REFUSED_ROWS => return Err(batch.refusal.unwrap_or(error)),
                 Err(error) => {
-                    taken.refusal.get_or_insert(error);
+                    batch.refusal.get_or_insert(error);
                     refused_rows += 1;
                 }
             }
-            taken.next_position += 1;
+            batch.next_position += 1;
         }
-        Ok(taken)
+        Ok(batch)
     }
 
     /// Each usable prompt once, in file order.
@@ -161,8 +161,8 @@ impl PromptStream {
             let example = self.dataset.get(row)?;
             let mut prompt = EncodedPrompt::new(&example, self.dataset.schema(), &self.tokenizer, limit)?;
             let length = prompt.ids.len();
-            let fit = prompt.fit(limit, self.overlong);
-            if fit == Fit::Whole {
+            let check = prompt.apply_length_limit(limit, self.overlong);
+            if check == LengthCheck::Whole {
                 return Ok(Some(prompt));
             }
             let cause = match length {
@@ -171,13 +171,13 @@ impl PromptStream {
                     "the prompt has {length} tokens; `max_prompt_tokens`, the model's context, `rollout.kv_cache_tokens` or `devices.memory` leaves {limit}"
                 ),
             };
-            if fit == Fit::TooLong && self.overlong == Overlong::Refuse {
+            if check == LengthCheck::TooLong && self.overlong == Overlong::Refuse {
                 return Err(input_error!(
                     "{}: {cause}. Shorten it, or set `data.overlong` to `Skip` or `Truncate`",
                     example.origin
                 ));
             }
-            let is_kept = fit == Fit::Truncated;
+            let is_kept = check == LengthCheck::Truncated;
             let mut reported = lock(&self.reported);
             let (rows, fate) =
                 if is_kept { (&mut reported.truncated, "truncated") } else { (&mut reported.skipped, "skipped") };
@@ -211,7 +211,7 @@ mod tests {
     use crate::testing::{dataset, tokenizer};
 
     /// A stream of prompts of at most two words, in which each row's answer is its index.
-    fn stream(prompts: &[impl Clone + Into<Value>], order: Order) -> PromptStream {
+    fn stream(prompts: &[impl Clone + Into<Value>], order: RowOrder) -> PromptStream {
         let line = |(row, prompt): (usize, Value)| format!("{}\n", json!({"prompt": prompt, "answer": row}));
         let rows = dataset(prompts.iter().cloned().map(Into::into).enumerate().map(line).collect::<String>());
         let files = [("chat_template.jinja", "{{ messages[0].content + '' }}")];
@@ -231,8 +231,8 @@ mod tests {
 
     #[test]
     fn skips_empty_and_long_prompts_and_wraps_around() {
-        let stream = stream(&["a", "a b c", "", "b c"], Order::File);
-        let Taken { prompts, next_position: next, .. } = stream.take(0, 3).unwrap();
+        let stream = stream(&["a", "a b c", "", "b c"], RowOrder::File);
+        let PromptBatch { prompts, next_position: next, .. } = stream.take(0, 3).unwrap();
         assert_eq!((rows(&prompts), next), (vec![0, 3, 0], 5));
         assert_eq!(prompts[1].ids, [7, 8]);
         assert_eq!(rows(&stream.all().unwrap()), [0, 3]);
@@ -240,7 +240,7 @@ mod tests {
 
     #[test]
     fn a_long_prompt_is_truncated_or_refused_if_asked() {
-        let with = |overlong| PromptStream { overlong, ..stream(&["a", "a b c"], Order::File) };
+        let with = |overlong| PromptStream { overlong, ..stream(&["a", "a b c"], RowOrder::File) };
         assert_eq!(with(Overlong::Truncate).take(1, 1).unwrap().prompts[0].ids, [7, 8]);
         assert_mentions(
             &refusal(with(Overlong::Refuse).check(&[0, 1])),
@@ -250,8 +250,9 @@ mod tests {
 
     #[test]
     fn each_epoch_and_seed_has_its_own_permutation() {
-        let epoch =
-            |seed, epoch: u64| rows(&stream(&["a"; 9], Order::Shuffled { seed }).take(9 * epoch, 9).unwrap().prompts);
+        let epoch = |seed, epoch: u64| {
+            rows(&stream(&["a"; 9], RowOrder::Shuffled { seed }).take(9 * epoch, 9).unwrap().prompts)
+        };
         let mut orders = [epoch(0, 0), epoch(0, 1), epoch(1, 0)];
         assert_eq!(HashSet::<_>::from_iter(&orders).len(), 3);
         for order in &mut orders {
@@ -262,13 +263,13 @@ mod tests {
 
     #[test]
     fn resuming_at_any_step_gives_the_same_prompts() {
-        let fresh = || stream(&["a", "b", "a b c", "c", "a", "b"], Order::Shuffled { seed: 3 });
+        let fresh = || stream(&["a", "b", "a b c", "c", "a", "b"], RowOrder::Shuffled { seed: 3 });
         let unbroken = fresh();
-        let Taken { prompts: expected, next_position: end, .. } = unbroken.take(0, 16).unwrap();
+        let PromptBatch { prompts: expected, next_position: end, .. } = unbroken.take(0, 16).unwrap();
         let mut position = 0;
         for step in expected.chunks(2) {
             assert_eq!(rows(&unbroken.take(position, 2).unwrap().prompts), rows(step));
-            let Taken { prompts: resumed, next_position: next, .. } = fresh().take(position, 2).unwrap();
+            let PromptBatch { prompts: resumed, next_position: next, .. } = fresh().take(position, 2).unwrap();
             assert_eq!(rows(&resumed), rows(step));
             position = next;
         }
@@ -277,7 +278,7 @@ mod tests {
 
     #[test]
     fn no_usable_row_is_an_error_every_time() {
-        let stream = stream(&["", "a b c"], Order::Shuffled { seed: 0 });
+        let stream = stream(&["", "a b c"], RowOrder::Shuffled { seed: 0 });
         assert_mentions(&refusal(stream.take(1, 1)), &["every prompt", "2 tokens"]);
         assert_mentions(&refusal(stream.all()), &["every prompt"]);
     }
@@ -286,10 +287,10 @@ mod tests {
     fn a_row_is_tokenised_only_when_reached() {
         let stream = stream(
             &[json!("a"), json!([{"role": "system", "content": "b"}, {"role": "user", "content": "c"}])],
-            Order::File,
+            RowOrder::File,
         );
         assert!(stream.take(0, 1).unwrap().refusal.is_none());
-        let Taken { prompts, refusal: error, .. } = stream.take(1, 1).unwrap();
+        let PromptBatch { prompts, refusal: error, .. } = stream.take(1, 1).unwrap();
         assert_eq!(rows(&prompts), [0]);
         assert_mentions(&refusal(error.map_or(Ok(()), Err)), &["rows.jsonl:2", "chat template", "leaves out `c`"]);
     }

@@ -11,7 +11,7 @@ use tidepool_config::{Data, Purpose, RandomKey, Schema, Source};
 use tidepool_testing::{assert_mentions, folder, refusal};
 use tidepool_tokenizer::Prompt;
 
-use crate::order::{Order, Sequence};
+use crate::order::{RowOrder, RowSequence};
 use crate::testing::{dataset, dataset_as};
 use crate::{DataFormats, Dataset, files};
 
@@ -188,7 +188,8 @@ fn tells_a_misnamed_answer_column_from_a_gap() {
 fn a_template_and_a_system_prompt_make_the_prompt() {
     let with = |template: &str| {
         dataset_as("a.csv", "Topic,question\nsums,1 + {{ 1 }}", |source| {
-            (source.prompt_template, source.system_prompt) = (Some(template.into()), Some("Be brief.".into()));
+            source.prompt_template = Some(template.into());
+            source.system_prompt = Some("Be brief.".into());
         })
     };
     let expected = json!([{"role": "system", "content": "Be brief."}, {"role": "user", "content": "sums: 1 + {{ 1 }} \\boxed{}\n"}]);
@@ -237,7 +238,8 @@ fn without_repeats_the_held_out_rows_are_the_first_of_a_fixed_permutation() {
 fn weights_set_the_mix_of_every_batch_and_each_source_has_its_own_epochs() {
     let weighted = |rows, weight| dataset_as("a.jsonl", numbered(rows), |source| source.weight = weight).unwrap();
     let sequence =
-        Sequence::new(&weighted(3, Some(3.0)).followed_by(weighted(50, None)), Order::Shuffled { seed: 0 }).unwrap();
+        RowSequence::new(&weighted(3, Some(3.0)).followed_by(weighted(50, None)), RowOrder::Shuffled { seed: 0 })
+            .unwrap();
     let rows = Vec::from_iter((9_800..10_200).map(|position| sequence.row_at(position)));
     assert!(rows.chunks(4).all(|batch| batch.iter().filter(|&&row| row < 3).count() == 3));
     assert!((0..53).all(|row| rows.iter().filter(|&&one| one == row).count() == if row < 3 { 100 } else { 2 }));

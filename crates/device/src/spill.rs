@@ -81,7 +81,8 @@ impl SpillFile {
         staging: &mut StagingBuffers,
         mut take: impl FnMut(&mut HostBuffer, usize) -> Result<()>,
     ) -> Result<()> {
-        let (open, mut at) = (self.open.as_mut().expect("an extent comes from a write"), extent.start);
+        let open = self.open.as_mut().expect("an extent comes from a write");
+        let mut at = extent.start;
         for (index, &length) in lengths.iter().enumerate() {
             let buffer = staging.buffer(index)?;
             let bytes = &mut buffer.bytes()?[..padded(length)];

@@ -140,7 +140,8 @@ impl TransferThread {
 
     /// Counts transfers from 0 again. Every transfer must have ended.
     pub fn restart_count(&mut self) {
-        (self.begun, self.ended) = (0, 0);
+        self.begun = 0;
+        self.ended = 0;
     }
 
     /// Gives `input` the memory and the event that a GPU's transfer needs.

@@ -118,7 +118,8 @@ impl Worker {
     fn run(&mut self, kernel: &Kernel, command: &StageCommand) -> Result<StageOutcome> {
         let stage = &command.stage;
         self.transfers.prepare_for_stage(command.awaited, &mut self.store)?;
-        let (started, start) = (Instant::now(), clock());
+        let started = Instant::now();
+        let start = clock();
         let mut context = StageContext {
             device: self.device.unwrap_or(Device::Cpu),
             needs: &stage.needs,

@@ -14,7 +14,7 @@ const CONTENT: &str = r#"{"commit": COMMIT}"#;
 const TEMPLATE: &str = "chat_template.jinja";
 const FILES: [(&str, &str); 3] =
     [("config.json", CONTENT), ("tokenizer.json", CONTENT), ("model.safetensors", CONTENT)];
-/// The same files, as a test puts them in the cache.
+/// A model's files, as a test puts them in the cache.
 const CACHED_FILES: [(&str, &str); 3] = [("config.json", "{}"), ("tokenizer.json", "{}"), ("model.safetensors", "")];
 const CACHE_FOLDER: &str = "models--acme--tiny";
 

@@ -30,7 +30,8 @@ impl Curves {
     /// The curves of `keys`, thinned so that their peaks remain.
     pub fn read(&mut self, run: &RunFiles, keys: &[String]) -> io::Result<HashMap<String, Points>> {
         let Ok(file) = File::open(run.folder.join(METRICS)) else { return Ok(HashMap::new()) };
-        let (mut reader, mut found) = (BufReader::with_capacity(1 << 20, file), Vec::new());
+        let mut reader = BufReader::with_capacity(1 << 20, file);
+        let mut found = Vec::new();
         reader.seek(SeekFrom::Start(self.offset - self.last_line.len() as u64))?;
         reader.by_ref().take(self.last_line.len() as u64).read_to_end(&mut found)?;
         if found != self.last_line || keys.iter().any(|key| !self.points.contains_key(key)) {
@@ -45,7 +46,8 @@ impl Curves {
                 .iter_mut()
                 .map(|(key, points)| (Finder::new(&format!("{}:", Value::from(&**key))).into_owned(), points)),
         );
-        let (mut line, mut key_counts) = (Vec::new(), BTreeSet::new());
+        let mut line = Vec::new();
+        let mut key_counts = BTreeSet::new();
         while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
             if let Some(step) = step_of(&line) {
                 for (finder, points) in &mut wanted {

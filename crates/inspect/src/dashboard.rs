@@ -20,7 +20,7 @@ use tidepool_config::input_error;
 
 use crate::curves::Curves;
 use crate::run::METRICS;
-use crate::{Happening, RunFiles, names_loopback, serve_http, trace};
+use crate::{EventKind, RunFiles, names_loopback, serve_http, trace};
 
 macro_rules! embed {
     ($($name:literal),*) => { [$((concat!("/", $name), include_str!(concat!("../web/", $name)))),*] };
@@ -60,9 +60,9 @@ struct Runs {
 
 #[derive(Deserialize, Default)]
 #[serde(default)]
-struct Question {
+struct QueryParameters {
     run: String,
-    /// A JSON list.
+    /// The metrics that are asked for, as a JSON list.
     keys: String,
     first: u64,
     last: Option<u64>,
@@ -80,7 +80,7 @@ impl Dashboard {
         Ok(Self { listener, runs })
     }
 
-    /// Where it listens.
+    /// The address that the dashboard listens on.
     pub fn address(&self) -> Result<SocketAddr> {
         Ok(self.listener.local_addr()?)
     }
@@ -121,9 +121,9 @@ async fn guard(request: Request, next: Next) -> Response {
 async fn answer(
     State(runs): State<Arc<Runs>>,
     Path(topic): Path<String>,
-    Query(question): Query<Question>,
+    Query(query): Query<QueryParameters>,
 ) -> Response {
-    match tokio::task::spawn_blocking(move || runs.answer(&topic, &question)).await.map_err(Into::into).flatten() {
+    match tokio::task::spawn_blocking(move || runs.answer(&topic, &query)).await.map_err(Into::into).flatten() {
         Ok(answer) => Json(answer).into_response(),
         Err(error) => (StatusCode::NOT_FOUND, format!("{error:#}")).into_response(),
     }
@@ -145,25 +145,26 @@ impl Runs {
         self.roots.iter().flat_map(|root| within(root)).map(|run| (run.folder.display().to_string(), run)).collect()
     }
 
-    fn answer(&self, topic: &str, question: &Question) -> Result<Value> {
-        let (runs, last) = (self.all(), question.last.unwrap_or(u64::MAX));
+    fn answer(&self, topic: &str, query: &QueryParameters) -> Result<Value> {
+        let runs = self.all();
+        let last = query.last.unwrap_or(u64::MAX);
         if topic == "runs" {
             return Ok(runs
                 .iter()
                 .map(|(name, run)| json!({"name": name, "status": run.snapshot().unwrap_or_default().status}))
                 .collect());
         }
-        let run = runs.get(&question.run).context("there is no such run")?;
+        let run = runs.get(&query.run).context("there is no such run")?;
         Ok(match topic {
             "snapshot" => {
                 let mut snapshot = run.snapshot()?;
                 snapshot.resources.clear();
-                let (moves, mut metrics) =
-                    (Vec::from_iter(snapshot.moves.iter().map(ToString::to_string)), run.tail(METRICS, 64 << 10));
+                let moves = Vec::from_iter(snapshot.moves.iter().map(ToString::to_string));
+                let mut metrics = run.tail(METRICS, 64 << 10);
                 // The last evaluation may be long ago.
                 let mut all = self.curves.lock().unwrap_or_else(PoisonError::into_inner);
                 let held_out =
-                    all.entry(question.run.clone()).or_default().read(run, &[HELD_OUT.into()])?.remove(HELD_OUT);
+                    all.entry(query.run.clone()).or_default().read(run, &[HELD_OUT.into()])?.remove(HELD_OUT);
                 metrics.extend(
                     held_out
                         .and_then(|mut points| points.pop())
@@ -172,10 +173,10 @@ impl Runs {
                 json!({"headline": snapshot.headline(), "snapshot": snapshot, "moves": moves, "metrics": metrics})
             }
             "timeline" => {
-                let events = run.events(&(question.first.max(last.saturating_sub(MOST_TIMELINE_STEPS))..=last));
+                let events = run.events(&(query.first.max(last.saturating_sub(MOST_TIMELINE_STEPS))..=last));
                 let described = events.iter().map(|event| {
                     let mut entry = json!(event);
-                    if let Happening::Move(one) = &event.what {
+                    if let EventKind::Move(one) = &event.what {
                         entry["text"] = one.to_string().into();
                     }
                     entry
@@ -184,11 +185,11 @@ impl Runs {
             }
             "curves" => {
                 let mut all = self.curves.lock().unwrap_or_else(PoisonError::into_inner);
-                let curves = all.entry(question.run.clone()).or_default();
-                json!({"points": curves.read(run, &serde_json::from_str::<Vec<String>>(&question.keys)?)?, "keys": curves.keys})
+                let curves = all.entry(query.run.clone()).or_default();
+                json!({"points": curves.read(run, &serde_json::from_str::<Vec<String>>(&query.keys)?)?, "keys": curves.keys})
             }
             "rollouts" => json!(run.rollouts(last)?),
-            "trace" => trace(run, &(question.first..=last))?,
+            "trace" => trace(run, &(query.first..=last))?,
             _ => anyhow::bail!("there is no such route"),
         })
     }

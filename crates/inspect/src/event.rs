@@ -11,43 +11,43 @@ use crate::Location;
 pub struct Event {
     /// The step. It comes first, so that a reader can skip a line without parsing it.
     pub step: u64,
-    /// When it began.
+    /// When the event began.
     pub start: f64,
-    /// When it ended.
+    /// When the event ended.
     pub end: f64,
-    /// What it was.
+    /// What happened.
     #[serde(flatten)]
-    pub what: Happening,
+    pub what: EventKind,
 }
 
 /// The kinds of event.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 #[serde(tag = "type", rename_all = "lowercase")]
-pub enum Happening {
+pub enum EventKind {
     /// A process started, with this step. Whatever an earlier one logged of later steps is void.
     Launch,
     /// A job ran.
     Job {
-        /// Such as `generate`.
+        /// The job's phase, such as `generate`.
         phase: String,
-        /// The index of its device. None is the host.
+        /// The index of the job's device, or `None` for the host.
         device: Option<usize>,
     },
     /// A resource moved.
     Move(Move),
     /// What a device and the tiers below it held from then on.
-    Memory(Holdings),
+    Memory(MemoryByKind),
 }
 
-/// Bytes by kind.
+/// The bytes of one device's resources, by their kind.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Holdings {
+pub struct MemoryByKind {
     /// The device's index.
     pub device: usize,
-    /// On it.
+    /// The bytes that are on the device.
     pub resident: BTreeMap<String, u64>,
-    /// Only in host memory or on disk.
+    /// The bytes that are only in host memory or on disk.
     pub offloaded: BTreeMap<String, u64>,
 }
 
@@ -57,21 +57,21 @@ pub struct Holdings {
 pub struct Move {
     /// The resources' kind.
     pub kind: String,
-    /// Their model.
+    /// The model that the resources belong to, if any.
     pub model: Option<String>,
-    /// Their names.
+    /// The name of each resource.
     pub names: Vec<String>,
-    /// Their size together.
+    /// The size of all the resources together.
     pub bytes: u64,
-    /// The index of their device.
+    /// The index of the resources' device.
     pub device: usize,
-    /// Where they were.
+    /// Where the resources were.
     pub from: Location,
-    /// Where they went.
+    /// Where the resources went.
     pub to: Location,
-    /// False if a copy was there already, so that nothing was written.
+    /// Whether bytes were written. None are if the destination had a copy already.
     pub is_copied: bool,
-    /// Why.
+    /// Why placement moved them.
     pub reason: String,
     /// The bytes that the reason calls for, if it is a lack of room.
     pub wanted_bytes: Option<u64>,

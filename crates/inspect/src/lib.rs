@@ -22,7 +22,7 @@ mod trace;
 mod writer;
 
 pub use dashboard::Dashboard;
-pub use event::{Event, Happening, Holdings, Move};
+pub use event::{Event, EventKind, MemoryByKind, Move};
 pub use http::{names_loopback, serve_http};
 pub use location::Location;
 pub use moves::merge_moves;

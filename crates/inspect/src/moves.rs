@@ -19,7 +19,8 @@ pub fn merge_moves(moves: &mut Vec<Move>, new: Move) {
     match moves.iter_mut().rev().take(MERGE_WINDOW).find(is_alike) {
         Some(old) => {
             old.names.extend(new.names);
-            (old.bytes, old.is_copied) = (old.bytes + new.bytes, old.is_copied || new.is_copied);
+            old.bytes += new.bytes;
+            old.is_copied = old.is_copied || new.is_copied;
             old.wanted_bytes = old.wanted_bytes.max(new.wanted_bytes);
         }
         None => moves.push(new),
@@ -29,7 +30,8 @@ pub fn merge_moves(moves: &mut Vec<Move>, new: Move) {
 /// Names in brief, with neighbouring layers as ranges: `embedding, layers 0-3, 7`.
 pub(crate) fn list_names<'a>(names: impl IntoIterator<Item = &'a String>) -> String {
     const MOST_LISTED: usize = 3;
-    let (mut layers, mut others) = (Vec::new(), Vec::new());
+    let mut layers = Vec::new();
+    let mut others = Vec::new();
     for name in names {
         match name.strip_prefix("layer ").and_then(|number| number.parse::<u64>().ok()) {
             Some(layer) => layers.push(layer),

@@ -14,16 +14,16 @@ const MOST_SILENT_SECONDS: f64 = 90.0;
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Process {
-    /// Its number.
+    /// The process id.
     pub pid: u32,
     /// When it started, in ticks since boot.
     started: Option<String>,
-    /// The boot and the namespace in which the number means something.
+    /// The boot and the namespace in which the process id means something.
     realm: Option<String>,
 }
 
 impl Process {
-    /// The caller's.
+    /// The process that calls this.
     pub fn current() -> Self {
         let pid = std::process::id();
         let realm =
@@ -35,7 +35,7 @@ impl Process {
         }
     }
 
-    /// From another machine or container, only the age of what it wrote can tell.
+    /// Whether the process still runs. From another machine or container, only the age of its snapshot can tell.
     pub(crate) fn is_alive(&self, written_at: f64) -> bool {
         if self.started.is_some() && self.realm.is_some() && self.realm == Self::current().realm {
             return start_time(self.pid) == self.started;
@@ -46,8 +46,10 @@ impl Process {
 
 /// The process on this machine that has `file` locked. The kernel lists those, so nothing has to be tried.
 pub(crate) fn lock_holder(file: &Path) -> Option<u32> {
-    let (file, locks) = (file.metadata().ok()?, fs::read_to_string("/proc/locks").ok()?);
-    let (major, minor) = ((file.dev() >> 8) & 0xfff, (file.dev() & 0xff) | ((file.dev() >> 12) & 0xfff00));
+    let file = file.metadata().ok()?;
+    let locks = fs::read_to_string("/proc/locks").ok()?;
+    let major = (file.dev() >> 8) & 0xfff;
+    let minor = (file.dev() & 0xff) | ((file.dev() >> 12) & 0xfff00);
     let place = format!("{major:02x}:{minor:02x}:{}", file.ino());
     locks.lines().find_map(|line| match Vec::from_iter(line.split_whitespace())[..] {
         [_, "FLOCK", _, "WRITE", pid, found, ..] if found == place => pid.parse().ok(),
@@ -59,7 +61,7 @@ pub(crate) fn now() -> f64 {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64()
 }
 
-/// None if it has ended, even if nobody has waited for it.
+/// When the process `pid` started. It is `None` once the process has ended, even if nobody has waited for it.
 fn start_time(pid: u32) -> Option<String> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat")).ok()?;
     let mut fields = stat.rsplit_once(')')?.1.split_whitespace();

@@ -1,6 +1,6 @@
 //! Makes one view of what several ranks publish, each of which knows only its own device.
 
-use crate::{Event, Happening, Snapshot, Status};
+use crate::{Event, EventKind, Snapshot, Status};
 
 impl Snapshot {
     /// Takes in the next rank's. How the run stands stays rank 0's word, unless that is outdated.
@@ -31,12 +31,12 @@ impl Snapshot {
 }
 
 impl Event {
-    /// The same with `rank` as its device. Hosts all do much the same, so only rank 0's is shown.
+    /// This event, with `rank` as its device. The hosts all do much the same, so only rank 0's events are kept.
     pub(crate) fn on_rank(mut self, rank: usize) -> Option<Self> {
         match &mut self.what {
-            Happening::Job { device: Some(device), .. } => *device += rank,
-            Happening::Move(one) => one.device += rank,
-            Happening::Memory(held) => held.device += rank,
+            EventKind::Job { device: Some(device), .. } => *device += rank,
+            EventKind::Move(one) => one.device += rank,
+            EventKind::Memory(held) => held.device += rank,
             _ if rank > 0 => return None,
             _ => {}
         }

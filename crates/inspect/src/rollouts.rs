@@ -11,10 +11,13 @@ use crate::run::{ROLLOUTS, step_of};
 const MOST_COMPLETIONS: usize = 1024;
 
 impl RunFiles {
-    /// Those of the last logged step that is not after `step`, or else of the first. Ids give way to their count.
+    /// The rollouts of the last logged step that is not after `step`, or else of the first logged step.
+    ///
+    /// Each list of token ids is replaced by its length.
     pub(crate) fn rollouts(&self, step: u64) -> io::Result<Vec<Map<String, Value>>> {
         let Ok(file) = File::open(self.folder.join(ROLLOUTS)) else { return Ok(Vec::new()) };
-        let (length, mut reader) = (file.metadata()?.len(), BufReader::new(file));
+        let length = file.metadata()?.len();
+        let mut reader = BufReader::new(file);
         let (_, earlier) = bisect(&mut reader, length, |found| found > step)?;
         let (start, _) = bisect(&mut reader, length, |found| Some(found) >= earlier)?;
         let wanted = line_after(&mut reader, start)?;
@@ -36,7 +39,9 @@ impl RunFiles {
 
 /// The least offset after which comes a line whose step `is_late`, and the step of the line before that.
 fn bisect(reader: &mut BufReader<File>, length: u64, is_late: impl Fn(u64) -> bool) -> io::Result<(u64, Option<u64>)> {
-    let (mut low, mut high, mut earlier) = (0, length, None);
+    let mut low = 0;
+    let mut high = length;
+    let mut earlier = None;
     while low < high {
         let middle = low.midpoint(high);
         match line_after(reader, middle)? {

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use tidepool_config::input_error;
 
 use crate::process::lock_holder;
-use crate::{Event, FORMAT, Happening, Snapshot, Status};
+use crate::{Event, EventKind, FORMAT, Snapshot, Status};
 
 pub(crate) const FOLDER: &str = "inspect";
 pub(crate) const SNAPSHOT: &str = "snapshot.json";
@@ -102,7 +102,8 @@ impl RunFiles {
     }
 
     fn events_of(&self, rank: usize, steps: &RangeInclusive<u64>) -> Vec<Event> {
-        let (mut events, mut offset) = (Vec::<Event>::new(), 0.0);
+        let mut events = Vec::<Event>::new();
+        let mut offset = 0.0;
         for name in [OLDER_EVENTS, EVENTS] {
             let bytes = fs::read(folder_of(&self.folder, rank).join(name)).unwrap_or_default();
             let is_wanted = |line: &&[u8]| {
@@ -111,11 +112,12 @@ impl RunFiles {
             for mut event in
                 lines(&bytes).filter(is_wanted).filter_map(|line| serde_json::from_slice::<Event>(line).ok())
             {
-                if let Happening::Launch = event.what {
+                if let EventKind::Launch = event.what {
                     events.retain(|earlier| earlier.step <= event.step && event.step > 0);
                     offset = events.iter().map(|earlier| earlier.end).fold(0.0, f64::max);
                 } else {
-                    (event.start, event.end) = (event.start + offset, event.end + offset);
+                    event.start += offset;
+                    event.end += offset;
                     events.push(event);
                 }
             }

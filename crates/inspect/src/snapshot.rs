@@ -12,35 +12,35 @@ use crate::{Move, Process};
 /// The version of the snapshot and of the events beside it.
 pub const FORMAT: u32 = 1;
 
-/// `inspect/snapshot.json`.
+/// The state of a run at one moment, as `inspect/snapshot.json` holds it.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Snapshot {
-    /// [`FORMAT`], when it was written.
+    /// The [`FORMAT`] of the program that wrote the snapshot.
     pub format: u32,
     /// How the run stands.
     pub status: Status,
-    /// Why it stopped or failed.
+    /// Why the run stopped or failed.
     pub message: Option<String>,
-    /// The ways in which it is failing to learn, each with what to try.
+    /// The ways in which the run is failing to learn, each with what to try.
     pub health: Vec<String>,
-    /// What wrote it.
+    /// The process that wrote the snapshot.
     pub process: Process,
-    /// When, in seconds since 1970.
+    /// When the snapshot was written, in seconds since 1970.
     pub written_at: f64,
     /// The step in progress, or the last.
     pub step: u64,
     /// The step that the run is to end with.
     pub last_step: u64,
-    /// What that step is waiting for.
+    /// What the step in progress is waiting for.
     pub waiting_for: Option<String>,
-    /// How many ranks publish one. A reader merges them, and each rank is one device.
+    /// How many ranks publish a snapshot. A reader merges them, and each rank is one device.
     pub ranks: usize,
-    /// What computes.
+    /// The devices that compute.
     pub devices: Vec<Device>,
     /// Host memory and the disk.
     pub tiers: Vec<Tier>,
-    /// The models.
+    /// The policy, and any other models of the run.
     pub models: Vec<Model>,
     /// Everything that has contents.
     pub resources: Vec<Resource>,
@@ -56,46 +56,46 @@ pub struct Snapshot {
 pub enum Status {
     /// Its process is alive.
     Running,
-    /// It reached its last step.
+    /// The run reached its last step.
     Finished,
-    /// It was asked to stop, and can be resumed.
+    /// The run was asked to stop, and can be resumed.
     Stopped,
-    /// It ended with an error.
+    /// The run ended with an error.
     Failed,
     /// Its process is gone, and said nothing. Only a reader can tell.
     Crashed,
-    /// It is a plan.
+    /// The run is only a simulation, by `tidepool plan`.
     Simulated,
-    /// It has published nothing.
+    /// The run has published no snapshot.
     #[default]
     #[serde(other)]
     Unknown,
 }
 
-/// One device.
+/// A device, and how full it is.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Device {
-    /// Such as `CPU`.
+    /// The device's name, such as `CPU`.
     pub name: String,
     /// What its tensors may take.
     pub capacity_bytes: u64,
     /// The sum of its resources.
     pub used_bytes: u64,
-    /// The same, by kind.
+    /// The used bytes, by kind of resource.
     pub bytes_by_kind: BTreeMap<String, u64>,
-    /// What the running stage expects to take beside them.
+    /// What the running stage expects to take beside the resources.
     pub scratch_bytes: u64,
     /// The latest check against the allocator.
     pub measured: Option<Measurement>,
     /// On a GPU, what the allocator had taken from the driver after the latest stage, with its gaps and its cache.
     pub reserved_bytes: Option<u64>,
-    /// The most that it may take.
+    /// The most that a GPU's allocator may reserve.
     pub reserved_limit_bytes: Option<u64>,
 }
 
 impl Device {
-    /// Such as `70 GiB of 75 GiB`. None for a CPU, a plan, or a snapshot that does not record it.
+    /// The reserved memory, such as `70 GiB of 75 GiB`. A CPU, a plan and an older snapshot have none.
     pub(crate) fn describe_reserved(&self) -> Option<String> {
         let reserved = ByteSize(self.reserved_bytes?);
         Some(match self.reserved_limit_bytes {
@@ -108,7 +108,7 @@ impl Device {
 /// Two counts of one moment, between stages and with no transfer under way.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
 pub struct Measurement {
-    /// The allocator's.
+    /// What the allocator had given out.
     pub allocated_bytes: u64,
     /// The sum of the resources.
     pub listed_bytes: u64,
@@ -118,21 +118,21 @@ pub struct Measurement {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Tier {
-    /// Which.
+    /// Which place this is.
     pub location: Location,
     /// Its budget. The disk has none.
     pub capacity_bytes: Option<u64>,
-    /// What it holds.
+    /// The bytes that it holds.
     pub used_bytes: u64,
-    /// The same, by kind.
+    /// The used bytes, by kind of resource.
     pub bytes_by_kind: BTreeMap<String, u64>,
 }
 
-/// One model.
+/// A model of the run.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Model {
-    /// Its role.
+    /// The model's role, such as `policy`.
     pub name: String,
     /// How many updates it has had.
     pub weight_version: u64,
@@ -142,21 +142,21 @@ pub struct Model {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Resource {
-    /// Such as `optimizer_state`.
+    /// The resource's kind, such as `optimizer_state`.
     pub kind: String,
     /// The model that it belongs to, if any.
     pub model: Option<String>,
-    /// Such as `layer 12`.
+    /// The resource's name, such as `layer 12`.
     pub name: String,
-    /// Its size.
+    /// The resource's size.
     pub bytes: u64,
-    /// Where it is.
+    /// Where the resource is.
     pub location: Location,
     /// The index of its device, even while it is offloaded.
     pub device: usize,
     /// Where it also is, while it is on the device.
     pub copy: Option<Location>,
-    /// That of the weights that it is, or that made it.
+    /// The version of the weights that it holds, or that it was computed with.
     pub weight_version: Option<u64>,
 }
 
@@ -164,17 +164,17 @@ pub struct Resource {
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Job {
-    /// Such as `generate`.
+    /// The job's phase, such as `generate`.
     pub phase: String,
-    /// The index of its device. None is the host.
+    /// The index of the job's device, or `None` for the host.
     pub device: Option<usize>,
-    /// Its next stage.
+    /// The name of the job's next stage.
     pub stage: String,
     /// How many stages have ended.
     pub finished_stages: usize,
-    /// How many it has.
+    /// How many stages the job has.
     pub stages: usize,
-    /// What keeps it from running. None if it is.
+    /// What keeps the job from running, or `None` if it is running.
     pub waiting_for: Option<String>,
 }
 

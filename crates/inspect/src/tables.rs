@@ -10,9 +10,9 @@ use crate::{Device, Location, Resource, Snapshot, Status, plain, table};
 /// Which resources and moves are shown. An empty list lets everything through.
 #[derive(Debug, Default)]
 pub struct Filter {
-    /// Such as `weights`.
+    /// The kinds of resource to show, such as `weights`.
     pub kinds: Vec<String>,
-    /// Such as `policy`.
+    /// The models to show, such as `policy`.
     pub models: Vec<String>,
     /// Where a resource is, or where a move starts or ends.
     pub locations: Vec<Location>,
@@ -45,7 +45,8 @@ impl Filter {
 
 /// The snapshot as text. Resources that are alike share a row, unless `each_resource` is set.
 pub fn tables(snapshot: &Snapshot, each_resource: bool) -> String {
-    let (size, dash) = (|bytes| ByteSize(bytes).to_string(), || "-".to_owned());
+    let size = |bytes| ByteSize(bytes).to_string();
+    let dash = || "-".to_owned();
     let shows_reserved = snapshot.devices.iter().any(|device| device.reserved_bytes.is_some());
     let mut place_header = vec!["PLACE", "USED", "SCRATCH", "CAPACITY", "ALLOCATOR"];
     place_header.extend(shows_reserved.then_some("RESERVED"));

@@ -13,7 +13,9 @@ use crate::top::Screen;
 use crate::*;
 
 fn eviction(layer: usize) -> Move {
-    let (kind, model, reason) = ("optimizer_state".into(), Some("policy".into()), "generate needs".into());
+    let kind = "optimizer_state".into();
+    let model = Some("policy".into());
+    let reason = "generate needs".into();
     Move {
         kind,
         model,
@@ -28,7 +30,7 @@ fn eviction(layer: usize) -> Move {
 }
 
 fn job(step: u64, start: f64) -> Event {
-    Event { step, start, end: start + 1.0, what: Happening::Job { phase: "train".into(), device: Some(0) } }
+    Event { step, start, end: start + 1.0, what: EventKind::Job { phase: "train".into(), device: Some(0) } }
 }
 
 fn running() -> (TempDir, RunFiles) {
@@ -96,7 +98,8 @@ fn top_shows_every_section_and_model_text_as_text() {
 
 #[test]
 fn top_follows_a_resize_to_any_size_and_keeps_memory_longest() {
-    let ((_folder, run), mut terminal) = (running(), Terminal::new(TestBackend::new(1, 1)).unwrap());
+    let (_folder, run) = running();
+    let mut terminal = Terminal::new(TestBackend::new(1, 1)).unwrap();
     let screen = Screen::read(&run, false).unwrap();
     for (width, height) in
         [0, 1, 7, 20, 30, 200].into_iter().flat_map(|width| (0..9).map(move |height| (width, height)))
@@ -120,7 +123,7 @@ fn the_event_log_is_bounded_and_a_launch_voids_what_it_will_redo() {
             .sum::<u64>()
             <= 4096
     );
-    write(&[Event { what: Happening::Launch, ..job(497, 0.0) }, job(498, 0.5)]);
+    write(&[Event { what: EventKind::Launch, ..job(497, 0.0) }, job(498, 0.5)]);
     assert_eq!(
         Vec::from_iter(run.events(&(496..=499)).iter().map(|event| (event.step, event.start))),
         [(496, 496.0), (497, 497.0), (498, 498.5)]
@@ -141,7 +144,8 @@ fn a_later_format_is_refused_and_a_folder_with_no_snapshot_opens() {
 
 #[test]
 fn curves_keep_their_spikes_and_follow_a_log_that_grows_or_is_wound_back() {
-    let ((folder, run), mut curves) = (running(), Curves::default());
+    let (folder, run) = running();
+    let mut curves = Curves::default();
     let mut read = |steps: u64, scale: f64| {
         let line = |step| {
             format!(
@@ -179,7 +183,7 @@ fn several_devices_are_told_apart_in_every_view() {
     let (folder, run) = running();
     let mut snapshot = run.snapshot().unwrap();
     snapshot.devices.push(Device { scratch_bytes: 1 << 28, ..snapshot.devices[0].clone() });
-    let second = Event { what: Happening::Job { phase: "generate".into(), device: Some(1) }, ..job(1, 0.0) };
+    let second = Event { what: EventKind::Job { phase: "generate".into(), device: Some(1) }, ..job(1, 0.0) };
     Writer::new(folder.path(), 0, 4096).write(&[job(1, 0.0), second], snapshot.clone()).unwrap();
     assert!(tables(&snapshot, false).contains("CPU 1  768 MiB  256 MiB"));
     let found = rows(&mut Terminal::new(TestBackend::new(60, 4)).unwrap(), &Screen::read(&run, false).unwrap());

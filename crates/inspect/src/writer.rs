@@ -30,7 +30,8 @@ impl Writer {
     /// Adds `events`, and replaces the snapshot in one step. Nothing is synced, since nothing depends on these files.
     pub fn write(&self, events: &[Event], mut snapshot: Snapshot) -> io::Result<()> {
         wait_for_room(|| fs::create_dir_all(&self.folder))?;
-        let (path, mut text) = (self.folder.join(EVENTS), Vec::new());
+        let path = self.folder.join(EVENTS);
+        let mut text = Vec::new();
         let mut room = (self.most_bytes / 2).saturating_sub(path.metadata().map_or(0, |file| file.len()));
         for event in events {
             // The break comes first, which also ends any line that a crash has torn.

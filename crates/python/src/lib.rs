@@ -8,4 +8,4 @@ mod pool;
 mod worker;
 
 pub use pool::{Lease, Pool};
-pub use worker::{Fault, Handler, Worker};
+pub use worker::{Handler, Worker, WorkerError};

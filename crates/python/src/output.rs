@@ -21,7 +21,9 @@ impl Output {
     pub fn follow(pipe: PipeReader) -> std::io::Result<Self> {
         let (sender, last_lines) = mpsc::channel();
         let follow = move || {
-            let (mut reader, mut bytes, mut kept) = (BufReader::new(pipe), Vec::new(), VecDeque::new());
+            let mut reader = BufReader::new(pipe);
+            let mut bytes = Vec::new();
+            let mut kept = VecDeque::new();
             for count in 0_usize.. {
                 bytes.clear();
                 if !matches!(reader.by_ref().take(MAX_LINE_BYTES).read_until(b'\n', &mut bytes), Ok(1..)) {
@@ -43,7 +45,7 @@ impl Output {
     }
 
     /// The last lines of a worker that has ended, each after a line break.
-    pub fn last_words(&self) -> String {
+    pub fn last_lines(&self) -> String {
         let lines = self.last_lines.recv_timeout(Duration::from_secs(1)).unwrap_or_default();
         lines.iter().map(|line| format!("\n  {line}")).collect()
     }

@@ -5,7 +5,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use serde_json::Value;
 
-use crate::{Fault, Handler, Worker};
+use crate::{Handler, Worker, WorkerError};
 
 /// Up to a number of workers with the same handler.
 #[derive(Debug)]
@@ -19,7 +19,7 @@ pub struct Pool {
 #[derive(Debug)]
 struct State {
     idle: Vec<Worker>,
-    /// How many more may be started.
+    /// How many more workers may be started.
     vacancies: usize,
 }
 
@@ -27,7 +27,7 @@ struct State {
 #[derive(Debug)]
 pub struct Lease {
     pool: Arc<Pool>,
-    /// None only while it is being started.
+    /// The leased worker, which is `None` only while it is being started.
     worker: Option<Worker>,
 }
 
@@ -38,8 +38,8 @@ impl Pool {
         Arc::new(Self { handler, arguments, state, returned: Condvar::new() })
     }
 
-    /// Waits for a free worker. The error is a [`Fault::Outage`].
-    pub fn lease(self: &Arc<Self>) -> Result<Lease, Fault> {
+    /// Waits for a free worker. The error is a [`WorkerError::Outage`].
+    pub fn lease(self: &Arc<Self>) -> Result<Lease, WorkerError> {
         let is_full = |state: &mut State| state.idle.is_empty() && state.vacancies == 0;
         let mut state = self.returned.wait_while(self.state(), is_full).unwrap_or_else(PoisonError::into_inner);
         let mut lease = Lease { pool: self.clone(), worker: state.idle.pop() };
@@ -51,7 +51,7 @@ impl Pool {
         if lease.worker.is_none() {
             let started = Worker::start(self.handler, &self.arguments);
             lease.worker =
-                Some(started.map_err(|fault| Fault::Outage(format!("no worker could be started: {fault}")))?);
+                Some(started.map_err(|error| WorkerError::Outage(format!("no worker could be started: {error}")))?);
         }
         Ok(lease)
     }

@@ -45,10 +45,10 @@ pub enum Handler {
 
 /// Why a call gave no result.
 #[derive(Debug, Clone)]
-pub enum Fault {
+pub enum WorkerError {
     /// The code cannot work as it is written or configured, whatever its input.
     Mistake(String),
-    /// It raised an exception. This is the traceback.
+    /// The code raised an exception, which has this traceback.
     Raised(String),
     /// The worker is gone: it ran out of time, exited, or never started.
     Lost(String),
@@ -56,14 +56,14 @@ pub enum Fault {
     Outage(String),
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for WorkerError {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Self::Mistake(text) | Self::Raised(text) | Self::Lost(text) | Self::Outage(text)) = self;
         formatter.write_str(text.trim_end())
     }
 }
 
-impl std::error::Error for Fault {}
+impl std::error::Error for WorkerError {}
 
 #[derive(Serialize)]
 struct Request<'a, A> {
@@ -94,11 +94,12 @@ pub struct Worker {
 
 impl Worker {
     /// Starts `TIDEPOOL_PYTHON`, or else `python3`, and makes its handler from `arguments`.
-    pub fn start(handler: Handler, arguments: &impl Serialize) -> Result<Self, Fault> {
+    pub fn start(handler: Handler, arguments: &impl Serialize) -> Result<Self, WorkerError> {
         let interpreter =
             std::env::var_os("TIDEPOOL_PYTHON").filter(|path| !path.is_empty()).unwrap_or("python3".into());
         let spawn = || {
-            let ((ours, theirs), (reader, writer)) = (UnixStream::pair()?, std::io::pipe()?);
+            let (ours, theirs) = UnixStream::pair()?;
+            let (reader, writer) = std::io::pipe()?;
             let mut command = Command::new(&interpreter);
             // In a group of its own, Ctrl-C does not reach it, and a signal gets past any wrapper script.
             command.args(["-u", "-B", "-c", BOOTSTRAP]).process_group(0);
@@ -113,7 +114,7 @@ impl Worker {
             })
         };
         let mut worker = spawn().map_err(|error| {
-            Fault::Mistake(format!(
+            WorkerError::Mistake(format!(
                 "cannot start {}: {error}; install Python 3.10 or later, or name it in TIDEPOOL_PYTHON",
                 interpreter.display()
             ))
@@ -145,7 +146,7 @@ impl Worker {
         method: &str,
         arguments: &impl Serialize,
         timeout: Duration,
-    ) -> Result<R, Fault> {
+    ) -> Result<R, WorkerError> {
         self.exchange(&Request { method, arguments }, timeout)
     }
 
@@ -159,11 +160,12 @@ impl Worker {
         !matches!(self.child.try_wait(), Ok(None))
     }
 
-    fn exchange<R: DeserializeOwned>(&mut self, request: &impl Serialize, timeout: Duration) -> Result<R, Fault> {
+    fn exchange<R: DeserializeOwned>(&mut self, request: &impl Serialize, timeout: Duration) -> Result<R, WorkerError> {
         let request_number = self.requests_sent;
         self.requests_sent += 1;
         let mut round_trip = || {
-            let (mut line, mut socket) = (serde_json::to_vec(request)?, self.socket.get_ref());
+            let mut line = serde_json::to_vec(request)?;
+            let mut socket = self.socket.get_ref();
             // Raw JSON may span lines, but only between its tokens.
             line.iter_mut().filter(|byte| **byte == b'\n').for_each(|byte| *byte = b' ');
             line.push(b'\n');
@@ -177,28 +179,38 @@ impl Worker {
             Ok(line) if line.ends_with(b"\n") => line,
             Ok(line) if line.len() as u64 == MAX_REPLY_BYTES => {
                 self.kill();
-                return Err(Fault::Lost(format!("it returned over {} MiB", MAX_REPLY_BYTES >> 20)));
+                return Err(WorkerError::Lost(format!("it returned over {} MiB", MAX_REPLY_BYTES >> 20)));
             }
             Err(error) if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::TimedOut) => {
                 self.kill();
-                return Err(Fault::Lost(format!("it gave no result in {timeout:?} (`timeout_s`), and was killed")));
+                return Err(WorkerError::Lost(format!(
+                    "it gave no result in {timeout:?} (`timeout_s`), and was killed"
+                )));
             }
-            _ => return Err(Fault::Lost(format!("its process ended ({}){}", self.kill(), self.output.last_words()))),
+            _ => {
+                return Err(WorkerError::Lost(format!(
+                    "its process ended ({}){}",
+                    self.kill(),
+                    self.output.last_lines()
+                )));
+            }
         };
-        let unreadable = |error| Fault::Raised(format!("its result cannot be read: {error}"));
+        let unreadable = |error| WorkerError::Raised(format!("its result cannot be read: {error}"));
         let reply = match serde_json::from_slice::<(u64, Reply)>(&line) {
             Ok((number, reply)) if number == request_number => reply,
             // No later reply could be trusted to belong to its call either.
             _ => {
                 self.kill();
-                return Err(Fault::Lost("it sent something other than the reply to this call, and was killed".into()));
+                return Err(WorkerError::Lost(
+                    "it sent something other than the reply to this call, and was killed".into(),
+                ));
             }
         };
         match reply {
             Reply::Result(result) => serde_json::from_str(result.get()).map_err(unreadable),
-            Reply::Mistake(message) => Err(Fault::Mistake(redact(&message))),
-            Reply::Raised(traceback) => Err(Fault::Raised(redact(&traceback))),
-            Reply::Outage(traceback) => Err(Fault::Outage(redact(&traceback))),
+            Reply::Mistake(message) => Err(WorkerError::Mistake(redact(&message))),
+            Reply::Raised(traceback) => Err(WorkerError::Raised(redact(&traceback))),
+            Reply::Outage(traceback) => Err(WorkerError::Outage(redact(&traceback))),
         }
     }
 

@@ -98,7 +98,7 @@ enum Value {
     },
     /// A word or the letter of a choice, in lower case.
     Word(String),
-    /// Anything else.
+    /// An answer of no other kind, which is compared as text.
     Text(String),
 }
 

@@ -21,7 +21,7 @@ pub struct Attempt<'a> {
     pub episode: Option<&'a EpisodeRecord>,
     /// How many steps had been trained when it was sampled.
     pub trained_steps: u64,
-    /// How many the run has.
+    /// How many steps the run has.
     pub total_steps: u64,
     /// How many passes over the training rows the trained steps amount to.
     pub epoch: f64,
@@ -40,7 +40,7 @@ impl<'a> Attempt<'a> {
 pub struct EpisodeRecord {
     /// All that follows the prompt: the policy's turns, and the answers to them.
     pub messages: Vec<Value>,
-    /// The same as the model read it, without special tokens.
+    /// The text of those messages as the model read it, without special tokens.
     pub text: String,
     /// What the environment said of itself at the end.
     pub attributes: Map<String, Value>,
@@ -51,9 +51,9 @@ pub struct EpisodeRecord {
 #[serde(default)]
 #[non_exhaustive]
 pub struct Mark {
-    /// The score.
+    /// The score, or `None` if the reward has none for this attempt.
     pub value: Option<f64>,
-    /// Why there is none, if that counts against `max_failure_rate`.
+    /// Why there is no score, if that counts against `max_failure_rate`.
     pub failure: Option<String>,
     /// Whether the failure is an outage, which says nothing about the attempt.
     #[serde(skip)]

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tidepool_dataset::Example;
-use tidepool_python::{Fault, Handler, Pool, Worker};
+use tidepool_python::{Handler, Pool, Worker, WorkerError};
 use tidepool_quote::quote;
 
 use crate::python::mark_of;
@@ -43,7 +43,7 @@ pub(crate) fn build(args: Args) -> Result<Box<dyn RewardFunction>> {
 
 impl MathReward {
     /// Warns of each of the row's answers that math-verify cannot read.
-    fn has_readable_answer(&self, pool: &Arc<Pool>, example: &Example) -> Result<bool, Fault> {
+    fn has_readable_answer(&self, pool: &Arc<Pool>, example: &Example) -> Result<bool, WorkerError> {
         let arguments = json!({"answers": example.answers});
         let unreadable: Vec<String> = pool.lease()?.call("unreadable", &arguments, self.timeout)?;
         let has_readable = unreadable.len() < example.answers.len();
@@ -66,8 +66,8 @@ impl RewardFunction for MathReward {
         let is_readable = match self.has_readable_answer(pool, example) {
             Ok(is_readable) => is_readable,
             // No completion has been looked at yet, so none is to blame.
-            Err(fault) => {
-                let mark = Mark::outage(format!("the row's answer could not be parsed: {fault}"));
+            Err(error) => {
+                let mark = Mark::outage(format!("the row's answer could not be parsed: {error}"));
                 return Ok(vec![mark; attempts.len()]);
             }
         };

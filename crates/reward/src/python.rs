@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tidepool_dataset::Example;
-use tidepool_python::{Fault, Handler, Lease};
+use tidepool_python::{Handler, Lease, WorkerError};
 
 use crate::python_code::{PythonCode, PythonRow};
 use crate::row_keys::KeyTree;
@@ -53,7 +53,7 @@ struct Description {
 
 /// Which function of the code is the reward, and how it is called.
 #[derive(Serialize)]
-struct Selection {
+struct FunctionChoice {
     function: Option<String>,
     kwargs: Map<String, Value>,
     as_messages: bool,
@@ -62,7 +62,7 @@ struct Selection {
 struct PythonReward {
     /// Shared among the rewards that come from one file or module.
     code: Arc<PythonCode<IgnoredAny>>,
-    selection: Selection,
+    selection: FunctionChoice,
     timeout: Duration,
     description: OnceLock<Description>,
     keys: Mutex<KeyTree>,
@@ -85,33 +85,33 @@ struct Call<'a> {
 pub(crate) fn build(
     Args { file, module, function, kwargs, as_messages, timeout_s, workers }: Args,
 ) -> Result<Box<dyn RewardFunction>> {
-    let code = PythonCode::new(Handler::Reward, [file, module], json!({}), workers, timeout_s)?;
+    let code = PythonCode::new(Handler::Reward, file, module, json!({}), workers, timeout_s)?;
     Ok(Box::new(PythonReward {
         timeout: code.timeout,
         code: Arc::new(code),
-        selection: Selection { function, kwargs, as_messages },
+        selection: FunctionChoice { function, kwargs, as_messages },
         description: OnceLock::new(),
         keys: Mutex::default(),
     }))
 }
 
-/// The mark of a completion whose call ended in `fault`. Code that can never work is an error instead.
-pub(crate) fn mark_of(fault: Fault) -> Result<Mark> {
-    match fault {
-        Fault::Mistake(_) => Err(fault.into()),
+/// The mark of a completion whose call ended in `error`. Code that can never work is an error instead.
+pub(crate) fn mark_of(error: WorkerError) -> Result<Mark> {
+    match error {
+        WorkerError::Mistake(_) => Err(error.into()),
         // A timeout or a crash is as likely to be the completion's doing as an exception is.
-        Fault::Raised(_) | Fault::Lost(_) => Ok(Mark::failed(fault.to_string())),
-        Fault::Outage(_) => Ok(Mark::outage(fault.to_string())),
+        WorkerError::Raised(_) | WorkerError::Lost(_) => Ok(Mark::failed(error.to_string())),
+        WorkerError::Outage(_) => Ok(Mark::outage(error.to_string())),
     }
 }
 
 impl PythonReward {
     /// A worker whose next call goes to this reward's function.
-    fn lease(&self) -> Result<Lease, Fault> {
+    fn lease(&self) -> Result<Lease, WorkerError> {
         let mut worker = self.code.lease()?;
         match worker.call::<()>("select", &self.selection, LOAD_PATIENCE) {
             Ok(()) => Ok(worker),
-            Err(fault) => Err(Fault::Outage(fault.to_string())),
+            Err(error) => Err(WorkerError::Outage(error.to_string())),
         }
     }
 
@@ -119,7 +119,7 @@ impl PythonReward {
         crate::sync::lock(&self.keys)
     }
 
-    fn call(&self, attempts: &[Attempt]) -> Result<Vec<Mark>, Fault> {
+    fn call(&self, attempts: &[Attempt]) -> Result<Vec<Mark>, WorkerError> {
         let Attempt { example, trained_steps, total_steps, epoch, .. } = attempts[0];
         let completion = |one: &Attempt| json!({"text": one.text, "ids": one.completion_ids, "episode": one.episode});
         let call = Call {
@@ -143,8 +143,8 @@ impl RewardFunction for PythonReward {
         let Some(description) = description else { return self.score_one_by_one(attempts) };
         let group_fault = match self.call(attempts) {
             Ok(marks) => return Ok(marks),
-            Err(fault @ (Fault::Raised(_) | Fault::Lost(_))) => fault,
-            Err(fault) => return Ok(vec![mark_of(fault)?; attempts.len()]),
+            Err(error @ (WorkerError::Raised(_) | WorkerError::Lost(_))) => error,
+            Err(error) => return Ok(vec![mark_of(error)?; attempts.len()]),
         };
         // One bad completion must not cost the others their scores.
         let marks = self.score_one_by_one(attempts)?;

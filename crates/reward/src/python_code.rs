@@ -10,7 +10,7 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 use tidepool_config::{input_error, setting_error};
 use tidepool_dataset::Example;
-use tidepool_python::{Fault, Handler, Lease, Pool, Worker};
+use tidepool_python::{Handler, Lease, Pool, Worker, WorkerError};
 use tidepool_tokenizer::Prompt;
 
 const MAX_WORKERS: usize = 1024;
@@ -22,10 +22,10 @@ pub(crate) struct PythonCode<D> {
     arguments: Value,
     pub workers: usize,
     pub timeout: Duration,
-    started: OnceLock<Started<D>>,
+    started: OnceLock<RunningCode<D>>,
 }
 
-pub(crate) struct Started<D> {
+pub(crate) struct RunningCode<D> {
     pool: Arc<Pool>,
     pub checksum: String,
     pub description: D,
@@ -34,7 +34,7 @@ pub(crate) struct Started<D> {
 /// A row, as the handlers get it.
 #[derive(Serialize)]
 pub(crate) struct PythonRow<'a> {
-    /// In the form that the row has it.
+    /// The prompt as the row has it: a string, or a list of messages.
     prompt: Prompt,
     messages: Vec<Value>,
     is_conversation: bool,
@@ -75,10 +75,11 @@ pub(crate) fn worker_count(workers: usize) -> Result<usize> {
 }
 
 impl<D: DeserializeOwned> PythonCode<D> {
-    /// No process is started yet. `arguments` are the handler's own.
+    /// The code in `file` or in `module`. No process is started yet. `arguments` are the handler's own.
     pub fn new(
         handler: Handler,
-        [file, module]: [Option<String>; 2],
+        file: Option<String>,
+        module: Option<String>,
         mut arguments: Value,
         workers: usize,
         timeout_s: f64,
@@ -105,14 +106,15 @@ impl<D: DeserializeOwned> PythonCode<D> {
         let describe = |worker: &mut Worker| {
             worker.call::<Value>("describe", &Describe { row: example.into() }, DESCRIBE_PATIENCE)
         };
-        let unusable = |fault: Fault| input_error!("{fault}");
+        let unusable = |error: WorkerError| input_error!("{error}");
         if self.started.get().is_some() {
             return describe(&mut *self.lease()?).map(drop).map_err(unusable);
         }
         let mut worker = Worker::start(self.handler, &self.arguments).map_err(unusable)?;
-        let (mut described, mut arguments) = (describe(&mut worker).map_err(unusable)?, self.arguments.clone());
+        let mut described = describe(&mut worker).map_err(unusable)?;
+        let mut arguments = self.arguments.clone();
         arguments["code"]["frozen"] = described["frozen"].take();
-        let _ = self.started.set(Started {
+        let _ = self.started.set(RunningCode {
             pool: Pool::new(self.handler, arguments, worker, self.workers),
             checksum: described["checksum"].as_str().context("the worker gave no checksum")?.into(),
             description: serde_json::from_value(described)?,
@@ -125,11 +127,11 @@ impl<D: DeserializeOwned> PythonCode<D> {
         self.arguments == other.arguments && self.workers == other.workers
     }
 
-    pub fn started(&self) -> Option<&Started<D>> {
+    pub fn started(&self) -> Option<&RunningCode<D>> {
         self.started.get()
     }
 
-    pub fn lease(&self) -> Result<Lease, Fault> {
-        self.started().ok_or_else(|| Fault::Mistake("it has not been started".into()))?.pool.lease()
+    pub fn lease(&self) -> Result<Lease, WorkerError> {
+        self.started().ok_or_else(|| WorkerError::Mistake("it has not been started".into()))?.pool.lease()
     }
 }

@@ -97,7 +97,8 @@ impl GenerationEngine for ServedEngine {
     fn begin(&self, tensors: &[(String, TensorSpec)], version: u64) -> Result<Box<dyn Staging>> {
         let dtype = if tensors.iter().any(|(_, spec)| spec.kind == Kind::BFloat16) { Dtype::BF16 } else { Dtype::F32 };
         let (header, _) = tensor_header(dtype, tensors.iter().map(|(name, spec)| (name.clone(), spec.shape.clone())))?;
-        let ((body, pipe), engine) = (std::io::pipe()?, self.clone());
+        let (body, pipe) = std::io::pipe()?;
+        let engine = self.clone();
         let put = move || engine.send(engine.request(Method::PUT, Some(version)).body(Body::new(body))).map(drop);
         let reply = std::thread::Builder::new().name("push".into()).spawn(put).context("cannot start a thread")?;
         let mut upload = Upload { pipe, reply: Some(reply), last_byte: None };

@@ -51,7 +51,8 @@ impl Style {
             Some(indent) if !items.is_empty() => format!("\n{}", " ".repeat(indent * depth)),
             _ => String::new(),
         };
-        let (inner, outer) = (line_break(depth + 1), line_break(depth));
+        let inner = line_break(depth + 1);
+        let outer = line_break(depth);
         format!("{open}{inner}{}{outer}{close}", items.join(&format!("{}{inner}", self.item_separator)))
     }
 

@@ -7,7 +7,7 @@ use arrow_array::RecordBatchReader;
 use arrow_ipc::reader::{FileReader, StreamReader, read_footer_length};
 use arrow_ipc::{Message, root_as_footer, root_as_message};
 
-use super::batches::{self, Table};
+use super::batches::{self, ColumnarFile};
 use super::format::{DataFile, DataFormat, RowSink};
 use super::limits::check_expansion;
 use crate::storage::SharedFile;
@@ -42,7 +42,7 @@ impl DataFormat for Arrow {
     }
 }
 
-fn open(file: SharedFile) -> Result<Table> {
+fn open(file: SharedFile) -> Result<ColumnarFile> {
     let start = file.read_up_to(0, FILE_START.len())?;
     ensure!(starts_as_arrow(&start), "it does not start as an Arrow file does");
     let batches: Box<dyn RecordBatchReader> = if start == FILE_START {
@@ -52,7 +52,7 @@ fn open(file: SharedFile) -> Result<Table> {
         check_stream(&file)?;
         Box::new(StreamReader::try_new(BufReader::new(file), None)?)
     };
-    Ok(Table { columns: batches.schema().fields().clone(), batches })
+    Ok(ColumnarFile { columns: batches.schema().fields().clone(), batches })
 }
 
 /// Refuses a file whose footer gives lengths beyond the file's own. The library would first allocate that much.

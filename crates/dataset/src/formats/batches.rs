@@ -11,7 +11,7 @@ use super::format::RowSink;
 use super::row_writer::row_as_json;
 
 /// An open columnar file.
-pub(super) struct Table {
+pub(super) struct ColumnarFile {
     /// The columns of the batches, in which each field of JSON text has Arrow's JSON extension type.
     pub columns: Fields,
     pub batches: Box<dyn RecordBatchReader>,
@@ -21,7 +21,7 @@ pub(super) struct Table {
 pub(super) fn read(
     name: &str,
     format: &str,
-    open: impl FnOnce() -> Result<Table>,
+    open: impl FnOnce() -> Result<ColumnarFile>,
     rows: &mut RowSink<'_>,
 ) -> Result<()> {
     let damaged = |error: anyhow::Error| {

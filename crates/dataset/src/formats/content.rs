@@ -13,18 +13,18 @@ const GZIP_START: &[u8] = b"\x1f\x8b";
 const BUFFER_BYTES: usize = 64 << 10;
 /// Text seldom compresses by more than this, so reading this far reaches the checksum of all but a file made to expand.
 const USUAL_EXPANSION: u64 = 20;
-/// Enough to tell every format by.
+/// How many of a file's first bytes a format is shown, to tell whether the file is its own.
 const SIGNATURE_BYTES: u64 = 32;
 
 #[derive(Clone)]
-pub(super) struct Content<'a> {
+pub(super) struct FileContent<'a> {
     /// What messages call the file.
     pub name: &'a str,
     file: SharedFile,
     is_gzipped: bool,
 }
 
-impl<'a> Content<'a> {
+impl<'a> FileContent<'a> {
     pub fn new(name: &'a str, file: SharedFile) -> Result<Self> {
         let start =
             file.read_up_to(0, GZIP_START.len()).map_err(|error| input_error!("cannot read {name}: {error}"))?;

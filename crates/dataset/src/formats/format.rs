@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::Result;
 use tidepool_config::input_error;
 
-use super::content::Content;
+use super::content::FileContent;
 use super::hints::Hints;
 use super::limits::check_row;
 use super::text::TextFile;
@@ -34,7 +34,7 @@ pub trait DataFormat: Send + Sync {
 
 /// An open data file. If it is gzipped, every method gives what it holds once unpacked.
 pub struct DataFile<'a> {
-    pub(super) content: Content<'a>,
+    pub(super) content: FileContent<'a>,
     pub(super) hints: &'a Hints<'a>,
     signature: Vec<u8>,
     extension: String,
@@ -42,7 +42,7 @@ pub struct DataFile<'a> {
 
 impl<'a> DataFile<'a> {
     pub(crate) fn open(name: &'a str, file: SharedFile, hints: &'a Hints<'a>) -> Result<Self> {
-        let content = Content::new(name, file)?;
+        let content = FileContent::new(name, file)?;
         let signature = content.signature()?;
         let extension = Path::new(name.trim_end_matches(".gz")).extension().unwrap_or_default();
         Ok(Self { content, hints, signature, extension: extension.to_string_lossy().to_ascii_lowercase() })

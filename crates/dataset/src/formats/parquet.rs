@@ -10,7 +10,7 @@ use parquet::arrow::parquet_to_arrow_schema;
 use parquet::basic::ConvertedType;
 use parquet::file::metadata::{FileMetaData, ParquetMetaData};
 
-use super::batches::{self, Table};
+use super::batches::{self, ColumnarFile};
 use super::format::{DataFile, DataFormat, RowSink};
 use super::parquet_pages::{CheckedPages, PageSize};
 use super::row_writer::{JSON_EXTENSION, is_json};
@@ -37,14 +37,14 @@ impl DataFormat for Parquet {
     }
 }
 
-fn open(file: SharedFile) -> Result<Table> {
+fn open(file: SharedFile) -> Result<ColumnarFile> {
     // Some tools change the columns and keep the Arrow schema that a file stores, which the library would refuse.
     let options = ArrowReaderOptions::new().with_skip_arrow_metadata(true);
     let builder = ParquetRecordBatchReaderBuilder::try_new_with_options(CheckedPages(file.clone()), options)?;
     let mut json_leaves = json_leaves(builder.metadata().file_metadata()).into_iter();
     let columns = builder.schema().fields().iter().map(|column| mark_json(column, &mut json_leaves)).collect();
     let batch_size = rows_per_batch(builder.metadata(), &file);
-    Ok(Table { columns, batches: Box::new(builder.with_batch_size(batch_size).build()?) })
+    Ok(ColumnarFile { columns, batches: Box::new(builder.with_batch_size(batch_size).build()?) })
 }
 
 fn rows_per_batch(metadata: &ParquetMetaData, file: &SharedFile) -> usize {

@@ -46,7 +46,7 @@ pub(super) struct PageSize {
 }
 
 impl PageSize {
-    /// That of the page at `start` in `file`. None if no header is there.
+    /// The size of the page at `start` in `file`, or `None` if no page header is there.
     pub fn at(file: &SharedFile, start: u64) -> std::io::Result<Option<Self>> {
         let header = file.read_up_to(start, 3 * (1 + MAX_INTEGER_BYTES))?;
         Ok(Self::parse(&header))

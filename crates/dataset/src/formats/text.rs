@@ -7,7 +7,7 @@ use anyhow::Result;
 use encoding_rs::{Decoder, DecoderResult, Encoding, UTF_8};
 use tidepool_config::input_error;
 
-use super::content::Content;
+use super::content::FileContent;
 use super::limits::{MAX_ROW_BYTES, row_too_long};
 
 /// How much of a text is looked at to tell its line ending and its layout.
@@ -24,14 +24,14 @@ pub(crate) fn encoding_named(label: &str) -> Option<&'static Encoding> {
     Encoding::for_label_no_replacement(label.as_bytes())
 }
 
-/// The error for a failed read of a [`Text`], whose own errors already name the file and the remedy.
+/// The error for a failed read of a [`TextReader`], whose own errors already name the file and the remedy.
 pub(super) fn unreadable(error: impl Display) -> anyhow::Error {
     input_error!("{error}")
 }
 
 /// A text file, which can be read any number of times.
 pub(super) struct TextFile<'a> {
-    content: Content<'a>,
+    content: FileContent<'a>,
     /// The encoding if there is no byte-order mark.
     encoding: &'static Encoding,
     /// Whether `\r` alone ends a line, as in files from old Macs.
@@ -40,7 +40,7 @@ pub(super) struct TextFile<'a> {
 }
 
 impl<'a> TextFile<'a> {
-    pub fn new(content: Content<'a>, stated: Option<&'static Encoding>) -> Self {
+    pub fn new(content: FileContent<'a>, stated: Option<&'static Encoding>) -> Self {
         let encoding = stated.unwrap_or(UTF_8);
         let mut file = Self { content, encoding, ends_lines_with_return: false, head: String::new() };
         let mut head = Vec::new();
@@ -69,8 +69,8 @@ impl<'a> TextFile<'a> {
     }
 
     /// A new reader from the start.
-    pub fn open(&self) -> Text<'a> {
-        Text {
+    pub fn open(&self) -> TextReader<'a> {
+        TextReader {
             content: self.content.clone(),
             bytes: self.content.reader(),
             decoder: self.encoding.new_decoder(),
@@ -93,8 +93,8 @@ enum Decoding {
 }
 
 /// A reader of a [`TextFile`], in which every line ends in `\n`.
-pub(super) struct Text<'a> {
-    content: Content<'a>,
+pub(super) struct TextReader<'a> {
+    content: FileContent<'a>,
     bytes: Box<dyn BufRead>,
     decoder: Decoder,
     ends_lines_with_return: bool,
@@ -107,7 +107,7 @@ pub(super) struct Text<'a> {
     line: u64,
 }
 
-impl Text<'_> {
+impl TextReader<'_> {
     /// The number of the line that the next byte is on.
     pub fn line(&self) -> u64 {
         self.line
@@ -165,7 +165,7 @@ impl Text<'_> {
     }
 }
 
-impl BufRead for Text<'_> {
+impl BufRead for TextReader<'_> {
     fn fill_buf(&mut self) -> io::Result<&[u8]> {
         while self.consumed == self.decoded.len() && self.decoding != Decoding::Finished {
             self.decode_more()?;
@@ -180,7 +180,7 @@ impl BufRead for Text<'_> {
     }
 }
 
-impl Read for Text<'_> {
+impl Read for TextReader<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let count = self.fill_buf()?.read(buffer)?;
         self.consume(count);

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 
 use super::{ScratchFile, SharedFile};
 
-/// Makes [`Records`].
+/// Appends records to a temporary file, and then gives them as [`Records`].
 pub(crate) struct RecordWriter {
     file: ScratchFile,
     offsets: Vec<u64>,

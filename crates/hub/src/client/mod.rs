@@ -14,14 +14,14 @@ use hf_hub::HFClientBuilder;
 
 pub(crate) use self::cache::Listing;
 pub(crate) use self::repository::{DataRepository, ModelRepository};
-use self::retry::Patience;
+use self::retry::Timeouts;
 
 /// How to reach the hub.
 pub(crate) struct HubSettings {
     /// Whatever is left unset here, hf-hub takes from `HF_ENDPOINT`, `HF_TOKEN`, `HF_HOME` and `HF_HUB_CACHE`.
     client: HFClientBuilder,
     offline: bool,
-    patience: Patience,
+    timeouts: Timeouts,
 }
 
 impl HubSettings {
@@ -32,7 +32,7 @@ impl HubSettings {
         Self {
             client: HFClientBuilder::new(),
             offline: matches!(variable("HF_HUB_OFFLINE").as_str(), "1" | "true" | "yes" | "on"),
-            patience: Patience {
+            timeouts: Timeouts {
                 answer: seconds("HF_HUB_ETAG_TIMEOUT", 15),
                 // Xet reports progress in blocks of many megabytes, so a slow line looks idle for a long time.
                 progress: seconds("HF_HUB_DOWNLOAD_TIMEOUT", 120),

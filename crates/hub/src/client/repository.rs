@@ -13,15 +13,15 @@ use tidepool_quote::quote;
 use super::HubSettings;
 use super::cache::{Cache, Listing};
 use super::error::HubError;
-use super::request::{self, Kind};
-use super::retry::Patience;
+use super::request::{self, RepositoryKind};
+use super::retry::Timeouts;
 use crate::files::{CONFIG, stays_inside};
 
 pub(crate) type ModelRepository = Repository<RepoTypeModel>;
 pub(crate) type DataRepository = Repository<RepoTypeDataset>;
 
 /// A repository on the hub, pinned to a commit.
-pub(crate) struct Repository<K: Kind> {
+pub(crate) struct Repository<K: RepositoryKind> {
     id: String,
     /// The branch, tag or commit that the user named.
     revision: String,
@@ -30,7 +30,7 @@ pub(crate) struct Repository<K: Kind> {
     endpoint: String,
     client: HFRepositorySync<K>,
     cache: Cache,
-    patience: Patience,
+    timeouts: Timeouts,
     listing: OnceLock<Listing>,
     /// Whether [`Self::listing`] has asked the hub, which it does only once.
     has_asked_for_listing: AtomicBool,
@@ -44,7 +44,7 @@ impl ModelRepository {
         let mut model = Self::connect(id, revision, settings)?;
         let has_config = |commit: &String| model.cache.snapshot(commit).join(CONFIG).is_file();
         let cached_commit = model.cache.commit_of(revision).filter(has_config);
-        let resolve = |patience| request::resolve_commit(&model.client, revision, patience);
+        let resolve = |timeouts| request::resolve_commit(&model.client, revision, timeouts);
         model.commit = model.pin(cached_commit.clone(), CONFIG, resolve)?;
         // hf-hub records where a branch points only when it downloads by branch, and we download by commit.
         let has_moved = model.commit != revision && cached_commit.as_ref() != Some(&model.commit);
@@ -56,7 +56,7 @@ impl ModelRepository {
 
     /// Whether the file `name` is known to exist. It is not downloaded.
     pub fn has(&self, name: &str) -> bool {
-        let on_hub = || request::exists(&self.client, &self.commit, name, self.patience.brief());
+        let on_hub = || request::exists(&self.client, &self.commit, name, self.timeouts.brief());
         self.cached(name).is_some() || (self.outage().is_none() && on_hub())
     }
 }
@@ -65,7 +65,7 @@ impl DataRepository {
     /// Pins the commit that `revision` names: the hub's if it answers, and otherwise the cache's.
     pub fn open(id: &str, revision: &str, settings: HubSettings) -> Result<Self> {
         let mut data = Self::connect(id, revision, settings)?;
-        let resolve = |patience| Ok(data.fetch_listing(revision, patience)?.commit.clone());
+        let resolve = |timeouts| Ok(data.fetch_listing(revision, timeouts)?.commit.clone());
         data.commit = data.pin(data.cache.commit_of(revision), "the list of files", resolve)?;
         Ok(data)
     }
@@ -80,7 +80,7 @@ impl DataRepository {
     }
 }
 
-impl<K: Kind> Repository<K> {
+impl<K: RepositoryKind> Repository<K> {
     /// Checks `id` and `revision`. No request is made yet.
     fn connect(id: &str, revision: &str, settings: HubSettings) -> Result<Self> {
         if !is_hub_id(id) {
@@ -102,7 +102,7 @@ impl<K: Kind> Repository<K> {
             endpoint: client.endpoint().into(),
             cache: Cache::new(client.cache_dir(), K::default().plural(), id),
             client: HFClientSync::from_inner(client)?.repository(K::default(), owner, name),
-            patience: settings.patience,
+            timeouts: settings.timeouts,
             listing: OnceLock::new(),
             has_asked_for_listing: AtomicBool::new(false),
             outage: Mutex::new(settings.offline.then_some(HubError::Offline)),
@@ -114,7 +114,7 @@ impl<K: Kind> Repository<K> {
         &self,
         cached_commit: Option<String>,
         wanted: &str,
-        resolve: impl FnOnce(Patience) -> Result<String, HubError>,
+        resolve: impl FnOnce(Timeouts) -> Result<String, HubError>,
     ) -> Result<String> {
         let Some(cached_commit) = cached_commit else {
             return self.ask(resolve).map_err(|error| self.explain(&error, wanted));
@@ -122,7 +122,7 @@ impl<K: Kind> Repository<K> {
         if cached_commit == self.revision || self.outage().is_some() {
             return Ok(cached_commit);
         }
-        Ok(resolve(self.patience.brief()).unwrap_or_else(|error| {
+        Ok(resolve(self.timeouts.brief()).unwrap_or_else(|error| {
             self.fall_back_on_cache(error);
             cached_commit
         }))
@@ -140,7 +140,7 @@ impl<K: Kind> Repository<K> {
         if self.cache.was_not_found(&self.commit, name) {
             return Ok(self.dispensable_file(name));
         }
-        self.ask(|patience| self.download(name, patience)).map_err(|error| self.explain(&error, name))
+        self.ask(|timeouts| self.download(name, timeouts)).map_err(|error| self.explain(&error, name))
     }
 
     /// Like [`Self::file`], for a file that the run can do without. It is also `None` if the hub is out of use.
@@ -151,7 +151,7 @@ impl<K: Kind> Repository<K> {
         if self.outage().is_some() {
             return None;
         }
-        self.download(name, self.patience.brief()).unwrap_or_else(|error| {
+        self.download(name, self.timeouts.brief()).unwrap_or_else(|error| {
             self.fall_back_on_cache(error);
             None
         })
@@ -165,7 +165,7 @@ impl<K: Kind> Repository<K> {
         if self.outage().is_some() || self.has_asked_for_listing.swap(true, Ordering::Relaxed) {
             return None;
         }
-        match self.fetch_listing(&self.commit, self.patience) {
+        match self.fetch_listing(&self.commit, self.timeouts) {
             Ok(listing) => return Some(listing),
             Err(error @ HubError::Silent(_)) => self.fall_back_on_cache(error),
             // A mirror may serve files and no listings, so this is no outage.
@@ -199,16 +199,16 @@ impl<K: Kind> Repository<K> {
         })
     }
 
-    fn fetch_listing(&self, revision: &str, patience: Patience) -> Result<&Listing, HubError> {
-        let listing = request::list(&self.client, revision, patience)?;
+    fn fetch_listing(&self, revision: &str, timeouts: Timeouts) -> Result<&Listing, HubError> {
+        let listing = request::list(&self.client, revision, timeouts)?;
         self.cache.remember_listing(&listing.commit, &listing);
         Ok(self.listing.get_or_init(|| listing))
     }
 
-    fn download(&self, name: &str, patience: Patience) -> Result<Option<PathBuf>, HubError> {
+    fn download(&self, name: &str, timeouts: Timeouts) -> Result<Option<PathBuf>, HubError> {
         // If the cache cannot be locked, it cannot be written either, and the download says so.
         let _lock = self.cache.lock_downloads();
-        match request::download(&self.client, &self.commit, name, patience) {
+        match request::download(&self.client, &self.commit, name, timeouts) {
             Err(HubError::NoFile) => {
                 self.cache.remember_not_found(&self.commit, name);
                 Ok(None)
@@ -218,11 +218,11 @@ impl<K: Kind> Repository<K> {
     }
 
     /// Makes a request that the run depends on. After a rate limit it is worth the wait, but not after an outage.
-    fn ask<T>(&self, request: impl FnOnce(Patience) -> Result<T, HubError>) -> Result<T, HubError> {
+    fn ask<T>(&self, request: impl FnOnce(Timeouts) -> Result<T, HubError>) -> Result<T, HubError> {
         if let Some(outage) = self.outage().clone().filter(|outage| !outage.is_rate_limit()) {
             return Err(outage);
         }
-        let outcome = request(self.patience);
+        let outcome = request(self.timeouts);
         *self.outage() = outcome.as_ref().err().cloned();
         outcome
     }
@@ -252,7 +252,7 @@ impl<K: Kind> Repository<K> {
     }
 }
 
-impl<K: Kind> fmt::Debug for Repository<K> {
+impl<K: RepositoryKind> fmt::Debug for Repository<K> {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{}@{}", self.id, self.commit)
     }

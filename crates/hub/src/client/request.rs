@@ -13,7 +13,7 @@ use serde_json::Value;
 
 use super::cache::Listing;
 use super::error::HubError;
-use super::retry::{Patience, with_retries};
+use super::retry::{Timeouts, with_retries};
 use crate::files::{CONFIG, stays_inside};
 
 /// Smaller files arrive too soon to be worth announcing.
@@ -22,48 +22,48 @@ const ANNOUNCED_BYTES: u64 = 10 << 20;
 type ModelClient = HFRepositorySync<RepoTypeModel>;
 
 /// What differs between models and data sets.
-pub(crate) trait Kind: RepoType {
+pub(crate) trait RepositoryKind: RepoType {
     /// What messages call one.
     const NOUN: &str;
     /// What messages say of a malformed id.
     const NOT_AN_ID: &str;
 
-    fn describe(client: &HFRepositorySync<Self>, revision: &str) -> HFResult<Description>;
+    fn describe(client: &HFRepositorySync<Self>, revision: &str) -> HFResult<RevisionInfo>;
 }
 
 /// The hub's answer about a revision. A mirror may leave out any part.
-pub(crate) struct Description {
+pub(crate) struct RevisionInfo {
     commit: Option<String>,
     files: Option<Vec<RepoSibling>>,
     card: Option<Value>,
 }
 
-impl Kind for RepoTypeModel {
+impl RepositoryKind for RepoTypeModel {
     const NOUN: &str = "model";
     const NOT_AN_ID: &str = "neither a folder nor a hub id such as `Qwen/Qwen3-0.6B`";
 
-    fn describe(client: &HFRepositorySync<Self>, revision: &str) -> HFResult<Description> {
+    fn describe(client: &HFRepositorySync<Self>, revision: &str) -> HFResult<RevisionInfo> {
         let info = client.info().revision(revision).send()?;
-        Ok(Description { commit: info.sha, files: info.siblings, card: None })
+        Ok(RevisionInfo { commit: info.sha, files: info.siblings, card: None })
     }
 }
 
-impl Kind for RepoTypeDataset {
+impl RepositoryKind for RepoTypeDataset {
     const NOUN: &str = "data set";
     const NOT_AN_ID: &str = "not a hub id such as `openai/gsm8k`";
 
-    fn describe(client: &HFRepositorySync<Self>, revision: &str) -> HFResult<Description> {
+    fn describe(client: &HFRepositorySync<Self>, revision: &str) -> HFResult<RevisionInfo> {
         let info = client.info().revision(revision).send()?;
-        Ok(Description { commit: info.sha, files: info.siblings, card: info.card_data })
+        Ok(RevisionInfo { commit: info.sha, files: info.siblings, card: info.card_data })
     }
 }
 
 /// Asks which commit `revision` names.
-pub(super) fn resolve_commit(client: &ModelClient, revision: &str, patience: Patience) -> Result<String, HubError> {
-    match commit_of(client, revision, CONFIG, patience) {
+pub(super) fn resolve_commit(client: &ModelClient, revision: &str, timeouts: Timeouts) -> Result<String, HubError> {
+    match commit_of(client, revision, CONFIG, timeouts) {
         // That request follows redirects, and the storage that a mirror redirects to need not name the commit.
         Err(HubError::Malformed(_)) => {
-            let config = download(client, revision, CONFIG, patience)?;
+            let config = download(client, revision, CONFIG, timeouts)?;
             let commit = config.parent().and_then(Path::file_name).unwrap_or_default();
             Ok(commit.to_string_lossy().into_owned())
         }
@@ -72,30 +72,30 @@ pub(super) fn resolve_commit(client: &ModelClient, revision: &str, patience: Pat
 }
 
 /// Whether the hub says that it has the file `name`.
-pub(super) fn exists(client: &ModelClient, revision: &str, name: &str, patience: Patience) -> bool {
-    matches!(commit_of(client, revision, name, patience), Ok(_) | Err(HubError::Malformed(_)))
+pub(super) fn exists(client: &ModelClient, revision: &str, name: &str, timeouts: Timeouts) -> bool {
+    matches!(commit_of(client, revision, name, timeouts), Ok(_) | Err(HubError::Malformed(_)))
 }
 
-fn commit_of(client: &ModelClient, revision: &str, name: &str, patience: Patience) -> Result<String, HubError> {
-    with_retries(patience, || {
+fn commit_of(client: &ModelClient, revision: &str, name: &str, timeouts: Timeouts) -> Result<String, HubError> {
+    with_retries(timeouts, || {
         let client = client.clone();
         let revision = revision.to_owned();
         let file = name.to_owned();
         let request = move |_| client.get_file_metadata().filepath(file).revision(&revision).send();
-        Ok(watch(name, patience, request)?.0.commit_hash)
+        Ok(watch(name, timeouts, request)?.0.commit_hash)
     })
 }
 
 /// Asks for the commit that `revision` names, and for its files.
-pub(super) fn list<K: Kind>(
+pub(super) fn list<K: RepositoryKind>(
     client: &HFRepositorySync<K>,
     revision: &str,
-    patience: Patience,
+    timeouts: Timeouts,
 ) -> Result<Listing, HubError> {
-    let outcome = with_retries(patience, || {
+    let outcome = with_retries(timeouts, || {
         let client = client.clone();
         let revision = revision.to_owned();
-        watch("", patience, move |_| K::describe(&client, &revision))
+        watch("", timeouts, move |_| K::describe(&client, &revision))
     });
     let description = match outcome {
         // hf-hub takes any 404 here for a missing revision, and every repository has this one.
@@ -115,16 +115,16 @@ pub(super) fn download(
     client: &HFRepositorySync<impl RepoType>,
     revision: &str,
     name: &str,
-    patience: Patience,
+    timeouts: Timeouts,
 ) -> Result<PathBuf, HubError> {
-    with_retries(patience, || download_once(client, revision, name, patience))
+    with_retries(timeouts, || download_once(client, revision, name, timeouts))
 }
 
 fn download_once(
     client: &HFRepositorySync<impl RepoType>,
     revision: &str,
     name: &str,
-    patience: Patience,
+    timeouts: Timeouts,
 ) -> Result<PathBuf, HubError> {
     let label = format!("{name} of {}", client.repo_path());
     let request = {
@@ -135,7 +135,7 @@ fn download_once(
             client.download_file().filename(name).revision(revision).progress(reporter).send()
         }
     };
-    let (path, expected_bytes) = watch(&label, patience, request)?;
+    let (path, expected_bytes) = watch(&label, timeouts, request)?;
     let bytes = path.metadata().map_err(HFError::Io)?.len();
     if expected_bytes == 0 || bytes == expected_bytes {
         return Ok(path);
@@ -143,7 +143,7 @@ fn download_once(
 
     // hf-hub caches whatever body comes back, even an error page, and does not tell its status.
     path.canonicalize().and_then(std::fs::remove_file).map_err(HFError::Io)?;
-    match fetch_first_byte(client, revision, name, patience) {
+    match fetch_first_byte(client, revision, name, timeouts) {
         Err(error) if error.is_rate_limit() => Err(error),
         _ => Err(HubError::Unreachable(format!("it sent {bytes} bytes instead of {expected_bytes}"))),
     }
@@ -154,13 +154,13 @@ fn fetch_first_byte(
     client: &HFRepositorySync<impl RepoType>,
     revision: &str,
     name: &str,
-    patience: Patience,
+    timeouts: Timeouts,
 ) -> Result<(), HubError> {
     let client = client.clone();
     let revision = revision.to_owned();
     let name = name.to_owned();
     let request = move |_| client.download_file_to_bytes().filename(name).revision(revision).range(0..1).send();
-    watch("", patience, request).map(drop)
+    watch("", timeouts, request).map(drop)
 }
 
 enum Report<T> {
@@ -190,7 +190,7 @@ impl<T: Send> ProgressHandler for Reporter<T> {
 /// Runs `request` for as long as it advances. Returns its result and the size that the hub announced, 0 if none.
 fn watch<T: Send + 'static>(
     label: &str,
-    patience: Patience,
+    timeouts: Timeouts,
     request: impl FnOnce(Reporter<T>) -> HFResult<T> + Send + 'static,
 ) -> Result<(T, u64), HubError> {
     let (sender, reports) = mpsc::channel();
@@ -199,14 +199,14 @@ fn watch<T: Send + 'static>(
 
     let mut bar = ProgressBar::hidden();
     let mut announced_bytes = 0;
-    let mut allowed_silence = patience.answer;
+    let mut allowed_silence = timeouts.answer;
     let mut last_advance = Instant::now();
     loop {
         match reports.recv_timeout(allowed_silence.saturating_sub(last_advance.elapsed())) {
             Ok(Report::Started { total_bytes }) => {
                 bar = announce(label, total_bytes);
                 announced_bytes = total_bytes;
-                allowed_silence = patience.progress;
+                allowed_silence = timeouts.progress;
                 last_advance = Instant::now();
             }
             Ok(Report::Reached { bytes }) if bytes > bar.position() => {

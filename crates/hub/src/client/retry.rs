@@ -15,7 +15,7 @@ const RETRIES_AFTER_RATE_LIMIT: u32 = 7;
 
 /// How long to wait for the hub.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Patience {
+pub(super) struct Timeouts {
     /// The silence that is allowed before the hub first answers.
     pub answer: Duration,
     /// The silence that is allowed in the middle of a file.
@@ -26,20 +26,20 @@ pub(super) struct Patience {
     pub all_pauses: Duration,
 }
 
-impl Patience {
-    /// For a request that the run can do without.
+impl Timeouts {
+    /// Shorter timeouts, for a request that the run can do without.
     pub fn brief(self) -> Self {
         Self { all_pauses: self.all_pauses.min(Duration::from_secs(5)), ..self }
     }
 }
 
-/// Sends `request` until it succeeds, fails for good, or has used up the `patience`.
+/// Sends `request` until it succeeds, fails for good, or has used up the `timeouts`.
 pub(super) fn with_retries<T>(
-    patience: Patience,
+    timeouts: Timeouts,
     mut request: impl FnMut() -> Result<T, HubError>,
 ) -> Result<T, HubError> {
     let mut retries = 0;
-    let mut time_left = patience.all_pauses;
+    let mut time_left = timeouts.all_pauses;
     loop {
         let error = match request() {
             Ok(answer) => return Ok(answer),
@@ -47,14 +47,14 @@ pub(super) fn with_retries<T>(
                 lock(&lock_file).map_err(|error| HubError::Cache(error.to_string()))?;
                 continue;
             }
-            Err(error) => with_retry_after(error, patience),
+            Err(error) => with_retry_after(error, timeouts),
         };
         let most_retries = match error {
             _ if error.is_rate_limit() => RETRIES_AFTER_RATE_LIMIT,
             HubError::Busy { .. } | HubError::Unreachable(_) => RETRIES_AFTER_FAILURE,
             _ => 0,
         };
-        let pause = error.retry_after().unwrap_or_default().max(patience.first_pause * 2_u32.pow(retries));
+        let pause = error.retry_after().unwrap_or_default().max(timeouts.first_pause * 2_u32.pow(retries));
         if retries >= most_retries || pause > time_left {
             return Err(error);
         }
@@ -80,10 +80,10 @@ pub(super) fn lock(file: &Path) -> std::io::Result<File> {
 /// Fills in how long the hub wants to be left alone.
 ///
 /// hf-hub passes `Retry-After` on only from a 429, and only in seconds. To see any other takes a request of our own.
-fn with_retry_after(error: HubError, patience: Patience) -> HubError {
+fn with_retry_after(error: HubError, timeouts: Timeouts) -> HubError {
     let HubError::Busy { status: status @ (429 | 503), url, retry_after: None } = error else { return error };
     let ask = || {
-        let client = reqwest::blocking::Client::builder().timeout(patience.answer).build().ok()?;
+        let client = reqwest::blocking::Client::builder().timeout(timeouts.answer).build().ok()?;
         let response = client.head(&url).send().ok()?;
         parse_retry_after(response.headers().get(RETRY_AFTER)?.to_str().ok()?, Timestamp::now())
     };
@@ -123,14 +123,14 @@ mod tests {
         let held = lock(&lock_file).unwrap();
         let (timed_out, time_outs) = std::sync::mpsc::channel();
         let never = Duration::ZERO;
-        let patience = Patience { answer: never, progress: never, first_pause: never, all_pauses: never };
+        let timeouts = Timeouts { answer: never, progress: never, first_pause: never, all_pauses: never };
         let request = || {
             let content = std::fs::read_to_string(&blob);
             timed_out.send(()).unwrap();
             content.map_err(|_| HubError::Locked(lock_file.clone()))
         };
         std::thread::scope(|scope| {
-            let waiting = scope.spawn(|| with_retries(patience, request));
+            let waiting = scope.spawn(|| with_retries(timeouts, request));
             time_outs.recv().unwrap();
             std::fs::write(&blob, "weights").unwrap();
             drop(held);

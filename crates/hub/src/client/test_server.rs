@@ -15,7 +15,7 @@ use tidepool_checkpoint::Checksum;
 use tidepool_config::InputError;
 
 use super::HubSettings;
-use super::retry::Patience;
+use super::retry::Timeouts;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub enum Fault {
@@ -83,8 +83,8 @@ impl Hub {
         let stalls = matches!(self.state().fault, Fault::Silent | Fault::StallsMidFile);
         let silence = Duration::from_secs(if stalls { 1 } else { 60 });
         let all_pauses = Duration::from_secs(60);
-        let patience = Patience { answer: silence, progress: silence, first_pause: Duration::ZERO, all_pauses };
-        HubSettings { client, offline: false, patience }
+        let timeouts = Timeouts { answer: silence, progress: silence, first_pause: Duration::ZERO, all_pauses };
+        HubSettings { client, offline: false, timeouts }
     }
 
     pub fn offline_settings(&self) -> HubSettings {

@@ -38,7 +38,7 @@ const EXTENSIONS: [(&str, Format); 11] = [
 /// The endings of files that `datasets` unpacks and Tidepool does not.
 const UNREAD_COMPRESSIONS: [&str; 4] = [".zip", ".bz2", ".xz", ".lz4"];
 
-/// These usually describe other files, so they decide a split's format only if it has nothing else.
+/// Files that usually describe other files, and so decide a split's format only if it has nothing else.
 const METADATA_FILES: [&str; 3] = ["metadata.csv", "metadata.jsonl", "metadata.parquet"];
 
 /// Whether `datasets` could take `file` for a table or for text.

@@ -35,11 +35,11 @@ pub fn hub_data_files(id: &str, source: &mut Source, setting: &str) -> Result<Ve
 struct HubDataSet {
     id: String,
     repository: DataRepository,
-    /// Sorted by path.
+    /// The paths of all its files, sorted.
     files: Vec<String>,
     /// Whether `files` are only those that happen to be in the cache.
     may_be_partial: bool,
-    /// Those that its card declares.
+    /// The subsets that its card declares.
     subsets: Vec<Subset>,
 }
 

@@ -3,7 +3,7 @@
 use glob::{MatchOptions, Pattern};
 use tidepool_quote::quote;
 
-/// These describe a data set, and match only a pattern that spells out their name.
+/// The files that describe a data set. They match only a pattern that spells out their name.
 const DESCRIPTIONS: [&str; 5] =
     ["config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json", "dummy_data.zip"];
 
@@ -39,7 +39,7 @@ pub(super) fn resolve<'a>(patterns: &[String], files: &[&'a str]) -> Result<Vec<
     Ok(all)
 }
 
-/// Those of `files` that `pattern` matches, in the same order.
+/// The `files` that `pattern` matches, in their order.
 pub(super) fn matches<'a>(pattern: &Pattern, files: &[&'a str]) -> Vec<&'a str> {
     let text = pattern.as_str();
     let is_wanted = |file: &&str| {

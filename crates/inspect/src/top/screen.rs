@@ -45,7 +45,8 @@ pub(crate) struct Screen {
 
 impl Screen {
     pub fn read(run: &RunFiles, has_colour: bool) -> Result<Self> {
-        let (metrics, rollouts) = (run.tail(METRICS, 256 << 10), run.tail(ROLLOUTS, 256 << 10));
+        let metrics = run.tail(METRICS, 256 << 10);
+        let rollouts = run.tail(ROLLOUTS, 256 << 10);
         Ok(Self {
             name: run.folder.file_name().unwrap_or(run.folder.as_os_str()).display().to_string(),
             snapshot: run.snapshot()?,
@@ -107,8 +108,9 @@ impl Screen {
         let largest =
             places.iter().map(|(_, capacity, by_kind)| capacity.unwrap_or(by_kind.values().sum())).max().unwrap_or(0);
         let bar = |(place, (name, capacity, by_kind)): (usize, &(String, Option<u64>, &BTreeMap<String, u64>))| {
-            let (mut spans, mut sum, mut drawn) =
-                (vec![plain(&format!("{name:<label_width$.label_width$} ")).into()], 0_u64, 0);
+            let mut spans = vec![plain(&format!("{name:<label_width$.label_width$} ")).into()];
+            let mut sum = 0_u64;
+            let mut drawn = 0;
             for (index, bytes) in
                 kinds.iter().enumerate().filter_map(|(index, kind)| Some((index, by_kind.get(*kind)?)))
             {
@@ -227,13 +229,15 @@ impl Widget for &Screen {
         ];
         sections.retain(|(_, lines)| !lines.is_empty());
         // Rows are dealt out in turn. A section's first costs a title too.
-        let (mut room, mut shares) = (usize::from(area.height).saturating_sub(lines.len()), vec![0; sections.len()]);
+        let mut room = usize::from(area.height).saturating_sub(lines.len());
+        let mut shares = vec![0; sections.len()];
         for (round, index) in
             (0..usize::from(area.height)).flat_map(|round| (0..sections.len()).map(move |index| (round, index)))
         {
             let cost = if round == 0 { 2 } else { 1 };
             if shares[index] == round && round < sections[index].1.len() && cost <= room {
-                (shares[index], room) = (round + 1, room - cost);
+                shares[index] = round + 1;
+                room -= cost;
             }
         }
         for ((title, rows), share) in sections.into_iter().zip(shares).filter(|(_, share)| *share > 0) {

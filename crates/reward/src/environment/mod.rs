@@ -91,7 +91,7 @@ impl Observation {
         Self { is_done: true, ..Self::default() }
     }
 
-    /// The same with a reward.
+    /// This observation, with `reward` for the turn.
     #[must_use]
     pub fn rewarded(self, reward: f64) -> Self {
         Self { reward: Some(reward), ..self }
@@ -105,6 +105,6 @@ impl Observation {
 pub struct Closing {
     /// Added to the last turn's reward.
     pub reward: Option<f64>,
-    /// For reward functions to read.
+    /// Facts about the episode, for reward functions to read.
     pub attributes: Map<String, Value>,
 }

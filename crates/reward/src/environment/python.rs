@@ -52,7 +52,7 @@ struct PythonEnvironment {
 
 struct PythonSession {
     code: Arc<PythonCode<Description>>,
-    /// None for plain functions, which any worker can call.
+    /// The worker that holds the episode's state. Plain functions need none, since any worker can call them.
     worker: Option<Lease>,
     /// What `reset` returned: text to add to the prompt, messages to replace it, or null.
     opening: Value,
@@ -68,7 +68,7 @@ pub(super) fn build(
         return Err(setting_error!("kwargs", "are for a `class`, and there is none; remove them"));
     }
     let arguments = json!({"class_name": class, "tools": tools, "kwargs": kwargs});
-    let code = Arc::new(PythonCode::new(Handler::Environment, [file, module], arguments, workers, timeout_s)?);
+    let code = Arc::new(PythonCode::new(Handler::Environment, file, module, arguments, workers, timeout_s)?);
     Ok(Box::new(PythonEnvironment { code, has_instance: class.is_some() }))
 }
 
@@ -172,11 +172,10 @@ def vague(anything, counters: list[Counter], drink: str = "tea", **others):
 "#;
 
     fn open(class: Option<&str>, tools: &[&str]) -> Result<(Box<dyn Environment>, Example)> {
-        let (folder, rows) = (folder(&[("code.py", CODE)]), dataset(r#"{"prompt": "a", "answer": 7}"#)?);
-        let (file, tools) = (
-            Some(folder.path().join("code.py").display().to_string()),
-            tools.iter().map(|&name| name.into()).collect(),
-        );
+        let folder = folder(&[("code.py", CODE)]);
+        let rows = dataset(r#"{"prompt": "a", "answer": 7}"#)?;
+        let file = Some(folder.path().join("code.py").display().to_string());
+        let tools = tools.iter().map(|&name| name.into()).collect();
         let environment = build(Args { file, class: class.map(Into::into), tools, ..Args::default() })?;
         let example = rows.get(0)?;
         environment.start(&example).map(|()| (environment, example))

@@ -184,7 +184,8 @@ impl Choice {
         } else if let Some(logprob) = logprobs.iter().find(|&&logprob| !(logprob > IMPOSSIBLE && logprob <= 1e-3)) {
             return bad(format!("gave a sampled token the log-probability {logprob}"));
         } else if ids.len() != first_stop.map_or(sampling.max_new_tokens, |at| sampling.max_new_tokens.min(at + 1)) {
-            let (length, reason) = (ids.len(), quote(self.finish_reason.as_deref().unwrap_or_default()));
+            let length = ids.len();
+            let reason = quote(self.finish_reason.as_deref().unwrap_or_default());
             return bad(format!("ended a completion after {length} tokens (`{reason}`), which is not where it ends"));
         }
         Ok(Completion {

@@ -95,9 +95,10 @@ impl GenerationEngine for VllmEngine {
     }
 
     fn begin(&self, tensors: &[(String, TensorSpec)], version: u64) -> Result<Box<dyn Staging>> {
-        let (servers, push) = (&self.0.servers, self.0.folder.next(version));
-        let (kind, shapes) =
-            (servers.file_kind(), tensors.iter().map(|(name, spec)| (name.clone(), spec.shape.clone())));
+        let servers = &self.0.servers;
+        let push = self.0.folder.next(version);
+        let kind = servers.file_kind();
+        let shapes = tensors.iter().map(|(name, spec)| (name.clone(), spec.shape.clone()));
         let config = vec![servers.network.architecture.config_file(kind)];
         let writer = ExportWriter::start(&push.path, &config, (MODEL_WEIGHTS, kind), shapes)
             .with_context(|| cannot_write(&push))?;
@@ -114,7 +115,7 @@ impl GenerationServer for VllmEngine {
 
     fn reconcile(&self) -> Result<Reconciled> {
         let last_push = lock(&self.0.last_push);
-        let push = last_push.as_ref().context("no weights have been push")?;
+        let push = last_push.as_ref().context("no weights have been pushed")?;
         let checks = in_parallel(&self.0.servers.replicas, |replica| replica.reconcile(push))?;
         Ok(Reconciled {
             reloads: checks.iter().map(|check| check.reloads).sum(),

@@ -95,7 +95,9 @@ impl HttpClient {
 
     /// Repeats `attempt` for as long as the server may be away, and a few times after a bad reply.
     pub fn retry<T>(&self, mut attempt: impl FnMut() -> Result<T, RequestError>) -> Result<T> {
-        let (mut unavailable_since, mut bad_replies, mut pause) = (None, 0, FIRST_PAUSE);
+        let mut unavailable_since = None;
+        let mut bad_replies = 0;
+        let mut pause = FIRST_PAUSE;
         loop {
             match attempt() {
                 Ok(value) => {
@@ -138,7 +140,8 @@ impl HttpClient {
             return Err(self.error(RequestError::Unavailable(format!("{reason}, and has not come back in {waited} s"))));
         }
         if !self.is_unavailable.swap(true, Ordering::Relaxed) {
-            let (address, patience) = (self.address(), self.patience.as_secs_f64());
+            let address = self.address();
+            let patience = self.patience.as_secs_f64();
             tracing::warn!("vLLM at {address} {reason}; trying again for {patience} s");
         }
         Ok(())
@@ -178,7 +181,8 @@ impl HttpClient {
         request = self.api_key.iter().fold(request, |request, key| request.bearer_auth(key));
         request = body.iter().fold(request, |request, body| request.json(body));
         // The request runs on a thread of its own, so that a run that is stopping can leave it behind.
-        let ((sender, outcome), started) = (crossbeam_channel::bounded(1), Instant::now());
+        let (sender, outcome) = crossbeam_channel::bounded(1);
+        let started = Instant::now();
         let thread = std::thread::Builder::new().name("vllm".into());
         let spawned = thread.spawn(move || sender.send(exchange(request, timeout)).ok());
         spawned
@@ -204,7 +208,8 @@ fn exchange(request: RequestBuilder, timeout: Duration) -> Result<(StatusCode, V
         }
         _ => broken(error.without_url().into()),
     })?;
-    let (status, mut reply) = (response.status(), Vec::new());
+    let status = response.status();
+    let mut reply = Vec::new();
     response.take(MOST_REPLY_BYTES).read_to_end(&mut reply).map_err(|error| broken(error.into()))?;
     Ok((status, reply))
 }

@@ -44,9 +44,9 @@ pub struct Action {
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct ToolCall {
-    /// The tool.
+    /// The name of the tool.
     pub name: String,
-    /// An object.
+    /// The arguments by name, as a JSON object.
     pub arguments: Value,
     /// What is wrong with it, to tell the policy. The other fields are then empty.
     pub fault: Option<String>,

@@ -17,9 +17,9 @@ use tidepool_quote::shorten_message;
 pub(crate) use self::limits::is_over_limit;
 use self::limits::{LimitedOutput, check_value, root_cause};
 
-/// With no extension, the name selects no HTML escaping.
+/// The template's name. It has no extension, so minijinja applies no HTML escaping.
 const NAME: &str = "chat";
-/// Enough for the compiler to recurse through the longest chains that `source` allows.
+/// A stack on which the compiler can recurse through the longest chains that `source` allows.
 const COMPILER_STACK_BYTES: usize = 64 << 20;
 
 /// A compiled template.

@@ -8,7 +8,7 @@ use crate::python_json::Style;
 
 /// Indentation is capped so that a template cannot exhaust memory with it.
 const MAX_INDENT: usize = 64;
-/// So are separators, which are written once for each item.
+/// Separators are written once for each item, so a long one could exhaust memory.
 const MAX_SEPARATOR_BYTES: usize = 64;
 
 pub(super) fn tojson(

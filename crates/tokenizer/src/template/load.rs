@@ -14,7 +14,7 @@ use tidepool_quote::quote;
 
 use super::dialect::{Dialect, PROBE_QUESTION};
 use super::probe::learn_dialect;
-use super::{ChatTemplate, Ending, Source, TemplateOverLimit};
+use super::{ChatTemplate, CompiledTemplate, Ending, TemplateOverLimit};
 use crate::conversation::{Message, Role};
 use crate::jinja::{self, Template, mentions};
 
@@ -74,14 +74,17 @@ impl ChatTemplate {
 }
 
 impl TemplateText {
-    fn compile(self, variables: &Map<String, Value>, date: Option<ZonedDateTime>) -> Result<Source> {
+    fn compile(self, variables: &Map<String, Value>, date: Option<ZonedDateTime>) -> Result<CompiledTemplate> {
         let Self { text, origin } = self;
         let jinja = Template::compile(&text, date).map_err(|error| {
             let cause = jinja::describe(&error);
             input_error!("the chat template in {origin} is not valid: {cause}; correct it, or set data.chat_template")
         })?;
-        let source =
-            Source { jinja: Arc::new(jinja), origin: origin.into(), dialect: Arc::new(Dialect::assumed(&text)) };
+        let source = CompiledTemplate {
+            jinja: Arc::new(jinja),
+            origin: origin.into(),
+            dialect: Arc::new(Dialect::assumed(&text)),
+        };
         let unprobed = ChatTemplate { source: source.clone(), source_for_tools: None, variables: variables.clone() };
         // The probes pass over errors, so each would run into the same limit again.
         if let Err(error) = unprobed.render(&[Message::new(Role::User, PROBE_QUESTION)], Ending::GenerationPrompt)
@@ -89,7 +92,7 @@ impl TemplateText {
         {
             return Err(error);
         }
-        Ok(Source { dialect: Arc::new(learn_dialect(unprobed)), ..source })
+        Ok(CompiledTemplate { dialect: Arc::new(learn_dialect(unprobed)), ..source })
     }
 }
 

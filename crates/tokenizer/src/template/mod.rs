@@ -27,15 +27,15 @@ use crate::jinja::{self, Template};
 /// A model's chat template, with everything but the messages bound.
 #[derive(Clone)]
 pub(crate) struct ChatTemplate {
-    source: Source,
+    source: CompiledTemplate,
     /// The template named `tool_use`, which takes over once there are tools.
-    source_for_tools: Option<Source>,
+    source_for_tools: Option<CompiledTemplate>,
     variables: Map<String, Value>,
 }
 
 /// One compiled template.
 #[derive(Clone)]
-struct Source {
+struct CompiledTemplate {
     jinja: Arc<Template>,
     /// Where it came from, for messages.
     origin: Arc<str>,
@@ -57,14 +57,14 @@ impl fmt::Display for TemplateOverLimit {
 /// What follows the last message.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Ending {
-    /// Nothing.
+    /// Nothing follows the last message.
     Closed,
     /// The opening of the assistant's turn.
     GenerationPrompt,
 }
 
 impl ChatTemplate {
-    /// The same, with more variables.
+    /// A copy of this template that also has `variables`.
     pub fn with(&self, variables: &Map<String, Value>) -> Self {
         let mut template = self.clone();
         template.variables.extend(variables.clone());

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::conversation::{Message, Role};
 
-/// The same conversation in Hermes's format, with nothing but text in its messages.
+/// Rewrites `messages` in Hermes's format, so that tools, calls and results are all plain text.
 pub(super) fn spell_out(tools: &[Value], messages: Vec<Message>) -> Vec<Message> {
     let schemas = String::from_iter(tools.iter().map(|tool| format!("{tool}\n")));
     let description = format!(

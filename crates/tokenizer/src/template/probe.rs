@@ -19,7 +19,7 @@ const PROBE_CALL_ID: &str = "call00001";
 
 /// The dialect of `template`. Each step renders with what the steps before it have learned.
 pub(super) fn learn_dialect(template: ChatTemplate) -> Dialect {
-    let mut probe = Probe(template);
+    let mut probe = DialectProbe(template);
     probe.learn_content_form();
     probe.learn_reasoning();
     probe.learn_whether_tools_are_described();
@@ -30,9 +30,9 @@ pub(super) fn learn_dialect(template: ChatTemplate) -> Dialect {
 }
 
 /// A template whose dialect is being filled in.
-struct Probe(ChatTemplate);
+struct DialectProbe(ChatTemplate);
 
-impl Probe {
+impl DialectProbe {
     fn dialect(&mut self) -> &mut Dialect {
         Arc::make_mut(&mut self.0.source.dialect)
     }

@@ -5,7 +5,7 @@ use serde_json::Value;
 use tidepool_config::input_error;
 
 use super::Tokenizer;
-use super::prompt::Form;
+use super::prompt::PromptForm;
 use crate::conversation::{Message, Role};
 use crate::template::Ending;
 use crate::{Action, Prompt, ToolCallFormat};
@@ -37,11 +37,11 @@ impl Tokenizer {
     pub fn encode_opened(&self, prompt: &Prompt, opening: &str) -> Result<Vec<u32>> {
         let joined = |text: &str| if text.is_empty() { opening.into() } else { format!("{text}\n\n{opening}") };
         match self.form_of(prompt)? {
-            Form::Plain(text) => self.encode_plain(&joined(&text)),
-            Form::Templated(_) => Err(input_error!(
+            PromptForm::Plain(text) => self.encode_plain(&joined(&text)),
+            PromptForm::Templated(_) => Err(input_error!(
                 "the prompt is templated already, so what `reset` returned cannot be added to it; write it as messages"
             )),
-            Form::Chat(template, mut messages) => {
+            PromptForm::Chat(template, mut messages) => {
                 let last = messages.iter().rposition(|message| message.role != Role::Assistant).unwrap_or(0);
                 messages[last].content = joined(&messages[last].content);
                 self.encode_rendered(&template.render_prompt(messages)?)
@@ -59,7 +59,7 @@ impl Tokenizer {
         messages: &[Value],
     ) -> Result<Vec<u32>> {
         let messages = Message::read_all(messages)?;
-        if matches!(self.form_of(prompt)?, Form::Plain(_)) {
+        if matches!(self.form_of(prompt)?, PromptForm::Plain(_)) {
             return self.encode_rendered(&String::from_iter(messages.iter().map(|message| message.content.as_str())));
         }
         let exchange = vec![Message::new(Role::User, "?"), Message::new(Role::Assistant, POLICY_TURN)];

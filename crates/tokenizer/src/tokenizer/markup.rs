@@ -42,7 +42,7 @@ impl Markup {
         bos: Option<&str>,
         listed_end_ids: &[u32],
     ) -> Self {
-        let probe = Probe { template, backend };
+        let probe = MarkupProbe { template, backend };
         let mut markup = Self::default();
         markup.learn_endings(&probe, listed_end_ids);
         markup.learn_openings(&probe, bos);
@@ -60,7 +60,7 @@ impl Markup {
             || (has_header && (after_bos.is_some() || starts_with(&self.first_word)))
     }
 
-    fn learn_endings(&mut self, probe: &Probe<'_>, listed_end_ids: &[u32]) {
+    fn learn_endings(&mut self, probe: &MarkupProbe<'_>, listed_end_ids: &[u32]) {
         let answer = Message::new(Role::Assistant, PROBE_ANSWER);
         let reasoned = Message { reasoning: Some(PROBE_REASONING.into()), ..answer.clone() };
         // Some templates close the reasoning with the same token as the answer. It cannot end a turn.
@@ -82,7 +82,7 @@ impl Markup {
             ends_last.into_iter().chain(ends_earlier).filter(|id| !listed_end_ids.contains(id)).collect();
     }
 
-    fn learn_openings(&mut self, probe: &Probe<'_>, bos: Option<&str>) {
+    fn learn_openings(&mut self, probe: &MarkupProbe<'_>, bos: Option<&str>) {
         let plain = probe.render(&[question()]);
         let with_system = probe.render(&[Message::new(Role::System, PROBE_ANSWER), question()]);
         // A token that begins every turn, as in SmolLM2, is markup even if the tokenizer calls it the beginning of a sequence.
@@ -111,13 +111,13 @@ pub(super) fn is_written_out(text: &str) -> bool {
     is_transcript || COMMON_OPENINGS.iter().any(|opening| text.starts_with(opening))
 }
 
-struct Probe<'a> {
+struct MarkupProbe<'a> {
     template: &'a ChatTemplate,
     backend: &'a tokenizers::Tokenizer,
 }
 
-impl Probe<'_> {
-    /// It is empty if the template fails.
+impl MarkupProbe<'_> {
+    /// The text of `messages`, which is empty if the template fails.
     fn render(&self, messages: &[Message]) -> String {
         self.template.render(messages, Ending::Closed).unwrap_or_default()
     }

@@ -35,7 +35,7 @@ pub struct Tokenizer {
     text_is_chat: bool,
     vocabulary_size: usize,
     end_of_sequence_ids: Vec<u32>,
-    /// The one among them that ends a text.
+    /// The end-of-sequence id that ends a plain text, as opposed to a turn.
     end_of_text_id: Option<u32>,
     /// The token that the tokenizer puts before plain text.
     added_bos_id: Option<u32>,
@@ -85,7 +85,7 @@ impl Tokenizer {
         })
     }
 
-    /// The same tokenizer, whose chat template also has `variables`, such as `tools`.
+    /// This tokenizer, with `variables` such as `tools` added to those of its chat template.
     pub fn with_variables(&self, variables: &Map<String, Value>) -> Cow<'_, Self> {
         match &self.template {
             Some(template) if !variables.is_empty() => {
@@ -168,7 +168,8 @@ fn listed_end_of_sequence_ids(
         };
         for id in listed {
             ids.insert(id.as_u64().and_then(|id| u32::try_from(id).ok()).ok_or_else(|| {
-                let (model, id) = (source.name(), quote(&id.to_string()));
+                let model = source.name();
+                let id = quote(&id.to_string());
                 input_error!("`eos_token_id` in {file} of {model} holds {id}; make it a token id or a list of them")
             })?);
         }

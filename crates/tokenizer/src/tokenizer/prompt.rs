@@ -12,12 +12,12 @@ use crate::conversation::{Message, Role};
 use crate::template::ChatTemplate;
 
 /// How a prompt reaches the model.
-pub(super) enum Form<'a> {
+pub(super) enum PromptForm<'a> {
     /// As text to continue, with no template.
     Plain(String),
     /// As text to which the model's template has been applied already.
     Templated(String),
-    /// Through the template.
+    /// As messages that go through the template.
     Chat(&'a ChatTemplate, Vec<Message>),
 }
 
@@ -29,9 +29,9 @@ impl Tokenizer {
     /// leaves out any of the prompt.
     pub fn encode_prompt(&self, prompt: &Prompt) -> Result<Vec<u32>> {
         match self.form_of(prompt)? {
-            Form::Plain(text) => self.encode_plain(&text),
-            Form::Templated(text) => self.encode_rendered(&text),
-            Form::Chat(template, messages) => self.encode_rendered(&template.render_prompt(messages)?),
+            PromptForm::Plain(text) => self.encode_plain(&text),
+            PromptForm::Templated(text) => self.encode_rendered(&text),
+            PromptForm::Chat(template, messages) => self.encode_rendered(&template.render_prompt(messages)?),
         }
     }
 
@@ -63,10 +63,10 @@ impl Tokenizer {
         self.added_bos_id.is_some_and(|bos| ids.starts_with(&[bos, bos]))
     }
 
-    pub(super) fn form_of(&self, prompt: &Prompt) -> Result<Form<'_>> {
+    pub(super) fn form_of(&self, prompt: &Prompt) -> Result<PromptForm<'_>> {
         let mut messages = match prompt {
             Prompt::Text(text) if !self.text_is_chat || self.template.is_none() => {
-                return Ok(Form::Plain(text.clone()));
+                return Ok(PromptForm::Plain(text.clone()));
             }
             prompt => Message::read_all(&prompt.as_messages("user"))?,
         };
@@ -85,11 +85,11 @@ impl Tokenizer {
             [system, user] if system.role.is_system() && user.role == Role::User => {
                 (system.content.trim(), &user.content)
             }
-            _ => return Ok(Form::Chat(template, messages)),
+            _ => return Ok(PromptForm::Chat(template, messages)),
         };
         let is_own_markup = self.markup.is_templated(text);
         if !is_own_markup && !is_written_out(text) {
-            return Ok(Form::Chat(template, messages));
+            return Ok(PromptForm::Chat(template, messages));
         }
         if let Some(lost) = Some(system).filter(|system| !text.contains(system)).or(template.first_unnamed_tool(text)) {
             return Err(input_error!(
@@ -99,9 +99,9 @@ impl Tokenizer {
         }
         let missing_bos = self.markup.leading_bos.as_deref().filter(|bos| !text.trim_start().starts_with(bos));
         Ok(if is_own_markup {
-            Form::Templated([missing_bos.unwrap_or_default(), text].concat())
+            PromptForm::Templated([missing_bos.unwrap_or_default(), text].concat())
         } else {
-            Form::Plain(text.clone())
+            PromptForm::Plain(text.clone())
         })
     }
 

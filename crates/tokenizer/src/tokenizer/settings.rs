@@ -9,7 +9,7 @@ use tokenizers::AddedToken;
 
 /// `tokenizer_config.json`, completed from the files that older models use instead.
 pub(super) struct TokenizerSettings {
-    /// An object.
+    /// The settings, as a JSON object.
     pub config: Value,
     /// The architecture, which can decide the tokenizer's class.
     pub model_type: String,

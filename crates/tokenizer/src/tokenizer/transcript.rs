@@ -5,28 +5,28 @@ use tidepool_config::{Schema, input_error};
 
 use super::Tokenizer;
 use super::markup::{is_markup_token, is_written_out};
-use super::prompt::{Form, cannot_encode};
+use super::prompt::{PromptForm, cannot_encode};
 use crate::Prompt;
 use crate::conversation::{Message, Role};
 use crate::template::{ChatTemplate, Ending, LearnedTurn};
 
-/// A whole sequence.
+/// The tokens of a prompt with its given response.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Transcript {
-    /// Its ids.
+    /// The ids of the prompt and the response.
     pub ids: Vec<u32>,
-    /// True on those that carry loss: the last, and never the first.
+    /// For each id, whether it carries loss. The last always does, and the first never.
     pub mask: Vec<bool>,
 }
 
 impl Transcript {
-    /// Cuts off its end. False if nothing is left to learn.
+    /// Keeps at most `most_tokens` from the start. It gives false if nothing is left to learn.
     pub fn truncate(&mut self, most_tokens: usize) -> bool {
         self.mask.truncate(most_tokens);
         trim_to_last_target(self)
     }
 
-    /// Every token but the first is learned.
+    /// A transcript of plain text, in which every token but the first is learned.
     fn of_text(ids: &[u32]) -> Self {
         Self { ids: ids.into(), mask: (0..ids.len()).map(|at| at > 0).collect() }
     }
@@ -58,7 +58,8 @@ impl Tokenizer {
             }
         };
         // Each piece starts with the last token of the one before, so that every token is learned once.
-        let (length, starts) = (most_tokens.max(2), 0..whole.len().saturating_sub(1));
+        let length = most_tokens.max(2);
+        let starts = 0..whole.len().saturating_sub(1);
         Ok(starts
             .step_by(length - 1)
             .map(|start| Transcript::of_text(&whole[start..whole.len().min(start.saturating_add(length))]))
@@ -73,31 +74,31 @@ impl Tokenizer {
             ));
         }
         match self.form_of(prompt)? {
-            Form::Plain(text) => self.encode_plain(&format!("{text}{response}")),
-            Form::Templated(text) => Ok(self.encode_templated_exchange(&text, response)?.ids),
-            Form::Chat(template, mut messages) => {
+            PromptForm::Plain(text) => self.encode_plain(&format!("{text}{response}")),
+            PromptForm::Templated(text) => Ok(self.encode_templated_exchange(&text, response)?.ids),
+            PromptForm::Chat(template, mut messages) => {
                 append_reply(&mut messages, vec![Message::new(Role::Assistant, response)]);
                 self.encode_rendered(&template.render_verified(messages, Ending::Closed)?)
             }
         }
     }
 
-    /// With no `response`, the prompt is a whole conversation.
+    /// The transcript of `prompt` and `response`. With no `response`, the prompt is a whole conversation.
     fn encode_exchange(&self, prompt: &Prompt, response: Option<&Prompt>, schema: Schema) -> Result<Transcript> {
         let reply = response.map(|response| Message::read_all(&response.as_messages("assistant"))).transpose()?;
         let (template, mut messages) = match (self.form_of(prompt)?, response) {
-            (Form::Chat(template, messages), _) => (template, messages),
-            (Form::Plain(prompt), Some(Prompt::Text(response))) => {
+            (PromptForm::Chat(template, messages), _) => (template, messages),
+            (PromptForm::Plain(prompt), Some(Prompt::Text(response))) => {
                 return self.encode_plain_exchange(&prompt, response);
             }
-            (Form::Templated(prompt), Some(Prompt::Text(response))) => {
+            (PromptForm::Templated(prompt), Some(Prompt::Text(response))) => {
                 return self.encode_templated_exchange(&prompt, response);
             }
-            (Form::Templated(prompt), _) => return self.encode_templated_exchange(&prompt, &sole_text(reply)?),
-            (Form::Plain(prompt), Some(_)) if is_written_out(&prompt) => {
+            (PromptForm::Templated(prompt), _) => return self.encode_templated_exchange(&prompt, &sole_text(reply)?),
+            (PromptForm::Plain(prompt), Some(_)) if is_written_out(&prompt) => {
                 return self.encode_plain_exchange(&prompt, &sole_text(reply)?);
             }
-            (Form::Plain(_), _) => (self.require_template()?, Message::read_all(&prompt.as_messages("user"))?),
+            (PromptForm::Plain(_), _) => (self.require_template()?, Message::read_all(&prompt.as_messages("user"))?),
         };
         if let Some(mut reply) = reply {
             // Many sets repeat the prompt at the start of each response.
@@ -228,7 +229,7 @@ fn sole_text(reply: Option<Vec<Message>>) -> Result<String> {
     }
 }
 
-/// False if nothing is left to learn.
+/// Cuts off what follows the last token that carries loss. It gives false if no token does.
 fn trim_to_last_target(Transcript { ids, mask }: &mut Transcript) -> bool {
     mask.iter_mut().take(1).for_each(|first| *first = false);
     let length = mask.iter().rposition(|&is_learned| is_learned).map_or(0, |last| last + 1);

@@ -56,12 +56,13 @@ unsafe fn run_tasks<V: Vector>(
     tasks: &mut dyn Iterator<Item = Range<usize>>,
     workspace: &mut [f32],
 ) {
-    let (depth, padded_rows) = (left.columns, left.rows.next_multiple_of(V::LANES));
+    let depth = left.columns;
+    let padded_rows = left.rows.next_multiple_of(V::LANES);
     // A strip is the weight's rows whose results are turned back together.
     let strip_rows = const { whole_rows(V::TILE_ROWS) };
     let (turned, mut unused) = workspace.split_at_mut(strip_rows * padded_rows);
-    let (turned, num_panels) =
-        (Matrix::within(turned, strip_rows, padded_rows), padded_rows.div_ceil(V::TILE_VECTORS * V::LANES));
+    let turned = Matrix::within(turned, strip_rows, padded_rows);
+    let num_panels = padded_rows.div_ceil(V::TILE_VECTORS * V::LANES);
     let mut panels = Vec::with_capacity(num_panels);
     for index in 0..num_panels {
         let lanes = piece(padded_rows, V::LANES, index, num_panels);
@@ -82,7 +83,8 @@ unsafe fn run_tasks<V: Vector>(
                 for (index, (panel, lanes)) in panels.iter().enumerate() {
                     let next =
                         Stream { start: strip.at(rows.end, index * elements_per_step * depth), elements_per_step };
-                    let (target, part) = (turned.part(rows.clone(), lanes.clone()), strip.part(rows.clone(), 0..depth));
+                    let target = turned.part(rows.clone(), lanes.clone());
+                    let part = strip.part(rows.clone(), 0..depth);
                     // SAFETY: these are parts of the caller's weight and of this thread's workspace.
                     unsafe { multiply_tile::<V, false>(target, part, *panel, Mode::Replace, next) };
                 }

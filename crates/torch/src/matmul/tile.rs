@@ -37,7 +37,8 @@ pub(crate) unsafe fn multiply_block<V: Vector>(result: Matrix, left: Matrix, rig
         let columns = piece(right.columns, V::LANES, panel, num_panels);
         for first in (0..left.rows).step_by(V::TILE_ROWS) {
             let rows = first..left.rows.min(first + V::TILE_ROWS);
-            let (result, left) = (result.part(rows.clone(), columns.clone()), left.part(rows, 0..left.columns));
+            let result = result.part(rows.clone(), columns.clone());
+            let left = left.part(rows, 0..left.columns);
             // SAFETY: these are parts of the caller's matrices.
             unsafe {
                 multiply_tile::<V, false>(result, left, right.part(0..right.rows, columns.clone()), mode, Nothing)
@@ -158,8 +159,8 @@ unsafe fn finish<V: Vector, const N: usize>(sums: [[V; N]; MOST_TILE_ROWS], resu
     if (result.rows, result.columns) == (V::TILE_ROWS, N * V::LANES) {
         for row in 0..V::TILE_ROWS {
             for vector in 0..N {
-                let (sum, target) =
-                    (sums[row][vector], result.start.wrapping_add(row * result.row_stride + vector * V::LANES));
+                let sum = sums[row][vector];
+                let target = result.start.wrapping_add(row * result.row_stride + vector * V::LANES);
                 // SAFETY: the result is a whole tile.
                 unsafe { if mode == Mode::Add { sum + V::read(target) } else { sum }.write(target) };
             }

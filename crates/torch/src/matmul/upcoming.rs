@@ -37,7 +37,8 @@ impl<const N: usize> Upcoming for Lines<N> {
             for line in 0..N {
                 prefetch(self.start.wrapping_add(line * self.stride));
             }
-            (self.start, self.times) = (self.start.wrapping_add(self.advance), self.times - 1);
+            self.start = self.start.wrapping_add(self.advance);
+            self.times -= 1;
         }
     }
 }

@@ -25,7 +25,8 @@ const fn strip_rows(tile_rows: usize) -> usize {
 /// # Safety
 /// The operands can be read and `result` written, their shapes agree, and nothing else uses `result`.
 pub(super) unsafe fn multiply(kernels: CpuKernels, result: Matrix, left: Matrix, right: Matrix, mode: Mode) {
-    let ((tile_rows, panel_width), depth) = (kernels.tile(), left.columns);
+    let (tile_rows, panel_width) = kernels.tile();
+    let depth = left.columns;
     let strip_rows = strip_rows(tile_rows);
     // A shallow block can be wider, which lengthens the runs in which the result is read and written.
     let column_pieces = result.columns.div_ceil(BLOCK_PANELS * panel_width * (BLOCK_DEPTH / depth).clamp(1, 2));
@@ -39,8 +40,8 @@ pub(super) unsafe fn multiply(kernels: CpuKernels, result: Matrix, left: Matrix,
                 let rows = piece(result.rows, strip_rows, task % row_pieces, row_pieces);
                 let columns = piece(result.columns, panel_width, task / row_pieces, column_pieces);
                 for index in 0..depth_pieces {
-                    let (inner, mode) =
-                        (piece(depth, CACHE_LINE, index, depth_pieces), if index == 0 { mode } else { Mode::Add });
+                    let inner = piece(depth, CACHE_LINE, index, depth_pieces);
+                    let mode = if index == 0 { mode } else { Mode::Add };
                     let block = [
                         result.part(rows.clone(), columns.clone()),
                         left.part(rows.clone(), inner.clone()),
@@ -80,7 +81,8 @@ struct Panel {
 /// `right` can be read.
 #[inline(always)]
 unsafe fn pack<V: Vector>(right: Matrix, buffer: &mut [f32]) -> Vec<Panel> {
-    let (depth, width) = (right.rows, V::TILE_VECTORS * V::LANES);
+    let depth = right.rows;
+    let width = V::TILE_VECTORS * V::LANES;
     assert!(depth * right.columns.next_multiple_of(width) <= buffer.len());
     let mut panels = Vec::with_capacity(right.columns.div_ceil(width));
     for (first, buffer) in (0..right.columns).step_by(width).zip(buffer.chunks_mut(depth * width)) {
@@ -106,7 +108,8 @@ unsafe fn pack<V: Vector>(right: Matrix, buffer: &mut [f32]) -> Vec<Panel> {
 /// As for [`multiply`], and the panels can be read.
 #[inline(always)]
 unsafe fn run_in_place<V: Vector>(result: Matrix, left: Matrix, panels: &[Panel], mode: Mode) {
-    let (strip_rows, depth) = (const { strip_rows(V::TILE_ROWS) }, left.columns);
+    let strip_rows = const { strip_rows(V::TILE_ROWS) };
+    let depth = left.columns;
     assert!(left.column_stride == 1);
     for first in (0..left.rows).step_by(strip_rows) {
         let end = left.rows.min(first + strip_rows);
@@ -133,14 +136,17 @@ unsafe fn run_in_place<V: Vector>(result: Matrix, left: Matrix, panels: &[Panel]
 /// As for [`multiply`], and the panels can be read.
 #[inline(always)]
 unsafe fn run_on_copies<V: Vector>(result: Matrix, left: Matrix, panels: &[Panel], mode: Mode, copies: &mut [f32]) {
-    let (strip_rows, depth) = (const { strip_rows(V::TILE_ROWS) }, left.columns);
+    let strip_rows = const { strip_rows(V::TILE_ROWS) };
+    let depth = left.columns;
     let strip_at = |first: usize| left.part(first.min(left.rows)..left.rows.min(first + strip_rows), 0..depth);
     let (mut copy, mut next_copy) = copies.split_at_mut(BLOCK_DEPTH * strip_rows);
     let share_len = depth.div_ceil(strip_rows / V::TILE_ROWS * panels.len());
     // SAFETY: the caller's promise.
     unsafe { copy_by_tile::<V>(strip_at(0), 0..depth, copy) };
     for first in (0..left.rows).step_by(strip_rows) {
-        let (strip, next, mut share) = (strip_at(first), strip_at(first + strip_rows), 0..0);
+        let strip = strip_at(first);
+        let next = strip_at(first + strip_rows);
+        let mut share = 0..0;
         for top in (0..strip.rows).step_by(V::TILE_ROWS) {
             let height = V::TILE_ROWS.min(strip.rows - top);
             let tile =

@@ -10,7 +10,7 @@ use tidepool_quote::quote;
 
 use crate::formats::hints::Hints;
 use crate::formats::limits::{MAX_ROW_BYTES, row_too_long};
-use crate::formats::text::{Text, TextFile, unreadable};
+use crate::formats::text::{TextFile, TextReader, unreadable};
 
 const DELIMITERS: [u8; 4] = *b",\t;|";
 /// How far down the header may be.
@@ -146,7 +146,7 @@ impl<'a> Table<'a> {
 
 /// Passes text to the parser and keeps a copy, so that a record can be compared with how it was written.
 struct Recorder<'a> {
-    text: Text<'a>,
+    text: TextReader<'a>,
     /// What the parser has read since the end of the last record.
     unclaimed: Vec<u8>,
 }

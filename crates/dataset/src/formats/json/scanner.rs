@@ -8,11 +8,11 @@ use tidepool_config::input_error;
 
 use crate::formats::columns::json_error_cause;
 use crate::formats::limits::{MAX_ROW_BYTES, Nesting, row_too_long};
-use crate::formats::text::{Text, TextFile, unreadable};
+use crate::formats::text::{TextFile, TextReader, unreadable};
 
 pub(super) struct Scanner<'a> {
     name: &'a str,
-    text: Text<'a>,
+    text: TextReader<'a>,
     /// How many bytes have been read.
     offset: u64,
     /// The offset at which the current line starts.

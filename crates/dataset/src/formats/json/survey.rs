@@ -13,7 +13,7 @@ use crate::formats::text::TextFile;
 /// What a top-level object holds.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Shape {
-    /// It is one row.
+    /// The object is one row.
     Row,
     /// One of its fields is the list of rows, as in `{"data": [...]}`.
     Wrapper { field_index: usize },
