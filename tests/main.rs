@@ -8,6 +8,7 @@ mod buffer;
 mod checkpoints;
 mod command;
 mod critic;
+mod data_formats;
 mod episodes;
 mod evaluation;
 mod examples;
