@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 
-use tidepool_checkpoint::{Checkpoint, Checksum, Retention, Unusable};
+use tidepool_checkpoint::{Checkpoint, Checksum, Retention, UnusableCheckpoint};
 use tidepool_config::Checkpoints;
 
 use crate::support::*;
@@ -67,7 +67,7 @@ fn no_flipped_bit_of_a_manifest_goes_unnoticed_and_a_later_format_is_left_alone(
     let manifest = fs::read_to_string(&path).unwrap();
     for at in 0..manifest.len() {
         edit(&path, |bytes| bytes[at] ^= 2);
-        assert!(matches!(Checkpoint::open(&folder), Err(Unusable::Damaged(_))), "byte {at}");
+        assert!(matches!(Checkpoint::open(&folder), Err(UnusableCheckpoint::Damaged(_))), "byte {at}");
         fs::write(&path, &manifest).unwrap();
     }
     fs::write(&path, r#"{"format": 2}"#).unwrap();

@@ -10,7 +10,8 @@ use tidepool::anyhow::{Result, ensure};
 use tidepool::experience::Samples;
 use tidepool::prelude::*;
 use tidepool::task::{Action, Attempt, Environment, Example, Mark, Observation, Prompt, RewardFunction, Session};
-use tidepool_data::{ModelSource, Tokenizer};
+use tidepool_hub::ModelSource;
+use tidepool_tokenizer::Tokenizer;
 
 use crate::support::*;
 

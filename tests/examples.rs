@@ -10,6 +10,8 @@ mod early_stopping;
 mod ema;
 #[path = "../examples/eviction.rs"]
 mod eviction;
+#[path = "../examples/starcoder2.rs"]
+mod starcoder2;
 
 use std::fs;
 use std::process::Command;
@@ -25,7 +27,7 @@ const EMA: &str = "plugins.ema.decay=0.75";
 
 fn library() -> Library {
     let mut library = Library::default();
-    [custom_loss::register, early_stopping::register, ema::register, eviction::register]
+    [custom_loss::register, early_stopping::register, ema::register, eviction::register, starcoder2::register]
         .iter()
         .for_each(|register| register(&mut library));
     library
@@ -81,6 +83,34 @@ fn the_moving_average_is_right_is_planned_for_and_is_the_same_offloaded_and_resu
     resumed
         .tidepool("inspect out --kind ema")
         .said(0, &["disk   policy  ema", "embedding, head, layers 0-1", "it is kept offloaded"]);
+}
+
+#[test]
+fn a_family_from_outside_matches_transformers_and_is_the_same_offloaded_and_resumed() {
+    let expected = crate::parity::Expected::of_fixture("starcoder2");
+    crate::families::assert_like_transformers(&expected, |trial| trial.replay_with(&library(), &expected.rollouts).0);
+
+    let starcoder2 = || shaped().set(format!("policy.model={}", model_folder("starcoder2").display()));
+    let resumed = tight(starcoder2().set("steps=1"));
+    run(&resumed).unwrap();
+    let resumed = finished(resumed.set("steps=2"));
+    assert!(resumed.metric(2, "memory/moved_bytes") > 0.0 && resumed.metric(2, "train/token_mult_prob_error") < 1.0001);
+    assert_eq!(relative_error(&resumed.weights(), &finished(starcoder2()).weights()), 0.0);
+    assert!(starcoder2().refusal().contains("the architecture \"starcoder2\" is not supported"));
+}
+
+#[test]
+fn operations_that_leave_their_backward_pass_to_autograd_are_right_when_ranks_split_the_model() {
+    crate::library_ranks::with_ranks(library(), |launcher| {
+        let split = crate::ranks::grpo("starcoder2").set("devices.tensor_parallel=2");
+        launcher.run(&split, 2);
+        crate::ranks::assert_alike(
+            &split.outcome(),
+            &finished(crate::ranks::grpo("starcoder2")),
+            "starcoder2",
+            &["policy"],
+        );
+    });
 }
 
 #[test]

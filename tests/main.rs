@@ -1,5 +1,4 @@
-//! Every test that needs libtorch, in one binary because linking is slow. Names that start with a letter and a digit,
-//! such as `p1`, are the faults listed in docs/testing.md.
+//! Every test that needs libtorch, in one binary because linking is slow.
 
 #![allow(clippy::print_stderr, reason = "tests print their figures")]
 

@@ -3,7 +3,8 @@
 use serde_json::{Value, json};
 use tch::Tensor;
 use tidepool::algorithm::Sample;
-use tidepool_data::{ModelSource, Prompt, Tokenizer};
+use tidepool_hub::ModelSource;
+use tidepool_tokenizer::{Prompt, Tokenizer};
 
 use crate::support::*;
 

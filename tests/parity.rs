@@ -6,7 +6,8 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tch::Tensor;
 use tidepool_config::Optimizer;
-use tidepool_data::{ModelSource, Prompt, Tokenizer};
+use tidepool_hub::ModelSource;
+use tidepool_tokenizer::{Prompt, Tokenizer};
 use tidepool_torch::AdamW;
 
 use crate::support::*;

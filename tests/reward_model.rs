@@ -4,7 +4,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 use tch::{Device, Kind, Tensor};
-use tidepool_data::{ModelSource, Prompt, Tokenizer};
+use tidepool_hub::ModelSource;
+use tidepool_tokenizer::{Prompt, Tokenizer};
 
 use crate::support::*;
 

@@ -1,11 +1,12 @@
 //! What a run makes of its rows: `preview`, stopping, the date, and rows that a template cannot hold.
 //!
-//! The way from a row to its tokens is tested in `tidepool-data`.
+//! The way from a row to its tokens is tested in `tidepool-dataset`.
 
 use std::fs;
 
 use serde_json::{Value, json};
-use tidepool_data::{ModelSource, Tokenizer};
+use tidepool_hub::ModelSource;
+use tidepool_tokenizer::Tokenizer;
 
 use crate::episodes::{GAME, game};
 use crate::ranks::on_ranks;
@@ -125,7 +126,7 @@ fn a_resumed_run_keeps_the_moment_that_its_template_first_printed() {
     trial.run_until(1);
     let stored = fs::read_to_string(trial.path("out/config.ron")).unwrap();
     // The clock has to move on, or a resumed run that read it again would pass.
-    assert!(eventually(|| !stored.contains(&tidepool_data::current_date())));
+    assert!(eventually(|| !stored.contains(&tidepool_tokenizer::current_date())));
 
     let tokenizer = tokenizer("qwen3");
     for rollout in trial.run().rollouts {

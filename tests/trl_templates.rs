@@ -9,7 +9,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tidepool::anyhow::{Result, ensure};
 use tidepool_config::{Data, InputError, Schema, Source};
-use tidepool_data::{Dataset, EncodedPrompt, ModelSource, TemplateOverLimit, Tokenizer};
+use tidepool_dataset::{DataFormats, Dataset, EncodedPrompt};
+use tidepool_hub::ModelSource;
+use tidepool_tokenizer::{TemplateOverLimit, Tokenizer};
 
 use crate::support::*;
 
@@ -105,7 +107,13 @@ fn load_model(folder: &Path, template: &str) -> Result<Tokenizer> {
 fn encode(folder: &Path, tokenizer: &Tokenizer, schema: Schema, row: &Value) -> Result<EncodedPrompt> {
     let file = folder.join("row.jsonl");
     fs::write(&file, row.to_string())?;
-    let rows = Dataset::open(schema, &mut [Source::from(file.to_str().unwrap())], &Data::default(), "data.train")?;
+    let rows = Dataset::open(
+        schema,
+        &mut [Source::from(file.to_str().unwrap())],
+        &Data::default(),
+        "data.train",
+        &DataFormats::default(),
+    )?;
     EncodedPrompt::new(&rows.get(0).unwrap(), schema, tokenizer, usize::MAX)
 }
 

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use tidepool::prelude::*;
 use tidepool_algorithm::{Need, Sample};
 use tidepool_collective::Mesh;
-use tidepool_data::Score;
+use tidepool_reward::Score;
 use tidepool_rollout::{Completion, FinishReason};
 use tidepool_systems::experience::{Advantaged, Completions, Prompts, Rewarded, Samples, ScoredCompletion, Updates};
 use tidepool_systems::{RewardPlugin, RolloutPlugin, Scorer};
@@ -73,9 +73,17 @@ struct RecordScores(Vec<Arc<MicroBatch>>, Entity, Advantaged);
 impl Trial {
     /// Runs with `rollouts`, which are in order of group, as the batch of every step.
     pub fn replay(self, rollouts: &[Rollout]) -> (Replayed, Outcome) {
+        self.replay_with(&Library::default(), rollouts)
+    }
+
+    /// Like [`replay`](Self::replay), with the parts in `library`.
+    pub fn replay_with(self, library: &Library, rollouts: &[Rollout]) -> (Replayed, Outcome) {
         let groups = rollouts.chunk_by(|a, b| a.group == b.group).count();
         let trial = self.set(format!("rollout.prompts_per_step={groups}"));
-        let mut app = trial.app(|plugins| plugins.disable::<RolloutPlugin>().disable::<RewardPlugin>());
+        let setup = Setup::with_library(&trial.config(), Some(&trial.path("out")), library).unwrap();
+        let mut app = App::new();
+        app.add_plugins(setup.plugins().disable::<RolloutPlugin>().disable::<RewardPlugin>());
+        drop(setup);
         app.insert_resource(Given(rollouts.into()))
             .add_systems(Update, substitute_rollouts.in_set(AdvanceSystems::Generate));
         trial.record_in(app)

@@ -34,10 +34,11 @@ pub mod config {
 
 /// Rows, prompts and tokenizers, and the traits behind rewards and environments.
 pub mod data {
-    pub use tidepool_data::{
-        Action, Attempt, Closing, EncodedPrompt, Environment, EpisodeRecord, Example, Mark, Observation, Prompt,
-        PromptStream, RewardFunction, Rewards, Score, Session, Taken, Tokenizer, ToolCall, ToolCallFormat, Transcript,
+    pub use tidepool_dataset::{EncodedPrompt, Example, PromptBatch, PromptStream};
+    pub use tidepool_reward::{
+        Attempt, Closing, Environment, EpisodeRecord, Mark, Observation, RewardFunction, Rewards, Score, Session,
     };
+    pub use tidepool_tokenizer::{Action, Prompt, Tokenizer, ToolCall, ToolCallFormat, Transcript};
 }
 
 /// Kernels, which run on a device's thread, and the devices themselves.
@@ -45,8 +46,8 @@ pub mod data {
 /// Most plugins need only [`RegisterKernel`](device::RegisterKernel) and [`StageContext`](device::StageContext).
 pub mod device {
     pub use tidepool_device::{
-        Backend, Contents, DeviceThread, Executor, Interrupted, Kernels, Order, RegisterKernel, Report, Shortage,
-        SimulatedDevice, Speed, SpillFolder, StageContext, StageOrder, StageOutcome, Streamed,
+        Backend, Contents, DeviceCommand, DeviceThread, Executor, Interrupted, Kernels, RegisterKernel, Report,
+        Shortage, SimulatedDevice, Speed, SpillFolder, StageCommand, StageContext, StageOutcome, Streamed,
     };
     pub use tidepool_torch::{OutOfMemory, limit_cpu_cache, limit_reserved_memory, to_vec};
 }
@@ -60,9 +61,9 @@ pub mod distributed {
 /// register it.
 pub mod family {
     pub use tidepool_model::{
-        Activation, Attention, Call, Compute, ConfigFile, Cost, Dimensions, Families, Family, GatedMlp, Gradients, Graph,
-        Initial, Keeps, LayerTypeRopes, Norm, Operation, Outline, Parameter, ParameterId, ParameterRole, Precision,
-        Projection, QueryKeyNorm, Rope, RopeOptions, Shape, Value,
+        Activation, Attention, Call, Compute, ConfigFile, Cost, Dimensions, Families, Family, GatedMlp, Gradients,
+        Graph, Initial, Keeps, LayerTypeRopes, Norm, Operation, Outline, Parameter, ParameterId, ParameterRole,
+        Precision, Projection, QueryKeyNorm, Rope, RopeOptions, Shape, Value,
     };
 }
 
@@ -77,7 +78,7 @@ pub mod generation {
 /// The snapshot and the events that `tidepool inspect` reads.
 pub mod inspect {
     pub use tidepool_inspect::{
-        Device, Event, FORMAT, Happening, Holdings, Job, Location, METRICS, Measurement, Model, Move, Process,
+        Device, Event, EventKind, FORMAT, Job, Location, METRICS, Measurement, MemoryByKind, Model, Move, Process,
         Resource, Snapshot, Status, Tier, Writer, merge_moves,
     };
 }
@@ -115,7 +116,7 @@ pub mod updates {
 
 /// Running code that may fail without taking the run with it: Python in a worker process, or Rust that may panic.
 pub mod user_code {
-    pub use tidepool_python::{Fault, Handler, Worker};
+    pub use tidepool_python::{Handler, Worker, WorkerError};
     pub use tidepool_unwind::quietly;
 }
 

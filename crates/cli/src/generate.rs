@@ -6,8 +6,8 @@ use anyhow::Result;
 use clap::Args;
 use serde_json::json;
 use tidepool_config::input_error;
-use tidepool_data::Prompt;
 use tidepool_launch::Library;
+use tidepool_tokenizer::Prompt;
 
 use crate::model_args::ModelArgs;
 use crate::output::as_plain_text;

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use tidepool_config::{BUILTIN_PREFIX, input_error, unknown_name};
-use tidepool_data::BUILTIN_FILES;
+use tidepool_dataset::BUILTIN_FILES;
 
 macro_rules! embed {
     ($folder:literal, $suffix:literal: $($name:literal),*) => {

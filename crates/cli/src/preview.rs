@@ -6,9 +6,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use tidepool_algorithm::Objective;
 use tidepool_config::{Overlong, Run, Schema, input_error, setting_error};
-use tidepool_data::{Dataset, EncodedPrompt, Fit, ModelSource, TemplateOverLimit, Tokenizer};
+use tidepool_dataset::{Dataset, EncodedPrompt, LengthCheck};
+use tidepool_hub::ModelSource;
 use tidepool_launch::{Datasets, LengthLimits, Library, Task, build_environment, labelled, locate_models};
 use tidepool_model::Output;
+use tidepool_tokenizer::{TemplateOverLimit, Tokenizer};
 
 use crate::output::print_result;
 use tidepool_config::Config;
@@ -131,19 +133,19 @@ impl Rows {
                 }
             };
             let length = row.ids.len();
-            match row.fit(self.limit, overlong) {
-                Fit::Empty => counts.empty += 1,
-                Fit::TooLong if overlong == Overlong::Refuse => {
+            match row.apply_length_limit(self.limit, overlong) {
+                LengthCheck::Empty => counts.empty += 1,
+                LengthCheck::TooLong if overlong == Overlong::Refuse => {
                     let origin = &example.origin;
                     let limit = self.limit;
                     counts.refuse(input_error!("{origin}: it has {length} tokens, and the limit is {limit}"));
                 }
-                Fit::TooLong => counts.too_long += 1,
+                LengthCheck::TooLong => counts.too_long += 1,
                 fit => {
                     if counts.lengths.len() < rows_shown {
                         print_result(&show(&row, self.dataset.schema(), tokenizer));
                     }
-                    counts.truncated += usize::from(fit == Fit::Truncated);
+                    counts.truncated += usize::from(fit == LengthCheck::Truncated);
                     counts.learned_tokens += learned_tokens(&row);
                     counts.lengths.push(row.ids.len());
                 }

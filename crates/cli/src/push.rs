@@ -1,4 +1,4 @@
-//! `tidepool push`: a model's weights to running servers. It holds one tensor at a time.
+//! `tidepool push`: a model's weights to running servers.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -8,10 +8,13 @@ use clap::Args;
 use tidepool_config::{DeviceKind, Precision, Run, Vllm, input_error};
 use tidepool_launch::{InferenceModel, Library};
 use tidepool_model::{Network, WeightSource};
-use tidepool_rollout::updates::{GenerationEngine, TensorSpec, WeightUpdater};
-use tidepool_servers::{Duty, ServedEngine, VllmServers};
+use tidepool_rollout::updates::{GenerationEngine, GenerationServer, Probe, TensorSpec, WeightUpdater};
+use tidepool_serve::{CompletionRequest, Delta, Service};
+use tidepool_servers::{EngineRequirements, ServedEngine, VllmServers};
 
 use crate::model_args::choose_model;
+
+const PROBE_TOKENS: usize = 32;
 
 #[derive(Args)]
 pub struct PushArgs {
@@ -53,17 +56,23 @@ pub fn push(PushArgs { model, to, via, api_key }: PushArgs, library: &Library) -
     choose_model(&mut run, &model)?;
     run.devices.kind = DeviceKind::Cpu;
     run.policy.precision = Precision::F32;
-    let policy = InferenceModel::resolve(run, library)?;
+    let policy = InferenceModel::resolve(run.clone(), library)?;
     let temporary_folder;
     if !vllm.urls.is_empty() {
-        let requirements =
-            Duty { model: &policy.run().policy.model, network: policy.network(), sampling: None, longest_sequence: 0 };
+        let requirements = EngineRequirements::new(&policy.run().policy.model, policy.network());
         let servers = VllmServers::connect(&vllm, api_key.as_deref(), &requirements)?;
         let parent = via.unwrap_or_else(std::env::temp_dir);
         temporary_folder = tempfile::Builder::new().prefix("tidepool-").tempdir_in(&parent).map_err(|error| {
             input_error!("cannot write to {}: {}; give `--via` another folder", parent.display(), error.kind())
         })?;
-        targets.push((Arc::new(servers.through(&temporary_folder.path().join("weights"))?), 0));
+        let engine = servers.into_engine(&temporary_folder.path().join("weights"))?;
+        match InferenceModel::resolve(run, library).and_then(sample_probe) {
+            Ok(probe) => engine.expect(probe),
+            Err(error) => {
+                tracing::warn!("cannot run {model} here, so nothing checks that vLLM computes as it does: {error:#}");
+            }
+        }
+        targets.push((Arc::new(engine), 0));
     }
     let weights = policy.open_weights()?;
     for (engine, version) in targets {
@@ -72,6 +81,34 @@ pub fn push(PushArgs { model, to, via, api_key }: PushArgs, library: &Library) -
         crate::output::print_result(&format!("{address}: the weights are now those of {model}"));
     }
     Ok(())
+}
+
+/// Samples a few tokens from `model`. Their log-probabilities show whether a server then holds it.
+fn sample_probe(model: InferenceModel) -> Result<Probe> {
+    let (service, engine_thread) = Service::start(model, Some(PROBE_TOKENS))?;
+    let sample = async move {
+        let mut probe = Probe { ids: vec![0], logprobs: Vec::new() };
+        let mut choices = service.submit(CompletionRequest {
+            prompts: vec![probe.ids.clone()],
+            count: 1,
+            max_tokens: None,
+            temperature: 1.0,
+            top_p: 1.0,
+            top_k: None,
+            min_p: 0.0,
+            alternatives: 0,
+            seed: Some(0),
+            stop: Vec::new(),
+            continues_text: true,
+        })?;
+        while let Some(Delta { draw, .. }) = choices.next().await? {
+            probe.ids.push(draw.token);
+            probe.logprobs.push(draw.logprob);
+        }
+        Ok(probe)
+    };
+    let probe = tokio::runtime::Builder::new_current_thread().build()?.block_on(sample);
+    engine_thread.join().and(probe)
 }
 
 /// Sends `weights` to `engine`. Any adapter is added to the weights that it adapts.

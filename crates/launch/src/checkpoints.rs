@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use tidepool_checkpoint::{CONFIG, Checkpoint, Found, Store};
+use tidepool_checkpoint::{CONFIG, Checkpoint, CheckpointSearch, Store};
 use tidepool_config::input_error;
 
 use crate::run_folder::holds_run;
@@ -22,7 +22,7 @@ pub fn open_named(path: &Path) -> Result<Checkpoint> {
 }
 
 /// The newest whole checkpoint of `store`, with a warning for each later one that is damaged.
-pub fn newest(store: &Store) -> Result<Found> {
+pub fn newest(store: &Store) -> Result<CheckpointSearch> {
     let found = store.newest()?;
     for (_, fault) in &found.damaged {
         tracing::warn!("{}; an earlier one is used", fault.replace(char::is_control, " "));

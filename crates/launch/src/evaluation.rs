@@ -99,6 +99,7 @@ fn use_one_process(run: &mut Run) {
     devices.shard_weights = false;
     run.devices.generation_ranks = 0;
     run.vllm = None;
+    run.rollout.engine = None;
     run.sync = Default::default();
 }
 

@@ -8,7 +8,7 @@ use serde_json::Map;
 use tch::Kind;
 use tidepool_checkpoint::Checkpoint;
 use tidepool_config::{Run, input_error};
-use tidepool_data::ModelSource;
+use tidepool_hub::ModelSource;
 use tidepool_model::{
     ADAPTER_CONFIG, ADAPTER_WEIGHTS, ExportWriter, Lora, MODEL_CONFIG, MODEL_WEIGHTS, ModelFiles, Network, Output,
     Parameter, WeightFiles, WeightSource,

@@ -165,6 +165,10 @@ fn of_run(Inputs { run, models, .. }: &Inputs) -> Vec<(bool, &'static str)> {
             "no two ranks would sum their gradients, so `train.reduce_once` has no effect",
         ),
         (
+            run.rollout.engine.is_some() && sets_decode_slots,
+            "`rollout.engine` batches as it sees fit, so `rollout.decode_slots` has no effect",
+        ),
+        (
             run.vllm.is_some() && sets_decode_slots,
             "vLLM batches as it sees fit, so `rollout.decode_slots` has no effect; see its `--max-num-seqs`",
         ),

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use anyhow::Result;
 use tidepool_collective::Rank;
 use tidepool_config::Run;
-use tidepool_data::Tokenizer;
 use tidepool_model::{Network, WeightSource};
 use tidepool_rollout::StopStrings;
+use tidepool_tokenizer::Tokenizer;
 
 use crate::hardware::{Hardware, Target};
 use crate::library::Library;

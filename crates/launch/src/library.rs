@@ -9,15 +9,17 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidepool_algorithm::Algorithms;
 use tidepool_config::{Args, Data, Part, Registry, Schema, SettingError, Source, setting_error, unknown_name};
-use tidepool_data::{Dataset, Environment, RewardFunction, builtin_environments, builtin_rewards};
+use tidepool_dataset::{DataFormats, Dataset};
 use tidepool_families::builtin_families;
 use tidepool_model::Families;
+use tidepool_reward::{Environment, RewardFunction, builtin_environments, builtin_rewards};
+use tidepool_servers::{EngineConnector, engine_registry};
 use tidepool_train::{Optimizers, builtin_optimizers};
 
 /// Adds or removes one plugin. It is a function because several apps may be built for one run.
 pub(crate) type PluginEdit = Arc<dyn Fn(PluginGroupBuilder) -> PluginGroupBuilder + Send + Sync>;
 
-/// Algorithms, rewards, environments and plugins, by name. The default has the built-in ones, and yours go beside them.
+/// Algorithms, rewards, models, optimizers and the rest, by name. The default has the built-in ones, and yours go beside them.
 #[non_exhaustive]
 pub struct Library {
     /// The algorithms and their parts, which a config names in `algorithm`.
@@ -28,6 +30,10 @@ pub struct Library {
     pub environments: Registry<Box<dyn Environment>>,
     /// The optimizers that a config names as an optimizer's `kind`.
     pub optimizers: Optimizers,
+    /// The formats that the files in `data` may have.
+    pub formats: DataFormats,
+    /// The generation engines that a config names in `rollout.engine`.
+    pub engines: Registry<Box<dyn EngineConnector>>,
     /// The families of models, by the `model_type` of their `config.json`.
     pub families: Families,
     /// The plugins that a config names in `plugins`.
@@ -43,6 +49,8 @@ impl Default for Library {
             rewards: builtin_rewards(),
             environments: builtin_environments(),
             optimizers: builtin_optimizers(),
+            formats: DataFormats::default(),
+            engines: engine_registry(),
             families: builtin_families(),
             plugins: Registry::new("plugin"),
             program_plugins: Vec::new(),
@@ -90,7 +98,7 @@ impl Library {
         data: &Data,
         setting: &'static str,
     ) -> Result<Dataset> {
-        Dataset::open(schema, sources, data, setting)
+        Dataset::open(schema, sources, data, setting, &self.formats)
     }
 
     /// Builds the config's `plugins`, and fills in the defaults of their settings.

@@ -51,10 +51,16 @@ pub mod scoring {
 
 /// What it takes to write a reward or an environment. Register it in a [`Library`].
 pub mod task {
-    pub use tidepool_data::{
-        Action, Attempt, Closing, Environment, EpisodeRecord, Example, Mark, Observation, Prompt, RewardFunction,
-        Session, ToolCall, ToolCallFormat,
+    pub use tidepool_dataset::Example;
+    pub use tidepool_reward::{
+        Attempt, Closing, Environment, EpisodeRecord, Mark, Observation, RewardFunction, Session,
     };
+    pub use tidepool_tokenizer::{Action, Prompt, ToolCall, ToolCallFormat};
+}
+
+/// What it takes to write a data format. Register it in [`Library::formats`].
+pub mod data {
+    pub use tidepool_dataset::{DataFile, DataFormat, DataFormats, RowSink};
 }
 
 /// What it takes to send weights to a generation engine, or to be one.
@@ -63,9 +69,11 @@ pub mod task {
 /// has it take effect once.
 pub mod updates {
     pub use tidepool_rollout::updates::{
-        Bucket, Collector, GenerationEngine, Metadata, Push, Staging, TensorSpec, WeightUpdater,
+        Bucket, Collector, GenerationEngine, GenerationServer, Metadata, Probe, Push, Reconciled, Staging, TensorSpec,
+        Unreachable, WeightUpdater,
     };
-    pub use tidepool_servers::ServedEngine;
+    pub use tidepool_rollout::{Completer, Completion, Ended, FinishReason, Request, Sampling, StopStrings};
+    pub use tidepool_servers::{EngineConnection, EngineConnector, EngineRequirements, ServedEngine, probe_gap};
 }
 
 /// The built-in plugins, to name in [`Library::disable_plugin`]. Only their names are API, and not their fields.
@@ -96,9 +104,9 @@ pub mod prelude {
     };
     pub use tidepool_train::{Gradients, Optimizer};
     pub use tidepool_world::{
-        Access, AdvanceSystems, Budget, Cadence, Redo, Claim, Device, Evaluated, Finished, Footprint, Host, Job, Metrics, PartOf,
-        Pinning, Residency, ResourceKind, Retry, RunEnded, Saved, Simulated, Stage, Step, Stop, TickSystems, Tier,
-        Trained, Waker, WeightVersion, Whole, record_failure,
+        Access, AdvanceSystems, Budget, Cadence, Claim, Device, Evaluated, Finished, Footprint, Host, Job, Metrics,
+        PartOf, Pinning, Redo, Residency, ResourceKind, Retry, RunEnded, Saved, Simulated, Stage, Step, Stop,
+        TickSystems, Tier, Trained, Waker, WeightVersion, Whole, record_failure,
     };
 
     pub use crate::{Config, Library, Setup};

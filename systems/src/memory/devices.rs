@@ -4,7 +4,7 @@ use anyhow::Result;
 use bevy_app::{App, Plugin, Startup, Update};
 use bevy_ecs::prelude::*;
 use tidepool_api::device::{
-    Backend, DeviceThread, Executor, Kernels, Order, SimulatedDevice, Speed, SpillFolder, StageOrder,
+    Backend, DeviceCommand, DeviceThread, Executor, Kernels, SimulatedDevice, Speed, SpillFolder, StageCommand,
 };
 use tidepool_api::world::{
     Budget, Device, Footprint, Host, InFlight, Job, JobProgress, MidUpdate, ReservedLimit, Saved, Simulated, Step,
@@ -107,7 +107,7 @@ fn dispatch_stages(
                 is_mid_update = true;
                 commands.insert_resource(MidUpdate);
             }
-            let run = StageOrder {
+            let run = StageCommand {
                 is_interruptible: !is_mid_update && !uninterruptible.contains(entity),
                 job: entity,
                 stage,
@@ -115,9 +115,12 @@ fn dispatch_stages(
                 awaited: placement.awaited,
                 ends_job: index + 1 == job.stages.len(),
             };
-            let [before, after] =
-                [&placement.before, &placement.after].map(|transfers| transfers.iter().copied().map(Order::Move));
-            before.chain([Order::Run(run)]).chain(after).try_for_each(|order| backend.0.send(order, &kernels))?;
+            let [before, after] = [&placement.before, &placement.after]
+                .map(|transfers| transfers.iter().copied().map(DeviceCommand::Move));
+            before
+                .chain([DeviceCommand::Run(run)])
+                .chain(after)
+                .try_for_each(|order| backend.0.send(order, &kernels))?;
             in_flight.0 += 1;
         }
         progress.dispatched = progress.placements.len();
@@ -133,7 +136,7 @@ fn free_despawned_resource(
     for (mut ledger, mut backend) in &mut devices {
         for transfer in ledger.release(removed.entity) {
             // A device that has stopped holds nothing.
-            let _ = backend.0.send(Order::Move(transfer), &kernels);
+            let _ = backend.0.send(DeviceCommand::Move(transfer), &kernels);
         }
     }
 }

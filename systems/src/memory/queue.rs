@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use bevy_ecs::prelude::{Entity, Mut, World};
-use tidepool_api::device::{Backend, Kernels, Order};
+use tidepool_api::device::{Backend, DeviceCommand, Kernels};
 use tidepool_api::world::{Access, CleanCopy, Footprint, InFlight, Job, JobProgress, Residency};
 
 use super::placement::ledger::Ledger;
@@ -21,7 +21,7 @@ pub(crate) fn resume(world: &mut World, device: Entity) -> Result<u64> {
     }
     world.entity_mut(device).insert((ledger, InFlight(0)));
     world.resource_scope(|world, kernels: Mut<Kernels>| {
-        world.get_mut::<Backend>(device).expect("a device has one").0.send(Order::Resume, &kernels)
+        world.get_mut::<Backend>(device).expect("a device has one").0.send(DeviceCommand::Resume, &kernels)
     })?;
     Ok(held_bytes)
 }

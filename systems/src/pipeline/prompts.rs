@@ -9,7 +9,7 @@ use bevy_ecs::prelude::{
 };
 use serde::{Deserialize, Serialize};
 use tidepool_api::config::input_error;
-use tidepool_api::data::{PromptStream, Taken};
+use tidepool_api::data::{PromptBatch, PromptStream};
 use tidepool_api::device::RegisterKernel;
 use tidepool_api::world::{AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop};
 
@@ -53,7 +53,7 @@ impl Plugin for PromptsPlugin {
             } else {
                 &training
             };
-            let Taken { prompts, next_position, refusal } = stream.take(position, count)?;
+            let PromptBatch { prompts, next_position, refusal } = stream.take(position, count)?;
             if let Some(error) = refusal {
                 stop.fail_with(format!("{error:#}"), |reason| input_error!("{reason}"));
             }

@@ -139,7 +139,12 @@ impl Run {
 
     /// Whether generation has weights of its own, which have to be pushed to it.
     pub fn has_remote_engine(&self) -> bool {
-        self.devices.generation_ranks > 0 || self.vllm.is_some()
+        self.devices.generation_ranks > 0 || self.has_server()
+    }
+
+    /// Whether vLLM or a plugin's engine generates, in place of the ranks.
+    pub fn has_server(&self) -> bool {
+        self.vllm.is_some() || self.rollout.engine.is_some()
     }
 
     /// How many groups a step trains on.
@@ -175,6 +180,8 @@ pub struct Rollout {
     pub decode_slots: Option<usize>,
     /// The capacity of the KV cache. `None` is settled at start-up.
     pub kv_cache_tokens: Option<usize>,
+    /// An engine that a plugin has registered, which generates in place of the built-in one.
+    pub engine: Option<crate::Part>,
 }
 
 impl Default for Rollout {
@@ -191,6 +198,7 @@ impl Default for Rollout {
             stop: Vec::new(),
             decode_slots: None,
             kv_cache_tokens: None,
+            engine: None,
         }
     }
 }

@@ -138,6 +138,9 @@ impl Run {
         if let Some(environment) = &mut self.environment {
             environment.args.visit_secrets("environment.args", &mut visit);
         }
+        if let Some(engine) = &mut self.rollout.engine {
+            engine.args.visit_secrets("rollout.engine.args", &mut visit);
+        }
         for (name, settings) in &mut self.plugins {
             settings.visit_secrets(&format!("plugins.{name}"), &mut visit);
         }

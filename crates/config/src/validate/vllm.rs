@@ -9,6 +9,11 @@ const TEMPERATURES: std::ops::RangeInclusive<f64> = 0.01..=2.0;
 
 impl Run {
     pub(super) fn validate_vllm(&self) -> anyhow::Result<()> {
+        if self.rollout.engine.is_some() {
+            require(self.vllm.is_none(), "rollout.engine", "`vllm` names an engine too; remove one of the two")?;
+            let message = "`rollout.engine` generates, so these ranks would be idle; remove one of the two";
+            require(self.devices.generation_ranks == 0, "devices.generation_ranks", message)?;
+        }
         let Some(vllm) = &self.vllm else { return Ok(()) };
         require(!vllm.urls.is_empty(), "vllm.urls", r#"needs a server, as in `urls: ["http://127.0.0.1:8000"]`"#)?;
         for (index, url) in vllm.urls.iter().enumerate() {

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tidepool_config::{Data, setting_error, unknown_name};
-use tidepool_data::{Order, PromptStream, Tokenizer};
+use tidepool_dataset::{PromptStream, RowOrder};
 use tidepool_model::WeightSource;
 use tidepool_systems::{EvaluatePlugin, PromptsPlugin, Reference, RewardModelInput, RewardPlugin, Role};
+use tidepool_tokenizer::Tokenizer;
 
 use crate::inputs::{DataSplit, Inputs, LengthLimits};
 use crate::resolved::ResolvedRun;
@@ -27,14 +28,14 @@ pub fn open_weight_sources(Inputs { models, run, .. }: &Inputs) -> Result<Weight
 
 pub fn prompts_plugin(inputs: &Inputs) -> Result<PromptsPlugin> {
     let run = &inputs.run;
-    let order = if run.data.shuffle { Order::Shuffled { seed: run.seed } } else { Order::File };
+    let order = if run.data.shuffle { RowOrder::Shuffled { seed: run.seed } } else { RowOrder::File };
     let training = stream(inputs, &inputs.training, order, run.data.max_prompt_tokens)?;
     let expert_limit = LengthLimits::of_expert(run).prompt_tokens;
     let expert = inputs.expert.as_ref().map(|split| stream(inputs, split, order, expert_limit)).transpose()?;
     Ok(PromptsPlugin { training, expert })
 }
 
-fn stream(inputs: &Inputs, split: &DataSplit, order: Order, limit: Option<usize>) -> Result<Arc<PromptStream>> {
+fn stream(inputs: &Inputs, split: &DataSplit, order: RowOrder, limit: Option<usize>) -> Result<Arc<PromptStream>> {
     let tokenizer = inputs.models.require_tokenizer()?;
     let limit = limit.expect("a resolved run has its limits");
     let stream = PromptStream::new(split.dataset.clone(), tokenizer, order, limit, inputs.run.data.overlong)?;
@@ -44,7 +45,7 @@ fn stream(inputs: &Inputs, split: &DataSplit, order: Order, limit: Option<usize>
 pub fn evaluate_plugin(inputs: &Inputs) -> Result<Option<EvaluatePlugin>> {
     let Some(split) = &inputs.held_out else { return Ok(None) };
     let settings = &inputs.run.eval;
-    let stream = stream(inputs, split, Order::File, settings.max_prompt_tokens)?;
+    let stream = stream(inputs, split, RowOrder::File, settings.max_prompt_tokens)?;
     // Every evaluation reads all the rows, so one that cannot be used is found before it can cost any steps.
     stream.all()?;
     Ok(Some(EvaluatePlugin { stream, before_training: settings.before_training, every_steps: settings.every_steps }))
@@ -56,7 +57,7 @@ pub fn reward_plugin(resolved: &ResolvedRun) -> Result<RewardPlugin> {
     let plugin = RewardPlugin {
         rewards: rewards.clone(),
         tokenizer: models.require_tokenizer()?,
-        judge: reward_model_input(resolved)?,
+        reward_model: reward_model_input(resolved)?,
         max_failed_episodes: run.environment.as_ref().map_or(0.0, |environment| environment.max_failure_rate),
         accuracy_of: run.eval.accuracy_of.clone(),
         pass_threshold: run.eval.pass_threshold,
@@ -92,7 +93,7 @@ fn reward_model_input(resolved: &ResolvedRun) -> Result<Option<RewardModelInput>
         split
             .sample
             .iter()
-            .try_for_each(|prompt| tokenizer.encode_scored(tokenizer.prompt_of(&prompt.example), "").map(drop))?;
+            .try_for_each(|prompt| tokenizer.encode_scored(prompt.example.prompt_for(&tokenizer), "").map(drop))?;
     }
     let pad_token_id = architecture.outline.pad_token_id.and_then(|id| id.try_into().ok());
     Ok(Some(RewardModelInput { tokenizer, pad_token_id, max_tokens, weight: settings.weight }))

@@ -4,10 +4,8 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tidepool_checkpoint::Checksum;
-use tidepool_config::setting_error;
 use tidepool_rollout::updates::{GenerationEngine, GenerationServer, WeightUpdater};
-use tidepool_servers::{Duty, VllmServers};
+use tidepool_servers::{EngineConnection, EngineRequirements};
 use tidepool_systems::RanksEngine;
 
 use crate::inputs::Inputs;
@@ -22,40 +20,27 @@ pub struct EngineAccess {
     pub server: Option<Arc<dyn GenerationServer>>,
 }
 
-/// Checks any vLLM servers, before the run has a folder.
-pub fn connect_servers(inputs: &Inputs) -> Result<Option<VllmServers>> {
-    let Inputs { run, hardware, .. } = inputs;
-    let Some(settings) = run.vllm.as_ref().filter(|_| hardware.mesh.rank == 0) else { return Ok(None) };
-    let read_key = |name: &String| {
-        let key = std::env::var(name).ok().filter(|key| !key.trim().is_empty());
-        key.ok_or_else(|| setting_error!("vllm.api_key_env", "the variable {name:?} holds no API key; set it"))
-    };
-    let api_key = settings.api_key_env.as_ref().map(read_key).transpose()?;
-    if let Some(folder) = &settings.folder
-        && let Err(error) = std::fs::create_dir_all(folder).and_then(|()| tempfile::tempfile_in(folder))
-    {
-        return Err(setting_error!("vllm.folder", "cannot write to {}: {error}; name another", folder.display()));
-    }
-    let requirements = Duty {
-        model: &run.policy.model,
-        network: inputs.network().whole(),
-        sampling: Some(&inputs.sampling()),
-        longest_sequence: inputs.longest_sequence(),
-    };
-    VllmServers::connect(settings, api_key.as_deref(), &requirements).map(Some)
+/// Reaches vLLM or a plugin's engine, before the run has a folder.
+pub fn connect_servers(inputs: &Inputs) -> Result<Option<Box<dyn EngineConnection>>> {
+    let Some(connector) = inputs.engine.as_ref().filter(|_| inputs.hardware.mesh.rank == 0) else { return Ok(None) };
+    let sampling = inputs.sampling();
+    let mut requirements = EngineRequirements::new(&inputs.run.policy.model, inputs.network().whole());
+    requirements.sampling = Some(&sampling);
+    requirements.longest_sequence = inputs.longest_sequence();
+    connector.connect(&requirements).map(Some)
 }
 
-/// Opens the engine for weight updates: the vLLM `servers` if there are any, or else the ranks that only generate.
-pub fn open_engine(inputs: &Inputs, servers: Option<VllmServers>, run_folder: &Path) -> Result<EngineAccess> {
+/// Opens the engine for weight updates: the `servers` if there are any, or else the ranks that only generate.
+pub fn open_engine(
+    inputs: &Inputs,
+    servers: Option<Box<dyn EngineConnection>>,
+    run_folder: &Path,
+) -> Result<EngineAccess> {
     let Inputs { run, hardware, .. } = inputs;
     let (engine, server): (Arc<dyn GenerationEngine>, Option<Arc<dyn GenerationServer>>) = match servers {
         Some(servers) => {
-            // Named after the run, so that runs can share a parent, and a resumed one clears what it left.
-            let mut name = Checksum::default();
-            name.add(run_folder.canonicalize()?.as_os_str().as_encoded_bytes());
-            let parent = run.vllm.as_ref().and_then(|settings| settings.folder.as_deref()).unwrap_or(run_folder);
-            let engine = Arc::new(servers.through(&parent.join(format!("pushed-{}", name.text())))?);
-            (engine.clone(), Some(engine))
+            let server = servers.open(run_folder)?;
+            (server.clone(), Some(server))
         }
         None if run.has_remote_engine() && hardware.mesh.rank == 0 => {
             let engine = RanksEngine {

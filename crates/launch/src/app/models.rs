@@ -83,7 +83,7 @@ impl<'a> ModelPlugins<'a> {
             epochs: train.epochs,
             updates_per_epoch: train.updates_per_step,
             shuffle_seed: train.shuffle.then(|| train.shuffle_seed.unwrap_or(run.seed)),
-            cut: self.training_limits,
+            limits: self.training_limits,
             pass: self.pass,
             reduction: self.reduction,
             is_evaluated: held_out.as_ref().is_some_and(|split| !split.generates()),
@@ -128,7 +128,7 @@ impl<'a> ModelPlugins<'a> {
             epochs: critic.epochs.unwrap_or(train.epochs),
             updates_per_epoch: critic.updates_per_step.unwrap_or(train.updates_per_step),
             shuffle_seed: shuffles.then(|| critic.shuffle_seed.or(train.shuffle_seed).unwrap_or(run.seed)),
-            cut: training_limits,
+            limits: training_limits,
             pass: PassSettings { recompute: critic.recompute.unwrap_or(self.pass.recompute), ..self.pass },
             reduction: self.reduction,
             is_evaluated: critic.evaluate,
@@ -159,9 +159,10 @@ impl<'a> ModelPlugins<'a> {
         let settings = self.inputs.run.reward_model.as_ref()?;
         let own_mesh = &self.mode.mesh;
         // A reward model scores the completions of its own rank. Those of a server all come to rank 0.
-        let mesh = match self.inputs.run.vllm {
-            Some(_) => (own_mesh.rank == 0).then(Mesh::default)?,
-            None => own_mesh.generator().map(|_| own_mesh.unreplicated())?,
+        let mesh = if self.inputs.run.has_server() {
+            (own_mesh.rank == 0).then(Mesh::default)?
+        } else {
+            own_mesh.generator().map(|_| own_mesh.unreplicated())?
         };
         let limits = MicroBatchLimits {
             unit: 1,
@@ -181,7 +182,7 @@ impl<'a> ModelPlugins<'a> {
     }
 
     fn scorer(&self, gives: &'static [Need], phase: &'static str, limits: MicroBatchLimits) -> Scorer {
-        Scorer { gives, phase, cut: limits, pass: self.pass }
+        Scorer { gives, phase, limits, pass: self.pass }
     }
 
     /// Under LoRA the policy's base weights never change, so other models can share them.

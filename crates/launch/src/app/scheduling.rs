@@ -56,11 +56,11 @@ pub(super) fn scheduling_plugins(resolved: &ResolvedRun, mode: &ModeSettings) ->
         plugins = plugins.add(PushPlugin {
             settings: run.sync.clone(),
             updater: mode.engine.updater.clone(),
-            merges_adapters: run.vllm.is_some(),
+            merges_adapters: run.has_server(),
             first_version: mode.first_weight_version,
         });
     }
-    if run.vllm.is_some() {
+    if run.has_server() {
         plugins = plugins.add(ServerPlugin { server: mode.engine.server.clone(), probe: probe_tokens(inputs) });
     }
     plugins = add_models(plugins, resolved, mode);

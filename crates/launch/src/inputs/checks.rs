@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use tidepool_algorithm::Objective;
 use tidepool_config::{Run, Schema, setting_error, unknown_name};
-use tidepool_data::Rewards;
+use tidepool_reward::Rewards;
 use tidepool_systems::{ENVIRONMENT, RewardModel, Role};
 use tidepool_world::ResourceKind;
 

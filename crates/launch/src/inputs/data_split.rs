@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tidepool_config::{Overlong, Run, Schema, input_error, setting_error};
-use tidepool_data::{Dataset, EncodedPrompt};
+use tidepool_dataset::{Dataset, EncodedPrompt};
 
 use super::prompt_sample;
 use crate::models::Models;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use tidepool_config::{Run, Schema, Source, setting_error};
-use tidepool_data::Dataset;
+use tidepool_dataset::Dataset;
 
 use super::task::Task;
 use crate::library::Library;

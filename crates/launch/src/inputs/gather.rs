@@ -7,9 +7,10 @@ use anyhow::Result;
 use tidepool_algorithm::{GroupFilter, Objective};
 use tidepool_collective::Mesh;
 use tidepool_config::{OldLogprobs, Part, Run, Schema, setting_error};
-use tidepool_data::{Environment, Rewards};
 use tidepool_model::Network;
+use tidepool_reward::{Environment, Rewards};
 use tidepool_rollout::{Sampling, StopStrings};
+use tidepool_servers::{EngineConnector, VllmConnector, build_engine};
 
 use super::checks::{check_best_metric, check_chat_template, check_kinds, check_stop_ids};
 use super::data_split::{DataSplit, LengthLimits};
@@ -34,6 +35,8 @@ pub struct Inputs {
     pub optimizers: ModelOptimizers,
     pub rewards: Arc<Rewards>,
     pub environment: Option<Arc<dyn Environment>>,
+    /// The way to vLLM or to a plugin's engine, if one generates.
+    pub engine: Option<Arc<dyn EngineConnector>>,
     /// The plugins that the config names.
     pub config_plugins: Vec<PluginEdit>,
     /// What the program does to the plugins of the real run.
@@ -65,6 +68,7 @@ impl Inputs {
         let rewards = Arc::new(Rewards::build(&library.rewards, &mut run.rewards)?);
         check_best_metric(&run, &objective, &rewards)?;
         let environment = build_environment(&mut run, library)?;
+        let engine = engine_connector(&mut run, library)?;
 
         let datasets = Datasets::open(&mut run, task, objective.schema, library)?;
         start_user_code(&run, &objective, &rewards, environment.as_deref(), &datasets.prompts())?;
@@ -94,6 +98,7 @@ impl Inputs {
             optimizers,
             rewards,
             environment,
+            engine,
             config_plugins,
             program_plugins,
             hardware,
@@ -188,7 +193,13 @@ fn resolve_objective(run: &mut Run, library: &Library) -> Result<Objective> {
     }
     let objective = Objective::resolve(run, &library.algorithms)?;
     if run.has_remote_engine() && objective.schema != Schema::Rollouts {
-        let setting = if run.vllm.is_some() { "vllm" } else { "devices.generation_ranks" };
+        let setting = if run.vllm.is_some() {
+            "vllm"
+        } else if run.rollout.engine.is_some() {
+            "rollout.engine"
+        } else {
+            "devices.generation_ranks"
+        };
         return Err(setting_error!(setting, "this algorithm trains on given responses; remove it"));
     }
     Ok(objective)
@@ -209,4 +220,13 @@ fn count_steps(run: &mut Run, objective: &Objective, num_rows: usize) -> Result<
     let steps = (epochs * num_rows as f64 / run.groups_per_step() as f64).ceil() as u64;
     run.steps = run.data.start_step.saturating_add(steps);
     run.validate()
+}
+
+/// The connector of the engine that `run` names, if that is not the built-in one.
+fn engine_connector(run: &mut Run, library: &Library) -> Result<Option<Arc<dyn EngineConnector>>> {
+    match (&mut run.rollout.engine, &run.vllm) {
+        (Some(part), _) => Ok(Some(build_engine(&library.engines, part)?.into())),
+        (None, Some(settings)) => Ok(Some(Arc::new(VllmConnector(settings.clone())))),
+        (None, None) => Ok(None),
+    }
 }

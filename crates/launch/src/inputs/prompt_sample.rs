@@ -4,7 +4,8 @@ use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap, HashSet};
 
 use anyhow::Result;
-use tidepool_data::{Dataset, EncodedPrompt, Example, Prompt, Tokenizer};
+use tidepool_dataset::{Dataset, EncodedPrompt, Example};
+use tidepool_tokenizer::{Prompt, Tokenizer};
 
 /// How many rows are taken from the start, and how many of the longest.
 pub const ROWS: usize = 64;

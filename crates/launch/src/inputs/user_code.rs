@@ -5,7 +5,8 @@ use std::sync::Arc;
 use anyhow::Result;
 use tidepool_algorithm::{Need, Objective};
 use tidepool_config::{Run, setting_error};
-use tidepool_data::{Dataset, Environment, Rewards};
+use tidepool_dataset::Dataset;
+use tidepool_reward::{Environment, Rewards};
 
 use crate::library::Library;
 

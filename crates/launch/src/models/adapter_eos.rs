@@ -5,7 +5,8 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 use tidepool_config::{Run, input_error};
-use tidepool_data::{ModelSource, Tokenizer};
+use tidepool_hub::ModelSource;
+use tidepool_tokenizer::Tokenizer;
 
 use super::adapter_base::read_json;
 

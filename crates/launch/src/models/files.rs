@@ -9,7 +9,7 @@ use serde_json::Value;
 use tch::Kind;
 use tidepool_checkpoint::{Checksum, Fingerprints};
 use tidepool_config::{input_error, setting_error};
-use tidepool_data::ModelSource;
+use tidepool_hub::ModelSource;
 use tidepool_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_CONFIG, ModelFiles, WeightFiles, WeightSource};
 
 use super::model::{RunModel, unusable, unusable_adapter};

@@ -7,10 +7,10 @@ use anyhow::Result;
 use serde_json::Value;
 use tidepool_algorithm::{Need, Objective};
 use tidepool_config::{self as config, Data, Run, setting_error};
-use tidepool_data::{Tokenizer, current_date};
 use tidepool_model::Output;
 use tidepool_rollout::StopStrings;
 use tidepool_systems::{Critic, Policy, RewardModel, Role, Teacher};
+use tidepool_tokenizer::{Tokenizer, current_date};
 
 use super::locate;
 use super::model::{ModelSettings, RunModel};

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 use tidepool_config::{self as config, SettingError, setting_error};
-use tidepool_data::ModelSource;
+use tidepool_hub::ModelSource;
 use tidepool_model::{Architecture, Lora, Network, Output};
 use tidepool_systems::{Policy, Role};
 

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use tidepool_checkpoint::{Checkpoint, Fingerprints};
-use tidepool_data::ModelSource;
+use tidepool_hub::ModelSource;
 use tidepool_model::{ADAPTER_CONFIG, MODEL_CONFIG};
 use tidepool_systems::{Policy, Role};
 

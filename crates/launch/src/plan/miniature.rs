@@ -3,9 +3,10 @@
 use tidepool_algorithm::GroupFilter;
 use tidepool_collective::Mesh;
 use tidepool_config::Schema;
-use tidepool_data::{EncodedPrompt, Transcript};
+use tidepool_dataset::EncodedPrompt;
 use tidepool_systems::experience::Prompts;
-use tidepool_systems::{BufferPlugin, SimulatedRound, SimulatedOutputsPlugin};
+use tidepool_systems::{BufferPlugin, SimulatedOutputsPlugin, SimulatedRound};
+use tidepool_tokenizer::Transcript;
 use tidepool_train::SimulationScale;
 
 use crate::app::buffer_plugin;
@@ -80,11 +81,11 @@ impl<'a> Miniature<'a> {
             training,
             expert: self.inputs.expert.as_ref().map(|split| self.prompts(split, expert_rows, longest_expert)),
             held_out,
-            judged_tokens: self
+            reward_model_tokens: self
                 .inputs
                 .reward_model_tokens(self.stretch(), self.context)
                 .filter(|_| mesh.generator().is_some()),
-            num_generators: mesh.generator().filter(|_| run.vllm.is_none()).map_or(1, |(_, count)| count),
+            num_generators: mesh.generator().filter(|_| !run.has_server()).map_or(1, |(_, count)| count),
         }
     }
 

@@ -14,7 +14,9 @@ use tidepool_rollout::DecodeEstimate;
 use tidepool_systems::experience::{Experience, UpdateBatch, Updates, Usage};
 use tidepool_systems::{InspectionPlugin, Ledger, SAMPLE_BYTES, TrainingSettings};
 use tidepool_train::common_prefix;
-use tidepool_world::{Cadence, Budget, Finished, Footprint, Host, Job, Metrics, JobProgress, ResourceKind, Step, TickSystems};
+use tidepool_world::{
+    Budget, Cadence, Finished, Footprint, Host, Job, JobProgress, Metrics, ResourceKind, Step, TickSystems,
+};
 
 use super::miniature::{Miniature, PromptChoice};
 use crate::app::{self, Mode, SimulatedRank};

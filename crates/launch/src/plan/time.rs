@@ -19,7 +19,6 @@ pub(super) const LEAST_SAVING: f64 = 0.05;
 /// A model with fewer parameters takes moments for a step.
 const FEWEST_PARAMETERS_TO_WAIT_FOR: u64 = 10_000_000;
 
-
 /// A setting that leaves the algorithm and the batch as they are.
 #[derive(Debug, Clone, Copy)]
 enum Adjustment {
@@ -57,7 +56,8 @@ impl Plan {
     /// the speed of its device is not known.
     pub fn step_seconds(&self) -> Option<f64> {
         self.hardware.speed.filter(|_| self.fits())?;
-        let (round, training): (Vec<_>, Vec<_>) = self.step_phases().partition(|(_, phase)| phase.cadence == Cadence::EveryRound);
+        let (round, training): (Vec<_>, Vec<_>) =
+            self.step_phases().partition(|(_, phase)| phase.cadence == Cadence::EveryRound);
         let training_seconds: f64 = training.iter().map(|(_, phase)| phase.seconds).sum();
         // A round that has more groups than a step takes serves several steps.
         let share_of_round = (self.run.groups_per_step() as f64 / self.run.rollout.prompts_per_step as f64).min(1.0);

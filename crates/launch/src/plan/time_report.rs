@@ -85,7 +85,7 @@ impl Plan {
         let left_out = [
             (true, "rewards"),
             (self.run.environment.is_some(), "the environment"),
-            (self.run.vllm.is_some(), "generation on the server"),
+            (self.run.has_server(), "generation on the server"),
             (self.hardware.mesh.grid.ranks() > 1, "collectives"),
         ];
         let left_out = Vec::from_iter(left_out.into_iter().filter_map(|(applies, what)| applies.then_some(what)));

@@ -4,7 +4,7 @@
 //! Python's spelling. The setting is part of the data's checksum, so the two checksums cannot be compared.
 
 use tidepool_config::{Run, Source};
-use tidepool_data::is_known_encoding;
+use tidepool_dataset::is_known_encoding;
 
 use super::hub_inputs::sources_behind;
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use tidepool_algorithm::Objective;
 use tidepool_checkpoint::Fingerprints;
 use tidepool_config::{Difference, Optimizer, Precision, Run};
-use tidepool_data::Rewards;
+use tidepool_reward::Rewards;
 
 use crate::grid::gradient_slices;
 use crate::inputs::CODE_SUFFIX;
@@ -29,6 +29,7 @@ const MAY_CHANGE: &[&str] = &[
     "train.max_skipped_updates",
     "devices",
     "vllm",
+    "rollout.engine",
     "sync",
     "checkpoint",
     "eval",

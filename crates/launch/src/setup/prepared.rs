@@ -5,7 +5,7 @@ use std::time::Instant;
 use anyhow::Result;
 use tidepool_checkpoint::{CONFIG, Fingerprints, INPUTS};
 use tidepool_model::ModelFiles;
-use tidepool_servers::VllmServers;
+use tidepool_servers::EngineConnection;
 use tidepool_systems::{EvaluatePlugin, Policy, PromptsPlugin, Restored, RewardPlugin, Role, SetupTimingPlugin};
 
 use super::fingerprints::fingerprints;
@@ -22,7 +22,7 @@ pub(super) struct PreparedRun {
     pub prompts: PromptsPlugin,
     pub reward: RewardPlugin,
     pub evaluate: Option<EvaluatePlugin>,
-    pub servers: Option<VllmServers>,
+    pub servers: Option<Box<dyn EngineConnection>>,
     pub weight_sources: WeightSources,
     pub fingerprints: Fingerprints,
     /// The files that the exported model has beside its weights.

@@ -10,7 +10,7 @@ use axum::Json;
 use axum::response::sse::Event;
 use axum::response::{IntoResponse, Response, Sse};
 use serde_json::{Map, Value, json};
-use tidepool_data::Tokenizer;
+use tidepool_tokenizer::Tokenizer;
 use tokio::sync::{OwnedSemaphorePermit, mpsc};
 use tokio_stream::wrappers::ReceiverStream;
 

@@ -4,7 +4,7 @@ use anyhow::{Context, Result};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use tidepool_config::input_error;
-use tidepool_data::Tokenizer;
+use tidepool_tokenizer::Tokenizer;
 
 use crate::service::{CompletionRequest, Service};
 

@@ -15,7 +15,7 @@ use tch::Kind;
 use tempfile::NamedTempFile;
 use tidepool_checkpoint::Dtype;
 use tidepool_config::input_error;
-use tidepool_servers::Holdings;
+use tidepool_servers::ServedWeights;
 use tokio_stream::StreamExt;
 
 use super::error::ApiError;
@@ -37,9 +37,9 @@ fn updates(server: &ServerState) -> Result<&Updates, ApiError> {
     server.updates.as_ref().ok_or_else(refusal)
 }
 
-pub(super) async fn describe(State(server): State<Arc<ServerState>>) -> Result<Json<Holdings>, ApiError> {
+pub(super) async fn describe(State(server): State<Arc<ServerState>>) -> Result<Json<ServedWeights>, ApiError> {
     let network = &server.service.network;
-    Ok(Json(Holdings {
+    Ok(Json(ServedWeights {
         version: updates(&server)?.version.load(Ordering::Relaxed),
         dtype: if network.kind == Kind::Float { Dtype::F32 } else { Dtype::BF16 },
         tensors: network.architecture.parameters().map(|parameter| (parameter.name, parameter.shape)).collect(),

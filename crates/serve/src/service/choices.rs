@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use tidepool_config::{Purpose, RandomKey, input_error};
-use tidepool_data::Tokenizer;
 use tidepool_rollout::{Draw, FinishReason, Request, Sampling, TokenOutput};
+use tidepool_tokenizer::Tokenizer;
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 
 use super::driver::QueuedCompletion;

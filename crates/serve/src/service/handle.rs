@@ -6,10 +6,10 @@ use anyhow::{Context, Result, bail};
 use bevy_app::App;
 use crossbeam_channel::Sender;
 use serde_json::{Value, json};
-use tidepool_data::Tokenizer;
 use tidepool_launch::{InferenceModel, plugins_for_serving};
 use tidepool_model::{Blueprint, Network};
 use tidepool_rollout::StopStrings;
+use tidepool_tokenizer::Tokenizer;
 
 use super::driver::{Driver, QueuedCompletion};
 use super::limits::ServiceLimits;

@@ -38,7 +38,7 @@ impl RewardModelInput {
                 let text = policy.decode(&completion.ids)?;
                 let mut ids = self
                     .tokenizer
-                    .encode_scored(self.tokenizer.prompt_of(example), &text)
+                    .encode_scored(example.prompt_for(&self.tokenizer), &text)
                     .with_context(|| example.origin.clone())?;
                 ids.truncate(ids.iter().rposition(|&id| Some(id) != self.pad_token_id).unwrap_or(0) + 1);
                 anyhow::ensure!(!ids.is_empty(), "{}: the reward model's tokenizer gives no token", example.origin);

@@ -8,7 +8,7 @@ use tidepool_api::checkpoint::Checksum;
 use tidepool_api::config;
 use tidepool_api::data::{EncodedPrompt, Environment, Session, Tokenizer};
 use tidepool_api::generation::{Completion, FinishReason};
-use tidepool_api::user_code::Fault;
+use tidepool_api::user_code::WorkerError;
 use tidepool_api::user_code::quietly;
 
 use crate::pipeline::episode::{Episode, Turn};
@@ -52,7 +52,8 @@ impl EpisodeThread {
             .unwrap_or_else(|panic| Err(anyhow!("it panicked at {}: {}", panic.location, panic.message)));
         if let Err(error) = outcome {
             episode.failure = Some(format!("{error:#}"));
-            episode.is_outage = episode.turns.is_empty() || matches!(error.downcast_ref(), Some(Fault::Outage(_)));
+            episode.is_outage =
+                episode.turns.is_empty() || matches!(error.downcast_ref(), Some(WorkerError::Outage(_)));
             // The episode is still trained on, and a reward that is not finite would spoil its whole batch.
             if episode.reward().is_some_and(|reward| !reward.is_finite()) {
                 episode.turns.iter_mut().for_each(|turn| turn.reward = None);
@@ -81,10 +82,10 @@ impl EpisodeThread {
     fn take_turns(&self, session: &mut dyn Session, whole: &mut Completion, episode: &mut Episode) -> Result<()> {
         let EpisodeRunner { settings, tokenizer, .. } = &self.episode_runner;
         let EncodedPrompt { example, ids, .. } = self.prompt();
-        let tokenizer = tokenizer.for_row(example);
+        let tokenizer = example.tokenizer(tokenizer);
         let replacement = session.prompt().map(|messages| example.prompt_from(messages)).transpose();
         let replacement = replacement.map_err(|problem| anyhow!("what `reset` returned is no prompt: {problem}"))?;
-        let prompt = replacement.as_ref().unwrap_or(tokenizer.prompt_of(example));
+        let prompt = replacement.as_ref().unwrap_or(example.prompt_for(&tokenizer));
         if let Some(opening) = session.opening() {
             episode.prompt = tokenizer.encode_opened(prompt, opening)?;
         } else if replacement.is_some() {

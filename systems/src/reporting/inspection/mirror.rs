@@ -6,8 +6,8 @@ use bevy_ecs::prelude::Entity;
 use indexmap::IndexMap;
 use tidepool_api::config::redact;
 use tidepool_api::inspect::{
-    Device, Event, FORMAT, Happening, Holdings, Job, Location, Measurement, Model, Move, Process, Resource, Snapshot,
-    Status, Tier, merge_moves,
+    Device, Event, EventKind, FORMAT, Job, Location, Measurement, MemoryByKind, Model, Move, Process, Resource,
+    Snapshot, Status, Tier, merge_moves,
 };
 use tidepool_api::world::{Budget, Cause, Movement, ReservedLimit, RunEnded, StageEnded, TransferEnded};
 
@@ -44,11 +44,11 @@ pub(super) struct Activity {
 struct DeviceState {
     name: String,
     budget: Budget,
-    held: Holdings,
+    held: MemoryByKind,
     measured: Option<Measurement>,
     reserved_bytes: Option<u64>,
     reserved_limit_bytes: Option<u64>,
-    sampled: Option<(f64, Holdings)>,
+    sampled: Option<(f64, MemoryByKind)>,
 }
 
 #[derive(Default)]
@@ -85,7 +85,7 @@ impl Mirror {
             Note::Step(step) => {
                 self.base.step = step;
                 if !std::mem::replace(&mut self.has_launched, true) {
-                    self.log(self.origin, self.origin, Happening::Launch);
+                    self.log(self.origin, self.origin, EventKind::Launch);
                 }
                 // A reader of this step alone has to know what it starts with.
                 self.devices.values_mut().for_each(|device| device.sampled = None);
@@ -216,7 +216,7 @@ impl Mirror {
             self.log(
                 self.job_starts.get(&entity).copied().unwrap_or(span.start),
                 span.end,
-                Happening::Job { phase: phase.into(), device },
+                EventKind::Job { phase: phase.into(), device },
             );
         }
         let Some(watched) = self.devices.get_mut(&entity) else { return };
@@ -267,7 +267,7 @@ impl Mirror {
         };
         merge_moves(&mut self.base.moves, Move { step: Some(self.base.step), ..moved.clone() });
         self.base.moves.drain(..self.base.moves.len().saturating_sub(RECENT_MOVES));
-        self.log(span.start, span.end, Happening::Move(moved));
+        self.log(span.start, span.end, EventKind::Move(moved));
     }
 
     /// Logs what each device holds, if that has changed.
@@ -280,12 +280,12 @@ impl Mirror {
                 .is_none_or(|(time, earlier)| (is_urgent || now - time >= SAMPLE_SECONDS) && earlier != held)
             {
                 let held = sampled.insert((now, held.clone())).1.clone();
-                self.log(now, now, Happening::Memory(held));
+                self.log(now, now, EventKind::Memory(held));
             }
         }
     }
 
-    fn log(&mut self, start: f64, end: f64, what: Happening) {
+    fn log(&mut self, start: f64, end: f64, what: EventKind) {
         let [start, end] = [start, end].map(|time| ((time - self.origin) * 1e6).round() / 1e6);
         self.events.push(Event { step: self.base.step, start, end, what });
     }
