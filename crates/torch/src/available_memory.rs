@@ -16,7 +16,7 @@ pub fn available_memory_bytes_under(root: &Path) -> Result<u64> {
     Ok(tightest_limit(root)?.0)
 }
 
-/// A name that is the same for the processes that compete for that memory: those under one limit.
+/// A name for the pool of host memory that this process draws on. Processes under one limit get the same name.
 pub fn host_memory_id() -> String {
     let cgroup = tightest_limit(Path::new("/")).ok().and_then(|(_, folder)| folder?.metadata().ok());
     // Containers see different cgroups at one path, but not with one inode.
@@ -38,7 +38,7 @@ fn tightest_limit(root: &Path) -> Result<(u64, Option<PathBuf>)> {
 /// The names that one version of cgroups uses.
 struct Hierarchy {
     file_system: &'static str,
-    /// In `/proc/self/cgroup` and the mount's options. Version 2 names none.
+    /// The controller's name in `/proc/self/cgroup` and in the mount's options. Version 2 names none.
     controller: &'static str,
     limit_files: &'static [&'static str],
     usage_file: &'static str,
@@ -85,17 +85,21 @@ impl Hierarchy {
     /// The cgroup that a line of `mountinfo` mounts and where, if it is one of this hierarchy.
     fn mount<'a>(&self, line: &'a str) -> Option<(&'a str, &'a str)> {
         let (place, source) = line.split_once(" - ")?;
-        let (mut place, mut source) = (place.split(' '), source.split(' '));
-        let (file_system, options) = (source.next()?, source.nth(1)?);
+        let mut place = place.split(' ');
+        let mut source = source.split(' ');
+        let file_system = source.next()?;
+        let options = source.nth(1)?;
         let is_ours = file_system == self.file_system && (self.controller.is_empty() || self.is_among(options));
-        is_ours.then_some((place.nth(3)?, place.next()?))
+        let top_group = place.nth(3)?;
+        let mount_point = place.next()?;
+        is_ours.then_some((top_group, mount_point))
     }
 
     fn is_among(&self, names: &str) -> bool {
         names.split(',').any(|name| name == self.controller)
     }
 
-    /// None if the cgroup in `folder` has no limit.
+    /// The bytes that the cgroup in `folder` has left, or None if it has no limit.
     fn room_bytes(&self, folder: &Path) -> Option<u64> {
         let number = |file: &str| read_or_empty(&folder.join(file)).trim().parse::<u64>().ok();
         let stat = read_or_empty(&folder.join("memory.stat"));

@@ -4,9 +4,8 @@ use std::sync::OnceLock;
 
 use tch::Tensor;
 
-use crate::CpuKernels;
 use crate::host::{Elements, parallel_for};
-use crate::simd::{Vector, highest, vectorised};
+use crate::simd::{CpuKernels, Vector, highest, vectorised};
 use crate::softmax::NO_LOGIT;
 
 /// The first pass keeps a total for each run of this many logits, so that a draw looks again at only one run.
@@ -19,15 +18,17 @@ pub struct RowDraws {
     pub chosen: Vec<(u32, f32)>,
     /// A logit less this is a log-probability.
     pub log_total: f64,
-    /// Not finite if a logit is not.
+    /// The entropy of the row's distribution. It is not finite if a logit is not.
     pub entropy: f32,
 }
 
 /// Draws from each row of `logits` at its `uniforms`. None if they are not f32 on a CPU.
 pub fn draw_categorical(logits: &Tensor, uniforms: &[&[f32]]) -> Option<Vec<RowDraws>> {
-    let (kernels, logits) = (CpuKernels::for_tensors([logits])?, logits.contiguous());
+    let kernels = CpuKernels::for_tensors([logits])?;
+    let logits = logits.contiguous();
     assert_eq!(logits.size()[0] as usize, uniforms.len());
-    let (width, elements) = (logits.numel() / uniforms.len(), Elements::<f32>::of(&logits));
+    let width = logits.numel() / uniforms.len();
+    let elements = Elements::<f32>::of(&logits);
     let draws = Vec::from_iter(uniforms.iter().map(|_| OnceLock::new()));
     parallel_for(uniforms.len(), 1, |rows| {
         for row in rows {
@@ -41,17 +42,22 @@ pub fn draw_categorical(logits: &Tensor, uniforms: &[&[f32]]) -> Option<Vec<RowD
 
 #[inline(always)]
 fn draw_from_row<V: Vector>(logits: &[f32], uniforms: &[f32]) -> RowDraws {
-    let (highest, mut total, mut total_by_log) = (highest::<V>(logits), 0.0, 0.0);
+    let highest = highest::<V>(logits);
+    let mut total = 0.0;
+    let mut total_by_log = 0.0;
     let mut cumulative = Vec::with_capacity(logits.len().div_ceil(RUN));
     for run in logits.chunks(RUN) {
-        let (mut plain, mut by_log) = (V::zero(), V::zero());
+        let mut plain = V::zero();
+        let mut by_log = V::zero();
         for part in run.chunks(V::LANES) {
             let log_share = V::load_or(part, NO_LOGIT) - V::splat(highest);
             let share = log_share.exp();
-            (plain, by_log) = (plain + share, share.mul_add(log_share, by_log));
+            plain = plain + share;
+            by_log = share.mul_add(log_share, by_log);
         }
         let [plain, by_log, ..] = V::sums([plain, by_log, plain, by_log]);
-        (total, total_by_log) = (total + f64::from(plain), total_by_log + f64::from(by_log));
+        total += f64::from(plain);
+        total_by_log += f64::from(by_log);
         cumulative.push(total);
     }
     let mut chosen = Vec::with_capacity(uniforms.len());
@@ -68,11 +74,13 @@ fn draw_from_row<V: Vector>(logits: &[f32], uniforms: &[f32]) -> RowDraws {
 /// Where the sum of shares passes `threshold`. If rounding leaves it short, the last logit that has a share.
 #[inline(always)]
 fn first_past<V: Vector>(logits: &[f32], highest: f32, threshold: f64) -> usize {
-    let (mut sum, mut last_possible) = (0.0, 0);
+    let mut sum = 0.0;
+    let mut last_possible = 0;
     for (vector, part) in logits.chunks(V::LANES).enumerate() {
         let shares = (V::load_or(part, NO_LOGIT) - V::splat(highest)).exp().to_array();
         for (lane, &share) in shares[..part.len()].iter().enumerate().filter(|&(_, &share)| share > 0.0) {
-            (sum, last_possible) = (sum + f64::from(share), vector * V::LANES + lane);
+            sum += f64::from(share);
+            last_possible = vector * V::LANES + lane;
             if sum > threshold {
                 return last_possible;
             }

@@ -1,9 +1,69 @@
 //! Questions to the CUDA driver, which is loaded only if it is there.
 
+use std::fmt;
+
 use cudarc::driver::result::{self, DriverError, ctx, device, primary_ctx};
 use cudarc::driver::sys::{self, CUdevice, CUdevice_attribute as Attribute, CUresult};
 
-use crate::{Card, CudaVersion, Driver};
+/// The state of the CUDA driver.
+#[derive(Debug, Clone)]
+pub enum Driver {
+    /// Its library was not found.
+    Missing,
+    /// It did not start, or did not describe its GPUs.
+    Failed {
+        /// The newest CUDA that it runs.
+        version: CudaVersion,
+        /// The name of its error code.
+        error: String,
+    },
+    /// It works.
+    Started {
+        /// The newest CUDA that it runs.
+        version: CudaVersion,
+        /// The visible GPUs.
+        cards: Vec<Card>,
+    },
+}
+
+/// A GPU as the driver describes it.
+#[derive(Debug, Clone)]
+pub struct Card {
+    /// The product's name.
+    pub name: String,
+    /// Its compute capability, as 86 for 8.6.
+    pub capability: u32,
+    /// Its memory.
+    pub total_bytes: u64,
+    /// How much of that is free.
+    pub free_bytes: u64,
+}
+
+/// A major and a minor version of CUDA.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct CudaVersion(pub i64, pub i64);
+
+impl CudaVersion {
+    /// From CUDA's own encoding, as 12080 for 12.8.
+    pub(crate) fn from_number(number: i64) -> Self {
+        Self(number / 1000, number % 1000 / 10)
+    }
+
+    /// Whether a driver of this version runs a build for `other`. It runs every minor version of its own major one.
+    pub(crate) fn runs(self, other: Self) -> bool {
+        self.0 >= other.0
+    }
+
+    pub(crate) fn of_libtorch() -> Option<Self> {
+        tch::utils::has_cudart().then(|| Self::from_number(tch::utils::version_cudart()))
+    }
+}
+
+impl fmt::Display for CudaVersion {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}.{}", self.0, self.1)
+    }
+}
 
 /// Starts the driver and describes every GPU that it shows. Among several, `only` limits whose free memory is measured.
 pub(crate) fn survey(only: Option<usize>) -> Driver {
@@ -45,7 +105,8 @@ pub(crate) fn can_map_pages(index: usize) -> bool {
     version().and_then(ask).is_some_and(|is_supported| is_supported != 0)
 }
 
-/// The UUID of the GPU that a machine's rank `local_rank` gets, which other processes know it by too. It opens no context.
+/// The UUID of the GPU that a machine's rank `local_rank` gets. It is the same in every process, and asking for it
+/// opens no context.
 pub fn gpu_id(local_rank: usize) -> Option<String> {
     version()?;
     let devices = devices().ok()?;
@@ -55,7 +116,7 @@ pub fn gpu_id(local_rank: usize) -> Option<String> {
     Some(format!("GPU {:032x}", u128::from_be_bytes(uuid.bytes.map(|byte| byte as u8))))
 }
 
-/// Panics if there is no driver.
+/// The GPUs that the driver shows. It panics if there is no driver.
 fn devices() -> Result<Vec<CUdevice>, DriverError> {
     match result::init() {
         Err(DriverError(CUresult::CUDA_ERROR_NO_DEVICE)) => Ok(Vec::new()),
@@ -81,7 +142,8 @@ fn capability(device: CUdevice) -> Result<u32, DriverError> {
     Ok((10 * major + attribute(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?) as u32)
 }
 
-/// Only a context can tell. Releasing it closes it again, unless libtorch holds it too.
+/// The free memory of `device`, which only an open context can tell. Releasing the context closes it again, unless
+/// libtorch holds it too.
 fn free_bytes(device: CUdevice) -> Result<u64, DriverError> {
     let previous = ctx::get_current()?.unwrap_or(std::ptr::null_mut());
     // SAFETY: the driver gave out `device`. Its context is current only while we hold it, and is released once.

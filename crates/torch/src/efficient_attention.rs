@@ -8,7 +8,7 @@ use std::fmt::Debug;
 
 use tch::{Device, Kind, Tensor};
 
-use crate::has_fast_bf16;
+use crate::hardware::has_fast_bf16;
 
 /// Every row that the operators read starts at a multiple of this.
 const ALIGNMENT_BYTES: usize = 16;
@@ -38,12 +38,13 @@ pub trait EfficientOperators: Debug + Sync {
 pub struct EfficientAttention(pub &'static dyn EfficientOperators);
 
 impl EfficientAttention {
-    /// With libtorch's operators.
+    /// Attention through libtorch's CUDA operators.
     pub const CUDA: Self = Self(&CudaOperators);
 
     /// Whether there is a kernel for the head size and type of `queries`.
     pub fn takes(queries: &Tensor) -> bool {
-        let (kind, device) = (queries.kind(), queries.device());
+        let kind = queries.kind();
+        let device = queries.device();
         let lacks_type = kind == Kind::BFloat16 && device.is_cuda() && !has_fast_bf16(device);
         queries.size()[3] % alignment(queries) == 0 && !lacks_type
     }
@@ -76,7 +77,8 @@ impl EfficientAttention {
 /// Puts tokens before heads, and gives each query head its own key and value.
 fn by_token(inputs: [&Tensor; 3]) -> [Tensor; 3] {
     inputs.map(|heads| {
-        let (group, heads) = (inputs[0].size()[1] / heads.size()[1], heads.transpose(1, 2));
+        let group = inputs[0].size()[1] / heads.size()[1];
+        let heads = heads.transpose(1, 2);
         let heads = if group == 1 {
             heads
         } else {
@@ -94,7 +96,8 @@ fn bias(mask: &Tensor, [queries, keys, _]: [&Tensor; 3]) -> Tensor {
 
 /// `tensor` itself if the operators can read it, or else a copy with gaps between its rows.
 fn with_aligned_rows(tensor: &Tensor) -> Tensor {
-    let (strides, last) = (tensor.stride(), tensor.dim() - 1);
+    let strides = tensor.stride();
+    let last = tensor.dim() - 1;
     let is_aligned = strides[last] == 1
         && strides[..last].iter().all(|stride| stride % alignment(tensor) == 0)
         && tensor.data_ptr().addr().is_multiple_of(ALIGNMENT_BYTES);
@@ -105,20 +108,21 @@ fn with_aligned_rows(tensor: &Tensor) -> Tensor {
 }
 
 /// A new tensor full of `value`, with gaps between its rows so that the operators can read it without a copy.
-pub(crate) fn full_with_aligned_rows(shape: &[i64], value: f64, (kind, device): (Kind, Device)) -> Tensor {
+pub(crate) fn full_with_aligned_rows(shape: &[i64], value: f64, kind: Kind, device: Device) -> Tensor {
     let (&width, outer) = shape.split_last().expect("it has rows");
     let stride = (width as usize).next_multiple_of(ALIGNMENT_BYTES / kind.elt_size_in_bytes()) as i64;
     Tensor::full([outer, &[stride]].concat(), value, (kind, device)).narrow(-1, 0, width)
 }
 
-/// In elements.
+/// The alignment that the rows of `tensor` need, in elements.
 fn alignment(tensor: &Tensor) -> i64 {
     (ALIGNMENT_BYTES / tensor.kind().elt_size_in_bytes()) as i64
 }
 
 /// A contiguous copy, whose last axis is filled up to a multiple of `block`.
 fn pad_rows(tensor: &Tensor, block: i64, filler: f64) -> Tensor {
-    let (mut shape, last) = (tensor.size(), tensor.dim() - 1);
+    let mut shape = tensor.size();
+    let last = tensor.dim() - 1;
     let width = shape[last];
     shape[last] += (-width).rem_euclid(block);
     let padded = Tensor::full(shape, filler, (tensor.kind(), tensor.device()));
@@ -133,7 +137,9 @@ impl EfficientOperators for CudaOperators {
     fn forward(&self, inputs: &[Tensor; 3], bias: Option<&Tensor>) -> (Tensor, Tensor) {
         // tch binds only the wrapper that takes heads before tokens.
         let [queries, keys, values] = inputs.each_ref().map(|heads| heads.transpose(1, 2));
-        let (with_log_totals, dropout, is_causal) = (true, 0.0, bias.is_none());
+        let with_log_totals = true;
+        let dropout = 0.0;
+        let is_causal = bias.is_none();
         let (output, log_totals, ..) = Tensor::internal_scaled_dot_product_efficient_attention(
             &queries,
             &keys,
@@ -148,10 +154,13 @@ impl EfficientOperators for CudaOperators {
     }
 
     fn backward(&self, inputs: &[Tensor; 3], bias: Option<&Tensor>, results: [&Tensor; 3]) -> [Tensor; 3] {
-        let ([queries, keys, values], [output, log_totals, d_output]) = (inputs, results);
-        // Read only for dropout.
+        let [queries, keys, values] = inputs;
+        let [output, log_totals, d_output] = results;
+        // The random state is read only for dropout.
         let random_state = Tensor::empty([], (Kind::Int64, queries.device()));
-        let (dropout, with_d_bias, shares_storage) = (0.0, false, false);
+        let dropout = 0.0;
+        let with_d_bias = false;
+        let shares_storage = false;
         let (d_queries, d_keys, d_values, _) = Tensor::internal_efficient_attention_backward(
             d_output,
             queries,

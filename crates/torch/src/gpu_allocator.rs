@@ -6,7 +6,8 @@
 use anyhow::Result;
 use tch::Device;
 
-use crate::{cuda_driver, shim, use_device};
+use crate::gpu_stream::use_device;
+use crate::{cuda_driver, shim};
 
 /// An expandable segment grows by pages of this size.
 const PAGE_BYTES: u64 = 20 << 20;

@@ -1,4 +1,5 @@
-// A GPU's streams and events, through the interface that every build of libtorch has. shim.rs declares these functions.
+// A GPU's streams and events, through the interface that every build of libtorch has.
+// shim.rs declares these functions.
 
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>

@@ -1,12 +1,11 @@
 //! Which GPUs a run can use. Facts are gathered first, and the decision is a function of them alone.
 
-use std::fmt;
-
 use anyhow::{Result, anyhow, bail, ensure};
 
-use crate::{cuda_driver, operators};
+use crate::cuda_driver::{self, Card, CudaVersion, Driver};
+use crate::operators;
 
-/// Ampere.
+/// The compute capability of Ampere, the first generation with matrix units for bf16.
 pub(crate) const FIRST_BF16_CAPABILITY: u32 = 80;
 /// Only the build of torch for CUDA 12.6 has kernels for earlier cards.
 const TURING_CAPABILITY: u32 = 75;
@@ -50,40 +49,6 @@ pub struct CudaFacts {
     pub libtorch: Option<CudaBuild>,
 }
 
-/// The state of the CUDA driver.
-#[derive(Debug, Clone)]
-pub enum Driver {
-    /// Its library was not found.
-    Missing,
-    /// It did not start, or did not describe its GPUs.
-    Failed {
-        /// The newest CUDA that it runs.
-        version: CudaVersion,
-        /// The name of its error code.
-        error: String,
-    },
-    /// It works.
-    Started {
-        /// The newest CUDA that it runs.
-        version: CudaVersion,
-        /// The visible GPUs.
-        cards: Vec<Card>,
-    },
-}
-
-/// A GPU as the driver describes it.
-#[derive(Debug, Clone)]
-pub struct Card {
-    /// The product's name.
-    pub name: String,
-    /// Its compute capability, as 86 for 8.6.
-    pub capability: u32,
-    /// Its memory.
-    pub total_bytes: u64,
-    /// How much of that is free.
-    pub free_bytes: u64,
-}
-
 /// libtorch's CUDA backend.
 #[derive(Debug, Clone)]
 pub struct CudaBuild {
@@ -94,10 +59,6 @@ pub struct CudaBuild {
     /// How many GPUs it sees.
     pub num_gpus: usize,
 }
-
-/// A major and a minor version of CUDA.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct CudaVersion(pub i64, pub i64);
 
 impl CudaFacts {
     fn gather(only: Option<usize>) -> Self {
@@ -206,7 +167,7 @@ impl CudaBuild {
         Self { version, description: operators::build_description(), num_gpus: tch::Cuda::device_count() as usize }
     }
 
-    /// True also if the description does not say.
+    /// Whether the build has kernels for a card of `capability`. It is taken to, if its description does not say.
     fn runs_on(&self, capability: u32) -> bool {
         let targets = |flag| {
             let number = |rest: &str| rest.split(|c: char| !c.is_ascii_digit()).next()?.parse::<u32>().ok();
@@ -216,28 +177,6 @@ impl CudaBuild {
         targets("code=sm_").any(|target| target <= capability && target / 10 == capability / 10)
             || targets("code=compute_").any(|target| target <= capability)
             || !self.description.contains("code=")
-    }
-}
-
-impl CudaVersion {
-    /// From CUDA's own encoding, as 12080 for 12.8.
-    pub(crate) fn from_number(number: i64) -> Self {
-        Self(number / 1000, number % 1000 / 10)
-    }
-
-    /// Whether a driver of this version runs a build for `other`. It runs every minor version of its own major one.
-    fn runs(self, other: Self) -> bool {
-        self.0 >= other.0
-    }
-
-    pub(crate) fn of_libtorch() -> Option<Self> {
-        tch::utils::has_cudart().then(|| Self::from_number(tch::utils::version_cudart()))
-    }
-}
-
-impl fmt::Display for CudaVersion {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}.{}", self.0, self.1)
     }
 }
 

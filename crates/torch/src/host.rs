@@ -32,7 +32,7 @@ pub fn upload(source: &Tensor, device: Device) -> Tensor {
     target
 }
 
-/// The same, into a `target` that is on a GPU already. `source` may be changed as soon as this returns.
+/// Like [`upload`], into a `target` that is on a GPU already. `source` may be changed as soon as this returns.
 pub fn upload_into(target: &Tensor, source: &Tensor) {
     if source.numel() > 0 {
         // SAFETY: both tensors outlive the call.

@@ -5,7 +5,8 @@ use std::ptr::copy_nonoverlapping;
 use anyhow::{Result, ensure};
 use tch::{Device, Kind, Tensor};
 
-use crate::{GpuEvent, GpuStream, shim};
+use crate::gpu_stream::{GpuEvent, GpuStream};
+use crate::shim;
 
 /// Bytes that start on a page, as direct disk access needs. For a GPU they are pinned.
 ///
@@ -57,7 +58,7 @@ impl HostBuffer {
         }
     }
 
-    /// All of it, once the copies that have been queued have run.
+    /// The whole buffer. It first waits for the copies that have been queued.
     pub fn bytes(&mut self) -> Result<&mut [u8]> {
         let start = match &mut self.0 {
             Backing::Plain(pages) => pages.as_mut_ptr().cast(),

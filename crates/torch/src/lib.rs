@@ -42,12 +42,12 @@ pub use allocator::{
 pub use available_memory::{available_memory_bytes, available_memory_bytes_under, host_memory_id};
 pub use catch::{OutOfMemory, catch};
 pub use categorical::{RowDraws, draw_categorical};
-pub use cuda_driver::gpu_id;
+pub use cuda_driver::{Card, CudaVersion, Driver, gpu_id};
 pub use efficient_attention::{EfficientAttention, EfficientOperators};
 pub use gate::{Activation, gate, gate_backward};
 pub use gpu_allocator::{budget_for_tensors, limit_reserved_memory, reserved_limit_bytes, tensor_room_bytes};
 pub use gpu_stream::{GpuEvent, GpuStream, is_sole_owner, use_device};
-pub use gpus::{Card, CudaBuild, CudaFacts, CudaVersion, Driver, Gpu, gpus};
+pub use gpus::{CudaBuild, CudaFacts, Gpu, gpus};
 pub use hardware::{compute_capability, has_fast_bf16};
 pub use host::{indices, parallel_for, to_vec, upload, upload_into};
 pub use host_buffer::{HostBuffer, cpu_bytes};

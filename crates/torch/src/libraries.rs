@@ -3,7 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::path::{Path, PathBuf};
 
-use crate::{CudaVersion, cuda_driver, operators};
+use crate::cuda_driver::{self, CudaVersion};
+use crate::operators;
 
 /// Each library's name, and its version and place or that it was not found. It opens no context on a GPU.
 pub fn libraries() -> Vec<(&'static str, String)> {
@@ -32,7 +33,7 @@ fn libtorch() -> String {
     format!("{}, {backend} build", version.unwrap_or("unknown version"))
 }
 
-/// Not through cudarc, which never tries the only name that PyTorch's wheels ship.
+/// NCCL's version. It is not loaded through cudarc, which never tries the only name that PyTorch's wheels ship.
 fn nccl() -> Option<String> {
     type GetVersion = unsafe extern "C" fn(*mut c_int) -> c_int;
     let mut number = 0;

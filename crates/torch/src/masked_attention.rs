@@ -6,8 +6,7 @@ use std::cell::OnceCell;
 
 use tch::Tensor;
 
-use crate::EfficientAttention;
-use crate::efficient_attention::full_with_aligned_rows;
+use crate::efficient_attention::{EfficientAttention, full_with_aligned_rows};
 
 /// Attention of queries to the keys that a mask shows them.
 #[derive(Debug)]
@@ -37,8 +36,9 @@ impl MaskedAttention {
     /// What [`attend`](Self::attend) does on CUDA, with the given `kernel`.
     pub fn attend_with(&self, kernel: EfficientAttention, queries: &Tensor, keys: &Tensor, values: &Tensor) -> Tensor {
         let mask = self.additive.get_or_init(|| {
-            let options = (queries.kind(), queries.device());
-            full_with_aligned_rows(&self.visible.size(), f64::NEG_INFINITY, options).masked_fill_(&self.visible, 0)
+            let mut hidden =
+                full_with_aligned_rows(&self.visible.size(), f64::NEG_INFINITY, queries.kind(), queries.device());
+            hidden.masked_fill_(&self.visible, 0)
         });
         kernel.forward([queries, keys, values], Some(mask)).0
     }

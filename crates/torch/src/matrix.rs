@@ -6,7 +6,7 @@ use tch::{Device, Kind, Tensor};
 
 use crate::simd::Vector;
 
-/// It borrows nothing, so whoever reads or writes through it answers for the memory.
+/// A strided view of a matrix. It borrows nothing, so whoever reads or writes through it answers for the memory.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Matrix {
     pub start: *mut f32,
@@ -22,9 +22,8 @@ unsafe impl Sync for Matrix {}
 impl Matrix {
     pub fn of(tensor: &Tensor) -> Self {
         assert!(tensor.device() == Device::Cpu && tensor.kind() == Kind::Float, "not f32 on the CPU: {tensor:?}");
-        let (&[rows, columns], &[row_stride, column_stride]) = (&tensor.size()[..], &tensor.stride()[..]) else {
-            panic!("a matrix has two axes: {tensor:?}");
-        };
+        let &[rows, columns] = &tensor.size()[..] else { panic!("a matrix has two axes: {tensor:?}") };
+        let &[row_stride, column_stride] = &tensor.stride()[..] else { unreachable!("each axis has a stride") };
         let column_stride = if columns == 1 { 1 } else { column_stride };
         let [rows, columns, row_stride, column_stride] = [rows, columns, row_stride, column_stride].map(|n| n as usize);
         Self { start: tensor.data_ptr().cast(), rows, columns, row_stride, column_stride }
@@ -70,8 +69,10 @@ impl Matrix {
         unsafe { std::slice::from_raw_parts_mut(self.at(row, 0), self.columns) }
     }
 
+    /// Fills the matrix with zeros.
+    ///
     /// # Safety
-    /// It can be written.
+    /// The matrix can be written.
     #[inline(always)]
     pub unsafe fn clear(self) {
         for row in 0..self.rows {
@@ -80,7 +81,7 @@ impl Matrix {
         }
     }
 
-    /// Neither is empty.
+    /// Whether the two may share memory. Neither may be empty.
     pub fn overlaps(self, other: Self) -> bool {
         let last = |matrix: Self| matrix.at(matrix.rows - 1, matrix.columns - 1);
         self.start <= last(other) && other.start <= last(self)
@@ -93,7 +94,8 @@ impl Matrix {
     #[inline(always)]
     pub unsafe fn fill_from<V: Vector>(self, source: Self) {
         assert!(self.column_stride == 1 && self.rows == source.rows && self.columns >= source.columns);
-        let (mut done_rows, mut done_columns) = (0, 0);
+        let mut done_rows = 0;
+        let mut done_columns = 0;
         // SAFETY: the caller's promise, and every index is within the shapes that were just checked.
         unsafe {
             if self.columns > source.columns {
@@ -102,14 +104,16 @@ impl Matrix {
                 }
             }
             if source.column_stride == 1 {
-                (done_rows, done_columns) = (source.rows, source.columns / V::LANES * V::LANES);
+                done_rows = source.rows;
+                done_columns = source.columns / V::LANES * V::LANES;
                 for row in 0..done_rows {
                     for vector in 0..done_columns / V::LANES {
                         V::read(source.at(row, vector * V::LANES)).write(self.at(row, vector * V::LANES));
                     }
                 }
             } else if source.row_stride == 1 {
-                (done_rows, done_columns) = (source.rows / 8 * 8, source.columns / 8 * 8);
+                done_rows = source.rows / 8 * 8;
+                done_columns = source.columns / 8 * 8;
                 for column in (0..done_columns).step_by(8) {
                     for row in (0..done_rows).step_by(8) {
                         V::transpose(

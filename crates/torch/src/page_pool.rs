@@ -10,7 +10,7 @@ pub(crate) const SIZE_STEP_BYTES: usize = 64 << 10;
 pub(crate) struct Pool {
     /// The size of each idle run of pages, by its address. No two touch.
     idle: BTreeMap<usize, usize>,
-    /// The same, as sizes and addresses.
+    /// The idle runs again, as sizes and addresses, for finding the smallest that is large enough.
     idle_by_size: BTreeSet<(usize, usize)>,
     idle_bytes: usize,
     used_bytes: usize,
@@ -38,7 +38,8 @@ impl Pool {
     /// The block came from [`take`](Self::take), and is not used again.
     pub unsafe fn put(&mut self, start: *mut u8, size: usize) {
         self.used_bytes -= size;
-        let (mut first, mut end) = (start.expose_provenance(), start.addr() + size);
+        let mut first = start.expose_provenance();
+        let mut end = start.addr() + size;
         if let Some((&before, _)) =
             self.idle.range(..first).next_back().filter(|&(address, size)| address + size == first)
         {
@@ -87,7 +88,8 @@ impl Pool {
         let used_bytes = self.used_bytes.saturating_add(size);
         let allowed_bytes = self.most_used_bytes.max(used_bytes).saturating_add(self.most_used_bytes / 32);
         self.keep_idle(allowed_bytes.min(limit_bytes).saturating_sub(used_bytes));
-        let (protection, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let protection = libc::PROT_READ | libc::PROT_WRITE;
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS;
         // SAFETY: a new anonymous mapping aliases nothing, and the advice changes none of its contents.
         unsafe {
             let start = libc::mmap(std::ptr::null_mut(), size, protection, flags, -1, 0);

@@ -7,8 +7,8 @@ use std::cell::OnceCell;
 use tch::{Device, Kind, Tensor};
 
 use crate::host::{CACHE_LINE, Elements, indices, share_tasks};
-use crate::simd::{MOST_LANES, Vector, highest, prefetch, starts, vectorised};
-use crate::{CpuKernels, MaskedAttention};
+use crate::masked_attention::MaskedAttention;
+use crate::simd::{CpuKernels, MOST_LANES, Vector, highest, prefetch, starts, vectorised};
 
 /// How far ahead the CPU kernel asks for pages. They are scattered, so the processor cannot foresee them.
 const PREFETCH_PAGES: usize = 16;
@@ -55,8 +55,8 @@ impl<'a> PagedRows<'a> {
     /// The device-generic twin of [`attend`](Self::attend), which copies each row's context.
     pub fn attend_generic(&self, queries: &Tensor, keys: &Tensor, values: &Tensor) -> Tensor {
         let (table, attention) = self.padded.get_or_init(|| self.pad(queries.device()));
-        let (rows, (_, kv_heads, head_dim)) =
-            (self.contexts.len() as i64, keys.size3().expect("pages have three axes"));
+        let rows = self.contexts.len() as i64;
+        let (_, kv_heads, head_dim) = keys.size3().expect("pages have three axes");
         let gather = |cache: &Tensor| cache.index_select(0, table).view([rows, -1, kv_heads, head_dim]).transpose(1, 2);
         // The heads that share a key stand in for query positions, so no kernel has to know about groups.
         let grouped = queries.reshape([rows, kv_heads, -1, head_dim]);
@@ -79,23 +79,27 @@ impl<'a> PagedRows<'a> {
         keys: &Tensor,
         values: &Tensor,
     ) -> Tensor {
-        let (&[rows, heads, head_dim], &[pages, kv_heads, _]) = (&queries.size()[..], &keys.size()[..]) else {
-            panic!("queries and pages have three axes");
-        };
+        let &[rows, heads, head_dim] = &queries.size()[..] else { panic!("queries have three axes") };
+        let &[pages, kv_heads, _] = &keys.size()[..] else { panic!("pages have three axes") };
         assert!(rows as usize == self.contexts.len() && self.pages_needed <= pages as usize && heads % kv_heads == 0);
         assert!(keys.size() == [pages, kv_heads, head_dim] && values.size() == keys.size());
         let widened = queries.to_kind(Kind::Float).contiguous();
         let output = widened.empty_like();
-        let (kv_heads, head_dim, group_len) =
-            (kv_heads as usize, head_dim as usize, (heads / kv_heads * head_dim) as usize);
-        let (query_elements, output_elements) = (Elements::<f32>::of(&widened), Elements::<f32>::of(&output));
-        let (keys, values, contexts) = (Elements::<T>::of(keys), Elements::<T>::of(values), &self.contexts);
+        let group_len = (heads / kv_heads * head_dim) as usize;
+        let kv_heads = kv_heads as usize;
+        let head_dim = head_dim as usize;
+        let query_elements = Elements::<f32>::of(&widened);
+        let output_elements = Elements::<f32>::of(&output);
+        let keys = Elements::<T>::of(keys);
+        let values = Elements::<T>::of(values);
+        let contexts = &self.contexts;
 
         let row_groups = contexts.len().div_ceil(ROWS_PER_TASK);
         share_tasks(row_groups * kv_heads, |tasks| {
             let mut scores = Vec::new();
             for task in tasks {
-                let (kv_head, first_row) = (task % kv_heads, task / kv_heads * ROWS_PER_TASK);
+                let kv_head = task % kv_heads;
+                let first_row = task / kv_heads * ROWS_PER_TASK;
                 for (row, pages) in contexts.iter().enumerate().skip(first_row).take(ROWS_PER_TASK) {
                     let own = (row * kv_heads + kv_head) * group_len..(row * kv_heads + kv_head + 1) * group_len;
                     // SAFETY: the tensors outlive the loop, and each task writes only its own heads of its own rows.
@@ -144,7 +148,8 @@ fn attend_group<V: Vector, T: Float>(
     scores: &mut Vec<f32>,
     output: &mut [f32],
 ) {
-    let (dim, padded_len) = (head.head_dim, pages.len().next_multiple_of(MOST_LANES));
+    let dim = head.head_dim;
+    let padded_len = pages.len().next_multiple_of(MOST_LANES);
     scores.resize(queries.len() / dim * padded_len, 0.0);
     pages.iter().take(PREFETCH_PAGES).for_each(|&page| head.prefetch(head.keys, page));
     for first in (0..pages.len()).step_by(SUMS) {
@@ -180,8 +185,10 @@ fn mix_values<V: Vector, T: Float, const H: usize>(
     scores: &mut [f32],
     output: &mut [f32],
 ) {
-    let (dim, padded_len) = (head.head_dim, scores.len() / H);
-    let (mut shares, mut weights) = ([V::zero(); H], [&[][..]; H]);
+    let dim = head.head_dim;
+    let padded_len = scores.len() / H;
+    let mut shares = [V::zero(); H];
+    let mut weights = [&[][..]; H];
     for (query, scores) in scores.chunks_exact_mut(padded_len).enumerate() {
         scores[pages.len()..].fill(f32::NEG_INFINITY);
         shares[query] = V::splat(exponentiate::<V>(scores, (dim as f32).sqrt().recip()).recip());
@@ -226,7 +233,8 @@ fn mix_values<V: Vector, T: Float, const H: usize>(
 
 #[inline(always)]
 fn dots<V: Vector, T: Float>(query: &[f32], keys: [&[T]; SUMS]) -> [f32; SUMS] {
-    let (mut sums, whole) = ([V::zero(); SUMS], query.len() / V::LANES * V::LANES);
+    let mut sums = [V::zero(); SUMS];
+    let whole = query.len() / V::LANES * V::LANES;
     for at in starts::<V>(whole) {
         let part = V::load(&query[at..][..V::LANES]);
         for (sum, key) in sums.iter_mut().zip(keys) {
@@ -244,7 +252,8 @@ fn dots<V: Vector, T: Float>(query: &[f32], keys: [&[T]; SUMS]) -> [f32; SUMS] {
 /// Turns `scores` into the unnormalised softmax of `scale` times them, and gives its total.
 #[inline(always)]
 fn exponentiate<V: Vector>(scores: &mut [f32], scale: f32) -> f32 {
-    let (highest, mut total) = (V::splat(highest::<V>(scores)), V::zero());
+    let highest = V::splat(highest::<V>(scores));
+    let mut total = V::zero();
     for part in scores.chunks_exact_mut(V::LANES) {
         let share = ((V::load(part) - highest) * V::splat(scale)).exp();
         total = total + share;

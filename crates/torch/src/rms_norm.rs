@@ -2,10 +2,9 @@
 
 use tch::{Kind, Tensor};
 
-use crate::CpuKernels;
 use crate::host::{Elements, parallel_for};
 use crate::rows::for_each_row;
-use crate::simd::{Vector, dot, starts, vectorised};
+use crate::simd::{CpuKernels, Vector, dot, starts, vectorised};
 
 /// The weight's gradient is summed over runs of this many rows, and then across them, whatever the threads.
 const RUN_ROWS: usize = 64;
@@ -37,8 +36,10 @@ pub fn rms_norm_backward(
         return backward_generic(input, weight, eps, d_output, d_weight);
     };
     assert!(input.size() == d_output.size() && input.size().last() == Some(&(weight.numel() as i64)));
-    let (width, operands) = (weight.numel(), [input, weight, d_output].map(Tensor::contiguous));
-    let (len, num_runs) = (input.numel(), input.numel().div_ceil(RUN_ROWS * width));
+    let width = weight.numel();
+    let operands = [input, weight, d_output].map(Tensor::contiguous);
+    let len = input.numel();
+    let num_runs = input.numel().div_ceil(RUN_ROWS * width);
     let d_input = operands[0].empty_like();
     let by_run = Tensor::zeros([num_runs as i64, width as i64], (Kind::Float, input.device()));
     let [inputs, weights, d_outputs] = operands.each_ref().map(Elements::<f32>::of);
@@ -82,7 +83,8 @@ fn backward_row<V: Vector>(
     [input, weight, d_output]: [&[f32]; 3],
     eps: f32,
 ) {
-    let (scale, mut along_input) = (V::splat(inverse_rms::<V>(input, eps)), V::zero());
+    let scale = V::splat(inverse_rms::<V>(input, eps));
+    let mut along_input = V::zero();
     for at in starts::<V>(input.len()) {
         let product = V::load(&d_output[at..]) * (V::load(&input[at..]) * scale);
         (V::load(&d_weight[at..]) + product).store(&mut d_weight[at..]);

@@ -21,8 +21,10 @@ pub(crate) fn for_each_row<const N: usize>(
     body: impl Fn(&mut [f32], [&[f32]; N]) + Sync,
 ) {
     assert!(output.is_contiguous());
-    let (output, inputs) = (with_contiguous_rows(output), inputs.map(with_contiguous_rows));
-    let (target, sources) = (Matrix::of(&output), inputs.each_ref().map(Matrix::of));
+    let output = with_contiguous_rows(output);
+    let inputs = inputs.map(with_contiguous_rows);
+    let target = Matrix::of(&output);
+    let sources = inputs.each_ref().map(Matrix::of);
     assert!(sources.iter().all(|source| source.rows == target.rows && !source.overlaps(target)));
     let widest = sources.iter().map(|source| source.columns).fold(target.columns, usize::max);
     parallel_for(target.rows, GRAIN_ELEMENTS.div_ceil(widest), |rows| {

@@ -4,11 +4,10 @@
 
 use tch::{Kind, Tensor};
 
-use crate::CpuKernels;
 use crate::rows::for_each_row;
-use crate::simd::{Vector, highest, vectorised};
+use crate::simd::{CpuKernels, Vector, highest, vectorised};
 
-/// Pads a row of logits. Its share is 0, and so is its product with that, as it would not be for infinity.
+/// The value that pads a row of logits. Its probability is 0. Unlike minus infinity, it gives 0 when multiplied by 0.
 pub const NO_LOGIT: f32 = -1e30;
 /// Lanes are added up after this many elements, which bounds the rounding of a long row.
 const RUN: usize = 1 << 10;
@@ -27,7 +26,8 @@ pub fn softmax_sums(logits: Tensor, count: usize) -> Vec<Tensor> {
         }
         None => sums_generic(logits, count),
     };
-    let (total, log_total) = (&raw[0], raw[0].log());
+    let total = &raw[0];
+    let log_total = raw[0].log();
     let mut sums = vec![&log_total + highest];
     if count > 1 {
         sums.push(&raw[1] / total - &log_total);
@@ -58,18 +58,20 @@ fn sums_generic(mut logits: Tensor, count: usize) -> (Tensor, Vec<Tensor>) {
     (highest, sums)
 }
 
-/// The same five numbers.
+/// Writes the five numbers of [`sums_generic`] for one row of `logits`.
 #[inline(always)]
 fn sum_row<V: Vector>(output: &mut [f32], logits: &[f32]) {
-    let (highest, mut totals) = (highest::<V>(logits), [0.0; 4]);
+    let highest = highest::<V>(logits);
+    let mut totals = [0.0; 4];
     for run in logits.chunks(RUN) {
         let [mut plain, mut by_log, mut squares, mut squares_by_log] = [V::zero(); 4];
         for part in run.chunks(V::LANES) {
             let log_share = V::load_or(part, NO_LOGIT) - V::splat(highest);
             let share = log_share.exp();
-            (plain, by_log) = (plain + share, share.mul_add(log_share, by_log));
-            (squares, squares_by_log) =
-                (share.mul_add(share, squares), (share * share).mul_add(log_share, squares_by_log));
+            plain = plain + share;
+            by_log = share.mul_add(log_share, by_log);
+            squares = share.mul_add(share, squares);
+            squares_by_log = (share * share).mul_add(log_share, squares_by_log);
         }
         for (total, sum) in totals.iter_mut().zip(V::sums([plain, by_log, squares, squares_by_log])) {
             *total += f64::from(sum);

@@ -11,10 +11,9 @@ use tch::Tensor;
 
 pub(crate) use tile::{MOST_TILE_VECTORS, Mode, multiply_block};
 
-use crate::CpuKernels;
 use crate::host::CACHE_LINE;
 use crate::matrix::Matrix;
-use crate::simd::Instructions;
+use crate::simd::{CpuKernels, Instructions};
 
 /// `input [rows, in] x weight [out, in]ᵀ`.
 pub fn linear(input: &Tensor, weight: &Tensor) -> Tensor {

@@ -7,24 +7,23 @@ use std::ops::Range;
 
 use super::tile::{MOST_WHOLE_ROWS, Mode, multiply_tile, whole_rows};
 use super::upcoming::Stream;
-use crate::CpuKernels;
 use crate::host::{num_threads, share_tasks, with_workspace};
 use crate::matrix::{Matrix, piece};
-use crate::simd::{MOST_LANES, Vector, vectorised};
+use crate::simd::{CpuKernels, MOST_LANES, Vector, vectorised};
 
 /// The workspace is gone through for every strip, so it has to stay in a core's second-level cache.
 const MOST_ELEMENTS: usize = 160 << 10;
 /// So few rows are not worth packing a weight for, however long they are.
 const FEW_ROWS: usize = 64;
-/// More would balance better, but each claim is an atomic write, which waits for the thread's earlier stores.
+/// More tasks would balance better, but each claim is an atomic write, which waits for the thread's earlier stores.
 const TASKS_PER_THREAD: usize = 16;
 
-/// The packed rows, and a strip of their results.
+/// The elements that hold the packed rows, and a strip of their results.
 fn workspace_len(rows: usize, depth: usize) -> usize {
     (depth + MOST_WHOLE_ROWS) * rows.next_multiple_of(MOST_LANES)
 }
 
-/// For any product of at most this `depth` that [`suits`].
+/// The largest workspace of any product of at most this `depth` that [`suits`] this kernel.
 pub(super) fn most_workspace_len(depth: usize) -> usize {
     workspace_len(FEW_ROWS, depth).max(MOST_ELEMENTS)
 }

@@ -61,8 +61,8 @@ pub(super) unsafe fn multiply_tile<V: Vector, const IS_PACKED: bool>(
     mode: Mode,
     next: impl Upcoming,
 ) {
-    // The sums, a row of `right` and an element of `left`. With no register to spare, the compiler moves sums to memory,
-    // which halves the speed.
+    // The registers hold the sums, a row of `right` and an element of `left`. With none to spare, the compiler moves
+    // sums to memory, which halves the speed.
     const { assert!((V::TILE_ROWS + 1) * V::TILE_VECTORS + 1 < V::REGISTERS) };
     assert!(left.columns == right.rows && result.rows == left.rows && (1..=V::TILE_ROWS).contains(&left.rows));
     assert!(right.column_stride == 1 && result.column_stride == 1);
@@ -80,7 +80,7 @@ pub(super) unsafe fn multiply_tile<V: Vector, const IS_PACKED: bool>(
 }
 
 /// # Safety
-/// Both can be read, `left` has a row, and `right` has N vectors for each of its columns.
+/// Both operands can be read, `left` has a row, and `right` has N vectors for each column of `left`.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant bounds let the compiler keep the sums in registers")]
 unsafe fn sum_products<V: Vector, U: Upcoming, const IS_PACKED: bool, const N: usize>(

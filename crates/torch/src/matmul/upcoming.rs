@@ -1,16 +1,18 @@
-//! Memory that a tile asks for as it works, so that it is in cache when its turn comes. It is never read here.
+//! Prefetching: a tile asks for memory as it works, so that it is in cache when its turn comes. Nothing here reads it.
 
 use crate::host::CACHE_LINE;
 use crate::simd::prefetch;
 
+/// The memory that a tile prefetches.
 pub(super) trait Upcoming {
     /// The steps of depth between two requests.
     const STEPS: usize;
 
+    /// Prefetches the next lines.
     fn ask(&mut self);
 }
 
-/// For operands that are in cache already.
+/// Prefetches nothing, for operands that are in cache already.
 pub(super) struct Nothing;
 
 impl Upcoming for Nothing {
@@ -62,7 +64,7 @@ pub(super) struct Stream {
 }
 
 impl Stream {
-    /// With more, it would skip lines.
+    /// With more elements in a step, the requests would skip cache lines.
     pub const MOST_ELEMENTS_PER_STEP: usize = CACHE_LINE / Self::STEPS;
 }
 

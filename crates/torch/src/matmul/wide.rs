@@ -5,13 +5,13 @@ use std::ops::Range;
 
 use super::tile::{MOST_TILE_VECTORS, MOST_WHOLE_ROWS, Mode, multiply_tile, whole_rows};
 use super::upcoming::Lines;
-use crate::CpuKernels;
 use crate::host::{CACHE_LINE, pieces_for_balance, share_tasks, with_workspace};
 use crate::matrix::{Matrix, piece};
-use crate::simd::{MOST_LANES, Vector, vectorised};
+use crate::simd::{CpuKernels, MOST_LANES, Vector, vectorised};
 
 const BLOCK_DEPTH: usize = 384;
-/// A block is then 144 KiB with AVX2 and 432 KiB with AVX-512, which suits the second-level caches that come with each.
+/// The panels of a block. It is then 144 KiB with AVX2 and 432 KiB with AVX-512, which suits the second-level caches
+/// that come with each.
 const BLOCK_PANELS: usize = 6;
 /// A block of the right operand, and two strips of the left.
 pub(super) const WORKSPACE_LEN: usize =
@@ -129,8 +129,8 @@ unsafe fn run_in_place<V: Vector>(result: Matrix, left: Matrix, panels: &[Panel]
     }
 }
 
-/// For a transposed left operand, whose strips are copied so that a tile reads them in order. Each tile asks for a share
-/// of the next strip, and that share is copied when the tile is done.
+/// For a transposed left operand, whose strips are copied so that a tile reads them in order. Each tile prefetches a
+/// share of the next strip, and that share is copied when the tile is done.
 ///
 /// # Safety
 /// As for [`multiply`], and the panels can be read.

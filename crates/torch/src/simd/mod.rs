@@ -3,79 +3,21 @@
 //! A kernel is a function that is generic over [`Vector`] and is called through [`vectorised!`]. It and all that it
 //! calls with vectors are `#[inline(always)]`, because only inlined code is compiled for the chosen instructions.
 
+mod cpu_kernels;
 mod portable;
+mod vector;
 #[cfg(target_arch = "x86_64")]
 mod x86;
 
-use std::cell::Cell;
-use std::ops::{Add, Div, Mul, Sub};
-use std::sync::LazyLock;
-
-use tch::{Device, Kind, Tensor};
-
+pub use cpu_kernels::CpuKernels;
+pub(crate) use cpu_kernels::Instructions;
 pub(crate) use portable::Portable;
+pub(crate) use vector::{MOST_LANES, Vector, dot, highest, prefetch, starts};
 #[cfg(target_arch = "x86_64")]
 pub(crate) use x86::{Avx2, Avx512};
 
-/// The lanes of the widest vector.
-pub(crate) const MOST_LANES: usize = 16;
-
-/// A build of our CPU kernels that this processor can run.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct CpuKernels(pub(crate) Instructions);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Instructions {
-    #[cfg(target_arch = "x86_64")]
-    Avx512,
-    #[cfg(target_arch = "x86_64")]
-    Avx2,
-    Portable,
-}
-
-thread_local! {
-    static CHOSEN: Cell<Option<CpuKernels>> = Cell::new(CpuKernels::available().first().copied());
-}
-
 impl CpuKernels {
-    /// Fastest first. That one is used.
-    pub fn available() -> &'static [Self] {
-        static AVAILABLE: LazyLock<Vec<CpuKernels>> = LazyLock::new(|| {
-            let sets = [
-                #[cfg(target_arch = "x86_64")]
-                (Instructions::Avx512, is_x86_feature_detected!("avx512f")),
-                #[cfg(target_arch = "x86_64")]
-                (Instructions::Avx2, is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")),
-                (Instructions::Portable, true),
-            ];
-            sets.into_iter().filter(|&(_, is_present)| is_present).map(|(set, _)| CpuKernels(set)).collect()
-        });
-        &AVAILABLE
-    }
-
-    /// For tests and benchmarks: runs `body` with `kernels` on this thread, or with their twins for None.
-    pub fn using<T>(kernels: Option<Self>, body: impl FnOnce() -> T) -> T {
-        struct Restore(Option<CpuKernels>);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                CHOSEN.set(self.0);
-            }
-        }
-        let _restore = Restore(CHOSEN.replace(kernels));
-        body()
-    }
-
-    /// Those for `tensors`, if they are all f32, on the CPU and not empty.
-    pub(crate) fn for_tensors<'a>(tensors: impl IntoIterator<Item = &'a Tensor>) -> Option<Self> {
-        let suits =
-            |tensor: &Tensor| tensor.device() == Device::Cpu && tensor.kind() == Kind::Float && tensor.numel() > 0;
-        Self::chosen().filter(|_| tensors.into_iter().all(suits))
-    }
-
-    pub(crate) fn chosen() -> Option<Self> {
-        CHOSEN.get()
-    }
-
+    /// How many f32 elements a vector holds.
     pub(crate) fn lanes(self) -> usize {
         fn lanes<V: Vector>() -> usize {
             V::LANES
@@ -113,162 +55,3 @@ macro_rules! vectorised {
     };
 }
 pub(crate) use vectorised;
-
-/// Only [`vectorised!`] names an implementation, so none is used on a processor that lacks its instructions.
-pub(crate) trait Vector:
-    Copy + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self> + Div<Output = Self>
-{
-    const LANES: usize;
-    const REGISTERS: usize;
-    /// The tile of sums that a product keeps in registers.
-    const TILE_ROWS: usize;
-    const TILE_VECTORS: usize;
-
-    fn splat(value: f32) -> Self;
-
-    /// # Safety
-    /// `LANES` elements can be read at `source`.
-    unsafe fn read(source: *const f32) -> Self;
-
-    /// # Safety
-    /// `LANES` elements can be written at `target`.
-    unsafe fn write(self, target: *mut f32);
-
-    /// `self * factor + addend`.
-    fn mul_add(self, factor: Self, addend: Self) -> Self;
-
-    /// The larger of each pair, or `other` where either is NaN.
-    fn max(self, other: Self) -> Self;
-
-    /// Moves the low bits of each lane into its exponent.
-    fn low_bits_as_exponent(self) -> Self;
-
-    /// The sum of each vector's lanes.
-    fn sums(vectors: [Self; 4]) -> [f32; 4];
-
-    /// Copies 8 x 8 elements, turning rows into columns.
-    ///
-    /// # Safety
-    /// Each pointer starts 8 rows of 8 elements, its stride apart, and the two blocks do not overlap.
-    unsafe fn transpose(source: *const f32, source_stride: usize, target: *mut f32, target_stride: usize);
-
-    /// The same vector, which the compiler has to have in a register at this point.
-    #[inline(always)]
-    fn pinned(self) -> Self {
-        self
-    }
-
-    #[inline(always)]
-    fn zero() -> Self {
-        Self::splat(0.0)
-    }
-
-    /// The first elements of `source`, then `padding` if there are too few.
-    #[inline(always)]
-    fn load_or(source: &[f32], padding: f32) -> Self {
-        if source.len() >= Self::LANES {
-            // SAFETY: the length was checked.
-            return unsafe { Self::read(source.as_ptr()) };
-        }
-        // SAFETY: no vector is wider than the array.
-        unsafe { Self::read(padded(source, padding).as_ptr()) }
-    }
-
-    #[inline(always)]
-    fn load(source: &[f32]) -> Self {
-        Self::load_or(source, 0.0)
-    }
-
-    /// Writes as many lanes as `target` has room for.
-    #[inline(always)]
-    fn store(self, target: &mut [f32]) {
-        if target.len() >= Self::LANES {
-            // SAFETY: the length was checked.
-            unsafe { self.write(target.as_mut_ptr()) }
-        } else {
-            target.copy_from_slice(&self.to_array()[..target.len()]);
-        }
-    }
-
-    /// The lanes, then zeros.
-    #[inline(always)]
-    fn to_array(self) -> [f32; MOST_LANES] {
-        let mut lanes = [0.0; MOST_LANES];
-        // SAFETY: no vector is wider than the array.
-        unsafe { self.write(lanes.as_mut_ptr()) };
-        lanes
-    }
-
-    #[inline(always)]
-    fn sum(self) -> f32 {
-        Self::sums([self; 4])[0]
-    }
-
-    /// The largest lane that is not NaN.
-    #[inline(always)]
-    fn highest(self) -> f32 {
-        self.to_array()[..Self::LANES].iter().copied().fold(f32::NEG_INFINITY, f32::max)
-    }
-
-    /// `e` to each lane, within 2 units in the last place. It is 0 below -88, and must not be asked above 88.
-    #[inline(always)]
-    fn exp(self) -> Self {
-        // Adding this rounds to a whole number, and leaves that plus the exponent's bias in the low bits.
-        const ROUNDER: f32 = 12_582_912.0 + 127.0;
-        const LN_2_HIGH: f32 = 355.0 / 512.0;
-        const LN_2_LOW: f32 = (std::f64::consts::LN_2 - LN_2_HIGH as f64) as f32;
-        let clamped = Self::splat(-88.0).max(self);
-        let biased = clamped.mul_add(Self::splat(std::f32::consts::LOG2_E), Self::splat(ROUNDER));
-        let doublings = biased - Self::splat(ROUNDER);
-        let rest = doublings.mul_add(Self::splat(-LN_2_LOW), doublings.mul_add(Self::splat(-LN_2_HIGH), clamped));
-        let mut series = Self::splat(1.0 / 5040.0);
-        for factorial in [720.0, 120.0, 24.0, 6.0, 2.0, 1.0, 1.0] {
-            series = series.mul_add(rest, Self::splat(1.0 / factorial));
-        }
-        series * biased.low_bits_as_exponent()
-    }
-}
-
-#[cold]
-fn padded(source: &[f32], padding: f32) -> [f32; MOST_LANES] {
-    let mut lanes = [padding; MOST_LANES];
-    lanes[..source.len()].copy_from_slice(source);
-    lanes
-}
-
-/// Where each vector of a row of `len` elements starts.
-#[inline(always)]
-pub(crate) fn starts<V: Vector>(len: usize) -> impl Iterator<Item = usize> {
-    (0..len.div_ceil(V::LANES)).map(|index| index * V::LANES)
-}
-
-/// The largest of `values`.
-#[inline(always)]
-pub(crate) fn highest<V: Vector>(values: &[f32]) -> f32 {
-    let mut highest = V::splat(f32::NEG_INFINITY);
-    for part in values.chunks(V::LANES) {
-        highest = highest.max(V::load_or(part, f32::NEG_INFINITY));
-    }
-    highest.highest()
-}
-
-/// The sum of the products of two rows.
-#[inline(always)]
-pub(crate) fn dot<V: Vector>(left: &[f32], right: &[f32]) -> f32 {
-    let mut sum = V::zero();
-    for (left, right) in left.chunks(V::LANES).zip(right.chunks(V::LANES)) {
-        sum = V::load(left).mul_add(V::load(right), sum);
-    }
-    sum.sum()
-}
-
-/// Starts loading the cache line at `address`, which need not be valid.
-#[inline(always)]
-#[cfg_attr(not(target_arch = "x86_64"), expect(unused_variables))]
-pub(crate) fn prefetch<T>(address: *const T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has SSE, and a prefetch never faults.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
-    }
-}

@@ -2,7 +2,7 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::Vector;
+use super::vector::Vector;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Portable([f32; 4]);

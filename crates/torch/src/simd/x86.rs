@@ -4,7 +4,8 @@ use std::arch::asm;
 use std::arch::x86_64::*;
 use std::ops::{Add, Div, Mul, Sub};
 
-use super::{CpuKernels, Instructions, Vector};
+use super::cpu_kernels::{CpuKernels, Instructions};
+use super::vector::Vector;
 
 /// Calls intrinsics that touch no memory.
 macro_rules! intrinsic {
@@ -132,8 +133,10 @@ impl Vector for Avx2 {
                     *row = _mm256_loadu2_m128(upper.add(4 * source_stride), upper);
                 }
                 let [a, b, c, d] = rows;
-                let (ab_low, ab_high) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));
-                let (cd_low, cd_high) = (_mm256_unpacklo_ps(c, d), _mm256_unpackhi_ps(c, d));
+                let ab_low = _mm256_unpacklo_ps(a, b);
+                let ab_high = _mm256_unpackhi_ps(a, b);
+                let cd_low = _mm256_unpacklo_ps(c, d);
+                let cd_high = _mm256_unpackhi_ps(c, d);
                 let first = target.add(first_column * target_stride);
                 _mm256_storeu_ps(first, _mm256_shuffle_ps::<0x44>(ab_low, cd_low));
                 _mm256_storeu_ps(first.add(target_stride), _mm256_shuffle_ps::<0xee>(ab_low, cd_low));

@@ -17,8 +17,11 @@ pub(super) unsafe fn attend_backward<V: Vector>(
     [d_keys, d_values]: [Matrix; 2],
     mut workspace: &mut [f32],
 ) {
-    let (width, count, dim) = (V::TILE_VECTORS * V::LANES, block.queries.len(), block.head_dim);
-    let (padded_dim, workspace) = (dim.next_multiple_of(V::LANES), &mut workspace);
+    let width = V::TILE_VECTORS * V::LANES;
+    let count = block.queries.len();
+    let dim = block.head_dim;
+    let padded_dim = dim.next_multiple_of(V::LANES);
+    let workspace = &mut workspace;
     let [query_rows, d_output_rows] = [(); 2].map(|()| carve(workspace, count, padded_dim));
     let [query_lanes, d_output_lanes, d_query_lanes] = [(); 3].map(|()| carve(workspace, dim, width));
     let [chunk_keys, chunk_values, chunk_sums] = [(); 3].map(|()| carve(workspace, CHUNK_KEYS, padded_dim));
@@ -45,7 +48,8 @@ pub(super) unsafe fn attend_backward<V: Vector>(
             }
             block.mask(weights, chunk);
             for key in 0..chunk.len() {
-                let (weights, d_scores) = (weights.row_mut(key), d_scores.row_mut(key));
+                let weights = weights.row_mut(key);
+                let d_scores = d_scores.row_mut(key);
                 for at in starts::<V>(width) {
                     let weight = (V::load(&weights[at..]) - V::load(&lane_totals[at..])).exp();
                     weight.store(&mut weights[at..]);
@@ -57,7 +61,8 @@ pub(super) unsafe fn attend_backward<V: Vector>(
             for (total, by_lane, rows) in [(d_keys, d_scores, query_rows), (d_values, weights, d_output_rows)] {
                 multiply_block::<V>(sums, by_lane.part(0..chunk.len(), 0..count), rows, Mode::Replace);
                 for (key, place) in block.places(chunk).enumerate() {
-                    let (total, sum) = (block.head(total, place).row_mut(0), sums.row(key));
+                    let total = block.head(total, place).row_mut(0);
+                    let sum = sums.row(key);
                     for at in starts::<V>(dim) {
                         (V::load(&total[at..]) + V::load(&sum[at..])).store(&mut total[at..]);
                     }
@@ -66,7 +71,8 @@ pub(super) unsafe fn attend_backward<V: Vector>(
         }
         query_rows.fill_from::<V>(d_query_lanes.part(0..dim, 0..count).transposed());
         for (lane, place) in block.lanes().enumerate() {
-            let (target, unscaled) = (block.head(d_queries, place).row_mut(0), query_rows.row(lane));
+            let target = block.head(d_queries, place).row_mut(0);
+            let unscaled = query_rows.row(lane);
             for at in starts::<V>(dim) {
                 (V::load(&unscaled[at..]) * V::splat(block.scale())).store(&mut target[at..]);
             }

@@ -13,20 +13,27 @@ pub(super) unsafe fn attend<V: Vector>(
     [queries, keys, values, output, log_totals]: [Matrix; 5],
     mut workspace: &mut [f32],
 ) {
-    let (width, count, dim) = (V::TILE_VECTORS * V::LANES, block.queries.len(), block.head_dim);
-    let (padded_dim, workspace) = (dim.next_multiple_of(V::LANES), &mut workspace);
-    let (by_query, query_lanes) = (carve(workspace, count, padded_dim), carve(workspace, dim, width));
-    let (output_lanes, all_scores) = (carve(workspace, dim, width), carve(workspace, CHUNK_KEYS, width));
+    let width = V::TILE_VECTORS * V::LANES;
+    let count = block.queries.len();
+    let dim = block.head_dim;
+    let padded_dim = dim.next_multiple_of(V::LANES);
+    let workspace = &mut workspace;
+    let by_query = carve(workspace, count, padded_dim);
+    let query_lanes = carve(workspace, dim, width);
+    let output_lanes = carve(workspace, dim, width);
+    let all_scores = carve(workspace, CHUNK_KEYS, width);
     let chunk_heads = carve(workspace, CHUNK_KEYS, padded_dim);
     // The start is finite, so that a lane which sees nothing of a chunk gets no NaN from it.
-    let (mut highest, mut totals) = ([V::splat(f32::MIN); MOST_TILE_VECTORS], [V::zero(); MOST_TILE_VECTORS]);
+    let mut highest = [V::splat(f32::MIN); MOST_TILE_VECTORS];
+    let mut totals = [V::zero(); MOST_TILE_VECTORS];
     // SAFETY: the caller's promise, and the other matrices are separate parts of the workspace.
     unsafe {
         block.gather::<V>(by_query, queries, block.lanes(), block.scale());
         query_lanes.fill_from::<V>(by_query.part(0..count, 0..dim).transposed());
         output_lanes.clear();
         for chunk in block.keys().chunks(CHUNK_KEYS) {
-            let (scores, heads) = (all_scores.part(0..chunk.len(), 0..width), chunk_heads.part(0..chunk.len(), 0..dim));
+            let scores = all_scores.part(0..chunk.len(), 0..width);
+            let heads = chunk_heads.part(0..chunk.len(), 0..dim);
             block.gather::<V>(chunk_heads, keys, block.places(chunk), 1.0);
             multiply_block::<V>(scores, heads, query_lanes, Mode::Replace);
             block.mask(scores, chunk);
@@ -58,7 +65,8 @@ pub(super) unsafe fn attend<V: Vector>(
         by_query.fill_from::<V>(output_lanes.part(0..dim, 0..count).transposed());
         for (lane, (node, head)) in block.lanes().enumerate() {
             block.head(output, (node, head)).fill_from::<V>(by_query.part(lane..lane + 1, 0..dim));
-            let (vector, within) = (lane / V::LANES, lane % V::LANES);
+            let vector = lane / V::LANES;
+            let within = lane % V::LANES;
             *log_totals.at(node, head) = highest[vector].to_array()[within] + totals[vector].to_array()[within].ln();
         }
     }
