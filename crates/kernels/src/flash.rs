@@ -9,8 +9,9 @@ use std::ops::RangeInclusive;
 use tch::{Device, Kind, Tensor};
 use tidepool_torch::upload;
 
-use crate::cuda::flash_forward;
-use crate::{Heads, Kernel, Kernels};
+use crate::cuda::FlashCall;
+use crate::kernel::{Kernel, Kernels};
+use crate::rotate::Heads;
 
 const MOST_HEAD_DIM: i64 = 256;
 /// Cards of compute capability 8.6 to 8.9, 12.0 and 12.1 have no backward pass for heads of these sizes.
@@ -19,11 +20,11 @@ const HEAD_DIMS_WITHOUT_BACKWARD: RangeInclusive<i64> = 193..=224;
 /// Which of its segment's keys a query sees.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Visibility {
-    /// All of them.
+    /// Every key.
     Full,
-    /// Those up to its own, where the last query is level with the last key.
+    /// The keys up to its own, where the last query is level with the last key.
     Causal,
-    /// As for `Causal`, but only so many of them: its own and the nearest before it.
+    /// As for `Causal`, but only this many keys: its own and the nearest before it.
     Window(usize),
 }
 
@@ -45,9 +46,9 @@ impl Visibility {
 /// How the queries and keys of one call are divided.
 #[derive(Debug)]
 pub struct FlashSegments {
-    /// \[B + 1\] in i32.
+    /// \[B + 1\] Where each segment's queries start, in i32.
     pub query_starts: Tensor,
-    /// \[B + 1\] in i32.
+    /// \[B + 1\] Where each segment's keys start, in i32.
     pub key_starts: Tensor,
     /// No segment has more queries than this.
     pub most_queries: i64,
@@ -91,7 +92,18 @@ impl FlashSegments {
 
     /// The output [M, Q, D] and the f32 log-sum-exps [Q, M], of queries [M, Q, D] and keys and values [N, K, D].
     pub fn forward(&self, heads: &Heads) -> (Tensor, Tensor) {
-        flash_forward(heads, self)
+        let call = FlashCall {
+            queries: &heads.queries,
+            keys: &heads.keys,
+            values: &heads.values,
+            query_starts: &self.query_starts,
+            key_starts: &self.key_starts,
+            most_queries: self.most_queries,
+            most_keys: self.most_keys,
+            is_causal: self.visibility != Visibility::Full,
+            keys_before: self.visibility.keys_before(),
+        };
+        call.forward()
     }
 
     /// The gradients of `heads`, given an output, its log-sum-exps and its gradient.

@@ -6,7 +6,7 @@ use tch::Tensor;
 use tidepool_torch::Activation;
 
 use crate::cuda::{Launch, Program, num_runs, pack_for, threads_for};
-use crate::{Kernel, Kernels};
+use crate::kernel::{Kernel, Kernels};
 
 impl Kernels {
     /// `activation(gate) * up`, of the two halves of `gate_up` [N, 2I].

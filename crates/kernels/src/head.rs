@@ -6,14 +6,14 @@ use tch::{Device, Kind, Tensor};
 use tidepool_torch::{NO_LOGIT, indices, softmax_slopes, softmax_sums};
 
 use crate::cuda::{Launch, Program, pack_for, threads_for};
-use crate::{Kernel, Kernels};
+use crate::kernel::{Kernel, Kernels};
 
 /// The tokens whose log-probabilities are wanted.
 #[derive(Debug)]
 pub struct RowTargets {
-    /// \[T\] The row that predicts each.
+    /// \[T\] The row that predicts each target.
     pub rows: Tensor,
-    /// \[T\] Their ids.
+    /// \[T\] Each target's token id.
     tokens: Tensor,
     /// \[T\] The targets, sorted by row and then by token.
     by_row: Tensor,
@@ -24,7 +24,7 @@ pub struct RowTargets {
 /// The logits of some neighbouring tokens, before temperature.
 #[derive(Debug)]
 pub struct LogitSlice {
-    /// [R, S] in f32.
+    /// [R, S] The logits, in f32.
     pub logits: Tensor,
     /// The token of the first column.
     pub first_token: i64,
@@ -39,9 +39,9 @@ pub struct LogitSlice {
 pub struct SoftmaxTerms<'a> {
     /// [R, 1] A logit after temperature, less this, is `ln p`.
     pub log_totals: &'a Tensor,
-    /// [R, 1]
+    /// [R, 1] Each row's `constant`.
     pub constants: &'a Tensor,
-    /// [R, 1], or None for zeros.
+    /// [R, 1] Each row's `slope`, or None if all are zero.
     pub slopes: Option<&'a Tensor>,
 }
 

@@ -14,7 +14,7 @@ pub enum Kernel {
     RmsNormBackward,
     /// The norms and rotation of queries and keys, with the write to the KV cache.
     Rotate,
-    /// The backward pass of those norms and that rotation.
+    /// The backward pass of the norms and rotation of queries and keys.
     RotateBackward,
     /// The gate of an MLP.
     Gate,
@@ -37,7 +37,7 @@ pub enum Kernel {
 }
 
 impl Kernel {
-    /// Every one, in the order in which they are checked.
+    /// Every fast path, in the order in which they are checked.
     pub const ALL: [Self; 13] = [
         Self::AddRmsNorm,
         Self::RmsNormBackward,
@@ -93,7 +93,7 @@ impl Kernels {
     /// The empty set: every operation runs its twin.
     pub const GENERIC: Self = Self(0);
 
-    /// All that exist on a card, checked or not.
+    /// Every fast path that exists on a card, checked or not.
     pub fn all_for_card(has_bf16: bool) -> Self {
         Kernel::ALL.into_iter().filter(|kernel| has_bf16 || !kernel.needs_bf16()).collect()
     }

@@ -16,6 +16,7 @@ mod paged;
 mod product;
 mod rotate;
 mod sampling;
+mod typical_programs;
 
 pub use cuda::{Graph, GraphPool, Program, annotate};
 pub use flash::{FlashSegments, Visibility, flash_takes};

@@ -5,7 +5,7 @@
 use tch::{Kind, Tensor};
 
 use crate::cuda::{Launch, Program, USUAL_THREADS, WARP, num_runs, pack_for, threads_for};
-use crate::{Kernel, Kernels};
+use crate::kernel::{Kernel, Kernels};
 
 impl Kernels {
     /// Normalises the f32 `stream` [N, H] and scales it by `weight`, whose type the output has.

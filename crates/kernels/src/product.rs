@@ -2,7 +2,7 @@
 
 use tch::{Kind, Tensor};
 
-use crate::{Kernel, Kernels};
+use crate::kernel::{Kernel, Kernels};
 
 impl Kernels {
     /// Whether products of `kind` go straight to f32, with no rounded result in between.

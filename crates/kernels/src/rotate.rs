@@ -7,18 +7,18 @@ use tch::{Kind, Tensor};
 use tidepool_torch::{rms_norm, rms_norm_backward, rotate};
 
 use crate::cuda::{Launch, Program, USUAL_THREADS, WARP, num_runs};
-use crate::{Kernel, Kernels};
+use crate::kernel::{Kernel, Kernels};
 
 const BACKWARD_TOKENS_PER_BLOCK: i64 = 4;
 
 /// The inputs of attention, or their gradients.
 #[derive(Debug)]
 pub struct Heads {
-    /// [N, Q, D]
+    /// The query heads [N, Q, D].
     pub queries: Tensor,
-    /// [N, K, D]
+    /// The key heads [N, K, D].
     pub keys: Tensor,
-    /// [N, K, D]
+    /// The value heads [N, K, D].
     pub values: Tensor,
 }
 
@@ -31,7 +31,7 @@ pub struct Rotation<'a> {
     pub sin: &'a Tensor,
     /// The weights \[D\] of the norms that queries and keys get first, if they get any.
     pub norms: Option<[&'a Tensor; 2]>,
-    /// The epsilon of those norms.
+    /// The epsilon of the query and key norms.
     pub eps: f64,
     /// The number of key-value heads.
     pub kv_heads: i64,
@@ -40,11 +40,11 @@ pub struct Rotation<'a> {
 /// One layer's KV cache, and the page of each token that is to be written there.
 #[derive(Debug, Clone, Copy)]
 pub struct CachePages<'a> {
-    /// [P, K, D]
+    /// The cached keys [P, K, D].
     pub keys: &'a Tensor,
-    /// [P, K, D]
+    /// The cached values [P, K, D].
     pub values: &'a Tensor,
-    /// \[N\]
+    /// \[N\] The page that each token is written to.
     pub pages: &'a Tensor,
 }
 

@@ -5,7 +5,7 @@
 use tch::{Kind, Tensor};
 
 use crate::cuda::{Launch, Program};
-use crate::{Kernel, Kernels};
+use crate::kernel::{Kernel, Kernels};
 
 const THREADS: i64 = 512;
 
@@ -16,7 +16,7 @@ pub struct Filter {
     pub top_k: Option<usize>,
     /// Keeps the fewest that hold this share of the probability that is left.
     pub top_p: f64,
-    /// Keeps those that are at least this share as likely as the likeliest.
+    /// Keeps the tokens that are at least this share as likely as the likeliest.
     pub min_p: f64,
 }
 
@@ -46,7 +46,7 @@ impl DrawRequest {
     /// The numbers of a draw that is not wanted.
     pub const SKIPPED: [f64; Self::WORDS] = [-1.0; Self::WORDS];
 
-    /// As the kernel reads it.
+    /// The request as the numbers that the kernel reads.
     pub fn words(&self) -> [f64; Self::WORDS] {
         let Filter { top_k, top_p, min_p } = self.filter;
         [self.row as f64, self.uniform.into(), self.temperature, top_k.unwrap_or(0) as f64, top_p, min_p]
@@ -56,11 +56,11 @@ impl DrawRequest {
 /// One result of [`Kernels::sample_tokens`].
 #[derive(Debug, Clone, Copy)]
 pub struct SampledToken {
-    /// Its id.
+    /// The id of the token that was drawn.
     pub token: u32,
     /// Its log-probability, after temperature and before any filter.
     pub logprob: f32,
-    /// The entropy of that distribution. It is not finite if a logit is not.
+    /// The entropy of the distribution that it was drawn from. It is not finite if a logit is not.
     pub entropy: f32,
 }
 
@@ -68,7 +68,7 @@ impl SampledToken {
     /// How many numbers the kernel writes for a draw.
     pub const WORDS: usize = 3;
 
-    /// From what the kernel wrote.
+    /// Decodes the numbers that the kernel wrote.
     pub fn read_all(words: &[f64]) -> impl Iterator<Item = Self> {
         let (draws, _) = words.as_chunks::<{ Self::WORDS }>();
         draws.iter().map(|&[token, logprob, entropy]| Self {

@@ -4,26 +4,20 @@ use anyhow::{Context, Result, ensure};
 use tch::{Device, Kind, Tensor};
 use tidepool_torch::{Activation, has_fast_bf16, indices, to_vec};
 
-use super::{Scope, attention_cases};
-use crate::{
-    CachePages, DrawRequest, Filter, GraphPool, Heads, Kernel, Kernels, LogitSlice, Rotation, RowTargets, SampledToken,
-    SoftmaxTerms, choose_tokens,
-};
+use super::attention_cases;
+use super::comparison::Comparison;
+use super::verdict::Scope;
+use crate::cuda::GraphPool;
+use crate::head::{LogitSlice, RowTargets, SoftmaxTerms};
+use crate::kernel::{Kernel, Kernels};
+use crate::rotate::{CachePages, Heads, Rotation};
+use crate::sampling::{DrawRequest, Filter, SampledToken, choose_tokens};
 
 /// Rows and columns: one that fills a block several times over, one that no pack divides, and the smallest.
 const MATRICES: [(i64, i64); 3] = [(19, 4104), (5, 301), (1, 8)];
 /// Tokens, query heads, key-value heads and head size.
 const HEADS: [[i64; 4]; 3] = [[9, 12, 2, 128], [5, 3, 3, 10], [1, 2, 1, 256]];
 const EPS: f64 = 1e-5;
-
-/// Makes the inputs of one case, and keeps the largest difference seen.
-pub(super) struct Comparison {
-    pub device: Device,
-    pub kind: Kind,
-    pub scope: Scope,
-    fast: Kernels,
-    largest_error: f64,
-}
 
 /// The largest difference between `kernel` and its twin on `device`, or an error if that is more than rounding.
 pub(super) fn compare(kernel: Kernel, scope: Scope, device: Device) -> Result<f64> {
@@ -57,39 +51,6 @@ pub(super) fn compare(kernel: Kernel, scope: Scope, device: Device) -> Result<f6
         case(&mut comparison).with_context(|| format!("in {}", if kind == Kind::Float { "f32" } else { "bf16" }))?;
     }
     Ok(comparison.largest_error)
-}
-
-impl Comparison {
-    /// Normal numbers in the model's type.
-    pub fn noise(&self, shape: &[i64]) -> Tensor {
-        self.wide_noise(shape).to_kind(self.kind)
-    }
-
-    /// Normal numbers in f32. They are drawn on the CPU, so they are the same on every card.
-    fn wide_noise(&self, shape: &[i64]) -> Tensor {
-        Tensor::randn(shape, (Kind::Float, Device::Cpu)).to_device(self.device)
-    }
-
-    /// Runs `operation` with the fast path and without, and compares each of its results.
-    fn both_ways(&mut self, operation: impl Fn(Kernels) -> Vec<Tensor>) -> Result<()> {
-        let actual = operation(self.fast);
-        actual.iter().zip(&operation(Kernels::GENERIC)).try_for_each(|(actual, expected)| self.expect(actual, expected))
-    }
-
-    pub fn expect(&mut self, actual: &Tensor, expected: &Tensor) -> Result<()> {
-        ensure!(actual.size() == expected.size(), "its result is {:?}, not {:?}", actual.size(), expected.size());
-        let actual = to_vec::<f64>(actual);
-        let expected = to_vec::<f64>(expected);
-        ensure!(actual.iter().all(|value| value.is_finite()), "its result is not finite");
-
-        let largest = expected.iter().fold(f64::MIN_POSITIVE, |largest, value| value.abs().max(largest));
-        let error = actual.iter().zip(&expected).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max) / largest;
-        // In bf16 a step is up to 2^-7 of a value, and a twin rounds several times.
-        let tolerance = if self.kind == Kind::Float { 2e-5 } else { 2e-2 };
-        ensure!(error <= tolerance, "it differs from its twin by {error:.1e} of the largest value");
-        self.largest_error = self.largest_error.max(error);
-        Ok(())
-    }
 }
 
 fn add_rms_norm(comparison: &mut Comparison) -> Result<()> {

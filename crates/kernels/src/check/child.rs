@@ -15,16 +15,17 @@ use serde::{Deserialize, Serialize};
 use tch::{Device, Kind, Tensor};
 use tidepool_torch::{Gpu, OutOfMemory, catch, to_vec, use_device};
 
-use super::{Report, Scope, Verdict, cases};
-use crate::{Kernel, Kernels};
+use super::cases;
+use super::verdict::{Report, Scope, Verdict};
+use crate::kernel::{Kernel, Kernels};
 
-/// This still names the running program after its file has been replaced.
+/// The path of the running program. It stays valid even after the program's file has been replaced.
 pub(super) const OWN_PROGRAM: &str = "/proc/self/exe";
-/// It holds a [`Request`] as JSON.
+/// The environment variable that holds a child's [`Request`] as JSON.
 const REQUEST_VARIABLE: &str = "TIDEPOOL_CHECK_KERNELS";
 const READY: &str = "ready";
 /// A kernel that takes longer than this, with its compiling, is taken to hang.
-const PATIENCE_SECONDS: u32 = 300;
+const TIMEOUT_SECONDS: u32 = 300;
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -65,26 +66,30 @@ fn run_child(gpu: &Gpu, scope: Scope, kernels: &[Kernel]) -> Result<Vec<Verdict>
         .context("cannot start a process for the check")?;
 
     let printed = String::from_utf8_lossy(&output.stdout);
-    ensure!(printed.lines().any(|line| line == READY), "a second process cannot use the GPU: {}", last_words(&output));
+    ensure!(
+        printed.lines().any(|line| line == READY),
+        "a second process cannot use the GPU: {}",
+        last_error_line(&output)
+    );
     let mut verdicts: Vec<Verdict> = printed.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
     let has_explained = verdicts.last().is_some_and(Verdict::is_fault);
     if verdicts.len() < kernels.len() && !has_explained {
-        verdicts.push(verdict_on_death(&output));
+        verdicts.push(verdict_on_early_exit(&output));
     }
     Ok(verdicts)
 }
 
-fn verdict_on_death(output: &Output) -> Verdict {
+fn verdict_on_early_exit(output: &Output) -> Verdict {
     match output.status.signal() {
-        Some(libc::SIGALRM) => Verdict::Fails(format!("it did not end in {PATIENCE_SECONDS} s")),
+        Some(libc::SIGALRM) => Verdict::Fails(format!("it did not end in {TIMEOUT_SECONDS} s")),
         Some(libc::SIGINT | libc::SIGTERM | libc::SIGHUP | libc::SIGKILL) => {
             Verdict::Untested("the check was interrupted".into())
         }
-        _ => Verdict::Fails(format!("it crashed ({})", last_words(output))),
+        _ => Verdict::Fails(format!("it crashed ({})", last_error_line(output))),
     }
 }
 
-fn last_words(output: &Output) -> String {
+fn last_error_line(output: &Output) -> String {
     let complaints = String::from_utf8_lossy(&output.stderr);
     complaints.lines().rfind(|line| !line.trim().is_empty()).map_or_else(|| output.status.to_string(), Into::into)
 }
@@ -126,8 +131,8 @@ fn serve(request: &str) -> Result<()> {
     Ok(())
 }
 
-/// Ends the process after [`PATIENCE_SECONDS`], unless this is called again.
+/// Ends the process after [`TIMEOUT_SECONDS`], unless this is called again.
 fn start_timer() {
     // SAFETY: it only sets a timer.
-    unsafe { libc::alarm(PATIENCE_SECONDS) };
+    unsafe { libc::alarm(TIMEOUT_SECONDS) };
 }

@@ -4,52 +4,25 @@
 //! The verdicts are remembered for each kind of card, driver and build of the program.
 
 mod attention_cases;
+mod cache;
 mod cases;
 mod child;
-mod memory;
-
-use std::collections::BTreeMap;
-use std::fmt;
+mod comparison;
+mod verdict;
 
 use anyhow::{Result, bail};
-use serde::{Deserialize, Serialize};
 use tidepool_torch::Gpu;
 
-use crate::{Kernel, Kernels, TileShape};
-use memory::Memory;
+use crate::kernel::{Kernel, Kernels};
+use crate::paged::TileShape;
+use cache::VerdictCache;
+use verdict::Scope;
+pub use verdict::{Report, Verdict};
 
 /// The variable that overrides the check: `generic` uses no fast path, and `unchecked` uses them all.
 const CHOICE_VARIABLE: &str = "TIDEPOOL_GPU_KERNELS";
 
-/// How one fast path fared.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Verdict {
-    /// It agrees with its twin. The number is its largest difference, as a share of the twin's largest value.
-    Matches(f64),
-    /// The card does not have it.
-    Absent,
-    /// It differs, or crashes, for this reason.
-    Fails(String),
-    /// Something else, such as a full GPU, kept it from being compared. That is not remembered.
-    Untested(String),
-}
-
-/// The verdict on every fast path.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub struct Report(pub BTreeMap<Kernel, Verdict>);
-
-/// What one check compares.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-enum Scope {
-    /// Every fast path, on typical and awkward shapes.
-    Card,
-    /// Attention to the KV cache, for these query heads, key-value heads and head size.
-    Heads([i64; 3]),
-}
-
-/// The fast paths that a run on `gpu` may use. It checks them unless that is remembered, and warns of each that is not
-/// to be relied on.
+/// The fast paths that a run on `gpu` may use. It checks them unless the verdicts are cached, and warns of each fault.
 pub fn kernels_for(gpu: &Gpu) -> Result<Kernels> {
     match std::env::var(CHOICE_VARIABLE).unwrap_or_default().as_str() {
         "" => {}
@@ -73,17 +46,17 @@ pub fn kernels_for_heads(gpu: &Gpu, kernels: Kernels, heads: [i64; 3]) -> Kernel
     Kernel::ALL.into_iter().filter(|&kernel| kernels.has(kernel) && kernel != Kernel::AttendPages).collect()
 }
 
-/// Recalls the verdicts or else finds them, and warns of each fault.
+/// Reads the verdicts from the cache or else runs the check, and warns of each fault.
 fn verdicts(gpu: &Gpu, scope: Scope) -> Report {
-    let memory = Memory::open(gpu, scope);
-    let report = memory.recall().unwrap_or_else(|| {
+    let cache = VerdictCache::open(gpu, scope);
+    let report = cache.load().unwrap_or_else(|| {
         match scope {
             Scope::Card => {
                 tracing::info!("comparing the GPU kernels with their generic twins, once for this {}", gpu.name)
             }
             Scope::Heads(_) => tracing::info!("comparing attention with its generic twin, once for this model's heads"),
         }
-        memory.remember(child::examine(gpu, scope))
+        cache.store(child::examine(gpu, scope))
     });
     for (kernel, verdict) in &report.0 {
         if verdict.is_fault() {
@@ -95,40 +68,5 @@ fn verdicts(gpu: &Gpu, scope: Scope) -> Report {
 
 /// Checks every fast path on `gpu` afresh, and remembers the verdicts.
 pub fn examine(gpu: &Gpu) -> Report {
-    Memory::open(gpu, Scope::Card).remember(child::examine(gpu, Scope::Card))
-}
-
-impl Scope {
-    fn kernels(self) -> &'static [Kernel] {
-        match self {
-            Self::Card => &Kernel::ALL,
-            Self::Heads(_) => &[Kernel::AttendPages],
-        }
-    }
-}
-
-impl Report {
-    /// Those that match their twins.
-    pub fn usable(&self) -> Kernels {
-        self.0.iter().filter(|(_, verdict)| matches!(verdict, Verdict::Matches(_))).map(|(&kernel, _)| kernel).collect()
-    }
-}
-
-impl Verdict {
-    /// Whether the card should have this fast path, and cannot use it.
-    pub fn is_fault(&self) -> bool {
-        matches!(self, Self::Fails(_) | Self::Untested(_))
-    }
-}
-
-/// It continues a sentence that starts with the kernel's name.
-impl fmt::Display for Verdict {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Matches(error) => write!(formatter, "matches its twin to {error:.0e}"),
-            Self::Absent => write!(formatter, "needs a card with bf16"),
-            Self::Fails(cause) => write!(formatter, "fails its check: {cause}"),
-            Self::Untested(cause) => write!(formatter, "could not be checked: {cause}"),
-        }
-    }
+    VerdictCache::open(gpu, Scope::Card).store(child::examine(gpu, Scope::Card))
 }

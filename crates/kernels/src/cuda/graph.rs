@@ -37,7 +37,8 @@ impl GraphPool {
 
     /// Records the work that `body` queues, and runs none of it.
     ///
-    /// `body` must not wait for the GPU or copy from the host. It should have run once before, so that it loads nothing.
+    /// `body` must not wait for the GPU or copy from the host. It should have run once before, so that its kernels are
+    /// loaded already.
     pub fn capture(&self, body: impl FnOnce() -> Result<()>) -> Result<Graph> {
         let mut handle = std::ptr::null_mut();
         // SAFETY: the call makes a graph, which `Graph` then owns.

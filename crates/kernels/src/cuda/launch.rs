@@ -10,7 +10,8 @@ use cudarc::driver::sys::{CUcontext, CUfunction, CUresult};
 use tch::{Device, Kind, Tensor};
 use tidepool_torch::compute_capability;
 
-use super::{Program, shim};
+use super::program::Program;
+use super::shim;
 
 /// The threads of a warp.
 pub(crate) const WARP: i64 = 32;
@@ -95,7 +96,7 @@ impl<'a> Launch<'a> {
     }
 }
 
-/// In the form and the words that libtorch uses, so that a lack of memory is recognised as one.
+/// Restates a launch's `error` in libtorch's form and words, so that a lack of memory is recognised as one.
 fn as_torch_error(name: &str, error: &anyhow::Error) -> tch::TchError {
     let cause = match error.downcast_ref() {
         Some(DriverError(CUresult::CUDA_ERROR_OUT_OF_MEMORY)) => "CUDA is out of memory".into(),

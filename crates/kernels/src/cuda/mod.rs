@@ -13,5 +13,5 @@ pub(crate) use launch::{Launch, USUAL_THREADS, WARP, num_runs, threads_for};
 pub(crate) use nvrtc::nvrtc_version;
 pub use program::Program;
 pub(crate) use program::{PACK, pack_for};
+pub(crate) use shim::FlashCall;
 pub use shim::annotate;
-pub(crate) use shim::flash_forward;

@@ -19,19 +19,26 @@ type Names = *const *const c_char;
 type GetSize = unsafe extern "C" fn(Handle, *mut usize) -> c_int;
 type GetBytes = unsafe extern "C" fn(Handle, *mut u8) -> c_int;
 
+/// The two functions through which one of a program's outputs is read.
+#[derive(Clone, Copy)]
+struct Output {
+    get_size: GetSize,
+    get_bytes: GetBytes,
+}
+
 struct Nvrtc {
     version: unsafe extern "C" fn(*mut c_int, *mut c_int) -> c_int,
     create: unsafe extern "C" fn(*mut Handle, *const c_char, *const c_char, c_int, Names, Names) -> c_int,
     compile: unsafe extern "C" fn(Handle, c_int, Names) -> c_int,
     destroy: unsafe extern "C" fn(*mut Handle) -> c_int,
-    log: (GetSize, GetBytes),
-    machine_code: (GetSize, GetBytes),
-    ptx: (GetSize, GetBytes),
+    log: Output,
+    machine_code: Output,
+    ptx: Output,
 }
 
 static NVRTC: LazyLock<Result<Nvrtc>> = LazyLock::new(Nvrtc::load);
 
-/// As in `13.0`, or None if the library is not found.
+/// NVRTC's version, as in `13.0`, or None if the library is not found.
 pub(crate) fn nvrtc_version() -> Option<String> {
     let nvrtc = NVRTC.as_ref().ok()?;
     let mut major = 0;
@@ -62,21 +69,24 @@ impl Nvrtc {
                 create: symbol(library, c"nvrtcCreateProgram")?,
                 compile: symbol(library, c"nvrtcCompileProgram")?,
                 destroy: symbol(library, c"nvrtcDestroyProgram")?,
-                log: (symbol(library, c"nvrtcGetProgramLogSize")?, symbol(library, c"nvrtcGetProgramLog")?),
-                machine_code: (symbol(library, c"nvrtcGetCUBINSize")?, symbol(library, c"nvrtcGetCUBIN")?),
-                ptx: (symbol(library, c"nvrtcGetPTXSize")?, symbol(library, c"nvrtcGetPTX")?),
+                log: Output {
+                    get_size: symbol(library, c"nvrtcGetProgramLogSize")?,
+                    get_bytes: symbol(library, c"nvrtcGetProgramLog")?,
+                },
+                machine_code: Output {
+                    get_size: symbol(library, c"nvrtcGetCUBINSize")?,
+                    get_bytes: symbol(library, c"nvrtcGetCUBIN")?,
+                },
+                ptx: Output {
+                    get_size: symbol(library, c"nvrtcGetPTXSize")?,
+                    get_bytes: symbol(library, c"nvrtcGetPTX")?,
+                },
             })
         }
     }
 
     /// Compiles `text` and reads the `output`. Gives None if the `architecture` is unknown.
-    fn build(
-        &self,
-        name: &str,
-        text: &str,
-        architecture: &str,
-        output: (GetSize, GetBytes),
-    ) -> Result<Option<Vec<u8>>> {
+    fn build(&self, name: &str, text: &str, architecture: &str, output: Output) -> Result<Option<Vec<u8>>> {
         let text = CString::new(text)?;
         let file_name = CString::new(format!("{name}.cu"))?;
         let target = CString::new(format!("--gpu-architecture={architecture}"))?;
@@ -103,7 +113,7 @@ impl Nvrtc {
 
 /// # Safety
 /// `program` is alive.
-unsafe fn read(program: Handle, (get_size, get_bytes): (GetSize, GetBytes)) -> Result<Vec<u8>> {
+unsafe fn read(program: Handle, Output { get_size, get_bytes }: Output) -> Result<Vec<u8>> {
     let mut size = 0;
     // SAFETY: the caller's promise, and the buffer has the size that NVRTC asks for.
     unsafe {
@@ -129,7 +139,8 @@ unsafe fn symbol<F>(library: Handle, name: &CStr) -> Result<F> {
 fn open_library() -> Result<Handle> {
     ensure!(tch::utils::has_cudart(), "this libtorch is CPU-only, so it has no NVRTC");
     let version = tch::utils::version_cudart();
-    let (major, minor) = (version / 1000, version % 1000 / 10);
+    let major = version / 1000;
+    let minor = version % 1000 / 10;
     let name = format!("libnvrtc.so.{major}");
     let folders = library_folders(major);
 

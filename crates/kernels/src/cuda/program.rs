@@ -71,14 +71,9 @@ impl Program {
         self
     }
 
-    /// Every kernel as a model of common sizes uses it, in `kind`.
-    pub fn typical(kind: Kind) -> Vec<Self> {
-        let program = |source: &Source| match source.name {
-            "attend_pages" => crate::TileShape::new(12, 2, 128).expect("a common shape").program(kind),
-            "sample_tokens" => crate::sampling::program(),
-            name => Self::new(name, kind, PACK),
-        };
-        SOURCES.iter().map(program).collect()
+    /// The name of every kernel that has a source.
+    pub(crate) fn all_names() -> impl Iterator<Item = &'static str> {
+        SOURCES.iter().map(|source| source.name)
     }
 
     /// The kernel's name.

@@ -9,8 +9,6 @@ use tch::Tensor;
 use tidepool_torch::Status;
 use torch_sys::C_tensor;
 
-use crate::{FlashSegments, Heads, Visibility};
-
 unsafe extern "C" {
     pub fn tidepool_kernels_stream(index: i8, handle: *mut *mut c_void) -> Status;
     pub fn tidepool_kernels_enter_side_stream(index: i8) -> Status;
@@ -59,26 +57,42 @@ pub(super) fn annotate_with_inputs<T>(name: &CStr, tensors: &[&Tensor], body: im
     body()
 }
 
-/// The output [queries, heads, head size] and the log-sum-exps [heads, queries].
-pub(crate) fn flash_forward(heads: &Heads, segments: &FlashSegments) -> (Tensor, Tensor) {
-    let mut output = null_mut();
-    let mut log_totals = null_mut();
-    // SAFETY: the inputs outlive the call. If it succeeds, it has made two new tensors, which are ours to free.
-    unsafe {
-        let status = tidepool_kernels_flash_forward(
-            heads.queries.as_ptr(),
-            heads.keys.as_ptr(),
-            heads.values.as_ptr(),
-            segments.query_starts.as_ptr(),
-            segments.key_starts.as_ptr(),
-            segments.most_queries,
-            segments.most_keys,
-            segments.visibility != Visibility::Full,
-            segments.visibility.keys_before().unwrap_or(-1),
-            &raw mut output,
-            &raw mut log_totals,
-        );
-        status.into_result().unwrap();
-        (Tensor::from_ptr(output), Tensor::from_ptr(log_totals))
+/// The arguments of libtorch's flash attention over segments of different lengths.
+pub(crate) struct FlashCall<'a> {
+    pub queries: &'a Tensor,
+    pub keys: &'a Tensor,
+    pub values: &'a Tensor,
+    pub query_starts: &'a Tensor,
+    pub key_starts: &'a Tensor,
+    pub most_queries: i64,
+    pub most_keys: i64,
+    pub is_causal: bool,
+    /// How many keys before its own a query sees, if there is a sliding window.
+    pub keys_before: Option<i64>,
+}
+
+impl FlashCall<'_> {
+    /// The output [queries, heads, head size] and the log-sum-exps [heads, queries].
+    pub fn forward(&self) -> (Tensor, Tensor) {
+        let mut output = null_mut();
+        let mut log_totals = null_mut();
+        // SAFETY: the inputs outlive the call. If it succeeds, it has made two new tensors, which are ours to free.
+        unsafe {
+            let status = tidepool_kernels_flash_forward(
+                self.queries.as_ptr(),
+                self.keys.as_ptr(),
+                self.values.as_ptr(),
+                self.query_starts.as_ptr(),
+                self.key_starts.as_ptr(),
+                self.most_queries,
+                self.most_keys,
+                self.is_causal,
+                self.keys_before.unwrap_or(-1),
+                &raw mut output,
+                &raw mut log_totals,
+            );
+            status.into_result().unwrap();
+            (Tensor::from_ptr(output), Tensor::from_ptr(log_totals))
+        }
     }
 }

@@ -6,17 +6,17 @@ use std::path::PathBuf;
 
 use tidepool_torch::{Gpu, libraries};
 
-use super::{Report, Scope, Verdict};
+use super::verdict::{Report, Scope, Verdict};
 use crate::cuda::nvrtc_version;
 
 /// The verdicts of one scope, for one kind of card, driver and build.
-pub(super) struct Memory {
+pub(super) struct VerdictCache {
     scope: Scope,
-    /// It is locked, so that of several ranks only the first checks.
+    /// The file is locked while it is open, so that of several ranks only the first runs the check.
     file: Option<(PathBuf, File)>,
 }
 
-impl Memory {
+impl VerdictCache {
     pub fn open(gpu: &Gpu, scope: Scope) -> Self {
         let file =
             open_locked(gpu, scope).inspect_err(|error| tracing::debug!("kernel checks are not remembered: {error}"));
@@ -24,7 +24,7 @@ impl Memory {
     }
 
     /// The last report, if it is whole and left nothing untested.
-    pub fn recall(&self) -> Option<Report> {
+    pub fn load(&self) -> Option<Report> {
         let (path, _) = self.file.as_ref()?;
         let report: Report = serde_json::from_slice(&fs::read(path).ok()?).ok()?;
         let is_settled = |kernel| report.0.get(kernel).is_some_and(|verdict| !matches!(verdict, Verdict::Untested(_)));
@@ -32,7 +32,7 @@ impl Memory {
     }
 
     /// Stores `report`, and hands it back.
-    pub fn remember(&self, report: Report) -> Report {
+    pub fn store(&self, report: Report) -> Report {
         if let Some((path, _)) = &self.file
             && let Ok(text) = serde_json::to_string_pretty(&report)
             && let Err(error) = fs::write(path, text)
@@ -56,7 +56,7 @@ fn open_locked(gpu: &Gpu, scope: Scope) -> io::Result<(PathBuf, File)> {
     Ok((path, file))
 }
 
-/// All that could change a verdict.
+/// The cache's key: everything that could change a verdict.
 fn identity(gpu: &Gpu, scope: Scope) -> io::Result<String> {
     let program = fs::metadata(super::child::OWN_PROGRAM)?;
     let build = (program.len(), program.modified()?);

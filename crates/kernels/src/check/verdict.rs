@@ -1,0 +1,70 @@
+//! What a check compares, and what it finds.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::kernel::{Kernel, Kernels};
+
+/// How one fast path fared.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Verdict {
+    /// It agrees with its twin. The number is its largest difference, as a share of the twin's largest value.
+    Matches(f64),
+    /// The card does not have it.
+    Absent,
+    /// It differs, or crashes, for this reason.
+    Fails(String),
+    /// Something else, such as a full GPU, kept it from being compared. That is not remembered.
+    Untested(String),
+}
+
+/// The verdict on every fast path.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub struct Report(pub BTreeMap<Kernel, Verdict>);
+
+/// What one check compares.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(super) enum Scope {
+    /// Every fast path, on typical and awkward shapes.
+    Card,
+    /// Attention to the KV cache, for these query heads, key-value heads and head size.
+    Heads([i64; 3]),
+}
+
+impl Scope {
+    pub fn kernels(self) -> &'static [Kernel] {
+        match self {
+            Self::Card => &Kernel::ALL,
+            Self::Heads(_) => &[Kernel::AttendPages],
+        }
+    }
+}
+
+impl Report {
+    /// The fast paths that match their twins.
+    pub fn usable(&self) -> Kernels {
+        self.0.iter().filter(|(_, verdict)| matches!(verdict, Verdict::Matches(_))).map(|(&kernel, _)| kernel).collect()
+    }
+}
+
+impl Verdict {
+    /// Whether the card should have this fast path, and cannot use it.
+    pub fn is_fault(&self) -> bool {
+        matches!(self, Self::Fails(_) | Self::Untested(_))
+    }
+}
+
+/// The text continues a sentence that starts with the kernel's name.
+impl fmt::Display for Verdict {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Matches(error) => write!(formatter, "matches its twin to {error:.0e}"),
+            Self::Absent => write!(formatter, "needs a card with bf16"),
+            Self::Fails(cause) => write!(formatter, "fails its check: {cause}"),
+            Self::Untested(cause) => write!(formatter, "could not be checked: {cause}"),
+        }
+    }
+}
