@@ -39,13 +39,14 @@ impl Drop for Unfinished {
 }
 
 impl ExportWriter {
-    /// Starts `folder` with `model_files`, and with a `file` that is to hold `tensors` in f32 or bf16.
+    /// Starts `folder` with `model_files`, and with a `file` that is to hold `tensors`. Their `kind` is f32 or bf16.
     ///
-    /// Until it is complete it has the extension `partial`, and no folder of that name may exist.
+    /// Until the folder is complete it has the extension `partial`, and no folder of that name may exist.
     pub fn start(
         folder: &Path,
         model_files: &ModelFiles,
-        (file, kind): (&str, Kind),
+        file: &str,
+        kind: Kind,
         tensors: impl IntoIterator<Item = (String, Vec<i64>)>,
     ) -> Result<Self> {
         let partial = folder.with_added_extension("partial");
@@ -62,13 +63,13 @@ impl ExportWriter {
         Ok(Self { unfinished, folder: folder.into(), kind, weights })
     }
 
-    /// Writes the next elements.
+    /// Appends `elements` to the weight file, whose tensors are filled in the order in which they were listed.
     pub fn append(&mut self, elements: &Tensor) -> Result<()> {
         let bytes = |chunk: &Tensor| to_vec::<u8>(&chunk.to_kind(self.kind).view_dtype(Kind::Uint8));
         elements.view(-1).split(CHUNK_ELEMENTS, 0).iter().try_for_each(|chunk| self.weights.append(&bytes(chunk)))
     }
 
-    /// Gives the folder its name.
+    /// Syncs the folder to disk, and gives it its final name.
     pub fn finish(self) -> Result<()> {
         self.weights.finish()?;
         Ok(sync_and_rename(&self.unfinished.0, &self.folder)?)
@@ -80,19 +81,19 @@ impl ExportWriter {
 pub struct Export {
     /// The folder that is written.
     pub folder: PathBuf,
-    /// What goes with the weights.
+    /// The files that are written beside the weights.
     pub model_files: ModelFiles,
 }
 
 struct ExportShard {
     export: Arc<Export>,
     network: Arc<Network>,
-    /// The first stage opens it.
+    /// The stages of one export share a writer, which the first of them opens.
     writer: Arc<Mutex<Option<ExportWriter>>>,
     buffer: Entity,
 }
 
-/// A stage of its own, so that it is not run if a collective that gathered the last shard turns out to have failed.
+/// Completes the folder. It is a stage of its own so that it is not run if the last shard's all-gather has failed.
 struct FinishExport {
     export: Arc<Export>,
     writer: Arc<Mutex<Option<ExportWriter>>>,
@@ -130,7 +131,7 @@ fn export_shard(
     let mut slot = writer.lock().ok().context("an earlier stage failed")?;
     let tensors = network.architecture.shards().flat_map(|shard| network.trained_layout(shard).tensors());
     let start =
-        || ExportWriter::start(&export.folder, &export.model_files, (network.trained_file(), Kind::Float), tensors);
+        || ExportWriter::start(&export.folder, &export.model_files, network.trained_file(), Kind::Float, tensors);
     let mut writer = slot.take().map_or_else(start, Ok)?;
     writer.append(&context.tensor(*buffer)?)?;
     *slot = Some(writer);

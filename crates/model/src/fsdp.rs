@@ -1,7 +1,9 @@
-//! Whole buffers that exist only around the stages that use them, while each rank keeps a slice.
+//! Fully sharded data parallelism (FSDP): each rank keeps a slice of a buffer, and the whole buffer exists only around
+//! the stages that use it.
 //!
-//! Stages are laid out as if the buffers were always there. [`insert_collectives`] then adds the collectives, each of which overlaps
-//! one neighbouring stage. They depend only on the list of stages, so every rank starts them in the same order.
+//! Stages are laid out as if the whole buffers were always there. [`insert_collectives`] then adds the all-gathers and
+//! reduce-scatters, each of which overlaps one neighbouring stage. The collectives depend only on the list of stages,
+//! so every rank starts them in the same order.
 //!
 //! Each stage here allocates before it starts or awaits its collective. So a rank whose allocation fails can evict
 //! something and run the stage again, and the others only wait a little longer.
@@ -29,18 +31,19 @@ pub struct WholeBuffer {
     pending: Arc<Mutex<Option<Pending>>>,
 }
 
+/// Which collective connects a whole buffer with its slices. Each has a constructor of [`WholeBuffer`].
 #[derive(Clone)]
 enum Exchange {
     Gathered,
     Reduced,
     Accumulated,
     Updated,
-    /// The slices are parts of each tensor, and this is where this rank's lie.
+    /// Under tensor parallelism, a slice holds a part of each tensor. The layout is that of this rank's slice.
     Joined(Arc<Layout>),
 }
 
 impl WholeBuffer {
-    /// `whole` is gathered from every member's `slice` before its first use, and freed after its last.
+    /// `whole` is all-gathered from every rank's `slice` before its first use, and freed after its last.
     pub fn gathered(whole: Entity, slice: Entity, elements: i64, process_group: &ProcessGroup) -> Self {
         Self {
             whole,
@@ -52,22 +55,22 @@ impl WholeBuffer {
         }
     }
 
-    /// `whole` starts as zeros. After its last use it is summed over the process group, and this rank's part is added to `slice`.
+    /// `whole` starts as zeros. After its last use it is reduce-scattered, and this rank's part is added to `slice`.
     pub fn reduced(whole: Entity, slice: Entity, elements: i64, process_group: &ProcessGroup) -> Self {
         Self { exchange: Exchange::Reduced, ..Self::gathered(whole, slice, elements, process_group) }
     }
 
-    /// `whole` exists already. After its last use it is summed over the process group, and this rank's part becomes `slice`.
+    /// `whole` exists already. After its last use it is reduce-scattered, and this rank's part becomes `slice`.
     pub fn accumulated(whole: Entity, slice: Entity, elements: i64, process_group: &ProcessGroup) -> Self {
         Self { exchange: Exchange::Accumulated, ..Self::gathered(whole, slice, elements, process_group) }
     }
 
-    /// Every member keeps `whole`, and changes only its own part. After the last use, each gets the others' parts.
+    /// Every rank keeps `whole`, and changes only its own part. After the last use, each gets the others' parts.
     pub fn updated(whole: Entity, elements: i64, process_group: &ProcessGroup) -> Self {
         Self { exchange: Exchange::Updated, ..Self::gathered(whole, whole, elements, process_group) }
     }
 
-    /// Like [`gathered`](Self::gathered), for a process group that splits each tensor. `slice` has `layout`.
+    /// Like [`gathered`](Self::gathered), for ranks that split each tensor (tensor parallelism). `slice` has `layout`.
     pub(crate) fn joined(whole: Entity, slice: Entity, layout: &Layout, process_group: &ProcessGroup) -> Self {
         Self {
             exchange: Exchange::Joined(layout.clone().into()),
@@ -75,7 +78,8 @@ impl WholeBuffer {
         }
     }
 
-    fn hold(&self, pending: Pending) -> Result<()> {
+    /// Keeps a collective that has been started, for the later stage that waits for it.
+    fn set_pending(&self, pending: Pending) -> Result<()> {
         *self.pending.lock().ok().context("an earlier stage failed")? = Some(pending);
         Ok(())
     }
@@ -85,12 +89,14 @@ impl WholeBuffer {
     }
 }
 
-/// A stage that computes nothing. With needs, it keeps this rank in step with those that have work.
+/// A stage that computes nothing. Given needs, it keeps this rank in step with the ranks that have work.
 pub fn idle() -> Stage {
     Stage::new(Idle)
 }
 
-/// What comes between two stages, in this order. To send a buffer is to start the collective that follows its last use.
+/// What is done to a whole buffer between two stages. Transitions at the same place happen in this order.
+///
+/// To send a buffer is to start the collective that follows its last use.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Transition {
     Release,
@@ -104,17 +110,24 @@ enum Transition {
     FinishLastSend,
 }
 
-/// `stages`, with all that their `whole_buffers` need. The buffer of a loan that no stage uses is despawned.
+/// Surrounds `stages` with the stages that gather, reduce and free their `whole_buffers`.
+///
+/// A whole buffer that no stage uses is despawned.
 pub fn insert_collectives(commands: &mut Commands, stages: Vec<Stage>, whole_buffers: Vec<WholeBuffer>) -> Vec<Stage> {
     if whole_buffers.is_empty() {
         return stages;
     }
-    let (mut uses, end) = (HashMap::new(), stages.len());
-    for (index, need) in
-        stages.iter().enumerate().flat_map(|(index, stage)| stage.needs.iter().map(move |need| (index, need)))
-    {
-        uses.entry(need.resource).or_insert((index, index)).1 = index;
+    // The indices of the first and the last stage that need each resource.
+    let mut uses = HashMap::new();
+    for (index, stage) in stages.iter().enumerate() {
+        for need in &stage.needs {
+            let (_, last) = uses.entry(need.resource).or_insert((index, index));
+            *last = index;
+        }
     }
+
+    // Each transition is paired with the index of the stage that it comes before.
+    let end = stages.len();
     let mut transitions = Vec::new();
     for buffer in &whole_buffers {
         let Some(&(first, last)) = uses.get(&buffer.whole) else {
@@ -139,7 +152,9 @@ pub fn insert_collectives(commands: &mut Commands, stages: Vec<Stage>, whole_buf
     transitions.sort_by_key(|&(when, _)| when);
 
     // Every stage claims the buffers that a collective is working on, so that placement leaves them where they are.
-    let (mut transitions, mut in_flight, mut merged) = (transitions.into_iter().peekable(), Vec::new(), Vec::new());
+    let mut transitions = transitions.into_iter().peekable();
+    let mut in_flight = Vec::new();
+    let mut merged = Vec::new();
     for (index, stage) in stages.into_iter().map(Some).chain([None]).enumerate() {
         while let Some(((_, transition), buffer)) = transitions.next_if(|&((at, _), _)| at == index) {
             in_flight.retain(|&other| other != buffer.whole);
@@ -180,7 +195,7 @@ impl Transition {
                 let join = Stage::new(Join(payload, layout.clone()));
                 join.needs(Access::Read, slice).needs(Access::Create, whole).costs(0, scratch_bytes)
             }
-            (Self::Join, _) => unreachable!("only a joined loan has this errand"),
+            (Self::Join, _) => unreachable!("only a buffer that is split by tensor parallelism is joined"),
         };
         stage.retry(Retry::BeforeWriting)
     }
@@ -202,12 +217,14 @@ pub(crate) fn register_kernels(app: &mut App) {
             context.create(buffer.whole, Tensor::zeros(buffer.elements, (Kind::Float, context.device())))
         })
         .register_kernel(|StartReduce(buffer), context| {
-            buffer.hold(buffer.process_group.reduce_scatter("sum gradients", &context.tensor_mut(buffer.whole)?)?)
+            let whole = context.tensor_mut(buffer.whole)?;
+            buffer.set_pending(buffer.process_group.reduce_scatter("sum gradients", &whole)?)
         })
         .register_kernel(finish_reduce)
         .register_kernel(keep_slice)
         .register_kernel(|StartShare(buffer), context| {
-            buffer.hold(buffer.process_group.all_gather("share updated weights", &context.tensor_mut(buffer.whole)?)?)
+            let whole = context.tensor_mut(buffer.whole)?;
+            buffer.set_pending(buffer.process_group.all_gather("share updated weights", &whole)?)
         })
         .register_kernel(start_gather)
         .register_kernel(|Join(buffer, layout), context| {
@@ -224,8 +241,8 @@ fn finish_reduce(FinishReduce(buffer): &FinishReduce, context: &mut StageContext
 }
 
 fn keep_slice(KeepSlice(buffer): &KeepSlice, context: &mut StageContext<'_>) -> Result<()> {
-    // A view would keep the whole buffer alive.
     let sum = buffer.process_group.part(&context.tensor(buffer.whole)?);
+    // The slice is a copy, because a view would keep the whole buffer alive.
     let mut slice = sum.empty_like();
     buffer.wait()?;
     slice.copy_(&sum);
@@ -236,6 +253,6 @@ fn start_gather(StartGather(buffer): &StartGather, context: &mut StageContext<'_
     let slice = context.tensor(buffer.slice)?;
     let whole = Tensor::empty(buffer.elements, (slice.kind(), context.device()));
     buffer.process_group.part(&whole).copy_(&slice);
-    buffer.hold(buffer.process_group.all_gather("gather weights", &whole)?)?;
+    buffer.set_pending(buffer.process_group.all_gather("gather weights", &whole)?)?;
     context.create(buffer.whole, whole)
 }

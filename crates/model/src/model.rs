@@ -17,10 +17,10 @@ use crate::per_shard::PerShard;
 /// All that it takes to spawn a model.
 #[derive(Debug, Clone)]
 pub struct Blueprint {
-    /// What its ranks compute together.
+    /// The whole network, before tensor parallelism splits it.
     pub network: Arc<Network>,
-    /// Its first weights.
-    pub origin: Arc<WeightSource>,
+    /// Where its initial weights come from.
+    pub weight_source: Arc<WeightSource>,
     /// The ranks that it is spread over.
     pub mesh: Arc<Mesh>,
 }
@@ -40,40 +40,42 @@ pub struct Model {
     pub adapters: Option<PerShard>,
     /// The ranks that it is spread over.
     pub mesh: Arc<Mesh>,
-    /// That of the model whose weights these are, which may have a longer head.
+    /// The network that lays out `weights`. If they are another model's, it is that model's, whose head may be larger.
     stored: Arc<Network>,
 }
 
 impl Model {
-    /// Spawns the shards of the model entity `owner`, with the stages that load them. A `lender`'s weights are not loaded again.
+    /// Spawns the shards of the model entity `owner`, with the stages that load them.
+    ///
+    /// With a `base_model`, the new model shares its weights instead of loading a second copy.
     pub fn spawn(
         commands: &mut Commands,
         owner: Entity,
-        Blueprint { network, origin, mesh }: &Blueprint,
+        Blueprint { network, weight_source, mesh }: &Blueprint,
         device: Entity,
-        lender: Option<&Self>,
+        base_model: Option<&Self>,
     ) -> (Self, Vec<Stage>) {
-        let (network, mut loads) = (&network.split(&mesh.tensor), Vec::new());
-        let stored = lender.map_or(network, |lender| &lender.stored).clone();
-        let weights = lender.map(|lender| lender.weights.clone()).unwrap_or_else(|| {
+        let network = &network.split(&mesh.tensor);
+        let mut loads = Vec::new();
+        let stored = base_model.map_or(network, |base| &base.stored).clone();
+        let weights = base_model.map(|base| base.weights.clone()).unwrap_or_else(|| {
             let slice = |shard| weight_group(mesh).share(network.layout(shard).elements);
             let sizes = network
                 .architecture
                 .shards()
                 .map(|shard| (shard, slice(shard).count() as u64 * network.element_bytes()));
             let weights = PerShard::spawn(commands, owner, ResourceKind::WEIGHTS, sizes);
-            let load = |(shard, buffer)| origin.load_slice(network.layout(shard), slice(shard), buffer, network.kind);
-            loads.extend(weights.iter().map(load));
+            for (shard, buffer) in weights.iter() {
+                loads.push(weight_source.load_slice(network.layout(shard), slice(shard), buffer, network.kind));
+            }
             weights
         });
         let adapters = network.lora.is_some().then(|| {
             let adapters = PerShard::spawn_trained(commands, owner, network, ResourceKind::ADAPTERS, 1);
-            loads.extend(
-                adapters
-                    .iter()
-                    .map(|(shard, buffer)| (network.trained_layout(shard), buffer))
-                    .map(|(layout, buffer)| origin.load_slice(layout, 0..layout.elements, buffer, Kind::Float)),
-            );
+            for (shard, buffer) in adapters.iter() {
+                let layout = network.trained_layout(shard);
+                loads.push(weight_source.load_slice(layout, 0..layout.elements, buffer, Kind::Float));
+            }
             adapters
         });
         let model = Self { network: network.clone(), device, weights, adapters, mesh: mesh.clone(), stored };
@@ -88,36 +90,52 @@ impl Model {
         self.adapters.as_ref().unwrap_or(&self.weights)
     }
 
-    /// The process group among which each of those is sliced. It is alone if they are whole.
+    /// The ranks among which each [trained](Self::trained) resource is sliced. It is a group of one if they are whole.
     pub fn trained_group(&self) -> ProcessGroup {
         if self.adapters.is_some() { ProcessGroup::default() } else { weight_group(&self.mesh) }
     }
 
-    /// The stages that `make` gives for the model as one rank alone would hold it, with all that puts that together, a
-    /// shard at a time. Every rank that has a part of the model must run the like.
+    /// Calls `make` with the model as a single rank would hold it, and adds to its stages the collectives that undo
+    /// FSDP and tensor parallelism, a shard at a time.
+    ///
+    /// Every rank that has a part of the model must run matching stages.
     pub fn with_whole(&self, commands: &mut Commands, make: impl FnOnce(Self) -> Vec<Stage>) -> Vec<Stage> {
-        let ((model, whole_buffers), network) = (self.gathered(commands), &self.network);
-        let size = (ResourceKind::WEIGHTS, network.element_bytes());
-        let (weights, mut joins) =
-            model.weights.joined(commands, size, |shard| self.stored.layout(shard), &network.process_group);
+        let (model, whole_buffers) = self.gathered(commands);
+        let network = &self.network;
+        let (weights, mut joins) = model.weights.joined(
+            commands,
+            ResourceKind::WEIGHTS,
+            network.element_bytes(),
+            |shard| self.stored.layout(shard),
+            &network.process_group,
+        );
         let adapters = model.adapters.as_ref().map(|adapters| {
-            let size = (ResourceKind::ADAPTERS, size_of::<f32>() as u64);
-            let (whole, more) =
-                adapters.joined(commands, size, |shard| network.trained_layout(shard), &network.process_group);
-            joins.extend(more);
+            let (whole, adapter_joins) = adapters.joined(
+                commands,
+                ResourceKind::ADAPTERS,
+                size_of::<f32>() as u64,
+                |shard| network.trained_layout(shard),
+                &network.process_group,
+            );
+            joins.extend(adapter_joins);
             whole
         });
-        let (network, stored) = (network.whole().clone(), self.stored.whole().clone());
+        let network = network.whole().clone();
+        let stored = self.stored.whole().clone();
         let stages = insert_collectives(commands, make(Self { network, weights, adapters, stored, ..model }), joins);
         insert_collectives(commands, stages, whole_buffers)
     }
 
-    /// The model with all of this rank's weights. If it keeps only slices, those are new resources, to be [woven](crate::insert_collectives) in.
+    /// The model with its weights all-gathered.
+    ///
+    /// Under FSDP those weights are new resources, and the returned buffers must be given to [`insert_collectives`].
     pub fn gathered(&self, commands: &mut Commands) -> (Self, Vec<WholeBuffer>) {
-        let (process_group, elements) = (weight_group(&self.mesh), |shard| self.stored.layout(shard).elements);
+        let process_group = weight_group(&self.mesh);
+        let elements = |shard| self.stored.layout(shard).elements;
         let (weights, whole_buffers) = self.weights.whole_buffers(
             commands,
-            (ResourceKind::WEIGHTS, self.network.element_bytes()),
+            ResourceKind::WEIGHTS,
+            self.network.element_bytes(),
             elements,
             &process_group,
             WholeBuffer::gathered,
@@ -132,12 +150,12 @@ impl Model {
         shards.into_iter().flat_map(of_shard).collect()
     }
 
-    /// Those of all its shards.
+    /// The resources that all of its shards compute with.
     pub fn all_resources(&self) -> Vec<Entity> {
         self.resources(self.network.architecture.shards())
     }
 
-    /// The same, less any weights that it shares with `other`.
+    /// All of its resources, less any weights that it shares with `other`.
     pub fn resources_apart_from(&self, other: &Self) -> impl Iterator<Item = Entity> + use<'_> {
         self.adapters
             .iter()
@@ -146,6 +164,7 @@ impl Model {
     }
 }
 
+/// The ranks among which the weights are sliced. Without FSDP it is a group of one.
 fn weight_group(mesh: &Mesh) -> ProcessGroup {
     if mesh.grid.shards_weights { mesh.shards.clone() } else { ProcessGroup::default() }
 }

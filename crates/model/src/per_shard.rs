@@ -1,4 +1,4 @@
-//! The resources that a model has one of for each shard.
+//! Resources of which a model has one for each shard, such as its weights or its gradients.
 
 use std::sync::Arc;
 
@@ -32,15 +32,16 @@ impl PerShard {
         kind: ResourceKind,
         count: u64,
     ) -> Self {
-        Self::spawn_sliced(commands, owner, network, (kind, count), &ProcessGroup::default())
+        Self::spawn_sliced(commands, owner, network, kind, count, &ProcessGroup::default())
     }
 
-    /// The same for this rank's slice of those parameters.
+    /// Like [`spawn_trained`](Self::spawn_trained), for only this rank's slice of the trained parameters.
     pub fn spawn_sliced(
         commands: &mut Commands,
         owner: Entity,
         network: &Network,
-        (kind, count): (ResourceKind, u64),
+        kind: ResourceKind,
+        count: u64,
         process_group: &ProcessGroup,
     ) -> Self {
         let elements = |shard| network.trained_layout(shard).elements;
@@ -49,36 +50,45 @@ impl PerShard {
         Self::spawn(commands, owner, kind, shards.map(|shard| (shard, bytes(shard))))
     }
 
-    /// Whole buffers for these slices, each with the loan that `lend` makes. In a process group of one they are whole already.
+    /// Spawns a whole buffer for each of these FSDP slices. `connect` is a constructor of [`WholeBuffer`], and decides
+    /// which collective joins the two.
+    ///
+    /// In a process group of one the slices are whole already, and nothing is spawned.
     pub fn whole_buffers(
         &self,
         commands: &mut Commands,
-        (kind, element_bytes): (ResourceKind, u64),
+        kind: ResourceKind,
+        element_bytes: u64,
         elements: impl Fn(Shard) -> i64,
         process_group: &ProcessGroup,
-        lend: fn(Entity, Entity, i64, &ProcessGroup) -> WholeBuffer,
+        connect: fn(Entity, Entity, i64, &ProcessGroup) -> WholeBuffer,
     ) -> (Self, Vec<WholeBuffer>) {
         if process_group.is_alone() {
             return (self.clone(), Vec::new());
         }
-        let wholes = self.like(commands, kind, |shard| elements(shard) as u64 * element_bytes);
-        let whole_buffers =
-            wholes.iter().map(|(shard, whole)| lend(whole, self.get(shard), elements(shard), process_group)).collect();
+        let wholes = self.spawn_temporary(commands, kind, |shard| elements(shard) as u64 * element_bytes);
+        let whole_buffers = wholes
+            .iter()
+            .map(|(shard, whole)| connect(whole, self.get(shard), elements(shard), process_group))
+            .collect();
         (wholes, whole_buffers)
     }
 
-    /// The same for buffers that `process_group` has split into `layout`.
+    /// Like [`whole_buffers`](Self::whole_buffers), for buffers whose tensors are split by tensor parallelism. `layout`
+    /// describes this rank's part of each.
     pub fn joined<'a>(
         &self,
         commands: &mut Commands,
-        (kind, element_bytes): (ResourceKind, u64),
+        kind: ResourceKind,
+        element_bytes: u64,
         layout: impl Fn(Shard) -> &'a Layout,
         process_group: &ProcessGroup,
     ) -> (Self, Vec<WholeBuffer>) {
         if process_group.is_alone() {
             return (self.clone(), Vec::new());
         }
-        let wholes = self.like(commands, kind, |shard| layout(shard).whole_elements() as u64 * element_bytes);
+        let wholes =
+            self.spawn_temporary(commands, kind, |shard| layout(shard).whole_elements() as u64 * element_bytes);
         let whole_buffers = wholes
             .iter()
             .map(|(shard, whole)| WholeBuffer::joined(whole, self.get(shard), layout(shard), process_group))
@@ -86,15 +96,11 @@ impl PerShard {
         (wholes, whole_buffers)
     }
 
-    /// Spawns a passing resource of `bytes` for each of the same shards.
-    pub fn like(&self, commands: &mut Commands, kind: ResourceKind, bytes: impl Fn(Shard) -> u64) -> Self {
+    /// Spawns a resource of `bytes` for each of the same shards. No model owns them, so a stage must consume each.
+    pub fn spawn_temporary(&self, commands: &mut Commands, kind: ResourceKind, bytes: impl Fn(Shard) -> u64) -> Self {
         let spawn = |(shard, _)| {
-            (
-                shard,
-                commands
-                    .spawn((Name::new(format!("{}, whole {shard}", kind.0)), Footprint::new(kind, bytes(shard))))
-                    .id(),
-            )
+            let name = Name::new(format!("{}, whole {shard}", kind.0));
+            (shard, commands.spawn((name, Footprint::new(kind, bytes(shard)))).id())
         };
         Self(self.iter().map(spawn).collect())
     }
@@ -131,7 +137,7 @@ impl PerShard {
         self.0.iter().copied()
     }
 
-    /// The resources alone.
+    /// The resources, in the order of a forward pass.
     pub fn entities(&self) -> impl Iterator<Item = Entity> {
         self.iter().map(|(_, entity)| entity)
     }
