@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 
-use crate::{Completion, Engine, Request, Sampling, TokenOutput};
+use crate::engine::Engine;
+use crate::request::{Completion, Request, Sampling};
+use crate::scheduler::TokenOutput;
 
 /// Completes requests, which may come while others are in progress.
 pub trait Completer {
-    /// Queues a request under a `number` of the caller's.
+    /// Queues a request. The caller chooses its `number`, which comes back with each of its completions.
     fn submit(&mut self, number: usize, request: &Request, sampling: &Arc<Sampling>) -> Result<()>;
 
     /// Whether every completion has been handed over.
@@ -18,14 +20,14 @@ pub trait Completer {
     fn collect(&mut self) -> Result<Vec<Ended>>;
 }
 
-/// A completion, and what it answers.
+/// A finished completion, with the request that it answers.
 #[derive(Debug)]
 pub struct Ended {
     /// The number that its request was submitted with.
     pub request: usize,
-    /// The index of its key.
+    /// Which of the request's completions it is: an index into [`Request::keys`].
     pub member: usize,
-    /// Its tokens.
+    /// What was generated.
     pub completion: Completion,
 }
 
@@ -39,7 +41,7 @@ impl Completer for Engine<'_> {
     }
 
     fn collect(&mut self) -> Result<Vec<Ended>> {
-        let whole = |TokenOutput { request, member, ended, .. }| Some(Ended { request, member, completion: ended? });
-        Ok(self.advance()?.into_iter().filter_map(whole).collect())
+        let if_ended = |TokenOutput { request, member, ended, .. }| Some(Ended { request, member, completion: ended? });
+        Ok(self.advance()?.into_iter().filter_map(if_ended).collect())
     }
 }

@@ -24,11 +24,11 @@ pub struct Sampling {
     pub temperature: f64,
     /// Keeps only this many of the likeliest tokens.
     pub top_k: Option<usize>,
-    /// Of those, keeps the fewest that hold this share of their probability.
+    /// After `top_k`, keeps the fewest tokens that hold this share of the remaining probability.
     pub top_p: f64,
-    /// Of those, keeps the ones that are at least this share as likely as the likeliest.
+    /// After `top_p`, keeps the tokens that are at least this share as likely as the likeliest.
     pub min_p: f64,
-    /// The longest completion.
+    /// The most tokens in a completion.
     pub max_new_tokens: usize,
     /// The ids that end a completion. The one that does so is part of it.
     pub stop_ids: Vec<u32>,
@@ -41,7 +41,7 @@ pub struct Sampling {
 /// Strings that end a completion, with the means to find them in ids, since an engine has no tokenizer.
 #[derive(Clone)]
 pub struct StopStrings {
-    /// At least one, and none is empty.
+    /// The strings to look for. There is at least one, and none is empty.
     pub strings: Arc<[String]>,
     /// Whether the last of a completion's ids completes any of the strings.
     pub ends_with_any: Arc<dyn Fn(&[u32], &[String]) -> bool + Send + Sync>,
@@ -71,9 +71,9 @@ impl Sampling {
 pub struct Completion {
     /// The ids as they were sampled.
     pub ids: Vec<u32>,
-    /// Their log-probabilities, after temperature and before top-k, top-p and min-p.
+    /// The log-probability of each id, after temperature and before top-k, top-p and min-p.
     pub logprobs: Vec<f32>,
-    /// The sum of the entropies of those distributions.
+    /// The sum of the entropies of the distributions that the ids were sampled from.
     pub total_entropy: f64,
     /// Why it ended.
     pub finish_reason: FinishReason,
@@ -86,7 +86,7 @@ pub struct Completion {
 pub enum FinishReason {
     /// Its last token is a stop id or completes a stop string, even if that is also the last that it had room for.
     Stop,
-    /// It was cut off.
+    /// It reached its limit on length.
     Length,
 }
 

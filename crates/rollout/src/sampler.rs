@@ -7,7 +7,8 @@ use tch::{Kind, Tensor};
 use tidepool_kernels::{DrawRequest, Kernel, Kernels, SampledToken, choose_tokens};
 use tidepool_torch::{RowDraws, draw_categorical, to_vec, upload};
 
-use crate::{Chunk, Draw, Sampling};
+use crate::request::Sampling;
+use crate::scheduler::{Chunk, Draw};
 
 /// Draws a token for each uniform number of `chunks`, from their rows of `logits` [R, V], which may be overwritten.
 pub(crate) fn sample_chunks(kernels: Kernels, logits: &Tensor, chunks: &[&Chunk<'_>]) -> Result<Vec<Draw>> {
@@ -20,16 +21,19 @@ pub(crate) fn sample_chunks(kernels: Kernels, logits: &Tensor, chunks: &[&Chunk<
         return read_draws(&results);
     }
 
-    let way = |Chunk { sampling, .. }: &Chunk<'_>| (sampling.temperature, sampling.filter(), sampling.alternatives);
+    // Neighbouring chunks with the same settings are sampled together.
+    let settings =
+        |Chunk { sampling, .. }: &Chunk<'_>| (sampling.temperature, sampling.filter(), sampling.alternatives);
     let mut draws = Vec::new();
     let mut first_row = 0;
-    for alike in chunks.chunk_by(|one, next| way(one) == way(next)) {
+    for alike in chunks.chunk_by(|one, next| settings(one) == settings(next)) {
         let sampling = alike[0].sampling;
         let mut logits = logits.narrow(0, first_row, alike.len() as i64);
         if ![0.0, 1.0].contains(&sampling.temperature) {
             logits /= sampling.temperature;
         }
-        draws.extend(sample(&logits, &Vec::from_iter(alike.iter().map(|chunk| &chunk.uniforms[..])), sampling)?);
+        let uniforms = Vec::from_iter(alike.iter().map(|chunk| &chunk.uniforms[..]));
+        draws.extend(sample(&logits, &uniforms, sampling)?);
         first_row += alike.len() as i64;
     }
     Ok(draws)
@@ -39,14 +43,15 @@ pub(crate) fn sample_chunks(kernels: Kernels, logits: &Tensor, chunks: &[&Chunk<
 pub(crate) fn draw_requests(chunks: &[&Chunk<'_>]) -> Vec<[f64; DrawRequest::WORDS]> {
     let mut requests = Vec::new();
     for (row, chunk) in chunks.iter().enumerate() {
-        let (temperature, filter) = (chunk.sampling.temperature, chunk.sampling.filter());
+        let temperature = chunk.sampling.temperature;
+        let filter = chunk.sampling.filter();
         requests
             .extend(chunk.uniforms.iter().map(|&uniform| DrawRequest { row, uniform, temperature, filter }.words()));
     }
     requests
 }
 
-/// Waits for the `results` of that kernel.
+/// Waits for the `results` of the GPU's sampling kernel, and reads them.
 pub(crate) fn read_draws(results: &Tensor) -> Result<Vec<Draw>> {
     let draw = |SampledToken { token, logprob, entropy }| Draw { token, logprob, entropy, alternatives: Vec::new() };
     require_finite(SampledToken::read_all(&to_vec(results)).map(draw).collect())
@@ -56,7 +61,7 @@ pub(crate) fn read_draws(results: &Tensor) -> Result<Vec<Draw>> {
 pub fn sample(logits: &Tensor, uniforms: &[&[f32]], sampling: &Sampling) -> Result<Vec<Draw>> {
     let is_unfiltered = sampling.temperature != 0.0 && sampling.filter().keeps_all();
     require_finite(match is_unfiltered.then(|| draw_categorical(logits, uniforms)).flatten() {
-        Some(rows) => describe(rows, likeliest(logits, sampling.alternatives)),
+        Some(rows) => draws_of_rows(rows, likeliest(logits, sampling.alternatives)),
         None => sample_generic(logits, uniforms, sampling),
     })
 }
@@ -69,8 +74,8 @@ fn require_finite(draws: Vec<Draw>) -> Result<Vec<Draw>> {
     Ok(draws)
 }
 
-/// The CPU kernel's draws, given each row's `highest` logits if any are wanted.
-fn describe(rows: Vec<RowDraws>, mut highest: Vec<Vec<(u32, f32)>>) -> Vec<Draw> {
+/// Converts the CPU kernel's results. `highest` has each row's highest logits, or is empty if none are wanted.
+fn draws_of_rows(rows: Vec<RowDraws>, mut highest: Vec<Vec<(u32, f32)>>) -> Vec<Draw> {
     highest.resize(rows.len(), Vec::new());
     let mut draws = Vec::new();
     for (RowDraws { chosen, log_total, entropy }, highest) in rows.into_iter().zip(highest) {
@@ -95,7 +100,8 @@ fn sample_generic(logits: &Tensor, uniforms: &[&[f32]], sampling: &Sampling) -> 
         let padded = upload(&Tensor::from_slice(&padded).view([-1, most_draws as i64]), logits.device());
         choose_tokens(&probabilities, &padded, sampling.filter())
     };
-    let (chosen_logprobs, tokens) = (to_vec::<f32>(&logprobs.gather(1, &tokens, false)), to_vec::<i64>(&tokens));
+    let chosen_logprobs = to_vec::<f32>(&logprobs.gather(1, &tokens, false));
+    let tokens = to_vec::<i64>(&tokens);
     let places = uniforms
         .iter()
         .enumerate()

@@ -32,7 +32,7 @@ impl TensorSpec {
         Self { kind, shape: shape.into() }
     }
 
-    /// That of `tensor`.
+    /// The type and shape of `tensor`.
     pub fn of(tensor: &Tensor) -> Self {
         Self::new(tensor.kind(), tensor.size())
     }
@@ -45,9 +45,9 @@ pub type Metadata = BTreeMap<String, TensorSpec>;
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Bucket {
-    /// Each tensor that it has a part of, and which of its flattened elements that is.
+    /// The name of each tensor that it has a part of, with that part's range in the flattened tensor.
     pub pieces: Vec<(String, Range<i64>)>,
-    /// Those elements, end to end, on the trainer's device. They are valid only during the call.
+    /// The elements of the pieces, end to end, on the trainer's device. They are valid only during the call.
     pub values: Tensor,
 }
 

@@ -5,9 +5,9 @@ use std::fmt;
 use anyhow::Result;
 
 use super::GenerationEngine;
-use crate::Completer;
+use crate::completer::Completer;
 
-/// An engine that the run asks for completions, and cannot take at its word.
+/// An engine that the run asks for completions. It may restart at any time, so its weights have to be checked.
 pub trait GenerationServer: GenerationEngine {
     /// Says how the weights of the next push score a sequence. Its commit fails unless every replica agrees.
     fn expect(&self, probe: Probe);
@@ -15,26 +15,26 @@ pub trait GenerationServer: GenerationEngine {
     /// Checks that every replica still holds the last push, and gives it again to any that does not.
     fn reconcile(&self) -> Result<Reconciled>;
 
-    /// What generates one round. Its completions count only if [`reconcile`](Self::reconcile) then reloads nothing.
+    /// The completer for one round. Its completions count only if [`reconcile`](Self::reconcile) then reloads nothing.
     fn completer(&self) -> Box<dyn Completer>;
 
     /// From now on, a replica that does not answer is [`Unreachable`] at once.
     fn stop_waiting(&self);
 }
 
-/// A sequence, as the trainer scores it.
+/// A sequence with the trainer's scores. An engine that scores it alike has the trainer's weights.
 #[derive(Debug, Clone)]
 pub struct Probe {
     /// Its tokens.
     pub ids: Vec<u32>,
-    /// The log-probability of each but the first, at temperature 1.
+    /// The log-probability of each token but the first, at temperature 1.
     pub logprobs: Vec<f32>,
 }
 
 /// What a check of the replicas found.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Reconciled {
-    /// How many had lost the weights.
+    /// How many replicas had lost the weights.
     pub reloads: usize,
     /// The mean error in the probe's log-probabilities, on the replica that is now furthest off.
     pub probe_gap: f64,

@@ -1,4 +1,4 @@
-//! What stands between a trainer and one engine.
+//! Checks a trainer's pushes against what an engine holds, and counts their versions.
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -7,9 +7,10 @@ use anyhow::{Context, Result, bail, ensure};
 use tch::Tensor;
 use tidepool_config::input_error;
 
-use super::{GenerationEngine, Metadata, Push, TensorSpec};
+use super::push::Push;
+use super::{GenerationEngine, Metadata, TensorSpec};
 
-const USUAL_BUCKET_BYTES: u64 = 256 << 20;
+const DEFAULT_BUCKET_BYTES: u64 = 256 << 20;
 
 /// Something that stamps samples with the version of the weights that made them.
 pub trait Collector: Send + Sync {
@@ -19,8 +20,8 @@ pub trait Collector: Send + Sync {
 
 /// Pushes weights to one engine.
 pub struct WeightUpdater {
-    pub(super) engine: Arc<dyn GenerationEngine>,
-    pub(super) bucket_bytes: u64,
+    engine: Arc<dyn GenerationEngine>,
+    bucket_bytes: u64,
     metadata: Metadata,
     tensor_parallel_size: usize,
     is_open: bool,
@@ -36,7 +37,7 @@ impl WeightUpdater {
             metadata: engine.metadata()?,
             tensor_parallel_size: engine.tensor_parallel_size(),
             engine,
-            bucket_bytes: USUAL_BUCKET_BYTES,
+            bucket_bytes: DEFAULT_BUCKET_BYTES,
             is_open: false,
             version: 0.into(),
             collectors: Vec::new(),
@@ -44,7 +45,7 @@ impl WeightUpdater {
         })
     }
 
-    /// Sends at most `bytes` at once, in place of 256 MiB. A larger tensor is cut.
+    /// Sends at most `bytes` at once, in place of 256 MiB. A larger tensor is sent in several buckets.
     #[must_use]
     pub fn with_bucket_bytes(self, bytes: u64) -> Self {
         Self { bucket_bytes: bytes, ..self }
@@ -53,7 +54,10 @@ impl WeightUpdater {
     /// Opens the engine for updates. Any `metadata` replaces what it reported.
     pub fn init(&mut self, metadata: Option<Metadata>) -> Result<()> {
         self.engine.open()?;
-        (self.metadata, self.is_open) = (metadata.unwrap_or_else(|| std::mem::take(&mut self.metadata)), true);
+        if let Some(metadata) = metadata {
+            self.metadata = metadata;
+        }
+        self.is_open = true;
         Ok(())
     }
 
@@ -62,7 +66,7 @@ impl WeightUpdater {
         &self.metadata
     }
 
-    /// The engine's, as it was at the start.
+    /// The engine's tensor-parallel size, as it was when the updater was made.
     pub fn tensor_parallel_size(&self) -> usize {
         self.tensor_parallel_size
     }
@@ -92,7 +96,8 @@ impl WeightUpdater {
     /// Starts a push whose `tensors` need not all exist at once. Their names, types and shapes are checked here.
     pub fn begin(&self, tensors: Vec<(String, TensorSpec)>, version: u64) -> Result<Push> {
         ensure!(self.is_open, "the updater has not been opened; call `init` first");
-        let (address, mut unsent) = (self.engine.address(), self.metadata.clone());
+        let address = self.engine.address();
+        let mut unsent = self.metadata.clone();
         for (name, spec) in &tensors {
             match unsent.remove(name) {
                 Some(held) if held == *spec => {}
@@ -106,7 +111,7 @@ impl WeightUpdater {
                 None => return Err(input_error!("{address} has no tensor `{name}`; it holds another model")),
             }
         }
-        Push::start(self, tensors, version)
+        Push::start(self.engine.as_ref(), tensors, version, self.bucket_bytes)
     }
 
     /// Has a complete `push` take effect. Then each collector's version rises by one, and the hooks run.
@@ -134,12 +139,12 @@ impl WeightUpdater {
         }
     }
 
-    /// All that were registered. One that has been dropped is None.
+    /// Every collector that was registered. One that has been dropped is None.
     pub fn collectors(&self) -> Vec<Option<Arc<dyn Collector>>> {
         self.collectors.iter().map(Weak::upgrade).collect()
     }
 
-    /// The only one. It is an error if there are several.
+    /// The only collector, if there is one. It is an error if there are several.
     pub fn collector(&self) -> Result<Option<Arc<dyn Collector>>> {
         match &self.collectors[..] {
             [_, _, ..] => bail!("{} collectors are registered; use `collectors`", self.collectors.len()),
