@@ -1,5 +1,5 @@
 //! Scores that one pass leaves for others. Each column is a resource with a number for every response token of a batch,
-//! so the passes that fill it and those that read it can be cut differently.
+//! so the passes that fill it and those that read it can use different micro-batches.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use tidepool_model::{Detail, Scores};
 use tidepool_torch::{indices, to_vec};
 use tidepool_world::{Access, Footprint, ResourceKind, Retry, Stage};
 
-use crate::MicroBatch;
+use crate::micro_batch::MicroBatch;
 
 /// The resource of each column.
 #[derive(Component, Debug, Clone, Default)]
@@ -39,7 +39,7 @@ pub(crate) struct RecordScores {
 }
 
 impl ScoreColumns {
-    /// Spawns columns of `length` that go when the entity `batch` does, with the stage that creates them as zeros.
+    /// Spawns columns of `length`, with the stage that creates them as zeros. They are despawned with `batch`.
     pub fn spawn(
         commands: &mut Commands,
         batch: Entity,
@@ -59,7 +59,7 @@ impl ScoreColumns {
             .then(|| Stage::new(ShareColumns(self.clone(), replicas.clone())).needs(Access::Write, self.resources()))
     }
 
-    /// A stage that outputs them as [`Scored`].
+    /// A stage that outputs the columns as [`Scored`].
     pub fn fetch(&self) -> Stage {
         Stage::new(FetchColumns(self.clone())).needs(Access::Read, self.resources())
     }
@@ -68,7 +68,7 @@ impl ScoreColumns {
         self.0.values().copied()
     }
 
-    /// What a head must work out to fill them.
+    /// What the output head must compute to fill the columns.
     pub(crate) fn detail(&self) -> Detail {
         let of = |need: &Need| match need {
             Need::SumPiSquared | Need::Necs => Detail::Squares,
@@ -99,8 +99,8 @@ pub(crate) fn register_kernels(app: &mut App) {
 
 fn record_scores(RecordScores { batch, scores, columns }: &RecordScores, context: &mut StageContext<'_>) -> Result<()> {
     let Scores { logprobs, entropies, squares, .. } = Scores::view(&context.read(*scores)?.tensors);
-    let (places, rows) =
-        (indices(batch.places(), context.device()), indices(batch.target_rows.iter().copied(), context.device()));
+    let places = indices(batch.places(), context.device());
+    let rows = indices(batch.target_rows.iter().copied(), context.device());
     let by_target = |by_row: Option<&Tensor>| Some(by_row?.index_select(0, &rows));
     for (need, &resource) in &columns.0 {
         let values = match need {
@@ -109,8 +109,9 @@ fn record_scores(RecordScores { batch, scores, columns }: &RecordScores, context
             Need::Necs => by_target(squares.as_ref().map(|[_, centred]| centred)),
             _ => Some(logprobs.shallow_clone()),
         };
-        let _ =
-            context.tensor_mut(resource)?.index_copy_(0, &places, &values.context("the head did not work that out")?);
+        let mut column = context.tensor_mut(resource)?;
+        let values = values.context("the head did not work that out")?;
+        let _ = column.index_copy_(0, &places, &values);
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! The gradients of an update, and when ranks sum them.
 //!
-//! Each rank keeps one slice of every shard's gradient, but a backward pass gives the whole of it. So a pass adds to whole
-//! buffers, which are then reduce-scattered into the slices.
+//! Each rank keeps one slice of every shard's gradient, but a backward pass gives the whole of it. So, as in FSDP, a
+//! pass adds to whole buffers, which are then reduce-scattered into the slices.
 
 use std::sync::Arc;
 
@@ -9,8 +9,9 @@ use bevy_ecs::prelude::{Commands, Component, Entity};
 use tidepool_model::{Model, PerShard, Shard, WholeBuffer};
 use tidepool_world::{ResourceKind, Stage};
 
+use crate::micro_batch::MicroBatch;
+use crate::share::Share;
 use crate::zeros::zeros;
-use crate::{MicroBatch, Share};
 
 const F32_BYTES: u64 = size_of::<f32>() as u64;
 
@@ -50,7 +51,8 @@ impl Gradients {
     /// `make_pass` gives the stages of one pass.
     pub fn accumulate(
         commands: &mut Commands,
-        (owner, model): (Entity, &Model),
+        owner: Entity,
+        model: &Model,
         reduction: Reduction,
         share: &Share,
         make_pass: impl Fn(&mut Commands, Option<&Arc<MicroBatch>>, &PassGradients<'_>) -> Vec<Stage>
@@ -64,7 +66,7 @@ impl Gradients {
         let (slices, kept, mut stages) = if keeps_whole {
             let slices = spawn_slices(commands, owner, model);
             let num_bytes = |shard| whole_elements(model, shard) as u64 * F32_BYTES;
-            let kept = slices.like(commands, ResourceKind::GRADIENTS, num_bytes);
+            let kept = slices.spawn_temporary(commands, ResourceKind::GRADIENTS, num_bytes);
             let stages = kept.iter().map(|(shard, whole)| zeros(whole, whole_elements(model, shard))).collect();
             (slices, Some(kept), stages)
         } else {
@@ -81,13 +83,19 @@ impl Gradients {
 }
 
 impl PassGradients<'_> {
-    /// The buffers that the pass adds to, and the loans that sum them over the ranks if this pass is to.
+    /// The buffers that the pass adds to, and those of them that are summed over the ranks after this pass.
     pub(crate) fn for_pass(&self, commands: &mut Commands, model: &Model) -> (PerShard, Vec<WholeBuffer>) {
         let process_group = &model.mesh.shards;
         let num_elements = |shard| whole_elements(model, shard);
         let Some(kept) = self.kept else {
-            let size = (ResourceKind::GRADIENTS, F32_BYTES);
-            return self.slices.whole_buffers(commands, size, num_elements, process_group, WholeBuffer::reduced);
+            return self.slices.whole_buffers(
+                commands,
+                ResourceKind::GRADIENTS,
+                F32_BYTES,
+                num_elements,
+                process_group,
+                WholeBuffer::reduced,
+            );
         };
         let reduce = |(shard, whole)| {
             WholeBuffer::accumulated(whole, self.slices.get(shard), num_elements(shard), process_group)
@@ -98,7 +106,7 @@ impl PassGradients<'_> {
 }
 
 fn spawn_slices(commands: &mut Commands, owner: Entity, model: &Model) -> PerShard {
-    PerShard::spawn_sliced(commands, owner, &model.network, (ResourceKind::GRADIENTS, 1), &model.mesh.shards)
+    PerShard::spawn_sliced(commands, owner, &model.network, ResourceKind::GRADIENTS, 1, &model.mesh.shards)
 }
 
 fn whole_elements(model: &Model, shard: Shard) -> i64 {

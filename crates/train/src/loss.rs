@@ -18,17 +18,18 @@ use tidepool_model::{Detail, Scores};
 use tidepool_torch::{indices, upload};
 use tidepool_world::{Access, Stage};
 
-use crate::{MicroBatch, ScoreColumns};
+use crate::columns::ScoreColumns;
+use crate::micro_batch::MicroBatch;
 
 /// The metric that compares sampler and trainer: the mean over tokens of `exp(|gen - old|)`.
 pub const MISMATCH_KEY: &str = "train/token_mult_prob_error";
 
-/// What a pass measures.
+/// The loss that a pass evaluates.
 #[derive(Clone)]
 pub enum Criterion {
     /// The policy's loss.
     Policy(Arc<Loss>),
-    /// Only that loss's comparison of trainer and sampler.
+    /// No loss, but only the policy loss's metrics that compare the trainer with the sampler.
     Mismatch(Arc<Loss>),
     /// The critic's loss.
     Value(ValueLoss),
@@ -48,11 +49,11 @@ pub struct LossInputs {
     /// Whether the weights are still those that the step began with. The pass's own log-probabilities are then the old
     /// ones, and go into that column if there is one.
     pub is_first_update: bool,
-    /// Whether ratios start from the sampler's log-probabilities instead.
+    /// Whether importance ratios take the sampler's log-probabilities as the old ones, instead of the trainer's.
     pub starts_from_sampler: bool,
     /// The update's share of the step's metrics.
     pub metric_share: f64,
-    /// Whether those are an evaluation's.
+    /// Whether the samples are held out, so that the metrics are logged under `eval/`.
     pub is_held_out: bool,
 }
 
@@ -65,7 +66,8 @@ impl LossInputs {
 
     /// The stage that reads `scores`, and creates any `d_scores`.
     pub(crate) fn into_stage(self, batch: &Arc<MicroBatch>, scores: Entity, d_scores: Option<Entity>) -> Stage {
-        let (columns, recorded) = (self.columns.clone(), self.recorded_column());
+        let columns = self.columns.clone();
+        let recorded = self.recorded_column();
         // The loss keeps some dozens of f64 columns for its own backward pass.
         let scratch_bytes = 72 * size_of::<f64>() as u64 * batch.size.column_elements;
         Stage::new(EvaluateLoss { batch: batch.clone(), inputs: self, scores, d_scores })
@@ -76,6 +78,7 @@ impl LossInputs {
             .costs(0, scratch_bytes)
     }
 
+    /// The column into which this pass writes its own log-probabilities as the old ones, if it does.
     fn recorded_column(&self) -> Option<Entity> {
         let records = self.is_first_update && matches!(self.criterion, Criterion::Policy(_));
         self.columns.0.get(&Need::OldLogprobs).copied().filter(|_| records)
@@ -109,8 +112,8 @@ pub(crate) fn register_kernels(app: &mut App) {
     app.register_kernel(evaluate_loss);
 }
 
-/// Lays out the numbers of a micro-batch's targets as f64 [B, T].
-struct Grid<'a> {
+/// Lays out the numbers of a micro-batch's targets as f64 [B, T], with zeros after the end of each response.
+struct PaddedLayout<'a> {
     batch: &'a MicroBatch,
     /// [B, T] True where there is a target, whether or not it carries loss.
     is_target: Tensor,
@@ -126,7 +129,7 @@ struct TargetScores {
 }
 
 impl TargetScores {
-    /// Copies them all at once. `places` are the targets' places in `columns`.
+    /// Copies the scores from the device in one transfer. `places` are the targets' indices in `columns`.
     fn download(
         batch: &MicroBatch,
         scores: &Scores,
@@ -151,7 +154,15 @@ impl TargetScores {
     }
 }
 
-impl Grid<'_> {
+impl<'a> PaddedLayout<'a> {
+    fn new(batch: &'a MicroBatch) -> Self {
+        let lengths = batch.samples().map(|sample| sample.response.len());
+        let positions = indices(0..lengths.clone().max().unwrap_or(0), Device::Cpu);
+        let is_target = positions.lt_tensor(&indices(lengths, Device::Cpu).unsqueeze(1));
+        Self { batch, is_target }
+    }
+
+    /// Lays out `targets`, which has one number for each target.
     fn of_targets(&self, targets: &Tensor) -> Tensor {
         self.is_target
             .zeros_like()
@@ -159,7 +170,7 @@ impl Grid<'_> {
             .masked_scatter(&self.is_target, &targets.to_kind(Kind::Double))
     }
 
-    /// A sample that lacks the column gives zeros.
+    /// Lays out what `column` gives for each sample and position. Where it gives None, the result is zero.
     fn of_samples(&self, column: impl Fn(&Sample, usize) -> Option<f64>) -> Tensor {
         let targets = self.batch.samples().flat_map(|sample| (0..sample.response.len()).map(move |at| (sample, at)));
         let values = Vec::from_iter(targets.map(|(sample, at)| column(sample, at).unwrap_or(0.0)));
@@ -179,56 +190,62 @@ fn evaluate_loss(
     EvaluateLoss { batch, inputs, scores, d_scores }: &EvaluateLoss,
     context: &mut StageContext<'_>,
 ) -> Result<()> {
-    let (scores, device) = (Scores::view(&context.read(*scores)?.tensors), context.device());
+    let scores = Scores::view(&context.read(*scores)?.tensors);
+    let device = context.device();
     let places = indices(batch.places(), device);
     if let Some(column) = inputs.recorded_column() {
         let _ = context.tensor_mut(column)?.index_copy_(0, &places, &scores.logprobs);
     }
     let scores = TargetScores::download(batch, &scores, &inputs.columns, &places, context)?;
 
-    let lengths = batch.samples().map(|sample| sample.response.len());
-    let positions = indices(0..lengths.clone().max().unwrap_or(0), Device::Cpu);
-    let grid = Grid { batch, is_target: positions.lt_tensor(&indices(lengths, Device::Cpu).unsqueeze(1)) };
-    let (Evaluation { loss, mut metrics, d_outputs, d_entropies, .. }, name) = match &inputs.criterion {
-        Criterion::Policy(loss) => (loss.evaluate(policy_columns(&grid, &scores, inputs), inputs.totals), "total"),
+    let layout = PaddedLayout::new(batch);
+    let (evaluation, loss_name) = match &inputs.criterion {
+        Criterion::Policy(loss) => {
+            let columns = policy_columns(&layout, &scores, inputs);
+            (loss.evaluate(columns, inputs.totals), "total")
+        }
         Criterion::Value(loss) => {
-            let values = grid.of_targets(&scores.outputs);
-            let old = grid.of_stored(&scores, Need::Values).unwrap_or_else(|| values.shallow_clone());
-            let returns = grid.of_samples(|sample, at| sample.returns.get(at).copied());
-            (loss.evaluate(&values, [&old, &returns, &grid.mask()], inputs.totals), "loss")
+            let values = layout.of_targets(&scores.outputs);
+            let old = layout.of_stored(&scores, Need::Values).unwrap_or_else(|| values.shallow_clone());
+            let returns = layout.of_samples(|sample, at| sample.returns.get(at).copied());
+            (loss.evaluate(&values, [&old, &returns, &layout.mask()], inputs.totals), "loss")
         }
         Criterion::Mismatch(loss) => {
-            let metrics = loss.mismatch(&policy_columns(&grid, &scores, inputs), inputs.totals);
+            let metrics = loss.mismatch(&policy_columns(&layout, &scores, inputs), inputs.totals);
             context.metrics().merge(metrics.restated(1.0, |name| inputs.key(name)));
             return Ok(());
         }
     };
-    metrics.add(name, loss);
+    let Evaluation { loss, mut metrics, d_outputs, d_entropies, .. } = evaluation;
+    metrics.add(loss_name, loss);
     context.metrics().merge(metrics.restated(inputs.metric_share, |name| inputs.key(name)));
     let gradients = [d_outputs].into_iter().chain(scores.entropies.map(|_| d_entropies));
-    let gradients = gradients.map(|column| upload(&column.masked_select(&grid.is_target).to_kind(Kind::Float), device));
+    let gradients =
+        gradients.map(|column| upload(&column.masked_select(&layout.is_target).to_kind(Kind::Float), device));
     d_scores.map_or(Ok(()), |resource| context.create(resource, gradients.collect::<Vec<_>>()))
 }
 
-fn policy_columns(grid: &Grid<'_>, scores: &TargetScores, inputs: &LossInputs) -> Columns {
-    let mut columns = Columns::new(grid.mask(), inputs.step);
-    let stored = |need| grid.of_stored(scores, need);
-    columns.logprobs = grid.of_targets(&scores.outputs);
-    columns.advantages = grid.of_samples(|sample, at| sample.advantages.get(at).copied());
-    columns.sampled_logprobs = grid.of_samples(|sample, at| sample.sampled_logprobs.get(at).copied());
-    let is_expert = Vec::from_iter(grid.batch.samples().map(|sample| sample.is_expert));
+fn policy_columns(layout: &PaddedLayout<'_>, scores: &TargetScores, inputs: &LossInputs) -> Columns {
+    let mut columns = Columns::new(layout.mask(), inputs.step);
+    let stored = |need| layout.of_stored(scores, need);
+    columns.logprobs = layout.of_targets(&scores.outputs);
+    columns.advantages = layout.of_samples(|sample, at| sample.advantages.get(at).copied());
+    columns.sampled_logprobs = layout.of_samples(|sample, at| sample.sampled_logprobs.get(at).copied());
+    let is_expert = Vec::from_iter(layout.batch.samples().map(|sample| sample.is_expert));
     columns.is_expert = Tensor::from_slice(&is_expert).unsqueeze(1);
     if let Some(entropies) = &scores.entropies {
-        columns.entropies = grid.of_targets(entropies);
+        columns.entropies = layout.of_targets(entropies);
     }
     columns.reference_logprobs = stored(Need::ReferenceLogprobs).unwrap_or(columns.reference_logprobs);
     columns.teacher_logprobs = stored(Need::TeacherLogprobs).unwrap_or(columns.teacher_logprobs);
-    let trainer =
+    let trainer_logprobs =
         if inputs.is_first_update { Some(columns.logprobs.shallow_clone()) } else { stored(Need::OldLogprobs) };
-    if let Some(old) = if inputs.starts_from_sampler { Some(&columns.sampled_logprobs) } else { trainer.as_ref() } {
-        columns.old_logprobs = old.shallow_clone();
+    if inputs.starts_from_sampler {
+        columns.old_logprobs = columns.sampled_logprobs.shallow_clone();
+    } else if let Some(logprobs) = &trainer_logprobs {
+        columns.old_logprobs = logprobs.shallow_clone();
     }
-    columns.trainer_logprobs =
-        trainer.filter(|_| grid.batch.samples().any(|sample| !sample.sampled_logprobs.is_empty()));
+    let has_sampled_logprobs = layout.batch.samples().any(|sample| !sample.sampled_logprobs.is_empty());
+    columns.trainer_logprobs = trainer_logprobs.filter(|_| has_sampled_logprobs);
     columns
 }

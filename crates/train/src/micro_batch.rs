@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use tidepool_algorithm::Sample;
 
-use crate::cut::Inputs;
-use crate::{TokenTree, TreeAttention};
+use crate::batch_size::BatchSize;
+use crate::packing::InputTokens;
+use crate::token_tree::TokenTree;
+use crate::tree_attention::TreeAttention;
 
 /// The sequences of one forward pass. Its targets are their responses' tokens, in order.
 #[derive(Debug)]
@@ -15,7 +17,7 @@ pub struct MicroBatch {
     rows: Vec<usize>,
     /// The tokens that are computed.
     pub tree: TokenTree,
-    /// How they attend to each other.
+    /// How the tree's nodes attend to each other.
     pub attention: TreeAttention,
     /// The nodes that predict a target, in order. Only these go through the head.
     pub head_nodes: Vec<usize>,
@@ -25,38 +27,20 @@ pub struct MicroBatch {
     pub size: BatchSize,
 }
 
-/// The counts that decide how much memory a micro-batch's stages take.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct BatchSize {
-    /// The tree's nodes.
-    pub tokens: u64,
-    /// Those that go through the head.
-    pub head_rows: u64,
-    /// The sequences that it merges.
-    pub sequences: u64,
-    /// The responses' tokens.
-    pub targets: u64,
-    /// The elements of attention's masks.
-    pub mask_elements: u64,
-    /// The sequences, times the longest response.
-    pub column_elements: u64,
-}
-
 impl MicroBatch {
     /// Its samples, in the order of its targets.
     pub fn samples(&self) -> impl Iterator<Item = &Sample> + Clone {
         self.rows.iter().map(|&row| &self.batch[row])
     }
 
-    /// Each target's place in the columns of the whole batch.
+    /// Each target's index in the score columns, which cover the whole batch.
     pub(crate) fn places(&self) -> impl Iterator<Item = usize> {
         self.samples().flat_map(|sample| sample.offset..sample.offset + sample.response.len())
     }
 
     /// Merges the samples `rows` of `batch`, which are in the order of their tokens.
     pub(crate) fn new(batch: &Arc<[Sample]>, rows: &[usize]) -> Self {
-        let sequences = Vec::from_iter(rows.iter().map(|&row| Inputs::of(&batch[row]).to_vec()));
+        let sequences = Vec::from_iter(rows.iter().map(|&row| InputTokens::of(&batch[row]).to_vec()));
         let tree = TokenTree::new(sequences.iter().map(Vec::as_slice));
         let lengths = rows.iter().map(|&row| batch[row].response.len());
         let predictors = tree.paths.iter().zip(lengths.clone()).flat_map(|(path, length)| &path[path.len() - length..]);

@@ -1,4 +1,4 @@
-//! Divides groups among ranks. Every rank works the whole division out for itself.
+//! Divides a batch's groups among data-parallel replicas. Every rank computes the whole division for itself.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -8,9 +8,9 @@ use tidepool_algorithm::Sample;
 use tidepool_collective::ProcessGroup;
 use tidepool_world::{Deferred, Stage};
 
-use crate::cut::Packed;
-use crate::simulated_share::SimulatedPass;
-use crate::{MicroBatch, MicroBatchLimits, SimulationScale};
+use crate::micro_batch::MicroBatch;
+use crate::packing::{MicroBatchLimits, Packed, group_tokens};
+use crate::simulated_share::{SimulatedPass, SimulatedShare, SimulationScale};
 
 /// One replica's passes over some samples. A micro-batch's tree is built only when its pass is made.
 #[derive(Debug, Clone)]
@@ -43,7 +43,7 @@ impl Share {
         }
     }
 
-    /// That of the pass `index`. None if only other replicas have one.
+    /// The micro-batch of the pass `index`. None if only other replicas have one.
     pub fn micro_batch(&self, index: usize) -> Option<Arc<MicroBatch>> {
         match &self.passes {
             Passes::Real { batch, own, .. } => Some(Arc::new(MicroBatch::new(batch, &own.get(index)?.rows))),
@@ -51,7 +51,7 @@ impl Share {
         }
     }
 
-    /// All of this replica's.
+    /// All of this replica's micro-batches.
     pub fn micro_batches(&self) -> impl Iterator<Item = Arc<MicroBatch>> {
         (0..).map_while(|index| self.micro_batch(index))
     }
@@ -77,7 +77,9 @@ impl Share {
 
 /// For each of `sizes`, which of `count` ranks takes it. The largest go first, each to the rank that has least.
 pub fn balance(sizes: &[usize], count: usize) -> Vec<usize> {
-    let (mut order, mut loads, mut owners) = (Vec::from_iter(0..sizes.len()), vec![0; count], vec![0; sizes.len()]);
+    let mut order = Vec::from_iter(0..sizes.len());
+    let mut loads = vec![0; count];
+    let mut owners = vec![0; sizes.len()];
     order.sort_by_key(|&index| Reverse(sizes[index]));
     for index in order {
         owners[index] = (0..count).min_by_key(|&rank| loads[rank]).expect("there is a rank");
@@ -86,14 +88,8 @@ pub fn balance(sizes: &[usize], count: usize) -> Vec<usize> {
     owners
 }
 
-/// The tokens of the group `rows` of `batch`, with its prompt counted once.
-pub(crate) fn group_tokens(batch: &[Sample], rows: &[usize]) -> usize {
-    let prompt = rows.iter().map(|&row| batch[row].prompt.len()).max().unwrap_or(0);
-    prompt + rows.iter().map(|&row| batch[row].response.len()).sum::<usize>()
-}
-
 impl MicroBatchLimits {
-    /// This replica's share of the samples `rows` of `batch`, in which each group is whole.
+    /// This replica's share of the samples `rows` of `batch`. A group is never divided between replicas.
     pub fn share(
         &self,
         batch: &Arc<[Sample]>,
@@ -102,10 +98,13 @@ impl MicroBatchLimits {
         scale: SimulationScale,
     ) -> Share {
         let groups = Vec::from_iter(rows.chunk_by(|&a, &b| batch[a].group == batch[b].group));
-        if let Some(shared_tokens) = self.worst_case.filter(|_| !groups.is_empty()) {
-            return self.simulated_share(batch, groups, replicas.size(), scale, shared_tokens);
+        if let Some(shared_tokens) = self.simulated_shared_tokens.filter(|_| !groups.is_empty()) {
+            let SimulatedShare { passes, num_micro_batches, num_tokens } =
+                self.simulated_share(batch, groups, replicas.size(), scale, shared_tokens);
+            return Share { passes: Passes::Simulated(passes), num_micro_batches, num_tokens };
         }
-        let owners = balance(&Vec::from_iter(groups.iter().map(|rows| group_tokens(batch, rows))), replicas.size());
+        let sizes = Vec::from_iter(groups.iter().map(|rows| group_tokens(batch, rows)));
+        let owners = balance(&sizes, replicas.size());
         let pack = |replica| {
             let own = groups.iter().zip(&owners).filter(|&(_, &owner)| owner == replica);
             self.pack(batch, &Vec::from_iter(own.flat_map(|(group, _)| *group).copied()))

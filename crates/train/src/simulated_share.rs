@@ -1,4 +1,5 @@
-//! A replica's passes in a simulation, where a few stand for them all. So a plan's cost does not follow a step's tokens.
+//! A replica's passes in a simulation. A few stand for them all, so that planning a large step takes no longer than
+//! planning a small one.
 
 use std::cmp::Reverse;
 use std::sync::Arc;
@@ -6,20 +7,19 @@ use std::sync::Arc;
 use bevy_ecs::prelude::Component;
 use tidepool_algorithm::Sample;
 
-use crate::cut::Packed;
-use crate::share::{Passes, group_tokens};
-use crate::{MicroBatch, MicroBatchLimits, SampleBounds, Share};
+use crate::micro_batch::MicroBatch;
+use crate::packing::{MicroBatchLimits, Packed, SampleBounds, group_tokens};
 
-/// The first pass finds other things on the device, the second settles in, and the last may sum the gradients. All
-/// between are alike, so one stands for them.
+/// The most passes that are simulated. Three differ from the rest: the first finds the last phase's resources on the
+/// device, the second finds what the first left, and the last may sum the gradients. A fourth stands for all between.
 const MOST_PASSES: usize = 4;
 
 /// How much larger a real batch is than the one that a simulation holds. In a real run both factors are 1.
 #[derive(Component, Debug, Clone, Copy)]
 pub struct SimulationScale {
-    /// The real groups for each that is there.
+    /// How many real groups each simulated group stands for.
     pub groups: f64,
-    /// The real samples of a group for each that is there.
+    /// How many real samples of a group each simulated sample stands for.
     pub members: f64,
 }
 
@@ -40,14 +40,14 @@ impl SimulationScale {
         scaled(size, self.groups * self.members)
     }
 
-    /// The same for one of `count` equal parts of the real batch.
+    /// The scale for one of `count` equal parts of the real batch.
     #[must_use]
     pub fn divided(self, count: usize) -> Self {
         Self { groups: self.groups / count as f64, ..self }
     }
 }
 
-/// Rounds up, but not for a factor's own rounding error.
+/// `count * factor`, rounded up. Rounding error in `factor` does not push a whole number up to the next.
 fn scaled(count: usize, factor: f64) -> usize {
     (count as f64 * factor * (1.0 - 1e-12)).ceil() as usize
 }
@@ -59,8 +59,17 @@ pub(crate) struct SimulatedPass {
     pub repeats: u64,
 }
 
+/// One replica's simulated passes, with the real counts that they stand for.
+pub(crate) struct SimulatedShare {
+    pub passes: Vec<SimulatedPass>,
+    pub num_micro_batches: usize,
+    pub num_tokens: usize,
+}
+
 impl MicroBatchLimits {
-    /// The share of the fullest of `num_replicas`, of the real batch that `groups` stand for. There is at least one.
+    /// The share that the busiest of `num_replicas` has of the real batch that `groups` stand for.
+    ///
+    /// `groups` must not be empty.
     pub(crate) fn simulated_share(
         &self,
         batch: &Arc<[Sample]>,
@@ -68,7 +77,7 @@ impl MicroBatchLimits {
         num_replicas: usize,
         scale: SimulationScale,
         shared_tokens: usize,
-    ) -> Share {
+    ) -> SimulatedShare {
         groups.sort_by_key(|rows| Reverse(group_tokens(batch, rows)));
         let num_real_groups = scale.real_groups(groups.len()).div_ceil(num_replicas);
         // The largest group is there to bound memory, and would be a poor likeness of the others.
@@ -100,7 +109,7 @@ impl MicroBatchLimits {
         } else {
             passes.extend(typical_passes(batch, &packed, first, num_tokens - packed[0].tokens));
         }
-        Share { passes: Passes::Simulated(passes), num_micro_batches, num_tokens }
+        SimulatedShare { passes, num_micro_batches, num_tokens }
     }
 }
 

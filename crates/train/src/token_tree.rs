@@ -21,7 +21,8 @@ impl TokenTree {
     /// Merges each sequence with the one before it. In sorted order, that merges every common prefix.
     pub fn new<'a>(sequences: impl IntoIterator<Item = &'a [u32]>) -> Self {
         let mut tree = Self::default();
-        let (mut previous, mut path): (&[u32], Vec<usize>) = (&[], Vec::new());
+        let mut previous: &[u32] = &[];
+        let mut path: Vec<usize> = Vec::new();
         for sequence in sequences {
             path.truncate(common_prefix(previous, sequence));
             for (position, &token) in sequence.iter().enumerate().skip(path.len()) {
@@ -38,7 +39,7 @@ impl TokenTree {
     }
 }
 
-/// How many tokens both start with.
+/// How many tokens `first` and `second` have in common at their start.
 pub fn common_prefix(first: &[u32], second: &[u32]) -> usize {
     first.iter().zip(second).take_while(|(a, b)| a == b).count()
 }

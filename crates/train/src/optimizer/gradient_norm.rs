@@ -18,7 +18,8 @@ const RUN: i64 = 1 << 14;
 /// The norm's resource holds a sum of squares on the device, until [`FinishNorm`] leaves the norm as its one scalar.
 struct StartNorm(Entity);
 
-/// Sums the gradients of the parameters that every member of `process_group` holds whole, of which each has computed a share.
+/// Sums the gradients of the parameters that tensor parallelism does not split. Every rank of `process_group` holds
+/// those whole, and has computed a share of their gradients.
 struct SumUnsplit {
     gradient: Entity,
     unsplit: Vec<Range<i64>>,
@@ -41,6 +42,7 @@ struct FinishNorm {
 
 /// The stages that create `norm`, and advance `update_count` if the norm is finite.
 pub(super) fn stages(model: &Model, gradients: &PerShard, norm: Entity, update_count: Entity) -> Vec<Stage> {
+    // FSDP slices each flat buffer, and tensor parallelism splits each tensor.
     let slicing = &model.mesh.shards;
     let splitting = &model.network.process_group;
     let mut stages = vec![Stage::new(StartNorm(norm)).needs(Access::Create, [norm]).retry(Retry::BeforeWriting)];
@@ -128,10 +130,9 @@ fn sum_of_squares(flat: &Tensor) -> Tensor {
 fn finish_norm(stage: &FinishNorm, context: &mut StageContext<'_>) -> Result<()> {
     // Every rank gets the same norm, so all clip alike, and all skip if one must.
     let squares = context.tensor_mut(stage.norm)?.view(-1);
-    stage
-        .process_groups
-        .iter()
-        .try_for_each(|process_group| process_group.all_reduce("take the gradient's norm", &squares))?;
+    for process_group in &stage.process_groups {
+        process_group.all_reduce("take the gradient's norm", &squares)?;
+    }
     let norm = squares.double_value(&[0]).sqrt();
     *context.write(stage.norm)? = Contents::of_scalars([norm]);
     if norm.is_finite() {

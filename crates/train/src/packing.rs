@@ -1,18 +1,19 @@
-//! Decides which samples share a micro-batch. It copies no token, so that cutting a whole step takes a moment.
+//! Decides which samples share a micro-batch. It copies no token, so that packing a whole step is quick.
 
 use std::cmp::Ordering;
 use std::collections::HashSet;
 
 use tidepool_algorithm::Sample;
 
-use crate::BatchSize;
+use crate::batch_size::BatchSize;
 use crate::token_tree::common_prefix;
 use crate::tree_attention::MOST_MASKED_NODES;
 
-/// Identical responses add no node, so the loss's columns have a limit of their own: this many elements for each.
+/// Identical responses add no node to a tree, so the loss's columns need a limit of their own. It is this many
+/// elements for each token that a micro-batch may have.
 const COLUMN_ELEMENTS_PER_TOKEN: usize = 16;
 
-/// How large a micro-batch may be. A unit that is larger gets one to itself.
+/// How large a micro-batch may be. A [`unit`](Self::unit) of samples that exceeds the limits gets one to itself.
 #[derive(Debug, Clone, Copy)]
 pub struct MicroBatchLimits {
     /// The most nodes in its tree.
@@ -21,9 +22,11 @@ pub struct MicroBatchLimits {
     pub rows: usize,
     /// How many consecutive samples must stay together, as those of a pair do.
     pub unit: usize,
-    /// In a simulation, how many tokens all prompts share. Uneven real responses pack fuller than its even ones, so the
-    /// first micro-batch then claims the largest size that any could have.
-    pub worst_case: Option<usize>,
+    /// How many tokens all prompts start with in common. It is set only in a simulation.
+    ///
+    /// Real responses vary in length, and pack fuller than a simulation's even ones. So the first simulated micro-batch
+    /// claims the [largest size](Self::largest_size) that any could have, which depends on this number.
+    pub simulated_shared_tokens: Option<usize>,
 }
 
 /// The samples of one micro-batch.
@@ -45,7 +48,7 @@ pub struct SampleBounds {
 }
 
 impl SampleBounds {
-    /// Those of `samples`.
+    /// The tightest bounds that hold for `samples`.
     pub fn of<'a>(samples: impl Iterator<Item = &'a Sample> + Clone) -> Self {
         Self {
             longest_prompt: samples.clone().map(|sample| sample.prompt.len()).max().unwrap_or(1),
@@ -56,14 +59,14 @@ impl SampleBounds {
     }
 }
 
-/// The tokens that are computed for a sample. Its last predicts nothing, and is left out.
+/// The tokens that are computed for a sample. Its last token predicts nothing, and is left out.
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Inputs<'a> {
+pub(crate) struct InputTokens<'a> {
     prompt: &'a [u32],
     response: &'a [u32],
 }
 
-impl<'a> Inputs<'a> {
+impl<'a> InputTokens<'a> {
     pub fn of(sample: &'a Sample) -> Self {
         Self { prompt: &sample.prompt, response: &sample.response[..sample.response.len() - 1] }
     }
@@ -100,18 +103,28 @@ impl<'a> Inputs<'a> {
 }
 
 /// How many nodes the samples `rows` of `batch` add to a tree in which they follow `previous`.
-fn count_nodes<'a>(batch: &'a [Sample], mut previous: Inputs<'a>, rows: impl IntoIterator<Item = &'a usize>) -> usize {
-    let sequences = rows.into_iter().map(|&row| Inputs::of(&batch[row]));
+fn count_nodes<'a>(
+    batch: &'a [Sample],
+    mut previous: InputTokens<'a>,
+    rows: impl IntoIterator<Item = &'a usize>,
+) -> usize {
+    let sequences = rows.into_iter().map(|&row| InputTokens::of(&batch[row]));
     sequences.map(|sequence| sequence.nodes_after(std::mem::replace(&mut previous, sequence))).sum()
 }
 
+/// The tokens of the group `rows` of `batch`, with its prompt counted once.
+pub(crate) fn group_tokens(batch: &[Sample], rows: &[usize]) -> usize {
+    let prompt = rows.iter().map(|&row| batch[row].prompt.len()).max().unwrap_or(0);
+    prompt + rows.iter().map(|&row| batch[row].response.len()).sum::<usize>()
+}
+
 impl MicroBatchLimits {
-    /// Cuts the samples `rows` of `batch`.
+    /// Packs the samples `rows` of `batch` into micro-batches.
     pub(crate) fn pack(&self, batch: &[Sample], rows: &[usize]) -> Vec<Packed> {
         // Neighbours in the order of their tokens share the longest prefixes.
         let mut units = Vec::from_iter(rows.chunks(self.unit));
         units.sort_by(|first, second| {
-            Inputs::of(&batch[first[0]]).order(Inputs::of(&batch[second[0]])).then(first[0].cmp(&second[0]))
+            InputTokens::of(&batch[first[0]]).order(InputTokens::of(&batch[second[0]])).then(first[0].cmp(&second[0]))
         });
 
         let mut all = Vec::new();
@@ -124,7 +137,7 @@ impl MicroBatchLimits {
                 all.push(std::mem::take(&mut current));
                 longest_response = own_longest;
             }
-            let last = current.rows.last().map_or(Inputs::default(), |&row| Inputs::of(&batch[row]));
+            let last = current.rows.last().map_or(InputTokens::default(), |&row| InputTokens::of(&batch[row]));
             current.tokens += count_nodes(batch, last, unit);
             current.rows.extend(unit);
         }
@@ -132,10 +145,10 @@ impl MicroBatchLimits {
         all
     }
 
-    /// Whether `current` takes the first of `units`. With it, its longest response would have `longest_response` tokens.
+    /// Whether the first of `units` fits in `current`, whose longest response would then be `longest_response`.
     fn has_room(&self, batch: &[Sample], current: &Packed, longest_response: usize, units: &[&[usize]]) -> bool {
         let Some(last) = current.rows.last().map(|&row| &batch[row]) else { return true };
-        let added = count_nodes(batch, Inputs::of(last), units[0]);
+        let added = count_nodes(batch, InputTokens::of(last), units[0]);
         let is_too_long = added > 0 && current.tokens + added > self.tokens;
 
         let num_rows = current.rows.len() + units[0].len();
@@ -153,21 +166,24 @@ impl MicroBatchLimits {
             return false;
         }
         let group = || units.iter().take_while(|unit| batch[unit[0]].prompt == *prompt).flat_map(|unit| unit.iter());
-        let would_be_split = current.tokens + count_nodes(batch, Inputs::of(last), group()) > self.tokens;
-        would_be_split && count_nodes(batch, Inputs::default(), group()) <= self.tokens
+        let would_be_split = current.tokens + count_nodes(batch, InputTokens::of(last), group()) > self.tokens;
+        would_be_split && count_nodes(batch, InputTokens::default(), group()) <= self.tokens
     }
 
     /// A size that no micro-batch exceeds in any count, if its samples are within `bounds` and its prompts all start
     /// with the same `shared` tokens.
     pub fn largest_size(&self, bounds: SampleBounds, shared: usize) -> BatchSize {
-        let SampleBounds { longest_prompt: prompt, longest_response: response, .. } = bounds;
+        let SampleBounds { longest_prompt, longest_response, .. } = bounds;
         let sequences = bounds.num_samples.min(self.rows.max(self.unit));
         let prompts = bounds.num_prompts.clamp(1, sequences.max(1));
-        let all_targets = sequences * response;
-        let prompt_nodes = prompt + (prompts - 1) * prompt.saturating_sub(shared);
-        let tokens = self.tokens.max(prompt + self.unit * (response - 1)).min(prompt_nodes + all_targets - sequences);
-        let column_elements =
-            (COLUMN_ELEMENTS_PER_TOKEN * self.tokens).max(self.unit * response).min(all_targets) as u64;
+        let all_targets = sequences * longest_response;
+        let prompt_nodes = longest_prompt + (prompts - 1) * longest_prompt.saturating_sub(shared);
+        let all_nodes = prompt_nodes + all_targets - sequences;
+        // A single unit may exceed the limits, since it is never split.
+        let unit_nodes = longest_prompt + self.unit * (longest_response - 1);
+        let unit_targets = self.unit * longest_response;
+        let tokens = self.tokens.max(unit_nodes).min(all_nodes);
+        let column_elements = (COLUMN_ELEMENTS_PER_TOKEN * self.tokens).max(unit_targets).min(all_targets) as u64;
         BatchSize {
             tokens: tokens as u64,
             head_rows: tokens.min(all_targets) as u64,
