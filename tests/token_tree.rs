@@ -84,7 +84,7 @@ proptest! {
         let sample = |rollout: &Rollout| Sample::new(rollout.prompt_ids.clone(), rollout.completion_ids.clone());
         let groups = rollouts.chunk_by(|a, b| a.group == b.group);
         let samples: std::sync::Arc<[_]> = groups.flat_map(|group| group.chunks_exact(unit).flatten()).map(sample).collect();
-        let cut = MicroBatchLimits { tokens: budget, rows, unit, worst_case: None };
+        let cut = MicroBatchLimits { tokens: budget, rows, unit, simulated_shared_tokens: None };
         let batches = micro_batches(cut, &samples);
         let most = cut.largest_size(SampleBounds::of(samples.iter()), 0);
         prop_assert_eq!(batches.iter().map(|batch| batch.samples().count()).sum::<usize>(), samples.len());
@@ -108,7 +108,10 @@ fn a_micro_batch_that_is_two_thirds_full_ends_before_a_group_that_would_be_split
     let sample = |index: u32| Sample::new([vec![0; 2], vec![index / 4 + 1; 8]].concat(), vec![index; 6]);
     let samples: std::sync::Arc<[_]> = (0..12).map(sample).collect();
     let sizes = |tokens| {
-        let batches = micro_batches(MicroBatchLimits { tokens, rows: usize::MAX, unit: 1, worst_case: None }, &samples);
+        let batches = micro_batches(
+            MicroBatchLimits { tokens, rows: usize::MAX, unit: 1, simulated_shared_tokens: None },
+            &samples,
+        );
         Vec::from_iter(batches.iter().map(|batch| batch.size.tokens))
     };
     assert_eq!(sizes(45), [30, 30, 30]);

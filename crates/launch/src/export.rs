@@ -86,7 +86,7 @@ pub fn export_with_library(from: &Path, to: &Path, options: &ExportOptions, libr
     model_files.push(config);
     let write = || {
         let tensors = parameters.iter().map(|parameter| (parameter.name.clone(), parameter.shape.clone()));
-        let mut writer = ExportWriter::start(&to, &model_files, (file, kind), tensors)?;
+        let mut writer = ExportWriter::start(&to, &model_files, file, kind, tensors)?;
         parameters.iter().try_for_each(|parameter| writer.append(&weights.read_merged(parameter, merged.as_ref())?))?;
         writer.finish()
     };

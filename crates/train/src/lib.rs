@@ -1,15 +1,16 @@
 //! Scoring and training on trees of tokens, and the optimizer, as stages.
 
 mod backward;
+mod batch_size;
 mod columns;
 mod context;
-mod cut;
 mod forward;
 mod gradients;
 mod loss;
 mod micro_batch;
 mod mixing;
 mod optimizer;
+mod packing;
 mod pass;
 mod pass_memory;
 mod pass_stages;
@@ -19,15 +20,16 @@ mod token_tree;
 mod tree_attention;
 mod zeros;
 
+pub use batch_size::BatchSize;
 pub use columns::{FetchColumns, ScoreColumns, Scored};
-pub use cut::{MicroBatchLimits, SampleBounds};
 pub use gradients::{Gradients, PassGradients, Reduction};
 pub use loss::{Criterion, LossInputs, MISMATCH_KEY};
-pub use micro_batch::{BatchSize, MicroBatch};
+pub use micro_batch::MicroBatch;
 pub use optimizer::{
     OPTIMIZER_FILE, Optimizer, Optimizers, ParameterInfo, ParameterUpdate, ResolvedOptimizer, StateTensor,
     UpdateOutcome, UpdateRule, UpdateTensors, builtin_optimizers,
 };
+pub use packing::{MicroBatchLimits, SampleBounds};
 pub use pass::Pass;
 pub use pass_memory::PassSettings;
 pub use share::{Share, balance};

@@ -95,7 +95,7 @@ impl TrainingSettings {
         let (experts, usual): (Vec<_>, Vec<_>) =
             rows.chunk_by(|&a, &b| samples[a].group == samples[b].group).partition(|group| samples[group[0]].is_expert);
         let count = self.updates_per_epoch.min(scale.real_groups(usual.len())).max(1);
-        if self.limits.worst_case.is_some() {
+        if self.limits.simulated_shared_tokens.is_some() {
             return self.simulated_mini_batches(&rows, count, scale);
         }
         let share = |groups: &[&[usize]], epoch: usize, update: usize| {

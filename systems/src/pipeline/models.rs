@@ -54,7 +54,7 @@ fn load_model<R: Role>(
     let (model, mut stages) = Model::spawn(&mut commands, owner, &settings.blueprint, *device, weights_owner);
     if let Some((resolved, training)) = settings.training.clone() {
         let (optimizer, creations) =
-            Optimizer::spawn(&mut commands, owner, &model, &settings.blueprint.origin, &resolved);
+            Optimizer::spawn(&mut commands, owner, &model, &settings.blueprint.weight_source, &resolved);
         optimizer.save_as(&mut commands, &model, R::NAME);
         stages.extend(creations);
         commands.entity(owner).insert((optimizer, training));

@@ -96,7 +96,7 @@ impl ScoreRequest {
         let mut limits = scorer.limits;
         if self.batch.is_none() {
             // A plan counts on the prefix that the run's own prompts share, and other samples may lack it.
-            limits.worst_case = limits.worst_case.map(|_| 0);
+            limits.simulated_shared_tokens = limits.simulated_shared_tokens.map(|_| 0);
         }
         let replicas = &model.mesh.replicas;
         let rows = Vec::from_iter(0..self.samples.all.len());

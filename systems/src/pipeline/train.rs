@@ -231,15 +231,19 @@ fn training_passes(
     update: &UpdateBatch,
     inputs: LossInputs,
 ) -> (Gradients, Vec<Stage>) {
-    let owner = (update.model, model);
-    let model = model.clone();
+    let pass_model = model.clone();
     let settings = training.pass;
-    Gradients::accumulate(commands, owner, training.reduction, &update.share, move |commands, batch, gradients| {
-        match batch {
-            Some(batch) => Pass::train(commands, &model, batch, settings, inputs.clone(), gradients),
-            None => Pass::stand_by(commands, &model, Some(gradients)),
-        }
-    })
+    Gradients::accumulate(
+        commands,
+        update.model,
+        model,
+        training.reduction,
+        &update.share,
+        move |commands, batch, gradients| match batch {
+            Some(batch) => Pass::train(commands, &pass_model, batch, settings, inputs.clone(), gradients),
+            None => Pass::stand_by(commands, &pass_model, Some(gradients)),
+        },
+    )
 }
 
 /// Has `stages` count for every update that `update` stands for.

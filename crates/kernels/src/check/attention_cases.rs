@@ -6,8 +6,8 @@ use anyhow::{Context, Result};
 use tch::{Kind, Tensor};
 use tidepool_torch::indices;
 
-use super::Scope;
-use super::cases::Comparison;
+use super::comparison::Comparison;
+use super::verdict::Scope;
 use crate::{
     DevicePageTable, FlashSegments, Heads, PagedAttention, PagedSequence, TileCapacity, TilePlan, TileShape, Visibility,
 };

@@ -61,7 +61,7 @@ impl<'a> ModelPlugins<'a> {
             rows: train.micro_batch_rows.unwrap_or(usize::MAX),
             // The chosen and the rejected response of a pair stay together.
             unit: if inputs.objective.schema == Schema::Preferences { 2 } else { 1 },
-            worst_case: mode.simulated_shared_tokens,
+            simulated_shared_tokens: mode.simulated_shared_tokens,
         };
         Self {
             inputs,
@@ -108,7 +108,7 @@ impl<'a> ModelPlugins<'a> {
         let mut blueprint = self.blueprint(policy);
         blueprint.network = Arc::new(policy.network.as_ref().clone().with_lora(lora));
         if let Some(weights) = self.mode.weight_sources.get(Reference::NAME) {
-            blueprint.origin = weights.clone();
+            blueprint.weight_source = weights.clone();
         }
         let scorer = self.scorer(&[Need::ReferenceLogprobs], "reference", self.scoring_limits);
         Some(ModelPlugin { shares_weights: self.policy_base_is_frozen(), ..frozen(blueprint, scorer) })
@@ -166,7 +166,7 @@ impl<'a> ModelPlugins<'a> {
         };
         let limits = MicroBatchLimits {
             unit: 1,
-            worst_case: self.mode.simulated_shared_tokens.map(|_| 0),
+            simulated_shared_tokens: self.mode.simulated_shared_tokens.map(|_| 0),
             ..resized(self.scoring_limits, settings.micro_batch_tokens, settings.micro_batch_rows)
         };
         let blueprint = Blueprint { mesh: Arc::new(mesh), ..self.blueprint(model) };
@@ -176,7 +176,7 @@ impl<'a> ModelPlugins<'a> {
     fn blueprint(&self, model: &RunModel) -> Blueprint {
         Blueprint {
             network: model.network.clone(),
-            origin: self.mode.weight_sources.get(model.section).cloned().unwrap_or_default(),
+            weight_source: self.mode.weight_sources.get(model.section).cloned().unwrap_or_default(),
             mesh: self.mode.mesh.clone(),
         }
     }

@@ -58,7 +58,7 @@ impl Service {
         let plugin = ServingPlugin {
             blueprint: Blueprint {
                 network: network.clone(),
-                origin: Arc::new(model.open_weights()?),
+                weight_source: Arc::new(model.open_weights()?),
                 mesh: Arc::default(),
             },
             limits,

@@ -100,7 +100,7 @@ impl GenerationEngine for VllmEngine {
         let kind = servers.file_kind();
         let shapes = tensors.iter().map(|(name, spec)| (name.clone(), spec.shape.clone()));
         let config = vec![servers.network.architecture.config_file(kind)];
-        let writer = ExportWriter::start(&push.path, &config, (MODEL_WEIGHTS, kind), shapes)
+        let writer = ExportWriter::start(&push.path, &config, MODEL_WEIGHTS, kind, shapes)
             .with_context(|| cannot_write(&push))?;
         let head =
             TiedHead::start(&servers.network.architecture, &push.path, kind).with_context(|| cannot_write(&push))?;

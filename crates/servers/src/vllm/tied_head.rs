@@ -28,7 +28,7 @@ impl TiedHead {
         let embeddings = architecture.layout(Shard::Embedding).parameters[0].clone();
         let beside = PathBuf::from(format!("{}-head", push.display()));
         let tensors = [("lm_head.weight".into(), embeddings.shape)];
-        let writer = ExportWriter::start(&beside, &Vec::new(), (FILE, kind), tensors)?;
+        let writer = ExportWriter::start(&beside, &Vec::new(), FILE, kind, tensors)?;
         Ok(Some(Self { embeddings: embeddings.name, writer, beside }))
     }
 

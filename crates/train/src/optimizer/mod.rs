@@ -83,8 +83,9 @@ impl Optimizer {
         let segments = BTreeMap::from_iter(shards.map(|shard| (shard, segment::segments(resolved, model, shard))));
 
         let has_state = segments.values().flatten().any(|segment| !segment.assignment.state.is_empty());
-        let state_size = (ResourceKind::OPTIMIZER_STATE, u64::from(has_state));
-        let moments = PerShard::spawn_sliced(commands, owner, network, state_size, slice_holders);
+        let state_count = u64::from(has_state);
+        let moments =
+            PerShard::spawn_sliced(commands, owner, network, ResourceKind::OPTIMIZER_STATE, state_count, slice_holders);
         let mut stages = Vec::new();
         for (shard, resource) in moments.iter() {
             // Groups may keep more state for some parameters than for others, so the size follows from the segments.
@@ -103,8 +104,8 @@ impl Optimizer {
         let is_sliced_otherwise = model.trained_group().size() != slice_holders.size();
         let mut master_weights = model.trained().clone();
         if is_rounded || is_sliced_otherwise {
-            let size = (ResourceKind::MASTER_WEIGHTS, 1);
-            master_weights = PerShard::spawn_sliced(commands, owner, network, size, slice_holders);
+            master_weights =
+                PerShard::spawn_sliced(commands, owner, network, ResourceKind::MASTER_WEIGHTS, 1, slice_holders);
             stages.extend(master_weights.iter().map(|(shard, buffer)| {
                 let layout = network.trained_layout(shard);
                 weight_source.load_slice(layout, slice_holders.share(layout.elements), buffer, Kind::Float)
@@ -149,12 +150,18 @@ impl Optimizer {
         model: &Model,
         make: impl FnOnce(&PerShard) -> Vec<Stage>,
     ) -> Vec<Stage> {
-        let size = (ResourceKind::MASTER_WEIGHTS, F32_BYTES);
+        let kind = ResourceKind::MASTER_WEIGHTS;
         let layout = |shard| model.network.trained_layout(shard);
         let elements = |shard| layout(shard).elements;
-        let (own, gathers) =
-            self.master_weights.whole_buffers(commands, size, elements, &model.mesh.shards, WholeBuffer::gathered);
-        let (whole, joins) = own.joined(commands, size, layout, &model.network.process_group);
+        let (own, gathers) = self.master_weights.whole_buffers(
+            commands,
+            kind,
+            F32_BYTES,
+            elements,
+            &model.mesh.shards,
+            WholeBuffer::gathered,
+        );
+        let (whole, joins) = own.joined(commands, kind, F32_BYTES, layout, &model.network.process_group);
         let stages = insert_collectives(commands, make(&whole), joins);
         insert_collectives(commands, stages, gathers)
     }

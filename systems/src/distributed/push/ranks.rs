@@ -80,8 +80,9 @@ struct AdoptShard {
 pub(super) fn receiving_stages(commands: &mut Commands, model: &Model, bucket_bytes: u64) -> Vec<Stage> {
     let element_bytes = trained_kind(&model.network).elt_size_in_bytes() as u64;
     let layout = |shard| model.network.trained_layout(shard);
-    let staged =
-        model.trained().like(commands, ResourceKind::WEIGHTS, |shard| layout(shard).elements as u64 * element_bytes);
+    let staged = model
+        .trained()
+        .spawn_temporary(commands, ResourceKind::WEIGHTS, |shard| layout(shard).elements as u64 * element_bytes);
     let receive = |(shard, staged)| {
         // A rank that splits tensors gets the whole shard, and keeps its part.
         let passing = Some(layout(shard).whole_elements()).filter(|&whole| whole != layout(shard).elements);
