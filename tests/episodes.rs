@@ -34,7 +34,8 @@ pub fn game(code: &str) -> Trial {
         .set_all(&["rewards=[]", "rollout.max_new_tokens=120"])
 }
 
-/// Answers with a tool's result, then as the user. The episodes of the prompt `slow` wait for all the others to be scored.
+/// Answers with a tool's result, then as the user.
+/// The episodes of the prompt `slow` wait for all the others to be scored.
 #[derive(Clone, Default)]
 struct Scripted {
     turns: usize,

@@ -10,6 +10,8 @@ mod early_stopping;
 mod ema;
 #[path = "../examples/eviction.rs"]
 mod eviction;
+#[path = "../examples/muon.rs"]
+pub mod muon;
 #[path = "../examples/starcoder2.rs"]
 mod starcoder2;
 
@@ -27,9 +29,16 @@ const EMA: &str = "plugins.ema.decay=0.75";
 
 fn library() -> Library {
     let mut library = Library::default();
-    [custom_loss::register, early_stopping::register, ema::register, eviction::register, starcoder2::register]
-        .iter()
-        .for_each(|register| register(&mut library));
+    [
+        custom_loss::register,
+        early_stopping::register,
+        ema::register,
+        eviction::register,
+        muon::register,
+        starcoder2::register,
+    ]
+    .iter()
+    .for_each(|register| register(&mut library));
     library
 }
 
@@ -207,21 +216,17 @@ fn a_built_in_plugin_can_be_left_out_and_one_that_would_hang_a_plan_is_refused()
     assert!(outcome.unwrap_err().to_string().contains("`Simulated`"));
 }
 
-#[test]
-#[ignore = "builds the last commit again, which takes minutes"]
-fn the_moving_average_builds_and_runs_outside_the_workspace() {
-    let (trial, root) = (tight(shaped().set_all(&[EMA, "steps=1"])), fixture("../.."));
-    // The guide's own files, so that it cannot drift.
+/// Builds `example` as a crate of its own, from the guide's own files so that those cannot drift. It gives a function
+/// that runs the program in the trial's folder.
+fn built_outside(trial: &Trial, example: &str) -> impl Fn(&[&str]) -> Ended {
+    let root = fixture("../..");
     let guide = include_str!("../docs/plugins.md");
     let block = |start: &str| format!("{start}{}", guide.split_once(start).unwrap().1.split_once("```").unwrap().0);
+    let manifest = block("# Cargo.toml").replace("URL", &format!("file://{}", root.display()));
     fs::create_dir_all(trial.path("mine/src")).unwrap();
-    fs::write(
-        trial.path("mine/Cargo.toml"),
-        block("# Cargo.toml").replace("URL", &format!("file://{}", root.display())),
-    )
-    .unwrap();
+    fs::write(trial.path("mine/Cargo.toml"), manifest.replace("my-trainer", example)).unwrap();
     fs::write(trial.path("mine/build.rs"), block("// build.rs")).unwrap();
-    fs::copy(root.join("examples/ema.rs"), trial.path("mine/src/main.rs")).unwrap();
+    fs::copy(root.join(format!("examples/{example}.rs")), trial.path("mine/src/main.rs")).unwrap();
     fs::copy(root.join("Cargo.lock"), trial.path("mine/Cargo.lock")).unwrap();
     let target = root.join("target/outside");
     let build = Command::new(env!("CARGO"))
@@ -232,23 +237,44 @@ fn the_moving_average_builds_and_runs_outside_the_workspace() {
         .output();
     Ended::from(build.unwrap()).succeeded();
 
-    let mine = |arguments: &[&str]| {
+    let program = target.join("debug").join(example);
+    move |arguments| {
         Ended::from(
-            Command::new(target.join("debug/my-trainer"))
-                .args(arguments)
-                .env_clear()
-                .current_dir(trial.folder.path())
-                .output()
-                .unwrap(),
+            Command::new(&program).args(arguments).env_clear().current_dir(trial.folder.path()).output().unwrap(),
         )
-    };
+    }
+}
+
+/// Has `program` run the trial's first step, and then resume it for two more.
+fn run_and_resume(trial: &Trial, program: impl Fn(&[&str]) -> Ended) {
     let settings = Vec::from_iter(trial.overrides.iter().flat_map(|setting| ["--set", setting]));
-    mine(&[&["run", "config.ron", "--out", "out"], &settings[..]].concat()).succeeded();
-    mine(&["run", "--out", "out", "--set", "steps=3"]).said(0, &["resumed from"]);
-    eprint!(
-        "{}",
-        mine(&["inspect", "out", "--kind", "ema"]).said(0, &["policy  ema", "to device: ema uses it"]).stdout
-    );
+    program(&[&["run", "config.ron", "--out", "out", "--set", "steps=1"], &settings[..]].concat()).succeeded();
+    program(&["run", "--out", "out", "--set", "steps=3"]).said(0, &["resumed from"]);
+}
+
+#[test]
+#[ignore = "builds the last commit again, which takes minutes"]
+fn a_family_and_an_optimizer_build_outside_the_workspace_and_train_offload_and_resume() {
+    let starcoder2 = format!("policy.model={}", model_folder("starcoder2").display());
+    let muon = r#"policy.optimizer.groups=[(roles: ["matrix"], kind: Muon)]"#;
+    for (example, setting) in [("starcoder2", &*starcoder2), ("muon", muon)] {
+        let trial = tight(shaped().set(setting));
+        run_and_resume(&trial, built_outside(&trial, example));
+        let resumed = trial.outcome();
+        assert!(resumed.metric(3, "memory/moved_bytes") > 0.0 && resumed.metric(3, "train/grad_norm") > 0.0);
+        assert!(
+            relative_error(&resumed.weights(), &finished(shaped().set_all(&[setting, "steps=3"])).weights()) < 1e-6
+        );
+    }
+}
+
+#[test]
+#[ignore = "builds the last commit again, which takes minutes"]
+fn the_moving_average_builds_and_runs_outside_the_workspace() {
+    let trial = tight(shaped().set(EMA));
+    let mine = built_outside(&trial, "ema");
+    run_and_resume(&trial, &mine);
+    mine(&["inspect", "out", "--kind", "ema"]).said(0, &["policy  ema", "to device: ema uses it"]);
     let events = fs::read_to_string(trial.path("out/inspect/events.jsonl")).unwrap();
     let mut moves = events.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
     assert!(moves.any(|one| one["kind"] == "ema" && one["to"] == "disk" && one["reason"] == "generate needs"));

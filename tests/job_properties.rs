@@ -1,4 +1,5 @@
-//! What a job or a stage means is typed data, which a plugin gives as the built-in ones do. A phase's name decides nothing.
+//! What a job or a stage means is typed data, which a plugin gives as the built-in ones do.
+//! A phase's name decides nothing.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};

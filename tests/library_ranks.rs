@@ -1,5 +1,5 @@
-//! Runs of several ranks with a test's own [`Library`]. The `tidepool` command lacks what a test registers, so each rank
-//! is this test binary, started again for the same test.
+//! Runs of several ranks with a test's own [`Library`]. The `tidepool` command lacks what a test registers, so each
+//! rank is this test binary, started again for the same test.
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};

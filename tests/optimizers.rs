@@ -1,9 +1,5 @@
 //! Optimizers of a user's own, and parameter groups.
 
-#[path = "../examples/muon.rs"]
-#[allow(dead_code, reason = "the example has a `main`")]
-mod muon;
-
 use tidepool::algorithm::NoArgs;
 use tidepool::anyhow::Result;
 use tidepool::optimizer::*;
@@ -11,6 +7,7 @@ use tidepool::prelude::{App, Library, Setup};
 use tidepool::tch::{Kind, Tensor};
 use tidepool::{InputError, Plan};
 
+use crate::examples::muon;
 use crate::library_ranks::with_ranks;
 use crate::support::{
     FakeGpu, Outcome, Tensors, Trial, difference, in_own_process, model_folder, read_weights, relative_error,

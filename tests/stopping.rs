@@ -54,7 +54,8 @@ fn twenty_kills_some_during_a_save_change_no_bit() {
     let is_saving = || killed.checkpoints().iter().any(|name| name.ends_with(".partial"));
     for kill in 0..20 {
         let mut running = Running::start(&killed);
-        // By turns: while it loads, as a checkpoint is being written, anywhere in a step, and in the save after another.
+        // By turns: while it loads, as a checkpoint is being written, anywhere in a step, and in the save after
+        // another.
         running.wait_for(["run folder", "/50  reward", "saved", "saved"][kill as usize % 4]);
         let aims_at_a_save = kill % 2 == 1;
         while aims_at_a_save && !is_saving() {

@@ -84,9 +84,9 @@ proptest! {
         let sample = |rollout: &Rollout| Sample::new(rollout.prompt_ids.clone(), rollout.completion_ids.clone());
         let groups = rollouts.chunk_by(|a, b| a.group == b.group);
         let samples: std::sync::Arc<[_]> = groups.flat_map(|group| group.chunks_exact(unit).flatten()).map(sample).collect();
-        let cut = MicroBatchLimits { tokens: budget, rows, unit, simulated_shared_tokens: None };
-        let batches = micro_batches(cut, &samples);
-        let most = cut.largest_size(SampleBounds::of(samples.iter()), 0);
+        let limits = MicroBatchLimits { tokens: budget, rows, unit, simulated_shared_tokens: None };
+        let batches = micro_batches(limits, &samples);
+        let most = limits.largest_size(SampleBounds::of(samples.iter()), 0);
         prop_assert_eq!(batches.iter().map(|batch| batch.samples().count()).sum::<usize>(), samples.len());
         let counts = |size: BatchSize| [size.tokens, size.head_rows, size.targets, size.mask_elements, size.column_elements];
         for batch in batches {
@@ -159,8 +159,8 @@ fn the_gradient_does_not_depend_on_the_micro_batch_split() {
             assert_eq!(replayed.micro_batches.len(), ways);
             (replayed.gradients.remove(0), outcome.metric(1, "train/loss"))
         });
-        let [(whole, whole_loss), cut @ ..] = splits;
-        for (gradients, loss) in cut {
+        let [(whole, whole_loss), limits @ ..] = splits;
+        for (gradients, loss) in limits {
             assert!(relative_error(&gradients, &whole) < 1e-5 && (loss / whole_loss - 1.0).abs() < 1e-5, "{mode}");
         }
         assert!(by_mode.iter().all(|other| relative_error(&whole, other) > 0.1), "{mode} is no different from another");
@@ -186,7 +186,8 @@ fn the_micro_batch_split_changes_no_gradient_under_any_loss() {
     let rollouts = Vec::from_iter((0..2).flat_map(|group| lengths.map(|one| rollout(group, one))));
     let library = tidepool_algorithm::Algorithms::default();
     let others = ["critic", "tis"];
-    // Every loss goes through the same aggregation, so each has one mode, and the policy's and the critic's own have all.
+    // Every loss goes through the same aggregation, so each has one mode, and the policy's and the critic's own have
+    // all.
     let modes = tidepool_algorithm::AggregationMode::ALL.map(|(mode, _)| mode);
     let in_turn = library.policy_losses.names().into_iter().chain(["tis"]).zip(modes.into_iter().cycle());
     for (name, mode) in in_turn.chain(modes.into_iter().flat_map(|mode| [("ppo", mode), ("critic", mode)])) {
@@ -203,7 +204,7 @@ fn the_micro_batch_split_changes_no_gradient_under_any_loss() {
             "tis" => &["algorithm.importance_sampling=(name: \"tis\", args: (ratio_max: 1.5))"],
             _ => &[],
         };
-        let [whole, cut @ ..] = [2000, 60, 1].map(|tokens| {
+        let [whole, limits @ ..] = [2000, 60, 1].map(|tokens| {
             let trial = Trial::new("llama")
                 .set_all(&[
                     KL_LOSS,
@@ -218,7 +219,7 @@ fn the_micro_batch_split_changes_no_gradient_under_any_loss() {
             let trial = if name == "critic" { trial.set(format!("critic.loss_agg_mode={mode}")) } else { trial };
             if name == "dpo" { trial.record().0 } else { trial.replay(&rollouts).0 }
         });
-        for replayed in cut {
+        for replayed in limits {
             assert!(
                 replayed.micro_batches.len() > whole.micro_batches.len() && replayed.gradients.len() >= 4,
                 "{name}"

@@ -1,4 +1,5 @@
-//! Every chat template that TRL ships, on conversations of every kind. The templates are read from the installed package.
+//! Every chat template that TRL ships, on conversations of every kind.
+//! The templates are read from the installed package.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;

@@ -1,6 +1,7 @@
 //! Launches, waits and bytes, counted on the null GPU.
 //!
-//! The model is as deep as Qwen2.5-1.5B, so it launches about as many kernels, but it is narrow enough to start at once.
+//! The model is as deep as Qwen2.5-1.5B, so it launches about as many kernels, but it is narrow enough to start at
+//! once.
 //! `./x bench gpu` counts the same things at full size.
 
 use std::fs;

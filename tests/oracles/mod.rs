@@ -1,4 +1,5 @@
-//! Values recorded from the reference implementations. `TIDEPOOL_ORACLES` names a folder of cases to use instead of ours.
+//! Values recorded from the reference implementations.
+//! `TIDEPOOL_ORACLES` names a folder of cases to use instead of ours.
 //!
 //! Each case is spelled as a config and resolved as a run's would be, so it goes through the code that training uses.
 

@@ -14,8 +14,8 @@ use crate::support::micro_batches;
 /// For each position of a row but the first, the one whose output is its value, as a micro-batch's tree has it.
 fn sources(width: i64) -> Tensor {
     let sample = Sample::new(vec![0], (1..width as u32).collect());
-    let cut = MicroBatchLimits { tokens: usize::MAX, rows: 1, unit: 1, simulated_shared_tokens: None };
-    let batches = if width > 1 { micro_batches(cut, &[sample].into()) } else { Vec::new() };
+    let limits = MicroBatchLimits { tokens: usize::MAX, rows: 1, unit: 1, simulated_shared_tokens: None };
+    let batches = if width > 1 { micro_batches(limits, &[sample].into()) } else { Vec::new() };
     indices(
         batches
             .iter()

@@ -41,7 +41,8 @@ pub fn hold_at_step_3(trial: &Trial, start: impl FnOnce() -> Child) -> (Child, [
     (child, files.map(read))
 }
 
-/// Sends `signal` to what `choose` picks of the supervisor and the ranks. Returns how the run ended, once no process is left.
+/// Sends `signal` to what `choose` picks of the supervisor and the ranks.
+/// Returns how the run ended, once no process is left.
 fn disturb(trial: &Trial, signal: Signal, choose: fn(Pid, [Pid; 2]) -> Pid) -> Ended {
     let (child, processes) =
         hold_at_step_3(trial, || trial.command("").stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap());

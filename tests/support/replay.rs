@@ -188,7 +188,7 @@ fn watch_gradients(
 }
 
 /// All of `samples`, as one rank cuts them.
-pub fn micro_batches(cut: MicroBatchLimits, samples: &Arc<[Sample]>) -> Vec<Arc<MicroBatch>> {
+pub fn micro_batches(limits: MicroBatchLimits, samples: &Arc<[Sample]>) -> Vec<Arc<MicroBatch>> {
     let rows = Vec::from_iter(0..samples.len());
-    cut.share(samples, &rows, &Mesh::default().replicas, SimulationScale::default()).micro_batches().collect()
+    limits.share(samples, &rows, &Mesh::default().replicas, SimulationScale::default()).micro_batches().collect()
 }

@@ -1,7 +1,7 @@
 //! Algorithms and their parts. They see samples and per-sequence columns, and know nothing of models or token trees.
 //!
-//! [`Algorithms`] holds the parts by name. [`Objective::resolve`] builds those that a run asks for, and checks that they
-//! fit together.
+//! [`Algorithms`] holds the parts by name.
+//! [`Objective::resolve`] builds those that a run asks for, and checks that they fit together.
 
 mod advantage;
 mod aggregate;

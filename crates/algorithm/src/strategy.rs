@@ -10,7 +10,8 @@ use crate::arguments::{arguments, require};
 
 /// Arranges the buffer for a step, which then takes groups from its front. The buffer is saved in checkpoints.
 pub trait SampleStrategy: Send + Sync {
-    /// Drops or reorders groups, oldest first. If too few are left for `step`, more are generated and it is called again.
+    /// Drops or reorders groups, oldest first.
+    /// If too few are left for `step`, more are generated and it is called again.
     fn arrange(&self, _buffer: &mut VecDeque<Arc<Group>>, _step: u64) {}
 
     /// How many demonstrations from `data.expert` join a batch of `rollouts`. None if it never mixes any in.

@@ -108,7 +108,8 @@ impl Config {
 }
 
 impl Run {
-    /// The run as a config file with every setting written out. It loads back equal, but for its secrets, which are masked.
+    /// The run as a config file with every setting written out.
+    /// It loads back equal, but for its secrets, which are masked.
     pub fn to_ron(&self) -> anyhow::Result<String> {
         self.masked().to_ron_with_secrets()
     }

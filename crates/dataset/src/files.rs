@@ -38,7 +38,8 @@ pub(crate) struct SourceFile {
 }
 
 impl SourceFile {
-    /// Opens the file for `read`. It is an error if the file changes meanwhile, since its checksum would be of other rows.
+    /// Opens the file for `read`.
+    /// It is an error if the file changes meanwhile, since its checksum would be of other rows.
     pub fn read(&self, setting: &str, read: impl FnOnce(SharedFile) -> Result<()>) -> Result<()> {
         let name = &self.name;
         let cannot_read = |error: io::Error| setting_error!(setting, "cannot read {name}: {error}; check the path");

@@ -1,7 +1,7 @@
 //! The checked rows of one source, kept in a temporary file and made into examples when they are needed.
 //!
-//! The rows are copied, and not read again from the source's files, for two reasons. Compressed and columnar files cannot
-//! be read in a shuffled order at any speed. And a file that changes or vanishes later cannot affect a run.
+//! The rows are copied, and not read again from the source's files, for two reasons. Compressed and columnar files
+//! cannot be read in a shuffled order at any speed. And a file that changes or vanishes later cannot affect a run.
 
 use std::collections::HashMap;
 use std::fmt;

@@ -61,7 +61,8 @@ impl EncodedPrompt {
         }
     }
 
-    /// Cuts the start off a prompt, or the ends off given responses. It gives false if a response has nothing left to learn.
+    /// Cuts the start off a prompt, or the ends off given responses.
+    /// It gives false if a response has nothing left to learn.
     pub fn truncate(&mut self, most_tokens: usize) -> bool {
         self.ids.drain(..self.ids.len().saturating_sub(most_tokens));
         self.transcripts.iter_mut().all(|transcript| transcript.truncate(most_tokens))
@@ -82,7 +83,8 @@ pub struct PromptBatch {
     pub next_position: u64,
     /// The error for the first row that could not be used, at which a run should stop.
     ///
-    /// Later rows fill the batch, because a step that other ranks or an update depend on has to end before a run can save.
+    /// Later rows fill the batch, because a step that other ranks or an update depend on has to end before a run can
+    /// save.
     pub refusal: Option<anyhow::Error>,
 }
 

@@ -54,7 +54,8 @@ impl StagingBuffers {
     }
 }
 
-/// The bytes of `tensors` in order, as vectors of at most [`CHUNK_BYTES`]. Those of a contiguous tensor are views of it.
+/// The bytes of `tensors` in order, as vectors of at most [`CHUNK_BYTES`].
+/// Those of a contiguous tensor are views of it.
 pub(crate) fn byte_chunks(tensors: &[Tensor]) -> Vec<Tensor> {
     let filled = tensors.iter().filter(|tensor| tensor.numel() > 0);
     filled

@@ -39,7 +39,8 @@ pub async fn serve_http(listener: std::net::TcpListener, router: Router, patienc
     }
 }
 
-/// Raises the limit on open files, which is often 1,024, as far as is needed and allowed. Returns how many connections fit.
+/// Raises the limit on open files, which is often 1,024, as far as is needed and allowed.
+/// Returns how many connections fit.
 fn make_room_for_connections() -> usize {
     let limit = getrlimit(Resource::Nofile);
     let wanted = (MOST_CONNECTIONS as u64 + SPARE_FILES).min(limit.maximum.unwrap_or(u64::MAX));

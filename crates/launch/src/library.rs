@@ -19,7 +19,8 @@ use tidepool_train::{Optimizers, builtin_optimizers};
 /// Adds or removes one plugin. It is a function because several apps may be built for one run.
 pub(crate) type PluginEdit = Arc<dyn Fn(PluginGroupBuilder) -> PluginGroupBuilder + Send + Sync>;
 
-/// Algorithms, rewards, models, optimizers and the rest, by name. The default has the built-in ones, and yours go beside them.
+/// Algorithms, rewards, models, optimizers and the rest, by name.
+/// The default has the built-in ones, and yours go beside them.
 #[non_exhaustive]
 pub struct Library {
     /// The algorithms and their parts, which a config names in `algorithm`.

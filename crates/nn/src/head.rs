@@ -212,7 +212,8 @@ impl<'a> Head<'a> {
         })
     }
 
-    /// Adds to `gradients` and returns the gradient of `hidden`, given those of each target's log-probability and entropy.
+    /// Adds to `gradients` and returns the gradient of `hidden`, given those of each target's log-probability and
+    /// entropy.
     /// Logits that [`score`](Self::score) has not `kept` are computed again, with the same bits.
     pub fn backward(
         &self,

@@ -1,8 +1,8 @@
 //! What a model computes, for generation and training alike. This crate knows no world and reads no file.
 //!
 //! A [`Family`] reads a `config.json` and describes each layer once, as a [`Graph`] of [`Operation`]s on
-//! [`Parameter`]s. That gives an [`Architecture`]. The rest is derived from the graphs: the layout of the weights, their
-//! split among ranks, LoRA's targets, the backward pass, and the memory that each pass takes.
+//! [`Parameter`]s. That gives an [`Architecture`]. The rest is derived from the graphs: the layout of the weights,
+//! their split among ranks, LoRA's targets, the backward pass, and the memory that each pass takes.
 //!
 //! A [`Network`] is an architecture with a precision, adapters and ranks. It binds a graph to its weights, to run it.
 //!

@@ -248,8 +248,9 @@ impl Network {
         self.architecture.ropes.iter().map(|rope| 2 * rope.rotary_dim() as u64 * F32_BYTES).sum()
     }
 
-    /// What kernels allocate for themselves: on a CPU, each thread's blocks of attention scores, and of repacked weights
-    /// or decoded rows. A GPU's libraries keep theirs outside the budget. An adapter adds a rounded copy and a gradient.
+    /// What kernels allocate for themselves: on a CPU, each thread's blocks of attention scores, and of repacked
+    /// weights or decoded rows. A GPU's libraries keep theirs outside the budget. An adapter adds a rounded copy and a
+    /// gradient.
     pub fn workspace_bytes(&self) -> u64 {
         let adapter_bytes = self.lora.as_ref().map_or(0, |lora| 2 * lora.rank as u64 * self.widest * F32_BYTES);
         let per_thread = tidepool_torch::product_workspace_bytes(self.widest).max(1 << 20);

@@ -9,8 +9,8 @@ pub(crate) fn after_last_marker(text: &str) -> &str {
 
 /// Where a model may have put its answer, likeliest first, or `None` if `text` has no marker.
 ///
-/// These are the parts after each marker on the last line that has one, from the right, and then each later line. A model
-/// may write `#### 18 ####`, or put the answer on the next line, so the first parts may be empty.
+/// These are the parts after each marker on the last line that has one, from the right, and then each later line. A
+/// model may write `#### 18 ####`, or put the answer on the next line, so the first parts may be empty.
 pub(crate) fn marked_parts(text: &str) -> Option<impl Iterator<Item = &str>> {
     let line_start = text[..text.rfind(MARKER)?].rfind('\n').map_or(0, |index| index + 1);
     let mut lines = text[line_start..].lines();

@@ -32,7 +32,8 @@ pub(crate) struct Number {
 }
 
 impl Number {
-    /// Reads `-12`, `0.5`, `1E3`, `1/2`, `\frac{1}{2}`, `2\frac{1}{2}`, `2^{10}` or `3\times10^{8}`, with or without `%`.
+    /// Reads `-12`, `0.5`, `1E3`, `1/2`, `\frac{1}{2}`, `2\frac{1}{2}`, `2^{10}` or `3\times10^{8}`, with or without
+    /// `%`.
     /// The text has no spacing and no thousands separators.
     pub fn parse(text: &str) -> Option<Self> {
         if text.len() > MAX_ANSWER_BYTES {

@@ -52,7 +52,8 @@ impl Prompt {
 impl TryFrom<Value> for Prompt {
     type Error = String;
 
-    /// Messages in another layout, such as ShareGPT's, are rewritten in the usual one. The rest stay as they are stored.
+    /// Messages in another layout, such as ShareGPT's, are rewritten in the usual one.
+    /// The rest stay as they are stored.
     fn try_from(value: Value) -> Result<Self, String> {
         let stored = match value {
             Value::String(text) => return Ok(Self::Text(text)),

@@ -1,8 +1,8 @@
 //! Context parallelism: each rank of a process group takes a slice of a micro-batch's nodes through the model.
 //!
 //! Only attention looks across nodes. For it the ranks trade slices for heads, so each attends over the whole tree with
-//! some of the heads, by the usual kernels and with an equal share of the work. A target belongs to the rank that has the
-//! node before it, so nothing else crosses a border.
+//! some of the heads, by the usual kernels and with an equal share of the work. A target belongs to the rank that has
+//! the node before it, so nothing else crosses a border.
 //!
 //! Shapes: N nodes, C ranks, M nodes in a slice, D head size.
 

@@ -23,8 +23,8 @@ pub struct Job {
     pub subject: Option<Entity>,
     /// The stages, in order. Add to them only in the tick that makes the job.
     ///
-    /// A long job holds only some at a time: one stage stands for those that are [`Deferred`], and those that have ended
-    /// are dropped.
+    /// A long job holds only some at a time: one stage stands for those that are [`Deferred`], and those that have
+    /// ended are dropped.
     pub stages: Vec<Stage>,
     ticket: u64,
 }
@@ -101,8 +101,8 @@ pub enum Cadence {
     Once,
 }
 
-/// Whether a job about an experience batch may be redone, when one of its stages has run out of memory and cannot simply
-/// be [retried](crate::Retry).
+/// Whether a job about an experience batch may be redone, when one of its stages has run out of memory and cannot
+/// simply be [retried](crate::Retry).
 ///
 /// To redo a batch is to drop all its queued jobs, and to have the systems that made them make them again in smaller
 /// shapes. A job that changes a [`Saved`](crate::Saved) resource is never redone.

@@ -41,7 +41,8 @@ pub struct Trained;
 #[derive(Component, Debug)]
 pub struct Whole;
 
-/// Added to a [`Whole`] step when it has no parts left, so its metrics include any evaluation. It is added again on resume.
+/// Added to a [`Whole`] step when it has no parts left, so its metrics include any evaluation.
+/// It is added again on resume.
 #[derive(Component, Debug)]
 pub struct Evaluated;
 

@@ -1,7 +1,8 @@
 //! Saves the run in the background, and restores it.
 //!
-//! A save is one stage that streams every [`Saved`](tidepool_api::world::Saved) resource. So it copies nothing on the device,
-//! reads each resource from the tier where it lies, and holds up only a stage that would change one before it is written.
+//! A save is one stage that streams every [`Saved`](tidepool_api::world::Saved) resource. So it copies nothing on the
+//! device, reads each resource from the tier where it lies, and holds up only a stage that would change one before it
+//! is written.
 
 pub(crate) mod completion;
 mod disk_thread;

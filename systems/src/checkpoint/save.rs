@@ -103,7 +103,8 @@ pub(super) fn collect_outcomes(
                 metrics.add("timing/checkpoint_write_s", elapsed.as_secs_f64());
                 saves.is_writing = false;
                 saves.stored.insert(step);
-                // A failing run that is launched again and again must not push out the checkpoints from before it failed.
+                // A failing run that is launched again and again must not push out the checkpoints from before it
+                // failed.
                 if !stop.is_failure() {
                     saves.prune(&plugin, &mut scores, &milestones);
                 }
@@ -216,7 +217,8 @@ pub(super) fn start_save(
     saves.failure.take_if(|_| halted.is_some()).map_or(Ok(()), Err)
 }
 
-/// Fails the run if its last save failed. By now the model and the logs have been written, so the failure costs nothing else.
+/// Fails the run if its last save failed.
+/// By now the model and the logs have been written, so the failure costs nothing else.
 pub(super) fn report_last_failure(mut saves: ResMut<Saves>, exits: MessageReader<AppExit>) -> Result<()> {
     saves.failure.take_if(|_| !exits.is_empty()).map_or(Ok(()), Err)
 }

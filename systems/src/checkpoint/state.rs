@@ -1,4 +1,5 @@
-//! The state that is plain data. It is noted when a step is whole, because the next step changes it before a stop can save.
+//! The state that is plain data.
+//! It is noted when a step is whole, because the next step changes it before a stop can save.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -3,7 +3,8 @@
 //! Updates change the weights in place. Until a step's first one, the last whole step is still there, and the step in
 //! progress is dropped at once. After it there is no way back, so the step goes on until it is whole.
 //!
-//! Among several ranks no stage is interrupted, since another rank may be waiting for it. They halt where they have agreed to.
+//! Among several ranks no stage is interrupted, since another rank may be waiting for it.
+//! They halt where they have agreed to.
 
 use std::time::Instant;
 

@@ -1,7 +1,7 @@
 //! Moves the metrics of a round that was generated ahead to the step that trains on it.
 //!
-//! Such a round logs under keys that start with [`NEXT_STEP_PREFIX`]. They leave the step once it is trained, and join the next
-//! step when that opens.
+//! Such a round logs under keys that start with [`NEXT_STEP_PREFIX`]. They leave the step once it is trained, and join
+//! the next step when that opens.
 
 use bevy_app::{App, Update};
 use bevy_ecs::prelude::*;

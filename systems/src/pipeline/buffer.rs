@@ -264,7 +264,8 @@ fn fill_or_take(
     commands.entity(entity).remove::<Gathering>().insert_if(refilling, || settings.generates_ahead);
 }
 
-/// Generates the next step's groups. It starts once the batch's jobs exist, so that none of them is queued behind the wait for a round.
+/// Generates the next step's groups.
+/// It starts once the batch's jobs exist, so that none of them is queued behind the wait for a round.
 fn refill(
     mut commands: Commands,
     settings: Res<BufferPlugin>,

@@ -1,7 +1,8 @@
 //! What a step does, from its prompts to its updates.
 //!
-//! A round goes through `prompts`, `rollout` and `reward` into the `buffer`. The batch that a step takes from there goes
-//! through `score`, `advantage`, `mini_batches`, `train` and `update_results`. [`experience`] lists their components.
+//! A round goes through `prompts`, `rollout` and `reward` into the `buffer`. The batch that a step takes from there
+//! goes through `score`, `advantage`, `mini_batches`, `train` and `update_results`. [`experience`] lists their
+//! components.
 
 pub(crate) mod advantage;
 mod ahead;

@@ -21,7 +21,8 @@ pub struct TrainPlugin {
     pub starts_from_sampler: bool,
 }
 
-/// One optimizer update. It has [`Gradients`], and is the subject of a job that computes them and of one that applies them.
+/// One optimizer update.
+/// It has [`Gradients`], and is the subject of a job that computes them and of one that applies them.
 #[derive(Component, Debug)]
 #[non_exhaustive]
 pub struct ModelUpdate {

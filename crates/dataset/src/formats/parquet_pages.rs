@@ -1,4 +1,5 @@
-//! Gives the Parquet library a file's bytes, and refuses a page that would expand too far. The library has no such limit.
+//! Gives the Parquet library a file's bytes, and refuses a page that would expand too far.
+//! The library has no such limit.
 
 use std::io::BufReader;
 

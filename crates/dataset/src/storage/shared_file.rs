@@ -34,7 +34,8 @@ impl SharedFile {
         Self { position, ..self.clone() }
     }
 
-    /// The `count` bytes from `start` on. A damaged file may ask for any range, so it is checked before it is allocated.
+    /// The `count` bytes from `start` on.
+    /// A damaged file may ask for any range, so it is checked before it is allocated.
     pub fn read_range(&self, start: u64, count: usize) -> io::Result<Vec<u8>> {
         if start.checked_add(count as u64).is_none_or(|end| end > self.length) {
             return Err(io::Error::new(ErrorKind::UnexpectedEof, "it is cut short"));

@@ -140,14 +140,16 @@ impl TilePlan {
     }
 }
 
-/// Runs of keys that together show each row all that it sees, and no key twice. A shared run comes before its rows' own.
+/// Runs of keys that together show each row all that it sees, and no key twice.
+/// A shared run comes before its rows' own.
 fn spans(sequences: &[PagedSequence<'_>], most_rows: usize, window: Option<usize>) -> Vec<Span> {
     let mut spans = Vec::new();
     let mut row = 0;
     let mut rest = sequences;
     while !rest.is_empty() {
         let (count, shared) = leading_group(rest, most_rows);
-        // The shortest sequence's window reaches back furthest, so its slot lists all the shared keys that any row sees.
+        // The shortest sequence's window reaches back furthest, so its slot lists all the shared keys that any row
+        // sees.
         let shortest = rest[..count].iter().min_by_key(|sequence| sequence.pages.len()).expect("a group has a row");
         let first_shared = first_visible(shortest.pages.len() - 1, window);
         if first_shared < shared {

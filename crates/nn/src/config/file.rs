@@ -30,7 +30,8 @@ impl ConfigFile {
         Self { stored, overrides, merged, defaults: Object::new(), keys_read: BTreeSet::new() }
     }
 
-    /// Gives the values of keys that the file leaves out, as a JSON object. They are those of transformers' config class.
+    /// Gives the values of keys that the file leaves out, as a JSON object.
+    /// They are those of transformers' config class.
     pub fn set_defaults(&mut self, defaults: Value) {
         if let Value::Object(defaults) = defaults {
             self.defaults.extend(defaults);

@@ -55,8 +55,8 @@ impl Rope {
         Ok(rope)
     }
 
-    /// transformers rotates all of a sequence by other factors once it outgrows the original context. Sampler and trainer
-    /// could not agree on that, so sequences end there, unless the two lists of factors are the same.
+    /// transformers rotates all of a sequence by other factors once it outgrows the original context. Sampler and
+    /// trainer could not agree on that, so sequences end there, unless the two lists of factors are the same.
     fn scale_as_longrope(&mut self, settings: &Settings<'_>, factor: f64, original_positions: f64) -> Result<()> {
         let pairs = self.inverse_frequencies.len();
         let read = |key: &str| {

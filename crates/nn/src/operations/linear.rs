@@ -51,7 +51,8 @@ impl Graph {
         self.apply(Linear { output: Shape::new(width, precision) }, &[input], &parameters)
     }
 
-    /// Applies `projections` to `input` as one product. Their outputs lie side by side, and each rank has a share of each.
+    /// Applies `projections` to `input` as one product.
+    /// Their outputs lie side by side, and each rank has a share of each.
     pub fn split_linear(&mut self, projections: &[Projection], input: Value, has_bias: bool) -> Value {
         let input_shape = self.shape(input);
         self.require(!projections.is_empty(), || "`split_linear` has no projection".into());

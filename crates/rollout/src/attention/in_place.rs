@@ -38,7 +38,8 @@ impl InPlaceAttention {
         num_rows + TileCapacity::new(num_rows, self.longest).words()
     }
 
-    /// The numbers that describe a pass of `chunks`, padded to `num_rows`: each row's entry in the table, then the tiles.
+    /// The numbers that describe a pass of `chunks`, padded to `num_rows`: each row's entry in the table, then the
+    /// tiles.
     pub fn plan(&mut self, chunks: &[&Chunk<'_>], num_rows: usize) -> Vec<i64> {
         let running =
             Vec::from_iter(chunks.iter().map(|chunk| (chunk.sequence, chunk.pages_in(&self.pool), chunk.tokens.len())));

@@ -88,7 +88,8 @@ pub(super) fn complete(
     })
 }
 
-/// The log-probability of each of `ids` but the first, at temperature 1, and how the server reports those that it samples.
+/// The log-probability of each of `ids` but the first, at temperature 1, and how the server reports those that it
+/// samples.
 pub(super) fn score(http: &HttpClient, ids: &[u32]) -> Result<(Vec<f32>, LogprobsMode), RequestError> {
     // Top-k leaves the second likeliest token no probability, which shows only in the processed mode.
     let sampling = Sampling {
@@ -119,7 +120,8 @@ pub(super) fn score(http: &HttpClient, ids: &[u32]) -> Result<(Vec<f32>, Logprob
     Ok((scores, if is_processed { LogprobsMode::Processed } else { LogprobsMode::Raw }))
 }
 
-/// A request that states every setting, since vLLM takes any that is left out from the model's `generation_config.json`.
+/// A request that states every setting, since vLLM takes any that is left out from the model's
+/// `generation_config.json`.
 fn request_body(prompt: &[u32], count: usize, seed: Option<usize>, sampling: &Sampling) -> Value {
     let mut body = json!({
         "prompt": prompt,

@@ -89,7 +89,8 @@ impl GenerationEngine for VllmEngine {
         Vec::from_iter(self.0.servers.replicas.iter().map(|replica| replica.http.address())).join(", ")
     }
 
-    /// No route lists tensors, so these are the policy's. The probe after each push shows whether they are the server's.
+    /// No route lists tensors, so these are the policy's.
+    /// The probe after each push shows whether they are the server's.
     fn metadata(&self) -> Result<Metadata> {
         Ok(tensors_of(&self.0.servers.network))
     }

@@ -40,7 +40,8 @@ enum WeightState {
 }
 
 impl Replica {
-    /// Checks a server against `requirements`. If it falls short, the error gives the command that starts one that suits.
+    /// Checks a server against `requirements`.
+    /// If it falls short, the error gives the command that starts one that suits.
     pub fn connect(http: HttpClient, settings: &Vllm, requirements: &EngineRequirements<'_>) -> Result<Self> {
         let address = http.address();
         let mode = requirements.sampling.and_then(LogprobsMode::needed_for);
@@ -168,7 +169,8 @@ impl Replica {
         format!("check that its model, {}, has the architecture and the sizes of {}", self.info.model, self.policy_name)
     }
 
-    /// The log-probability of each of `ids` but the first. The mode is checked each time, since a restart can change it.
+    /// The log-probability of each of `ids` but the first.
+    /// The mode is checked each time, since a restart can change it.
     fn score(&self, ids: &[u32]) -> Result<Vec<f32>, RequestError> {
         let (logprobs, mode) = score(&self.http, ids)?;
         let Some(needed) = self.mode.filter(|&needed| needed != mode) else { return Ok(logprobs) };

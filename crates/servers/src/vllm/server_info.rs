@@ -1,4 +1,5 @@
-//! What a server says of itself. No route gives its model's shape, so only the probe shows whether that is the policy's.
+//! What a server says of itself.
+//! No route gives its model's shape, so only the probe shows whether that is the policy's.
 
 use serde_json::Value;
 

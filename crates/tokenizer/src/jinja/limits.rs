@@ -27,7 +27,8 @@ const BYTES_PER_FUEL: u64 = 16;
 /// It may make one for each line too, as those do that build a text line by line.
 const BASE_PASSES: u64 = 64;
 
-/// The fuel for rendering with `variables`. It grows with them, so a long conversation is not taken for an endless loop.
+/// The fuel for rendering with `variables`.
+/// It grows with them, so a long conversation is not taken for an endless loop.
 pub(super) fn fuel_for(variables: &Map<String, serde_json::Value>) -> u64 {
     let num_messages = variables.get("messages").and_then(serde_json::Value::as_array).map_or(0, Vec::len);
     let fuel_per_pass: u64 = variables.values().map(fuel_to_read).sum();

@@ -60,7 +60,8 @@ impl ChatTemplate {
         if all_reasoning.is_empty() {
             return Ok(None);
         }
-        // The words of the reasoning may be in the answer too, so only a marker shows that the reasoning itself is written.
+        // The words of the reasoning may be in the answer too, so only a marker shows that the reasoning itself is
+        // written.
         let mark = marker("thought", 0);
         let mut marked = messages.to_vec();
         marked[index].extend_reasoning(&mark);
@@ -161,7 +162,8 @@ impl ChatTemplate {
     }
 }
 
-/// How many bytes of `expected` begin `text`. A tag that matches only in part, as `<think>` does `<tool_call>`, does not count.
+/// How many bytes of `expected` begin `text`.
+/// A tag that matches only in part, as `<think>` does `<tool_call>`, does not count.
 pub(super) fn shared_length(text: &str, expected: &str) -> usize {
     let differs_at = text.char_indices().zip(expected.chars()).find(|((_, left), right)| left != right);
     let Some(((length, _), _)) = differs_at else { return text.len().min(expected.len()) };

@@ -6,7 +6,8 @@ use super::{Tokenizer, Transcript};
 use crate::conversation::tool_calls::TAGS;
 
 impl Tokenizer {
-    /// The text of `ids`, without special tokens but for the tags of tool calls. Ids outside the vocabulary are left out too.
+    /// The text of `ids`, without special tokens but for the tags of tool calls.
+    /// Ids outside the vocabulary are left out too.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         let added = self.backend.get_added_vocabulary().get_added_tokens_decoder();
         let is_hidden = |id: &u32| added.get(id).is_some_and(|token| token.special && !TAGS.contains(&&*token.content));

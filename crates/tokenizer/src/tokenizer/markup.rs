@@ -85,7 +85,8 @@ impl Markup {
     fn learn_openings(&mut self, probe: &MarkupProbe<'_>, bos: Option<&str>) {
         let plain = probe.render(&[question()]);
         let with_system = probe.render(&[Message::new(Role::System, PROBE_ANSWER), question()]);
-        // A token that begins every turn, as in SmolLM2, is markup even if the tokenizer calls it the beginning of a sequence.
+        // A token that begins every turn, as in SmolLM2, is markup even if the tokenizer calls it the beginning of a
+        // sequence.
         let two_turns = probe.render(&[question(), Message::new(Role::Assistant, PROBE_ANSWER)]);
         let is_leading = |bos: &&str| plain.starts_with(bos) && two_turns.matches(bos).count() == 1;
         self.leading_bos = bos.filter(is_leading).map(Into::into);

@@ -66,7 +66,8 @@ impl<'a> CpuTreeAttention<'a> {
             with_workspace(self.workspace_len(), |workspace| {
                 for task in tasks {
                     let block = self.block(task / self.num_blocks(), task % self.num_blocks());
-                    // SAFETY: the shapes were checked, and each block writes only its own queries' parts of new tensors.
+                    // SAFETY: the shapes were checked, and each block writes only its own queries' parts of new
+                    // tensors.
                     unsafe { vectorised!(self.kernels, attend(&block, matrices, workspace)) };
                 }
             });

@@ -7,8 +7,8 @@
 //! Many short runs below a long prompt would copy too much. Neighbouring runs then form a *group*, which attends to the
 //! ancestors that it has in common as one segment of a second call.
 //!
-//! With a sliding window, a run copies only the ancestors that its first node sees. Runs are then never grouped, because
-//! their nodes do not all see the same ancestors.
+//! With a sliding window, a run copies only the ancestors that its first node sees. Runs are then never grouped,
+//! because their nodes do not all see the same ancestors.
 
 use std::ops::Range;
 

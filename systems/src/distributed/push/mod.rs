@@ -1,4 +1,5 @@
-//! Pushes the policy to an engine that has weights of its own: at the start, and before a step that is due becomes whole.
+//! Pushes the policy to an engine that has weights of its own: at the start, and before a step that is due becomes
+//! whole.
 
 pub(crate) mod ranks;
 mod send;

@@ -19,7 +19,8 @@ struct Sending {
     version: u64,
     /// If this is set, a failed push has the step end and be saved, instead of failing the stage.
     stop: Option<Stop>,
-    /// The first stage begins the push, and the last takes it. An error waits here, since the other ranks go on gathering.
+    /// The first stage begins the push, and the last takes it.
+    /// An error waits here, since the other ranks go on gathering.
     push: Mutex<Option<Result<Push>>>,
 }
 

@@ -1,4 +1,5 @@
-//! The ranks exchange their metrics before a step becomes trained, whole or evaluated, so that all see the same metrics when it does.
+//! The ranks exchange their metrics before a step becomes trained, whole or evaluated, so that all see the same metrics
+//! when it does.
 
 use anyhow::Result;
 use bevy_ecs::prelude::{Commands, Component, Entity, Has, Res, Single, With, Without};

@@ -10,7 +10,8 @@ use tidepool_api::world::{Claim, ResourceKind};
 pub trait EvictionPolicy: Send + Sync + 'static {
     /// One of `candidates`, of which there is at least one. It is asked again until `short_bytes` have been freed.
     ///
-    /// It runs in the tick, ahead of the stages, and in plans too, so it should be quick and depend on its arguments alone.
+    /// It runs in the tick, ahead of the stages, and in plans too, so it should be quick and depend on its arguments
+    /// alone.
     fn choose<'a>(&self, candidates: &'a [Candidate], short_bytes: u64) -> &'a Candidate;
 }
 

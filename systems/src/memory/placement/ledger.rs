@@ -10,7 +10,8 @@ use super::overlap::TransferQueue;
 /// Placement's account of one device.
 #[derive(Component, Debug, Clone, Default)]
 pub struct Ledger {
-    /// The bytes of each resource on the device. The map is ordered, so that ties between victims always break the same way.
+    /// The bytes of each resource on the device.
+    /// The map is ordered, so that ties between victims always break the same way.
     pub(super) on_device: BTreeMap<Entity, u64>,
     pub(super) copies: BTreeMap<Entity, (Tier, u64)>,
     pub(super) device_bytes: u64,

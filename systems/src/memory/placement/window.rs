@@ -10,8 +10,8 @@ const FEWEST_STAGES_AHEAD: usize = WINDOW_STAGES / 2;
 
 /// How many of a queue's `unplaced` stages may be placed now. None if none of them is deferred.
 ///
-/// The part before the deferred stages waits for the next window. It shows what those will use, so that eviction chooses
-/// as it would with the whole queue in view.
+/// The part before the deferred stages waits for the next window. It shows what those will use, so that eviction
+/// chooses as it would with the whole queue in view.
 pub(super) fn num_placeable<'a>(unplaced: impl Iterator<Item = &'a Stage>) -> Option<usize> {
     first_deferred(unplaced).map(|(index, deferred)| index.saturating_sub(deferred.stages_per_part()))
 }

@@ -14,7 +14,8 @@ use crate::distributed::ranks::peers::Abandoned;
 
 const MOST_ATTEMPTS: usize = 4;
 
-/// The stage that has a server generate a round. It runs on the host's thread, so the device is free to train meanwhile.
+/// The stage that has a server generate a round.
+/// It runs on the host's thread, so the device is free to train meanwhile.
 pub(super) struct AskServer {
     pub batch: GenerationBatch,
     pub server: Option<Arc<dyn GenerationServer>>,

@@ -118,7 +118,8 @@ impl History {
         mean(self.latest.iter().rev().take(steps).filter_map(|figures| figures.get(key).copied()))
     }
 
-    /// The means of `key` at the start of the run and now. Each covers a quarter of the run, from 1 to [`WINDOW`] steps.
+    /// The means of `key` at the start of the run and now.
+    /// Each covers a quarter of the run, from 1 to [`WINDOW`] steps.
     pub fn before_and_after(&self, key: &str) -> Option<[f64; 2]> {
         let steps = (self.steps / 4).clamp(1, WINDOW);
         (self.steps >= 2).then_some([self.first_mean(key, steps)?, self.latest_mean(key, steps)?])

@@ -22,7 +22,8 @@ const CLOSING_PATIENCE: Duration = Duration::from_secs(60);
 
 /// Something that takes each step's metrics.
 pub trait MetricSink: Send + 'static {
-    /// Takes one step. A resumed run starts with its checkpoint's step again. An error is reported, and the run goes on.
+    /// Takes one step. A resumed run starts with its checkpoint's step again.
+    /// An error is reported, and the run goes on.
     fn record(&mut self, record: &StepRecord) -> Result<()>;
 
     /// Is called last, when the app is dropped.

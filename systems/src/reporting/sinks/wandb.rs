@@ -38,7 +38,8 @@ pub struct RunCard {
     pub config: Value,
 }
 
-/// The Weights & Biases sink. Each launch adds to the run of the one before, unless that holds steps which are now run again.
+/// The Weights & Biases sink.
+/// Each launch adds to the run of the one before, unless that holds steps which are now run again.
 pub struct Wandb {
     card: RunCard,
     settings: config::Wandb,
