@@ -1,7 +1,7 @@
 //! The built-in plugins.
 //!
 //! There is no training loop. Each plugin looks for entities that have reached some state, and moves them on by adding
-//! a component or by making a job. [`experience`] lists the states of a batch.
+//! a component or by making a job. [`experience`] lists the states of a round and of a batch.
 //!
 //! | Folder | Holds |
 //! | --- | --- |

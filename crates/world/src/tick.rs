@@ -38,13 +38,13 @@ pub enum AdvanceSystems {
     Snapshot,
     /// Loads models, and counts their updates.
     Models,
-    /// Starts experience batches.
+    /// Reads the prompts that rounds ask for, and starts evaluations.
     Prompt,
     /// Generates the completions of each round's prompts.
     Generate,
     /// Gives completions their rewards.
     Reward,
-    /// Puts rewarded groups in the experience buffer, and takes a step's samples from it.
+    /// Starts rounds, puts their rewarded groups in the experience buffer, and takes a step's batch from it.
     Gather,
     /// Runs the forward passes that advantages depend on.
     Score,
@@ -54,9 +54,9 @@ pub enum AdvanceSystems {
     Split,
     /// Makes the jobs that score for the loss, compute gradients and update the weights.
     Train,
-    /// Logs and exports, while finished batches still exist.
+    /// Logs and exports, while finished rounds and batches still exist.
     Record,
-    /// Despawns finished batches.
+    /// Despawns finished rounds and batches.
     Retire,
 }
 

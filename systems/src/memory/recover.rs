@@ -27,7 +27,7 @@ use crate::pipeline::train::ModelUpdate;
 pub(crate) const ADVICE: &str = "lower `devices.memory`, or free the memory that something else has taken";
 const MOST_RETRIES: u32 = 3;
 
-/// On a batch: how often it has been redone.
+/// On a round or a batch: how often it has been redone.
 #[derive(Component)]
 struct Retries(u32);
 
@@ -112,14 +112,14 @@ fn count_retry(world: &mut World, part: Option<Entity>) {
     }
 }
 
-/// The experience batch that a job works on.
+/// The round or batch that a job works on.
 fn batch_of(world: &World, job: Entity) -> Option<Entity> {
     let subject = world.get::<Job>(job)?.subject?;
     let batch = world.get::<ModelUpdate>(subject).map_or(subject, |update| update.batch);
     world.get::<Experience>(batch).map(|_| batch)
 }
 
-/// The batch of the job that has `failed`, if that batch may be redone.
+/// The round or batch of the job that has `failed`, if it may be redone.
 fn batch_to_retry(world: &World, failed: Entity) -> Option<Entity> {
     let job = world.get::<Job>(failed)?;
     let batch = batch_of(world, failed)?;
@@ -131,7 +131,7 @@ fn batch_to_retry(world: &World, failed: Entity) -> Option<Entity> {
     (job.redo == Redo::WithBatch && !changes_saved_state && has_retries_left && is_only_rank).then_some(batch)
 }
 
-/// Halves the shapes of the batch's phase, and has that phase start again. Returns what they now are.
+/// Halves the shapes of the round's or batch's phase, and has that phase start again. Returns what they now are.
 fn redo_in_halves(world: &mut World, batch: Entity) -> String {
     let halve = |size: &mut usize| {
         *size = size.div_ceil(2);

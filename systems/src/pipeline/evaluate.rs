@@ -1,4 +1,4 @@
-//! Held-out evaluation: a batch that goes the same way as any other, and is never trained on.
+//! Held-out evaluation: a round that goes the same way as any other, and is never trained on.
 
 use std::sync::Arc;
 

@@ -1,17 +1,18 @@
-//! The components of experience batches.
+//! The components of rounds and batches. Both are entities with an [`Experience`].
 //!
 //! A round of prompts is an entity that gains these, in this order. They index by group, then completion.
 //!
 //! | Component | Added by |
 //! | --- | --- |
-//! | [`Experience`], then [`Prompts`] | `BufferPlugin` and `PromptsPlugin`, or `EvaluatePlugin` |
+//! | [`Experience`] and [`PromptRequest`] | `BufferPlugin`, or `EvaluatePlugin`, which needs no request |
+//! | [`Prompts`] | `PromptsPlugin` or `EvaluatePlugin` |
 //! | `WeightVersion`, then [`Completions`] and any [`Episodes`] | `RolloutPlugin` |
 //! | [`Rewarded`] | `RewardPlugin` |
 //! | [`Consumed`] | `BufferPlugin`, which keeps its groups |
 //!
 //! Among several ranks, the groups that others generate are empty until the round is `Rewarded`.
 //!
-//! What a step takes from the buffer is another entity, which gains these.
+//! A batch is what a step takes from the buffer. It is another entity, which gains these.
 //!
 //! | Component | Added by |
 //! | --- | --- |
@@ -40,14 +41,14 @@ pub use crate::pipeline::episode::{Episode, Episodes, Turn};
 /// What the metrics of a round that is generated ahead start with, until the next step opens.
 pub(crate) const NEXT_STEP_PREFIX: &str = "next_step/";
 
-/// A batch and all that is derived from it.
+/// Marks a round or a batch. A round goes on to gain [`Prompts`], and a batch has [`Samples`].
 #[derive(Component, Debug, Clone, Copy)]
 #[require(SimulationScale)]
 #[non_exhaustive]
 pub struct Experience {
     /// The number of the step that it belongs to.
     pub step: u64,
-    /// What the batch is for.
+    /// What the round or batch is for.
     pub usage: Usage,
     /// How many groups the step's earlier rounds had.
     pub first_group: usize,
@@ -55,7 +56,7 @@ pub struct Experience {
     pub is_ahead: bool,
 }
 
-/// What a batch is for.
+/// What a round or a batch is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Usage {
@@ -70,12 +71,13 @@ pub enum Usage {
 }
 
 impl Experience {
-    /// A batch of `step`.
+    /// Marks a round or a batch of `step`.
     pub fn new(step: u64, usage: Usage) -> Self {
         Self { step, usage, first_group: 0, is_ahead: false }
     }
 
-    /// Has `job` count as evaluation if the batch is held out. All of an evaluation is timed as one phase, `eval`.
+    /// Has `job` count as evaluation if the round or batch is held out.
+    /// All of an evaluation is timed as one phase, `eval`.
     pub fn label(&self, mut job: Job) -> Job {
         job.phase = self.phase(job.phase);
         if self.usage == Usage::Evaluation {
@@ -89,7 +91,7 @@ impl Experience {
         if self.is_ahead { format!("{NEXT_STEP_PREFIX}{metric}") } else { metric.into() }
     }
 
-    /// The phase under which the batch's work is timed, where training would time it under `in_training`.
+    /// The phase under which the round's or batch's work is timed, where training would time it under `in_training`.
     pub fn phase(&self, in_training: &'static str) -> &'static str {
         if self.usage == Usage::Evaluation { "eval" } else { in_training }
     }
@@ -235,11 +237,11 @@ pub struct UpdateBatch {
     pub(crate) scale: SimulationScale,
 }
 
-/// The batch has served its purpose, and is despawned at the end of this tick's `Advance`.
+/// The round or batch has served its purpose, and is despawned at the end of this tick's `Advance`.
 #[derive(Component, Debug)]
 pub struct Consumed;
 
-/// Despawns consumed batches.
+/// Despawns consumed rounds and batches.
 #[derive(Debug, Default)]
 pub struct ExperiencePlugin;
 

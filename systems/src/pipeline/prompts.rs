@@ -31,7 +31,7 @@ struct TakePrompts {
     count: usize,
 }
 
-/// Where the stream stood after a batch was taken.
+/// Where the stream stood after a round's prompts were taken.
 #[derive(Component)]
 struct TakenUpTo(u64);
 

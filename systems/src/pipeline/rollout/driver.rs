@@ -1,4 +1,4 @@
-//! Feeds an engine with a batch, and collects its completions.
+//! Feeds an engine with a round's prompts, and collects their completions.
 
 use anyhow::Result;
 use tidepool_api::device::StageContext;

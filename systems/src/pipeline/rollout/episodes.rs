@@ -1,4 +1,4 @@
-//! Plays a batch of episodes. Each has a thread, so the engine goes on with the others while one waits for its answer.
+//! Plays a round's episodes. Each has a thread, so the engine goes on with the others while one waits for its answer.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Generates each batch's completions. Among several ranks each takes some groups, unless rank 0 asks a server for all.
+//! Generates each round's completions. Among several ranks each takes some groups, unless rank 0 asks a server for all.
 
 mod batch;
 mod driver;
@@ -37,7 +37,7 @@ pub struct RolloutPlugin {
     pub completions_per_prompt: usize,
     /// The size of a held-out group.
     pub held_out_completions: usize,
-    /// How training batches are sampled.
+    /// How training rounds are sampled.
     pub training: Sampling,
     /// How evaluations are sampled.
     pub evaluation: Sampling,
