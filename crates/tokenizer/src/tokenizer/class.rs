@@ -16,9 +16,47 @@ use super::settings::TokenizerSettings;
 const QWEN_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
+/// The types of model for which transformers' `AutoTokenizer` ignores the declared class, and keeps to the file.
+/// Types that no built-in family has are listed too, so that a plugin's family gets the right ids.
+const TYPES_WITHOUT_CLASS: &[&str] = &[
+    "ernie4_5",
+    "ernie4_5_moe",
+    "flex_olmo",
+    "glm",
+    "glm4",
+    "glm4_moe",
+    "glm4_moe_lite",
+    "gpt_bigcode",
+    "granite",
+    "granitemoe",
+    "granitemoehybrid",
+    "granitemoeshared",
+    "hyperclovax",
+    "internlm3",
+    "iquestcoder",
+    "jamba",
+    "kimi_linear",
+    "mimo_v2_flash",
+    "minicpm3",
+    "minimax_m2",
+    "ministral",
+    "ministral3",
+    "mistral",
+    "mixtral",
+    "nemotron",
+    "olmo2",
+    "olmo3",
+    "olmo_hybrid",
+    "persimmon",
+    "phi3",
+    "phimoe",
+    "stablelm",
+];
+
 /// Gives `backend` the normalizer and pre-tokenizer of its class, if it has its own and they suit the vocabulary.
 pub(super) fn apply(backend: &mut Tokenizer, settings: &TokenizerSettings) -> tokenizers::Result<()> {
-    if !matches!(backend.get_model(), ModelWrapper::BPE(_)) {
+    let is_bpe = matches!(backend.get_model(), ModelWrapper::BPE(_));
+    if !is_bpe || TYPES_WITHOUT_CLASS.contains(&settings.model_type.as_str()) {
         return Ok(());
     }
     let class = match (settings.model_type.as_str(), settings.config["tokenizer_class"].as_str()) {
@@ -86,6 +124,9 @@ mod tests {
         assert_eq!(encode(&file, "llama", "PreTrainedTokenizerFast", "a  11"), [0, 3, 2, 2]);
         assert_eq!(encode(&file, "llama", "GPT2Tokenizer", "a  11"), [0, 1, 1, 4]);
         assert_eq!(encode(&file, "qwen2", "LlamaTokenizerFast", "a  11"), [0, 1, 1, 2, 2]);
+        for model_type in ["granite", "olmo2", "olmo3", "phi3"] {
+            assert_eq!(encode(&file, model_type, "GPT2Tokenizer", "a  11"), [0, 3, 2, 2], "{model_type}");
+        }
     }
 
     #[test]
@@ -100,5 +141,8 @@ mod tests {
         });
         assert_eq!(encode(&file, "llama", "PreTrainedTokenizerFast", " a"), [1, 2]);
         assert_eq!(encode(&file, "llama", "LlamaTokenizer", " a"), [2]);
+        for model_type in ["mistral", "phi3"] {
+            assert_eq!(encode(&file, model_type, "LlamaTokenizer", " a"), [1, 2], "{model_type}");
+        }
     }
 }

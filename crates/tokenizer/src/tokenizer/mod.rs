@@ -105,6 +105,11 @@ impl Tokenizer {
         self.vocabulary_size
     }
 
+    /// The number of tokens, without the added ones.
+    pub fn ordinary_vocabulary_size(&self) -> usize {
+        self.backend.get_vocab_size(false)
+    }
+
     /// In ascending order, the ids that end a completion: those that `generation_config.json`, `config.json` or the
     /// tokenizer lists, and those with which the chat template ends a turn.
     pub fn end_of_sequence_ids(&self) -> &[u32] {
