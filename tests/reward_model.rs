@@ -51,6 +51,22 @@ fn its_score_is_read_at_the_last_token_and_joins_the_other_rewards() {
 }
 
 #[test]
+fn an_added_token_needs_no_embedding_unless_prompts_use_it() {
+    let with_added_token = |text: &str| {
+        let trial = judged().set("steps=1");
+        let path = trial.path("judge/tokenizer_config.json");
+        let mut settings: Value = read_json(&path);
+        // The fillers take up any rows that the embeddings have to spare.
+        let fillers = (0..64).map(|index| format!("<filler{index}>"));
+        settings["additional_special_tokens"] = Value::from_iter(fillers.chain([text.into()]));
+        fs::write(path, settings.to_string()).unwrap();
+        trial
+    };
+    assert_eq!(with_added_token("<image>").run().rollouts.len(), 16);
+    assert!(with_added_token(PROMPT).refusal().contains("more tokens than it embeds"));
+}
+
+#[test]
 fn the_policy_learns_from_it_within_the_least_budget() {
     let settings = [
         "steps=12",

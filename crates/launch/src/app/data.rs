@@ -86,15 +86,19 @@ fn reward_model_input(resolved: &ResolvedRun) -> Result<Option<RewardModelInput>
     data.template_date.clone_from(&inputs.run.data.template_date);
     let tokenizer = Arc::new(Tokenizer::load(&model.source, &data)?);
     let architecture = &model.network.architecture;
-    if tokenizer.vocabulary_size() as i64 > architecture.outline.vocab_size {
-        return Err(setting_error!("reward_model.model", "its tokenizer has more tokens than it embeds"));
+    let vocab_size = architecture.outline.vocab_size;
+    let too_many_tokens = || setting_error!("reward_model.model", "its tokenizer has more tokens than it embeds");
+    // An added token may lack an embedding if prompts do without it, as Gemma's token for images does.
+    if tokenizer.ordinary_vocabulary_size() as i64 > vocab_size {
+        return Err(too_many_tokens());
     }
-    for split in [&inputs.training].into_iter().chain(&inputs.held_out).filter(|split| split.generates()) {
-        split
-            .sample
-            .iter()
-            .try_for_each(|prompt| tokenizer.encode_scored(prompt.example.prompt_for(&tokenizer), "").map(drop))?;
+    let splits = [&inputs.training].into_iter().chain(&inputs.held_out).filter(|split| split.generates());
+    for prompt in splits.flat_map(|split| split.sample.iter()) {
+        let ids = tokenizer.encode_scored(prompt.example.prompt_for(&tokenizer), "")?;
+        if ids.into_iter().any(|id| i64::from(id) >= vocab_size) {
+            return Err(too_many_tokens());
+        }
     }
     let pad_token_id = architecture.outline.pad_token_id.and_then(|id| id.try_into().ok());
-    Ok(Some(RewardModelInput { tokenizer, pad_token_id, max_tokens, weight: settings.weight }))
+    Ok(Some(RewardModelInput { tokenizer, vocab_size, pad_token_id, max_tokens, weight: settings.weight }))
 }

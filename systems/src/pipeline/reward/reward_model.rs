@@ -15,6 +15,8 @@ use crate::pipeline::score::RewardModelSamples;
 pub struct RewardModelInput {
     /// The reward model's own tokenizer.
     pub tokenizer: Arc<Tokenizer>,
+    /// How many tokens it embeds. An added token beyond those, which a completion may spell out, is left out.
+    pub vocab_size: i64,
     /// The score is read at the last token that is not this one, as in transformers.
     pub pad_token_id: Option<u32>,
     /// A longer input loses its start.
@@ -40,6 +42,7 @@ impl RewardModelInput {
                     .tokenizer
                     .encode_scored(example.prompt_for(&self.tokenizer), &text)
                     .with_context(|| example.origin.clone())?;
+                ids.retain(|&id| i64::from(id) < self.vocab_size);
                 ids.truncate(ids.iter().rposition(|&id| Some(id) != self.pad_token_id).unwrap_or(0) + 1);
                 anyhow::ensure!(!ids.is_empty(), "{}: the reward model's tokenizer gives no token", example.origin);
                 if usage == Usage::Training {
