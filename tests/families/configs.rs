@@ -1,7 +1,7 @@
 //! What the families make of a `config.json`.
 
 use serde_json::{Map, Value, json};
-use tidepool_model::Architecture;
+use tidepool_model::{Architecture, Lora};
 
 use crate::support::*;
 
@@ -42,8 +42,16 @@ fn what_a_family_would_compute_wrongly_is_refused() {
 fn only_a_key_that_the_family_reads_can_be_overridden() {
     let overridden = parse("gemma3", &json!({}), &json!({"sliding_window": 5, "num_hidden_layers": 4})).unwrap();
     assert_eq!(windows(&overridden), [Some(5), None, Some(5), None]);
-    for (model, key) in [("qwen2", "attention_bias"), ("llama", "sliding_window"), ("llama", "model_type")] {
-        let error = parse(model, &json!({}), &json!({ key: true })).unwrap_err();
+    let listed_types =
+        json!({"layer_types": ["full_attention", "full_attention", "full_attention"], "use_sliding_window": true});
+    for (model, changes, key) in [
+        ("qwen2", &json!({}), "attention_bias"),
+        ("llama", &json!({}), "sliding_window"),
+        ("llama", &json!({}), "model_type"),
+        ("qwen2", &listed_types, "max_window_layers"),
+        ("gemma3_text", &listed_types, "sliding_window_pattern"),
+    ] {
+        let error = parse(model, changes, &json!({ key: true })).unwrap_err();
         assert!(error.to_string().contains(&format!("unknown override `{key}`")), "{error}");
     }
 }
@@ -65,6 +73,7 @@ fn longrope_keeps_to_its_original_context_unless_the_long_factors_are_asked_for(
     let short = parse("phi3", &json!({}), &json!({})).unwrap();
     let long = parse("phi3", &json!({}), &json!({"use_long_factor": true})).unwrap();
     assert_eq!([short.max_positions, long.max_positions], [512, 2048]);
+    assert!(short.context_name().contains("use_long_factor") && !long.context_name().contains("use_long_factor"));
     assert_eq!([short.ropes[0].inverse_frequencies[0], long.ropes[0].inverse_frequencies[0]], [1.0, 0.5]);
 
     // The export says the same in transformers' own terms.
@@ -76,4 +85,31 @@ fn longrope_keeps_to_its_original_context_unless_the_long_factors_are_asked_for(
 fn a_window_that_no_sequence_can_outgrow_is_dropped() {
     let mistral = parse("mistral", &json!({"sliding_window": 2048}), &json!({})).unwrap();
     assert_eq!(windows(&mistral), [None, None]);
+}
+
+#[test]
+fn rope_scaling_lengthens_the_context_although_layers_with_a_window_are_not_scaled() {
+    let yarn = json!({"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}});
+    for model in ["gemma3_text", "olmo3"] {
+        assert_eq!(parse(model, &json!({}), &yarn).unwrap().max_positions, 8192, "{model}");
+    }
+}
+
+#[test]
+fn an_export_names_no_python_files() {
+    let phi = parse("phi3", &json!({"auto_map": {"AutoConfig": "configuration_phi3.Phi3Config"}}), &json!({})).unwrap();
+    let (_, contents) = phi.config_file(tch::Kind::Float);
+    assert!(!String::from_utf8(contents).unwrap().contains("auto_map"));
+}
+
+#[test]
+fn an_adapter_of_a_multimodal_gemma_fits_its_text_model_under_any_of_its_names() {
+    let factor = |layers: &str| format!("base_model.model.{layers}.0.self_attn.q_proj.lora_A.weight");
+    for (model, own_layers) in [("gemma3", "model.language_model.layers"), ("gemma3_text", "model.layers")] {
+        let outline = &parse(model, &json!({}), &json!({})).unwrap().outline;
+        for stored_layers in ["model.language_model.layers", "language_model.model.layers", "model.layers"] {
+            assert_eq!(Lora::own_factor_name(&factor(stored_layers), outline), Some(factor(own_layers)));
+        }
+        assert_eq!(Lora::own_factor_name(&factor("model.vision_tower.encoder.layers"), outline), None);
+    }
 }

@@ -61,9 +61,10 @@ impl Family for Gemma3 {
         let mut outline = self.dimensions.outline();
         outline.embedding_scale = (self.dimensions.hidden_size as f64).sqrt();
         outline.logit_cap = self.logit_cap;
+        // The text model alone needs these too, for an adapter that was made on the whole.
+        outline.stored_prefixes = TEXT_PREFIXES.map(|(stored, own)| (stored.into(), own.into())).into();
+        outline.skipped_prefixes = IMAGE_PREFIXES.map(String::from).into();
         if self.is_multimodal {
-            outline.stored_prefixes = TEXT_PREFIXES.map(|(stored, own)| (stored.into(), own.into())).into();
-            outline.skipped_prefixes = IMAGE_PREFIXES.map(String::from).into();
             outline.layers_module_in_peft = Some("model.language_model.layers".into());
         }
         outline
@@ -121,10 +122,17 @@ fn read_attention(config: &mut ConfigFile, dimensions: &Dimensions, norm: Norm) 
         attention
     };
 
+    Ok(layer_windows(config, dimensions.num_hidden_layers)?.into_iter().map(of_layer).collect())
+}
+
+/// The window of each layer. Unless the file lists their types, the last of every few layers has none.
+fn layer_windows(config: &mut ConfigFile, num_layers: usize) -> Result<Vec<Option<usize>>> {
     let window = config.sliding_window()?;
+    if config.lists_layer_types(num_layers)? {
+        return config.layer_windows(num_layers, window, |_| false);
+    }
     let period = config.size("sliding_window_pattern", 1 << 12)? as usize;
-    let windows = config.layer_windows(dimensions.num_hidden_layers, window, |index| (index + 1) % period != 0)?;
-    Ok(windows.into_iter().map(of_layer).collect())
+    config.layer_windows(num_layers, window, |index| (index + 1) % period != 0)
 }
 
 fn read_logit_cap(config: &mut ConfigFile, is_multimodal: bool) -> Result<Option<f64>> {

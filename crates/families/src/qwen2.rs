@@ -53,6 +53,9 @@ pub fn layer_windows(config: &mut ConfigFile, num_layers: usize) -> Result<Vec<O
         return config.layer_windows(num_layers, None, |_| false);
     }
     let window = config.sliding_window()?;
+    if config.lists_layer_types(num_layers)? {
+        return config.layer_windows(num_layers, window, |_| false);
+    }
     let first_windowed: usize = config.required("max_window_layers")?;
     config.layer_windows(num_layers, window, |index| window.is_some() && index >= first_windowed)
 }

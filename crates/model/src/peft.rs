@@ -67,17 +67,25 @@ fn stored_modules(folder: &Path, architecture: &Architecture) -> Result<BTreeSet
         return Err(input_error!("it has no {ADAPTER_WEIGHTS}; save it with PEFT's `save_pretrained`"));
     }
     let files = WeightFiles::open(&[folder.join(ADAPTER_WEIGHTS)])?;
+    let own_name = |name| Lora::own_factor_name(name, &architecture.outline);
+    if let Some(name) = files.names().find(|name| own_name(name).is_none()) {
+        tracing::warn!("the adapter's tensors outside the text model are left out, such as {name:?}");
+    }
     let mut modules_by_factor = HashMap::new();
     for module in architecture.adaptable_modules() {
         modules_by_factor.extend(Lora::factor_names(&module).map(|factor| (factor, module.clone())));
     }
-    let module_of = |name: &str| {
-        modules_by_factor.get(name).cloned().ok_or_else(|| {
+    let module_of = |name: String| {
+        modules_by_factor.get(&name).cloned().ok_or_else(|| {
             input_error!("it holds {name:?}, which is no adapter of a projection in this model's layers; check that it was made for this model")
         })
     };
-    let modules: BTreeSet<_> = files.names().map(module_of).collect::<Result<_>>()?;
-    if modules.is_empty() { Err(input_error!("{ADAPTER_WEIGHTS} is empty")) } else { Ok(modules) }
+    let modules: BTreeSet<_> = files.names().filter_map(own_name).map(module_of).collect::<Result<_>>()?;
+    if modules.is_empty() {
+        Err(input_error!("{ADAPTER_WEIGHTS} is empty, or adapts nothing of this model"))
+    } else {
+        Ok(modules)
+    }
 }
 
 struct AdapterConfig(Map<String, Value>);

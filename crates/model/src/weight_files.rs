@@ -12,7 +12,7 @@ use safetensors::tensor::Metadata;
 use tch::{Kind, Tensor};
 use tidepool_checkpoint::Portion;
 use tidepool_config::input_error;
-use tidepool_nn::{Architecture, Outline, Parameter, ParameterRole};
+use tidepool_nn::{ADAPTER_WEIGHTS, Architecture, Lora, Outline, Parameter, ParameterRole};
 
 /// The format's own limit.
 const MOST_HEADER_BYTES: u64 = 100_000_000;
@@ -51,7 +51,7 @@ impl WeightFiles {
     pub fn of_model(paths: &[PathBuf], architecture: &Architecture) -> Result<Self> {
         const FIX: &str = "check that config.json and any `config_overrides` describe these weights";
         let outline = &architecture.outline;
-        let opened = Self::open(paths)?.of_text_model(outline);
+        let opened = Self::open(paths)?.renamed(|name| outline.own_name(name));
         for parameter in architecture.parameters().filter(|parameter| !parameter.is_of_value_head()) {
             opened.require(&parameter.name, &parameter.shape, FIX)?;
         }
@@ -75,14 +75,14 @@ impl WeightFiles {
         Ok(opened)
     }
 
-    /// Leaves out the tensors that `outline` skips, and gives the others the names that it knows them by.
-    fn of_text_model(mut self, outline: &Outline) -> Self {
-        self.tensors.retain(|name, _| !outline.skipped_prefixes.iter().any(|prefix| name.starts_with(prefix)));
-        let own_name = |name: String| {
-            let mut prefixes = outline.stored_prefixes.iter();
-            prefixes.find_map(|(stored, own)| Some(format!("{own}{}", name.strip_prefix(stored)?))).unwrap_or(name)
-        };
-        self.tensors = self.tensors.into_iter().map(|(name, tensor)| (own_name(name), tensor)).collect();
+    /// Opens the weights of the adapter in `folder`, under the names that a model with `outline` knows them by.
+    pub fn of_adapter(folder: &Path, outline: &Outline) -> Result<Self> {
+        Ok(Self::open(&[folder.join(ADAPTER_WEIGHTS)])?.renamed(|name| Lora::own_factor_name(name, outline)))
+    }
+
+    /// Gives each tensor its `new_name`, and leaves out those that have none.
+    fn renamed(mut self, new_name: impl Fn(&str) -> Option<String>) -> Self {
+        self.tensors = self.tensors.into_iter().filter_map(|(name, tensor)| Some((new_name(&name)?, tensor))).collect();
         self
     }
 

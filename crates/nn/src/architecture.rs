@@ -9,7 +9,7 @@ use tch::Kind;
 use crate::family::Family;
 use crate::graph::{FinishedGraph, Graph};
 use crate::layout::{Layout, Shard};
-use crate::mixer::AttentionShape;
+use crate::mixer::{AttentionShape, Mixer};
 use crate::outline::Outline;
 use crate::parameter::{Initial, Parameter, ParameterRole};
 use crate::rope::Rope;
@@ -104,7 +104,7 @@ impl Architecture {
             model_type: model_type.into(),
             outline,
             output,
-            max_positions: ropes.iter().map(|rope| rope.max_positions).fold(MOST_POSITIONS, usize::min),
+            max_positions: max_positions(&graphs),
             ropes,
             config,
             graphs: graphs.into(),
@@ -116,6 +116,15 @@ impl Architecture {
     /// The number of its layers.
     pub fn num_layers(&self) -> usize {
         self.outline.num_hidden_layers
+    }
+
+    /// What an error calls [`max_positions`](Self::max_positions). It names any override that would raise it.
+    pub fn context_name(&self) -> &'static str {
+        if self.ropes.iter().any(|rope| rope.ends_at_original_context) {
+            "the model's context without `use_long_factor` in its `config_overrides`"
+        } else {
+            "the model's context"
+        }
     }
 
     /// Every shard, in the order of a forward pass.
@@ -192,9 +201,21 @@ impl Architecture {
     pub fn config_file(&self, kind: Kind) -> (String, Vec<u8>) {
         let dtype = if kind == Kind::Float { "float32" } else { "bfloat16" };
         let mut config = self.config.clone();
+        // It names Python files of the original folder, which an export does not have.
+        config.shift_remove("auto_map");
         config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
         (MODEL_CONFIG.into(), format!("{:#}\n", Value::from(config)).into())
     }
+}
+
+/// The longest sequence that layers with these `graphs` take.
+fn max_positions(graphs: &[FinishedGraph]) -> usize {
+    let mixers = || graphs.iter().filter_map(FinishedGraph::mixer);
+    let limit_of = |mixer: &Mixer| Some(mixer.rope.max_positions).filter(|&limit| limit < usize::MAX);
+    // A layer with a window sees only short distances, so rope scaling leaves it out. The others then set the limit.
+    let of_full_attention = mixers().filter(|mixer| mixer.shape.window.is_none()).filter_map(limit_of).min();
+    let limit = of_full_attention.or_else(|| mixers().filter_map(limit_of).min());
+    limit.unwrap_or(MOST_POSITIONS).min(MOST_POSITIONS)
 }
 
 /// A matrix with a row for each token, which ranks split.

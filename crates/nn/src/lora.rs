@@ -8,10 +8,13 @@ use tidepool_config::{self as config, setting_error, unknown_name};
 
 use crate::architecture::Architecture;
 use crate::layout::Layout;
+use crate::outline::Outline;
 use crate::parameter::{Initial, Parameter, ParameterRole};
 
 /// The name of the file that holds an adapter's settings.
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+/// What PEFT puts before the name of every tensor of an adapter.
+const PEFT_PREFIX: &str = "base_model.model.";
 const ALL_LINEAR: &str = "all-linear";
 const USUAL_RANK: usize = 8;
 
@@ -57,7 +60,18 @@ impl Lora {
 
     /// The names under which PEFT stores the two factors of the adapter of `module`.
     pub fn factor_names(module: &str) -> [String; 2] {
-        ["A", "B"].map(|factor| format!("base_model.model.{module}.lora_{factor}.weight"))
+        ["A", "B"].map(|factor| format!("{PEFT_PREFIX}{module}.lora_{factor}.weight"))
+    }
+
+    /// What a model with `outline` calls the factor that an adapter's file calls `stored_name`. `None` if it adapts no
+    /// part of the model.
+    pub fn own_factor_name(stored_name: &str, outline: &Outline) -> Option<String> {
+        let Some(within_base) = stored_name.strip_prefix(PEFT_PREFIX) else { return Some(stored_name.into()) };
+        let name = outline.own_name(within_base)?;
+        match (&outline.layers_module_in_peft, name.strip_prefix(&outline.layers_module)) {
+            (Some(layers), Some(within_layers)) => Some(format!("{PEFT_PREFIX}{layers}{within_layers}")),
+            _ => Some(format!("{PEFT_PREFIX}{name}")),
+        }
     }
 
     /// The two factors of the adapter of the whole parameter `weight`, if it has one. Each is split as `weight` is, on

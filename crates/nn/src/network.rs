@@ -13,7 +13,7 @@ use crate::layout::{Buffers, Layout, Shard};
 use crate::lora::Lora;
 use crate::mixer::AttentionShape;
 use crate::operation::{Compute, F32_BYTES};
-use crate::parameter::ParameterRole;
+use crate::parameter::{Parameter, ParameterRole};
 
 /// The name of the file that holds a whole model's weights.
 pub const MODEL_WEIGHTS: &str = "model.safetensors";
@@ -134,12 +134,18 @@ impl Network {
         let architecture = &self.architecture;
         let vocab_size = architecture.outline.vocab_size;
         let tokens = if architecture.output == Output::Tokens { self.vocabulary } else { vocab_size };
-        let counts = architecture.split_counts().into_iter().map(|(count, _)| count);
-        let layers = (0..architecture.num_layers()).map(|index| architecture.layout(Shard::Layer(index)));
-        let splits = layers.flat_map(|layout| &layout.parameters).filter_map(|parameter| parameter.split.as_ref());
-        let sections = splits.flat_map(|split| split.sections.iter().copied());
-        counts.chain(sections).all(|count| count % ranks as i64 == 0)
-            && even_share(vocab_size, ranks - 1, ranks).start < tokens
+        let counts_divide = architecture.split_counts().iter().all(|(count, _)| count % ranks as i64 == 0);
+        let each_has_tokens = even_share(vocab_size, ranks - 1, ranks).start < tokens;
+        counts_divide && each_has_tokens && self.indivisible_parameter(ranks).is_none()
+    }
+
+    /// The first parameter of a layer that `ranks` cannot have equal shares of.
+    pub fn indivisible_parameter(&self, ranks: usize) -> Option<&Parameter> {
+        let layers = (0..self.architecture.num_layers()).map(|index| self.architecture.layout(Shard::Layer(index)));
+        layers.flat_map(|layout| &layout.parameters).find(|parameter| {
+            let mut sections = parameter.split.iter().flat_map(|split| &split.sections);
+            sections.any(|section| section % ranks as i64 != 0)
+        })
     }
 
     /// The tokens whose logits `rank` computes.

@@ -54,4 +54,14 @@ impl Outline {
             skipped_prefixes: Vec::new(),
         }
     }
+
+    /// What the model calls the tensor that a file calls `stored_name`. `None` if it is no part of the model.
+    pub fn own_name(&self, stored_name: &str) -> Option<String> {
+        if self.skipped_prefixes.iter().any(|prefix| stored_name.starts_with(prefix)) {
+            return None;
+        }
+        let mut prefixes = self.stored_prefixes.iter();
+        let renamed = prefixes.find_map(|(stored, own)| Some(format!("{own}{}", stored_name.strip_prefix(stored)?)));
+        Some(renamed.unwrap_or_else(|| stored_name.into()))
+    }
 }

@@ -15,13 +15,20 @@ pub struct Rope {
     pub attention_factor: f64,
     /// The longest sequence that it is meant for.
     pub(crate) max_positions: usize,
+    /// Whether that is only the part of the context that longrope's short factors cover.
+    pub(crate) ends_at_original_context: bool,
 }
 
 impl Rope {
     /// That of a layer which is told nothing of positions. It turns one pair by an angle of 0, so no kernel needs a
     /// case for it.
     pub fn none() -> Self {
-        Self { inverse_frequencies: vec![0.0], attention_factor: 1.0, max_positions: usize::MAX }
+        Self {
+            inverse_frequencies: vec![0.0],
+            attention_factor: 1.0,
+            max_positions: usize::MAX,
+            ends_at_original_context: false,
+        }
     }
 
     /// How many of a head's dimensions rotate.

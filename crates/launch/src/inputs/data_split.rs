@@ -79,7 +79,7 @@ impl DataSplit {
         let max_new_tokens = if generates { limits.new_tokens } else { 0 };
         let (bound, context) = match run.rollout.kv_cache_tokens {
             Some(tokens) if generates && tokens < max_positions => ("`rollout.kv_cache_tokens`", tokens),
-            _ => ("the model's context", max_positions),
+            _ => (models.policy.network.architecture.context_name(), max_positions),
         };
         let room = context.saturating_sub(max_new_tokens).min(most_tokens.unwrap_or(usize::MAX));
         let (rows, mut sample): (Vec<_>, Vec<_>) =

@@ -28,7 +28,7 @@ impl RunModel {
             );
         }
         let open_adapter = |folder: &Path| -> Result<_> {
-            let files = WeightFiles::open(&[folder.join(ADAPTER_WEIGHTS)])?;
+            let files = WeightFiles::of_adapter(folder, &network.architecture.outline)?;
             let parameters = network.architecture.shards().flat_map(|shard| &network.trained_layout(shard).parameters);
             for parameter in parameters.filter(|parameter| !parameter.is_of_value_head()) {
                 files.require(

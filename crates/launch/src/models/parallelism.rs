@@ -57,13 +57,20 @@ fn require_split(setting: &str, count: usize, ranks: usize, models: &[&RunModel]
     let Some(model) = models.iter().find(|model| !model.network.divides_among(count)) else { return Ok(()) };
     let fitting = divisors(ranks).filter(|&count| models.iter().all(|model| model.network.divides_among(count)));
     let architecture = &model.network.architecture;
-    let counts = Vec::from_iter(architecture.split_counts().iter().map(|(count, what)| format!("{count} {what}")));
+    let counts = architecture.split_counts();
+    let parts = match model.network.indivisible_parameter(count) {
+        Some(parameter) if counts.iter().all(|(size, _)| size % count as i64 == 0) => {
+            format!("`{}` of shape {:?}", parameter.name, parameter.shape)
+        }
+        _ => {
+            let named = Vec::from_iter(counts.iter().map(|(size, what)| format!("{size} {what}")));
+            format!("{} and {} tokens", named.join(", "), architecture.outline.vocab_size)
+        }
+    };
     let section = model.section;
     Err(setting_error!(
         setting,
-        "{count} ranks cannot split the {section}'s {} and {} tokens; on {ranks} ranks, use {}",
-        counts.join(", "),
-        architecture.outline.vocab_size,
+        "{count} ranks cannot split the {section}'s {parts}; on {ranks} ranks, use {}",
         alternatives(fitting)
     ))
 }

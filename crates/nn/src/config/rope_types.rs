@@ -31,6 +31,7 @@ impl Rope {
             inverse_frequencies: (0..rotary_dim / 2).map(|pair| 1.0 / wavelength(pair)).collect(),
             attention_factor: 1.0,
             max_positions: trained_positions as usize,
+            ends_at_original_context: false,
         };
         let original_positions = settings.optional(ORIGINAL_POSITIONS)?.unwrap_or(trained_positions);
         let given_factor = settings.optional("factor")?;
@@ -68,6 +69,7 @@ impl Rope {
         let short_factors = read("short_factor")?;
         if short_factors != read("long_factor")? {
             self.max_positions = self.max_positions.min(original_positions as usize);
+            self.ends_at_original_context = true;
         }
         for (frequency, slowing) in self.inverse_frequencies.iter_mut().zip(short_factors) {
             *frequency /= slowing;

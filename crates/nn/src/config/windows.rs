@@ -49,6 +49,12 @@ impl ConfigFile {
         layer_types.into_iter().map(window_of).collect()
     }
 
+    /// Whether `layer_types` gives the type of each of `num_layers`. A key that would otherwise decide them then has no
+    /// effect, so a family leaves it unread, and an override of it is refused.
+    pub fn lists_layer_types(&mut self, num_layers: usize) -> Result<bool> {
+        Ok(self.optional::<Vec<String>>("layer_types")?.is_some_and(|types| types.len() >= num_layers))
+    }
+
     /// Fails if the file asks for a sliding window, for a family that has none.
     pub fn refuse_windows(&mut self, num_layers: usize) -> Result<()> {
         if self.flag("use_sliding_window")? {
