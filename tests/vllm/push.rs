@@ -51,5 +51,19 @@ fn it_refuses_a_vllm_that_holds_another_model() {
     ] {
         let command = format!("push {} --to {}", model_folder("llama").display(), vllm.url);
         other_norms.tidepool(&command).said(1, &[evidence, "its model, tiny, has the architecture and the sizes of"]);
+        assert!(vllm.state().is_paused);
     }
+}
+
+#[test]
+fn its_probe_can_be_loosened_or_left_out() {
+    let other_norms = llama_with("rms_norm_eps", 1.0.into());
+    let vllm = StandIn::serving(other_norms.path("model"));
+    let push = |options: &str| {
+        other_norms.tidepool(&format!("push {} --to {} {options}", model_folder("llama").display(), vllm.url))
+    };
+    push("--tolerance 0").said(2, &["must be a number above 0"]);
+    push("--tolerance 100").succeeded();
+    push("--no-probe").succeeded();
+    assert_eq!(vllm.state().pushes, 2);
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Args;
 use tidepool_config::{DeviceKind, Precision, Run, Vllm, input_error};
 use tidepool_launch::{InferenceModel, Library};
@@ -29,14 +29,24 @@ pub struct PushArgs {
     /// The servers' bearer token [default: TIDEPOOL_API_KEY, or else none]
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
+    /// How far vLLM's log-probabilities may be from the model's own [default: that of `vllm.tolerance`]
+    #[arg(long, value_name = "GAP", conflicts_with = "no_probe")]
+    tolerance: Option<f64>,
+    /// Do not run the model here, so that nothing checks that vLLM computes as it does
+    #[arg(long)]
+    no_probe: bool,
 }
 
-pub fn push(PushArgs { model, to, via, api_key }: PushArgs, library: &Library) -> Result<()> {
+pub fn push(PushArgs { model, to, via, api_key, tolerance, no_probe }: PushArgs, library: &Library) -> Result<()> {
+    if tolerance.is_some_and(|gap| !(gap > 0.0 && gap.is_finite())) {
+        return Err(input_error!("`--tolerance` must be a number above 0"));
+    }
     let api_key = api_key.or_else(|| std::env::var("TIDEPOOL_API_KEY").ok());
     let mut vllm = Vllm::default();
     let mut targets = Vec::<(Arc<dyn GenerationEngine>, u64)>::new();
     // Whoever typed the command would rather hear of an outage than wait it out.
     vllm.patience_s = 0.0;
+    vllm.tolerance = tolerance;
     for url in to {
         if VllmServers::is_at(&url)? {
             vllm.urls.push(url);
@@ -46,9 +56,10 @@ pub fn push(PushArgs { model, to, via, api_key }: PushArgs, library: &Library) -
             targets.push((Arc::new(engine), version));
         }
     }
-    if via.is_some() && vllm.urls.is_empty() {
+    let vllm_options = [("--via", via.is_some()), ("--tolerance", tolerance.is_some()), ("--no-probe", no_probe)];
+    if let Some((option, _)) = vllm_options.iter().find(|(_, is_given)| *is_given && vllm.urls.is_empty()) {
         return Err(input_error!(
-            "`--via` applies only to vLLM, since `tidepool serve` is sent the weights; leave it out"
+            "`{option}` applies only to vLLM, since `tidepool serve` is sent the weights and checks them; leave it out"
         ));
     }
 
@@ -66,11 +77,11 @@ pub fn push(PushArgs { model, to, via, api_key }: PushArgs, library: &Library) -
             input_error!("cannot write to {}: {}; give `--via` another folder", parent.display(), error.kind())
         })?;
         let engine = servers.into_engine(&temporary_folder.path().join("weights"))?;
-        match InferenceModel::resolve(run, library).and_then(sample_probe) {
-            Ok(probe) => engine.expect(probe),
-            Err(error) => {
-                tracing::warn!("cannot run {model} here, so nothing checks that vLLM computes as it does: {error:#}");
-            }
+        if !no_probe {
+            let probe = InferenceModel::resolve(run, library).and_then(sample_probe).with_context(|| {
+                format!("cannot run {model} here to check vLLM against it, which `--no-probe` does without")
+            })?;
+            engine.expect(probe);
         }
         targets.push((Arc::new(engine), 0));
     }

@@ -137,10 +137,15 @@ impl Replica {
         post("resume", &none)?;
         match self.check_weights(push)? {
             WeightState::Current { probe_gap } => Ok(Reconciled { reloads: 1, probe_gap }),
-            WeightState::Wrong { evidence } => Err(RequestError::BadReply(format!(
-                "took a push, but {evidence}, so it does not hold the policy; {}, and that nothing else updates it",
-                self.same_model_advice()
-            ))),
+            WeightState::Wrong { evidence } => {
+                // Its own weights are overwritten, so it must not go on answering its other clients.
+                post("pause?mode=wait", &none)?;
+                Err(RequestError::BadReply(format!(
+                    "took a push, but {evidence}, so it does not hold the policy. It stays paused until a push \
+                     succeeds or it is restarted; {}, and that nothing else updates it",
+                    self.same_model_advice()
+                )))
+            }
         }
     }
 
