@@ -286,7 +286,17 @@ fn a_branch_keeps_the_state_only_if_its_groups_have_the_same_rules() {
         checkpoint.record.scalars["policy/optimizer.safetensors"]["updates"]
     };
     assert_eq!(updates_after(&MUON.replace("Muon", "Muon, lr_scale: 2")), 2.0);
+    assert_eq!(updates_after(&MUON.replace("Muon", "Muon, args: (momentum: 0.5)")), 2.0);
+    assert_eq!(updates_after(&MUON.replace("groups=[", r#"groups=[(roles: ["norm"], lr_scale: 2), "#)), 2.0);
     assert_eq!(updates_after("policy.optimizer.groups=[]"), 1.0);
+}
+
+#[test]
+fn a_run_records_the_default_arguments_of_its_rules() {
+    let trial = Trial::new("llama").set_all(&["steps=1", MUON]);
+    run(&trial);
+    let recorded = tidepool::Config::from_file(&trial.path("out/config.ron"), &[]).unwrap();
+    assert!(recorded.run.policy.optimizer.groups[0].args.to_string().contains("momentum"));
 }
 
 #[test]

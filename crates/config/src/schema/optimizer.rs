@@ -19,7 +19,6 @@ pub struct Optimizer {
     /// The update rule of the parameters that no group gives another.
     pub kind: OptimizerKind,
     /// The arguments of a `kind` that is not built in.
-    #[serde(skip_serializing_if = "Args::is_empty")]
     pub args: Args,
     /// The peak learning rate. `None` is the algorithm's own, which set-up fills in.
     pub lr: Option<f64>,
@@ -36,7 +35,6 @@ pub struct Optimizer {
     /// How the rate and the weight decay change from step to step.
     pub schedule: Schedule,
     /// Parameters that are updated differently. Each parameter belongs to the first group that matches it.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub groups: Vec<ParameterGroup>,
 }
 
@@ -85,20 +83,6 @@ impl Optimizer {
             Some(kind) if *kind != self.kind => Part { name: kind.name().into(), args: group.args.clone() },
             _ => Part { name: self.kind.name().into(), args: group.args.over(&self.part().args) },
         }
-    }
-
-    /// Whether state that was saved under `other` means the same under these settings, so that a branch can take it.
-    pub fn has_same_state_as(&self, other: &Self) -> bool {
-        let has_same_rule =
-            self.kind == other.kind && self.args == other.args && (self.momentum > 0.0) == (other.momentum > 0.0);
-        has_same_rule && self.groups_that_decide_rules() == other.groups_that_decide_rules()
-    }
-
-    /// The groups up to the last that has a rule of its own, without their rates.
-    fn groups_that_decide_rules(&self) -> Vec<ParameterGroup> {
-        let last = self.groups.iter().rposition(|group| group.kind.is_some() || !group.args.is_empty());
-        let deciding = &self.groups[..last.map_or(0, |index| index + 1)];
-        deciding.iter().map(|group| ParameterGroup { lr_scale: 1.0, weight_decay: None, ..group.clone() }).collect()
     }
 }
 

@@ -15,7 +15,7 @@ use tidepool_servers::{EngineConnector, VllmConnector, build_engine};
 use super::checks::{check_best_metric, check_chat_template, check_kinds, check_stop_ids};
 use super::data_split::{DataSplit, LengthLimits};
 use super::datasets::Datasets;
-use super::optimizers::ModelOptimizers;
+use super::optimizers::{ModelOptimizers, fill_in_optimizer_args};
 use super::task::Task;
 use super::user_code::{build_environment, start_user_code};
 use crate::hardware::{Hardware, Target};
@@ -81,6 +81,7 @@ impl Inputs {
         let tools = environment.as_ref().map(|environment| environment.tools()).unwrap_or_default();
         let models = Models::gather(&mut run, &objective, &hardware, library, tools)?;
         check_grid(hardware.mesh.grid, &run, &models)?;
+        fill_in_optimizer_args(&mut run, library);
         let optimizers = ModelOptimizers::resolve(&run, task, &models, library)?;
         check_stop_ids(&run, models.policy.network.vocabulary)?;
 

@@ -13,5 +13,6 @@ pub use self::checks::check_kinds;
 pub use self::data_split::{DataSplit, LengthLimits};
 pub use self::datasets::Datasets;
 pub use self::gather::Inputs;
+pub use self::optimizers::fill_in_optimizer_args;
 pub use self::task::Task;
 pub use self::user_code::{CODE_SUFFIX, build_environment};

@@ -5,10 +5,12 @@ use tidepool_checkpoint::{Checkpoint, Fingerprints};
 use tidepool_config::{Resume, input_error, setting_error};
 use tidepool_model::WeightFiles;
 use tidepool_systems::Restored;
+use tidepool_train::ResolvedOptimizer;
 
 use super::logs;
 use crate::checkpoints::run_folder_of;
 use crate::inputs::Inputs;
+use crate::library::Library;
 use crate::models::RunModel;
 
 /// Decides what the run of `inputs` takes from `checkpoint`.
@@ -19,6 +21,7 @@ pub fn plan_restoring(
     is_foreign: bool,
     inputs: &Inputs,
     fingerprints: &Fingerprints,
+    library: &Library,
 ) -> Result<Restored> {
     let record = &checkpoint.record;
     let name = checkpoint.folder().display();
@@ -29,7 +32,7 @@ pub fn plan_restoring(
              `--from {name}` with a new `--out` starts a fresh optimizer"
         ));
     }
-    let left_out = if is_branch { left_out_of_branch(&checkpoint, inputs, fingerprints)? } else { Vec::new() };
+    let left_out = if is_branch { left_out_of_branch(&checkpoint, inputs, fingerprints, library)? } else { Vec::new() };
     let logged = run_folder_of(checkpoint.folder()).and_then(|folder| logs::logged_metrics(folder, record.step));
     let metrics = match logged {
         Some(line) => line.into_iter().map(|(key, value)| (key, value.as_f64())).collect(),
@@ -40,18 +43,24 @@ pub fn plan_restoring(
 }
 
 /// The files that mean something else under the branch's settings.
-fn left_out_of_branch(checkpoint: &Checkpoint, inputs: &Inputs, fingerprints: &Fingerprints) -> Result<Vec<String>> {
+fn left_out_of_branch(
+    checkpoint: &Checkpoint,
+    inputs: &Inputs,
+    fingerprints: &Fingerprints,
+    library: &Library,
+) -> Result<Vec<String>> {
     let run = &inputs.run;
     let recorded = checkpoint.run()?;
     let recorded_inputs = checkpoint.fingerprints()?;
     let has_changed = |input: &str| recorded_inputs.get(input) != fingerprints.get(input);
     let mut left_out = Vec::new();
-    let critic_optimizers =
-        recorded.critic.as_ref().zip(run.critic.as_ref()).map(|(old, new)| (&old.optimizer, &new.optimizer));
-    for (model, optimizers) in
-        inputs.models.trained().zip([Some((&recorded.policy.optimizer, &run.policy.optimizer)), critic_optimizers])
+    let recorded_optimizers =
+        [Some(&recorded.policy.optimizer), recorded.critic.as_ref().map(|critic| &critic.optimizer)];
+    let own_optimizers = [&inputs.optimizers.policy, &inputs.optimizers.critic];
+    for ((model, recorded_optimizer), own_optimizer) in
+        inputs.models.trained().zip(recorded_optimizers).zip(own_optimizers)
     {
-        let Some((old, new)) = optimizers else { continue };
+        let (Some(recorded_optimizer), Some(own_optimizer)) = (recorded_optimizer, own_optimizer) else { continue };
         let section = model.section;
         require_same_tensors(checkpoint, model)?;
         if has_changed(&format!("{section}.lora.adapter")) && model.adapter.is_some() {
@@ -60,7 +69,10 @@ fn left_out_of_branch(checkpoint: &Checkpoint, inputs: &Inputs, fingerprints: &F
                 "a branch takes its adapters from the checkpoint; start a new run from this one"
             ));
         }
-        if !run.checkpoint.load_optimizer || !new.has_same_state_as(old) {
+        // This fails if the program no longer has the rule that saved the state.
+        let saver = ResolvedOptimizer::new(recorded_optimizer, section, &model.network, &library.optimizers);
+        let has_same_state = saver.is_ok_and(|saver| own_optimizer.has_same_state_as(&saver));
+        if !run.checkpoint.load_optimizer || checkpoint.record.omits_optimizers || !has_same_state {
             left_out.push(Restored::optimizer_of(section));
         }
     }

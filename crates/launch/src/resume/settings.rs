@@ -8,6 +8,7 @@ use tidepool_reward::Rewards;
 
 use crate::grid::gradient_slices;
 use crate::inputs::CODE_SUFFIX;
+use crate::inputs::fill_in_optimizer_args;
 use crate::library::Library;
 use crate::open_settings::{RECOMPUTE, REDUCE_ONCE, THREADS, note_open_settings, sizes};
 
@@ -54,6 +55,7 @@ pub fn with_current_defaults(mut recorded: Run, library: &Library) -> Run {
         // A run that does not say was begun when gradients were always summed after each micro-batch.
         recorded.train.reduce_once.get_or_insert(false);
     }
+    fill_in_optimizer_args(&mut recorded, library);
     let mut resolved = recorded.clone();
     // A part that is not registered now shows up as a difference.
     if Objective::resolve(&mut resolved, &library.algorithms).is_ok()

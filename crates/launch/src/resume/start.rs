@@ -185,10 +185,11 @@ impl Start {
         inputs: &Inputs,
         fingerprints: &Fingerprints,
         out: Option<&Path>,
+        library: &Library,
     ) -> Result<(RunFolder, Option<Restored>)> {
         let restored = self
             .checkpoint
-            .map(|checkpoint| restoring::plan_restoring(checkpoint, self.is_foreign, inputs, fingerprints))
+            .map(|checkpoint| restoring::plan_restoring(checkpoint, self.is_foreign, inputs, fingerprints, library))
             .transpose()?;
         self.replaced.iter().try_for_each(EarlierRun::discard)?;
         let folder = match self.earlier.or(self.replaced) {

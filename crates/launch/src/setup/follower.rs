@@ -34,12 +34,13 @@ pub(super) fn set_up(
     }
     let patience_s = (prepared.inputs().run.devices.timeout_s / 2.0).min(MOST_FOLDER_WAIT_S);
     let folder = RunFolder::shared(&broadcast.folder, Duration::from_secs_f64(patience_s))?;
-    let restored = broadcast.checkpoint.as_ref().map(|choice| open_checkpoint(choice, &prepared)).transpose()?;
+    let restored =
+        broadcast.checkpoint.as_ref().map(|choice| open_checkpoint(choice, &prepared, library)).transpose()?;
     Ok((prepared, StartingPoint { folder, restored, changes: Vec::new() }))
 }
 
-fn open_checkpoint(choice: &CheckpointChoice, prepared: &PreparedRun) -> Result<Restored> {
+fn open_checkpoint(choice: &CheckpointChoice, prepared: &PreparedRun, library: &Library) -> Result<Restored> {
     let checkpoint = Checkpoint::open_verified(&choice.folder)
         .map_err(|fault| input_error!("the checkpoint {} {fault}", choice.folder.display()))?;
-    plan_restoring(checkpoint, choice.is_foreign, prepared.inputs(), &prepared.fingerprints)
+    plan_restoring(checkpoint, choice.is_foreign, prepared.inputs(), &prepared.fingerprints, library)
 }

@@ -58,6 +58,10 @@ fn describe_optimizer(optimizer: &Optimizer) -> String {
     if schedule.decay != Decay::Constant {
         text += &format!(", {:?} decay", schedule.decay);
     }
+    let group_kinds = optimizer.groups.iter().map(|group| group.kind.as_ref().unwrap_or(&optimizer.kind).name());
+    if !optimizer.groups.is_empty() {
+        text += &format!("; groups with {}", Vec::from_iter(group_kinds).join(", "));
+    }
     text
 }
 

@@ -42,7 +42,7 @@ impl Leader<'_> {
             outcome => outcome?,
         };
         let inputs = prepared.inputs();
-        let (folder, restored) = start.take_folder(inputs, &prepared.fingerprints, self.out)?;
+        let (folder, restored) = start.take_folder(inputs, &prepared.fingerprints, self.out, self.library)?;
         folder.describe(&inputs.run, &prepared.fingerprints, self.config_file)?;
         prepare_logs(&folder.path, restored.as_ref())?;
         Ok((prepared, StartingPoint { folder, restored, changes }))

@@ -89,7 +89,8 @@ impl Setup {
         lines.extend(self.training_lines.clone());
         lines.extend(header::describe_sampling(inputs).map(|text| ("sampling", text)));
         if let Some(server) = &self.resources.engine.server {
-            lines.push(("generation", format!("vLLM at {}", server.address())));
+            let name = inputs.run.rollout.engine.as_ref().map_or("vLLM", |engine| engine.name.as_str());
+            lines.push(("generation", format!("{name} at {}", server.address())));
         }
         lines.extend(inputs.run.plugins.iter().map(|(name, settings)| ("plugin", format!("{name} {settings}"))));
         let secrets = inputs.run.secret_settings();
@@ -97,9 +98,12 @@ impl Setup {
             lines.push(("not saved", format!("the secrets in {}", secrets.join(", "))));
         }
         lines.push(("run folder", self.folder().display().to_string()));
-        if let Some(Restored { checkpoint, is_branch, .. }) = self.resources.restored.as_deref() {
+        if let Some(Restored { checkpoint, is_branch, left_out, .. }) = self.resources.restored.as_deref() {
             let label = if *is_branch { "branched from" } else { "resumed from" };
             lines.push((label, format!("{} (step {})", checkpoint.folder().display(), checkpoint.record.step)));
+            let sections = inputs.models.trained().map(|model| model.section);
+            let without_state = sections.filter(|section| left_out.contains(&Restored::optimizer_of(section)));
+            lines.extend(without_state.map(|section| ("  fresh", format!("the {section}'s optimizer"))));
         }
         lines.extend(self.changes.iter().map(|change| ("  changed", change.clone())));
         labelled(&lines)

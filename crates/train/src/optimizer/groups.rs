@@ -67,6 +67,14 @@ impl ResolvedOptimizer {
         Ok(Self { settings: settings.clone(), assignments: Arc::new(assignments) })
     }
 
+    /// Whether every parameter has the same rule and the same state tensors under `other`, which is for the same model.
+    pub fn has_same_state_as(&self, other: &Self) -> bool {
+        self.assignments.iter().all(|(name, own)| {
+            let theirs = other.assignment(name);
+            own.group.rule_name == theirs.group.rule_name && own.state == theirs.state
+        })
+    }
+
     pub(super) fn assignment(&self, parameter_name: &str) -> &Assignment {
         self.assignments.get(parameter_name).expect("the optimizer was resolved for this model")
     }
