@@ -52,8 +52,8 @@ fn start_evaluation(
     let is_evaluated = metrics.iter().any(|(key, _)| key.starts_with("eval/"));
     if !is_evaluated && settings.is_due(current) {
         let experience = Experience::new(number, Usage::Evaluation);
-        let batch = commands.spawn((experience, PartOf(step))).id();
-        let job = Job::new("prompts", *host, [Stage::new(TakeHeldOutPrompts)]).about(batch);
+        let round = commands.spawn((experience, PartOf(step))).id();
+        let job = Job::new("prompts", *host, [Stage::new(TakeHeldOutPrompts)]).about(round);
         commands.spawn((experience.label(job), PartOf(step)));
     }
 }

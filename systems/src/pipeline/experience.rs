@@ -247,12 +247,12 @@ pub struct ExperiencePlugin;
 
 impl Plugin for ExperiencePlugin {
     fn build(&self, app: &mut App) {
-        app.add_systems(Update, retire_batches.in_set(AdvanceSystems::Retire));
+        app.add_systems(Update, retire_consumed.in_set(AdvanceSystems::Retire));
     }
 }
 
-fn retire_batches(mut commands: Commands, batches: Query<Entity, With<Consumed>>) {
-    for batch in &batches {
-        commands.entity(batch).despawn();
+fn retire_consumed(mut commands: Commands, consumed: Query<Entity, With<Consumed>>) {
+    for entity in &consumed {
+        commands.entity(entity).despawn();
     }
 }

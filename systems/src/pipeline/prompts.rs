@@ -80,12 +80,12 @@ fn read_streams(
     for (experience, &TakenUpTo(next)) in &taken {
         *if experience.usage == Usage::Expert { &mut expert.0 } else { &mut training.0 } = next;
     }
-    for (batch, &Experience { usage, .. }, &PromptRequest(count), &step) in &requests {
+    for (round, &Experience { usage, .. }, &PromptRequest(count), &step) in &requests {
         let position = if usage == Usage::Expert { expert.0 } else { training.0 };
         commands.spawn((
             Job::new("prompts", *host, [Stage::new(TakePrompts { usage, position, count })])
                 .cadence(Cadence::EveryRound)
-                .about(batch),
+                .about(round),
             step,
         ));
     }

@@ -50,7 +50,7 @@ fn score_with_reward_model(
     for (round, RewardModelSamples(samples), &experience, &scale, &step) in &rounds {
         // A plan gives completions even to a rank that generates none, and that has no reward model.
         let columns = Needs::from_iter(scoring.can_fill(Need::Rewards).then_some(Need::Rewards));
-        let request = ScoreRequest::new(samples.clone(), columns).cadence(Cadence::EveryRound);
+        let request = ScoreRequest::new(samples.clone(), columns).in_phases_of_models().cadence(Cadence::EveryRound);
         scoring.request(round, step, &request.of_batch(experience, scale))?;
     }
     Ok(())

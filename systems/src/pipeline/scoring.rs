@@ -44,6 +44,7 @@ impl Scorer {
 pub struct ScoreRequest {
     samples: Samples,
     columns: Needs,
+    /// `None` stands for each model's own.
     phase: Option<&'static str>,
     cadence: Cadence,
     /// Set if the samples are those of an experience batch.
@@ -61,14 +62,23 @@ impl ScoreRequest {
     /// | [`Need::TeacherLogprobs`] | The teacher | Its log-probability |
     /// | [`Need::Values`] | The critic | The value before it |
     /// | [`Need::Rewards`] | The reward model | The score of all that comes before it |
+    ///
+    /// Log-probabilities are taken at the temperature at which the run samples. The reward model reads ids of its own
+    /// tokenizer, which may not be the policy's.
     pub fn new(samples: Samples, columns: impl Into<Needs>) -> Self {
-        Self { samples, columns: columns.into(), phase: None, cadence: Cadence::default(), batch: None }
+        Self { samples, columns: columns.into(), phase: Some("scoring"), cadence: Cadence::default(), batch: None }
     }
 
-    /// Has the passes timed and planned under `phase`, in place of each model's own.
+    /// Has the passes timed and planned under `phase`, in place of `scoring`. All the jobs of a phase must have one
+    /// [`cadence`](Self::cadence).
     #[must_use]
     pub fn in_phase(self, phase: &'static str) -> Self {
         Self { phase: Some(phase), ..self }
+    }
+
+    /// Has each model's passes timed and planned under that model's own phase.
+    pub(super) fn in_phases_of_models(self) -> Self {
+        Self { phase: None, ..self }
     }
 
     /// Says how often the plugin makes such a request, if that is not in every step.
@@ -125,6 +135,7 @@ impl ScoreRequest {
 pub struct Scoring<'w, 's> {
     commands: Commands<'w, 's>,
     models: Query<'w, 's, (&'static Model, &'static Scorer)>,
+    earlier_subjects: Query<'w, 's, (), With<ScoreColumns>>,
     simulated: Option<Res<'w, Simulated>>,
     waker: Res<'w, Waker>,
 }
@@ -139,6 +150,7 @@ impl Scoring<'_, '_> {
     ///
     /// The columns take memory until `subject` is despawned.
     pub fn request(&mut self, subject: Entity, step: PartOf, request: &ScoreRequest) -> Result<()> {
+        ensure!(!self.earlier_subjects.contains(subject), "an entity can be scored once; spawn one for each request");
         self.check(request)?;
         let num_targets = request.samples.num_targets;
         let mut all_columns = ScoreColumns::default();

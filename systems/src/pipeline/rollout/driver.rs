@@ -4,9 +4,9 @@ use anyhow::Result;
 use tidepool_api::device::StageContext;
 use tidepool_api::generation::{Completer, Completions, Ended, Request};
 
-use super::batch::{Generated, GenerationBatch, Groups};
+use super::round::{Generated, GenerationRound, Groups};
 
-impl GenerationBatch {
+impl GenerationRound {
     pub fn generate(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
         match &self.episode_runner {
             Some(episode_runner) => episode_runner.play(self, engine, context),

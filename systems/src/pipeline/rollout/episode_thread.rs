@@ -54,7 +54,7 @@ impl EpisodeThread {
             episode.failure = Some(format!("{error:#}"));
             episode.is_outage =
                 episode.turns.is_empty() || matches!(error.downcast_ref(), Some(WorkerError::Outage(_)));
-            // The episode is still trained on, and a reward that is not finite would spoil its whole batch.
+            // The episode is still trained on, and a reward that is not finite would spoil its whole round.
             if episode.reward().is_some_and(|reward| !reward.is_finite()) {
                 episode.turns.iter_mut().for_each(|turn| turn.reward = None);
             }

@@ -9,8 +9,8 @@ use crossbeam_channel::Sender;
 use tidepool_api::device::StageContext;
 use tidepool_api::generation::{Completer, Completion, Completions, Ended, Request, Sampling};
 
-use super::batch::{Generated, GenerationBatch, Groups};
 use super::episode_thread::{EpisodeMessage, EpisodeRunner, EpisodeThread};
+use super::round::{Generated, GenerationRound, Groups};
 use crate::pipeline::episode::Episodes;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -18,24 +18,24 @@ const POLL_INTERVAL: Duration = Duration::from_millis(50);
 impl EpisodeRunner {
     pub(super) fn play(
         &self,
-        batch: &GenerationBatch,
+        round: &GenerationRound,
         engine: &mut dyn Completer,
         context: &StageContext<'_>,
     ) -> Result<Generated> {
         let (to_engine, messages) = crossbeam_channel::unbounded();
-        let numbers = batch.own.iter().flat_map(|group| group * batch.group_size..(group + 1) * batch.group_size);
+        let numbers = round.own.iter().flat_map(|group| group * round.group_size..(group + 1) * round.group_size);
         let mut unstarted = numbers.peekable();
-        let mut groups = Groups::new(batch);
+        let mut groups = Groups::new(round);
         // By number, how to reach each episode in progress.
         let mut playing = BTreeMap::<usize, Sender<Completion>>::new();
         let mut held = Vec::new();
         let most_at_once = self.environment.concurrency().max(1);
-        while (!playing.is_empty() || unstarted.peek().is_some()) && !batch.is_cut_short() {
+        while (!playing.is_empty() || unstarted.peek().is_some()) && !round.is_cut_short() {
             context.keep_going()?;
             // In lockstep, only the order of these decides what shares a pass, and not how long each took.
             if !self.settings.lockstep || engine.is_idle() {
                 for number in unstarted.by_ref().take(most_at_once - playing.len()) {
-                    playing.insert(number, self.begin(batch, number, to_engine.clone())?);
+                    playing.insert(number, self.begin(round, number, to_engine.clone())?);
                 }
             }
             if engine.is_idle() && held.len() < playing.len() {
@@ -45,21 +45,21 @@ impl EpisodeRunner {
             if !self.settings.lockstep || (engine.is_idle() && held.len() == playing.len()) {
                 held.sort_by_key(|&(number, _)| number);
                 for (number, next) in held.drain(..) {
-                    let group = number / batch.group_size;
-                    let member = number % batch.group_size;
+                    let group = number / round.group_size;
+                    let member = number % round.group_size;
                     match next {
                         EpisodeMessage::Turn { index, prompt, max_new_tokens } => {
-                            let keys = vec![batch.keys[group].0.with(member as u64).with(index as u64)];
+                            let keys = vec![round.keys[group].0.with(member as u64).with(index as u64)];
                             engine.submit(
                                 number,
                                 &Request { prompt, keys },
-                                &Arc::new(Sampling { max_new_tokens, ..(*batch.sampling).clone() }),
+                                &Arc::new(Sampling { max_new_tokens, ..(*round.sampling).clone() }),
                             )?;
                         }
                         EpisodeMessage::End(outcome) => {
                             playing.remove(&number);
                             if let Some((whole, listener)) =
-                                groups.add(group, member, *outcome).zip(batch.listener.as_ref())
+                                groups.add(group, member, *outcome).zip(round.listener.as_ref())
                             {
                                 let (completions, episodes): (Vec<_>, Vec<_>) = whole.iter().cloned().unzip();
                                 listener.0(group, &completions, &episodes);
@@ -79,18 +79,18 @@ impl EpisodeRunner {
 
     fn begin(
         &self,
-        batch: &GenerationBatch,
+        round: &GenerationRound,
         number: usize,
         to_engine: Sender<(usize, EpisodeMessage)>,
     ) -> Result<Sender<Completion>> {
         let (sender, turns) = crossbeam_channel::bounded(1);
-        let group = number / batch.group_size;
+        let group = number / round.group_size;
         let thread = EpisodeThread {
             episode_runner: self.clone(),
-            prompts: batch.prompts.clone(),
+            prompts: round.prompts.clone(),
             group,
-            seed: batch.keys[group].1,
-            max_new_tokens: batch.sampling.max_new_tokens,
+            seed: round.keys[group].1,
+            max_new_tokens: round.sampling.max_new_tokens,
             number,
             to_engine,
             turns,

@@ -1,9 +1,9 @@
 //! Generates each round's completions. Among several ranks each takes some groups, unless rank 0 asks a server for all.
 
-mod batch;
 mod driver;
 pub(crate) mod episode_thread;
 mod episodes;
+mod round;
 mod served;
 
 use std::sync::Arc;
@@ -17,8 +17,8 @@ use tidepool_api::model::{Model, insert_collectives};
 use tidepool_api::train::{SimulationScale, balance};
 use tidepool_api::world::{Access, AdvanceSystems, Cadence, Host, Job, Metrics, PartOf, Stage, Stop, WeightVersion};
 
-use self::batch::GenerationBatch;
 use self::episode_thread::EpisodeRunner;
+use self::round::GenerationRound;
 use self::served::AskServer;
 use super::episode::Episodes;
 use super::experience::{Experience, GroupListener, Prompts, Rewarded, Usage};
@@ -70,7 +70,7 @@ impl Plugin for RolloutPlugin {
 fn generate(
     mut commands: Commands,
     settings: Res<RolloutPlugin>,
-    batches: Query<(Entity, &Experience, &Prompts, Option<&GroupListener>, &SimulationScale, &PartOf), Added<Prompts>>,
+    rounds: Query<(Entity, &Experience, &Prompts, Option<&GroupListener>, &SimulationScale, &PartOf), Added<Prompts>>,
     policy: Single<(&Model, &WeightVersion), With<Policy>>,
     engine: Option<Single<&WeightVersion, With<RemoteEngine>>>,
     peers: Option<Res<Peers>>,
@@ -81,8 +81,7 @@ fn generate(
 ) {
     let model = policy.0;
     let version = engine.map_or(*policy.1, |version| **version);
-    for (entity, experience, prompts, listener, scale, &step) in
-        batches.iter().filter(|batch| !batch.2.have_responses())
+    for (entity, experience, prompts, listener, scale, &step) in rounds.iter().filter(|round| !round.2.have_responses())
     {
         let (purpose, sampling, group_size) = match experience.usage {
             Usage::Evaluation => (Purpose::Evaluation, settings.evaluation.clone(), settings.held_out_completions),
@@ -121,7 +120,7 @@ fn generate(
         }
         let mut demand = Demand::of_groups(&lengths, group_size, sampling.max_new_tokens);
         let may_be_cut_short = server.is_some() || (peers.is_some() && model.mesh.tensor.is_alone());
-        let batch = GenerationBatch {
+        let round = GenerationRound {
             prompts: prompts.clone(),
             keys: keys.collect(),
             group_size,
@@ -135,19 +134,19 @@ fn generate(
         if let Some(ServerPlugin { server, .. }) = server.as_deref() {
             let must_end = experience.is_ahead || peers.is_some();
             let stage = match generator {
-                Some(_) => Stage::new(AskServer { batch, server: server.clone(), stop: stop.clone(), must_end }),
+                Some(_) => Stage::new(AskServer { round, server: server.clone(), stop: stop.clone(), must_end }),
                 None => Stage::new(LeaveToOthers(prompts.0.len())),
             };
             commands.spawn((generation_job(experience, *host, vec![stage]).about(entity), step));
             continue;
         }
-        if batch.episode_runner.is_some() {
+        if round.episode_runner.is_some() {
             // An opening may change a prompt from its first token on.
             demand.tokens = demand.longest.saturating_mul(demand.completions);
             demand.given_tokens = demand.tokens;
         }
         let driver = Arc::new(move |engine: &mut Engine<'_>, context: &mut StageContext<'_>| {
-            batch.generate(engine, context).map(|generated| generated.output(context))
+            round.generate(engine, context).map(|generated| generated.output(context))
         });
         let (model, whole_buffers) =
             if model.mesh.generator().is_some() { model.gathered(&mut commands) } else { (model.clone(), Vec::new()) };
@@ -177,10 +176,10 @@ fn generation_job(experience: &Experience, device: Entity, stages: Vec<Stage>) -
 }
 
 fn measure_completions(
-    batches: Query<(&Experience, &Completions, Option<&Episodes>, &PartOf), Added<Rewarded>>,
+    rounds: Query<(&Experience, &Completions, Option<&Episodes>, &PartOf), Added<Rewarded>>,
     mut steps: Query<&mut Metrics>,
 ) {
-    for (experience, Completions(groups), episodes, &PartOf(step)) in &batches {
+    for (experience, Completions(groups), episodes, &PartOf(step)) in &rounds {
         if experience.usage != Usage::Training {
             continue;
         }

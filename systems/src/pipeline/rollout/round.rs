@@ -12,7 +12,7 @@ use crate::pipeline::episode::Episodes;
 use crate::pipeline::experience::{GroupListener, Prompts};
 
 /// What one job generates.
-pub(super) struct GenerationBatch {
+pub(super) struct GenerationRound {
     pub prompts: Prompts,
     /// For each group, the key of its draws and the seed of its environment.
     pub keys: Vec<(RandomKey, u64)>,
@@ -26,7 +26,7 @@ pub(super) struct GenerationBatch {
     pub stop: Option<Stop>,
 }
 
-/// What comes of a [`GenerationBatch`].
+/// What comes of a [`GenerationRound`].
 pub(super) struct Generated(pub Completions, pub Option<Episodes>);
 
 impl Generated {
@@ -36,7 +36,7 @@ impl Generated {
     }
 }
 
-impl GenerationBatch {
+impl GenerationRound {
     pub fn is_cut_short(&self) -> bool {
         self.stop.as_ref().is_some_and(|stop| stop.requested().is_some())
     }
@@ -50,11 +50,11 @@ pub(super) struct Groups<T> {
 }
 
 impl<T: Clone> Groups<T> {
-    pub fn new(batch: &GenerationBatch) -> Self {
+    pub fn new(round: &GenerationRound) -> Self {
         Self {
-            size: batch.group_size,
-            partial: vec![Vec::new(); batch.keys.len()],
-            whole: vec![Vec::new(); batch.keys.len()],
+            size: round.group_size,
+            partial: vec![Vec::new(); round.keys.len()],
+            whole: vec![Vec::new(); round.keys.len()],
         }
     }
 

@@ -8,7 +8,7 @@ use tidepool_api::generation::Completions;
 use tidepool_api::updates::GenerationServer;
 use tidepool_api::world::Stop;
 
-use super::batch::{Generated, GenerationBatch};
+use super::round::{Generated, GenerationRound};
 use crate::distributed::push::server::stop_for_server;
 use crate::distributed::ranks::peers::Abandoned;
 
@@ -17,7 +17,7 @@ const MOST_ATTEMPTS: usize = 4;
 /// The stage that has a server generate a round.
 /// It runs on the host's thread, so the device is free to train meanwhile.
 pub(super) struct AskServer {
-    pub batch: GenerationBatch,
+    pub round: GenerationRound,
     pub server: Option<Arc<dyn GenerationServer>>,
     pub stop: Stop,
     /// Whether something waits for the round even if it fails: an update that has begun, or the other ranks.
@@ -25,30 +25,30 @@ pub(super) struct AskServer {
 }
 
 pub(super) fn ask_server(stage: &AskServer, context: &mut StageContext<'_>) -> Result<()> {
-    let AskServer { batch, server, stop, must_end } = stage;
-    let outcome = generate(batch, server.as_deref().context("there is no server")?, context);
+    let AskServer { round, server, stop, must_end } = stage;
+    let outcome = generate(round, server.as_deref().context("there is no server")?, context);
     context.keep_going()?;
     match outcome.inspect_err(|error| stop_for_server(stop, error)) {
         Ok(Some(generated)) => generated.output(context),
-        _ if *must_end => context.output(Completions(vec![Vec::new(); batch.keys.len()])),
+        _ if *must_end => context.output(Completions(vec![Vec::new(); round.keys.len()])),
         _ => context.output(Abandoned),
     }
     Ok(())
 }
 
-/// Generates `batch` on `server`. None if a request to stop cut it short.
+/// Generates `round` on `server`. None if a request to stop cut it short.
 fn generate(
-    batch: &GenerationBatch,
+    round: &GenerationRound,
     server: &dyn GenerationServer,
     context: &mut StageContext<'_>,
 ) -> Result<Option<Generated>> {
-    if batch.is_cut_short() {
+    if round.is_cut_short() {
         return Ok(None);
     }
     has_kept_weights(server, context)?;
     for attempt in 0..MOST_ATTEMPTS {
-        let generated = batch.generate(&mut *server.completer(), context)?;
-        if batch.is_cut_short() {
+        let generated = round.generate(&mut *server.completer(), context)?;
+        if round.is_cut_short() {
             return Ok(None);
         } else if has_kept_weights(server, context)? {
             context.metrics().add("sync/redone_rounds", attempt as f64);
