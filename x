@@ -202,6 +202,17 @@ on_stand_in() {
     exec "$ROOT/tests/gpu/$kind/run" "$@"
 }
 
+# Name filters go after `--`. Before it, they would have cargo build tests for the crates that have none.
+run_tests() {
+    local filters=()
+    while [[ $# -gt 0 && $1 != -* ]]; do
+        filters+=("$1")
+        shift
+    done
+    [[ " $* " == *" -- "* ]] || set -- "$@" --
+    in_root cargo test --workspace --locked "$@" "${filters[@]}"
+}
+
 main() {
     local task=${1:-help}
     shift || true
@@ -213,7 +224,7 @@ main() {
     build) build ;;
     test)
         set_up_build
-        in_root cargo test --workspace --locked "$@"
+        run_tests "$@"
         ;;
     parity)
         set_up_build

@@ -1,6 +1,6 @@
 //! Adds StarCoder2, a family that Tidepool does not ship. It needs two operations of its own: a layer norm and a GELU.
 //!
-//! Neither has a backward pass here, so autograd provides them. docs/adding-a-model.md walks through this file.
+//! Neither has a backward pass here, so autograd provides them. docs/adding-a-model.md is the guide.
 //!
 //! ```sh
 //! ./x cargo run --release --example starcoder2 -- run --set policy.model=bigcode/starcoder2-3b
