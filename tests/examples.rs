@@ -162,7 +162,7 @@ fn an_eviction_policy_changes_what_moves_and_not_the_result() {
     // With no limit, the peak also has logits, which any smaller budget does not keep.
     let needed_bytes = plan(&with_budget(shaped(), plan(&shaped()).peak_bytes() - 1)).peak_bytes();
     let [usual, own] = ["plugins={}", "plugins.evict_first.kinds=[\"weights\"]"].map(|setting| {
-        let trial = with_budget(shaped().set(setting), needed_bytes - 40_000);
+        let trial = with_budget(shaped().set(setting), needed_bytes - 80_000);
         run(&trial).unwrap();
         let snapshot: Value = serde_json::from_str(
             &trial.tidepool("inspect out --json --kind weights --location disk --moves 64").succeeded().stdout,
