@@ -19,14 +19,16 @@ IMAGE_ENCODER = {
 }
 
 
-def _tiny(model_type: str, config: dict[str, Any], rope: dict[str, Any], **options: Any) -> TinyModel:
+def _tiny(
+    model_type: str, config: dict[str, Any], rope: dict[str, Any], image_encoder: dict[str, Any] | None = None
+) -> TinyModel:
     return TinyModel(
         model_type=model_type,
         seed=1,
         write_tokenizer=tiny_tokenizers.write_llama,
         config={"num_key_value_heads": 2} | config,
         rope=rope,
-        **options,
+        image_encoder=image_encoder,
     )
 
 
