@@ -133,8 +133,29 @@ impl ConfigFile {
     }
 }
 
-/// The settings in the newer spelling. An override in either spelling wins over both of the file's.
+/// The settings in the newer spelling, with all that transformers would add to them from the file's top level.
 fn gather(stored: &Object, overrides: &Object, default_theta: f64) -> Result<Object> {
+    let mut parameters = merge_spellings(stored, overrides, default_theta)?;
+    let overridden_keys = overridden_keys(overrides);
+    if let Some(key) = overridden_keys.iter().find(|key| !KEYS.contains(key)) {
+        return Err(setting_error!("policy.config_overrides", "{}", unknown_name("rope setting", key, &KEYS)));
+    }
+    normalise_rope_type(&mut parameters);
+    if let Some(share) = stored.get(PARTIAL) {
+        parameters.entry(PARTIAL).or_insert(share.clone());
+    }
+    // transformers prefers a top-level value to the one among the file's rope settings.
+    if let Some(positions) = Fields(stored).get::<Value>(ORIGINAL_POSITIONS)?
+        && uses_original_positions(&parameters)
+        && !overridden_keys.contains(&ORIGINAL_POSITIONS)
+    {
+        parameters.insert(ORIGINAL_POSITIONS.into(), positions);
+    }
+    Ok(parameters)
+}
+
+/// The settings in the newer spelling. An override in either spelling wins over both of the file's.
+fn merge_spellings(stored: &Object, overrides: &Object, default_theta: f64) -> Result<Object> {
     let mut parameters = Object::from_iter([(THETA.into(), default_theta.into())]);
     for source in [stored, overrides] {
         let mut theta = source.get(THETA).filter(|theta| !theta.is_null()).unwrap_or(&parameters[THETA]).clone();
@@ -149,29 +170,24 @@ fn gather(stored: &Object, overrides: &Object, default_theta: f64) -> Result<Obj
         }
         parameters.insert(THETA.into(), theta);
     }
-    let overridden = [PARAMETERS, SCALING].into_iter().filter_map(|key| overrides.get(key)?.as_object());
-    if let Some(key) = overridden.clone().flat_map(Object::keys).find(|key| !KEYS.contains(&key.as_str())) {
-        return Err(setting_error!("policy.config_overrides", "{}", unknown_name("rope setting", key, &KEYS)));
-    }
-    let rope_type = parameters.remove("type").unwrap_or_else(|| "default".into());
+    Ok(parameters)
+}
+
+/// The rope settings that `overrides` names, in either spelling.
+fn overridden_keys(overrides: &Object) -> Vec<&str> {
+    let settings = [PARAMETERS, SCALING].into_iter().filter_map(|key| overrides.get(key)?.as_object());
+    settings.flat_map(Object::keys).map(String::as_str).collect()
+}
+
+/// Leaves the type under `rope_type`, by the name that transformers gives it today.
+fn normalise_rope_type(parameters: &mut Object) {
+    let older_spelling = parameters.remove("type").unwrap_or_else(|| "default".into());
     let has_long_factors = parameters.contains_key("long_factor");
-    let rope_type = parameters.entry("rope_type").or_insert(rope_type);
+    let rope_type = parameters.entry("rope_type").or_insert(older_spelling);
     // The first releases of Phi-3 gave longrope these two names.
     if has_long_factors && (*rope_type == "su" || *rope_type == "yarn") {
         *rope_type = "longrope".into();
     }
-    if let Some(share) = stored.get(PARTIAL) {
-        parameters.entry(PARTIAL).or_insert(share.clone());
-    }
-    // transformers prefers a top-level value to the one among the file's rope settings.
-    let is_overridden = overridden.flat_map(Object::keys).any(|key| key == ORIGINAL_POSITIONS);
-    if let Some(positions) = Fields(stored).get::<Value>(ORIGINAL_POSITIONS)?
-        && uses_original_positions(&parameters)
-        && !is_overridden
-    {
-        parameters.insert(ORIGINAL_POSITIONS.into(), positions);
-    }
-    Ok(parameters)
 }
 
 /// What `source` says of the layers with full attention, spelled as for a model with one type of layer.

@@ -65,11 +65,30 @@ impl CacheTables {
     }
 
     /// Extends `sequence` with as many more of its `tokens` as the cache already holds.
-    ///
-    /// It stops only where every window that ends there is whole, since the next token must see all of it.
     pub fn reuse(&mut self, sequence: &mut SequencePages, tokens: &[u32]) {
         let held = sequence.all.len();
-        let mut usable = held;
+        self.append_cached_pages(sequence, tokens);
+        self.tokens.share(&sequence.all[held..]);
+
+        for (table, own) in self.windows.iter_mut().zip(&mut sequence.windows) {
+            let first_new = first_visible(sequence.all.len(), Some(table.window)).max(held);
+            if first_new > held {
+                table.release(own.held());
+                own.pages.resize(first_new, 0);
+                own.first_held = first_new;
+            }
+            let found = sequence.all[first_new..].iter().map(|&token| table.find(token).expect("the window is whole"));
+            own.pages.extend(found);
+            table.share(&own.pages[first_new..]);
+        }
+        self.slide(sequence);
+    }
+
+    /// Appends to `sequence.all` the pages that hold its next `tokens`, without counting it as their user.
+    ///
+    /// It stops only where every window that ends there is whole, since the next token must see all of it.
+    fn append_cached_pages(&self, sequence: &mut SequencePages, tokens: &[u32]) {
+        let mut usable = sequence.all.len();
         // For each window, where the run of tokens that it has without a gap starts.
         let mut run_starts = Vec::from_iter(sequence.windows.iter().map(|own| own.first_held));
         while let Some(&token) = tokens.get(sequence.all.len())
@@ -89,20 +108,6 @@ impl CacheTables {
             }
         }
         sequence.all.truncate(usable);
-        self.tokens.share(&sequence.all[held..]);
-
-        for (table, own) in self.windows.iter_mut().zip(&mut sequence.windows) {
-            let first_new = first_visible(usable, Some(table.window)).max(held);
-            if first_new > held {
-                table.release(own.held());
-                own.pages.resize(first_new, 0);
-                own.first_held = first_new;
-            }
-            let found = sequence.all[first_new..].iter().map(|&token| table.find(token).expect("the window is whole"));
-            own.pages.extend(found);
-            table.share(&own.pages[first_new..]);
-        }
-        self.slide(sequence);
     }
 
     /// Releases the pages that the next token of `sequence` will not see.
