@@ -25,7 +25,8 @@ fn add_shards(
     step: Single<Entity, With<Step>>,
 ) {
     let stages = Vec::from_iter((0..SHARDS).map(|layer| {
-        let (name, footprint) = (Name::new(format!("layer {layer}")), Footprint::new(ResourceKind("extra"), 64));
+        let name = Name::new(format!("layer {layer}"));
+        let footprint = Footprint::new(ResourceKind("extra"), 64);
         let shard = commands.spawn((name, footprint, ShardOf(policy.0), WeightVersion::default())).id();
         Stage::new(Create(shard)).needs(Access::Create, [shard])
     }));
@@ -38,7 +39,8 @@ fn end_tick(mut ticks: ResMut<Ticks>, step: Single<&Step>) {
 }
 
 fn main() -> Result<()> {
-    let (model, folder) = (std::env::args().nth(1).ok_or(anyhow!("name a model folder"))?, tempfile::tempdir()?);
+    let model = std::env::args().nth(1).ok_or(anyhow!("name a model folder"))?;
+    let folder = tempfile::tempdir()?;
     let settings = [
         &format!("policy.model={model}"),
         "steps=20",

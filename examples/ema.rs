@@ -34,7 +34,8 @@ fn create_average(
     step: Single<Entity, With<Step>>,
     saved: Query<&Saved>,
 ) {
-    let ((owner, model, optimizer), mut stages) = (*policy, Vec::new());
+    let (owner, model, optimizer) = *policy;
+    let mut stages = Vec::new();
     for (shard, weights) in optimizer.master_weights.iter() {
         let Ok(saved) = saved.get(weights).map(|saved| saved.in_file("ema.safetensors")) else { continue };
         let footprint = Footprint::new(ResourceKind("ema"), 4 * saved.elements());

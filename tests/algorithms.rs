@@ -70,7 +70,8 @@ fn distillation_moves_its_divergence_with_no_reward() {
 
 #[test]
 fn every_part_is_reachable_and_changes_the_run() {
-    let (library, (_folder, teacher)) = (Algorithms::default(), teacher());
+    let library = Algorithms::default();
+    let (_folder, teacher) = teacher();
     let run = |settings: &[&str]| {
         let small = [
             "steps=3",
@@ -188,7 +189,8 @@ fn remax_and_clipv_get_their_inputs() {
             sample.response.len() as i64,
         );
         let over_vocabulary = |terms: Tensor| terms.sum_dim_intlist(1, true, Kind::Double);
-        let (squares, entropies) = ((&all * 2_f64).exp(), -over_vocabulary(all.exp() * &all));
+        let squares = (&all * 2_f64).exp();
+        let entropies = -over_vocabulary(all.exp() * &all);
         let expected = [over_vocabulary(&squares * (&entropies + &all)), over_vocabulary(squares), entropies];
         for (actual, expected) in [&sample.necs, &sample.sum_pi_squared, &sample.entropies].into_iter().zip(expected) {
             assert!(Tensor::from_slice(actual).allclose(&expected.view(-1), 1e-4, 1e-6, false));
@@ -217,9 +219,11 @@ fn the_multi_step_algorithms_train_on_given_episodes() {
     fn substitute(mut samples: Single<&mut Samples, Added<Samples>>) {
         let turn = |run: usize, turn: usize| {
             let mut sample = Sample::new(vec![20; 3 + turn], vec![30 + run as u32, 40, 50 + run as u32]);
-            (sample.run, sample.turn, sample.mask[1]) = (run, turn, false);
-            (sample.reward, sample.state_hash) =
-                (f64::from(run == 0 && turn == 1), Some(format!("state {}", turn * (run + 1))));
+            sample.run = run;
+            sample.turn = turn;
+            sample.mask[1] = false;
+            sample.reward = f64::from(run == 0 && turn == 1);
+            sample.state_hash = Some(format!("state {}", turn * (run + 1)));
             sample
         };
         **samples = Samples::new([vec![turn(0, 0), turn(0, 1), turn(1, 0), turn(1, 1)]]);
@@ -247,10 +251,12 @@ fn sgd_and_schedules_give_pytorchs_steps() {
     let schedule = "schedule: (warmup_steps: 2, init_lr_ratio: 0.5, decay: Linear, weight_decay_rise: Linear, end_weight_decay: 0.4)";
     let optimizer = format!("policy.optimizer=(kind: Sgd, lr: 0.1, momentum: 0.9, clip_grad_norm: 0, {schedule})");
     let (Replayed { gradients, .. }, outcome) = Trial::new("llama").set_all(&["steps=4", &optimizer]).record();
-    let (rates, decays) = ([0.05, 0.075, 0.1, 0.05], [0.0, 0.1, 0.2, 0.3]);
+    let rates = [0.05, 0.075, 0.1, 0.05];
+    let decays = [0.0, 0.1, 0.2, 0.3];
     let close = |key, expected: [f64; 4]| outcome.series(key).iter().zip(expected).all(|(a, b)| (a - b).abs() < 1e-12);
     assert!(close("train/lr", rates) && close("train/weight_decay", decays));
-    let (first, mut weights) = (read_weights(&model_folder("llama")), read_weights(&model_folder("llama")));
+    let first = read_weights(&model_folder("llama"));
+    let mut weights = read_weights(&model_folder("llama"));
     for (name, weight) in &mut weights {
         let mut velocity = weight.zeros_like();
         for step in 0..4 {
@@ -320,8 +326,8 @@ fn every_recipe_runs_on_a_tiny_model_and_every_part_is_listed_and_documented() {
             "{recipe:?}"
         );
     }
-    let (listing, manual) =
-        (Trial::new("llama").tidepool("algorithms").succeeded().stdout, include_str!("../docs/algorithms.md"));
+    let listing = Trial::new("llama").tidepool("algorithms").succeeded().stdout;
+    let manual = include_str!("../docs/algorithms.md");
     for line in listing.lines().filter(|line| line.starts_with("  ")) {
         let (name, defaults) = line.trim().split_once(' ').unwrap_or((line.trim(), ""));
         let arguments = defaults

@@ -43,7 +43,8 @@ fn dynamic_sampling_that_runs_out_of_rounds_trains_on_what_it_has_and_says_so() 
     let trial = |pattern| {
         Trial::new("qwen3").set_all(&[DYNAMIC, "steps=1", "algorithm.group_filter.args.max_gen_batches=3", pattern])
     };
-    let (short, empty) = (trial("rewards.0.args.pattern=^[n-s]"), trial("rewards.0.args.pattern=.*"));
+    let short = trial("rewards.0.args.pattern=^[n-s]");
+    let empty = trial("rewards.0.args.pattern=.*");
     short.launch().said(0, &["after 3 round(s) only", "of 4 groups have rewards that differ; training on those"]);
     empty.launch().said(0, &["only 0 of 4"]);
     let short = short.outcome();
@@ -64,7 +65,8 @@ fn a_round_can_last_several_steps_until_it_is_too_stale_and_survives_a_resume() 
         "ratios start from the sampler"
     );
     let strict = || trial("(name: \"staleness_control\", args: (max_staleness: 1))");
-    let (broken, unbroken) = (strict(), strict().run());
+    let broken = strict();
+    let unbroken = strict().run();
     assert_eq!(unbroken.series("sample/model_version/min"), [0.0, 0.0, 2.0, 2.0, 4.0, 4.0]);
     assert_eq!(unbroken.series("sample/dropped_groups"), [0.0, 0.0, 4.0, 0.0, 4.0, 0.0]);
     (1..6).for_each(|step| broken.run_until(step));

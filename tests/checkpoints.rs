@@ -63,7 +63,8 @@ fn a_full_disk_leaves_the_last_good_checkpoint() {
 fn no_flipped_bit_of_a_manifest_goes_unnoticed_and_a_later_format_is_left_alone() {
     let trial = Trial::new("llama_tied").set("policy.lora=(rank: 1)");
     trial.run_until(1);
-    let (folder, path) = (trial.path("out/checkpoints/step_1"), trial.path("out/checkpoints/step_1/manifest.json"));
+    let folder = trial.path("out/checkpoints/step_1");
+    let path = trial.path("out/checkpoints/step_1/manifest.json");
     let manifest = fs::read_to_string(&path).unwrap();
     for at in 0..manifest.len() {
         edit(&path, |bytes| bytes[at] ^= 2);
@@ -91,7 +92,8 @@ fn weights_that_are_not_finite_never_replace_a_checkpoint() {
 fn retention_keeps_the_last_every_mth_and_the_best() {
     let scores = BTreeMap::from([(1, 0.2), (2, 0.9), (4, 0.1), (5, 0.9), (7, 0.5)]);
     let kept = |choose: fn(&mut Checkpoints)| {
-        let (mut settings, mut steps) = (Checkpoints::default(), BTreeSet::from_iter(1..=8));
+        let mut settings = Checkpoints::default();
+        let mut steps = BTreeSet::from_iter(1..=8);
         choose(&mut settings);
         let surplus = Retention { settings: &settings, scores: &scores }.surplus(&steps);
         steps.retain(|step| !surplus.contains(step));
@@ -119,7 +121,8 @@ fn retention_survives_restarts_and_leaves_other_files_alone() {
     (2..9).step_by(3).for_each(|step| trial.run_until(step));
     let trial = trial.set("checkpoint.keep_every_steps=0");
     drop(trial.try_run_with(|_| {}).unwrap());
-    let (names, outcome) = (trial.checkpoints(), trial.outcome());
+    let names = trial.checkpoints();
+    let outcome = trial.outcome();
     let best =
         (1..=9).min_by(|&a, &b| outcome.metric(a, "eval/reward").total_cmp(&outcome.metric(b, "eval/reward"))).unwrap();
     assert!(![4, 8, 9].contains(&best), "another rule would keep step {best}");
@@ -159,7 +162,8 @@ fn a_checkpoint_is_the_same_bytes_from_every_tier_and_moves_nothing() {
 fn run_folders_of_format_1_resume_and_export() {
     for (name, variant) in [("full", "policy.lora=None"), ("lora", "policy.lora=(rank: 2)")] {
         let trial = || Trial::new("llama_tied").set_all(&["steps=3", KL_LOSS, variant]);
-        let (stored, fresh) = (trial(), trial().run());
+        let stored = trial();
+        let fresh = trial().run();
         copy_folder(&fixture(&format!("checkpoints/format_1/{name}")), &stored.path("out"));
         let base = if name == "lora" {
             format!(" --merge --base {}", model_folder("llama_tied").display())

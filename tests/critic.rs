@@ -82,7 +82,8 @@ fn a_resume_during_and_after_warm_up_keeps_optimizers_schedules_and_the_penalty(
             "train=(epochs: 2, updates_per_step: 2, shuffle: true)",
         ])
     };
-    let (broken, unbroken) = (trial(), trial().run());
+    let broken = trial();
+    let unbroken = trial().run();
     (1..6).for_each(|step| broken.run_until(step));
     for model in ["policy", "critic"] {
         let damaged = trial();

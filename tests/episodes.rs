@@ -105,7 +105,8 @@ fn trained_ids_are_the_sampled_ids_and_answers_carry_no_loss() {
         &Default::default(),
     )
     .unwrap();
-    let (mut split_otherwise, samples) = (0, kept.0.get().unwrap().all());
+    let mut split_otherwise = 0;
+    let samples = kept.0.get().unwrap().all();
     assert_eq!((samples.len(), outcome.metric(1, "episode/turns")), (16, 3.0));
     for (sample, logged) in samples.iter().zip(&outcome.rollouts) {
         let marked = Vec::from_iter(sample.response.iter().copied().zip(sample.mask.iter().copied()));

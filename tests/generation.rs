@@ -126,7 +126,8 @@ fn finished_completions_do_not_count_as_cut_off() {
             .set_all(&["steps=1", "rollout=(prompts_per_step: 16, completions_per_prompt: 256, max_new_tokens: 3, temperature: 5, stop_token_ids: [40])"])
             .run();
         let stop_ids = [own_ids, vec![40]].concat();
-        let (mut endings, mut cut_off) = (HashSet::new(), 0.0);
+        let mut endings = HashSet::new();
+        let mut cut_off = 0.0;
         for (line, Rollout { completion_ids: ids, .. }) in outcome.rollouts.iter().zip(outcome.rollouts_of(1)) {
             match ids.iter().position(|id| stop_ids.contains(id)) {
                 Some(at) => {

@@ -56,14 +56,15 @@ fn eval_and_generate_agree_with_the_run_that_trained_the_model() {
             "{text} {printed}"
         );
 
-        let (outcome, figure) =
-            (trial.outcome(), |source: &str, name: &str| figures["sources"][source][name].as_f64().unwrap());
+        let outcome = trial.outcome();
+        let figure = |source: &str, name: &str| figures["sources"][source][name].as_f64().unwrap();
         for source in ["eval", "train"] {
             assert_eq!(figure(source, "accuracy"), outcome.metric(2, &format!("eval/source/{source}/accuracy")));
             assert!(figure(source, "avg@3") > 0.0 && figure(source, "avg@3") < figure(source, "pass@3"));
         }
     }
-    let (trial, model) = (Trial::new("llama"), model_folder("llama").display().to_string());
+    let trial = Trial::new("llama");
+    let model = model_folder("llama").display().to_string();
     fs::write(trial.path("a.csv"), "question;answer\nAdd 1 and 2.;3").unwrap();
     trial
         .tidepool(&format!("eval --model {model} --data a.csv --reward boxed --set eval.max_new_tokens=4"))
@@ -85,7 +86,8 @@ fn a_served_completion_is_the_trainers_streamed_or_not() {
 
     let text = whole["text"].as_str().unwrap();
     let stop = String::from_iter(text.chars().skip(5).take(4));
-    (body["stream"], body["stop"]) = (true.into(), stop.clone().into());
+    body["stream"] = true.into();
+    body["stop"] = stop.clone().into();
     let events = server.request("completions", &body).send().unwrap().text().unwrap();
     let chunks = Vec::from_iter(
         events.lines().filter_map(|line| serde_json::from_str::<Value>(line.strip_prefix("data: ")?).ok()),
@@ -113,12 +115,11 @@ fn requests_of_every_kind_share_the_engine_and_one_that_leaves_is_dropped() {
     let server = Server::start(&trial.path("model"), &[]);
     let body = |number: u32| json!({"messages": [{"role": "user", "content": format!("{number}")}], "seed": number, "temperature": number % 3, "top_k": number % 5, "max_tokens": 10});
     let together = std::thread::scope(|scope| {
-        let (server, threads) = (&server, 0..32);
-        Vec::from_iter(
-            Vec::from_iter(threads.map(|number| scope.spawn(move || server.choice("chat/completions", &body(number)))))
-                .into_iter()
-                .map(|one| one.join().unwrap()),
-        )
+        let server = &server;
+        let ask = |number| scope.spawn(move || server.choice("chat/completions", &body(number)));
+        // All are started before any is joined, so that they are in flight together.
+        let requests = Vec::from_iter((0..32).map(ask));
+        Vec::from_iter(requests.into_iter().map(|request| request.join().unwrap()))
     });
     assert_eq!(together, Vec::from_iter((0..32).map(|number| server.choice("chat/completions", &body(number)))));
 
@@ -139,10 +140,8 @@ fn requests_of_every_kind_share_the_engine_and_one_that_leaves_is_dropped() {
 
 #[test]
 fn serve_refuses_what_it_should() {
-    let (server, good) = (
-        Server::start(&model_folder("llama"), &["--api-key", "secret", "--max-request", "2KiB"]),
-        json!({"prompt": "a"}),
-    );
+    let server = Server::start(&model_folder("llama"), &["--api-key", "secret", "--max-request", "2KiB"]);
+    let good = json!({"prompt": "a"});
     assert!(server.url.starts_with("http://127.0.0.1:"));
     for (key, body, status, word) in [
         ("secre", good.clone(), 401, "API key"),

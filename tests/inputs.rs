@@ -8,8 +8,8 @@ use crate::support::*;
 fn a_million_rows_start_untokenised_and_the_long_one_is_reported() {
     // The template fails on this row, so tokenising every row would stop the run.
     let trap = format!("{}\n", json!({"prompt": "x"}));
-    let (rows, long) =
-        ("{\"prompt\": \"ab\"}\n".repeat(500_000), format!("{}\n", json!({"prompt": "long ".repeat(5000)})));
+    let rows = "{\"prompt\": \"ab\"}\n".repeat(500_000);
+    let long = format!("{}\n", json!({"prompt": "long ".repeat(5000)}));
     let trial = Trial::new("llama").set_file("data.train", &[&*rows, &trap, &rows, &long].concat()).set_file(
         "data.chat_template",
         "{{ raise_exception('tokenised') if messages[0].content == 'x' else messages[0].content }}",
@@ -40,7 +40,8 @@ fn weighted_sources_have_their_own_rewards_and_figures_and_resume_to_the_bit() {
             r#"eval=(samples: 4, temperature: 1, accuracy_of: ["digit", "length"])"#,
         ])
     };
-    let (unbroken, resumed) = (trial().run(), trial());
+    let unbroken = trial().run();
+    let resumed = trial();
     assert_eq!(
         unbroken
             .rollouts

@@ -42,15 +42,13 @@ fn items<'a>(value: &'a Value, key: &str) -> impl Iterator<Item = &'a Value> + u
 
 fn dashboard(trial: &Trial) -> (Running, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_tidepool"));
-    let (mut child, mut line) = (
-        command
-            .args(["dashboard", ".", "--port", "0"])
-            .current_dir(trial.folder.path())
-            .stdout(Stdio::piped())
-            .spawn()
-            .unwrap(),
-        String::new(),
-    );
+    let mut child = command
+        .args(["dashboard", ".", "--port", "0"])
+        .current_dir(trial.folder.path())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let mut line = String::new();
     BufReader::new(child.stdout.take().unwrap()).read_line(&mut line).unwrap();
     (Running(child), line.trim().rsplit(' ').next().unwrap().into())
 }
@@ -59,7 +57,8 @@ fn dashboard(trial: &Trial) -> (Running, String) {
 fn a_live_run_shows_the_swap_agrees_with_the_allocator_and_is_seen_to_crash() {
     let trial = tight(swapping()).set("steps=100000");
     let child = Running(trial.command("exec 2>/dev/null;").spawn().unwrap());
-    let (mut seen, mut largest_gap) = (BTreeSet::new(), 0.0_f64);
+    let mut seen = BTreeSet::new();
+    let mut largest_gap = 0.0_f64;
     assert!(
         eventually(|| {
             let now = snapshot(&trial, "out");
@@ -156,7 +155,8 @@ fn a_trace_has_every_byte_that_moved_in_a_run_or_a_plan_and_publishing_changes_n
         .lines()
         .filter_map(|line| serde_json::from_str::<Value>(line).ok())
         .filter(|event| event["is_copied"] == true);
-    let (moved, outcome) = (moves.map(|event| event["bytes"].as_f64().unwrap()).sum::<f64>(), trial.outcome());
+    let moved = moves.map(|event| event["bytes"].as_f64().unwrap()).sum::<f64>();
+    let outcome = trial.outcome();
     assert_eq!(moved, (0..=3).map(|step| outcome.metric(step, "memory/moved_bytes")).sum::<f64>());
     let silent = tight(swapping()).set_all(&["steps=3", "log.inspect=false"]).run();
     assert!(!silent.folder.join("inspect").exists());
@@ -167,8 +167,8 @@ fn a_trace_has_every_byte_that_moved_in_a_run_or_a_plan_and_publishing_changes_n
 fn the_dashboard_only_reads_and_only_the_runs_that_it_was_given() {
     let trial = Trial::new("llama");
     trial.launch().succeeded();
-    let ((_server, url), client) =
-        (dashboard(&trial), reqwest::blocking::Client::builder().no_proxy().build().unwrap());
+    let (_server, url) = dashboard(&trial);
+    let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
     let get = |route: &str| client.get(format!("{url}{route}"));
     assert!(
         url.starts_with("http://127.0.0.1:")

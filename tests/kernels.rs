@@ -65,7 +65,8 @@ impl StandIn {
         let [(batch, _, heads, head_dim), (_, num_keys, ..)] = [0, 1].map(|at| inputs[at].size4().unwrap());
         assert!(inputs[1..].iter().all(|input| input.size() == [batch, num_keys, heads, head_dim]));
         for tensor in inputs.iter().chain(bias) {
-            let (strides, alignment) = (tensor.stride(), 16 / tensor.kind().elt_size_in_bytes() as i64);
+            let strides = tensor.stride();
+            let alignment = 16 / tensor.kind().elt_size_in_bytes() as i64;
             assert!(strides[3] == 1 && strides[..3].iter().all(|stride| stride % alignment == 0), "{strides:?}");
             assert!(tensor.data_ptr().addr() % 16 == 0 && tensor.kind() == inputs[0].kind());
         }
@@ -89,7 +90,8 @@ impl EfficientOperators for StandIn {
     }
 
     fn backward(&self, inputs: &[Tensor; 3], bias: Option<&Tensor>, results: [&Tensor; 3]) -> [Tensor; 3] {
-        let (([queries, keys, values], scores), [output, padded, d_output]) = (Self::scores(inputs, bias), results);
+        let ([queries, keys, values], scores) = Self::scores(inputs, bias);
+        let [output, padded, d_output] = results;
         let log_totals = padded.narrow(2, 0, queries.size()[2]);
         assert!(padded.kind() == Kind::Float && padded.is_contiguous() && padded.equal(&Self::pad(&log_totals)));
         assert!(output.is_contiguous());
@@ -110,7 +112,8 @@ fn tree_attention_kernels_agree() {
     let sequences = [(0, 0, 200), (0, 1, 3), (0, 2, 9), (0, 3, 140), (0, 4, 1), (1, 0, 5)]
         .map(|(root, leaf, length)| [vec![root; 20], vec![leaf; length]].concat());
     let tree = TokenTree::new(sequences.iter().map(Vec::as_slice));
-    let (attention, nodes) = (TreeAttention::new(&tree), tree.tokens.len() as i64);
+    let attention = TreeAttention::new(&tree);
+    let nodes = tree.tokens.len() as i64;
     // The stand-in would refuse the last head size, which has to fall back.
     for (kv_heads, head_dim) in [(2, 16), (1, 8), (6, 8), (3, 72), (2, 6)] {
         for (kind, tolerance) in PRECISIONS {
@@ -140,7 +143,8 @@ fn masked_attention_prepares_blocks_and_rows_for_cuda() {
     let rows = (positions.lt_tensor(&Tensor::from_slice(&[1, 13, 4]).view([3, 1, 1, 1])), [3, 2, 3, 16]);
     for (visible, shape) in [block, rows] {
         for (kind, tolerance) in PRECISIONS {
-            let (attention, queries) = (MaskedAttention::new(visible.copy()), noise(&shape, kind, 1.0));
+            let attention = MaskedAttention::new(visible.copy());
+            let queries = noise(&shape, kind, 1.0);
             let [keys, values] = [2.0, 3.0].map(|seed| noise(&[shape[0], 13, 2, 16], kind, seed).transpose(1, 2));
             let efficient = attention.attend_with(EfficientAttention(&StandIn), &queries, &keys, &values);
             assert_close(&efficient, &attention.attend(&queries, &keys, &values), tolerance);
@@ -152,7 +156,8 @@ fn masked_attention_prepares_blocks_and_rows_for_cuda() {
 fn adamw_takes_the_clipped_gradient() {
     let [weights, gradient] = [1.0, 2.0].map(|seed| noise(&[1003], Kind::Float, seed));
     let run = |gradient: Tensor, gradient_scale| {
-        let (mut weights, mut moments) = (weights.copy(), [weights.zeros_like(), weights.ones_like()]);
+        let mut moments = [weights.zeros_like(), weights.ones_like()];
+        let mut weights = weights.copy();
         let update = AdamW { lr: 0.1, betas: (0.9, 0.99), eps: 1e-8, weight_decay: 0.1, number: 3.0, gradient_scale };
         update.apply(&mut weights, &gradient, &mut moments);
         Tensor::stack(&[&weights, &moments[0], &moments[1]], 0)
@@ -169,10 +174,12 @@ fn matrix_products_equal_those_of_libtorch() {
     // the last are on each side of the most that is thin.
     let large = [[33, 40, 4001], [450, 384, 288], [900, 192, 576], [272, 576, 9], [273, 576, 9]];
     for [rows, inputs, outputs] in thin.chain(awkward).chain(large) {
-        let (input, weight) = (noise(&[rows, inputs], Kind::Float, 1.0), noise(&[outputs, inputs], Kind::Float, 2.0));
+        let input = noise(&[rows, inputs], Kind::Float, 1.0);
+        let weight = noise(&[outputs, inputs], Kind::Float, 2.0);
         let d_output = noise(&[rows, outputs + 5], Kind::Float, 3.0).narrow(1, 2, outputs);
         assert_like_twin(1e-5, || {
-            let (mut d_weight, mut d_input) = (weight.copy(), input.copy());
+            let mut d_weight = weight.copy();
+            let mut d_input = input.copy();
             add_matmul(&mut d_weight, &d_output.tr(), &input);
             add_matmul(&mut d_input, &d_output, &weight);
             let transposed = matmul(&input.tr().contiguous().tr(), &weight.tr());
@@ -187,7 +194,8 @@ fn an_operand_may_repeat_its_rows_or_its_columns() {
         [[1, columns], [rows, 1]].map(|shape| noise(&shape, Kind::Float, 1.0).expand([rows, columns], false))
     };
     for rows in [5, 700] {
-        let (lefts, rights) = (repeats(rows, 300), repeats(300, 70));
+        let lefts = repeats(rows, 300);
+        let rights = repeats(300, 70);
         assert_like_twin(1e-4, || {
             lefts.iter().flat_map(|left| rights.iter().map(|right| matmul(left, right))).collect()
         });
@@ -196,7 +204,8 @@ fn an_operand_may_repeat_its_rows_or_its_columns() {
 
 #[test]
 fn a_decoded_row_has_the_same_bits_alone_and_among_dozens() {
-    let (input, weight) = (noise(&[61, 100], Kind::Float, 1.0), noise(&[51, 100], Kind::Float, 2.0));
+    let input = noise(&[61, 100], Kind::Float, 1.0);
+    let weight = noise(&[51, 100], Kind::Float, 2.0);
     let together = linear(&input, &weight);
     assert!((0..61).all(|row| linear(&input.narrow(0, row, 1), &weight).equal(&together.narrow(0, row, 1))));
 }
@@ -253,9 +262,11 @@ fn norms_rotations_and_gates_equal_their_twins() {
     for (rows, width) in [(1, 2), (3, 22), (131, 64), (70, 150)] {
         // Heads are a part of the fused projection, so their rows are not neighbours.
         let heads = noise(&[rows, 5, width], Kind::Float, 1.0).narrow(1, 1, 3);
-        let (d_heads, weight) = (noise(&[rows, 3, width], Kind::Float, 2.0), noise(&[width], Kind::Float, 3.0));
+        let d_heads = noise(&[rows, 3, width], Kind::Float, 2.0);
+        let weight = noise(&[width], Kind::Float, 3.0);
         let [cos, sin] = [4.0, 5.0].map(|seed| noise(&[rows, 1, width], Kind::Float, seed));
-        let (gate_up, d_gated) = (noise(&[rows, 2 * width], Kind::Float, 6.0), d_heads.select(1, 0));
+        let gate_up = noise(&[rows, 2 * width], Kind::Float, 6.0);
+        let d_gated = d_heads.select(1, 0);
         assert_like_twin(1e-5, || {
             let d_weight = weight.copy();
             let d_input = rms_norm_backward(&heads, &weight, 0.01, &d_heads, Some(d_weight.shallow_clone()));

@@ -27,7 +27,8 @@ fn adapters_have_the_gradient_that_autograd_gives() {
         [("llama_tied", "policy.lora=(rank: 3)", 2.0), ("qwen2", SOME_MODULES, 3.0), ("qwen3", "policy.lora=()", 2.0)]
     {
         let source = trained(model, lora).outcome();
-        let (adapter, rollouts) = (source.folder.join("model"), source.rollouts_of(3));
+        let adapter = source.folder.join("model");
+        let rollouts = source.rollouts_of(3);
         let twin = Twin::load(&model_folder(model)).with_adapter(&adapter, scale);
         // With one advantage of 1 for each sequence, the loss is minus the mean log-probability.
         let singles: Vec<_> = rollouts
@@ -96,7 +97,8 @@ fn the_reference_is_the_first_policy_and_costs_no_memory() {
 #[test]
 fn what_an_adapter_would_compute_wrongly_is_refused() {
     let source = trained("qwen2", "policy.lora=(rank: 2)").outcome();
-    let (adapter, config) = (source.folder.join("model"), source.folder.join("model/adapter_config.json"));
+    let adapter = source.folder.join("model");
+    let config = source.folder.join("model/adapter_config.json");
     let original: Map<String, Value> = read_json(&config);
     for (key, value, words) in [
         ("use_dora", json!(true), "`use_dora` is not supported"),
@@ -150,8 +152,8 @@ fn transformers_and_peft_load_every_kind_of_export() {
             let name = format!("{kind}_{dtype}");
             source.tidepool(&format!("export out --to {name} --dtype {dtype}{flag}")).succeeded();
             // Rounding to bf16 is a change of model, so ours are the probabilities of the export, loaded again.
-            let (folder, again) =
-                (source.path(&name).display().to_string(), trial().set_all(&["steps=1", "checkpoint.at_end=false"]));
+            let folder = source.path(&name).display().to_string();
+            let again = trial().set_all(&["steps=1", "checkpoint.at_end=false"]);
             let sampler = match (*kind, dtype) {
                 (_, "f32") => trial().set_all(&[
                     &format!("checkpoint.resume=From({:?})", source.path("out")),

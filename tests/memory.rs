@@ -50,7 +50,8 @@ fn every_placement_gives_the_same_bits() {
             (with_least_budget(trial().set("devices.pin=optimizer_state")), "memory/moved_disk_bytes"),
             (trial().set(everything), "memory/moved_disk_bytes"),
         ] {
-            let (settings, outcome) = (placed.overrides.clone(), placed.run());
+            let settings = placed.overrides.clone();
+            let outcome = placed.run();
             assert!(outcome.metric(3, moves) > 0.0, "{settings:?}");
             assert_eq!(relative_error(&outcome.weights(), &unlimited.weights()), 0.0, "{settings:?}");
             assert_eq!(outcome.rollouts, unlimited.rollouts, "{settings:?}");
@@ -159,7 +160,8 @@ fn nothing_moves_with_room_and_about_the_shortfall_without() {
     let needed = plan(&trial()).peak_bytes();
     assert_eq!(with_budget(trial(), needed).run().series("memory/moved_bytes"), [0.0; 3]);
     // Out and back, to within the size of one layer's moments.
-    let (shortfall, shard) = (needed as f64 / 10.0, 2e6);
+    let shortfall = needed as f64 / 10.0;
+    let shard = 2e6;
     let moved = with_budget(trial(), needed - needed / 10).run().metric(3, "memory/moved_bytes") / 2.0;
     assert!((shortfall - shard..shortfall + shard).contains(&moved), "{moved} moved for {shortfall}");
 }
@@ -222,7 +224,8 @@ fn a_run_that_cannot_fit_is_refused_with_a_budget_that_does() {
 #[test]
 fn shapes_shrink_with_the_budget_and_every_budget_from_the_least_up_fits() {
     let trial = Trial::mid_sized().set_all(&["rollout.max_new_tokens=100", KL_LOSS]);
-    let (mut config, least) = (trial.config(), plan(&trial).least_budget_bytes());
+    let mut config = trial.config();
+    let least = plan(&trial).least_budget_bytes();
     let shapes = [10, 11, 13, 20, 30, 50, 100].map(|tenths| {
         config.run.devices.memory = Some(tidepool_config::ByteSize(least * tenths / 10));
         let plan = Plan::new(&config, None).unwrap();

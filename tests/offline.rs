@@ -26,7 +26,8 @@ fn tokenizer(model: &str) -> Tokenizer {
 
 /// The text of each run of learned tokens, with `$` for an end-of-sequence token.
 fn learned(model: &str, sample: &Sample) -> Vec<String> {
-    let (tokenizer, tokens) = (tokenizer(model), Vec::from_iter(sample.response.iter().zip(&sample.mask)));
+    let tokenizer = tokenizer(model);
+    let tokens = Vec::from_iter(sample.response.iter().zip(&sample.mask));
     let text = |run: &[(&u32, &bool)]| {
         let ids = Vec::from_iter(run.iter().map(|(id, _)| **id));
         tokenizer.decode(&ids).unwrap()
@@ -81,10 +82,8 @@ fn only_the_assistants_tokens_are_learned_and_the_loss_is_their_likelihood() {
 #[test]
 fn long_text_is_cut_so_that_every_token_is_learned_once() {
     let rows = [json!({"text": "Add 10 and 16. ".repeat(20)})];
-    let (whole, pieces) = (
-        trial("qwen2", "cpt", &rows).record().0.samples,
-        trial("qwen2", "cpt", &rows).set("data.max_prompt_tokens=30").record().0.samples,
-    );
+    let whole = trial("qwen2", "cpt", &rows).record().0.samples;
+    let pieces = trial("qwen2", "cpt", &rows).set("data.max_prompt_tokens=30").record().0.samples;
     assert!(whole.len() == 1 && pieces.len() > 3 && pieces.iter().all(|piece| piece.response.len() < 30));
     assert!(pieces.iter().flat_map(|piece| &piece.response).eq(&whole[0].response));
 }

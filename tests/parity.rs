@@ -110,7 +110,8 @@ impl Expected {
             let trial =
                 case.chat_template.iter().fold(self.trial(), |trial, text| trial.set_file("data.chat_template", text));
             let mut data = trial.config().run.data;
-            (data.chat, data.chat_template_args) = (case.chat, case.chat_template_args.clone());
+            data.chat = case.chat;
+            data.chat_template_args = case.chat_template_args.clone();
             if self.model == "llama_tied" && case.chat_template.is_none() {
                 // It has no template of its own. transformers ignores arguments to none, and we refuse them.
                 data.chat_template_args.clear();
@@ -137,8 +138,8 @@ impl Expected {
         let (replayed, outcome) = self.trial().replay(&self.rollouts);
         let mut ours = Vec::new();
         for (index, update) in self.updates.iter().enumerate() {
-            let (gradients, norm) =
-                (self.sample(&replayed.gradients[index]), outcome.metric(index + 1, "train/grad_norm"));
+            let gradients = self.sample(&replayed.gradients[index]);
+            let norm = outcome.metric(index + 1, "train/grad_norm");
             self.assert_close("the loss", (outcome.metric(index + 1, "train/loss") / update.loss - 1.0).abs());
             self.assert_close("the norm", (norm / update.grad_norm - 1.0).abs());
             self.assert_close("the gradient", relative_error(&gradients, &self.tensors("grad", index)));
@@ -163,9 +164,11 @@ impl Expected {
         let initial = self.sample(&read_weights(&self.folder()));
         let mut trained = Tensors::new();
         for (name, weight) in &initial {
-            let (mut weight, mut moments) = (weight.copy(), [(); 2].map(|()| weight.zeros_like()));
+            let mut weight = weight.copy();
+            let mut moments = [(); 2].map(|()| weight.zeros_like());
             for (index, (gradients, norm)) in updates.iter().enumerate() {
-                let (number, gradient_scale) = (index as f64 + 1.0, (clip_grad_norm / (norm + 1e-6)).min(1.0));
+                let number = index as f64 + 1.0;
+                let gradient_scale = (clip_grad_norm / (norm + 1e-6)).min(1.0);
                 let update = AdamW { lr: lr.unwrap(), betas, eps, weight_decay, number, gradient_scale };
                 update.apply(&mut weight, &gradients[name].copy(), &mut moments);
             }

@@ -80,10 +80,8 @@ fn spawn_pool(mut commands: Commands, pool: Res<Pool>, waker: Res<Waker>) {
             claim.map(|claim| resource.insert(claim).id());
             resource.id()
         });
-        let (running, budget) = (
-            Running(index, resources.collect()),
-            Budget { device_bytes: *device_bytes, host_bytes: program.host_bytes },
-        );
+        let running = Running(index, resources.collect());
+        let budget = Budget { device_bytes: *device_bytes, host_bytes: program.host_bytes };
         commands.spawn((
             Device::default(),
             budget,

@@ -70,7 +70,8 @@ fn add_to_total(
     policy: Single<&Model, With<Policy>>,
     total: Res<Total>,
 ) {
-    let (weights, total) = (policy.weights.get(Shard::Head), total.0);
+    let weights = policy.weights.get(Shard::Head);
+    let total = total.0;
     let stage = Stage::new(AddToTotal { weights, total }).needs(Access::Read, [weights]).needs(Access::Write, [total]);
     if !step.1.is_first {
         commands.spawn((Job::new("total", policy.device, [stage]), PartOf(step.0)));

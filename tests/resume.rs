@@ -9,14 +9,16 @@ fn the_reference_stays_the_base_model_and_a_changed_one_is_refused() {
     let trial = || Trial::of_copy("qwen2").set_all(&["steps=3", KL_LOSS, "policy.optimizer.lr=1e-2"]);
     let broken = trial();
     broken.run_until(2);
-    let (file, moved) = (broken.path("model/model.safetensors"), broken.path("moved"));
+    let file = broken.path("model/model.safetensors");
+    let moved = broken.path("moved");
     copy_folder(&broken.path("model"), &moved);
     let mut bytes = fs::read(&file).unwrap();
     *bytes.last_mut().unwrap() ^= 1;
     fs::write(&file, bytes).unwrap();
     assert!(broken.refusal().contains("the files of `policy.model` have changed"));
 
-    let (resumed, unbroken) = (broken.set(format!("policy.model={}", moved.display())).run(), trial().run());
+    let resumed = broken.set(format!("policy.model={}", moved.display())).run();
+    let unbroken = trial().run();
     assert!(unbroken.metric(3, "train/kl") > 1e-3);
     resumed.assert_same_run(&unbroken);
 }
@@ -42,7 +44,8 @@ fn a_run_resumes_under_the_smallest_budget_that_it_starts_under() {
 #[test]
 fn shapes_are_kept_under_any_budget_that_they_fit_and_else_settled_again() {
     let trial = || Trial::mid_sized().set("steps=3");
-    let (least, broken) = (plan(&trial()).least_budget_bytes(), trial());
+    let least = plan(&trial()).least_budget_bytes();
+    let broken = trial();
     broken.run_until(1);
     let kept = tidepool::Config::from_file(&broken.path("out/config.ron"), &[]).unwrap();
     let broken = with_budget(broken, tidepool::Plan::new(&kept, None).unwrap().least_budget_bytes());

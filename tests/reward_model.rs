@@ -16,9 +16,10 @@ pub fn judged() -> Trial {
     let trial = Trial::new("llama").set_file("data.train", &format!("{}\n", json!({"prompt": PROMPT})));
     let folder = trial.path("judge");
     copy_folder(&model_folder("qwen3"), &folder);
-    let (mut config, mut weights): (Value, _) = (read_json(folder.join("config.json")), read_weights(&folder));
-    (config["architectures"], config["id2label"]) =
-        (json!(["Qwen3ForSequenceClassification"]), json!({"0": "LABEL_0"}));
+    let mut config: Value = read_json(folder.join("config.json"));
+    config["architectures"] = json!(["Qwen3ForSequenceClassification"]);
+    config["id2label"] = json!({"0": "LABEL_0"});
+    let mut weights = read_weights(&folder);
     weights.remove("lm_head.weight");
     weights.insert(
         "score.weight".into(),
@@ -40,7 +41,8 @@ fn its_score_is_read_at_the_last_token_and_joins_the_other_rewards() {
     let folder = trial.path("judge");
     let tokenizer =
         Tokenizer::load(&ModelSource::open(folder.to_str().unwrap(), None).unwrap(), &Default::default()).unwrap();
-    let (twin, outcome) = (Twin::load(&folder), trial.run());
+    let twin = Twin::load(&folder);
+    let outcome = trial.run();
     for line in &outcome.rollouts {
         let ids = tokenizer.encode_scored(&Prompt::Text(PROMPT.into()), line["text"].as_str().unwrap()).unwrap();
         let expected = line["completion_ids"].as_array().unwrap().len() as f64

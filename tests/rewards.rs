@@ -237,8 +237,10 @@ fn a_group_is_scored_while_others_are_generated() {
             Ok(vec![1.0.into(); attempts.len()])
         }
     }
-    let (trial, calls) = (four_rows().set(r#"rewards=[(name: "counting")]"#), Arc::<AtomicUsize>::default());
-    let (shared, watched) = (calls.clone(), calls.clone());
+    let trial = four_rows().set(r#"rewards=[(name: "counting")]"#);
+    let calls = Arc::<AtomicUsize>::default();
+    let shared = calls.clone();
+    let watched = calls.clone();
     // The tick is held from before the world hears that generation has ended, so no job can have done this.
     let watch = move |app: &mut App| {
         let calls = watched.clone();
@@ -282,7 +284,8 @@ fn an_http_reward_retries_a_bounded_number_of_times() {
 #[test]
 #[ignore = "needs pandas, datasets and math-verify; TIDEPOOL_GSM8K may name the real file"]
 fn gsm8k_trains_as_it_is_and_as_verl_parquet_with_either_kind_of_reward() {
-    let (files, python) = (Trial::new("llama"), peer_python());
+    let files = Trial::new("llama");
+    let python = peer_python();
     let own = files.path("own.jsonl");
     fs::write(&own, (0..16).map(|n| format!("{}\n", json!({"question": format!("What is {n} less {n}, plus {}?", n % 9), "answer": format!("It is\n#### {}", n % 9)}))).collect::<String>()).unwrap();
     let raw = std::env::var("TIDEPOOL_GSM8K").map_or(own, Into::into);

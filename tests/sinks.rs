@@ -33,11 +33,14 @@ fn interrupted(settings: &[&str]) -> Trial {
 
 #[test]
 fn a_sink_that_blocks_and_fails_holds_up_nothing_and_gets_every_step() {
-    let (trial, (gate, opened), (sender, records)) = (Trial::new("llama").set("log.samples=3"), channel(), channel());
+    let trial = Trial::new("llama").set("log.samples=3");
+    let (gate, opened) = channel();
+    let (sender, records) = channel();
     let app = trial.try_run_with(|app| _ = app.add_sink("gated", Gated(opened, sender))).unwrap();
     assert!(records.try_recv().is_err() && trial.path("out/finished").exists());
     drop((gate, app));
-    let (records, outcome) = (Vec::from_iter(records), trial.outcome());
+    let records = Vec::from_iter(records);
+    let outcome = trial.outcome();
     assert_eq!(
         Vec::from_iter(records.iter().map(|record| (record.step, record.samples.len()))),
         [(0, 0), (1, 3), (2, 3)]

@@ -50,7 +50,8 @@ fn twenty_kills_some_during_a_save_change_no_bit() {
             ["rollout=(prompts_per_step: 2, completions_per_prompt: 4, max_new_tokens: 4)", "train.updates_per_step=2"];
         Trial::mid_sized().set_all(&settings).set_all(&small).set_file("data.eval", &rows)
     };
-    let (killed, mut kills_during_a_save) = (trial(), 0);
+    let killed = trial();
+    let mut kills_during_a_save = 0;
     let is_saving = || killed.checkpoints().iter().any(|name| name.ends_with(".partial"));
     for kill in 0..20 {
         let mut running = Running::start(&killed);

@@ -30,7 +30,8 @@ fn reward_rises_in_both_precisions() {
                 &format!("policy.precision={precision}"),
             ])
             .run();
-        let (before, after) = (outcome.metric(0, "eval/regex"), outcome.metric(25, "eval/regex"));
+        let before = outcome.metric(0, "eval/regex");
+        let after = outcome.metric(25, "eval/regex");
         assert!(before < 0.2 && after > 0.8, "{precision}: from {before} to {after}");
     }
 }
@@ -70,11 +71,13 @@ fn the_kl_loss_is_to_the_first_weights() {
     let (_, idle) = trial("steps=1").replay(&group(0, [1.0; 3]));
     assert_eq!((idle.metric(1, "train/kl"), idle.metric(1, "train/grad_norm")), (0.0, 0.0));
 
-    let (policy, reference) = (Twin::load(&after_one.folder.join("model")), Twin::load(&model_folder("qwen3")));
+    let policy = Twin::load(&after_one.folder.join("model"));
+    let reference = Twin::load(&model_folder("qwen3"));
     let logprobs = |twin: &Twin| {
         Tensor::cat(&twin.score(&rollouts, 1.0).into_iter().map(|one| one.logprobs).collect::<Vec<_>>(), 0)
     };
-    let (current, frozen) = (logprobs(&policy), logprobs(&reference).detach());
+    let current = logprobs(&policy);
+    let frozen = logprobs(&reference).detach();
     let kl = ((&frozen - &current).exp() - 1.0 + &current - &frozen).mean(Kind::Float);
     let (with_kl, outcome) = trial("steps=2").replay(&rollouts);
     assert!((outcome.metric(2, "train/kl") / kl.double_value(&[]) - 1.0).abs() < 1e-4);
@@ -87,9 +90,11 @@ fn the_kl_loss_is_to_the_first_weights() {
 
 #[test]
 fn completions_without_a_gradient_are_not_run_but_still_count() {
-    let (varied, equal) = (group(0, [0.0, 1.0, 0.3]), group(1, [0.9; 3]));
+    let varied = group(0, [0.0, 1.0, 0.3]);
+    let equal = group(1, [0.9; 3]);
     let replay = |rollouts: &[Rollout]| Trial::new("llama").set("steps=1").replay(rollouts);
-    let ((alone, _), (both, outcome)) = (replay(&varied), replay(&[varied.clone(), equal].concat()));
+    let (alone, _) = replay(&varied);
+    let (both, outcome) = replay(&[varied.clone(), equal].concat());
     assert_eq!(both.logprobs.len(), 3);
     assert_eq!(outcome.metric(1, "train/zero_variance_fraction"), 0.5);
     let halved = alone.gradients[0].iter().map(|(name, gradient)| (name.clone(), gradient / 2)).collect();
@@ -115,7 +120,8 @@ fn the_optimizer_steps_even_when_nothing_is_run() {
 #[test]
 fn only_later_updates_of_a_step_need_a_pass_for_old_logprobs() {
     let run = |updates: &str| Trial::new("llama").set_all(&["policy.optimizer.lr=3e-2", updates]).run();
-    let (single, several) = (run("train.updates_per_step=1"), run("train.updates_per_step=3"));
+    let single = run("train.updates_per_step=1");
+    let several = run("train.updates_per_step=3");
     assert!(single.metrics[1].get("timing/score_s").is_none() && single.metric(1, "train/clip_fraction") == 0.0);
     assert!(several.metric(1, "timing/score_s") > 0.0 && several.metric(1, "train/clip_fraction") > 0.05);
     assert!(several.metric(1, "train/token_mult_prob_error") < 1.0001);
@@ -186,8 +192,8 @@ fn the_run_folder_has_the_documented_keys() {
 #[test]
 fn each_step_takes_the_next_prompts_and_evaluation_changes_nothing() {
     let trial = || Trial::new("llama").set_all(&["data.shuffle=false", "steps=3"]);
-    let (plain, evaluated) =
-        (trial().run(), trial().set_all(&[HELD_OUT, "eval=(every_steps: 1, temperature: 1, max_new_tokens: 2)"]).run());
+    let plain = trial().run();
+    let evaluated = trial().set_all(&[HELD_OUT, "eval=(every_steps: 1, temperature: 1, max_new_tokens: 2)"]).run();
     assert_eq!(plain.rollouts, evaluated.rollouts);
     let prompts =
         |outcome: &Outcome| outcome.rollouts.iter().map(|line| line["prompt_ids"].clone()).collect::<Vec<_>>();

@@ -72,8 +72,9 @@ impl Collector for Counter {
 #[test]
 fn a_push_is_checked_first_goes_in_bounded_buckets_and_counts_once() {
     tidepool_torch::install_cpu_allocator();
-    let (engine, calls, counter) =
-        (Recorder::default(), Arc::new(Mutex::new(Vec::new())), Arc::new(Counter::default()));
+    let engine = Recorder::default();
+    let calls = Arc::new(Mutex::new(Vec::new()));
+    let counter = Arc::new(Counter::default());
     let mut updater = WeightUpdater::new(Arc::new(engine.clone())).unwrap().with_bucket_bytes(16);
     let refusal = |updater: &WeightUpdater, weights: &[_]| updater.push_weights(weights).unwrap_err().to_string();
     assert!(refusal(&updater, &weights(0.0)).contains("`init`") && updater.collector().unwrap().is_none());
@@ -114,8 +115,8 @@ fn a_push_is_checked_first_goes_in_bounded_buckets_and_counts_once() {
 #[test]
 fn a_server_takes_a_whole_push_and_stays_on_its_old_version_after_any_other() {
     let trained = Trial::new("llama").set("policy.optimizer.lr=0.05").run();
-    let (server, base) =
-        (Server::start(&model_folder("llama"), &["--allow-updates", "--api-key", "key"]), model_folder("llama"));
+    let server = Server::start(&model_folder("llama"), &["--allow-updates", "--api-key", "key"]);
+    let base = model_folder("llama");
     let expected = Server::start(&trained.folder.join("model"), &[]);
     let answer = |server: &Server| {
         let body = json!({"prompt": "1+1=", "max_tokens": 8, "temperature": 0, "logprobs": 1});
@@ -134,7 +135,8 @@ fn a_server_takes_a_whole_push_and_stays_on_its_old_version_after_any_other() {
 
     let mut updater = WeightUpdater::new(engine(&server, "key")).unwrap().with_bucket_bytes(1000);
     updater.init(None).unwrap();
-    let (before, new) = (answer(&server), || Vec::from_iter(trained.weights()));
+    let before = answer(&server);
+    let new = || Vec::from_iter(trained.weights());
     let specs = |weights: &[(String, Tensor)]| {
         Vec::from_iter(weights.iter().map(|(name, tensor)| (name.clone(), TensorSpec::of(tensor))))
     };
@@ -142,7 +144,8 @@ fn a_server_takes_a_whole_push_and_stays_on_its_old_version_after_any_other() {
         let mut interrupted = updater.begin(specs(&new()), 1).unwrap();
         interrupted.send(new().into_iter().take(count).map(|(_, tensor)| tensor)).unwrap();
     }
-    let (mut turned, mut infinite) = (new(), new());
+    let mut turned = new();
+    let mut infinite = new();
     turned[0].1 = turned[0].1.tr();
     infinite.last_mut().unwrap().1 /= 0.0;
     assert!(updater.push_weights(&infinite).unwrap_err().to_string().contains("not finite"));

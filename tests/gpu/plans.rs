@@ -63,7 +63,9 @@ fn shapes_grow_with_the_card_and_generation_gets_the_memory_that_is_free() {
     let model = format!("policy.model={}", trial.folder.path().display());
     let config = trial.set(model);
 
-    let (weight_bytes, token_bytes) = (15.2e9, 28.0 * 2.0 * 4.0 * 128.0 * 2.0);
+    let weight_bytes = 15.2e9;
+    // Layers, keys and values, their heads, the width of a head, and the bytes of a bf16.
+    let token_bytes = 28.0 * 2.0 * 4.0 * 128.0 * 2.0;
     for (card, slots) in [("A100-40GB", 512), ("H100", 1024)] {
         let plan = Plan::new(&config.config(), Some(card)).unwrap().to_json();
         let cache_bytes = plan["shapes"]["kv_cache_tokens"].as_f64().unwrap() * token_bytes;

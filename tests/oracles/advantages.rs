@@ -18,7 +18,8 @@ pub fn samples(inputs: &Value) -> Vec<Sample> {
         };
         let number = |key: &str| inputs[key][row].as_f64();
         let mut sample = Sample::new(vec![0], vec![0; mask.len()]);
-        (sample.offset, sample.mask) = (row, mask.iter().map(|&flag| flag == 1.0).collect());
+        sample.offset = row;
+        sample.mask = mask.iter().map(|&flag| flag == 1.0).collect();
         [sample.group, sample.run, sample.turn] =
             ["task", "run", "step"].map(|key| number(key).unwrap_or(0.0) as usize);
         [sample.reward, sample.greedy_reward] = ["reward", "reward_baselines"].map(|key| number(key).unwrap_or(0.0));
@@ -43,7 +44,8 @@ pub fn samples(inputs: &Value) -> Vec<Sample> {
 
 fn compute(name: &str, args: &Args, more: &[String], inputs: &Value) -> Result<Value> {
     let objective = objective(&[&part("advantage", name, args), more, &["teacher.model=any/teacher".into()]].concat())?;
-    let (given, mut metrics) = (samples(inputs), Metrics::default());
+    let given = samples(inputs);
+    let mut metrics = Metrics::default();
     let mut samples = given.clone();
     if let Some(kl) = objective.kl_penalty.as_deref() {
         apply_kl_penalty(kl, kl.coefficient().initial, &mut samples, &mut metrics)?;
@@ -95,7 +97,8 @@ fn nemo_gae(args: &Args, inputs: &Value) -> Result<Value> {
 
 /// A completion with no reward is not a sample, so it has no baseline.
 fn baselines(args: &Args, inputs: &Value) -> Value {
-    let (all, is_valid) = (samples(inputs), flags(inputs, "valid").unwrap());
+    let all = samples(inputs);
+    let is_valid = flags(inputs, "valid").unwrap();
     let of = |sample: &Sample| {
         let group = Vec::from_iter(all.iter().filter(|other| other.group == sample.group && is_valid[other.offset]));
         let rewards = Vec::from_iter(group.iter().map(|other| other.reward));

@@ -29,7 +29,8 @@ pub fn aggregation(section: &str, args: &Args, inputs: &Value) -> Vec<String> {
 }
 
 pub fn counts(mask: &Tensor, args: &Args) -> Counts {
-    let (lengths, given) = (to_vec::<i64>(&mask.sum_dim_intlist(1, false, Kind::Int64)), |key| args.get(key)?.as_u64());
+    let lengths = to_vec::<i64>(&mask.sum_dim_intlist(1, false, Kind::Int64));
+    let given = |key| args.get(key)?.as_u64();
     let tokens = given("batch_num_tokens").map_or(lengths.iter().sum::<i64>() as usize, |tokens| tokens as usize);
     match given("global_batch_size") {
         Some(sequences) => Counts { tokens, sequences: sequences as usize, empty_sequences: 0 },
@@ -60,7 +61,9 @@ fn evaluate(settings: &[String], args: &Args, inputs: &Value) -> Result<Value> {
         Totals { usual: side(false), expert: if is_expert.contains(&true) { side(true) } else { Counts::default() } };
 
     let in_pieces = |piece_rows: usize| {
-        let (mut total, mut metrics, mut gradient) = (0.0, Metrics::default(), mask.zeros_like().to_kind(Kind::Double));
+        let mut total = 0.0;
+        let mut metrics = Metrics::default();
+        let mut gradient = mask.zeros_like().to_kind(Kind::Double);
         for piece in kept.chunks(piece_rows).map(|piece| indices(piece.iter().copied(), Device::Cpu)) {
             let mut columns = Columns::new(mask.index_select(0, &piece), inputs["step"].as_u64().unwrap_or(0));
             let zeros = columns.logprobs.zeros_like();
@@ -131,7 +134,8 @@ fn nemo_clipped_pg(args: &Args, inputs: &Value) -> Result<Value> {
         "reference_policy_kl_penalty": 0.01, "reference_policy_kl_type": "k3",
         "sequence_level_importance_ratios": false, "disable_ppo_ratio": false, "use_cispo": false,
     });
-    let (args, mut inputs) = (Value::from(with_defaults(args, defaults)), inputs.clone());
+    let args = Value::from(with_defaults(args, defaults));
+    let mut inputs = inputs.clone();
     let ours = json!({
         "clip_range_low": args["ratio_clip_min"], "clip_range_high": args["ratio_clip_max"], "clip_ratio_c": args["ratio_clip_c"],
         "sequence_level_importance_ratios": args["sequence_level_importance_ratios"], "clamp_log_ratio": false,
@@ -158,8 +162,10 @@ fn nemo_clipped_pg(args: &Args, inputs: &Value) -> Result<Value> {
         inputs["old_logprob"] = inputs["logprob"].clone();
     }
     let mut outputs = policy_loss("ppo", ours.as_object().unwrap(), &more, &inputs)?;
-    let (loss, metrics) = (outputs["loss"].clone(), &mut outputs["metrics"]);
-    (metrics["loss"], metrics["kl_penalty"]) = (loss, metrics.get("kl_loss").cloned().unwrap_or(json!(0)));
+    let loss = outputs["loss"].clone();
+    let metrics = &mut outputs["metrics"];
+    metrics["loss"] = loss;
+    metrics["kl_penalty"] = metrics.get("kl_loss").cloned().unwrap_or(json!(0));
     if let Some(weight) = metrics.get("importance_weight").cloned() {
         metrics["sampling_importance_ratio"] = weight;
     }
@@ -203,7 +209,8 @@ fn kl_functions() {
         match usage {
             "loss" => evaluate(&part("kl_loss", name, &own), args, inputs),
             "per_token" => {
-                let (mut inputs, shape) = (inputs.clone(), matrix(inputs, "logprob").unwrap().size());
+                let shape = matrix(inputs, "logprob").unwrap().size();
+                let mut inputs = inputs.clone();
                 let settings =
                     [part("kl_loss", name, &own), vec!["algorithm.loss_agg_mode=seq-mean-token-sum-norm".into()]]
                         .concat();
@@ -222,7 +229,8 @@ fn kl_functions() {
                 Ok(json!({"kl": rows(&divergences), "grad": rows(&gradient)}))
             }
             "reward_penalty" => {
-                let (mut samples, mut metrics) = (advantages::samples(inputs), Metrics::default());
+                let mut samples = advantages::samples(inputs);
+                let mut metrics = Metrics::default();
                 penalty()?
                     .map(|kl| apply_kl_penalty(&*kl, kl.coefficient().initial, &mut samples, &mut metrics))
                     .transpose()?;
@@ -266,7 +274,8 @@ fn entropy_from_logits(logits: &Tensor) -> Result<Value> {
 
     let [weights, gradients] = [&weights, &gradient]
         .map(|buffer| Buffers { base: vec![(Shard::Head, buffer.shallow_clone())], adapters: Vec::new() });
-    let (head, hidden) = (Head::view(&network, &weights), Tensor::eye_m(num_rows, width, (Kind::Float, Device::Cpu)));
+    let head = Head::view(&network, &weights);
+    let hidden = Tensor::eye_m(num_rows, width, (Kind::Float, Device::Cpu));
     let first_token_of_each = Vec::from_iter((0..num_rows as usize).map(|row| (row, 0)));
     let tokens = RowTargets::new(&first_token_of_each, num_rows as usize, Device::Cpu);
     let targets = Targets { tokens, temperature: 1.0, vocabulary_slice: 3 };

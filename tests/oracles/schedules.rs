@@ -34,8 +34,8 @@ fn megatron(args: &Args) -> (Value, Value) {
         "weight_decay_rise": shape("wd_incr_style"), "end_weight_decay": args["end_wd"], "weight_decay_steps": args["wd_incr_steps"],
     });
     if args["lr_decay_style"] == "WSD" {
-        (schedule["wsd_decay_steps"], schedule["wsd_decay"]) =
-            (args["wsd_decay_steps"].clone(), json!(shape("lr_wsd_decay_style")));
+        schedule["wsd_decay_steps"] = args["wsd_decay_steps"].clone();
+        schedule["wsd_decay"] = json!(shape("lr_wsd_decay_style"));
     }
     (json!({"lr": args["max_lr"], "weight_decay": args["start_wd"]}), schedule)
 }

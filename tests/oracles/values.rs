@@ -64,7 +64,8 @@ fn values() {
             "verl.value_loss" => value_loss(args, "Verl", &values, inputs),
             "nemo.value_loss" => value_loss(args, "Trinity", &values, inputs),
             "nemo.value_loss_shifted" => {
-                let (mut outputs, width) = (value_loss(args, "Trinity", &shifted(&values), inputs)?, values.size()[1]);
+                let mut outputs = value_loss(args, "Trinity", &shifted(&values), inputs)?;
+                let width = values.size()[1];
                 let d_values = matrix(&outputs, "grad").unwrap().narrow(1, 1, width - 1);
                 outputs["grad"] = json!(rows(&values.zeros_like().index_add(1, &sources(width), &d_values)));
                 Ok(outputs)

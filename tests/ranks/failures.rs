@@ -31,7 +31,8 @@ pub fn waiting_trial() -> Trial {
 /// Returns once both ranks are in step 3, with each one's process and worker.
 pub fn hold_at_step_3(trial: &Trial, start: impl FnOnce() -> Child) -> (Child, [[Pid; 2]; 2]) {
     std::fs::write(trial.path("hold"), "").unwrap();
-    let (child, files) = (start(), ["rank_0", "rank_1"].map(|name| trial.path(name)));
+    let child = start();
+    let files = ["rank_0", "rank_1"].map(|name| trial.path(name));
     assert!((0..4).any(|_| eventually(|| files.iter().all(|file| file.exists()))));
     let read = |file| {
         let text = std::fs::read_to_string(file).unwrap();

@@ -18,8 +18,8 @@ fn laid_out(trial: Trial, ranks: usize, layout: &[&str]) -> Trial {
 
 /// One step of continued pretraining on one row of `words`.
 fn one_text(trial: Trial, words: usize) -> Trial {
-    let (path, text) =
-        (trial.path("rows.jsonl"), String::from_iter((0..words).map(|word| format!("{} ", word * 7 % 10))));
+    let path = trial.path("rows.jsonl");
+    let text = String::from_iter((0..words).map(|word| format!("{} ", word * 7 % 10)));
     std::fs::write(&path, format!("{}\n", json!({"text": text}))).unwrap();
     trial
         .set_all(&["steps=1", "algorithm=(name: \"cpt\")", "rewards=[]", "rollout=(prompts_per_step: 1)"])
@@ -73,7 +73,8 @@ fn layouts_combine_with_adapters_clipping_entropy_recomputing_and_offload() {
 fn a_critic_can_adapt_the_policys_sharded_weights() {
     for model in ["llama", "llama_tied"] {
         let trial = || ppo(model).set_all(&["policy.lora=(rank: 2)", "critic.lora=(rank: 2)"]);
-        let (single, sharded) = (trial().run(), finish(laid_out(trial(), 2, &[SHARDED])));
+        let single = trial().run();
+        let sharded = finish(laid_out(trial(), 2, &[SHARDED]));
         let [actual, expected] = [&sharded, &single].map(|outcome| outcome.metric(2, "critic/grad_norm"));
         assert!((actual / expected - 1.0).abs() < 1e-4, "{actual} and {expected}");
     }
@@ -90,7 +91,8 @@ fn heads_vocabularies_and_sequences_need_not_divide_evenly() {
 
     let drawn =
         || grpo("llama_tied").set_all(&["policy.load_weights=false", "policy.config_overrides={\"vocab_size\": 301}"]);
-    let (split, single) = (finish(laid_out(drawn(), 4, &["devices.tensor_parallel=4"])), drawn().run());
+    let split = finish(laid_out(drawn(), 4, &["devices.tensor_parallel=4"]));
+    let single = drawn().run();
     assert_eq!(sampled(&split), sampled(&single));
     assert!(relative_error(&split.weights(), &single.weights()) < 1e-5);
 }
@@ -163,14 +165,16 @@ fn slices_of_a_long_sequence_take_half_the_memory() {
             "train=(recompute: false, micro_batch_tokens: 8192)",
         ]);
         let trial = laid_out(trial, ranks, layout);
-        let (planned, longest) = (plan(&trial).peak_bytes() as f64, plan(&trial).to_string());
+        let planned = plan(&trial).peak_bytes() as f64;
+        let longest = plan(&trial).to_string();
         assert!(words == 2 || longest.contains("up to 4096 tokens"), "{longest}");
         let measured = finish(trial).metric(1, "memory/train_peak_bytes");
         assert!(measured <= planned, "{measured} was planned as {planned}");
         measured
     };
     let activations = |ranks, layout: &[&str]| peak(ranks, layout, 2048) - peak(ranks, layout, 2);
-    let (whole, sliced) = (activations(1, &[]), activations(2, &[CONTEXT]));
+    let whole = activations(1, &[]);
+    let sliced = activations(2, &[CONTEXT]);
     eprintln!("{sliced} of {whole}");
     assert!((0.45..0.56).contains(&(sliced / whole)));
 }

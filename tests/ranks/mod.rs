@@ -35,10 +35,8 @@ fn snapshot(trial: &Trial, folder: &str) -> Value {
 /// How far the run has moved a trained model's parameters. Those that `model` lacks count from 0.
 pub fn change(outcome: &Outcome, model: &str, role: &str) -> Tensors {
     let step = outcome.metrics.len() - 1;
-    let (mut after, mut before) = (
-        read_weights(&outcome.folder.join(format!("checkpoints/step_{step}/{role}"))),
-        read_weights(&model_folder(model)),
-    );
+    let mut after = read_weights(&outcome.folder.join(format!("checkpoints/step_{step}/{role}")));
+    let mut before = read_weights(&model_folder(model));
     after.retain(|name, _| !name.contains("momentum") && !name.contains("exp_avg"));
     for (name, tensor) in &after {
         before.entry(name.clone()).or_insert_with(|| tensor.zeros_like());
@@ -168,7 +166,8 @@ fn each_of_three_ranks_holds_a_third_of_the_sharded_state_and_inspect_shows_them
         };
         Vec::from_iter(devices.iter().map(sharded))
     };
-    let (whole, thirds) = (held(1)[0], held(3));
+    let whole = held(1)[0];
+    let thirds = held(3);
     eprintln!("{thirds:?} of {whole}");
     assert!(thirds.len() == 3 && thirds.iter().all(|bytes| (0.32..0.35).contains(&(bytes / whole))));
 }
@@ -203,21 +202,24 @@ fn threads_that_were_chosen_are_divided_again_among_more_ranks() {
     trial.launch().succeeded();
     let threads =
         || tidepool::Config::from_file(&trial.path("out/config.ron"), &[]).unwrap().run.devices.threads.unwrap();
-    let (alone, cores) = (threads(), std::thread::available_parallelism().unwrap().get());
+    let alone = threads();
+    let cores = std::thread::available_parallelism().unwrap().get();
     trial.tidepool("run out/config.ron --out out --set steps=3 --set devices.ranks=2").succeeded();
     assert_eq!(threads(), alone.min(cores / 2).max(1));
 }
 
 #[test]
 fn a_plan_for_eight_cards_shards_the_state_and_is_inspected_like_a_run() {
-    let (trial, model) = (Trial::new("llama"), model_folder("llama"));
+    let trial = Trial::new("llama");
+    let model = model_folder("llama");
     let plan = |more: &str| {
         let ended =
             trial.tidepool(&format!("plan config.ron --set policy.model={} --json --devices {more}", model.display()));
         serde_json::from_str::<Value>(&ended.succeeded().stdout).unwrap()
     };
     let moments = |plan: &Value| plan["model_state_bytes"]["optimizer_state"].as_f64().unwrap();
-    let (one, eight) = (plan("H100"), plan("8xH100 --out planned"));
+    let one = plan("H100");
+    let eight = plan("8xH100 --out planned");
     assert!(eight["ranks"] == 8 && (moments(&eight) / moments(&one) - 0.125).abs() < 1e-3);
     assert_eq!(snapshot(&trial, "planned")["devices"].as_array().unwrap().len(), 8);
     trial.tidepool("inspect planned").said(0, &["H100 7"]);

@@ -34,7 +34,8 @@ fn the_plan_reduces_once_only_where_that_moves_nothing_more() {
         on_ranks(Trial::mid_sized(), 4).set_all(&[shapes, "rollout.decode_slots=1", "rollout.kv_cache_tokens=64"])
     };
     let peak_bytes = |reduce_once: bool| plan(&trial().set(format!("train.reduce_once={reduce_once}"))).peak_bytes();
-    let (once, each_time) = (peak_bytes(true), peak_bytes(false));
+    let once = peak_bytes(true);
+    let each_time = peak_bytes(false);
     assert!(once > each_time, "{once} and {each_time}");
     for (budget, reduces_once) in [(once, true), (once - 1, false)] {
         let planned = plan(&with_budget(trial(), budget)).to_json();

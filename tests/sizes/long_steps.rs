@@ -25,7 +25,9 @@ fn a_long_step_holds_few_stages_at_once_and_gives_the_same_gradient() {
     let trial = many_completions().set("train.micro_batch_rows=1");
     let [most_held, most_resources, num_run] = [(); 3].map(|()| Arc::new(AtomicUsize::new(0)));
     let mut app = trial.app(|plugins| plugins.disable::<tidepool::plugins::InspectionPlugin>());
-    let (held, resources, run) = (most_held.clone(), most_resources.clone(), num_run.clone());
+    let held = most_held.clone();
+    let resources = most_resources.clone();
+    let run = num_run.clone();
     let watch = move |jobs: Query<&Job>, footprints: Query<&Footprint>| {
         // The test's own job, which records scores, is made whole.
         let built_in = jobs.iter().filter(|job| job.phase != "record");
@@ -60,7 +62,8 @@ fn the_end_of_a_window_evicts_nothing_that_the_next_pass_needs() {
         trial.set(format!("rollout.prompts_per_step={prompts}")).run().metric(2, "memory/moved_bytes")
     };
     // A pass has 21 stages, so the first step is made whole and the second takes several windows.
-    let (short, long) = (moved_bytes(1), moved_bytes(28));
+    let short = moved_bytes(1);
+    let long = moved_bytes(28);
     assert!(short > 0.0 && long < 1.1 * short, "{short} and {long}");
 }
 

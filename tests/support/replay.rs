@@ -97,13 +97,15 @@ impl Trial {
 
     pub fn record_in(self, mut app: App) -> (Replayed, Outcome) {
         let record = Arc::new(Mutex::new(Replayed::default()));
-        let (gradients, scores) = (record.clone(), record.clone());
+        let gradients = record.clone();
+        let scores = record.clone();
         app.add_systems(Update, score_first_batch.after(AdvanceSystems::Split).before(AdvanceSystems::Train))
             .add_systems(Update, watch_gradients.in_set(AdvanceSystems::Record))
             .register_kernel(move |RecordGradients(model, Gradients(buffers)), context| {
                 let mut named = Tensors::new();
                 for (shard, buffer) in buffers.iter() {
-                    let (layout, buffer) = (model.network.trained_layout(shard), context.tensor(buffer)?);
+                    let layout = model.network.trained_layout(shard);
+                    let buffer = context.tensor(buffer)?;
                     named.extend(layout.parameters.iter().map(|parameter| {
                         (parameter.name.clone(), parameter.view(&buffer).copy().to(tch::Device::Cpu))
                     }));
@@ -112,13 +114,15 @@ impl Trial {
                 Ok(())
             })
             .register_kernel(move |RecordScores(batches, column, Advantaged(samples)), context| {
-                let (logprobs, mut record) = (to_vec::<f32>(&context.tensor(*column)?), scores.lock().unwrap());
+                let logprobs = to_vec::<f32>(&context.tensor(*column)?);
+                let mut record = scores.lock().unwrap();
                 for Sample { prompt, response, offset, .. } in batches.iter().flat_map(|batch| batch.samples()) {
                     record
                         .logprobs
                         .push(([&prompt[..], response].concat(), logprobs[*offset..][..response.len()].into()));
                 }
-                (record.micro_batches, record.samples) = (batches.clone(), samples.to_vec());
+                record.micro_batches = batches.clone();
+                record.samples = samples.to_vec();
                 Ok(())
             });
         tidepool::run(&mut app).unwrap();
@@ -161,13 +165,14 @@ fn score_first_batch(
     policy: Single<(Entity, &Model, &Scorer), With<Policy>>,
     step: Single<&Step>,
 ) {
-    let ((batch, updates, samples, advantaged, &part_of), (policy, model, scorer)) = (*batch, *policy);
+    let (batch, updates, samples, advantaged, &part_of) = *batch;
+    let (policy, model, scorer) = *policy;
     if step.number == 1 {
         let length = samples.all().iter().map(|sample| sample.response.len()).sum();
         let (columns, creation) = ScoreColumns::spawn(&mut commands, batch, [Need::OldLogprobs], length);
         let own = updates.all.iter().filter(|update| update.model == policy);
-        let (batches, column) =
-            (Vec::from_iter(own.flat_map(|update| update.share.micro_batches())), columns.0[&Need::OldLogprobs]);
+        let batches = Vec::from_iter(own.flat_map(|update| update.share.micro_batches()));
+        let column = columns.0[&Need::OldLogprobs];
         let mut job = Job::new("record", model.device, [creation]).about(batch);
         job.stages.extend(batches.iter().flat_map(|one| Pass::score(&mut commands, model, one, scorer.pass, &columns)));
         job.stages.push(Stage::new(RecordScores(batches, column, advantaged.clone())).needs(Access::Read, [column]));

@@ -20,8 +20,8 @@ impl Server {
     /// The same, where `command` starts `tidepool`.
     pub fn start_by(mut command: Command, model: &std::path::Path, arguments: &[&str]) -> Self {
         command.arg("serve").arg(model).args(["--port", "0", "--threads", "1", "--dtype", "f32"]).args(arguments);
-        let (mut child, mut line) =
-            (command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap(), String::new());
+        let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+        let mut line = String::new();
         BufReader::new(child.stdout.take().unwrap()).read_line(&mut line).unwrap();
         Self { child, url: line.trim().strip_prefix("serving at ").unwrap().into() }
     }

@@ -110,7 +110,8 @@ impl Twin {
         let length = input.size()[1];
         let angles =
             Tensor::arange(length, (Kind::Float, Device::Cpu)).outer(&Tensor::from_slice(&rope.inverse_frequencies));
-        let (cos, sin) = (angles.cos() * rope.attention_factor, angles.sin() * rope.attention_factor);
+        let cos = angles.cos() * rope.attention_factor;
+        let sin = angles.sin() * rope.attention_factor;
         let [queries, keys, values] = ["q", "k", "v"].map(|name| {
             let mut heads =
                 self.linear(input, &format!("{module}.{name}_proj")).unflatten(2, [-1, shape.head_dim]).transpose(1, 2);

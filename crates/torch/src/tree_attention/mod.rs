@@ -94,7 +94,8 @@ impl<'a> CpuTreeAttention<'a> {
             with_workspace(self.workspace_len(), |workspace| {
                 for task in tasks {
                     for index in (task % copies..self.num_blocks()).step_by(copies) {
-                        let (block, sums) = (self.block(task / copies, index), sums[task % copies]);
+                        let block = self.block(task / copies, index);
+                        let sums = sums[task % copies];
                         // SAFETY: the shapes were checked. Each block writes its own queries' gradients, and each task
                         // its own head of its own copy of the others.
                         unsafe { vectorised!(self.kernels, attend_backward(&block, matrices, sums, workspace)) };
@@ -139,7 +140,8 @@ impl<'a> CpuTreeAttention<'a> {
 
     /// The backward pass's, which is the larger: five [W, D], three [C, D] and two [C, W].
     fn workspace_len(&self) -> usize {
-        let (width, padded_dim) = (self.block_width(), self.head_dim.next_multiple_of(self.kernels.lanes()));
+        let width = self.block_width();
+        let padded_dim = self.head_dim.next_multiple_of(self.kernels.lanes());
         (5 * width + 3 * block::CHUNK_KEYS) * padded_dim + 2 * block::CHUNK_KEYS * width
     }
 }
