@@ -109,7 +109,7 @@ fn read_attention(config: &mut ConfigFile, dimensions: &Dimensions, norm: Norm) 
     if config.optional::<f64>("attn_logit_softcapping")?.is_some() {
         return Err(config.refusal("attn_logit_softcapping", "must be null, since transformers does not apply it"));
     }
-    let options = RopeOptions::new(dimensions.head_dim, 1_000_000.0);
+    let options = RopeOptions::new(dimensions.head_dim, 1_000_000.0).counting_linear_scaling();
     let ropes = config.ropes_by_layer_type(options, Some("rope_local_base_freq"), 10_000.0)?;
     let scale = config.positive("query_pre_attn_scalar")?.powf(-0.5);
     let has_bias = config.flag("attention_bias")?;

@@ -42,18 +42,25 @@ pub struct RopeOptions {
     head_dim: i64,
     default_theta: f64,
     allows_partial: bool,
+    counts_linear_scaling: bool,
 }
 
 impl RopeOptions {
     /// For heads of `head_dim`, with the base that applies if the file gives none.
     pub fn new(head_dim: i64, default_theta: f64) -> Self {
-        Self { head_dim, default_theta, allows_partial: false }
+        Self { head_dim, default_theta, allows_partial: false, counts_linear_scaling: false }
     }
 
     /// Lets `partial_rotary_factor` rotate only the first part of each head.
     #[must_use]
     pub fn allowing_partial(self) -> Self {
         Self { allows_partial: true, ..self }
+    }
+
+    /// Says that `max_position_embeddings` is the context after any linear scaling, which then does not lengthen it.
+    #[must_use]
+    pub fn counting_linear_scaling(self) -> Self {
+        Self { counts_linear_scaling: true, ..self }
     }
 }
 
@@ -118,7 +125,11 @@ impl ConfigFile {
             return Err(input_error!("config.json: this type of model takes no `{PARTIAL}` other than 1"));
         }
         let trained_positions = self.size("max_position_embeddings", 1 << 30)?;
-        Rope::from_settings(parameters, options.head_dim as usize, trained_positions as f64)
+        let mut rope = Rope::from_settings(parameters, options.head_dim as usize, trained_positions as f64)?;
+        if options.counts_linear_scaling && parameters["rope_type"] == "linear" {
+            rope.max_positions = trained_positions as usize;
+        }
+        Ok(rope)
     }
 
     /// Exports have both spellings, because a reader of only one would silently fall back to the default base.
