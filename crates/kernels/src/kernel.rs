@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use tidepool_torch::compute_capability;
 
 /// A fast path on CUDA that can be replaced by its twin without affecting the others.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -20,6 +21,8 @@ pub enum Kernel {
     Gate,
     /// The backward pass of the gate.
     GateBackward,
+    /// The products of experts in a decode step.
+    GroupedLinear,
     /// The softmax sums of a slice of logits.
     HeadStatistics,
     /// The gradient of a slice of logits.
@@ -32,25 +35,29 @@ pub enum Kernel {
     FlashAttention,
     /// libtorch's matrix products from bf16 to f32.
     WideProducts,
+    /// libtorch's product of many groups of rows, each by its own matrix, in one launch.
+    GroupedProducts,
     /// Replaying a decode step as a CUDA graph.
     Graphs,
 }
 
 impl Kernel {
     /// Every fast path, in the order in which they are checked.
-    pub const ALL: [Self; 13] = [
+    pub const ALL: [Self; 15] = [
         Self::AddRmsNorm,
         Self::RmsNormBackward,
         Self::Rotate,
         Self::RotateBackward,
         Self::Gate,
         Self::GateBackward,
+        Self::GroupedLinear,
         Self::HeadStatistics,
         Self::LogitGradient,
         Self::AttendPages,
         Self::SampleTokens,
         Self::FlashAttention,
         Self::WideProducts,
+        Self::GroupedProducts,
         Self::Graphs,
     ];
 
@@ -63,19 +70,26 @@ impl Kernel {
             Self::RotateBackward => "rotate_backward",
             Self::Gate => "gate",
             Self::GateBackward => "gate_backward",
+            Self::GroupedLinear => "grouped_linear",
             Self::HeadStatistics => "head_statistics",
             Self::LogitGradient => "logit_gradient",
             Self::AttendPages => "attend_pages",
             Self::SampleTokens => "sample_tokens",
             Self::FlashAttention => "flash_attention",
             Self::WideProducts => "wide_products",
+            Self::GroupedProducts => "grouped_products",
             Self::Graphs => "graphs",
         }
     }
 
-    /// Whether it exists only on cards with matrix units for bf16.
-    pub fn needs_bf16(self) -> bool {
-        matches!(self, Self::FlashAttention | Self::WideProducts)
+    fn exists_for(self, capability: u32) -> bool {
+        match self {
+            // These need matrix units for bf16.
+            Self::FlashAttention | Self::WideProducts => capability >= 80,
+            // On any other card libtorch's grouped product is a loop that makes the host wait.
+            Self::GroupedProducts => (90..110).contains(&capability),
+            _ => true,
+        }
     }
 }
 
@@ -93,9 +107,18 @@ impl Kernels {
     /// The empty set: every operation runs its twin.
     pub const GENERIC: Self = Self(0);
 
-    /// Every fast path that exists on a card, checked or not.
-    pub fn all_for_card(has_bf16: bool) -> Self {
-        Kernel::ALL.into_iter().filter(|kernel| has_bf16 || !kernel.needs_bf16()).collect()
+    /// Every fast path that exists on a card of compute `capability`, as 86 for 8.6, whether it is checked or not.
+    pub fn all_for_card(capability: u32) -> Self {
+        Kernel::ALL.into_iter().filter(|kernel| kernel.exists_for(capability)).collect()
+    }
+
+    /// The same for the GPU with this `index`.
+    pub(crate) fn all_on(index: usize) -> Self {
+        Self::all_for_card(compute_capability(index).unwrap_or_default())
+    }
+
+    pub(crate) fn without(self, kernel: Kernel) -> Self {
+        Self(self.0 & !(1 << kernel as u32))
     }
 
     /// Whether `kernel` may be used.

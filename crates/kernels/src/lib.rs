@@ -9,6 +9,7 @@ pub mod check;
 mod cuda;
 mod flash;
 mod gate;
+mod grouped;
 mod head;
 mod kernel;
 mod norm;
@@ -20,6 +21,7 @@ mod typical_programs;
 
 pub use cuda::{Graph, GraphPool, Program, annotate};
 pub use flash::{FlashSegments, Visibility, flash_takes};
+pub use grouped::RowGroups;
 pub use head::{LogitSlice, RowTargets, SoftmaxTerms};
 pub use kernel::{Kernel, Kernels};
 pub use paged::{DevicePageTable, PagedAttention, PagedSequence, TileCapacity, TilePlan, TileShape, first_visible};

@@ -53,7 +53,7 @@ pub use host::{indices, parallel_for, to_vec, upload, upload_into};
 pub use host_buffer::{HostBuffer, cpu_bytes};
 pub use libraries::{libraries, libtorch_folder};
 pub use masked_attention::MaskedAttention;
-pub use matmul::{add_matmul, linear, matmul, product_workspace_bytes};
+pub use matmul::{add_matmul, grouped_matmul, linear, matmul, product_workspace_bytes};
 pub use paged_attention::PagedRows;
 pub use rms_norm::{rms_norm, rms_norm_backward};
 pub use rotate::rotate;

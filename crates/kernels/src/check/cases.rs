@@ -4,10 +4,11 @@ use anyhow::{Context, Result, ensure};
 use tch::{Device, Kind, Tensor};
 use tidepool_torch::{Activation, has_fast_bf16, indices, to_vec};
 
-use super::attention_cases;
 use super::comparison::Comparison;
 use super::verdict::Scope;
+use super::{attention_cases, grouped_cases};
 use crate::cuda::GraphPool;
+use crate::grouped::RowGroups;
 use crate::head::{LogitSlice, RowTargets, SoftmaxTerms};
 use crate::kernel::{Kernel, Kernels};
 use crate::rotate::{CachePages, Heads, Rotation};
@@ -22,7 +23,7 @@ const EPS: f64 = 1e-5;
 /// The largest difference between `kernel` and its twin on `device`, or an error if that is more than rounding.
 pub(super) fn compare(kernel: Kernel, scope: Scope, device: Device) -> Result<f64> {
     let kinds: &[Kind] = match kernel {
-        Kernel::FlashAttention | Kernel::WideProducts => &[Kind::BFloat16],
+        Kernel::FlashAttention | Kernel::WideProducts | Kernel::GroupedProducts => &[Kind::BFloat16],
         Kernel::SampleTokens => &[Kind::Float],
         Kernel::Graphs if has_fast_bf16(device) => &[Kind::BFloat16],
         Kernel::Graphs => &[Kind::Float],
@@ -35,12 +36,14 @@ pub(super) fn compare(kernel: Kernel, scope: Scope, device: Device) -> Result<f6
         Kernel::RotateBackward => rotate_backward,
         Kernel::Gate => gate,
         Kernel::GateBackward => gate_backward,
+        Kernel::GroupedLinear => grouped_cases::grouped_linear,
         Kernel::HeadStatistics => head_statistics,
         Kernel::LogitGradient => logit_gradient,
         Kernel::AttendPages => attention_cases::attend_pages,
         Kernel::SampleTokens => sample_tokens,
         Kernel::FlashAttention => attention_cases::flash_attention,
         Kernel::WideProducts => wide_products,
+        Kernel::GroupedProducts => grouped_cases::grouped_products,
         Kernel::Graphs => graphs,
     };
     let mut comparison =
@@ -282,9 +285,15 @@ fn graphs(comparison: &mut Comparison) -> Result<()> {
     let weight = comparison.noise(&[64, 64]);
     let bias = comparison.noise(&[64]);
     // A decode step has each of these: a product with a bias and one without, a kernel of ours, and a wide product.
-    let kernels = Kernels::all_for_card(has_fast_bf16(comparison.device));
+    // With experts, it also chooses among them, sorts its rows, and has a grouped product.
+    let kernels = Kernels::all_on(gpu);
+    let experts = comparison.noise(&[4, 64, 64]);
     let compute = |input: &Tensor| {
-        let hidden = bias.addmm(input, &weight).mm(&weight).to_kind(Kind::Float);
+        let (_, chosen) = input.narrow(1, 0, 4).topk(1, 1, true, true);
+        let (expert_of_row, order) = chosen.view(-1).sort_stable(true, 0, false);
+        let ends = Tensor::arange(4, (Kind::Int64, input.device())).bucketize(&expert_of_row, true, true);
+        let routed = kernels.grouped_linear(&input.index_select(0, &order), &experts, &RowGroups::new(ends, true));
+        let hidden = bias.addmm(&routed, &weight).mm(&weight).to_kind(Kind::Float);
         kernels.wide_linear(&kernels.rms_norm(&hidden, &bias, EPS), &weight)
     };
 

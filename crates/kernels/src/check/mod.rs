@@ -8,6 +8,7 @@ mod cache;
 mod cases;
 mod child;
 mod comparison;
+mod grouped_cases;
 mod verdict;
 
 use anyhow::{Result, bail};
@@ -27,7 +28,7 @@ pub fn kernels_for(gpu: &Gpu) -> Result<Kernels> {
     match std::env::var(CHOICE_VARIABLE).unwrap_or_default().as_str() {
         "" => {}
         "generic" => return Ok(Kernels::GENERIC),
-        "unchecked" => return Ok(Kernels::all_for_card(gpu.has_bf16)),
+        "unchecked" => return Ok(Kernels::all_on(gpu.index)),
         other => bail!("{CHOICE_VARIABLE} is {other:?}; set it to `generic` or `unchecked`, or unset it"),
     }
     Ok(verdicts(gpu, Scope::Card).usable())
@@ -43,7 +44,7 @@ pub fn kernels_for_heads(gpu: &Gpu, kernels: Kernels, heads: [i64; 3]) -> Kernel
     if !is_used || is_overridden || verdicts(gpu, Scope::Heads(heads)).usable().has(Kernel::AttendPages) {
         return kernels;
     }
-    Kernel::ALL.into_iter().filter(|&kernel| kernels.has(kernel) && kernel != Kernel::AttendPages).collect()
+    kernels.without(Kernel::AttendPages)
 }
 
 /// Reads the verdicts from the cache or else runs the check, and warns of each fault.

@@ -62,7 +62,7 @@ impl fmt::Display for Verdict {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Matches(error) => write!(formatter, "matches its twin to {error:.0e}"),
-            Self::Absent => write!(formatter, "needs a card with bf16"),
+            Self::Absent => write!(formatter, "does not exist on this card"),
             Self::Fails(cause) => write!(formatter, "fails its check: {cause}"),
             Self::Untested(cause) => write!(formatter, "could not be checked: {cause}"),
         }

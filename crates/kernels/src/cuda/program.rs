@@ -31,13 +31,14 @@ macro_rules! sources {
     };
 }
 
-static SOURCES: [Source; 11] = sources![
+static SOURCES: [Source; 12] = sources![
     "add_rms_norm",
     "rms_norm_backward",
     "rotate",
     "rotate_backward",
     "gate",
     "gate_backward",
+    "grouped_linear",
     "head_statistics",
     "logit_gradient",
     "attend_pages",

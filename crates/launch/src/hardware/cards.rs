@@ -17,6 +17,8 @@ const PCIE_5: f64 = 50e9;
 #[derive(Debug)]
 pub struct Card {
     pub name: &'static str,
+    /// Its compute capability, as 86 for 8.6.
+    pub capability: u32,
     /// Its memory as CUDA reports it, rounded down.
     pub memory_gib: u64,
     bf16_tflops: f64,
@@ -27,9 +29,18 @@ pub struct Card {
 }
 
 static CARDS: [Card; 9] = [
-    Card { name: "A100", memory_gib: 79, bf16_tflops: 312.0, f32_tflops: 19.5, gigabytes_per_s: 2039.0, link: PCIE_4 },
+    Card {
+        name: "A100",
+        capability: 80,
+        memory_gib: 79,
+        bf16_tflops: 312.0,
+        f32_tflops: 19.5,
+        gigabytes_per_s: 2039.0,
+        link: PCIE_4,
+    },
     Card {
         name: "A100-40GB",
+        capability: 80,
         memory_gib: 39,
         bf16_tflops: 312.0,
         f32_tflops: 19.5,
@@ -38,18 +49,52 @@ static CARDS: [Card; 9] = [
     },
     Card {
         name: "B200",
+        capability: 100,
         memory_gib: 178,
         bf16_tflops: 2250.0,
         f32_tflops: 75.0,
         gigabytes_per_s: 7700.0,
         link: PCIE_5,
     },
-    Card { name: "H100", memory_gib: 79, bf16_tflops: 989.0, f32_tflops: 67.0, gigabytes_per_s: 3350.0, link: PCIE_5 },
-    Card { name: "H200", memory_gib: 139, bf16_tflops: 989.0, f32_tflops: 67.0, gigabytes_per_s: 4800.0, link: PCIE_5 },
-    Card { name: "L4", memory_gib: 21, bf16_tflops: 121.0, f32_tflops: 30.3, gigabytes_per_s: 300.0, link: PCIE_4 },
-    Card { name: "L40S", memory_gib: 44, bf16_tflops: 362.0, f32_tflops: 91.6, gigabytes_per_s: 864.0, link: PCIE_4 },
+    Card {
+        name: "H100",
+        capability: 90,
+        memory_gib: 79,
+        bf16_tflops: 989.0,
+        f32_tflops: 67.0,
+        gigabytes_per_s: 3350.0,
+        link: PCIE_5,
+    },
+    Card {
+        name: "H200",
+        capability: 90,
+        memory_gib: 139,
+        bf16_tflops: 989.0,
+        f32_tflops: 67.0,
+        gigabytes_per_s: 4800.0,
+        link: PCIE_5,
+    },
+    Card {
+        name: "L4",
+        capability: 89,
+        memory_gib: 21,
+        bf16_tflops: 121.0,
+        f32_tflops: 30.3,
+        gigabytes_per_s: 300.0,
+        link: PCIE_4,
+    },
+    Card {
+        name: "L40S",
+        capability: 89,
+        memory_gib: 44,
+        bf16_tflops: 362.0,
+        f32_tflops: 91.6,
+        gigabytes_per_s: 864.0,
+        link: PCIE_4,
+    },
     Card {
         name: "RTX4090",
+        capability: 89,
         memory_gib: 23,
         bf16_tflops: 165.2,
         f32_tflops: 82.6,
@@ -58,6 +103,7 @@ static CARDS: [Card; 9] = [
     },
     Card {
         name: "RTX5090",
+        capability: 120,
         memory_gib: 31,
         bf16_tflops: 209.5,
         f32_tflops: 104.8,

@@ -96,10 +96,10 @@ impl Hardware {
         let name = counted.map_or(cards, |(_, name)| name);
         run.devices.ranks = counted.map(|(count, _)| count).or(run.devices.ranks);
         run.validate()?;
-        let Card { name, memory_gib, .. } = Card::named(name)?;
+        let Card { name, capability, memory_gib, .. } = Card::named(name)?;
         let has_bf16 = true;
         let card = Self::with_budget(run, Rank::default(), name, Device::Cuda(0), memory_gib << 30, has_bf16)?;
-        Ok(Self { kernels: Kernels::all_for_card(has_bf16), ..card })
+        Ok(Self { kernels: Kernels::all_for_card(*capability), ..card })
     }
 
     /// This device, under the memory settings and the precision of `run`.

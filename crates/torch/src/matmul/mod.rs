@@ -2,6 +2,7 @@
 //!
 //! Ours read the weights where they lie, so there is no packed copy to keep or to bring up to date.
 
+mod grouped;
 mod thin;
 mod tile;
 mod upcoming;
@@ -9,6 +10,7 @@ mod wide;
 
 use tch::Tensor;
 
+pub use grouped::grouped_matmul;
 pub(crate) use tile::{MOST_TILE_VECTORS, Mode, multiply_block};
 
 use crate::host::CACHE_LINE;
@@ -53,13 +55,20 @@ fn kernels_for<const N: usize>(operands: [&Tensor; N]) -> Option<CpuKernels> {
 
 fn multiply(kernels: CpuKernels, operands: [&Tensor; 3], mode: Mode) {
     assert!(operands[0].is_contiguous(), "a product's result is contiguous");
-    let [result, left, right] = operands.map(Matrix::of);
+    // SAFETY: the tensors outlive the call.
+    unsafe { multiply_matrices(kernels, operands.map(Matrix::of), mode) };
+}
+
+/// # Safety
+/// The operands can be read, and the result written.
+unsafe fn multiply_matrices(kernels: CpuKernels, operands: [Matrix; 3], mode: Mode) {
+    let [result, left, right] = operands;
     assert!(
         (result.rows, left.columns, result.columns) == (left.rows, right.rows, right.columns),
         "cannot multiply these shapes: {operands:?}"
     );
     assert!(!result.overlaps(left) && !result.overlaps(right), "a product's result is apart from its operands");
-    // SAFETY: the tensors outlive the call, their shapes agree, and the result is apart from the operands.
+    // SAFETY: the caller's promise. The shapes agree, and the result is apart from the operands.
     unsafe {
         if mode == Mode::Replace && thin::suits(left, right) {
             thin::multiply(kernels, result, left, right);

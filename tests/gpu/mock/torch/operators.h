@@ -9,6 +9,7 @@ namespace mock {
 void register_storage_operators(torch::Library& library);
 void register_copy(torch::Library& library);
 void register_products(torch::Library& library);
+void register_grouped_products(torch::Library& library);
 void register_flash_attention(torch::Library& library);
 void register_efficient_attention(torch::Library& library);
 

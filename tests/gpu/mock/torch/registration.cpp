@@ -50,6 +50,7 @@ TORCH_LIBRARY_IMPL(aten, CUDA, library) {
   register_storage_operators(library);
   register_copy(library);
   register_products(library);
+  register_grouped_products(library);
   register_flash_attention(library);
   register_efficient_attention(library);
 

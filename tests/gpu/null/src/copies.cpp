@@ -36,6 +36,8 @@ Work download(void* values, Span source) {
       invent_scratch(values, source.bytes);
     } else if (!shadow::read(source, values)) {
       invent_elements(values, source.bytes, *type);
+      // This restores any known bytes at the start, such as the draws that come before a step's routes.
+      shadow::read(source, values);
     }
     return moving(source.bytes);
   };

@@ -48,11 +48,19 @@ int64_t bytes_of(const Operator& call) {
   return given_bytes + output_bytes(call);
 }
 
+/// Each element of the left operand meets one row of a matrix on the right, in whichever group it is.
+Cost grouped_product_cost(const Operator& call) {
+  Cost cost;
+  cost.rate = "product";
+  cost.flops = 2 * call.tensor(0)->num_elements() * call.tensor(1)->size(-1);
+  return cost;
+}
+
 }  // namespace
 
 Cost cost_of(const Operator& call) {
   if (call.name.rfind("tidepool::", 0) == 0) return own_kernel_cost(call);
-  Cost cost = fused_attention_cost(call);
+  Cost cost = call.name == "aten::_grouped_mm" ? grouped_product_cost(call) : fused_attention_cost(call);
   cost.bytes = bytes_of(call);
   return cost;
 }

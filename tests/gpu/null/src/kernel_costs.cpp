@@ -141,6 +141,14 @@ Cost rotate_cost(const Tensors& tensors) {
   return moving(bytes);
 }
 
+/// It counts every expert's weights, though it reads none of an expert that has no row.
+Cost grouped_linear_cost(const Operator& call, const Tensors& tensors) {
+  Cost cost = moving(call.input_bytes());
+  cost.rate = "f32";
+  cost.flops = 2 * tensors.at(0)->num_elements() * tensors.at(1)->size(1);
+  return cost;
+}
+
 }  // namespace
 
 Cost own_kernel_cost(const Operator& call) {
@@ -148,6 +156,7 @@ Cost own_kernel_cost(const Operator& call) {
   if (call.name == "tidepool::attend_pages") return attend_pages_cost(call, tensors);
   if (call.name == "tidepool::merge_parts") return merge_parts_cost(call, tensors);
   if (call.name == "tidepool::sample_tokens") return sample_tokens_cost(call, tensors);
+  if (call.name == "tidepool::grouped_linear") return grouped_linear_cost(call, tensors);
   if (call.name == "tidepool::rotate") return rotate_cost(tensors);
   // It reads each row of logits for its highest, and again for its sums.
   if (call.name == "tidepool::head_statistics") return moving(call.input_bytes() + tensors.at(0)->bytes());
