@@ -6,7 +6,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use tch::{Kind, Tensor};
-use tidepool_algorithm::Sample;
+use tidepool_algorithm::{RouteShape, Routes, Sample};
 use tidepool_train::{BatchSize, MicroBatchLimits, SampleBounds, TokenTree, TreeAttention};
 
 use crate::support::*;
@@ -44,6 +44,22 @@ fn rollouts() -> impl Strategy<Value = Vec<Rollout>> {
         rollouts[0].logprobs.push(0.0);
         rollouts
     })
+}
+
+/// Gives most of `rollouts` routes through the tiny `qwen3_moe`, which agree at first and part at any position.
+fn with_routes(mut rollouts: Vec<Rollout>, partings: &[Option<Index>]) -> Vec<Rollout> {
+    let shape = RouteShape { layers: 2, chosen_experts: 2, all_experts: 6 };
+    for (index, (rollout, parting)) in rollouts.iter_mut().zip(partings.iter().cycle()).enumerate() {
+        let Some(parting) = parting else { continue };
+        let length = rollout.tokens().len() - 1;
+        let route = |position: usize| {
+            let first = if position < parting.index(length + 1) { position } else { position + index };
+            // The last expert is never chosen.
+            [0, 1, 2, 4].map(|offset| ((first + offset) % 5) as u8)
+        };
+        rollout.routes = Routes::new(shape, &Vec::from_iter((0..length).flat_map(route)));
+    }
+    rollouts
 }
 
 /// GRPO's loss at a ratio of 1, with an entropy bonus, on padded sequences.
@@ -99,6 +115,26 @@ proptest! {
                 prop_assert!(prefixes.len() <= budget.max(sequences.iter().map(|one| one.len() - 1).max().unwrap()));
             }
         }
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(12))]
+
+    #[test]
+    fn each_sequence_of_a_tree_goes_through_its_own_experts(
+        rollouts in rollouts(),
+        partings in vec(proptest::option::weighted(0.8, any::<Index>()), 1..6),
+        micro_batch_tokens in select(&[1, 200, 100_000][..]),
+        recompute in any::<bool>(),
+    ) {
+        let rollouts = with_routes(rollouts, &partings);
+        let trial = Trial::new("qwen3_moe")
+            .set("steps=1")
+            .set(format!("train=(micro_batch_tokens: {micro_batch_tokens}, recompute: {recompute})"));
+        let expected = padded_gradients("qwen3_moe", &rollouts, 1.0, 0.0);
+        let error = relative_error(&trial.replay(&rollouts).0.gradients[0], &expected);
+        prop_assert!(error < 1e-4, "{error}");
     }
 }
 

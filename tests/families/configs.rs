@@ -27,6 +27,8 @@ fn what_a_family_would_compute_wrongly_is_refused() {
         ("gemma3", json!({"architectures": ["Gemma3ForSequenceClassification"]}), "a causal language model"),
         ("gemma3", json!({"text_config": {"final_logit_softcapping": 30.0}}), "multimodal"),
         ("gemma3", json!({"text_config": {"quantization_config": {}}}), "quantised"),
+        ("granitemoe", json!({"num_experts_per_tok": 6}), "`num_experts_per_tok` must be from 1 to 5"),
+        ("granitemoe", json!({"num_local_experts": 300}), "`num_local_experts` must be from 1 to 256"),
         ("granite", json!({"logits_scaling": 0}), "`logits_scaling` must be above 0"),
         ("phi3", json!({"partial_rotary_factor": 0.4}), "`partial_rotary_factor`"),
         ("phi3", json!({"partial_rotary_factor": 0.5}), "`short_factor` of 2 positive numbers"),

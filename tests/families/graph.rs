@@ -4,7 +4,7 @@ use anyhow::Result;
 use serde_json::{Map, json};
 use tch::{Device, Kind, Tensor};
 use tidepool::family::{Call, ConfigFile, Family, Graph, Norm, Operation, Outline, Parameter, ParameterRole, Value};
-use tidepool_model::{Architecture, Buffers, Families, Mixing, Network, Output, Shard};
+use tidepool_model::{Architecture, Buffers, Families, LayerContext, Network, Output, Shard};
 
 const WIDTH: i64 = 8;
 const EPS: f64 = 1e-3;
@@ -94,11 +94,11 @@ fn the_derived_backward_pass_of_a_tangled_graph_is_that_of_autograd() {
     let d_weights = weights.zeros_like();
     let as_buffers = |buffer: &Tensor| Buffers { base: vec![(shard, buffer.shallow_clone())], adapters: Vec::new() };
     let layer = network.bind(shard, &as_buffers(&weights));
-    let (output, activations) = layer.forward_keeping(input.copy(), Mixing::None).unwrap();
+    let (output, activations) = layer.forward_keeping(input.copy(), LayerContext::default()).unwrap();
     let kept_bytes: usize = activations.iter().map(|tensor| tensor.numel() * size_of::<f32>()).sum();
     assert_eq!(kept_bytes as u64, 5 * network.cost(shard).activation_bytes);
     let gradients = network.view(shard, &as_buffers(&d_weights));
-    let d_input = layer.backward(&gradients, activations, Mixing::None, d_output.copy()).unwrap();
+    let d_input = layer.backward(&gradients, activations, LayerContext::default(), d_output.copy()).unwrap();
 
     let leaves = [input, weights].map(|tensor| tensor.copy().set_requires_grad(true));
     let [norm, first_weight, first_bias, second_weight] = [0, 1, 2, 3].map(|at| layout.parameters[at].view(&leaves[1]));

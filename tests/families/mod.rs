@@ -1,6 +1,7 @@
 //! Every registered family, through every feature. Each has a tiny model in `fixtures/models`, under its own name.
 
 mod configs;
+mod experts;
 mod graph;
 mod windows;
 
@@ -150,7 +151,9 @@ fn assert_scores_as_sampled(trial: Trial, rollouts: &[Rollout]) {
 #[test]
 fn every_family_is_close_to_transformers_in_bf16_on_the_mock_gpu() {
     FakeGpu::mock().run_test(|| {
-        for model in models().iter().filter(|model| !MODELS.contains(&model.as_str())) {
+        // Rounding changes a router's choice, so `experts` compares those on fixed routes.
+        let is_tested_elsewhere = |model: &str| MODELS.contains(&model) || experts::MIXTURES.contains(&model);
+        for model in models().iter().filter(|model| !is_tested_elsewhere(model)) {
             let expected = Expected::of_fixture(model);
             let in_bf16 = ["devices.kind=Cuda", "policy.precision=Bf16", "steps=1"];
             let (replayed, _) = expected.trial().set_all(&in_bf16).replay(&expected.rollouts);

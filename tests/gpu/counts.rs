@@ -147,6 +147,30 @@ fn lora_decodes_from_a_graph_too() {
     assert_eq!(counts.host_waits, 1);
 }
 
+#[test]
+fn experts_decode_from_one_graph_on_any_card_and_train_with_no_launch_for_each_on_an_h100() {
+    for (card, lora, decodes_with) in [
+        ("h100", "None", "aten::_grouped_mm"),
+        ("h100", "(rank: 8)", "aten::_grouped_mm"),
+        ("4090", "(rank: 8)", "tidepool::grouped_linear"),
+    ] {
+        let trial = with_varied_rewards(Trial::new("qwen3_moe"))
+            .set_all(&["steps=1", "policy.precision=Bf16", "train.micro_batch_tokens=50"])
+            .set(format!("policy.lora={lora}"));
+        let logs = trace(&trial, FakeGpu::null().with("NULL_GPU_CARD", card));
+        let step = split_at_marks(&logs[0], DECODE_STEP)[8];
+        let counts = Counts::of(step);
+        assert!(has(step, decodes_with) && counts.host_launches <= 4, "{card}: {counts:?}");
+        assert_eq!(counts.host_waits, 1, "{card}");
+
+        if card == "h100" {
+            let passes = split_at_marks(&logs[0], MICRO_BATCH_START);
+            let pass = passes.into_iter().filter(|events| has(events, MICRO_BATCH_END)).nth(1).unwrap();
+            assert!(has(pass, "aten::_grouped_mm") && Counts::of(pass).host_waits <= 2);
+        }
+    }
+}
+
 /// The counts of a micro-batch that holds one group. It is not the first, which also creates the gradients.
 fn later_micro_batch(group_size: u64, completion_tokens: u64) -> Counts {
     // A completion's last token is no input.

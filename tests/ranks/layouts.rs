@@ -229,7 +229,9 @@ fn a_plan_that_does_not_fit_advises_a_layout_that_does() {
 
 #[test]
 fn the_recipes_for_gpus_fit_their_cards() {
-    for (recipe, model, cards) in [("node", "qwen3_8b", "8xH100"), ("slurm", "qwen3_32b", "16xH100")] {
+    for (recipe, model, cards) in
+        [("node", "qwen3_8b", "8xH100"), ("experts_node", "qwen3_30b_a3b", "8xH100"), ("slurm", "qwen3_32b", "16xH100")]
+    {
         let settings = [
             &format!("policy.model={}", fixture("shapes").join(model).display()),
             "data.train=[\"builtin:sums/train.jsonl\"]",

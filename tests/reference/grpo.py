@@ -1,5 +1,6 @@
 """GRPO the plain way: padded sequences, whole logits, and PyTorch's own clipping and AdamW."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from rollouts import Rollout
+from stored_names import as_stored
 
 TEMPERATURE = 0.8
 DENOMINATOR_EPSILON = 1e-8
@@ -50,7 +52,7 @@ class Trainer:
         self._num_token_ids = num_token_ids
         self._stride = stride
         self._parameters = _text_parameters(model)
-        self._initial = {name: self._sample(weight) for name, weight in self._parameters.items()}
+        self._initial = self._sample(self._parameters)
         self._optimizer = torch.optim.AdamW(
             model.parameters(),
             lr=settings.lr,
@@ -64,12 +66,12 @@ class Trainer:
         scores = self._score(rollouts)
         loss = _on_policy_loss(rollouts, scores)
         loss.backward()
-        gradients = {name: self._sample(weight.grad) for name, weight in self._parameters.items()}
+        gradients = self._sample({name: weight.grad for name, weight in self._parameters.items()})
         grad_norm = torch.nn.utils.clip_grad_norm_(self._model.parameters(), self._max_norm)
         self._optimizer.step()
         deltas = {
-            name: (self._sample(weight).double() - self._initial[name].double()).float()
-            for name, weight in self._parameters.items()
+            name: (weight.double() - self._initial[name].double()).float()
+            for name, weight in self._sample(self._parameters).items()
         }
         return Update(scores, loss.item(), grad_norm.item(), gradients, deltas)
 
@@ -89,8 +91,13 @@ class Trainer:
             scores.append(Scores(logprobs.gather(-1, targets[:, None])[:, 0], entropies.detach()))
         return scores
 
-    def _sample(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.detach().flatten()[:: self._stride].clone(memory_format=torch.contiguous_format)
+    def _sample(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """Some elements of each of `tensors`, under the names that the model's files give them."""
+        return {
+            stored_name: stored.flatten()[:: self._stride].clone(memory_format=torch.contiguous_format)
+            for name, tensor in tensors.items()
+            for stored_name, stored in as_stored(name, tensor.detach()).items()
+        }
 
 
 def _text_parameters(model: PreTrainedModel) -> dict[str, torch.nn.Parameter]:

@@ -9,6 +9,13 @@ WINDOW = 7
 THREE_LAYERS = ["sliding_attention", "full_attention", "sliding_attention"]
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
 GEMMA = {"head_dim": 16, "query_pre_attn_scalar": 24, "sliding_window": WINDOW, "num_hidden_layers": 3}
+GRANITE = {
+    "attention_multiplier": 0.2,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "logits_scaling": 1.7,
+    "tie_word_embeddings": True,
+}
 IMAGE_ENCODER = {
     "hidden_size": 8,
     "intermediate_size": 8,
@@ -59,14 +66,22 @@ TINY_FAMILIES = {
         {"sliding_window": WINDOW, "num_hidden_layers": 3, "layer_types": THREE_LAYERS},
         {"rope_theta": 500_000.0, "rope_scaling": YARN},
     ),
-    "granite": _tiny(
-        "granite",
+    "granite": _tiny("granite", GRANITE, {"rope_theta": 1000.0}),
+    "granitemoe": _tiny(
+        "granitemoe",
+        GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 16},
+        {"rope_theta": 1000.0},
+    ),
+    # The middle layer is dense, and the chosen experts' weights do not sum to 1.
+    "qwen3_moe": _tiny(
+        "qwen3_moe",
         {
-            "attention_multiplier": 0.2,
-            "embedding_multiplier": 3.0,
-            "residual_multiplier": 0.6,
-            "logits_scaling": 1.7,
-            "tie_word_embeddings": True,
+            "head_dim": 16,
+            "num_hidden_layers": 3,
+            "mlp_only_layers": [1],
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
         },
         {"rope_theta": 1000.0},
     ),

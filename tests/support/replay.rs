@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use serde::Deserialize;
 use tidepool::prelude::*;
-use tidepool_algorithm::{Need, Sample};
+use tidepool_algorithm::{Need, Routes, Sample};
 use tidepool_collective::Mesh;
 use tidepool_reward::Score;
 use tidepool_rollout::{Completion, FinishReason};
@@ -23,6 +23,8 @@ pub struct Rollout {
     pub completion_ids: Vec<u32>,
     pub reward: Option<f64>,
     pub logprobs: Vec<f32>,
+    #[serde(default)]
+    pub routes: Routes,
 }
 
 impl Rollout {
@@ -33,6 +35,7 @@ impl Rollout {
             logprobs: vec![0.0; completion_ids.len()],
             completion_ids,
             reward: Some(reward),
+            routes: Routes::default(),
         }
     }
 
@@ -151,6 +154,7 @@ fn substitute_rollouts(
         logprobs: rollout.logprobs.clone(),
         total_entropy: 0.0,
         finish_reason: FinishReason::Stop,
+        routes: rollout.routes.clone(),
     };
     let verdict = |rollout: &Rollout| ScoredCompletion { text: String::new(), score: Score::of(rollout.reward) };
     commands.entity(batch).insert((

@@ -12,6 +12,8 @@ use super::{Rollout, Tensors, read_json, read_weights};
 pub struct Twin {
     architecture: Architecture,
     norm_eps: f64,
+    /// Whether the weights of a token's experts sum to 1.
+    renormalises: bool,
     vocabulary: i64,
     weights: Tensors,
     /// PEFT's tensors, and their scale.
@@ -35,7 +37,8 @@ impl Twin {
         let vocabulary = ids.map(|id| id.as_i64().unwrap()).max().unwrap() + 1;
         let weights =
             read_weights(folder).into_iter().map(|(name, weight)| (name, weight.set_requires_grad(true))).collect();
-        Self { architecture, norm_eps, vocabulary, weights, adapter: None }
+        let renormalises = config["norm_topk_prob"] == true;
+        Self { architecture, norm_eps, renormalises, vocabulary, weights, adapter: None }
     }
 
     pub fn with_adapter(self, folder: &Path, scale: f64) -> Self {
@@ -48,7 +51,8 @@ impl Twin {
         let padded =
             rollouts.iter().flat_map(|rollout| rollout.tokens().into_iter().chain(std::iter::repeat(0)).take(width));
         let tokens = indices(padded, Device::Cpu).view([-1, width as i64]);
-        let all = (self.logits(&tokens).narrow(2, 0, self.vocabulary) / temperature).log_softmax(2, Kind::Float);
+        let all =
+            (self.logits(&tokens, rollouts).narrow(2, 0, self.vocabulary) / temperature).log_softmax(2, Kind::Float);
         let score = |(row, rollout): (i64, &Rollout)| {
             let rows = all.get(row).narrow(0, rollout.prompt_ids.len() as i64 - 1, rollout.completion_ids.len() as i64);
             let targets = indices(rollout.completion_ids.iter().copied(), Device::Cpu).unsqueeze(1);
@@ -73,35 +77,65 @@ impl Twin {
 
     /// What the scalar head `module` gives at each of `tokens`.
     pub fn scalars(&self, module: &str, tokens: &[u32]) -> Tensor {
-        self.linear(&self.last_hidden(&indices(tokens.iter().copied(), Device::Cpu).unsqueeze(0)), module).view(-1)
+        self.linear(&self.last_hidden(&indices(tokens.iter().copied(), Device::Cpu).unsqueeze(0), &[]), module).view(-1)
     }
 
     /// The log-probability of every token after each of `tokens`.
     pub fn distributions(&self, tokens: &[u32]) -> Tensor {
-        self.logits(&indices(tokens.iter().copied(), Device::Cpu).unsqueeze(0))
+        self.logits(&indices(tokens.iter().copied(), Device::Cpu).unsqueeze(0), &[])
             .get(0)
             .narrow(1, 0, self.vocabulary)
             .log_softmax(1, Kind::Double)
     }
 
-    fn logits(&self, tokens: &Tensor) -> Tensor {
-        self.last_hidden(tokens)
+    /// Each row of `tokens` follows any routes that its one of `rollouts` has.
+    fn logits(&self, tokens: &Tensor, rollouts: &[Rollout]) -> Tensor {
+        self.last_hidden(tokens, rollouts)
             .matmul(&self.weights.get("lm_head.weight").unwrap_or(&self.weights["model.embed_tokens.weight"]).tr())
     }
 
-    fn last_hidden(&self, tokens: &Tensor) -> Tensor {
+    fn last_hidden(&self, tokens: &Tensor, rollouts: &[Rollout]) -> Tensor {
         let embeddings = &self.weights["model.embed_tokens.weight"];
         let mut hidden =
             Tensor::embedding(embeddings, tokens, self.architecture.outline.pad_token_id.unwrap_or(-1), false, false);
-        for layer in (0..self.architecture.num_layers()).map(|index| format!("model.layers.{index}")) {
+        for index in 0..self.architecture.num_layers() {
+            let layer = format!("model.layers.{index}");
             hidden = &hidden
                 + self
                     .attention(&self.norm(&hidden, &format!("{layer}.input_layernorm")), &format!("{layer}.self_attn"));
             let normed = self.norm(&hidden, &format!("{layer}.post_attention_layernorm"));
-            let [gate, up] = ["gate", "up"].map(|name| self.linear(&normed, &format!("{layer}.mlp.{name}_proj")));
-            hidden = &hidden + self.linear(&(gate.silu() * up), &format!("{layer}.mlp.down_proj"));
+            hidden = &hidden
+                + match self.architecture.expert_layers.binary_search(&index) {
+                    Ok(expert_layer) => self.experts(&normed, &format!("{layer}.mlp"), expert_layer, rollouts),
+                    Err(_) => self.mlp(&normed, &format!("{layer}.mlp")),
+                };
         }
         self.norm(&hidden, "model.norm")
+    }
+
+    fn mlp(&self, input: &Tensor, module: &str) -> Tensor {
+        let [gate, up] = ["gate", "up"].map(|name| self.linear(input, &format!("{module}.{name}_proj")));
+        self.linear(&(gate.silu() * up), &format!("{module}.down_proj"))
+    }
+
+    /// Every expert takes every token, and those that were not chosen have a weight of 0.
+    fn experts(&self, input: &Tensor, module: &str, expert_layer: usize, rollouts: &[Rollout]) -> Tensor {
+        let counts = self.architecture.expert_counts.unwrap();
+        let probabilities = self.linear(input, &format!("{module}.gate")).softmax(2, Kind::Float);
+        let (_, chosen) = probabilities.detach().topk(counts.per_token, 2, true, true);
+        for (of_row, rollout) in chosen.unbind(0).iter().zip(rollouts) {
+            for (position, mut of_token) in of_row.unbind(0).into_iter().enumerate() {
+                if let Some(route) = rollout.routes.of_token(position) {
+                    of_token.copy_(&Tensor::from_slice(route).view([-1, counts.per_token]).get(expert_layer as i64));
+                }
+            }
+        }
+        let mut weights = &probabilities * probabilities.detach().zeros_like().scatter_value(2, &chosen, 1.0);
+        if self.renormalises {
+            weights = &weights / weights.sum_dim_intlist(2, true, Kind::Float);
+        }
+        let weighted = |expert| self.mlp(input, &format!("{module}.experts.{expert}")) * weights.narrow(2, expert, 1);
+        (0..counts.total).map(weighted).sum()
     }
 
     fn attention(&self, input: &Tensor, module: &str) -> Tensor {
@@ -137,15 +171,35 @@ impl Twin {
         let output =
             input.linear(&self.weights[&format!("{module}.weight")], self.weights.get(&format!("{module}.bias")));
         let change = self.adapter.as_ref().and_then(|(tensors, scale)| {
-            let [down, up] =
-                ["A", "B"].map(|name| tensors.get(&format!("base_model.model.{module}.lora_{name}.weight")));
-            Some(input.matmul(&down?.tr()).matmul(&up?.tr()) * *scale)
+            let [down, up] = factors(tensors, module).or_else(|| self.factors_of_expert(tensors, module))?;
+            Some(input.matmul(&down.tr()).matmul(&up.tr()) * *scale)
         });
         change.into_iter().fold(output, |output, change| output + change)
+    }
+
+    /// One expert's part of the factors that PEFT keeps for all of a layer's, where both their stacks are adapted.
+    fn factors_of_expert(&self, tensors: &Tensors, module: &str) -> Option<[Tensor; 2]> {
+        let [projection, expert, experts] = module.rsplitn(3, '.').collect::<Vec<_>>()[..] else { return None };
+        let expert: i64 = expert.parse().ok()?;
+        let total = self.architecture.expert_counts?.total;
+        let wrapped = if projection == "down_proj" { "" } else { ".base_layer" };
+        let [down, up] = factors(tensors, &format!("{experts}{wrapped}"))?;
+        let up = up.unflatten(1, [-1, total]).select(2, expert);
+        let up = match projection {
+            "gate_proj" => up.chunk(2, 0).remove(0),
+            "up_proj" => up.chunk(2, 0).remove(1),
+            _ => up,
+        };
+        Some([down.unflatten(0, [total, -1]).get(expert), up])
     }
 
     fn norm(&self, input: &Tensor, module: &str) -> Tensor {
         let weight = &self.weights[&format!("{module}.weight")];
         input.rms_norm(weight.size(), Some(weight), self.norm_eps)
     }
+}
+
+fn factors(tensors: &Tensors, module: &str) -> Option<[Tensor; 2]> {
+    let [down, up] = ["A", "B"].map(|name| tensors.get(&format!("base_model.model.{module}.lora_{name}.weight")));
+    Some([down?.shallow_clone(), up?.shallow_clone()])
 }

@@ -157,8 +157,13 @@ impl Completer for TwinCompleter {
 
 /// Samples at temperature 1, with no filter.
 fn sample(twin: &Twin, request: &Request, member: usize, sampling: &Sampling) -> Completion {
-    let mut completion =
-        Completion { ids: Vec::new(), logprobs: Vec::new(), total_entropy: 0.0, finish_reason: FinishReason::Length };
+    let mut completion = Completion {
+        ids: Vec::new(),
+        logprobs: Vec::new(),
+        total_entropy: 0.0,
+        finish_reason: FinishReason::Length,
+        routes: Default::default(),
+    };
     for position in 0..sampling.max_new_tokens {
         let logprobs = twin.distributions(&[&request.prompt[..], &completion.ids].concat()).get(-1);
         let draw = request.keys[member].with(position as u64).uniform();

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use crate::routes::Routes;
+
 /// Something that a part depends on. Only what some part needs is loaded or computed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 #[non_exhaustive]
@@ -70,10 +72,15 @@ pub struct Sample {
     pub greedy_reward: f64,
     /// Whether it was cut off.
     pub is_truncated: bool,
-    /// Whether it is a demonstration among rollouts.
+    /// Whether it is a demonstration among rollouts. This has nothing to do with a mixture of experts.
     pub is_expert: bool,
     /// The sampler's log-probabilities. Empty if it was not sampled.
     pub sampled_logprobs: Vec<f64>,
+    /// The experts that the sampler chose, if the policy has any and they are to be replayed.
+    ///
+    /// A batch drops them if the sample's ids are no longer those that were routed.
+    #[serde(skip_serializing_if = "Routes::is_empty")]
+    pub routes: Routes,
     /// For [`Need::OldLogprobs`].
     #[serde(skip)]
     pub old_logprobs: Vec<f64>,
@@ -121,7 +128,7 @@ impl Sample {
         self.mask.iter().filter(|&&is_trained| is_trained).count()
     }
 
-    /// The main memory that it takes.
+    /// The main memory that it takes, apart from its routes, which its copies share.
     pub fn bytes(&self) -> usize {
         let columns = [
             &self.sampled_logprobs,
@@ -192,6 +199,7 @@ impl Sample {
 #[non_exhaustive]
 pub struct Group {
     /// The samples of the group's one prompt.
+    #[serde(with = "once_for_each_episode")]
     pub samples: Vec<Sample>,
     /// How many steps had been trained when they were generated.
     pub model_version: u64,
@@ -201,5 +209,36 @@ impl Group {
     /// A group that was generated after `model_version` steps.
     pub fn new(samples: Vec<Sample>, model_version: u64) -> Self {
         Self { samples, model_version }
+    }
+}
+
+/// Saves the samples of a group. The turns of an episode share its routes, which are saved with the first of them.
+mod once_for_each_episode {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    use super::{Routes, Sample};
+
+    fn is_later_turn(sample: &Sample, previous: &Sample) -> bool {
+        sample.run == previous.run && sample.turn > previous.turn
+    }
+
+    pub fn serialize<S: Serializer>(samples: &[Sample], serializer: S) -> Result<S::Ok, S::Error> {
+        let mut saved = samples.to_vec();
+        for (sample, previous) in saved.iter_mut().skip(1).zip(samples) {
+            if is_later_turn(sample, previous) && sample.routes.is_shared_with(&previous.routes) {
+                sample.routes = Routes::default();
+            }
+        }
+        serializer.collect_seq(saved)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Sample>, D::Error> {
+        let mut samples = Vec::<Sample>::deserialize(deserializer)?;
+        for index in 1..samples.len() {
+            if is_later_turn(&samples[index], &samples[index - 1]) && samples[index].routes.is_empty() {
+                samples[index].routes = samples[index - 1].routes.clone();
+            }
+        }
+        Ok(samples)
     }
 }

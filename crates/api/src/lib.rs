@@ -9,8 +9,9 @@
 pub mod algorithm {
     pub use tidepool_algorithm::{
         AdvantageContext, AdvantageFn, AggregationMode, Aggregator, AlgorithmType, Algorithms, Columns, EntropyLossFn,
-        Group, GroupFilter, KlCoefficient, KlFn, Loss, Need, Needs, Objective, PolicyLossFn, Preset, Rates, Sample,
-        SampleStrategy, Schema, Totals, apply_kl_penalty, explained_variance, is_uniform,
+        Group, GroupFilter, KlCoefficient, KlFn, Loss, Need, Needs, Objective, PolicyLossFn, Preset, Rates, RouteShape,
+        Routes, Sample, SampleStrategy, Schema, Totals, apply_kl_penalty, explained_variance, is_uniform,
+        log_expert_load,
     };
 }
 
@@ -61,9 +62,9 @@ pub mod distributed {
 /// register it.
 pub mod family {
     pub use tidepool_model::{
-        Activation, Attention, Call, Compute, ConfigFile, Cost, Dimensions, Families, Family, GatedMlp, Gradients,
-        Graph, Initial, Keeps, LayerTypeRopes, Norm, Operation, Outline, Parameter, ParameterId, ParameterRole,
-        Precision, Projection, QueryKeyNorm, Rope, RopeOptions, Shape, Value,
+        Activation, Attention, Call, Compute, ConfigFile, Cost, Dimensions, ExpertCounts, ExpertStorage, Experts,
+        Families, Family, GatedMlp, Gradients, Graph, Initial, Keeps, LayerTypeRopes, Norm, Operation, Outline,
+        Parameter, ParameterId, ParameterRole, Precision, Projection, QueryKeyNorm, Rope, RopeOptions, Shape, Value,
     };
 }
 

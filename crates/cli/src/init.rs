@@ -16,8 +16,8 @@ macro_rules! embed {
 
 const RECIPES: &[(&str, &str)] = embed!(
     "configs", ".ron":
-    "async", "custom", "dapo", "distill", "dpo", "grpo", "gsm8k", "gspo", "lora",
-    "node", "ppo", "rloo", "sft", "slurm", "sums", "tools", "vllm"
+    "async", "custom", "dapo", "distill", "dpo", "experts", "experts_node", "grpo", "gsm8k", "gspo",
+    "lora", "node", "ppo", "rloo", "sft", "slurm", "sums", "tools", "vllm"
 );
 const PYTHON_FILES: &[(&str, &str)] = embed!("python", "": "calculator.py", "reward.py");
 

@@ -130,8 +130,8 @@ fn send(weights: &WeightSource, network: &Network, engine: Arc<dyn GenerationEng
     let parameters = || network.architecture.parameters();
     let mut push =
         updater.begin(parameters().map(|one| (one.name, TensorSpec::new(kind, one.shape))).collect(), version)?;
-    for parameter in parameters() {
-        push.send([weights.read_merged(&parameter, network.lora.as_ref())?.to_kind(kind)])?;
+    for weight in weights.read_merged(parameters(), network.lora.as_ref()) {
+        push.send([weight?.to_kind(kind)])?;
     }
     updater.commit(push)
 }

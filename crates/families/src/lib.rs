@@ -2,6 +2,7 @@
 
 mod gemma3;
 mod granite;
+mod granitemoe;
 mod llama;
 mod mistral;
 mod olmo2;
@@ -9,6 +10,7 @@ mod olmo3;
 mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_moe;
 mod smollm3;
 
 use tidepool_nn::Families;
@@ -20,6 +22,7 @@ pub fn builtin_families() -> Families {
         .register::<gemma3::Gemma3>("gemma3")
         .register::<gemma3::Gemma3>("gemma3_text")
         .register::<granite::Granite>("granite")
+        .register::<granitemoe::GraniteMoe>("granitemoe")
         .register::<llama::Llama>("llama")
         .register::<mistral::Mistral>("mistral")
         .register::<olmo2::Olmo2>("olmo2")
@@ -27,6 +30,7 @@ pub fn builtin_families() -> Families {
         .register::<phi3::Phi3>("phi3")
         .register::<qwen2::Qwen2>("qwen2")
         .register::<qwen3::Qwen3>("qwen3")
+        .register::<qwen3_moe::Qwen3Moe>("qwen3_moe")
         .register::<smollm3::SmolLm3>("smollm3");
     families
 }

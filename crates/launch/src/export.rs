@@ -87,7 +87,7 @@ pub fn export_with_library(from: &Path, to: &Path, options: &ExportOptions, libr
     let write = || {
         let tensors = parameters.iter().map(|parameter| (parameter.name.clone(), parameter.shape.clone()));
         let mut writer = ExportWriter::start(&to, &model_files, file, kind, tensors)?;
-        parameters.iter().try_for_each(|parameter| writer.append(&weights.read_merged(parameter, merged.as_ref())?))?;
+        weights.read_merged(parameters.clone(), merged.as_ref()).try_for_each(|weight| writer.append(&weight?))?;
         writer.finish()
     };
     tidepool_torch::catch(write).with_context(|| format!("cannot write the model to {}", to.display()))?;

@@ -44,6 +44,7 @@ fn of_algorithm(
         run.train.updates_per_step * run.train.epochs == 1 && objective.old_logprobs == OldLogprobs::Trainer;
     let critic = run.critic.as_ref().filter(|_| models.critic.is_some());
     let generates = training.generates();
+    let samples_from_experts = generates && models.policy.network.architecture.expert_counts.is_some();
     let ends_at_zero = |Optimizer { schedule, .. }: &Optimizer| {
         schedule.decay != Decay::Constant
             && schedule.min_lr_ratio == 0.0
@@ -133,6 +134,15 @@ fn of_algorithm(
                 && !run.train.shuffle
                 && critic.is_none_or(|critic| critic.shuffle != Some(true)),
             "`train.shuffle_seed` has no effect without `train.shuffle`",
+        ),
+        (
+            !run.train.replay_routes && !samples_from_experts,
+            "nothing is sampled from a mixture of experts, so `train.replay_routes` has no effect",
+        ),
+        (
+            run.train.replay_routes && samples_from_experts && run.has_server(),
+            "a server does not say which experts it chose, so the trainer's router chooses anew; \
+             see `algorithm.importance_sampling`, and set `train.replay_routes: false`",
         ),
         (
             ends_at_zero(&run.policy.optimizer),

@@ -189,6 +189,7 @@ impl Shapes {
             vocabulary_slice: self.vocabulary_slice,
             recompute: self.recompute,
             keep_logits: self.keep_logits,
+            replays_routes: false,
         }
     }
 

@@ -9,19 +9,33 @@ use crate::load::WeightSource;
 use crate::model::Model;
 
 impl WeightSource {
-    /// The stored `parameter` in f32, with its adapter added if `lora` gives it one.
-    pub fn read_merged(&self, parameter: &Parameter, lora: Option<&Lora>) -> Result<Tensor> {
-        let read = |parameter: &Parameter| {
-            let mut tensor = Tensor::empty(&parameter.shape, (Kind::Float, Device::Cpu));
-            self.fill(parameter, &mut tensor).map(|()| tensor)
-        };
-        let mut weight = read(parameter)?;
-        if let Some(lora) = lora
-            && let Some([down, up]) = lora.factors(parameter)
-        {
-            weight += (read(&up)? * lora.scale()).mm(&read(&down)?);
-        }
-        Ok(weight)
+    /// Each of the stored `parameters` in f32, with its adapter added if `lora` gives it one.
+    pub fn read_merged(
+        &self,
+        parameters: impl IntoIterator<Item = Parameter>,
+        lora: Option<&Lora>,
+    ) -> impl Iterator<Item = Result<Tensor>> {
+        // Hundreds of experts in a row have one adapter, which is read once for them all.
+        let mut last_adapter: Option<(String, Tensor, Tensor)> = None;
+        parameters.into_iter().map(move |parameter| {
+            let mut weight = self.read(&parameter)?;
+            if let Some(lora) = lora
+                && let Some([down, up]) = lora.factors(&parameter)
+            {
+                let (_, down, up) = match &mut last_adapter {
+                    Some(adapter) if adapter.0 == down.name => adapter,
+                    other => other.insert((down.name.clone(), self.read(&down)?, self.read(&up)?)),
+                };
+                weight += lora.change(&parameter, down, up);
+            }
+            Ok(weight)
+        })
+    }
+
+    fn read(&self, parameter: &Parameter) -> Result<Tensor> {
+        let mut tensor = Tensor::empty(&parameter.shape, (Kind::Float, Device::Cpu));
+        self.fill(parameter, &mut tensor)?;
+        Ok(tensor)
     }
 }
 
@@ -37,7 +51,7 @@ impl Model {
         let change_of = |parameter: &Parameter| {
             let lora = self.network.lora.as_ref()?;
             let [down, up] = lora.factors(parameter)?;
-            Some((view(&up)? * lora.scale()).mm(&view(&down)?))
+            Some(lora.change(parameter, &view(&down)?, &view(&up)?))
         };
         let merge = |parameter: &Parameter| {
             let weight = parameter.view(&weights);

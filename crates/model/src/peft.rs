@@ -12,7 +12,7 @@ use tidepool_nn::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, Architecture, Lora};
 use crate::weight_files::WeightFiles;
 
 /// What changes an adapter's output in ways that are not implemented.
-const REFUSED: [&str; 14] = [
+const REFUSED: [&str; 13] = [
     "kasa_config",
     "monteclora_config",
     "use_bdlora",
@@ -23,7 +23,6 @@ const REFUSED: [&str; 14] = [
     "lora_bias",
     "modules_to_save",
     "rank_pattern",
-    "target_parameters",
     "trainable_token_indices",
     "use_dora",
     "use_qalora",
@@ -72,11 +71,12 @@ fn stored_modules(folder: &Path, architecture: &Architecture) -> Result<BTreeSet
         tracing::warn!("the adapter's tensors outside the text model are left out, such as {name:?}");
     }
     let mut modules_by_factor = HashMap::new();
-    for module in architecture.adaptable_modules() {
-        modules_by_factor.extend(Lora::factor_names(&module).map(|factor| (factor, module.clone())));
+    for weight in architecture.adaptable_parameters() {
+        let factors = Lora::stored_factor_names(weight, |name| files.shape(name));
+        modules_by_factor.extend(factors.into_iter().flatten().map(|factor| (factor, &weight.adaptable_module)));
     }
     let module_of = |name: String| {
-        modules_by_factor.get(&name).cloned().ok_or_else(|| {
+        modules_by_factor.get(&name).and_then(|&module| module.clone()).ok_or_else(|| {
             input_error!("it holds {name:?}, which is no adapter of a projection in this model's layers; check that it was made for this model")
         })
     };

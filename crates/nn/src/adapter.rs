@@ -4,6 +4,8 @@
 
 use tch::{Kind, Tensor};
 
+use crate::stack_adapter::StackAdapter;
+
 /// The adapter of one part of a fused projection, or its gradient. It is f32, and computes in the type of its input.
 #[derive(Debug)]
 pub(crate) struct Adapter {
@@ -16,12 +18,13 @@ pub(crate) struct Adapter {
     pub scale: f64,
 }
 
-/// The adapters of one fused projection.
+/// The adapters of one fused projection, or of one stack of experts.
 #[derive(Debug, Default)]
 pub(crate) struct Adapters {
     separate: Vec<Adapter>,
     /// What takes their place after [`join`](Self::join).
     joined: Option<JoinedAdapters>,
+    pub of_stack: Option<StackAdapter>,
 }
 
 /// A copy of the adapters, already rounded and scaled, so that together they are two products.
@@ -35,11 +38,11 @@ struct JoinedAdapters {
 
 impl Adapters {
     pub fn new(separate: Vec<Adapter>) -> Self {
-        Self { separate, joined: None }
+        Self { separate, ..Self::default() }
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.separate.is_empty()
+    pub fn of_stack(adapter: StackAdapter) -> Self {
+        Self { of_stack: Some(adapter), ..Self::default() }
     }
 
     /// Makes them two products in all, for a projection with this `weight`. No backward pass or update may follow.

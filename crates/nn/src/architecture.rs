@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
-use tch::Kind;
+use tch::{Kind, Tensor};
 
 use crate::family::Family;
 use crate::graph::{FinishedGraph, Graph};
@@ -13,6 +13,7 @@ use crate::mixer::{AttentionShape, Mixer};
 use crate::outline::Outline;
 use crate::parameter::{Initial, Parameter, ParameterRole};
 use crate::rope::Rope;
+use crate::routing::ExpertCounts;
 
 /// The name of the file that holds a model's settings.
 pub const MODEL_CONFIG: &str = "config.json";
@@ -45,6 +46,10 @@ pub struct Architecture {
     pub max_positions: usize,
     /// The ways in which its layers rotate, each once.
     pub ropes: Vec<Rope>,
+    /// How many experts each of its layers has that has any.
+    pub expert_counts: Option<ExpertCounts>,
+    /// The indices of those layers.
+    pub expert_layers: Vec<usize>,
     /// Its `config.json` as an export has it: with overrides applied, and the rope settings in both spellings.
     pub config: Map<String, Value>,
     /// Those of the layers, and then that of the head.
@@ -87,6 +92,7 @@ impl Architecture {
         let faulty_head = || format!("the family {model_type:?} has a faulty head");
         let (graph, mut layout) = graph.finish(result).with_context(faulty_head)?;
         ensure!(graph.mixer().is_none(), "{}: only layers may attend", faulty_head());
+        ensure!(graph.expert_counts().is_none(), "{}: only layers may have experts", faulty_head());
         let first_output_parameter = layout.parameters.len();
         for parameter in output_parameters(&outline, output) {
             layout.push(parameter);
@@ -100,12 +106,19 @@ impl Architecture {
                 ropes.push(mixer.rope.clone());
             }
         }
+        let expert_counts = graphs.iter().find_map(FinishedGraph::expert_counts);
+        ensure!(
+            graphs.iter().filter_map(FinishedGraph::expert_counts).all(|counts| Some(counts) == expert_counts),
+            "the family {model_type:?} has layers with different numbers of experts"
+        );
         Ok(Self {
             model_type: model_type.into(),
             outline,
             output,
             max_positions: max_positions(&graphs),
             ropes,
+            expert_counts,
+            expert_layers: (0..graphs.len()).filter(|&index| graphs[index].expert_counts().is_some()).collect(),
             config,
             graphs: graphs.into(),
             layouts: layouts.into(),
@@ -184,6 +197,12 @@ impl Architecture {
     pub fn rope_index(&self, layer: usize) -> Option<usize> {
         let mixer = self.graphs[layer].mixer()?;
         self.ropes.iter().position(|rope| *rope == mixer.rope)
+    }
+
+    /// The part of `routes` [tokens, layers with experts, experts for each token] that belongs to `layer`, if any does.
+    pub fn routes_of_layer(&self, routes: &Tensor, layer: usize) -> Option<Tensor> {
+        let index = self.expert_layers.binary_search(&layer).ok()?;
+        Some(routes.select(1, index as i64))
     }
 
     /// The counts that the number of ranks which split it must divide, each once, with the name of what it counts.

@@ -10,9 +10,9 @@ use tidepool_kernels::{Kernel, LogitSlice, RowTargets, SoftmaxTerms};
 
 use crate::graph::{BoundGraph, Residual};
 use crate::layout::{Buffers, Shard};
-use crate::mixer::Mixing;
 use crate::network::Network;
 use crate::operation::F32_BYTES;
+use crate::routing::LayerContext;
 
 /// cuBLAS has fast kernels only for products whose sides are multiples of this.
 const GPU_ALIGNMENT: u64 = 8;
@@ -146,7 +146,7 @@ impl<'a> Head<'a> {
 
     /// The output of the head's graph, in the type of the weights.
     fn normed(&self, hidden: &Tensor) -> Result<Tensor> {
-        let output = self.graph.forward(Residual::new(hidden.shallow_clone()), Mixing::None)?;
+        let output = self.graph.forward(Residual::new(hidden.shallow_clone()), LayerContext::default())?;
         Ok(output.into_sum().to_kind(self.network.kind))
     }
 
@@ -240,7 +240,7 @@ impl<'a> Head<'a> {
             constants += (entropies - &lost).unsqueeze(1) * &slopes;
             slopes
         });
-        let (normed, activations) = self.graph.forward_keeping(hidden.shallow_clone(), Mixing::None)?;
+        let (normed, activations) = self.graph.forward_keeping(hidden.shallow_clone(), LayerContext::default())?;
         let normed = normed.to_kind(self.network.kind);
         let mut d_normed = hidden.zeros_like();
         let d_weights = output_weights(self.network, gradients, self.lm_head.size()[0]);

@@ -4,18 +4,23 @@ use std::collections::BTreeSet;
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use tidepool_config::{self as config, setting_error, unknown_name};
+use tch::Tensor;
+use tidepool_config::{self as config, setting_error};
 
 use crate::architecture::Architecture;
 use crate::layout::Layout;
+use crate::lora_targets::{ALL_LINEAR, choose_modules, last_name, parent, sibling};
 use crate::outline::Outline;
 use crate::parameter::{Initial, Parameter, ParameterRole};
+use crate::stack::{Stack, StackMember, StackPart};
+use crate::stack_adapter::StackAdapter;
 
 /// The name of the file that holds an adapter's settings.
 pub const ADAPTER_CONFIG: &str = "adapter_config.json";
 /// What PEFT puts before the name of every tensor of an adapter.
 const PEFT_PREFIX: &str = "base_model.model.";
-const ALL_LINEAR: &str = "all-linear";
+/// What PEFT adds to a module's name for the adapter that it wraps in another.
+const WRAPPED: &str = "base_layer";
 const USUAL_RANK: usize = 8;
 
 /// The adapters of one model.
@@ -58,9 +63,20 @@ impl Lora {
         self.alpha / if self.use_rslora { (self.rank as f64).sqrt() } else { self.rank as f64 }
     }
 
-    /// The names under which PEFT stores the two factors of the adapter of `module`.
-    pub fn factor_names(module: &str) -> [String; 2] {
-        ["A", "B"].map(|factor| format!("{PEFT_PREFIX}{module}.lora_{factor}.weight"))
+    /// The names under which a file of PEFT's would hold the two factors of an adapter of `weight`.
+    ///
+    /// Of a layer's two stacks of experts, `experts.lora_A` belongs to whichever is adapted last, and
+    /// `experts.base_layer.lora_A` to any that is adapted first. So `stored_shape` has to tell which is which.
+    pub fn stored_factor_names(
+        weight: &Parameter,
+        stored_shape: impl Fn(&str) -> Option<Vec<i64>>,
+    ) -> Option<[String; 2]> {
+        let module = weight.adaptable_module.as_ref()?;
+        let Some(StackMember { stack, .. }) = &weight.stack_member else { return Some(factor_names(module)) };
+        let has_size = |name: &str, axis, size| stored_shape(name).is_some_and(|shape| shape.get(axis) == Some(&size));
+        let as_wrapped = stack.wrapped_by.map(|_| factor_names(&sibling(module, WRAPPED)));
+        let mut candidates = as_wrapped.into_iter().chain([factor_names(parent(module))]);
+        candidates.find(|[down, up]| has_size(down, 1, stack.inputs) && has_size(up, 0, stack.outputs()))
     }
 
     /// What a model with `outline` calls the factor that an adapter's file calls `stored_name`. `None` if it adapts no
@@ -78,7 +94,10 @@ impl Lora {
     /// the side that they have in common.
     pub fn factors(&self, weight: &Parameter) -> Option<[Parameter; 2]> {
         let module = weight.adaptable_module.as_ref().filter(|module| self.modules.contains(*module))?;
-        let [down_name, up_name] = Self::factor_names(module);
+        if let Some(member) = &weight.stack_member {
+            return Some(self.stack_factors(module, &member.stack));
+        }
+        let [down_name, up_name] = factor_names(module);
         let mut down = Parameter::new(down_name, [self.rank as i64, weight.shape[1]], ParameterRole::Matrix);
         // A new adapter changes nothing until it is trained.
         let mut up = Parameter::new(up_name, [weight.shape[0], self.rank as i64], ParameterRole::Matrix)
@@ -90,6 +109,32 @@ impl Lora {
         Some([down, up])
     }
 
+    /// The factors of the `stack` that PEFT calls `module`. Each holds those of all the experts.
+    fn stack_factors(&self, module: &str, stack: &Stack) -> [Parameter; 2] {
+        let is_wrapped = stack.wrapped_by.is_some_and(|outer| self.modules.contains(&sibling(module, outer)));
+        let [down_name, up_name] =
+            if is_wrapped { factor_names(&sibling(module, WRAPPED)) } else { factor_names(parent(module)) };
+        let joined_width = stack.num_experts * self.rank as i64;
+        let down = Parameter::new(down_name, [joined_width, stack.inputs], ParameterRole::Expert);
+        let up = Parameter::new(up_name, [stack.outputs(), joined_width], ParameterRole::Expert)
+            .starting_as(Initial::Constant(0.0));
+        if stack.splits_outputs {
+            [down, up.split_in_sections(0, stack.sections.clone())]
+        } else {
+            [down.split_along(1), up]
+        }
+    }
+
+    /// What the adapter with the [factors](Self::factors) `down` and `up` adds to `weight`.
+    pub fn change(&self, weight: &Parameter, down: &Tensor, up: &Tensor) -> Tensor {
+        let Some(StackMember { stack, part }) = &weight.stack_member else { return (up * self.scale()).mm(down) };
+        let adapter = StackAdapter::new(stack.num_experts, down, up, self.scale());
+        match *part {
+            Some(StackPart { expert, section }) => adapter.change_of_section(expert, section, stack.sections.len()),
+            None => adapter.change(),
+        }
+    }
+
     /// What is trained of a shard with the whole layout `base`: its adapters, and any value head.
     ///
     /// For each parameter of `base` that has an adapter, it also gives the index of its first factor.
@@ -97,7 +142,8 @@ impl Lora {
         let mut layout = Layout::default();
         let mut first_factors = Vec::new();
         for parameter in &base.parameters {
-            let indices = self.factors(parameter).map(|factors| factors.map(|factor| layout.push(factor)));
+            let factors = if parameter.leads_adapter() { self.factors(parameter) } else { None };
+            let indices = factors.map(|factors| factors.map(|factor| layout.push(factor)));
             first_factors.push(indices.map(|[down, _]| down));
             if parameter.is_of_value_head() {
                 layout.push(parameter.clone());
@@ -127,12 +173,19 @@ impl Lora {
 
     /// The contents of `adapter_config.json`, for the base model `model` at `revision`.
     pub fn peft_config(&self, architecture: &Architecture, model: &str, revision: Option<&str>) -> Value {
-        let short_names: BTreeSet<_> = self.modules.iter().map(|module| last_name(module)).collect();
-        let matched = architecture.adaptable_modules().into_iter().filter(|one| short_names.contains(last_name(one)));
-        // Within a larger model, short names would match the projections of its other parts too.
-        let short_names_suffice =
-            matched.count() == self.modules.len() && architecture.outline.layers_module_in_peft.is_none();
-        json!({
+        let targets = architecture.lora_targets();
+        let adapted = || targets.iter().filter(|target| self.modules.contains(&target.module));
+        let modules = BTreeSet::from_iter(adapted().filter(|target| !target.is_stack).map(|target| &target.module));
+        let stacks = BTreeSet::from_iter(adapted().filter(|target| target.is_stack).map(|target| &target.module));
+
+        let short_names = BTreeSet::from_iter(modules.iter().map(|module| last_name(module)));
+        let matched = targets.iter().filter(|target| short_names.contains(last_name(&target.module)));
+        // Within a larger model, short names would match the projections of its other parts too. In a mixture of
+        // experts, PEFT takes those of a dense MLP to mean the experts as well.
+        let short_names_suffice = matched.count() == modules.len()
+            && architecture.outline.layers_module_in_peft.is_none()
+            && architecture.expert_counts.is_none();
+        let mut config = json!({
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": model,
@@ -141,58 +194,19 @@ impl Lora {
             // Servers that read this expect an integer.
             "lora_alpha": if self.alpha.fract() == 0.0 && self.alpha < 1e15 { json!(self.alpha as u64) } else { json!(self.alpha) },
             "use_rslora": self.use_rslora,
-            "target_modules": if short_names_suffice { json!(short_names) } else { json!(self.modules) },
+            "target_modules": if short_names_suffice { json!(short_names) } else { json!(modules) },
             "lora_dropout": 0.0,
             "bias": "none",
             "inference_mode": true,
-        })
-    }
-}
-
-impl Architecture {
-    /// The projections that can have an adapter, in order, under the names that PEFT knows them by.
-    pub fn adaptable_modules(&self) -> Vec<String> {
-        self.parameters().filter_map(|parameter| parameter.adaptable_module).collect()
-    }
-}
-
-fn last_name(module: &str) -> &str {
-    module.rsplit('.').next().unwrap_or(module)
-}
-
-/// The modules that the patterns of `settings` select.
-fn choose_modules(settings: &config::Lora, architecture: &Architecture, path: &str) -> Result<BTreeSet<String>> {
-    let all = architecture.adaptable_modules();
-    let matches =
-        |module: &str, pattern: &str| pattern == ALL_LINEAR || format!(".{module}.").contains(&format!(".{pattern}."));
-    let targets = settings.target_modules.clone().unwrap_or_else(|| vec![ALL_LINEAR.into()]);
-    let outer_modules = [&architecture.outline.output_module, &architecture.outline.embedding_module];
-    let is_outside_layers = |pattern: &str| outer_modules.iter().any(|module| last_name(module) == last_name(pattern));
-    if let Some(pattern) = targets.iter().find(|pattern| is_outside_layers(pattern)) {
-        return Err(setting_error!(
-            format!("{path}.target_modules"),
-            "only the layers' projections can have adapters; remove {pattern:?}"
-        ));
-    }
-    for (setting, patterns) in [("target_modules", &targets), ("exclude_modules", &settings.exclude_modules)] {
-        let is_unknown =
-            |pattern: &&String| !is_outside_layers(pattern) && !all.iter().any(|module| matches(module, pattern));
-        if let Some(pattern) = patterns.iter().find(is_unknown) {
-            let known = BTreeSet::from_iter(all.iter().map(|module| last_name(module)).chain([ALL_LINEAR]));
-            let message = unknown_name("module", pattern, &Vec::from_iter(known));
-            return Err(setting_error!(format!("{path}.{setting}"), "{message}"));
+        });
+        if !stacks.is_empty() {
+            config["target_parameters"] = json!(stacks);
         }
+        config
     }
-    let is_among = |module: &str, patterns: &[String]| patterns.iter().any(|pattern| matches(module, pattern));
-    let chosen: BTreeSet<_> = all
-        .into_iter()
-        .filter(|module| is_among(module, &targets) && !is_among(module, &settings.exclude_modules))
-        .collect();
-    if chosen.is_empty() {
-        return Err(setting_error!(
-            format!("{path}.target_modules"),
-            "no module is left to train; name more, or exclude fewer"
-        ));
-    }
-    Ok(chosen)
+}
+
+/// The names under which PEFT stores the two factors of the adapter of `module`.
+fn factor_names(module: &str) -> [String; 2] {
+    ["A", "B"].map(|factor| format!("{PEFT_PREFIX}{module}.lora_{factor}.weight"))
 }

@@ -53,9 +53,10 @@ pub struct Mixer {
 }
 
 /// What a caller gives a layer's mixer.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub enum Mixing<'a> {
     /// Nothing, for a graph that has no mixer.
+    #[default]
     None,
     /// The tokens are a tree, in which each sees its ancestors.
     Tree(&'a Rotary, &'a dyn TreeMixer),

@@ -45,6 +45,8 @@ pub struct Network {
     shards: Vec<OwnShard>,
     /// The longest side of any of its layers' matrices.
     widest: u64,
+    /// The elements of the largest factor of any adapter of experts.
+    largest_expert_factor: u64,
 }
 
 /// What one rank has of one shard.
@@ -55,6 +57,8 @@ struct OwnShard {
     /// For each parameter that has an adapter, the index of its first factor in `trained_layout`.
     first_factors: Vec<Option<usize>>,
     cost: GraphCost,
+    /// How many elements of `layout` are weights of experts.
+    expert_elements: i64,
 }
 
 impl Network {
@@ -74,6 +78,7 @@ impl Network {
             threads,
             shards: Vec::new(),
             widest: 0,
+            largest_expert_factor: 0,
         };
         network.laid_out()
     }
@@ -111,17 +116,31 @@ impl Network {
                 Some(lora) => lora.layout(whole),
                 None => (whole.clone(), Vec::new()),
             };
-            let cost = match shard {
+            let trained_layout = own_part(&trained_layout);
+            let mut cost = match shard {
                 Shard::Embedding => GraphCost::default(),
                 Shard::Layer(_) | Shard::Head => self.architecture.graph(shard).cost(&layout, &compute),
             };
-            OwnShard { layout, trained_layout: own_part(&trained_layout), first_factors, cost }
+            // A bound graph keeps a rounded copy of each factor of its experts' adapters.
+            cost.prepared_bytes += self.expert_factors(&trained_layout).sum::<u64>() * compute.element_bytes();
+            let of_experts = layout.parameters.iter().filter(|one| one.role == ParameterRole::Expert);
+            let expert_elements = of_experts.map(Parameter::elements).sum();
+            OwnShard { layout, trained_layout, first_factors, cost, expert_elements }
         };
         self.shards = self.architecture.shards().map(lay_out).collect();
         let parameters = self.shards.iter().flat_map(|shard| &shard.layout.parameters);
-        let sides = parameters.filter(|one| one.role == ParameterRole::Matrix).flat_map(|matrix| &matrix.shape);
+        let matrices = parameters.filter(|one| matches!(one.role, ParameterRole::Matrix | ParameterRole::Expert));
+        let sides = matrices.flat_map(|matrix| &matrix.shape);
         self.widest = sides.copied().fold(self.architecture.outline.hidden_size, i64::max) as u64;
+        let expert_factors = self.shards.iter().flat_map(|shard| self.expert_factors(&shard.trained_layout));
+        self.largest_expert_factor = expert_factors.max().unwrap_or(0);
         self
+    }
+
+    /// The elements of each factor of an adapter of experts in `trained_layout`.
+    fn expert_factors(&self, trained_layout: &Layout) -> impl Iterator<Item = u64> {
+        let factors = trained_layout.parameters.iter().filter(|_| self.lora.is_some());
+        factors.filter(|factor| factor.role == ParameterRole::Expert).map(|factor| factor.elements() as u64)
     }
 
     /// The network before any split.
@@ -258,7 +277,8 @@ impl Network {
     /// weights or decoded rows. A GPU's libraries keep theirs outside the budget. An adapter adds a rounded copy and a
     /// gradient.
     pub fn workspace_bytes(&self) -> u64 {
-        let adapter_bytes = self.lora.as_ref().map_or(0, |lora| 2 * lora.rank as u64 * self.widest * F32_BYTES);
+        let largest_factor = self.lora.as_ref().map_or(0, |lora| lora.rank as u64 * self.widest);
+        let adapter_bytes = 2 * largest_factor.max(self.largest_expert_factor) * F32_BYTES;
         let per_thread = tidepool_torch::product_workspace_bytes(self.widest).max(1 << 20);
         adapter_bytes + if self.is_on_gpu { 0 } else { self.threads as u64 * per_thread }
     }
@@ -276,12 +296,19 @@ impl Network {
     pub fn forward_flops(&self, shard: Shard, tokens: usize) -> u64 {
         let multiplied = match shard {
             Shard::Embedding => 0,
-            Shard::Layer(_) => self.layout(shard).elements,
+            Shard::Layer(_) => self.weights_used(shard, 1.0),
             Shard::Head => {
                 self.tokens_of(self.process_group.index()).count() as i64 * self.architecture.outline.hidden_size
             }
         };
         (2 * multiplied as u64).saturating_mul(tokens as u64)
+    }
+
+    /// How many of the weights of a layer's `shard` a pass of so many `tokens` is likely to read.
+    pub fn weights_used(&self, shard: Shard, tokens: f64) -> i64 {
+        let own = self.own(shard);
+        let idle_share = self.architecture.expert_counts.map_or(0.0, |counts| 1.0 - counts.share_used_by(tokens));
+        own.layout.elements - (own.expert_elements as f64 * idle_share).round() as i64
     }
 
     /// The arithmetic of all the layers' projections for `tokens`.

@@ -10,7 +10,8 @@ use tidepool_collective::ProcessGroup;
 use tidepool_kernels::Kernels;
 
 use crate::adapter::Adapters;
-use crate::mixer::{Mixer, Mixing};
+use crate::mixer::Mixer;
+use crate::routing::{ExpertCounts, LayerContext};
 
 pub(crate) const F32_BYTES: u64 = size_of::<f32>() as u64;
 
@@ -68,8 +69,19 @@ pub trait Operation: Debug + Send + Sync + 'static {
         false
     }
 
+    /// Whether ranks split its work within it, and sum their outputs. Each gradient that it finds is then one rank's
+    /// share, unless that is of a parameter that is split.
+    fn splits_within(&self) -> bool {
+        false
+    }
+
     /// What it needs of its caller, if it looks across tokens.
     fn mixer(&self) -> Option<&Mixer> {
+        None
+    }
+
+    /// How many experts it has, if it routes tokens among some.
+    fn expert_counts(&self) -> Option<ExpertCounts> {
         None
     }
 }
@@ -152,6 +164,8 @@ pub struct Cost {
     pub saved_bytes: u64,
     /// What [`Operation::prepare`] makes, in all.
     pub prepared_bytes: u64,
+    /// The temporaries of the backward pass that do not grow with the tokens.
+    pub fixed_backward_bytes: u64,
 }
 
 impl Cost {
@@ -197,8 +211,9 @@ pub struct Call<'a> {
     pub output: Option<Tensor>,
     /// What its forward pass leaves for its backward pass.
     pub saved: Vec<Tensor>,
-    pub(crate) adapters: &'a Adapters,
-    pub(crate) mixing: Mixing<'a>,
+    /// Those of each parameter.
+    pub(crate) adapters: &'a [Adapters],
+    pub(crate) context: LayerContext<'a>,
 }
 
 /// The gradients that a backward pass reads and adds to.
@@ -209,8 +224,8 @@ pub struct Gradients {
     pub output: Tensor,
     /// That of each parameter in f32, or None if this rank is not to add to it.
     pub parameters: Vec<Option<Tensor>>,
-    /// Those of the operation's adapters, if they are trained on this rank.
-    pub(crate) adapters: Adapters,
+    /// Those of each parameter's adapters, if they are trained on this rank.
+    pub(crate) adapters: Vec<Adapters>,
     /// The f32 gradient that later operations have given the first input. An operation may take it and add to it in
     /// place, and must then return it.
     pub(crate) running_total: Option<Tensor>,

@@ -9,12 +9,18 @@ use tch::Tensor;
 use tidepool_checkpoint::{Portion, Runs};
 use tidepool_collective::even_share;
 
+use crate::stack::StackMember;
+
 /// What a parameter is to the model. Optimizers group parameters by it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ParameterRole {
     /// The weight of a projection within a layer, or a factor of its adapter.
     Matrix,
+    /// A weight of one expert or of all those of a layer, or a factor of their adapter.
+    Expert,
+    /// The projection that chooses among experts.
+    Router,
     /// The token embeddings, whether or not the output weights are tied to them.
     Embedding,
     /// The projection to logits or to a value.
@@ -53,6 +59,7 @@ pub struct Parameter {
     pub adaptable_module: Option<String>,
     pub(crate) is_of_value_head: bool,
     pub(crate) split: Option<Split>,
+    pub(crate) stack_member: Option<StackMember>,
 }
 
 /// How ranks divide a parameter, and which of them this is.
@@ -83,7 +90,7 @@ impl Parameter {
         let initial = match role {
             ParameterRole::Norm => Initial::Constant(1.0),
             ParameterRole::Bias => Initial::Constant(0.0),
-            ParameterRole::Matrix | ParameterRole::Embedding | ParameterRole::Output => Initial::Uniform,
+            _ => Initial::Uniform,
         };
         Self {
             name: name.into(),
@@ -94,6 +101,7 @@ impl Parameter {
             adaptable_module: None,
             is_of_value_head: false,
             split: None,
+            stack_member: None,
         }
     }
 
@@ -124,6 +132,11 @@ impl Parameter {
     /// Whether it belongs to a value head, which a base model's files do not hold.
     pub fn is_of_value_head(&self) -> bool {
         self.is_of_value_head
+    }
+
+    /// Whether it can have an adapter, and is the first of the parameters that would share it.
+    pub(crate) fn leads_adapter(&self) -> bool {
+        self.adaptable_module.is_some() && self.stack_member.as_ref().is_none_or(StackMember::is_first)
     }
 
     /// Its part of a shard's buffer.
@@ -173,12 +186,16 @@ impl Parameter {
         };
         let outer: i64 = self.shape[..split.axis].iter().product();
         let inner: i64 = self.shape[split.axis + 1..].iter().product();
-        // Only a first axis has several sections, so the runs of one section never lie between those of another.
-        let runs = split.own_ranges().map(|range| Runs {
-            start: (range.start * inner) as u64,
-            length: ((range.end - range.start) * inner) as u64,
-            stride: (split.sections.iter().sum::<i64>() * inner) as u64,
-            count: outer as u64,
+        let stride = (split.sections.iter().sum::<i64>() * inner) as u64;
+        // The rank's buffer has all its sections of one outer index before any of the next, so these must alternate.
+        let (blocks, count) = if split.sections.len() > 1 { (outer as u64, 1) } else { (1, outer as u64) };
+        let runs = (0..blocks).flat_map(|block| {
+            split.own_ranges().map(move |range| Runs {
+                start: block * stride + (range.start * inner) as u64,
+                length: ((range.end - range.start) * inner) as u64,
+                stride,
+                count,
+            })
         });
         Portion::of_runs(runs.collect())
     }

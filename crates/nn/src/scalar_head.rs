@@ -8,8 +8,8 @@ use tch::{Kind, Tensor};
 
 use crate::graph::{BoundGraph, Residual};
 use crate::layout::{Buffers, Shard};
-use crate::mixer::Mixing;
 use crate::network::Network;
+use crate::routing::LayerContext;
 
 /// The head's graph, and a projection to one number, which is computed in f32.
 #[derive(Debug)]
@@ -35,7 +35,7 @@ impl<'a> ScalarHead<'a> {
 
     /// The value of each target, given `hidden` [R, H] and the targets' `rows` \[T\].
     pub fn forward(&self, hidden: &Tensor, rows: &Tensor) -> Result<Tensor> {
-        let normed = self.graph.forward(Residual::new(hidden.shallow_clone()), Mixing::None)?.into_sum();
+        let normed = self.graph.forward(Residual::new(hidden.shallow_clone()), LayerContext::default())?.into_sum();
         let mut values = normed.to_kind(Kind::Float).mv(&self.weight);
         if let Some(bias) = &self.bias {
             values += bias;
@@ -51,7 +51,7 @@ impl<'a> ScalarHead<'a> {
         let [mut d_weight, mut d_bias] =
             projection(self.network, gradients).try_into().ok().context("only a value head is trained")?;
 
-        let (normed, activations) = self.graph.forward_keeping(hidden.shallow_clone(), Mixing::None)?;
+        let (normed, activations) = self.graph.forward_keeping(hidden.shallow_clone(), LayerContext::default())?;
         d_weight += normed.to_kind(Kind::Float).tr().mv(&d_rows);
         d_bias += d_rows.sum(Kind::Float);
         drop(normed);

@@ -4,12 +4,15 @@
 
 use anyhow::Result;
 use tch::{Device, Tensor};
+use tidepool_algorithm::RouteShape;
 use tidepool_device::StageContext;
 use tidepool_kernels::CachePages;
-use tidepool_model::{BoundGraph, Embedding, Head, LayerCache, Mixing, Model, Network, Residual, Rotary};
+use tidepool_model::{
+    BoundGraph, Embedding, Head, LayerCache, LayerContext, Mixing, Model, Network, Residual, Rotary, Routing,
+};
 
 use crate::cache::CachePool;
-use crate::scheduler::Chunk;
+use crate::scheduler::{Chunk, Draw};
 
 /// Views of a model's weights and of a KV cache.
 pub(crate) struct Decoder<'a> {
@@ -17,6 +20,8 @@ pub(crate) struct Decoder<'a> {
     pub device: Device,
     pub head: Head<'a>,
     pub pools: Vec<CachePool>,
+    /// What is recorded of each token's route through the experts. None if nothing is.
+    pub route_shape: Option<RouteShape>,
     embedding: Embedding,
     /// Those of each of the model's ropes.
     frequencies: Vec<Tensor>,
@@ -36,17 +41,37 @@ pub(crate) struct CachedLayer {
     rope: usize,
 }
 
-/// What is computed in a pass. Each tensor is \[N\].
+/// What is computed in a pass.
 pub(crate) struct Rows {
+    /// \[N\]
     tokens: Tensor,
+    /// \[N\]
     positions: Tensor,
-    /// For each pool, where their keys and values go.
+    /// \[N\] For each pool, where their keys and values go.
     pub pages: Vec<Tensor>,
+    /// The bytes that their routes go in, one after another, if routes are recorded.
+    pub routes: Option<Tensor>,
+    /// Whether each is the only new token of its sequence.
+    pub is_decoding: bool,
+}
+
+/// What the host reads of a pass.
+pub(crate) struct PassOutput {
+    /// One for each uniform number, in order.
+    pub draws: Vec<Draw>,
+    /// Each token's route in order, if routes are recorded.
+    pub routes: Vec<u8>,
 }
 
 impl<'a> Decoder<'a> {
     /// `cache` has a tensor [layers, 2, P, K, D] for each of `pools`.
-    pub fn view(model: &'a Model, pools: &[CachePool], cache: &[Tensor], context: &StageContext<'_>) -> Result<Self> {
+    pub fn view(
+        model: &'a Model,
+        pools: &[CachePool],
+        cache: &[Tensor],
+        route_shape: Option<RouteShape>,
+        context: &StageContext<'_>,
+    ) -> Result<Self> {
         let network = &*model.network;
         let architecture = &network.architecture;
         let mut layers_in_pool = vec![0; pools.len()];
@@ -70,6 +95,7 @@ impl<'a> Decoder<'a> {
             device: context.device(),
             head: model.head(context)?,
             pools: pools.into(),
+            route_shape,
             embedding: model.embedding(context)?,
             frequencies: architecture.ropes.iter().map(|rope| rope.frequencies_on(context.device())).collect(),
             layers,
@@ -81,18 +107,28 @@ impl<'a> Decoder<'a> {
         let ropes = self.network.architecture.ropes.iter().zip(&self.frequencies);
         let rotaries = Vec::from_iter(ropes.map(|(rope, frequencies)| Rotary::new(rope, frequencies, &rows.positions)));
         let mut residual = Residual::new(self.embedding.forward(&rows.tokens)?);
-        for (layer, cached) in &self.layers {
+        let routes = rows.routes.as_ref().zip(self.route_shape);
+        let routes = routes.map(|(bytes, shape)| bytes.view([-1, shape.layers as i64, shape.chosen_experts as i64]));
+        for (index, (layer, cached)) in self.layers.iter().enumerate() {
+            let recorded = routes.as_ref().and_then(|all| self.network.architecture.routes_of_layer(all, index));
+            let routing = Routing { replayed: None, recorded: recorded.as_ref(), is_decoding: rows.is_decoding };
             residual = match cached {
                 Some(cached) => {
                     let pages =
                         CachePages { keys: &cached.keys, values: &cached.values, pages: &rows.pages[cached.pool] };
                     let cache = LayerCache { pages, attend: &|queries| attend(queries, cached) };
-                    layer.forward(residual, Mixing::Cache(&rotaries[cached.rope], cache))?
+                    let mixing = Mixing::Cache(&rotaries[cached.rope], cache);
+                    layer.forward(residual, LayerContext { mixing, routing })?
                 }
-                None => layer.forward(residual, Mixing::None)?,
+                None => layer.forward(residual, LayerContext { mixing: Mixing::None, routing })?,
             };
         }
         Ok(residual.into_sum())
+    }
+
+    /// The bytes that are recorded of the routes of `num_rows`.
+    pub fn route_bytes(&self, num_rows: usize) -> usize {
+        self.route_shape.map_or(0, |shape| num_rows * shape.bytes_per_token())
     }
 
     /// How many numbers describe a row: its token, its position, and its page in each pool.
@@ -116,9 +152,9 @@ impl<'a> Decoder<'a> {
     }
 
     /// Views what [`row_words`](Self::row_words) gave.
-    pub fn rows(&self, words: &Tensor) -> Rows {
+    pub fn rows(&self, words: &Tensor, routes: Option<Tensor>, is_decoding: bool) -> Rows {
         let columns = words.view([self.words_per_row() as i64, -1]);
         let pages = (0..self.pools.len()).map(|pool| columns.get(2 + pool as i64));
-        Rows { tokens: columns.get(0), positions: columns.get(1), pages: pages.collect() }
+        Rows { tokens: columns.get(0), positions: columns.get(1), pages: pages.collect(), routes, is_decoding }
     }
 }

@@ -7,7 +7,7 @@ use tidepool_config::input_error;
 use tidepool_model::{Network, Shard};
 
 use crate::cache::window_caches;
-use crate::decoder::Decoder;
+use crate::decoder::{Decoder, PassOutput};
 use crate::limits::EngineLimits;
 use crate::request::{Request, Sampling};
 use crate::runner::Runner;
@@ -23,7 +23,7 @@ pub struct Engine<'a> {
 impl<'a> Engine<'a> {
     /// An engine for sequences of up to `longest` tokens.
     pub(crate) fn new(decoder: Decoder<'a>, limits: EngineLimits, longest: usize) -> Self {
-        let scheduler = Scheduler::new(limits, &window_caches(&decoder.pools));
+        let scheduler = Scheduler::new(limits, &window_caches(&decoder.pools)).recording_routes(decoder.route_shape);
         Self { scheduler, runner: Runner::new(decoder, limits, longest), flops: 0 }
     }
 
@@ -52,8 +52,9 @@ impl<'a> Engine<'a> {
     /// Runs one pass, if there is anything to do.
     pub fn advance(&mut self) -> Result<Vec<TokenOutput>> {
         let Some(pass) = self.scheduler.plan() else { return Ok(Vec::new()) };
-        let draws = self.runner.run(&pass)?;
+        let PassOutput { draws, routes } = self.runner.run(&pass)?;
         self.flops += flops(self.runner.network(), &pass.chunks);
+        self.scheduler.record_routes(&routes);
         Ok(self.scheduler.apply(draws))
     }
 

@@ -90,8 +90,10 @@ impl DecodeEstimate {
 
     /// The bytes of weights and of the KV cache that its passes read.
     pub(crate) fn read_bytes(&self, network: &Network) -> u64 {
-        // A pass multiplies by each weight once, which counts as two operations. It only looks up the embeddings.
-        let weights = (network.projection_flops(1) + network.forward_flops(Shard::Head, 1)) / 2;
+        let layers = (0..network.architecture.num_layers()).map(Shard::Layer);
+        let of_layers: i64 = layers.map(|layer| network.weights_used(layer, self.concurrency)).sum();
+        // A token's product with each weight of the head counts as two operations. The embeddings are only looked up.
+        let weights = of_layers as u64 + network.forward_flops(Shard::Head, 1) / 2;
         let weight_bytes = self.passes * (weights * network.element_bytes()) as f64;
         let of_layers = |(shape, layers): (AttentionShape, usize)| {
             let within_window = shape.window.map_or(f64::INFINITY, |window| self.sampled_tokens * window as f64);

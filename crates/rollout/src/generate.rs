@@ -6,6 +6,7 @@ use anyhow::Result;
 use bevy_app::App;
 use bevy_ecs::prelude::{Commands, Entity, Name};
 use tch::{Kind, Tensor};
+use tidepool_algorithm::RouteShape;
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::Model;
 use tidepool_world::{Access, Footprint, ResourceKind, Stage, WeightVersion};
@@ -34,6 +35,8 @@ pub struct Generation {
     pub sampling: Sampling,
     /// The shapes to work in.
     pub limits: EngineLimits,
+    /// The shape of the model's routes through its experts, if completions are to carry them.
+    pub recorded_routes: Option<RouteShape>,
 }
 
 struct AllocateCache {
@@ -99,9 +102,10 @@ fn allocate_cache(stage: &AllocateCache, context: &mut StageContext<'_>) -> Resu
 }
 
 fn generate(Generate { generation, pools, cache }: &Generate, context: &mut StageContext<'_>) -> Result<()> {
-    let Generation { model, driver, limits, demand, .. } = generation;
+    let Generation { model, driver, limits, demand, recorded_routes, .. } = generation;
     let tensors = Vec::from_iter(context.write(*cache)?.tensors.iter().map(Tensor::shallow_clone));
-    let mut engine = Engine::new(Decoder::view(model, pools, &tensors, context)?, *limits, demand.longest);
+    let mut engine =
+        Engine::new(Decoder::view(model, pools, &tensors, *recorded_routes, context)?, *limits, demand.longest);
     driver(&mut engine, context)?;
     context.metrics().add("timing/generate_flops", engine.flops() as f64);
     Ok(())

@@ -9,13 +9,15 @@ use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 use tidepool_kernels::{DrawRequest, Graph, GraphPool, Kernel, SampledToken};
 use tidepool_model::Network;
-use tidepool_torch::{release_cached_memory, upload_into};
+use tidepool_torch::{release_cached_memory, to_vec, upload_into};
 
 use crate::attention::InPlaceAttention;
-use crate::decoder::Decoder;
+use crate::decoder::{Decoder, PassOutput};
 use crate::limits::EngineLimits;
 use crate::sampler::{draw_requests, read_draws};
-use crate::scheduler::{Chunk, Draw};
+use crate::scheduler::Chunk;
+
+const DRAW_BYTES: usize = SampledToken::WORDS * size_of::<f64>();
 
 pub(crate) struct DecodeGraphs {
     /// By their rows.
@@ -31,8 +33,8 @@ pub(crate) struct DecodeGraphs {
 struct Buffers {
     /// The requests for draws, then the rows, then the plan of each pool's attention.
     inputs: Tensor,
-    /// A sampled token for each slot.
-    results: Tensor,
+    /// Bytes: a sampled token for each slot, and then any routes. They lie together so that one download brings both.
+    outputs: Tensor,
     slots: usize,
 }
 
@@ -42,6 +44,8 @@ impl DecodeGraphs {
         network.kernels.has(Kernel::Graphs)
             && network.kernels.has(Kernel::SampleTokens)
             && network.process_group.is_alone()
+            // The twin of the experts' products waits for the GPU, which no capture allows.
+            && (network.architecture.expert_counts.is_none() || network.kernels.has(Kernel::GroupedLinear))
     }
 
     /// None if they do not [`suit`](Self::suit) the model.
@@ -54,7 +58,10 @@ impl DecodeGraphs {
         let most_words: i64 = input_lengths(decoder, attention, slots, slots).iter().sum();
         let buffers = Buffers {
             inputs: Tensor::empty(most_words, (Kind::Int64, decoder.device)),
-            results: Tensor::empty([slots as i64, SampledToken::WORDS as i64], (Kind::Double, decoder.device)),
+            outputs: Tensor::empty(
+                (slots * DRAW_BYTES + decoder.route_bytes(slots)) as i64,
+                (Kind::Uint8, decoder.device),
+            ),
             slots,
         };
         Some(Self { graphs: BTreeMap::new(), pool: None, warm: BTreeSet::new(), buffers, gpu })
@@ -65,13 +72,12 @@ impl DecodeGraphs {
         chunks.iter().all(|chunk| chunk.tokens.len() == 1 && chunk.sampling.alternatives == 0)
     }
 
-    /// A draw for each uniform number of `chunks`, in order.
     pub fn step(
         &mut self,
         decoder: &Decoder<'_>,
         attention: &mut [InPlaceAttention],
         chunks: &[&Chunk<'_>],
-    ) -> Result<Vec<Draw>> {
+    ) -> Result<PassOutput> {
         let slots = self.buffers.slots;
         let num_rows = bucket(chunks.len()).min(slots);
         let mut requests = draw_requests(chunks);
@@ -88,7 +94,7 @@ impl DecodeGraphs {
         } else {
             self.graph_for(decoder, attention, num_rows)?.replay()?;
         }
-        read_draws(&self.buffers.results.narrow(0, 0, num_draws as i64))
+        self.buffers.download(num_draws, decoder.route_bytes(chunks.len()))
     }
 
     fn graph_for(&mut self, decoder: &Decoder<'_>, attention: &[InPlaceAttention], num_rows: usize) -> Result<&Graph> {
@@ -129,14 +135,28 @@ impl Buffers {
         let lengths = input_lengths(decoder, attention, self.slots, num_rows);
         let parts = self.inputs.narrow(0, 0, lengths.iter().sum()).split_with_sizes(lengths, 0);
         let requests = parts[0].view_dtype(Kind::Double).view([-1, DrawRequest::WORDS as i64]);
-        let rows = decoder.rows(&parts[1]);
+        let draw_bytes = (self.slots * DRAW_BYTES) as i64;
+        let results = self.outputs.narrow(0, 0, draw_bytes).view_dtype(Kind::Double).view([self.slots as i64, -1]);
+        let routes =
+            decoder.route_shape.map(|_| self.outputs.narrow(0, draw_bytes, decoder.route_bytes(num_rows) as i64));
+        let rows = decoder.rows(&parts[1], routes, true);
         let start = |(pool, of_pool): (usize, &InPlaceAttention)| of_pool.start(&parts[2 + pool], &rows.pages[pool]);
         let paged = Vec::from_iter(attention.iter().enumerate().map(start));
 
         let hidden =
             decoder.hidden(&rows, |queries, layer| paged[layer.pool].attend(queries, &layer.keys, &layer.values))?;
-        decoder.network.kernels.sample_tokens(&decoder.head.logits(&hidden)?, &requests, &self.results);
+        decoder.network.kernels.sample_tokens(&decoder.head.logits(&hidden)?, &requests, &results);
         Ok(())
+    }
+
+    /// Waits for the step, and reads its first draws and the first bytes of its routes.
+    fn download(&self, num_draws: usize, route_bytes: usize) -> Result<PassOutput> {
+        let first_route = self.slots * DRAW_BYTES;
+        let mut bytes = to_vec::<u8>(&self.outputs.narrow(0, 0, (first_route + route_bytes) as i64));
+        let routes = bytes.split_off(first_route);
+        let (words, _) = bytes[..num_draws * DRAW_BYTES].as_chunks();
+        let draws = read_draws(&Vec::from_iter(words.iter().map(|&word| f64::from_ne_bytes(word))))?;
+        Ok(PassOutput { draws, routes })
     }
 }
 

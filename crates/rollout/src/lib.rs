@@ -15,6 +15,7 @@ mod graphs;
 mod limits;
 mod pass_memory;
 mod request;
+mod routes;
 mod runner;
 mod sampler;
 mod scheduler;

@@ -57,8 +57,10 @@ impl EngineLimits {
             logit_copies(network, sampling) * logit_bytes + stream_bytes + network.cost(Shard::Head).inference_bytes;
         let head = slots * per_slot + rows * stream_bytes;
 
+        let chosen_experts = network.architecture.expert_counts.map_or(0, |counts| counts.per_token as u64);
+        let routes = rows * network.architecture.expert_layers.len() as u64 * chosen_experts;
         let rotations = rows * 2 * network.rotary_bytes_per_token();
-        layer.max(head) + attention.iter().map(|bytes| bytes.in_pass).sum::<u64>() + rotations
+        layer.max(head) + attention.iter().map(|bytes| bytes.in_pass).sum::<u64>() + rotations + routes
     }
 
     fn attention_bytes(&self, network: &Network, pool: &CachePool, longest: usize) -> AttentionBytes {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use bevy_ecs::prelude::Component;
 use serde::{Deserialize, Serialize};
+use tidepool_algorithm::Routes;
 use tidepool_config::RandomKey;
 use tidepool_kernels::Filter;
 
@@ -77,6 +78,8 @@ pub struct Completion {
     pub total_entropy: f64,
     /// Why it ended.
     pub finish_reason: FinishReason,
+    /// The experts that its prompt and all but the last of its ids went through, if the engine has recorded them.
+    pub routes: Routes,
 }
 
 /// Why a completion ended.

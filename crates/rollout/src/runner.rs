@@ -1,5 +1,7 @@
 //! Computes the scheduler's passes, each in the fastest way that the device has for it.
 
+use std::ops::Range;
+
 use anyhow::Result;
 use tch::{Kind, Tensor};
 use tidepool_kernels::annotate;
@@ -7,7 +9,7 @@ use tidepool_model::Network;
 use tidepool_torch::{indices, to_vec};
 
 use crate::attention::{CopiedAttention, FlashPrefill, InPlaceAttention};
-use crate::decoder::{CachedLayer, Decoder};
+use crate::decoder::{CachedLayer, Decoder, PassOutput};
 use crate::graphs::DecodeGraphs;
 use crate::limits::EngineLimits;
 use crate::sampler::sample_chunks;
@@ -38,11 +40,9 @@ impl<'a> Runner<'a> {
         self.decoder.network
     }
 
-    /// A draw for each uniform number of `pass`, in order.
-    pub fn run(&mut self, pass: &ForwardBatch<'_>) -> Result<Vec<Draw>> {
+    pub fn run(&mut self, pass: &ForwardBatch<'_>) -> Result<PassOutput> {
         let chunks = Vec::from_iter(&pass.chunks);
-        let only_decodes = chunks.iter().all(|chunk| chunk.tokens.len() == 1);
-        let name = if only_decodes { c"tidepool::decode_step" } else { c"tidepool::prefill_step" };
+        let name = if only_decode(&chunks) { c"tidepool::decode_step" } else { c"tidepool::prefill_step" };
         annotate(name, || match (&mut self.graphs, &mut self.in_place) {
             (Some(graphs), Some(in_place)) if DecodeGraphs::takes(&chunks) => {
                 graphs.step(&self.decoder, in_place, &chunks)
@@ -51,22 +51,35 @@ impl<'a> Runner<'a> {
         })
     }
 
-    fn launch_each_kernel(&mut self, chunks: &[&Chunk<'_>]) -> Result<Vec<Draw>> {
+    fn launch_each_kernel(&mut self, chunks: &[&Chunk<'_>]) -> Result<PassOutput> {
         // The chunks for flash attention go last, so that each kind of attention has neighbouring rows.
         let takes_flash = |chunk: &Chunk<'_>| self.prefills_by_flash && FlashPrefill::takes(chunk);
         let (mut order, for_flash): (Vec<_>, Vec<_>) = (0..chunks.len()).partition(|&at| !takes_flash(chunks[at]));
         let num_others = order.len();
         order.extend(for_flash);
-        let hidden = self.hidden(&Vec::from_iter(order.iter().map(|&at| chunks[at])), num_others)?;
 
-        let mut last_rows = vec![0; chunks.len()];
+        let mut rows_of_chunks = vec![0..0; chunks.len()];
         let mut num_rows = 0;
-        for at in order {
-            num_rows += chunks[at].tokens.len();
-            last_rows[at] = num_rows - 1;
+        for &at in &order {
+            rows_of_chunks[at] = num_rows..num_rows + chunks[at].tokens.len();
+            num_rows = rows_of_chunks[at].end;
         }
+        let route_bytes = self.decoder.route_bytes(num_rows) as i64;
+        let routes = (route_bytes > 0).then(|| Tensor::empty(route_bytes, (Kind::Uint8, self.decoder.device)));
+        let hidden = self.hidden(&Vec::from_iter(order.iter().map(|&at| chunks[at])), num_others, routes.as_ref())?;
+        let draws = self.draw(&hidden, chunks, &rows_of_chunks)?;
+
+        let by_row = routes.map_or(Vec::new(), |routes| to_vec::<u8>(&routes));
+        let of_rows =
+            |rows: Range<usize>| &by_row[self.decoder.route_bytes(rows.start)..self.decoder.route_bytes(rows.end)];
+        Ok(PassOutput { draws, routes: rows_of_chunks.into_iter().flat_map(of_rows).copied().collect() })
+    }
+
+    /// A draw for each uniform number of `chunks`, which have these rows of the last residual stream `hidden`.
+    fn draw(&self, hidden: &Tensor, chunks: &[&Chunk<'_>], rows_of_chunks: &[Range<usize>]) -> Result<Vec<Draw>> {
+        let last_rows = rows_of_chunks.iter().map(|rows| rows.end - 1);
         let (rows, sampled): (Vec<_>, Vec<&Chunk<'_>>) =
-            last_rows.into_iter().zip(chunks.iter().copied()).filter(|(_, chunk)| !chunk.uniforms.is_empty()).unzip();
+            last_rows.zip(chunks.iter().copied()).filter(|(_, chunk)| !chunk.uniforms.is_empty()).unzip();
         if rows.is_empty() {
             return Ok(Vec::new());
         }
@@ -77,11 +90,14 @@ impl<'a> Runner<'a> {
     }
 
     /// The last residual stream of `chunks`, of which those from `first_flash` on take flash attention.
-    fn hidden(&mut self, chunks: &[&Chunk<'_>], first_flash: usize) -> Result<Tensor> {
+    ///
+    /// It fills any `routes`.
+    fn hidden(&mut self, chunks: &[&Chunk<'_>], first_flash: usize, routes: Option<&Tensor>) -> Result<Tensor> {
         let decoder = &self.decoder;
         let device = decoder.device;
         let count_rows = |chunks: &[&Chunk<'_>]| chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
-        let rows = decoder.rows(&indices(decoder.row_words(chunks, count_rows(chunks)), device));
+        let words = indices(decoder.row_words(chunks, count_rows(chunks)), device);
+        let rows = decoder.rows(&words, routes.map(Tensor::shallow_clone), only_decode(chunks));
         let Some(in_place) = &mut self.in_place else {
             let by_pool = Vec::from_iter(decoder.pools.iter().map(|pool| CopiedAttention::new(chunks, pool, device)));
             return decoder
@@ -117,4 +133,8 @@ impl<'a> Runner<'a> {
         }
         Ok(())
     }
+}
+
+fn only_decode(chunks: &[&Chunk<'_>]) -> bool {
+    chunks.iter().all(|chunk| chunk.tokens.len() == 1)
 }

@@ -18,7 +18,7 @@ pub(crate) fn sample_chunks(kernels: Kernels, logits: &Tensor, chunks: &[&Chunk<
             Tensor::empty([requests.len() as i64, SampledToken::WORDS as i64], (Kind::Double, logits.device()));
         let requests = Tensor::from_slice(requests.as_flattened()).view([-1, DrawRequest::WORDS as i64]);
         kernels.sample_tokens(logits, &upload(&requests, logits.device()), &results);
-        return read_draws(&results);
+        return read_draws(&to_vec(&results));
     }
 
     // Neighbouring chunks with the same settings are sampled together.
@@ -51,10 +51,10 @@ pub(crate) fn draw_requests(chunks: &[&Chunk<'_>]) -> Vec<[f64; DrawRequest::WOR
     requests
 }
 
-/// Waits for the `results` of the GPU's sampling kernel, and reads them.
-pub(crate) fn read_draws(results: &Tensor) -> Result<Vec<Draw>> {
+/// Reads the `results` of the GPU's sampling kernel.
+pub(crate) fn read_draws(results: &[f64]) -> Result<Vec<Draw>> {
     let draw = |SampledToken { token, logprob, entropy }| Draw { token, logprob, entropy, alternatives: Vec::new() };
-    require_finite(SampledToken::read_all(&to_vec(results)).map(draw).collect())
+    require_finite(SampledToken::read_all(results).map(draw).collect())
 }
 
 /// Draws a token for each of a row's `uniforms`, from `logits` [R, V] that are already divided by the temperature.

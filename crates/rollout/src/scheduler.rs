@@ -7,18 +7,22 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
+use tidepool_algorithm::RouteShape;
 use tidepool_config::RandomKey;
 use tidepool_kernels::first_visible;
 
 use crate::cache::{CachePool, CacheTables, SequencePages, WindowCache};
 use crate::limits::EngineLimits;
 use crate::request::{Completion, FinishReason, Request, Sampling};
+use crate::routes::PageRoutes;
 
 /// Decides what each forward pass computes. Call [`plan`](Self::plan) and [`apply`](Self::apply) in turn.
 #[derive(Debug)]
 pub struct Scheduler {
     limits: EngineLimits,
     table: CacheTables,
+    /// None unless routes are recorded.
+    page_routes: Option<PageRoutes>,
     waiting: VecDeque<Branch>,
     /// Oldest first.
     running: Vec<Branch>,
@@ -109,6 +113,8 @@ struct Branch {
     scheduled: usize,
     logprobs: Vec<f32>,
     total_entropy: f64,
+    /// The routes of the first tokens. A token that is computed again keeps the one that its successor was drawn with.
+    routes: Vec<u8>,
 }
 
 impl Branch {
@@ -121,7 +127,13 @@ impl Scheduler {
     /// A scheduler with nothing to do, for a model with these sliding `windows`.
     pub fn new(limits: EngineLimits, windows: &[WindowCache]) -> Self {
         let table = CacheTables::new(limits.kv_cache_tokens, windows);
-        Self { limits, table, waiting: VecDeque::new(), running: Vec::new(), last_sequence: 0 }
+        Self { limits, table, page_routes: None, waiting: VecDeque::new(), running: Vec::new(), last_sequence: 0 }
+    }
+
+    /// Has completions carry routes of `shape`. Each pass's must then be given to [`record_routes`](Self::record_routes).
+    #[must_use]
+    pub fn recording_routes(self, shape: Option<RouteShape>) -> Self {
+        Self { page_routes: shape.map(PageRoutes::new), ..self }
     }
 
     /// Queues a request, under a `number` of the caller's. The cache must have room for it with its longest completion.
@@ -138,6 +150,7 @@ impl Scheduler {
             scheduled: 0,
             logprobs: Vec::new(),
             total_entropy: 0.0,
+            routes: Vec::new(),
         }));
     }
 
@@ -191,6 +204,20 @@ impl Scheduler {
             }
         });
         (!self.running.is_empty()).then(|| ForwardBatch { chunks: chunks.collect() })
+    }
+
+    /// Takes a route for each token of the last pass, in order. Call it before [`apply`](Self::apply).
+    pub fn record_routes(&mut self, routes: &[u8]) {
+        let Some(page_routes) = &mut self.page_routes else { return };
+        let filled_pages = self.running.iter().flat_map(|branch| {
+            let pages = &branch.pages.all;
+            &pages[pages.len() - branch.scheduled..]
+        });
+        // One branch may have reused pages that another has only now filled, so all are stored before any is read.
+        page_routes.store(filled_pages.copied(), routes);
+        for branch in self.running.iter_mut().filter(|branch| branch.samples_now()) {
+            page_routes.extend(&mut branch.routes, &branch.pages.all);
+        }
     }
 
     /// Takes one draw for each uniform number of the last pass, in order.
@@ -277,6 +304,7 @@ impl Scheduler {
             logprobs: branch.logprobs.clone(),
             total_entropy: branch.total_entropy,
             finish_reason,
+            routes: self.page_routes.as_ref().map(|all| all.finish(&branch.routes, &branch.tokens)).unwrap_or_default(),
         });
         let of_member = |&(member, _): &(usize, _)| TokenOutput {
             request: branch.request,

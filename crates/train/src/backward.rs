@@ -70,13 +70,13 @@ fn layer_backward(stage: &LayerBackward, context: &mut StageContext<'_>) -> Resu
     let pass = &stage.pass;
     let shard = Shard::Layer(stage.index);
     let layer = pass.model.layer(stage.index, context)?;
-    let mixing = pass.mixing(stage.index, context)?;
+    let view = pass.view_for(stage.index, context)?;
     let gradients = pass.model.network.view(shard, &pass.model.gradients(&stage.gradients, [shard], context)?);
     let mut activations = std::mem::take(&mut context.write(stage.saved)?.tensors);
     if pass.settings.recompute {
-        (_, activations) = layer.forward_keeping(activations.remove(0), mixing.as_mixing())?;
+        (_, activations) = layer.forward_keeping(activations.remove(0), view.context())?;
     }
-    let d_input = layer.backward(&gradients, activations, mixing.as_mixing(), context.tensor_mut(pass.hidden)?)?;
+    let d_input = layer.backward(&gradients, activations, view.context(), context.tensor_mut(pass.hidden)?)?;
     *context.write(pass.hidden)? = d_input.into();
     Ok(())
 }

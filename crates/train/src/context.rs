@@ -65,6 +65,11 @@ impl Slice {
         HeadExchange { slice: self, shape, copies: share_heads(shape, self.process_group.size()).copies }
     }
 
+    /// How many nodes it has, with any that only fill it.
+    pub fn width(&self) -> usize {
+        self.width
+    }
+
     pub fn first_node(&self) -> usize {
         self.process_group.index() * self.width
     }

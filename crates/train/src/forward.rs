@@ -10,7 +10,6 @@ use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_kernels::annotate;
 use tidepool_model::{Detail, Residual, Scores, Shard};
 
-use crate::mixing::tree_geometry;
 use crate::pass::Pass;
 
 pub(crate) struct EmbeddingForward(pub Arc<Pass>);
@@ -37,7 +36,7 @@ fn embedding_forward(EmbeddingForward(pass): &EmbeddingForward, context: &mut St
     annotate(c"tidepool::micro_batch_start", || ());
     let device = context.device();
     context.create(pass.hidden, pass.model.embedding(context)?.forward(&pass.tokens(device))?)?;
-    context.create(pass.geometry, tree_geometry(&pass.model.network, &pass.batch, &pass.slice, device))
+    context.create(pass.geometry, pass.make_geometry(device))
 }
 
 fn layer_forward(LayerForward { pass, index, saved }: &LayerForward, context: &mut StageContext<'_>) -> Result<()> {
@@ -50,12 +49,12 @@ fn layer_forward(LayerForward { pass, index, saved }: &LayerForward, context: &m
         context.metrics().add(key, total as f64 / pass.ranks() as f64);
     }
     let layer = pass.model.layer(*index, context)?;
-    let mixing = pass.mixing(*index, context)?;
+    let view = pass.view_for(*index, context)?;
     let input = context.tensor(pass.hidden)?;
     let (output, activations) = if saved.is_some() && !pass.settings.recompute {
-        layer.forward_keeping(input, mixing.as_mixing())?
+        layer.forward_keeping(input, view.context())?
     } else {
-        (layer.forward(Residual::new(input.shallow_clone()), mixing.as_mixing())?.into_sum(), vec![input])
+        (layer.forward(Residual::new(input.shallow_clone()), view.context())?.into_sum(), vec![input])
     };
     *context.write(pass.hidden)? = output.into();
     saved.map_or(Ok(()), |saved| context.create(saved, activations))

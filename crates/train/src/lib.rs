@@ -14,6 +14,7 @@ mod packing;
 mod pass;
 mod pass_memory;
 mod pass_stages;
+mod replay;
 mod share;
 mod simulated_share;
 mod token_tree;
@@ -32,6 +33,7 @@ pub use optimizer::{
 pub use packing::{MicroBatchLimits, SampleBounds};
 pub use pass::Pass;
 pub use pass_memory::PassSettings;
+pub use replay::route_shape;
 pub use share::{Share, balance};
 pub use simulated_share::SimulationScale;
 pub use token_tree::{TokenTree, common_prefix};

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tidepool_algorithm::Sample;
+use tidepool_algorithm::{RouteShape, Sample};
 
 use crate::batch_size::BatchSize;
 use crate::packing::InputTokens;
@@ -33,6 +33,17 @@ impl MicroBatch {
         self.rows.iter().map(|&row| &self.batch[row])
     }
 
+    /// The route that each node of its tree was sampled with, where that is known and has `shape`.
+    pub fn node_routes(&self, shape: RouteShape) -> Vec<Option<&[u8]>> {
+        let mut routes = Vec::with_capacity(self.tree.tokens.len());
+        for (sample, path) in self.samples().zip(&self.tree.paths) {
+            let num_shared = path.partition_point(|&node| node < routes.len());
+            let route_at = |position| sample.routes.of_token(position).filter(|_| sample.routes.shape() == shape);
+            routes.extend((num_shared..path.len()).map(route_at));
+        }
+        routes
+    }
+
     /// Each target's index in the score columns, which cover the whole batch.
     pub(crate) fn places(&self) -> impl Iterator<Item = usize> {
         self.samples().flat_map(|sample| sample.offset..sample.offset + sample.response.len())
@@ -40,8 +51,13 @@ impl MicroBatch {
 
     /// Merges the samples `rows` of `batch`, which are in the order of their tokens.
     pub(crate) fn new(batch: &Arc<[Sample]>, rows: &[usize]) -> Self {
-        let sequences = Vec::from_iter(rows.iter().map(|&row| InputTokens::of(&batch[row]).to_vec()));
-        let tree = TokenTree::new(sequences.iter().map(Vec::as_slice));
+        let mut sequences = Vec::new();
+        let mut previous = InputTokens::default();
+        for own in rows.iter().map(|&row| InputTokens::of(&batch[row])) {
+            sequences.push((own.to_vec(), own.common_prefix(previous)));
+            previous = own;
+        }
+        let tree = TokenTree::sharing(sequences.iter().map(|(tokens, shared)| (&tokens[..], *shared)));
         let lengths = rows.iter().map(|&row| batch[row].response.len());
         let predictors = tree.paths.iter().zip(lengths.clone()).flat_map(|(path, length)| &path[path.len() - length..]);
         let mut is_predictor = vec![false; tree.tokens.len()];

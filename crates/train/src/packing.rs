@@ -3,7 +3,7 @@
 use std::cmp::Ordering;
 use std::collections::HashSet;
 
-use tidepool_algorithm::Sample;
+use tidepool_algorithm::{Routes, Sample};
 
 use crate::batch_size::BatchSize;
 use crate::token_tree::common_prefix;
@@ -64,11 +64,17 @@ impl SampleBounds {
 pub(crate) struct InputTokens<'a> {
     prompt: &'a [u32],
     response: &'a [u32],
+    /// None only if there are no tokens.
+    routes: Option<&'a Routes>,
 }
 
 impl<'a> InputTokens<'a> {
     pub fn of(sample: &'a Sample) -> Self {
-        Self { prompt: &sample.prompt, response: &sample.response[..sample.response.len() - 1] }
+        Self {
+            prompt: &sample.prompt,
+            response: &sample.response[..sample.response.len() - 1],
+            routes: Some(&sample.routes),
+        }
     }
 
     pub fn to_vec(self) -> Vec<u32> {
@@ -83,7 +89,13 @@ impl<'a> InputTokens<'a> {
         self.prompt.iter().chain(self.response)
     }
 
-    fn common_prefix(self, other: Self) -> usize {
+    /// How many nodes it can share with `other`. Equal tokens that were sent through different experts are not one node.
+    pub fn common_prefix(self, other: Self) -> usize {
+        let routes = self.routes.zip(other.routes);
+        routes.map_or(0, |(own, theirs)| own.common_prefix(theirs, self.common_tokens(other)))
+    }
+
+    fn common_tokens(self, other: Self) -> usize {
         // The samples of a group have one prompt, and comparing it whole is far quicker than token by token.
         if self.prompt == other.prompt {
             return self.prompt.len() + common_prefix(self.response, other.response);
@@ -98,7 +110,10 @@ impl<'a> InputTokens<'a> {
 
     fn order(self, other: Self) -> Ordering {
         let shared = self.common_prefix(other);
-        self.tokens().nth(shared).cmp(&other.tokens().nth(shared))
+        let first_own_node = |sequence: Self| {
+            (sequence.tokens().nth(shared), sequence.routes.and_then(|routes| routes.of_token(shared)))
+        };
+        first_own_node(self).cmp(&first_own_node(other))
     }
 }
 

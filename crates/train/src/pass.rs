@@ -7,13 +7,14 @@ use bevy_ecs::prelude::Entity;
 use tch::{Device, Tensor};
 use tidepool_device::StageContext;
 use tidepool_kernels::RowTargets;
-use tidepool_model::{Model, Output, Targets};
+use tidepool_model::{LayerContext, Model, Output, Routing, Targets};
 use tidepool_torch::indices;
 
 use crate::context::Slice;
 use crate::micro_batch::MicroBatch;
-use crate::mixing::LayerMixing;
+use crate::mixing::{LayerMixing, tree_geometry};
 use crate::pass_memory::PassSettings;
+use crate::replay::Replay;
 
 /// One micro-batch on its way through one model.
 #[derive(Debug, Clone)]
@@ -22,7 +23,8 @@ pub struct Pass {
     pub(crate) batch: Arc<MicroBatch>,
     pub(crate) slice: Slice,
     pub(crate) settings: PassSettings,
-    /// The [tensors that every layer needs of the tree](crate::mixing::tree_geometry).
+    pub(crate) replay: Option<Replay>,
+    /// The [tensors that every layer needs of the tree](crate::mixing::tree_geometry), and then any routes to replay.
     pub(crate) geometry: Entity,
     /// The residual stream on the way up, and its gradient on the way down.
     pub(crate) hidden: Entity,
@@ -77,9 +79,37 @@ impl Pass {
         }
     }
 
-    /// What the attention of `layer` needs of this pass.
-    pub(crate) fn mixing(&self, layer: usize, context: &StageContext<'_>) -> Result<LayerMixing<'_>> {
+    /// The tensors of its [`geometry`](Self::geometry).
+    pub(crate) fn make_geometry(&self, device: Device) -> Vec<Tensor> {
+        let mut geometry = tree_geometry(&self.model.network, &self.batch, &self.slice, device);
+        geometry.extend(self.replay.map(|replay| replay.routes(&self.batch, &self.slice, device)));
+        geometry
+    }
+
+    /// What `layer` needs of this pass.
+    pub(crate) fn view_for(&self, layer: usize, context: &StageContext<'_>) -> Result<LayerView<'_>> {
+        let network = &self.model.network;
         let geometry = &context.read(self.geometry)?.tensors;
-        Ok(LayerMixing::new(&self.model.network, layer, &self.batch, &self.slice, geometry))
+        let (routes, of_tree) = match geometry.split_last().filter(|_| self.replay.is_some()) {
+            Some((routes, of_tree)) => (Some(routes), of_tree),
+            None => (None, &geometry[..]),
+        };
+        Ok(LayerView {
+            mixing: LayerMixing::new(network, layer, &self.batch, &self.slice, of_tree),
+            routes: routes.and_then(|routes| network.architecture.routes_of_layer(routes, layer)),
+        })
+    }
+}
+
+/// One layer's view of a pass.
+pub(crate) struct LayerView<'a> {
+    mixing: LayerMixing<'a>,
+    routes: Option<Tensor>,
+}
+
+impl LayerView<'_> {
+    pub fn context(&self) -> LayerContext<'_> {
+        let routing = Routing { replayed: self.routes.as_ref(), ..Routing::default() };
+        LayerContext { mixing: self.mixing.as_mixing(), routing }
     }
 }

@@ -18,6 +18,8 @@ pub struct PassSettings {
     pub recompute: bool,
     /// Whether the head saves its logits, in place of computing them again going backward.
     pub keep_logits: bool,
+    /// Whether tokens go through the experts in their samples' routes. Only the model that sampled them may.
+    pub replays_routes: bool,
 }
 
 /// The bytes that one layer takes in a pass, for each token of a rank's slice.

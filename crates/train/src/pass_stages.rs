@@ -17,6 +17,7 @@ use crate::micro_batch::MicroBatch;
 use crate::mixing::needs_masks;
 use crate::pass::Pass;
 use crate::pass_memory::{F32_BYTES, LayerMemory, PassSettings, logit_bytes_per_row, stream_bytes_per_token};
+use crate::replay::Replay;
 use crate::tree_attention::{AttentionKernel, flash_scratch_bytes};
 
 /// The resources that a forward pass leaves for a backward pass.
@@ -122,7 +123,9 @@ impl Pass {
         let network = &model.network;
         let tokens = own_tokens(model, batch);
         let mask_bytes = mask_elements(network, batch) * network.element_bytes();
-        let geometry_bytes = tokens * network.rotary_bytes_per_token() + mask_bytes;
+        let replay = Replay::of(network, batch, settings);
+        let route_bytes = tokens * replay.map_or(0, |replay| replay.bytes_per_node());
+        let geometry_bytes = tokens * network.rotary_bytes_per_token() + mask_bytes + route_bytes;
         let hidden_bytes = tokens * stream_bytes_per_token(network);
         let score_bytes = batch.size.targets * F32_BYTES + batch.size.head_rows * detail.bytes_per_row();
         Arc::new(Self {
@@ -133,6 +136,7 @@ impl Pass {
             batch: batch.clone(),
             slice: Slice::new(&model.mesh.context, batch),
             settings,
+            replay,
         })
     }
 
@@ -190,6 +194,7 @@ impl Pass {
         let layers = handover.activations.iter().enumerate().rev().map(|(index, &saved)| {
             let shard = Shard::Layer(index);
             let scratch_bytes = self.num_tokens() * self.layer_memory(index).backward_scratch
+                + network.cost(shard).fixed_backward_bytes
                 + network.product_bytes(network.cost(shard).largest_parameter);
             let stage = Stage::new(LayerBackward { pass: self.clone(), index, saved, gradients: gradients.clone() });
             self.through_layer(stage, index, layer_work, scratch_bytes)

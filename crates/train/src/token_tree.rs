@@ -20,11 +20,17 @@ pub struct TokenTree {
 impl TokenTree {
     /// Merges each sequence with the one before it. In sorted order, that merges every common prefix.
     pub fn new<'a>(sequences: impl IntoIterator<Item = &'a [u32]>) -> Self {
-        let mut tree = Self::default();
         let mut previous: &[u32] = &[];
+        let with_shared = |sequence| (sequence, common_prefix(std::mem::replace(&mut previous, sequence), sequence));
+        Self::sharing(sequences.into_iter().map(with_shared))
+    }
+
+    /// Merges the given number of each sequence's first tokens with those of the sequence before it.
+    pub(crate) fn sharing<'a>(sequences: impl IntoIterator<Item = (&'a [u32], usize)>) -> Self {
+        let mut tree = Self::default();
         let mut path: Vec<usize> = Vec::new();
-        for sequence in sequences {
-            path.truncate(common_prefix(previous, sequence));
+        for (sequence, shared) in sequences {
+            path.truncate(shared);
             for (position, &token) in sequence.iter().enumerate().skip(path.len()) {
                 path.push(tree.tokens.len());
                 tree.tokens.push(token);
@@ -33,7 +39,6 @@ impl TokenTree {
             tree.subtree_ends.resize(tree.tokens.len(), 0);
             path.iter().for_each(|&node| tree.subtree_ends[node] = tree.tokens.len());
             tree.paths.push(path.clone());
-            previous = sequence;
         }
         tree
     }

@@ -6,7 +6,7 @@ use bevy_ecs::prelude::{
     Added, Commands, Component, Entity, IntoScheduleConfigs, Query, Res, ResMut, Resource, Single, With,
 };
 use serde::{Deserialize, Serialize};
-use tidepool_api::algorithm::{AdvantageContext, Need, Objective, Sample, apply_kl_penalty};
+use tidepool_api::algorithm::{AdvantageContext, Need, Objective, Sample, apply_kl_penalty, log_expert_load};
 use tidepool_api::config::{OldLogprobs, Purpose, RandomKey};
 use tidepool_api::device::{RegisterKernel, StageContext};
 use tidepool_api::train::SimulationScale;
@@ -81,7 +81,9 @@ fn count_sample_bytes(
     for (samples, Scored(columns), Advantaged(advantaged), scale) in &batches {
         let sample_bytes: usize = samples.all.iter().chain(advantaged.iter()).map(Sample::bytes).sum();
         let column_bytes: usize = columns.values().map(|column| size_of_val(column.as_slice())).sum();
-        metrics.raise(SAMPLE_BYTES, scale.real_size(sample_bytes + column_bytes) as f64);
+        // The turns of an episode share its routes.
+        let route_bytes: usize = samples.all.iter().filter(|one| one.turn == 0).map(|one| one.routes.bytes()).sum();
+        metrics.raise(SAMPLE_BYTES, scale.real_size(sample_bytes + column_bytes + route_bytes) as f64);
     }
 }
 
@@ -97,6 +99,7 @@ impl AdvantagePlugin {
             .partition(|sample| sample.is_expert);
         let mut logged = Metrics::default();
         let mut own = Metrics::default();
+        log_expert_load(&samples, &mut logged);
         for sum in samples.iter().flat_map(|sample| sample.trained(&sample.sum_pi_squared)) {
             logged.average("actor/sum_pi_squared", sum, 1.0);
         }

@@ -83,6 +83,7 @@ impl Episode {
                 Some(reward.unwrap_or(0.0) + if index + 1 == self.turns.len() { beyond_turns } else { 0.0 });
             sample.state_hash = Some(state.clone());
             sample.sampled_logprobs = whole.sampled_logprobs[tokens.clone()].into();
+            sample.routes = whole.routes.clone();
             sample
         };
         self.turns.iter().enumerate().map(of_turn).collect()

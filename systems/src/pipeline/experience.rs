@@ -27,7 +27,7 @@ use std::sync::Arc;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use serde::{Deserialize, Serialize};
-use tidepool_api::algorithm::{Need, Sample, Totals};
+use tidepool_api::algorithm::{Need, Routes, Sample, Totals};
 use tidepool_api::data::{EncodedPrompt, Score, Transcript};
 use tidepool_api::generation::{Completion, FinishReason};
 use tidepool_api::train::{Share, SimulationScale};
@@ -135,6 +135,7 @@ impl Prompts {
             sample.reward = rewarded[group][run].score.total?;
             sample.is_truncated = completion.finish_reason == FinishReason::Length;
             sample.sampled_logprobs = completion.logprobs.iter().map(|&logprob| logprob.into()).collect();
+            sample.routes = completion.routes.clone();
             Some(match episodes {
                 Some(Episodes(episodes)) => episodes[group][run].samples(sample, by_turn),
                 None => vec![sample],
@@ -184,6 +185,10 @@ impl Samples {
             for mut sample in samples {
                 sample.group = group;
                 sample.offset = num_targets;
+                // A plugin may have edited a copy of a sample.
+                if !sample.routes.suit(sample.prompt.iter().chain(&sample.response)) {
+                    sample.routes = Routes::default();
+                }
                 num_targets += sample.response.len();
                 all.push(sample);
             }

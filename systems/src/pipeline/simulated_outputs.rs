@@ -2,7 +2,7 @@
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
-use tidepool_api::algorithm::Sample;
+use tidepool_api::algorithm::{Routes, Sample};
 use tidepool_api::data::Score;
 use tidepool_api::generation::{Completion, FinishReason};
 use tidepool_api::train::SimulationScale;
@@ -101,13 +101,13 @@ fn supply_outputs(
     rollout: Res<RolloutPlugin>,
 ) {
     let Ok(&Job { subject: Some(subject), .. }) = jobs.get(ended.entity) else { return };
-    let Ok((experience, Prompts(prompts), scale, completions)) = rounds.get(subject) else { return };
+    let Ok((experience, prompts, scale, completions)) = rounds.get(subject) else { return };
     let mut round = commands.entity(subject);
     if let Some(completions) = completions {
         round.insert(distinct_rewards(completions));
         return;
     }
-    let completions = longest_completions(experience.usage, prompts.len(), &settings, &rollout);
+    let completions = longest_completions(experience.usage, prompts, &settings, &rollout);
     match settings.reward_model_tokens {
         Some(tokens) => {
             // A rank's reward model scores only the groups that the rank has generated.
@@ -121,19 +121,26 @@ fn supply_outputs(
 /// Every completion runs to the limit, and differs from the others from its first token.
 fn longest_completions(
     usage: Usage,
-    groups: usize,
+    Prompts(prompts): &Prompts,
     settings: &SimulatedOutputsPlugin,
     rollout: &RolloutPlugin,
 ) -> Completions {
     let members = if usage == Usage::Baseline { 1 } else { settings.round(usage).members };
     let sampling = if usage == Usage::Evaluation { &rollout.evaluation } else { &rollout.training };
-    let completion = |id| Completion {
-        ids: vec![id; sampling.max_new_tokens],
-        logprobs: vec![0.0; sampling.max_new_tokens],
-        total_entropy: 0.0,
-        finish_reason: FinishReason::Stop,
+    let route_shape = rollout.recorded_routes.filter(|_| usage == Usage::Training).unwrap_or_default();
+    let group = |prompt_tokens: usize| {
+        let route_bytes = (prompt_tokens + sampling.max_new_tokens - 1) * route_shape.bytes_per_token();
+        let routes = Routes::new(route_shape, &vec![0; route_bytes]);
+        let completion = |id| Completion {
+            ids: vec![id; sampling.max_new_tokens],
+            logprobs: vec![0.0; sampling.max_new_tokens],
+            total_entropy: 0.0,
+            finish_reason: FinishReason::Stop,
+            routes: routes.clone(),
+        };
+        (0..members as u32).map(completion).collect()
     };
-    Completions(vec![(0..members as u32).map(completion).collect(); groups])
+    Completions(prompts.iter().map(|prompt| group(prompt.ids.len())).collect())
 }
 
 /// For each completion, an input of the reward model that has `tokens` and shares none of them.

@@ -233,6 +233,8 @@ pub struct Train {
     /// Whether ranks sum their gradients once an update, and not after each micro-batch. Each then holds all of the
     /// gradient meanwhile. `None` is settled at start-up, where several ranks hold the same weights.
     pub reduce_once: Option<bool>,
+    /// Whether the trainer sends each token through the experts that the sampler chose for it.
+    pub replay_routes: bool,
     /// The run saves and fails after this many updates in a row whose gradient is not finite.
     pub max_skipped_updates: usize,
 }
@@ -252,6 +254,7 @@ impl Default for Train {
             vocabulary_slice: None,
             recompute: None,
             reduce_once: None,
+            replay_routes: true,
             max_skipped_updates: 5,
         }
     }

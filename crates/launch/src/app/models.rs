@@ -61,7 +61,10 @@ impl<'a> ModelPlugins<'a> {
             rows: train.micro_batch_rows.unwrap_or(usize::MAX),
             // The chosen and the rejected response of a pair stay together.
             unit: if inputs.objective.schema == Schema::Preferences { 2 } else { 1 },
-            simulated_shared_tokens: mode.simulated_shared_tokens,
+            // Prompts that start alike may have been routed differently, and then share no node.
+            simulated_shared_tokens: mode
+                .simulated_shared_tokens
+                .map(|shared| if inputs.replayed_routes().is_some() { 0 } else { shared }),
         };
         Self {
             inputs,
@@ -76,6 +79,7 @@ impl<'a> ModelPlugins<'a> {
     fn policy(&self) -> ModelPlugin<Policy> {
         let Inputs { run, objective, models, optimizers, held_out, .. } = self.inputs;
         let train = &run.train;
+        let pass = PassSettings { replays_routes: train.replay_routes, ..self.pass };
         let settings = TrainingSettings {
             criterion: Criterion::Policy(objective.loss.clone()),
             steps: self.critic_warmup_steps().saturating_add(1)..=self.inputs.last_step(),
@@ -84,13 +88,13 @@ impl<'a> ModelPlugins<'a> {
             updates_per_epoch: train.updates_per_step,
             shuffle_seed: train.shuffle.then(|| train.shuffle_seed.unwrap_or(run.seed)),
             limits: self.training_limits,
-            pass: self.pass,
+            pass,
             reduction: self.reduction,
             is_evaluated: held_out.as_ref().is_some_and(|split| !split.generates()),
         };
         let optimizer = optimizers.policy.clone().filter(|_| self.mode.mesh.trains());
         let gives = &[Need::OldLogprobs, Need::Entropies, Need::SumPiSquared, Need::Necs];
-        let scorer = self.scorer(gives, "score", self.scoring_limits);
+        let scorer = Scorer { pass, ..self.scorer(gives, "score", self.scoring_limits) };
         ModelPlugin {
             training: optimizer.map(|optimizer| (optimizer, settings)),
             ..frozen(self.blueprint(&models.policy), scorer)

@@ -84,6 +84,7 @@ fn rollout_plugin(resolved: &ResolvedRun) -> RolloutPlugin {
         evaluation,
         training,
         limits: resolved.shapes().engine,
+        recorded_routes: inputs.replayed_routes(),
     }
 }
 

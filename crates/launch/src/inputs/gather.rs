@@ -4,13 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use anyhow::Result;
-use tidepool_algorithm::{GroupFilter, Objective};
+use tidepool_algorithm::{GroupFilter, Objective, RouteShape};
 use tidepool_collective::Mesh;
 use tidepool_config::{OldLogprobs, Part, Run, Schema, setting_error};
 use tidepool_model::Network;
 use tidepool_reward::{Environment, Rewards};
 use tidepool_rollout::{Sampling, StopStrings};
 use tidepool_servers::{EngineConnector, VllmConnector, build_engine};
+use tidepool_train::route_shape;
 
 use super::checks::{check_best_metric, check_chat_template, check_kinds, check_stop_ids};
 use super::data_split::{DataSplit, LengthLimits};
@@ -158,6 +159,13 @@ impl Inputs {
     pub fn stop_ids(&self) -> Vec<u32> {
         let ends = self.models.tokenizer.iter().flat_map(|tokenizer| tokenizer.end_of_sequence_ids());
         BTreeSet::from_iter(ends.chain(&self.run.rollout.stop_token_ids).copied()).into_iter().collect()
+    }
+
+    /// What is recorded of each token's route through the policy's experts, for the trainer to replay.
+    ///
+    /// None if there are no experts, if replay is off, or if a server generates, since none reports its routes.
+    pub fn replayed_routes(&self) -> Option<RouteShape> {
+        route_shape(self.network()).filter(|_| self.run.train.replay_routes && !self.run.has_server())
     }
 
     /// How training batches are sampled.

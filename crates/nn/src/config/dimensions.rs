@@ -8,6 +8,7 @@ use super::file::ConfigFile;
 use crate::operations::{Attention, Norm};
 use crate::outline::Outline;
 use crate::rope::Rope;
+use crate::routing::ExpertCounts;
 
 /// The sizes of a decoder. Fields are named as in `config.json`.
 #[derive(Debug, Clone)]
@@ -77,6 +78,12 @@ impl Dimensions {
 }
 
 impl ConfigFile {
+    /// The number of experts under `total_key`, of which each token goes through `num_experts_per_tok`.
+    pub fn expert_counts(&mut self, total_key: &str) -> Result<ExpertCounts> {
+        let total = self.size(total_key, ExpertCounts::MOST)?;
+        Ok(ExpertCounts { total, per_token: self.size("num_experts_per_tok", total)? })
+    }
+
     /// The RMS norm whose epsilon is `rms_norm_eps`.
     pub fn rms_norm(&mut self) -> Result<Norm> {
         match self.required("rms_norm_eps")? {

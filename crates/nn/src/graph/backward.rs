@@ -11,8 +11,8 @@ use super::bound::{BoundGraph, ShardView};
 use super::finished::Value;
 use super::forward::dense;
 use crate::adapter::Adapters;
-use crate::mixer::Mixing;
 use crate::operation::{Gradients, Operation};
+use crate::routing::LayerContext;
 
 struct Gradient {
     tensor: Tensor,
@@ -22,7 +22,7 @@ struct Gradient {
 /// One backward pass.
 struct Walk<'a> {
     bound: &'a BoundGraph<'a>,
-    mixing: Mixing<'a>,
+    context: LayerContext<'a>,
     /// By value, what the forward pass kept.
     kept: Vec<Option<Tensor>>,
     /// By value, the sum of the gradients that its readers have given it so far.
@@ -37,10 +37,10 @@ impl BoundGraph<'_> {
         &self,
         gradients: &ShardView<'_>,
         activations: Vec<Tensor>,
-        mixing: Mixing<'_>,
+        context: LayerContext<'_>,
         d_output: Tensor,
     ) -> Result<Tensor> {
-        self.walk_back(gradients, activations, mixing, Gradient { tensor: d_output, is_partial: false })
+        self.walk_back(gradients, activations, context, Gradient { tensor: d_output, is_partial: false })
     }
 
     /// Like [`backward`](Self::backward) for the head's graph, of whose output each rank has a share of the gradient.
@@ -51,14 +51,14 @@ impl BoundGraph<'_> {
         d_output: Tensor,
     ) -> Result<Tensor> {
         let is_partial = !self.compute.process_group.is_alone();
-        self.walk_back(gradients, activations, Mixing::None, Gradient { tensor: d_output, is_partial })
+        self.walk_back(gradients, activations, LayerContext::default(), Gradient { tensor: d_output, is_partial })
     }
 
     fn walk_back(
         &self,
         gradients: &ShardView<'_>,
         mut activations: Vec<Tensor>,
-        mixing: Mixing<'_>,
+        context: LayerContext<'_>,
         d_output: Gradient,
     ) -> Result<Tensor> {
         let graph = self.graph;
@@ -68,7 +68,7 @@ impl BoundGraph<'_> {
         let mut kept = activations.split_off(num_saved).into_iter();
         let mut walk = Walk {
             bound: self,
-            mixing,
+            context,
             kept: graph.is_kept.iter().map(|&is_kept| if is_kept { kept.next() } else { None }).collect(),
             totals: graph.shapes.iter().map(|_| None).collect(),
         };
@@ -111,7 +111,8 @@ impl Walk<'_> {
 
         let passes_share = d_output.is_partial && operation.takes_partial_gradient();
         let d_output = if passes_share { d_output.tensor } else { self.whole(d_output)? };
-        let gives_shares = passes_share || is_split(Value::of_node(index));
+        let is_split_within = operation.splits_within() && !process_group.is_alone();
+        let gives_shares = passes_share || is_split_within || is_split(Value::of_node(index));
         let gives_partial = |input: Value| gives_shares && !is_split(input);
 
         let mut gradients = Gradients {
@@ -124,7 +125,7 @@ impl Walk<'_> {
         let is_repeated = !gives_shares && !node.inputs.iter().any(|&input| is_split(input));
         if is_repeated && process_group.index() > 0 {
             gradients.parameters.fill_with(|| None);
-            gradients.adapters = Adapters::default();
+            gradients.adapters.fill_with(Adapters::default);
         }
         let first_input = node.inputs[0];
         let offers_total = !gives_partial(first_input) && self.can_add_in_place(first_input, &gradients.output);
@@ -135,7 +136,7 @@ impl Walk<'_> {
         let mut needed =
             graph.needed_by(index).into_iter().map(|value| self.value(value)).collect::<Result<Vec<_>>>()?;
         let output = if node.keeps().output { needed.pop() } else { None };
-        let mut call = self.bound.call(index, needed, self.mixing);
+        let mut call = self.bound.call(index, needed, self.context);
         call.output = output;
         call.saved = saved;
         let d_inputs = operation.backward(&call, &mut gradients)?;
@@ -163,7 +164,7 @@ impl Walk<'_> {
         }
         let producer = value.0 - 1;
         let inputs = self.bound.graph.nodes[producer].inputs.iter().map(|&input| self.value(input));
-        self.bound.apply(producer, &mut self.bound.call(producer, inputs.collect::<Result<_>>()?, self.mixing))
+        self.bound.apply(producer, &mut self.bound.call(producer, inputs.collect::<Result<_>>()?, self.context))
     }
 
     /// Adds `gradient` to the total of `value`.

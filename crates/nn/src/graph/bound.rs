@@ -1,12 +1,15 @@
 //! A graph with views of its weights. Parameters are found by their index, once for any number of passes.
 
+use std::ops::Range;
+
 use tch::Tensor;
 
 use super::finished::{FinishedGraph, Node};
 use crate::adapter::{Adapter, Adapters};
 use crate::layout::Layout;
-use crate::mixer::Mixing;
 use crate::operation::{Call, Compute};
+use crate::routing::LayerContext;
+use crate::stack_adapter::StackAdapter;
 
 /// One shard's buffers, of parameters or of their gradients, with what it takes to find a parameter in them.
 #[derive(Debug)]
@@ -31,17 +34,26 @@ impl ShardView<'_> {
         node.parameters.iter().map(|indices| Some(self.layout.joined_view(indices.clone(), self.buffer.as_ref()?)))
     }
 
-    /// The adapters of the first parameter of `node`, which for a projection is its weight.
-    pub(super) fn adapters_of(&self, node: &Node) -> Adapters {
-        let (Some(view), Some(parts)) = (&self.adapters, node.parameters.first()) else { return Adapters::default() };
+    /// The adapters of each of the parameters of `node`.
+    pub(super) fn adapters_of(&self, node: &Node) -> Vec<Adapters> {
+        node.parameters.iter().map(|parts| self.adapters_of_parts(parts.clone())).collect()
+    }
+
+    /// The adapters of the neighbouring parameters that an operation sees as one tensor.
+    fn adapters_of_parts(&self, parts: Range<usize>) -> Adapters {
+        let Some(view) = &self.adapters else { return Adapters::default() };
         let mut adapters = Vec::new();
         let mut first_column = 0;
-        for part in parts.clone() {
+        for part in parts {
+            let parameter = &self.layout.parameters[part];
             if let Some(first) = view.first_factors[part] {
                 let [down, up] = [first, first + 1].map(|index| view.layout.parameters[index].view(&view.buffer));
+                if let Some(member) = &parameter.stack_member {
+                    return Adapters::of_stack(StackAdapter::new(member.stack.num_experts, &down, &up, view.scale));
+                }
                 adapters.push(Adapter { first_column, down, up, scale: view.scale });
             }
-            first_column += self.layout.parameters[part].shape[0];
+            first_column += parameter.shape[0];
         }
         Adapters::new(adapters)
     }
@@ -59,7 +71,8 @@ pub struct BoundGraph<'a> {
 #[derive(Debug)]
 struct NodeWeights {
     parameters: Vec<Tensor>,
-    adapters: Adapters,
+    /// By parameter.
+    adapters: Vec<Adapters>,
 }
 
 impl<'a> BoundGraph<'a> {
@@ -77,14 +90,14 @@ impl<'a> BoundGraph<'a> {
 
     /// Copies its adapters into a form that takes fewer kernels. It can then only run forward.
     pub fn join_adapters(&mut self) {
-        for weights in self.weights.iter_mut().filter(|weights| !weights.adapters.is_empty()) {
-            weights.adapters.join(&weights.parameters[0]);
+        for NodeWeights { parameters, adapters } in &mut self.weights {
+            adapters.iter_mut().zip(parameters).for_each(|(adapters, weight)| adapters.join(weight));
         }
     }
 
     /// A call of node `index` on `inputs`.
-    pub(super) fn call<'b>(&'b self, index: usize, inputs: Vec<Tensor>, mixing: Mixing<'b>) -> Call<'b> {
+    pub(super) fn call<'b>(&'b self, index: usize, inputs: Vec<Tensor>, context: LayerContext<'b>) -> Call<'b> {
         let NodeWeights { parameters, adapters } = &self.weights[index];
-        Call { inputs, parameters, compute: &self.compute, output: None, saved: Vec::new(), adapters, mixing }
+        Call { inputs, parameters, compute: &self.compute, output: None, saved: Vec::new(), adapters, context }
     }
 }

@@ -145,6 +145,8 @@ impl Graph {
         }
         let mixers = self.nodes.iter().filter_map(|node| node.operation()?.mixer());
         ensure!(mixers.count() <= 1, "it may attend only once");
+        let mixtures = self.nodes.iter().filter_map(|node| node.operation()?.expert_counts());
+        ensure!(mixtures.count() <= 1, "it may have only one mixture of experts");
         Ok((FinishedGraph::new(self.nodes, self.shapes, self.split_counts), self.layout))
     }
 }

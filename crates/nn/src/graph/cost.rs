@@ -18,6 +18,8 @@ pub struct GraphCost {
     pub backward_bytes: u64,
     /// What binding it to its weights makes, in all.
     pub prepared_bytes: u64,
+    /// What a backward pass holds however few its tokens are.
+    pub fixed_backward_bytes: u64,
     /// What [joining its adapters](crate::BoundGraph::join_adapters) keeps, in all. That takes four times as much while
     /// it works.
     pub joined_adapter_bytes: u64,
@@ -50,12 +52,15 @@ impl FinishedGraph {
             inference_bytes: measured.forward_peak(|_| true),
             backward_bytes: measured.backward_peak(),
             prepared_bytes: measured.costs.iter().map(|cost| cost.prepared_bytes).sum(),
+            fixed_backward_bytes: measured.costs.iter().map(|cost| cost.fixed_backward_bytes).max().unwrap_or(0),
             ..GraphCost::default()
         };
         for parts in self.nodes.iter().flat_map(|node| &node.parameters) {
             let shape = layout.joined_shape(parts.clone());
-            cost.largest_parameter = cost.largest_parameter.max(shape.iter().product::<i64>() as u64);
-            if layout.parameters[parts.start].adaptable_module.is_some() {
+            let first = &layout.parameters[parts.start];
+            let num_matrices = first.stack_member.as_ref().map_or(1, |member| member.stack.num_experts);
+            cost.largest_parameter = cost.largest_parameter.max((shape.iter().product::<i64>() / num_matrices) as u64);
+            if first.adaptable_module.is_some() && first.stack_member.is_none() {
                 let joined_rank = (parts.len() * compute.adapter_rank) as u64;
                 cost.joined_adapter_bytes += joined_rank * shape.iter().sum::<i64>() as u64 * compute.element_bytes();
             }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::mixer::Mixer;
 use crate::operation::{Keeps, Operation, Shape};
+use crate::routing::ExpertCounts;
 
 /// A value in a [`Graph`](crate::Graph): the graph's input, or the output of a node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -105,5 +106,10 @@ impl FinishedGraph {
     /// The operation that looks across tokens, if it has one.
     pub fn mixer(&self) -> Option<&Mixer> {
         self.nodes.iter().find_map(|node| node.operation()?.mixer())
+    }
+
+    /// Those of its mixture of experts, if it has one.
+    pub fn expert_counts(&self) -> Option<ExpertCounts> {
+        self.nodes.iter().find_map(|node| node.operation()?.expert_counts())
     }
 }

@@ -5,8 +5,8 @@ use tch::{Kind, Tensor};
 
 use super::bound::BoundGraph;
 use super::finished::Value;
-use crate::mixer::Mixing;
 use crate::operation::Call;
+use crate::routing::LayerContext;
 
 /// The residual stream, whose last update may not have been added yet, so that the next norm's kernel can add it.
 #[derive(Debug)]
@@ -49,23 +49,28 @@ impl Values {
 
 impl BoundGraph<'_> {
     /// The output for `input`, where no backward pass follows.
-    pub fn forward(&self, input: Residual, mixing: Mixing<'_>) -> Result<Residual> {
-        self.run(input, mixing, None)
+    pub fn forward(&self, input: Residual, context: LayerContext<'_>) -> Result<Residual> {
+        self.run(input, context, None)
     }
 
     /// The output for `input`, and the activations that [`backward`](Self::backward) takes.
-    pub fn forward_keeping(&self, input: Tensor, mixing: Mixing<'_>) -> Result<(Tensor, Vec<Tensor>)> {
+    pub fn forward_keeping(&self, input: Tensor, context: LayerContext<'_>) -> Result<(Tensor, Vec<Tensor>)> {
         let mut activations = Vec::new();
-        let output = self.run(Residual::new(input), mixing, Some(&mut activations))?;
+        let output = self.run(Residual::new(input), context, Some(&mut activations))?;
         Ok((output.into_sum(), activations))
     }
 
     /// Any `activations` get what the operations saved, node by node, and then the values that are kept, in order.
-    fn run(&self, input: Residual, mixing: Mixing<'_>, mut activations: Option<&mut Vec<Tensor>>) -> Result<Residual> {
+    fn run(
+        &self,
+        input: Residual,
+        context: LayerContext<'_>,
+        mut activations: Option<&mut Vec<Tensor>>,
+    ) -> Result<Residual> {
         let graph = self.graph;
         let mut values = Values(vec![Some(input)]);
         for (index, node) in graph.nodes.iter().enumerate() {
-            let (output, saved) = self.run_node(index, &mut values, mixing)?;
+            let (output, saved) = self.run_node(index, &mut values, context)?;
             values.0.push(Some(output));
             if let Some(activations) = &mut activations {
                 ensure!(saved.len() == node.keeps().saved, "{:?} saved {} tensors", node.step, saved.len());
@@ -86,7 +91,12 @@ impl BoundGraph<'_> {
     }
 
     /// The output of node `index`, and what it has saved.
-    fn run_node(&self, index: usize, values: &mut Values, mixing: Mixing<'_>) -> Result<(Residual, Vec<Tensor>)> {
+    fn run_node(
+        &self,
+        index: usize,
+        values: &mut Values,
+        context: LayerContext<'_>,
+    ) -> Result<(Residual, Vec<Tensor>)> {
         let node = &self.graph.nodes[index];
         let Some(operation) = node.operation() else {
             let stream = values.read(node.inputs[0]);
@@ -94,7 +104,7 @@ impl BoundGraph<'_> {
             return Ok((Residual { stream, update }, Vec::new()));
         };
 
-        let mut call = self.call(index, Vec::new(), mixing);
+        let mut call = self.call(index, Vec::new(), context);
         if let [input] = node.inputs[..]
             && let Residual { stream, update: Some(update) } = values.slot(input)
             && let Some((sum, output)) = operation.forward_with_add(&call, stream, update)

@@ -183,7 +183,7 @@ impl Operation for RotaryAttention {
     }
 
     fn forward(&self, call: &mut Call<'_>) -> Result<Tensor> {
-        let attended = match call.mixing {
+        let attended = match call.context.mixing {
             Mixing::Tree(rotary, tree) => {
                 let (attended, log_totals) = tree.forward(&self.heads(call, rotary))?;
                 call.saved.push(log_totals);
@@ -202,7 +202,7 @@ impl Operation for RotaryAttention {
     }
 
     fn backward(&self, call: &Call<'_>, gradients: &mut Gradients) -> Result<Vec<Tensor>> {
-        let Mixing::Tree(rotary, tree) = call.mixing else { bail!("attention runs backward only over a tree") };
+        let Mixing::Tree(rotary, tree) = call.context.mixing else { bail!("attention runs backward only over a tree") };
         let attended = self.by_head(call.output.as_ref().context("attention's output was not kept")?);
         let d_attended = self.by_head(&gradients.output);
         let mut d_heads = tree.backward(&self.heads(call, rotary), &attended, &call.saved[0], &d_attended)?;

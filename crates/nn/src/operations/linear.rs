@@ -113,7 +113,7 @@ impl Operation for Linear {
             Some(bias) => linear(input, weight).g_add_(bias),
             None => linear(input, weight),
         };
-        call.adapters.forward(input, &mut output);
+        call.adapters[0].forward(input, &mut output);
         if self.is_summed() { call.compute.process_group.sum("add up a layer", output) } else { Ok(output) }
     }
 
@@ -130,7 +130,7 @@ impl Operation for Linear {
             *d_bias += d_output.sum_dim_intlist(0, false, Kind::Float);
         }
         let mut d_input = matmul(&d_output, weight);
-        call.adapters.backward(&mut gradients.adapters, input, &d_output, &mut d_input);
+        call.adapters[0].backward(&mut gradients.adapters[0], input, &d_output, &mut d_input);
         Ok(vec![d_input])
     }
 

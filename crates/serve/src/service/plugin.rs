@@ -91,6 +91,7 @@ impl ServingPlugin {
             demand,
             sampling: costliest_sampling(),
             limits: self.limits.engine,
+            recorded_routes: None,
         };
         let stages = loads.into_iter().chain(generation.stages(commands, WeightVersion::default()));
         commands.spawn(Job::new("generate", model.device, stages).about(serving));

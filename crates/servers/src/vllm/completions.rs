@@ -196,6 +196,7 @@ impl Choice {
             finish_reason: if first_stop.is_some() { FinishReason::Stop } else { FinishReason::Length },
             ids,
             logprobs,
+            routes: Default::default(),
         })
     }
 }

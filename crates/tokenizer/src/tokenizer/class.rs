@@ -60,7 +60,7 @@ pub(super) fn apply(backend: &mut Tokenizer, settings: &TokenizerSettings) -> to
         return Ok(());
     }
     let class = match (settings.model_type.as_str(), settings.config["tokenizer_class"].as_str()) {
-        ("qwen2", _) | ("qwen3", None) => "Qwen2Tokenizer",
+        ("qwen2", _) | ("qwen3" | "qwen3_moe", None) => "Qwen2Tokenizer",
         (_, declared) => declared.unwrap_or_default().trim_end_matches("Fast"),
     };
     let add_prefix_space = settings.config["add_prefix_space"].as_bool();

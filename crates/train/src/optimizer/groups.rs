@@ -14,6 +14,8 @@ use super::rule::{ParameterInfo, StateTensor, UpdateRule};
 /// What a group's `roles` call each role.
 const ROLE_NAMES: &[(&str, ParameterRole)] = &[
     ("matrix", ParameterRole::Matrix),
+    ("expert", ParameterRole::Expert),
+    ("router", ParameterRole::Router),
     ("embedding", ParameterRole::Embedding),
     ("output", ParameterRole::Output),
     ("norm", ParameterRole::Norm),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use crossbeam_channel::{Receiver, Sender};
+use tidepool_api::algorithm::Routes;
 use tidepool_api::checkpoint::Checksum;
 use tidepool_api::config;
 use tidepool_api::data::{EncodedPrompt, Environment, Session, Tokenizer};
@@ -45,8 +46,13 @@ pub(super) struct EpisodeThread {
 
 impl EpisodeThread {
     pub fn run(self) {
-        let mut whole =
-            Completion { ids: Vec::new(), logprobs: Vec::new(), total_entropy: 0.0, finish_reason: FinishReason::Stop };
+        let mut whole = Completion {
+            ids: Vec::new(),
+            logprobs: Vec::new(),
+            total_entropy: 0.0,
+            finish_reason: FinishReason::Stop,
+            routes: Routes::default(),
+        };
         let mut episode = Episode { prompt: self.prompt().ids.clone(), ..Episode::default() };
         let outcome = quietly(|| self.play(&mut whole, &mut episode))
             .unwrap_or_else(|panic| Err(anyhow!("it panicked at {}: {}", panic.location, panic.message)));
@@ -115,6 +121,7 @@ impl EpisodeThread {
             let tokens = whole.ids.len()..whole.ids.len() + turn.ids.len();
             whole.ids.extend(&turn.ids);
             whole.logprobs.extend(turn.logprobs);
+            whole.routes.continue_with(&turn.routes);
             whole.total_entropy += turn.total_entropy;
             whole.finish_reason = turn.finish_reason;
             episode.turns.push(Turn { tokens, reward: None, state: state_hash(&episode.prompt, &state) });

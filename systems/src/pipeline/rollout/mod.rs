@@ -10,6 +10,7 @@ use std::sync::Arc;
 
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{Added, Commands, Entity, IntoScheduleConfigs, Query, Res, Resource, Single, With};
+use tidepool_api::algorithm::RouteShape;
 use tidepool_api::config::{Purpose, RandomKey};
 use tidepool_api::device::{RegisterKernel, StageContext};
 use tidepool_api::generation::{Completions, Demand, Engine, EngineLimits, FinishReason, Generation, Sampling};
@@ -43,6 +44,8 @@ pub struct RolloutPlugin {
     pub evaluation: Sampling,
     /// The engine's limits on sequences, cache and tokens in a pass.
     pub limits: EngineLimits,
+    /// What training rounds record of each token's route through the experts. None if nothing.
+    pub recorded_routes: Option<RouteShape>,
     /// Where episodes are played, if completions are episodes.
     pub episode_runner: Option<EpisodeRunner>,
 }
@@ -160,7 +163,8 @@ fn generate(
                 let halved_tokens = limits.kv_cache_tokens.min(demand.tokens).unbounded_shr(halvings.0);
                 limits.kv_cache_tokens = limits.kv_cache_tokens.min(halved_tokens.max(demand.longest));
             }
-            let generation = Generation { model: model.clone(), driver, demand, sampling, limits };
+            let recorded_routes = settings.recorded_routes.filter(|_| experience.usage == Usage::Training);
+            let generation = Generation { model: model.clone(), driver, demand, sampling, limits, recorded_routes };
             commands.entity(entity).insert(generation.estimate());
             generation.stages(&mut commands, version).into()
         };

@@ -1,0 +1,47 @@
+//! One projection of all of a layer's experts, which is computed as one tensor [experts, outputs, inputs].
+//!
+//! A checkpoint stores it either as that tensor, or as a matrix for each section of each expert.
+
+use std::sync::Arc;
+
+/// What a stack's parameters have in common. Its sizes are those before any split among ranks.
+#[derive(Debug)]
+pub(crate) struct Stack {
+    pub num_experts: i64,
+    /// The widths of the things that an expert gives side by side, such as its gate and its up projection.
+    pub sections: Vec<i64>,
+    pub inputs: i64,
+    /// Whether ranks split its outputs. Otherwise they split its inputs.
+    pub splits_outputs: bool,
+    /// Other names by which LoRA's settings may choose it, within the experts' module.
+    pub aliases: &'static [&'static str],
+    /// The stack of the same module whose adapter PEFT wraps around that of this one, if both have one.
+    pub wrapped_by: Option<&'static str>,
+}
+
+impl Stack {
+    pub fn outputs(&self) -> i64 {
+        self.sections.iter().sum()
+    }
+}
+
+/// A parameter's place in a stack.
+#[derive(Debug, Clone)]
+pub(crate) struct StackMember {
+    pub stack: Arc<Stack>,
+    /// None if the parameter is the whole stack.
+    pub part: Option<StackPart>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct StackPart {
+    pub expert: i64,
+    pub section: usize,
+}
+
+impl StackMember {
+    /// Whether it comes first in its stack. A stack has one adapter, which is laid out with that parameter.
+    pub fn is_first(&self) -> bool {
+        self.part.is_none_or(|part| part.expert == 0 && part.section == 0)
+    }
+}
