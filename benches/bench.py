@@ -30,7 +30,7 @@ from runs import build_tidepool, ceiling_gflops
 from speed import Figures, Trial, measure_tidepool, measure_trl
 from startup import check_startup
 from vllm_peer import check_vllm
-from workloads import GSM8K, MODEL, REASONING, SUMS, SUMS_DATA, TINY_REASONING, WORKLOADS
+from workloads import EXPERTS, GSM8K, MODEL, REASONING, SUMS, SUMS_DATA, TINY_REASONING, WORKLOADS
 
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
 NAMES = [*WORKLOADS, "parts", "startup", "prompts", "ranks", "vllm"]
@@ -54,7 +54,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--json", action="store_true", help="print the figures of `gpu` as JSON")
     parser.add_argument("--tiny", action="store_true", help="try `reasoning` at a tiny size, which a CPU can run")
     arguments = parser.parse_args()
-    arguments.names = arguments.names or [*WORKLOADS, "startup"]
+    arguments.names = arguments.names or [SUMS.name, GSM8K.name, "startup"]
     if unknown := [name for name in arguments.names if name not in NAMES]:
         parser.error(f"no benchmark is named {unknown[0]}; choose from {', '.join(NAMES)}")
     if arguments.gsm8k and not arguments.gsm8k.is_file():
@@ -81,13 +81,14 @@ def parse_arguments() -> argparse.Namespace:
 
 def plan_trials(arguments: argparse.Namespace, names: Collection[str]) -> list[Trial]:
     trials = []
-    for workload, data in ((SUMS, SUMS_DATA), (GSM8K, arguments.gsm8k)):
+    for workload, data in ((SUMS, SUMS_DATA), (GSM8K, arguments.gsm8k), (EXPERTS, SUMS_DATA)):
         if workload.name not in names:
             continue
         if data is None:
             print(f"bench: skipping {workload.name}; pass --gsm8k PATH/train.jsonl to run it", file=sys.stderr)
             continue
-        trials.append(Trial(workload, arguments.model, data.resolve(), arguments.steps or workload.num_steps))
+        model = workload.model if arguments.model == MODEL else arguments.model
+        trials.append(Trial(workload, model, data.resolve(), arguments.steps or workload.num_steps))
     return trials
 
 
@@ -103,7 +104,8 @@ def check_speed(trials: list[Trial]) -> bool:
         theirs = measure_trl(trial)
         comparisons += compare(*ours[-1], theirs)
         print(f"{describe_work(*ours[-1], theirs)}\n")
-    print(f"{trials[0].model} on {describe_cpu()}.\n\n{comparison_table(comparisons)}\n")
+    models = " and ".join(dict.fromkeys(trial.model for trial in trials))
+    print(f"{models} on {describe_cpu()}.\n\n{comparison_table(comparisons)}\n")
     print(
         f"In brackets, the share of a ceiling of {ceiling:.0f} GFLOP/s.\n\n{phase_table(ours, ceiling)}\n", flush=True
     )
@@ -149,7 +151,8 @@ def main() -> None:
     if "startup" in arguments.names and not arguments.only:
         results.append(print_checks([check_startup(arguments.model)]))
     if "prompts" in arguments.names:
-        results += [print_checks(scaling.check_prompts(trial)) for trial in plan_trials(arguments, WORKLOADS)]
+        trials = plan_trials(arguments, [SUMS.name, GSM8K.name])
+        results += [print_checks(scaling.check_prompts(trial)) for trial in trials]
     if "ranks" in arguments.names:
         results.append(print_checks(scaling.check_ranks(*plan_trials(arguments, [GSM8K.name]))))
     if "vllm" in arguments.names:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from speed import Figures, Trial
-from workloads import MODEL, MOST_MEMORY_SHARE, OTHER_MODEL_ALLOWANCE
+from workloads import MOST_MEMORY_SHARE, OTHER_MODEL_ALLOWANCE
 
 GIB = 2**30
 # Each phase's time, and its arithmetic if that is counted.
@@ -51,7 +51,7 @@ class Comparison:
 
 
 def compare(trial: Trial, tidepool: Figures, trl: Figures) -> list[Comparison]:
-    allowance = 1.0 if trial.model == MODEL else OTHER_MODEL_ALLOWANCE
+    allowance = 1.0 if trial.model == trial.workload.model else OTHER_MODEL_ALLOWANCE
     name, speedup = trial.workload.name, allowance * trial.workload.target_speedup
     if trial.workload.compared_per_token:
         measure = f"Time per completion token over {trial.num_steps} steps (ms)"

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
@@ -88,6 +89,18 @@ def settings(workload: Workload, num_steps: int, out: Path) -> GRPOConfig:
     )
 
 
+def adapters(workload: Workload) -> LoraConfig | None:
+    if workload.lora_rank is None:
+        return None
+    return LoraConfig(
+        r=workload.lora_rank,
+        lora_alpha=2 * workload.lora_rank,
+        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+        task_type="CAUSAL_LM",
+    )
+
+
 def write_metrics(trainer: GRPOTrainer, timer: StepTimer, out: Path) -> None:
     step_logs = [log for log in trainer.state.log_history if "completions/mean_length" in log]
     with (out / "metrics.jsonl").open("w", encoding="utf-8") as metrics:
@@ -117,6 +130,7 @@ def main() -> None:
         args=settings(workload, arguments.steps, arguments.out),
         train_dataset=read_prompts(arguments.data, workload),
         reward_funcs=[last_number, length],
+        peft_config=adapters(workload),
         callbacks=[timer],
     )
     trainer.train()

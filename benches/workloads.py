@@ -1,6 +1,6 @@
 """The benchmark's workloads. For those on a CPU, Tidepool reads the same settings from assets/configs/<name>.ron."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from model_shapes import QWEN_1_5B, TINY, ModelShape
@@ -30,6 +30,9 @@ class Workload:
     compared_per_token: bool
     """Long completions differ in length between the two sides, so total time would not compare like with like."""
     target_speedup: float
+    model: str = MODEL
+    lora_rank: int | None = None
+    """That of adapters on attention and on the experts. With None, all the weights are trained."""
 
     @property
     def completions_per_step(self) -> int:
@@ -66,7 +69,17 @@ GSM8K = Workload(
     compared_per_token=True,
     target_speedup=3.0,
 )
-WORKLOADS = {workload.name: workload for workload in (SUMS, GSM8K)}
+# Training all of this model in f32 would take TRL more than 20 GiB before any activation.
+EXPERTS = replace(
+    SUMS,
+    name="experts",
+    model="ibm-granite/granite-3.1-1b-a400m-instruct",
+    lora_rank=8,
+    lr=3e-4,
+    num_steps=3,
+    target_speedup=3.0,
+)
+WORKLOADS = {workload.name: workload for workload in (SUMS, GSM8K, EXPERTS)}
 
 
 @dataclass(frozen=True)
