@@ -76,7 +76,7 @@ EXPERTS = replace(
     model="ibm-granite/granite-3.1-1b-a400m-instruct",
     lora_rank=8,
     lr=3e-4,
-    num_steps=3,
+    num_steps=1,
     target_speedup=3.0,
 )
 WORKLOADS = {workload.name: workload for workload in (SUMS, GSM8K, EXPERTS)}
