@@ -64,16 +64,16 @@ pub(crate) fn choose_modules(
     path: &str,
 ) -> Result<BTreeSet<String>> {
     let all = architecture.lora_targets();
-    let targets = settings.target_modules.clone().unwrap_or_else(|| vec![ALL_LINEAR.into()]);
+    let target_patterns = settings.target_modules.clone().unwrap_or_else(|| vec![ALL_LINEAR.into()]);
     let outer_modules = [&architecture.outline.output_module, &architecture.outline.embedding_module];
     let is_outside_layers = |pattern: &str| outer_modules.iter().any(|module| last_name(module) == last_name(pattern));
-    if let Some(pattern) = targets.iter().find(|pattern| is_outside_layers(pattern)) {
+    if let Some(pattern) = target_patterns.iter().find(|pattern| is_outside_layers(pattern)) {
         return Err(setting_error!(
             format!("{path}.target_modules"),
             "only the layers' projections can have adapters; remove {pattern:?}"
         ));
     }
-    for (setting, patterns) in [("target_modules", &targets), ("exclude_modules", &settings.exclude_modules)] {
+    for (setting, patterns) in [("target_modules", &target_patterns), ("exclude_modules", &settings.exclude_modules)] {
         let is_unknown =
             |pattern: &&String| !is_outside_layers(pattern) && !all.iter().any(|target| target.matches(pattern));
         if let Some(pattern) = patterns.iter().find(is_unknown) {
@@ -85,7 +85,7 @@ pub(crate) fn choose_modules(
     let is_among = |target: &Target, patterns: &[String]| patterns.iter().any(|pattern| target.matches(pattern));
     let chosen: BTreeSet<_> = all
         .into_iter()
-        .filter(|target| is_among(target, &targets) && !is_among(target, &settings.exclude_modules))
+        .filter(|target| is_among(target, &target_patterns) && !is_among(target, &settings.exclude_modules))
         .map(|target| target.module)
         .collect();
     if chosen.is_empty() {

@@ -10,9 +10,9 @@ use crate::mixer::Mixing;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ExpertCounts {
-    /// All of them.
+    /// The experts that the layer has.
     pub total: i64,
-    /// Those that each token goes through.
+    /// The experts that each token goes through.
     pub per_token: i64,
 }
 
@@ -26,7 +26,7 @@ impl ExpertCounts {
     }
 }
 
-/// How a pass routes its tokens. By default the router chooses, and nobody is told.
+/// How a pass routes its tokens. By default the router chooses, and its choice is not recorded.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Routing<'a> {
     /// [N, K] signed integers: the experts to use in place of the router's choice, or -1 for a token that has none.
@@ -40,8 +40,8 @@ pub struct Routing<'a> {
 /// All that a layer gets from its caller, beside its input.
 #[derive(Clone, Copy, Default)]
 pub struct LayerContext<'a> {
-    /// For its mixer.
+    /// The other tokens that the layer's mixer may look at.
     pub mixing: Mixing<'a>,
-    /// For its experts.
+    /// Whether the choice of the layer's experts is recorded or replayed.
     pub routing: Routing<'a>,
 }
