@@ -310,7 +310,7 @@ fn a_users_own_algorithm_is_registered_as_the_built_in_ones_are() {
 fn every_recipe_runs_on_a_tiny_model_and_every_part_is_listed_and_documented() {
     let recipes = fs::read_dir(fixture("../../assets/configs")).unwrap().map(|entry| entry.unwrap().path());
     // These need data that is not shipped, or several processes.
-    let others = ["gsm8k.ron", "async.ron", "experts_node.ron", "node.ron", "slurm.ron", "vllm.ron"];
+    let others = ["gsm8k.ron", "async.ron", "experts_node.ron", "hybrid.ron", "node.ron", "slurm.ron", "vllm.ron"];
     for recipe in recipes.filter(|path| !others.iter().any(|name| path.ends_with(name))) {
         let trial = Trial::new("qwen2").set_all(&[
             "steps=1",

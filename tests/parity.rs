@@ -13,6 +13,8 @@ use tidepool_torch::AdamW;
 use crate::support::*;
 
 const TOLERANCE: f64 = 1e-4;
+/// The expected values have every element of a tensor that has no more than this.
+const MOST_KEPT_WHOLE: usize = 7;
 
 #[derive(Deserialize)]
 pub struct Expected {
@@ -93,10 +95,11 @@ impl Expected {
     }
 
     pub fn sample(&self, tensors: &Tensors) -> Tensors {
-        tensors
-            .iter()
-            .map(|(name, tensor)| (name.clone(), tensor.flatten(0, -1).slice(0, 0, None, self.stride).copy()))
-            .collect()
+        let elements_of = |tensor: &Tensor| {
+            let stride = if tensor.numel() <= MOST_KEPT_WHOLE { 1 } else { self.stride };
+            tensor.flatten(0, -1).slice(0, 0, None, stride).copy()
+        };
+        tensors.iter().map(|(name, tensor)| (name.clone(), elements_of(tensor))).collect()
     }
 
     fn assert_close(&self, what: &str, error: f64) {

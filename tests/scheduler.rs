@@ -40,18 +40,21 @@ fn generate(
     limits: EngineLimits,
     model: impl Fn(&[u32], f32) -> u32,
 ) -> (Completions, Vec<usize>) {
-    generate_with_windows(requests, sampling, limits, &[], model)
+    generate_with_cache(requests, sampling, limits, &[], None, model)
 }
 
-/// Like [`generate`], and it checks that each token finds its whole window in each of `windows`.
-fn generate_with_windows(
+/// Like [`generate`], and it checks that each token finds its whole window in each of `windows`, and that each
+/// sequence finds its own state among any `state_slots`.
+fn generate_with_cache(
     requests: &[Request],
     sampling: &Sampling,
     limits: EngineLimits,
     windows: &[WindowCache],
+    state_slots: Option<usize>,
     model: impl Fn(&[u32], f32) -> u32,
 ) -> (Completions, Vec<usize>) {
-    let mut scheduler = Scheduler::new(limits, windows);
+    let mut scheduler = Scheduler::new(limits, windows).keeping_states(state_slots);
+    let mut states: Vec<Vec<u32>> = vec![Vec::new(); state_slots.unwrap_or(0)];
     let sampling = std::sync::Arc::new(sampling.clone());
     let mut window_caches = Vec::from_iter(windows.iter().map(|window| vec![Vec::new(); window.pages]));
     requests.iter().enumerate().for_each(|(number, request)| scheduler.submit(number, request, &sampling));
@@ -60,8 +63,14 @@ fn generate_with_windows(
     let mut cache = vec![Vec::new(); limits.kv_cache_tokens];
     let mut work = Vec::new();
     while let Some(pass) = scheduler.plan() {
+        for copy in &pass.state_copies {
+            states[copy.to as usize] = copy.from.map_or(Vec::new(), |from| states[from as usize].clone());
+        }
         for chunk in &pass.chunks {
-            for (at, &token) in (chunk.pages.len() - chunk.tokens.len()..).zip(chunk.tokens) {
+            if let Some(slot) = chunk.state_slot {
+                states[slot as usize].extend(chunk.tokens);
+            }
+            for (at, &token) in chunk.positions().zip(chunk.tokens).skip(chunk.filled_tokens) {
                 let before = at.checked_sub(1).map_or(Vec::new(), |before| cache[chunk.pages[before] as usize].clone());
                 cache[chunk.pages[at] as usize] = [before, vec![token]].concat();
                 for (window_cache, pages) in window_caches.iter_mut().zip(&chunk.window_pages) {
@@ -73,6 +82,7 @@ fn generate_with_windows(
         for chunk in &pass.chunks {
             let context = &cache[*chunk.pages.last().unwrap() as usize];
             assert!(chunk.pages.iter().enumerate().all(|(at, &page)| cache[page as usize] == context[..=at]));
+            assert_eq!(chunk.state_slot.map(|slot| &states[slot as usize]), state_slots.map(|_| context));
             for ((window, window_cache), pages) in windows.iter().zip(&window_caches).zip(&chunk.window_pages) {
                 let mut seen = (chunk.positions().start + 1).saturating_sub(window.window)..context.len();
                 assert!(seen.all(|at| window_cache[pages[at] as usize] == context[..=at]));
@@ -108,19 +118,42 @@ proptest! {
         prompts in vec((vec(0..2_u32, 1..12), 1..7_u64), 1..6),
         (decode_slots, spare_pages, prompt_tokens_per_pass) in (1..20_usize, 0..40_usize, 1..16_usize),
         windows in vec((1..8_usize, 0..12_usize), 0..3),
+        (spare_states, system_prompt) in (0..3_usize, prop_oneof![Just(0), 0..20_usize]),
     ) {
-        let requests: Vec<_> = prompts.into_iter().enumerate().map(|(index, (prompt, count))| request(index, prompt, count)).collect();
+        let requests: Vec<_> = prompts.into_iter().enumerate().map(|(index, (prompt, count))| request(index, [vec![5; system_prompt], prompt].concat(), count)).collect();
         let sampling = sampling(10, &[0]);
         let longest = requests.iter().map(|request| request.prompt.len()).max().unwrap();
         let limits = EngineLimits { decode_slots, kv_cache_tokens: longest + 10 + spare_pages, prompt_tokens_per_pass, ..AMPLE };
         let window_cache = |(window, spare)| WindowCache { window, pages: limits.kv_cache_tokens.min(window + prompt_tokens_per_pass + spare) };
         let windows = Vec::from_iter(windows.into_iter().map(window_cache));
         let alone = |request: &Request| {
-            let one = |&key| generate(&[Request { keys: vec![key], ..request.clone() }], &sampling, EngineLimits { kv_cache_tokens: 30, ..AMPLE }, hashed);
+            let one = |&key| generate(&[Request { keys: vec![key], ..request.clone() }], &sampling, EngineLimits { kv_cache_tokens: 50, ..AMPLE }, hashed);
             request.keys.iter().map(|key| one(key).0.0.remove(0).remove(0)).collect()
         };
-        prop_assert_eq!(generate_with_windows(&requests, &sampling, limits, &windows, hashed).0, Completions(requests.iter().map(alone).collect()));
+        let expected = Completions(requests.iter().map(alone).collect());
+        prop_assert_eq!(&generate_with_cache(&requests, &sampling, limits, &windows, None, hashed).0, &expected);
+        let state_slots = Some(decode_slots + spare_states);
+        prop_assert_eq!(&generate_with_cache(&requests, &sampling, limits, &[], state_slots, hashed).0, &expected);
     }
+}
+
+#[test]
+fn with_recurrent_states_a_question_is_computed_once_and_a_system_prompt_twice() {
+    let requests: Vec<_> =
+        (0..6).map(|index| request(index, [vec![1; 100], vec![index as u32 + 2; 5]].concat(), 8)).collect();
+    let (_, work) = generate_with_cache(&requests, &sampling(1, &[]), AMPLE, &[], Some(72), |_, _| 9);
+    // The second request finds where it parts from the first, and leaves the state there for the others.
+    assert_eq!(work, [105 + 100, 5 * 5]);
+}
+
+#[test]
+fn a_later_turn_continues_from_the_state_that_an_earlier_one_ended_in() {
+    let first_turn = request(0, vec![1; 100], 1);
+    let second_turn = request(1, [vec![1; 100], vec![9; 3], vec![2; 5]].concat(), 1);
+    let one_at_a_time = EngineLimits { decode_slots: 1, ..AMPLE };
+    let (_, work) =
+        generate_with_cache(&[first_turn, second_turn], &sampling(3, &[]), one_at_a_time, &[], Some(2), |_, _| 9);
+    assert_eq!(work, [100, 1, 1, 6, 1, 1]);
 }
 
 #[test]
@@ -142,7 +175,7 @@ fn a_window_frees_its_pages_as_it_slides_and_still_shares_a_prompt() {
     let windows = [WindowCache { window: 4, pages: 8 * 4 + 24 }];
     let model = |_: &[u32], uniform: f32| (uniform * 1e6) as u32;
     // Eight completions of 200 tokens pass through 56 pages, and no token is computed twice.
-    let (_, work) = generate_with_windows(&requests, &sampling(200, &[]), limits, &windows, model);
+    let (_, work) = generate_with_cache(&requests, &sampling(200, &[]), limits, &windows, None, model);
     assert_eq!(work.iter().sum::<usize>(), 20 + 4 + 8 * 199);
 }
 

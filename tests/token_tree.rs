@@ -136,6 +136,38 @@ proptest! {
         let error = relative_error(&trial.replay(&rollouts).0.gradients[0], &expected);
         prop_assert!(error < 1e-4, "{error}");
     }
+
+    #[test]
+    fn each_branch_of_a_tree_starts_from_its_own_parents_state(
+        rollouts in rollouts(),
+        micro_batch_tokens in select(&[200, 100_000][..]),
+        recompute in any::<bool>(),
+    ) {
+        let gradients = |model, tokens: usize| {
+            let settings = format!("train=(micro_batch_tokens: {tokens}, recompute: {recompute})");
+            Trial::new(model).set_all(&["steps=1", &settings]).replay(&rollouts).0.gradients.remove(0)
+        };
+        let expected = padded_gradients("qwen3_5_text", &rollouts, 1.0, 0.0);
+        let error = relative_error(&gradients("qwen3_5_text", micro_batch_tokens), &expected);
+        prop_assert!(error < 1e-4, "Gated DeltaNet: {error}");
+
+        // In micro-batches of one token, every sequence is on its own.
+        let error = relative_error(&gradients("nemotron_h", micro_batch_tokens), &gradients("nemotron_h", 1));
+        prop_assert!(error < 1e-4, "Mamba-2: {error}");
+    }
+}
+
+proptest! {
+    #![proptest_config(seeded(200))]
+
+    /// The plan counts on this bound, whatever the tree.
+    #[test]
+    fn a_scan_keeps_at_most_two_states_for_each_64_nodes(mut sequences in tree(1..120)) {
+        sequences.sort();
+        let tree = TokenTree::new(sequences.iter().map(Vec::as_slice));
+        let (num_states, num_chunks) = tidepool_kernels::Ancestry::new(&tree.subtree_ends).counts();
+        prop_assert!(num_states <= 2 * tree.tokens.len() / 64 && num_chunks <= 6 * tree.tokens.len() / 64 + 1);
+    }
 }
 
 #[test]

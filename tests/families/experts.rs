@@ -11,7 +11,7 @@ use crate::episodes::{GAME, game};
 use crate::ranks::on_ranks;
 use crate::support::*;
 
-pub const MIXTURES: [&str; 2] = ["granitemoe", "qwen3_moe"];
+pub const MIXTURES: [&str; 6] = ["glm4_moe", "granitemoe", "nemotron_h", "qwen3_5_moe", "qwen3_moe", "qwen3_next"];
 const MISMATCH: &str = "train/token_mult_prob_error";
 const IN_BF16: [&str; 2] = ["devices.kind=Cuda", "policy.precision=Bf16"];
 
@@ -241,4 +241,62 @@ fn adapters_on_attention_alone_take_no_memory_for_the_experts() {
     let recipe = fixture("../../assets/configs/experts_node.ron");
     let config = tidepool::Config::from_file(&recipe, &settings.map(String::from)).unwrap();
     assert_eq!(tidepool::Plan::new(&config, Some("1xH100")).unwrap().to_json()["fits"], true);
+}
+
+#[test]
+fn the_balance_loss_has_the_gradient_that_autograd_finds_however_the_batch_is_split() {
+    let balanced = || trial("qwen3_moe").set_all(&["steps=1", "algorithm.entropy_loss.args.entropy_coef=0"]);
+    let mut rollouts = as_rollouts(&balanced().record().0.samples);
+    // With equal rewards, no other loss has a gradient.
+    rollouts.iter_mut().for_each(|rollout| rollout.reward = Some(1.0));
+
+    let twin = Twin::load(&model_folder("qwen3_moe"));
+    let logprobs = Vec::from_iter(twin.score(&rollouts, 1.0).into_iter().map(|scores| scores.logprobs));
+    let of_predictors = |all: &tch::Tensor| {
+        let own = |(row, rollout): (tch::Tensor, &Rollout)| {
+            row.narrow(0, rollout.prompt_ids.len() as i64 - 1, rollout.completion_ids.len() as i64)
+        };
+        tch::Tensor::cat(&Vec::from_iter(all.unbind(0).into_iter().zip(&rollouts).map(own)), 0)
+    };
+    let of_layer = |(probabilities, chosen): &(tch::Tensor, tch::Tensor)| {
+        let shares = of_predictors(chosen).view(-1).one_hot(6).to_kind(Kind::Float).mean_dim(0, false, Kind::Float);
+        (shares * of_predictors(probabilities).mean_dim(0, false, Kind::Float)).sum(Kind::Float) * 6.0
+    };
+    let loss = twin.routed.borrow().iter().map(of_layer).sum::<tch::Tensor>() * (0.3 / 2.0);
+    // The second term has autograd reach every weight.
+    let expected = twin.gradients(&(loss + tch::Tensor::cat(&logprobs, 0).sum(Kind::Float) * 0.0));
+
+    for tokens in [1, 1000] {
+        let split = format!("train.micro_batch_tokens={tokens}");
+        let (replayed, _) = balanced().set_all(&["train.balance_loss_coef=0.3", &split]).replay(&rollouts);
+        let error = relative_error(&replayed.gradients[0], &expected);
+        assert!(error < TOLERANCE, "{error}");
+    }
+}
+
+#[test]
+fn the_balance_loss_evens_out_the_load_of_a_sigmoid_router() {
+    let settings =
+        ["steps=12", "train.balance_loss_coef=10", "policy.optimizer=(lr: 1e-2)", "rollout.max_new_tokens=24"];
+    let loads = trial("nemotron_h").set_all(&settings).run().series("experts/peak_load/max");
+    assert!(loads[9..].iter().sum::<f64>() < loads[..3].iter().sum::<f64>(), "{loads:?}");
+}
+
+#[test]
+fn a_balance_loss_that_has_no_routes_to_count_is_refused() {
+    let refusal = |model, setting| trial(model).set_all(&["train.balance_loss_coef=0.1", setting]).refusal();
+    assert!(refusal("llama", "steps=1").contains("no mixture of experts"));
+    assert!(refusal("qwen3_moe", "train.replay_routes=false").contains("this run has none"));
+}
+
+#[test]
+fn routes_among_more_than_256_experts_are_recorded_and_replayed() {
+    let overrides = r#"policy.config_overrides={"num_experts": 300, "moe_intermediate_size": 2}"#;
+    let (recorded, outcome) =
+        trial("qwen3_next").set_all(&["steps=1", "policy.load_weights=false", overrides]).record();
+    assert_trained_as_sampled(&recorded);
+    assert_sampler_agrees(&outcome, 1.0 + TOLERANCE);
+    let routes = &recorded.samples[0].routes;
+    let experts = (0..).map_while(|position| routes.of_token(position)).flat_map(|route| routes.shape().experts(route));
+    assert!(experts.max().is_some_and(|highest| (256..300).contains(&highest)));
 }

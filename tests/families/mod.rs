@@ -3,6 +3,8 @@
 mod configs;
 mod experts;
 mod graph;
+mod published;
+mod recurrent;
 mod windows;
 
 use serde_json::Value;
@@ -17,7 +19,10 @@ const TOLERANCE: f64 = 1e-4;
 
 /// A fixture for each registered family, and one for the windows that Qwen's own fixtures do not have.
 fn models() -> Vec<String> {
-    Library::default().families.names().into_iter().chain(["qwen2_windowed"]).map(String::from).collect()
+    let families = Library::default().families;
+    // This name is that of the text model within the fixture `qwen3_5_moe`, and of that fixture's checkpoints.
+    let names = families.names().into_iter().filter(|&name| name != "qwen3_5_moe_text");
+    names.chain(["qwen2_windowed"]).map(String::from).collect()
 }
 
 /// Completions that outgrow the tiny models' windows, and an update that is the gradient itself.
@@ -39,12 +44,17 @@ pub fn assert_like_transformers(expected: &Expected, replay: impl Fn(Trial) -> R
     let gap = scored.largest_gap(&expected.rollouts);
     assert!(f64::from(gap) < TOLERANCE, "{model}: a log-probability is off by {gap:e}");
 
-    let ours = expected.sample(&replay(expected.trial().set("steps=1")).gradients[0]);
+    let mut ours = expected.sample(&replay(expected.trial().set("steps=1")).gradients[0]);
+    for (name, gradient) in ours.extract_if(.., |name, _| name.ends_with("e_score_correction_bias")) {
+        assert_eq!(gradient.abs().max().double_value(&[]), 0.0, "{name}");
+    }
     let theirs = expected.tensors("grad", 0);
     assert!(ours.keys().eq(theirs.keys()), "{model}: {:?}", ours.keys());
     let mut worst: f64 = 0.0;
     for (name, gradient) in &theirs {
-        let error = (&ours[name] - gradient).norm().double_value(&[]) / gradient.norm().double_value(&[]);
+        // An expert that no token chose has no gradient.
+        let size = gradient.norm().double_value(&[]).max(f64::MIN_POSITIVE);
+        let error = (&ours[name] - gradient).norm().double_value(&[]) / size;
         assert!(error < TOLERANCE, "{model}: the gradient of {name} is off by {error:e}");
         worst = worst.max(error);
     }
@@ -92,7 +102,10 @@ fn every_family_gives_the_logprobs_and_gradients_of_transformers() {
 #[test]
 fn every_family_generates_trains_resumes_exports_and_splits_on_a_cpu_and_on_the_mock_gpu() {
     for model in &models() {
-        eprintln!("{model}");
+        if std::env::var("ONLY").is_ok_and(|only| !only.split(',').any(|one| one == model)) {
+            continue;
+        }
+        eprintln!("{model} {:?}", std::time::SystemTime::now());
         let plain = trial(model).run();
         assert_sampler_agrees(&plain, 1.0 + TOLERANCE);
         assert_resumes_under_its_least_budget(model, &plain);

@@ -171,6 +171,26 @@ fn experts_decode_from_one_graph_on_any_card_and_train_with_no_launch_for_each_o
     }
 }
 
+#[test]
+fn recurrent_layers_decode_from_one_graph_that_reads_and_writes_each_state_once() {
+    const STATE_BYTES: u64 = 4 * 128 * 128 * 4;
+    let heads = r#"policy.config_overrides={"linear_key_head_dim": 128, "linear_value_head_dim": 128}"#;
+    let trial = with_varied_rewards(Trial::new("qwen3_5"))
+        .set_all(&["steps=1", "policy.precision=Bf16", "policy.load_weights=false", heads])
+        .set_all(&["rollout.prompts_per_step=4", "rollout.completions_per_prompt=8", "train.micro_batch_tokens=100"]);
+    let logs = trace(&trial, FakeGpu::null());
+    let step = split_at_marks(&logs[0], DECODE_STEP)[8];
+    let counts = Counts::of(step);
+    assert!(has(step, "tidepool::recurrent_step") && counts.host_launches <= 4, "{counts:?}");
+    assert_eq!(counts.host_waits, 1);
+    let excess = counts.bytes as f64 / (2 * 32 * STATE_BYTES) as f64;
+    assert!((0.8..=1.2).contains(&excess), "{counts:?} is {excess} times the states");
+
+    let passes = split_at_marks(&logs[0], MICRO_BATCH_START);
+    let pass = passes.into_iter().filter(|events| has(events, MICRO_BATCH_END)).nth(1).unwrap();
+    assert!(Counts::of(pass).host_waits <= 2);
+}
+
 /// The counts of a micro-batch that holds one group. It is not the first, which also creates the gradients.
 fn later_micro_batch(group_size: u64, completion_tokens: u64) -> Counts {
     // A completion's last token is no input.

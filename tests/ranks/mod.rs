@@ -1,6 +1,7 @@
 //! Runs of several processes, on Gloo.
 
 mod disaggregated;
+mod experts;
 mod failures;
 mod launchers;
 mod layouts;

@@ -11,6 +11,8 @@ from rollouts import Rollout
 from stored_names import as_stored
 
 TEMPERATURE = 0.8
+# A stride would leave one or two numbers of a smaller tensor, and their relative error means little.
+MOST_KEPT_WHOLE = 7
 DENOMINATOR_EPSILON = 1e-8
 
 
@@ -94,16 +96,20 @@ class Trainer:
     def _sample(self, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         """Some elements of each of `tensors`, under the names that the model's files give them."""
         return {
-            stored_name: stored.flatten()[:: self._stride].clone(memory_format=torch.contiguous_format)
+            stored_name: self._elements_of(stored).clone(memory_format=torch.contiguous_format)
             for name, tensor in tensors.items()
             for stored_name, stored in as_stored(name, tensor.detach()).items()
         }
 
+    def _elements_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.flatten()[:: 1 if tensor.numel() <= MOST_KEPT_WHOLE else self._stride]
+
 
 def _text_parameters(model: PreTrainedModel) -> dict[str, torch.nn.Parameter]:
     """The parameters of the text model, under the names that it has on its own."""
+    trunk = "backbone." if model.config.model_type == "nemotron_h" else "model."
     return {
-        name.replace("model.language_model.", "model."): parameter
+        name.replace("model.language_model.", "model.").replace("model.", trunk): parameter
         for name, parameter in model.named_parameters()
         if not name.startswith(("model.vision_tower.", "model.multi_modal_projector."))
     }

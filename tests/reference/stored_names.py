@@ -1,4 +1,4 @@
-"""Undoes what transformers does to experts as it loads them, to give each tensor as the model's files have it."""
+"""Undoes what transformers does to experts as it loads them, to give each tensor as a checkpoint has it."""
 
 import torch
 
@@ -7,14 +7,18 @@ GRANITE_NAMES = {
     "block_sparse_moe.experts.down_proj": "block_sparse_moe.output_linear.weight",
     "block_sparse_moe.router.weight": "block_sparse_moe.router.layer.weight",
 }
-QWEN_SECTIONS = {"mlp.experts.gate_up_proj": ["gate_proj", "up_proj"], "mlp.experts.down_proj": ["down_proj"]}
+SECTIONS = {
+    ".experts.gate_up_proj": ["gate_proj", "up_proj"],
+    ".experts.up_proj": ["up_proj"],
+    ".experts.down_proj": ["down_proj"],
+}
 
 
 def as_stored(name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
     for loaded, stored in GRANITE_NAMES.items():
         if name.endswith(loaded):
             return {name.replace(loaded, stored): tensor}
-    for loaded, sections in QWEN_SECTIONS.items():
+    for loaded, sections in SECTIONS.items():
         if name.endswith(loaded):
             experts = name.rpartition(".")[0]
             return {

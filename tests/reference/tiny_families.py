@@ -24,18 +24,48 @@ IMAGE_ENCODER = {
     "image_size": 4,
     "patch_size": 2,
 }
+QWEN_IMAGE_ENCODER = {
+    "depth": 1,
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_heads": 1,
+    "out_hidden_size": 32,
+    "num_position_embeddings": 4,
+    "patch_size": 2,
+}
+DELTA_NET = {
+    "head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+}
+RECURRENT_THEN_FULL = {"layer_types": ["linear_attention", "full_attention"]}
+QWEN_EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 8,
+}
+THREE_AXES = {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1000.0,
+        "partial_rotary_factor": 0.5,
+        "mrope_section": [2, 1, 1],
+        "mrope_interleaved": True,
+    }
+}
 
 
-def _tiny(
-    model_type: str, config: dict[str, Any], rope: dict[str, Any], image_encoder: dict[str, Any] | None = None
-) -> TinyModel:
+def _tiny(model_type: str, config: dict[str, Any], rope: dict[str, Any], **storage: Any) -> TinyModel:
     return TinyModel(
         model_type=model_type,
         seed=1,
         write_tokenizer=tiny_tokenizers.write_llama,
         config={"num_key_value_heads": 2} | config,
         rope=rope,
-        image_encoder=image_encoder,
+        **storage,
     )
 
 
@@ -84,6 +114,60 @@ TINY_FAMILIES = {
             "moe_intermediate_size": 16,
         },
         {"rope_theta": 1000.0},
+    ),
+    # As in the releases, the text model lies within one that takes images.
+    "qwen3_5": _tiny("qwen3_5_text", DELTA_NET | RECURRENT_THEN_FULL, THREE_AXES, image_encoder=QWEN_IMAGE_ENCODER),
+    # No list of layer types, and the share of a head that rotates is the default.
+    "qwen3_5_text": _tiny(
+        "qwen3_5_text",
+        DELTA_NET | {"num_hidden_layers": 3, "tie_word_embeddings": True},
+        {"rope_theta": 1000.0, "full_attention_interval": 2},
+    ),
+    "qwen3_5_moe": _tiny(
+        "qwen3_5_moe_text",
+        DELTA_NET | RECURRENT_THEN_FULL | QWEN_EXPERTS,
+        THREE_AXES,
+        image_encoder=QWEN_IMAGE_ENCODER,
+        stacks_experts=True,
+    ),
+    "qwen3_next": _tiny(
+        "qwen3_next",
+        DELTA_NET | RECURRENT_THEN_FULL | QWEN_EXPERTS | {"mlp_only_layers": [1], "norm_topk_prob": False},
+        {"rope_theta": 1000.0},
+    ),
+    "glm4_moe": _tiny(
+        "glm4_moe",
+        {
+            "head_dim": 16,
+            "attention_bias": True,
+            "use_qk_norm": True,
+            "n_routed_experts": 6,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 16,
+            "n_shared_experts": 2,
+            "n_group": 3,
+            "topk_group": 2,
+            "routed_scaling_factor": 1.5,
+        },
+        {"rope_theta": 1000.0},
+    ),
+    "nemotron_h": _tiny(
+        "nemotron_h",
+        {
+            "num_hidden_layers": 4,
+            "hybrid_override_pattern": "M-*E",
+            "head_dim": 16,
+            "mamba_num_heads": 4,
+            "mamba_head_dim": 12,
+            "n_groups": 2,
+            "ssm_state_size": 8,
+            "n_routed_experts": 4,
+            "moe_intermediate_size": 16,
+            "moe_shared_expert_intermediate_size": 8,
+            "norm_topk_prob": False,
+            "routed_scaling_factor": 1.5,
+        },
+        {},
     ),
     "gemma3_text": _tiny(
         "gemma3_text",

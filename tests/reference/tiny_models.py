@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 
 import tiny_tokenizers
 from files import write_json
@@ -21,6 +21,8 @@ SHAPE = {
     "num_attention_heads": 4,
     "max_position_embeddings": 2048,
 }
+# The families whose norms scale by one plus their weight.
+NORMS_ADDING_ONE = ("gemma", "qwen3_5", "qwen3_next")
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,9 @@ class TinyModel:
     dtype: torch.dtype = torch.float32
     max_shard_size: str = "1GB"
     image_encoder: dict[str, Any] | None = None
-    """The settings of an image encoder, with which the model is saved as the text model of a multimodal Gemma 3."""
+    """The settings of an image encoder, with which the model is saved as the text model of a multimodal one."""
+    stacks_experts: bool = False
+    """Whether each projection of a layer's experts is saved as one tensor."""
 
 
 TINY_MODELS = {
@@ -120,22 +124,22 @@ def write_tiny_model(tiny: TinyModel, folder: Path) -> None:
         **copy.deepcopy(tiny.rope),  # transformers fills in defaults in place
     )
     if tiny.image_encoder:
-        config = AutoConfig.for_model(
-            "gemma3", text_config=config, vision_config=tiny.image_encoder, mm_tokens_per_image=1, **special_ids
-        )
-    model = AutoModelForCausalLM.from_config(config)
+        outer = special_ids | ({"mm_tokens_per_image": 1} if tiny.model_type == "gemma3_text" else {})
+        outer_type = tiny.model_type.removesuffix("_text")
+        config = AutoConfig.for_model(outer_type, text_config=config, vision_config=tiny.image_encoder, **outer)
+    model = (AutoModelForImageTextToText if tiny.image_encoder else AutoModelForCausalLM).from_config(config)
     _randomise(model, torch.Generator().manual_seed(tiny.seed))
     model.generation_config = GenerationConfig(**special_ids, **tiny.sampling)
     if tiny.other_stop_tokens:
         other_ids = [token_ids[token] for token in tiny.other_stop_tokens]
         model.generation_config.eos_token_id = [*other_ids, tokenizer.eos_token_id]
-    model.to(tiny.dtype).save_pretrained(folder, max_shard_size=tiny.max_shard_size)
+    model.to(tiny.dtype).save_pretrained(folder, max_shard_size=tiny.max_shard_size, save_original_format=not tiny.stacks_experts)
 
     # save_pretrained knows only the newest spelling of rope settings; most published models use an older one.
     saved = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     text_config = saved.get("text_config", saved)
-    del text_config["rope_parameters"]
-    if "sliding_window_pattern" in tiny.rope:
+    text_config.pop("rope_parameters", None)
+    if "sliding_window_pattern" in tiny.rope or "full_attention_interval" in tiny.rope:
         del text_config["layer_types"]
     text_config.update(tiny.rope)
     write_json(folder / "config.json", saved)
@@ -146,10 +150,19 @@ def _randomise(model: torch.nn.Module, generator: torch.Generator) -> None:
     with torch.no_grad():
         for name, parameter in sorted(model.named_parameters()):
             if name.endswith(".weight") and parameter.dim() == 1:
-                # Gemma's norms scale by one plus their weight.
-                lowest = -0.5 if model.config.model_type.startswith("gemma") else 0.5
+                adds_one = model.config.model_type.startswith(NORMS_ADDING_ONE) and "linear_attn" not in name
+                lowest = -0.5 if adds_one else 0.5
                 parameter.uniform_(lowest, lowest + 1.0, generator=generator)
+            elif name.endswith("A_log"):
+                # Slow decays, so that a state still shows after many chunks.
+                parameter.uniform_(-5.0, 0.0, generator=generator)
+            elif name.endswith("conv1d.weight"):
+                parameter.normal_(0.0, 0.5, generator=generator)
             elif parameter.dim() == 1:
                 parameter.normal_(0.0, 0.3, generator=generator)
             else:
                 parameter.normal_(0.0, parameter.shape[1] ** -0.5, generator=generator)
+        for name, buffer in sorted(model.named_buffers()):
+            if name.endswith("e_score_correction_bias"):
+                # As in the releases, its mean is so large that bf16 would lose its differences.
+                buffer.normal_(30.0, 0.1, generator=generator)

@@ -1,10 +1,11 @@
 //! The model written the ordinary way: separate padded sequences, a full causal mask, whole logits and autograd.
 
+use std::cell::RefCell;
 use std::path::Path;
 
 use serde_json::Map;
 use tch::{Device, Kind, Tensor};
-use tidepool_model::{Architecture, Output};
+use tidepool_model::{Architecture, AttentionShape, Output};
 use tidepool_torch::{indices, to_vec};
 
 use super::{Rollout, Tensors, read_json, read_weights};
@@ -14,10 +15,14 @@ pub struct Twin {
     norm_eps: f64,
     /// Whether the weights of a token's experts sum to 1.
     renormalises: bool,
+    /// Whether it is Qwen3.5, whose norms scale by one plus their weight and whose attention has a gate.
+    is_hybrid: bool,
     vocabulary: i64,
     weights: Tensors,
     /// PEFT's tensors, and their scale.
     adapter: Option<(Tensors, f64)>,
+    /// For each router that has run, its probabilities [rollouts, positions, experts] and the experts that were used.
+    pub routed: RefCell<Vec<(Tensor, Tensor)>>,
 }
 
 /// The log-probabilities and entropies of one completion.
@@ -38,7 +43,17 @@ impl Twin {
         let weights =
             read_weights(folder).into_iter().map(|(name, weight)| (name, weight.set_requires_grad(true))).collect();
         let renormalises = config["norm_topk_prob"] == true;
-        Self { architecture, norm_eps, renormalises, vocabulary, weights, adapter: None }
+        let is_hybrid = architecture.recurrent_shape.is_some();
+        Self {
+            architecture,
+            norm_eps,
+            renormalises,
+            is_hybrid,
+            vocabulary,
+            weights,
+            adapter: None,
+            routed: RefCell::default(),
+        }
     }
 
     pub fn with_adapter(self, folder: &Path, scale: f64) -> Self {
@@ -100,9 +115,12 @@ impl Twin {
             Tensor::embedding(embeddings, tokens, self.architecture.outline.pad_token_id.unwrap_or(-1), false, false);
         for index in 0..self.architecture.num_layers() {
             let layer = format!("model.layers.{index}");
+            let normed = self.norm(&hidden, &format!("{layer}.input_layernorm"));
             hidden = &hidden
-                + self
-                    .attention(&self.norm(&hidden, &format!("{layer}.input_layernorm")), &format!("{layer}.self_attn"));
+                + match self.architecture.attention(index) {
+                    Some(shape) => self.attention(&normed, &format!("{layer}.self_attn"), shape),
+                    None => self.delta_net(&normed, &format!("{layer}.linear_attn")),
+                };
             let normed = self.norm(&hidden, &format!("{layer}.post_attention_layernorm"));
             hidden = &hidden
                 + match self.architecture.expert_layers.binary_search(&index) {
@@ -130,6 +148,7 @@ impl Twin {
                 }
             }
         }
+        self.routed.borrow_mut().push((probabilities.shallow_clone(), chosen.shallow_clone()));
         let mut weights = &probabilities * probabilities.detach().zeros_like().scatter_value(2, &chosen, 1.0);
         if self.renormalises {
             weights = &weights / weights.sum_dim_intlist(2, true, Kind::Float);
@@ -138,33 +157,66 @@ impl Twin {
         (0..counts.total).map(weighted).sum()
     }
 
-    fn attention(&self, input: &Tensor, module: &str) -> Tensor {
-        let shape = self.architecture.attention(0).unwrap();
+    fn attention(&self, input: &Tensor, module: &str, shape: AttentionShape) -> Tensor {
         let rope = &self.architecture.ropes[0];
         let length = input.size()[1];
         let angles =
             Tensor::arange(length, (Kind::Float, Device::Cpu)).outer(&Tensor::from_slice(&rope.inverse_frequencies));
         let cos = angles.cos() * rope.attention_factor;
         let sin = angles.sin() * rope.attention_factor;
+        let mut gate = None;
         let [queries, keys, values] = ["q", "k", "v"].map(|name| {
-            let mut heads =
-                self.linear(input, &format!("{module}.{name}_proj")).unflatten(2, [-1, shape.head_dim]).transpose(1, 2);
+            let mut heads = self.linear(input, &format!("{module}.{name}_proj")).unflatten(2, [-1, shape.head_dim]);
+            if name == "q" && self.is_hybrid {
+                gate = Some(heads.slice(2, 1, None, 2).flatten(2, 3).sigmoid());
+                heads = heads.slice(2, 0, None, 2);
+            }
+            heads = heads.transpose(1, 2);
             if name != "v" {
                 if self.weights.contains_key(&format!("{module}.q_norm.weight")) {
                     heads = self.norm(&heads, &format!("{module}.{name}_norm"));
                 }
-                let halves = heads.chunk(2, 3);
-                heads = Tensor::cat(&[&halves[0] * &cos - &halves[1] * &sin, &halves[1] * &cos + &halves[0] * &sin], 3);
+                let half = rope.rotary_dim() / 2;
+                let parts = heads.split_with_sizes([half, half, shape.head_dim - 2 * half], 3);
+                let turned = [&parts[0] * &cos - &parts[1] * &sin, &parts[1] * &cos + &parts[0] * &sin];
+                heads = Tensor::cat(&[&turned[0], &turned[1], &parts[2]], 3);
             }
             heads.repeat_interleave_self_int(shape.heads / heads.size()[1], 1, None)
         });
         let future = Tensor::ones([length, length], (Kind::Bool, Device::Cpu)).triu(1);
         let scores =
             (queries.matmul(&keys.mt()) / (shape.head_dim as f64).sqrt()).masked_fill(&future, f64::NEG_INFINITY);
-        self.linear(
-            &scores.softmax(3, Kind::Float).matmul(&values).transpose(1, 2).flatten(2, 3),
-            &format!("{module}.o_proj"),
-        )
+        let attended = scores.softmax(3, Kind::Float).matmul(&values).transpose(1, 2).flatten(2, 3);
+        self.linear(&gate.into_iter().fold(attended, |attended, gate| attended * gate), &format!("{module}.o_proj"))
+    }
+
+    /// Gated DeltaNet, one token at a time.
+    fn delta_net(&self, input: &Tensor, module: &str) -> Tensor {
+        let shape = self.architecture.recurrent_shape.unwrap();
+        let weight = |name: &str| &self.weights[&format!("{module}.{name}")];
+        let project = |name: &str| self.linear(input, &format!("{module}.in_proj_{name}"));
+        let padded = project("qkv").mt().constant_pad_nd([shape.convolution_width - 1, 0]);
+        let channels = padded.conv1d(weight("conv1d.weight"), None::<Tensor>, 1, 0, 1, shape.channels()).silu().mt();
+        let parts = channels.split_with_sizes([shape.key_width(), shape.key_width(), shape.value_width()], 2);
+        let [queries, keys] = [0, 1].map(|part| {
+            let heads = parts[part].unflatten(2, [-1, shape.key_dim]);
+            let unit = &heads * (heads.square().sum_dim_intlist(3, true, Kind::Float) + 1e-6).rsqrt();
+            unit.repeat_interleave_self_int(shape.value_heads / shape.key_heads, 2, None).unsqueeze(3).unbind(1)
+        });
+        let values = parts[2].unflatten(2, [-1, 1, shape.value_dim]).unbind(1);
+        let by_token = |numbers: Tensor| numbers.unsqueeze(3).unsqueeze(4).unbind(1);
+        let decays = by_token((-weight("A_log").exp() * (project("a") + weight("dt_bias")).softplus()).exp());
+        let strengths = by_token(project("b").sigmoid());
+
+        let mut state = Tensor::zeros(shape.states(input.size()[0]), (Kind::Float, Device::Cpu));
+        let mut outputs = Vec::new();
+        for at in 0..values.len() {
+            state = state * &decays[at];
+            state = &state + keys[at].mt() * (&strengths[at] * (&values[at] - keys[at].matmul(&state)));
+            outputs.push(queries[at].matmul(&state).squeeze_dim(2) / (shape.key_dim as f64).sqrt());
+        }
+        let normed = Tensor::stack(&outputs, 1).rms_norm([shape.value_dim], Some(weight("norm.weight")), self.norm_eps);
+        self.linear(&(normed.flatten(2, 3) * project("z").silu()), &format!("{module}.out_proj"))
     }
 
     fn linear(&self, input: &Tensor, module: &str) -> Tensor {
@@ -194,7 +246,7 @@ impl Twin {
     }
 
     fn norm(&self, input: &Tensor, module: &str) -> Tensor {
-        let weight = &self.weights[&format!("{module}.weight")];
+        let weight = &self.weights[&format!("{module}.weight")] + f64::from(self.is_hybrid);
         input.rms_norm(weight.size(), Some(weight), self.norm_eps)
     }
 }

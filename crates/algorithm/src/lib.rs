@@ -33,7 +33,7 @@ pub use aggregate::{Aggregation, AggregationMode, Aggregator, Counts, Totals};
 pub use columns::Columns;
 pub use correction::Correction;
 pub use entropy::EntropyLossFn;
-pub use expert_load::log_expert_load;
+pub use expert_load::{expert_loads, log_expert_load};
 pub use kl::{KlCoefficient, KlFn, apply_kl_penalty};
 pub use library::Algorithms;
 pub use loss::{Evaluation, Loss};

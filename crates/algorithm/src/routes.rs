@@ -21,7 +21,18 @@ pub struct RouteShape {
 impl RouteShape {
     /// The length of one token's route.
     pub fn bytes_per_token(&self) -> usize {
-        self.layers * self.chosen_experts
+        self.layers * self.chosen_experts * self.bytes_per_expert()
+    }
+
+    /// The length of one expert's number. Two bytes are little-endian.
+    pub fn bytes_per_expert(&self) -> usize {
+        if self.all_experts <= 1 << u8::BITS { 1 } else { 2 }
+    }
+
+    /// The experts of one token's `route`, layer by layer.
+    pub fn experts(self, route: &[u8]) -> impl Iterator<Item = usize> {
+        let number = |bytes: &[u8]| bytes.iter().rev().fold(0, |number, &byte| number << u8::BITS | usize::from(byte));
+        route.chunks(self.bytes_per_expert()).map(number)
     }
 }
 

@@ -62,9 +62,10 @@ pub mod distributed {
 /// register it.
 pub mod family {
     pub use tidepool_model::{
-        Activation, Attention, Call, Compute, ConfigFile, Cost, Dimensions, ExpertCounts, ExpertStorage, Experts,
-        Families, Family, GatedMlp, Gradients, Graph, Initial, Keeps, LayerTypeRopes, Norm, Operation, Outline,
-        Parameter, ParameterId, ParameterRole, Precision, Projection, QueryKeyNorm, Rope, RopeOptions, Shape, Value,
+        Activation, Attention, Call, Compute, ConfigFile, Cost, Dimensions, ExpertActivation, ExpertCounts,
+        ExpertStorage, Experts, Families, Family, GatedDeltaNet, GatedMlp, Gradients, Graph, Initial, Keeps,
+        LayerTypeRopes, Mamba2, Norm, Operation, Outline, Parameter, ParameterId, ParameterRole, Precision, Projection,
+        QueryKeyNorm, RecurrenceRule, RecurrentShape, Rope, RopeOptions, Shape, SigmoidRouter, Value,
     };
 }
 
@@ -87,8 +88,8 @@ pub mod inspect {
 /// A model's entity, its shards and parameters, and its weight files.
 pub mod model {
     pub use tidepool_model::{
-        Blueprint, Export, Layout, Model, ModelFiles, Network, Parameter, ParameterRole, PerShard, Shard, ShardOf,
-        WeightFiles, idle, insert_collectives, register_kernels,
+        Blueprint, ExpertProjection, Export, Layout, Model, ModelFiles, Network, Parameter, ParameterRole, PerShard,
+        Shard, ShardOf, WeightFiles, idle, insert_collectives, register_kernels,
     };
 }
 
@@ -101,9 +102,9 @@ pub mod optimizer {
 /// Forward and backward passes as stages, the micro-batches that they take, and the update that follows them.
 pub mod train {
     pub use tidepool_train::{
-        Criterion, Gradients, LossInputs, MISMATCH_KEY, MicroBatch, MicroBatchLimits, OPTIMIZER_FILE, Optimizer, Pass,
-        PassSettings, Reduction, ResolvedOptimizer, ScoreColumns, Scored, Share, SimulationScale, UpdateOutcome,
-        balance, register_kernels,
+        BalanceLoss, Criterion, Gradients, LossInputs, MISMATCH_KEY, MicroBatch, MicroBatchLimits, OPTIMIZER_FILE,
+        Optimizer, Pass, PassSettings, Reduction, ResolvedOptimizer, ScoreColumns, Scored, Share, SimulationScale,
+        Turn, UpdateOutcome, balance, register_kernels,
     };
 }
 

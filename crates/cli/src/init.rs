@@ -16,7 +16,7 @@ macro_rules! embed {
 
 const RECIPES: &[(&str, &str)] = embed!(
     "configs", ".ron":
-    "async", "custom", "dapo", "distill", "dpo", "experts", "experts_node", "grpo", "gsm8k", "gspo",
+    "async", "custom", "dapo", "distill", "dpo", "experts", "experts_node", "grpo", "gsm8k", "gspo", "hybrid",
     "lora", "node", "ppo", "rloo", "sft", "slurm", "sums", "tools", "vllm"
 );
 const PYTHON_FILES: &[(&str, &str)] = embed!("python", "": "calculator.py", "reward.py");

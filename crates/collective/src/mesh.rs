@@ -1,7 +1,8 @@
 //! Which ranks do what.
 //!
 //! The first ranks train, and any others only generate. Among either, neighbours split tensors, since that has the most
-//! traffic. Next come the ranks that split sequences, and then the replicas.
+//! traffic. Next come the ranks that split sequences, and then the replicas. The ranks that divide the
+//! experts are neighbours among all those that hold the same part of each tensor.
 
 use anyhow::Result;
 use tch::Device;
@@ -19,6 +20,8 @@ pub struct Grid {
     pub tensor_parallel: usize,
     /// How many tensor-parallel groups split each sequence.
     pub context_parallel: usize,
+    /// Among how many of the trainers that hold the same part of each tensor the experts are divided.
+    pub expert_parallel: usize,
     /// How many generators split each tensor.
     pub generation_tensor_parallel: usize,
     /// Whether a trainer keeps only its slice of the weights.
@@ -32,6 +35,7 @@ impl Default for Grid {
             generators: 0,
             tensor_parallel: 1,
             context_parallel: 1,
+            expert_parallel: 1,
             generation_tensor_parallel: 1,
             shards_weights: false,
         }
@@ -70,7 +74,13 @@ pub struct Mesh {
     /// The ranks that do the same work as this one, on other samples.
     pub replicas: ProcessGroup,
     /// The ranks that hold the same part of each tensor. They sum their gradients, and each keeps a slice of the state.
+    ///
+    /// They are ordered so that the slices of those in one `expert_shards` lie together, and make up their experts.
     pub shards: ProcessGroup,
+    /// The ranks that have the other experts.
+    pub experts: ProcessGroup,
+    /// Under expert parallelism, the ranks that have the same experts and the same part of each tensor.
+    pub expert_shards: ProcessGroup,
     /// The trainers, for plain data about checkpoints.
     pub writers: ProcessGroup,
     /// Rank 0 and the generators, which it sends weights to.
@@ -86,7 +96,7 @@ impl Default for Mesh {
 impl Mesh {
     /// The process groups of `rank` in `grid`.
     pub fn new(grid: Grid, rank: usize) -> Self {
-        let Grid { trainers, tensor_parallel, context_parallel, .. } = grid;
+        let Grid { trainers, tensor_parallel, context_parallel, expert_parallel, .. } = grid;
         // The `count` ranks, `stride` apart, that include this one.
         let process_group = |name, stride: usize, count: usize| {
             let number = if rank < trainers { rank } else { rank - trainers };
@@ -97,6 +107,12 @@ impl Mesh {
         let per_replica = tensor_parallel * context_parallel;
         let of_trainers =
             |name, stride, count| if rank < trainers { process_group(name, stride, count) } else { alone.clone() };
+        let copies_of_experts = grid.gradient_slices() / expert_parallel;
+        let holder_of_slice = |slice: usize| {
+            let place = slice % copies_of_experts * expert_parallel + slice / copies_of_experts;
+            rank % tensor_parallel + place * tensor_parallel
+        };
+        let shards = || ProcessGroup::new("shards", (0..grid.gradient_slices()).map(holder_of_slice), rank);
         let is_in_push = rank == 0 || rank >= trainers;
         Self {
             grid,
@@ -108,7 +124,13 @@ impl Mesh {
             ),
             context: of_trainers("context", tensor_parallel, context_parallel),
             replicas: of_trainers("replicas", per_replica, trainers / per_replica),
-            shards: of_trainers("shards", tensor_parallel, grid.gradient_slices()),
+            shards: if rank < trainers { shards() } else { alone.clone() },
+            experts: of_trainers("experts", tensor_parallel, expert_parallel),
+            expert_shards: if expert_parallel > 1 {
+                of_trainers("expert shards", tensor_parallel * expert_parallel, copies_of_experts)
+            } else {
+                alone.clone()
+            },
             writers: of_trainers("writers", 1, trainers),
             push: if is_in_push {
                 ProcessGroup::new("push", [0].into_iter().chain(trainers..grid.ranks()), rank)
@@ -143,6 +165,8 @@ impl Mesh {
             context: ProcessGroup::default(),
             replicas: ProcessGroup::default(),
             shards: ProcessGroup::default(),
+            experts: ProcessGroup::default(),
+            expert_shards: ProcessGroup::default(),
             ..self.clone()
         }
     }
@@ -156,7 +180,7 @@ impl Mesh {
 
     /// The process groups that exchange tensors on the device with another rank.
     fn device_groups(&self) -> impl Iterator<Item = &ProcessGroup> {
-        [&self.tensor, &self.context, &self.replicas, &self.shards, &self.push]
+        [&self.tensor, &self.context, &self.replicas, &self.shards, &self.experts, &self.expert_shards, &self.push]
             .into_iter()
             .filter(|process_group| !process_group.is_alone())
     }

@@ -1,6 +1,6 @@
 //! The text model of Gemma 3: a norm before and after each block, and five sliding-window layers to each full one.
 //!
-//! The larger releases also take images. Their text model is read from within them, and is exported on its own.
+//! The larger releases also take images. Their text model is read from within them.
 
 use anyhow::Result;
 use serde_json::json;
@@ -27,7 +27,7 @@ pub struct Gemma3 {
 
 impl Family for Gemma3 {
     fn read(config: &mut ConfigFile) -> Result<Self> {
-        let is_multimodal = enter_text_model(config)?;
+        let is_multimodal = config.enter_text_model("gemma3_text")?;
         config.set_defaults(json!({
             "head_dim": 256,
             "hidden_activation": "gelu_pytorch_tanh",
@@ -85,20 +85,6 @@ impl Family for Gemma3 {
     fn head(&self, graph: &mut Graph, input: Value) -> Value {
         graph.rms_norm("model.norm", input, self.norm)
     }
-}
-
-/// Goes on in the `text_config` of a multimodal model, and says whether this is one.
-fn enter_text_model(config: &mut ConfigFile) -> Result<bool> {
-    let classes = config.stored::<Vec<String>>("architectures")?.unwrap_or_default();
-    let inherited = ["architectures", "bos_token_id", "eos_token_id", "id2label", "num_labels", "tie_word_embeddings"];
-    if !config.enter("text_config", &inherited)? {
-        return Ok(false);
-    }
-    config.set("model_type", "gemma3_text");
-    if classes.iter().all(|class| class == "Gemma3ForConditionalGeneration") {
-        config.set("architectures", json!(["Gemma3ForCausalLM"]));
-    }
-    Ok(true)
 }
 
 /// The attention of each layer.

@@ -20,7 +20,6 @@ pub struct Qwen3Moe {
 impl Family for Qwen3Moe {
     fn read(config: &mut ConfigFile) -> Result<Self> {
         config.set_defaults(json!({
-            "decoder_sparse_step": 1,
             "max_position_embeddings": 32768,
             "moe_intermediate_size": 768,
             "num_experts": 128,
@@ -46,11 +45,8 @@ impl Family for Qwen3Moe {
         let mut experts = Experts::new(counts, config.size("moe_intermediate_size", 1 << 22)?, activation);
         experts.renormalises = config.flag("norm_topk_prob")?;
 
-        let sparse_step = config.size("decoder_sparse_step", 1 << 12)? as usize;
-        let dense_layers = config.optional::<Vec<usize>>("mlp_only_layers")?.unwrap_or_default();
-        let is_sparse = |index: usize| (index + 1).is_multiple_of(sparse_step) && !dense_layers.contains(&index);
         Ok(Self {
-            has_experts: (0..dimensions.num_hidden_layers).map(is_sparse).collect(),
+            has_experts: layers_with_experts(config, dimensions.num_hidden_layers)?,
             mlp: GatedMlp::new(dimensions.intermediate_size, activation),
             dimensions,
             norm,
@@ -80,4 +76,13 @@ impl Family for Qwen3Moe {
     fn head(&self, graph: &mut Graph, input: Value) -> Value {
         graph.rms_norm("model.norm", input, self.norm)
     }
+}
+
+/// Whether each of `num_layers` has experts.
+pub fn layers_with_experts(config: &mut ConfigFile, num_layers: usize) -> Result<Vec<bool>> {
+    config.set_defaults(json!({ "decoder_sparse_step": 1 }));
+    let sparse_step = config.size("decoder_sparse_step", 1 << 12)? as usize;
+    let dense_layers = config.optional::<Vec<usize>>("mlp_only_layers")?.unwrap_or_default();
+    let is_sparse = |index: usize| (index + 1).is_multiple_of(sparse_step) && !dense_layers.contains(&index);
+    Ok((0..num_layers).map(is_sparse).collect())
 }

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
 use anyhow::Result;
+use regex::Regex;
 use serde_json::Value;
 use tidepool_config::input_error;
 use tidepool_quote::quote;
@@ -28,6 +30,8 @@ const COMPANIONS: [&str; 9] = [
     "tokenizer.model",
     "tokenizer.json",
 ];
+
+static UNBOUNDED_RANGE: LazyLock<Regex> = LazyLock::new(|| Regex::new(r",\s*Infinity\s*\]").expect("it is valid"));
 
 /// The companions that are copied into exports and never read, since `tokenizer.json` says the same.
 const ONLY_COPIED: [&str; 4] = ["added_tokens.json", "vocab.json", "merges.txt", "tokenizer.model"];
@@ -181,7 +185,12 @@ impl ModelSource {
     /// The JSON object in the file `name`, if the model has it.
     pub fn json(&self, name: &str) -> Result<Option<Value>> {
         let Some(path) = self.file(name)? else { return Ok(None) };
-        match serde_json::from_str(&read_text(&path)?) {
+        let mut text = read_text(&path)?;
+        if name == CONFIG {
+            // Python has written a bare `Infinity` into the limits of Mamba models. transformers now spells it like this.
+            text = UNBOUNDED_RANGE.replace_all(&text, r#", {"__float__": "Infinity"}]"#).into_owned();
+        }
+        match serde_json::from_str(&text) {
             Ok(object @ Value::Object(_)) => Ok(Some(object)),
             Ok(_) => Err(damaged(&path, "it is not a JSON object")),
             Err(error) => Err(damaged(&path, error)),

@@ -23,6 +23,8 @@ pub enum Kernel {
     GateBackward,
     /// The products of experts in a decode step.
     GroupedLinear,
+    /// The convolution and the state of a recurrent layer in a decode step.
+    RecurrentStep,
     /// The softmax sums of a slice of logits.
     HeadStatistics,
     /// The gradient of a slice of logits.
@@ -43,7 +45,7 @@ pub enum Kernel {
 
 impl Kernel {
     /// Every fast path, in the order in which they are checked.
-    pub const ALL: [Self; 15] = [
+    pub const ALL: [Self; 16] = [
         Self::AddRmsNorm,
         Self::RmsNormBackward,
         Self::Rotate,
@@ -51,6 +53,7 @@ impl Kernel {
         Self::Gate,
         Self::GateBackward,
         Self::GroupedLinear,
+        Self::RecurrentStep,
         Self::HeadStatistics,
         Self::LogitGradient,
         Self::AttendPages,
@@ -71,6 +74,7 @@ impl Kernel {
             Self::Gate => "gate",
             Self::GateBackward => "gate_backward",
             Self::GroupedLinear => "grouped_linear",
+            Self::RecurrentStep => "recurrent_step",
             Self::HeadStatistics => "head_statistics",
             Self::LogitGradient => "logit_gradient",
             Self::AttendPages => "attend_pages",

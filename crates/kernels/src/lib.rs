@@ -15,6 +15,7 @@ mod kernel;
 mod norm;
 mod paged;
 mod product;
+mod recurrence;
 mod rotate;
 mod sampling;
 mod typical_programs;
@@ -25,5 +26,9 @@ pub use grouped::RowGroups;
 pub use head::{LogitSlice, RowTargets, SoftmaxTerms};
 pub use kernel::{Kernel, Kernels};
 pub use paged::{DevicePageTable, PagedAttention, PagedSequence, TileCapacity, TilePlan, TileShape, first_visible};
+pub use recurrence::{
+    Ancestry, ChunkedScan, Predecessors, RecurrenceGradients, RecurrenceInputs, RecurrenceRule, RecurrentShape,
+    ScanInputs, TokenRuns, activate_convolution,
+};
 pub use rotate::{CachePages, Heads, Rotation};
 pub use sampling::{DrawRequest, Filter, SampledToken, choose_tokens};

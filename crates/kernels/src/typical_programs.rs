@@ -4,6 +4,7 @@ use tch::Kind;
 
 use crate::cuda::{PACK, Program};
 use crate::paged::TileShape;
+use crate::recurrence::step_program;
 use crate::sampling;
 
 impl Program {
@@ -11,6 +12,7 @@ impl Program {
     pub fn typical(kind: Kind) -> Vec<Self> {
         let program = |name| match name {
             "attend_pages" => TileShape::new(12, 2, 128).expect("a common shape").program(kind),
+            "recurrent_step" => step_program(kind, 128),
             "sample_tokens" => sampling::program(),
             name => Self::new(name, kind, PACK),
         };

@@ -92,10 +92,12 @@ fn use_one_process(run: &mut Run) {
         run.devices.threads = None;
     }
     run.train.reduce_once = None;
+    run.train.balance_loss_coef = 0.0;
     let devices = &mut run.devices;
     devices.tensor_parallel = 1;
     devices.generation_tensor_parallel = None;
     devices.context_parallel = 1;
+    devices.expert_parallel = 1;
     devices.shard_weights = false;
     run.devices.generation_ranks = 0;
     run.vllm = None;

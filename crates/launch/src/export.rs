@@ -20,6 +20,9 @@ use crate::library::Library;
 use crate::models::RunModel;
 use crate::run_folder::FINISHED;
 
+/// The file that marks a checkpoint of a whole model, if an export of it needs the base model's files.
+pub(crate) const NEEDS_BASE: &str = "export_needs_base.txt";
+
 /// How a checkpoint is exported.
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
@@ -28,7 +31,7 @@ pub struct ExportOptions {
     pub merge: bool,
     /// Whether the weights are rounded to bf16.
     pub bf16: bool,
-    /// The base model to merge into, if it has moved since the run. Its files must be the same.
+    /// The base model to merge into or to take the layout from, if it has moved since the run. Its files must be the same.
     pub base_model: Option<PathBuf>,
 }
 
@@ -44,6 +47,8 @@ struct Contents {
     parameters: Vec<Parameter>,
     /// The adapters to add to the weights.
     merged: Option<Lora>,
+    /// The model whose layout the folder has, if that is not the checkpoint's, and its files.
+    base: Option<(RunModel, WeightFiles)>,
 }
 
 /// Writes the policy of `from`, a checkpoint or a run folder, to the new folder `to`. Returns a line that says what it
@@ -73,21 +78,35 @@ pub fn export_with_library(from: &Path, to: &Path, options: &ExportOptions, libr
     if options.merge && !is_adapter {
         tracing::warn!("the run trained all its weights, so there is nothing to merge");
     }
-    if options.base_model.is_some() && !(is_adapter && options.merge) {
-        return Err(input_error!("`--base` applies only when an adapter is merged; leave it out"));
+    let moved_base = options.base_model.as_deref();
+    if moved_base.is_some() && !(is_adapter && options.merge) && checkpoint.file(NEEDS_BASE).is_none() {
+        return Err(input_error!("`--base` applies only when an adapter is merged, or a layout is kept; leave it out"));
     }
-    let Contents { what, file, config, weights, parameters, merged } =
+    let Contents { what, file, config, weights, parameters, merged, base } =
         tidepool_torch::catch(|| match (is_adapter, options.merge) {
-            (false, _) => whole_model(&checkpoint, kind, library),
+            (false, _) => whole_model(&checkpoint, moved_base, kind, library),
             (true, false) => adapter(&checkpoint),
-            (true, true) => merged_model(&checkpoint, options.base_model.as_deref(), kind, library),
+            (true, true) => merged_model(&checkpoint, moved_base, kind, library),
         })?;
     let mut model_files = tokenizer_files(&checkpoint)?;
     model_files.push(config);
+    let mut tensors =
+        Vec::from_iter(parameters.iter().map(|parameter| (parameter.name.clone(), parameter.shape.clone())));
+    if let Some((model, files)) = &base {
+        model_files = model.with_base_files(model_files, kind)?;
+        tensors = files.exported_tensors(&model.network.architecture)?;
+    }
     let write = || {
-        let tensors = parameters.iter().map(|parameter| (parameter.name.clone(), parameter.shape.clone()));
         let mut writer = ExportWriter::start(&to, &model_files, file, kind, tensors)?;
-        weights.read_merged(parameters.clone(), merged.as_ref()).try_for_each(|weight| writer.append(&weight?))?;
+        for (parameter, weight) in parameters.iter().zip(weights.read_merged(parameters.clone(), merged.as_ref())) {
+            match &base {
+                Some((_, files)) => writer.append(&files.exported_values(parameter, weight?)?)?,
+                None => writer.append(&weight?)?,
+            }
+        }
+        if let Some((_, files)) = &base {
+            files.append_untrained(&mut writer)?;
+        }
         writer.finish()
     };
     tidepool_torch::catch(write).with_context(|| format!("cannot write the model to {}", to.display()))?;
@@ -95,11 +114,17 @@ pub fn export_with_library(from: &Path, to: &Path, options: &ExportOptions, libr
     Ok(format!("wrote step {} to {}, as {what} in {precision}", checkpoint.record.step, to.display()))
 }
 
-fn whole_model(checkpoint: &Checkpoint, kind: Kind, library: &Library) -> Result<Contents> {
+fn whole_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind, library: &Library) -> Result<Contents> {
     let config = serde_json::from_slice(&checkpoint.read(&in_policy(MODEL_CONFIG))?)?;
     let architecture = library.families.parse(Output::Tokens, &config, &Map::new())?;
     let files = WeightFiles::of_model(&[checkpoint.folder().join(in_policy(MODEL_WEIGHTS))], &architecture)?;
+    let mut base = None;
+    if checkpoint.file(NEEDS_BASE).is_some() {
+        let model = open_base(checkpoint, moved_base, library)?;
+        base = model.export_base(&model.open_weights(0)?).cloned().map(|files| (model, files));
+    }
     Ok(Contents {
+        base,
         what: "a Hugging Face model",
         file: MODEL_WEIGHTS,
         config: architecture.config_file(kind),
@@ -118,6 +143,7 @@ fn adapter(checkpoint: &Checkpoint) -> Result<Contents> {
     }
     let files = WeightFiles::open(&[checkpoint.folder().join(in_policy(ADAPTER_WEIGHTS))])?;
     Ok(Contents {
+        base: None,
         what: "a PEFT adapter",
         file: ADAPTER_WEIGHTS,
         config: (ADAPTER_CONFIG.into(), checkpoint.read(&in_policy(ADAPTER_CONFIG))?),
@@ -128,21 +154,37 @@ fn adapter(checkpoint: &Checkpoint) -> Result<Contents> {
 }
 
 fn merged_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind, library: &Library) -> Result<Contents> {
-    let Run { policy, seed, .. } = checkpoint.run()?;
     let folder = checkpoint.folder().join(Policy::NAME);
+    let mut model = open_base(checkpoint, moved_base, library)?;
+    let lora = tidepool_model::read_adapter(&folder, &model.network.architecture)?;
+    model.network = Arc::new(model.network.as_ref().clone().with_lora(Some(lora)));
+    model.adapter = Some(folder);
+    let weights = model.open_weights(checkpoint.run()?.seed)?;
+    Ok(Contents {
+        what: "a merged model",
+        file: MODEL_WEIGHTS,
+        config: model.network.architecture.config_file(kind),
+        parameters: model.network.architecture.parameters().collect(),
+        merged: model.network.lora.clone(),
+        base: model.export_base(&weights).cloned().map(|files| (model, files)),
+        weights,
+    })
+}
+
+/// The model that the run of `checkpoint` started from, without any adapter.
+fn open_base(checkpoint: &Checkpoint, moved_base: Option<&Path>, library: &Library) -> Result<RunModel> {
+    let Run { policy, .. } = checkpoint.run()?;
     let source = match moved_base {
         Some(path) => ModelSource::open(&std::path::absolute(path)?.to_string_lossy(), None)?,
         None => ModelSource::open(&policy.model, policy.revision.as_deref())
-            .context("merging needs the base model, which `--base` can name")?,
+            .context("this export needs the base model, which `--base` can name")?,
     };
     let architecture = library.families.parse(Output::Tokens, source.config(), &policy.config_overrides)?;
-    let lora = tidepool_model::read_adapter(&folder, &architecture);
     let size = architecture.outline.vocab_size as usize;
-    let network = Arc::new(Network::new(architecture, Kind::Float, size, false, 1));
-    let mut base = RunModel {
+    let base = RunModel {
         section: Policy::NAME,
         source,
-        network,
+        network: Arc::new(Network::new(architecture, Kind::Float, size, false, 1)),
         adapter: None,
         reference: None,
         loads_weights: policy.load_weights,
@@ -150,20 +192,11 @@ fn merged_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind, 
     let recorded = checkpoint.fingerprints()?;
     if base.fingerprints()?.iter().any(|(name, sum)| recorded.get(name) != Some(sum)) {
         return Err(input_error!(
-            "the files of {} are not those that the adapter was trained on; name those with `--base`",
+            "the files of {} are not those that the run started from; name those with `--base`",
             base.source.name()
         ));
     }
-    base.network = Arc::new(base.network.as_ref().clone().with_lora(Some(lora?)));
-    base.adapter = Some(folder);
-    Ok(Contents {
-        what: "a merged model",
-        file: MODEL_WEIGHTS,
-        config: base.network.architecture.config_file(kind),
-        weights: base.open_weights(seed)?,
-        parameters: base.network.architecture.parameters().collect(),
-        merged: base.network.lora.clone(),
-    })
+    Ok(base)
 }
 
 fn tokenizer_files(checkpoint: &Checkpoint) -> Result<ModelFiles> {

@@ -88,10 +88,11 @@ impl Shapes {
         let network = &*inputs.generating_network();
         let beside_weights = budget_bytes.saturating_sub(network.bytes());
         let token_bytes = EngineLimits::kv_bytes_per_token(network);
+        let mut slots = decode_slots_beside(network, budget_bytes, shapes.engine);
+        shapes.engine.decode_slots = run.rollout.decode_slots.unwrap_or(slots);
         let spare_bytes = beside_weights.saturating_sub(shapes.engine.cache_bytes(network));
         let scratch_bytes = |engine: &EngineLimits, longest| engine.scratch_bytes(network, &inputs.sampling(), longest);
         let least_cache_tokens = shapes.engine.kv_cache_tokens;
-        let mut slots = usual_decode_slots(network, budget_bytes);
         loop {
             shapes.engine.decode_slots = run.rollout.decode_slots.unwrap_or(slots);
             shapes.engine.prompt_tokens_per_pass = prompt_tokens_per_pass(network, shapes.micro_batch_tokens);
@@ -194,8 +195,7 @@ impl Shapes {
     }
 
     fn training_bytes_per_token(&self, inputs: &Inputs) -> u64 {
-        let context_parallel = inputs.hardware.mesh.grid.context_parallel;
-        self.pass_settings(inputs).training_bytes_per_token(&inputs.network_of(0), context_parallel)
+        self.pass_settings(inputs).training_bytes_per_token(&inputs.network_of(0), inputs.hardware.mesh.grid)
     }
 
     /// The longest sequence that both the model and the KV cache take.
@@ -228,6 +228,16 @@ pub fn usual_decode_slots(network: &Network, budget_bytes: u64) -> usize {
     }
 }
 
+/// The usual decode slots, or fewer if their recurrent states would take over half of what the weights leave.
+fn decode_slots_beside(network: &Network, budget_bytes: u64, engine: EngineLimits) -> usize {
+    let room = budget_bytes.saturating_sub(network.bytes()) / 2;
+    let mut decode_slots = usual_decode_slots(network, budget_bytes);
+    while decode_slots > 1 && (EngineLimits { decode_slots, ..engine }).state_bytes(network) > room {
+        decode_slots /= 2;
+    }
+    decode_slots
+}
+
 fn prompt_tokens_per_pass(network: &Network, micro_batch_tokens: usize) -> usize {
     if network.is_on_gpu { micro_batch_tokens.min(GPU_TOKENS) } else { micro_batch_tokens }
 }
@@ -242,6 +252,11 @@ fn training_state_bytes(network: &Network, grid: Grid) -> u64 {
     };
     let weights = if grid.shards_weights {
         held(network.bytes(), Network::layout, network.element_bytes())
+    } else if grid.expert_parallel > 1 {
+        let experts = network.architecture.shards().filter(|shard| shard.is_of_experts());
+        let expert_bytes =
+            experts.map(|shard| network.layout(shard).elements as u64).sum::<u64>() * network.element_bytes();
+        network.bytes() - expert_bytes + held(expert_bytes, Network::layout, network.element_bytes())
     } else {
         network.bytes()
     };

@@ -10,11 +10,12 @@ use bevy_ecs::prelude::Entity;
 use tch::{Kind, Tensor};
 use tidepool_checkpoint::{Dtype, TensorFile, sync_and_rename, wait_for_room, write_file};
 use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_nn::Network;
+use tidepool_nn::{Network, Shard};
 use tidepool_torch::to_vec;
 use tidepool_world::{Access, Stage};
 
 use crate::per_shard::PerShard;
+use crate::weight_files::WeightFiles;
 
 const CHUNK_ELEMENTS: i64 = 1 << 20;
 
@@ -83,6 +84,8 @@ pub struct Export {
     pub folder: PathBuf,
     /// The files that are written beside the weights.
     pub model_files: ModelFiles,
+    /// The files that the model came from, if [they shape its exports](WeightFiles::shape_exports).
+    pub base: Option<Arc<WeightFiles>>,
 }
 
 struct ExportShard {
@@ -90,6 +93,7 @@ struct ExportShard {
     network: Arc<Network>,
     /// The stages of one export share a writer, which the first of them opens.
     writer: Arc<Mutex<Option<ExportWriter>>>,
+    shard: Shard,
     buffer: Entity,
 }
 
@@ -103,13 +107,22 @@ impl Export {
     /// The stages that write `trained`, which are the f32 buffers of the trained parameters of `network`.
     pub fn stages(self: &Arc<Self>, network: &Arc<Network>, trained: &PerShard) -> Vec<Stage> {
         let writer = Arc::default();
-        let stage = |buffer| {
-            let shard =
-                ExportShard { export: self.clone(), network: network.clone(), writer: Arc::clone(&writer), buffer };
+        let stage = |(shard, buffer)| {
+            let export = self.clone();
+            let shard = ExportShard { export, network: network.clone(), writer: Arc::clone(&writer), shard, buffer };
             Stage::new(shard).needs(Access::Read, [buffer])
         };
         let finish = Stage::new(FinishExport { export: self.clone(), writer: Arc::clone(&writer) });
-        trained.entities().map(stage).chain([finish]).collect()
+        trained.iter().map(stage).chain([finish]).collect()
+    }
+
+    fn start(&self, network: &Network) -> Result<ExportWriter> {
+        let architecture = &network.architecture;
+        let tensors = match &self.base {
+            Some(base) => base.exported_tensors(architecture)?,
+            None => architecture.shards().flat_map(|shard| network.trained_layout(shard).tensors()).collect(),
+        };
+        ExportWriter::start(&self.folder, &self.model_files, network.trained_file(), Kind::Float, tensors)
     }
 }
 
@@ -119,21 +132,29 @@ pub(crate) fn register_kernels(app: &mut App) {
             .with_context(|| format!("cannot write the model to {}", stage.export.folder.display()))
     })
     .register_kernel(|FinishExport { export, writer }, _| {
-        let writer = writer.lock().ok().and_then(|mut slot| slot.take()).context("no shard was written")?;
-        writer.finish().with_context(|| format!("cannot write the model to {}", export.folder.display()))
+        let mut writer = writer.lock().ok().and_then(|mut slot| slot.take()).context("no shard was written")?;
+        let appended = export.base.as_ref().map_or(Ok(()), |base| base.append_untrained(&mut writer));
+        appended
+            .and_then(|()| writer.finish())
+            .with_context(|| format!("cannot write the model to {}", export.folder.display()))
     });
 }
 
 fn export_shard(
-    ExportShard { export, network, writer, buffer }: &ExportShard,
+    ExportShard { export, network, writer, shard, buffer }: &ExportShard,
     context: &StageContext<'_>,
 ) -> Result<()> {
     let mut slot = writer.lock().ok().context("an earlier stage failed")?;
-    let tensors = network.architecture.shards().flat_map(|shard| network.trained_layout(shard).tensors());
-    let start =
-        || ExportWriter::start(&export.folder, &export.model_files, network.trained_file(), Kind::Float, tensors);
-    let mut writer = slot.take().map_or_else(start, Ok)?;
-    writer.append(&context.tensor(*buffer)?)?;
+    let mut writer = slot.take().map_or_else(|| export.start(network), Ok)?;
+    let values = context.tensor(*buffer)?;
+    match &export.base {
+        Some(base) => {
+            for parameter in &network.layout(*shard).parameters {
+                writer.append(&base.exported_values(parameter, parameter.view(&values))?)?;
+            }
+        }
+        None => writer.append(&values)?,
+    }
     *slot = Some(writer);
     Ok(())
 }

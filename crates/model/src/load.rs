@@ -10,7 +10,7 @@ use tch::{Device, Kind, Tensor};
 use tidepool_checkpoint::Portion;
 use tidepool_config::{Purpose, RandomKey};
 use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_nn::{Initial, Layout, Parameter};
+use tidepool_nn::{Initial, Layout, Parameter, ParameterRole};
 use tidepool_world::{Access, Retry, Stage};
 
 use crate::weight_files::WeightFiles;
@@ -30,7 +30,13 @@ impl WeightSource {
     /// Gives `target` the first values of the whole `parameter`.
     pub fn fill(&self, parameter: &Parameter, target: &mut Tensor) -> Result<()> {
         if let Some(files) = self.files_with(parameter) {
-            return files.read_into(&parameter.name, target);
+            if parameter.role != ParameterRole::ChoiceBias {
+                return files.read_into(&parameter.name, target);
+            }
+            let bias = Tensor::empty(target.size(), (Kind::Float, Device::Cpu));
+            files.read_into(&parameter.name, &bias)?;
+            target.copy_(&(&bias - bias.mean(Kind::Float)));
+            return Ok(());
         }
         if let Initial::Constant(value) = parameter.initial {
             let _ = target.fill_(value);
@@ -54,7 +60,7 @@ impl WeightSource {
         if portion.elements() == whole.elements() as u64 {
             return self.fill(&whole, target);
         }
-        if let Some(files) = self.files_with(parameter) {
+        if let Some(files) = self.files_with(parameter).filter(|_| parameter.role != ParameterRole::ChoiceBias) {
             return files.read_portion(&parameter.name, portion, target);
         }
         let mut values = Tensor::empty(whole.elements(), (Kind::Float, Device::Cpu));

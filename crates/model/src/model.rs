@@ -59,7 +59,7 @@ impl Model {
         let mut loads = Vec::new();
         let stored = base_model.map_or(network, |base| &base.stored).clone();
         let weights = base_model.map(|base| base.weights.clone()).unwrap_or_else(|| {
-            let slice = |shard| weight_group(mesh).share(network.layout(shard).elements);
+            let slice = |shard| weight_group(mesh, shard).share(network.layout(shard).elements);
             let sizes = network
                 .architecture
                 .shards()
@@ -90,9 +90,24 @@ impl Model {
         self.adapters.as_ref().unwrap_or(&self.weights)
     }
 
-    /// The ranks among which each [trained](Self::trained) resource is sliced. It is a group of one if they are whole.
-    pub fn trained_group(&self) -> ProcessGroup {
-        if self.adapters.is_some() { ProcessGroup::default() } else { weight_group(&self.mesh) }
+    /// The ranks among which the [trained](Self::trained) resource of `shard` is sliced. It may be a group of one.
+    pub fn trained_group(&self, shard: Shard) -> ProcessGroup {
+        if self.adapters.is_some() { ProcessGroup::default() } else { weight_group(&self.mesh, shard) }
+    }
+
+    /// How long a pass's gradient of `shard` is, and the ranks that sum it.
+    ///
+    /// Under expert parallelism it is that of this rank's experts. An adapter's is always of them all.
+    pub fn gradient_in_pass(&self, shard: Shard) -> (i64, ProcessGroup) {
+        let elements = self.network.trained_layout(shard).elements;
+        let of_own_experts = self.of_own_experts(shard, elements).filter(|_| self.adapters.is_none());
+        of_own_experts.unwrap_or_else(|| (elements, self.mesh.shards.clone()))
+    }
+
+    /// If ranks divide the experts of `shard`: this rank's share of its `elements`, and the ranks that have the same.
+    fn of_own_experts(&self, shard: Shard, elements: i64) -> Option<(i64, ProcessGroup)> {
+        let Mesh { experts, expert_shards, .. } = &*self.mesh;
+        divides_experts(&self.mesh, shard).then(|| (elements / experts.size() as i64, expert_shards.clone()))
     }
 
     /// Calls `make` with the model as a single rank would hold it, and adds to its stages the collectives that undo
@@ -130,16 +145,28 @@ impl Model {
     ///
     /// Under FSDP those weights are new resources, and the returned buffers must be given to [`insert_collectives`].
     pub fn gathered(&self, commands: &mut Commands) -> (Self, Vec<WholeBuffer>) {
-        let process_group = weight_group(&self.mesh);
-        let elements = |shard| self.stored.layout(shard).elements;
-        let (weights, whole_buffers) = self.weights.whole_buffers(
-            commands,
-            ResourceKind::WEIGHTS,
-            self.network.element_bytes(),
-            elements,
-            &process_group,
-            WholeBuffer::gathered,
-        );
+        self.gathered_among(commands, |shard| self.whole_weights(shard))
+    }
+
+    /// The same for a pass of training or scoring, which under expert parallelism takes only this rank's experts.
+    pub fn gathered_for_pass(&self, commands: &mut Commands) -> (Self, Vec<WholeBuffer>) {
+        self.gathered_among(commands, |shard| {
+            self.of_own_experts(shard, self.stored.layout(shard).elements).unwrap_or_else(|| self.whole_weights(shard))
+        })
+    }
+
+    fn whole_weights(&self, shard: Shard) -> (i64, ProcessGroup) {
+        (self.stored.layout(shard).elements, weight_group(&self.mesh, shard))
+    }
+
+    fn gathered_among(
+        &self,
+        commands: &mut Commands,
+        sliced: impl Fn(Shard) -> (i64, ProcessGroup),
+    ) -> (Self, Vec<WholeBuffer>) {
+        let element_bytes = self.network.element_bytes();
+        let (weights, whole_buffers) =
+            self.weights.whole_buffers(commands, ResourceKind::WEIGHTS, element_bytes, sliced, WholeBuffer::gathered);
         (Self { weights, ..self.clone() }, whole_buffers)
     }
 
@@ -164,9 +191,13 @@ impl Model {
     }
 }
 
-/// The ranks among which the weights are sliced. Without FSDP it is a group of one.
-fn weight_group(mesh: &Mesh) -> ProcessGroup {
-    if mesh.grid.shards_weights { mesh.shards.clone() } else { ProcessGroup::default() }
+/// The ranks among which the weights of `shard` are sliced. It is a group of one if every rank keeps them whole.
+fn weight_group(mesh: &Mesh, shard: Shard) -> ProcessGroup {
+    if mesh.grid.shards_weights || divides_experts(mesh, shard) { mesh.shards.clone() } else { ProcessGroup::default() }
+}
+
+fn divides_experts(mesh: &Mesh, shard: Shard) -> bool {
+    shard.is_of_experts() && !mesh.experts.is_alone()
 }
 
 /// Views, for kernels whose stages have declared the [resources](Model::resources).
@@ -179,7 +210,7 @@ impl Model {
     /// One layer.
     pub fn layer(&self, index: usize, context: &StageContext<'_>) -> Result<BoundGraph<'_>> {
         let shard = Shard::Layer(index);
-        Ok(self.network.bind(shard, &self.buffers([shard], context)?))
+        Ok(self.network.bind(shard, &self.buffers(self.network.architecture.graph_shards(shard), context)?))
     }
 
     /// The head of a model whose output is logits.

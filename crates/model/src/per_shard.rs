@@ -53,25 +53,27 @@ impl PerShard {
     /// Spawns a whole buffer for each of these FSDP slices. `connect` is a constructor of [`WholeBuffer`], and decides
     /// which collective joins the two.
     ///
-    /// In a process group of one the slices are whole already, and nothing is spawned.
+    /// `sliced` gives the length of a shard's whole buffer, and the ranks that have its slices. In a process group of
+    /// one a slice is whole already, and nothing is spawned for it.
     pub fn whole_buffers(
         &self,
         commands: &mut Commands,
         kind: ResourceKind,
         element_bytes: u64,
-        elements: impl Fn(Shard) -> i64,
-        process_group: &ProcessGroup,
+        sliced: impl Fn(Shard) -> (i64, ProcessGroup),
         connect: fn(Entity, Entity, i64, &ProcessGroup) -> WholeBuffer,
     ) -> (Self, Vec<WholeBuffer>) {
-        if process_group.is_alone() {
-            return (self.clone(), Vec::new());
-        }
-        let wholes = self.spawn_temporary(commands, kind, |shard| elements(shard) as u64 * element_bytes);
-        let whole_buffers = wholes
-            .iter()
-            .map(|(shard, whole)| connect(whole, self.get(shard), elements(shard), process_group))
-            .collect();
-        (wholes, whole_buffers)
+        let mut whole_buffers = Vec::new();
+        let whole_of = |(shard, slice)| {
+            let (elements, process_group) = sliced(shard);
+            if process_group.is_alone() {
+                return (shard, slice);
+            }
+            let whole = spawn_whole(commands, kind, shard, elements as u64 * element_bytes);
+            whole_buffers.push(connect(whole, slice, elements, &process_group));
+            (shard, whole)
+        };
+        (Self(self.iter().map(whole_of).collect()), whole_buffers)
     }
 
     /// Like [`whole_buffers`](Self::whole_buffers), for buffers whose tensors are split by tensor parallelism. `layout`
@@ -98,11 +100,7 @@ impl PerShard {
 
     /// Spawns a resource of `bytes` for each of the same shards. No model owns them, so a stage must consume each.
     pub fn spawn_temporary(&self, commands: &mut Commands, kind: ResourceKind, bytes: impl Fn(Shard) -> u64) -> Self {
-        let spawn = |(shard, _)| {
-            let name = Name::new(format!("{}, whole {shard}", kind.0));
-            (shard, commands.spawn((name, Footprint::new(kind, bytes(shard)))).id())
-        };
-        Self(self.iter().map(spawn).collect())
+        Self(self.iter().map(|(shard, _)| (shard, spawn_whole(commands, kind, shard, bytes(shard)))).collect())
     }
 
     pub(crate) fn spawn(
@@ -141,4 +139,8 @@ impl PerShard {
     pub fn entities(&self) -> impl Iterator<Item = Entity> {
         self.iter().map(|(_, entity)| entity)
     }
+}
+
+fn spawn_whole(commands: &mut Commands, kind: ResourceKind, shard: Shard, bytes: u64) -> Entity {
+    commands.spawn((Name::new(format!("{}, whole {shard}", kind.0)), Footprint::new(kind, bytes))).id()
 }

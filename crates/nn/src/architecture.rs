@@ -5,10 +5,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 use tch::{Kind, Tensor};
+use tidepool_kernels::RecurrentShape;
 
+use crate::config::TEXT_CONFIG;
 use crate::family::Family;
 use crate::graph::{FinishedGraph, Graph};
-use crate::layout::{Layout, Shard};
+use crate::layout::{ExpertProjection, Layout, Shard};
 use crate::mixer::{AttentionShape, Mixer};
 use crate::outline::Outline;
 use crate::parameter::{Initial, Parameter, ParameterRole};
@@ -17,6 +19,8 @@ use crate::routing::ExpertCounts;
 
 /// The name of the file that holds a model's settings.
 pub const MODEL_CONFIG: &str = "config.json";
+/// The key of a config that says how its weights are quantised.
+pub(crate) const QUANTIZATION: &str = "quantization_config";
 /// No model takes longer sequences than this.
 const MOST_POSITIONS: usize = 1 << 30;
 
@@ -46,15 +50,25 @@ pub struct Architecture {
     pub max_positions: usize,
     /// The ways in which its layers rotate, each once.
     pub ropes: Vec<Rope>,
+    /// The heads of each of its recurrent layers, on all ranks together.
+    pub recurrent_shape: Option<RecurrentShape>,
+    /// The indices of those layers.
+    pub recurrent_layers: Vec<usize>,
     /// How many experts each of its layers has that has any.
     pub expert_counts: Option<ExpertCounts>,
     /// The indices of those layers.
     pub expert_layers: Vec<usize>,
     /// Its `config.json` as an export has it: with overrides applied, and the rope settings in both spellings.
     pub config: Map<String, Value>,
+    /// The whole `config.json`, if `config` is that of the text model within it.
+    pub(crate) outer_config: Option<Map<String, Value>>,
+    /// If its matrices may be stored in FP8, how many rows and columns share a scale.
+    pub scale_block: Option<[usize; 2]>,
     /// Those of the layers, and then that of the head.
     graphs: Arc<[FinishedGraph]>,
-    /// By shard, in the order of a forward pass.
+    /// In the order of a forward pass.
+    shards: Arc<[Shard]>,
+    /// By shard.
     layouts: Arc<[Layout]>,
     /// The index, in the head's layout, of the first parameter that is not of its graph.
     first_output_parameter: usize,
@@ -72,6 +86,7 @@ impl Architecture {
         outline.tie_word_embeddings &= output == Output::Tokens;
         let embeddings = vocabulary_matrix(&outline, &outline.embedding_module, ParameterRole::Embedding);
         let mut layouts = vec![Layout::from_iter([embeddings])];
+        let mut shards = vec![Shard::Embedding];
         let mut graphs = Vec::new();
 
         let layers_in_peft = outline.layers_module_in_peft.as_ref().unwrap_or(&outline.layers_module);
@@ -80,24 +95,27 @@ impl Architecture {
             let (mut graph, input) =
                 Graph::new(outline.hidden_size, prefix, Some(format!("{layers_in_peft}.{index}.")));
             let result = family.layer(index, &mut graph, input);
-            let (graph, layout) = graph
+            let (graph, own_layouts) = graph
                 .finish_layer(result)
                 .with_context(|| format!("the family {model_type:?} has a faulty layer {index}"))?;
             graphs.push(graph);
-            layouts.push(layout);
+            shards.extend(shards_of_layer(index).take(own_layouts.len()));
+            layouts.extend(own_layouts);
         }
 
         let (mut graph, input) = Graph::new(outline.hidden_size, String::new(), None);
         let result = family.head(&mut graph, input);
         let faulty_head = || format!("the family {model_type:?} has a faulty head");
-        let (graph, mut layout) = graph.finish(result).with_context(faulty_head)?;
-        ensure!(graph.mixer().is_none(), "{}: only layers may attend", faulty_head());
+        let (graph, mut head_layouts) = graph.finish(result).with_context(faulty_head)?;
+        let mut layout = head_layouts.swap_remove(0);
+        ensure!(graph.mixer().is_none() && graph.recurrence().is_none(), "{}: only layers may attend", faulty_head());
         ensure!(graph.expert_counts().is_none(), "{}: only layers may have experts", faulty_head());
         let first_output_parameter = layout.parameters.len();
         for parameter in output_parameters(&outline, output) {
             layout.push(parameter);
         }
         graphs.push(graph);
+        shards.push(Shard::Head);
         layouts.push(layout);
 
         let mut ropes = Vec::new();
@@ -111,16 +129,23 @@ impl Architecture {
             graphs.iter().filter_map(FinishedGraph::expert_counts).all(|counts| Some(counts) == expert_counts),
             "the family {model_type:?} has layers with different numbers of experts"
         );
+        let recurrent_shape =
+            recurrent_shape(&graphs).with_context(|| format!("the family {model_type:?} is faulty"))?;
         Ok(Self {
             model_type: model_type.into(),
+            max_positions: max_positions(&graphs).min(outline.max_positions.unwrap_or(usize::MAX)),
             outline,
             output,
-            max_positions: max_positions(&graphs),
             ropes,
+            recurrent_shape,
+            recurrent_layers: (0..graphs.len()).filter(|&index| graphs[index].recurrence().is_some()).collect(),
             expert_counts,
             expert_layers: (0..graphs.len()).filter(|&index| graphs[index].expert_counts().is_some()).collect(),
             config,
+            outer_config: None,
+            scale_block: None,
             graphs: graphs.into(),
+            shards: shards.into(),
             layouts: layouts.into(),
             first_output_parameter,
         })
@@ -142,7 +167,16 @@ impl Architecture {
 
     /// Every shard, in the order of a forward pass.
     pub fn shards(&self) -> impl Iterator<Item = Shard> + use<> {
-        [Shard::Embedding].into_iter().chain((0..self.num_layers()).map(Shard::Layer)).chain([Shard::Head])
+        let shards = self.shards.clone();
+        (0..shards.len()).map(move |index| shards[index])
+    }
+
+    /// The shards that the graph of a layer's own `shard` computes with: that one, and those of any experts.
+    pub fn graph_shards(&self, shard: Shard) -> Vec<Shard> {
+        match shard {
+            Shard::Layer(index) if self.expert_layers.binary_search(&index).is_ok() => shards_of_layer(index).collect(),
+            _ => vec![shard],
+        }
     }
 
     /// The shards that the head computes with.
@@ -152,11 +186,7 @@ impl Architecture {
 
     /// The place of `shard` in the order of a forward pass.
     pub(crate) fn index_of(&self, shard: Shard) -> usize {
-        match shard {
-            Shard::Embedding => 0,
-            Shard::Layer(index) => index + 1,
-            Shard::Head => self.num_layers() + 1,
-        }
+        self.shards.binary_search(&shard).expect("the model has this shard")
     }
 
     /// The parameters of `shard`.
@@ -174,9 +204,12 @@ impl Architecture {
         self.layouts.iter().map(|layout| layout.elements as u64).sum()
     }
 
-    /// The graph of a layer or of the head. The embeddings have none.
+    /// The graph of a layer or of the head. Other shards have none.
     pub(crate) fn graph(&self, shard: Shard) -> &FinishedGraph {
-        &self.graphs[self.index_of(shard) - 1]
+        match shard {
+            Shard::Layer(index) => &self.graphs[index],
+            _ => &self.graphs[self.num_layers()],
+        }
     }
 
     /// The shard that has the output weights, and their index in it. Any bias follows them.
@@ -218,13 +251,53 @@ impl Architecture {
 
     /// The name and contents of its `config.json`, for weights stored as `kind`.
     pub fn config_file(&self, kind: Kind) -> (String, Vec<u8>) {
-        let dtype = if kind == Kind::Float { "float32" } else { "bfloat16" };
-        let mut config = self.config.clone();
-        // It names Python files of the original folder, which an export does not have.
-        config.shift_remove("auto_map");
-        config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
-        (MODEL_CONFIG.into(), format!("{:#}\n", Value::from(config)).into())
+        config_file(with_stored_type(self.config.clone(), kind))
     }
+
+    /// The same for a folder that also holds what the model has beside its text model.
+    pub fn whole_config_file(&self, kind: Kind) -> (String, Vec<u8>) {
+        let Some(mut outer) = self.outer_config.clone() else { return self.config_file(kind) };
+        let mut text_config = with_stored_type(self.config.clone(), kind);
+        text_config.shift_remove("architectures");
+        outer.insert("tie_word_embeddings".into(), self.outline.tie_word_embeddings.into());
+        outer.insert(TEXT_CONFIG.into(), text_config.into());
+        config_file(with_stored_type(outer, kind))
+    }
+
+    /// Whether it is the text model within one that also takes images.
+    pub fn is_nested(&self) -> bool {
+        self.outer_config.is_some()
+    }
+}
+
+/// `config` for a folder of ours, whose weights are stored as `kind`.
+fn with_stored_type(mut config: Map<String, Value>, kind: Kind) -> Map<String, Value> {
+    let dtype = if kind == Kind::Float { "float32" } else { "bfloat16" };
+    // It names Python files of the original folder, which an export does not have.
+    config.shift_remove("auto_map");
+    config.shift_remove(QUANTIZATION);
+    config.extend(["dtype", "torch_dtype"].map(|key| (key.into(), dtype.into())));
+    config
+}
+
+fn config_file(config: Map<String, Value>) -> (String, Vec<u8>) {
+    (MODEL_CONFIG.into(), format!("{:#}\n", Value::from(config)).into())
+}
+
+/// The shards that the layer `index` has if it has experts.
+fn shards_of_layer(index: usize) -> impl Iterator<Item = Shard> {
+    [Shard::Layer(index)].into_iter().chain(ExpertProjection::ALL.map(|projection| Shard::Experts(index, projection)))
+}
+
+/// The heads that all the recurrent layers among `graphs` have, if there are any.
+fn recurrent_shape(graphs: &[FinishedGraph]) -> Result<Option<RecurrentShape>> {
+    let mut shapes = graphs.iter().filter_map(FinishedGraph::recurrence);
+    let Some(first) = shapes.next() else { return Ok(None) };
+    ensure!(shapes.all(|shape| shape == first), "its recurrent layers differ in their heads");
+    // A lost state is computed again from earlier tokens, whose keys a sliding window may have given up.
+    let has_window = graphs.iter().filter_map(FinishedGraph::mixer).any(|mixer| mixer.shape.window.is_some());
+    ensure!(!has_window, "it has both recurrent layers and sliding windows");
+    Ok(Some(first))
 }
 
 /// The longest sequence that layers with these `graphs` take.

@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 use tidepool_config::input_error;
 
-use crate::architecture::{Architecture, Output};
+use crate::architecture::{Architecture, Output, QUANTIZATION};
 use crate::config::{ConfigFile, Fields};
 use crate::family::Family;
 
@@ -47,11 +47,15 @@ impl Families {
 
 fn describe<F: Family>(model_type: &str, mut config: ConfigFile, output: Output) -> Result<Architecture> {
     let family = F::read(&mut config)?;
+    let outer_config = config.outer.take();
     let config = config.finish()?;
     // The family may have gone on into a nested config, which can ask for the same variants.
     refuse_variants(&Fields(&config))?;
     require_class(&Fields(&config), output)?;
-    Architecture::describe(&family, model_type, output, config)
+    let mut architecture = Architecture::describe(&family, model_type, output, config)?;
+    architecture.outer_config = outer_config;
+    architecture.scale_block = scale_block(&architecture)?;
+    Ok(architecture)
 }
 
 /// Fails unless the model was saved with the kind of head that gives `output`.
@@ -73,13 +77,31 @@ fn require_class(fields: &Fields<'_>, output: Output) -> Result<()> {
     Ok(())
 }
 
+/// The rows and columns of a matrix that share a scale, if the weights are stored in FP8.
+fn scale_block(architecture: &Architecture) -> Result<Option<[usize; 2]>> {
+    let mut configs = architecture.outer_config.iter().chain([&architecture.config]);
+    let Some(settings) = configs.find_map(|config| config.get(QUANTIZATION).filter(|settings| !settings.is_null()))
+    else {
+        return Ok(None);
+    };
+    if settings["quant_method"] != "fp8" {
+        return Err(input_error!(
+            "weights quantised by the method {} cannot be trained; use the model's unquantised or `fp8` release",
+            settings["quant_method"]
+        ));
+    }
+    match serde_json::from_value::<Option<[usize; 2]>>(settings["weight_block_size"].clone()) {
+        Ok(None) => Ok(Some([usize::MAX; 2])),
+        Ok(Some(block)) if !block.contains(&0) => Ok(Some(block)),
+        _ => Err(input_error!("config.json: `weight_block_size` must be two positive numbers")),
+    }
+}
+
 /// Fails on the settings that transformers honours for every family, and that none here computes.
 fn refuse_variants(fields: &Fields<'_>) -> Result<()> {
     let weights_file = fields.get::<String>("transformers_weights")?;
     let is_usual = |name: &str| name == "model.safetensors" || name == "model.safetensors.index.json";
-    if fields.get::<Value>("quantization_config")?.is_some() {
-        Err(input_error!("quantised weights cannot be trained; use the model's unquantised release"))
-    } else if fields.get("is_causal")? == Some(false) {
+    if fields.get("is_causal")? == Some(false) {
         Err(input_error!(
             "config.json has `is_causal: false`, and bidirectional attention is not supported; use a causal model"
         ))

@@ -1,5 +1,6 @@
 //! Where each parameter lies in its shard's flat buffer. Gradients and optimizer state have the same layout.
 
+use std::cmp::Ordering;
 use std::fmt;
 use std::ops::Range;
 
@@ -10,16 +11,60 @@ use tidepool_collective::ProcessGroup;
 
 use crate::parameter::Parameter;
 
-/// A part of a model that is placed as a whole.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// A part of a model that is placed as a whole. Shards are ordered as a forward pass meets them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Shard {
     /// The token embeddings, which are also the output weights when the two are tied.
     Embedding,
-    /// One decoder layer.
+    /// One decoder layer, without any experts that it routes tokens to.
     Layer(usize),
+    /// One projection of all the experts of a layer. It holds one expert after another.
+    Experts(usize, ExpertProjection),
     /// The final norm, and the output weights unless they are tied.
     Head,
+}
+
+/// One of the two projections of an expert.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum ExpertProjection {
+    /// Into the expert, with any gate.
+    Up,
+    /// Back to the residual stream.
+    Down,
+}
+
+impl ExpertProjection {
+    /// Both, in order.
+    pub const ALL: [Self; 2] = [Self::Up, Self::Down];
+}
+
+impl Shard {
+    /// Whether it holds experts.
+    pub fn is_of_experts(self) -> bool {
+        matches!(self, Self::Experts(..))
+    }
+
+    fn place_in_pass(self) -> (usize, usize) {
+        match self {
+            Self::Embedding => (0, 0),
+            Self::Layer(index) => (index, 1),
+            Self::Experts(index, projection) => (index, 2 + projection as usize),
+            Self::Head => (usize::MAX, 0),
+        }
+    }
+}
+
+impl Ord for Shard {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.place_in_pass().cmp(&other.place_in_pass())
+    }
+}
+
+impl PartialOrd for Shard {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
 }
 
 impl fmt::Display for Shard {
@@ -27,6 +72,8 @@ impl fmt::Display for Shard {
         match self {
             Self::Embedding => formatter.write_str("embedding"),
             Self::Layer(index) => write!(formatter, "layer {index}"),
+            Self::Experts(index, ExpertProjection::Up) => write!(formatter, "layer {index}, experts up"),
+            Self::Experts(index, ExpertProjection::Down) => write!(formatter, "layer {index}, experts down"),
             Self::Head => formatter.write_str("head"),
         }
     }

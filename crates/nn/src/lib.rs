@@ -38,16 +38,20 @@ pub use families::Families;
 pub use family::Family;
 pub use graph::{BoundGraph, Graph, GraphCost, ParameterId, Residual, ShardView, Value};
 pub use head::{Detail, Head, HeadGradients, Scores, Targets};
-pub use layout::{Buffers, Layout, Shard};
+pub use layout::{Buffers, ExpertProjection, Layout, Shard};
 pub use lora::{ADAPTER_CONFIG, Lora};
-pub use mixer::{AttentionShape, LayerCache, Mixer, Mixing, TreeMixer};
+pub use mixer::{AttentionShape, LayerCache, LayerStates, Mixer, Mixing, TreeMixer, TreeRecurrence};
 pub use network::{ADAPTER_WEIGHTS, MODEL_WEIGHTS, Network};
 pub use operation::{Call, Compute, Cost, Gradients, Keeps, Operation, Precision, Shape};
-pub use operations::{Attention, ExpertStorage, Experts, GatedMlp, Norm, Projection, QueryKeyNorm};
+pub use operations::{
+    Attention, ExpertActivation, ExpertStorage, Experts, GatedDeltaNet, GatedMlp, Mamba2, Norm, Projection,
+    QueryKeyNorm, SigmoidRouter,
+};
 pub use outline::Outline;
 pub use parameter::{Initial, Parameter, ParameterRole};
 pub use rope::{Rope, Rotary};
-pub use routing::{ExpertCounts, LayerContext, Routing};
+pub use routing::{BalanceTerms, ExpertCounts, ExpertPeers, LayerContext, Routing};
 pub use scalar_head::ScalarHead;
-pub use tidepool_kernels::Heads;
+pub use stack::PlaceInStack;
+pub use tidepool_kernels::{Heads, RecurrenceRule, RecurrentShape};
 pub use tidepool_torch::Activation;

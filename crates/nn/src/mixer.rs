@@ -1,13 +1,13 @@
 //! Where a layer meets the rest of its sequence.
 //!
 //! Every other operation takes each token alone. A mixer looks across tokens, and so it needs what only its caller has:
-//! the tree of tokens in training, and the KV cache in generation.
+//! the tree of tokens in training, and the KV cache or the recurrent state in generation.
 //!
-//! Shapes: N tokens, Q query heads, D head size.
+//! Shapes: N tokens, Q query heads, D head size, X channels, W the width of a convolution.
 
 use anyhow::Result;
 use tch::Tensor;
-use tidepool_kernels::{CachePages, Heads};
+use tidepool_kernels::{CachePages, Heads, RecurrenceRule, ScanInputs, TokenRuns};
 
 use crate::rope::{Rope, Rotary};
 
@@ -42,7 +42,7 @@ impl AttentionShape {
     }
 }
 
-/// What the callers of a layer must know of its mixer.
+/// What the callers of a layer must know of its attention.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct Mixer {
@@ -62,6 +62,10 @@ pub enum Mixing<'a> {
     Tree(&'a Rotary, &'a dyn TreeMixer),
     /// The tokens continue sequences whose keys and values are cached.
     Cache(&'a Rotary, LayerCache<'a>),
+    /// The tokens are a tree, and the layer is recurrent.
+    RecurrentTree(&'a dyn TreeRecurrence),
+    /// The tokens continue sequences whose recurrent states are cached.
+    States(LayerStates<'a>),
 }
 
 /// Attention over a tree of tokens, in both directions.
@@ -80,4 +84,50 @@ pub struct LayerCache<'a> {
     pub pages: CachePages<'a>,
     /// Attends queries [N, Q, D] to the cache, once they have been.
     pub attend: &'a dyn Fn(&Tensor) -> Tensor,
+}
+
+/// The two parts of a recurrent layer that look across a tree of tokens, in both directions. Every result is f32.
+pub trait TreeRecurrence {
+    /// The causal convolution of `input` [N, X] with `taps` [X, W].
+    fn convolve(&self, input: &Tensor, taps: &Tensor) -> Result<Tensor>;
+
+    /// The gradients of `input` and of `taps`, given that of their convolution.
+    fn convolve_backward(&self, input: &Tensor, taps: &Tensor, d_output: &Tensor) -> Result<(Tensor, Tensor)>;
+
+    /// The output of the recurrence, which has the shape of its values.
+    fn scan(&self, rule: RecurrenceRule, inputs: &ScanInputs) -> Result<Tensor>;
+
+    /// The gradients of `inputs`, given that of the output.
+    fn scan_backward(&self, rule: RecurrenceRule, inputs: &ScanInputs, d_output: &Tensor) -> Result<ScanInputs>;
+}
+
+/// One recurrent layer's cache in one pass of generation.
+///
+/// The pass's first rows are each the one new token of a sequence. Any others are longer runs.
+#[derive(Clone, Copy)]
+pub struct LayerStates<'a> {
+    /// For each slot, the last inputs of the convolution.
+    pub histories: &'a Tensor,
+    /// For each slot, the state of every head.
+    pub states: &'a Tensor,
+    /// The slot of each of the first rows.
+    pub step_slots: &'a Tensor,
+    /// The other rows.
+    pub runs: Option<&'a TokenRuns>,
+}
+
+impl LayerStates<'_> {
+    /// Joins what `of_steps` and `of_runs` make of their rows of `inputs`.
+    pub(crate) fn map_rows<const COUNT: usize>(
+        &self,
+        inputs: [&Tensor; COUNT],
+        of_steps: impl FnOnce([Tensor; COUNT]) -> Tensor,
+        of_runs: impl FnOnce([Tensor; COUNT], &TokenRuns) -> Tensor,
+    ) -> Tensor {
+        let num_steps = self.step_slots.size()[0];
+        let stepped = (num_steps > 0).then(|| of_steps(inputs.map(|input| input.narrow(0, 0, num_steps))));
+        let scanned = self.runs.map(|runs| of_runs(inputs.map(|input| input.slice(0, num_steps, None, 1)), runs));
+        let mut parts = Vec::from_iter(stepped.into_iter().chain(scanned));
+        if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(&parts, 0) }
+    }
 }

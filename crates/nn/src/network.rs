@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use tch::Kind;
 use tidepool_collective::{ProcessGroup, even_share};
-use tidepool_kernels::Kernels;
+use tidepool_kernels::{Kernels, RecurrentShape};
 
 use crate::architecture::{Architecture, Output};
-use crate::graph::{AdapterView, BoundGraph, GraphCost, ShardView};
+use crate::graph::{AdapterView, BoundGraph, BufferView, GraphCost, ShardView};
 use crate::layout::{Buffers, Layout, Shard};
 use crate::lora::Lora;
 use crate::mixer::AttentionShape;
@@ -56,9 +56,8 @@ struct OwnShard {
     trained_layout: Layout,
     /// For each parameter that has an adapter, the index of its first factor in `trained_layout`.
     first_factors: Vec<Option<usize>>,
+    /// That of its graph, if it has one.
     cost: GraphCost,
-    /// How many elements of `layout` are weights of experts.
-    expert_elements: i64,
 }
 
 impl Network {
@@ -107,7 +106,6 @@ impl Network {
 
     /// Works out this rank's layouts and costs, once for all the stages that ask for them.
     fn laid_out(mut self) -> Self {
-        let compute = self.compute();
         let own_part = |layout: &Layout| layout.of_rank(self.process_group.index(), self.process_group.size());
         let lay_out = |shard| {
             let whole = self.architecture.layout(shard);
@@ -117,17 +115,12 @@ impl Network {
                 None => (whole.clone(), Vec::new()),
             };
             let trained_layout = own_part(&trained_layout);
-            let mut cost = match shard {
-                Shard::Embedding => GraphCost::default(),
-                Shard::Layer(_) | Shard::Head => self.architecture.graph(shard).cost(&layout, &compute),
-            };
-            // A bound graph keeps a rounded copy of each factor of its experts' adapters.
-            cost.prepared_bytes += self.expert_factors(&trained_layout).sum::<u64>() * compute.element_bytes();
-            let of_experts = layout.parameters.iter().filter(|one| one.role == ParameterRole::Expert);
-            let expert_elements = of_experts.map(Parameter::elements).sum();
-            OwnShard { layout, trained_layout, first_factors, cost, expert_elements }
+            OwnShard { layout, trained_layout, first_factors, cost: GraphCost::default() }
         };
         self.shards = self.architecture.shards().map(lay_out).collect();
+        for shard in self.architecture.shards().filter(|shard| matches!(shard, Shard::Layer(_) | Shard::Head)) {
+            self.shards[self.architecture.index_of(shard)].cost = self.graph_cost(shard);
+        }
         let parameters = self.shards.iter().flat_map(|shard| &shard.layout.parameters);
         let matrices = parameters.filter(|one| matches!(one.role, ParameterRole::Matrix | ParameterRole::Expert));
         let sides = matrices.flat_map(|matrix| &matrix.shape);
@@ -135,6 +128,16 @@ impl Network {
         let expert_factors = self.shards.iter().flat_map(|shard| self.expert_factors(&shard.trained_layout));
         self.largest_expert_factor = expert_factors.max().unwrap_or(0);
         self
+    }
+
+    fn graph_cost(&self, shard: Shard) -> GraphCost {
+        let shards = self.architecture.graph_shards(shard);
+        let layouts = Vec::from_iter(shards.iter().map(|&shard| self.layout(shard)));
+        let mut cost = self.architecture.graph(shard).cost(&layouts, &self.compute());
+        // A bound graph keeps a rounded copy of each factor of its experts' adapters.
+        let factors = shards.iter().flat_map(|&shard| self.expert_factors(self.trained_layout(shard)));
+        cost.prepared_bytes += factors.sum::<u64>() * self.element_bytes();
+        cost
     }
 
     /// The elements of each factor of an adapter of experts in `trained_layout`.
@@ -160,8 +163,8 @@ impl Network {
 
     /// The first parameter of a layer that `ranks` cannot have equal shares of.
     pub fn indivisible_parameter(&self, ranks: usize) -> Option<&Parameter> {
-        let layers = (0..self.architecture.num_layers()).map(|index| self.architecture.layout(Shard::Layer(index)));
-        layers.flat_map(|layout| &layout.parameters).find(|parameter| {
+        let layers = self.architecture.shards().filter(|shard| matches!(shard, Shard::Layer(_) | Shard::Experts(..)));
+        layers.flat_map(|shard| &self.architecture.layout(shard).parameters).find(|parameter| {
             let mut sections = parameter.split.iter().flat_map(|split| &split.sections);
             sections.any(|section| section % ranks as i64 != 0)
         })
@@ -188,6 +191,16 @@ impl Network {
             }
         }
         shapes
+    }
+
+    /// This rank's heads in each recurrent layer, if it has any.
+    pub fn recurrent_shape(&self) -> Option<RecurrentShape> {
+        self.architecture.recurrent_shape.map(|shape| shape.split_among(self.process_group.size()))
+    }
+
+    /// The same, if `layer` is recurrent.
+    pub fn recurrence(&self, layer: usize) -> Option<RecurrentShape> {
+        self.recurrent_shape().filter(|_| self.architecture.recurrent_layers.contains(&layer))
     }
 
     fn own(&self, shard: Shard) -> &OwnShard {
@@ -227,8 +240,12 @@ impl Network {
         }
     }
 
-    /// What `buffers` have of `shard`.
+    /// What `buffers` have of `shard`, and of any experts of that layer.
     pub fn view(&self, shard: Shard, buffers: &Buffers) -> ShardView<'_> {
+        ShardView(self.architecture.graph_shards(shard).into_iter().map(|one| self.buffer_view(one, buffers)).collect())
+    }
+
+    fn buffer_view(&self, shard: Shard, buffers: &Buffers) -> BufferView<'_> {
         let own = self.own(shard);
         let adapters = self.lora.as_ref().zip(buffers.adapters_of(shard)).map(|(lora, buffer)| AdapterView {
             layout: &own.trained_layout,
@@ -236,7 +253,11 @@ impl Network {
             first_factors: &own.first_factors,
             scale: lora.scale(),
         });
-        ShardView { layout: &own.layout, buffer: buffers.base_of(shard).map(|buffer| buffer.shallow_clone()), adapters }
+        BufferView {
+            layout: &own.layout,
+            buffer: buffers.base_of(shard).map(|buffer| buffer.shallow_clone()),
+            adapters,
+        }
     }
 
     /// The graph of a layer or of the head, on the `weights` of that `shard`.
@@ -275,12 +296,13 @@ impl Network {
 
     /// What kernels allocate for themselves: on a CPU, each thread's blocks of attention scores, and of repacked
     /// weights or decoded rows. A GPU's libraries keep theirs outside the budget. An adapter adds a rounded copy and a
-    /// gradient.
+    /// gradient, and a recurrence adds one chunk of its scan.
     pub fn workspace_bytes(&self) -> u64 {
         let largest_factor = self.lora.as_ref().map_or(0, |lora| lora.rank as u64 * self.widest);
         let adapter_bytes = 2 * largest_factor.max(self.largest_expert_factor) * F32_BYTES;
         let per_thread = tidepool_torch::product_workspace_bytes(self.widest).max(1 << 20);
-        adapter_bytes + if self.is_on_gpu { 0 } else { self.threads as u64 * per_thread }
+        let scan_bytes = self.recurrent_shape().map_or(0, |shape| shape.fixed_scan_bytes());
+        adapter_bytes + scan_bytes + if self.is_on_gpu { 0 } else { self.threads as u64 * per_thread }
     }
 
     /// What a weight gradient of `elements` takes before it is added to the f32 buffer, if its product cannot add it.
@@ -292,11 +314,13 @@ impl Network {
         }
     }
 
-    /// The arithmetic of a forward pass of `tokens` through `shard`, less attention.
+    /// The arithmetic of a forward pass of `tokens` through `shard`, less attention. A layer's includes its experts'.
     pub fn forward_flops(&self, shard: Shard, tokens: usize) -> u64 {
         let multiplied = match shard {
-            Shard::Embedding => 0,
-            Shard::Layer(_) => self.weights_used(shard, 1.0),
+            Shard::Embedding | Shard::Experts(..) => 0,
+            Shard::Layer(index) => {
+                self.weights_used(shard, 1.0) + self.recurrence(index).map_or(0, |shape| shape.flops() as i64 / 2)
+            }
             Shard::Head => {
                 self.tokens_of(self.process_group.index()).count() as i64 * self.architecture.outline.hidden_size
             }
@@ -304,11 +328,14 @@ impl Network {
         (2 * multiplied as u64).saturating_mul(tokens as u64)
     }
 
-    /// How many of the weights of a layer's `shard` a pass of so many `tokens` is likely to read.
+    /// How many of the weights of a layer's `shard` and of its experts a pass of so many `tokens` is likely to read.
     pub fn weights_used(&self, shard: Shard, tokens: f64) -> i64 {
-        let own = self.own(shard);
-        let idle_share = self.architecture.expert_counts.map_or(0.0, |counts| 1.0 - counts.share_used_by(tokens));
-        own.layout.elements - (own.expert_elements as f64 * idle_share).round() as i64
+        let used_share = self.architecture.expert_counts.map_or(1.0, |counts| counts.share_used_by(tokens));
+        let used = |shard: Shard| {
+            let elements = self.layout(shard).elements;
+            if shard.is_of_experts() { (elements as f64 * used_share).round() as i64 } else { elements }
+        };
+        self.architecture.graph_shards(shard).into_iter().map(used).sum()
     }
 
     /// The arithmetic of all the layers' projections for `tokens`.

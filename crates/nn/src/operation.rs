@@ -7,7 +7,7 @@ use std::fmt::Debug;
 use anyhow::Result;
 use tch::{Kind, Tensor};
 use tidepool_collective::ProcessGroup;
-use tidepool_kernels::Kernels;
+use tidepool_kernels::{Kernels, RecurrentShape};
 
 use crate::adapter::Adapters;
 use crate::mixer::Mixer;
@@ -75,8 +75,13 @@ pub trait Operation: Debug + Send + Sync + 'static {
         false
     }
 
-    /// What it needs of its caller, if it looks across tokens.
+    /// What it needs of its caller, if it attends.
     fn mixer(&self) -> Option<&Mixer> {
+        None
+    }
+
+    /// Its heads on all ranks together, if it carries a state from token to token.
+    fn recurrence(&self) -> Option<RecurrentShape> {
         None
     }
 

@@ -10,6 +10,8 @@ pub struct Outline {
     pub hidden_size: i64,
     /// The number of layers.
     pub num_hidden_layers: usize,
+    /// The longest sequence that it takes, if its ropes do not say.
+    pub max_positions: Option<usize>,
     /// Whether the output weights are the embeddings.
     pub tie_word_embeddings: bool,
     /// The token whose embedding is not trained by being looked up. A negative one counts from the end.
@@ -41,6 +43,7 @@ impl Outline {
             vocab_size,
             hidden_size,
             num_hidden_layers,
+            max_positions: None,
             tie_word_embeddings: false,
             pad_token_id: None,
             embedding_scale: 1.0,

@@ -9,7 +9,7 @@ use tch::Tensor;
 use tidepool_checkpoint::{Portion, Runs};
 use tidepool_collective::even_share;
 
-use crate::stack::StackMember;
+use crate::stack::{PlaceInStack, StackMember, StackPart};
 
 /// What a parameter is to the model. Optimizers group parameters by it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -27,8 +27,14 @@ pub enum ParameterRole {
     Output,
     /// The weight of a norm.
     Norm,
-    /// A bias.
+    /// A bias, or another number for each head.
     Bias,
+    /// The taps of a recurrent layer's convolution.
+    Convolution,
+    /// The bias of a router's choice, which no gradient reaches and no update changes.
+    ///
+    /// Only its differences matter, and bf16 would lose them beside its mean. So it is loaded with a mean of 0.
+    ChoiceBias,
 }
 
 /// The values that a parameter starts with if no file holds it.
@@ -89,7 +95,7 @@ impl Parameter {
     pub fn new(name: impl Into<String>, shape: impl Into<Vec<i64>>, role: ParameterRole) -> Self {
         let initial = match role {
             ParameterRole::Norm => Initial::Constant(1.0),
-            ParameterRole::Bias => Initial::Constant(0.0),
+            ParameterRole::Bias | ParameterRole::ChoiceBias => Initial::Constant(0.0),
             _ => Initial::Uniform,
         };
         Self {
@@ -137,6 +143,19 @@ impl Parameter {
     /// Whether it can have an adapter, and is the first of the parameters that would share it.
     pub(crate) fn leads_adapter(&self) -> bool {
         self.adaptable_module.is_some() && self.stack_member.as_ref().is_none_or(StackMember::is_first)
+    }
+
+    /// Where it lies in the one tensor that holds its projection of all a layer's experts, if it is a part of that.
+    pub fn place_in_stack(&self) -> Option<PlaceInStack> {
+        let StackMember { stack, part } = self.stack_member.as_ref()?;
+        let StackPart { expert, section } = (*part)?;
+        let first_row = expert * stack.outputs() + stack.sections[..section].iter().sum::<i64>();
+        let (experts_module, _) = self.name.rsplit_once(&format!(".{expert}."))?;
+        Some(PlaceInStack {
+            name: format!("{experts_module}.{}", stack.name),
+            shape: vec![stack.num_experts, stack.outputs(), stack.inputs],
+            offset: first_row * stack.inputs,
+        })
     }
 
     /// Its part of a shard's buffer.

@@ -1,8 +1,9 @@
 //! What the callers of a layer know of its experts, and say about their choice.
 //!
-//! Shapes: N tokens, K experts for each token.
+//! Shapes: N tokens, E experts, K experts for each token.
 
 use tch::Tensor;
+use tidepool_collective::ProcessGroup;
 
 use crate::mixer::Mixing;
 
@@ -17,12 +18,18 @@ pub struct ExpertCounts {
 }
 
 impl ExpertCounts {
-    /// The most experts in a layer. A recorded route has one byte for each expert that was chosen.
-    pub const MOST: i64 = 256;
+    /// The most experts in a layer. A recorded route has at most two bytes for each expert that was chosen.
+    pub const MOST: i64 = 1 << 14;
 
     /// The share of the experts that any of `tokens` goes through, if all are equally likely.
     pub fn share_used_by(&self, tokens: f64) -> f64 {
         1.0 - (1.0 - self.per_token as f64 / self.total as f64).powf(tokens)
+    }
+
+    /// What expert parallelism holds for each token of each rank, where the residual stream has `hidden_size`.
+    pub fn gathered_bytes(&self, hidden_size: i64) -> u64 {
+        // An input, the gradient of an output, a sum and a collective's copy of it, and the sorting of the routes.
+        (4 * hidden_size as usize * size_of::<f32>() + 10 * self.per_token as usize * size_of::<i64>()) as u64
     }
 }
 
@@ -35,6 +42,28 @@ pub struct Routing<'a> {
     pub recorded: Option<&'a Tensor>,
     /// Whether the pass is a decode step, in which the host should not wait for a GPU.
     pub is_decoding: bool,
+    /// Under expert parallelism, the ranks that have the other experts. This rank's weights then hold only its own.
+    pub peers: Option<ExpertPeers<'a>>,
+    /// A loss on the router's probabilities, whose gradient the backward pass adds.
+    pub balance: Option<BalanceTerms<'a>>,
+}
+
+/// The ranks among which a layer's experts are divided evenly, in order.
+#[derive(Debug, Clone, Copy)]
+pub struct ExpertPeers<'a> {
+    /// Those ranks.
+    pub process_group: &'a ProcessGroup,
+    /// The most tokens that any of them has in this pass.
+    pub most_tokens: i64,
+}
+
+/// A loss that sums each token's probability of each expert, times a weight of the token and a weight of the expert.
+#[derive(Debug, Clone, Copy)]
+pub struct BalanceTerms<'a> {
+    /// [N, 1] in f32.
+    pub token_weights: &'a Tensor,
+    /// \[E\] in f32.
+    pub expert_weights: &'a Tensor,
 }
 
 /// All that a layer gets from its caller, beside its input.

@@ -7,6 +7,8 @@ use std::sync::Arc;
 /// What a stack's parameters have in common. Its sizes are those before any split among ranks.
 #[derive(Debug)]
 pub(crate) struct Stack {
+    /// What transformers calls it, within the experts' module.
+    pub name: &'static str,
     pub num_experts: i64,
     /// The widths of the things that an expert gives side by side, such as its gate and its up projection.
     pub sections: Vec<i64>,
@@ -23,6 +25,18 @@ impl Stack {
     pub fn outputs(&self) -> i64 {
         self.sections.iter().sum()
     }
+}
+
+/// Where one expert's matrix lies in a checkpoint that stores its whole stack as one tensor.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct PlaceInStack {
+    /// The name of that tensor.
+    pub name: String,
+    /// The shape of that tensor.
+    pub shape: Vec<i64>,
+    /// The matrix's first element in it.
+    pub offset: i64,
 }
 
 /// A parameter's place in a stack.

@@ -3,6 +3,7 @@
 //! Shapes: M rows sorted by expert, E experts, R rank, I inputs, O outputs.
 
 use std::cell::OnceCell;
+use std::ops::Range;
 
 use tch::{Kind, Tensor};
 use tidepool_kernels::{Kernels, RowGroups};
@@ -28,6 +29,12 @@ impl StackAdapter {
             scale,
             prepared: OnceCell::new(),
         }
+    }
+
+    /// A view of the factors of some `experts`.
+    pub fn of_experts(&self, experts: &Range<i64>) -> Self {
+        let own = |factor: &Tensor| factor.slice(0, experts.start, experts.end, 1);
+        Self { down: own(&self.down), up: own(&self.up), scale: self.scale, prepared: OnceCell::new() }
     }
 
     /// What it adds to the weights of all experts [E, O, I].

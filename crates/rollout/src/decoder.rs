@@ -1,9 +1,9 @@
-//! The model's forward pass over a KV cache. The caller supplies attention.
+//! The model's forward pass over its cache. The caller supplies attention.
 //!
 //! Shapes: N tokens of a pass, P pages, H hidden size, Q query heads, K key-value heads, D head size.
 
 use anyhow::Result;
-use tch::{Device, Tensor};
+use tch::{Device, Kind, Tensor};
 use tidepool_algorithm::RouteShape;
 use tidepool_device::StageContext;
 use tidepool_kernels::CachePages;
@@ -13,23 +13,35 @@ use tidepool_model::{
 
 use crate::cache::CachePool;
 use crate::scheduler::{Chunk, Draw};
+use crate::states::{CachedStates, StateCache, StateRows};
 
-/// Views of a model's weights and of a KV cache.
+/// The slot of a row that only pads a CUDA graph.
+const NO_SLOT: i64 = -1;
+
+/// Views of a model's weights and of its cache.
 pub(crate) struct Decoder<'a> {
     pub network: &'a Network,
     pub device: Device,
     pub head: Head<'a>,
     pub pools: Vec<CachePool>,
+    /// None unless the model has recurrent layers.
+    pub states: Option<StateCache>,
     /// What is recorded of each token's route through the experts. None if nothing is.
     pub route_shape: Option<RouteShape>,
     embedding: Embedding,
     /// Those of each of the model's ropes.
     frequencies: Vec<Tensor>,
-    /// Each layer, with its part of the cache if it attends.
-    layers: Vec<(BoundGraph<'a>, Option<CachedLayer>)>,
+    layers: Vec<(BoundGraph<'a>, LayerMemory)>,
 }
 
-/// One layer's part of the cache.
+/// What one layer remembers of earlier tokens.
+enum LayerMemory {
+    None,
+    Pages(CachedLayer),
+    States(CachedStates),
+}
+
+/// One layer's part of the KV cache.
 pub(crate) struct CachedLayer {
     /// The index of its pool.
     pub pool: usize,
@@ -48,7 +60,9 @@ pub(crate) struct Rows {
     /// \[N\]
     positions: Tensor,
     /// \[N\] For each pool, where their keys and values go.
-    pub pages: Vec<Tensor>,
+    pages: Vec<Tensor>,
+    /// None unless the model has recurrent layers. Until it is replaced, it has every row continue a slot of its own.
+    pub states: Option<StateRows>,
     /// The bytes that their routes go in, one after another, if routes are recorded.
     pub routes: Option<Tensor>,
     /// Whether each is the only new token of its sequence.
@@ -69,6 +83,7 @@ impl<'a> Decoder<'a> {
         model: &'a Model,
         pools: &[CachePool],
         cache: &[Tensor],
+        states: Option<StateCache>,
         route_shape: Option<RouteShape>,
         context: &StageContext<'_>,
     ) -> Result<Self> {
@@ -88,13 +103,18 @@ impl<'a> Decoder<'a> {
             if network.is_on_gpu {
                 layer.join_adapters();
             }
-            layers.push((layer, cached_layer(index)));
+            let memory = match (&states, architecture.recurrent_layers.binary_search(&index)) {
+                (Some(states), Ok(place)) => LayerMemory::States(states.of_layer(place)),
+                _ => cached_layer(index).map_or(LayerMemory::None, LayerMemory::Pages),
+            };
+            layers.push((layer, memory));
         }
         Ok(Self {
             network,
             device: context.device(),
             head: model.head(context)?,
             pools: pools.into(),
+            states,
             route_shape,
             embedding: model.embedding(context)?,
             frequencies: architecture.ropes.iter().map(|rope| rope.frequencies_on(context.device())).collect(),
@@ -108,19 +128,25 @@ impl<'a> Decoder<'a> {
         let rotaries = Vec::from_iter(ropes.map(|(rope, frequencies)| Rotary::new(rope, frequencies, &rows.positions)));
         let mut residual = Residual::new(self.embedding.forward(&rows.tokens)?);
         let routes = rows.routes.as_ref().zip(self.route_shape);
-        let routes = routes.map(|(bytes, shape)| bytes.view([-1, shape.layers as i64, shape.chosen_experts as i64]));
-        for (index, (layer, cached)) in self.layers.iter().enumerate() {
+        let routes = routes.map(|(bytes, shape)| {
+            let kind = if shape.bytes_per_expert() == 1 { Kind::Uint8 } else { Kind::Int16 };
+            bytes.view_dtype(kind).view([-1, shape.layers as i64, shape.chosen_experts as i64])
+        });
+        for (index, (layer, memory)) in self.layers.iter().enumerate() {
             let recorded = routes.as_ref().and_then(|all| self.network.architecture.routes_of_layer(all, index));
-            let routing = Routing { replayed: None, recorded: recorded.as_ref(), is_decoding: rows.is_decoding };
-            residual = match cached {
-                Some(cached) => {
+            let routing = Routing { recorded: recorded.as_ref(), is_decoding: rows.is_decoding, ..Routing::default() };
+            residual = match (memory, &rows.states) {
+                (LayerMemory::Pages(cached), _) => {
                     let pages =
                         CachePages { keys: &cached.keys, values: &cached.values, pages: &rows.pages[cached.pool] };
                     let cache = LayerCache { pages, attend: &|queries| attend(queries, cached) };
                     let mixing = Mixing::Cache(&rotaries[cached.rope], cache);
                     layer.forward(residual, LayerContext { mixing, routing })?
                 }
-                None => layer.forward(residual, LayerContext { mixing: Mixing::None, routing })?,
+                (LayerMemory::States(cached), Some(rows)) => {
+                    layer.forward(residual, LayerContext { mixing: Mixing::States(cached.for_pass(rows)), routing })?
+                }
+                _ => layer.forward(residual, LayerContext { mixing: Mixing::None, routing })?,
             };
         }
         Ok(residual.into_sum())
@@ -131,9 +157,9 @@ impl<'a> Decoder<'a> {
         self.route_shape.map_or(0, |shape| num_rows * shape.bytes_per_token())
     }
 
-    /// How many numbers describe a row: its token, its position, and its page in each pool.
+    /// How many numbers describe a row: its token, its position, the page that it writes in each pool, and any slot.
     pub fn words_per_row(&self) -> usize {
-        2 + self.pools.len()
+        2 + self.pools.len() + usize::from(self.states.is_some())
     }
 
     /// The numbers of the rows of `chunks`. Up to `count` rows, padding follows, which writes to spare pages.
@@ -144,9 +170,19 @@ impl<'a> Decoder<'a> {
         words.resize(2 * count, 0);
         for pool in &self.pools {
             let end = words.len() + count;
-            let pages = chunks.iter().flat_map(|chunk| &chunk.pages_in(pool)[chunk.positions()]);
-            words.extend(pages.map(|&page| i64::from(page)));
+            for chunk in chunks {
+                words.extend(std::iter::repeat_n(i64::from(pool.spare_page()), chunk.filled_tokens));
+                let pages = &chunk.pages_in(pool)[chunk.positions()][chunk.filled_tokens..];
+                words.extend(pages.iter().map(|&page| i64::from(page)));
+            }
             words.resize(end, pool.spare_page().into());
+        }
+        if self.states.is_some() {
+            let end = words.len() + count;
+            for chunk in chunks {
+                words.extend(std::iter::repeat_n(chunk.state_slot.map_or(NO_SLOT, i64::from), chunk.tokens.len()));
+            }
+            words.resize(end, NO_SLOT);
         }
         words
     }
@@ -155,6 +191,7 @@ impl<'a> Decoder<'a> {
     pub fn rows(&self, words: &Tensor, routes: Option<Tensor>, is_decoding: bool) -> Rows {
         let columns = words.view([self.words_per_row() as i64, -1]);
         let pages = (0..self.pools.len()).map(|pool| columns.get(2 + pool as i64));
-        Rows { tokens: columns.get(0), positions: columns.get(1), pages: pages.collect(), routes, is_decoding }
+        let states = self.states.as_ref().map(|_| StateRows { step_slots: columns.get(-1), runs: None });
+        Rows { tokens: columns.get(0), positions: columns.get(1), pages: pages.collect(), states, routes, is_decoding }
     }
 }

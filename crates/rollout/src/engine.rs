@@ -23,7 +23,9 @@ pub struct Engine<'a> {
 impl<'a> Engine<'a> {
     /// An engine for sequences of up to `longest` tokens.
     pub(crate) fn new(decoder: Decoder<'a>, limits: EngineLimits, longest: usize) -> Self {
-        let scheduler = Scheduler::new(limits, &window_caches(&decoder.pools)).recording_routes(decoder.route_shape);
+        let scheduler = Scheduler::new(limits, &window_caches(&decoder.pools))
+            .recording_routes(decoder.route_shape)
+            .keeping_states(decoder.states.as_ref().map(|states| states.pool.slots));
         Self { scheduler, runner: Runner::new(decoder, limits, longest), flops: 0 }
     }
 

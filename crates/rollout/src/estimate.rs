@@ -23,6 +23,7 @@ pub struct DecodeEstimate {
     mean_context: f64,
     /// The tokens of the KV cache that all the passes read together.
     read_tokens: f64,
+    limits: EngineLimits,
 }
 
 /// What bounds how many completions are decoded at once.
@@ -77,6 +78,7 @@ impl DecodeEstimate {
             sampled_tokens,
             mean_context: longest_prompt + new_tokens / 2.0,
             read_tokens,
+            limits,
         }
     }
 
@@ -88,7 +90,7 @@ impl DecodeEstimate {
         (self.computed_tokens * per_token + head) as u64
     }
 
-    /// The bytes of weights and of the KV cache that its passes read.
+    /// The bytes of weights and of the cache that its passes read. A recurrent state is written as well.
     pub(crate) fn read_bytes(&self, network: &Network) -> u64 {
         let layers = (0..network.architecture.num_layers()).map(Shard::Layer);
         let of_layers: i64 = layers.map(|layer| network.weights_used(layer, self.concurrency)).sum();
@@ -99,6 +101,8 @@ impl DecodeEstimate {
             let within_window = shape.window.map_or(f64::INFINITY, |window| self.sampled_tokens * window as f64);
             self.read_tokens.min(within_window) * (layers as u64 * kv_bytes_per_layer(network, shape)) as f64
         };
-        (weight_bytes + network.attention_shapes().into_iter().map(of_layers).sum::<f64>()) as u64
+        let slot_bytes = self.limits.state_pool(network).map_or(0, |pool| pool.slot_bytes(network));
+        let state_bytes = 2.0 * self.sampled_tokens * slot_bytes as f64;
+        (weight_bytes + state_bytes + network.attention_shapes().into_iter().map(of_layers).sum::<f64>()) as u64
     }
 }

@@ -11,13 +11,14 @@ use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::Model;
 use tidepool_world::{Access, Footprint, ResourceKind, Stage, WeightVersion};
 
-use crate::cache::CachePool;
+use crate::cache::{CachePool, StatePool};
 use crate::decoder::Decoder;
 use crate::demand::Demand;
 use crate::engine::Engine;
 use crate::estimate::DecodeEstimate;
 use crate::limits::EngineLimits;
 use crate::request::Sampling;
+use crate::states::StateCache;
 
 /// Feeds an engine until its work is done, and outputs the result. It is called again if its job is retried.
 pub type Driver = Arc<dyn Fn(&mut Engine<'_>, &mut StageContext<'_>) -> Result<()> + Send + Sync>;
@@ -43,6 +44,7 @@ struct AllocateCache {
     cache: Entity,
     /// By pool.
     shapes: Vec<[i64; 5]>,
+    states: Option<StatePool>,
     kind: Kind,
 }
 
@@ -70,8 +72,11 @@ impl Generation {
         self.limits.kv_cache_tokens = pages;
         self.limits.decode_slots = self.limits.decode_slots.min(completions).max(1);
 
-        let footprint = Footprint::new(ResourceKind::KV_CACHE, pools.iter().map(|pool| pool.bytes(&network)).sum());
-        let cache = commands.spawn((Name::new("KV cache"), footprint, version)).id();
+        let states = self.limits.state_pool(&network);
+        let page_bytes: u64 = pools.iter().map(|pool| pool.bytes(&network)).sum();
+        let footprint = Footprint::new(ResourceKind::KV_CACHE, page_bytes + self.limits.state_bytes(&network));
+        let name = if states.is_some() { "KV cache and recurrent states" } else { "KV cache" };
+        let cache = commands.spawn((Name::new(name), footprint, version)).id();
         // A sequence that was set aside for want of pages may have to be computed again in full.
         let may_run_out = pools.iter().any(|pool| pool.tokens < most_tokens);
         let most_prompt_tokens = if may_run_out { most_tokens } else { given_tokens };
@@ -81,7 +86,7 @@ impl Generation {
         let weights = self.model.all_resources();
         let shapes = pools.iter().map(|pool| pool.tensor_shape(&network)).collect();
         [
-            Stage::new(AllocateCache { cache, shapes, kind: network.kind }).needs(Access::Create, [cache]),
+            Stage::new(AllocateCache { cache, shapes, states, kind: network.kind }).needs(Access::Create, [cache]),
             Stage::new(Generate { generation: self, pools, cache })
                 .needs(Access::Read, weights)
                 .needs(Access::Consume, [cache])
@@ -98,14 +103,17 @@ pub fn register_kernels(app: &mut App) {
 
 fn allocate_cache(stage: &AllocateCache, context: &mut StageContext<'_>) -> Result<()> {
     let options = (stage.kind, context.device());
-    context.create(stage.cache, Vec::from_iter(stage.shapes.iter().map(|shape| Tensor::empty(shape, options))))
+    let mut tensors = Vec::from_iter(stage.shapes.iter().map(|shape| Tensor::empty(shape, options)));
+    tensors.extend(stage.states.iter().flat_map(|pool| pool.allocate(stage.kind, context.device())));
+    context.create(stage.cache, tensors)
 }
 
 fn generate(Generate { generation, pools, cache }: &Generate, context: &mut StageContext<'_>) -> Result<()> {
     let Generation { model, driver, limits, demand, recorded_routes, .. } = generation;
     let tensors = Vec::from_iter(context.write(*cache)?.tensors.iter().map(Tensor::shallow_clone));
-    let mut engine =
-        Engine::new(Decoder::view(model, pools, &tensors, *recorded_routes, context)?, *limits, demand.longest);
+    let states = limits.state_pool(&model.network).map(|pool| StateCache::view(pool, &tensors[pools.len()..]));
+    let decoder = Decoder::view(model, pools, &tensors, states, *recorded_routes, context)?;
+    let mut engine = Engine::new(decoder, *limits, demand.longest);
     driver(&mut engine, context)?;
     context.metrics().add("timing/generate_flops", engine.flops() as f64);
     Ok(())

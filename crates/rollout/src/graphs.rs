@@ -46,6 +46,8 @@ impl DecodeGraphs {
             && network.process_group.is_alone()
             // The twin of the experts' products waits for the GPU, which no capture allows.
             && (network.architecture.expert_counts.is_none() || network.kernels.has(Kernel::GroupedLinear))
+            // The twin of a recurrent step cannot skip the rows that pad a graph.
+            && (network.recurrent_shape().is_none() || network.kernels.has(Kernel::RecurrentStep))
     }
 
     /// None if they do not [`suit`](Self::suit) the model.
@@ -140,7 +142,7 @@ impl Buffers {
         let routes =
             decoder.route_shape.map(|_| self.outputs.narrow(0, draw_bytes, decoder.route_bytes(num_rows) as i64));
         let rows = decoder.rows(&parts[1], routes, true);
-        let start = |(pool, of_pool): (usize, &InPlaceAttention)| of_pool.start(&parts[2 + pool], &rows.pages[pool]);
+        let start = |(pool, of_pool): (usize, &InPlaceAttention)| of_pool.start(&parts[2 + pool], num_rows);
         let paged = Vec::from_iter(attention.iter().enumerate().map(start));
 
         let hidden =

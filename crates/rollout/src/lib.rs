@@ -19,9 +19,10 @@ mod routes;
 mod runner;
 mod sampler;
 mod scheduler;
+mod states;
 pub mod updates;
 
-pub use cache::WindowCache;
+pub use cache::{StateCopy, WindowCache};
 pub use completer::{Completer, Ended};
 pub use demand::Demand;
 pub use engine::Engine;

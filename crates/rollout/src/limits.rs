@@ -2,10 +2,12 @@
 
 use tidepool_model::{AttentionShape, Network};
 
-use crate::cache::{CachePool, kv_bytes_per_layer};
+use crate::cache::{CachePool, StatePool, kv_bytes_per_layer};
 
 /// Pages are numbered in i32.
 const MOST_TOKENS: usize = i32::MAX as usize - 1;
+/// For this many decode slots, one more recurrent state is kept for a prefix that later sequences may share.
+const SLOTS_PER_SPARE_STATE: usize = 8;
 
 /// The shapes that generation works in.
 #[derive(Debug, Clone, Copy)]
@@ -27,9 +29,23 @@ impl EngineLimits {
         shapes.map(|(shape, layers)| layers as u64 * kv_bytes_per_layer(network, shape)).sum::<u64>().max(1)
     }
 
-    /// The size of the KV cache.
+    /// The size of the KV cache, with any recurrent states.
     pub fn cache_bytes(&self, network: &Network) -> u64 {
-        self.pools(network).iter().map(|pool| pool.bytes(network)).sum()
+        self.pools(network).iter().map(|pool| pool.bytes(network)).sum::<u64>() + self.state_bytes(network)
+    }
+
+    /// The size of the recurrent states. It grows with the decode slots, and not with the tokens.
+    pub fn state_bytes(&self, network: &Network) -> u64 {
+        self.state_pool(network).map_or(0, |pool| pool.bytes(network))
+    }
+
+    /// The recurrent states, if `network` has any.
+    pub(crate) fn state_pool(&self, network: &Network) -> Option<StatePool> {
+        Some(StatePool {
+            shape: network.recurrent_shape()?,
+            layers: network.architecture.recurrent_layers.len(),
+            slots: self.decode_slots + self.decode_slots.div_ceil(SLOTS_PER_SPARE_STATE),
+        })
     }
 
     /// The most `kv_cache_tokens` whose cache fits in `bytes`, with the other limits as they are.

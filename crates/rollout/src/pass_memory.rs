@@ -50,7 +50,8 @@ impl EngineLimits {
 
         // A layer starts with the stream, the update that the layer before has left, and their sum.
         let per_row = 3 * stream_bytes + network.layer_costs().map(|cost| cost.inference_bytes).max().unwrap_or(0);
-        let layer = rows * per_row + attention.iter().map(|bytes| bytes.in_layer).max().unwrap_or(0);
+        let mixer = attention.iter().map(|bytes| bytes.in_layer).fold(slots * copied_state_bytes(network), u64::max);
+        let layer = rows * per_row + mixer;
 
         let logit_bytes = Head::logits_per_row(network).max(network.vocabulary as u64) * F32_BYTES;
         let per_slot =
@@ -58,7 +59,7 @@ impl EngineLimits {
         let head = slots * per_slot + rows * stream_bytes;
 
         let chosen_experts = network.architecture.expert_counts.map_or(0, |counts| counts.per_token as u64);
-        let routes = rows * network.architecture.expert_layers.len() as u64 * chosen_experts;
+        let routes = rows * network.architecture.expert_layers.len() as u64 * chosen_experts * size_of::<i16>() as u64;
         let rotations = rows * 2 * network.rotary_bytes_per_token();
         layer.max(head) + attention.iter().map(|bytes| bytes.in_pass).sum::<u64>() + rotations + routes
     }
@@ -89,6 +90,12 @@ impl EngineLimits {
             AttentionBytes { in_layer: copies + additive_masks, in_pass: boolean_masks }
         }
     }
+}
+
+/// What a recurrent step holds for each sequence. Only a GPU's generic twin copies states.
+fn copied_state_bytes(network: &Network) -> u64 {
+    let copies_states = network.is_on_gpu && !network.kernels.has(Kernel::RecurrentStep);
+    network.recurrent_shape().filter(|_| copies_states).map_or(0, |shape| shape.state_bytes())
 }
 
 /// How many tensors the size of its logits it takes to sample.

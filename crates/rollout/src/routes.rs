@@ -28,12 +28,21 @@ impl PageRoutes {
         }
     }
 
+    /// Takes the routes of `num_tokens` from the front of `routes`.
+    pub fn split_off<'a>(&self, routes: &mut &'a [u8], num_tokens: usize) -> &'a [u8] {
+        routes.split_off(..num_tokens * self.shape.bytes_per_token()).expect("each token of a pass has a route")
+    }
+
     /// Extends the routes that are `known` of a sequence with those of the rest of its `pages`.
-    pub fn extend(&self, known: &mut Vec<u8>, pages: &[u32]) {
+    ///
+    /// Those of its last tokens are `computed`. Another sequence may have computed the same pages for a state of its own.
+    pub fn extend(&self, known: &mut Vec<u8>, pages: &[u32], computed: &[u8]) {
         let width = self.shape.bytes_per_token();
-        for &page in pages.iter().skip(known.len() / width) {
+        let num_earlier = pages.len() - computed.len() / width;
+        for &page in pages[..num_earlier].iter().skip(known.len() / width) {
             known.extend(&self.experts[page as usize * width..][..width]);
         }
+        known.extend_from_slice(&computed[known.len() - num_earlier * width..]);
     }
 
     /// The routes of a sequence of `tokens` that has ended. Its last token was never computed.

@@ -43,6 +43,9 @@ impl<'a> Runner<'a> {
     pub fn run(&mut self, pass: &ForwardBatch<'_>) -> Result<PassOutput> {
         let chunks = Vec::from_iter(&pass.chunks);
         let name = if only_decode(&chunks) { c"tidepool::decode_step" } else { c"tidepool::prefill_step" };
+        if let Some(states) = &self.decoder.states {
+            states.copy(&pass.state_copies);
+        }
         annotate(name, || match (&mut self.graphs, &mut self.in_place) {
             (Some(graphs), Some(in_place)) if DecodeGraphs::takes(&chunks) => {
                 graphs.step(&self.decoder, in_place, &chunks)
@@ -55,6 +58,10 @@ impl<'a> Runner<'a> {
         // The chunks for flash attention go last, so that each kind of attention has neighbouring rows.
         let takes_flash = |chunk: &Chunk<'_>| self.prefills_by_flash && FlashPrefill::takes(chunk);
         let (mut order, for_flash): (Vec<_>, Vec<_>) = (0..chunks.len()).partition(|&at| !takes_flash(chunks[at]));
+        if self.decoder.states.is_some() {
+            // Recurrent layers take the chunks of one token together, and the longer ones together.
+            order.sort_by_key(|&at| chunks[at].tokens.len() > 1);
+        }
         let num_others = order.len();
         order.extend(for_flash);
 
@@ -97,7 +104,9 @@ impl<'a> Runner<'a> {
         let device = decoder.device;
         let count_rows = |chunks: &[&Chunk<'_>]| chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
         let words = indices(decoder.row_words(chunks, count_rows(chunks)), device);
-        let rows = decoder.rows(&words, routes.map(Tensor::shallow_clone), only_decode(chunks));
+        let mut rows = decoder.rows(&words, routes.map(Tensor::shallow_clone), only_decode(chunks));
+        rows.states =
+            decoder.states.as_ref().zip(rows.states).map(|(states, each)| states.rows(chunks, &each.step_slots));
         let Some(in_place) = &mut self.in_place else {
             let by_pool = Vec::from_iter(decoder.pools.iter().map(|pool| CopiedAttention::new(chunks, pool, device)));
             return decoder
@@ -107,10 +116,10 @@ impl<'a> Runner<'a> {
         let (short, long) = chunks.split_at(first_flash);
         let num_short = count_rows(short);
         let mut by_pool = Vec::new();
-        for ((pool, in_place), pages) in decoder.pools.iter().zip(in_place).zip(&rows.pages) {
+        for (pool, in_place) in decoder.pools.iter().zip(in_place) {
             let paged = (num_short > 0).then(|| {
                 let words = indices(in_place.plan(short, num_short), device);
-                in_place.start(&words, &pages.narrow(0, 0, num_short as i64))
+                in_place.start(&words, num_short)
             });
             by_pool.push((paged, FlashPrefill::new(long, pool, num_short, self.longest, device)));
         }

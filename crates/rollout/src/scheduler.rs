@@ -11,7 +11,7 @@ use tidepool_algorithm::RouteShape;
 use tidepool_config::RandomKey;
 use tidepool_kernels::first_visible;
 
-use crate::cache::{CachePool, CacheTables, SequencePages, WindowCache};
+use crate::cache::{CachePool, CacheTables, Reuse, SequencePages, StateCopy, WindowCache};
 use crate::limits::EngineLimits;
 use crate::request::{Completion, FinishReason, Request, Sampling};
 use crate::routes::PageRoutes;
@@ -35,6 +35,8 @@ pub struct Scheduler {
 pub struct ForwardBatch<'a> {
     /// The sequences that advance.
     pub chunks: Vec<Chunk<'a>>,
+    /// The recurrent states that must be copied first, in this order. A sequence that starts or forks takes one.
+    pub state_copies: Vec<StateCopy>,
 }
 
 /// The next tokens of one sequence.
@@ -48,6 +50,10 @@ pub struct Chunk<'a> {
     pub pages: &'a [u32],
     /// Each sliding window has a list like `pages`. Only the entries of tokens that one of these sees mean anything.
     pub window_pages: Vec<&'a [u32]>,
+    /// How many of the first tokens have pages that another sequence has filled, and that must not be written.
+    pub filled_tokens: usize,
+    /// In a model with recurrent layers, the slot whose state these tokens continue and replace.
+    pub state_slot: Option<u32>,
     /// A uniform number for each token to be sampled after the last of these. Empty in the middle of a prompt.
     pub uniforms: Vec<f32>,
     /// How they are sampled.
@@ -109,8 +115,10 @@ struct Branch {
     tokens: Vec<u32>,
     /// The pages of the first tokens.
     pages: SequencePages,
-    /// How many of those pages the pass in progress fills.
+    /// How many of those tokens the pass in progress computes.
     scheduled: usize,
+    /// How many of the first of these have pages that are filled already.
+    filled: usize,
     logprobs: Vec<f32>,
     total_entropy: f64,
     /// The routes of the first tokens. A token that is computed again keeps the one that its successor was drawn with.
@@ -136,6 +144,13 @@ impl Scheduler {
         Self { page_routes: shape.map(PageRoutes::new), ..self }
     }
 
+    /// Has it keep recurrent states in `slots`, which are no fewer than the decode slots. There must be no windows.
+    #[must_use]
+    pub fn keeping_states(mut self, slots: Option<usize>) -> Self {
+        slots.into_iter().for_each(|slots| self.table.keep_states(slots));
+        self
+    }
+
     /// Queues a request, under a `number` of the caller's. The cache must have room for it with its longest completion.
     pub fn submit(&mut self, number: usize, Request { prompt, keys }: &Request, sampling: &Arc<Sampling>) {
         assert!(!prompt.is_empty() && prompt.len() + sampling.max_new_tokens <= self.limits.kv_cache_tokens);
@@ -148,6 +163,7 @@ impl Scheduler {
             tokens: prompt.clone(),
             pages: self.table.no_pages(),
             scheduled: 0,
+            filled: 0,
             logprobs: Vec::new(),
             total_entropy: 0.0,
             routes: Vec::new(),
@@ -177,19 +193,19 @@ impl Scheduler {
         let mut short_of_pages = false;
         let mut index = 0;
         while index < self.running.len() || (!short_of_pages && prompt_budget > 0 && self.admit(&mut slots_in_use)) {
-            let wanted = self.tokens_to_compute(index, &mut prompt_budget);
+            let (wanted, ends_in_snapshot) = self.tokens_to_compute(index, &mut prompt_budget);
             while self.table.available() < wanted && index < self.running.len() {
                 self.preempt_newest();
                 short_of_pages = true;
             }
             if let Some(branch) = self.running.get_mut(index) {
                 branch.scheduled = wanted;
-                for &token in &branch.tokens[branch.pages.all.len()..][..wanted] {
-                    self.table.allocate(&mut branch.pages, token);
-                }
+                let tokens = &branch.tokens[branch.pages.all.len()..][..wanted];
+                branch.filled = self.table.extend(&mut branch.pages, tokens, ends_in_snapshot);
             }
             index += 1;
         }
+        let state_copies = self.table.take_state_copies();
         let chunks = self.running.iter().filter(|branch| branch.scheduled > 0).map(|branch| {
             let sampling = if branch.samples_now() { &branch.members[..] } else { &[] };
             let uniforms = sampling.iter().map(|(_, key)| key.with(branch.logprobs.len() as u64).uniform()).collect();
@@ -199,11 +215,13 @@ impl Scheduler {
                 tokens: &branch.tokens[end - branch.scheduled..end],
                 pages: &branch.pages.all,
                 window_pages: branch.pages.windows.iter().map(|window| &window.pages[..]).collect(),
+                filled_tokens: branch.filled,
+                state_slot: branch.pages.state,
                 uniforms,
                 sampling: &branch.sampling,
             }
         });
-        (!self.running.is_empty()).then(|| ForwardBatch { chunks: chunks.collect() })
+        (!self.running.is_empty()).then(|| ForwardBatch { chunks: chunks.collect(), state_copies })
     }
 
     /// Takes a route for each token of the last pass, in order. Call it before [`apply`](Self::apply).
@@ -215,8 +233,12 @@ impl Scheduler {
         });
         // One branch may have reused pages that another has only now filled, so all are stored before any is read.
         page_routes.store(filled_pages.copied(), routes);
-        for branch in self.running.iter_mut().filter(|branch| branch.samples_now()) {
-            page_routes.extend(&mut branch.routes, &branch.pages.all);
+        let mut later_routes = routes;
+        for branch in &mut self.running {
+            let own = page_routes.split_off(&mut later_routes, branch.scheduled);
+            if branch.samples_now() {
+                page_routes.extend(&mut branch.routes, &branch.pages.all, own);
+            }
         }
     }
 
@@ -266,20 +288,24 @@ impl Scheduler {
         self.last_sequence
     }
 
-    /// Takes what the cache already holds of a branch, and says how many more of its tokens this pass should compute.
-    fn tokens_to_compute(&mut self, index: usize, prompt_budget: &mut usize) -> usize {
+    /// Takes what the cache already holds of a branch. It says how many more of its tokens this pass should compute, and
+    /// whether the state after them should be kept for others.
+    fn tokens_to_compute(&mut self, index: usize, prompt_budget: &mut usize) -> (usize, bool) {
         let Branch { tokens, pages, .. } = &mut self.running[index];
         // The last token is always computed, because its logits are not cached.
         let cacheable = &tokens[..tokens.len() - 1];
-        if pages.all.len() < cacheable.len() {
-            self.table.reuse(pages, cacheable);
-        }
+        let reuse = if pages.all.len() < cacheable.len() { self.table.reuse(pages, cacheable) } else { Reuse::Done };
         if pages.all.len() == cacheable.len() {
-            return 1;
+            return (1, false);
         }
-        let taken = (tokens.len() - pages.all.len()).min(*prompt_budget);
+        let (wanted, wants_snapshot) = match reuse {
+            Reuse::Done => (tokens.len() - pages.all.len(), false),
+            Reuse::SnapshotAfter(num_tokens) => (num_tokens, true),
+            Reuse::Wait => (0, false),
+        };
+        let taken = wanted.min(*prompt_budget);
         *prompt_budget -= taken;
-        taken
+        (taken, wants_snapshot && taken == wanted)
     }
 
     /// Frees the pages of the newest branch. It loses nothing else, and later recomputes what was evicted.

@@ -32,6 +32,7 @@ mod shim;
 mod simd;
 mod softmax;
 mod spinning;
+mod state_update;
 mod tree_attention;
 
 pub use adamw::{AdamW, PreparedAdamW};
@@ -61,4 +62,5 @@ pub use shim::Status;
 pub use simd::CpuKernels;
 pub use softmax::{NO_LOGIT, softmax_slopes, softmax_sums};
 pub use spinning::SpinLimiter;
+pub use state_update::{StateUpdate, update_states};
 pub use tree_attention::CpuTreeAttention;

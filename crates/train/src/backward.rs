@@ -71,7 +71,8 @@ fn layer_backward(stage: &LayerBackward, context: &mut StageContext<'_>) -> Resu
     let shard = Shard::Layer(stage.index);
     let layer = pass.model.layer(stage.index, context)?;
     let view = pass.view_for(stage.index, context)?;
-    let gradients = pass.model.network.view(shard, &pass.model.gradients(&stage.gradients, [shard], context)?);
+    let shards = pass.model.network.architecture.graph_shards(shard);
+    let gradients = pass.model.network.view(shard, &pass.model.gradients(&stage.gradients, shards, context)?);
     let mut activations = std::mem::take(&mut context.write(stage.saved)?.tensors);
     if pass.settings.recompute {
         (_, activations) = layer.forward_keeping(activations.remove(0), view.context())?;

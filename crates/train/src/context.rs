@@ -1,8 +1,8 @@
 //! Context parallelism: each rank of a process group takes a slice of a micro-batch's nodes through the model.
 //!
-//! Only attention looks across nodes. For it the ranks trade slices for heads, so each attends over the whole tree with
-//! some of the heads, by the usual kernels and with an equal share of the work. A target belongs to the rank that has
-//! the node before it, so nothing else crosses a border.
+//! Only attention and recurrences look across nodes. For them the ranks trade slices for heads, so each takes some of
+//! the heads over the whole tree, by the usual kernels and with an equal share of the work. A target belongs to the
+//! rank that has the node before it, so nothing else crosses a border.
 //!
 //! Shapes: N nodes, C ranks, M nodes in a slice, D head size.
 
@@ -109,6 +109,36 @@ impl Slice {
         });
         [self.process_group.sum(PURPOSE, by_target)].into_iter().chain(by_row).collect()
     }
+
+    /// From [M, heads, D] to [N, own heads, D], where each `group` stays together. Heads of zeros make up the number.
+    pub fn to_tree(&self, slice: &Tensor, group: i64) -> Result<Tensor> {
+        if self.process_group.is_alone() {
+            return Ok(slice.shallow_clone());
+        }
+        let ranks = self.process_group.size() as i64;
+        let heads = slice.size()[1];
+        let padded = slice.constant_pad_nd([0, 0, 0, (-heads).rem_euclid(ranks * group)]);
+        let slices =
+            self.process_group.all_to_all("spread heads", &padded.unflatten(1, [ranks, -1]).transpose(0, 1))?;
+        Ok(slices.flatten(0, 1).narrow(0, 0, self.all_nodes as i64))
+    }
+
+    /// From [N, own heads, D] back to [M, `heads`, D].
+    pub fn to_slice(&self, tree: &Tensor, heads: i64) -> Result<Tensor> {
+        if self.process_group.is_alone() {
+            return Ok(tree.shallow_clone());
+        }
+        let padded =
+            tree.constant_pad_nd([0, 0, 0, 0, 0, (self.process_group.size() * self.width - self.all_nodes) as i64]);
+        let by_rank = self.process_group.all_to_all("collect heads", &padded.unflatten(0, [-1, self.width as i64]))?;
+        Ok(by_rank.transpose(0, 1).flatten(1, 2).narrow(1, 0, heads).contiguous())
+    }
+
+    /// Which of `heads` this rank gets from [`to_tree`](Self::to_tree), with groups of 1. Any past the last are zeros.
+    pub fn own_heads(&self, heads: i64) -> Range<i64> {
+        let ranks = self.process_group.size();
+        self.process_group.share((heads as usize).next_multiple_of(ranks) as i64)
+    }
 }
 
 impl HeadExchange<'_> {
@@ -128,23 +158,23 @@ impl HeadExchange<'_> {
 
     /// From all the heads of this slice to some heads of the whole tree.
     pub fn spread(&self, Heads { queries, keys, values }: &Heads) -> Result<Heads> {
-        let [keys, values] = [keys, values].map(|heads| self.to_tree(&self.copied(heads), 1));
+        let [keys, values] = [keys, values].map(|heads| self.slice.to_tree(&self.copied(heads), 1));
         Ok(Heads { queries: self.spread_queries(queries)?, keys: keys?, values: values? })
     }
 
     /// Like [`spread`](Self::spread), for anything shaped like the queries.
     pub fn spread_queries(&self, queries: &Tensor) -> Result<Tensor> {
-        self.to_tree(queries, self.shape.heads / self.shape.kv_heads / self.copies)
+        self.slice.to_tree(queries, self.shape.heads / self.shape.kv_heads / self.copies)
     }
 
     /// The inverse of [`spread_queries`](Self::spread_queries).
     pub fn collect_queries(&self, queries: &Tensor) -> Result<Tensor> {
-        self.to_slice(queries, self.shape.heads)
+        self.slice.to_slice(queries, self.shape.heads)
     }
 
     /// The gradient of what [`spread`](Self::spread) took, from that of what it gave.
     pub fn collect(&self, Heads { queries, keys, values }: &Heads) -> Result<Heads> {
-        let [keys, values] = [keys, values].map(|heads| self.to_slice(heads, self.shape.kv_heads * self.copies));
+        let [keys, values] = [keys, values].map(|heads| self.slice.to_slice(heads, self.shape.kv_heads * self.copies));
         let [keys, values] = [keys?, values?].map(|heads| match self.copies {
             1 => heads,
             copies => heads.unflatten(1, [-1, copies]).sum_dim_intlist(2, false, None),
@@ -156,39 +186,6 @@ impl HeadExchange<'_> {
 
     fn copied(&self, heads: &Tensor) -> Tensor {
         heads.unsqueeze(2).expand([-1, -1, self.copies, -1], false).flatten(1, 2)
-    }
-
-    /// From [M, heads, D] to [N, own heads, D], where each `group` stays together. Heads of zeros make up the number.
-    fn to_tree(&self, slice: &Tensor, group: i64) -> Result<Tensor> {
-        if self.slice.process_group.is_alone() {
-            return Ok(slice.shallow_clone());
-        }
-        let ranks = self.slice.process_group.size() as i64;
-        let heads = slice.size()[1];
-        let padded = slice.constant_pad_nd([0, 0, 0, (-heads).rem_euclid(ranks * group)]);
-        let slices =
-            self.slice.process_group.all_to_all("spread heads", &padded.unflatten(1, [ranks, -1]).transpose(0, 1))?;
-        Ok(slices.flatten(0, 1).narrow(0, 0, self.slice.all_nodes as i64))
-    }
-
-    /// From [N, own heads, D] back to [M, `heads`, D].
-    fn to_slice(&self, tree: &Tensor, heads: i64) -> Result<Tensor> {
-        if self.slice.process_group.is_alone() {
-            return Ok(tree.shallow_clone());
-        }
-        let padded = tree.constant_pad_nd([
-            0,
-            0,
-            0,
-            0,
-            0,
-            (self.slice.process_group.size() * self.slice.width - self.slice.all_nodes) as i64,
-        ]);
-        let by_rank = self
-            .slice
-            .process_group
-            .all_to_all("collect heads", &padded.unflatten(0, [-1, self.slice.width as i64]))?;
-        Ok(by_rank.transpose(0, 1).flatten(1, 2).narrow(1, 0, heads).contiguous())
     }
 }
 

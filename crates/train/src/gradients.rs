@@ -3,14 +3,11 @@
 //! Each rank keeps one slice of every shard's gradient, but a backward pass gives the whole of it. So, as in FSDP, a
 //! pass adds to whole buffers, which are then reduce-scattered into the slices.
 
-use std::sync::Arc;
-
 use bevy_ecs::prelude::{Commands, Component, Entity};
-use tidepool_model::{Model, PerShard, Shard, WholeBuffer};
+use tidepool_model::{Model, PerShard, WholeBuffer};
 use tidepool_world::{ResourceKind, Stage};
 
-use crate::micro_batch::MicroBatch;
-use crate::share::Share;
+use crate::share::{Share, Turn};
 use crate::zeros::zeros;
 
 const F32_BYTES: u64 = size_of::<f32>() as u64;
@@ -41,7 +38,7 @@ impl Gradients {
     /// Spawns gradients for the model entity `owner`, with the stages that create them as zeros.
     pub fn spawn(commands: &mut Commands, owner: Entity, model: &Model) -> (Self, Vec<Stage>) {
         let slices = spawn_slices(commands, owner, model);
-        let num_elements = |shard| model.mesh.shards.share(whole_elements(model, shard)).count() as i64;
+        let num_elements = |shard| model.mesh.shards.share(model.network.trained_layout(shard).elements).count() as i64;
         let stages = slices.iter().map(|(shard, slice)| zeros(slice, num_elements(shard))).collect();
         (Self(slices), stages)
     }
@@ -55,28 +52,26 @@ impl Gradients {
         model: &Model,
         reduction: Reduction,
         share: &Share,
-        make_pass: impl Fn(&mut Commands, Option<&Arc<MicroBatch>>, &PassGradients<'_>) -> Vec<Stage>
-        + Send
-        + Sync
-        + 'static,
+        make_pass: impl Fn(&mut Commands, &Turn, &PassGradients<'_>) -> Vec<Stage> + Send + Sync + 'static,
     ) -> (Self, Vec<Stage>) {
         let num_passes = share.num_passes();
         // A single pass is reduced once either way, and holds less without whole buffers that last.
         let keeps_whole = reduction == Reduction::OncePerUpdate && num_passes > 1 && !model.mesh.shards.is_alone();
         let (slices, kept, mut stages) = if keeps_whole {
             let slices = spawn_slices(commands, owner, model);
-            let num_bytes = |shard| whole_elements(model, shard) as u64 * F32_BYTES;
+            let num_elements = |shard| model.gradient_in_pass(shard).0;
+            let num_bytes = |shard| num_elements(shard) as u64 * F32_BYTES;
             let kept = slices.spawn_temporary(commands, ResourceKind::GRADIENTS, num_bytes);
-            let stages = kept.iter().map(|(shard, whole)| zeros(whole, whole_elements(model, shard))).collect();
+            let stages = kept.iter().map(|(shard, whole)| zeros(whole, num_elements(shard))).collect();
             (slices, Some(kept), stages)
         } else {
             let (Self(slices), stages) = Self::spawn(commands, owner, model);
             (slices, None, stages)
         };
         let gradients = Self(slices.clone());
-        stages.extend(share.stages(commands, move |commands, index, batch| {
+        stages.extend(share.stages(commands, move |commands, index, turn| {
             let is_last = index + 1 == num_passes;
-            make_pass(commands, batch, &PassGradients { slices: &slices, kept: kept.as_ref(), is_last })
+            make_pass(commands, turn, &PassGradients { slices: &slices, kept: kept.as_ref(), is_last })
         }));
         (gradients, stages)
     }
@@ -85,20 +80,19 @@ impl Gradients {
 impl PassGradients<'_> {
     /// The buffers that the pass adds to, and those of them that are summed over the ranks after this pass.
     pub(crate) fn for_pass(&self, commands: &mut Commands, model: &Model) -> (PerShard, Vec<WholeBuffer>) {
-        let process_group = &model.mesh.shards;
-        let num_elements = |shard| whole_elements(model, shard);
+        let sliced = |shard| model.gradient_in_pass(shard);
         let Some(kept) = self.kept else {
             return self.slices.whole_buffers(
                 commands,
                 ResourceKind::GRADIENTS,
                 F32_BYTES,
-                num_elements,
-                process_group,
+                sliced,
                 WholeBuffer::reduced,
             );
         };
         let reduce = |(shard, whole)| {
-            WholeBuffer::accumulated(whole, self.slices.get(shard), num_elements(shard), process_group)
+            let (num_elements, process_group) = sliced(shard);
+            WholeBuffer::accumulated(whole, self.slices.get(shard), num_elements, &process_group)
         };
         let whole_buffers = if self.is_last { kept.iter().map(reduce).collect() } else { Vec::new() };
         (kept.clone(), whole_buffers)
@@ -107,8 +101,4 @@ impl PassGradients<'_> {
 
 fn spawn_slices(commands: &mut Commands, owner: Entity, model: &Model) -> PerShard {
     PerShard::spawn_sliced(commands, owner, &model.network, ResourceKind::GRADIENTS, 1, &model.mesh.shards)
-}
-
-fn whole_elements(model: &Model, shard: Shard) -> i64 {
-    model.network.trained_layout(shard).elements
 }

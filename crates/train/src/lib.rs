@@ -1,6 +1,7 @@
 //! Scoring and training on trees of tokens, and the optimizer, as stages.
 
 mod backward;
+mod balance_loss;
 mod batch_size;
 mod columns;
 mod context;
@@ -17,10 +18,13 @@ mod pass_stages;
 mod replay;
 mod share;
 mod simulated_share;
+mod stand_by;
 mod token_tree;
 mod tree_attention;
+mod tree_recurrence;
 mod zeros;
 
+pub use balance_loss::BalanceLoss;
 pub use batch_size::BatchSize;
 pub use columns::{FetchColumns, ScoreColumns, Scored};
 pub use gradients::{Gradients, PassGradients, Reduction};
@@ -34,7 +38,7 @@ pub use packing::{MicroBatchLimits, SampleBounds};
 pub use pass::Pass;
 pub use pass_memory::PassSettings;
 pub use replay::route_shape;
-pub use share::{Share, balance};
+pub use share::{Share, Turn, balance};
 pub use simulated_share::SimulationScale;
 pub use token_tree::{TokenTree, common_prefix};
 pub use tree_attention::{AttentionKernel, LayerAttention, TreeAttention};
@@ -45,6 +49,7 @@ pub fn register_kernels(app: &mut bevy_app::App) {
     columns::register_kernels(app);
     loss::register_kernels(app);
     backward::register_kernels(app);
+    stand_by::register_kernels(app);
     zeros::register_kernels(app);
     optimizer::register_kernels(app);
 }

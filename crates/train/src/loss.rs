@@ -18,6 +18,7 @@ use tidepool_model::{Detail, Scores};
 use tidepool_torch::{indices, upload};
 use tidepool_world::{Access, Stage};
 
+use crate::balance_loss::BalanceLoss;
 use crate::columns::ScoreColumns;
 use crate::micro_batch::MicroBatch;
 
@@ -40,6 +41,8 @@ pub enum Criterion {
 pub struct LossInputs {
     /// The loss.
     pub criterion: Criterion,
+    /// Any loss on the routers of a mixture of experts. It adds to the gradient, and not to the loss that is logged.
+    pub balance: Option<Arc<BalanceLoss>>,
     /// The size of the whole update.
     pub totals: Totals,
     /// The step's number.

@@ -1,8 +1,9 @@
 //! The samples of one pass, merged into a tree.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tidepool_algorithm::{RouteShape, Sample};
+use tidepool_kernels::Ancestry;
 
 use crate::batch_size::BatchSize;
 use crate::packing::InputTokens;
@@ -19,12 +20,16 @@ pub struct MicroBatch {
     pub tree: TokenTree,
     /// How the tree's nodes attend to each other.
     pub attention: TreeAttention,
+    /// It is made at its first use, since only recurrent layers need it.
+    ancestry: OnceLock<Ancestry>,
     /// The nodes that predict a target, in order. Only these go through the head.
     pub head_nodes: Vec<usize>,
     /// For each target, the index in `head_nodes` of the node before it.
     pub target_rows: Vec<usize>,
     /// What its memory depends on.
     pub size: BatchSize,
+    /// The most nodes that another replica has in the same pass.
+    tokens_of_others: usize,
 }
 
 impl MicroBatch {
@@ -42,6 +47,21 @@ impl MicroBatch {
             routes.extend((num_shared..path.len()).map(route_at));
         }
         routes
+    }
+
+    /// Records that another replica has up to `tokens_of_others` nodes in the same pass.
+    pub(crate) fn beside(self, tokens_of_others: usize) -> Self {
+        Self { tokens_of_others, ..self }
+    }
+
+    /// The most nodes that any replica has in its pass.
+    pub(crate) fn most_tokens(&self) -> usize {
+        self.tokens_of_others.max(self.size.tokens as usize)
+    }
+
+    /// The order in which recurrent layers take the tree's nodes.
+    pub(crate) fn ancestry(&self) -> &Ancestry {
+        self.ancestry.get_or_init(|| Ancestry::new(&self.tree.subtree_ends))
     }
 
     /// Each target's index in the score columns, which cover the whole batch.
@@ -75,6 +95,16 @@ impl MicroBatch {
             mask_elements: attention.mask_elements() as u64,
             column_elements: (rows.len() * lengths.max().unwrap_or(0)) as u64,
         };
-        Self { batch: batch.clone(), rows: rows.into(), tree, attention, head_nodes, target_rows, size }
+        Self {
+            batch: batch.clone(),
+            rows: rows.into(),
+            tree,
+            attention,
+            ancestry: OnceLock::new(),
+            head_nodes,
+            target_rows,
+            size,
+            tokens_of_others: 0,
+        }
     }
 }

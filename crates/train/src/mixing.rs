@@ -1,4 +1,4 @@
-//! What a layer's attention gets from a training pass: the rotations of the tree's positions, and the tree itself.
+//! What a layer's mixer gets from a training pass: the rotations of the tree's positions, and the tree itself.
 
 use anyhow::Result;
 use tch::{Device, Tensor};
@@ -7,6 +7,7 @@ use tidepool_model::{Heads, Mixing, Network, Rotary, TreeMixer};
 use crate::context::{HeadExchange, Slice};
 use crate::micro_batch::MicroBatch;
 use crate::tree_attention::{AttentionKernel, LayerAttention};
+use crate::tree_recurrence::SlicedRecurrence;
 
 /// The tensors that all layers need of one tree: the cosines and the sines of each rope, and then any masks.
 pub(crate) fn tree_geometry(network: &Network, batch: &MicroBatch, slice: &Slice, device: Device) -> Vec<Tensor> {
@@ -27,11 +28,15 @@ pub(crate) fn needs_masks(network: &Network) -> bool {
     network.attention_shapes().into_iter().any(|(shape, _)| !AttentionKernel::best_for(network, shape).is_flash())
 }
 
-/// One layer's view of a micro-batch. It is empty if the layer does not attend.
-pub(crate) struct LayerMixing<'a>(Option<(Rotary, SlicedAttention<'a>)>);
+/// One layer's view of a micro-batch.
+pub(crate) enum LayerMixing<'a> {
+    None,
+    Attention(Rotary, SlicedAttention<'a>),
+    Recurrence(SlicedRecurrence<'a>),
+}
 
 /// Attention over the whole tree, for heads that come from one rank's slice of it.
-struct SlicedAttention<'a> {
+pub(crate) struct SlicedAttention<'a> {
     attention: LayerAttention<'a>,
     exchange: HeadExchange<'a>,
 }
@@ -39,17 +44,24 @@ struct SlicedAttention<'a> {
 impl<'a> LayerMixing<'a> {
     /// For `layer`, given what [`tree_geometry`] has made.
     pub fn new(network: &Network, layer: usize, batch: &'a MicroBatch, slice: &'a Slice, geometry: &[Tensor]) -> Self {
+        if network.recurrence(layer).is_some() {
+            return Self::Recurrence(SlicedRecurrence { ancestry: batch.ancestry(), slice });
+        }
         let Some((shape, rope)) = network.attention(layer).zip(network.architecture.rope_index(layer)) else {
-            return Self(None);
+            return Self::None;
         };
         let rotary = Rotary { cos: geometry[2 * rope].shallow_clone(), sin: geometry[2 * rope + 1].shallow_clone() };
         let masks = geometry[2 * network.architecture.ropes.len()..].iter().map(Tensor::shallow_clone).collect();
         let attention = batch.attention.of_layer(AttentionKernel::best_for(network, shape), shape.window, masks);
-        Self(Some((rotary, SlicedAttention { attention, exchange: slice.head_exchange(shape) })))
+        Self::Attention(rotary, SlicedAttention { attention, exchange: slice.head_exchange(shape) })
     }
 
     pub fn as_mixing(&self) -> Mixing<'_> {
-        self.0.as_ref().map_or(Mixing::None, |(rotary, attention)| Mixing::Tree(rotary, attention))
+        match self {
+            Self::None => Mixing::None,
+            Self::Attention(rotary, attention) => Mixing::Tree(rotary, attention),
+            Self::Recurrence(recurrence) => Mixing::RecurrentTree(recurrence),
+        }
     }
 }
 

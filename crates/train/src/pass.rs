@@ -7,9 +7,10 @@ use bevy_ecs::prelude::Entity;
 use tch::{Device, Tensor};
 use tidepool_device::StageContext;
 use tidepool_kernels::RowTargets;
-use tidepool_model::{LayerContext, Model, Output, Routing, Targets};
+use tidepool_model::{BalanceTerms, ExpertPeers, LayerContext, Model, Output, Routing, Targets};
 use tidepool_torch::indices;
 
+use crate::balance_loss::BalanceLoss;
 use crate::context::Slice;
 use crate::micro_batch::MicroBatch;
 use crate::mixing::{LayerMixing, tree_geometry};
@@ -24,6 +25,8 @@ pub struct Pass {
     pub(crate) slice: Slice,
     pub(crate) settings: PassSettings,
     pub(crate) replay: Option<Replay>,
+    /// Only a backward pass has one.
+    pub(crate) balance: Option<Arc<BalanceLoss>>,
     /// The [tensors that every layer needs of the tree](crate::mixing::tree_geometry), and then any routes to replay.
     pub(crate) geometry: Entity,
     /// The residual stream on the way up, and its gradient on the way down.
@@ -97,19 +100,36 @@ impl Pass {
         Ok(LayerView {
             mixing: LayerMixing::new(network, layer, &self.batch, &self.slice, of_tree),
             routes: routes.and_then(|routes| network.architecture.routes_of_layer(routes, layer)),
+            peers: expert_peers(&self.model, self.batch.most_tokens()),
+            balance: self
+                .balance
+                .as_ref()
+                .and_then(|loss| loss.terms(network, layer, &self.batch, &self.slice, context.device())),
         })
     }
+}
+
+/// The ranks that divide the experts of `model`, if any do, in a pass whose largest micro-batch has `most_tokens`.
+pub(crate) fn expert_peers(model: &Model, most_tokens: usize) -> Option<ExpertPeers<'_>> {
+    let process_group = &model.mesh.experts;
+    let is_divided = !process_group.is_alone() && model.network.architecture.expert_counts.is_some();
+    is_divided
+        .then(|| ExpertPeers { process_group, most_tokens: most_tokens.div_ceil(model.mesh.context.size()) as i64 })
 }
 
 /// One layer's view of a pass.
 pub(crate) struct LayerView<'a> {
     mixing: LayerMixing<'a>,
     routes: Option<Tensor>,
+    peers: Option<ExpertPeers<'a>>,
+    balance: Option<[Tensor; 2]>,
 }
 
 impl LayerView<'_> {
     pub fn context(&self) -> LayerContext<'_> {
-        let routing = Routing { replayed: self.routes.as_ref(), ..Routing::default() };
+        let balance =
+            self.balance.as_ref().map(|[token_weights, expert_weights]| BalanceTerms { token_weights, expert_weights });
+        let routing = Routing { replayed: self.routes.as_ref(), peers: self.peers, balance, ..Routing::default() };
         LayerContext { mixing: self.mixing.as_mixing(), routing }
     }
 }

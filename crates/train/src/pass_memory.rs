@@ -1,9 +1,11 @@
 //! The settings of a pass, and the memory that each token takes under them.
 
-use tidepool_model::{Head, Network, Shard};
+use tidepool_collective::Grid;
+use tidepool_model::{ExpertProjection, Head, Network, Shard};
 
 use crate::context::HeadExchange;
 use crate::tree_attention::{AttentionKernel, WINDOW_MASK_BYTES_PER_NODE};
+use crate::tree_recurrence::SlicedRecurrence;
 
 pub(crate) const F32_BYTES: u64 = size_of::<f32>() as u64;
 
@@ -36,12 +38,15 @@ pub(crate) struct LayerMemory {
 }
 
 impl PassSettings {
-    /// About how many bytes each token of a training pass takes at its peak, beside weights and gradients, on each of
-    /// the `ranks` that slice it.
-    pub fn training_bytes_per_token(&self, network: &Network, ranks: usize) -> u64 {
+    /// About how many bytes each token of a training pass takes at its peak, beside weights and gradients, on each
+    /// rank of `grid` that has a slice of it.
+    pub fn training_bytes_per_token(&self, network: &Network, grid: Grid) -> u64 {
+        let ranks = grid.context_parallel;
         let layers = (0..network.architecture.num_layers()).map(|layer| self.layer_memory(network, layer, ranks));
         let saved: u64 = layers.clone().map(|layer| layer.saved).sum();
-        let scratch = layers.map(|layer| layer.backward_scratch).fold(self.head_scratch_per_row(network), u64::max);
+        let layer_scratch = layers.map(|layer| layer.backward_scratch).max().unwrap_or(0);
+        let scratch = (layer_scratch + expert_exchange_bytes(network, grid.expert_parallel))
+            .max(self.head_scratch_per_row(network));
         let logits = if self.keep_logits { logit_bytes_per_row(network) } else { 0 };
         let total = saved + scratch + logits + network.rotary_bytes_per_token() + stream_bytes_per_token(network);
         total.div_ceil(ranks as u64)
@@ -51,25 +56,26 @@ impl PassSettings {
     pub(crate) fn layer_memory(&self, network: &Network, layer: usize, ranks: usize) -> LayerMemory {
         let cost = network.cost(Shard::Layer(layer));
         let mut activations = cost.activation_bytes;
-        let mut attention_scratch = 0;
+        let mut mixer_scratch = 0;
         if let Some(shape) = network.attention(layer) {
             activations += HeadExchange::padding_per_node(shape, ranks);
-            attention_scratch += HeadExchange::scratch_per_node(shape, ranks);
+            mixer_scratch += HeadExchange::scratch_per_node(shape, ranks);
             if shape.window.is_some() && !AttentionKernel::best_for(network, shape).is_flash() {
-                attention_scratch += WINDOW_MASK_BYTES_PER_NODE * ranks as u64;
+                mixer_scratch += WINDOW_MASK_BYTES_PER_NODE * ranks as u64;
             }
         }
-        let scoring_scratch = cost.inference_bytes + attention_scratch;
+        mixer_scratch += network.recurrence(layer).map_or(0, |shape| SlicedRecurrence::scratch_per_node(shape, ranks));
+        let scoring_scratch = cost.inference_bytes + mixer_scratch;
         if self.recompute {
-            let backward_scratch = activations + cost.forward_bytes.max(cost.backward_bytes) + attention_scratch;
+            let backward_scratch = activations + cost.forward_bytes.max(cost.backward_bytes) + mixer_scratch;
             let saved = stream_bytes_per_token(network);
             LayerMemory { saved, training_scratch: scoring_scratch, scoring_scratch, backward_scratch }
         } else {
             LayerMemory {
                 saved: activations,
-                training_scratch: cost.forward_bytes + attention_scratch,
+                training_scratch: cost.forward_bytes + mixer_scratch,
                 scoring_scratch,
-                backward_scratch: cost.backward_bytes + attention_scratch,
+                backward_scratch: cost.backward_bytes + mixer_scratch,
             }
         }
     }
@@ -77,6 +83,19 @@ impl PassSettings {
     pub(crate) fn head_scratch_per_row(&self, network: &Network) -> u64 {
         Head::scratch_per_row(network, self.vocabulary_slice)
     }
+}
+
+/// What dividing the experts among `ranks` adds to a layer's scratch, for each token of the rank that has most.
+pub(crate) fn expert_exchange_bytes(network: &Network, ranks: usize) -> u64 {
+    let architecture = &network.architecture;
+    let Some(counts) = architecture.expert_counts.filter(|_| ranks > 1) else { return 0 };
+    // A later round has a first projection of its own, beside the one that is kept.
+    let stacks =
+        architecture.expert_layers.iter().map(|&layer| network.layout(Shard::Experts(layer, ExpertProjection::Up)));
+    let projected =
+        stacks.map(|stack| stack.elements / counts.total / architecture.outline.hidden_size).max().unwrap_or(0);
+    ranks as u64 * counts.gathered_bytes(architecture.outline.hidden_size)
+        + (counts.per_token * projected) as u64 * network.element_bytes()
 }
 
 /// The size of one token's residual stream, or of its gradient.

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use bevy_ecs::prelude::{Commands, Entity, Name};
-use tidepool_model::{Detail, Head, Model, Network, PerShard, Shard, idle, insert_collectives};
+use tidepool_model::{Detail, Head, Model, Network, PerShard, Shard, insert_collectives};
 use tidepool_world::{Access, Footprint, ResourceKind, Stage};
 
 use crate::backward::{EmbeddingBackward, HeadBackward, LayerBackward};
@@ -15,8 +15,10 @@ use crate::gradients::PassGradients;
 use crate::loss::LossInputs;
 use crate::micro_batch::MicroBatch;
 use crate::mixing::needs_masks;
-use crate::pass::Pass;
-use crate::pass_memory::{F32_BYTES, LayerMemory, PassSettings, logit_bytes_per_row, stream_bytes_per_token};
+use crate::pass::{Pass, expert_peers};
+use crate::pass_memory::{
+    F32_BYTES, LayerMemory, PassSettings, expert_exchange_bytes, logit_bytes_per_row, stream_bytes_per_token,
+};
 use crate::replay::Replay;
 use crate::tree_attention::{AttentionKernel, flash_scratch_bytes};
 
@@ -39,7 +41,7 @@ impl Pass {
         settings: PassSettings,
         columns: &ScoreColumns,
     ) -> Vec<Stage> {
-        let (model, whole_buffers) = model.gathered(commands);
+        let (model, whole_buffers) = model.gathered_for_pass(commands);
         let pass = Self::spawn(commands, &model, batch, settings, columns.detail());
         let record = Stage::new(RecordScores { batch: batch.clone(), scores: pass.scores, columns: columns.clone() })
             .needs(Access::Write, columns.resources())
@@ -56,7 +58,7 @@ impl Pass {
         settings: PassSettings,
         inputs: LossInputs,
     ) -> Vec<Stage> {
-        let (model, whole_buffers) = model.gathered(commands);
+        let (model, whole_buffers) = model.gathered_for_pass(commands);
         let detail = inputs.detail();
         let pass = Self::spawn(commands, &model, batch, settings, detail);
         let loss = inputs.into_stage(batch, pass.scores, None);
@@ -73,43 +75,19 @@ impl Pass {
         gradients: &PassGradients<'_>,
     ) -> Vec<Stage> {
         // Sharded weights are gathered once for each direction, so that they are not held between the two.
-        let (forward_model, forward_buffers) = model.gathered(commands);
-        let (backward_model, backward_buffers) = model.gathered(commands);
+        let (forward_model, forward_buffers) = model.gathered_for_pass(commands);
+        let (backward_model, backward_buffers) = model.gathered_for_pass(commands);
         let (gradients, gradient_buffers) = gradients.for_pass(commands, model);
         let detail = inputs.detail();
         let pass = Self::spawn(commands, &forward_model, batch, settings, detail);
         let handover = pass.spawn_handover(commands, detail);
+        let backward = Self { model: backward_model, balance: inputs.balance.clone(), ..Self::clone(&pass) };
 
         let mut stages = pass.trunk_forward(Some(&handover.activations));
         stages.push(pass.head_forward(detail, handover.logits).needs(Access::Read, [pass.hidden]));
         stages.push(inputs.into_stage(batch, pass.scores, Some(handover.d_scores)));
-        stages.extend(Arc::new(Self { model: backward_model, ..Self::clone(&pass) }).backward(&gradients, &handover));
+        stages.extend(Arc::new(backward).backward(&gradients, &handover));
         insert_collectives(commands, stages, [forward_buffers, backward_buffers, gradient_buffers].concat())
-    }
-
-    /// For a rank that has no micro-batch left: the collectives of a pass, in the same order, and none of its work.
-    pub fn stand_by(commands: &mut Commands, model: &Model, gradients: Option<&PassGradients<'_>>) -> Vec<Stage> {
-        let architecture = &model.network.architecture;
-        let head = Vec::from_iter(architecture.head_shards());
-        let layers = (0..architecture.num_layers()).map(|index| vec![Shard::Layer(index)]);
-        let of_loss = Vec::new();
-
-        let (forward_model, mut whole_buffers) = model.gathered(commands);
-        let forward = [vec![Shard::Embedding]].into_iter().chain(layers.clone()).chain([head.clone(), of_loss]);
-        let mut stages =
-            Vec::from_iter(forward.map(|shards| idle().needs(Access::Read, forward_model.resources(shards))));
-        if let Some(gradients) = gradients {
-            let (backward_model, backward_buffers) = model.gathered(commands);
-            let (gradients, gradient_buffers) = gradients.for_pass(commands, model);
-            let adding = |shards: &[Shard]| {
-                idle().needs(Access::Write, shards.iter().filter_map(|&shard| gradients.find(shard)))
-            };
-            let backward = [head].into_iter().chain(layers.rev());
-            stages.extend(backward.map(|shards| adding(&shards).needs(Access::Read, backward_model.resources(shards))));
-            stages.push(adding(&[Shard::Embedding]));
-            whole_buffers.extend([backward_buffers, gradient_buffers].concat());
-        }
-        if whole_buffers.is_empty() { Vec::new() } else { insert_collectives(commands, stages, whole_buffers) }
     }
 
     /// Spawns the resources that the pass needs from end to end.
@@ -137,6 +115,7 @@ impl Pass {
             slice: Slice::new(&model.mesh.context, batch),
             settings,
             replay,
+            balance: None,
         })
     }
 
@@ -170,7 +149,7 @@ impl Pass {
             let memory = self.layer_memory(index);
             let per_token = if saved.is_some() { memory.training_scratch } else { memory.scoring_scratch };
             let stage = Stage::new(LayerForward { pass: self.clone(), index, saved });
-            self.through_layer(stage, index, 1, self.num_tokens() * per_token).needs(Access::Create, saved)
+            self.through_layer(stage, index, 1, self.layer_scratch_bytes(index, per_token)).needs(Access::Create, saved)
         });
         [embed].into_iter().chain(layers).collect()
     }
@@ -193,12 +172,15 @@ impl Pass {
         let layer_work = self.backward_products() + u64::from(self.settings.recompute);
         let layers = handover.activations.iter().enumerate().rev().map(|(index, &saved)| {
             let shard = Shard::Layer(index);
-            let scratch_bytes = self.num_tokens() * self.layer_memory(index).backward_scratch
+            let scratch_bytes = self.layer_scratch_bytes(index, self.layer_memory(index).backward_scratch)
                 + network.cost(shard).fixed_backward_bytes
                 + network.product_bytes(network.cost(shard).largest_parameter);
             let stage = Stage::new(LayerBackward { pass: self.clone(), index, saved, gradients: gradients.clone() });
             self.through_layer(stage, index, layer_work, scratch_bytes)
-                .needs(Access::Write, gradients.find(shard))
+                .needs(
+                    Access::Write,
+                    network.architecture.graph_shards(shard).into_iter().filter_map(|shard| gradients.find(shard)),
+                )
                 .needs(Access::Consume, [saved])
         });
 
@@ -222,7 +204,7 @@ impl Pass {
             }
         }
         stage
-            .needs(Access::Read, self.model.resources([shard]))
+            .needs(Access::Read, self.model.resources(network.architecture.graph_shards(shard)))
             .needs(Access::Read, [self.geometry])
             .needs(Access::Write, [self.hidden])
             .costs(work * flops / self.ranks() as u64, scratch_bytes)
@@ -249,6 +231,17 @@ impl Pass {
         let network = &self.model.network;
         let per_token = stream_bytes_per_token(network) + 2 * network.rotary_bytes_per_token();
         self.num_tokens() * per_token + mask_elements(network, &self.batch) * 2 * F32_BYTES
+    }
+
+    /// The scratch of a stage of `layer`. Experts that ranks divide take the tokens of the busiest of those ranks.
+    fn layer_scratch_bytes(&self, layer: usize, per_token: u64) -> u64 {
+        let network = &self.model.network;
+        match expert_peers(&self.model, self.batch.most_tokens()) {
+            Some(peers) if network.architecture.expert_layers.contains(&layer) => {
+                peers.most_tokens as u64 * (per_token + expert_exchange_bytes(network, peers.process_group.size()))
+            }
+            _ => self.num_tokens() * per_token,
+        }
     }
 
     fn layer_memory(&self, layer: usize) -> LayerMemory {

@@ -35,16 +35,20 @@ impl Replay {
 
     /// What each node takes on the device.
     pub fn bytes_per_node(&self) -> u64 {
-        (self.0.bytes_per_token() * size_of::<i16>()) as u64
+        (self.0.layers * self.0.chosen_experts * size_of::<i16>()) as u64
     }
 
     /// [nodes, layers, chosen experts] The routes of this rank's `slice` of `batch`.
     pub fn routes(&self, batch: &MicroBatch, slice: &Slice, device: Device) -> Tensor {
         let Self(shape) = *self;
         let own_routes = batch.node_routes(shape).into_iter().skip(slice.first_node());
-        let mut experts = vec![NO_EXPERT; slice.width() * shape.bytes_per_token()];
-        for (target, route) in experts.chunks_mut(shape.bytes_per_token()).zip(own_routes) {
-            target.iter_mut().zip(route.unwrap_or_default()).for_each(|(place, &expert)| *place = expert.into());
+        let per_node = shape.layers * shape.chosen_experts;
+        let mut experts = vec![NO_EXPERT; slice.width() * per_node];
+        for (target, route) in experts.chunks_mut(per_node).zip(own_routes) {
+            target
+                .iter_mut()
+                .zip(shape.experts(route.unwrap_or_default()))
+                .for_each(|(place, expert)| *place = expert as i16);
         }
         upload(&Tensor::from_slice(&experts).view([-1, shape.layers as i64, shape.chosen_experts as i64]), device)
     }

@@ -28,17 +28,27 @@ pub(crate) enum Passes {
     Real {
         batch: Arc<[Sample]>,
         own: Arc<[Packed]>,
-        /// The most micro-batches that any replica has. One that has fewer stands by for the rest.
-        count: usize,
+        /// For each pass, the most nodes that any replica has in it. One with fewer micro-batches stands by for the rest.
+        most_tokens: Arc<[usize]>,
     },
     Simulated(Vec<SimulatedPass>),
+}
+
+/// What one replica has in one pass.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Turn {
+    /// Its micro-batch. None if only other replicas have one.
+    pub batch: Option<Arc<MicroBatch>>,
+    /// The most nodes that any replica's micro-batch has.
+    pub(crate) most_tokens: usize,
 }
 
 impl Share {
     /// How many passes every replica makes.
     pub fn num_passes(&self) -> usize {
         match &self.passes {
-            Passes::Real { count, .. } => *count,
+            Passes::Real { most_tokens, .. } => most_tokens.len(),
             Passes::Simulated(passes) => passes.len(),
         }
     }
@@ -46,7 +56,9 @@ impl Share {
     /// The micro-batch of the pass `index`. None if only other replicas have one.
     pub fn micro_batch(&self, index: usize) -> Option<Arc<MicroBatch>> {
         match &self.passes {
-            Passes::Real { batch, own, .. } => Some(Arc::new(MicroBatch::new(batch, &own.get(index)?.rows))),
+            Passes::Real { batch, own, most_tokens } => {
+                Some(Arc::new(MicroBatch::new(batch, &own.get(index)?.rows).beside(most_tokens[index])))
+            }
             Passes::Simulated(passes) => Some(passes.get(index)?.batch.clone()),
         }
     }
@@ -56,22 +68,32 @@ impl Share {
         (0..).map_while(|index| self.micro_batch(index))
     }
 
-    /// The stages of every pass. `make_pass` gets each one's index and micro-batch, shortly before it runs.
+    /// The stages of every pass. `make_pass` gets each one's index and turn, shortly before it runs.
     pub fn stages(
         &self,
         commands: &mut Commands,
-        make_pass: impl Fn(&mut Commands, usize, Option<&Arc<MicroBatch>>) -> Vec<Stage> + Send + Sync + 'static,
+        make_pass: impl Fn(&mut Commands, usize, &Turn) -> Vec<Stage> + Send + Sync + 'static,
     ) -> Vec<Stage> {
-        if let Passes::Simulated(passes) = &self.passes {
-            let stages = passes.iter().enumerate().flat_map(|(index, pass)| {
-                make_pass(commands, index, Some(&pass.batch)).into_iter().map(|stage| stage.repeated(pass.repeats))
-            });
-            return stages.collect();
+        match &self.passes {
+            Passes::Simulated(passes) => {
+                let stages = passes.iter().enumerate().flat_map(|(index, pass)| {
+                    let turn = Turn { batch: Some(pass.batch.clone()), most_tokens: pass.batch.most_tokens() };
+                    make_pass(commands, index, &turn).into_iter().map(|stage| stage.repeated(pass.repeats))
+                });
+                stages.collect()
+            }
+            Passes::Real { most_tokens, .. } => {
+                let share = self.clone();
+                let most_tokens = most_tokens.clone();
+                Deferred::series(commands, self.num_passes(), move |commands, index| {
+                    make_pass(
+                        commands,
+                        index,
+                        &Turn { batch: share.micro_batch(index), most_tokens: most_tokens[index] },
+                    )
+                })
+            }
         }
-        let share = self.clone();
-        Deferred::series(commands, self.num_passes(), move |commands, index| {
-            make_pass(commands, index, share.micro_batch(index).as_ref())
-        })
     }
 }
 
@@ -111,11 +133,13 @@ impl MicroBatchLimits {
         };
         let mut by_replica = Vec::from_iter((0..replicas.size()).map(pack));
         let count = by_replica.iter().map(Vec::len).max().unwrap_or(0);
+        let most_in_pass = |index: usize| by_replica.iter().filter_map(|all| Some(all.get(index)?.tokens)).max();
+        let most_tokens = (0..count).filter_map(most_in_pass).collect();
         let own = by_replica.swap_remove(replicas.index());
         Share {
             num_micro_batches: own.len(),
             num_tokens: own.iter().map(|packed| packed.tokens).sum(),
-            passes: Passes::Real { batch: batch.clone(), own: own.into(), count },
+            passes: Passes::Real { batch: batch.clone(), own: own.into(), most_tokens },
         }
     }
 }

@@ -31,6 +31,8 @@ pub struct TrainingSettings {
     pub limits: MicroBatchLimits,
     /// How its micro-batches are run.
     pub pass: PassSettings,
+    /// The weight of the loss that spreads tokens evenly over its experts.
+    pub balance_loss_coef: f64,
     /// When ranks sum their gradients.
     pub reduction: Reduction,
     /// Whether it is measured on held-out samples.
@@ -126,6 +128,7 @@ impl TrainingSettings {
 
     fn has_gradient(&self, sample: &Sample) -> bool {
         match &self.criterion {
+            _ if self.balance_loss_coef > 0.0 => true,
             Criterion::Policy(loss) if !sample.is_expert && self.limits.unit == 1 && loss.ignores_zero_advantages() => {
                 sample.trained(&sample.advantages).any(|advantage| advantage != 0.0)
             }

@@ -32,9 +32,9 @@ impl Scorer {
         let model = model.clone();
         let columns = columns.clone();
         let settings = self.pass;
-        share.stages(commands, move |commands, _, batch| match batch {
+        share.stages(commands, move |commands, _, turn| match &turn.batch {
             Some(batch) => Pass::score(commands, &model, batch, settings, &columns),
-            None => Pass::stand_by(commands, &model, None),
+            None => Pass::stand_by(commands, &model, turn, settings, None),
         })
     }
 }

@@ -6,7 +6,9 @@ use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use tidepool_api::algorithm::{Loss, Need, Rates, Sample, Totals};
 use tidepool_api::model::Model;
-use tidepool_api::train::{Criterion, Gradients, LossInputs, Optimizer, Pass, ScoreColumns, Share, SimulationScale};
+use tidepool_api::train::{
+    BalanceLoss, Criterion, Gradients, LossInputs, Optimizer, Pass, ScoreColumns, Share, SimulationScale,
+};
 use tidepool_api::world::{AdvanceSystems, Job, PartOf, Redo, Stage};
 
 use super::experience::{Advantaged, Experience, Samples, UpdateBatch, Updates, Usage};
@@ -174,6 +176,9 @@ impl Batch<'_> {
                 self.spawn_measuring(commands, model, self.experience.label(job));
                 continue;
             }
+            let samples = update.rows.iter().map(|&row| &self.samples[row]);
+            let balance = BalanceLoss::new(&model.network, samples, training.balance_loss_coef).map(Arc::new);
+            let inputs = LossInputs { balance, ..inputs };
             let (gradients, mut stages) = training_passes(commands, model, training, update, inputs);
             let finished = self.unfinished.as_ref().filter(|_| number == 0 && !training.is_critic());
             stages.extend(finished.and_then(|column| column.share(&model.mesh.replicas)));
@@ -197,6 +202,7 @@ impl Batch<'_> {
     fn inputs(&self, criterion: Criterion, totals: Totals, number: usize, count: usize) -> LossInputs {
         LossInputs {
             criterion,
+            balance: None,
             totals,
             step: self.experience.step,
             columns: self.columns.clone(),
@@ -218,9 +224,9 @@ fn evaluation_passes(
 ) -> Vec<Stage> {
     let model = model.clone();
     let settings = training.pass;
-    share.stages(commands, move |commands, _, batch| match batch {
+    share.stages(commands, move |commands, _, turn| match &turn.batch {
         Some(batch) => Pass::evaluate(commands, &model, batch, settings, inputs.clone()),
-        None => Pass::stand_by(commands, &model, None),
+        None => Pass::stand_by(commands, &model, turn, settings, None),
     })
 }
 
@@ -240,9 +246,9 @@ fn training_passes(
         model,
         training.reduction,
         &update.share,
-        move |commands, batch, gradients| match batch {
+        move |commands, turn, gradients| match &turn.batch {
             Some(batch) => Pass::train(commands, &pass_model, batch, settings, inputs.clone(), gradients),
-            None => Pass::stand_by(commands, &pass_model, Some(gradients)),
+            None => Pass::stand_by(commands, &pass_model, turn, settings, Some(gradients)),
         },
     )
 }

@@ -23,6 +23,8 @@ pub struct Devices {
     pub generation_tensor_parallel: Option<usize>,
     /// How many such sets slice each micro-batch's tokens.
     pub context_parallel: usize,
+    /// Among how many such sets the experts of each layer are divided, in training and scoring.
+    pub expert_parallel: usize,
     /// Whether training ranks keep only a slice of each layer, and gather it for each use.
     pub shard_weights: bool,
     /// How long a rank waits for the others.
@@ -50,6 +52,7 @@ impl Default for Devices {
             tensor_parallel: 1,
             generation_tensor_parallel: None,
             context_parallel: 1,
+            expert_parallel: 1,
             shard_weights: false,
             timeout_s: 1800.0,
             threads: None,

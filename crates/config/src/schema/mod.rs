@@ -235,6 +235,8 @@ pub struct Train {
     pub reduce_once: Option<bool>,
     /// Whether the trainer sends each token through the experts that the sampler chose for it.
     pub replay_routes: bool,
+    /// The weight of the loss that spreads tokens evenly over the experts of a mixture.
+    pub balance_loss_coef: f64,
     /// The run saves and fails after this many updates in a row whose gradient is not finite.
     pub max_skipped_updates: usize,
 }
@@ -255,6 +257,7 @@ impl Default for Train {
             recompute: None,
             reduce_once: None,
             replay_routes: true,
+            balance_loss_coef: 0.0,
             max_skipped_updates: 5,
         }
     }

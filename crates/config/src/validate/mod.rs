@@ -47,6 +47,7 @@ impl Run {
         let train = &self.train;
         count("train.prompts_per_step", train.prompts_per_step, MAX_SEQUENCES)?;
         self.validate_updates("train", Some(train.updates_per_step), Some(train.epochs))?;
+        number("train.balance_loss_coef", train.balance_loss_coef, "0 or more", |weight| weight >= 0.0)?;
         micro_batch("train.", train.micro_batch_tokens, train.micro_batch_rows)?;
         micro_batch("train.score_", train.score_micro_batch_tokens, train.score_micro_batch_rows)?;
         if let Some(factor) = self.algorithm.loss_scale_factor {

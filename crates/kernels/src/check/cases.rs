@@ -6,7 +6,7 @@ use tidepool_torch::{Activation, has_fast_bf16, indices, to_vec};
 
 use super::comparison::Comparison;
 use super::verdict::Scope;
-use super::{attention_cases, grouped_cases};
+use super::{attention_cases, grouped_cases, recurrent_cases};
 use crate::cuda::GraphPool;
 use crate::grouped::RowGroups;
 use crate::head::{LogitSlice, RowTargets, SoftmaxTerms};
@@ -37,6 +37,7 @@ pub(super) fn compare(kernel: Kernel, scope: Scope, device: Device) -> Result<f6
         Kernel::Gate => gate,
         Kernel::GateBackward => gate_backward,
         Kernel::GroupedLinear => grouped_cases::grouped_linear,
+        Kernel::RecurrentStep => recurrent_cases::recurrent_step,
         Kernel::HeadStatistics => head_statistics,
         Kernel::LogitGradient => logit_gradient,
         Kernel::AttendPages => attention_cases::attend_pages,

@@ -9,6 +9,7 @@ mod cases;
 mod child;
 mod comparison;
 mod grouped_cases;
+mod recurrent_cases;
 mod verdict;
 
 use anyhow::{Result, bail};

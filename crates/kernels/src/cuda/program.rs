@@ -31,7 +31,7 @@ macro_rules! sources {
     };
 }
 
-static SOURCES: [Source; 12] = sources![
+static SOURCES: [Source; 14] = sources![
     "add_rms_norm",
     "rms_norm_backward",
     "rotate",
@@ -39,6 +39,8 @@ static SOURCES: [Source; 12] = sources![
     "gate",
     "gate_backward",
     "grouped_linear",
+    "convolution_step",
+    "recurrent_step",
     "head_statistics",
     "logit_gradient",
     "attend_pages",

@@ -89,6 +89,7 @@ impl<'a> ModelPlugins<'a> {
             shuffle_seed: train.shuffle.then(|| train.shuffle_seed.unwrap_or(run.seed)),
             limits: self.training_limits,
             pass,
+            balance_loss_coef: train.balance_loss_coef,
             reduction: self.reduction,
             is_evaluated: held_out.as_ref().is_some_and(|split| !split.generates()),
         };
@@ -134,6 +135,7 @@ impl<'a> ModelPlugins<'a> {
             shuffle_seed: shuffles.then(|| critic.shuffle_seed.or(train.shuffle_seed).unwrap_or(run.seed)),
             limits: training_limits,
             pass: PassSettings { recompute: critic.recompute.unwrap_or(self.pass.recompute), ..self.pass },
+            balance_loss_coef: 0.0,
             reduction: self.reduction,
             is_evaluated: critic.evaluate,
         };

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use anyhow::Result;
 use tidepool_algorithm::Objective;
 use tidepool_config::{Run, Schema, setting_error, unknown_name};
+use tidepool_model::Architecture;
 use tidepool_reward::Rewards;
 use tidepool_systems::{ENVIRONMENT, RewardModel, Role};
 use tidepool_world::ResourceKind;
@@ -69,5 +70,21 @@ pub fn check_stop_ids(run: &Run, vocabulary: i64) -> Result<()> {
             "{id} is not a token; this model's ids are below {vocabulary}"
         )),
         None => Ok(()),
+    }
+}
+
+/// Refuses a balance loss that would have no routes to count the experts' load from.
+pub fn check_balance_loss(run: &Run, objective: &Objective, policy: &Architecture) -> Result<()> {
+    let problem = if policy.expert_counts.is_none() {
+        "the policy is no mixture of experts"
+    } else if objective.schema != Schema::Rollouts || run.has_server() || !run.train.replay_routes {
+        "it counts the routes that the built-in engine records under `train.replay_routes`, and this run has none"
+    } else {
+        return Ok(());
+    };
+    if run.train.balance_loss_coef > 0.0 {
+        Err(setting_error!("train.balance_loss_coef", "{problem}; remove it"))
+    } else {
+        Ok(())
     }
 }

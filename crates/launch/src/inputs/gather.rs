@@ -13,7 +13,7 @@ use tidepool_rollout::{Sampling, StopStrings};
 use tidepool_servers::{EngineConnector, VllmConnector, build_engine};
 use tidepool_train::route_shape;
 
-use super::checks::{check_best_metric, check_chat_template, check_kinds, check_stop_ids};
+use super::checks::{check_balance_loss, check_best_metric, check_chat_template, check_kinds, check_stop_ids};
 use super::data_split::{DataSplit, LengthLimits};
 use super::datasets::Datasets;
 use super::optimizers::{ModelOptimizers, fill_in_optimizer_args};
@@ -84,6 +84,7 @@ impl Inputs {
         check_grid(hardware.mesh.grid, &run, &models)?;
         fill_in_optimizer_args(&mut run, library);
         let optimizers = ModelOptimizers::resolve(&run, task, &models, library)?;
+        check_balance_loss(&run, &objective, &models.policy.network.architecture)?;
         check_stop_ids(&run, models.policy.network.vocabulary)?;
 
         let split = |dataset, limits| DataSplit::new(dataset, &models, &run, limits);

@@ -15,6 +15,9 @@ use tidepool_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_CONFIG, ModelFiles, 
 use super::model::{RunModel, unusable, unusable_adapter};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
+/// What tells transformers and servers how to prepare the images and videos of a multimodal model.
+const PROCESSOR_FILES: [&str; 3] =
+    ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
 
 impl RunModel {
     /// Opens and checks its weights, downloading them if need be. What no file holds is drawn from `seed`.
@@ -116,6 +119,25 @@ impl RunModel {
         let generation_config = self.generation_config_with(stop_ids)?;
         files.extend(generation_config.map(|config| (GENERATION_CONFIG.into(), format!("{config:#}\n").into())));
         Ok(files.into_iter().chain([self.config_file()]).collect())
+    }
+
+    /// The base model's files among its [`weights`](Self::open_weights), if a whole export [has to follow their layout](WeightFiles::shape_exports).
+    pub fn export_base<'a>(&self, weights: &'a WeightSource) -> Option<&'a WeightFiles> {
+        weights.files.first().filter(|base| self.loads_weights && base.shape_exports(&self.network.architecture))
+    }
+
+    /// `model_files` for an export in the layout of the [base](Self::export_base), with weights of `kind`.
+    pub fn with_base_files(&self, mut model_files: ModelFiles, kind: Kind) -> Result<ModelFiles> {
+        let architecture = &self.network.architecture;
+        model_files.retain(|(name, _)| name != MODEL_CONFIG);
+        model_files.push(architecture.whole_config_file(kind));
+        for name in PROCESSOR_FILES.into_iter().filter(|_| architecture.is_nested()) {
+            if let Some(path) = self.source.file(name)? {
+                let contents = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
+                model_files.push((name.into(), contents));
+            }
+        }
+        Ok(model_files)
     }
 
     /// Its generation config with all of `stop_ids`, or `None` if it has them already.

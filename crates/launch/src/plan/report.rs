@@ -29,7 +29,7 @@ impl Plan {
             "sample_bytes": simulation.sample_bytes,
             "estimate": self.estimate_json(),
             "moved_bytes_per_step": self.moved_bytes(),
-            "advised_settings": self.advice.map(|advice| layout_settings(advice.grid)),
+            "advised_settings": self.advice.map(|advice| layout_settings(advice.grid, self.hardware.mesh.grid)),
             "model_state_bytes": simulation.model_state,
             "phases": simulation.phases,
             "shapes": {
@@ -89,8 +89,9 @@ impl Plan {
             (_, true) => format!("{trainers} train(s) while {generators} generate(s)"),
             (_, false) => format!("{generators} generate(s), then {trainers} train(s)"),
         };
-        let Grid { tensor_parallel, context_parallel, generation_tensor_parallel, shards_weights, .. } =
-            self.hardware.mesh.grid;
+        let Grid {
+            tensor_parallel, context_parallel, expert_parallel, generation_tensor_parallel, shards_weights, ..
+        } = self.hardware.mesh.grid;
         let reduced = if self.shapes.reduce_once { "once an update" } else { "after each micro-batch" };
         let ways = [
             (tensor_parallel > 1, format!(", tensor parallel {tensor_parallel}")),
@@ -99,6 +100,7 @@ impl Plan {
                 format!(", generation's tensor parallel {generation_tensor_parallel}"),
             ),
             (context_parallel > 1, format!(", context parallel {context_parallel}")),
+            (expert_parallel > 1, format!(", expert parallel {expert_parallel}")),
             (shards_weights, ", weights sharded".into()),
             (self.hardware.mesh.grid.gradient_slices() > 1, format!(", gradients summed {reduced}")),
         ];
@@ -159,7 +161,7 @@ impl fmt::Display for Plan {
             )?;
         }
         let Some(Advice { grid, moved_bytes }) = self.advice else { return Ok(()) };
-        let settings = layout_settings(grid).join(" --set ");
+        let settings = layout_settings(grid, self.hardware.mesh.grid).join(" --set ");
         writeln!(
             formatter,
             "In this layout it fits, and {} moves in a step:\n  --set {settings}",

@@ -155,7 +155,11 @@ impl Setup {
         let rank = resolved.inputs().hardware.mesh.rank;
         tidepool_inspect::Writer::withdraw_snapshot(folder, rank);
         let failure_note = (rank == 0).then(|| folder.join(run_folder::CODE_FAILED));
-        let export = Export { folder: folder.join(run_folder::MODEL), model_files: prepared.model_files };
+        let export = Export {
+            folder: folder.join(run_folder::MODEL),
+            model_files: prepared.model_files,
+            base: prepared.export_base,
+        };
         let resources = TrainingResources {
             folder: Arc::new(start.folder),
             restored: start.restored.map(Arc::new),

@@ -1,16 +1,19 @@
 //! The part of set-up that comes before a run has a folder. Whatever fails here leaves nothing behind.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
+use tch::Kind;
 use tidepool_checkpoint::{CONFIG, Fingerprints, INPUTS};
-use tidepool_model::ModelFiles;
+use tidepool_model::{ModelFiles, WeightFiles};
 use tidepool_servers::EngineConnection;
 use tidepool_systems::{EvaluatePlugin, Policy, PromptsPlugin, Restored, RewardPlugin, Role, SetupTimingPlugin};
 
 use super::fingerprints::fingerprints;
 use super::header::{self, Lines};
 use crate::app::{WeightSources, connect_servers, evaluate_plugin, open_weight_sources, prompts_plugin, reward_plugin};
+use crate::export::NEEDS_BASE;
 use crate::inputs::Inputs;
 use crate::library::Library;
 use crate::resolve::PlannedRun;
@@ -27,6 +30,8 @@ pub(super) struct PreparedRun {
     pub fingerprints: Fingerprints,
     /// The files that the exported model has beside its weights.
     pub model_files: ModelFiles,
+    /// The files whose layout the exported model keeps, if that is not its own.
+    pub export_base: Option<Arc<WeightFiles>>,
     /// The files that every checkpoint holds beside its tensors and state.
     pub checkpoint_files: ModelFiles,
     /// What the run's summary says of its data, optimizer and algorithm.
@@ -64,7 +69,14 @@ impl PreparedRun {
 
         let mut model_files = models.policy.model_files(run.data.chat_template.as_deref(), &inputs.stop_ids())?;
         model_files.extend(models.base_checksum_file(&fingerprints));
-        let checkpoint_files = checkpoint_files(inputs, &fingerprints, &model_files)?;
+        let mut checkpoint_files = checkpoint_files(inputs, &fingerprints, &model_files)?;
+        let base = weight_sources.get(Policy::NAME).and_then(|weights| models.policy.export_base(weights));
+        let export_base = base.filter(|_| models.policy.network.lora.is_none()).cloned().map(Arc::new);
+        if export_base.is_some() {
+            model_files = models.policy.with_base_files(model_files, Kind::Float)?;
+            checkpoint_files
+                .push((NEEDS_BASE.into(), "An export takes its layout from the base model's files.\n".into()));
+        }
         Ok(Self {
             planned,
             prompts,
@@ -74,6 +86,7 @@ impl PreparedRun {
             weight_sources,
             fingerprints,
             model_files,
+            export_base,
             checkpoint_files,
             training_lines,
             timing,

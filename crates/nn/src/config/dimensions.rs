@@ -3,9 +3,10 @@
 use anyhow::Result;
 use serde_json::json;
 use tidepool_config::input_error;
+use tidepool_kernels::{RecurrenceRule, RecurrentShape};
 
 use super::file::ConfigFile;
-use crate::operations::{Attention, Norm};
+use crate::operations::{Attention, Norm, SigmoidRouter};
 use crate::outline::Outline;
 use crate::rope::Rope;
 use crate::routing::ExpertCounts;
@@ -84,11 +85,51 @@ impl ConfigFile {
         Ok(ExpertCounts { total, per_token: self.size("num_experts_per_tok", total)? })
     }
 
+    /// The sigmoid router of experts with these `counts`: `n_group`, `topk_group` and `routed_scaling_factor`.
+    pub fn sigmoid_router(&mut self, counts: ExpertCounts) -> Result<SigmoidRouter> {
+        let groups = self.size("n_group", counts.total)?;
+        let chosen_groups = self.size("topk_group", groups)?;
+        let group_size = counts.total / groups;
+        if counts.total % groups != 0 || group_size < 2 || chosen_groups * group_size < counts.per_token {
+            return Err(input_error!(
+                "config.json: `n_group` must divide the experts into groups of two or more, and `topk_group` of those \
+                 must hold `num_experts_per_tok`"
+            ));
+        }
+        Ok(SigmoidRouter { groups, chosen_groups, scale: self.positive("routed_scaling_factor")? })
+    }
+
+    /// The heads of a recurrent layer with `rule`. `keys` are those of its key heads, their size, its value heads, their
+    /// size, and the width of its convolution.
+    pub fn recurrent_shape(&mut self, rule: RecurrenceRule, keys: [&str; 5]) -> Result<RecurrentShape> {
+        let [key_heads, key_dim, value_heads, value_dim, width] = keys;
+        let shape = RecurrentShape {
+            rule,
+            key_heads: self.size(key_heads, 1 << 12)?,
+            key_dim: self.size(key_dim, RecurrentShape::MOST_KEY_DIM)?,
+            value_heads: self.size(value_heads, 1 << 12)?,
+            value_dim: self.size(value_dim, 1 << 12)?,
+            convolution_width: self.size(width, 16)?,
+        };
+        if shape.value_heads % shape.key_heads != 0 {
+            Err(self.refusal(value_heads, &format!("must be a multiple of `{key_heads}`")))
+        } else if shape.convolution_width < 2 {
+            Err(self.refusal(width, "must be at least 2"))
+        } else {
+            Ok(shape)
+        }
+    }
+
     /// The RMS norm whose epsilon is `rms_norm_eps`.
     pub fn rms_norm(&mut self) -> Result<Norm> {
-        match self.required("rms_norm_eps")? {
+        self.rms_norm_from("rms_norm_eps")
+    }
+
+    /// The RMS norm whose epsilon is under `key`.
+    pub fn rms_norm_from(&mut self, key: &str) -> Result<Norm> {
+        match self.required(key)? {
             eps if eps >= 0.0 => Ok(Norm::new(eps)),
-            _ => Err(input_error!("config.json: `rms_norm_eps` must not be negative")),
+            _ => Err(self.refusal(key, "must not be negative")),
         }
     }
 }

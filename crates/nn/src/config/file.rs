@@ -10,6 +10,11 @@ use tidepool_torch::Activation;
 
 use super::fields::{Fields, Object};
 
+/// Where a model that also takes images has the settings of its text model.
+pub(crate) const TEXT_CONFIG: &str = "text_config";
+/// What such a model's own settings say for its text model too.
+const INHERITED_KEYS: [&str; 5] = ["bos_token_id", "eos_token_id", "id2label", "num_labels", "tie_word_embeddings"];
+
 /// A model's `config.json`, with `config_overrides` laid over it.
 ///
 /// Every error names its key. An override of a key that the family does not read is refused, since it would do nothing.
@@ -19,6 +24,8 @@ pub struct ConfigFile {
     pub(super) overrides: Object,
     /// What an export gets: the stored keys, then the overrides, then what the family has set.
     pub(super) merged: Object,
+    /// The whole file, if the others are of the text model within it.
+    pub(crate) outer: Option<Object>,
     defaults: Object,
     keys_read: BTreeSet<String>,
 }
@@ -27,7 +34,7 @@ impl ConfigFile {
     pub(crate) fn new(stored: Object, overrides: Object) -> Self {
         let mut merged = stored.clone();
         merged.extend(overrides.clone());
-        Self { stored, overrides, merged, defaults: Object::new(), keys_read: BTreeSet::new() }
+        Self { stored, overrides, merged, outer: None, defaults: Object::new(), keys_read: BTreeSet::new() }
     }
 
     /// Gives the values of keys that the file leaves out, as a JSON object.
@@ -92,18 +99,22 @@ impl ConfigFile {
         self.merged.insert(key.into(), value.into());
     }
 
-    /// Goes on in the object under `key`, such as the `text_config` of a model that also takes images. Overrides apply
-    /// to that object, and exports get it alone, with any of the `inherited` keys that the outer object has.
+    /// Goes on in the `text_config` of a model that also takes images, and says whether this is one.
     ///
-    /// It returns whether there was such an object.
-    pub fn enter(&mut self, key: &str, inherited: &[&str]) -> Result<bool> {
-        let Some(mut nested) = Fields(&self.stored).get::<Object>(key)? else { return Ok(false) };
-        for &key in inherited {
+    /// Overrides apply to that object. Checkpoints hold it alone, as a causal language model of `model_type`.
+    pub fn enter_text_model(&mut self, model_type: &str) -> Result<bool> {
+        let Some(mut nested) = Fields(&self.stored).get::<Object>(TEXT_CONFIG)? else { return Ok(false) };
+        for key in INHERITED_KEYS {
             if let Some(value) = self.stored.get(key).filter(|value| !value.is_null()) {
                 nested.insert(key.into(), value.clone());
             }
         }
-        *self = Self { defaults: self.defaults.clone(), ..Self::new(nested, self.overrides.clone()) };
+        let classes = self.stored::<Vec<String>>("architectures")?.unwrap_or_default();
+        let as_text_model = |class: &String| class.replace("ForConditionalGeneration", "ForCausalLM");
+        nested.insert("architectures".into(), classes.iter().map(as_text_model).collect());
+        nested.insert("model_type".into(), model_type.into());
+        let outer = Some(std::mem::take(&mut self.stored));
+        *self = Self { defaults: self.defaults.clone(), outer, ..Self::new(nested, self.overrides.clone()) };
         Ok(true)
     }
 

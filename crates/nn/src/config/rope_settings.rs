@@ -6,8 +6,8 @@ use tidepool_config::{input_error, setting_error, unknown_name};
 
 use super::fields::{Fields, Object};
 use super::file::ConfigFile;
+use super::layer_types::{FULL, SLIDING};
 use super::rope_types::ORIGINAL_POSITIONS;
-use super::windows::{FULL, SLIDING};
 use crate::rope::Rope;
 
 const THETA: &str = "rope_theta";
@@ -17,7 +17,7 @@ const PARTIAL: &str = "partial_rotary_factor";
 /// The override that has longrope use its long factors for every sequence. It is ours, so no export has it.
 const USE_LONG_FACTOR: &str = "use_long_factor";
 
-const KEYS: [&str; 16] = [
+const KEYS: [&str; 18] = [
     "attention_factor",
     "beta_fast",
     "beta_slow",
@@ -25,6 +25,8 @@ const KEYS: [&str; 16] = [
     "high_freq_factor",
     "long_factor",
     "low_freq_factor",
+    "mrope_interleaved",
+    "mrope_section",
     "mscale",
     "mscale_all_dim",
     ORIGINAL_POSITIONS,
@@ -41,20 +43,27 @@ const KEYS: [&str; 16] = [
 pub struct RopeOptions {
     head_dim: i64,
     default_theta: f64,
-    allows_partial: bool,
+    /// The share of a head that rotates if the file gives none. It is None if only all of it may.
+    default_share: Option<f64>,
     counts_linear_scaling: bool,
 }
 
 impl RopeOptions {
     /// For heads of `head_dim`, with the base that applies if the file gives none.
     pub fn new(head_dim: i64, default_theta: f64) -> Self {
-        Self { head_dim, default_theta, allows_partial: false, counts_linear_scaling: false }
+        Self { head_dim, default_theta, default_share: None, counts_linear_scaling: false }
     }
 
     /// Lets `partial_rotary_factor` rotate only the first part of each head.
     #[must_use]
     pub fn allowing_partial(self) -> Self {
-        Self { allows_partial: true, ..self }
+        self.rotating_by_default(1.0)
+    }
+
+    /// The same, for a family that rotates this `share` of each head unless the file says otherwise.
+    #[must_use]
+    pub fn rotating_by_default(self, share: f64) -> Self {
+        Self { default_share: Some(share), ..self }
     }
 
     /// Says that `max_position_embeddings` is the context after any linear scaling, which then does not lengthen it.
@@ -82,6 +91,9 @@ impl ConfigFile {
     /// The rope of a model whose layers all rotate alike.
     pub fn rope(&mut self, options: RopeOptions) -> Result<Rope> {
         let mut parameters = gather(&self.stored, &self.overrides, options.default_theta)?;
+        if let Some(share) = options.default_share.filter(|&share| share != 1.0) {
+            parameters.entry(PARTIAL).or_insert(share.into());
+        }
         if parameters["rope_type"] == "longrope" {
             let uses_long_factor = self.flag(USE_LONG_FACTOR)?;
             self.merged.shift_remove(USE_LONG_FACTOR);
@@ -121,7 +133,7 @@ impl ConfigFile {
     fn build_rope(&mut self, parameters: &Object, options: RopeOptions) -> Result<Rope> {
         [THETA, PARAMETERS, SCALING].into_iter().for_each(|key| self.note_read(key));
         let is_partial = Fields(parameters).get::<f64>(PARTIAL)?.is_some_and(|share| share != 1.0);
-        if is_partial && !options.allows_partial {
+        if is_partial && options.default_share.is_none() {
             return Err(input_error!("config.json: this type of model takes no `{PARTIAL}` other than 1"));
         }
         let trained_positions = self.size("max_position_embeddings", 1 << 30)?;

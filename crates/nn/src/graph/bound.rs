@@ -2,21 +2,27 @@
 
 use std::ops::Range;
 
+use anyhow::{Context, Result};
 use tch::Tensor;
 
-use super::finished::{FinishedGraph, Node};
+use super::finished::{FinishedGraph, Node, ParameterRange};
 use crate::adapter::{Adapter, Adapters};
 use crate::layout::Layout;
-use crate::operation::{Call, Compute};
-use crate::routing::LayerContext;
+use crate::operation::{Call, Compute, Gradients, Operation};
+use crate::routing::{LayerContext, Routing};
 use crate::stack_adapter::StackAdapter;
 
-/// One shard's buffers, of parameters or of their gradients, with what it takes to find a parameter in them.
+/// The buffers of a layer or of the head, with what it takes to find a parameter in them. They hold either parameters
+/// or their gradients.
 #[derive(Debug)]
-pub struct ShardView<'a> {
-    pub(crate) layout: &'a Layout,
-    pub(crate) buffer: Option<Tensor>,
-    pub(crate) adapters: Option<AdapterView<'a>>,
+pub struct ShardView<'a>(pub(crate) Vec<BufferView<'a>>);
+
+/// Those of one shard. A layer's own come before those of its experts.
+#[derive(Debug)]
+pub(crate) struct BufferView<'a> {
+    pub layout: &'a Layout,
+    pub buffer: Option<Tensor>,
+    pub adapters: Option<AdapterView<'a>>,
 }
 
 #[derive(Debug)]
@@ -31,14 +37,21 @@ pub(crate) struct AdapterView<'a> {
 impl ShardView<'_> {
     /// Each of the parameters of `node`, or None for each if there is no buffer.
     pub(super) fn parameters_of(&self, node: &Node) -> impl Iterator<Item = Option<Tensor>> {
-        node.parameters.iter().map(|indices| Some(self.layout.joined_view(indices.clone(), self.buffer.as_ref()?)))
+        node.parameters.iter().map(|ParameterRange { shard, indices }| {
+            let BufferView { layout, buffer, .. } = &self.0[*shard];
+            let buffer = buffer.as_ref()?;
+            // Under expert parallelism a buffer has only some of the experts, so it stays flat.
+            Some(if *shard > 0 { buffer.shallow_clone() } else { layout.joined_view(indices.clone(), buffer) })
+        })
     }
 
     /// The adapters of each of the parameters of `node`.
     pub(super) fn adapters_of(&self, node: &Node) -> Vec<Adapters> {
-        node.parameters.iter().map(|parts| self.adapters_of_parts(parts.clone())).collect()
+        node.parameters.iter().map(|range| self.0[range.shard].adapters_of_parts(range.indices.clone())).collect()
     }
+}
 
+impl BufferView<'_> {
     /// The adapters of the neighbouring parameters that an operation sees as one tensor.
     fn adapters_of_parts(&self, parts: Range<usize>) -> Adapters {
         let Some(view) = &self.adapters else { return Adapters::default() };
@@ -93,6 +106,36 @@ impl<'a> BoundGraph<'a> {
         for NodeWeights { parameters, adapters } in &mut self.weights {
             adapters.iter_mut().zip(parameters).for_each(|(adapters, weight)| adapters.join(weight));
         }
+    }
+
+    /// Takes part in what the ranks that share this layer's experts exchange going forward, with no token of its own.
+    pub fn serve_experts(&self, routing: Routing<'_>) -> Result<()> {
+        let (mixture, mut call) = self.empty_call_of_experts(routing)?;
+        mixture.forward(&mut call).map(drop)
+    }
+
+    /// The same going backward. It adds to the `gradients` of the experts that this rank has.
+    pub fn serve_experts_backward(&self, gradients: &ShardView<'_>, routing: Routing<'_>) -> Result<()> {
+        let (mixture, mut call) = self.empty_call_of_experts(routing)?;
+        let node = &self.graph.nodes[self.graph.mixture_index().context("the layer has no experts")?];
+        let no_rows = call.inputs[0].shallow_clone();
+        call.saved = (0..mixture.keeps().saved).map(|_| no_rows.shallow_clone()).collect();
+        let mut gradients = Gradients {
+            output: no_rows,
+            parameters: gradients.parameters_of(node).collect(),
+            adapters: gradients.adapters_of(node),
+            running_total: None,
+        };
+        mixture.backward(&call, &mut gradients).map(drop)
+    }
+
+    fn empty_call_of_experts<'b>(&'b self, routing: Routing<'b>) -> Result<(&'b dyn Operation, Call<'b>)> {
+        let index = self.graph.mixture_index().context("the layer has no experts")?;
+        let node = &self.graph.nodes[index];
+        let options = (self.compute.kind, self.weights[index].parameters[0].device());
+        let no_rows = Tensor::empty([0, self.graph.input_shapes(node)[0].width], options);
+        let call = self.call(index, vec![no_rows], LayerContext { routing, ..LayerContext::default() });
+        Ok((node.operation().context("a mixture is an operation")?, call))
     }
 
     /// A call of node `index` on `inputs`.

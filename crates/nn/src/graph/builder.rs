@@ -1,17 +1,17 @@
 //! What a family builds a layer with.
 
-use std::ops::Range;
+use std::collections::HashSet;
 
 use anyhow::{Result, bail, ensure};
 
-use super::finished::{FinishedGraph, Node, Step, Value};
+use super::finished::{FinishedGraph, Node, ParameterRange, Step, Value};
 use crate::layout::Layout;
 use crate::operation::{Operation, Precision, Shape};
 use crate::parameter::Parameter;
 
 /// A parameter of a [`Graph`], to give to an operation.
 #[derive(Debug, Clone)]
-pub struct ParameterId(Range<usize>);
+pub struct ParameterId(ParameterRange);
 
 /// One layer, or the head, while it is described. Nothing is computed yet.
 ///
@@ -25,7 +25,9 @@ pub struct Graph {
     adapter_prefix: Option<String>,
     nodes: Vec<Node>,
     shapes: Vec<Shape>,
-    layout: Layout,
+    /// That of its own shard, and then that of each projection of any experts.
+    layouts: Vec<Layout>,
+    parameter_names: HashSet<String>,
     split_counts: Vec<(i64, &'static str)>,
     /// The first thing that the family has done wrong. It is reported at the end, so that no method returns an error.
     mistake: Option<String>,
@@ -39,7 +41,8 @@ impl Graph {
             adapter_prefix,
             nodes: Vec::new(),
             shapes: vec![Shape::new(hidden_size, Precision::Float)],
-            layout: Layout::default(),
+            layouts: vec![Layout::default()],
+            parameter_names: HashSet::new(),
             split_counts: Vec::new(),
             mistake: None,
         };
@@ -58,17 +61,27 @@ impl Graph {
 
     /// Adds parameters that an operation sees as one tensor, joined along the first axis.
     pub(crate) fn joined_parameters(&mut self, parts: impl IntoIterator<Item = Parameter>) -> ParameterId {
-        let first = self.layout.parameters.len();
+        self.join_in_shard(0, parts)
+    }
+
+    /// The same for parameters that make up a shard of their own.
+    pub(crate) fn expert_shard(&mut self, parts: impl IntoIterator<Item = Parameter>) -> ParameterId {
+        self.layouts.push(Layout::default());
+        self.join_in_shard(self.layouts.len() - 1, parts)
+    }
+
+    fn join_in_shard(&mut self, shard: usize, parts: impl IntoIterator<Item = Parameter>) -> ParameterId {
+        let first = self.layouts[shard].parameters.len();
         for mut part in parts {
             part.name.insert_str(0, &self.prefix);
-            let is_new = self.layout.parameters.iter().all(|other| other.name != part.name);
+            let is_new = self.parameter_names.insert(part.name.clone());
             self.require(is_new, || format!("two parameters are named `{}`", part.name));
             let has_axes = part.shape.len() > part.split.as_ref().map_or(0, |split| split.axis);
             let is_filled = part.shape.iter().all(|&size| size > 0);
             self.require(has_axes && is_filled, || format!("`{}` cannot have the shape {:?}", part.name, part.shape));
-            self.layout.push(part);
+            self.layouts[shard].push(part);
         }
-        ParameterId(first..self.layout.parameters.len())
+        ParameterId(ParameterRange { shard, indices: first..self.layouts[shard].parameters.len() })
     }
 
     /// The name under which PEFT knows `module`, if it can have an adapter.
@@ -117,15 +130,15 @@ impl Graph {
     }
 
     /// Like [`finish`](Self::finish), for a graph whose output is the residual stream.
-    pub(crate) fn finish_layer(self, output: Value) -> Result<(FinishedGraph, Layout)> {
+    pub(crate) fn finish_layer(self, output: Value) -> Result<(FinishedGraph, Vec<Layout>)> {
         let is_stream = self.shape(output).precision == Precision::Float;
         let finished = self.finish(output)?;
         ensure!(is_stream, "it must end in `add`, or in another operation that gives f32");
         Ok(finished)
     }
 
-    /// The graph that ends in `output`, and its parameters.
-    pub(crate) fn finish(self, output: Value) -> Result<(FinishedGraph, Layout)> {
+    /// The graph that ends in `output`, and the parameters of each of its shards.
+    pub(crate) fn finish(self, output: Value) -> Result<(FinishedGraph, Vec<Layout>)> {
         if let Some(mistake) = self.mistake {
             bail!("{mistake}");
         }
@@ -139,14 +152,19 @@ impl Graph {
             let is_read = self.nodes.iter().any(|later| later.inputs.contains(&Value::of_node(index)));
             ensure!(is_read, "nothing reads the output of {:?}", node.step);
         }
-        for (index, parameter) in self.layout.parameters.iter().enumerate() {
-            let is_used = self.nodes.iter().flat_map(|node| &node.parameters).any(|used| used.contains(&index));
+        for (index, parameter) in self.layouts[0].parameters.iter().enumerate() {
+            let is_used = self
+                .nodes
+                .iter()
+                .flat_map(|node| &node.parameters)
+                .any(|used| used.shard == 0 && used.indices.contains(&index));
             ensure!(is_used, "no operation takes `{}`", parameter.name);
         }
-        let mixers = self.nodes.iter().filter_map(|node| node.operation()?.mixer());
-        ensure!(mixers.count() <= 1, "it may attend only once");
+        let operations = self.nodes.iter().filter_map(Node::operation);
+        let mixers = operations.filter(|operation| operation.mixer().is_some() || operation.recurrence().is_some());
+        ensure!(mixers.count() <= 1, "it may attend only once, and not beside a recurrence");
         let mixtures = self.nodes.iter().filter_map(|node| node.operation()?.expert_counts());
         ensure!(mixtures.count() <= 1, "it may have only one mixture of experts");
-        Ok((FinishedGraph::new(self.nodes, self.shapes, self.split_counts), self.layout))
+        Ok((FinishedGraph::new(self.nodes, self.shapes, self.split_counts), self.layouts))
     }
 }

@@ -1,6 +1,6 @@
 //! The memory that a graph takes, from each operation's own cost and from which values are alive at each node.
 
-use super::finished::{FinishedGraph, Step, Value};
+use super::finished::{FinishedGraph, ParameterRange, Step, Value};
 use crate::layout::Layout;
 use crate::operation::{Compute, Cost, F32_BYTES};
 
@@ -36,8 +36,8 @@ struct Measured<'a> {
 }
 
 impl FinishedGraph {
-    /// Its cost on a rank whose parameters have `layout`.
-    pub fn cost(&self, layout: &Layout, compute: &Compute) -> GraphCost {
+    /// Its cost on a rank whose shards have `layouts`.
+    pub fn cost(&self, layouts: &[&Layout], compute: &Compute) -> GraphCost {
         let costs = self.nodes.iter().map(|node| match node.operation() {
             Some(operation) => operation.cost(&self.input_shapes(node), compute),
             None => Cost::default(),
@@ -55,7 +55,8 @@ impl FinishedGraph {
             fixed_backward_bytes: measured.costs.iter().map(|cost| cost.fixed_backward_bytes).max().unwrap_or(0),
             ..GraphCost::default()
         };
-        for parts in self.nodes.iter().flat_map(|node| &node.parameters) {
+        for ParameterRange { shard, indices: parts } in self.nodes.iter().flat_map(|node| &node.parameters) {
+            let layout = layouts[*shard];
             let shape = layout.joined_shape(parts.clone());
             let first = &layout.parameters[parts.start];
             let num_matrices = first.stack_member.as_ref().map_or(1, |member| member.stack.num_experts);

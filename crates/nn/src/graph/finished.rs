@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use tidepool_kernels::RecurrentShape;
+
 use crate::mixer::Mixer;
 use crate::operation::{Keeps, Operation, Shape};
 use crate::routing::ExpertCounts;
@@ -29,8 +31,15 @@ pub(super) enum Step {
 pub(super) struct Node {
     pub step: Step,
     pub inputs: Vec<Value>,
-    /// Each is some neighbouring parameters of the shard, which the operation sees as one tensor.
-    pub parameters: Vec<Range<usize>>,
+    pub parameters: Vec<ParameterRange>,
+}
+
+/// Some neighbouring parameters, which an operation sees as one tensor.
+#[derive(Debug, Clone)]
+pub(super) struct ParameterRange {
+    /// Which of the graph's shards has them. The first is its own, and any others hold experts.
+    pub shard: usize,
+    pub indices: Range<usize>,
 }
 
 impl Node {
@@ -103,9 +112,19 @@ impl FinishedGraph {
         node.inputs.iter().map(|input| self.shapes[input.0]).collect()
     }
 
-    /// The operation that looks across tokens, if it has one.
+    /// Its attention, if it has any.
     pub fn mixer(&self) -> Option<&Mixer> {
         self.nodes.iter().find_map(|node| node.operation()?.mixer())
+    }
+
+    /// The heads of its recurrence, if it has one.
+    pub fn recurrence(&self) -> Option<RecurrentShape> {
+        self.nodes.iter().find_map(|node| node.operation()?.recurrence())
+    }
+
+    /// The node that is a mixture of experts, if it has one.
+    pub(super) fn mixture_index(&self) -> Option<usize> {
+        self.nodes.iter().position(|node| node.operation().and_then(Operation::expert_counts).is_some())
     }
 
     /// Those of its mixture of experts, if it has one.

@@ -7,7 +7,7 @@ mod cost;
 mod finished;
 mod forward;
 
-pub(crate) use bound::AdapterView;
+pub(crate) use bound::{AdapterView, BufferView};
 pub use bound::{BoundGraph, ShardView};
 pub use builder::{Graph, ParameterId};
 pub use cost::GraphCost;

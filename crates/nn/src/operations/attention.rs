@@ -8,6 +8,7 @@ use anyhow::{Context, Result, bail};
 use tch::Tensor;
 use tidepool_kernels::{Heads, Rotation};
 
+use super::columns::Columns;
 use super::linear::Projection;
 use super::norm::Norm;
 use super::query_key_norm::WholeWidthNorm;
@@ -50,6 +51,8 @@ pub struct Attention {
     pub has_output_bias: bool,
     /// Whether the checkpoint has one `qkv_proj` in place of the first three modules.
     pub is_fused: bool,
+    /// Whether `q_proj` gives a gate after each head's query, whose sigmoid scales that head's output.
+    pub is_gated: bool,
 }
 
 impl Attention {
@@ -66,6 +69,7 @@ impl Attention {
             has_qkv_bias: false,
             has_output_bias: false,
             is_fused: false,
+            is_gated: false,
         }
     }
 
@@ -92,13 +96,21 @@ impl Graph {
 
         let name = |part: &str| format!("{module}.{part}");
         let widths = [heads * head_dim, kv_heads * head_dim, kv_heads * head_dim];
+        let projected_widths = [widths[0] * (1 + i64::from(attention.is_gated)), widths[1], widths[2]];
         let projections = if attention.is_fused {
-            vec![Projection::fused(name("qkv_proj"), widths)]
+            vec![Projection::fused(name("qkv_proj"), projected_widths)]
         } else {
-            let parts = ["q_proj", "k_proj", "v_proj"].into_iter().zip(widths);
+            let parts = ["q_proj", "k_proj", "v_proj"].into_iter().zip(projected_widths);
             parts.map(|(part, width)| Projection::new(name(part), width)).collect()
         };
         let mut qkv = self.split_linear(&projections, input, attention.has_qkv_bias);
+        let mut gate = None;
+        if attention.is_gated {
+            let of_each_head = |picked| Columns::of_each_group(0..projected_widths[0], 2 * head_dim, picked);
+            let keys_and_values = Columns::all_of(projected_widths[0]..self.shape(qkv).width);
+            gate = Some(self.columns(qkv, [of_each_head(head_dim..2 * head_dim)]));
+            qkv = self.columns(qkv, [of_each_head(0..head_dim), keys_and_values]);
+        }
 
         let mut head_norm = None;
         let mut norm_weights = Vec::new();
@@ -123,7 +135,10 @@ impl Graph {
             head_norm,
             query_factor: attention.scale.map_or(1.0, |scale| scale * (head_dim as f64).sqrt()),
         };
-        let attended = self.apply(operation, &[qkv], &norm_weights);
+        let mut attended = self.apply(operation, &[qkv], &norm_weights);
+        if let Some(gate) = gate {
+            attended = self.sigmoid_gate(attended, gate);
+        }
         self.linear(&name("o_proj"), attended, self.shape(input).width, attention.has_output_bias)
     }
 }
@@ -196,7 +211,7 @@ impl Operation for RotaryAttention {
                 self.scale(&mut queries);
                 (cache.attend)(&queries)
             }
-            Mixing::None => bail!("attention was given nothing to attend to"),
+            _ => bail!("attention was given nothing to attend to"),
         };
         Ok(attended.contiguous().flatten(1, 2))
     }
@@ -204,7 +219,7 @@ impl Operation for RotaryAttention {
     fn backward(&self, call: &Call<'_>, gradients: &mut Gradients) -> Result<Vec<Tensor>> {
         let Mixing::Tree(rotary, tree) = call.context.mixing else { bail!("attention runs backward only over a tree") };
         let attended = self.by_head(call.output.as_ref().context("attention's output was not kept")?);
-        let d_attended = self.by_head(&gradients.output);
+        let d_attended = self.by_head(&gradients.output.to_kind(attended.kind()));
         let mut d_heads = tree.backward(&self.heads(call, rotary), &attended, &call.saved[0], &d_attended)?;
         self.scale(&mut d_heads.queries);
 

@@ -38,8 +38,19 @@ impl Projection {
 impl Graph {
     /// Projects `input` to `width` numbers, which every rank gets.
     pub fn linear(&mut self, module: &str, input: Value, width: i64, has_bias: bool) -> Value {
+        let weight = self.weight(module, [width, self.shape(input).width]);
+        self.linear_with(module, weight, input, has_bias)
+    }
+
+    /// Like [`linear`](Self::linear), for a module that PEFT refuses to adapt.
+    pub(super) fn unadaptable_linear(&mut self, module: &str, input: Value, width: i64, has_bias: bool) -> Value {
+        let weight = Parameter { adaptable_module: None, ..self.weight(module, [width, self.shape(input).width]) };
+        self.linear_with(module, weight, input, has_bias)
+    }
+
+    fn linear_with(&mut self, module: &str, mut weight: Parameter, input: Value, has_bias: bool) -> Value {
         let input_shape = self.shape(input);
-        let mut weight = self.weight(module, [width, input_shape.width]);
+        let width = weight.shape[0];
         if input_shape.is_split {
             weight = weight.split_along(1);
         }

@@ -1,15 +1,20 @@
 //! The operations that ship. Each file has one, and the method of [`Graph`](crate::Graph) that adds it.
 
 mod attention;
+mod columns;
 mod experts;
 mod gated_mlp;
 mod linear;
 mod norm;
 mod query_key_norm;
+mod recurrent;
 mod scale;
+mod sigmoid_gate;
+mod squared_relu;
 
 pub use attention::{Attention, QueryKeyNorm};
-pub use experts::{ExpertStorage, Experts};
+pub use experts::{ExpertActivation, ExpertStorage, Experts, SigmoidRouter};
 pub use gated_mlp::GatedMlp;
 pub use linear::Projection;
 pub use norm::Norm;
+pub use recurrent::{GatedDeltaNet, Mamba2};

@@ -35,11 +35,11 @@ impl InPlaceAttention {
 
     /// How many numbers the [`plan`](Self::plan) of `num_rows` has.
     pub fn num_words(&self, num_rows: usize) -> usize {
-        num_rows + TileCapacity::new(num_rows, self.longest).words()
+        2 * num_rows + TileCapacity::new(num_rows, self.longest).words()
     }
 
-    /// The numbers that describe a pass of `chunks`, padded to `num_rows`: each row's entry in the table, then the
-    /// tiles.
+    /// The numbers that describe a pass of `chunks`, padded to `num_rows`: each row's entry in the table, then each
+    /// row's page, and then the tiles.
     pub fn plan(&mut self, chunks: &[&Chunk<'_>], num_rows: usize) -> Vec<i64> {
         let running =
             Vec::from_iter(chunks.iter().map(|chunk| (chunk.sequence, chunk.pages_in(&self.pool), chunk.tokens.len())));
@@ -52,17 +52,19 @@ impl InPlaceAttention {
             sequences.push(PagedSequence { slot, pages: chunk.pages, new_tokens: chunk.tokens.len() });
         }
         words.resize(num_rows, self.table.spare_place() as i64);
+        let pages = chunks.iter().flat_map(|chunk| &chunk.pages_in(&self.pool)[chunk.positions()]);
+        words.extend(pages.map(|&page| i64::from(page)));
+        words.resize(2 * num_rows, self.pool.spare_page().into());
         let tiles = TilePlan::new(&sequences, self.shape.most_rows(), self.pool.shape.window);
         tiles.write(TileCapacity::new(num_rows, self.longest), &mut words);
         words
     }
 
-    /// Enters each row's page in the table, and gives the attention of the pass whose plan is `words`.
-    pub fn start(&self, words: &Tensor, pages: &Tensor) -> PagedAttention {
-        let num_rows = pages.numel();
+    /// Enters each row's page in the table, and gives the attention of the pass of `num_rows` whose plan is `words`.
+    pub fn start(&self, words: &Tensor, num_rows: usize) -> PagedAttention {
         let capacity = TileCapacity::new(num_rows, self.longest);
-        let parts = words.split_with_sizes([num_rows as i64, capacity.words() as i64], 0);
-        self.table.write(&parts[0], pages);
-        PagedAttention::view(self.shape, capacity, &self.table, &parts[1]).with_window(self.pool.shape.window)
+        let parts = words.split_with_sizes([num_rows as i64, num_rows as i64, capacity.words() as i64], 0);
+        self.table.write(&parts[0], &parts[1]);
+        PagedAttention::view(self.shape, capacity, &self.table, &parts[2]).with_window(self.pool.shape.window)
     }
 }

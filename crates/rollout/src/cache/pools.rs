@@ -1,6 +1,6 @@
-//! The parts of a KV cache. Layers whose attention has the same shape share one.
+//! The parts of the cache. Layers whose attention has the same shape share one, and so do all recurrent layers.
 
-use tidepool_model::{AttentionShape, Network};
+use tidepool_model::{AttentionShape, Network, RecurrentShape};
 
 use super::tables::WindowCache;
 
@@ -26,9 +26,30 @@ impl CachePool {
         [self.layers as i64, 2, pages as i64, self.shape.kv_heads, self.shape.head_dim]
     }
 
-    /// The page that rows write to when they only pad a CUDA graph.
+    /// The page that a row writes to if it only pads a CUDA graph, or if its own page is filled already.
     pub fn spare_page(&self) -> u32 {
         self.tokens as u32
+    }
+}
+
+/// The states of all the recurrent layers.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct StatePool {
+    pub shape: RecurrentShape,
+    pub layers: usize,
+    /// How many sequences' states it holds.
+    pub slots: usize,
+}
+
+impl StatePool {
+    pub fn bytes(&self, network: &Network) -> u64 {
+        self.slots as u64 * self.slot_bytes(network)
+    }
+
+    /// The size of one sequence's states and histories.
+    pub fn slot_bytes(&self, network: &Network) -> u64 {
+        let history_bytes = self.shape.histories(1).iter().product::<i64>() as u64 * network.element_bytes();
+        self.layers as u64 * (self.shape.state_bytes() + history_bytes)
     }
 }
 
@@ -39,7 +60,7 @@ pub(crate) fn kv_bytes_per_layer(network: &Network, shape: AttentionShape) -> u6
 
 /// The pages of a pool beyond its tokens.
 fn spare_pages(network: &Network) -> usize {
-    usize::from(network.is_on_gpu)
+    usize::from(network.is_on_gpu || network.recurrent_shape().is_some())
 }
 
 /// What the scheduler must know of `pools`.

@@ -59,7 +59,8 @@ impl ServiceLimits {
             // More slots are not worth having if their scratch takes over half of what the weights leave.
             let least_room = if slots > 1 { spare_bytes / 2 } else { 0 };
             if room >= engine.cache_bytes(network).max(least_room) {
-                engine.kv_cache_tokens = context.max(engine.cache_tokens_in(network, room.min(most_cache_bytes)));
+                let cache_bytes = room.min(most_cache_bytes.saturating_add(engine.state_bytes(network)));
+                engine.kv_cache_tokens = context.max(engine.cache_tokens_in(network, cache_bytes));
                 return Ok(Self { engine, context });
             }
             if slots > 1 {

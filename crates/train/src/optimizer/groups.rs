@@ -9,7 +9,7 @@ use tidepool_config::{self as config, ParameterGroup, Part, setting_error, unkno
 use tidepool_model::{Network, ParameterRole};
 
 use super::builtin::Optimizers;
-use super::rule::{ParameterInfo, StateTensor, UpdateRule};
+use super::rule::{ParameterInfo, ParameterUpdate, StateTensor, UpdateRule};
 
 /// What a group's `roles` call each role.
 const ROLE_NAMES: &[(&str, ParameterRole)] = &[
@@ -20,6 +20,7 @@ const ROLE_NAMES: &[(&str, ParameterRole)] = &[
     ("output", ParameterRole::Output),
     ("norm", ParameterRole::Norm),
     ("bias", ParameterRole::Bias),
+    ("convolution", ParameterRole::Convolution),
 ];
 
 /// An optimizer's settings, checked against one model, with a rule for each of its trained parameters.
@@ -55,7 +56,8 @@ impl ResolvedOptimizer {
     pub fn new(settings: &config::Optimizer, path: &str, network: &Network, registry: &Optimizers) -> Result<Self> {
         let default_group = Group::build(registry, &settings.part(), path)?;
         let mut unassigned = trained_parameters(network);
-        let mut assignments = HashMap::new();
+        let frozen = unassigned.extract_if(.., |parameter| parameter.role == ParameterRole::ChoiceBias).collect();
+        let mut assignments = HashMap::from_iter(Group::frozen(path).assign(frozen)?);
         for (index, group_settings) in settings.groups.iter().enumerate() {
             let path = format!("{path}.groups[{index}]");
             let group = Group {
@@ -141,6 +143,11 @@ impl Group {
         Ok(Self { rule, rule_name: part.name.clone(), path: path.into(), lr_scale: 1.0, weight_decay: None })
     }
 
+    /// The group of what no update changes, not even by weight decay.
+    fn frozen(path: &str) -> Self {
+        Self { rule: Box::new(Frozen), rule_name: "none".into(), path: path.into(), lr_scale: 0.0, weight_decay: None }
+    }
+
     /// Asks the rule about each of `members`. The result is by name.
     fn assign(self, members: Vec<ParameterInfo>) -> Result<Vec<(String, Assignment)>> {
         let group = Arc::new(self);
@@ -182,5 +189,25 @@ impl Assignment {
     /// Whether one call of the rule can update this parameter together with a neighbour that has `other`.
     pub fn merges_with(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.group, &other.group) && self.state == other.state && !self.needs_whole && !other.needs_whole
+    }
+}
+
+struct Frozen;
+
+impl UpdateRule for Frozen {
+    fn state(&self, _parameter: &ParameterInfo) -> Result<Vec<StateTensor>> {
+        Ok(Vec::new())
+    }
+
+    fn needs_whole(&self, _parameter: &ParameterInfo) -> bool {
+        false
+    }
+
+    fn scratch_bytes(&self, _shape: &[i64]) -> u64 {
+        0
+    }
+
+    fn update(&self, _update: ParameterUpdate<'_>) -> Result<()> {
+        Ok(())
     }
 }

@@ -101,7 +101,8 @@ impl Optimizer {
         stages.push(Stage::new(StartUpdateCount(update_count)).needs(Access::Create, [update_count]));
 
         let is_rounded = network.kind != Kind::Float && model.adapters.is_none();
-        let is_sliced_otherwise = model.trained_group().size() != slice_holders.size();
+        let is_sliced_otherwise =
+            model.trained().iter().any(|(shard, _)| model.trained_group(shard).size() != slice_holders.size());
         let mut master_weights = model.trained().clone();
         if is_rounded || is_sliced_otherwise {
             master_weights =
@@ -128,7 +129,7 @@ impl Optimizer {
                 saved
             };
             // Where the two are one resource, the second insertion replaces the first.
-            commands.entity(model.trained().get(shard)).insert(sliced_among(&model.trained_group()).as_copy());
+            commands.entity(model.trained().get(shard)).insert(sliced_among(&model.trained_group(shard)).as_copy());
             commands.entity(master).insert(sliced_among(&model.mesh.shards));
         }
         for (shard, state) in self.moments.iter() {
@@ -152,15 +153,9 @@ impl Optimizer {
     ) -> Vec<Stage> {
         let kind = ResourceKind::MASTER_WEIGHTS;
         let layout = |shard| model.network.trained_layout(shard);
-        let elements = |shard| layout(shard).elements;
-        let (own, gathers) = self.master_weights.whole_buffers(
-            commands,
-            kind,
-            F32_BYTES,
-            elements,
-            &model.mesh.shards,
-            WholeBuffer::gathered,
-        );
+        let sliced = |shard| (layout(shard).elements, model.mesh.shards.clone());
+        let (own, gathers) =
+            self.master_weights.whole_buffers(commands, kind, F32_BYTES, sliced, WholeBuffer::gathered);
         let (whole, joins) = own.joined(commands, kind, F32_BYTES, layout, &model.network.process_group);
         let stages = insert_collectives(commands, make(&whole), joins);
         insert_collectives(commands, stages, gathers)
@@ -201,8 +196,8 @@ impl Optimizer {
 
         // Where every rank keeps all the weights, a shard's new values are gathered while the next shard is updated.
         let mut gathers = Vec::new();
-        if model.trained_group().is_alone() && !model.mesh.shards.is_alone() {
-            for (shard, _) in gradients.iter() {
+        for (shard, _) in gradients.iter() {
+            if model.trained_group(shard).is_alone() && !model.mesh.shards.is_alone() {
                 let elements = model.network.trained_layout(shard).elements;
                 gathers.push(WholeBuffer::updated(model.trained().get(shard), elements, &model.mesh.shards));
             }
@@ -213,7 +208,7 @@ impl Optimizer {
     /// The weights that `model` computes with, unless they are the master weights themselves.
     fn weight_copy(&self, model: &Model, shard: Shard) -> Option<WeightCopy> {
         let weights = model.trained().get(shard);
-        let holds_every_slice = model.trained_group().is_alone();
+        let holds_every_slice = model.trained_group(shard).is_alone();
         let slice_holders = if holds_every_slice { model.mesh.shards.clone() } else { ProcessGroup::default() };
         (weights != self.master_weights.get(shard)).then_some(WeightCopy { weights, slice_holders })
     }

@@ -153,6 +153,7 @@ MOCK_MIN_AND_MAX(unsigned long long)
 extern "C" {
 float expf(float);
 float logf(float);
+float log1pf(float);
 float sqrtf(float);
 float fabsf(float);
 float tanhf(float);

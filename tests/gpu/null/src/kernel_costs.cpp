@@ -149,6 +149,17 @@ Cost grouped_linear_cost(const Operator& call, const Tensors& tensors) {
   return cost;
 }
 
+/// Its first tensor has each row's slot, which is negative for padding. Its second is a layer's whole pool of states or
+/// histories, of which it reads and writes those slots.
+Cost state_step_cost(const Operator& call, const Tensors& tensors) {
+  const TensorView& pool = *tensors.at(1);
+  const int64_t other_bytes = call.input_bytes() - pool.bytes();
+  const auto slots = shadow::contents<int64_t>(*tensors.at(0));
+  if (!slots) return moving_at_most(other_bytes + 2 * tensors.at(0)->size(0) * row_bytes(pool));
+  const int64_t num_used = std::count_if(slots->begin(), slots->end(), [](int64_t slot) { return slot >= 0; });
+  return moving(other_bytes + 2 * num_used * row_bytes(pool));
+}
+
 }  // namespace
 
 Cost own_kernel_cost(const Operator& call) {
@@ -157,6 +168,8 @@ Cost own_kernel_cost(const Operator& call) {
   if (call.name == "tidepool::merge_parts") return merge_parts_cost(call, tensors);
   if (call.name == "tidepool::sample_tokens") return sample_tokens_cost(call, tensors);
   if (call.name == "tidepool::grouped_linear") return grouped_linear_cost(call, tensors);
+  if (call.name == "tidepool::convolution_step") return state_step_cost(call, tensors);
+  if (call.name == "tidepool::recurrent_step") return state_step_cost(call, tensors);
   if (call.name == "tidepool::rotate") return rotate_cost(tensors);
   // It reads each row of logits for its highest, and again for its sums.
   if (call.name == "tidepool::head_statistics") return moving(call.input_bytes() + tensors.at(0)->bytes());

@@ -1,24 +1,26 @@
 //! Both passes through a mixture of experts.
 //!
-//! An expert's weight scales its gated activation, and not its output. That is the same product, and the backward pass
-//! then needs no expert's output.
-//!
-//! Shapes: N tokens, E experts, K experts for each token, M = N K rows, H hidden size, I intermediate size.
+//! Shapes: N tokens, K experts for each token, H hidden size.
+
+use std::ops::Range;
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
-use tidepool_kernels::{Kernel, RowGroups};
-use tidepool_torch::{Activation, matmul};
+use tidepool_kernels::Kernel;
+use tidepool_torch::matmul;
 
 use super::dispatch::Dispatch;
+use super::mlps::{ExpertActivation, Mlps, StackGradient, Stacked};
+use super::parallel::Gathered;
 use super::router::Router;
 use crate::operation::{Call, Compute, Cost, F32_BYTES, Gradients, Keeps, Operation, Precision, Shape};
 use crate::routing::ExpertCounts;
+use crate::stack_adapter::StackAdapter;
 
-/// The places of its parameters.
+/// The places of its parameters. Only a sigmoid router has the last.
 const ROUTER: usize = 0;
-const GATE_UP: usize = 1;
-const DOWN: usize = 2;
+const STACKS: [usize; 2] = [1, 2];
+const CHOICE_BIAS: usize = 3;
 
 const INDEX_BYTES: u64 = size_of::<i64>() as u64;
 
@@ -27,7 +29,7 @@ pub(super) struct Mixture {
     pub router: Router,
     /// On all ranks together.
     pub intermediate_size: i64,
-    pub activation: Activation,
+    pub activation: ExpertActivation,
 }
 
 impl Operation for Mixture {
@@ -36,47 +38,49 @@ impl Operation for Mixture {
     }
 
     fn forward(&self, call: &mut Call<'_>) -> Result<Tensor> {
-        let kernels = call.compute.kernels;
         let routing = call.context.routing;
         let input = call.inputs[0].to_kind(call.compute.kind);
-        let logits = kernels.wide_linear(&input, &call.parameters[ROUTER]);
-        let chosen = self.router.choose(&logits, routing);
-        let dispatch = Dispatch::new(&chosen, self.router.counts.total, routing.is_decoding);
+        let (chosen, weights) = if has_rows(&input) {
+            let logits = call.compute.kernels.wide_linear(&input, &call.parameters[ROUTER]);
+            let chosen = self.router.choose(&logits, call.parameters.get(CHOICE_BIAS), routing);
+            let weights = self.router.weights(&logits, &chosen);
+            (chosen, weights)
+        } else {
+            self.no_routes(&input)
+        };
 
-        let gate_up = self.project(call, GATE_UP, dispatch.copy_to_rows(&input), &dispatch.groups);
-        let mut gated = kernels.gate(&gate_up, self.activation);
-        gated *= dispatch.pairs_to_rows(&self.router.weights(&logits, &chosen));
-        let output = dispatch.sum_by_token(self.project(call, DOWN, gated, &dispatch.groups));
-
-        call.saved = vec![chosen, gate_up];
+        let own_adapters = self.own_adapters(call);
+        let mlps = self.mlps(call, &own_adapters);
+        let (output, projected) = if let Some(peers) = routing.peers {
+            Gathered::new(peers, &self.own_experts(call), &input, &chosen, &weights)?.forward(&mlps)?
+        } else {
+            let dispatch = Dispatch::new(&chosen, self.router.counts.total, routing.is_decoding);
+            let projected = mlps.project_up(dispatch.copy_to_rows(&input), &dispatch.groups);
+            let rows = mlps.finish(&projected, &dispatch.pairs_to_rows(&weights), &dispatch.groups);
+            (dispatch.sum_by_token(rows), projected)
+        };
+        call.saved = vec![chosen, projected];
         call.compute.process_group.sum("add up the experts", output)
     }
 
     fn backward(&self, call: &Call<'_>, gradients: &mut Gradients) -> Result<Vec<Tensor>> {
         let Compute { kernels, kind, .. } = *call.compute;
-        let [chosen, gate_up] = &call.saved[..] else { unreachable!("the forward pass saves two tensors") };
         let input = call.inputs[0].to_kind(kind);
+        if !has_rows(&input) {
+            let (chosen, weights) = self.no_routes(&input);
+            return Ok(vec![self.through_experts(call, gradients, &input, &chosen, &weights)?.0]);
+        }
+        let chosen = &call.saved[0];
         let logits = kernels.wide_linear(&input, &call.parameters[ROUTER]);
         let weights = self.router.weights(&logits, chosen);
-        let dispatch = Dispatch::new(chosen, self.router.counts.total, false);
-        let row_weights = dispatch.pairs_to_rows(&weights);
+        let (mut d_input, d_weights) = self.through_experts(call, gradients, &input, chosen, &weights)?;
 
-        let gated = kernels.gate(gate_up, self.activation);
-        let mut weighted = gated.copy();
-        weighted *= &row_weights;
-        let d_rows = dispatch.copy_to_rows(&gradients.output.to_kind(kind));
-        let mut d_gated = self.project_back(call, gradients, DOWN, weighted, d_rows, &dispatch.groups);
-        let d_row_weights = (gated.to_kind(Kind::Float) * &d_gated).sum_dim_intlist(1, false, Kind::Float);
-        d_gated *= &row_weights;
-        let d_gate_up = kernels.gate_backward(gate_up, &d_gated, self.activation);
-        drop((gated, d_gated));
-
-        let rows = dispatch.copy_to_rows(&input);
-        let d_rows = self.project_back(call, gradients, GATE_UP, rows, d_gate_up, &dispatch.groups);
-        let mut d_input = dispatch.sum_by_token(d_rows).to_kind(Kind::Float);
-
-        let d_weights = dispatch.rows_to_pairs(&d_row_weights);
-        let d_logits = self.router.backward(&logits, chosen, &weights, &d_weights).to_kind(kind);
+        let mut d_logits = self.router.backward(&logits, chosen, &weights, &d_weights);
+        // The ranks that split the experts' columns sum their gradients, so only one of them adds this.
+        if let Some(balance) = call.context.routing.balance.filter(|_| call.compute.process_group.index() == 0) {
+            d_logits += self.router.balance_gradient(&logits, balance);
+        }
+        let d_logits = d_logits.to_kind(kind);
         if let Some(d_router) = &mut gradients.parameters[ROUTER] {
             kernels.add_product(d_router, &d_logits.tr(), &input);
         }
@@ -105,13 +109,15 @@ impl Operation for Mixture {
         let element_bytes = compute.element_bytes();
 
         // The router's logits with their gradient's terms, the sorted indices, and rounded copies of a token's vectors.
-        let routing_bytes = 6 * num_experts * F32_BYTES + 12 * per_token * INDEX_BYTES + 2 * hidden * F32_BYTES;
+        let routing_bytes = 9 * num_experts * F32_BYTES + 12 * per_token * INDEX_BYTES + 2 * hidden * F32_BYTES;
         // The gate may work in f32. An adapter's output is a second copy of the one that it adds to.
         let gate_bytes = 2 * inner * F32_BYTES;
         let adapter_bytes = if rank > 0 { (hidden.max(2 * inner) + 2 * rank) * element_bytes } else { 0 };
-        let forward_row = 2 * hidden * element_bytes + gate_bytes + adapter_bytes;
+        // Under expert parallelism a row is widened to f32 before it is summed, and may be projected again.
+        let row_bytes = hidden * (element_bytes + F32_BYTES);
+        let forward_row = row_bytes + gate_bytes + adapter_bytes;
         let through_down = (hidden + 4 * inner) * element_bytes + gate_bytes;
-        let through_gate_up = 2 * (hidden + inner) * element_bytes;
+        let through_gate_up = row_bytes + 2 * inner * element_bytes;
         let backward_row = through_down.max(through_gate_up) + adapter_bytes;
 
         let mut cost =
@@ -127,39 +133,74 @@ impl Operation for Mixture {
 }
 
 impl Mixture {
-    /// Takes `rows` through each one's expert in the stack that is parameter `index`.
-    fn project(&self, call: &Call<'_>, index: usize, rows: Tensor, groups: &RowGroups) -> Tensor {
-        let kernels = call.compute.kernels;
-        let mut output = kernels.grouped_linear(&rows, &self.by_expert(&call.parameters[index]), groups);
-        if let Some(adapter) = &call.adapters[index].of_stack {
-            adapter.forward(kernels, groups, &rows, &mut output);
-        }
-        output
-    }
-
-    /// The backward pass of [`project`](Self::project). It returns the gradient of `rows`.
-    fn project_back(
+    /// Adds to the gradients of the experts. It returns the f32 gradients of `input` [N, H] and of `weights` [N, K].
+    fn through_experts(
         &self,
         call: &Call<'_>,
         gradients: &mut Gradients,
-        index: usize,
-        rows: Tensor,
-        d_output: Tensor,
-        groups: &RowGroups,
-    ) -> Tensor {
-        let kernels = call.compute.kernels;
-        if let Some(d_stack) = &gradients.parameters[index] {
-            kernels.add_grouped_products(&mut self.by_expert(d_stack), &d_output, &rows, groups);
+        input: &Tensor,
+        chosen: &Tensor,
+        weights: &Tensor,
+    ) -> Result<(Tensor, Tensor)> {
+        let own_experts = self.own_experts(call);
+        let own_adapters = self.own_adapters(call);
+        let mlps = self.mlps(call, &own_adapters);
+        let mut d_stacks = STACKS.map(|index| StackGradient {
+            weights: gradients.parameters[index].take(),
+            adapter: gradients.adapters[index].of_stack.as_ref().map(|all| all.of_experts(&own_experts)),
+        });
+        let projected = &call.saved[1];
+        let d_output = gradients.output.to_kind(input.kind());
+        if let Some(peers) = call.context.routing.peers {
+            let gathered = Gathered::new(peers, &own_experts, input, chosen, weights)?;
+            return gathered.backward(&mlps, &mut d_stacks, projected, &d_output);
         }
-        let mut d_rows = kernels.grouped_matmul(&d_output, &self.by_expert(&call.parameters[index]), groups);
-        if let Some(adapter) = &call.adapters[index].of_stack {
-            d_rows += adapter.backward(kernels, groups, &rows, &d_output, gradients.adapters[index].of_stack.as_mut());
-        }
-        d_rows
+
+        let [d_up, d_down] = &mut d_stacks;
+        let dispatch = Dispatch::new(chosen, self.router.counts.total, false);
+        let groups = &dispatch.groups;
+        let row_weights = dispatch.pairs_to_rows(weights);
+        let (d_projected, d_row_weights) =
+            mlps.finish_backward(d_down, projected, &row_weights, dispatch.copy_to_rows(&d_output), groups);
+        let d_rows = mlps.project_up_backward(d_up, dispatch.copy_to_rows(input), d_projected, groups);
+        Ok((dispatch.sum_by_token(d_rows).to_kind(Kind::Float), dispatch.rows_to_pairs(&d_row_weights)))
     }
 
-    /// A `stack` as [E, outputs, inputs], however its parameters were joined.
-    fn by_expert(&self, stack: &Tensor) -> Tensor {
-        stack.view([self.router.counts.total, -1, stack.size()[stack.dim() - 1]])
+    /// The experts whose weights this rank has in this pass.
+    fn own_experts(&self, call: &Call<'_>) -> Range<i64> {
+        let total = self.router.counts.total;
+        call.context.routing.peers.map_or(0..total, |peers| peers.process_group.share(total))
     }
+
+    /// Their part of each stack's adapter, if they are not all the experts. Every rank has the adapters whole.
+    fn own_adapters(&self, call: &Call<'_>) -> [Option<StackAdapter>; 2] {
+        let whole = |index: usize| call.context.routing.peers.and(call.adapters[index].of_stack.as_ref());
+        STACKS.map(|index| Some(whole(index)?.of_experts(&self.own_experts(call))))
+    }
+
+    fn mlps<'a>(&self, call: &Call<'a>, own_adapters: &'a [Option<StackAdapter>; 2]) -> Mlps<'a> {
+        let num_experts = self.own_experts(call).count() as i64;
+        let hidden_size = call.parameters[ROUTER].size()[1];
+        let stacked = |place: usize, shape: [i64; 3]| Stacked {
+            weights: call.parameters[STACKS[place]].view(shape),
+            adapter: own_adapters[place].as_ref().or(call.adapters[STACKS[place]].of_stack.as_ref()),
+        };
+        Mlps {
+            kernels: call.compute.kernels,
+            activation: self.activation,
+            up: stacked(0, [num_experts, -1, hidden_size]),
+            down: stacked(1, [num_experts, hidden_size, -1]),
+        }
+    }
+
+    /// The chosen experts and their weights, for an `input` with no rows.
+    fn no_routes(&self, input: &Tensor) -> (Tensor, Tensor) {
+        let empty = |kind| Tensor::empty([0, self.router.counts.per_token], (kind, input.device()));
+        (empty(Kind::Int64), empty(Kind::Float))
+    }
+}
+
+/// Under expert parallelism a rank with no tokens still serves the others.
+fn has_rows(input: &Tensor) -> bool {
+    input.numel() > 0
 }

@@ -1,25 +1,29 @@
-//! A mixture of experts: a router sends each token through a few of many gated MLPs.
+//! A mixture of experts: a router sends each token through a few of many MLPs.
 //!
-//! Under tensor parallelism each rank has a share of every expert's columns, as it has of a dense MLP's.
+//! Under tensor parallelism each rank has a share of every expert's columns, as it has of a dense MLP's. Under
+//! expert parallelism it has [only some of the experts](parallel).
 
 mod dispatch;
 mod mixture;
+mod mlps;
+mod parallel;
 mod router;
 
 use std::sync::Arc;
 
-use tidepool_torch::Activation;
-
 use self::mixture::Mixture;
+pub use self::mlps::ExpertActivation;
 use self::router::Router;
+pub use self::router::SigmoidRouter;
 use crate::graph::{Graph, ParameterId, Value};
 use crate::parameter::{Parameter, ParameterRole};
 use crate::routing::ExpertCounts;
 use crate::stack::{Stack, StackMember, StackPart};
 
 const GATE_UP: &str = "gate_up_proj";
+const UP: &str = "up_proj";
 const DOWN: &str = "down_proj";
-const GATE_AND_UP: [&str; 2] = ["gate_proj", "up_proj"];
+const GATE_AND_UP: [&str; 2] = ["gate_proj", UP];
 
 /// The settings of a mixture of experts.
 #[derive(Debug, Clone, Copy)]
@@ -27,12 +31,14 @@ const GATE_AND_UP: [&str; 2] = ["gate_proj", "up_proj"];
 pub struct Experts {
     /// How many there are, and how many each token goes through.
     pub counts: ExpertCounts,
-    /// The width of each expert's gate.
+    /// The width within each expert.
     pub intermediate_size: i64,
-    /// What is applied to the gate.
-    pub activation: Activation,
-    /// Whether the weights of a token's experts sum to 1. Otherwise they are their shares of a softmax over all.
+    /// What lies between an expert's two projections.
+    pub activation: ExpertActivation,
+    /// Whether the scores of a token's experts are divided by their sum, to give their weights.
     pub renormalises: bool,
+    /// The router's settings if it scores each expert by a sigmoid. Otherwise it takes a softmax over all.
+    pub sigmoid: Option<SigmoidRouter>,
     /// The module of the router's weight.
     pub router_module: &'static str,
     /// How a checkpoint stores the experts.
@@ -43,7 +49,8 @@ pub struct Experts {
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub enum ExpertStorage {
-    /// As the modules `experts.N.gate_proj`, `experts.N.up_proj` and `experts.N.down_proj`.
+    /// As the modules `experts.N.gate_proj`, `experts.N.up_proj` and `experts.N.down_proj`. A checkpoint that stacks them
+    /// as `experts.gate_up_proj` and `experts.down_proj` is read too.
     Separate,
     /// As two tensors for all experts, under these names.
     Stacked {
@@ -55,13 +62,14 @@ pub enum ExpertStorage {
 }
 
 impl Experts {
-    /// Separate experts whose weights are renormalised, with a router in the module `gate`.
-    pub fn new(counts: ExpertCounts, intermediate_size: i64, activation: Activation) -> Self {
+    /// Separate experts whose weights are renormalised, with a softmax router in the module `gate`.
+    pub fn new(counts: ExpertCounts, intermediate_size: i64, activation: impl Into<ExpertActivation>) -> Self {
         Self {
             counts,
             intermediate_size,
-            activation,
+            activation: activation.into(),
             renormalises: true,
+            sigmoid: None,
             router_module: "gate",
             storage: ExpertStorage::Separate,
         }
@@ -73,20 +81,24 @@ impl Graph {
     pub fn experts(&mut self, module: &str, input: Value, experts: Experts) -> Value {
         let shape = self.shape(input);
         self.require(!shape.is_split, || format!("`{module}` cannot route a value that ranks split"));
-        let Experts { counts, intermediate_size, activation, renormalises, .. } = experts;
+        let Experts { counts, intermediate_size, activation, renormalises, sigmoid, .. } = experts;
         self.split_evenly(intermediate_size, "columns of an expert");
 
         let router_name = format!("{module}.{}.weight", experts.router_module);
         let router = self.parameter(Parameter::new(router_name, [counts.total, shape.width], ParameterRole::Router));
+        let is_gated = matches!(activation, ExpertActivation::Gated(_));
+        let up_sections: &[&str] = if is_gated { &GATE_AND_UP } else { &[UP] };
         let gate_up = Arc::new(Stack {
+            name: if is_gated { GATE_UP } else { UP },
             num_experts: counts.total,
-            sections: vec![intermediate_size; 2],
+            sections: vec![intermediate_size; up_sections.len()],
             inputs: shape.width,
             splits_outputs: true,
-            aliases: &GATE_AND_UP,
+            aliases: up_sections,
             wrapped_by: Some(DOWN),
         });
         let down = Arc::new(Stack {
+            name: DOWN,
             num_experts: counts.total,
             sections: vec![shape.width],
             inputs: intermediate_size,
@@ -94,23 +106,27 @@ impl Graph {
             aliases: &[],
             wrapped_by: None,
         });
-        let [gate_up, down] = match experts.storage {
-            ExpertStorage::Separate => [matrices(module, &GATE_AND_UP, &gate_up), matrices(module, &[DOWN], &down)],
+        let [up_members, down_members] = match experts.storage {
+            ExpertStorage::Separate => [matrices(module, up_sections, &gate_up), matrices(module, &[DOWN], &down)],
             ExpertStorage::Stacked { gate_up: gate_up_name, down: down_name } => {
                 [vec![one_tensor(module, gate_up_name, &gate_up)], vec![one_tensor(module, down_name, &down)]]
             }
         };
-        let gate_up = self.stack(module, GATE_UP, gate_up);
-        let down = self.stack(module, DOWN, down);
-        let mixture = Mixture { router: Router { counts, renormalises }, intermediate_size, activation };
-        self.apply(mixture, &[input], &[router, gate_up, down])
+        let mut parameters =
+            vec![router, self.stack(module, gate_up.name, up_members), self.stack(module, down.name, down_members)];
+        if sigmoid.is_some() {
+            let name = format!("{module}.{}.e_score_correction_bias", experts.router_module);
+            parameters.push(self.parameter(Parameter::new(name, [counts.total], ParameterRole::ChoiceBias)));
+        }
+        let mixture = Mixture { router: Router { counts, renormalises, sigmoid }, intermediate_size, activation };
+        self.apply(mixture, &[input], &parameters)
     }
 
     /// Adds the `members` of the stack that transformers, and so PEFT, calls `name`.
     fn stack(&mut self, module: &str, name: &str, members: Vec<Parameter>) -> ParameterId {
         let adaptable_module = self.adapter_name(&format!("{module}.experts.{name}"));
         let adaptable = |member| Parameter { adaptable_module: adaptable_module.clone(), ..member };
-        self.joined_parameters(members.into_iter().map(adaptable))
+        self.expert_shard(members.into_iter().map(adaptable))
     }
 }
 

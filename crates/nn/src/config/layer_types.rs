@@ -1,4 +1,4 @@
-//! Which layers have a sliding window.
+//! Which layers have a sliding window, and which are recurrent.
 
 use anyhow::Result;
 use tidepool_config::input_error;
@@ -6,6 +6,7 @@ use tidepool_config::input_error;
 use super::file::ConfigFile;
 
 pub(super) const FULL: &str = "full_attention";
+const RECURRENT: &str = "linear_attention";
 pub(super) const SLIDING: &str = "sliding_attention";
 
 impl ConfigFile {
@@ -26,17 +27,7 @@ impl ConfigFile {
         window: Option<usize>,
         usually_slides: impl Fn(usize) -> bool,
     ) -> Result<Vec<Option<usize>>> {
-        let listed = self.optional::<Vec<String>>("layer_types")?;
-        let type_of = |index: usize| match listed.as_ref().and_then(|types| types.get(index)) {
-            Some(layer_type) => layer_type.as_str(),
-            None if usually_slides(index) => SLIDING,
-            None => FULL,
-        };
-        let layer_types = Vec::from_iter((0..num_layers).map(type_of));
-        // An override may have changed the number of layers, and transformers refuses a list of another length.
-        if listed.is_some() {
-            self.set("layer_types", layer_types.clone());
-        }
+        let layer_types = self.layer_types(num_layers, |index| if usually_slides(index) { SLIDING } else { FULL })?;
         let window_of = |layer_type| match (layer_type, window) {
             (FULL, _) => Ok(None),
             (SLIDING, Some(window)) => Ok(Some(window)),
@@ -46,7 +37,37 @@ impl ConfigFile {
             )),
             (other, _) => Err(input_error!("config.json: layers of the type {other:?} are not supported")),
         };
-        layer_types.into_iter().map(window_of).collect()
+        layer_types.iter().map(String::as_str).map(window_of).collect()
+    }
+
+    /// Whether each of `num_layers` is recurrent. Unless `layer_types` says, all are but the last of every
+    /// `full_attention_interval`.
+    pub fn recurrent_layers(&mut self, num_layers: usize) -> Result<Vec<bool>> {
+        let interval = if self.lists_layer_types(num_layers)? {
+            1
+        } else {
+            self.size("full_attention_interval", 1 << 12)? as usize
+        };
+        let usual = |index: usize| if (index + 1).is_multiple_of(interval) { FULL } else { RECURRENT };
+        let is_recurrent = |layer_type| match layer_type {
+            FULL => Ok(false),
+            RECURRENT => Ok(true),
+            other => Err(input_error!("config.json: layers of the type {other:?} are not supported")),
+        };
+        self.layer_types(num_layers, usual)?.iter().map(String::as_str).map(is_recurrent).collect()
+    }
+
+    /// The type of each of `num_layers`. For any that `layer_types` does not list, `usual` gives it.
+    fn layer_types(&mut self, num_layers: usize, usual: impl Fn(usize) -> &'static str) -> Result<Vec<String>> {
+        let listed = self.optional::<Vec<String>>("layer_types")?;
+        let type_of = |index: usize| listed.as_ref().and_then(|types| types.get(index).cloned());
+        let layer_types =
+            Vec::from_iter((0..num_layers).map(|index| type_of(index).unwrap_or_else(|| usual(index).into())));
+        // An override may have changed the number of layers, and transformers refuses a list of another length.
+        if listed.is_some() {
+            self.set("layer_types", layer_types.clone());
+        }
+        Ok(layer_types)
     }
 
     /// Whether `layer_types` gives the type of each of `num_layers`. A key that would otherwise decide them then has no

@@ -1,0 +1,163 @@
+//! Checkpoints as they are published, and exports that keep their layout.
+
+use std::fs;
+use std::path::Path;
+
+use serde_json::{Map, Value, json};
+use tch::{Kind, Tensor};
+use tidepool_torch::to_vec;
+
+use super::{TOLERANCE, assert_same_but_for_rounding, launched, trial};
+use crate::ranks::on_ranks;
+use crate::support::*;
+
+/// Blocks that divide no side of the tiny models' matrices.
+const BLOCK: [i64; 2] = [5, 12];
+
+fn export(from: &Path, to: &Path, merge: bool) -> anyhow::Result<Tensors> {
+    let mut options = tidepool::ExportOptions::default();
+    options.merge = merge;
+    tidepool::export(from, to, &options).map(|_| read_weights(to))
+}
+
+fn edit_config(trial: &Trial, edit: impl FnOnce(&mut Value)) {
+    let path = trial.path("model/config.json");
+    let mut config = read_json(&path);
+    edit(&mut config);
+    fs::write(path, config.to_string()).unwrap();
+}
+
+/// Replaces the weights of `trial`'s own copy of its model. tch does not write FP8.
+fn write_weights(trial: &Trial, tensors: &Tensors) {
+    let mut header = Map::new();
+    let mut data = Vec::new();
+    for (name, tensor) in tensors {
+        let start = data.len();
+        data.extend(to_vec::<u8>(&tensor.contiguous().view(-1).view_dtype(Kind::Uint8)));
+        let dtype = if tensor.kind() == Kind::Float { "F32" } else { "F8_E4M3" };
+        header
+            .insert(name.clone(), json!({"dtype": dtype, "shape": tensor.size(), "data_offsets": [start, data.len()]}));
+    }
+    let header = Value::from(header).to_string();
+    let bytes = [&(header.len() as u64).to_le_bytes(), header.as_bytes(), &data].concat();
+    fs::write(trial.path("model/model.safetensors"), bytes).unwrap();
+}
+
+/// Stores the layers' matrices of a copy of `model` in FP8. It also returns the weights as libtorch widens them.
+fn in_fp8(model: &str) -> (Trial, Tensors) {
+    let trial = Trial::of_copy(model);
+    let mut stored = Tensors::new();
+    let mut widened = read_weights(&model_folder(model));
+    for (name, weight) in &mut widened {
+        if !name.contains("_proj") || weight.dim() < 2 {
+            stored.insert(name.clone(), weight.shallow_clone());
+            continue;
+        }
+        let block_of = |axis: i64| {
+            let size = weight.size()[(weight.dim() as i64 + axis) as usize];
+            Tensor::arange(size, (Kind::Int64, tch::Device::Cpu)).floor_divide_scalar(BLOCK[(axis + 2) as usize])
+        };
+        let scales = weight.slice(-2, 0, None, BLOCK[0]).slice(-1, 0, None, BLOCK[1]).abs() * 0.1 + 0.01;
+        let factors = scales.index_select(-2, &block_of(-2)).index_select(-1, &block_of(-1));
+        let codes = (&*weight / &factors).to_kind(Kind::Float8e4m3fn);
+        *weight = codes.to_kind(Kind::Float) * factors;
+        stored.extend([(name.clone(), codes), (format!("{name}_scale_inv"), scales)]);
+    }
+    write_weights(&trial, &stored);
+    edit_config(&trial, |config| {
+        config["quantization_config"] = json!({"quant_method": "fp8", "weight_block_size": BLOCK})
+    });
+    (trial, widened)
+}
+
+#[test]
+fn fp8_weights_are_widened_to_the_bit_whether_experts_are_stacked_or_not_and_on_any_rank() {
+    for (model, ranks) in [("qwen3_moe", 1), ("qwen3_5_moe", 4)] {
+        let (trial, widened) = in_fp8(model);
+        let tensor_parallel = format!("devices.tensor_parallel={}", ranks.min(2));
+        let outcome = launched(on_ranks(trial, ranks).set_all(&["steps=0", &tensor_parallel]));
+        assert_eq!(relative_error(&outcome.weights(), &widened), 0.0, "{model}");
+        assert_eq!(read_json::<Value>(outcome.folder.join("model/config.json")).get("quantization_config"), None);
+    }
+}
+
+#[test]
+fn scales_that_do_not_suit_their_weights_and_other_quantisations_are_refused() {
+    let (trial, _) = in_fp8("qwen3_moe");
+    for (settings, words) in [
+        (json!({"quant_method": "fp8", "weight_block_size": [128, 128]}), "one scale for each block"),
+        (json!({"quant_method": "fp8", "weight_block_size": [0, 128]}), "two positive numbers"),
+        (json!({"quant_method": "awq"}), "\"awq\" cannot be trained"),
+        (Value::Null, "is stored as F8_E4M3"),
+    ] {
+        edit_config(&trial, |config| config["quantization_config"] = settings);
+        let refusal = trial.refusal();
+        assert!(refusal.contains(words), "{refusal}");
+    }
+}
+
+#[test]
+fn an_export_has_the_names_the_stacks_and_the_untrained_tensors_of_its_base() {
+    for (model, untrained) in [("qwen3_5_moe", "model.visual."), ("glm4_moe", "e_score_correction_bias")] {
+        let base = read_weights(&model_folder(model));
+        let assert_keeps_layout = |exported: &Tensors| {
+            assert!(relative_error(exported, &base) > 0.0);
+            let kept = Vec::from_iter(base.keys().filter(|name| name.contains(untrained)));
+            assert!(!kept.is_empty() && kept.iter().all(|&name| exported[name].equal(&base[name])), "{model}");
+        };
+        let whole = trial(model).set("policy.optimizer.weight_decay=0.1").run();
+        assert_keeps_layout(&whole.weights());
+        let exported = whole.folder.with_file_name("exported");
+        assert_eq!(relative_error(&export(&whole.folder, &exported, false).unwrap(), &whole.weights()), 0.0);
+        for folder in [exported, whole.folder.join("model")] {
+            assert_eq!(read_json::<Value>(folder.join("config.json"))["model_type"], model);
+        }
+
+        let adapted = trial(model).set("policy.lora=(rank: 2)").run();
+        assert_keeps_layout(&export(&adapted.folder, &adapted.folder.with_file_name("merged"), true).unwrap());
+    }
+}
+
+#[test]
+fn an_export_that_needs_its_base_says_so_once_that_has_moved() {
+    let trial = Trial::of_copy("qwen3_5").set("steps=1");
+    fs::write(trial.path("model/preprocessor_config.json"), "{}").unwrap();
+    let [model, moved, exported] = ["model", "moved", "exported"].map(|name| trial.path(name));
+    let outcome = trial.run();
+    fs::rename(model, &moved).unwrap();
+    let error = format!("{:#}", export(&outcome.folder, &exported, false).unwrap_err());
+    assert!(error.contains("`--base`"), "{error}");
+
+    let mut options = tidepool::ExportOptions::default();
+    options.base_model = Some(moved);
+    tidepool::export(&outcome.folder, &exported, &options).unwrap();
+    for folder in [exported, outcome.folder.join("model")] {
+        assert!(folder.join("preprocessor_config.json").exists());
+    }
+}
+
+#[test]
+fn a_checkpoint_of_a_nested_model_is_a_text_model_that_a_run_can_start_from() {
+    let first = trial("qwen3_5_moe").set("steps=1").run();
+    let policy = first.folder.join("checkpoints/step_1/policy");
+    assert_eq!(read_json::<Value>(policy.join("config.json"))["model_type"], "qwen3_5_moe_text");
+    let from = |model: &Path| trial("qwen3_5_moe").set_all(&[&format!("policy.model={}", model.display()), "steps=1"]);
+    let rollouts = from(&first.folder.join("model")).run().rollouts_of(1);
+    assert!(f64::from(from(&policy).replay(&rollouts).0.largest_gap(&rollouts)) < TOLERANCE);
+}
+
+#[test]
+fn nemotron_h_is_read_in_the_spelling_of_its_releases() {
+    let copy = Trial::of_copy("nemotron_h");
+    edit_config(&copy, |config| {
+        config["layers_block_type"] = Value::Null;
+        config["hybrid_override_pattern"] = json!("M-*E");
+    });
+    let path = copy.path("model/config.json");
+    let text = fs::read_to_string(&path).unwrap();
+    assert!(text.contains(r#"{"__float__":"Infinity"}"#));
+    fs::write(&path, text.replace(r#"{"__float__":"Infinity"}"#, "\n    Infinity\n  ")).unwrap();
+    let start = read_weights(&model_folder("nemotron_h"));
+    let from_copy = trial("nemotron_h").set(format!("policy.model={}", copy.path("model").display()));
+    assert_same_but_for_rounding(&from_copy.run(), &trial("nemotron_h").run(), &start);
+}
