@@ -48,6 +48,11 @@ impl Message {
         }
     }
 
+    /// Whether the content closes reasoning that it does not open, as happens when the prompt ends with `<think>`.
+    pub(crate) fn has_unopened_reasoning(&self) -> bool {
+        self.split_content().is_some_and(|(reasoning, _)| !reasoning.contains(OPEN))
+    }
+
     /// Whether the content opens or closes reasoning.
     pub fn has_reasoning_tag(&self) -> bool {
         self.content.trim_start().starts_with(OPEN) || self.split_content().is_some()

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::conversation::tool_calls::ToolCallFormat;
+use crate::conversation::tool_calls::{ToolCallFormat, write_granite_list};
 use crate::conversation::{Message, Role};
 use crate::jinja::mentions;
 
@@ -22,6 +22,8 @@ pub(crate) struct Dialect {
     pub needs_arguments_as_text: bool,
     /// DeepSeek-R1's writes a turn's calls only if its content is null.
     pub needs_null_beside_calls: bool,
+    /// Granite 3's asks the model for calls but never writes any, so it is given them as part of the content.
+    pub needs_calls_in_content: bool,
     /// Llama 3's encodes a tool's result as JSON itself, so it is given a structured result as it is stored.
     pub encodes_results: bool,
     /// Whether it writes the tools' schemas. If not, tools are described and called in plain messages.
@@ -31,6 +33,10 @@ pub(crate) struct Dialect {
     pub writes_reasoning_field: bool,
     /// Whether reasoning must be in its field, because the template takes `<think>` tags for part of the answer.
     pub needs_reasoning_field: bool,
+    /// Nemotron 3's writes a turn's reasoning without `<think>` unless the content has that tag.
+    pub needs_opening_tag: bool,
+    /// Nemotron Nano 2's writes `<think>` before a last turn, even if the content begins with that tag.
+    pub doubles_opening_tag: bool,
     /// Whether it keeps reasoning once the user has spoken again.
     pub keeps_earlier_reasoning: bool,
     /// How it writes a call, or why its tools cannot be used.
@@ -46,11 +52,14 @@ impl Dialect {
             needs_content_parts: false,
             needs_arguments_as_text: false,
             needs_null_beside_calls: false,
+            needs_calls_in_content: false,
             encodes_results: false,
             describes_tools: mentions(source, "tools"),
             writes_arguments: false,
             writes_reasoning_field: false,
             needs_reasoning_field: false,
+            needs_opening_tag: false,
+            doubles_opening_tag: false,
             keeps_earlier_reasoning: false,
             tool_call_format: Ok(ToolCallFormat::default()),
         }
@@ -58,6 +67,10 @@ impl Dialect {
 
     /// `message` as this template wants it.
     pub(super) fn to_json(&self, message: &Message) -> Value {
+        if self.needs_calls_in_content && !message.calls.is_empty() {
+            let content = format!("{}{}", message.content, write_granite_list(&message.calls));
+            return self.to_json(&Message { content, calls: Vec::new(), ..message.clone() });
+        }
         let mut json = message.to_json();
         if message.role == Role::Developer && !self.knows_developer {
             json["role"] = Role::System.name().into();

@@ -109,6 +109,24 @@ impl ChatTemplate {
         self.render_continued(messages, start_of_reply)
     }
 
+    /// The text that closes a reply to `prompt`, gives `messages`, and opens the next reply.
+    ///
+    /// The prompt is rendered too, because a switch in it, such as `/no_think`, may decide how a reply opens.
+    pub fn render_after_reply(&self, mut prompt: Vec<Message>, messages: Vec<Message>) -> Result<String> {
+        // The reply goes on from any words of the assistant's that end the prompt.
+        prompt.pop_if(|last| last.can_be_continued());
+        // A prompt may leave the question to the environment, but templates need one.
+        prompt.pop_if(|last| last.role == Role::User && last.content.trim().is_empty());
+        if prompt.last().is_none_or(|last| !matches!(last.role, Role::User | Role::Tool)) {
+            prompt.push(Message::new(Role::User, PROBE_QUESTION));
+        }
+        // A marker stands for the reply, so whatever the template does to earlier turns does not matter.
+        let reply_marker = marker("reply", 0);
+        let reply = Message::new(Role::Assistant, &reply_marker);
+        let text = self.render_verified([prompt, vec![reply], messages].concat(), Ending::GenerationPrompt)?;
+        Ok(text.split_once(&reply_marker).map_or("", |(_, after)| after).into())
+    }
+
     /// The text of `messages`, or an error if it lacks any of them.
     pub fn render_verified(&self, mut messages: Vec<Message>, ending: Ending) -> Result<String> {
         self.adapt_reasoning(&mut messages);
@@ -141,6 +159,9 @@ impl ChatTemplate {
                 message.move_reasoning_to_field();
             } else if !dialect.writes_reasoning_field && message.is_learned {
                 message.move_reasoning_to_content();
+            }
+            if dialect.needs_opening_tag && message.reasoning.is_none() && message.has_unopened_reasoning() {
+                message.content.insert_str(0, &self.reasoning_opening().unwrap_or_default());
             }
         }
     }
@@ -186,6 +207,13 @@ impl ChatTemplate {
     pub fn turn_opening(&self) -> Option<String> {
         let text = self.render(&[Message::new(Role::User, PROBE_QUESTION)], Ending::GenerationPrompt).ok()?;
         Some(text.rsplit_once(PROBE_QUESTION)?.1.into())
+    }
+
+    /// The `<think>` tag and the white space after it, if the generation prompt ends with them.
+    fn reasoning_opening(&self) -> Option<String> {
+        let turn_opening = self.turn_opening()?;
+        let (_, spacing) = turn_opening.rsplit_once(reasoning::OPEN)?;
+        spacing.trim().is_empty().then(|| [reasoning::OPEN, spacing].concat())
     }
 }
 

@@ -8,7 +8,7 @@ use tidepool_quote::{quote, shorten_message};
 use super::dialect::{Dialect, PROBE_ANSWER, PROBE_QUESTION, PROBE_REASONING};
 use super::turns::shared_length;
 use super::{ChatTemplate, Ending};
-use crate::conversation::tool_calls::{Action, ToolCallFormat};
+use crate::conversation::tool_calls::{Action, GRANITE_OPEN, ToolCallFormat};
 use crate::conversation::{Call, Message, Role, reasoning};
 
 const PROBE_TOOL: &str = "find_tapir";
@@ -22,9 +22,11 @@ pub(super) fn learn_dialect(template: ChatTemplate) -> Dialect {
     let mut probe = DialectProbe(template);
     probe.learn_content_form();
     probe.learn_reasoning();
+    probe.learn_opening_tag();
     probe.learn_whether_tools_are_described();
     probe.learn_form_of_calls();
     probe.offer_tool(true);
+    probe.learn_whether_calls_go_in_content();
     probe.dialect().tool_call_format = probe.find_tool_call_format();
     probe.0.dialect().clone()
 }
@@ -72,6 +74,24 @@ impl DialectProbe {
         self.dialect().keeps_earlier_reasoning = self.render(&[earlier, question()]).contains(PROBE_REASONING);
     }
 
+    /// Learns what the template does about the `<think>` tag of a last turn.
+    fn learn_opening_tag(&mut self) {
+        // This is `None` if the template drops the reasoning.
+        let count_opening_tags = |content: String| {
+            let text = self.render(&[Message::new(Role::Assistant, content)]);
+            let (_, turn) = text.split_once(PROBE_QUESTION)?;
+            let (before_reasoning, _) = turn.split_once(PROBE_REASONING)?;
+            Some(before_reasoning.matches(reasoning::OPEN).count())
+        };
+        let unopened = format!("{PROBE_REASONING}{}{PROBE_ANSWER}", reasoning::CLOSE);
+        let count_if_opened = count_opening_tags(format!("{}{unopened}", reasoning::OPEN));
+        let count_if_unopened = count_opening_tags(unopened);
+        self.dialect().needs_opening_tag = count_if_unopened == Some(0) && count_if_opened == Some(1);
+        // A template that needs the reasoning field is never given the tags.
+        let is_given_tags = !self.dialect().needs_reasoning_field;
+        self.dialect().doubles_opening_tag = is_given_tags && count_if_opened == Some(2);
+    }
+
     fn learn_whether_tools_are_described(&mut self) {
         self.offer_tool(false);
         let without_tools = self.render(&[]);
@@ -99,6 +119,14 @@ impl DialectProbe {
         self.dialect().encodes_results = self.render(&[calling_turn(), result_turn()]).contains(&quoted_result);
     }
 
+    fn learn_whether_calls_go_in_content(&mut self) {
+        let asks_for_granite_list = self.render(&[]).contains(GRANITE_OPEN);
+        if asks_for_granite_list && !self.dialect().writes_arguments {
+            self.dialect().needs_calls_in_content = true;
+            self.dialect().writes_arguments = true;
+        }
+    }
+
     fn find_tool_call_format(&self) -> Result<ToolCallFormat, String> {
         let failure = |error: anyhow::Error| format!("it cannot write a tool's call and result ({error})");
         let answered = [question(), calling_turn(), result_turn()];
@@ -116,7 +144,7 @@ impl DialectProbe {
         match ToolCallFormat::ALL.into_iter().find(reads_back) {
             Some(format) => Ok(format),
             None if reply.contains(PROBE_TOOL) => Err(format!(
-                "it writes a call as `{}`, and Tidepool reads Hermes, bare JSON and XML calls",
+                "it writes a call as `{}`, and Tidepool reads Hermes, bare JSON, JSON lists and XML calls",
                 shorten_message(reply.trim())
             )),
             // SmolLM3's tells the model how to call a tool, but expects the call as part of the content.

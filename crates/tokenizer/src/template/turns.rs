@@ -40,7 +40,9 @@ impl ChatTemplate {
             // A template would respace the tags of a prefill, and the model has to read them as the prompt gives them.
             let has_tagged_prefill = message.prefill_bytes > 0 && message.has_reasoning_tag();
             let must_keep_reasoning = message.is_learned && index >= first_current;
-            if has_tagged_prefill || (must_keep_reasoning && self.lost_reasoning(&messages, index)?.is_some()) {
+            let would_double_tag = self.dialect().doubles_opening_tag && message.has_reasoning_tag();
+            let must_keep_tags = has_tagged_prefill || (must_keep_reasoning && would_double_tag);
+            if must_keep_tags || (must_keep_reasoning && self.lost_reasoning(&messages, index)?.is_some()) {
                 self.protect_reasoning(&mut messages[index]);
                 if let Some(lost) = self.lost_reasoning(&messages, index)? {
                     return Err(self.loses(lost, &messages, index));
@@ -74,13 +76,10 @@ impl ChatTemplate {
     fn protect_reasoning(&self, message: &mut Message) {
         message.move_reasoning_to_content();
         message.is_verbatim = true;
-        let turn_opening = self.turn_opening().unwrap_or_default();
-        if let Some((_, spacing)) = turn_opening.rsplit_once(reasoning::OPEN)
-            && spacing.trim().is_empty()
-        {
+        if let Some(opening) = self.reasoning_opening() {
             let content = message.content.trim_start();
             let after_tag = content.strip_prefix(reasoning::OPEN).unwrap_or(content).trim_start();
-            let reopened = [reasoning::OPEN, spacing, after_tag].concat();
+            let reopened = opening + after_tag;
             if message.prefill_bytes > 0 {
                 message.prefill_bytes = (message.prefill_bytes + reopened.len()).saturating_sub(message.content.len());
             }

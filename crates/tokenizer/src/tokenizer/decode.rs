@@ -3,14 +3,16 @@
 use anyhow::{Result, anyhow};
 
 use super::{Tokenizer, Transcript};
-use crate::conversation::tool_calls::TAGS;
+use crate::conversation::{reasoning, tool_calls};
 
 impl Tokenizer {
-    /// The text of `ids`, without special tokens but for the tags of tool calls.
+    /// The text of `ids`, without special tokens but for the tags of tool calls and of reasoning.
     /// Ids outside the vocabulary are left out too.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
         let added = self.backend.get_added_vocabulary().get_added_tokens_decoder();
-        let is_hidden = |id: &u32| added.get(id).is_some_and(|token| token.special && !TAGS.contains(&&*token.content));
+        let is_tag =
+            |text: &str| tool_calls::TAGS.contains(&text) || [reasoning::OPEN, reasoning::CLOSE].contains(&text);
+        let is_hidden = |id: &u32| added.get(id).is_some_and(|token| token.special && !is_tag(&token.content));
         let shown = Vec::from_iter(ids.iter().copied().filter(|id| !is_hidden(id)));
         self.backend.decode(&shown, false).map_err(|error| anyhow!("cannot decode a completion: {error}"))
     }

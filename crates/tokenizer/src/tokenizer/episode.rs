@@ -7,11 +7,7 @@ use tidepool_config::input_error;
 use super::Tokenizer;
 use super::prompt::PromptForm;
 use crate::conversation::{Message, Role};
-use crate::template::Ending;
 use crate::{Action, Prompt, ToolCallFormat};
-
-/// Stands for what the policy wrote, so that whatever a template does to earlier turns does not matter.
-const POLICY_TURN: &str = "(policy-turn)";
 
 impl Tokenizer {
     /// How the model writes tool calls. It is an error if its template has tools that cannot be read back.
@@ -59,12 +55,15 @@ impl Tokenizer {
         messages: &[Value],
     ) -> Result<Vec<u32>> {
         let messages = Message::read_all(messages)?;
-        if matches!(self.form_of(prompt)?, PromptForm::Plain(_)) {
-            return self.encode_rendered(&String::from_iter(messages.iter().map(|message| message.content.as_str())));
-        }
-        let exchange = vec![Message::new(Role::User, "?"), Message::new(Role::Assistant, POLICY_TURN)];
-        let text = self.require_template()?.render_verified([exchange, messages].concat(), Ending::GenerationPrompt)?;
-        let mut ids = self.encode_rendered(text.split_once(POLICY_TURN).map_or("", |(_, after)| after))?;
+        let text = match self.form_of(prompt)? {
+            PromptForm::Plain(_) => {
+                let contents = messages.iter().map(|message| message.content.as_str());
+                return self.encode_rendered(&String::from_iter(contents));
+            }
+            PromptForm::Templated(_) => self.require_template()?.render_after_reply(Vec::new(), messages)?,
+            PromptForm::Chat(template, prompt) => template.render_after_reply(prompt, messages)?,
+        };
+        let mut ids = self.encode_rendered(&text)?;
         // The policy has closed its turn itself. A template may put a space before that token.
         let closing = ids.iter().take(2).position(|&id| Some(id) == stopped_at);
         if let Some(at) = closing.filter(|&at| self.spell(&ids[..at]).trim().is_empty()) {

@@ -25,6 +25,8 @@ pub(super) struct Markup {
     pub end_of_turn_id: Option<u32>,
     /// Whether a last turn is left open, as in GLM's template, where only the next role's token ends a turn.
     pub leaves_last_turn_open: bool,
+    /// If a last turn is left open, the token that ends a turn of tool calls by opening their results.
+    pub end_of_calls_id: Option<u32>,
     /// The beginning-of-sequence token, if the template writes it.
     pub leading_bos: Option<String>,
     /// The added tokens with which a conversation begins, after any such token.
@@ -78,8 +80,11 @@ impl Markup {
 
         self.end_of_turn_id = ends_last.or(ends_earlier);
         self.leaves_last_turn_open = ends_last.is_none() && ends_earlier.is_some();
-        self.unlisted_end_ids =
-            ends_last.into_iter().chain(ends_earlier).filter(|id| !listed_end_ids.contains(id)).collect();
+        if self.leaves_last_turn_open {
+            self.end_of_calls_id = probe.token_before_result();
+        }
+        let end_ids = [ends_last, ends_earlier, self.end_of_calls_id];
+        self.unlisted_end_ids = end_ids.into_iter().flatten().filter(|id| !listed_end_ids.contains(id)).collect();
     }
 
     fn learn_openings(&mut self, probe: &MarkupProbe<'_>, bos: Option<&str>) {
@@ -128,6 +133,15 @@ impl MarkupProbe<'_> {
         let text = self.render(messages);
         let rest = text.split_once(start).map_or("", |(_, rest)| rest);
         rest.split_once(end).map_or(rest, |(between, _)| between).into()
+    }
+
+    /// The added token that comes straight after an assistant's words when a tool's result follows them.
+    fn token_before_result(&self) -> Option<u32> {
+        let answer = Message::new(Role::Assistant, PROBE_ANSWER);
+        let result = Message::new(Role::Tool, PROBE_QUESTION);
+        let text = self.between(&[question(), answer, result], PROBE_ANSWER, PROBE_QUESTION);
+        let first_id = *self.added_tokens(&text).first()?;
+        text.trim_start().starts_with(&self.backend.id_to_token(first_id)?).then_some(first_id)
     }
 
     fn added_tokens(&self, text: &str) -> Vec<u32> {

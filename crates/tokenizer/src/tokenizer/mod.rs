@@ -3,6 +3,8 @@
 mod class;
 mod decode;
 mod episode;
+#[cfg(test)]
+mod episode_tests;
 mod markup;
 mod prompt;
 mod settings;

@@ -164,15 +164,18 @@ impl Tokenizer {
 
     /// Learns what the policy would have generated for each message that is learned.
     fn encode_conversation(&self, template: &ChatTemplate, messages: Vec<Message>) -> Result<Transcript> {
-        let ends_with_answer = messages.last().is_some_and(|last| last.is_learned && last.calls.is_empty());
+        let last_if_learned = messages.last().filter(|last| last.is_learned);
+        let last_end_id = last_if_learned.and_then(|last| {
+            if last.calls.is_empty() { self.markup.end_of_turn_id } else { self.markup.end_of_calls_id }
+        });
         let (text, turns) = template.render_transcript(messages)?;
         let encoding = self.encode_with_offsets(&text, false)?;
         let mut transcript = Transcript { ids: encoding.get_ids().to_vec(), mask: vec![false; encoding.len()] };
         for turn in &turns {
             self.learn_turn(&mut transcript, encoding.get_offsets(), turn);
         }
-        if ends_with_answer && self.markup.leaves_last_turn_open {
-            transcript = self.closed(transcript, self.markup.end_of_turn_id);
+        if last_end_id.is_some() && self.markup.leaves_last_turn_open {
+            transcript = self.closed(transcript, last_end_id);
         }
         Ok(transcript)
     }

@@ -1,0 +1,74 @@
+//! The formats in which models write tool calls, and their tags.
+
+use std::fmt;
+
+pub(super) const OPEN: &str = "<tool_call>";
+pub(super) const CLOSE: &str = "</tool_call>";
+pub(super) const KEY_OPEN: &str = "<arg_key>";
+pub(super) const KEY_CLOSE: &str = "</arg_key>";
+pub(super) const VALUE_OPEN: &str = "<arg_value>";
+pub(super) const VALUE_CLOSE: &str = "</arg_value>";
+pub(crate) const GRANITE_OPEN: &str = "<|tool_call|>";
+pub(super) const NEMOTRON_OPEN: &str = "<TOOLCALL>";
+pub(super) const NEMOTRON_CLOSE: &str = "</TOOLCALL>";
+/// The tags of every format. Some tokenizers count them as special tokens, which decoding would otherwise drop.
+pub(crate) const TAGS: [&str; 9] =
+    [OPEN, CLOSE, KEY_OPEN, KEY_CLOSE, VALUE_OPEN, VALUE_CLOSE, GRANITE_OPEN, NEMOTRON_OPEN, NEMOTRON_CLOSE];
+
+/// How a model writes a tool call.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum ToolCallFormat {
+    /// `<tool_call>{"name": "add", "arguments": {"a": 2}}</tool_call>`, as Hermes and Qwen3 do.
+    #[default]
+    Hermes,
+    /// `{"name": "add", "parameters": {"a": 2}}` as the whole reply, as Llama 3 does.
+    BareJson,
+    /// `<tool_call><function=add><parameter=a>2</parameter></function></tool_call>`, as Qwen3.5 does.
+    FunctionXml,
+    /// `<tool_call>add<arg_key>a</arg_key><arg_value>2</arg_value></tool_call>`, as GLM does.
+    KeyValueXml,
+    /// `<|tool_call|>[{"name": "add", "arguments": {"a": 2}}]`, as Granite 3 does. The tag may also be `<tool_call>`.
+    GraniteList,
+    /// `<TOOLCALL>[{"name": "add", "arguments": {"a": 2}}]</TOOLCALL>`, as Nemotron Nano 2 does.
+    NemotronList,
+}
+
+impl ToolCallFormat {
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Hermes, Self::BareJson, Self::FunctionXml, Self::KeyValueXml, Self::GraniteList, Self::NemotronList];
+
+    /// The offset and the text of the first tag in `text` that opens a call.
+    pub(super) fn find_opening_tag(self, text: &str) -> Option<(usize, &'static str)> {
+        let tags: &[&str] = match self {
+            Self::GraniteList => &[OPEN, GRANITE_OPEN],
+            Self::NemotronList => &[OPEN, NEMOTRON_OPEN],
+            Self::Hermes | Self::BareJson | Self::FunctionXml | Self::KeyValueXml => &[OPEN],
+        };
+        tags.iter().filter_map(|&tag| Some((text.find(tag)?, tag))).min()
+    }
+
+    /// How to write a call, as the rest of a sentence that begins "a call must be".
+    pub(super) fn usage(self) -> &'static str {
+        match self {
+            Self::Hermes => r#"JSON, as {"name": ..., "arguments": {...}}"#,
+            Self::BareJson => r#"JSON, as {"name": ..., "parameters": {...}}"#,
+            Self::FunctionXml => "written as <function=NAME><parameter=KEY>VALUE</parameter></function>",
+            Self::KeyValueXml => "written as NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>",
+            Self::GraniteList | Self::NemotronList => r#"in a JSON list, as [{"name": ..., "arguments": {...}}]"#,
+        }
+    }
+}
+
+impl fmt::Display for ToolCallFormat {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(match self {
+            Self::Hermes => "Hermes",
+            Self::BareJson => "bare JSON",
+            Self::FunctionXml => "XML with <function=...>",
+            Self::KeyValueXml => "XML with <arg_key>",
+            Self::GraniteList => "JSON list after <|tool_call|>",
+            Self::NemotronList => "JSON list in <TOOLCALL>",
+        })
+    }
+}
