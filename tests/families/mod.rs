@@ -102,10 +102,6 @@ fn every_family_gives_the_logprobs_and_gradients_of_transformers() {
 #[test]
 fn every_family_generates_trains_resumes_exports_and_splits_on_a_cpu_and_on_the_mock_gpu() {
     for model in &models() {
-        if std::env::var("ONLY").is_ok_and(|only| !only.split(',').any(|one| one == model)) {
-            continue;
-        }
-        eprintln!("{model} {:?}", std::time::SystemTime::now());
         let plain = trial(model).run();
         assert_sampler_agrees(&plain, 1.0 + TOLERANCE);
         assert_resumes_under_its_least_budget(model, &plain);
