@@ -1,7 +1,7 @@
 """Runs Tidepool and TRL one after the other and compares time and memory, or checks one of the other targets.
 
 Exits with status 1 if a target is missed. Use a machine that is otherwise idle: TRL takes about 25 minutes on 2 cores.
-`gpu`, `gpu-memory` and `ticks` count on a stand-in, and need no GPU. `reasoning` needs a real one.
+`gpu`, `gpu-families`, `gpu-memory` and `ticks` count on a stand-in, and need no GPU. `reasoning` needs a real one.
 """
 
 import argparse
@@ -16,6 +16,7 @@ import budget
 import busy_cores
 import checkpoint
 import gpu_counts
+import gpu_families
 import gpu_memory
 import gpu_speed
 import inspection
@@ -26,17 +27,17 @@ import real_sizes
 import recipes
 import scaling
 from report import compare, comparison_table, describe_cpu, describe_work, phase_table, print_checks
-from runs import build_tidepool, ceiling_gflops
+from runs import build_tidepool, ceiling_gflops, write_random_hybrid
 from speed import Figures, Trial, measure_tidepool, measure_trl
 from startup import check_startup
 from vllm_peer import check_vllm
-from workloads import EXPERTS, GSM8K, MODEL, REASONING, SUMS, SUMS_DATA, TINY_REASONING, WORKLOADS
+from workloads import EXPERTS, GSM8K, MODEL, REASONING, RECURRENT, SUMS, SUMS_DATA, TINY_REASONING, WORKLOADS
 
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
 NAMES = [*WORKLOADS, "parts", "startup", "prompts", "ranks", "vllm"]
 NAMES += ["learning", "budget", "streaming", "checkpoint", "lora", "recipes", "inspection", "data"]
 NAMES += ["planning", "estimate", "busy"]
-GPU_NAMES = ["gpu", "gpu-memory", "ticks", "reasoning"]
+GPU_NAMES = ["gpu", "gpu-families", "gpu-memory", "ticks", "reasoning"]
 NAMES += GPU_NAMES
 
 
@@ -81,14 +82,14 @@ def parse_arguments() -> argparse.Namespace:
 
 def plan_trials(arguments: argparse.Namespace, names: Collection[str]) -> list[Trial]:
     trials = []
-    for workload, data in ((SUMS, SUMS_DATA), (GSM8K, arguments.gsm8k), (EXPERTS, SUMS_DATA)):
+    for workload, data in ((SUMS, SUMS_DATA), (GSM8K, arguments.gsm8k), (EXPERTS, SUMS_DATA), (RECURRENT, SUMS_DATA)):
         if workload.name not in names:
             continue
         if data is None:
             print(f"bench: skipping {workload.name}; pass --gsm8k PATH/train.jsonl to run it", file=sys.stderr)
             continue
         model = workload.model if arguments.model == MODEL else arguments.model
-        trials.append(Trial(workload, model, data.resolve(), arguments.steps or workload.num_steps))
+        trials.append(Trial(workload, model or write_random_hybrid(), data.resolve(), arguments.steps or workload.num_steps))
     return trials
 
 
@@ -126,6 +127,8 @@ def check_gpu(arguments: argparse.Namespace) -> list[bool]:
             print_checks(checks)
             print(gpu_counts.breakdown(figures))
         results.append(all(check.met for check in checks))
+    if "gpu-families" in arguments.names:
+        results.append(print_checks(gpu_families.check(tidepool)))
     if "gpu-memory" in arguments.names:
         results.append(print_checks(gpu_memory.check(tidepool, arguments.steps or gpu_memory.NUM_STEPS)))
     if "ticks" in arguments.names:

@@ -123,6 +123,15 @@ def _trace(tidepool: str, num_prompts: int, settings: dict[str, object]) -> list
     return run.logs[0]
 
 
+def find_decode_step(log: list[Event], num_rows: int, mean_context_tokens: int) -> tuple[list[Event], int]:
+    """The events of the first step of `num_rows` rows with contexts that long, and the sum of those contexts."""
+    for events in split_at_marks(log, "tidepool::decode_step"):
+        attention = next((event for event in events if event.get("rows") == num_rows), None)
+        if attention and attention["context_tokens"] >= num_rows * mean_context_tokens:
+            return events, attention["context_tokens"]
+    sys.exit(f"bench: no decode step attended in place to {num_rows} contexts of {mean_context_tokens} tokens")
+
+
 def _measure_decode(tidepool: str) -> DecodeCounts:
     # Groups may start a few steps apart, so all must go on past the length that is measured.
     max_new_tokens = DECODE_CONTEXT_TOKENS - PROMPT_TOKENS + 32
@@ -131,19 +140,13 @@ def _measure_decode(tidepool: str) -> DecodeCounts:
     log = _trace(tidepool, REASONING.prompts_per_step, settings)
 
     num_rows = REASONING.completions_per_step
-    for events in split_at_marks(log, "tidepool::decode_step"):
-        attention = next((event for event in events if event.get("rows") == num_rows), None)
-        if attention and attention["context_tokens"] >= num_rows * DECODE_CONTEXT_TOKENS:
-            break
-    else:
-        sys.exit(f"bench: no decode step attended in place to {num_rows} contexts of {DECODE_CONTEXT_TOKENS} tokens")
-
+    events, context_tokens = find_decode_step(log, num_rows, DECODE_CONTEXT_TOKENS)
     repeated_tokens = (num_rows - REASONING.prompts_per_step) * PROMPT_TOKENS
-    least_bytes = SHAPE.least_decode_bytes(attention["context_tokens"] - repeated_tokens)
-    counts = _count(events)
+    least_bytes = SHAPE.least_decode_bytes(context_tokens - repeated_tokens)
+    counts = count(events)
     if counts.bytes < least_bytes:
         sys.exit("bench: a decode step moved fewer bytes than it must, so the trace misses some of its work")
-    mean_context_tokens = attention["context_tokens"] / num_rows
+    mean_context_tokens = context_tokens / num_rows
     return DecodeCounts(**vars(counts), rows=num_rows, mean_context_tokens=mean_context_tokens, least_bytes=least_bytes)
 
 
@@ -161,7 +164,7 @@ def _measure_training(tidepool: str) -> TrainCounts:
     if len(trained) < 2:
         sys.exit("bench: the trace has too few training micro-batches to count one")
     # The first also creates the gradients.
-    counts = _count(trained[1])
+    counts = count(trained[1])
 
     model_flops = SHAPE.training_flops(PROMPT_TOKENS, COMPLETIONS_PER_PROMPT, completion_tokens)
     if counts.flops < model_flops:
@@ -170,7 +173,7 @@ def _measure_training(tidepool: str) -> TrainCounts:
     return TrainCounts(**vars(counts), tokens=MICRO_BATCH_TOKENS, model_flops=model_flops, modelled_mfu=mfu)
 
 
-def _count(events: list[Event]) -> Counts:
+def count(events: list[Event]) -> Counts:
     if unknown := [event["name"] for event in events if event.get("upper_bounds")]:
         print(f"bench: the tables of {unknown[0]} were not uploaded, so its cost is an upper bound", file=sys.stderr)
     by_name = defaultdict(list)

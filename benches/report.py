@@ -51,7 +51,7 @@ class Comparison:
 
 
 def compare(trial: Trial, tidepool: Figures, trl: Figures) -> list[Comparison]:
-    allowance = 1.0 if trial.model == trial.workload.model else OTHER_MODEL_ALLOWANCE
+    allowance = 1.0 if trial.workload.model in (trial.model, None) else OTHER_MODEL_ALLOWANCE
     name, speedup = trial.workload.name, allowance * trial.workload.target_speedup
     if trial.workload.compared_per_token:
         measure = f"Time per completion token over {trial.num_steps} steps (ms)"

@@ -16,6 +16,7 @@ from typing import Any
 from workloads import REPOSITORY
 
 X = str(REPOSITORY / "x")
+TARGET = Path(os.environ.get("CARGO_TARGET_DIR") or REPOSITORY / "target")
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,20 @@ class Run:
 def build_tidepool() -> list[str]:
     """Returns the command that trains. Building comes first, or the compiler's memory would count as Tidepool's."""
     _run([X, "build"])
-    target = Path(os.environ.get("CARGO_TARGET_DIR") or REPOSITORY / "target")
-    return [str(target / "release/tidepool"), "run"]
+    return [str(TARGET / "release/tidepool"), "run"]
 
 
 def install_trl(script: str = "trl_peer.py") -> list[str]:
     """Returns the command that trains. Installing comes first, or pip's memory would count as TRL's."""
     _run([X, "python", "-c", ""])
     return [X, "python", str(REPOSITORY / "benches" / script)]
+
+
+def write_random_hybrid() -> str:
+    """Returns the model's folder, which lies among the build's outputs."""
+    folder = str(TARGET / "bench/random-qwen3_5")
+    _run([X, "python", str(REPOSITORY / "benches/random_hybrid.py"), folder])
+    return folder
 
 
 def ceiling_gflops() -> float:

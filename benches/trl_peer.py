@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -43,6 +44,13 @@ def final_number(text: str) -> float | None:
 def last_number(completions: list[list[dict[str, str]]], answer: list[str], **_columns: object) -> list[float]:
     given = [final_number(messages[-1]["content"]) for messages in completions]
     return [float(number == final_number(text)) for number, text in zip(given, answer, strict=True)]
+
+
+def matches(pattern: str) -> Callable[..., list[float]]:
+    def regex(completions: list[list[dict[str, str]]], **_columns: object) -> list[float]:
+        return [float(bool(re.search(pattern, messages[-1]["content"]))) for messages in completions]
+
+    return regex
 
 
 def length(completion_ids: list[list[int]], **_columns: object) -> list[float]:
@@ -129,7 +137,7 @@ def main() -> None:
         model=AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32),
         args=settings(workload, arguments.steps, arguments.out),
         train_dataset=read_prompts(arguments.data, workload),
-        reward_funcs=[last_number, length],
+        reward_funcs=[matches(workload.reward_pattern) if workload.reward_pattern else last_number, length],
         peft_config=adapters(workload),
         callbacks=[timer],
     )

@@ -1,4 +1,4 @@
-"""The benchmark's workloads. For those on a CPU, Tidepool reads the same settings from assets/configs/<name>.ron."""
+"""The benchmark's workloads. For those on a CPU, Tidepool reads the same settings from <name>.ron."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -30,7 +30,11 @@ class Workload:
     compared_per_token: bool
     """Long completions differ in length between the two sides, so total time would not compare like with like."""
     target_speedup: float
-    model: str = MODEL
+    model: str | None = MODEL
+    """With None, `random_hybrid.py` writes one."""
+    config_folder: str = "assets/configs"
+    reward_pattern: str | None = None
+    """A completion is rewarded for matching this, and not for its answer."""
     lora_rank: int | None = None
     """That of adapters on attention and on the experts. With None, all the weights are trained."""
 
@@ -40,7 +44,7 @@ class Workload:
 
     @property
     def config(self) -> Path:
-        return REPOSITORY / "assets/configs" / f"{self.name}.ron"
+        return REPOSITORY / self.config_folder / f"{self.name}.ron"
 
 
 SUMS = Workload(
@@ -79,7 +83,17 @@ EXPERTS = replace(
     num_steps=1,
     target_speedup=3.0,
 )
-WORKLOADS = {workload.name: workload for workload in (SUMS, GSM8K, EXPERTS)}
+RECURRENT = replace(
+    SUMS,
+    name="recurrent",
+    model=None,
+    config_folder="benches",
+    reward_pattern=r"^\s*[a-m]",
+    max_new_tokens=64,
+    num_steps=1,
+    target_speedup=3.0,
+)
+WORKLOADS = {workload.name: workload for workload in (SUMS, GSM8K, EXPERTS, RECURRENT)}
 
 
 @dataclass(frozen=True)
