@@ -50,7 +50,10 @@ fn paged_attention_reads_only_its_own_pages() {
             let [keys, values] = [1.0, 2.0].map(|seed| noise(&[50, 2, head_dim], kind, seed));
             let _ = (keys.get(0).fill_(f64::NAN), values.get(0).fill_(f64::NAN));
             let queries = noise(&[5, 2 * group, head_dim], kind, 3.0);
-            assert_like_twin(tolerance, || vec![rows.attend(&queries, &keys, &values)]);
+            let sinks = noise(&[2 * group], Kind::Float, 4.0);
+            assert_like_twin(tolerance, || {
+                [None, Some(&sinks)].map(|sinks| rows.attend(&queries, &keys, &values, sinks)).into()
+            });
         }
     }
 }
@@ -146,8 +149,10 @@ fn masked_attention_prepares_blocks_and_rows_for_cuda() {
             let attention = MaskedAttention::new(visible.copy());
             let queries = noise(&shape, kind, 1.0);
             let [keys, values] = [2.0, 3.0].map(|seed| noise(&[shape[0], 13, 2, 16], kind, seed).transpose(1, 2));
-            let efficient = attention.attend_with(EfficientAttention(&StandIn), &queries, &keys, &values);
-            assert_close(&efficient, &attention.attend(&queries, &keys, &values), tolerance);
+            for sinks in [None, Some(&noise(&[shape[1], 1], Kind::Float, 4.0))] {
+                let efficient = attention.attend_with(EfficientAttention(&StandIn), [&queries, &keys, &values], sinks);
+                assert_close(&efficient, &attention.attend(&queries, &keys, &values, sinks), tolerance);
+            }
         }
     }
 }
@@ -231,7 +236,7 @@ fn products_and_paged_attention_have_the_same_bits_on_any_number_of_threads() {
         // A task that ran twice would show in this sum.
         let mut d_weight = weight.copy();
         add_matmul(&mut d_weight, &d_output.tr(), &many);
-        let attended = rows.attend(&queries, &keys, &values.narrow(0, 1, 50));
+        let attended = rows.attend(&queries, &keys, &values.narrow(0, 1, 50), None);
         [linear(&few, &weight), matmul(&d_output, &weight), d_weight, attended]
     };
     // One thread takes every strip of a transposed operand in turn. These end a strip in each way, and some have fewer

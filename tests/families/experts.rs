@@ -11,7 +11,8 @@ use crate::episodes::{GAME, game};
 use crate::ranks::on_ranks;
 use crate::support::*;
 
-pub const MIXTURES: [&str; 6] = ["glm4_moe", "granitemoe", "nemotron_h", "qwen3_5_moe", "qwen3_moe", "qwen3_next"];
+pub const MIXTURES: [&str; 8] =
+    ["deepseek_v3", "glm4_moe", "gpt_oss", "granitemoe", "nemotron_h", "qwen3_5_moe", "qwen3_moe", "qwen3_next"];
 const MISMATCH: &str = "train/token_mult_prob_error";
 const IN_BF16: [&str; 2] = ["devices.kind=Cuda", "policy.precision=Bf16"];
 

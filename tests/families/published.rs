@@ -34,7 +34,11 @@ fn write_weights(trial: &Trial, tensors: &Tensors) {
     for (name, tensor) in tensors {
         let start = data.len();
         data.extend(to_vec::<u8>(&tensor.contiguous().view(-1).view_dtype(Kind::Uint8)));
-        let dtype = if tensor.kind() == Kind::Float { "F32" } else { "F8_E4M3" };
+        let dtype = match tensor.kind() {
+            Kind::Float => "F32",
+            Kind::Uint8 => "U8",
+            _ => "F8_E4M3",
+        };
         header
             .insert(name.clone(), json!({"dtype": dtype, "shape": tensor.size(), "data_offsets": [start, data.len()]}));
     }
@@ -79,6 +83,46 @@ fn fp8_weights_are_widened_to_the_bit_whether_experts_are_stacked_or_not_and_on_
         assert_eq!(relative_error(&outcome.weights(), &widened), 0.0, "{model}");
         assert_eq!(read_json::<Value>(outcome.folder.join("model/config.json")).get("quantization_config"), None);
     }
+}
+
+/// Gives a copy of `gpt_oss` random experts in MXFP4. It also returns the weights that they stand for.
+fn in_mxfp4() -> (Trial, Tensors) {
+    let magnitudes = Tensor::from_slice(&[0.0_f32, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0]);
+    let values = Tensor::cat(&[&magnitudes, &-&magnitudes], 0);
+    let trial = Trial::of_copy("gpt_oss");
+    let mut widened = read_weights(&model_folder("gpt_oss"));
+    let mut stored = Tensors::new();
+    for (name, weight) in &mut widened {
+        if weight.dim() < 3 {
+            stored.insert(name.clone(), weight.shallow_clone());
+            continue;
+        }
+        let codes = (weight.mt().abs() * 1e4).to_kind(Kind::Int64).remainder(16).unflatten(2, [-1, 32]);
+        let exponents = codes.select(3, 0) - 16;
+        *weight = (values.take(&codes) * exponents.exp2().unsqueeze(3)).flatten(2, 3).mt().contiguous();
+        let blocks = codes.slice(3, 0, None, 2) + codes.slice(3, 1, None, 2) * 16;
+        stored.insert(format!("{name}_blocks"), blocks.to_kind(Kind::Uint8));
+        stored.insert(format!("{name}_scales"), (exponents + 127).to_kind(Kind::Uint8));
+    }
+    write_weights(&trial, &stored);
+    edit_config(&trial, |config| config["quantization_config"] = json!({"quant_method": "mxfp4"}));
+    (trial, widened)
+}
+
+#[test]
+fn mxfp4_experts_are_widened_to_the_bit_on_any_rank() {
+    let (trial, widened) = in_mxfp4();
+    let split = ["steps=0", "devices.tensor_parallel=2", "devices.expert_parallel=2"];
+    assert_eq!(relative_error(&launched(on_ranks(trial, 4).set_all(&split)).weights(), &widened), 0.0);
+}
+
+#[test]
+fn mxfp4_blocks_with_no_scales_are_refused() {
+    let (trial, _) = in_mxfp4();
+    let mut stored = read_weights(&trial.path("model"));
+    stored.retain(|name, _| !name.ends_with("down_proj_scales"));
+    write_weights(&trial, &stored);
+    assert!(trial.refusal().contains("down_proj_blocks` is not in MXFP4"));
 }
 
 #[test]

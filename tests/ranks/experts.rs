@@ -66,6 +66,13 @@ fn adapters_and_a_critic_train_with_divided_experts() {
 }
 
 #[test]
+fn biases_of_divided_experts_get_the_gradient_of_a_rank_with_no_sample() {
+    let trial =
+        || grpo("gpt_oss").set_all(&["rollout.prompts_per_step=1", "algorithm.entropy_loss.args.entropy_coef=0.1"]);
+    assert_alike(&finish(with_least_budget(on_ranks(trial(), 2).set(DIVIDED))), &trial().run(), "gpt_oss", &["policy"]);
+}
+
+#[test]
 fn a_checkpoint_moves_between_layouts_of_experts() {
     let trial = || grpo("qwen3_moe").set_all(&["steps=3", "policy.optimizer=(lr: 2e-3, eps: 1e-3)"]);
     let mut moving = trial();
@@ -105,4 +112,23 @@ fn experts_that_cannot_be_divided_are_refused() {
     ] {
         on_ranks(Trial::new(model), ranks).set(DIVIDED).launch().said(2, &[words]);
     }
+}
+
+#[test]
+fn a_plan_lays_out_qwen3_30b_on_eight_h100s_and_advises_dividing_its_experts() {
+    let plan = |layout: &str| {
+        let settings = [
+            &format!("policy.model={}", fixture("shapes/qwen3_30b_a3b").display()),
+            r#"data.train=["builtin:sums/train.jsonl"]"#,
+            r#"devices.host_memory="200GiB""#,
+            "steps=1",
+            layout,
+        ];
+        let recipe = fixture("../../assets/configs/experts_node.ron");
+        let config = tidepool::Config::from_file(&recipe, &settings.map(String::from)).unwrap();
+        tidepool::Plan::new(&config, Some("8xH100")).unwrap().to_json()
+    };
+    assert_eq!(plan("devices.expert_parallel=8")["fits"], true);
+    let advised = plan("devices.expert_parallel=1")["advised_settings"].to_string();
+    assert!(advised.contains("devices.expert_parallel=8"), "{advised}");
 }

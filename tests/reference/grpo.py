@@ -98,7 +98,7 @@ class Trainer:
         return {
             stored_name: self._elements_of(stored).clone(memory_format=torch.contiguous_format)
             for name, tensor in tensors.items()
-            for stored_name, stored in as_stored(name, tensor.detach()).items()
+            for stored_name, stored in as_stored(self._model.config.model_type, name, tensor.detach()).items()
         }
 
     def _elements_of(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -14,7 +14,9 @@ SECTIONS = {
 }
 
 
-def as_stored(name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+def as_stored(model_type: str, name: str, tensor: torch.Tensor) -> dict[str, torch.Tensor]:
+    if model_type == "gpt_oss":
+        return {name: tensor}
     for loaded, stored in GRANITE_NAMES.items():
         if name.endswith(loaded):
             return {name.replace(loaded, stored): tensor}

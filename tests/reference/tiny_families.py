@@ -151,6 +151,38 @@ TINY_FAMILIES = {
         },
         {"rope_theta": 1000.0},
     ),
+    "deepseek_v3": _tiny(
+        "deepseek_v3",
+        {
+            "num_key_value_heads": 4,
+            "attention_bias": True,
+            "q_lora_rank": 12,
+            "kv_lora_rank": 16,
+            "qk_nope_head_dim": 8,
+            "qk_rope_head_dim": 8,
+            "v_head_dim": 12,
+            "first_k_dense_replace": 1,
+            "n_routed_experts": 4,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 16,
+            "n_group": 2,
+            "topk_group": 2,
+        },
+        {"rope_theta": 1000.0, "rope_scaling": YARN | {"mscale": 1.0, "mscale_all_dim": 0.8}},
+    ),
+    # This limit clamps about a third of the ups.
+    "gpt_oss": _tiny(
+        "gpt_oss",
+        {
+            "head_dim": 16,
+            "sliding_window": WINDOW,
+            "intermediate_size": 32,
+            "num_local_experts": 4,
+            "num_experts_per_tok": 2,
+            "swiglu_limit": 1.2,
+        },
+        {"rope_theta": 1000.0, "rope_scaling": YARN | {"truncate": False}},
+    ),
     "nemotron_h": _tiny(
         "nemotron_h",
         {

@@ -62,10 +62,11 @@ pub mod distributed {
 /// register it.
 pub mod family {
     pub use tidepool_model::{
-        Activation, Attention, Call, Compute, ConfigFile, Cost, Dimensions, ExpertActivation, ExpertCounts,
-        ExpertStorage, Experts, Families, Family, GatedDeltaNet, GatedMlp, Gradients, Graph, Initial, Keeps,
-        LayerTypeRopes, Mamba2, Norm, Operation, Outline, Parameter, ParameterId, ParameterRole, Precision, Projection,
-        QueryKeyNorm, RecurrenceRule, RecurrentShape, Rope, RopeOptions, Shape, SigmoidRouter, Value,
+        Activation, Attention, Call, ClampedGate, Compute, ConfigFile, Cost, Dimensions, ExpertActivation,
+        ExpertCounts, ExpertStorage, Experts, Families, Family, GatedDeltaNet, GatedMlp, Gradients, Graph, Initial,
+        Keeps, LatentAttention, LayerTypeRopes, Mamba2, Norm, Operation, Outline, Parameter, ParameterId,
+        ParameterRole, Precision, Projection, QueryKeyNorm, RecurrenceRule, RecurrentShape, Rope, RopeOptions, Shape,
+        SigmoidRouter, Value,
     };
 }
 

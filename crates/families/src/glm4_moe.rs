@@ -1,23 +1,14 @@
-//! GLM-4.5 and its successors: a few dense layers, and then a sigmoid router with shared experts beside it.
+//! GLM-4.5 and its successors: the experts of DeepSeek-V3, beside ordinary attention that rotates half of each head.
 
 use anyhow::Result;
 use serde_json::json;
-use tidepool_nn::{
-    Attention, ConfigFile, Dimensions, Experts, Family, GatedMlp, Graph, Norm, Outline, QueryKeyNorm, RopeOptions,
-    Value,
-};
+use tidepool_nn::{Attention, ConfigFile, Family, Graph, Outline, QueryKeyNorm, RopeOptions, Value};
+
+use crate::deepseek_v3::Trunk;
 
 pub struct Glm4Moe {
-    dimensions: Dimensions,
-    norm: Norm,
+    trunk: Trunk,
     attention: Attention,
-    num_dense_layers: usize,
-    mlp: GatedMlp,
-    experts: Experts,
-    /// All the shared experts as one MLP.
-    shared: GatedMlp,
-    /// The files have a layer of this number, after the model's own, which predicts a further token.
-    prediction_layer: Option<usize>,
 }
 
 impl Family for Glm4Moe {
@@ -36,57 +27,26 @@ impl Family for Glm4Moe {
             "routed_scaling_factor": 1.0,
             "topk_group": 1,
         }));
-        let dimensions = Dimensions::read(config)?;
-        let norm = config.rms_norm()?;
-
-        let rope = config.rope(RopeOptions::new(dimensions.head_dim, 10_000.0).rotating_by_default(0.5))?;
-        let mut attention = dimensions.attention(rope);
+        let trunk = Trunk::read(config)?;
+        let rope = config.rope(RopeOptions::new(trunk.dimensions.head_dim, 10_000.0).rotating_by_default(0.5))?;
+        let mut attention = trunk.dimensions.attention(rope);
         attention.has_qkv_bias = config.flag("attention_bias")?;
-        attention.query_key_norm = config.flag("use_qk_norm")?.then_some(QueryKeyNorm::PerHead(norm));
-
-        let activation = config.activation("hidden_act")?;
-        let counts = config.expert_counts("n_routed_experts")?;
-        let expert_size = config.size("moe_intermediate_size", 1 << 22)?;
-        let mut experts = Experts::new(counts, expert_size, activation);
-        experts.renormalises = config.flag("norm_topk_prob")?;
-        experts.sigmoid = Some(config.sigmoid_router(counts)?);
-
-        let stored_layers = config.stored::<usize>("num_hidden_layers")?;
-        Ok(Self {
-            num_dense_layers: config.required("first_k_dense_replace")?,
-            mlp: GatedMlp::new(dimensions.intermediate_size, activation),
-            shared: GatedMlp::new(config.size("n_shared_experts", 64)? * expert_size, activation),
-            prediction_layer: stored_layers.filter(|&stored| stored == dimensions.num_hidden_layers),
-            dimensions,
-            norm,
-            attention,
-            experts,
-        })
+        attention.query_key_norm = config.flag("use_qk_norm")?.then_some(QueryKeyNorm::PerHead(trunk.norm));
+        Ok(Self { trunk, attention })
     }
 
     fn outline(&self) -> Outline {
-        let mut outline = self.dimensions.outline();
-        outline.skipped_prefixes.extend(self.prediction_layer.map(|index| format!("model.layers.{index}.")));
-        outline
+        self.trunk.outline()
     }
 
     fn layer(&self, index: usize, graph: &mut Graph, input: Value) -> Value {
-        let normed = graph.rms_norm("input_layernorm", input, self.norm);
+        let normed = graph.rms_norm("input_layernorm", input, self.trunk.norm);
         let attended = graph.attention("self_attn", normed, &self.attention);
         let middle = graph.add(input, attended);
-
-        let normed = graph.rms_norm("post_attention_layernorm", middle, self.norm);
-        if index < self.num_dense_layers {
-            let mixed = graph.gated_mlp("mlp", normed, self.mlp);
-            return graph.add(middle, mixed);
-        }
-        let routed = graph.experts("mlp", normed, self.experts);
-        let stream = graph.add(middle, routed);
-        let shared = graph.gated_mlp("mlp.shared_experts", normed, self.shared);
-        graph.add(stream, shared)
+        self.trunk.feed_forward(index, graph, middle)
     }
 
     fn head(&self, graph: &mut Graph, input: Value) -> Value {
-        graph.rms_norm("model.norm", input, self.norm)
+        graph.rms_norm("model.norm", input, self.trunk.norm)
     }
 }

@@ -1,7 +1,9 @@
 //! The families of models that ship. Each is one file, and one line here.
 
+mod deepseek_v3;
 mod gemma3;
 mod glm4_moe;
+mod gpt_oss;
 mod granite;
 mod granitemoe;
 mod llama;
@@ -24,9 +26,11 @@ use tidepool_nn::Families;
 pub fn builtin_families() -> Families {
     let mut families = Families::default();
     families
+        .register::<deepseek_v3::DeepseekV3>("deepseek_v3")
         .register::<gemma3::Gemma3>("gemma3")
         .register::<gemma3::Gemma3>("gemma3_text")
         .register::<glm4_moe::Glm4Moe>("glm4_moe")
+        .register::<gpt_oss::GptOss>("gpt_oss")
         .register::<granite::Granite>("granite")
         .register::<granitemoe::GraniteMoe>("granitemoe")
         .register::<llama::Llama>("llama")

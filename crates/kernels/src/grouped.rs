@@ -15,6 +15,8 @@ use crate::kernel::{Kernel, Kernels};
 
 /// The columns that one warp of `grouped_linear.cu` takes.
 const COLUMNS_PER_WARP: i64 = 4;
+/// The packs of columns that one warp of `grouped_matmul.cu` takes.
+const PACKS_PER_WARP: i64 = 4;
 
 /// How rows are divided into groups. A group may be empty.
 #[derive(Debug)]
@@ -29,6 +31,11 @@ impl RowGroups {
     /// Groups with these `ends` \[G\] in i32. If the rows are those of a decode step, no fast path makes the host wait.
     pub fn new(ends: Tensor, is_decoding: bool) -> Self {
         Self { ends, is_decoding, on_host: OnceCell::new() }
+    }
+
+    /// \[R\] The group of each of `rows`.
+    pub fn group_of_each(&self, rows: &Tensor) -> Tensor {
+        Tensor::arange(rows.size()[0], (Kind::Int, rows.device())).bucketize(&self.ends, false, true)
     }
 
     fn ranges(&self) -> &[Range<usize>] {
@@ -47,16 +54,18 @@ impl Kernels {
         if self.libtorch_groups([input, weights]) {
             input.internal_grouped_mm(&transposed, Some(&groups.ends), None, None)
         } else if groups.is_decoding && self.has(Kernel::GroupedLinear) {
-            launch(input, weights, groups)
+            launch_linear(input, weights, groups)
         } else {
             tidepool_torch::grouped_matmul(input, &transposed, groups.ranges())
         }
     }
 
-    /// `left [R, O] x weights [G, O, I]`, which is the gradient of the input of a [`grouped_linear`](Self::grouped_linear).
+    /// `left [R, O] x weights [G, O, I]`. Both are contiguous.
     pub fn grouped_matmul(self, left: &Tensor, weights: &Tensor, groups: &RowGroups) -> Tensor {
         if self.libtorch_groups([left, weights]) {
             left.internal_grouped_mm(weights, Some(&groups.ends), None, None)
+        } else if groups.is_decoding && self.has(Kernel::GroupedLinear) {
+            launch_matmul(left, weights, groups)
         } else {
             tidepool_torch::grouped_matmul(left, weights, groups.ranges())
         }
@@ -86,7 +95,7 @@ impl Kernels {
     }
 }
 
-fn launch(input: &Tensor, weights: &Tensor, groups: &RowGroups) -> Tensor {
+fn launch_linear(input: &Tensor, weights: &Tensor, groups: &RowGroups) -> Tensor {
     let (num_groups, width, depth) = weights.size3().expect("each group has a matrix");
     let (num_rows, input_width) = input.size2().expect("the input has two axes");
     assert!(input_width == depth && groups.ends.size() == [num_groups]);
@@ -101,5 +110,27 @@ fn launch(input: &Tensor, weights: &Tensor, groups: &RowGroups) -> Tensor {
         .tensor(kind, &output)
         .integers([width, depth])
         .run();
+    output
+}
+
+fn launch_matmul(left: &Tensor, weights: &Tensor, groups: &RowGroups) -> Tensor {
+    let (num_groups, depth, width) = weights.size3().expect("each group has a matrix");
+    let (num_rows, left_width) = left.size2().expect("the input has two axes");
+    assert!(left_width == depth && groups.ends.size() == [num_groups]);
+    let kind = left.kind();
+    let output = Tensor::empty([num_rows, width], (kind, left.device()));
+    let pack = pack_for(width, [weights, &output]);
+    let columns_per_block = PACKS_PER_WARP * pack * USUAL_THREADS / WARP;
+    Launch::new(
+        Program::new("grouped_matmul", kind, pack),
+        [num_runs(width, columns_per_block), num_groups],
+        USUAL_THREADS,
+    )
+    .tensor(kind, left)
+    .tensor(kind, weights)
+    .tensor(Kind::Int, &groups.ends)
+    .tensor(kind, &output)
+    .integers([width, depth])
+    .run();
     output
 }

@@ -68,6 +68,15 @@ impl Adapters {
         }
     }
 
+    /// The rounded factors [R, I] and [O, R] of the adapter of a projection that is not fused. The second has the scale.
+    pub fn factors(&self, kind: Kind) -> Option<[Tensor; 2]> {
+        if let Some(JoinedAdapters { down, up }) = &self.joined {
+            return Some([down, up].map(Tensor::shallow_clone));
+        }
+        let Adapter { down, up, scale, .. } = self.separate.first()?;
+        Some([down.to_kind(kind), (up * *scale).to_kind(kind)])
+    }
+
     /// Adds to `d_input`, and to their own `gradients` unless those are empty.
     pub fn backward(&self, gradients: &mut Self, input: &Tensor, d_output: &Tensor, d_input: &mut Tensor) {
         for (index, adapter) in self.separate.iter().enumerate() {

@@ -24,6 +24,18 @@ pub(crate) const QUANTIZATION: &str = "quantization_config";
 /// No model takes longer sequences than this.
 const MOST_POSITIONS: usize = 1 << 30;
 
+/// A way of storing weights that is widened as they are loaded.
+#[derive(Debug, Clone, Copy)]
+pub enum Quantisation {
+    /// Eight bits for each weight.
+    Fp8 {
+        /// How many rows and columns share a scale.
+        block: [usize; 2],
+    },
+    /// Four bits for each weight, and a power of two for every 32.
+    Mxfp4,
+}
+
 /// What a model's head gives for each position.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 #[non_exhaustive]
@@ -62,8 +74,8 @@ pub struct Architecture {
     pub config: Map<String, Value>,
     /// The whole `config.json`, if `config` is that of the text model within it.
     pub(crate) outer_config: Option<Map<String, Value>>,
-    /// If its matrices may be stored in FP8, how many rows and columns share a scale.
-    pub scale_block: Option<[usize; 2]>,
+    /// How its files store some of its matrices, if that is in fewer bits than bf16 has.
+    pub quantisation: Option<Quantisation>,
     /// Those of the layers, and then that of the head.
     graphs: Arc<[FinishedGraph]>,
     /// In the order of a forward pass.
@@ -143,7 +155,7 @@ impl Architecture {
             expert_layers: (0..graphs.len()).filter(|&index| graphs[index].expert_counts().is_some()).collect(),
             config,
             outer_config: None,
-            scale_block: None,
+            quantisation: None,
             graphs: graphs.into(),
             shards: shards.into(),
             layouts: layouts.into(),

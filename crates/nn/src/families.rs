@@ -6,7 +6,7 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 use tidepool_config::input_error;
 
-use crate::architecture::{Architecture, Output, QUANTIZATION};
+use crate::architecture::{Architecture, Output, QUANTIZATION, Quantisation};
 use crate::config::{ConfigFile, Fields};
 use crate::family::Family;
 
@@ -54,7 +54,7 @@ fn describe<F: Family>(model_type: &str, mut config: ConfigFile, output: Output)
     require_class(&Fields(&config), output)?;
     let mut architecture = Architecture::describe(&family, model_type, output, config)?;
     architecture.outer_config = outer_config;
-    architecture.scale_block = scale_block(&architecture)?;
+    architecture.quantisation = quantisation(&architecture)?;
     Ok(architecture)
 }
 
@@ -77,22 +77,24 @@ fn require_class(fields: &Fields<'_>, output: Output) -> Result<()> {
     Ok(())
 }
 
-/// The rows and columns of a matrix that share a scale, if the weights are stored in FP8.
-fn scale_block(architecture: &Architecture) -> Result<Option<[usize; 2]>> {
+/// How the config says that the weights are quantised, if it does.
+fn quantisation(architecture: &Architecture) -> Result<Option<Quantisation>> {
     let mut configs = architecture.outer_config.iter().chain([&architecture.config]);
     let Some(settings) = configs.find_map(|config| config.get(QUANTIZATION).filter(|settings| !settings.is_null()))
     else {
         return Ok(None);
     };
-    if settings["quant_method"] != "fp8" {
+    if settings["quant_method"] == "mxfp4" {
+        return Ok(Some(Quantisation::Mxfp4));
+    } else if settings["quant_method"] != "fp8" {
         return Err(input_error!(
-            "weights quantised by the method {} cannot be trained; use the model's unquantised or `fp8` release",
+            "weights quantised by the method {} cannot be trained; use an unquantised, `fp8` or `mxfp4` release",
             settings["quant_method"]
         ));
     }
     match serde_json::from_value::<Option<[usize; 2]>>(settings["weight_block_size"].clone()) {
-        Ok(None) => Ok(Some([usize::MAX; 2])),
-        Ok(Some(block)) if !block.contains(&0) => Ok(Some(block)),
+        Ok(None) => Ok(Some(Quantisation::Fp8 { block: [usize::MAX; 2] })),
+        Ok(Some(block)) if !block.contains(&0) => Ok(Some(Quantisation::Fp8 { block })),
         _ => Err(input_error!("config.json: `weight_block_size` must be two positive numbers")),
     }
 }

@@ -31,7 +31,7 @@ mod scalar_head;
 mod stack;
 mod stack_adapter;
 
-pub use architecture::{Architecture, MODEL_CONFIG, Output};
+pub use architecture::{Architecture, MODEL_CONFIG, Output, Quantisation};
 pub use config::{ConfigFile, Dimensions, LayerTypeRopes, RopeOptions};
 pub use embedding::Embedding;
 pub use families::Families;
@@ -44,8 +44,8 @@ pub use mixer::{AttentionShape, LayerCache, LayerStates, Mixer, Mixing, TreeMixe
 pub use network::{ADAPTER_WEIGHTS, MODEL_WEIGHTS, Network};
 pub use operation::{Call, Compute, Cost, Gradients, Keeps, Operation, Precision, Shape};
 pub use operations::{
-    Attention, ExpertActivation, ExpertStorage, Experts, GatedDeltaNet, GatedMlp, Mamba2, Norm, Projection,
-    QueryKeyNorm, SigmoidRouter,
+    Attention, ClampedGate, ExpertActivation, ExpertStorage, Experts, GatedDeltaNet, GatedMlp, LatentAttention, Mamba2,
+    Norm, Projection, QueryKeyNorm, SigmoidRouter,
 };
 pub use outline::Outline;
 pub use parameter::{Initial, Parameter, ParameterRole};

@@ -131,6 +131,7 @@ impl Lora {
         let adapter = StackAdapter::new(stack.num_experts, down, up, self.scale());
         match *part {
             Some(StackPart { expert, section }) => adapter.change_of_section(expert, section, stack.sections.len()),
+            None if stack.is_transposed => adapter.change().mt().contiguous(),
             None => adapter.change(),
         }
     }

@@ -23,12 +23,25 @@ pub struct AttentionShape {
     pub head_dim: i64,
     /// With a sliding window, how many tokens a token sees, itself included.
     pub window: Option<usize>,
+    /// In latent attention, the width of the one vector that is cached for each token.
+    pub cached_width: Option<i64>,
 }
 
 impl AttentionShape {
     /// The heads that each of `ranks` computes.
     pub(crate) fn split_among(self, ranks: usize) -> Self {
         Self { heads: self.heads / ranks as i64, kv_heads: self.kv_heads / ranks as i64, ..self }
+    }
+
+    /// The attention that generation computes. In latent attention, every query head attends to the one cached vector.
+    #[must_use]
+    pub fn as_cached(self) -> Self {
+        self.cached_width.map_or(self, |head_dim| Self { kv_heads: 1, head_dim, ..self })
+    }
+
+    /// How many tensors its cache has: keys and values, or one that is both.
+    pub fn cached_parts(&self) -> i64 {
+        if self.cached_width.is_some() { 1 } else { 2 }
     }
 
     /// How many keys the token at `position` sees.
@@ -73,6 +86,9 @@ pub trait TreeMixer {
     /// The output [N, Q, D], and each query's log-sum-exp in any layout.
     fn forward(&self, heads: &Heads) -> Result<(Tensor, Tensor)>;
 
+    /// Those log-sum-exps as [N, Q].
+    fn by_query(&self, log_totals: &Tensor) -> Result<Tensor>;
+
     /// The gradients of `heads`, given the two results of [`forward`](Self::forward) and the gradient of the first.
     fn backward(&self, heads: &Heads, output: &Tensor, log_totals: &Tensor, d_output: &Tensor) -> Result<Heads>;
 }
@@ -82,8 +98,8 @@ pub trait TreeMixer {
 pub struct LayerCache<'a> {
     /// Where the pass's keys and values are to be written.
     pub pages: CachePages<'a>,
-    /// Attends queries [N, Q, D] to the cache, once they have been.
-    pub attend: &'a dyn Fn(&Tensor) -> Tensor,
+    /// Attends queries [N, Q, D] to the cache, once they have been. It also takes any f32 sinks \[Q\].
+    pub attend: &'a dyn Fn(&Tensor, Option<&Tensor>) -> Tensor,
 }
 
 /// The two parts of a recurrent layer that look across a tree of tokens, in both directions. Every result is f32.

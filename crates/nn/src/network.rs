@@ -193,6 +193,11 @@ impl Network {
         shapes
     }
 
+    /// The same shapes as generation caches them.
+    pub fn cached_shapes(&self) -> Vec<(AttentionShape, usize)> {
+        self.attention_shapes().into_iter().map(|(shape, layers)| (shape.as_cached(), layers)).collect()
+    }
+
     /// This rank's heads in each recurrent layer, if it has any.
     pub fn recurrent_shape(&self) -> Option<RecurrentShape> {
         self.architecture.recurrent_shape.map(|shape| shape.split_among(self.process_group.size()))

@@ -13,6 +13,8 @@ pub struct Rope {
     pub inverse_frequencies: Vec<f32>,
     /// A factor on all that is rotated.
     pub attention_factor: f64,
+    /// The factor that YaRN puts on the scores of latent attention, most of whose dimensions are not rotated.
+    pub(crate) latent_score_factor: f64,
     /// The longest sequence that it is meant for.
     pub(crate) max_positions: usize,
     /// Whether that is only the part of the context that longrope's short factors cover.
@@ -26,6 +28,7 @@ impl Rope {
         Self {
             inverse_frequencies: vec![0.0],
             attention_factor: 1.0,
+            latent_score_factor: 1.0,
             max_positions: usize::MAX,
             ends_at_original_context: false,
         }

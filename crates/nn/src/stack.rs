@@ -15,6 +15,8 @@ pub(crate) struct Stack {
     pub inputs: i64,
     /// Whether ranks split its outputs. Otherwise they split its inputs.
     pub splits_outputs: bool,
+    /// Whether its tensor is [experts, inputs, outputs]. The factors of its adapter are the same either way.
+    pub is_transposed: bool,
     /// Other names by which LoRA's settings may choose it, within the experts' module.
     pub aliases: &'static [&'static str],
     /// The stack of the same module whose adapter PEFT wraps around that of this one, if both have one.

@@ -78,7 +78,7 @@ pub(crate) struct PassOutput {
 }
 
 impl<'a> Decoder<'a> {
-    /// `cache` has a tensor [layers, 2, P, K, D] for each of `pools`.
+    /// `cache` has a tensor [layers, 2, P, K, D] for each of `pools`, or [layers, 1, P, K, D] if its keys are its values.
     pub fn view(
         model: &'a Model,
         pools: &[CachePool],
@@ -91,11 +91,11 @@ impl<'a> Decoder<'a> {
         let architecture = &network.architecture;
         let mut layers_in_pool = vec![0; pools.len()];
         let mut cached_layer = |index| {
-            let shape = network.attention(index)?;
+            let shape = network.attention(index)?.as_cached();
             let pool = pools.iter().position(|pool| pool.shape == shape)?;
             let own = cache[pool].get(layers_in_pool[pool]);
             layers_in_pool[pool] += 1;
-            Some(CachedLayer { pool, keys: own.get(0), values: own.get(1), rope: architecture.rope_index(index)? })
+            Some(CachedLayer { pool, keys: own.get(0), values: own.get(-1), rope: architecture.rope_index(index)? })
         };
         let mut layers = Vec::new();
         for index in 0..architecture.num_layers() {
@@ -122,8 +122,12 @@ impl<'a> Decoder<'a> {
         })
     }
 
-    /// The last residual stream [N, H]. `attend` gets each layer's queries [N, Q, D], and its part of the cache.
-    pub fn hidden(&self, rows: &Rows, attend: impl Fn(&Tensor, &CachedLayer) -> Tensor) -> Result<Tensor> {
+    /// The last residual stream [N, H]. `attend` gets each layer's queries [N, Q, D], any sinks, and its cache.
+    pub fn hidden(
+        &self,
+        rows: &Rows,
+        attend: impl Fn(&Tensor, Option<&Tensor>, &CachedLayer) -> Tensor,
+    ) -> Result<Tensor> {
         let ropes = self.network.architecture.ropes.iter().zip(&self.frequencies);
         let rotaries = Vec::from_iter(ropes.map(|(rope, frequencies)| Rotary::new(rope, frequencies, &rows.positions)));
         let mut residual = Residual::new(self.embedding.forward(&rows.tokens)?);
@@ -139,7 +143,7 @@ impl<'a> Decoder<'a> {
                 (LayerMemory::Pages(cached), _) => {
                     let pages =
                         CachePages { keys: &cached.keys, values: &cached.values, pages: &rows.pages[cached.pool] };
-                    let cache = LayerCache { pages, attend: &|queries| attend(queries, cached) };
+                    let cache = LayerCache { pages, attend: &|queries, sinks| attend(queries, sinks, cached) };
                     let mixing = Mixing::Cache(&rotaries[cached.rope], cache);
                     layer.forward(residual, LayerContext { mixing, routing })?
                 }

@@ -103,6 +103,6 @@ impl DecodeEstimate {
         };
         let slot_bytes = self.limits.state_pool(network).map_or(0, |pool| pool.slot_bytes(network));
         let state_bytes = 2.0 * self.sampled_tokens * slot_bytes as f64;
-        (weight_bytes + state_bytes + network.attention_shapes().into_iter().map(of_layers).sum::<f64>()) as u64
+        (weight_bytes + state_bytes + network.cached_shapes().into_iter().map(of_layers).sum::<f64>()) as u64
     }
 }

@@ -145,8 +145,9 @@ impl Buffers {
         let start = |(pool, of_pool): (usize, &InPlaceAttention)| of_pool.start(&parts[2 + pool], num_rows);
         let paged = Vec::from_iter(attention.iter().enumerate().map(start));
 
-        let hidden =
-            decoder.hidden(&rows, |queries, layer| paged[layer.pool].attend(queries, &layer.keys, &layer.values))?;
+        let hidden = decoder.hidden(&rows, |queries, sinks, layer| {
+            paged[layer.pool].attend(queries, &layer.keys, &layer.values, sinks)
+        })?;
         decoder.network.kernels.sample_tokens(&decoder.head.logits(&hidden)?, &requests, &results);
         Ok(())
     }

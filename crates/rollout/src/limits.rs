@@ -25,7 +25,7 @@ pub struct EngineLimits {
 impl EngineLimits {
     /// The size of one token's keys and values in all the layers.
     pub fn kv_bytes_per_token(network: &Network) -> u64 {
-        let shapes = network.attention_shapes().into_iter();
+        let shapes = network.cached_shapes().into_iter();
         shapes.map(|(shape, layers)| layers as u64 * kv_bytes_per_layer(network, shape)).sum::<u64>().max(1)
     }
 
@@ -50,7 +50,7 @@ impl EngineLimits {
 
     /// The most `kv_cache_tokens` whose cache fits in `bytes`, with the other limits as they are.
     pub fn cache_tokens_in(&self, network: &Network, bytes: u64) -> usize {
-        let has_full_attention = network.attention_shapes().iter().any(|(shape, _)| shape.window.is_none());
+        let has_full_attention = network.cached_shapes().iter().any(|(shape, _)| shape.window.is_none());
         // Once every window is as large as it can be, more tokens cost nothing, so this bound ends the search.
         let most_in_use = self.decode_slots.saturating_mul(network.architecture.max_positions);
         let mut fitting = 0;
@@ -75,7 +75,7 @@ impl EngineLimits {
             tokens: shape.window.map_or(self.kv_cache_tokens, |window| self.window_tokens(window)),
             window_index: shape.window.and_then(|_| window_indices.next()),
         };
-        network.attention_shapes().into_iter().map(pool).collect()
+        network.cached_shapes().into_iter().map(pool).collect()
     }
 
     /// How many tokens the layers with a sliding `window` hold.

@@ -66,7 +66,8 @@ impl EngineLimits {
 
     fn attention_bytes(&self, network: &Network, pool: &CachePool, longest: usize) -> AttentionBytes {
         let rows = self.decode_slots + self.prompt_tokens_per_pass;
-        let token_bytes = kv_bytes_per_layer(network, pool.shape);
+        // Keys and values are copied apart, even where the cache has them as one.
+        let token_bytes = 2 * kv_bytes_per_layer(network, pool.shape) / pool.shape.cached_parts() as u64;
         // A chunk's context starts with the window of its first token.
         let context = longest.min(pool.shape.window.map_or(longest, |window| window + self.prompt_tokens_per_pass));
         if let Some(tiles) = InPlaceAttention::tile_shape(pool.shape).filter(|_| InPlaceAttention::suits(network)) {

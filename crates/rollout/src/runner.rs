@@ -109,8 +109,9 @@ impl<'a> Runner<'a> {
             decoder.states.as_ref().zip(rows.states).map(|(states, each)| states.rows(chunks, &each.step_slots));
         let Some(in_place) = &mut self.in_place else {
             let by_pool = Vec::from_iter(decoder.pools.iter().map(|pool| CopiedAttention::new(chunks, pool, device)));
-            return decoder
-                .hidden(&rows, |queries, layer| by_pool[layer.pool].attend(queries, &layer.keys, &layer.values));
+            return decoder.hidden(&rows, |queries, sinks, layer| {
+                by_pool[layer.pool].attend(queries, &layer.keys, &layer.values, sinks)
+            });
         };
 
         let (short, long) = chunks.split_at(first_flash);
@@ -123,11 +124,11 @@ impl<'a> Runner<'a> {
             });
             by_pool.push((paged, FlashPrefill::new(long, pool, num_short, self.longest, device)));
         }
-        decoder.hidden(&rows, |queries, CachedLayer { pool, keys, values, .. }| {
+        decoder.hidden(&rows, |queries, sinks, CachedLayer { pool, keys, values, .. }| {
             let (paged, flash) = &by_pool[*pool];
             let of_short =
-                paged.iter().map(|paged| paged.attend(&queries.narrow(0, 0, num_short as i64), keys, values));
-            let mut parts = Vec::from_iter(of_short.chain(flash.attend(queries, keys, values)));
+                paged.iter().map(|paged| paged.attend(&queries.narrow(0, 0, num_short as i64), keys, values, sinks));
+            let mut parts = Vec::from_iter(of_short.chain(flash.attend(queries, keys, values, sinks)));
             if parts.len() == 1 { parts.remove(0) } else { Tensor::cat(&parts, 0) }
         })
     }

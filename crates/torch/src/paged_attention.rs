@@ -6,7 +6,7 @@ use std::cell::OnceCell;
 
 use tch::{Device, Kind, Tensor};
 
-use crate::host::{CACHE_LINE, Elements, indices, share_tasks};
+use crate::host::{CACHE_LINE, Elements, indices, share_tasks, to_vec};
 use crate::masked_attention::MaskedAttention;
 use crate::simd::{CpuKernels, MOST_LANES, Vector, highest, prefetch, starts, vectorised};
 
@@ -41,26 +41,29 @@ impl<'a> PagedRows<'a> {
         if device == Device::Cpu { 32 } else { 1 }
     }
 
-    /// Attends `queries` [R, Q, D] to `keys` and `values` [P, K, D], giving [R, Q, D].
-    pub fn attend(&self, queries: &Tensor, keys: &Tensor, values: &Tensor) -> Tensor {
+    /// Attends `queries` [R, Q, D] to `keys` and `values` [P, K, D], giving [R, Q, D]. Any `sinks` \[Q\] are f32.
+    pub fn attend(&self, queries: &Tensor, keys: &Tensor, values: &Tensor, sinks: Option<&Tensor>) -> Tensor {
         match (queries.device(), keys.kind(), CpuKernels::chosen()) {
-            (Device::Cpu, Kind::Float, Some(kernels)) => self.attend_in_place::<f32>(kernels, queries, keys, values),
-            (Device::Cpu, Kind::BFloat16, Some(kernels)) => {
-                self.attend_in_place::<Bf16>(kernels, queries, keys, values)
+            (Device::Cpu, Kind::Float, Some(kernels)) => {
+                self.attend_in_place::<f32>(kernels, [queries, keys, values], sinks)
             }
-            _ => self.attend_generic(queries, keys, values),
+            (Device::Cpu, Kind::BFloat16, Some(kernels)) => {
+                self.attend_in_place::<Bf16>(kernels, [queries, keys, values], sinks)
+            }
+            _ => self.attend_generic(queries, keys, values, sinks),
         }
     }
 
     /// The device-generic twin of [`attend`](Self::attend), which copies each row's context.
-    pub fn attend_generic(&self, queries: &Tensor, keys: &Tensor, values: &Tensor) -> Tensor {
+    pub fn attend_generic(&self, queries: &Tensor, keys: &Tensor, values: &Tensor, sinks: Option<&Tensor>) -> Tensor {
         let (table, attention) = self.padded.get_or_init(|| self.pad(queries.device()));
         let rows = self.contexts.len() as i64;
         let (_, kv_heads, head_dim) = keys.size3().expect("pages have three axes");
         let gather = |cache: &Tensor| cache.index_select(0, table).view([rows, -1, kv_heads, head_dim]).transpose(1, 2);
         // The heads that share a key stand in for query positions, so no kernel has to know about groups.
         let grouped = queries.reshape([rows, kv_heads, -1, head_dim]);
-        attention.attend(&grouped, &gather(keys), &gather(values)).reshape(queries.size())
+        let sinks = sinks.map(|sinks| sinks.view([kv_heads, -1]));
+        attention.attend(&grouped, &gather(keys), &gather(values), sinks.as_ref()).reshape(queries.size())
     }
 
     fn pad(&self, device: Device) -> (Tensor, MaskedAttention) {
@@ -75,9 +78,8 @@ impl<'a> PagedRows<'a> {
     fn attend_in_place<T: Float>(
         &self,
         kernels: CpuKernels,
-        queries: &Tensor,
-        keys: &Tensor,
-        values: &Tensor,
+        [queries, keys, values]: [&Tensor; 3],
+        sinks: Option<&Tensor>,
     ) -> Tensor {
         let &[rows, heads, head_dim] = &queries.size()[..] else { panic!("queries have three axes") };
         let &[pages, kv_heads, _] = &keys.size()[..] else { panic!("pages have three axes") };
@@ -93,6 +95,8 @@ impl<'a> PagedRows<'a> {
         let keys = Elements::<T>::of(keys);
         let values = Elements::<T>::of(values);
         let contexts = &self.contexts;
+        let sinks = sinks.map_or_else(|| vec![f32::NEG_INFINITY; heads as usize], to_vec);
+        let sinks_by_group = Vec::from_iter(sinks.chunks_exact(heads as usize / kv_heads));
 
         let row_groups = contexts.len().div_ceil(ROWS_PER_TASK);
         share_tasks(row_groups * kv_heads, |tasks| {
@@ -100,6 +104,7 @@ impl<'a> PagedRows<'a> {
             for task in tasks {
                 let kv_head = task % kv_heads;
                 let first_row = task / kv_heads * ROWS_PER_TASK;
+                let sinks = sinks_by_group[kv_head];
                 for (row, pages) in contexts.iter().enumerate().skip(first_row).take(ROWS_PER_TASK) {
                     let own = (row * kv_heads + kv_head) * group_len..(row * kv_heads + kv_head + 1) * group_len;
                     // SAFETY: the tensors outlive the loop, and each task writes only its own heads of its own rows.
@@ -108,7 +113,7 @@ impl<'a> PagedRows<'a> {
                     };
                     let head =
                         CachedHead { keys, values, stride: kv_heads * head_dim, offset: kv_head * head_dim, head_dim };
-                    vectorised!(kernels, attend_group::<T>(&head, queries, pages, &mut scores, output));
+                    vectorised!(kernels, attend_group::<T>(&head, queries, sinks, pages, &mut scores, output));
                 }
             }
         });
@@ -139,17 +144,18 @@ impl<T> CachedHead<'_, T> {
     }
 }
 
-/// Attends the query heads that share `head`.
+/// Attends the query heads that share `head`. A head with no sink has one of minus infinity.
 #[inline(always)]
 fn attend_group<V: Vector, T: Float>(
     head: &CachedHead<'_, T>,
     queries: &[f32],
+    sinks: &[f32],
     pages: &[u32],
     scores: &mut Vec<f32>,
     output: &mut [f32],
 ) {
     let dim = head.head_dim;
-    let padded_len = pages.len().next_multiple_of(MOST_LANES);
+    let padded_len = (pages.len() + 1).next_multiple_of(MOST_LANES);
     scores.resize(queries.len() / dim * padded_len, 0.0);
     pages.iter().take(PREFETCH_PAGES).for_each(|&page| head.prefetch(head.keys, page));
     for first in (0..pages.len()).step_by(SUMS) {
@@ -167,6 +173,11 @@ fn attend_group<V: Vector, T: Float>(
         for (query, scores) in queries.chunks_exact(dim).zip(scores.chunks_exact_mut(padded_len)) {
             scores[first..first + SUMS].copy_from_slice(&dots::<V, T>(query, keys));
         }
+    }
+    for (scores, sink) in scores.chunks_exact_mut(padded_len).zip(sinks) {
+        scores[pages.len()..].fill(f32::NEG_INFINITY);
+        // The keys' scores are not scaled yet, and the sink's is scaled with them.
+        scores[pages.len()] = sink * (dim as f32).sqrt();
     }
     for (output, scores) in output.chunks_mut(MOST_HEADS * dim).zip(scores.chunks_mut(MOST_HEADS * padded_len)) {
         match output.len() / dim {
@@ -190,7 +201,6 @@ fn mix_values<V: Vector, T: Float, const H: usize>(
     let mut shares = [V::zero(); H];
     let mut weights = [&[][..]; H];
     for (query, scores) in scores.chunks_exact_mut(padded_len).enumerate() {
-        scores[pages.len()..].fill(f32::NEG_INFINITY);
         shares[query] = V::splat(exponentiate::<V>(scores, (dim as f32).sqrt().recip()).recip());
         weights[query] = &scores[..pages.len()];
     }

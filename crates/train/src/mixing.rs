@@ -71,6 +71,11 @@ impl TreeMixer for SlicedAttention<'_> {
         Ok((self.exchange.collect_queries(&output)?, log_totals))
     }
 
+    fn by_query(&self, log_totals: &Tensor) -> Result<Tensor> {
+        let of_own_heads = self.attention.by_query(log_totals).unsqueeze(2);
+        Ok(self.exchange.collect_queries(&of_own_heads)?.squeeze_dim(2))
+    }
+
     fn backward(&self, heads: &Heads, output: &Tensor, log_totals: &Tensor, d_output: &Tensor) -> Result<Heads> {
         let heads = self.exchange.spread(heads)?;
         let output = self.exchange.spread_queries(output)?;

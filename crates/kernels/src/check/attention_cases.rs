@@ -4,7 +4,7 @@
 
 use anyhow::{Context, Result};
 use tch::{Kind, Tensor};
-use tidepool_torch::indices;
+use tidepool_torch::{indices, with_sinks};
 
 use super::comparison::Comparison;
 use super::verdict::Scope;
@@ -57,7 +57,9 @@ pub(super) fn attend_pages(comparison: &mut Comparison) -> Result<()> {
         let queries = comparison.noise(&[(num_rows + PADDING_ROWS) as i64, query_heads, head_dim]) * 2.0;
         let keys = comparison.noise(&[503, kv_heads, head_dim]);
         let values = comparison.noise(&[503, kv_heads, head_dim]);
-        let output = attention.attend(&queries, &keys, &values);
+        // The case with a window has sinks too, as gpt-oss does.
+        let sinks = window.map(|_| comparison.wide_noise(&[query_heads]) * 4.0);
+        let output = attention.attend(&queries, &keys, &values, sinks.as_ref());
 
         let mut first_row = 0;
         for PagedSequence { pages, new_tokens, .. } in &sequences {
@@ -69,7 +71,8 @@ pub(super) fn attend_pages(comparison: &mut Comparison) -> Result<()> {
                 values: values.index_select(0, &pages),
             };
             let plain = PlainAttention::new(&context, Visibility::causal_within(window));
-            comparison.expect(&own(&output), &plain.output())?;
+            let expected = with_sinks(plain.output(), &plain.log_totals().tr(), sinks.as_ref());
+            comparison.expect(&own(&output), &expected)?;
             first_row += *new_tokens as i64;
         }
     }

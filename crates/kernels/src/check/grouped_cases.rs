@@ -21,7 +21,10 @@ pub(super) fn grouped_linear(comparison: &mut Comparison) -> Result<()> {
     [(520, 40), (33, 7)].into_iter().try_for_each(|(inputs, outputs)| {
         let input = comparison.noise(&[NUM_ROWS, inputs]);
         let weights = comparison.noise(&[NUM_GROUPS, outputs, inputs]);
-        comparison.both_ways(|kernels| vec![kernels.grouped_linear(&input, &weights, &groups)])
+        let left = comparison.noise(&[NUM_ROWS, outputs]);
+        comparison.both_ways(|kernels| {
+            vec![kernels.grouped_linear(&input, &weights, &groups), kernels.grouped_matmul(&left, &weights, &groups)]
+        })
     })
 }
 

@@ -31,7 +31,7 @@ macro_rules! sources {
     };
 }
 
-static SOURCES: [Source; 14] = sources![
+static SOURCES: [Source; 15] = sources![
     "add_rms_norm",
     "rms_norm_backward",
     "rotate",
@@ -39,6 +39,7 @@ static SOURCES: [Source; 14] = sources![
     "gate",
     "gate_backward",
     "grouped_linear",
+    "grouped_matmul",
     "convolution_step",
     "recurrent_step",
     "head_statistics",

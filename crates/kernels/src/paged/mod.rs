@@ -89,14 +89,15 @@ impl PagedAttention {
         Self { window, ..self }
     }
 
-    /// Attends `queries` [R, Q, D] to `keys` and `values` [P, K, D], giving [R, Q, D].
-    pub fn attend(&self, queries: &Tensor, keys: &Tensor, values: &Tensor) -> Tensor {
+    /// Attends `queries` [R, Q, D] to `keys` and `values` [P, K, D], giving [R, Q, D]. Any `sinks` \[Q\] are f32.
+    pub fn attend(&self, queries: &Tensor, keys: &Tensor, values: &Tensor, sinks: Option<&Tensor>) -> Tensor {
         let TileShape { query_heads, kv_heads, head_dim } = self.shape;
         let num_rows = self.capacity.rows as i64;
         let num_parts = self.capacity.parts as i64;
         let kind = queries.kind();
         assert_eq!(queries.size(), [num_rows, query_heads, head_dim]);
         assert!(keys.size()[1..] == [kv_heads, head_dim] && values.size() == keys.size());
+        assert!(sinks.is_none_or(|sinks| sinks.size() == [query_heads]));
 
         let options = (Kind::Float, queries.device());
         let part_outputs = Tensor::empty([num_parts, query_heads, head_dim], options);
@@ -123,6 +124,7 @@ impl PagedAttention {
             .tensor(Kind::Float, &part_log_totals)
             .tensor(Kind::Int64, &self.part_starts)
             .tensor(kind, &output)
+            .tensor(Kind::Float, sinks)
             .integers([query_heads, head_dim])
             .run();
         output

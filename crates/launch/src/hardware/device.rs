@@ -139,7 +139,8 @@ impl Hardware {
     /// The fast paths that a model of `architecture` may generate with.
     pub fn kernels_to_generate(&self, architecture: &Architecture) -> Kernels {
         let Some(gpu) = &self.gpu else { return self.kernels };
-        let shapes = (0..architecture.num_layers()).filter_map(|layer| architecture.attention(layer));
+        let shapes =
+            (0..architecture.num_layers()).filter_map(|layer| Some(architecture.attention(layer)?.as_cached()));
         let distinct_heads = BTreeSet::from_iter(shapes.map(|shape| [shape.heads, shape.kv_heads, shape.head_dim]));
         distinct_heads.into_iter().fold(self.kernels, |kernels, heads| check::kernels_for_heads(gpu, kernels, heads))
     }

@@ -1,6 +1,8 @@
 //! Reads a model's safetensors files. Every header is checked before any weight is read.
 
+mod fp8;
 mod header;
+mod mxfp4;
 mod published;
 mod stored_tensor;
 
@@ -9,16 +11,12 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use safetensors::Dtype;
 use tch::Tensor;
 use tidepool_checkpoint::Portion;
 use tidepool_config::input_error;
-use tidepool_nn::{ADAPTER_WEIGHTS, Architecture, Lora, Outline, Parameter, ParameterRole};
+use tidepool_nn::{ADAPTER_WEIGHTS, Architecture, Lora, Outline, Parameter, ParameterRole, Quantisation};
 
 use self::stored_tensor::{CHUNK_BYTES, StoredTensor};
-
-/// What the name of the scales of a tensor in FP8 adds to its own.
-const SCALES_SUFFIX: &str = "_scale_inv";
 
 /// Where each of some tensors is stored. The default has none.
 #[derive(Debug, Clone, Default)]
@@ -48,8 +46,10 @@ impl WeightFiles {
         const FIX: &str = "check that config.json and any `config_overrides` describe these weights";
         let outline = &architecture.outline;
         let mut stored = stored_tensors(paths)?;
-        if let Some(block) = architecture.scale_block {
-            attach_scales(&mut stored, block)?;
+        match architecture.quantisation {
+            Some(Quantisation::Fp8 { block }) => fp8::attach_scales(&mut stored, block)?,
+            Some(Quantisation::Mxfp4) => mxfp4::join_blocks_and_scales(&mut stored)?,
+            None => {}
         }
         let mut opened = Self::named(stored, |name| outline.own_name(name));
         opened.divide_stacks(architecture, FIX)?;
@@ -200,16 +200,4 @@ fn stored_tensors(paths: &[PathBuf]) -> Result<BTreeMap<String, StoredTensor>> {
         }
     }
     Ok(tensors)
-}
-
-/// Takes the scales of each tensor in FP8 out of `tensors`, and gives them to it.
-fn attach_scales(tensors: &mut BTreeMap<String, StoredTensor>, block: [usize; 2]) -> Result<()> {
-    let mut all_scales = BTreeMap::from_iter(tensors.extract_if(.., |name, _| name.ends_with(SCALES_SUFFIX)));
-    for tensor in tensors.values_mut().filter(|tensor| tensor.dtype == Dtype::F8_E4M3) {
-        if let Some(scales) = all_scales.remove(&format!("{}{SCALES_SUFFIX}", tensor.name)) {
-            tensor.set_scales(scales, block)?;
-        }
-    }
-    tensors.append(&mut all_scales);
-    Ok(())
 }

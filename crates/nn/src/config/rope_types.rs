@@ -30,6 +30,7 @@ impl Rope {
         let mut rope = Self {
             inverse_frequencies: (0..rotary_dim / 2).map(|pair| 1.0 / wavelength(pair)).collect(),
             attention_factor: 1.0,
+            latent_score_factor: 1.0,
             max_positions: trained_positions as usize,
             ends_at_original_context: false,
         };
@@ -52,6 +53,9 @@ impl Rope {
                     "the rope type {other:?} is not supported; use default, linear, llama3, longrope or yarn"
                 ));
             }
+        }
+        if let Some((factor, scale)) = given_factor.zip(settings.optional("mscale_all_dim")?) {
+            rope.latent_score_factor = yarn_gain(factor, scale).powi(2);
         }
         Ok(rope)
     }
@@ -118,12 +122,17 @@ impl Rope {
         let width = if first == last { 0.001 } else { last - first };
         self.stretch(factor, original_positions, |pair, _| (pair - first) / width);
 
-        let gain = |scale: f64| 1.0 + 0.1 * scale * factor.max(1.0).ln();
+        let gain = |scale: f64| yarn_gain(factor, scale);
         let scales = settings.optional("mscale")?.zip(settings.optional("mscale_all_dim")?);
         let suggested = scales.map_or(gain(1.0), |(scale, all_dimensions)| gain(scale) / gain(all_dimensions));
         self.attention_factor = settings.optional("attention_factor")?.unwrap_or(suggested);
         Ok(())
     }
+}
+
+/// YaRN's factor on queries and keys, for a context that is `factor` times as long.
+fn yarn_gain(factor: f64, scale: f64) -> f64 {
+    1.0 + 0.1 * scale * factor.max(1.0).ln()
 }
 
 struct Settings<'a>(Fields<'a>);

@@ -5,8 +5,9 @@
 //! Shapes: N tokens, Q query heads, K key-value heads, D head size. Where ranks split them, Q and K are this rank's.
 
 use anyhow::{Context, Result, bail};
-use tch::Tensor;
+use tch::{Kind, Tensor};
 use tidepool_kernels::{Heads, Rotation};
+use tidepool_torch::share_beside_sink;
 
 use super::columns::Columns;
 use super::linear::Projection;
@@ -15,6 +16,7 @@ use super::query_key_norm::WholeWidthNorm;
 use crate::graph::{Graph, Value};
 use crate::mixer::{AttentionShape, Mixer, Mixing};
 use crate::operation::{Call, Compute, Cost, F32_BYTES, Gradients, Keeps, Operation, Shape};
+use crate::parameter::{Parameter, ParameterRole};
 use crate::rope::{Rope, Rotary};
 
 /// How queries and keys are normalised before they are rotated, by the modules `q_norm` and `k_norm`.
@@ -53,6 +55,8 @@ pub struct Attention {
     pub is_fused: bool,
     /// Whether `q_proj` gives a gate after each head's query, whose sigmoid scales that head's output.
     pub is_gated: bool,
+    /// Whether each head has a learned score in `sinks`, which takes a share of its softmax and has no value.
+    pub has_sinks: bool,
 }
 
 impl Attention {
@@ -70,6 +74,7 @@ impl Attention {
             has_output_bias: false,
             is_fused: false,
             is_gated: false,
+            has_sinks: false,
         }
     }
 
@@ -113,13 +118,12 @@ impl Graph {
         }
 
         let mut head_norm = None;
-        let mut norm_weights = Vec::new();
+        let mut parameters = Vec::new();
         match attention.query_key_norm {
             None => {}
             Some(QueryKeyNorm::PerHead(norm)) => {
                 head_norm = Some(norm);
-                norm_weights
-                    .extend(["q_norm", "k_norm"].map(|part| self.parameter(norm.weight(&name(part), head_dim))));
+                parameters.extend(["q_norm", "k_norm"].map(|part| self.parameter(norm.weight(&name(part), head_dim))));
             }
             Some(QueryKeyNorm::WholeWidth(norm)) => {
                 let weights = [("q_norm", widths[0]), ("k_norm", widths[1])]
@@ -128,14 +132,20 @@ impl Graph {
             }
         }
 
+        if attention.has_sinks {
+            parameters.push(self.parameter(Parameter::new(name("sinks"), [heads], ParameterRole::Bias).split_along(0)));
+        }
+
         // A window that no sequence can outgrow would only cost time.
         let window = attention.window.filter(|&window| window < rope.max_positions);
+        let shape = AttentionShape { heads, kv_heads, head_dim, window, cached_width: None };
         let operation = RotaryAttention {
-            mixer: Mixer { shape: AttentionShape { heads, kv_heads, head_dim, window }, rope: rope.clone() },
+            mixer: Mixer { shape, rope: rope.clone() },
             head_norm,
+            has_sinks: attention.has_sinks,
             query_factor: attention.scale.map_or(1.0, |scale| scale * (head_dim as f64).sqrt()),
         };
-        let mut attended = self.apply(operation, &[qkv], &norm_weights);
+        let mut attended = self.apply(operation, &[qkv], &parameters);
         if let Some(gate) = gate {
             attended = self.sigmoid_gate(attended, gate);
         }
@@ -143,11 +153,12 @@ impl Graph {
     }
 }
 
-/// From [N, (Q + 2K) D] to [N, Q D]. Its parameters are the weights of the heads' norms, if they have any.
+/// From [N, (Q + 2K) D] to [N, Q D]. Its parameters are the weights of any norms of the heads, and then any sinks.
 #[derive(Debug)]
 struct RotaryAttention {
     mixer: Mixer,
     head_norm: Option<Norm>,
+    has_sinks: bool,
     /// Every kernel of attention divides its scores by the square root of D. This factor makes that the model's scale.
     query_factor: f64,
 }
@@ -166,6 +177,10 @@ impl RotaryAttention {
             eps: self.head_norm.map_or(0.0, |norm| norm.eps),
             kv_heads: self.mixer.shape.split_among(call.compute.process_group.size()).kv_heads,
         }
+    }
+
+    fn sinks(&self, call: &Call<'_>) -> Option<Tensor> {
+        call.parameters.last().filter(|_| self.has_sinks).map(|sinks| sinks.to_kind(Kind::Float))
     }
 
     /// Applies the factor to queries, or to their gradient.
@@ -193,15 +208,20 @@ impl Operation for RotaryAttention {
 
     fn prepare(&self, parameters: &mut [Tensor]) {
         if let Some(norm) = self.head_norm {
-            norm.prepare(parameters);
+            norm.prepare(&mut parameters[..2]);
         }
     }
 
     fn forward(&self, call: &mut Call<'_>) -> Result<Tensor> {
         let attended = match call.context.mixing {
             Mixing::Tree(rotary, tree) => {
-                let (attended, log_totals) = tree.forward(&self.heads(call, rotary))?;
+                let (mut attended, log_totals) = tree.forward(&self.heads(call, rotary))?;
                 call.saved.push(log_totals);
+                if let Some(sinks) = self.sinks(call) {
+                    let kept_share = share_beside_sink(&tree.by_query(&call.saved[0])?, &sinks).unsqueeze(2);
+                    attended *= &kept_share;
+                    call.saved.push(kept_share);
+                }
                 attended
             }
             Mixing::Cache(rotary, cache) => {
@@ -209,7 +229,7 @@ impl Operation for RotaryAttention {
                 let mut queries =
                     call.compute.kernels.rotate_into_cache(&qkv, self.rotation(call, rotary), cache.pages);
                 self.scale(&mut queries);
-                (cache.attend)(&queries)
+                (cache.attend)(&queries, self.sinks(call).as_ref())
             }
             _ => bail!("attention was given nothing to attend to"),
         };
@@ -219,7 +239,15 @@ impl Operation for RotaryAttention {
     fn backward(&self, call: &Call<'_>, gradients: &mut Gradients) -> Result<Vec<Tensor>> {
         let Mixing::Tree(rotary, tree) = call.context.mixing else { bail!("attention runs backward only over a tree") };
         let attended = self.by_head(call.output.as_ref().context("attention's output was not kept")?);
-        let d_attended = self.by_head(&gradients.output.to_kind(attended.kind()));
+        let mut d_attended = self.by_head(&gradients.output.to_kind(attended.kind()));
+        if let Some(kept_share) = call.saved.get(1) {
+            if let Some(mut d_sinks) = gradients.parameters.pop().flatten() {
+                let d_log_share = (attended.to_kind(Kind::Float) * &d_attended).sum_dim_intlist(2, true, Kind::Float);
+                d_sinks += (d_log_share * (kept_share - 1.0)).sum_dim_intlist(&[0, 2][..], false, Kind::Float);
+            }
+            // Given this and the output beside the sinks, the backward pass of plain attention is exact.
+            d_attended = d_attended.copy().g_mul_(kept_share);
+        }
         let mut d_heads = tree.backward(&self.heads(call, rotary), &attended, &call.saved[0], &d_attended)?;
         self.scale(&mut d_heads.queries);
 
@@ -230,7 +258,7 @@ impl Operation for RotaryAttention {
     }
 
     fn keeps(&self) -> Keeps {
-        Keeps { inputs: true, output: true, saved: 1 }
+        Keeps { inputs: true, output: true, saved: 1 + usize::from(self.has_sinks) }
     }
 
     fn cost(&self, inputs: &[Shape], compute: &Compute) -> Cost {
@@ -238,7 +266,8 @@ impl Operation for RotaryAttention {
         // The heads are held in f32 as they are normalised, rotated and attended, and so are their gradients.
         let heads_bytes = inputs[0].own_width(compute) * F32_BYTES;
         let mut cost = Cost::per_token(4 * heads_bytes, 5 * heads_bytes);
-        cost.saved_bytes = shape.heads as u64 * F32_BYTES;
+        cost.saved_bytes = (self.keeps().saved as i64 * shape.heads) as u64 * F32_BYTES;
+        cost.backward_bytes += u64::from(self.has_sinks) * heads_bytes;
         cost.prepared_bytes = self.head_norm.map_or(0, |norm| norm.prepared_bytes(2 * shape.head_dim as u64, compute));
         cost
     }

@@ -8,7 +8,7 @@ use tch::{Kind, Tensor};
 use crate::graph::{Graph, Value};
 use crate::operation::{Call, Compute, Cost, Gradients, Keeps, Operation, Shape};
 
-/// Some columns of one section of a split value. Each rank has an even share of the section.
+/// Some columns of one section of a value. If that is split, each rank has an even share of the section.
 #[derive(Debug, Clone)]
 pub(super) struct Columns {
     /// The section's place among the columns of all ranks together.
@@ -41,7 +41,7 @@ impl Columns {
 }
 
 impl Graph {
-    /// The `parts` of the split value `input`, side by side. No two of them share a column.
+    /// The `parts` of `input`, side by side. No two of them share a column.
     pub(super) fn columns(&mut self, input: Value, parts: impl Into<Vec<Columns>>) -> Value {
         self.apply(Pick { parts: parts.into(), input: self.shape(input) }, &[input], &[])
     }
@@ -56,7 +56,7 @@ struct Pick {
 impl Pick {
     /// Views that hold the same elements, in pairs: one of `input`, and one of `output`.
     fn matching_views(&self, input: &Tensor, output: &Tensor, compute: &Compute) -> Vec<(Tensor, Tensor)> {
-        let ranks = compute.process_group.size() as i64;
+        let ranks = if self.input.is_split { compute.process_group.size() as i64 } else { 1 };
         let of_output = output.split_with_sizes(Vec::from_iter(self.parts.iter().map(|part| part.width() / ranks)), 1);
         let pair = |(part, of_output): (&Columns, Tensor)| {
             let of_input = part.view(input, ranks);

@@ -82,7 +82,8 @@ impl Graph {
         self.apply(Linear { output }, &[input], &parameters)
     }
 
-    fn weight(&self, module: &str, shape: [i64; 2]) -> Parameter {
+    /// The weight of `module`, which can have an adapter.
+    pub(super) fn weight(&self, module: &str, shape: [i64; 2]) -> Parameter {
         let mut weight = Parameter::new(format!("{module}.weight"), shape, ParameterRole::Matrix);
         weight.adaptable_module = self.adapter_name(module);
         weight
@@ -95,8 +96,8 @@ fn bias(module: &str, width: i64) -> Parameter {
 
 /// Its parameters are the weight, and then any bias.
 #[derive(Debug)]
-struct Linear {
-    output: Shape,
+pub(super) struct Linear {
+    pub output: Shape,
 }
 
 impl Linear {

@@ -4,6 +4,7 @@ mod attention;
 mod columns;
 mod experts;
 mod gated_mlp;
+mod latent_attention;
 mod linear;
 mod norm;
 mod query_key_norm;
@@ -13,8 +14,9 @@ mod sigmoid_gate;
 mod squared_relu;
 
 pub use attention::{Attention, QueryKeyNorm};
-pub use experts::{ExpertActivation, ExpertStorage, Experts, SigmoidRouter};
+pub use experts::{ClampedGate, ExpertActivation, ExpertStorage, Experts, SigmoidRouter};
 pub use gated_mlp::GatedMlp;
+pub use latent_attention::LatentAttention;
 pub use linear::Projection;
 pub use norm::Norm;
 pub use recurrent::{GatedDeltaNet, Mamba2};

@@ -53,20 +53,21 @@ impl<'a> CopiedAttention<'a> {
         Self { single_rows: indices(single_rows, device), singles: PagedRows::new(contexts), blocks }
     }
 
-    pub fn attend(&self, queries: &Tensor, keys: &Tensor, values: &Tensor) -> Tensor {
+    pub fn attend(&self, queries: &Tensor, keys: &Tensor, values: &Tensor, sinks: Option<&Tensor>) -> Tensor {
         if self.blocks.is_empty() {
-            return self.singles.attend(queries, keys, values);
+            return self.singles.attend(queries, keys, values, sinks);
         }
         let mut output = queries.empty_like();
         if self.single_rows.numel() > 0 {
-            let attended = self.singles.attend(&queries.index_select(0, &self.single_rows), keys, values);
+            let attended = self.singles.attend(&queries.index_select(0, &self.single_rows), keys, values, sinks);
             let _ = output.index_copy_(0, &self.single_rows, &attended);
         }
+        let sinks_by_head = sinks.map(|sinks| sinks.unsqueeze(1));
         for Block { first_row, num_rows, pages, attention } in &self.blocks {
             let by_head = |tokens: Tensor| tokens.transpose(0, 1).unsqueeze(0);
             let own = |rows: &Tensor| by_head(rows.narrow(0, *first_row, *num_rows));
             let [keys, values] = [keys, values].map(|cache| by_head(cache.index_select(0, pages)));
-            own(&output).copy_(&attention.attend(&own(queries), &keys, &values));
+            own(&output).copy_(&attention.attend(&own(queries), &keys, &values, sinks_by_head.as_ref()));
         }
         output
     }

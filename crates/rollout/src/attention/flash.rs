@@ -6,7 +6,7 @@
 use tch::{Device, Tensor};
 use tidepool_kernels::{FlashSegments, Heads, Visibility, flash_takes};
 use tidepool_model::Network;
-use tidepool_torch::indices;
+use tidepool_torch::{indices, with_sinks};
 
 use crate::cache::CachePool;
 use crate::scheduler::Chunk;
@@ -28,7 +28,7 @@ struct Call {
 impl FlashPrefill {
     /// Whether every layer of `network` can attend this way.
     pub fn suits(network: &Network) -> bool {
-        network.attention_shapes().iter().all(|(shape, _)| flash_takes(network.kernels, network.kind, shape.head_dim))
+        network.cached_shapes().iter().all(|(shape, _)| flash_takes(network.kernels, network.kind, shape.head_dim))
     }
 
     /// Whether `chunk` is long enough to come this way.
@@ -67,14 +67,21 @@ impl FlashPrefill {
     }
 
     /// The outputs of its rows of `queries`, call by call. `keys` and `values` are a layer's cache.
-    pub fn attend(&self, queries: &Tensor, keys: &Tensor, values: &Tensor) -> impl Iterator<Item = Tensor> {
+    pub fn attend(
+        &self,
+        queries: &Tensor,
+        keys: &Tensor,
+        values: &Tensor,
+        sinks: Option<&Tensor>,
+    ) -> impl Iterator<Item = Tensor> {
         self.0.iter().map(move |call| {
             let heads = Heads {
                 queries: queries.narrow(0, call.first_row, call.num_rows),
                 keys: keys.index_select(0, &call.pages),
                 values: values.index_select(0, &call.pages),
             };
-            call.segments.forward(&heads).0
+            let (output, log_totals) = call.segments.forward(&heads);
+            with_sinks(output, &log_totals.tr(), sinks)
         })
     }
 }

@@ -19,7 +19,7 @@ impl InPlaceAttention {
     /// Whether every layer of `network` can attend this way.
     pub fn suits(network: &Network) -> bool {
         let has_tiles = |&(shape, _): &(AttentionShape, usize)| Self::tile_shape(shape).is_some();
-        network.kernels.has(Kernel::AttendPages) && network.attention_shapes().iter().all(has_tiles)
+        network.kernels.has(Kernel::AttendPages) && network.cached_shapes().iter().all(has_tiles)
     }
 
     /// How the kernel would divide these heads. None if it does not take them.

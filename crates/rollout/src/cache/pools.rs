@@ -23,7 +23,7 @@ impl CachePool {
     /// That of its tensor: layers, then keys and values, then pages, heads and a head's size.
     pub fn tensor_shape(&self, network: &Network) -> [i64; 5] {
         let pages = self.tokens + spare_pages(network);
-        [self.layers as i64, 2, pages as i64, self.shape.kv_heads, self.shape.head_dim]
+        [self.layers as i64, self.shape.cached_parts(), pages as i64, self.shape.kv_heads, self.shape.head_dim]
     }
 
     /// The page that a row writes to if it only pads a CUDA graph, or if its own page is filled already.
@@ -55,7 +55,7 @@ impl StatePool {
 
 /// The size of one token's keys and values in one layer whose attention has `shape`.
 pub(crate) fn kv_bytes_per_layer(network: &Network, shape: AttentionShape) -> u64 {
-    2 * (shape.kv_heads * shape.head_dim) as u64 * network.element_bytes()
+    (shape.cached_parts() * shape.kv_heads * shape.head_dim) as u64 * network.element_bytes()
 }
 
 /// The pages of a pool beyond its tokens.

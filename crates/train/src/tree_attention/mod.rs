@@ -109,6 +109,11 @@ impl LayerAttention<'_> {
         }
     }
 
+    /// Those log-sum-exps as [N, Q].
+    pub fn by_query(&self, log_totals: &Tensor) -> Tensor {
+        if self.kernel.is_flash() { log_totals.tr() } else { log_totals.shallow_clone() }
+    }
+
     /// The gradients of `heads`, given the two results of [`forward`](Self::forward) and the gradient of the first.
     pub fn backward(&self, heads: &Heads, output: &Tensor, log_totals: &Tensor, d_output: &Tensor) -> Heads {
         let results = [output, log_totals, d_output];

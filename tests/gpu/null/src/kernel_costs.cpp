@@ -142,10 +142,10 @@ Cost rotate_cost(const Tensors& tensors) {
 }
 
 /// It counts every expert's weights, though it reads none of an expert that has no row.
-Cost grouped_linear_cost(const Operator& call, const Tensors& tensors) {
+Cost grouped_cost(const Operator& call, const Tensors& tensors) {
   Cost cost = moving(call.input_bytes());
   cost.rate = "f32";
-  cost.flops = 2 * tensors.at(0)->num_elements() * tensors.at(1)->size(1);
+  cost.flops = 2 * tensors.at(0)->num_elements() * tensors.at(3)->size(1);
   return cost;
 }
 
@@ -167,7 +167,8 @@ Cost own_kernel_cost(const Operator& call) {
   if (call.name == "tidepool::attend_pages") return attend_pages_cost(call, tensors);
   if (call.name == "tidepool::merge_parts") return merge_parts_cost(call, tensors);
   if (call.name == "tidepool::sample_tokens") return sample_tokens_cost(call, tensors);
-  if (call.name == "tidepool::grouped_linear") return grouped_linear_cost(call, tensors);
+  if (call.name == "tidepool::grouped_linear") return grouped_cost(call, tensors);
+  if (call.name == "tidepool::grouped_matmul") return grouped_cost(call, tensors);
   if (call.name == "tidepool::convolution_step") return state_step_cost(call, tensors);
   if (call.name == "tidepool::recurrent_step") return state_step_cost(call, tensors);
   if (call.name == "tidepool::rotate") return rotate_cost(tensors);

@@ -9,18 +9,23 @@ use tch::{Kind, Tensor};
 use tidepool_kernels::Kernel;
 use tidepool_torch::matmul;
 
+use super::clamped_gate::ClampedGate;
 use super::dispatch::Dispatch;
 use super::mlps::{ExpertActivation, Mlps, StackGradient, Stacked};
+use super::output_bias::OutputBias;
 use super::parallel::Gathered;
 use super::router::Router;
 use crate::operation::{Call, Compute, Cost, F32_BYTES, Gradients, Keeps, Operation, Precision, Shape};
 use crate::routing::ExpertCounts;
 use crate::stack_adapter::StackAdapter;
 
-/// The places of its parameters. Only a sigmoid router has the last.
+/// The places of its parameters. After the stacks comes the bias of a sigmoid router, or else any other biases.
 const ROUTER: usize = 0;
 const STACKS: [usize; 2] = [1, 2];
 const CHOICE_BIAS: usize = 3;
+const ROUTER_BIAS: usize = 3;
+const UP_BIAS: usize = 4;
+const OUTPUT_BIAS: usize = 5;
 
 const INDEX_BYTES: u64 = size_of::<i64>() as u64;
 
@@ -30,6 +35,8 @@ pub(super) struct Mixture {
     /// On all ranks together.
     pub intermediate_size: i64,
     pub activation: ExpertActivation,
+    pub is_transposed: bool,
+    pub has_biases: bool,
 }
 
 impl Operation for Mixture {
@@ -41,7 +48,7 @@ impl Operation for Mixture {
         let routing = call.context.routing;
         let input = call.inputs[0].to_kind(call.compute.kind);
         let (chosen, weights) = if has_rows(&input) {
-            let logits = call.compute.kernels.wide_linear(&input, &call.parameters[ROUTER]);
+            let logits = self.logits(call, &input);
             let chosen = self.router.choose(&logits, call.parameters.get(CHOICE_BIAS), routing);
             let weights = self.router.weights(&logits, &chosen);
             (chosen, weights)
@@ -51,7 +58,7 @@ impl Operation for Mixture {
 
         let own_adapters = self.own_adapters(call);
         let mlps = self.mlps(call, &own_adapters);
-        let (output, projected) = if let Some(peers) = routing.peers {
+        let (mut output, projected) = if let Some(peers) = routing.peers {
             Gathered::new(peers, &self.own_experts(call), &input, &chosen, &weights)?.forward(&mlps)?
         } else {
             let dispatch = Dispatch::new(&chosen, self.router.counts.total, routing.is_decoding);
@@ -59,6 +66,9 @@ impl Operation for Mixture {
             let rows = mlps.finish(&projected, &dispatch.pairs_to_rows(&weights), &dispatch.groups);
             (dispatch.sum_by_token(rows), projected)
         };
+        if let Some(bias) = self.output_bias(call, &chosen, &weights) {
+            output += bias.forward();
+        }
         call.saved = vec![chosen, projected];
         call.compute.process_group.sum("add up the experts", output)
     }
@@ -71,14 +81,22 @@ impl Operation for Mixture {
             return Ok(vec![self.through_experts(call, gradients, &input, &chosen, &weights)?.0]);
         }
         let chosen = &call.saved[0];
-        let logits = kernels.wide_linear(&input, &call.parameters[ROUTER]);
+        let logits = self.logits(call, &input);
         let weights = self.router.weights(&logits, chosen);
-        let (mut d_input, d_weights) = self.through_experts(call, gradients, &input, chosen, &weights)?;
+        let (mut d_input, mut d_weights) = self.through_experts(call, gradients, &input, chosen, &weights)?;
+        if let Some(bias) = self.output_bias(call, chosen, &weights) {
+            d_weights += bias.backward(gradients.parameters[OUTPUT_BIAS].take(), &gradients.output);
+        }
 
         let mut d_logits = self.router.backward(&logits, chosen, &weights, &d_weights);
         // The ranks that split the experts' columns sum their gradients, so only one of them adds this.
         if let Some(balance) = call.context.routing.balance.filter(|_| call.compute.process_group.index() == 0) {
             d_logits += self.router.balance_gradient(&logits, balance);
+        }
+        if self.has_biases
+            && let Some(d_bias) = &mut gradients.parameters[ROUTER_BIAS]
+        {
+            *d_bias += d_logits.sum_dim_intlist(0, false, Kind::Float);
         }
         let d_logits = d_logits.to_kind(kind);
         if let Some(d_router) = &mut gradients.parameters[ROUTER] {
@@ -111,13 +129,14 @@ impl Operation for Mixture {
         // The router's logits with their gradient's terms, the sorted indices, and rounded copies of a token's vectors.
         let routing_bytes = 9 * num_experts * F32_BYTES + 12 * per_token * INDEX_BYTES + 2 * hidden * F32_BYTES;
         // The gate may work in f32. An adapter's output is a second copy of the one that it adds to.
-        let gate_bytes = 2 * inner * F32_BYTES;
+        let is_clamped = matches!(self.activation, ExpertActivation::Clamped(_));
+        let gate_bytes = if is_clamped { ClampedGate::TEMPORARIES } else { 2 } * inner * F32_BYTES;
         let adapter_bytes = if rank > 0 { (hidden.max(2 * inner) + 2 * rank) * element_bytes } else { 0 };
         // Under expert parallelism a row is widened to f32 before it is summed, and may be projected again.
         let row_bytes = hidden * (element_bytes + F32_BYTES);
         let forward_row = row_bytes + gate_bytes + adapter_bytes;
         let through_down = (hidden + 4 * inner) * element_bytes + gate_bytes;
-        let through_gate_up = row_bytes + 2 * inner * element_bytes;
+        let through_gate_up = row_bytes + 2 * inner * (element_bytes + u64::from(self.has_biases) * F32_BYTES);
         let backward_row = through_down.max(through_gate_up) + adapter_bytes;
 
         let mut cost =
@@ -133,6 +152,21 @@ impl Operation for Mixture {
 }
 
 impl Mixture {
+    /// The router's f32 logits for `input`.
+    fn logits(&self, call: &Call<'_>, input: &Tensor) -> Tensor {
+        let mut logits = call.compute.kernels.wide_linear(input, &call.parameters[ROUTER]);
+        if self.has_biases {
+            logits += &call.parameters[ROUTER_BIAS];
+        }
+        logits
+    }
+
+    /// None also on all but the first of the ranks that split the experts' columns, since they sum their outputs.
+    fn output_bias<'a>(&self, call: &Call<'a>, chosen: &'a Tensor, weights: &'a Tensor) -> Option<OutputBias<'a>> {
+        let adds_it = self.has_biases && call.compute.process_group.index() == 0 && has_rows(chosen);
+        adds_it.then(|| OutputBias { biases: &call.parameters[OUTPUT_BIAS], chosen, weights })
+    }
+
     /// Adds to the gradients of the experts. It returns the f32 gradients of `input` [N, H] and of `weights` [N, K].
     fn through_experts(
         &self,
@@ -147,8 +181,11 @@ impl Mixture {
         let mlps = self.mlps(call, &own_adapters);
         let mut d_stacks = STACKS.map(|index| StackGradient {
             weights: gradients.parameters[index].take(),
+            bias: None,
             adapter: gradients.adapters[index].of_stack.as_ref().map(|all| all.of_experts(&own_experts)),
         });
+        let d_up_bias = gradients.parameters.get_mut(UP_BIAS).and_then(Option::take);
+        d_stacks[0].bias = d_up_bias.map(|all| all.slice(0, own_experts.start, own_experts.end, 1));
         let projected = &call.saved[1];
         let d_output = gradients.output.to_kind(input.kind());
         if let Some(peers) = call.context.routing.peers {
@@ -179,17 +216,25 @@ impl Mixture {
     }
 
     fn mlps<'a>(&self, call: &Call<'a>, own_adapters: &'a [Option<StackAdapter>; 2]) -> Mlps<'a> {
-        let num_experts = self.own_experts(call).count() as i64;
+        let own_experts = self.own_experts(call);
+        let num_experts = own_experts.end - own_experts.start;
         let hidden_size = call.parameters[ROUTER].size()[1];
-        let stacked = |place: usize, shape: [i64; 3]| Stacked {
-            weights: call.parameters[STACKS[place]].view(shape),
-            adapter: own_adapters[place].as_ref().or(call.adapters[STACKS[place]].of_stack.as_ref()),
+        let stacked = |place: usize, [outputs, inputs]: [i64; 2], bias| {
+            let shape =
+                if self.is_transposed { [num_experts, inputs, outputs] } else { [num_experts, outputs, inputs] };
+            Stacked {
+                weights: call.parameters[STACKS[place]].view(shape),
+                is_transposed: self.is_transposed,
+                bias,
+                adapter: own_adapters[place].as_ref().or(call.adapters[STACKS[place]].of_stack.as_ref()),
+            }
         };
+        let up_bias = call.parameters.get(UP_BIAS).map(|all| all.slice(0, own_experts.start, own_experts.end, 1));
         Mlps {
             kernels: call.compute.kernels,
             activation: self.activation,
-            up: stacked(0, [num_experts, -1, hidden_size]),
-            down: stacked(1, [num_experts, hidden_size, -1]),
+            up: stacked(0, [-1, hidden_size], up_bias),
+            down: stacked(1, [hidden_size, -1], None),
         }
     }
 

@@ -9,6 +9,7 @@ use tch::{Kind, Tensor};
 use tidepool_kernels::{Kernels, RowGroups};
 use tidepool_torch::Activation;
 
+use super::clamped_gate::ClampedGate;
 use crate::operations::squared_relu::{squared_relu, squared_relu_backward};
 use crate::stack_adapter::StackAdapter;
 
@@ -20,6 +21,8 @@ pub enum ExpertActivation {
     Gated(Activation),
     /// The square of a ReLU, with no gate.
     SquaredRelu,
+    /// The gate of gpt-oss.
+    Clamped(ClampedGate),
 }
 
 impl From<Activation> for ExpertActivation {
@@ -30,14 +33,18 @@ impl From<Activation> for ExpertActivation {
 
 /// One projection of the experts that this rank computes.
 pub(super) struct Stacked<'a> {
-    /// [E, outputs, inputs]
+    /// [E, outputs, inputs], or its transpose.
     pub weights: Tensor,
+    pub is_transposed: bool,
+    /// [E, outputs]
+    pub bias: Option<Tensor>,
     pub adapter: Option<&'a StackAdapter>,
 }
 
 /// The f32 gradients of a [`Stacked`], as far as it is trained.
 pub(super) struct StackGradient {
     pub weights: Option<Tensor>,
+    pub bias: Option<Tensor>,
     pub adapter: Option<StackAdapter>,
 }
 
@@ -76,6 +83,7 @@ impl Mlps<'_> {
         let d_projected = match self.activation {
             ExpertActivation::Gated(activation) => self.kernels.gate_backward(projected, &d_activated, activation),
             ExpertActivation::SquaredRelu => squared_relu_backward(projected, &d_activated),
+            ExpertActivation::Clamped(gate) => gate.backward(projected, &d_activated),
         };
         (d_projected, d_row_weights)
     }
@@ -95,13 +103,18 @@ impl Mlps<'_> {
         match self.activation {
             ExpertActivation::Gated(activation) => self.kernels.gate(projected, activation),
             ExpertActivation::SquaredRelu => squared_relu(projected),
+            ExpertActivation::Clamped(gate) => gate.forward(projected),
         }
     }
 }
 
 impl Stacked<'_> {
     fn forward(&self, kernels: Kernels, rows: Tensor, groups: &RowGroups) -> Tensor {
-        let mut output = kernels.grouped_linear(&rows, &self.weights, groups);
+        let product = if self.is_transposed { Kernels::grouped_matmul } else { Kernels::grouped_linear };
+        let mut output = product(kernels, &rows, &self.weights, groups);
+        if let Some(bias) = &self.bias {
+            output += bias.index_select(0, &groups.group_of_each(&rows));
+        }
         if let Some(adapter) = self.adapter {
             adapter.forward(kernels, groups, &rows, &mut output);
         }
@@ -117,9 +130,14 @@ impl Stacked<'_> {
         groups: &RowGroups,
     ) -> Tensor {
         if let Some(d_weights) = &gradient.weights {
-            kernels.add_grouped_products(&mut d_weights.view_as(&self.weights), &d_output, &rows, groups);
+            let [left, right] = if self.is_transposed { [&rows, &d_output] } else { [&d_output, &rows] };
+            kernels.add_grouped_products(&mut d_weights.view_as(&self.weights), left, right, groups);
         }
-        let mut d_rows = kernels.grouped_matmul(&d_output, &self.weights, groups);
+        if let Some(d_bias) = &mut gradient.bias {
+            let _ = d_bias.index_add_(0, &groups.group_of_each(&rows), &d_output.to_kind(Kind::Float));
+        }
+        let product = if self.is_transposed { Kernels::grouped_linear } else { Kernels::grouped_matmul };
+        let mut d_rows = product(kernels, &d_output, &self.weights, groups);
         if let Some(adapter) = self.adapter {
             d_rows += adapter.backward(kernels, groups, &rows, &d_output, gradient.adapter.as_mut());
         }

@@ -3,20 +3,23 @@
 //! Under tensor parallelism each rank has a share of every expert's columns, as it has of a dense MLP's. Under
 //! expert parallelism it has [only some of the experts](parallel).
 
+mod clamped_gate;
 mod dispatch;
 mod mixture;
 mod mlps;
+mod output_bias;
 mod parallel;
 mod router;
 
 use std::sync::Arc;
 
+pub use self::clamped_gate::ClampedGate;
 use self::mixture::Mixture;
 pub use self::mlps::ExpertActivation;
 use self::router::Router;
 pub use self::router::SigmoidRouter;
 use crate::graph::{Graph, ParameterId, Value};
-use crate::parameter::{Parameter, ParameterRole};
+use crate::parameter::{Initial, Parameter, ParameterRole};
 use crate::routing::ExpertCounts;
 use crate::stack::{Stack, StackMember, StackPart};
 
@@ -43,6 +46,8 @@ pub struct Experts {
     pub router_module: &'static str,
     /// How a checkpoint stores the experts.
     pub storage: ExpertStorage,
+    /// Whether a softmax router has a bias, and the experts have `gate_up_proj_bias` and `down_proj_bias`.
+    pub has_biases: bool,
 }
 
 /// How a checkpoint stores a layer's experts.
@@ -59,6 +64,8 @@ pub enum ExpertStorage {
         /// [experts, hidden size, intermediate size]
         down: &'static str,
     },
+    /// As `experts.gate_up_proj` and `experts.down_proj`, each [experts, inputs, outputs].
+    Transposed,
 }
 
 impl Experts {
@@ -72,6 +79,7 @@ impl Experts {
             sigmoid: None,
             router_module: "gate",
             storage: ExpertStorage::Separate,
+            has_biases: false,
         }
     }
 }
@@ -81,19 +89,31 @@ impl Graph {
     pub fn experts(&mut self, module: &str, input: Value, experts: Experts) -> Value {
         let shape = self.shape(input);
         self.require(!shape.is_split, || format!("`{module}` cannot route a value that ranks split"));
-        let Experts { counts, intermediate_size, activation, renormalises, sigmoid, .. } = experts;
+        let Experts { counts, intermediate_size, activation, renormalises, sigmoid, has_biases, .. } = experts;
+        self.require(!has_biases || sigmoid.is_none(), || {
+            format!("`{module}` cannot have biases and a sigmoid router")
+        });
         self.split_evenly(intermediate_size, "columns of an expert");
 
         let router_name = format!("{module}.{}.weight", experts.router_module);
         let router = self.parameter(Parameter::new(router_name, [counts.total, shape.width], ParameterRole::Router));
-        let is_gated = matches!(activation, ExpertActivation::Gated(_));
+        let is_gated = !matches!(activation, ExpertActivation::SquaredRelu);
+        let is_transposed = matches!(experts.storage, ExpertStorage::Transposed);
         let up_sections: &[&str] = if is_gated { &GATE_AND_UP } else { &[UP] };
+        let sections = match activation {
+            // Its gates and ups alternate, so any even share of them all has whole pairs.
+            ExpertActivation::Clamped(_) => vec![2 * intermediate_size],
+            _ => vec![intermediate_size; up_sections.len()],
+        };
+        let is_storable = sections.len() == up_sections.len() || !matches!(experts.storage, ExpertStorage::Separate);
+        self.require(is_storable, || format!("`{module}` cannot store alternating gates and ups apart"));
         let gate_up = Arc::new(Stack {
             name: if is_gated { GATE_UP } else { UP },
             num_experts: counts.total,
-            sections: vec![intermediate_size; up_sections.len()],
+            sections,
             inputs: shape.width,
             splits_outputs: true,
+            is_transposed,
             aliases: up_sections,
             wrapped_by: Some(DOWN),
         });
@@ -103,6 +123,7 @@ impl Graph {
             sections: vec![shape.width],
             inputs: intermediate_size,
             splits_outputs: false,
+            is_transposed,
             aliases: &[],
             wrapped_by: None,
         });
@@ -111,6 +132,9 @@ impl Graph {
             ExpertStorage::Stacked { gate_up: gate_up_name, down: down_name } => {
                 [vec![one_tensor(module, gate_up_name, &gate_up)], vec![one_tensor(module, down_name, &down)]]
             }
+            ExpertStorage::Transposed => {
+                [&gate_up, &down].map(|stack| vec![one_tensor(module, &format!("experts.{}", stack.name), stack)])
+            }
         };
         let mut parameters =
             vec![router, self.stack(module, gate_up.name, up_members), self.stack(module, down.name, down_members)];
@@ -118,7 +142,12 @@ impl Graph {
             let name = format!("{module}.{}.e_score_correction_bias", experts.router_module);
             parameters.push(self.parameter(Parameter::new(name, [counts.total], ParameterRole::ChoiceBias)));
         }
-        let mixture = Mixture { router: Router { counts, renormalises, sigmoid }, intermediate_size, activation };
+        if has_biases {
+            let all = biases(module, experts.router_module, [&gate_up, &down]);
+            parameters.extend(all.map(|bias| self.parameter(bias)));
+        }
+        let router = Router { counts, renormalises, sigmoid };
+        let mixture = Mixture { router, intermediate_size, activation, is_transposed, has_biases };
         self.apply(mixture, &[input], &parameters)
     }
 
@@ -132,19 +161,40 @@ impl Graph {
 
 /// The parameter that holds all of `stack`.
 fn one_tensor(module: &str, name: &str, stack: &Arc<Stack>) -> Parameter {
-    let shape = [stack.num_experts, stack.outputs(), stack.inputs];
+    let [output_axis, input_axis] = if stack.is_transposed { [2, 1] } else { [1, 2] };
+    let mut shape = [stack.num_experts; 3];
+    shape[output_axis] = stack.outputs();
+    shape[input_axis] = stack.inputs;
     let mut whole = Parameter::new(format!("{module}.{name}"), shape, ParameterRole::Expert);
     whole.stack_member = Some(StackMember { stack: stack.clone(), part: None });
-    if stack.splits_outputs { whole.split_in_sections(1, stack.sections.clone()) } else { whole.split_along(2) }
+    if stack.splits_outputs {
+        whole.split_in_sections(output_axis, stack.sections.clone())
+    } else {
+        whole.split_along(input_axis)
+    }
+}
+
+/// Those of the router and of both stacks. They are small, so they lie with the rest of the layer.
+fn biases(module: &str, router_module: &str, [up, down]: [&Stack; 2]) -> [Parameter; 3] {
+    let of_router = Parameter::new(format!("{module}.{router_module}.bias"), [up.num_experts], ParameterRole::Router);
+    let of_stack = |stack: &Stack| {
+        let name = format!("{module}.experts.{}_bias", stack.name);
+        Parameter::new(name, [stack.num_experts, stack.outputs()], ParameterRole::Bias)
+    };
+    [
+        of_router.starting_as(Initial::Constant(0.0)),
+        of_stack(up).split_in_sections(1, up.sections.clone()),
+        of_stack(down),
+    ]
 }
 
 /// A parameter for each section of each expert of `stack`, in the order in which they lie in it.
 fn matrices(module: &str, section_names: &[&str], stack: &Arc<Stack>) -> Vec<Parameter> {
     let mut all = Vec::new();
     for expert in 0..stack.num_experts {
-        for (section, name) in section_names.iter().enumerate() {
+        for (section, (name, &outputs)) in section_names.iter().zip(&stack.sections).enumerate() {
             let name = format!("{module}.experts.{expert}.{name}.weight");
-            let mut matrix = Parameter::new(name, [stack.sections[section], stack.inputs], ParameterRole::Expert);
+            let mut matrix = Parameter::new(name, [outputs, stack.inputs], ParameterRole::Expert);
             matrix.stack_member = Some(StackMember { stack: stack.clone(), part: Some(StackPart { expert, section }) });
             all.push(matrix.split_along(if stack.splits_outputs { 0 } else { 1 }));
         }
