@@ -1,5 +1,6 @@
 //! Conversations as typed messages, whichever layout they were stored in. Every chat template is given these.
 
+pub(crate) mod channels;
 mod read;
 pub(crate) mod reasoning;
 pub(crate) mod tool_calls;

@@ -38,6 +38,13 @@ impl Message {
         }
     }
 
+    /// Makes the content the end of the reasoning field.
+    pub(crate) fn make_content_reasoning(&mut self) {
+        let content = std::mem::take(&mut self.content);
+        let parts = Vec::from_iter(self.reasoning.take().into_iter().chain([content]).filter(|part| !part.is_empty()));
+        self.reasoning = (!parts.is_empty()).then(|| parts.join("\n\n"));
+    }
+
     /// Adds `word` to the end of the reasoning, wherever that is stored.
     pub fn extend_reasoning(&mut self, word: &str) {
         if let Some((reasoning, _)) = self.split_content() {

@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use super::harmony;
+
 pub(super) const OPEN: &str = "<tool_call>";
 pub(super) const CLOSE: &str = "</tool_call>";
 pub(super) const KEY_OPEN: &str = "<arg_key>";
@@ -11,9 +13,29 @@ pub(super) const VALUE_CLOSE: &str = "</arg_value>";
 pub(crate) const GRANITE_OPEN: &str = "<|tool_call|>";
 pub(super) const NEMOTRON_OPEN: &str = "<TOOLCALL>";
 pub(super) const NEMOTRON_CLOSE: &str = "</TOOLCALL>";
-/// The tags of every format. Some tokenizers count them as special tokens, which decoding would otherwise drop.
-pub(crate) const TAGS: [&str; 9] =
-    [OPEN, CLOSE, KEY_OPEN, KEY_CLOSE, VALUE_OPEN, VALUE_CLOSE, GRANITE_OPEN, NEMOTRON_OPEN, NEMOTRON_CLOSE];
+pub(super) const DEEPSEEK_OPEN: &str = "<｜tool▁calls▁begin｜>";
+pub(crate) const DEEPSEEK_CLOSE: &str = "<｜tool▁calls▁end｜>";
+pub(super) const DEEPSEEK_CALL_OPEN: &str = "<｜tool▁call▁begin｜>";
+pub(super) const DEEPSEEK_CALL_CLOSE: &str = "<｜tool▁call▁end｜>";
+pub(super) const DEEPSEEK_SEPARATOR: &str = "<｜tool▁sep｜>";
+/// The tags of every format but harmony. Some tokenizers count them as special tokens, which decoding would otherwise
+/// drop.
+pub(crate) const TAGS: [&str; 14] = [
+    OPEN,
+    CLOSE,
+    KEY_OPEN,
+    KEY_CLOSE,
+    VALUE_OPEN,
+    VALUE_CLOSE,
+    GRANITE_OPEN,
+    NEMOTRON_OPEN,
+    NEMOTRON_CLOSE,
+    DEEPSEEK_OPEN,
+    DEEPSEEK_CLOSE,
+    DEEPSEEK_CALL_OPEN,
+    DEEPSEEK_CALL_CLOSE,
+    DEEPSEEK_SEPARATOR,
+];
 
 /// How a model writes a tool call.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -32,30 +54,60 @@ pub enum ToolCallFormat {
     GraniteList,
     /// `<TOOLCALL>[{"name": "add", "arguments": {"a": 2}}]</TOOLCALL>`, as Nemotron Nano 2 does.
     NemotronList,
+    /// `function<｜tool▁sep｜>add` and the arguments in a Markdown block of JSON, within DeepSeek's tags, as V3 does.
+    DeepSeekFenced,
+    /// `add<｜tool▁sep｜>{"a": 2}` within DeepSeek's tags, as V3.1 does.
+    DeepSeekPlain,
+    /// `<|channel|>commentary to=functions.add<|message|>{"a": 2}<|call|>`, as gpt-oss does. The recipient may also
+    /// come before the channel.
+    Harmony,
 }
 
 impl ToolCallFormat {
-    pub(crate) const ALL: [Self; 6] =
-        [Self::Hermes, Self::BareJson, Self::FunctionXml, Self::KeyValueXml, Self::GraniteList, Self::NemotronList];
+    pub(crate) const ALL: [Self; 9] = [
+        Self::Hermes,
+        Self::BareJson,
+        Self::FunctionXml,
+        Self::KeyValueXml,
+        Self::GraniteList,
+        Self::NemotronList,
+        Self::DeepSeekFenced,
+        Self::DeepSeekPlain,
+        Self::Harmony,
+    ];
 
     /// The offset and the text of the first tag in `text` that opens a call.
+    ///
+    /// Harmony has no such tag, so the text is empty where one of its calls begins.
     pub(super) fn find_opening_tag(self, text: &str) -> Option<(usize, &'static str)> {
         let tags: &[&str] = match self {
             Self::GraniteList => &[OPEN, GRANITE_OPEN],
             Self::NemotronList => &[OPEN, NEMOTRON_OPEN],
-            Self::Hermes | Self::BareJson | Self::FunctionXml | Self::KeyValueXml => &[OPEN],
+            Self::DeepSeekFenced | Self::DeepSeekPlain => &[OPEN, DEEPSEEK_OPEN],
+            Self::Hermes | Self::BareJson | Self::FunctionXml | Self::KeyValueXml | Self::Harmony => &[OPEN],
         };
-        tags.iter().filter_map(|&tag| Some((text.find(tag)?, tag))).min()
+        let untagged = if self == Self::Harmony { harmony::find_call(text).map(|offset| (offset, "")) } else { None };
+        tags.iter().filter_map(|&tag| Some((text.find(tag)?, tag))).chain(untagged).min()
     }
 
     /// How to write a call, as the rest of a sentence that begins "a call must be".
-    pub(super) fn usage(self) -> &'static str {
+    pub(crate) fn usage(self) -> &'static str {
         match self {
             Self::Hermes => r#"JSON, as {"name": ..., "arguments": {...}}"#,
             Self::BareJson => r#"JSON, as {"name": ..., "parameters": {...}}"#,
             Self::FunctionXml => "written as <function=NAME><parameter=KEY>VALUE</parameter></function>",
             Self::KeyValueXml => "written as NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>",
             Self::GraniteList | Self::NemotronList => r#"in a JSON list, as [{"name": ..., "arguments": {...}}]"#,
+            Self::DeepSeekFenced => {
+                "written as <｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>NAME\n\
+                 ```json\n{...}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+            }
+            Self::DeepSeekPlain => {
+                "written as <｜tool▁calls▁begin｜><｜tool▁call▁begin｜>NAME<｜tool▁sep｜>{...}\
+                 <｜tool▁call▁end｜><｜tool▁calls▁end｜>"
+            }
+            // Harmony's tags would end or split the message that holds this text.
+            Self::Harmony => "a JSON object of arguments, sent on the commentary channel with to=functions.NAME",
         }
     }
 }
@@ -69,6 +121,9 @@ impl fmt::Display for ToolCallFormat {
             Self::KeyValueXml => "XML with <arg_key>",
             Self::GraniteList => "JSON list after <|tool_call|>",
             Self::NemotronList => "JSON list in <TOOLCALL>",
+            Self::DeepSeekFenced => "DeepSeek-V3",
+            Self::DeepSeekPlain => "DeepSeek-V3.1",
+            Self::Harmony => "harmony",
         })
     }
 }

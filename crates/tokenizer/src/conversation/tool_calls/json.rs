@@ -55,7 +55,7 @@ pub(crate) fn write_granite_list(calls: &[Call]) -> String {
 }
 
 /// The JSON value with which `text` begins, if any, and the text that follows it.
-fn leading_json(text: &str) -> (Option<Value>, &str) {
+pub(super) fn leading_json(text: &str) -> (Option<Value>, &str) {
     let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
     let value = values.next().and_then(Result::ok);
     (value, text[values.byte_offset()..].trim_start())

@@ -1,7 +1,9 @@
 //! Finds the tool calls in what a model wrote.
 
 mod argument_types;
+mod deepseek;
 mod format;
+mod harmony;
 mod json;
 #[cfg(test)]
 mod tests;
@@ -13,8 +15,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 pub use self::format::ToolCallFormat;
-use self::format::{CLOSE, NEMOTRON_CLOSE, NEMOTRON_OPEN};
-pub(crate) use self::format::{GRANITE_OPEN, TAGS};
+use self::format::{CLOSE, NEMOTRON_CLOSE, NEMOTRON_OPEN, OPEN};
+pub(crate) use self::format::{DEEPSEEK_CLOSE, GRANITE_OPEN, TAGS};
 pub(crate) use self::json::write_granite_list;
 use super::reasoning;
 
@@ -154,6 +156,9 @@ fn read_after_tag<'a>(opening_tag: &str, text: &'a str, format: ToolCallFormat, 
         ToolCallFormat::GraniteList => json::read_list(text, CLOSE),
         ToolCallFormat::FunctionXml if !is_json_object => xml::read_function(text, tools),
         ToolCallFormat::KeyValueXml if !is_json_object => xml::read_key_value(text, tools),
+        ToolCallFormat::DeepSeekFenced if opening_tag != OPEN => deepseek::read_v3(text),
+        ToolCallFormat::DeepSeekPlain if opening_tag != OPEN => deepseek::read_v3_1(text),
+        ToolCallFormat::Harmony if opening_tag != OPEN => harmony::read_call(text),
         _ => json::read_hermes(text),
     }
 }

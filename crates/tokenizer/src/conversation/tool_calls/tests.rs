@@ -1,5 +1,6 @@
 //! Reading calls in each format, whether they are well formed or not.
 
+use super::format::{DEEPSEEK_CALL_CLOSE, DEEPSEEK_CALL_OPEN, DEEPSEEK_OPEN};
 use super::*;
 
 /// The name and arguments of each call, and null for one that is malformed.
@@ -12,7 +13,15 @@ fn calls(text: &str, format: ToolCallFormat) -> Value {
 /// A call of the tool `a`, with the string `zip` and the number 2 as `n`.
 fn written_call(format: ToolCallFormat, zip: &str) -> String {
     let object = json!({"name": "a", "arguments": {"zip": zip, "n": 2}});
+    let arguments = &object["arguments"];
+    let in_deepseek_tags =
+        |call: String| format!("{DEEPSEEK_OPEN}{DEEPSEEK_CALL_OPEN}{call}{DEEPSEEK_CALL_CLOSE}{DEEPSEEK_CLOSE}");
     match format {
+        ToolCallFormat::DeepSeekFenced => {
+            in_deepseek_tags(format!("function<｜tool▁sep｜>a\n```json\n{arguments}\n```"))
+        }
+        ToolCallFormat::DeepSeekPlain => in_deepseek_tags(format!("a<｜tool▁sep｜>{arguments}")),
+        ToolCallFormat::Harmony => format!("to=functions.a<|channel|>commentary json<|message|>{arguments}<|call|>"),
         ToolCallFormat::Hermes => format!("<tool_call>\n{object}\n</tool_call>"),
         ToolCallFormat::BareJson => object.to_string(),
         ToolCallFormat::FunctionXml => format!(
@@ -105,9 +114,29 @@ fn a_list_may_hold_several_calls_and_broken_ones() {
 }
 
 #[test]
+fn a_deepseek_list_may_hold_several_calls_and_broken_ones() {
+    let bodies = [r#"a<｜tool▁sep｜>{"n": 1}"#, "a<｜tool▁sep｜>[1]", "a", "b<｜tool▁sep｜>{}"];
+    let list = bodies.map(|body| format!("{DEEPSEEK_CALL_OPEN}{body}{DEEPSEEK_CALL_CLOSE}")).join("\n");
+    let read = |list: &str| calls(&format!("{DEEPSEEK_OPEN}{list}{DEEPSEEK_CLOSE}"), ToolCallFormat::DeepSeekPlain);
+    assert_eq!(read(&list), json!([["a", {"n": 1}], null, null, ["b", {}]]));
+    assert_eq!(read(""), json!([null]));
+}
+
+#[test]
+fn a_harmony_call_needs_a_recipient_and_an_object() {
+    let read = |text| calls(text, ToolCallFormat::Harmony);
+    assert_eq!(read("<|channel|>commentary to=functions.a <|constrain|>json<|message|>{}<|call|>"), json!([["a", {}]]));
+    assert_eq!(read("<|channel|>commentary to=functions.<|message|>{}<|call|>"), json!([null]));
+    assert_eq!(read("<|channel|>analysis to=python<|message|>print(1)<|call|>"), json!([null]));
+    assert_eq!(read("<think>{}<|call|>"), json!([null]));
+    assert_eq!(read("Write to=functions.a"), json!([]));
+}
+
+#[test]
 fn an_argument_may_quote_a_closing_tag() {
     for format in ToolCallFormat::ALL {
-        for zip in ["a </tool_call> b", "a </think> b", "a </TOOLCALL> b"] {
+        for zip in ["a </tool_call> b", "a </think> b", "a </TOOLCALL> b", "a ```<｜tool▁call▁end｜> b", "a <|call|> b"]
+        {
             let call = written_call(format, zip);
             let expected = json!([["a", {"zip": zip, "n": 2}]]);
             assert_eq!(calls(&call, format), expected, "{call}");
@@ -120,7 +149,7 @@ fn an_argument_may_quote_a_closing_tag() {
 fn a_call_that_the_reasoning_drafts_is_not_made() {
     for format in ToolCallFormat::ALL {
         let draft = written_call(format, "draft");
-        for length in 0..=draft.len() {
+        for length in (0..=draft.len()).filter(|&length| draft.is_char_boundary(length)) {
             let reasoning = format!("Maybe {}\n</think>", &draft[..length]);
             let text = format!("{reasoning}\n\n{}", written_call(format, "final"));
             assert_eq!(calls(&text, format), json!([["a", {"zip": "final", "n": 2}]]), "{text}");
@@ -173,7 +202,13 @@ fn a_call_that_is_cut_off_is_either_whole_or_kept_as_text() {
 #[test]
 fn no_jumble_of_tags_panics_or_loses_text() {
     let others = ["</think>", "<function=a>", "</function>", "<parameter=n>", "</parameter>", "[", "{", "雨", " "];
-    let pieces = [&TAGS[..], &others, &[r#"{"name": "a", "arguments": {}}"#]].concat();
+    let pieces = [
+        &TAGS[..],
+        &["to=a", "<|channel|>", "<|message|>", "<|call|>"],
+        &others,
+        &[r#"{"name": "a", "arguments": {}}"#],
+    ]
+    .concat();
     let mut texts = vec![String::new()];
     for _ in 0..3 {
         texts = texts.iter().flat_map(|text| pieces.iter().map(move |piece| format!("{text}{piece}"))).collect();

@@ -65,7 +65,7 @@ fn read_well_formed_key_value<'a>(text: &'a str, tools: &[Value]) -> Option<Read
 }
 
 /// What follows `tag`, if `text` begins with it after any white space.
-fn after_tag<'a>(text: &'a str, tag: &str) -> Option<&'a str> {
+pub(super) fn after_tag<'a>(text: &'a str, tag: &str) -> Option<&'a str> {
     text.trim_start().strip_prefix(tag)
 }
 
@@ -84,6 +84,6 @@ fn to_call(name: &str, arguments: &[Argument<'_>], tools: &[Value]) -> Option<To
 }
 
 /// The name of a tool or of a parameter, trimmed. It is `None` if it is empty, or runs on into another line or tag.
-fn checked_name(text: &str) -> Option<&str> {
+pub(super) fn checked_name(text: &str) -> Option<&str> {
     Some(text.trim()).filter(|name| !name.is_empty() && !name.contains(['<', '\n']))
 }
