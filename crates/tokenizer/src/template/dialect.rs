@@ -26,8 +26,12 @@ pub(crate) struct Dialect {
     pub needs_calls_in_content: bool,
     /// Llama 3's encodes a tool's result as JSON itself, so it is given a structured result as it is stored.
     pub encodes_results: bool,
-    /// Whether it writes the tools' schemas. If not, tools are described and called in plain messages.
+    /// Whether it writes the tools' schemas. If not, tools are described in the messages.
     pub describes_tools: bool,
+    /// The format of a template that writes calls and results although it describes no tools, as DeepSeek-V3.1's does.
+    pub own_call_format: Option<ToolCallFormat>,
+    /// Whether a turn is a series of messages on harmony's channels, as in gpt-oss's.
+    pub writes_channels: bool,
     pub writes_arguments: bool,
     /// Whether it writes the reasoning field of a last turn, if only of one that calls a tool.
     pub writes_reasoning_field: bool,
@@ -55,6 +59,8 @@ impl Dialect {
             needs_calls_in_content: false,
             encodes_results: false,
             describes_tools: mentions(source, "tools"),
+            own_call_format: None,
+            writes_channels: false,
             writes_arguments: false,
             writes_reasoning_field: false,
             needs_reasoning_field: false,

@@ -21,7 +21,8 @@ use self::dialect::Dialect;
 pub(crate) use self::dialect::{PROBE_ANSWER, PROBE_QUESTION, PROBE_REASONING};
 pub use self::load::current_date;
 pub(crate) use self::turns::LearnedTurn;
-use crate::conversation::{Message, Role, reasoning};
+use crate::conversation::tool_calls::{DEEPSEEK_CLOSE, ToolCallFormat};
+use crate::conversation::{Call, Message, Role, reasoning};
 use crate::jinja::{self, Template};
 
 /// A model's chat template, with everything but the messages bound.
@@ -122,9 +123,19 @@ impl ChatTemplate {
         }
         // A marker stands for the reply, so whatever the template does to earlier turns does not matter.
         let reply_marker = marker("reply", 0);
-        let reply = Message::new(Role::Assistant, &reply_marker);
+        let first_result = messages.iter().find(|message| message.role == Role::Tool);
+        // gpt-oss's template and DeepSeek's write a result properly only after a call. The marker is then the key of
+        // that call's argument, and the model's own text goes on as far as `last_sampled`.
+        let (reply, last_sampled) = match (first_result, &self.dialect().tool_call_format) {
+            (Some(result), Ok(ToolCallFormat::Harmony)) => (call_answered_by(result, &reply_marker), "}"),
+            (Some(result), Ok(ToolCallFormat::DeepSeekFenced | ToolCallFormat::DeepSeekPlain)) => {
+                (call_answered_by(result, &reply_marker), DEEPSEEK_CLOSE)
+            }
+            _ => (Message::new(Role::Assistant, &reply_marker), ""),
+        };
         let text = self.render_verified([prompt, vec![reply], messages].concat(), Ending::GenerationPrompt)?;
-        Ok(text.split_once(&reply_marker).map_or("", |(_, after)| after).into())
+        let after_marker = text.split_once(&reply_marker).map_or("", |(_, after)| after);
+        Ok(after_marker.split_once(last_sampled).map_or("", |(_, after)| after).into())
     }
 
     /// The text of `messages`, or an error if it lacks any of them.
@@ -160,6 +171,10 @@ impl ChatTemplate {
             } else if !dialect.writes_reasoning_field && message.is_learned {
                 message.move_reasoning_to_content();
             }
+            // gpt-oss's template takes words beside a call for reasoning, and refuses a call that has both.
+            if dialect.writes_channels && !message.calls.is_empty() {
+                message.make_content_reasoning();
+            }
             if dialect.needs_opening_tag && message.reasoning.is_none() && message.has_unopened_reasoning() {
                 message.content.insert_str(0, &self.reasoning_opening().unwrap_or_default());
             }
@@ -175,11 +190,17 @@ impl ChatTemplate {
             held_back.push((stand_in.clone(), std::mem::replace(&mut message.content, stand_in)));
         }
         if !self.dialect().describes_tools && !self.tools().is_empty() {
-            given = plain_tools::spell_out(self.tools(), given);
+            given = match self.dialect().own_call_format {
+                Some(format) => plain_tools::describe(self.tools(), format, given),
+                None => plain_tools::spell_out(self.tools(), given),
+            };
         }
 
         let mut variables = self.variables.clone();
         variables.insert("messages".into(), given.iter().map(|message| self.dialect().to_json(message)).collect());
+        if self.dialect().writes_channels && !self.tools().is_empty() {
+            variables.insert("tools".into(), self.tools().iter().map(with_description).collect());
+        }
         if ending == Ending::Closed {
             variables.insert("add_generation_prompt".into(), json!(false));
         }
@@ -220,6 +241,26 @@ impl ChatTemplate {
 /// A word that no row holds, by which a place is found again in a rendering.
 fn marker(purpose: &str, index: usize) -> String {
     format!("zq7{purpose}{index}x9qz").to_uppercase()
+}
+
+/// A turn that calls the tool which gave `result`, with `key` as its only argument.
+fn call_answered_by(result: &Message, key: &str) -> Message {
+    // The result of a malformed call names no tool.
+    let name = result.other_fields.get("name").and_then(Value::as_str).filter(|name| !name.is_empty());
+    let arguments = Map::from_iter([(key.into(), 0.into())]);
+    let call = Call { name: name.unwrap_or("unknown").into(), arguments, other_fields: Map::new() };
+    Message { calls: vec![call], ..Message::new(Role::Assistant, "") }
+}
+
+/// `tool` with an empty description if it has none, since gpt-oss's template fails without one.
+fn with_description(tool: &Value) -> Value {
+    let mut tool = tool.clone();
+    if let Some(function) = tool.get_mut("function").filter(|function| function.is_object())
+        && function["description"].is_null()
+    {
+        function["description"] = "".into();
+    }
+    tool
 }
 
 /// `text` less the empty `<think>` block that a template writes before an answer which it takes to have no reasoning.

@@ -8,7 +8,8 @@ use tidepool_quote::{quote, shorten_message};
 use super::dialect::{Dialect, PROBE_ANSWER, PROBE_QUESTION, PROBE_REASONING};
 use super::turns::shared_length;
 use super::{ChatTemplate, Ending};
-use crate::conversation::tool_calls::{Action, GRANITE_OPEN, ToolCallFormat};
+use crate::conversation::channels::{CHANNEL, MESSAGE};
+use crate::conversation::tool_calls::{Action, DEEPSEEK_CLOSE, GRANITE_OPEN, ToolCall, ToolCallFormat};
 use crate::conversation::{Call, Message, Role, reasoning};
 
 const PROBE_TOOL: &str = "find_tapir";
@@ -21,10 +22,12 @@ const PROBE_CALL_ID: &str = "call00001";
 pub(super) fn learn_dialect(template: ChatTemplate) -> Dialect {
     let mut probe = DialectProbe(template);
     probe.learn_content_form();
+    probe.learn_channels();
     probe.learn_reasoning();
     probe.learn_opening_tag();
     probe.learn_whether_tools_are_described();
     probe.learn_form_of_calls();
+    probe.learn_own_call_format();
     probe.offer_tool(true);
     probe.learn_whether_calls_go_in_content();
     probe.dialect().tool_call_format = probe.find_tool_call_format();
@@ -54,6 +57,11 @@ impl DialectProbe {
             self.dialect().needs_content_parts = true;
             self.dialect().needs_content_parts = self.render(&[]).contains(PROBE_QUESTION);
         }
+    }
+
+    fn learn_channels(&mut self) {
+        let text = self.render(&[Message::new(Role::Assistant, PROBE_ANSWER)]);
+        self.dialect().writes_channels = text.contains(&format!("{CHANNEL}final{MESSAGE}{PROBE_ANSWER}"));
     }
 
     fn learn_reasoning(&mut self) {
@@ -119,6 +127,25 @@ impl DialectProbe {
         self.dialect().encodes_results = self.render(&[calling_turn(), result_turn()]).contains(&quoted_result);
     }
 
+    /// Learns whether a template that describes no tools can be left to write DeepSeek's calls.
+    ///
+    /// The earliest ones cannot: they drop a call that has words beside it, or do not open a second turn of calls.
+    fn learn_own_call_format(&mut self) {
+        if self.0.dialect().describes_tools {
+            return;
+        }
+        let turn = Message { content: PROBE_ANSWER.into(), ..calling_turn() };
+        let text = self.render(&[turn.clone(), result_turn(), turn, result_turn()]);
+        let has_both_rounds =
+            [PROBE_ANSWER, DEEPSEEK_CLOSE, PROBE_RESULT].iter().all(|part| text.matches(part).count() == 2);
+        let reads_back = |format: &ToolCallFormat| {
+            let calls = Action::parse(text.clone(), *format, &[]).calls;
+            has_both_rounds && calls.len() == 2 && calls.iter().all(is_probe_call)
+        };
+        self.dialect().own_call_format =
+            [ToolCallFormat::DeepSeekFenced, ToolCallFormat::DeepSeekPlain].into_iter().find(reads_back);
+    }
+
     fn learn_whether_calls_go_in_content(&mut self) {
         let asks_for_granite_list = self.render(&[]).contains(GRANITE_OPEN);
         if asks_for_granite_list && !self.dialect().writes_arguments {
@@ -138,13 +165,17 @@ impl DialectProbe {
         let called = self.0.render(&answered[..2], Ending::Closed).map_err(failure)?;
         let reply = &called[shared_length(&called, &prompt)..];
         let reads_back = |format: &ToolCallFormat| match &Action::parse(reply.into(), *format, &[tool()]).calls[..] {
-            [call] => call.name == PROBE_TOOL && call.arguments == Value::from(arguments()),
+            [call] => is_probe_call(call),
             _ => false,
         };
-        match ToolCallFormat::ALL.into_iter().find(reads_back) {
+        // Decoding keeps harmony's tags only if the template writes channels.
+        let is_decoded =
+            |format: &ToolCallFormat| *format != ToolCallFormat::Harmony || self.0.dialect().writes_channels;
+        match ToolCallFormat::ALL.into_iter().filter(is_decoded).find(reads_back) {
             Some(format) => Ok(format),
             None if reply.contains(PROBE_TOOL) => Err(format!(
-                "it writes a call as `{}`, and Tidepool reads Hermes, bare JSON, JSON lists and XML calls",
+                "it writes a call as `{}`, and Tidepool reads Hermes, bare JSON, JSON lists and XML calls, \
+                 and those of DeepSeek-V3 and gpt-oss",
                 shorten_message(reply.trim())
             )),
             // SmolLM3's tells the model how to call a tool, but expects the call as part of the content.
@@ -169,6 +200,10 @@ fn tool() -> Value {
 
 fn arguments() -> Map<String, Value> {
     Map::from_iter([("place".into(), PROBE_ARGUMENT.into()), ("count".into(), 3.into())])
+}
+
+fn is_probe_call(call: &ToolCall) -> bool {
+    call.name == PROBE_TOOL && call.arguments == Value::from(arguments())
 }
 
 fn calling_turn() -> Message {

@@ -3,12 +3,32 @@
 use anyhow::{Result, anyhow};
 
 use super::{Tokenizer, Transcript};
+use crate::conversation::channels::{self, ReplyText};
 use crate::conversation::{reasoning, tool_calls};
 
 impl Tokenizer {
     /// The text of `ids`, without special tokens but for the tags of tool calls and of reasoning.
     /// Ids outside the vocabulary are left out too.
+    ///
+    /// A reply on harmony's channels reads as any other: its reasoning comes first, in `<think>` tags.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
+        if self.writes_channels() { self.decode_channels(ids) } else { self.decode_words(ids) }
+    }
+
+    fn decode_channels(&self, ids: &[u32]) -> Result<String> {
+        let added = self.backend.get_added_vocabulary().get_added_tokens_decoder();
+        let tag_of = |id: &u32| added.get(id).map(|token| &*token.content).filter(|text| channels::TAGS.contains(text));
+        let mut reply = ReplyText::default();
+        for run in ids.chunk_by(|left, right| tag_of(left).is_none() && tag_of(right).is_none()) {
+            match tag_of(&run[0]) {
+                Some(tag) => reply.push_tag(tag),
+                None => reply.push_text(&self.decode_words(run)?),
+            }
+        }
+        Ok(reply.finish())
+    }
+
+    fn decode_words(&self, ids: &[u32]) -> Result<String> {
         let added = self.backend.get_added_vocabulary().get_added_tokens_decoder();
         let is_tag =
             |text: &str| tool_calls::TAGS.contains(&text) || [reasoning::OPEN, reasoning::CLOSE].contains(&text);

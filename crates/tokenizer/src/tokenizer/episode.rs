@@ -6,7 +6,7 @@ use tidepool_config::input_error;
 
 use super::Tokenizer;
 use super::prompt::PromptForm;
-use crate::conversation::{Message, Role};
+use crate::conversation::{Message, Role, channels};
 use crate::{Action, Prompt, ToolCallFormat};
 
 impl Tokenizer {
@@ -65,10 +65,18 @@ impl Tokenizer {
         };
         let mut ids = self.encode_rendered(&text)?;
         // The policy has closed its turn itself. A template may put a space before that token.
-        let closing = ids.iter().take(2).position(|&id| Some(id) == stopped_at);
+        let closing = ids.iter().take(2).position(|&id| stopped_at.is_some_and(|stop| self.closes_as(stop, id)));
         if let Some(at) = closing.filter(|&at| self.spell(&ids[..at]).trim().is_empty()) {
             ids.drain(..=at);
         }
         Ok(ids)
+    }
+
+    /// Whether the token `sampled` does the work of the template's token `written`.
+    fn closes_as(&self, sampled: u32, written: u32) -> bool {
+        // A harmony message has one closing tag, and the template writes `<|end|>` where the model wrote `<|return|>`.
+        let closing_tags = [channels::END, channels::CALL, channels::RETURN];
+        let closes_message = |id| closing_tags.iter().any(|tag| self.backend.token_to_id(tag) == Some(id));
+        sampled == written || (self.writes_channels() && closes_message(sampled) && closes_message(written))
     }
 }

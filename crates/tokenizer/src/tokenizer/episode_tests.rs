@@ -122,11 +122,11 @@ impl Family {
     }
 }
 
-fn said(role: &str, content: &str) -> Value {
+pub(super) fn said(role: &str, content: &str) -> Value {
     json!({"role": role, "content": content})
 }
 
-fn prompt_of(messages: &[Value]) -> Prompt {
+pub(super) fn prompt_of(messages: &[Value]) -> Prompt {
     serde_json::from_value(json!(messages)).unwrap()
 }
 
@@ -137,7 +137,7 @@ fn between_turns(tokenizer: &Tokenizer, prompt: &[Value], stopped_at: Option<u32
 }
 
 /// The text of `messages` as a demonstration, with the learned tokens marked.
-fn learned(tokenizer: &Tokenizer, messages: &[Value]) -> String {
+pub(super) fn learned(tokenizer: &Tokenizer, messages: &[Value]) -> String {
     let transcripts = tokenizer.encode_transcripts(&prompt_of(messages), &[], Schema::Demonstrations, usize::MAX);
     tokenizer.mark_learned(&transcripts.unwrap()[0])
 }

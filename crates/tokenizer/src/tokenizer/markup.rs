@@ -1,6 +1,6 @@
 //! Learns a chat template's markup by rendering probes: the tokens that end a turn, and how templated text begins.
 
-use crate::conversation::{Message, Role, reasoning};
+use crate::conversation::{Message, Role, channels, reasoning};
 use crate::template::{ChatTemplate, Ending, PROBE_ANSWER, PROBE_QUESTION, PROBE_REASONING};
 
 /// How conversations begin in the common templates. Text that begins so was templated for some model.
@@ -83,7 +83,8 @@ impl Markup {
         if self.leaves_last_turn_open {
             self.end_of_calls_id = probe.token_before_result();
         }
-        let end_ids = [ends_last, ends_earlier, self.end_of_calls_id];
+        let ends_call = probe.backend.token_to_id(channels::CALL).filter(|_| probe.template.dialect().writes_channels);
+        let end_ids = [ends_last, ends_earlier, self.end_of_calls_id, ends_call];
         self.unlisted_end_ids = end_ids.into_iter().flatten().filter(|id| !listed_end_ids.contains(id)).collect();
     }
 

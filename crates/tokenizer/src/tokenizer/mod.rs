@@ -1,7 +1,11 @@
 //! A model's tokenizer, with its chat template: the one path from rows, episodes and requests to ids, and back.
 
+#[cfg(test)]
+mod channel_tests;
 mod class;
 mod decode;
+#[cfg(test)]
+mod deepseek_tests;
 mod episode;
 #[cfg(test)]
 mod episode_tests;
@@ -136,6 +140,11 @@ impl Tokenizer {
     /// Whether the chat template prints the date, so that a run has to fix `data.template_date`.
     pub fn prints_date(&self) -> bool {
         self.template.as_ref().is_some_and(ChatTemplate::prints_date)
+    }
+
+    /// Whether the model replies on harmony's channels.
+    fn writes_channels(&self) -> bool {
+        self.template.as_ref().is_some_and(|template| template.dialect().writes_channels)
     }
 }
 
