@@ -211,8 +211,8 @@ impl Twin {
         let mut state = Tensor::zeros(shape.states(input.size()[0]), (Kind::Float, Device::Cpu));
         let mut outputs = Vec::new();
         for at in 0..values.len() {
-            state = state * &decays[at];
-            state = &state + keys[at].mt() * (&strengths[at] * (&values[at] - keys[at].matmul(&state)));
+            let decayed = state * &decays[at];
+            state = &decayed + keys[at].mt() * (&strengths[at] * (&values[at] - keys[at].matmul(&decayed)));
             outputs.push(queries[at].matmul(&state).squeeze_dim(2) / (shape.key_dim as f64).sqrt());
         }
         let normed = Tensor::stack(&outputs, 1).rms_norm([shape.value_dim], Some(weight("norm.weight")), self.norm_eps);
