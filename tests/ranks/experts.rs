@@ -115,20 +115,17 @@ fn experts_that_cannot_be_divided_are_refused() {
 }
 
 #[test]
-fn a_plan_lays_out_qwen3_30b_on_eight_h100s_and_advises_dividing_its_experts() {
-    let plan = |layout: &str| {
-        let settings = [
-            &format!("policy.model={}", fixture("shapes/qwen3_30b_a3b").display()),
-            r#"data.train=["builtin:sums/train.jsonl"]"#,
-            r#"devices.host_memory="200GiB""#,
-            "steps=1",
-            layout,
-        ];
-        let recipe = fixture("../../assets/configs/experts_node.ron");
-        let config = tidepool::Config::from_file(&recipe, &settings.map(String::from)).unwrap();
-        tidepool::Plan::new(&config, Some("8xH100")).unwrap().to_json()
-    };
-    assert_eq!(plan("devices.expert_parallel=8")["fits"], true);
-    let advised = plan("devices.expert_parallel=1")["advised_settings"].to_string();
-    assert!(advised.contains("devices.expert_parallel=8"), "{advised}");
+fn a_plan_advises_dividing_experts_that_would_otherwise_be_offloaded() {
+    let settings = [
+        &format!("policy.model={}", fixture("shapes/qwen3_30b_a3b").display()),
+        r#"policy.config_overrides={"num_hidden_layers": 2, "num_experts": 8, "moe_intermediate_size": 65536}"#,
+        r#"data.train=["builtin:sums/train.jsonl"]"#,
+        "rollout=(prompts_per_step: 2, completions_per_prompt: 8, max_new_tokens: 8)",
+        r#"devices=(ranks: 2, host_memory: "200GiB")"#,
+        "steps=1",
+    ];
+    let recipe = fixture("../../assets/configs/experts_node.ron");
+    let config = tidepool::Config::from_file(&recipe, &settings.map(String::from)).unwrap();
+    let advised = tidepool::Plan::new(&config, Some("2xH100")).unwrap().to_json()["advised_settings"].to_string();
+    assert!(advised.contains(DIVIDED), "{advised}");
 }

@@ -33,12 +33,15 @@ QWEN_IMAGE_ENCODER = {
     "num_position_embeddings": 4,
     "patch_size": 2,
 }
+# Keys and outputs are normalised by head, which magnifies rounding where a random head comes near 0. Narrower heads or
+# the usual epsilon would put transformers' own gradient in bf16 off by up to a fifth.
 DELTA_NET = {
     "head_dim": 16,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
-    "linear_key_head_dim": 8,
-    "linear_value_head_dim": 12,
+    "linear_key_head_dim": 40,
+    "linear_value_head_dim": 28,
+    "rms_norm_eps": 1e-2,
 }
 RECURRENT_THEN_FULL = {"layer_types": ["linear_attention", "full_attention"]}
 QWEN_EXPERTS = {
