@@ -89,7 +89,9 @@ def plan_trials(arguments: argparse.Namespace, names: Collection[str]) -> list[T
             print(f"bench: skipping {workload.name}; pass --gsm8k PATH/train.jsonl to run it", file=sys.stderr)
             continue
         model = workload.model if arguments.model == MODEL else arguments.model
-        trials.append(Trial(workload, model or write_random_hybrid(), data.resolve(), arguments.steps or workload.num_steps))
+        trials.append(
+            Trial(workload, model or write_random_hybrid(), data.resolve(), arguments.steps or workload.num_steps)
+        )
     return trials
 
 

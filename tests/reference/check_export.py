@@ -7,23 +7,35 @@ import warnings
 from pathlib import Path
 
 import torch
-from peft import AutoPeftModelForCausalLM, get_peft_model_state_dict
+from peft import AutoPeftModelForCausalLM, PeftConfig, PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 TOLERANCE = 1e-4
+
+
+def takes_images(model: Path | str) -> bool:
+    return hasattr(AutoConfig.from_pretrained(model), "vision_config")
+
+
+def load_adapter(folder: Path) -> torch.nn.Module:
+    base = PeftConfig.from_pretrained(folder).base_model_name_or_path
+    if takes_images(base):
+        return PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base, dtype=torch.float32), folder)
+    return AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 def load(folder: Path) -> torch.nn.Module:
     if (folder / "adapter_config.json").is_file():
         with warnings.catch_warnings():
             warnings.filterwarnings("error", message=".*missing adapter keys.*")
-            model = AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+            model = load_adapter(folder)
         loaded = get_peft_model_state_dict(model, save_embedding_layers=False)
         if loaded.keys() != load_file(folder / "adapter_model.safetensors").keys():
             sys.exit(f"{folder}: PEFT has other adapters than the file holds")
         return model
-    model, loading = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    model_class = AutoModelForImageTextToText if takes_images(folder) else AutoModelForCausalLM
+    model, loading = model_class.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
     if problems := [f"{kind}: {sorted(entries)}" for kind, entries in loading.items() if entries]:
         sys.exit("\n".join([f"{folder} does not load cleanly", *problems]))
     return model

@@ -61,14 +61,21 @@ THREE_AXES = {
 }
 
 
-def _tiny(model_type: str, config: dict[str, Any], rope: dict[str, Any], **storage: Any) -> TinyModel:
+def _tiny(
+    model_type: str,
+    config: dict[str, Any],
+    rope: dict[str, Any],
+    image_encoder: dict[str, Any] | None = None,
+    stacks_experts: bool = False,
+) -> TinyModel:
     return TinyModel(
         model_type=model_type,
         seed=1,
         write_tokenizer=tiny_tokenizers.write_llama,
         config={"num_key_value_heads": 2} | config,
         rope=rope,
-        **storage,
+        image_encoder=image_encoder,
+        stacks_experts=stacks_experts,
     )
 
 

@@ -133,7 +133,9 @@ def write_tiny_model(tiny: TinyModel, folder: Path) -> None:
     if tiny.other_stop_tokens:
         other_ids = [token_ids[token] for token in tiny.other_stop_tokens]
         model.generation_config.eos_token_id = [*other_ids, tokenizer.eos_token_id]
-    model.to(tiny.dtype).save_pretrained(folder, max_shard_size=tiny.max_shard_size, save_original_format=not tiny.stacks_experts)
+    model.to(tiny.dtype).save_pretrained(
+        folder, max_shard_size=tiny.max_shard_size, save_original_format=not tiny.stacks_experts
+    )
 
     # save_pretrained knows only the newest spelling of rope settings; most published models use an older one.
     saved = json.loads((folder / "config.json").read_text(encoding="utf-8"))
