@@ -163,6 +163,27 @@ fn an_export_has_the_names_the_stacks_and_the_untrained_tensors_of_its_base() {
 }
 
 #[test]
+fn an_export_in_bf16_keeps_the_differences_of_a_choice_bias() {
+    const BIAS: &str = "model.layers.1.mlp.gate.e_score_correction_bias";
+    let outcome = trial("deepseek_v3").set("steps=1").run();
+    let mut options = tidepool::ExportOptions::default();
+    options.bf16 = true;
+    let rounded = outcome.folder.with_file_name("rounded");
+    tidepool::export(&outcome.folder, &rounded, &options).unwrap();
+    let shifts = &read_weights(&rounded)[BIAS] - &read_weights(&model_folder("deepseek_v3"))[BIAS];
+    assert!((shifts.max() - shifts.min()).double_value(&[]) < 2e-3, "{shifts}");
+}
+
+#[test]
+fn a_stop_token_within_the_text_config_is_honoured_and_exported() {
+    let trial = Trial::of_copy("qwen3_5").set("steps=0");
+    fs::remove_file(trial.path("model/generation_config.json")).unwrap();
+    edit_config(&trial, |config| config["text_config"]["eos_token_id"] = json!(77));
+    let exported: Value = read_json(trial.run().folder.join("model/generation_config.json"));
+    assert!(exported["eos_token_id"].as_array().unwrap().contains(&json!(77)), "{exported}");
+}
+
+#[test]
 fn an_export_that_needs_its_base_says_so_once_that_has_moved() {
     let trial = Trial::of_copy("qwen3_5").set("steps=1");
     fs::write(trial.path("model/preprocessor_config.json"), "{}").unwrap();

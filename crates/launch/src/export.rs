@@ -100,7 +100,7 @@ pub fn export_with_library(from: &Path, to: &Path, options: &ExportOptions, libr
         let mut writer = ExportWriter::start(&to, &model_files, file, kind, tensors)?;
         for (parameter, weight) in parameters.iter().zip(weights.read_merged(parameters.clone(), merged.as_ref())) {
             match &base {
-                Some((_, files)) => writer.append(&files.exported_values(parameter, weight?)?)?,
+                Some((_, files)) => files.append_parameter(&mut writer, parameter, &weight?)?,
                 None => writer.append(&weight?)?,
             }
         }

@@ -70,6 +70,11 @@ impl ExportWriter {
         elements.view(-1).split(CHUNK_ELEMENTS, 0).iter().try_for_each(|chunk| self.weights.append(&bytes(chunk)))
     }
 
+    /// Whether it rounds what is appended to bf16.
+    pub(crate) fn rounds(&self) -> bool {
+        self.kind != Kind::Float
+    }
+
     /// Syncs the folder to disk, and gives it its final name.
     pub fn finish(self) -> Result<()> {
         self.weights.finish()?;
@@ -150,7 +155,7 @@ fn export_shard(
     match &export.base {
         Some(base) => {
             for parameter in &network.layout(*shard).parameters {
-                writer.append(&base.exported_values(parameter, parameter.view(&values))?)?;
+                base.append_parameter(&mut writer, parameter, &parameter.view(&values))?;
             }
         }
         None => writer.append(&values)?,

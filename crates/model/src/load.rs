@@ -30,13 +30,7 @@ impl WeightSource {
     /// Gives `target` the first values of the whole `parameter`.
     pub fn fill(&self, parameter: &Parameter, target: &mut Tensor) -> Result<()> {
         if let Some(files) = self.files_with(parameter) {
-            if parameter.role != ParameterRole::ChoiceBias {
-                return files.read_into(&parameter.name, target);
-            }
-            let bias = Tensor::empty(target.size(), (Kind::Float, Device::Cpu));
-            files.read_into(&parameter.name, &bias)?;
-            target.copy_(&(&bias - bias.mean(Kind::Float)));
-            return Ok(());
+            return files.read_parameter(parameter, target);
         }
         if let Initial::Constant(value) = parameter.initial {
             let _ = target.fill_(value);

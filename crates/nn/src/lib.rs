@@ -48,7 +48,7 @@ pub use operations::{
     Norm, Projection, QueryKeyNorm, SigmoidRouter,
 };
 pub use outline::Outline;
-pub use parameter::{Initial, Parameter, ParameterRole};
+pub use parameter::{CHOICE_BIAS_NAME, Initial, Parameter, ParameterRole};
 pub use rope::{Rope, Rotary};
 pub use routing::{BalanceTerms, ExpertCounts, ExpertPeers, LayerContext, Routing};
 pub use scalar_head::ScalarHead;

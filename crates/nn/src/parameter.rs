@@ -11,6 +11,9 @@ use tidepool_collective::even_share;
 
 use crate::stack::{PlaceInStack, StackMember, StackPart};
 
+/// How the name of a [`ParameterRole::ChoiceBias`] ends.
+pub const CHOICE_BIAS_NAME: &str = "e_score_correction_bias";
+
 /// What a parameter is to the model. Optimizers group parameters by it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]

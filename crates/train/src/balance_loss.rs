@@ -2,7 +2,8 @@
 //!
 //! In each layer it is `E Σ f p` over the E experts, where `f` is an expert's share of the routes and `p` is its mean
 //! probability. Both are over the tokens that predict a response, in the whole update. `f` comes from the routes that
-//! the sampler recorded, so it is known before any pass, and no split into micro-batches or ranks changes the gradient.
+//! the sampler recorded, or an even sample of very many, so it is known before any pass. No split into
+//! micro-batches or ranks then changes the gradient.
 
 use tch::{Device, Tensor};
 use tidepool_algorithm::{Sample, expert_loads};

@@ -145,7 +145,10 @@ impl RunModel {
         // transformers reads `config.json` for these only if there is no generation config.
         let from_model_config = || {
             let names = ["bos_token_id", "eos_token_id", "pad_token_id"].into_iter();
-            Value::from_iter(names.filter_map(|name| Some((name, self.source.config().get(name)?.clone()))))
+            let config = self.source.config();
+            let value_of =
+                |name| config.get(name).filter(|id| !id.is_null()).or_else(|| config["text_config"].get(name));
+            Value::from_iter(names.filter_map(|name| Some((name, value_of(name)?.clone()))))
         };
         let mut config = self.source.json(GENERATION_CONFIG)?.unwrap_or_else(from_model_config);
         let mut ids = match config["eos_token_id"].clone() {

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use tch::Tensor;
+use tch::{Device, Kind, Tensor};
 use tidepool_checkpoint::Portion;
 use tidepool_config::input_error;
 use tidepool_nn::{ADAPTER_WEIGHTS, Architecture, Lora, Outline, Parameter, ParameterRole, Quantisation};
@@ -143,6 +143,17 @@ impl WeightFiles {
         self.read_portion(name, &Portion::whole(elements as u64), target)
     }
 
+    /// Copies the whole `parameter` into `target`, as a model holds it. A router's choice bias gets a mean of 0.
+    pub fn read_parameter(&self, parameter: &Parameter, target: &Tensor) -> Result<()> {
+        if parameter.role != ParameterRole::ChoiceBias {
+            return self.read_into(&parameter.name, target);
+        }
+        let bias = Tensor::empty(target.size(), (Kind::Float, Device::Cpu));
+        self.read_into(&parameter.name, &bias)?;
+        target.shallow_clone().copy_(&centred(&bias));
+        Ok(())
+    }
+
     /// Copies `portion` of the tensor `name` into `target`. Nothing else is read.
     pub fn read_portion(&self, name: &str, portion: &Portion, target: &Tensor) -> Result<()> {
         let located = self.find(name)?;
@@ -177,6 +188,11 @@ impl WeightFiles {
     fn find(&self, name: &str) -> Result<&Located> {
         self.tensors.get(name).with_context(|| format!("the weight files have no `{name}`"))
     }
+}
+
+/// A choice bias that routes as `bias` does, and whose differences bf16 can hold.
+fn centred(bias: &Tensor) -> Tensor {
+    bias - bias.mean(Kind::Float)
 }
 
 /// All that the files at `paths` hold, by name.

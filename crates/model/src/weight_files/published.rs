@@ -4,10 +4,10 @@
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 use tidepool_checkpoint::Portion;
-use tidepool_nn::{Architecture, Parameter, ParameterRole};
+use tidepool_nn::{Architecture, CHOICE_BIAS_NAME, Parameter, ParameterRole};
 
-use super::WeightFiles;
 use super::stored_tensor::StoredTensor;
+use super::{WeightFiles, centred};
 use crate::export::ExportWriter;
 
 /// An untrained tensor is copied in pieces of this many elements.
@@ -39,18 +39,21 @@ impl WeightFiles {
         Ok(all.map(|tensor| (tensor.name.clone(), tensor.shape.clone())).collect())
     }
 
-    /// What an export has for `parameter`, whose values in the run are `own`. A bias that was shifted is put back.
-    pub fn exported_values(&self, parameter: &Parameter, own: Tensor) -> Result<Tensor> {
+    /// Appends `parameter`, whose values in the run are `own`. A choice bias is as the files have it, if it stays in f32.
+    pub fn append_parameter(&self, writer: &mut ExportWriter, parameter: &Parameter, own: &Tensor) -> Result<()> {
         if parameter.role != ParameterRole::ChoiceBias {
-            return Ok(own);
+            return writer.append(own);
         }
-        let stored = Tensor::empty(&parameter.shape, (Kind::Float, Device::Cpu));
-        self.read_into(&parameter.name, &stored).map(|()| stored)
+        append_choice_bias(writer, &self.find(&parameter.name)?.stored)
     }
 
     /// Appends the tensors that are no part of the model that was trained.
     pub fn append_untrained(&self, writer: &mut ExportWriter) -> Result<()> {
         for tensor in self.untrained() {
+            if tensor.name.ends_with(CHOICE_BIAS_NAME) {
+                append_choice_bias(writer, tensor)?;
+                continue;
+            }
             for first in (0..tensor.elements()).step_by(PIECE_ELEMENTS as usize) {
                 let length = PIECE_ELEMENTS.min(tensor.elements() - first);
                 let piece = Tensor::empty(length as i64, (Kind::Float, Device::Cpu));
@@ -64,4 +67,10 @@ impl WeightFiles {
     fn untrained(&self) -> impl Iterator<Item = &StoredTensor> {
         self.others.iter().map(|tensor| &**tensor).filter(|tensor| tensor.kind().is_ok())
     }
+}
+
+fn append_choice_bias(writer: &mut ExportWriter, stored: &StoredTensor) -> Result<()> {
+    let bias = Tensor::empty(stored.elements() as i64, (Kind::Float, Device::Cpu));
+    stored.read(0, &Portion::whole(stored.elements()), &bias)?;
+    writer.append(&if writer.rounds() { centred(&bias) } else { bias })
 }

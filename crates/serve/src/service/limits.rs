@@ -56,8 +56,8 @@ impl ServiceLimits {
                 usual_longest: context.min(USUAL_LONGEST),
             };
             let room = spare_bytes.saturating_sub(engine.scratch_bytes(network, &costliest_sampling(), context));
-            // More slots are not worth having if their scratch takes over half of what the weights leave.
-            let least_room = if slots > 1 { spare_bytes / 2 } else { 0 };
+            // More slots are not worth having if their scratch and their recurrent states take over half of what the weights leave.
+            let least_room = if slots > 1 { spare_bytes / 2 + engine.state_bytes(network) } else { 0 };
             if room >= engine.cache_bytes(network).max(least_room) {
                 let cache_bytes = room.min(most_cache_bytes.saturating_add(engine.state_bytes(network)));
                 engine.kv_cache_tokens = context.max(engine.cache_tokens_in(network, cache_bytes));

@@ -59,9 +59,7 @@ pub(super) fn replace_weights(
     for (shard, resource) in model.weights.iter() {
         let buffer = context.tensor_mut(resource)?;
         let parameters = &model.network.layout(shard).parameters;
-        parameters
-            .iter()
-            .try_for_each(|parameter| update.files.read_into(&parameter.name, &parameter.view(&buffer)))?;
+        parameters.iter().try_for_each(|parameter| update.files.read_parameter(parameter, &parameter.view(&buffer)))?;
     }
     let _ = update.done.send(());
     Ok(())

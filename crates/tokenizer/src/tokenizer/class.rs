@@ -15,6 +15,11 @@ use super::settings::TokenizerSettings;
 /// How Qwen's tokenizers cut text into words.
 const QWEN_WORDS: &str =
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Qwen3.5's rule differs in keeping combining marks within a word, which Hindi and Thai are full of.
+const QWEN3_5_WORDS: &str = concat!(
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*",
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+);
 
 /// The types of model for which transformers' `AutoTokenizer` ignores the declared class, and keeps to the file.
 /// Types that no built-in family has are listed too, so that a plugin's family gets the right ids.
@@ -60,7 +65,8 @@ pub(super) fn apply(backend: &mut Tokenizer, settings: &TokenizerSettings) -> to
         return Ok(());
     }
     let class = match (settings.model_type.as_str(), settings.config["tokenizer_class"].as_str()) {
-        ("qwen2", _) | ("qwen3" | "qwen3_moe", None) => "Qwen2Tokenizer",
+        ("qwen2", _) | ("qwen3" | "qwen3_moe" | "qwen3_next", None) => "Qwen2Tokenizer",
+        ("qwen3_5" | "qwen3_5_text" | "qwen3_5_moe" | "qwen3_5_moe_text", _) => "Qwen3_5Tokenizer",
         (_, declared) => declared.unwrap_or_default().trim_end_matches("Fast"),
     };
     let add_prefix_space = settings.config["add_prefix_space"].as_bool();
@@ -69,8 +75,9 @@ pub(super) fn apply(backend: &mut Tokenizer, settings: &TokenizerSettings) -> to
 
     let (normalizer, pre_tokenizer): (Option<NormalizerWrapper>, PreTokenizerWrapper) = match class {
         "GPT2Tokenizer" if is_byte_level => (None, byte_level.into()),
-        "Qwen2Tokenizer" if is_byte_level => {
-            let words = Split::new(SplitPattern::Regex(QWEN_WORDS.into()), SplitDelimiterBehavior::Isolated, false)?;
+        "Qwen2Tokenizer" | "Qwen3_5Tokenizer" if is_byte_level => {
+            let pattern = if class == "Qwen2Tokenizer" { QWEN_WORDS } else { QWEN3_5_WORDS };
+            let words = Split::new(SplitPattern::Regex(pattern.into()), SplitDelimiterBehavior::Isolated, false)?;
             (Some(NFC.into()), Sequence::new(vec![words.into(), byte_level.use_regex(false).into()]).into())
         }
         "LlamaTokenizer" if !is_byte_level => {
@@ -126,6 +133,20 @@ mod tests {
         assert_eq!(encode(&file, "qwen2", "LlamaTokenizerFast", "a  11"), [0, 1, 1, 2, 2]);
         for model_type in ["granite", "olmo2", "olmo3", "phi3"] {
             assert_eq!(encode(&file, model_type, "GPT2Tokenizer", "a  11"), [0, 3, 2, 2], "{model_type}");
+        }
+    }
+
+    #[test]
+    fn qwen3_5_keeps_a_combining_mark_with_its_letter() {
+        // These are the bytes of U+0332, a combining low line.
+        let file = json!({
+            "added_tokens": [],
+            "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": true},
+            "model": {"type": "BPE", "vocab": {"a": 0, "Ì": 1, "²": 2, "aÌ": 3}, "merges": ["a Ì"]},
+        });
+        assert_eq!(encode(&file, "qwen3_next", "Qwen2Tokenizer", "a\u{332}"), [0, 1, 2]);
+        for model_type in ["qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text"] {
+            assert_eq!(encode(&file, model_type, "Qwen2Tokenizer", "a\u{332}"), [3, 2], "{model_type}");
         }
     }
 

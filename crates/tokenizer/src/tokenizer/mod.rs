@@ -176,7 +176,13 @@ fn listed_end_of_sequence_ids(
 ) -> Result<Vec<u32>> {
     let mut ids = BTreeSet::from_iter(settings.special_token("eos_token").and_then(|token| backend.token_to_id(token)));
     let generation_config = source.json("generation_config.json")?.unwrap_or_default();
-    for (file, config) in [("generation_config.json", &generation_config), ("config.json", source.config())] {
+    let text_config = &source.config()["text_config"];
+    let configs = [
+        ("generation_config.json", &generation_config),
+        ("config.json", source.config()),
+        ("config.json", text_config),
+    ];
+    for (file, config) in configs {
         let listed = match &config["eos_token_id"] {
             Value::Null => &[],
             Value::Array(list) => list.as_slice(),

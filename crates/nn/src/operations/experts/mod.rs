@@ -19,7 +19,7 @@ pub use self::mlps::ExpertActivation;
 use self::router::Router;
 pub use self::router::SigmoidRouter;
 use crate::graph::{Graph, ParameterId, Value};
-use crate::parameter::{Initial, Parameter, ParameterRole};
+use crate::parameter::{CHOICE_BIAS_NAME, Initial, Parameter, ParameterRole};
 use crate::routing::ExpertCounts;
 use crate::stack::{Stack, StackMember, StackPart};
 
@@ -139,7 +139,7 @@ impl Graph {
         let mut parameters =
             vec![router, self.stack(module, gate_up.name, up_members), self.stack(module, down.name, down_members)];
         if sigmoid.is_some() {
-            let name = format!("{module}.{}.e_score_correction_bias", experts.router_module);
+            let name = format!("{module}.{}.{CHOICE_BIAS_NAME}", experts.router_module);
             parameters.push(self.parameter(Parameter::new(name, [counts.total], ParameterRole::ChoiceBias)));
         }
         if has_biases {
