@@ -117,7 +117,7 @@ def _trace(tidepool: str, num_prompts: int, settings: dict[str, object]) -> list
     # With this many tokens to draw from, a group's completions share nothing but their prompt.
     machine = {"CARD": "h100", "COUNT": 1, "TRACE": 1, "VOCABULARY": SHAPE.num_tokens}
     with random_run(SHAPE, [PROMPT_TOKENS] * 4 * num_prompts) as files:
-        write_zero_weights(SHAPE, files.model)
+        write_zero_weights(SHAPE.tensors(), files.model)
         run = run_on_null_gpu(tidepool, files.arguments(common | settings), 1, machine)
     run.require_success()
     return run.logs[0]

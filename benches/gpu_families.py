@@ -1,6 +1,7 @@
 """Counts a decode step of a mixture of experts and of a recurrent hybrid, at their real sizes, on the null H100."""
 
 import json
+import math
 import shutil
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,13 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from gpu_counts import count, find_decode_step
-from model_shapes import BF16_BYTES, QWEN_8B
+from model_shapes import BF16_BYTES, QWEN_8B, write_zero_weights
 from null_gpu import run_on_null_gpu
 from random_runs import random_run
 from report import Check
 from workloads import COMPLETIONS_PER_PROMPT, REPOSITORY
 
 Config = dict[str, Any]
+Tensors = dict[str, tuple[int, ...]]
 
 SHAPES = REPOSITORY / "tests/fixtures/shapes"
 F32_BYTES = 4
@@ -27,19 +29,19 @@ MOST_EXCESS = 1.5
 
 def check(tidepool: str) -> list[Check]:
     return [
-        *_check_model(tidepool, "Qwen3-30B-A3B", SHAPES / "qwen3_30b_a3b/config.json", _least_mixture_bytes),
-        *_check_model(tidepool, "Qwen3.5-9B", SHAPES / "qwen3_5_9b/config.json", _least_hybrid_bytes),
+        *_check_model(tidepool, "Qwen3-30B-A3B", SHAPES / "qwen3_30b_a3b/config.json", _mixture_layer),
+        *_check_model(tidepool, "Qwen3.5-9B", SHAPES / "qwen3_5_9b/config.json", _hybrid_layer),
     ]
 
 
-def _check_model(tidepool: str, name: str, config_file: Path, least: Callable[[Config, int], float]) -> list[Check]:
+def _check_model(tidepool: str, name: str, config_file: Path, layer: Callable[[Config, int], Tensors]) -> list[Check]:
     whole_config = json.loads(config_file.read_text(encoding="utf-8"))
     config = whole_config.get("text_config", whole_config)
+    layers = [layer(config, index) for index in range(config["num_hidden_layers"])]
     # Only its vocabulary counts, for the tokenizer and the prompts.
     shape = replace(QWEN_8B, vocab_size=config["vocab_size"], num_tokens=config["vocab_size"])
     settings = {
         "policy.precision": "Bf16",
-        "policy.load_weights": False,
         "policy.lora.target_modules": ["q_proj"],
         "rollout.prompts_per_step": NUM_PROMPTS,
         "rollout.completions_per_prompt": COMPLETIONS_PER_PROMPT,
@@ -50,13 +52,14 @@ def _check_model(tidepool: str, name: str, config_file: Path, least: Callable[[C
     machine = {"CARD": "h100", "COUNT": 1, "TRACE": 1, "VOCABULARY": shape.num_tokens - 1}
     with random_run(shape, [PROMPT_TOKENS] * 4 * NUM_PROMPTS) as files:
         shutil.copy(config_file, files.model)
+        write_zero_weights(_whole_model(config, layers), files.model)
         stop_tokens = json.dumps({"eos_token_id": shape.vocab_size - 1})
         (files.model / "generation_config.json").write_text(stop_tokens, encoding="utf-8")
         run = run_on_null_gpu(tidepool, files.arguments(settings), 1, machine)
     run.require_success()
 
     events, context_tokens = find_decode_step(run.logs[0], NUM_ROWS, CONTEXT_TOKENS)
-    least_bytes = least(config, context_tokens - (NUM_ROWS - NUM_PROMPTS) * PROMPT_TOKENS)
+    least_bytes = _least_bytes(config, layers, context_tokens - (NUM_ROWS - NUM_PROMPTS) * PROMPT_TOKENS)
     counts = count(events)
     graphs = sum(event["event"] == "replay" for event in events)
     excess = counts.bytes / least_bytes
@@ -71,37 +74,83 @@ def _check_model(tidepool: str, name: str, config_file: Path, least: Callable[[C
     ]
 
 
-def _attention_values(config: Config, distinct_tokens: int) -> int:
-    """What one layer of attention reads: four projections, and each distinct key and value."""
-    query_width = config["num_attention_heads"] * config["head_dim"]
-    kv_width = config["num_key_value_heads"] * config["head_dim"]
-    return int(2 * config["hidden_size"] * (query_width + kv_width) + 2 * distinct_tokens * kv_width)
-
-
-def _least_mixture_bytes(config: Config, distinct_tokens: int) -> float:
-    hidden_size, num_experts = config["hidden_size"], config["num_experts"]
+def _least_bytes(config: Config, layers: list[Tensors], distinct_tokens: int) -> float:
+    """The weights that a step uses and each distinct key and value, read once, and each state, read and written."""
     # With even routing, this is the chance that no row chooses a given expert.
-    idle_fraction = (1 - config["num_experts_per_tok"] / num_experts) ** NUM_ROWS
-    experts = (1 - idle_fraction) * num_experts * 3 * hidden_size * config["moe_intermediate_size"]
-    layer = _attention_values(config, distinct_tokens) + num_experts * hidden_size + experts
-    return float(BF16_BYTES * (config["num_hidden_layers"] * layer + config["vocab_size"] * hidden_size))
+    idle_fraction = (1 - config.get("num_experts_per_tok", 1) / config.get("num_experts", 1)) ** NUM_ROWS
+    values = config["vocab_size"] * config["hidden_size"]
+    state_values = 0
+    for layer in layers:
+        for name, sizes in layer.items():
+            values += math.prod(sizes) * (1 - idle_fraction if ".experts." in name else 1)
+        if "self_attn.k_proj.weight" in layer:
+            values += 2 * distinct_tokens * config["num_key_value_heads"] * config["head_dim"]
+        else:
+            state_size = config["linear_key_head_dim"] * config["linear_value_head_dim"]
+            state_values += NUM_ROWS * config["linear_num_value_heads"] * state_size
+    return float(BF16_BYTES * values + 2 * F32_BYTES * state_values)
 
 
-def _least_hybrid_bytes(config: Config, distinct_tokens: int) -> float:
-    hidden_size, num_layers = config["hidden_size"], config["num_hidden_layers"]
-    num_attending = num_layers // config["full_attention_interval"]
-    num_recurrent = num_layers - num_attending
-    key_width = config["linear_num_key_heads"] * config["linear_key_head_dim"]
-    value_width = config["linear_num_value_heads"] * config["linear_value_head_dim"]
+def _whole_model(config: Config, layers: list[Tensors]) -> Tensors:
+    embeddings = (config["vocab_size"], config["hidden_size"])
+    tensors = {
+        "model.embed_tokens.weight": embeddings,
+        "lm_head.weight": embeddings,
+        "model.norm.weight": embeddings[1:],
+    }
+    for index, layer in enumerate(layers):
+        norms = dict.fromkeys(["input_layernorm.weight", "post_attention_layernorm.weight"], embeddings[1:])
+        tensors |= {f"model.layers.{index}.{name}": sizes for name, sizes in (layer | norms).items()}
+    return tensors
 
-    gate = hidden_size * config["num_attention_heads"] * config["head_dim"]
-    attention = _attention_values(config, distinct_tokens) + gate
-    # Queries and keys, and then values, their gate and the output.
-    recurrent = hidden_size * (2 * key_width + 3 * value_width)
-    mlp = 3 * hidden_size * config["intermediate_size"]
-    head = config["vocab_size"] * hidden_size
-    read_once = num_attending * attention + num_recurrent * recurrent + num_layers * mlp + head
 
-    states = NUM_ROWS * num_recurrent * config["linear_key_head_dim"] * value_width
-    # A state is read, and then written.
-    return float(BF16_BYTES * read_once + 2 * F32_BYTES * states)
+def _mixture_layer(config: Config, _index: int) -> Tensors:
+    tensors = _attention(config, is_gated=False) | {"mlp.gate.weight": (config["num_experts"], config["hidden_size"])}
+    for expert in range(config["num_experts"]):
+        tensors |= _mlp(f"mlp.experts.{expert}", config["hidden_size"], config["moe_intermediate_size"])
+    return tensors
+
+
+def _hybrid_layer(config: Config, index: int) -> Tensors:
+    attends = (index + 1) % config["full_attention_interval"] == 0
+    mixer = _attention(config, is_gated=True) if attends else _delta_net(config)
+    return mixer | _mlp("mlp", config["hidden_size"], config["intermediate_size"])
+
+
+def _mlp(module: str, hidden_size: int, width: int) -> Tensors:
+    return {
+        f"{module}.gate_proj.weight": (width, hidden_size),
+        f"{module}.up_proj.weight": (width, hidden_size),
+        f"{module}.down_proj.weight": (hidden_size, width),
+    }
+
+
+def _attention(config: Config, is_gated: bool) -> Tensors:
+    hidden_size, head_dim = config["hidden_size"], config["head_dim"]
+    query_width = config["num_attention_heads"] * head_dim
+    kv_width = config["num_key_value_heads"] * head_dim
+    return {
+        "self_attn.q_proj.weight": (2 * query_width if is_gated else query_width, hidden_size),
+        "self_attn.k_proj.weight": (kv_width, hidden_size),
+        "self_attn.v_proj.weight": (kv_width, hidden_size),
+        "self_attn.o_proj.weight": (hidden_size, query_width),
+        "self_attn.q_norm.weight": (head_dim,),
+        "self_attn.k_norm.weight": (head_dim,),
+    }
+
+
+def _delta_net(config: Config) -> Tensors:
+    hidden_size, heads = config["hidden_size"], config["linear_num_value_heads"]
+    value_width = heads * config["linear_value_head_dim"]
+    channels = 2 * config["linear_num_key_heads"] * config["linear_key_head_dim"] + value_width
+    return {
+        "linear_attn.in_proj_qkv.weight": (channels, hidden_size),
+        "linear_attn.in_proj_z.weight": (value_width, hidden_size),
+        "linear_attn.in_proj_a.weight": (heads, hidden_size),
+        "linear_attn.in_proj_b.weight": (heads, hidden_size),
+        "linear_attn.conv1d.weight": (channels, 1, config["linear_conv_kernel_dim"]),
+        "linear_attn.A_log": (heads,),
+        "linear_attn.dt_bias": (heads,),
+        "linear_attn.norm.weight": (config["linear_value_head_dim"],),
+        "linear_attn.out_proj.weight": (hidden_size, value_width),
+    }

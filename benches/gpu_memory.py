@@ -35,7 +35,7 @@ def check_ragged_steps(tidepool: str, shape: ModelShape, card: str, size: str, n
     # One of this many tokens ends a completion.
     machine = {"CARD": card, "COUNT": 1, "VOCABULARY": MEAN_COMPLETION_TOKENS}
     with random_run(shape, prompt_lengths, stop_token=0) as files:
-        write_zero_weights(shape, files.model)
+        write_zero_weights(shape.tensors(), files.model)
         run = run_on_null_gpu(tidepool, files.arguments(settings), num_steps, machine)
 
     num_updated = sum(1 for step in run.steps if step.get("train/grad_norm") and not step.get("train/skipped_updates"))
@@ -54,7 +54,7 @@ def check_long_decode(tidepool: str) -> Check:
         "rewards[0].args.pattern": "never",
     }
     with random_run(QWEN_1_5B, [256] * 64) as files:
-        write_zero_weights(QWEN_1_5B, files.model)
+        write_zero_weights(QWEN_1_5B.tensors(), files.model)
         run = run_on_null_gpu(tidepool, files.arguments(settings), 1, {"CARD": "h100", "COUNT": 1})
     run.require_success()
 
@@ -73,7 +73,7 @@ def check_contexts(tidepool: str) -> Check:
     # Offloading starts the threads that transfer.
     settings = {"devices.ranks": NUM_RANKS, "devices.offload[0]": "optimizer_state", "rollout.max_new_tokens": 16}
     with random_run(TINY, [16] * 64) as files:
-        write_zero_weights(TINY, files.model)
+        write_zero_weights(TINY.tensors(), files.model)
         run = run_on_null_gpu(tidepool, files.arguments(settings), 2, {"CARD": "h100", "COUNT": NUM_RANKS})
 
     gpus_by_process = sorted([event["gpu"] for event in log if event["event"] == "context"] for log in run.logs)

@@ -189,11 +189,11 @@ def write_model(shape: ModelShape, folder: Path, eos_token_id: int) -> None:
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer), encoding="utf-8")
 
 
-def write_zero_weights(shape: ModelShape, folder: Path) -> None:
+def write_zero_weights(tensors: dict[str, tuple[int, ...]], folder: Path) -> None:
     """The file is sparse, so it takes no disk space, and it loads faster than random weights can be drawn."""
     entries = {}
     data_bytes = 0
-    for name, sizes in shape.tensors().items():
+    for name, sizes in tensors.items():
         start = data_bytes
         data_bytes += BF16_BYTES * math.prod(sizes)
         entries[name] = {"dtype": "BF16", "shape": sizes, "data_offsets": (start, data_bytes)}

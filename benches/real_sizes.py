@@ -100,7 +100,7 @@ def check_ticks(tidepool: str) -> list[Check]:
         **DEVICES,
     }
     with random_run(QWEN_8B, [256] * 512) as files, tempfile.TemporaryDirectory(prefix="tidepool-bench-") as scratch:
-        write_zero_weights(QWEN_8B, files.model)
+        write_zero_weights(QWEN_8B.tensors(), files.model)
         estimate = _plan(tidepool, ["--devices", "H100", *files.arguments(settings)]).plan["estimate"]
         out = Path(scratch) / "run"
         command = [X, "null-gpu", "env", "--unset=CUDA_VISIBLE_DEVICES", tidepool, "run", *files.arguments(settings)]
