@@ -58,7 +58,7 @@ fn adapter_and_merged_exports_give_our_probabilities_and_not_the_base_models() {
         trial.tidepool("export out --to merged").said(2, &["nothing is overwritten"]);
         trial
             .tidepool(&format!("export out --to other --merge --base {}", model_folder("llama").display()))
-            .said(2, &["not those that the adapter was trained on"]);
+            .said(2, &["not those that the run started from"]);
         let base = || Twin::load(&model_folder(model));
         let twins = [base().with_adapter(&trial.path("adapter"), scale), Twin::load(&trial.path("merged")), base()];
         let rollouts = trial.outcome().rollouts_of(3);
