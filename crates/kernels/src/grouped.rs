@@ -96,41 +96,44 @@ impl Kernels {
 }
 
 fn launch_linear(input: &Tensor, weights: &Tensor, groups: &RowGroups) -> Tensor {
-    let (num_groups, width, depth) = weights.size3().expect("each group has a matrix");
-    let (num_rows, input_width) = input.size2().expect("the input has two axes");
-    assert!(input_width == depth && groups.ends.size() == [num_groups]);
-    let kind = input.kind();
-    let output = Tensor::empty([num_rows, width], (kind, input.device()));
-    let program = Program::new("grouped_linear", kind, pack_for(depth, [input, weights]));
-    let columns_per_block = COLUMNS_PER_WARP * USUAL_THREADS / WARP;
-    Launch::new(program, [num_runs(width, columns_per_block), num_groups], USUAL_THREADS)
-        .tensor(kind, input)
-        .tensor(kind, weights)
-        .tensor(Kind::Int, &groups.ends)
-        .tensor(kind, &output)
-        .integers([width, depth])
-        .run();
-    output
+    let (_, width, depth) = weights.size3().expect("each group has a matrix");
+    let program = Program::new("grouped_linear", input.kind(), pack_for(depth, [input, weights]));
+    GroupedLaunch { program, width, depth, columns_per_warp: COLUMNS_PER_WARP }.run(input, weights, groups)
 }
 
-fn launch_matmul(left: &Tensor, weights: &Tensor, groups: &RowGroups) -> Tensor {
-    let (num_groups, depth, width) = weights.size3().expect("each group has a matrix");
-    let (num_rows, left_width) = left.size2().expect("the input has two axes");
-    assert!(left_width == depth && groups.ends.size() == [num_groups]);
-    let kind = left.kind();
-    let output = Tensor::empty([num_rows, width], (kind, left.device()));
-    let pack = pack_for(width, [weights, &output]);
-    let columns_per_block = PACKS_PER_WARP * pack * USUAL_THREADS / WARP;
-    Launch::new(
-        Program::new("grouped_matmul", kind, pack),
-        [num_runs(width, columns_per_block), num_groups],
-        USUAL_THREADS,
-    )
-    .tensor(kind, left)
-    .tensor(kind, weights)
-    .tensor(Kind::Int, &groups.ends)
-    .tensor(kind, &output)
-    .integers([width, depth])
-    .run();
-    output
+fn launch_matmul(input: &Tensor, weights: &Tensor, groups: &RowGroups) -> Tensor {
+    let (_, depth, width) = weights.size3().expect("each group has a matrix");
+    let pack = pack_for(width, [weights]);
+    let program = Program::new("grouped_matmul", input.kind(), pack);
+    GroupedLaunch { program, width, depth, columns_per_warp: PACKS_PER_WARP * pack }.run(input, weights, groups)
+}
+
+/// A launch of either kernel. They take the same arguments, and differ in how a matrix lies.
+struct GroupedLaunch {
+    program: Program,
+    /// The columns of the output.
+    width: i64,
+    /// The columns of the input.
+    depth: i64,
+    columns_per_warp: i64,
+}
+
+impl GroupedLaunch {
+    fn run(self, input: &Tensor, weights: &Tensor, groups: &RowGroups) -> Tensor {
+        let Self { program, width, depth, columns_per_warp } = self;
+        let num_groups = weights.size()[0];
+        let (num_rows, input_width) = input.size2().expect("the input has two axes");
+        assert!(input_width == depth && groups.ends.size() == [num_groups]);
+        let kind = input.kind();
+        let output = Tensor::empty([num_rows, width], (kind, input.device()));
+        let columns_per_block = columns_per_warp * USUAL_THREADS / WARP;
+        Launch::new(program, [num_runs(width, columns_per_block), num_groups], USUAL_THREADS)
+            .tensor(kind, input)
+            .tensor(kind, weights)
+            .tensor(Kind::Int, &groups.ends)
+            .tensor(kind, &output)
+            .integers([width, depth])
+            .run();
+        output
+    }
 }
