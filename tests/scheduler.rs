@@ -12,8 +12,13 @@ use tidepool_rollout::{
 
 use crate::support::seeded;
 
-const AMPLE: EngineLimits =
-    EngineLimits { decode_slots: 64, kv_cache_tokens: 10_000, prompt_tokens_per_pass: 10_000, usual_longest: 100 };
+const AMPLE: EngineLimits = EngineLimits {
+    decode_slots: 64,
+    kv_cache_tokens: 10_000,
+    prompt_tokens_per_pass: 10_000,
+    usual_longest: 100,
+    memory_bytes: None,
+};
 
 fn request(index: usize, prompt: Vec<u32>, completions: u64) -> Request {
     let key = RandomKey::new(0, Purpose::Rollout).with(index as u64);

@@ -55,7 +55,13 @@ fn ranks_that_do_not_divide_the_heads_still_share_a_sequence() {
 #[test]
 fn the_cache_of_qwen3_5_has_a_state_for_each_slot_and_pages_for_a_quarter_of_its_layers() {
     let network = Network::new(released("qwen3_5_9b"), Kind::BFloat16, 248_320, false, 1);
-    let limits = EngineLimits { decode_slots: 64, kv_cache_tokens: 999, prompt_tokens_per_pass: 1, usual_longest: 1 };
+    let limits = EngineLimits {
+        decode_slots: 64,
+        kv_cache_tokens: 999,
+        prompt_tokens_per_pass: 1,
+        usual_longest: 1,
+        memory_bytes: None,
+    };
     let state_bytes = 24 * (32 * 128 * 128 * 4 + 3 * 8192 * 2);
     let token_bytes = 8 * 2 * 4 * 256 * 2;
     assert_eq!(limits.cache_bytes(&network), 72 * state_bytes + 1000 * token_bytes);

@@ -105,6 +105,7 @@ fn layers_with_a_window_hold_only_a_share_of_the_cache() {
     });
     let network = Network::new(architecture(&config, &Default::default()).unwrap(), Kind::BFloat16, 262_144, false, 1);
     let limits = EngineLimits {
+        memory_bytes: None,
         decode_slots: 256,
         kv_cache_tokens: 1 << 20,
         prompt_tokens_per_pass: 4096,

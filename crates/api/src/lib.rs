@@ -47,10 +47,11 @@ pub mod data {
 /// Most plugins need only [`RegisterKernel`](device::RegisterKernel) and [`StageContext`](device::StageContext).
 pub mod device {
     pub use tidepool_device::{
-        Backend, Contents, DeviceCommand, DeviceThread, Executor, Interrupted, Kernels, RegisterKernel, Report,
-        Shortage, SimulatedDevice, Speed, SpillFolder, StageCommand, StageContext, StageOutcome, Streamed,
+        Backend, Contents, DeviceCommand, DeviceThread, Executor, Fetcher, Interrupted, Kernels, PendingFetch,
+        RegisterKernel, Report, Shortage, SimulatedDevice, Speed, SpillFolder, StageCommand, StageContext,
+        StageOutcome, Streamed,
     };
-    pub use tidepool_torch::{OutOfMemory, limit_cpu_cache, limit_reserved_memory, to_vec};
+    pub use tidepool_torch::{EightBits, OutOfMemory, limit_cpu_cache, limit_reserved_memory, to_vec};
 }
 
 /// Ranks and their collectives. Every member of a group must start the same collectives in the same order.
@@ -97,15 +98,16 @@ pub mod model {
 /// What it takes to write an optimizer: implement [`UpdateRule`](optimizer::UpdateRule), and register it.
 pub mod optimizer {
     pub use tidepool_model::ParameterRole;
+    pub use tidepool_torch::EightBits;
     pub use tidepool_train::{Optimizers, ParameterInfo, ParameterUpdate, StateTensor, UpdateRule, UpdateTensors};
 }
 
 /// Forward and backward passes as stages, the micro-batches that they take, and the update that follows them.
 pub mod train {
     pub use tidepool_train::{
-        BalanceLoss, Criterion, Gradients, LossInputs, MISMATCH_KEY, MicroBatch, MicroBatchLimits, OPTIMIZER_FILE,
-        Optimizer, Pass, PassSettings, Reduction, ResolvedOptimizer, ScoreColumns, Scored, Share, SimulationScale,
-        Turn, UpdateOutcome, balance, register_kernels,
+        BalanceLoss, Criterion, Gradients, LossInputs, LossScale, MISMATCH_KEY, MicroBatch, MicroBatchLimits,
+        OPTIMIZER_FILE, Optimizer, Pass, PassSettings, Reduction, ResolvedOptimizer, ScoreColumns, Scored, Share,
+        SimulationScale, Turn, UpdateOutcome, balance, register_kernels,
     };
 }
 

@@ -4,25 +4,36 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
-use tidepool_config::{ByteSize, Data, Precision, Run, Source};
+use tidepool_config::{ByteSize, Data, Precision, Quantization, Run, Source};
 
 use tidepool_launch::{InferenceModel, Library, SavedModel, use_as_policy};
 use tidepool_serve::{EngineThread, Service};
 
-/// A number format that a flag can name.
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Dtype {
+/// A number format to compute in.
+#[derive(Clone, Copy, ValueEnum)]
+enum Dtype {
     F32,
     Bf16,
+    F16,
+}
+
+/// A format of quantised matrices.
+#[derive(Clone, Copy, ValueEnum)]
+enum MatrixFormat {
+    Nf4,
+    Int8,
 }
 
 #[derive(Args)]
 pub struct ModelArgs {
     /// A hub id, or the folder of a model, an adapter, a checkpoint or a run
     pub model: String,
-    /// The number format to compute in [default: bf16 where it is fast]
+    /// The number format to compute in [default: 16 bits where they are fast]
     #[arg(long, value_enum, ignore_case = true)]
     dtype: Option<Dtype>,
+    /// Hold the matrices in fewer bits [default: as a bitsandbytes model has them, or as an adapter was trained]
+    #[arg(long, value_enum, ignore_case = true)]
+    quantization: Option<MatrixFormat>,
     /// What tensors may take, such as 4GiB [default: most of what is free]
     #[arg(long, value_name = "SIZE")]
     memory: Option<ByteSize>,
@@ -48,9 +59,17 @@ impl ModelArgs {
                 tracing::warn!("the run had a prompt template, which needs a row's columns and is not applied here");
             }
         }
-        run.policy.precision = self
-            .dtype
-            .map_or(Precision::Auto, |dtype| if dtype == Dtype::Bf16 { Precision::Bf16 } else { Precision::F32 });
+        run.policy.precision = match self.dtype {
+            None => Precision::Auto,
+            Some(Dtype::F32) => Precision::F32,
+            Some(Dtype::Bf16) => Precision::Bf16,
+            Some(Dtype::F16) => Precision::F16,
+        };
+        run.policy.quantization = match self.quantization {
+            None => run.policy.quantization,
+            Some(MatrixFormat::Nf4) => Some(Quantization::Nf4),
+            Some(MatrixFormat::Int8) => Some(Quantization::Int8),
+        };
         run.devices.memory = self.memory;
         run.devices.threads = self.threads.map(Into::into);
         Service::start(InferenceModel::resolve(run, library)?, self.max_context)
@@ -64,6 +83,8 @@ pub fn choose_model(run: &mut Run, name: &str) -> Result<Option<Run>> {
     policy.model = if is_path { std::path::absolute(name)?.display().to_string() } else { name.into() };
     policy.revision = None;
     policy.lora = None;
+    policy.quantization = None;
+    policy.reference_quantization = None;
     policy.reference = None;
     policy.load_weights = true;
     let Some(saved) = SavedModel::find(&policy.model)? else { return Ok(None) };

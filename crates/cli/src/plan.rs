@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use clap::Args;
 use tidepool_config::input_error;
-use tidepool_launch::{Library, plan_and_publish};
+use tidepool_launch::{Library, PlanRequest, plan_and_publish};
 
 use crate::config_args::ConfigArgs;
 use crate::inspection::write_trace;
@@ -16,9 +16,12 @@ use crate::output::as_plain_text;
 pub struct PlanArgs {
     #[command(flatten)]
     config: ConfigArgs,
-    /// Plan for this kind of GPU, such as H100, or for several, as in 8xH100 [default: this machine's device]
+    /// Plan for this kind of GPU, such as H100, 8xH100 or 16GiB [default: this machine's device]
     #[arg(long, value_name = "CARD")]
     devices: Option<String>,
+    /// Also find the longest sequence that would fit
+    #[arg(long)]
+    longest_context: bool,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -34,7 +37,9 @@ pub fn plan(arguments: PlanArgs, library: &Library) -> Result<()> {
     if let Some(out) = out {
         create_empty_folder(out)?;
     }
-    let plan = plan_and_publish(&config, arguments.devices.as_deref(), library, out)?;
+    let request =
+        PlanRequest { card: arguments.devices.as_deref(), out, finds_longest_context: arguments.longest_context };
+    let plan = plan_and_publish(&config, library, request)?;
     if let Some(out) = out {
         write_trace(out, &(0..=u64::MAX), &out.join("trace.json"))?;
     }

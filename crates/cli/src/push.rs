@@ -130,7 +130,7 @@ fn send(weights: &WeightSource, network: &Network, engine: Arc<dyn GenerationEng
     let parameters = || network.architecture.parameters();
     let mut push =
         updater.begin(parameters().map(|one| (one.name, TensorSpec::new(kind, one.shape))).collect(), version)?;
-    for weight in weights.read_merged(parameters(), network.lora.as_ref()) {
+    for weight in weights.read_merged(parameters(), Some(network)) {
         push.send([weight?.to_kind(kind)])?;
     }
     updater.commit(push)

@@ -48,6 +48,9 @@ pub fn serve(arguments: ServeArgs, library: &Library) -> Result<()> {
         update_wait: arguments.allow_updates.then(|| Duration::from_secs(arguments.update_wait.into())),
     })?;
     let (service, engine) = arguments.model.start(library)?;
+    if arguments.allow_updates {
+        service.require_updatable()?;
+    }
     server
         .run(arguments.model.model, service, engine, |address| print_result(&format!("serving at http://{address}/v1")))
 }

@@ -5,10 +5,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result, ensure};
 use bevy_ecs::prelude::{Bundle, Entity, EntityWorldMut};
+use crossbeam_channel::Sender;
 use tch::{Device, Kind, Tensor};
 use tidepool_world::{Access, Metrics, ResourceUse};
 
+use crate::fetch::Fetcher;
 use crate::stream::{Sink, Streamed};
+use crate::transfer_thread::TransferTask;
 
 pub(crate) type TensorStore = HashMap<Entity, Contents>;
 pub(crate) type Output = Box<dyn FnOnce(&mut EntityWorldMut<'_>) + Send + Sync>;
@@ -101,6 +104,7 @@ pub struct StageContext<'a> {
     /// Set once the step is being abandoned. It is `None` for a stage that must run to its end.
     pub(crate) interrupted: Option<&'a AtomicBool>,
     pub(crate) sinks: &'a mut HashMap<Entity, Sink>,
+    pub(crate) transfer_tasks: Option<&'a Sender<TransferTask>>,
     /// Set once the kernel has asked to change a resource, after which repeating it might apply a change twice.
     pub(crate) has_written: &'a mut bool,
     pub(crate) metrics: Metrics,
@@ -148,6 +152,13 @@ impl StageContext<'_> {
         self.check(resource, &[Access::Stream])?;
         self.sinks.insert(resource, Box::new(sink));
         Ok(())
+    }
+
+    /// What copies parts of the resources that the stage fetches.
+    pub fn fetcher(&self) -> Result<Fetcher> {
+        let fetched = self.needs.iter().filter(|need| need.access == Access::Fetch);
+        let tasks = self.transfer_tasks.context("transfers have stopped")?.clone();
+        Ok(Fetcher { device: self.device, resources: fetched.map(|need| need.resource).collect(), tasks })
     }
 
     /// This stage's contribution to the metrics of its job's step.

@@ -4,6 +4,7 @@
 mod context;
 mod device_thread;
 mod executor;
+mod fetch;
 mod gpu_transfers;
 mod host_tier;
 mod kernels;
@@ -19,6 +20,7 @@ mod worker;
 pub use context::{Contents, Interrupted, StageContext};
 pub use device_thread::DeviceThread;
 pub use executor::{Backend, DeviceCommand, Executor, Report, Shortage, StageCommand, StageOutcome};
+pub use fetch::{Fetcher, PendingFetch};
 pub use kernels::{Kernels, RegisterKernel};
 pub use simulated::{DISK_BYTES_PER_S, SimulatedDevice, Speed};
 pub use spill::SpillFolder;

@@ -31,13 +31,18 @@ impl Speed {
     fn seconds(&self, command: &StageCommand) -> f64 {
         let Stage { needs, cost, .. } = &command.stage;
         let touched = |(need, &bytes): (&ResourceUse, &u64)| match need.access {
-            Access::Stream => 0.0,
+            Access::Stream | Access::Fetch => 0.0,
             Access::Write => 2.0 * bytes as f64,
             _ => bytes as f64,
         };
         let need_bytes: f64 = needs.iter().zip(&command.need_bytes).map(touched).sum();
         let bytes = need_bytes + cost.scratch_bytes as f64 + cost.reread_bytes as f64;
         cost.flops as f64 / self.product_rate + bytes / self.bandwidth
+    }
+
+    /// The bytes that are copied to or from `tier` in a second.
+    fn rate(&self, tier: Tier) -> f64 {
+        if tier == Tier::Host { self.host_bandwidth } else { DISK_BYTES_PER_S }
     }
 }
 
@@ -100,7 +105,7 @@ impl SimulatedDevice {
             self.finish(transfer)?;
         }
         let needs = command.stage.needs.iter().zip(&command.need_bytes);
-        for (need, &bytes) in needs.clone() {
+        for (need, &bytes) in needs.clone().filter(|(need, _)| need.access != Access::Fetch) {
             if need.access == Access::Stream {
                 self.streams.push_back((need.resource, self.writes.get(&need.resource).copied()));
                 continue;
@@ -131,7 +136,7 @@ impl SimulatedDevice {
             }
         }
         let start = self.now + self.skipped_seconds;
-        self.now += self.speed.seconds(command);
+        self.now += self.speed.seconds(command) + self.fetch_seconds(command)?;
         let seconds_with_wait = self.now - idle_from;
         let repeats = command.stage.repeats as f64;
         self.skipped_seconds += (repeats - 1.0) * seconds_with_wait;
@@ -141,6 +146,27 @@ impl SimulatedDevice {
             peak_bytes: command.ends_job.then(|| std::mem::take(&mut self.peak_bytes)),
             ..StageOutcome::default()
         })
+    }
+
+    /// How long the copies of what a stage fetches take, if it reads alike from all of that.
+    ///
+    /// They are far slower than the kernels that they overlap, so the overlap is left out.
+    fn fetch_seconds(&self, command: &StageCommand) -> Result<f64> {
+        let mut all_bytes = 0.0;
+        let mut seconds_for_all = 0.0;
+        let needs = command.stage.needs.iter().zip(&command.need_bytes);
+        for (need, &bytes) in needs.filter(|(need, _)| need.access == Access::Fetch) {
+            let is_current = |(_, writes): &&(Tier, u64)| self.writes.get(&need.resource) == Some(writes);
+            let copy = self.copies.get(&need.resource).filter(is_current);
+            let is_moving =
+                |transfer: &Transfer| transfer.resource == need.resource && transfer.movement != Movement::Stream;
+            let &(tier, _) = copy
+                .filter(|_| !self.unfinished.iter().any(is_moving))
+                .with_context(|| format!("{} cannot be fetched", need.resource))?;
+            all_bytes += bytes as f64;
+            seconds_for_all += bytes as f64 / self.speed.rate(tier);
+        }
+        Ok(seconds_for_all * command.stage.cost.fetched_bytes as f64 / all_bytes.max(1.0))
     }
 
     fn measure(&mut self, scratch_bytes: u64) -> Result<()> {
@@ -195,7 +221,7 @@ impl Executor for SimulatedDevice {
     fn send(&mut self, command: DeviceCommand, _: &Kernels) -> Result<()> {
         match command {
             DeviceCommand::Move(transfer) => {
-                let rate = |tier| if tier == Tier::Host { self.speed.host_bandwidth } else { DISK_BYTES_PER_S };
+                let rate = |tier| self.speed.rate(tier);
                 let start = self.transfers_end_at.max(self.now);
                 self.transfers_end_at = start + transfer.tier().map_or(0.0, |tier| transfer.bytes as f64 / rate(tier));
                 self.spans.push_back(start..self.transfers_end_at);

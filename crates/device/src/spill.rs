@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -81,18 +82,39 @@ impl SpillFile {
         staging: &mut StagingBuffers,
         mut take: impl FnMut(&mut HostBuffer, usize) -> Result<()>,
     ) -> Result<()> {
-        let open = self.open.as_mut().expect("an extent comes from a write");
         let mut at = extent.start;
         for (index, &length) in lengths.iter().enumerate() {
             let buffer = staging.buffer(index)?;
-            let bytes = &mut buffer.bytes()?[..padded(length)];
-            open.file
-                .read_exact_at(bytes, at)
-                .with_context(|| format!("cannot read the spill file in {}", self.folder.0.display()))?;
-            at += bytes.len() as u64;
+            self.read_pages(at, length, buffer)?;
+            at += padded(length) as u64;
             take(buffer, index)?;
         }
-        open.leave_page_cache()
+        self.leave_page_cache()
+    }
+
+    /// Copies some `bytes` of an extent that holds one tensor to `target`, through `buffer`. They lie within one chunk.
+    pub fn read_part(
+        &self,
+        extent: &Extent,
+        bytes: Range<usize>,
+        buffer: &mut HostBuffer,
+        target: &mut Tensor,
+    ) -> Result<()> {
+        let within_page = bytes.start % HostBuffer::PAGE_BYTES;
+        self.read_pages(extent.start + (bytes.start - within_page) as u64, within_page + bytes.len(), buffer)?;
+        buffer.copy_part_to(within_page, target)
+    }
+
+    /// Frees the memory in which the kernel may have kept what was read.
+    pub fn leave_page_cache(&self) -> Result<()> {
+        self.open.as_ref().map_or(Ok(()), OpenFile::leave_page_cache)
+    }
+
+    /// Fills the start of `buffer` with the pages that hold `length` bytes, from the page `at` a byte of the file on.
+    fn read_pages(&self, at: u64, length: usize, buffer: &mut HostBuffer) -> Result<()> {
+        let open = self.open.as_ref().expect("an extent comes from a write");
+        let read = open.file.read_exact_at(&mut buffer.bytes()?[..padded(length)], at);
+        read.with_context(|| format!("cannot read the spill file in {}", self.folder.0.display()))
     }
 
     pub fn release(&mut self, extent: Extent) {

@@ -1,5 +1,7 @@
 //! Buffers through which bytes pass between a device and a file or a sink.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 use tch::{Device, Kind, Tensor};
 use tidepool_torch::HostBuffer;
@@ -61,4 +63,12 @@ pub(crate) fn byte_chunks(tensors: &[Tensor]) -> Vec<Tensor> {
     filled
         .flat_map(|tensor| tensor.contiguous().view(-1).view_dtype(Kind::Uint8).split(CHUNK_BYTES as i64, 0))
         .collect()
+}
+
+/// Cuts a `range` of one tensor's bytes into pieces, each of which lies within one of its [chunks](byte_chunks).
+pub(crate) fn within_chunks(range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+    let chunks = range.start / CHUNK_BYTES..range.end.div_ceil(CHUNK_BYTES);
+    let pieces =
+        chunks.map(move |chunk| range.start.max(chunk * CHUNK_BYTES)..range.end.min((chunk + 1) * CHUNK_BYTES));
+    pieces.filter(|piece| !piece.is_empty())
 }

@@ -2,16 +2,17 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bevy_ecs::prelude::Entity;
 use tch::{Device, Tensor};
 use tidepool_torch::{GpuEvent, GpuStream, HostBuffer, cpu_bytes, use_device};
 use tidepool_world::{Movement, OWN_RANK_LOG, Tier, Transfer};
 
 use crate::context::TensorShape;
+use crate::fetch::FetchRequest;
 use crate::host_tier::HostTier;
 use crate::spill::{Extent, SpillFile};
-use crate::staging::{CHUNK_BYTES, StagingBuffers, byte_chunks};
+use crate::staging::{CHUNK_BYTES, StagingBuffers, byte_chunks, within_chunks};
 use crate::stream::{Consumer, Sink};
 use crate::{Contents, SpillFolder, Streamed};
 
@@ -110,6 +111,31 @@ impl Tiers {
         }
         let copied = self.stream.filter(|_| transfer.tier().is_some()).map(GpuStream::record).transpose()?;
         Ok(TransferOutput { transfer, loaded, copied })
+    }
+
+    /// Makes the copies of `request`. On a GPU they are only queued, and the result is their end.
+    pub fn fetch(&mut self, request: FetchRequest) -> Result<Option<GpuEvent>> {
+        let FetchRequest { resource, ranges, target, computed } = request;
+        if let (Some(stream), Some(computed)) = (self.stream, &computed) {
+            stream.wait(computed)?;
+        }
+        let copy = self.copies.get_mut(&resource).context("the resource to fetch has no copy")?;
+        let is_as_large = matches!(&copy.shapes[..], [shape] if shape.bytes() == target.numel());
+        ensure!(is_as_large, "a resource is fetched only if it is one tensor, into as many bytes");
+
+        for (turn, piece) in ranges.into_iter().flat_map(within_chunks).enumerate() {
+            let mut part = target.narrow(0, piece.start as i64, piece.len() as i64);
+            match &mut copy.place {
+                Place::Host(buffers) => {
+                    buffers[piece.start / CHUNK_BYTES].copy_part_to(piece.start % CHUNK_BYTES, &mut part)?
+                }
+                Place::Disk(extent) => self.spill.read_part(extent, piece, self.staging.buffer(turn)?, &mut part)?,
+            }
+        }
+        if let Place::Disk(_) = copy.place {
+            self.spill.leave_page_cache()?;
+        }
+        self.stream.map(GpuStream::record).transpose()
     }
 
     fn store(&mut self, contents: Contents, tier: Tier) -> Result<StoredCopy> {

@@ -10,21 +10,30 @@ use anyhow::{Context, Result};
 use bevy_ecs::prelude::Entity;
 use crossbeam_channel::{Receiver, Sender};
 use tch::Device;
-use tidepool_torch::catch;
+use tidepool_torch::{GpuEvent, catch};
 use tidepool_world::{Movement, Transfer, clock};
 
 use crate::context::TensorStore;
+use crate::fetch::FetchRequest;
 use crate::gpu_transfers::GpuTransfers;
 use crate::reporter::Reporter;
 use crate::stream::Sink;
 use crate::tiers::{Tiers, TransferInput, TransferOutput};
 use crate::{Contents, Report, SpillFolder};
 
+/// What the transfer thread does, in the order in which it is asked.
+pub(crate) enum TransferTask {
+    Transfer(Transfer, TransferInput),
+    /// A kernel's own request, and where its end is told. It is not counted among the transfers.
+    Fetch(FetchRequest, Sender<Option<GpuEvent>>),
+}
+
 /// The worker's handle on the transfer thread.
 pub(crate) struct TransferThread {
     /// Where the resources that the last stage streams go.
     pub sinks: HashMap<Entity, Sink>,
-    transfers: Option<Sender<(Transfer, TransferInput)>>,
+    /// It is `None` only while the thread is being ended.
+    pub tasks: Option<Sender<TransferTask>>,
     /// Gives one output for each transfer that ends. On a GPU, that is when its copies have been queued.
     outputs: Receiver<TransferOutput>,
     gpu: Option<GpuTransfers>,
@@ -38,16 +47,21 @@ pub(crate) struct TransferThread {
 
 impl TransferThread {
     pub fn start(device: Device, folder: SpillFolder, reporter: Reporter, stopping: Arc<AtomicBool>) -> Result<Self> {
-        let (transfers, queue) = crossbeam_channel::unbounded();
+        let (tasks, queue) = crossbeam_channel::unbounded();
         let (output_sender, outputs) = crossbeam_channel::unbounded();
         let serve = move || {
             let outcome = catch(|| {
                 let mut tiers = Tiers::new(device, folder)?;
-                for (transfer, input) in queue.iter().take_while(|_| !stopping.load(Ordering::Relaxed)) {
-                    let start = clock();
-                    let output = tiers.carry_out(transfer, input)?;
-                    reporter.send_progress(Report::Moved(Ok((output.transfer, start..clock()))));
-                    let _ = output_sender.send(output);
+                for task in queue.iter().take_while(|_| !stopping.load(Ordering::Relaxed)) {
+                    match task {
+                        TransferTask::Transfer(transfer, input) => {
+                            let start = clock();
+                            let output = tiers.carry_out(transfer, input)?;
+                            reporter.send_progress(Report::Moved(Ok((output.transfer, start..clock()))));
+                            let _ = output_sender.send(output);
+                        }
+                        TransferTask::Fetch(request, copied) => drop(copied.send(tiers.fetch(request)?)),
+                    }
                 }
                 Ok(())
             });
@@ -61,7 +75,7 @@ impl TransferThread {
             .context("cannot start a transfer thread")?;
         Ok(Self {
             sinks: HashMap::new(),
-            transfers: Some(transfers),
+            tasks: Some(tasks),
             outputs,
             gpu: device.is_cuda().then(|| GpuTransfers::new(device)),
             begun: 0,
@@ -91,7 +105,10 @@ impl TransferThread {
         }
         self.prepare_on_gpu(transfer, &mut input, store)?;
         self.begun += 1;
-        self.transfers.as_ref().and_then(|queue| queue.send((transfer, input)).ok()).context("transfers have stopped")
+        self.tasks
+            .as_ref()
+            .and_then(|queue| queue.send(TransferTask::Transfer(transfer, input)).ok())
+            .context("transfers have stopped")
     }
 
     /// Lets a stage run that needs the first `count` transfers, and the room that placement has left it.
@@ -171,7 +188,7 @@ impl TransferThread {
 
 impl Drop for TransferThread {
     fn drop(&mut self) {
-        self.transfers = None;
+        self.tasks = None;
         if let Some(handle) = self.handle.take() {
             let _ = handle.join();
         }

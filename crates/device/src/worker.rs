@@ -127,6 +127,7 @@ impl Worker {
             stopping: &self.stopping,
             interrupted: command.is_interruptible.then_some(&self.interrupted),
             sinks: &mut self.transfers.sinks,
+            transfer_tasks: self.transfers.tasks.as_ref(),
             has_written: &mut self.has_written,
             metrics: Metrics::default(),
             outputs: Vec::new(),

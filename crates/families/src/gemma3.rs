@@ -61,6 +61,7 @@ impl Family for Gemma3 {
         let mut outline = self.dimensions.outline();
         outline.embedding_scale = (self.dimensions.hidden_size as f64).sqrt();
         outline.logit_cap = self.logit_cap;
+        outline.overflows_f16 = true;
         // The text model alone needs these too, for an adapter that was made on the whole.
         outline.stored_prefixes = TEXT_PREFIXES.map(|(stored, own)| (stored.into(), own.into())).into();
         outline.skipped_prefixes = IMAGE_PREFIXES.map(String::from).into();

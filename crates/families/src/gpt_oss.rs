@@ -57,7 +57,9 @@ impl Family for GptOss {
     }
 
     fn outline(&self) -> Outline {
-        self.dimensions.outline()
+        let mut outline = self.dimensions.outline();
+        outline.overflows_f16 = true;
+        outline
     }
 
     fn layer(&self, index: usize, graph: &mut Graph, input: Value) -> Value {

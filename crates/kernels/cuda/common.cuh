@@ -8,6 +8,11 @@ struct Bf16 {
   unsigned short bits;
 };
 
+// IEEE's half precision.
+struct F16 {
+  unsigned short bits;
+};
+
 using Element = ELEMENT;
 
 constexpr int WARP = 32;
@@ -30,6 +35,24 @@ __device__ __forceinline__ void store(Bf16& place, float value) {
   const bool is_nan = (bits & 0x7fffffffu) > 0x7f800000u;
   place.bits = (unsigned short)(is_nan ? 0x7fc0u : rounded);
 }
+
+#ifdef __CUDACC_RTC__
+// These stand for the functions of cuda_fp16.h.
+__device__ __forceinline__ float half_bits_to_float(unsigned short bits) {
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(bits));
+  return value;
+}
+
+__device__ __forceinline__ unsigned short float_to_half_bits(float value) {
+  unsigned short bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  return bits;
+}
+#endif
+
+__device__ __forceinline__ float widen(F16 value) { return half_bits_to_float(value.bits); }
+__device__ __forceinline__ void store(F16& place, float value) { place.bits = float_to_half_bits(value); }
 
 // Neighbouring elements, aligned so that they move in accesses of up to 16 bytes.
 template <typename T>
@@ -122,4 +145,74 @@ __device__ __forceinline__ RotaryPair rotary_pair(long long i, const float* cosi
   if (i >= half) return {2 * i, 2 * i + 1, 1.0f, 0.0f};
   // The second half of the sines is the one that is not negated.
   return {i, half + i, cosines[half + i], sines[half + i]};
+}
+
+// A row of a quantised matrix holds its codes and then its scales, as crates/torch/src/quantised lays them out.
+constexpr int QUANTISED_BLOCK = 64;
+constexpr int HALF_BLOCK = QUANTISED_BLOCK / 2;
+// A thread decodes one pack from each half of a block.
+constexpr int RUNS_PER_BLOCK = HALF_BLOCK / PACK;
+
+// Fills a table in shared memory with the values of NF4's codes. Every thread of the block must call it.
+__device__ __forceinline__ void fill_nf4_table(float* table) {
+  if (threadIdx.x == 0) {
+    const float values[16] = {-1.0f,        -0.6961928f,  -0.52507305f, -0.3949175f, -0.28444138f, -0.18477343f,
+                              -0.091050036f, 0.0f,         0.0795803f,   0.1609302f,  0.2461123f,   0.33791524f,
+                              0.44070983f,  0.562617f,    0.72295684f,  1.0f};
+#pragma unroll
+    for (int i = 0; i < 16; ++i) table[i] = values[i];
+  }
+  __syncthreads();
+}
+
+// The first column of one `half` of the weights of `run`.
+__device__ __forceinline__ long long run_column(long long run, int half) {
+  return run / RUNS_PER_BLOCK * QUANTISED_BLOCK + half * HALF_BLOCK + run % RUNS_PER_BLOCK * PACK;
+}
+
+// One `half` of the weights of `run`, in a `row` of `depth` columns whose codes have BITS bits.
+template <int BITS>
+__device__ __forceinline__ Pack<float> decode_run(const unsigned char* row, long long depth, long long run, int half,
+                                                  const float* table) {
+  const float* scales = reinterpret_cast<const float*>(row + depth * BITS / 8);
+  const float scale = scales[BITS == 4 ? run / RUNS_PER_BLOCK : 0];
+  const long long first_byte = BITS == 4 ? run * PACK : run_column(run, half);
+  const Pack<unsigned char> codes = *reinterpret_cast<const Pack<unsigned char>*>(row + first_byte);
+  Pack<float> weights;
+#pragma unroll
+  for (int i = 0; i < PACK; ++i) {
+    weights.at[i] = scale * (BITS == 4 ? table[codes.at[i] >> 4 * half & 15] : (float)(signed char)codes.at[i]);
+  }
+  return weights;
+}
+
+// Adds one pack of each of up to ROWS rows, which are `depth` apart, times the weights of each of COLUMNS columns.
+template <int ROWS, int COLUMNS>
+__device__ __forceinline__ void add_products(float (&sums)[ROWS][COLUMNS], const Pack<float> (&weights)[COLUMNS],
+                                             const Element* first, long long depth, long long num_rows) {
+#pragma unroll
+  for (int r = 0; r < ROWS; ++r) {
+    if (r >= num_rows) break;
+    const Pack<float> values = load_pack(first + r * depth);
+#pragma unroll
+    for (int c = 0; c < COLUMNS; ++c) {
+#pragma unroll
+      for (int i = 0; i < PACK; ++i) sums[r][c] += values.at[i] * weights[c].at[i];
+    }
+  }
+}
+
+// Adds up a warp's `sums`, and stores those that lie within the output. Every lane of the warp must call it.
+template <int ROWS, int COLUMNS>
+__device__ __forceinline__ void store_sums(Element* first, long long width, const float (&sums)[ROWS][COLUMNS],
+                                           long long num_rows, long long num_columns) {
+#pragma unroll
+  for (int r = 0; r < ROWS; ++r) {
+    if (r >= num_rows) break;
+#pragma unroll
+    for (int c = 0; c < COLUMNS; ++c) {
+      const float total = across_lanes<Sum>(sums[r][c]);
+      if (threadIdx.x % WARP == 0 && c < num_columns) store(first[r * width + c], total);
+    }
+  }
 }

@@ -26,25 +26,8 @@ extern "C" __global__ void grouped_linear(const Element* input, const Element* w
         const long long column = first_column + c < width ? first_column + c : first_column;
         own_weights[c] = load_pack(matrix + column * depth + at);
       }
-#pragma unroll
-      for (int r = 0; r < ROWS; ++r) {
-        if (first_row + r >= end_row) break;
-        const Pack<float> values = load_pack(input + (first_row + r) * depth + at);
-#pragma unroll
-        for (int c = 0; c < COLUMNS; ++c) {
-#pragma unroll
-          for (int i = 0; i < PACK; ++i) sums[r][c] += values.at[i] * own_weights[c].at[i];
-        }
-      }
+      add_products(sums, own_weights, input + first_row * depth + at, depth, end_row - first_row);
     }
-#pragma unroll
-    for (int r = 0; r < ROWS; ++r) {
-      if (first_row + r >= end_row) break;
-#pragma unroll
-      for (int c = 0; c < COLUMNS; ++c) {
-        const float total = across_lanes<Sum>(sums[r][c]);
-        if (lane == 0 && first_column + c < width) store(output[(first_row + r) * width + first_column + c], total);
-      }
-    }
+    store_sums(output + first_row * width + first_column, width, sums, end_row - first_row, width - first_column);
   }
 }

@@ -61,7 +61,7 @@ pub struct FlashSegments {
 /// Whether flash attention may be used for heads of this type and size.
 pub fn flash_takes(kernels: Kernels, kind: Kind, head_dim: i64) -> bool {
     let takes_size = head_dim % 8 == 0 && head_dim <= MOST_HEAD_DIM && !HEAD_DIMS_WITHOUT_BACKWARD.contains(&head_dim);
-    kernels.has(Kernel::FlashAttention) && kind == Kind::BFloat16 && takes_size
+    kernels.has(Kernel::FlashAttention) && kind != Kind::Float && takes_size
 }
 
 impl FlashSegments {

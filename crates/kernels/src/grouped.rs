@@ -38,6 +38,31 @@ impl RowGroups {
         Tensor::arange(rows.size()[0], (Kind::Int, rows.device())).bucketize(&self.ends, false, true)
     }
 
+    pub(crate) fn is_decoding(&self) -> bool {
+        self.is_decoding
+    }
+
+    pub(crate) fn ends(&self) -> &Tensor {
+        &self.ends
+    }
+
+    /// The rows of some neighbouring `groups`. The first call waits for a GPU.
+    pub(crate) fn rows_of(&self, groups: &Range<i64>) -> Range<i64> {
+        let ranges = self.ranges();
+        ranges[groups.start as usize].start as i64..ranges[groups.end as usize - 1].end as i64
+    }
+
+    /// Some neighbouring `groups` alone, with their rows counted from the first of them.
+    pub(crate) fn part(&self, groups: &Range<i64>) -> Self {
+        let first_row = self.rows_of(groups).start as usize;
+        let own = &self.ranges()[groups.start as usize..groups.end as usize];
+        Self {
+            ends: self.ends.slice(0, groups.start, groups.end, 1) - first_row as i64,
+            is_decoding: self.is_decoding,
+            on_host: Vec::from_iter(own.iter().map(|rows| rows.start - first_row..rows.end - first_row)).into(),
+        }
+    }
+
     fn ranges(&self) -> &[Range<usize>] {
         self.on_host.get_or_init(|| {
             let ends = to_vec::<i32>(&self.ends);

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use tch::Kind;
 use tidepool_torch::compute_capability;
 
 /// A fast path on CUDA that can be replaced by its twin without affecting the others.
@@ -23,6 +24,8 @@ pub enum Kernel {
     GateBackward,
     /// The products of experts in a decode step.
     GroupedLinear,
+    /// Products with quantised matrices, and their dequantisation.
+    QuantisedProducts,
     /// The convolution and the state of a recurrent layer in a decode step.
     RecurrentStep,
     /// The softmax sums of a slice of logits.
@@ -35,7 +38,7 @@ pub enum Kernel {
     SampleTokens,
     /// libtorch's flash attention over sequences of different lengths.
     FlashAttention,
-    /// libtorch's matrix products from bf16 to f32.
+    /// libtorch's matrix products from 16 bits to f32.
     WideProducts,
     /// libtorch's product of many groups of rows, each by its own matrix, in one launch.
     GroupedProducts,
@@ -45,7 +48,7 @@ pub enum Kernel {
 
 impl Kernel {
     /// Every fast path, in the order in which they are checked.
-    pub const ALL: [Self; 16] = [
+    pub const ALL: [Self; 17] = [
         Self::AddRmsNorm,
         Self::RmsNormBackward,
         Self::Rotate,
@@ -53,6 +56,7 @@ impl Kernel {
         Self::Gate,
         Self::GateBackward,
         Self::GroupedLinear,
+        Self::QuantisedProducts,
         Self::RecurrentStep,
         Self::HeadStatistics,
         Self::LogitGradient,
@@ -74,6 +78,7 @@ impl Kernel {
             Self::Gate => "gate",
             Self::GateBackward => "gate_backward",
             Self::GroupedLinear => "grouped_linear",
+            Self::QuantisedProducts => "quantised_products",
             Self::RecurrentStep => "recurrent_step",
             Self::HeadStatistics => "head_statistics",
             Self::LogitGradient => "logit_gradient",
@@ -86,12 +91,13 @@ impl Kernel {
         }
     }
 
-    fn exists_for(self, capability: u32) -> bool {
+    fn exists_for(self, capability: u32, kind: Kind) -> bool {
         match self {
-            // These need matrix units for bf16.
+            // These need the matrix units of Ampere, or for f16 those of Volta.
+            Self::WideProducts if kind == Kind::Half => capability >= 70,
             Self::FlashAttention | Self::WideProducts => capability >= 80,
-            // On any other card libtorch's grouped product is a loop that makes the host wait.
-            Self::GroupedProducts => (90..110).contains(&capability),
+            // On any other card, and in f16, libtorch's grouped product is a loop that makes the host wait.
+            Self::GroupedProducts => (90..110).contains(&capability) && kind != Kind::Half,
             _ => true,
         }
     }
@@ -111,14 +117,15 @@ impl Kernels {
     /// The empty set: every operation runs its twin.
     pub const GENERIC: Self = Self(0);
 
-    /// Every fast path that exists on a card of compute `capability`, as 86 for 8.6, whether it is checked or not.
-    pub fn all_for_card(capability: u32) -> Self {
-        Kernel::ALL.into_iter().filter(|kernel| kernel.exists_for(capability)).collect()
+    /// Every fast path that exists on a card of compute `capability`, as 86 for 8.6, for models in `kind`. They are
+    /// not checked.
+    pub fn all_for_card(capability: u32, kind: Kind) -> Self {
+        Kernel::ALL.into_iter().filter(|kernel| kernel.exists_for(capability, kind)).collect()
     }
 
     /// The same for the GPU with this `index`.
-    pub(crate) fn all_on(index: usize) -> Self {
-        Self::all_for_card(compute_capability(index).unwrap_or_default())
+    pub(crate) fn all_on(index: usize, kind: Kind) -> Self {
+        Self::all_for_card(compute_capability(index).unwrap_or_default(), kind)
     }
 
     pub(crate) fn without(self, kernel: Kernel) -> Self {

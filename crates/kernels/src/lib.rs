@@ -15,6 +15,7 @@ mod kernel;
 mod norm;
 mod paged;
 mod product;
+mod quantised;
 mod recurrence;
 mod rotate;
 mod sampling;
@@ -26,6 +27,7 @@ pub use grouped::RowGroups;
 pub use head::{LogitSlice, RowTargets, SoftmaxTerms};
 pub use kernel::{Kernel, Kernels};
 pub use paged::{DevicePageTable, PagedAttention, PagedSequence, TileCapacity, TilePlan, TileShape, first_visible};
+pub use quantised::dequantised_weights;
 pub use recurrence::{
     Ancestry, ChunkedScan, Predecessors, RecurrenceGradients, RecurrenceInputs, RecurrenceRule, RecurrentShape,
     ScanInputs, TokenRuns, activate_convolution,

@@ -7,7 +7,7 @@ use crate::kernel::{Kernel, Kernels};
 impl Kernels {
     /// Whether products of `kind` go straight to f32, with no rounded result in between.
     pub fn widens(self, kind: Kind) -> bool {
-        kind == Kind::BFloat16 && self.has(Kernel::WideProducts)
+        kind != Kind::Float && self.has(Kernel::WideProducts)
     }
 
     /// `input [rows, in] x weight [out, in]ᵀ`, in f32.

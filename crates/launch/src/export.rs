@@ -10,18 +10,20 @@ use tidepool_checkpoint::Checkpoint;
 use tidepool_config::{Run, input_error};
 use tidepool_hub::ModelSource;
 use tidepool_model::{
-    ADAPTER_CONFIG, ADAPTER_WEIGHTS, ExportWriter, Lora, MODEL_CONFIG, MODEL_WEIGHTS, ModelFiles, Network, Output,
-    Parameter, WeightFiles, WeightSource,
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, ExportWriter, FileEncoding, MODEL_CONFIG, MODEL_WEIGHTS, ModelFiles, Network,
+    Output, Parameter, WeightFiles, WeightSource,
 };
 use tidepool_systems::{Policy, Role};
 
 use crate::checkpoints::open_named;
 use crate::library::Library;
-use crate::models::RunModel;
+use crate::models::{BASE_QUANTIZATION, RunModel, weight_format};
 use crate::run_folder::FINISHED;
 
 /// The file that marks a checkpoint of a whole model, if an export of it needs the base model's files.
 pub(crate) const NEEDS_BASE: &str = "export_needs_base.txt";
+/// The file of a merged model that says which weights its adapter was added to.
+const MERGE_NOTE: &str = "merged.txt";
 
 /// How a checkpoint is exported.
 #[derive(Debug, Clone, Default)]
@@ -29,6 +31,8 @@ pub(crate) const NEEDS_BASE: &str = "export_needs_base.txt";
 pub struct ExportOptions {
     /// Whether adapters are added to the base model's weights, which gives a whole model.
     pub merge: bool,
+    /// Whether adapters that were trained on quantised weights are merged into the unquantised ones instead.
+    pub unquantized_base: bool,
     /// Whether the weights are rounded to bf16.
     pub bf16: bool,
     /// The base model to merge into or to take the layout from, if it has moved since the run. Its files must be the same.
@@ -38,15 +42,15 @@ pub struct ExportOptions {
 /// What goes into the folder.
 struct Contents {
     /// What it is, for the message that ends the export.
-    what: &'static str,
+    what: String,
     /// The name of the file of weights.
     file: &'static str,
     /// The name and the contents of the file that describes the weights.
     config: (String, Vec<u8>),
     weights: WeightSource,
     parameters: Vec<Parameter>,
-    /// The adapters to add to the weights.
-    merged: Option<Lora>,
+    /// If adapters are merged, the network that has them.
+    merged: Option<Arc<Network>>,
     /// The model whose layout the folder has, if that is not the checkpoint's, and its files.
     base: Option<(RunModel, WeightFiles)>,
 }
@@ -82,14 +86,21 @@ pub fn export_with_library(from: &Path, to: &Path, options: &ExportOptions, libr
     if moved_base.is_some() && !(is_adapter && options.merge) && checkpoint.file(NEEDS_BASE).is_none() {
         return Err(input_error!("`--base` applies only when an adapter is merged, or a layout is kept; leave it out"));
     }
+    if options.unquantized_base && !(options.merge && checkpoint.run()?.policy.quantization.is_some()) {
+        return Err(input_error!("`--unquantized-base` applies only to the merge of a run on quantised weights"));
+    }
     let Contents { what, file, config, weights, parameters, merged, base } =
         tidepool_torch::catch(|| match (is_adapter, options.merge) {
             (false, _) => whole_model(&checkpoint, moved_base, kind, library),
             (true, false) => adapter(&checkpoint),
-            (true, true) => merged_model(&checkpoint, moved_base, kind, library),
+            (true, true) => merged_model(&checkpoint, options, kind, library),
         })?;
     let mut model_files = tokenizer_files(&checkpoint)?;
     model_files.push(config);
+    if merged.is_some() {
+        model_files.retain(|(name, _)| name != BASE_QUANTIZATION);
+        model_files.push((MERGE_NOTE.into(), format!("This is {what}.\n").into()));
+    }
     let mut tensors =
         Vec::from_iter(parameters.iter().map(|parameter| (parameter.name.clone(), parameter.shape.clone())));
     if let Some((model, files)) = &base {
@@ -98,7 +109,7 @@ pub fn export_with_library(from: &Path, to: &Path, options: &ExportOptions, libr
     }
     let write = || {
         let mut writer = ExportWriter::start(&to, &model_files, file, kind, tensors)?;
-        for (parameter, weight) in parameters.iter().zip(weights.read_merged(parameters.clone(), merged.as_ref())) {
+        for (parameter, weight) in parameters.iter().zip(weights.read_merged(parameters.clone(), merged.as_deref())) {
             match &base {
                 Some((_, files)) => files.append_parameter(&mut writer, parameter, &weight?)?,
                 None => writer.append(&weight?)?,
@@ -111,7 +122,7 @@ pub fn export_with_library(from: &Path, to: &Path, options: &ExportOptions, libr
     };
     tidepool_torch::catch(write).with_context(|| format!("cannot write the model to {}", to.display()))?;
     let precision = if options.bf16 { "bf16" } else { "f32" };
-    Ok(format!("wrote step {} to {}, as {what} in {precision}", checkpoint.record.step, to.display()))
+    Ok(format!("wrote step {} to {}, in {precision}, as {what}", checkpoint.record.step, to.display()))
 }
 
 fn whole_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind, library: &Library) -> Result<Contents> {
@@ -125,7 +136,7 @@ fn whole_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind, l
     }
     Ok(Contents {
         base,
-        what: "a Hugging Face model",
+        what: "a Hugging Face model".into(),
         file: MODEL_WEIGHTS,
         config: architecture.config_file(kind),
         weights: WeightSource { files: vec![files], seed: 0 },
@@ -144,7 +155,7 @@ fn adapter(checkpoint: &Checkpoint) -> Result<Contents> {
     let files = WeightFiles::open(&[checkpoint.folder().join(in_policy(ADAPTER_WEIGHTS))])?;
     Ok(Contents {
         base: None,
-        what: "a PEFT adapter",
+        what: "a PEFT adapter".into(),
         file: ADAPTER_WEIGHTS,
         config: (ADAPTER_CONFIG.into(), checkpoint.read(&in_policy(ADAPTER_CONFIG))?),
         parameters: files.parameters().collect(),
@@ -153,19 +164,32 @@ fn adapter(checkpoint: &Checkpoint) -> Result<Contents> {
     })
 }
 
-fn merged_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind, library: &Library) -> Result<Contents> {
+fn merged_model(checkpoint: &Checkpoint, options: &ExportOptions, kind: Kind, library: &Library) -> Result<Contents> {
+    let Run { policy, seed, .. } = checkpoint.run()?;
     let folder = checkpoint.folder().join(Policy::NAME);
-    let mut model = open_base(checkpoint, moved_base, library)?;
-    let lora = tidepool_model::read_adapter(&folder, &model.network.architecture)?;
-    model.network = Arc::new(model.network.as_ref().clone().with_lora(Some(lora)));
+    let mut model = open_base(checkpoint, options.base_model.as_deref(), library)?;
+    let architecture = &model.network.architecture;
+    let name = model.source.name().escape_debug();
+    if options.unquantized_base && matches!(architecture.file_encoding, Some(FileEncoding::Bitsandbytes { .. })) {
+        return Err(input_error!("the files of {name} are quantised themselves; leave out `--unquantized-base`"));
+    }
+    let base = match policy.quantization {
+        Some(format) if options.unquantized_base => format!("{name} unquantised, though it was trained on {format:?}"),
+        Some(format) => format!("{name} rounded to {format:?}, as it was trained"),
+        None => name.to_string(),
+    };
+
+    let lora = tidepool_model::read_adapter(&folder, architecture)?;
+    let format = weight_format(policy.quantization).filter(|_| !options.unquantized_base);
+    model.network = Arc::new(model.network.as_ref().clone().with_lora(Some(lora)).with_quantisation(format));
     model.adapter = Some(folder);
-    let weights = model.open_weights(checkpoint.run()?.seed)?;
+    let weights = model.open_weights(seed)?;
     Ok(Contents {
-        what: "a merged model",
+        what: format!("a merged model, whose base is {base}"),
         file: MODEL_WEIGHTS,
         config: model.network.architecture.config_file(kind),
         parameters: model.network.architecture.parameters().collect(),
-        merged: model.network.lora.clone(),
+        merged: Some(model.network.clone()),
         base: model.export_base(&weights).cloned().map(|files| (model, files)),
         weights,
     })

@@ -159,7 +159,7 @@ fn of_algorithm(
 }
 
 /// Each warning about devices, evaluation and checkpoints, with whether it applies.
-fn of_run(Inputs { run, models, .. }: &Inputs) -> Vec<(bool, &'static str)> {
+fn of_run(Inputs { run, objective, models, .. }: &Inputs) -> Vec<(bool, &'static str)> {
     let Run { devices, checkpoint, .. } = run;
     let names_master_weights = devices.pin.iter().chain(&devices.offload).any(|kind| kind == "master_weights");
     let sets_decode_slots =
@@ -185,6 +185,10 @@ fn of_run(Inputs { run, models, .. }: &Inputs) -> Vec<(bool, &'static str)> {
         (
             !run.data.has_eval() && Eval::default() != run.eval,
             "`data.eval` names no file, so nothing is evaluated and the `eval` settings have no effect",
+        ),
+        (
+            run.policy.reference_quantization.is_some() && !objective.needs(Need::ReferenceLogprobs),
+            "the algorithm uses no reference model, so `policy.reference_quantization` has no effect",
         ),
         (
             names_master_weights

@@ -10,6 +10,7 @@ use tidepool_rollout::StopStrings;
 use tidepool_tokenizer::Tokenizer;
 
 use crate::hardware::{Hardware, Target};
+use crate::inputs::Task;
 use crate::library::Library;
 use crate::models::Models;
 
@@ -23,8 +24,11 @@ pub struct InferenceModel {
 impl InferenceModel {
     /// Finds the device and the policy of `run`. No weight is loaded.
     pub fn resolve(mut run: Run, library: &Library) -> Result<Self> {
-        let hardware = Hardware::find(&mut run, Target::Here(Rank::default()))?;
-        let models = Models::of_policy(&mut run, &hardware, library, Vec::new())?;
+        let asked_precision = run.policy.precision;
+        let mut hardware = Hardware::find(&mut run, Target::Here(Rank::default()))?;
+        let models = hardware.open_models(&mut run, asked_precision, |run, hardware| {
+            Models::of_policy(run, Task::Evaluate, hardware, library, Vec::new())
+        })?;
         models.require_trained_bases()?;
         Ok(Self { run, hardware, models })
     }

@@ -43,7 +43,7 @@ pub use inputs::{Datasets, LengthLimits, Task, build_environment};
 pub use library::Library;
 pub use models::{SavedModel, locate_models, use_as_policy};
 pub use open_settings::reopen_sizes;
-pub use plan::{Plan, plan_and_publish, plan_self_test};
+pub use plan::{Plan, PlanRequest, plan_and_publish, plan_self_test};
 pub use ranks::ReportedByRankZero;
 pub use resume::AlreadyFinished;
 pub use setup::{Setup, plugins_with_console, set_up_self_test};

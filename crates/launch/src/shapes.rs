@@ -2,9 +2,10 @@
 
 use tidepool_collective::Grid;
 use tidepool_config::Run;
-use tidepool_model::{Layout, Network, Shard};
-use tidepool_rollout::EngineLimits;
+use tidepool_model::{Network, Shard};
+use tidepool_rollout::{EngineLimits, StreamedShards};
 use tidepool_train::PassSettings;
+use tidepool_world::ResourceKind;
 
 use crate::grid::gradient_slices;
 use crate::inputs::Inputs;
@@ -86,9 +87,19 @@ impl Shapes {
         let mut shapes = self;
         // Generation has all that the weights leave. Its scratch gets at most half of what one sequence does not need.
         let network = &*inputs.generating_network();
-        let beside_weights = budget_bytes.saturating_sub(network.bytes());
+        let mut weight_bytes = network.bytes();
+        let least = shapes.engine;
+        if weight_bytes + least.cache_bytes(network) + least.scratch_bytes(network, &inputs.sampling(), longest)
+            > budget_bytes
+        {
+            shapes = shapes.streaming_beyond(inputs, budget_bytes - budget_bytes / GPU_SLACK_DIVISOR);
+        }
+        if shapes.engine.memory_bytes.is_some() {
+            weight_bytes = StreamedShards::weight_allowance(network, budget_bytes);
+        }
+        let beside_weights = budget_bytes.saturating_sub(weight_bytes);
         let token_bytes = EngineLimits::kv_bytes_per_token(network);
-        let mut slots = decode_slots_beside(network, budget_bytes, shapes.engine);
+        let mut slots = decode_slots_beside(network, budget_bytes, beside_weights, shapes.engine);
         shapes.engine.decode_slots = run.rollout.decode_slots.unwrap_or(slots);
         let spare_bytes = beside_weights.saturating_sub(shapes.engine.cache_bytes(network));
         let scratch_bytes = |engine: &EngineLimits, longest| engine.scratch_bytes(network, &inputs.sampling(), longest);
@@ -178,9 +189,23 @@ impl Shapes {
                 prompt_tokens_per_pass: prompt_tokens_per_pass(inputs.network(), micro_batch_tokens),
                 // Prompts are left out, so that a resumed run divides its cache as it did, whichever it has sampled.
                 usual_longest: inputs.sampling().max_new_tokens,
+                memory_bytes: None,
             },
             reduce_once: train.reduce_once.unwrap_or(false),
         }
+    }
+
+    /// These shapes, in which generation streams whatever weights would take it past `memory_bytes`, if it can.
+    ///
+    /// It changes no bit, so it is not recorded.
+    #[must_use]
+    pub fn streaming_beyond(mut self, inputs: &Inputs, memory_bytes: u64) -> Self {
+        let grid = inputs.hardware.mesh.grid;
+        // Weights that ranks divide are gathered whole for generation, and have no copy to stream from.
+        let are_gathered = grid.generators == 0 && (grid.shards_weights || grid.expert_parallel > 1);
+        let are_pinned = inputs.run.devices.pin.iter().any(|kind| kind == ResourceKind::WEIGHTS.0);
+        self.engine.memory_bytes = (!are_gathered && !are_pinned).then_some(memory_bytes);
+        self
     }
 
     /// The settings of the trainer's passes over `inputs`, in these shapes.
@@ -229,8 +254,8 @@ pub fn usual_decode_slots(network: &Network, budget_bytes: u64) -> usize {
 }
 
 /// The usual decode slots, or fewer if their recurrent states would take over half of what the weights leave.
-fn decode_slots_beside(network: &Network, budget_bytes: u64, engine: EngineLimits) -> usize {
-    let room = budget_bytes.saturating_sub(network.bytes()) / 2;
+fn decode_slots_beside(network: &Network, budget_bytes: u64, beside_weights: u64, engine: EngineLimits) -> usize {
+    let room = beside_weights / 2;
     let mut decode_slots = usual_decode_slots(network, budget_bytes);
     while decode_slots > 1 && (EngineLimits { decode_slots, ..engine }).state_bytes(network) > room {
         decode_slots /= 2;
@@ -246,19 +271,20 @@ fn prompt_tokens_per_pass(network: &Network, micro_batch_tokens: usize) -> usize
 fn training_state_bytes(network: &Network, grid: Grid) -> u64 {
     let slices = (grid.trainers / grid.tensor_parallel) as u64;
     // Of what is sliced, one shard is whole for the stage that runs, and another for a collective.
-    let held = |bytes: u64, layout: fn(&Network, Shard) -> &Layout, element_bytes: u64| {
-        let largest = network.architecture.shards().map(|shard| layout(network, shard).elements as u64).max();
-        bytes.min(bytes / slices + 2 * largest.unwrap_or(0) * element_bytes)
+    let held = |bytes: u64, shard_bytes: &dyn Fn(Shard) -> u64| {
+        let largest = network.architecture.shards().map(shard_bytes).max();
+        bytes.min(bytes / slices + 2 * largest.unwrap_or(0))
     };
+    let weight_bytes = |shard| network.buffer_shape(shard).bytes();
+    let gradient_bytes = |shard| network.trained_layout(shard).elements as u64 * F32_BYTES;
     let weights = if grid.shards_weights {
-        held(network.bytes(), Network::layout, network.element_bytes())
+        held(network.bytes(), &weight_bytes)
     } else if grid.expert_parallel > 1 {
         let experts = network.architecture.shards().filter(|shard| shard.is_of_experts());
-        let expert_bytes =
-            experts.map(|shard| network.layout(shard).elements as u64).sum::<u64>() * network.element_bytes();
-        network.bytes() - expert_bytes + held(expert_bytes, Network::layout, network.element_bytes())
+        let expert_bytes = experts.map(weight_bytes).sum();
+        network.bytes() - expert_bytes + held(expert_bytes, &weight_bytes)
     } else {
         network.bytes()
     };
-    weights + held(network.trained_count() * F32_BYTES, Network::trained_layout, F32_BYTES)
+    weights + held(network.trained_count() * F32_BYTES, &gradient_bytes)
 }

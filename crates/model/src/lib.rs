@@ -9,6 +9,7 @@ mod merge;
 mod model;
 mod peft;
 mod per_shard;
+mod quantise;
 mod weight_files;
 
 pub use export::{Export, ExportWriter, ModelFiles};
@@ -23,6 +24,7 @@ pub use weight_files::WeightFiles;
 /// Registers the kernels that load, gather and export shards.
 pub fn register_kernels(app: &mut bevy_app::App) {
     load::register_kernels(app);
+    quantise::register_kernels(app);
     export::register_kernels(app);
     fsdp::register_kernels(app);
 }

@@ -32,20 +32,26 @@ impl WeightSource {
         if let Some(files) = self.files_with(parameter) {
             return files.read_parameter(parameter, target);
         }
+        self.draw(parameter, 0, target);
+        Ok(())
+    }
+
+    /// Gives the contiguous `target` the values that `parameter` starts with if no file holds it, from its element
+    /// `first` on.
+    pub(crate) fn draw(&self, parameter: &Parameter, first: u64, target: &mut Tensor) {
         if let Initial::Constant(value) = parameter.initial {
             let _ = target.fill_(value);
-            return Ok(());
+            return;
         }
         // Draws are keyed by name, so that no layout or device changes one.
         let purpose = RandomKey::new(self.seed, Purpose::Initialisation);
         let key = parameter.name.bytes().fold(purpose, |key, byte| key.with(byte.into()));
         let bound = (parameter.shape[parameter.shape.len() - 1] as f32).sqrt().recip();
-        let chunk_starts = (0..).step_by(DRAWS_AT_ONCE as usize);
+        let chunk_starts = (first..).step_by(DRAWS_AT_ONCE as usize);
         for (mut chunk, start) in target.view(-1).split(DRAWS_AT_ONCE, 0).into_iter().zip(chunk_starts) {
             let draws = (start..start + chunk.numel() as u64).map(|at| bound * (2.0 * key.with(at).uniform() - 1.0));
             chunk.copy_(&Tensor::from_slice(&draws.collect::<Vec<_>>()));
         }
-        Ok(())
     }
 
     /// Gives the flat `target` the first values of `portion` of `parameter`.
@@ -69,7 +75,7 @@ impl WeightSource {
     }
 
     /// The first files that hold `parameter`.
-    fn files_with(&self, parameter: &Parameter) -> Option<&WeightFiles> {
+    pub(crate) fn files_with(&self, parameter: &Parameter) -> Option<&WeightFiles> {
         self.files.iter().find(|files| files.shape(&parameter.name).is_some())
     }
 

@@ -1,24 +1,33 @@
 //! Adds adapters to the weights that they adapt.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
 use tidepool_device::StageContext;
-use tidepool_nn::{Lora, Parameter, Shard};
+use tidepool_nn::{Network, Parameter, Shard};
 
 use crate::load::WeightSource;
 use crate::model::Model;
 
 impl WeightSource {
-    /// Each of the stored `parameters` in f32, with its adapter added if `lora` gives it one.
+    /// Each of the stored `parameters` in f32, as `network` computes with it: rounded if it is quantised,
+    /// and with any adapter added.
     pub fn read_merged(
         &self,
         parameters: impl IntoIterator<Item = Parameter>,
-        lora: Option<&Lora>,
+        network: Option<&Network>,
     ) -> impl Iterator<Item = Result<Tensor>> {
+        let lora = network.and_then(|network| network.lora.as_ref());
+        let quantised = network.into_iter().flat_map(Network::quantised_parameters);
+        let quantised_names: HashSet<_> = quantised.map(|parameter| &parameter.name).collect();
         // Hundreds of experts in a row have one adapter, which is read once for them all.
         let mut last_adapter: Option<(String, Tensor, Tensor)> = None;
         parameters.into_iter().map(move |parameter| {
-            let mut weight = self.read(&parameter)?;
+            let mut weight = match network.and_then(|network| network.quantisation) {
+                Some(format) if quantised_names.contains(&parameter.name) => self.read_rounded(&parameter, format)?,
+                _ => self.read(&parameter)?,
+            };
             if let Some(lora) = lora
                 && let Some([down, up]) = lora.factors(&parameter)
             {
@@ -40,7 +49,8 @@ impl WeightSource {
 }
 
 impl Model {
-    /// The base model's parameters in `shard`. One that has an adapter is a copy, with that added.
+    /// The base model's parameters in `shard`. One that has an adapter is a copy, with that added. None of them
+    /// may be quantised.
     pub fn merged(&self, shard: Shard, context: &StageContext<'_>) -> Result<Vec<Tensor>> {
         let weights = context.tensor(self.weights.get(shard))?;
         let adapters = self.adapters.as_ref().and_then(|adapters| adapters.find(shard));

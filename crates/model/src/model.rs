@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bevy_ecs::prelude::{Commands, Component, Entity};
-use tch::Kind;
+use tch::{Kind, Tensor};
 use tidepool_collective::{Mesh, ProcessGroup};
 use tidepool_device::StageContext;
-use tidepool_nn::{BoundGraph, Buffers, Embedding, Head, Network, ScalarHead, Shard};
+use tidepool_nn::{BoundGraph, BufferShape, Buffers, Embedding, Head, Network, ScalarHead, Shard};
 use tidepool_world::{ResourceKind, Stage, WeightVersion};
 
 use crate::fsdp::{WholeBuffer, insert_collectives};
@@ -59,14 +59,16 @@ impl Model {
         let mut loads = Vec::new();
         let stored = base_model.map_or(network, |base| &base.stored).clone();
         let weights = base_model.map(|base| base.weights.clone()).unwrap_or_else(|| {
-            let slice = |shard| weight_group(mesh, shard).share(network.layout(shard).elements);
-            let sizes = network
-                .architecture
-                .shards()
-                .map(|shard| (shard, slice(shard).count() as u64 * network.element_bytes()));
+            let slice = |shard| weight_group(mesh, shard).share(network.buffer_shape(shard).elements);
+            let slice_bytes =
+                |shard| BufferShape { elements: slice(shard).count() as i64, ..network.buffer_shape(shard) }.bytes();
+            let sizes = network.architecture.shards().map(|shard| (shard, slice_bytes(shard)));
             let weights = PerShard::spawn(commands, owner, ResourceKind::WEIGHTS, sizes);
             for (shard, buffer) in weights.iter() {
-                loads.push(weight_source.load_slice(network.layout(shard), slice(shard), buffer, network.kind));
+                loads.push(match network.quantised_layout(shard) {
+                    Some(_) => weight_source.load_quantised(network, shard, slice(shard), buffer),
+                    None => weight_source.load_slice(network.layout(shard), slice(shard), buffer, network.kind),
+                });
             }
             weights
         });
@@ -151,12 +153,13 @@ impl Model {
     /// The same for a pass of training or scoring, which under expert parallelism takes only this rank's experts.
     pub fn gathered_for_pass(&self, commands: &mut Commands) -> (Self, Vec<WholeBuffer>) {
         self.gathered_among(commands, |shard| {
-            self.of_own_experts(shard, self.stored.layout(shard).elements).unwrap_or_else(|| self.whole_weights(shard))
+            self.of_own_experts(shard, self.stored.buffer_shape(shard).elements)
+                .unwrap_or_else(|| self.whole_weights(shard))
         })
     }
 
     fn whole_weights(&self, shard: Shard) -> (i64, ProcessGroup) {
-        (self.stored.layout(shard).elements, weight_group(&self.mesh, shard))
+        (self.stored.buffer_shape(shard).elements, weight_group(&self.mesh, shard))
     }
 
     fn gathered_among(
@@ -164,7 +167,7 @@ impl Model {
         commands: &mut Commands,
         sliced: impl Fn(Shard) -> (i64, ProcessGroup),
     ) -> (Self, Vec<WholeBuffer>) {
-        let element_bytes = self.network.element_bytes();
+        let element_bytes = |shard| self.stored.buffer_shape(shard).kind.elt_size_in_bytes() as u64;
         let (weights, whole_buffers) =
             self.weights.whole_buffers(commands, ResourceKind::WEIGHTS, element_bytes, sliced, WholeBuffer::gathered);
         (Self { weights, ..self.clone() }, whole_buffers)
@@ -209,8 +212,19 @@ impl Model {
 
     /// One layer.
     pub fn layer(&self, index: usize, context: &StageContext<'_>) -> Result<BoundGraph<'_>> {
+        self.layer_with(index, |_| None, context)
+    }
+
+    /// One layer, where `stand_in` gives a buffer for each shard whose weights are not on the device.
+    pub fn layer_with(
+        &self,
+        index: usize,
+        stand_in: impl Fn(Shard) -> Option<Tensor>,
+        context: &StageContext<'_>,
+    ) -> Result<BoundGraph<'_>> {
         let shard = Shard::Layer(index);
-        Ok(self.network.bind(shard, &self.buffers(self.network.architecture.graph_shards(shard), context)?))
+        let buffers = self.buffers_with(self.network.architecture.graph_shards(shard), stand_in, context)?;
+        Ok(self.network.bind(shard, &buffers))
     }
 
     /// The head of a model whose output is logits.
@@ -241,12 +255,22 @@ impl Model {
     }
 
     fn buffers(&self, shards: impl IntoIterator<Item = Shard>, context: &StageContext<'_>) -> Result<Buffers> {
+        self.buffers_with(shards, |_| None, context)
+    }
+
+    fn buffers_with(
+        &self,
+        shards: impl IntoIterator<Item = Shard>,
+        stand_in: impl Fn(Shard) -> Option<Tensor>,
+        context: &StageContext<'_>,
+    ) -> Result<Buffers> {
         let mut buffers = Buffers::default();
         for shard in shards {
             if let Some(adapters) = self.adapters.as_ref().and_then(|adapters| adapters.find(shard)) {
                 buffers.adapters.push((shard, context.tensor(adapters)?));
             }
-            buffers.base.push((shard, context.tensor(self.weights.get(shard))?));
+            let weights = stand_in(shard).map_or_else(|| context.tensor(self.weights.get(shard)), Ok)?;
+            buffers.base.push((shard, weights));
         }
         Ok(buffers)
     }

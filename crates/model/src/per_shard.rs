@@ -59,7 +59,7 @@ impl PerShard {
         &self,
         commands: &mut Commands,
         kind: ResourceKind,
-        element_bytes: u64,
+        element_bytes: impl Fn(Shard) -> u64,
         sliced: impl Fn(Shard) -> (i64, ProcessGroup),
         connect: fn(Entity, Entity, i64, &ProcessGroup) -> WholeBuffer,
     ) -> (Self, Vec<WholeBuffer>) {
@@ -69,7 +69,7 @@ impl PerShard {
             if process_group.is_alone() {
                 return (shard, slice);
             }
-            let whole = spawn_whole(commands, kind, shard, elements as u64 * element_bytes);
+            let whole = spawn_whole(commands, kind, shard, elements as u64 * element_bytes(shard));
             whole_buffers.push(connect(whole, slice, elements, &process_group));
             (shard, whole)
         };

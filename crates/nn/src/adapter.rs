@@ -3,6 +3,7 @@
 //! Shapes: N tokens, R rank, I inputs, O outputs, A adapters of one fused projection.
 
 use tch::{Kind, Tensor};
+use tidepool_kernels::Kernels;
 
 use crate::stack_adapter::StackAdapter;
 
@@ -45,17 +46,17 @@ impl Adapters {
         Self { of_stack: Some(adapter), ..Self::default() }
     }
 
-    /// Makes them two products in all, for a projection with this `weight`. No backward pass or update may follow.
-    pub fn join(&mut self, weight: &Tensor) {
+    /// Makes them two products in `kind`, for a projection with this `weight`. No backward pass or update may follow.
+    pub fn join(&mut self, weight: &Tensor, kind: Kind) {
         let adapters = std::mem::take(&mut self.separate);
         let Some(rank) = adapters.first().map(|adapter| adapter.down.size()[0]) else { return };
         let downs = Vec::from_iter(adapters.iter().map(|adapter| &adapter.down));
-        let down = Tensor::cat(&downs, 0).to_kind(weight.kind());
+        let down = Tensor::cat(&downs, 0).to_kind(kind);
         let up = Tensor::zeros([weight.size()[0], down.size()[0]], (Kind::Float, weight.device()));
         for (adapter, own_ranks) in adapters.iter().zip(up.split(rank, 1)) {
             own_ranks.narrow(0, adapter.first_column, adapter.up.size()[0]).copy_(&(&adapter.up * adapter.scale));
         }
-        self.joined = Some(JoinedAdapters { down, up: up.to_kind(weight.kind()) });
+        self.joined = Some(JoinedAdapters { down, up: up.to_kind(kind) });
     }
 
     /// Adds what they make of `input` to the projection's `output`.
@@ -78,13 +79,20 @@ impl Adapters {
     }
 
     /// Adds to `d_input`, and to their own `gradients` unless those are empty.
-    pub fn backward(&self, gradients: &mut Self, input: &Tensor, d_output: &Tensor, d_input: &mut Tensor) {
+    pub fn backward(
+        &self,
+        kernels: Kernels,
+        gradients: &mut Self,
+        input: &Tensor,
+        d_output: &Tensor,
+        d_input: &mut Tensor,
+    ) {
         for (index, adapter) in self.separate.iter().enumerate() {
             let d_output = adapter.own_columns(d_output);
             let d_inner = d_output.mm(&adapter.up.to_kind(input.kind())) * adapter.scale;
             if let Some(gradient) = gradients.separate.get_mut(index) {
-                gradient.up += d_output.tr().mm(&adapter.inner(input));
-                gradient.down += d_inner.tr().mm(input);
+                kernels.add_product(&mut gradient.up, &d_output.tr(), &adapter.inner(input));
+                kernels.add_product(&mut gradient.down, &d_inner.tr(), input);
             }
             let _ = d_input.addmm_(&d_inner, &adapter.down.to_kind(input.kind()));
         }

@@ -9,6 +9,7 @@ use tidepool_kernels::RecurrentShape;
 
 use crate::config::TEXT_CONFIG;
 use crate::family::Family;
+use crate::file_encoding::FileEncoding;
 use crate::graph::{FinishedGraph, Graph};
 use crate::layout::{ExpertProjection, Layout, Shard};
 use crate::mixer::{AttentionShape, Mixer};
@@ -23,18 +24,6 @@ pub const MODEL_CONFIG: &str = "config.json";
 pub(crate) const QUANTIZATION: &str = "quantization_config";
 /// No model takes longer sequences than this.
 const MOST_POSITIONS: usize = 1 << 30;
-
-/// A way of storing weights that is widened as they are loaded.
-#[derive(Debug, Clone, Copy)]
-pub enum Quantisation {
-    /// Eight bits for each weight.
-    Fp8 {
-        /// How many rows and columns share a scale.
-        block: [usize; 2],
-    },
-    /// Four bits for each weight, and a power of two for every 32.
-    Mxfp4,
-}
 
 /// What a model's head gives for each position.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -75,7 +64,7 @@ pub struct Architecture {
     /// The whole `config.json`, if `config` is that of the text model within it.
     pub(crate) outer_config: Option<Map<String, Value>>,
     /// How its files store some of its matrices, if that is in fewer bits than bf16 has.
-    pub quantisation: Option<Quantisation>,
+    pub file_encoding: Option<FileEncoding>,
     /// Those of the layers, and then that of the head.
     graphs: Arc<[FinishedGraph]>,
     /// In the order of a forward pass.
@@ -155,7 +144,7 @@ impl Architecture {
             expert_layers: (0..graphs.len()).filter(|&index| graphs[index].expert_counts().is_some()).collect(),
             config,
             outer_config: None,
-            quantisation: None,
+            file_encoding: None,
             graphs: graphs.into(),
             shards: shards.into(),
             layouts: layouts.into(),

@@ -6,9 +6,10 @@ use anyhow::Result;
 use serde_json::{Map, Value};
 use tidepool_config::input_error;
 
-use crate::architecture::{Architecture, Output, QUANTIZATION, Quantisation};
+use crate::architecture::{Architecture, Output, QUANTIZATION};
 use crate::config::{ConfigFile, Fields};
 use crate::family::Family;
+use crate::file_encoding::FileEncoding;
 
 type Describe = fn(&str, ConfigFile, Output) -> Result<Architecture>;
 
@@ -54,7 +55,7 @@ fn describe<F: Family>(model_type: &str, mut config: ConfigFile, output: Output)
     require_class(&Fields(&config), output)?;
     let mut architecture = Architecture::describe(&family, model_type, output, config)?;
     architecture.outer_config = outer_config;
-    architecture.quantisation = quantisation(&architecture)?;
+    architecture.file_encoding = file_encoding(&architecture)?;
     Ok(architecture)
 }
 
@@ -78,25 +79,10 @@ fn require_class(fields: &Fields<'_>, output: Output) -> Result<()> {
 }
 
 /// How the config says that the weights are quantised, if it does.
-fn quantisation(architecture: &Architecture) -> Result<Option<Quantisation>> {
+fn file_encoding(architecture: &Architecture) -> Result<Option<FileEncoding>> {
     let mut configs = architecture.outer_config.iter().chain([&architecture.config]);
-    let Some(settings) = configs.find_map(|config| config.get(QUANTIZATION).filter(|settings| !settings.is_null()))
-    else {
-        return Ok(None);
-    };
-    if settings["quant_method"] == "mxfp4" {
-        return Ok(Some(Quantisation::Mxfp4));
-    } else if settings["quant_method"] != "fp8" {
-        return Err(input_error!(
-            "weights quantised by the method {} cannot be trained; use an unquantised, `fp8` or `mxfp4` release",
-            settings["quant_method"]
-        ));
-    }
-    match serde_json::from_value::<Option<[usize; 2]>>(settings["weight_block_size"].clone()) {
-        Ok(None) => Ok(Some(Quantisation::Fp8 { block: [usize::MAX; 2] })),
-        Ok(Some(block)) if !block.contains(&0) => Ok(Some(Quantisation::Fp8 { block })),
-        _ => Err(input_error!("config.json: `weight_block_size` must be two positive numbers")),
-    }
+    let settings = configs.find_map(|config| config.get(QUANTIZATION).filter(|settings| !settings.is_null()));
+    settings.map(|settings| FileEncoding::read(settings, &architecture.outline)).transpose()
 }
 
 /// Fails on the settings that transformers honours for every family, and that none here computes.

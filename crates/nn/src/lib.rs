@@ -14,6 +14,7 @@ mod config;
 mod embedding;
 mod families;
 mod family;
+mod file_encoding;
 mod graph;
 mod head;
 mod layout;
@@ -25,23 +26,25 @@ mod operation;
 mod operations;
 mod outline;
 mod parameter;
+mod quantised_layout;
 mod rope;
 mod routing;
 mod scalar_head;
 mod stack;
 mod stack_adapter;
 
-pub use architecture::{Architecture, MODEL_CONFIG, Output, Quantisation};
+pub use architecture::{Architecture, MODEL_CONFIG, Output};
 pub use config::{ConfigFile, Dimensions, LayerTypeRopes, RopeOptions};
 pub use embedding::Embedding;
 pub use families::Families;
 pub use family::Family;
+pub use file_encoding::FileEncoding;
 pub use graph::{BoundGraph, Graph, GraphCost, ParameterId, Residual, ShardView, Value};
 pub use head::{Detail, Head, HeadGradients, Scores, Targets};
 pub use layout::{Buffers, ExpertProjection, Layout, Shard};
 pub use lora::{ADAPTER_CONFIG, Lora};
 pub use mixer::{AttentionShape, LayerCache, LayerStates, Mixer, Mixing, TreeMixer, TreeRecurrence};
-pub use network::{ADAPTER_WEIGHTS, MODEL_WEIGHTS, Network};
+pub use network::{ADAPTER_WEIGHTS, BufferShape, MODEL_WEIGHTS, Network};
 pub use operation::{Call, Compute, Cost, Gradients, Keeps, Operation, Precision, Shape};
 pub use operations::{
     Attention, ClampedGate, ExpertActivation, ExpertStorage, Experts, GatedDeltaNet, GatedMlp, LatentAttention, Mamba2,
@@ -49,9 +52,10 @@ pub use operations::{
 };
 pub use outline::Outline;
 pub use parameter::{CHOICE_BIAS_NAME, Initial, Parameter, ParameterRole};
+pub use quantised_layout::QuantisedLayout;
 pub use rope::{Rope, Rotary};
-pub use routing::{BalanceTerms, ExpertCounts, ExpertPeers, LayerContext, Routing};
+pub use routing::{BalanceTerms, ExpertCounts, ExpertLoader, ExpertPeers, LayerContext, Routing};
 pub use scalar_head::ScalarHead;
 pub use stack::PlaceInStack;
 pub use tidepool_kernels::{Heads, RecurrenceRule, RecurrentShape};
-pub use tidepool_torch::Activation;
+pub use tidepool_torch::{Activation, WeightFormat};

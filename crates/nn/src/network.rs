@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use tch::Kind;
 use tidepool_collective::{ProcessGroup, even_share};
-use tidepool_kernels::{Kernels, RecurrentShape};
+use tidepool_kernels::{Kernel, Kernels, RecurrentShape, dequantised_weights};
+use tidepool_torch::WeightFormat;
 
 use crate::architecture::{Architecture, Output};
 use crate::graph::{AdapterView, BoundGraph, BufferView, GraphCost, ShardView};
@@ -14,6 +15,7 @@ use crate::lora::Lora;
 use crate::mixer::AttentionShape;
 use crate::operation::{Compute, F32_BYTES};
 use crate::parameter::{Parameter, ParameterRole};
+use crate::quantised_layout::QuantisedLayout;
 
 /// The name of the file that holds a whole model's weights.
 pub const MODEL_WEIGHTS: &str = "model.safetensors";
@@ -36,6 +38,8 @@ pub struct Network {
     pub kernels: Kernels,
     /// Its adapters. With them, its own weights are frozen.
     pub lora: Option<Lora>,
+    /// How the matrices of its layers are held, if that is not as `kind`. They are then frozen.
+    pub quantisation: Option<WeightFormat>,
     /// The ranks that split its tensors. Its layouts, sizes and arithmetic are those of this rank.
     pub process_group: ProcessGroup,
     /// The network before that split, if there are other ranks.
@@ -47,12 +51,31 @@ pub struct Network {
     widest: u64,
     /// The elements of the largest factor of any adapter of experts.
     largest_expert_factor: u64,
+    /// The most weights that are dequantised at once.
+    largest_dequantised: u64,
+}
+
+/// The type and the length of the flat buffer that holds a shard's weights.
+#[derive(Debug, Clone, Copy)]
+pub struct BufferShape {
+    /// The network's own type, or bytes if some of the weights are quantised.
+    pub kind: Kind,
+    /// Its length.
+    pub elements: i64,
+}
+
+impl BufferShape {
+    /// Its size.
+    pub fn bytes(self) -> u64 {
+        self.elements as u64 * self.kind.elt_size_in_bytes() as u64
+    }
 }
 
 /// What one rank has of one shard.
 #[derive(Debug, Clone)]
 struct OwnShard {
     layout: Layout,
+    quantised: Option<QuantisedLayout>,
     trained_layout: Layout,
     /// For each parameter that has an adapter, the index of its first factor in `trained_layout`.
     first_factors: Vec<Option<usize>>,
@@ -72,12 +95,14 @@ impl Network {
             is_on_gpu,
             kernels: Kernels::GENERIC,
             lora: None,
+            quantisation: None,
             process_group: ProcessGroup::default(),
             whole: None,
             threads,
             shards: Vec::new(),
             widest: 0,
             largest_expert_factor: 0,
+            largest_dequantised: 0,
         };
         network.laid_out()
     }
@@ -92,6 +117,13 @@ impl Network {
     #[must_use]
     pub fn with_lora(self, lora: Option<Lora>) -> Self {
         Self { lora, ..self }.laid_out()
+    }
+
+    /// The same whole network with its matrices in another format, which its architecture must
+    /// [allow](Architecture::require_quantisable). No ranks may split a quantised network.
+    #[must_use]
+    pub fn with_quantisation(self, quantisation: Option<WeightFormat>) -> Self {
+        Self { quantisation, ..self }.laid_out()
     }
 
     /// The part of this whole network that one rank of `process_group` computes.
@@ -115,7 +147,9 @@ impl Network {
                 None => (whole.clone(), Vec::new()),
             };
             let trained_layout = own_part(&trained_layout);
-            OwnShard { layout, trained_layout, first_factors, cost: GraphCost::default() }
+            let quantised =
+                self.quantisation.and_then(|format| QuantisedLayout::new(&self.architecture, shard, format, self.kind));
+            OwnShard { layout, quantised, trained_layout, first_factors, cost: GraphCost::default() }
         };
         self.shards = self.architecture.shards().map(lay_out).collect();
         for shard in self.architecture.shards().filter(|shard| matches!(shard, Shard::Layer(_) | Shard::Head)) {
@@ -127,7 +161,20 @@ impl Network {
         self.widest = sides.copied().fold(self.architecture.outline.hidden_size, i64::max) as u64;
         let expert_factors = self.shards.iter().flat_map(|shard| self.expert_factors(&shard.trained_layout));
         self.largest_expert_factor = expert_factors.max().unwrap_or(0);
+        self.largest_dequantised = self.shards.iter().map(|shard| self.dequantised_at_once(shard)).max().unwrap_or(0);
         self
+    }
+
+    /// The most weights of `shard` that are dequantised at once.
+    fn dequantised_at_once(&self, shard: &OwnShard) -> u64 {
+        if shard.quantised.is_none() {
+            return 0;
+        }
+        // A piece has a block of rows or columns at least, and a fused projection joins up to three matrices.
+        let least = 3 * self.widest * WeightFormat::BLOCK as u64;
+        let is_one_stack = shard.cost.largest_parameter == 0;
+        let largest = if is_one_stack { shard.layout.elements as u64 } else { shard.cost.largest_parameter };
+        largest.min(least.max(dequantised_weights(self.is_on_gpu) as u64))
     }
 
     fn graph_cost(&self, shard: Shard) -> GraphCost {
@@ -217,6 +264,27 @@ impl Network {
         &self.own(shard).layout
     }
 
+    /// Where those parameters lie in their buffer, if some of them are quantised.
+    pub fn quantised_layout(&self, shard: Shard) -> Option<&QuantisedLayout> {
+        self.own(shard).quantised.as_ref()
+    }
+
+    /// The buffer that holds the base model's parameters in `shard`.
+    pub fn buffer_shape(&self, shard: Shard) -> BufferShape {
+        match self.quantised_layout(shard) {
+            Some(quantised) => BufferShape { kind: Kind::Uint8, elements: quantised.bytes() },
+            None => BufferShape { kind: self.kind, elements: self.layout(shard).elements },
+        }
+    }
+
+    /// The base model's parameters that are quantised.
+    pub fn quantised_parameters(&self) -> impl Iterator<Item = &Parameter> {
+        self.shards.iter().flat_map(|OwnShard { layout, quantised, .. }| {
+            let is_quantised = move |index: usize| quantised.as_ref().is_some_and(|places| places.is_quantised(index));
+            layout.parameters.iter().enumerate().filter_map(move |(index, one)| is_quantised(index).then_some(one))
+        })
+    }
+
     /// The parameters that training changes in `shard`: the base model's, or its adapters, or none.
     pub fn trained_layout(&self, shard: Shard) -> &Layout {
         &self.own(shard).trained_layout
@@ -242,6 +310,7 @@ impl Network {
             kernels: self.kernels,
             process_group: self.process_group.clone(),
             adapter_rank: self.lora.as_ref().map_or(0, |lora| lora.rank),
+            is_quantised: self.quantisation.is_some(),
         }
     }
 
@@ -260,6 +329,7 @@ impl Network {
         });
         BufferView {
             layout: &own.layout,
+            quantised: own.quantised.as_ref(),
             buffer: buffers.base_of(shard).map(|buffer| buffer.shallow_clone()),
             adapters,
         }
@@ -273,7 +343,7 @@ impl Network {
 
 /// Its memory and its arithmetic.
 impl Network {
-    /// The bytes of one weight.
+    /// The bytes of one number of its own type.
     pub fn element_bytes(&self) -> u64 {
         self.kind.elt_size_in_bytes() as u64
     }
@@ -281,7 +351,7 @@ impl Network {
     /// The size of its weights and adapters.
     pub fn bytes(&self) -> u64 {
         let adapter_bytes = if self.lora.is_some() { self.trained_count() * F32_BYTES } else { 0 };
-        self.shards.iter().map(|shard| shard.layout.elements as u64).sum::<u64>() * self.element_bytes() + adapter_bytes
+        self.architecture.shards().map(|shard| self.buffer_shape(shard).bytes()).sum::<u64>() + adapter_bytes
     }
 
     /// The memory that the graph of `shard` takes.
@@ -301,13 +371,24 @@ impl Network {
 
     /// What kernels allocate for themselves: on a CPU, each thread's blocks of attention scores, and of repacked
     /// weights or decoded rows. A GPU's libraries keep theirs outside the budget. An adapter adds a rounded copy and a
-    /// gradient, and a recurrence adds one chunk of its scan.
+    /// gradient, a recurrence adds one chunk of its scan, and quantised weights add the piece that is dequantised.
     pub fn workspace_bytes(&self) -> u64 {
         let largest_factor = self.lora.as_ref().map_or(0, |lora| lora.rank as u64 * self.widest);
         let adapter_bytes = 2 * largest_factor.max(self.largest_expert_factor) * F32_BYTES;
         let per_thread = tidepool_torch::product_workspace_bytes(self.widest).max(1 << 20);
         let scan_bytes = self.recurrent_shape().map_or(0, |shape| shape.fixed_scan_bytes());
-        adapter_bytes + scan_bytes + if self.is_on_gpu { 0 } else { self.threads as u64 * per_thread }
+        let thread_bytes = if self.is_on_gpu { 0 } else { self.threads as u64 * per_thread };
+        adapter_bytes + scan_bytes + thread_bytes + self.largest_dequantised * self.bytes_per_dequantised_weight()
+    }
+
+    fn bytes_per_dequantised_weight(&self) -> u64 {
+        let beside_result = match self.is_on_gpu {
+            true if self.kernels.has(Kernel::QuantisedProducts) => 0,
+            true => WeightFormat::DEQUANTISING_BYTES,
+            false if self.kind == Kind::Float => 0,
+            false => F32_BYTES,
+        };
+        self.element_bytes() + beside_result
     }
 
     /// What a weight gradient of `elements` takes before it is added to the f32 buffer, if its product cannot add it.
@@ -334,13 +415,19 @@ impl Network {
     }
 
     /// How many of the weights of a layer's `shard` and of its experts a pass of so many `tokens` is likely to read.
-    pub fn weights_used(&self, shard: Shard, tokens: f64) -> i64 {
-        let used_share = self.architecture.expert_counts.map_or(1.0, |counts| counts.share_used_by(tokens));
-        let used = |shard: Shard| {
-            let elements = self.layout(shard).elements;
-            if shard.is_of_experts() { (elements as f64 * used_share).round() as i64 } else { elements }
-        };
+    fn weights_used(&self, shard: Shard, tokens: f64) -> i64 {
+        let used = |shard| (self.layout(shard).elements as f64 * self.share_used(shard, tokens)).round() as i64;
         self.architecture.graph_shards(shard).into_iter().map(used).sum()
+    }
+
+    /// The bytes of the weights of `shard` alone that a pass of so many `tokens` is likely to read.
+    pub fn bytes_used(&self, shard: Shard, tokens: f64) -> f64 {
+        self.buffer_shape(shard).bytes() as f64 * self.share_used(shard, tokens)
+    }
+
+    fn share_used(&self, shard: Shard, tokens: f64) -> f64 {
+        let counts = self.architecture.expert_counts.filter(|_| shard.is_of_experts());
+        counts.map_or(1.0, |counts| counts.share_used_by(tokens))
     }
 
     /// The arithmetic of all the layers' projections for `tokens`.

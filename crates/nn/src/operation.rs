@@ -194,6 +194,8 @@ pub struct Compute {
     pub process_group: ProcessGroup,
     /// The rank of its LoRA adapters, or 0.
     pub adapter_rank: usize,
+    /// Whether the matrices of its projections and experts may be quantised.
+    pub is_quantised: bool,
 }
 
 impl Compute {

@@ -22,6 +22,8 @@ pub struct Outline {
     pub logit_divisor: f64,
     /// If there is one, logits become `cap * tanh(logit / cap)`, after that division.
     pub logit_cap: Option<f64>,
+    /// Whether trained models of its family have activations beyond the range of f16.
+    pub overflows_f16: bool,
     /// The module of the embeddings.
     pub embedding_module: String,
     /// What comes before a layer's number in its parameters' names.
@@ -49,6 +51,7 @@ impl Outline {
             embedding_scale: 1.0,
             logit_divisor: 1.0,
             logit_cap: None,
+            overflows_f16: false,
             embedding_module: "model.embed_tokens".into(),
             layers_module: "model.layers".into(),
             output_module: "lm_head".into(),

@@ -67,6 +67,8 @@ pub struct Parameter {
     /// If it can have a LoRA adapter, the name under which PEFT knows its module.
     pub adaptable_module: Option<String>,
     pub(crate) is_of_value_head: bool,
+    /// Whether the operation that takes it can take it quantised.
+    pub(crate) is_quantisable: bool,
     pub(crate) split: Option<Split>,
     pub(crate) stack_member: Option<StackMember>,
 }
@@ -109,6 +111,7 @@ impl Parameter {
             initial,
             adaptable_module: None,
             is_of_value_head: false,
+            is_quantisable: false,
             split: None,
             stack_member: None,
         }
@@ -136,6 +139,17 @@ impl Parameter {
     /// How many elements this rank holds.
     pub fn elements(&self) -> i64 {
         self.shape.iter().product()
+    }
+
+    /// Its rows and columns when it is quantised. Those of a stack of experts are their outputs and inputs.
+    pub fn matrix_shape(&self) -> [i64; 2] {
+        let columns = self.shape[self.shape.len() - if self.is_transposed() { 2 } else { 1 }];
+        [self.elements() / columns, columns]
+    }
+
+    /// Whether it is a stack of experts that is stored as [experts, inputs, outputs].
+    pub fn is_transposed(&self) -> bool {
+        self.stack_member.as_ref().is_some_and(|member| member.stack.is_transposed)
     }
 
     /// Whether it belongs to a value head, which a base model's files do not hold.

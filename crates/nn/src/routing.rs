@@ -2,6 +2,9 @@
 //!
 //! Shapes: N tokens, E experts, K experts for each token.
 
+use std::fmt;
+
+use anyhow::Result;
 use tch::Tensor;
 use tidepool_collective::ProcessGroup;
 
@@ -46,6 +49,18 @@ pub struct Routing<'a> {
     pub peers: Option<ExpertPeers<'a>>,
     /// A loss on the router's probabilities, whose gradient the backward pass adds.
     pub balance: Option<BalanceTerms<'a>>,
+    /// What brings in the experts' weights, if they are not on the device until they are chosen.
+    pub loader: Option<ExpertLoader<'a>>,
+}
+
+/// Is given the chosen experts [N, K] before any of their weights is read.
+#[derive(Clone, Copy)]
+pub struct ExpertLoader<'a>(pub &'a dyn Fn(&Tensor) -> Result<()>);
+
+impl fmt::Debug for ExpertLoader<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("ExpertLoader")
+    }
 }
 
 /// The ranks among which a layer's experts are divided evenly, in order.

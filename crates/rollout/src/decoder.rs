@@ -8,12 +8,14 @@ use tidepool_algorithm::RouteShape;
 use tidepool_device::StageContext;
 use tidepool_kernels::CachePages;
 use tidepool_model::{
-    BoundGraph, Embedding, Head, LayerCache, LayerContext, Mixing, Model, Network, Residual, Rotary, Routing,
+    BoundGraph, Embedding, ExpertLoader, Head, LayerCache, LayerContext, Mixing, Model, Network, Residual, Rotary,
+    Routing,
 };
 
 use crate::cache::CachePool;
 use crate::scheduler::{Chunk, Draw};
 use crate::states::{CachedStates, StateCache, StateRows};
+use crate::streaming::WeightStream;
 
 /// The slot of a row that only pads a CUDA graph.
 const NO_SLOT: i64 = -1;
@@ -28,6 +30,7 @@ pub(crate) struct Decoder<'a> {
     pub states: Option<StateCache>,
     /// What is recorded of each token's route through the experts. None if nothing is.
     pub route_shape: Option<RouteShape>,
+    pub stream: WeightStream,
     embedding: Embedding,
     /// Those of each of the model's ropes.
     frequencies: Vec<Tensor>,
@@ -85,6 +88,7 @@ impl<'a> Decoder<'a> {
         cache: &[Tensor],
         states: Option<StateCache>,
         route_shape: Option<RouteShape>,
+        stream: WeightStream,
         context: &StageContext<'_>,
     ) -> Result<Self> {
         let network = &*model.network;
@@ -99,7 +103,9 @@ impl<'a> Decoder<'a> {
         };
         let mut layers = Vec::new();
         for index in 0..architecture.num_layers() {
-            let mut layer = model.layer(index, context)?;
+            // Binding may read weights, to prepare them.
+            let mut layer =
+                stream.with_layer(index, || model.layer_with(index, |shard| stream.buffer(shard), context))?;
             if network.is_on_gpu {
                 layer.join_adapters();
             }
@@ -116,6 +122,7 @@ impl<'a> Decoder<'a> {
             pools: pools.into(),
             states,
             route_shape,
+            stream,
             embedding: model.embedding(context)?,
             frequencies: architecture.ropes.iter().map(|rope| rope.frequencies_on(context.device())).collect(),
             layers,
@@ -138,20 +145,26 @@ impl<'a> Decoder<'a> {
         });
         for (index, (layer, memory)) in self.layers.iter().enumerate() {
             let recorded = routes.as_ref().and_then(|all| self.network.architecture.routes_of_layer(all, index));
-            let routing = Routing { recorded: recorded.as_ref(), is_decoding: rows.is_decoding, ..Routing::default() };
-            residual = match (memory, &rows.states) {
+            let load_experts = |chosen: &Tensor| self.stream.load_experts(index, chosen);
+            let routing = Routing {
+                recorded: recorded.as_ref(),
+                is_decoding: rows.is_decoding,
+                loader: self.stream.has_experts_of(index).then_some(ExpertLoader(&load_experts)),
+                ..Routing::default()
+            };
+            residual = self.stream.with_layer(index, || match (memory, &rows.states) {
                 (LayerMemory::Pages(cached), _) => {
                     let pages =
                         CachePages { keys: &cached.keys, values: &cached.values, pages: &rows.pages[cached.pool] };
                     let cache = LayerCache { pages, attend: &|queries, sinks| attend(queries, sinks, cached) };
                     let mixing = Mixing::Cache(&rotaries[cached.rope], cache);
-                    layer.forward(residual, LayerContext { mixing, routing })?
+                    layer.forward(residual, LayerContext { mixing, routing })
                 }
                 (LayerMemory::States(cached), Some(rows)) => {
-                    layer.forward(residual, LayerContext { mixing: Mixing::States(cached.for_pass(rows)), routing })?
+                    layer.forward(residual, LayerContext { mixing: Mixing::States(cached.for_pass(rows)), routing })
                 }
-                _ => layer.forward(residual, LayerContext { mixing: Mixing::None, routing })?,
-            };
+                _ => layer.forward(residual, LayerContext { mixing: Mixing::None, routing }),
+            })?;
         }
         Ok(residual.into_sum())
     }

@@ -60,6 +60,10 @@ impl<'a> Engine<'a> {
         Ok(self.scheduler.apply(draws))
     }
 
+    pub(crate) fn streamed_bytes(&self) -> u64 {
+        self.runner.streamed_bytes()
+    }
+
     /// The arithmetic of the passes so far: their projections, attention and logits.
     pub fn flops(&self) -> u64 {
         self.flops

@@ -6,6 +6,7 @@ use tidepool_model::{AttentionShape, Network, Shard};
 use crate::cache::kv_bytes_per_layer;
 use crate::demand::Demand;
 use crate::limits::EngineLimits;
+use crate::streaming::StreamedShards;
 
 /// How a round is expected to go through an engine.
 #[derive(Component, Debug, Clone, Copy)]
@@ -90,13 +91,22 @@ impl DecodeEstimate {
         (self.computed_tokens * per_token + head) as u64
     }
 
+    /// The bytes of the `streamed` shards that its passes copy to the device.
+    pub(crate) fn streamed_bytes(&self, network: &Network, streamed: &StreamedShards) -> u64 {
+        let prompt_tokens_per_pass = self.limits.prompt_tokens_per_pass.max(1) as f64;
+        let prompt_passes = ((self.computed_tokens - self.sampled_tokens) / prompt_tokens_per_pass).ceil();
+        let of_prompts = prompt_passes * streamed.bytes_per_pass(network, prompt_tokens_per_pass);
+        (of_prompts + self.passes * streamed.bytes_per_pass(network, self.concurrency)) as u64
+    }
+
     /// The bytes of weights and of the cache that its passes read. A recurrent state is written as well.
     pub(crate) fn read_bytes(&self, network: &Network) -> u64 {
-        let layers = (0..network.architecture.num_layers()).map(Shard::Layer);
-        let of_layers: i64 = layers.map(|layer| network.weights_used(layer, self.concurrency)).sum();
+        let layers =
+            network.architecture.shards().filter(|shard| matches!(shard, Shard::Layer(_) | Shard::Experts(..)));
+        let layer_bytes: f64 = layers.map(|shard| network.bytes_used(shard, self.concurrency)).sum();
         // A token's product with each weight of the head counts as two operations. The embeddings are only looked up.
-        let weights = of_layers as u64 + network.forward_flops(Shard::Head, 1) / 2;
-        let weight_bytes = self.passes * (weights * network.element_bytes()) as f64;
+        let head_bytes = network.forward_flops(Shard::Head, 1) / 2 * network.element_bytes();
+        let weight_bytes = self.passes * (layer_bytes + head_bytes as f64);
         let of_layers = |(shape, layers): (AttentionShape, usize)| {
             let within_window = shape.window.map_or(f64::INFINITY, |window| self.sampled_tokens * window as f64);
             self.read_tokens.min(within_window) * (layers as u64 * kv_bytes_per_layer(network, shape)) as f64

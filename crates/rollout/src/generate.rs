@@ -19,6 +19,7 @@ use crate::estimate::DecodeEstimate;
 use crate::limits::EngineLimits;
 use crate::request::Sampling;
 use crate::states::StateCache;
+use crate::streaming::{StreamedShards, WeightStream};
 
 /// Feeds an engine until its work is done, and outputs the result. It is called again if its job is retried.
 pub type Driver = Arc<dyn Fn(&mut Engine<'_>, &mut StageContext<'_>) -> Result<()> + Send + Sync>;
@@ -51,6 +52,7 @@ struct AllocateCache {
 struct Generate {
     generation: Generation,
     pools: Vec<CachePool>,
+    streamed: StreamedShards,
     cache: Entity,
 }
 
@@ -74,7 +76,8 @@ impl Generation {
 
         let states = self.limits.state_pool(&network);
         let page_bytes: u64 = pools.iter().map(|pool| pool.bytes(&network)).sum();
-        let footprint = Footprint::new(ResourceKind::KV_CACHE, page_bytes + self.limits.state_bytes(&network));
+        let cache_bytes = page_bytes + self.limits.state_bytes(&network);
+        let footprint = Footprint::new(ResourceKind::KV_CACHE, cache_bytes);
         let name = if states.is_some() { "KV cache and recurrent states" } else { "KV cache" };
         let cache = commands.spawn((Name::new(name), footprint, version)).id();
         // A sequence that was set aside for want of pages may have to be computed again in full.
@@ -83,12 +86,21 @@ impl Generation {
         let prompt_tokens_per_pass = self.limits.prompt_tokens_per_pass.min(most_prompt_tokens);
         let used = EngineLimits { prompt_tokens_per_pass, ..self.limits };
         let scratch_bytes = used.scratch_bytes(&network, &self.sampling, longest);
-        let weights = self.model.all_resources();
+
+        let weight_room = self.limits.memory_bytes.map(|bytes| bytes.saturating_sub(cache_bytes + scratch_bytes));
+        let streamed = weight_room.map(|bytes| StreamedShards::within(&network, bytes)).unwrap_or_default();
+        let scratch_bytes = scratch_bytes + streamed.buffer_bytes(&network);
+        let streamed_bytes = estimate.streamed_bytes(&network, &streamed);
+        let fetched = Vec::from_iter(streamed.shards().map(|shard| self.model.weights.get(shard)));
+        let mut resident = self.model.all_resources();
+        resident.retain(|resource| !fetched.contains(resource));
+
         let shapes = pools.iter().map(|pool| pool.tensor_shape(&network)).collect();
         [
             Stage::new(AllocateCache { cache, shapes, states, kind: network.kind }).needs(Access::Create, [cache]),
-            Stage::new(Generate { generation: self, pools, cache })
-                .needs(Access::Read, weights)
+            Stage::new(Generate { generation: self, pools, streamed, cache })
+                .needs(Access::Read, resident)
+                .fetches(fetched, streamed_bytes)
                 .needs(Access::Consume, [cache])
                 .costs(estimate.flops(&network), scratch_bytes)
                 .rereads(estimate.read_bytes(&network)),
@@ -108,13 +120,18 @@ fn allocate_cache(stage: &AllocateCache, context: &mut StageContext<'_>) -> Resu
     context.create(stage.cache, tensors)
 }
 
-fn generate(Generate { generation, pools, cache }: &Generate, context: &mut StageContext<'_>) -> Result<()> {
+fn generate(Generate { generation, pools, streamed, cache }: &Generate, context: &mut StageContext<'_>) -> Result<()> {
     let Generation { model, driver, limits, demand, recorded_routes, .. } = generation;
     let tensors = Vec::from_iter(context.write(*cache)?.tensors.iter().map(Tensor::shallow_clone));
     let states = limits.state_pool(&model.network).map(|pool| StateCache::view(pool, &tensors[pools.len()..]));
-    let decoder = Decoder::view(model, pools, &tensors, states, *recorded_routes, context)?;
+    let stream = WeightStream::start(model, streamed, context)?;
+    let is_streaming = !stream.is_empty();
+    let decoder = Decoder::view(model, pools, &tensors, states, *recorded_routes, stream, context)?;
     let mut engine = Engine::new(decoder, *limits, demand.longest);
     driver(&mut engine, context)?;
     context.metrics().add("timing/generate_flops", engine.flops() as f64);
+    if is_streaming {
+        context.metrics().add("memory/streamed_bytes", engine.streamed_bytes() as f64);
+    }
     Ok(())
 }

@@ -46,6 +46,8 @@ impl DecodeGraphs {
             && network.process_group.is_alone()
             // The twin of the experts' products waits for the GPU, which no capture allows.
             && (network.architecture.expert_counts.is_none() || network.kernels.has(Kernel::GroupedLinear))
+            // The twin of a quantised product uploads its table.
+            && (network.quantisation.is_none() || network.kernels.has(Kernel::QuantisedProducts))
             // The twin of a recurrent step cannot skip the rows that pad a graph.
             && (network.recurrent_shape().is_none() || network.kernels.has(Kernel::RecurrentStep))
     }
@@ -91,7 +93,8 @@ impl DecodeGraphs {
         words.extend(attention.iter_mut().flat_map(|of_pool| of_pool.plan(chunks, num_rows)));
         upload_into(&self.buffers.inputs.narrow(0, 0, words.len() as i64), &Tensor::from_slice(&words));
 
-        if self.warm.insert(num_rows) {
+        // No graph can hold the copies of streamed weights. The step is padded all the same, so that it has the same bits.
+        if self.warm.insert(num_rows) || !decoder.stream.is_empty() {
             self.buffers.compute(decoder, attention, num_rows)?;
         } else {
             self.graph_for(decoder, attention, num_rows)?.replay()?;

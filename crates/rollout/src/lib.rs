@@ -20,6 +20,7 @@ mod runner;
 mod sampler;
 mod scheduler;
 mod states;
+mod streaming;
 pub mod updates;
 
 pub use cache::{StateCopy, WindowCache};
@@ -32,3 +33,4 @@ pub use limits::EngineLimits;
 pub use request::{Completion, Completions, FinishReason, Request, Sampling, StopStrings};
 pub use sampler::sample;
 pub use scheduler::{Chunk, Draw, ForwardBatch, Scheduler, TokenOutput};
+pub use streaming::StreamedShards;

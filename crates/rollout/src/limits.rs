@@ -20,6 +20,9 @@ pub struct EngineLimits {
     pub prompt_tokens_per_pass: usize,
     /// The longest sequence that is expected. It decides only that share, and longer ones still run.
     pub usual_longest: usize,
+    /// The most that weights, cache and scratch may take together. Weights beyond that are streamed from a lower tier.
+    /// With `None`, all of them are on the device.
+    pub memory_bytes: Option<u64>,
 }
 
 impl EngineLimits {

@@ -40,6 +40,11 @@ impl<'a> Runner<'a> {
         self.decoder.network
     }
 
+    /// The bytes of weights that have been streamed so far.
+    pub fn streamed_bytes(&self) -> u64 {
+        self.decoder.stream.copied_bytes()
+    }
+
     pub fn run(&mut self, pass: &ForwardBatch<'_>) -> Result<PassOutput> {
         let chunks = Vec::from_iter(&pass.chunks);
         let name = if only_decode(&chunks) { c"tidepool::decode_step" } else { c"tidepool::prefill_step" };

@@ -76,7 +76,7 @@ impl HostBuffer {
 
     /// Fills its start from `source`, which is a vector of bytes.
     pub fn copy_from(&mut self, source: &Tensor) -> Result<()> {
-        let len = self.checked_len(source)?;
+        let len = self.checked_len(0, source)?;
         match &mut self.0 {
             Backing::Pinned { memory, copied } => {
                 queue_copy(&memory.narrow(0, 0, len as i64), source, source.device(), copied)
@@ -92,23 +92,28 @@ impl HostBuffer {
 
     /// Fills `target`, which is a vector of bytes, from its start.
     pub fn copy_to(&mut self, target: &mut Tensor) -> Result<()> {
-        let len = self.checked_len(target)?;
+        self.copy_part_to(0, target)
+    }
+
+    /// The same from its byte `offset` on.
+    pub fn copy_part_to(&mut self, offset: usize, target: &mut Tensor) -> Result<()> {
+        let len = self.checked_len(offset, target)?;
         match &mut self.0 {
             Backing::Pinned { memory, copied } => {
-                queue_copy(target, &memory.narrow(0, 0, len as i64), target.device(), copied)
+                queue_copy(target, &memory.narrow(0, offset as i64, len as i64), target.device(), copied)
             }
             Backing::Plain(pages) => {
-                // SAFETY: both have `len` bytes of main memory, and no tensor lies in these pages.
-                unsafe { copy_nonoverlapping(pages.as_ptr().cast::<u8>(), target.data_ptr().cast(), len) };
+                // SAFETY: both have `len` bytes of main memory there, and no tensor lies in these pages.
+                unsafe { copy_nonoverlapping(pages.as_ptr().cast::<u8>().add(offset), target.data_ptr().cast(), len) };
                 Ok(())
             }
         }
     }
 
-    /// The length of `tensor`, if it can be copied to or from this buffer.
-    fn checked_len(&self, tensor: &Tensor) -> Result<usize> {
+    /// The length of `tensor`, if it can be copied to or from this buffer at `offset`.
+    fn checked_len(&self, offset: usize, tensor: &Tensor) -> Result<usize> {
         let len = byte_vector_len(tensor)?;
-        ensure!(len <= self.capacity(), "{len} bytes do not fit in a host buffer of {}", self.capacity());
+        ensure!(offset + len <= self.capacity(), "{len} bytes do not fit in a host buffer of {}", self.capacity());
         let is_pinned = matches!(self.0, Backing::Pinned { .. });
         let is_reachable = if is_pinned { tensor.device().is_cuda() } else { tensor.device() == Device::Cpu };
         ensure!(is_reachable, "a host buffer was made for another device than {:?}", tensor.device());

@@ -45,6 +45,7 @@ impl BalanceLoss {
         layer: usize,
         batch: &MicroBatch,
         slice: &Slice,
+        loss_scale: f64,
         device: Device,
     ) -> Option<[Tensor; 2]> {
         let slopes = &self.slopes[network.architecture.expert_layers.binary_search(&layer).ok()?];
@@ -53,7 +54,8 @@ impl BalanceLoss {
             num_targets[batch.head_nodes[batch.target_rows[target]] - slice.first_node()] += 1.0;
         }
         Some(
-            [Tensor::from_slice(&num_targets).unsqueeze(1), Tensor::from_slice(slopes)].map(|one| upload(&one, device)),
+            [Tensor::from_slice(&num_targets).unsqueeze(1), Tensor::from_slice(slopes) * loss_scale]
+                .map(|one| upload(&one, device)),
         )
     }
 }

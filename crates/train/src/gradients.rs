@@ -85,7 +85,7 @@ impl PassGradients<'_> {
             return self.slices.whole_buffers(
                 commands,
                 ResourceKind::GRADIENTS,
-                F32_BYTES,
+                |_| F32_BYTES,
                 sliced,
                 WholeBuffer::reduced,
             );

@@ -8,6 +8,7 @@ mod context;
 mod forward;
 mod gradients;
 mod loss;
+mod loss_scale;
 mod micro_batch;
 mod mixing;
 mod optimizer;
@@ -29,6 +30,7 @@ pub use batch_size::BatchSize;
 pub use columns::{FetchColumns, ScoreColumns, Scored};
 pub use gradients::{Gradients, PassGradients, Reduction};
 pub use loss::{Criterion, LossInputs, MISMATCH_KEY};
+pub use loss_scale::LossScale;
 pub use micro_batch::MicroBatch;
 pub use optimizer::{
     OPTIMIZER_FILE, Optimizer, Optimizers, ParameterInfo, ParameterUpdate, ResolvedOptimizer, StateTensor,
@@ -48,6 +50,7 @@ pub fn register_kernels(app: &mut bevy_app::App) {
     forward::register_kernels(app);
     columns::register_kernels(app);
     loss::register_kernels(app);
+    loss_scale::register_kernels(app);
     backward::register_kernels(app);
     stand_by::register_kernels(app);
     zeros::register_kernels(app);

@@ -20,6 +20,7 @@ use tidepool_world::{Access, Stage};
 
 use crate::balance_loss::BalanceLoss;
 use crate::columns::ScoreColumns;
+use crate::loss_scale::LossScale;
 use crate::micro_batch::MicroBatch;
 
 /// The metric that compares sampler and trainer: the mean over tokens of `exp(|gen - old|)`.
@@ -43,6 +44,8 @@ pub struct LossInputs {
     pub criterion: Criterion,
     /// Any loss on the routers of a mixture of experts. It adds to the gradient, and not to the loss that is logged.
     pub balance: Option<Arc<BalanceLoss>>,
+    /// The factor on the gradient, if the model computes in f16.
+    pub loss_scale: Option<LossScale>,
     /// The size of the whole update.
     pub totals: Totals,
     /// The step's number.
@@ -71,11 +74,12 @@ impl LossInputs {
     pub(crate) fn into_stage(self, batch: &Arc<MicroBatch>, scores: Entity, d_scores: Option<Entity>) -> Stage {
         let columns = self.columns.clone();
         let recorded = self.recorded_column();
+        let loss_scale = self.loss_scale.map(LossScale::resource);
         // The loss keeps some dozens of f64 columns for its own backward pass.
         let scratch_bytes = 72 * size_of::<f64>() as u64 * batch.size.column_elements;
         Stage::new(EvaluateLoss { batch: batch.clone(), inputs: self, scores, d_scores })
             .needs(if d_scores.is_some() { Access::Read } else { Access::Consume }, [scores])
-            .needs(Access::Read, columns.resources())
+            .needs(Access::Read, columns.resources().chain(loss_scale))
             .needs(Access::Write, recorded)
             .needs(Access::Create, d_scores)
             .costs(0, scratch_bytes)
@@ -223,8 +227,9 @@ fn evaluate_loss(
     metrics.add(loss_name, loss);
     context.metrics().merge(metrics.restated(inputs.metric_share, |name| inputs.key(name)));
     let gradients = [d_outputs].into_iter().chain(scores.entropies.map(|_| d_entropies));
+    let scale = LossScale::value(inputs.loss_scale, context)?;
     let gradients =
-        gradients.map(|column| upload(&column.masked_select(&layout.is_target).to_kind(Kind::Float), device));
+        gradients.map(|column| upload(&(column.masked_select(&layout.is_target) * scale).to_kind(Kind::Float), device));
     d_scores.map_or(Ok(()), |resource| context.create(resource, gradients.collect::<Vec<_>>()))
 }
 

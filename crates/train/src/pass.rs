@@ -12,6 +12,7 @@ use tidepool_torch::indices;
 
 use crate::balance_loss::BalanceLoss;
 use crate::context::Slice;
+use crate::loss_scale::LossScale;
 use crate::micro_batch::MicroBatch;
 use crate::mixing::{LayerMixing, tree_geometry};
 use crate::pass_memory::PassSettings;
@@ -27,6 +28,8 @@ pub struct Pass {
     pub(crate) replay: Option<Replay>,
     /// Only a backward pass has one.
     pub(crate) balance: Option<Arc<BalanceLoss>>,
+    /// The factor on that loss. The head's gradient has it already.
+    pub(crate) loss_scale: Option<LossScale>,
     /// The [tensors that every layer needs of the tree](crate::mixing::tree_geometry), and then any routes to replay.
     pub(crate) geometry: Entity,
     /// The residual stream on the way up, and its gradient on the way down.
@@ -97,6 +100,7 @@ impl Pass {
             Some((routes, of_tree)) => (Some(routes), of_tree),
             None => (None, &geometry[..]),
         };
+        let loss_scale = LossScale::value(self.loss_scale, context)?;
         Ok(LayerView {
             mixing: LayerMixing::new(network, layer, &self.batch, &self.slice, of_tree),
             routes: routes.and_then(|routes| network.architecture.routes_of_layer(routes, layer)),
@@ -104,7 +108,7 @@ impl Pass {
             balance: self
                 .balance
                 .as_ref()
-                .and_then(|loss| loss.terms(network, layer, &self.batch, &self.slice, context.device())),
+                .and_then(|loss| loss.terms(network, layer, &self.batch, &self.slice, loss_scale, context.device())),
         })
     }
 }

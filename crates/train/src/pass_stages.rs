@@ -13,6 +13,7 @@ use crate::context::Slice;
 use crate::forward::{EmbeddingForward, HeadForward, LayerForward};
 use crate::gradients::PassGradients;
 use crate::loss::LossInputs;
+use crate::loss_scale::LossScale;
 use crate::micro_batch::MicroBatch;
 use crate::mixing::needs_masks;
 use crate::pass::{Pass, expert_peers};
@@ -81,7 +82,12 @@ impl Pass {
         let detail = inputs.detail();
         let pass = Self::spawn(commands, &forward_model, batch, settings, detail);
         let handover = pass.spawn_handover(commands, detail);
-        let backward = Self { model: backward_model, balance: inputs.balance.clone(), ..Self::clone(&pass) };
+        let backward = Self {
+            model: backward_model,
+            balance: inputs.balance.clone(),
+            loss_scale: inputs.loss_scale,
+            ..Self::clone(&pass)
+        };
 
         let mut stages = pass.trunk_forward(Some(&handover.activations));
         stages.push(pass.head_forward(detail, handover.logits).needs(Access::Read, [pass.hidden]));
@@ -116,6 +122,7 @@ impl Pass {
             settings,
             replay,
             balance: None,
+            loss_scale: None,
         })
     }
 
@@ -205,7 +212,7 @@ impl Pass {
         }
         stage
             .needs(Access::Read, self.model.resources(network.architecture.graph_shards(shard)))
-            .needs(Access::Read, [self.geometry])
+            .needs(Access::Read, [self.geometry].into_iter().chain(self.loss_scale.map(LossScale::resource)))
             .needs(Access::Write, [self.hidden])
             .costs(work * flops / self.ranks() as u64, scratch_bytes)
     }

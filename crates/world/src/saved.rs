@@ -5,7 +5,7 @@ pub use tidepool_checkpoint::Portion;
 
 /// Has a resource written to every checkpoint, and filled from one on resume, right after the stage that creates it.
 ///
-/// Its tensors are f32, and it is created in the [first](crate::Step::is_first) step.
+/// Its tensors are f32 unless it has [`lengths`](Self::lengths), and it is created in the [first](crate::Step::is_first) step.
 #[derive(Component, Debug, Clone)]
 #[non_exhaustive]
 pub struct Saved {
@@ -19,6 +19,8 @@ pub struct Saved {
     pub is_copy: bool,
     /// What this rank holds of each tensor. With none, every rank holds them whole, and rank 0 writes them.
     pub portions: Option<Vec<Portion>>,
+    /// How many numbers each of the resource's own tensors has, if some are state in 8 bits. Those are saved as f32.
+    pub lengths: Option<Vec<u64>>,
 }
 
 impl Saved {
@@ -30,6 +32,7 @@ impl Saved {
             scalars: Vec::new(),
             is_copy: false,
             portions: None,
+            lengths: None,
         }
     }
 

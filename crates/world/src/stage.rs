@@ -59,6 +59,13 @@ impl Stage {
         self
     }
 
+    /// Declares the `resources` that it [fetches](Access::Fetch), and about how many of their `bytes` it copies in all.
+    #[must_use]
+    pub fn fetches(mut self, resources: impl IntoIterator<Item = Entity>, bytes: u64) -> Self {
+        self.cost.fetched_bytes = bytes;
+        self.needs(Access::Fetch, resources)
+    }
+
     /// Has the stage stand for `count` times as many stages of a real run.
     #[must_use]
     pub fn repeated(mut self, count: u64) -> Self {
@@ -138,6 +145,8 @@ pub enum Access {
     Write,
     /// Has its bytes sent to a sink after the stage, from the tier where it lies. Later stages may read it meanwhile.
     Stream,
+    /// Copies parts of it into the stage's own scratch, as often as the kernel likes. It lies in a lower tier meanwhile.
+    Fetch,
     /// Uses it for the last time. Its memory is freed and its entity despawned.
     Consume,
 }
@@ -145,7 +154,12 @@ pub enum Access {
 impl Access {
     /// Whether the resource is afterwards not what it was.
     pub fn changes(self) -> bool {
-        !matches!(self, Self::Read | Self::Stream)
+        !matches!(self, Self::Read | Self::Stream | Self::Fetch)
+    }
+
+    /// Whether the resource has to be on the device.
+    pub fn is_on_device(self) -> bool {
+        !matches!(self, Self::Stream | Self::Fetch)
     }
 }
 
@@ -159,6 +173,8 @@ pub struct Cost {
     pub scratch_bytes: u64,
     /// The bytes that it reads beyond going over its needs once.
     pub reread_bytes: u64,
+    /// The bytes that it copies from lower tiers, of the resources that it [fetches](Access::Fetch).
+    pub fetched_bytes: u64,
 }
 
 /// A stage's plain data.

@@ -43,6 +43,8 @@ pub enum Cause {
     Room(&'static str, u64),
     /// A stage of this phase uses it.
     Use(&'static str),
+    /// A stage of this phase fetches it from a lower tier, a part at a time.
+    Fetch(&'static str),
     /// It is claimed for the next job.
     Claim,
     /// A resource that is claimed for the next job needs this many bytes.
@@ -83,7 +85,7 @@ impl Transfer {
     /// Whether a stage with `need` must wait until it has ended.
     pub fn holds_up(&self, need: &ResourceUse) -> bool {
         let is_in_the_way = match self.movement {
-            Movement::Forget => false,
+            Movement::Forget => need.access == Access::Fetch,
             Movement::Stream => need.access.changes(),
             _ => need.access != Access::Stream,
         };

@@ -3,15 +3,15 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{
     Added, Entity, IntoScheduleConfigs, IntoSystem, Name, Query, QueryState, Res, Resource, With, World,
 };
-use tch::Tensor;
+use tch::{Kind, Tensor};
 use tidepool_api::checkpoint::Checkpoint;
 use tidepool_api::config::input_error;
-use tidepool_api::device::{RegisterKernel, StageContext};
+use tidepool_api::device::{EightBits, RegisterKernel, StageContext};
 use tidepool_api::model::{Model, WeightFiles};
 use tidepool_api::train::{OPTIMIZER_FILE, Optimizer};
 use tidepool_api::world::{
@@ -19,6 +19,9 @@ use tidepool_api::world::{
 };
 
 use super::state::Codecs;
+
+/// How many blocks of state in 8 bits are encoded at once.
+const BLOCKS_AT_ONCE: i64 = 1 << 10;
 
 /// The checkpoint that a run starts from.
 #[derive(Debug)]
@@ -121,7 +124,7 @@ fn add_restoring_stages(
         let scalars = saved.scalars.iter().map(scalar).collect::<Result<_>>()?;
         Ok(Stage::new(RestoreResource { resource, saved: saved.clone(), files, scalars })
             .needs(Access::Write, [resource])
-            .costs(0, WeightFiles::scratch_bytes(saved.elements()))
+            .costs(0, WeightFiles::scratch_bytes(saved.elements()) + encoding_bytes(saved))
             .retry(Retry::Always))
     };
     for mut job in &mut jobs {
@@ -147,23 +150,43 @@ fn restore_resource(
 ) -> Result<()> {
     let contents = context.write(*resource)?;
     contents.scalars.clone_from(scalars);
-    let mut buffers = contents.tensors.iter().map(|tensor| tensor.view(-1));
-    let mut rest: Option<Tensor> = None;
-    for ((name, _), portion) in saved.tensors.iter().zip(saved.held()).filter(|(_, portion)| portion.elements() > 0) {
-        let buffer = rest.take().filter(|rest| rest.numel() > 0).or_else(|| buffers.next());
-        let elements = portion.elements() as i64;
-        let buffer = buffer
-            .filter(|buffer| buffer.numel() as i64 >= elements)
-            .with_context(|| format!("the resource has no room for `{name}`"))?;
-        files.read_portion(name, &portion, &buffer.narrow(0, 0, elements))?;
-        rest = Some(buffer.narrow(0, elements, buffer.numel() as i64 - elements));
+    let held = saved.tensors.iter().zip(saved.held()).filter(|(_, portion)| portion.elements() > 0);
+    let mut parts = held.map(|((name, _), portion)| (name, portion));
+    // Fills a flat buffer with as many of the stored tensors as it has room for.
+    let mut fill = |buffer: Tensor| -> Result<()> {
+        let mut rest = buffer;
+        while rest.numel() > 0 {
+            let (name, portion) =
+                parts.next().with_context(|| format!("the resource is larger than what {} holds of it", saved.file))?;
+            let elements = portion.elements() as i64;
+            ensure!(elements <= rest.numel() as i64, "the resource has no room for `{name}`");
+            files.read_portion(name, &portion, &rest.narrow(0, 0, elements))?;
+            rest = rest.slice(0, elements, None, 1);
+        }
+        Ok(())
+    };
+    for (index, tensor) in contents.tensors.iter().enumerate() {
+        match saved.lengths.as_ref().zip(EightBits::of(tensor.kind())) {
+            Some((lengths, way)) => {
+                let values = Tensor::zeros(tensor.size()[0] * EightBits::BLOCK, (Kind::Float, tensor.device()));
+                fill(values.narrow(0, 0, lengths[index] as i64))?;
+                let pieces = values.split(BLOCKS_AT_ONCE * EightBits::BLOCK, 0);
+                for (blocks, values) in tensor.split(BLOCKS_AT_ONCE, 0).iter().zip(&pieces) {
+                    way.encode(blocks, values, EightBits::NEAREST);
+                }
+            }
+            None => fill(tensor.view(-1))?,
+        }
     }
-    ensure!(
-        buffers.chain(rest).all(|left| left.numel() == 0),
-        "the resource is larger than what {} holds of it",
-        saved.file
-    );
-    Ok(())
+    parts.next().map_or(Ok(()), |(name, _)| Err(anyhow!("the resource has no room for `{name}`")))
+}
+
+/// What it takes to put the largest tensor of `saved` back into 8 bits, if it has any such.
+fn encoding_bytes(saved: &Saved) -> u64 {
+    let longest =
+        saved.lengths.iter().flatten().max().map_or(0, |&length| length.next_multiple_of(EightBits::BLOCK as u64));
+    let at_once = longest.min((BLOCKS_AT_ONCE * EightBits::BLOCK) as u64);
+    longest * size_of::<f32>() as u64 + at_once * EightBits::SCRATCH_BYTES
 }
 
 fn restore_plain_state(

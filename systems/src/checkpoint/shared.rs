@@ -29,7 +29,7 @@ pub(super) fn write_portions(
         portion.ranges().map(move |range| (origin + range.start..origin + range.end, is_ours))
     });
     let mut places = places.peekable();
-    streamed.read(|mut bytes| {
+    streamed.read_as_f32(saved.lengths.as_deref(), |mut bytes| {
         while !bytes.is_empty() {
             let (range, is_ours) = places.peek_mut().context("a resource is larger than its `Saved` says")?;
             let count = (range.end - range.start).min((bytes.len() / size_of::<f32>()) as u64);

@@ -6,7 +6,6 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use bevy_ecs::prelude::Entity;
-use tch::Kind;
 use tidepool_api::checkpoint::{Draft, SharedFile, TensorFile, sync};
 use tidepool_api::device::{StageContext, Streamed};
 use tidepool_api::world::{Access, Saved, Stage};
@@ -82,7 +81,6 @@ impl CheckpointWriter {
         let resources = &self.save.files[name];
         let scalars = &streamed.scalars;
         let saved = &resources[index].1;
-        ensure!(streamed.kinds.iter().all(|&kind| kind == Kind::Float), "a saved resource must hold only f32 tensors");
         ensure!(
             scalars.len() == saved.scalars.len() && scalars.iter().all(|scalar| scalar.is_finite()),
             "a saved resource's scalars must be named and finite"
@@ -103,7 +101,7 @@ impl CheckpointWriter {
             return Ok(());
         }
         let mut file = self.open.take().map_or_else(|| draft.start_tensors(name, tensors()), Ok)?;
-        streamed.read(|bytes| file.append(bytes))?;
+        streamed.read_as_f32(saved.lengths.as_deref(), |bytes| file.append(bytes))?;
         if index + 1 == resources.len() {
             return draft.add_tensors(name, file);
         }

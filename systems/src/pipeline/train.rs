@@ -178,14 +178,15 @@ impl Batch<'_> {
             }
             let samples = update.rows.iter().map(|&row| &self.samples[row]);
             let balance = BalanceLoss::new(&model.network, samples, training.balance_loss_coef).map(Arc::new);
-            let inputs = LossInputs { balance, ..inputs };
+            let loss_scale = optimizer.loss_scale(update.totals);
+            let inputs = LossInputs { balance, loss_scale, ..inputs };
             let (gradients, mut stages) = training_passes(commands, model, training, update, inputs);
             let finished = self.unfinished.as_ref().filter(|_| number == 0 && !training.is_critic());
             stages.extend(finished.and_then(|column| column.share(&model.mesh.replicas)));
             let first = *training.steps.start();
             let last = *training.steps.end();
             let rates = Rates::after(&optimizer.settings, self.experience.step - first, last + 1 - first);
-            let applying = repeated(optimizer.update_stages(commands, model, &gradients, rates), update);
+            let applying = repeated(optimizer.update_stages(commands, model, &gradients, rates, loss_scale), update);
             let index = first_index + number;
             let marker = ModelUpdate { model: update.model, batch: self.entity, index, rates };
             let subject = commands.spawn((marker, gradients, self.step)).id();
@@ -203,6 +204,7 @@ impl Batch<'_> {
         LossInputs {
             criterion,
             balance: None,
+            loss_scale: None,
             totals,
             step: self.experience.step,
             columns: self.columns.clone(),

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use serde::{Deserialize, Serialize};
+use tch::Kind;
 use tidepool_api::algorithm::explained_variance;
 use tidepool_api::model::Model;
 use tidepool_api::train::{MISMATCH_KEY, UpdateOutcome};
@@ -66,6 +67,10 @@ fn finish_updates(
         metrics.set(format!("{prefix}/lr"), update.rates.lr);
         metrics.set(format!("{prefix}/weight_decay"), update.rates.weight_decay);
         metrics.add(format!("{prefix}/skipped_updates"), f64::from(!outcome.applied));
+        let is_f16 = model.network.kind == Kind::Half;
+        if is_f16 {
+            metrics.set(format!("{prefix}/loss_scale"), outcome.loss_scale);
+        }
         let in_a_row = skipped.0.entry(name.into()).or_default();
         *in_a_row = if outcome.applied { 0 } else { *in_a_row + 1 };
         if outcome.applied {
@@ -73,12 +78,15 @@ fn finish_updates(
                 versions.get_mut(changed).into_iter().for_each(|mut version| version.0 += 1);
             }
         } else {
-            tracing::warn!("step {}: the {name}'s gradient is not finite, so the update was skipped", step.number);
+            let response = if is_f16 { ", and the loss scale cut" } else { "" };
+            let number = step.number;
+            tracing::warn!("step {number}: the {name}'s gradient is not finite, so the update was skipped{response}");
         }
         if *in_a_row >= settings.max_skipped_updates {
+            let remedy = if is_f16 { "at a lower rate or with `policy.precision: F32`" } else { "at a lower rate" };
             stop.fail(format!(
                 "the {name}'s gradient was not finite in {in_a_row} updates in a row (`train.max_skipped_updates`); \
-                 branch from an earlier checkpoint with `--from`, at a lower rate"
+                 branch from an earlier checkpoint with `--from`, {remedy}"
             ));
         }
         commands.entity(entity).despawn();

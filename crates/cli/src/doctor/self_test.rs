@@ -7,11 +7,12 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use bevy_app::App;
 use serde_json::Value;
-use tch::Device;
+use tch::{Device, Kind};
 use tempfile::TempDir;
 use tidepool_config::Config;
 use tidepool_device::SpillFolder;
 use tidepool_launch::{Library, plan_self_test, set_up_self_test};
+use tidepool_torch::fastest_kind;
 
 use super::machine::{check_kernels, describe_machine};
 use super::metrics::{number, read_metrics};
@@ -91,8 +92,10 @@ impl<W: Write> SelfTest<'_, W> {
             });
             self.check(&format!("offloads to {tier}, with the same result"), outcome)?;
         }
-        let rounded = self.train(&[kind, "policy.precision=Bf16"], 1.05);
-        self.check("generates and trains in bf16", rounded)?;
+        let takes_f16 = on_cpu.is_some() && fastest_kind(Device::Cuda(0)) == Kind::Half;
+        let precision = if takes_f16 { "f16" } else { "bf16" };
+        let rounded = self.train(&[kind, &format!("policy.precision={precision}")], 1.05);
+        self.check(&format!("generates and trains in {precision}"), rounded)?;
         Ok(Some(plain))
     }
 

@@ -114,6 +114,7 @@ impl EvalArgs {
             }
         };
         let run = &mut config.run;
+        let quantization = run.policy.quantization;
         if let Some(model) = model {
             if let Some(training) = choose_model(run, model)? {
                 prompt_as_trained(run, &training, |setting| self.sets(setting));
@@ -125,6 +126,9 @@ impl EvalArgs {
             choose_model(run, &folder.to_string_lossy())?;
         } else {
             locate_models(run)?;
+        }
+        if self.sets("policy.quantization") {
+            run.policy.quantization = quantization;
         }
         self.apply_flags(run)?;
         Ok(config)

@@ -63,6 +63,8 @@ impl Communicator {
             Kind::Float => ncclDataType_t::ncclFloat32,
             Kind::Double => ncclDataType_t::ncclFloat64,
             Kind::BFloat16 => ncclDataType_t::ncclBfloat16,
+            Kind::Half => ncclDataType_t::ncclFloat16,
+            Kind::Uint8 => ncclDataType_t::ncclUint8,
             other => bail!("no collective takes {other:?}"),
         };
         self.gpu.make_current()?;

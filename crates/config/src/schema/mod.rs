@@ -20,7 +20,7 @@ pub use self::algorithm::{Algorithm, Convention, OldLogprobs, Schema};
 pub use self::checkpoint::{Checkpoints, Resume};
 pub use self::data::{BUILTIN_PREFIX, Data, HUB_PREFIX, Overlong, Source};
 pub use self::devices::{DeviceKind, Devices, WeightSync};
-pub use self::models::{Critic, Lora, Policy, Precision, RewardModel, Teacher};
+pub use self::models::{Critic, Lora, Policy, Precision, Quantization, RewardModel, Teacher};
 pub use self::optimizer::{AdamWArgs, Decay, Optimizer, OptimizerKind, ParameterGroup, Schedule, SgdArgs};
 pub use self::reporting::{Eval, Log, RolloutLog, Wandb};
 pub use self::rewards::{Environment, Reward};

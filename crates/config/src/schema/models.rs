@@ -18,6 +18,10 @@ pub struct Policy {
     pub revision: Option<String>,
     /// The number format of compute. Master weights are always f32.
     pub precision: Precision,
+    /// How the frozen matrices under `lora` are held. `None` is the format of compute, or that of a bitsandbytes model.
+    pub quantization: Option<Quantization>,
+    /// The same for the reference of a policy without `lora`, which has weights of its own.
+    pub reference_quantization: Option<Quantization>,
     /// Laid over the model's `config.json`.
     pub config_overrides: Map<String, Value>,
     /// Whether its weights are read. Otherwise they are random.
@@ -37,6 +41,8 @@ impl Default for Policy {
             model: String::new(),
             revision: None,
             precision: Precision::default(),
+            quantization: None,
+            reference_quantization: None,
             config_overrides: Map::new(),
             load_weights: true,
             optimizer: Optimizer::default(),
@@ -63,6 +69,8 @@ pub struct Critic {
     pub optimizer: Optimizer,
     /// Trains low-rank adapters and the value head, in place of all the weights.
     pub lora: Option<Lora>,
+    /// How the frozen matrices under `lora` are held. On the policy's model, `None` is as the policy's are.
+    pub quantization: Option<Quantization>,
     /// How many steps train only the critic.
     pub warmup_steps: u64,
     /// How many steps the run had before it got its critic. A branch that adds one sets this.
@@ -104,6 +112,7 @@ impl Default for Critic {
             load_weights: true,
             optimizer: Optimizer::default(),
             lora: None,
+            quantization: None,
             warmup_steps: 0,
             start_step: 0,
             cliprange_value: 0.0,
@@ -134,6 +143,8 @@ pub struct Teacher {
     pub revision: Option<String>,
     /// Laid over the model's `config.json`.
     pub config_overrides: Map<String, Value>,
+    /// How its matrices are held. `None` is the format of compute, or that of a bitsandbytes model.
+    pub quantization: Option<Quantization>,
 }
 
 /// A sequence classifier with one output, whose score is one more term of the reward.
@@ -147,6 +158,8 @@ pub struct RewardModel {
     pub revision: Option<String>,
     /// Laid over the model's `config.json`.
     pub config_overrides: Map<String, Value>,
+    /// How its matrices are held. `None` is the format of compute, or that of a bitsandbytes model.
+    pub quantization: Option<Quantization>,
     /// The factor on its score.
     pub weight: f64,
     /// A longer input loses its start. `None` is twice the policy's longest sequence, within the model's context.
@@ -163,6 +176,7 @@ impl Default for RewardModel {
             model: String::new(),
             revision: None,
             config_overrides: Map::new(),
+            quantization: None,
             weight: 1.0,
             max_tokens: None,
             micro_batch_tokens: None,
@@ -182,6 +196,18 @@ pub enum Precision {
     F32,
     /// 16-bit brain floats.
     Bf16,
+    /// 16-bit floats, with loss scaling.
+    F16,
+}
+
+/// A format of frozen matrices that takes less memory than any format of compute.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Quantization {
+    /// 4-bit normal floats, as in QLoRA.
+    Nf4,
+    /// 8-bit integers.
+    Int8,
 }
 
 /// Low-rank adapters. What is `None` comes from `adapter` if there is one.

@@ -67,7 +67,7 @@ impl Optimizer {
 
     /// The update rule and its arguments, for a [`Registry`](crate::Registry) to build.
     pub fn part(&self) -> Part {
-        let args = if self.kind == OptimizerKind::ADAMW {
+        let args = if self.kind.is_adamw() {
             Args::of(&AdamWArgs { betas: self.betas, eps: self.eps })
         } else if self.kind == OptimizerKind::SGD {
             Args::of(&SgdArgs { momentum: self.momentum })
@@ -130,8 +130,21 @@ pub struct OptimizerKind(Cow<'static, str>);
 impl OptimizerKind {
     /// Adam with decoupled weight decay.
     pub const ADAMW: Self = Self(Cow::Borrowed("AdamW"));
+    /// The same with one byte for each of its two moments.
+    pub const ADAMW_8BIT: Self = Self(Cow::Borrowed("AdamW8bit"));
     /// Gradient descent, with momentum if asked.
     pub const SGD: Self = Self(Cow::Borrowed("Sgd"));
+
+    const BUILT_IN: [Self; 3] = [Self::ADAMW, Self::ADAMW_8BIT, Self::SGD];
+
+    /// Whether it is one of the rules above, which have settings of their own and take no `args`.
+    pub fn is_built_in(&self) -> bool {
+        Self::BUILT_IN.contains(self)
+    }
+
+    pub(crate) fn is_adamw(&self) -> bool {
+        [Self::ADAMW, Self::ADAMW_8BIT].contains(self)
+    }
 
     /// The name in the registry.
     pub fn name(&self) -> &str {
@@ -140,7 +153,7 @@ impl OptimizerKind {
 
     fn named(name: String) -> Self {
         // Like every other choice that is written without quotes, the built-in names may be in any case.
-        let built_in = [Self::ADAMW, Self::SGD].into_iter().find(|kind| kind.name().eq_ignore_ascii_case(&name));
+        let built_in = Self::BUILT_IN.into_iter().find(|kind| kind.name().eq_ignore_ascii_case(&name));
         built_in.unwrap_or(Self(name.into()))
     }
 }
@@ -154,7 +167,7 @@ impl fmt::Display for OptimizerKind {
 impl Serialize for OptimizerKind {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         // Any other name might be a word that RON reserves, such as `None`, so it keeps its quotes.
-        if [Self::ADAMW, Self::SGD].contains(self) {
+        if self.is_built_in() {
             RawValue::from_ron(self.name()).map_err(serde::ser::Error::custom)?.serialize(serializer)
         } else {
             serializer.serialize_str(self.name())
@@ -172,7 +185,7 @@ impl<'de> Deserialize<'de> for OptimizerKind {
     }
 }
 
-/// The arguments of [`OptimizerKind::ADAMW`].
+/// The arguments of [`OptimizerKind::ADAMW`] and [`OptimizerKind::ADAMW_8BIT`].
 #[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct AdamWArgs {

@@ -60,7 +60,7 @@ impl Optimizer {
 
         let has_no_adamw_settings = adamw == AdamWArgs::default();
         let has_no_momentum = self.momentum == 0.0;
-        if self.kind == OptimizerKind::ADAMW {
+        if self.kind.is_adamw() {
             require(has_no_momentum, &at("momentum"), "is SGD's; AdamW takes `betas`")?;
             require(self.args.is_empty(), &at("args"), "AdamW takes `betas` and `eps` beside `kind`, not in `args`")
         } else if self.kind == OptimizerKind::SGD {

@@ -38,7 +38,7 @@ prop_compose! {
     fn runs()(
         seed in any::<u64>(),
         (name, revision) in (text(), option::of(text().prop_map(|text| text + "v"))),
-        precision in select(vec![Precision::Auto, Precision::F32, Precision::Bf16]),
+        precision in select(vec![Precision::Auto, Precision::F32, Precision::Bf16, Precision::F16]),
         (lr, weight) in (0.0..1e-4, -1e20..1e20),
         (config_overrides, args) in (json_map(json()), json_map(json())),
         (top_k, stop_token_ids) in (option::of(1..100usize), vec(any::<u32>(), 0..20)),

@@ -7,7 +7,6 @@ use tch::{Kind, Tensor};
 use tidepool_torch::{indices, with_sinks};
 
 use super::comparison::Comparison;
-use super::verdict::Scope;
 use crate::{
     DevicePageTable, FlashSegments, Heads, PagedAttention, PagedSequence, TileCapacity, TilePlan, TileShape, Visibility,
 };
@@ -43,9 +42,9 @@ pub(super) fn attend_pages(comparison: &mut Comparison) -> Result<()> {
     let num_rows: usize = sequences.iter().map(|sequence| sequence.new_tokens).sum();
     let capacity = TileCapacity::new(num_rows + PADDING_ROWS, 270);
 
-    let all_heads = match comparison.scope {
-        Scope::Card => HEADS.to_vec(),
-        Scope::Heads(heads) => vec![heads],
+    let all_heads = match comparison.scope.heads {
+        None => HEADS.to_vec(),
+        Some(heads) => vec![heads],
     };
     // This window leaves the sequences that share a prompt with different parts of it.
     let windowed = (all_heads[0], Some(37));

@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use tch::{Device, Kind, Tensor};
-use tidepool_torch::{Activation, has_fast_bf16, indices, to_vec};
+use tidepool_torch::{Activation, has_fast_bf16, indices, kind_name, to_vec};
 
 use super::comparison::Comparison;
 use super::verdict::Scope;
@@ -22,12 +22,13 @@ const EPS: f64 = 1e-5;
 
 /// The largest difference between `kernel` and its twin on `device`, or an error if that is more than rounding.
 pub(super) fn compare(kernel: Kernel, scope: Scope, device: Device) -> Result<f64> {
+    let narrow = scope.narrow_kind();
     let kinds: &[Kind] = match kernel {
-        Kernel::FlashAttention | Kernel::WideProducts | Kernel::GroupedProducts => &[Kind::BFloat16],
+        Kernel::FlashAttention | Kernel::WideProducts | Kernel::GroupedProducts => &[narrow],
         Kernel::SampleTokens => &[Kind::Float],
-        Kernel::Graphs if has_fast_bf16(device) => &[Kind::BFloat16],
+        Kernel::Graphs if narrow == Kind::Half || has_fast_bf16(device) => &[narrow],
         Kernel::Graphs => &[Kind::Float],
-        _ => &[Kind::Float, Kind::BFloat16],
+        _ => &[Kind::Float, narrow],
     };
     let case = match kernel {
         Kernel::AddRmsNorm => add_rms_norm,
@@ -37,6 +38,7 @@ pub(super) fn compare(kernel: Kernel, scope: Scope, device: Device) -> Result<f6
         Kernel::Gate => gate,
         Kernel::GateBackward => gate_backward,
         Kernel::GroupedLinear => grouped_cases::grouped_linear,
+        Kernel::QuantisedProducts => grouped_cases::quantised_products,
         Kernel::RecurrentStep => recurrent_cases::recurrent_step,
         Kernel::HeadStatistics => head_statistics,
         Kernel::LogitGradient => logit_gradient,
@@ -52,7 +54,7 @@ pub(super) fn compare(kernel: Kernel, scope: Scope, device: Device) -> Result<f6
     for &kind in kinds {
         tch::manual_seed(0);
         comparison.kind = kind;
-        case(&mut comparison).with_context(|| format!("in {}", if kind == Kind::Float { "f32" } else { "bf16" }))?;
+        case(&mut comparison).with_context(|| format!("in {}", kind_name(kind)))?;
     }
     Ok(comparison.largest_error)
 }
@@ -287,7 +289,7 @@ fn graphs(comparison: &mut Comparison) -> Result<()> {
     let bias = comparison.noise(&[64]);
     // A decode step has each of these: a product with a bias and one without, a kernel of ours, and a wide product.
     // With experts, it also chooses among them, sorts its rows, and has a grouped product.
-    let kernels = Kernels::all_on(gpu);
+    let kernels = Kernels::all_on(gpu, comparison.kind);
     let experts = comparison.noise(&[4, 64, 64]);
     let compute = |input: &Tensor| {
         let (_, chosen) = input.narrow(1, 0, 4).topk(1, 1, true, true);

@@ -43,7 +43,7 @@ pub(super) fn examine(gpu: &Gpu, scope: Scope) -> Report {
     // This reference keeps the linker from leaving the constructor out.
     std::hint::black_box(&CONSTRUCTOR);
 
-    let present = Kernels::all_on(gpu.index);
+    let present = Kernels::all_on(gpu.index, scope.narrow_kind());
     let (wanted, absent): (Vec<_>, Vec<_>) = scope.kernels().iter().copied().partition(|&kernel| present.has(kernel));
     let mut verdicts = Vec::new();
     while verdicts.len() < wanted.len() {

@@ -43,8 +43,12 @@ impl Comparison {
 
         let largest = expected.iter().fold(f64::MIN_POSITIVE, |largest, value| value.abs().max(largest));
         let error = actual.iter().zip(&expected).map(|(a, b)| (a - b).abs()).fold(0.0, f64::max) / largest;
-        // In bf16 a step is up to 2^-7 of a value, and a twin rounds several times.
-        let tolerance = if self.kind == Kind::Float { 2e-5 } else { 2e-2 };
+        // A step is up to 2^-7 of a value in bf16 and 2^-10 in f16, and a twin rounds several times.
+        let tolerance = match self.kind {
+            Kind::Float => 2e-5,
+            Kind::Half => 3e-3,
+            _ => 2e-2,
+        };
         ensure!(error <= tolerance, "it differs from its twin by {error:.1e} of the largest value");
         self.largest_error = self.largest_error.max(error);
         Ok(())

@@ -1,8 +1,8 @@
-//! What the products of experts are compared with their twins on.
+//! What the products of experts and of quantised matrices are compared with their twins on.
 
 use anyhow::Result;
 use tch::{Device, Kind, Tensor};
-use tidepool_torch::indices;
+use tidepool_torch::{WeightFormat, indices};
 
 use super::comparison::Comparison;
 use crate::grouped::RowGroups;
@@ -41,6 +41,23 @@ pub(super) fn grouped_products(comparison: &mut Comparison) -> Result<()> {
             kernels.add_grouped_products(&mut total, &d_output, &input, &groups);
             let output = kernels.grouped_linear(&input, &weights, &groups);
             vec![output, kernels.grouped_matmul(&d_output, &weights, &groups), total]
+        })
+    })
+}
+
+pub(super) fn quantised_products(comparison: &mut Comparison) -> Result<()> {
+    const INPUTS: i64 = 576;
+    const OUTPUTS: i64 = 7;
+    let groups = RowGroups::new(ends(comparison.device), true);
+    [WeightFormat::Nf4, WeightFormat::Int8].into_iter().try_for_each(|format| {
+        let input = comparison.noise(&[NUM_ROWS, INPUTS]);
+        let weights = format.pack(&format.quantise(&comparison.wide_noise(&[NUM_GROUPS * OUTPUTS, INPUTS])));
+        comparison.both_ways(|kernels| {
+            vec![
+                kernels.dequantise(&weights, WeightFormat::BLOCK..INPUTS, input.kind()),
+                kernels.quantised_linear(&input.narrow(0, 1, 9), &weights),
+                kernels.quantised_grouped_linear(&input, &weights.unflatten(0, [NUM_GROUPS, OUTPUTS]), &groups),
+            ]
         })
     })
 }

@@ -13,7 +13,8 @@ mod recurrent_cases;
 mod verdict;
 
 use anyhow::{Result, bail};
-use tidepool_torch::Gpu;
+use tch::{Device, Kind};
+use tidepool_torch::{Gpu, fastest_kind};
 
 use crate::kernel::{Kernel, Kernels};
 use crate::paged::TileShape;
@@ -24,25 +25,25 @@ pub use verdict::{Report, Verdict};
 /// The variable that overrides the check: `generic` uses no fast path, and `unchecked` uses them all.
 const CHOICE_VARIABLE: &str = "TIDEPOOL_GPU_KERNELS";
 
-/// The fast paths that a run on `gpu` may use. It checks them unless the verdicts are cached, and warns of each fault.
-pub fn kernels_for(gpu: &Gpu) -> Result<Kernels> {
+/// The fast paths that a run in `kind` may use on `gpu`. It checks them unless the verdicts are cached, and warns of each fault.
+pub fn kernels_for(gpu: &Gpu, kind: Kind) -> Result<Kernels> {
     match std::env::var(CHOICE_VARIABLE).unwrap_or_default().as_str() {
         "" => {}
         "generic" => return Ok(Kernels::GENERIC),
-        "unchecked" => return Ok(Kernels::all_on(gpu.index)),
+        "unchecked" => return Ok(Kernels::all_on(gpu.index, kind)),
         other => bail!("{CHOICE_VARIABLE} is {other:?}; set it to `generic` or `unchecked`, or unset it"),
     }
-    Ok(verdicts(gpu, Scope::Card).usable())
+    Ok(verdicts(gpu, Scope::new(None, kind)).usable())
 }
 
 /// Those of the card's `kernels` that may generate with a model's query heads, key-value heads and head size.
 ///
 /// Attention to the KV cache is compiled for each shape of heads, so the card's own check does not vouch for it.
-pub fn kernels_for_heads(gpu: &Gpu, kernels: Kernels, heads: [i64; 3]) -> Kernels {
+pub fn kernels_for_heads(gpu: &Gpu, kernels: Kernels, kind: Kind, heads: [i64; 3]) -> Kernels {
     let [query_heads, kv_heads, head_dim] = heads;
     let is_used = kernels.has(Kernel::AttendPages) && TileShape::new(query_heads, kv_heads, head_dim).is_some();
     let is_overridden = std::env::var_os(CHOICE_VARIABLE).is_some_and(|choice| !choice.is_empty());
-    if !is_used || is_overridden || verdicts(gpu, Scope::Heads(heads)).usable().has(Kernel::AttendPages) {
+    if !is_used || is_overridden || verdicts(gpu, Scope::new(Some(heads), kind)).usable().has(Kernel::AttendPages) {
         return kernels;
     }
     kernels.without(Kernel::AttendPages)
@@ -52,11 +53,11 @@ pub fn kernels_for_heads(gpu: &Gpu, kernels: Kernels, heads: [i64; 3]) -> Kernel
 fn verdicts(gpu: &Gpu, scope: Scope) -> Report {
     let cache = VerdictCache::open(gpu, scope);
     let report = cache.load().unwrap_or_else(|| {
-        match scope {
-            Scope::Card => {
+        match scope.heads {
+            None => {
                 tracing::info!("comparing the GPU kernels with their generic twins, once for this {}", gpu.name)
             }
-            Scope::Heads(_) => tracing::info!("comparing attention with its generic twin, once for this model's heads"),
+            Some(_) => tracing::info!("comparing attention with its generic twin, once for this model's heads"),
         }
         cache.store(child::examine(gpu, scope))
     });
@@ -68,7 +69,8 @@ fn verdicts(gpu: &Gpu, scope: Scope) -> Report {
     report
 }
 
-/// Checks every fast path on `gpu` afresh, and remembers the verdicts.
+/// Checks every fast path on `gpu` afresh, in f32 and in its fastest type, and remembers the verdicts.
 pub fn examine(gpu: &Gpu) -> Report {
-    VerdictCache::open(gpu, Scope::Card).store(child::examine(gpu, Scope::Card))
+    let scope = Scope::new(None, fastest_kind(Device::Cuda(gpu.index)));
+    VerdictCache::open(gpu, scope).store(child::examine(gpu, scope))
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+use tch::Kind;
 
 use crate::kernel::{Kernel, Kernels};
 
@@ -27,19 +28,27 @@ pub struct Report(pub BTreeMap<Kernel, Verdict>);
 
 /// What one check compares.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(super) enum Scope {
-    /// Every fast path, on typical and awkward shapes.
-    Card,
-    /// Attention to the KV cache, for these query heads, key-value heads and head size.
-    Heads([i64; 3]),
+pub(super) struct Scope {
+    /// With these query heads, key-value heads and head size, it is only attention to the KV cache. Otherwise it is
+    /// every fast path, on typical and awkward shapes.
+    pub heads: Option<[i64; 3]>,
+    /// Whether it compares in f16 beside f32, and not in bf16.
+    is_f16: bool,
 }
 
 impl Scope {
+    /// The check that vouches for models in `kind`.
+    pub fn new(heads: Option<[i64; 3]>, kind: Kind) -> Self {
+        Self { heads, is_f16: kind == Kind::Half }
+    }
+
+    /// The type of 16 bits that it compares in.
+    pub fn narrow_kind(self) -> Kind {
+        if self.is_f16 { Kind::Half } else { Kind::BFloat16 }
+    }
+
     pub fn kernels(self) -> &'static [Kernel] {
-        match self {
-            Self::Card => &Kernel::ALL,
-            Self::Heads(_) => &[Kernel::AttendPages],
-        }
+        if self.heads.is_some() { &[Kernel::AttendPages] } else { &Kernel::ALL }
     }
 }
 

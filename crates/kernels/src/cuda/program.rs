@@ -31,7 +31,7 @@ macro_rules! sources {
     };
 }
 
-static SOURCES: [Source; 15] = sources![
+static SOURCES: [Source; 17] = sources![
     "add_rms_norm",
     "rms_norm_backward",
     "rotate",
@@ -40,6 +40,8 @@ static SOURCES: [Source; 15] = sources![
     "gate_backward",
     "grouped_linear",
     "grouped_matmul",
+    "quantised_linear",
+    "dequantise",
     "convolution_step",
     "recurrent_step",
     "head_statistics",
@@ -65,6 +67,7 @@ impl Program {
         let element = match kind {
             Kind::Float => "float",
             Kind::BFloat16 => "Bf16",
+            Kind::Half => "F16",
             other => panic!("no kernel computes in {other:?}"),
         };
         Self { source, element, constants: vec![("PACK", pack)] }

@@ -13,7 +13,7 @@ use tidepool_train::{Criterion, MicroBatchLimits, PassSettings, Reduction};
 
 use super::mode_settings::ModeSettings;
 use crate::inputs::Inputs;
-use crate::models::RunModel;
+use crate::models::{RunModel, weight_format};
 use crate::resolved::ResolvedRun;
 
 /// Adds a plugin for each model that this rank holds.
@@ -111,7 +111,8 @@ impl<'a> ModelPlugins<'a> {
         let has_adapters = policy.adapter.is_some() || policy.reference.is_some();
         let lora = policy.network.lora.clone().filter(|_| has_adapters);
         let mut blueprint = self.blueprint(policy);
-        blueprint.network = Arc::new(policy.network.as_ref().clone().with_lora(lora));
+        let format = weight_format(self.inputs.run.policy.reference_quantization).or(policy.network.quantisation);
+        blueprint.network = Arc::new(policy.network.as_ref().clone().with_lora(lora).with_quantisation(format));
         if let Some(weights) = self.mode.weight_sources.get(Reference::NAME) {
             blueprint.weight_source = weights.clone();
         }
@@ -147,6 +148,7 @@ impl<'a> ModelPlugins<'a> {
         let has_policy_base = critic.model == run.policy.model
             && critic.revision == run.policy.revision
             && critic.config_overrides == run.policy.config_overrides
+            && critic.quantization == run.policy.quantization
             && critic.load_weights == run.policy.load_weights;
         Some(ModelPlugin {
             shares_weights: self.policy_base_is_frozen() && critic.lora.is_some() && has_policy_base,

@@ -4,12 +4,14 @@ use anyhow::Result;
 use tch::Kind;
 use tidepool_config::{input_error, unknown_name};
 use tidepool_device::Speed;
+use tidepool_torch::fastest_kind_of_card;
 
 /// The share of its data sheet's rate that a card sustains in large products.
 const PRODUCT_SHARE: f64 = 2.0 / 3.0;
 /// The share of its data sheet's bandwidth that a card sustains in reading its memory.
 const BANDWIDTH_SHARE: f64 = 5.0 / 6.0;
 /// The bytes in a second that 16 lanes of PCIe sustain in one direction.
+const PCIE_3: f64 = 12e9;
 const PCIE_4: f64 = 25e9;
 const PCIE_5: f64 = 50e9;
 
@@ -21,19 +23,29 @@ pub struct Card {
     pub capability: u32,
     /// Its memory as CUDA reports it, rounded down.
     pub memory_gib: u64,
-    bf16_tflops: f64,
+    /// Its rate in the fastest type of 16 bits, with sums in f32.
+    matrix_tflops: f64,
     f32_tflops: f64,
     gigabytes_per_s: f64,
     /// The bytes in a second to the host.
     link: f64,
 }
 
-static CARDS: [Card; 9] = [
+static CARDS: [Card; 12] = [
+    Card {
+        name: "A10",
+        capability: 86,
+        memory_gib: 22,
+        matrix_tflops: 125.0,
+        f32_tflops: 31.2,
+        gigabytes_per_s: 600.0,
+        link: PCIE_4,
+    },
     Card {
         name: "A100",
         capability: 80,
         memory_gib: 79,
-        bf16_tflops: 312.0,
+        matrix_tflops: 312.0,
         f32_tflops: 19.5,
         gigabytes_per_s: 2039.0,
         link: PCIE_4,
@@ -42,7 +54,7 @@ static CARDS: [Card; 9] = [
         name: "A100-40GB",
         capability: 80,
         memory_gib: 39,
-        bf16_tflops: 312.0,
+        matrix_tflops: 312.0,
         f32_tflops: 19.5,
         gigabytes_per_s: 1555.0,
         link: PCIE_4,
@@ -51,7 +63,7 @@ static CARDS: [Card; 9] = [
         name: "B200",
         capability: 100,
         memory_gib: 178,
-        bf16_tflops: 2250.0,
+        matrix_tflops: 2250.0,
         f32_tflops: 75.0,
         gigabytes_per_s: 7700.0,
         link: PCIE_5,
@@ -60,7 +72,7 @@ static CARDS: [Card; 9] = [
         name: "H100",
         capability: 90,
         memory_gib: 79,
-        bf16_tflops: 989.0,
+        matrix_tflops: 989.0,
         f32_tflops: 67.0,
         gigabytes_per_s: 3350.0,
         link: PCIE_5,
@@ -69,7 +81,7 @@ static CARDS: [Card; 9] = [
         name: "H200",
         capability: 90,
         memory_gib: 139,
-        bf16_tflops: 989.0,
+        matrix_tflops: 989.0,
         f32_tflops: 67.0,
         gigabytes_per_s: 4800.0,
         link: PCIE_5,
@@ -78,7 +90,7 @@ static CARDS: [Card; 9] = [
         name: "L4",
         capability: 89,
         memory_gib: 21,
-        bf16_tflops: 121.0,
+        matrix_tflops: 121.0,
         f32_tflops: 30.3,
         gigabytes_per_s: 300.0,
         link: PCIE_4,
@@ -87,16 +99,25 @@ static CARDS: [Card; 9] = [
         name: "L40S",
         capability: 89,
         memory_gib: 44,
-        bf16_tflops: 362.0,
+        matrix_tflops: 362.0,
         f32_tflops: 91.6,
         gigabytes_per_s: 864.0,
+        link: PCIE_4,
+    },
+    Card {
+        name: "RTX3090",
+        capability: 86,
+        memory_gib: 23,
+        matrix_tflops: 71.0,
+        f32_tflops: 35.6,
+        gigabytes_per_s: 936.0,
         link: PCIE_4,
     },
     Card {
         name: "RTX4090",
         capability: 89,
         memory_gib: 23,
-        bf16_tflops: 165.2,
+        matrix_tflops: 165.2,
         f32_tflops: 82.6,
         gigabytes_per_s: 1008.0,
         link: PCIE_4,
@@ -105,10 +126,19 @@ static CARDS: [Card; 9] = [
         name: "RTX5090",
         capability: 120,
         memory_gib: 31,
-        bf16_tflops: 209.5,
+        matrix_tflops: 209.5,
         f32_tflops: 104.8,
         gigabytes_per_s: 1792.0,
         link: PCIE_5,
+    },
+    Card {
+        name: "T4",
+        capability: 75,
+        memory_gib: 14,
+        matrix_tflops: 65.0,
+        f32_tflops: 8.1,
+        gigabytes_per_s: 320.0,
+        link: PCIE_3,
     },
 ];
 
@@ -117,7 +147,12 @@ impl Card {
     pub fn named(name: &str) -> Result<&'static Self> {
         let card = CARDS.iter().find(|card| card.name.eq_ignore_ascii_case(name));
         let names = CARDS.each_ref().map(|card| card.name);
-        card.ok_or_else(|| input_error!("--devices: {}", unknown_name("card", name, &names)))
+        card.ok_or_else(|| {
+            input_error!(
+                "--devices: {}. Any other card is given by its memory, as in 16GiB",
+                unknown_name("card", name, &names)
+            )
+        })
     }
 
     /// The card that the driver calls `product`, as in "NVIDIA A100-SXM4-40GB".
@@ -130,7 +165,8 @@ impl Card {
 
     /// The rates that the card sustains when it computes in `kind`.
     pub fn speed(&self, kind: Kind) -> Speed {
-        let tflops = if kind == Kind::BFloat16 { self.bf16_tflops } else { self.f32_tflops };
+        let has_matrix_units = kind == Kind::Half || kind == fastest_kind_of_card(self.capability);
+        let tflops = if has_matrix_units { self.matrix_tflops } else { self.f32_tflops };
         Speed {
             product_rate: PRODUCT_SHARE * tflops * 1e12,
             bandwidth: BANDWIDTH_SHARE * self.gigabytes_per_s * 1e9,

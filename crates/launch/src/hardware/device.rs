@@ -12,16 +12,21 @@ use tidepool_device::{Speed, SpillFolder};
 use tidepool_kernels::{Kernels, check};
 use tidepool_model::Architecture;
 use tidepool_systems::{DevicesPlugin, RealDevice};
-use tidepool_torch::{Gpu, available_memory_bytes, budget_for_tensors, gpus, has_fast_bf16, reserved_limit_bytes};
+use tidepool_torch::{
+    Gpu, available_memory_bytes, budget_for_tensors, fastest_kind, fastest_kind_of_card, gpus, reserved_limit_bytes,
+};
 use tidepool_world::Budget;
 
 use super::budget::{RankMemory, allowed, budget_within};
 use super::cards::Card;
 use super::speed::SpeedTest;
 use crate::grid::grid_of;
+use crate::models::Models;
 
 /// More than this for each core only slows a run, and by the thousand they exhaust the process.
 const MOST_THREADS_PER_CORE: usize = 8;
+/// A card that is given only by its memory is planned as one of the RTX 30 series.
+const USUAL_CAPABILITY: u32 = 86;
 
 /// Where and in what the run computes.
 #[derive(Debug, Clone)]
@@ -36,6 +41,8 @@ pub struct Hardware {
     pub threads: usize,
     /// The type that products are computed in.
     pub kind: Kind,
+    /// The precision that is fastest on it.
+    pub fastest_precision: Precision,
     /// `devices.memory`, or its default. On a GPU it bounds what the allocator reserves.
     pub memory_bytes: u64,
     /// What tensors may take. On a GPU that is somewhat less.
@@ -55,7 +62,7 @@ pub enum Target<'a> {
     Here(Rank),
     /// The GPU that this rank has measured already, or the CPU if it has none.
     Measured(Rank, Option<&'a Gpu>),
-    /// An idle card of this kind, to plan for, as in `H100` or `8xH100`.
+    /// An idle card of this kind, to plan for, as in `H100`, `8xH100` or `16GiB`.
     Card(&'a str),
 }
 
@@ -75,9 +82,9 @@ impl Hardware {
     fn here(run: &mut Run, own_rank: Rank, gpu: Option<&Gpu>) -> Result<Self> {
         match gpu.filter(|_| run.devices.kind != DeviceKind::Cpu) {
             Some(gpu) => {
-                let found =
-                    Self::with_budget(run, own_rank, &gpu.name, Device::Cuda(gpu.index), gpu.free_bytes, gpu.has_bf16)?;
-                let kernels = check::kernels_for(gpu).map_err(|error| input_error!("{error:#}"))?;
+                let device = Device::Cuda(gpu.index);
+                let found = Self::with_budget(run, own_rank, &gpu.name, device, gpu.free_bytes, fastest_kind(device))?;
+                let kernels = check::kernels_for(gpu, found.kind).map_err(|error| input_error!("{error:#}"))?;
                 Ok(Self { gpu: Some(gpu.clone()), kernels, ..found })
             }
             None if run.devices.kind == DeviceKind::Cuda => Err(setting_error!(
@@ -86,7 +93,7 @@ impl Hardware {
             )),
             None => {
                 let free_bytes = available_memory_bytes()? / own_rank.local_ranks as u64;
-                Self::with_budget(run, own_rank, "CPU", Device::Cpu, free_bytes, has_fast_bf16(Device::Cpu))
+                Self::with_budget(run, own_rank, "CPU", Device::Cpu, free_bytes, fastest_kind(Device::Cpu))
             }
         }
     }
@@ -96,10 +103,32 @@ impl Hardware {
         let name = counted.map_or(cards, |(_, name)| name);
         run.devices.ranks = counted.map(|(count, _)| count).or(run.devices.ranks);
         run.validate()?;
-        let Card { name, capability, memory_gib, .. } = Card::named(name)?;
-        let has_bf16 = true;
-        let card = Self::with_budget(run, Rank::default(), name, Device::Cuda(0), memory_gib << 30, has_bf16)?;
-        Ok(Self { kernels: Kernels::all_for_card(*capability), ..card })
+        let (name, capability, memory_bytes) = match name.parse::<ByteSize>() {
+            // A bare number is more likely a card's name than its bytes.
+            Ok(memory) if name.ends_with(['B', 'b']) => (format!("{memory} card"), USUAL_CAPABILITY, memory.0),
+            _ => Card::named(name).map(|card| (card.name.into(), card.capability, card.memory_gib << 30))?,
+        };
+        let fastest = fastest_kind_of_card(capability);
+        let card = Self::with_budget(run, Rank::default(), &name, Device::Cuda(0), memory_bytes, fastest)?;
+        Ok(Self { kernels: Kernels::all_for_card(capability, card.kind), ..card })
+    }
+
+    /// Opens models with `open`. If `Auto` has chosen f16 for one that would overflow it, that is done again in f32.
+    ///
+    /// `asked` is the precision that the config had before this device was found.
+    pub fn open_models(
+        &mut self,
+        run: &mut Run,
+        asked: Precision,
+        open: impl Fn(&mut Run, &Self) -> Result<Models>,
+    ) -> Result<Models> {
+        let models = open(run, self)?;
+        if asked != Precision::Auto || self.kind != Kind::Half || !models.overflow_f16() {
+            return Ok(models);
+        }
+        run.policy.precision = Precision::F32;
+        *self = self.for_settings(run);
+        open(run, self)
     }
 
     /// This device, under the memory settings and the precision of `run`.
@@ -142,7 +171,9 @@ impl Hardware {
         let shapes =
             (0..architecture.num_layers()).filter_map(|layer| Some(architecture.attention(layer)?.as_cached()));
         let distinct_heads = BTreeSet::from_iter(shapes.map(|shape| [shape.heads, shape.kv_heads, shape.head_dim]));
-        distinct_heads.into_iter().fold(self.kernels, |kernels, heads| check::kernels_for_heads(gpu, kernels, heads))
+        distinct_heads
+            .into_iter()
+            .fold(self.kernels, |kernels, heads| check::kernels_for_heads(gpu, kernels, self.kind, heads))
     }
 
     /// The plugin that runs jobs on it.
@@ -169,11 +200,16 @@ impl Hardware {
         name: &str,
         device: Device,
         free_bytes: u64,
-        prefers_bf16: bool,
+        fastest_kind: Kind,
     ) -> Result<Self> {
         run.devices.kind = if device.is_cuda() { DeviceKind::Cuda } else { DeviceKind::Cpu };
+        let fastest_precision = match fastest_kind {
+            Kind::BFloat16 => Precision::Bf16,
+            Kind::Half => Precision::F16,
+            _ => Precision::F32,
+        };
         if run.policy.precision == Precision::Auto {
-            run.policy.precision = if prefers_bf16 { Precision::Bf16 } else { Precision::F32 };
+            run.policy.precision = fastest_precision;
         }
         let kind = kind_of(run.policy.precision);
 
@@ -210,6 +246,7 @@ impl Hardware {
             kernels: Kernels::GENERIC,
             threads,
             kind,
+            fastest_precision,
             memory_bytes,
             budget,
             free,
@@ -221,7 +258,11 @@ impl Hardware {
 }
 
 fn kind_of(precision: Precision) -> Kind {
-    if precision == Precision::Bf16 { Kind::BFloat16 } else { Kind::Float }
+    match precision {
+        Precision::Bf16 => Kind::BFloat16,
+        Precision::F16 => Kind::Half,
+        _ => Kind::Float,
+    }
 }
 
 /// The GPU of the rank at `own_rank`, with the memory that is free on it. None if the run is to use the CPU.

@@ -78,9 +78,12 @@ impl Inputs {
         }
         check_chat_template(&run)?;
 
-        let hardware = Hardware::find(&mut run, target)?;
+        let asked_precision = run.policy.precision;
+        let mut hardware = Hardware::find(&mut run, target)?;
         let tools = environment.as_ref().map(|environment| environment.tools()).unwrap_or_default();
-        let models = Models::gather(&mut run, &objective, &hardware, library, tools)?;
+        let models = hardware.open_models(&mut run, asked_precision, |run, hardware| {
+            Models::gather(run, task, &objective, hardware, library, tools.clone())
+        })?;
         check_grid(hardware.mesh.grid, &run, &models)?;
         fill_in_optimizer_args(&mut run, library);
         let optimizers = ModelOptimizers::resolve(&run, task, &models, library)?;
@@ -110,6 +113,26 @@ impl Inputs {
             held_out,
             expert,
         })
+    }
+
+    /// These inputs under the changed settings `run`, whose data and algorithm are the same. The models are opened again.
+    pub fn with_models_of(&self, mut run: Run, library: &Library) -> Result<Self> {
+        let hardware = self.hardware.for_settings(&run);
+        let models = Models::gather(&mut run, self.task, &self.objective, &hardware, library, Vec::new())?;
+        check_grid(hardware.mesh.grid, &run, &models)?;
+        let optimizers = ModelOptimizers::resolve(&run, self.task, &models, library)?;
+        Ok(Self { run, hardware, optimizers, models: Arc::new(models), ..self.clone() })
+    }
+
+    /// These inputs with completions of up to `max_new_tokens`.
+    #[must_use]
+    pub fn with_new_tokens(mut self, max_new_tokens: usize) -> Self {
+        self.run.rollout.max_new_tokens = max_new_tokens;
+        let held_out = self.held_out.iter_mut().filter(|_| self.run.eval.max_new_tokens.is_none());
+        for split in held_out.chain([&mut self.training]).filter(|split| split.generates()) {
+            split.max_new_tokens = max_new_tokens;
+        }
+        self
     }
 
     /// The number of the last step. Step 0 only loads and evaluates, so an evaluation ends with it.

@@ -50,7 +50,7 @@ pub fn fill_in_optimizer_args(run: &mut Run, library: &Library) {
     let of_critic = run.critic.as_mut().map(|critic| &mut critic.optimizer);
     for optimizer in [&mut run.policy.optimizer].into_iter().chain(of_critic) {
         // The built-in rules have settings of their own.
-        if ![OptimizerKind::ADAMW, OptimizerKind::SGD].contains(&optimizer.kind) {
+        if !optimizer.kind.is_built_in() {
             optimizer.args = full_args(optimizer.part());
         }
         for index in 0..optimizer.groups.len() {

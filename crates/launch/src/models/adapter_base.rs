@@ -6,7 +6,7 @@ use std::path::Path;
 use anyhow::Result;
 use serde_json::Value;
 use tidepool_checkpoint::{Fingerprints, INPUTS};
-use tidepool_config::input_error;
+use tidepool_config::{Quantization, input_error};
 use tidepool_model::ADAPTER_CONFIG;
 use tidepool_systems::{Policy, Role};
 
@@ -15,6 +15,8 @@ use super::saved_folder::{current_place, record_folder};
 /// The file beside an adapter with the checksum of the model that it was trained on. PEFT would warn of a new key in
 /// its own config.
 pub(super) const BASE_CHECKSUM: &str = "base_model_checksum";
+/// The file beside an adapter that was trained on quantised weights. It has their format, as a JSON string.
+pub(crate) const BASE_QUANTIZATION: &str = "base_model_quantization";
 /// The name of the base model's checksum among a run's fingerprints.
 pub(super) const BASE_INPUT: &str = "policy.model";
 
@@ -24,6 +26,8 @@ pub struct BaseModel {
     pub name: String,
     /// Its revision on the hub, if the adapter names one.
     pub revision: Option<String>,
+    /// How its matrices were held while the adapter was trained.
+    pub quantization: Option<Quantization>,
 }
 
 impl BaseModel {
@@ -47,8 +51,20 @@ impl BaseModel {
         }
         let inputs = Fingerprints::from_iter(recorded_checksum(adapter).map(|checksum| (BASE_INPUT.into(), checksum)));
         let place = current_place(&path, Policy::NAME, &inputs);
-        Ok(Self { name: place.display().to_string(), revision: config["revision"].as_str().map(Into::into) })
+        Ok(Self {
+            name: place.display().to_string(),
+            revision: config["revision"].as_str().map(Into::into),
+            quantization: recorded_quantization(adapter)?,
+        })
     }
+}
+
+fn recorded_quantization(adapter: &Path) -> Result<Option<Quantization>> {
+    let file = adapter.join(BASE_QUANTIZATION);
+    if !file.exists() {
+        return Ok(None);
+    }
+    serde_json::from_value(read_json(&file)?).map_err(|error| input_error!("{} is damaged: {error}", file.display()))
 }
 
 /// The checksum of the model that `adapter` was trained on: from its own folder, or else from the run that holds it.

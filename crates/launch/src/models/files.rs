@@ -10,7 +10,9 @@ use tch::Kind;
 use tidepool_checkpoint::{Checksum, Fingerprints};
 use tidepool_config::{input_error, setting_error};
 use tidepool_hub::ModelSource;
-use tidepool_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, MODEL_CONFIG, ModelFiles, WeightFiles, WeightSource};
+use tidepool_model::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, FileEncoding, MODEL_CONFIG, ModelFiles, WeightFiles, WeightSource,
+};
 
 use super::model::{RunModel, unusable, unusable_adapter};
 
@@ -30,6 +32,7 @@ impl RunModel {
                     .with_context(|| unusable(&self.source))?,
             );
         }
+        self.warn_of_plain_matrices(files.first());
         let open_adapter = |folder: &Path| -> Result<_> {
             let files = WeightFiles::of_adapter(folder, &network.architecture.outline)?;
             let parameters = network.architecture.shards().flat_map(|shard| &network.trained_layout(shard).parameters);
@@ -46,6 +49,17 @@ impl RunModel {
             files.push(open_adapter(folder).with_context(|| unusable_adapter(folder))?);
         }
         Ok(WeightSource { files, seed })
+    }
+
+    /// Warns of matrices that are quantised here although the `files` of a bitsandbytes model hold them unquantised.
+    fn warn_of_plain_matrices(&self, files: Option<&WeightFiles>) {
+        let Some(FileEncoding::Bitsandbytes { format, .. }) = self.network.architecture.file_encoding else { return };
+        let is_plain = |name: &&String| files.is_some_and(|files| !files.holds_quantised(name, format));
+        let plain = Vec::from_iter(self.network.quantised_parameters().map(|one| &one.name).filter(is_plain));
+        if let Some(example) = plain.first() {
+            let count = plain.len();
+            tracing::warn!("the files hold {count} tensors unquantised that are quantised here, such as {example:?}");
+        }
     }
 
     /// Opens the weights of its reference, if those are not the ones that it starts from.

@@ -16,6 +16,7 @@ use super::locate;
 use super::model::{ModelSettings, RunModel};
 use super::saved::SavedModel;
 use crate::hardware::Hardware;
+use crate::inputs::Task;
 use crate::library::Library;
 
 /// The models that the algorithm uses. The reference follows from the policy.
@@ -31,9 +32,16 @@ pub struct Models {
 }
 
 impl Models {
-    /// The policy alone, whose prompts describe `tools`.
-    pub fn of_policy(run: &mut Run, hardware: &Hardware, library: &Library, tools: Vec<Value>) -> Result<Self> {
-        let config::Policy { model, revision, config_overrides, load_weights, lora, .. } = &mut run.policy;
+    /// The policy alone, for `task`, whose prompts describe `tools`.
+    pub fn of_policy(
+        run: &mut Run,
+        task: Task,
+        hardware: &Hardware,
+        library: &Library,
+        tools: Vec<Value>,
+    ) -> Result<Self> {
+        let config::Policy { model, revision, config_overrides, load_weights, lora, quantization, .. } =
+            &mut run.policy;
         let mut data = run.data.clone();
         data.chat_template_args.extend((!tools.is_empty()).then(|| ("tools".into(), tools.into())));
         let mut tokenizer = None;
@@ -44,6 +52,8 @@ impl Models {
             revision,
             overrides: config_overrides,
             lora: lora.as_mut(),
+            quantization,
+            is_trained: task != Task::Evaluate,
             loads_weights: *load_weights,
         };
         let policy = settings.open(Output::Tokens, hardware, library, |source| {
@@ -59,6 +69,7 @@ impl Models {
     /// Opens every model that `objective` needs. Their commits and adapters' settings are written back into `run`.
     pub fn gather(
         run: &mut Run,
+        task: Task,
         objective: &Objective,
         hardware: &Hardware,
         library: &Library,
@@ -67,7 +78,7 @@ impl Models {
         let is_date_open = run.data.template_date.is_none();
         run.data.template_date.get_or_insert_with(current_date);
         let has_tools = !tools.is_empty();
-        let mut models = Self::of_policy(run, hardware, library, tools)?;
+        let mut models = Self::of_policy(run, task, hardware, library, tools)?;
         models.policy.reference = run.policy.reference.clone().filter(|_| objective.needs(Need::ReferenceLogprobs));
         // Only a config whose prompts may depend on the date keeps it.
         let prints_date = models.tokenizer.as_ref().is_some_and(|tokenizer| tokenizer.prints_date());
@@ -82,13 +93,18 @@ impl Models {
                 critic.config_overrides =
                     run.policy.config_overrides.clone().into_iter().chain(critic.config_overrides.clone()).collect();
             }
-            let config::Critic { model, revision, config_overrides, load_weights, lora, .. } = critic;
+            if critic.model == run.policy.model && critic.lora.is_some() {
+                critic.quantization = critic.quantization.or(run.policy.quantization);
+            }
+            let config::Critic { model, revision, config_overrides, load_weights, lora, quantization, .. } = critic;
             let settings = ModelSettings {
                 section: Critic::NAME,
                 model,
                 revision,
                 overrides: config_overrides,
                 lora: lora.as_mut(),
+                quantization,
+                is_trained: true,
                 loads_weights: *load_weights,
             };
             models.critic = Some(models.open_with_same_tokens(settings, Output::Value, hardware, library)?);
@@ -96,13 +112,16 @@ impl Models {
         if let Some(teacher) = run.teacher.as_mut().filter(|_| objective.needs(Need::TeacherLogprobs)) {
             models.teacher = Some(models.open_teacher(teacher, hardware, library)?);
         }
-        if let Some(config::RewardModel { model, revision, config_overrides, .. }) = &mut run.reward_model {
+        if let Some(config::RewardModel { model, revision, config_overrides, quantization, .. }) = &mut run.reward_model
+        {
             let settings = ModelSettings {
                 section: RewardModel::NAME,
                 model,
                 revision,
                 overrides: config_overrides,
                 lora: None,
+                quantization,
+                is_trained: false,
                 loads_weights: true,
             };
             models.reward_model = Some(settings.open(Output::Score, hardware, library, |_| Ok(None))?);
@@ -113,6 +132,11 @@ impl Models {
     /// The policy's tokenizer, or the error that says what is missing.
     pub fn require_tokenizer(&self) -> Result<Arc<Tokenizer>> {
         self.tokenizer.clone().map_or_else(|| Tokenizer::load(&self.policy.source, &Data::default()).map(Arc::new), Ok)
+    }
+
+    /// Whether any of them has activations that f16 cannot hold.
+    pub fn overflow_f16(&self) -> bool {
+        self.all().any(|model| model.network.architecture.outline.overflows_f16)
     }
 
     /// The longest sequence that every model which is given the policy's tokens can take.
@@ -151,6 +175,7 @@ impl Models {
             }
             model = base.name;
             teacher.revision = teacher.revision.take().or(base.revision);
+            teacher.quantization = teacher.quantization.or(base.quantization);
             lora.insert(config::Lora::default()).adapter = Some(folder);
         }
         let settings = ModelSettings {
@@ -159,6 +184,8 @@ impl Models {
             revision: &mut teacher.revision,
             overrides: &teacher.config_overrides,
             lora: lora.as_mut(),
+            quantization: &mut teacher.quantization,
+            is_trained: false,
             loads_weights: true,
         };
         self.open_with_same_tokens(settings, Output::Tokens, hardware, library)

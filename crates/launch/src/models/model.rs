@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
-use tidepool_config::{self as config, SettingError, setting_error};
+use tidepool_config::{self as config, Quantization, SettingError, setting_error};
 use tidepool_hub::ModelSource;
 use tidepool_model::{Architecture, Lora, Network, Output};
 use tidepool_systems::{Policy, Role};
 
+use super::quantization::settle_format;
 use crate::hardware::Hardware;
 use crate::library::Library;
 
@@ -34,6 +35,9 @@ pub(super) struct ModelSettings<'a> {
     pub revision: &'a mut Option<String>,
     pub overrides: &'a Map<String, Value>,
     pub lora: Option<&'a mut config::Lora>,
+    pub quantization: &'a mut Option<Quantization>,
+    /// Whether updates change it, or else its adapters.
+    pub is_trained: bool,
     pub loads_weights: bool,
 }
 
@@ -48,7 +52,7 @@ impl ModelSettings<'_> {
         library: &Library,
         count_tokens: impl FnOnce(&ModelSource) -> Result<Option<usize>>,
     ) -> Result<RunModel> {
-        let Self { section, model, revision, overrides, mut lora, loads_weights } = self;
+        let Self { section, model, revision, overrides, mut lora, quantization, is_trained, loads_weights } = self;
         let source = ModelSource::open(model, revision.as_deref())?;
         *revision = source.commit().map(Into::into);
         let in_own_section = |error: anyhow::Error| match error.downcast_ref::<SettingError>() {
@@ -64,12 +68,21 @@ impl ModelSettings<'_> {
             .as_deref_mut()
             .map(|settings| resolve_lora(settings, &architecture, &format!("{section}.lora")))
             .transpose()?;
+        let path = format!("{section}.quantization");
+        let format = if adapters.is_some() || !is_trained {
+            settle_format(quantization, &architecture, &path)?
+        } else if quantization.is_some() {
+            return Err(setting_error!(path, "quantised weights are frozen; add `{section}.lora`, or leave this out"));
+        } else {
+            None
+        };
         let tokens = count_tokens(&source)?.unwrap_or(architecture.outline.vocab_size as usize);
         let kernels =
             if section == Policy::NAME { hardware.kernels_to_generate(&architecture) } else { hardware.kernels };
         let network = Network::new(architecture, hardware.kind, tokens, hardware.device.is_cuda(), hardware.threads)
             .with_kernels(kernels)
-            .with_lora(adapters);
+            .with_lora(adapters)
+            .with_quantisation(format);
         Ok(RunModel {
             section,
             source,

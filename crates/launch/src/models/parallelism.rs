@@ -8,11 +8,13 @@ use tidepool_config::{Run, setting_error};
 
 use super::gather::Models;
 use super::model::RunModel;
+use super::quantization::check_quantization;
 use crate::grid::{EXPERT, GENERATION_TENSOR, TENSOR, alternatives, divisors};
 
 /// Refuses a `grid` that does not divide `models`, or whose generating ranks could not keep in step.
 pub fn check_grid(grid: Grid, run: &Run, models: &Models) -> Result<()> {
     let has_generating_ranks = grid.generators > 0;
+    check_quantization(grid, run, models)?;
     require_split(TENSOR, grid.tensor_parallel, grid.trainers, &training_models(run, models))?;
     require_divided_experts(grid, models)?;
     if has_generating_ranks {

@@ -1,11 +1,12 @@
 //! Checks that the model under an adapter is still the one that the adapter was trained on.
 
 use anyhow::Result;
+use serde_json::json;
 use tidepool_checkpoint::Fingerprints;
-use tidepool_config::input_error;
-use tidepool_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
+use tidepool_config::{Run, input_error};
+use tidepool_model::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, ModelFiles};
 
-use super::adapter_base::{BASE_CHECKSUM, BASE_INPUT, BaseModel, recorded_checksum};
+use super::adapter_base::{BASE_CHECKSUM, BASE_INPUT, BASE_QUANTIZATION, BaseModel, recorded_checksum};
 use super::gather::Models;
 use super::model::RunModel;
 
@@ -16,10 +17,14 @@ impl Models {
         self.all().try_for_each(RunModel::require_trained_base)
     }
 
-    /// The file that ties the policy's adapter to its base, if it has an adapter. `inputs` are those of the run.
-    pub fn base_checksum_file(&self, inputs: &Fingerprints) -> Option<(String, Vec<u8>)> {
-        let checksum = inputs.get(BASE_INPUT).filter(|_| self.policy.network.lora.is_some())?;
-        Some((BASE_CHECKSUM.into(), format!("{checksum}\n").into()))
+    /// The files that tie the policy's adapter to its base, if it has an adapter. `inputs` are those of `run`.
+    pub fn adapter_base_files(&self, run: &Run, inputs: &Fingerprints) -> ModelFiles {
+        if self.policy.network.lora.is_none() {
+            return Vec::new();
+        }
+        let checksum = inputs.get(BASE_INPUT).map(|checksum| (BASE_CHECKSUM, checksum.clone()));
+        let quantization = run.policy.quantization.map(|format| (BASE_QUANTIZATION, json!(format).to_string()));
+        checksum.into_iter().chain(quantization).map(|(name, line)| (name.into(), format!("{line}\n").into())).collect()
     }
 }
 

@@ -4,9 +4,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use tidepool_collective::Grid;
-use tidepool_config::{ByteSize, Precision, Run, input_error};
+use tidepool_config::{ByteSize, Run, input_error};
 use tidepool_world::Cadence;
 
+use super::alternatives::Alternative;
+use super::longest_context::LongestContext;
 use super::simulation::{Phase, Simulation};
 use crate::hardware::{Hardware, MemoryDemand, spill_folder};
 use crate::shapes::Shapes;
@@ -19,7 +21,6 @@ pub struct Plan {
     /// A label and a line of the report for each model.
     pub(super) models: Vec<(&'static str, String)>,
     pub(super) batch: String,
-    pub(super) weight_bytes: u64,
     pub(super) has_tokenizer: bool,
     pub(super) longest_sequence: usize,
     /// The simulation under the budget if the run fits, and otherwise under the smallest that would do.
@@ -28,6 +29,11 @@ pub struct Plan {
     pub(super) least_tensor_bytes: u64,
     pub(super) advice: Option<Advice>,
     pub(super) speedup: Option<Speedup>,
+    /// How much of a step is spent waiting for transfers, if its time is known and anything moves.
+    pub(super) waiting_seconds: Option<f64>,
+    pub(super) alternatives: Vec<Alternative>,
+    /// `None` unless it was asked for.
+    pub(super) longest_context: Option<LongestContext>,
 }
 
 /// Another layout of the ranks, and what would move in a step under it.
@@ -94,6 +100,16 @@ impl Plan {
         self.step_phases().map(|(_, phase)| phase.moved_bytes()).sum()
     }
 
+    /// What a rank copies of streamed weights in a step.
+    pub(super) fn streamed_bytes(&self) -> u64 {
+        self.step_phases().map(|(_, phase)| phase.streamed_bytes).sum()
+    }
+
+    /// All that passes between a rank's device and the lower tiers in a step.
+    pub(super) fn traffic_bytes(&self) -> u64 {
+        self.moved_bytes() + self.streamed_bytes()
+    }
+
     /// The phases of every step, which leaves out loading, evaluation and export.
     pub(super) fn step_phases(&self) -> impl Iterator<Item = (&'static str, &Phase)> {
         let phases = self.simulation.phases.iter().map(|(&name, phase)| (name, phase));
@@ -139,11 +155,11 @@ impl Plan {
             (rollout.kv_cache_tokens.is_some(), "leave `rollout.kv_cache_tokens` unset"),
             (data.max_prompt_tokens.is_some(), "lower `data.max_prompt_tokens`"),
             (rollout.decode_slots.is_some(), "leave `rollout.decode_slots` unset"),
-            (
-                policy.precision == Precision::F32 && self.weight_bytes > self.least_tensor_bytes / 2,
-                "use `policy.precision: Bf16`, which halves the weights that generation holds",
-            ),
             (true, "lower `rollout.max_new_tokens`, or shorten the longest prompts"),
+            (
+                policy.lora.is_none() || policy.quantization.is_none(),
+                "use `policy.lora` and `policy.quantization`, whose memory and time `tidepool plan` gives",
+            ),
         ];
         remedies.into_iter().filter_map(|(applies, remedy)| applies.then_some(remedy)).collect()
     }

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 use tidepool_collective::Grid;
 use tidepool_config::{ByteSize, Run};
 
+use super::longest_context::LongestContext;
 use super::outcome::{Advice, Plan};
 use super::time_report::duration;
 use crate::grid::layout_settings;
@@ -29,6 +30,10 @@ impl Plan {
             "sample_bytes": simulation.sample_bytes,
             "estimate": self.estimate_json(),
             "moved_bytes_per_step": self.moved_bytes(),
+            "streamed_weight_bytes": simulation.streamed_weight_bytes,
+            "streamed_bytes_per_step": self.streamed_bytes(),
+            "alternatives": self.alternatives,
+            "longest_context": self.longest_context,
             "advised_settings": self.advice.map(|advice| layout_settings(advice.grid, self.hardware.mesh.grid)),
             "model_state_bytes": simulation.model_state,
             "phases": simulation.phases,
@@ -78,7 +83,29 @@ impl Plan {
             ),
         ];
         let ranks = (hardware.mesh.grid.ranks() > 1).then(|| ("ranks", self.describe_ranks()));
-        self.models.iter().cloned().chain(ranks).chain(facts).collect()
+        let streaming = (self.streamed_bytes() > 0).then(|| ("streaming", self.describe_streaming()));
+        self.models.iter().cloned().chain(ranks).chain(facts).chain(streaming).collect()
+    }
+
+    fn describe_streaming(&self) -> String {
+        let weights = ByteSize(self.simulation.streamed_weight_bytes);
+        let copied = ByteSize(self.streamed_bytes());
+        format!("{weights} of the weights do not fit, so generation copies up to {copied} of them in a step")
+    }
+
+    /// A table of the alternatives, with the settings of each after its figures.
+    fn write_alternatives(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        writeln!(
+            formatter,
+            "\nThese fit, and change what is trained or how it rounds. None is made unless you set it."
+        )?;
+        writeln!(formatter, "{:>10}{:>12}{:>12}", "peak", "moved", "est. step")?;
+        for alternative in &self.alternatives {
+            let [peak, moved] = [alternative.peak_bytes, alternative.moved_bytes_per_step].map(ByteSize);
+            let time = alternative.step_s.map_or("-".into(), duration);
+            writeln!(formatter, "{peak:>10}{moved:>12}{time:>12}  --set {}", alternative.settings.join(" --set "))?;
+        }
+        Ok(())
     }
 
     fn describe_ranks(&self) -> String {
@@ -116,6 +143,7 @@ impl fmt::Display for Plan {
         let guess =
             if self.has_tokenizer { "" } else { ", guessed from its bytes because the model has no tokenizer.json" };
         lines.push(("longest", format!("{} tokens with its completion{guess}", self.longest_sequence)));
+        lines.extend(self.longest_context.map(|context| ("longest context", describe_context(context))));
         if !simulation.model_state.is_empty() {
             let tokens = simulation.trained_tokens;
             let micro_batches = simulation.micro_batches;
@@ -160,12 +188,22 @@ impl fmt::Display for Plan {
                 "The run does not fit. The figures above are for the smallest budget that would do, {least}."
             )?;
         }
-        let Some(Advice { grid, moved_bytes }) = self.advice else { return Ok(()) };
-        let settings = layout_settings(grid, self.hardware.mesh.grid).join(" --set ");
-        writeln!(
-            formatter,
-            "In this layout it fits, and {} moves in a step:\n  --set {settings}",
-            ByteSize(moved_bytes)
-        )
+        if let Some(Advice { grid, moved_bytes }) = self.advice {
+            let settings = layout_settings(grid, self.hardware.mesh.grid).join(" --set ");
+            let moved = ByteSize(moved_bytes);
+            writeln!(formatter, "In this layout it fits, and {moved} moves in a step:\n  --set {settings}")?;
+        }
+        if self.alternatives.is_empty() { Ok(()) } else { self.write_alternatives(formatter) }
     }
+}
+
+fn describe_context(
+    LongestContext { tokens, max_new_tokens, is_model_limit, peak_host_bytes }: LongestContext,
+) -> String {
+    if tokens == 0 {
+        return "none, since not even one new token fits".into();
+    }
+    let limit = if is_model_limit { "the model" } else { "memory" };
+    let host = ByteSize(peak_host_bytes);
+    format!("{tokens} tokens, of which {max_new_tokens} are new, with {host} on the host; limited by {limit}")
 }

@@ -15,7 +15,7 @@ impl Plan {
     /// Plans the memory of `inputs`. If the run does not fit, the plan is for the smallest budget that would do.
     pub(crate) fn of(inputs: &Inputs) -> Result<Self> {
         // With no limit on memory, the smallest shapes show the least that any would need.
-        let unlimited = simulate(inputs, &Shapes::smallest(inputs), Budget::default())?;
+        let unlimited = simulate(inputs, &Shapes::smallest(inputs).streaming_beyond(inputs, 0), Budget::default())?;
         check_kinds(&inputs.run, &Vec::from_iter(unlimited.kinds))?;
         let (shapes, simulation) = choose_shapes(inputs, unlimited.least_budget_bytes)?;
         let (shapes, simulation) = reduce_once_if_room(inputs, shapes, simulation);
@@ -25,13 +25,15 @@ impl Plan {
             hardware: inputs.hardware.clone(),
             models: inputs.models.all().map(describe_model).collect(),
             batch: describe_batch(inputs),
-            weight_bytes: inputs.generating_network().bytes(),
             has_tokenizer: inputs.models.tokenizer.is_some(),
             longest_sequence: inputs.longest_sequence(),
             least_tensor_bytes: unlimited.least_budget_bytes,
             simulation,
             advice: None,
             speedup: None,
+            waiting_seconds: None,
+            alternatives: Vec::new(),
+            longest_context: None,
         })
     }
 
@@ -56,13 +58,16 @@ fn choose_shapes(inputs: &Inputs, least_tensor_bytes: u64) -> Result<(Shapes, Si
             return Ok((roomier, simulation));
         }
     }
-    match simulate(inputs, &suited, budget) {
-        Ok(simulation) => Ok((suited, simulation)),
-        Err(error) if InputError::caused(&error) => {
-            let smallest = Shapes::smallest(inputs);
-            let device_bytes = budget.device_bytes.max(least_tensor_bytes);
-            Ok((smallest, simulate(inputs, &smallest, Budget { device_bytes, ..budget })?))
+    let device_bytes = budget.device_bytes.max(least_tensor_bytes);
+    let least_budget = Budget { device_bytes, ..budget };
+    let smallest = Shapes::smallest(inputs);
+    for (shapes, budget) in [(suited, budget), (smallest.streaming_beyond(inputs, device_bytes), least_budget)] {
+        match simulate(inputs, &shapes, budget) {
+            Err(error) if InputError::caused(&error) => {}
+            outcome => return Ok((shapes, outcome?)),
         }
-        Err(error) => Err(error),
     }
+    // What is pinned leaves generation less than the budget.
+    let streaming_all = smallest.streaming_beyond(inputs, 0);
+    Ok((streaming_all, simulate(inputs, &streaming_all, least_budget)?))
 }

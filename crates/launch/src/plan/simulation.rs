@@ -15,7 +15,7 @@ use tidepool_systems::experience::{Experience, UpdateBatch, Updates, Usage};
 use tidepool_systems::{InspectionPlugin, Ledger, SAMPLE_BYTES, TrainingSettings};
 use tidepool_train::common_prefix;
 use tidepool_world::{
-    Budget, Cadence, Finished, Footprint, Host, Job, JobProgress, Metrics, ResourceKind, Step, TickSystems,
+    Access, Budget, Cadence, Finished, Footprint, Host, Job, JobProgress, Metrics, ResourceKind, Step, TickSystems,
 };
 
 use super::miniature::{Miniature, PromptChoice};
@@ -41,6 +41,8 @@ pub struct Simulation {
     pub trained_tokens: usize,
     /// How a training round is generated, if that is done here.
     pub decoding: Option<DecodeEstimate>,
+    /// The most bytes of weights that generation keeps in a lower tier, and streams.
+    pub streamed_weight_bytes: u64,
     /// The main memory that a step's samples take on each training rank.
     pub sample_bytes: u64,
     pub least_budget_bytes: u64,
@@ -54,6 +56,8 @@ pub struct Phase {
     pub flops: u64,
     pub moved_host_bytes: u64,
     pub moved_disk_bytes: u64,
+    /// What generation copies of the weights that do not fit, in all its passes.
+    pub streamed_bytes: u64,
     /// Its time with its waits for transfers, at the device's speed. Reports give it only if that speed is known.
     #[serde(skip)]
     pub seconds: f64,
@@ -111,6 +115,7 @@ impl Simulation {
             *own = Phase { peak_bytes, seconds, ..if theirs.flops > own.flops { theirs } else { *own } };
         }
         self.kinds.extend(other.kinds);
+        self.streamed_weight_bytes = self.streamed_weight_bytes.max(other.streamed_weight_bytes);
         self.decoding = self.decoding.or(other.decoding);
         self.least_budget_bytes = self.least_budget_bytes.max(other.least_budget_bytes);
         self.peak_host_bytes = self.peak_host_bytes.max(other.peak_host_bytes);
@@ -168,10 +173,20 @@ fn record_kinds(mut simulation: ResMut<Simulation>, resources: Query<&Footprint,
     simulation.kinds.extend(resources.iter().map(|footprint| footprint.kind));
 }
 
-fn record_jobs(mut simulation: ResMut<Simulation>, jobs: Query<(&Job, &JobProgress), Added<Job>>, step: Single<&Step>) {
+fn record_jobs(
+    mut simulation: ResMut<Simulation>,
+    jobs: Query<(&Job, &JobProgress), Added<Job>>,
+    footprints: Query<&Footprint>,
+    step: Single<&Step>,
+) {
     let mut jobs: Vec<_> = jobs.iter().collect();
     jobs.sort_by_key(|(job, _)| job.ticket());
     for (job, progress) in jobs {
+        let fetched = job.stages.iter().flat_map(|stage| &stage.needs).filter(|need| need.access == Access::Fetch);
+        let fetched_bytes =
+            footprints.iter_many(fetched.map(|need| need.resource)).flatten().map(|one| one.bytes).sum();
+        simulation.streamed_weight_bytes = simulation.streamed_weight_bytes.max(fetched_bytes);
+
         let phase = simulation.phases.entry(job.phase).or_default();
         if phase.step != step.number {
             *phase = Phase { peak_bytes: phase.peak_bytes, step: step.number, ..Phase::default() };
@@ -179,6 +194,7 @@ fn record_jobs(mut simulation: ResMut<Simulation>, jobs: Query<(&Job, &JobProgre
         phase.cadence = job.cadence;
         let flops = job.stages.iter().map(|stage| stage.cost.flops.saturating_mul(stage.repeats));
         phase.flops = flops.fold(phase.flops, u64::saturating_add);
+        phase.streamed_bytes += job.stages.iter().map(|stage| stage.cost.fetched_bytes).sum::<u64>();
         let moved = |key| progress.metrics.get(key).unwrap_or(0.0) as u64;
         phase.moved_host_bytes += moved("memory/moved_host_bytes");
         phase.moved_disk_bytes += moved("memory/moved_disk_bytes");

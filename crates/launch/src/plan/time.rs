@@ -1,18 +1,15 @@
 //! How long a step takes, and the one setting that would shorten it most.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use tidepool_config::{ByteSize, Precision};
 use tidepool_rollout::ConcurrencyLimit;
-use tidepool_world::Cadence;
+use tidepool_world::{Budget, Cadence};
 
 use super::outcome::{Plan, Speedup};
-use super::simulation::simulate_usual;
+use super::simulation::{Simulation, simulate_usual};
 use crate::hardware::SpeedTest;
 use crate::inputs::Inputs;
 use crate::library::Library;
-use crate::models::Models;
 
 /// An estimate is too rough to recommend a setting that saves less than this share of a step.
 pub(super) const LEAST_SAVING: f64 = 0.05;
@@ -29,7 +26,7 @@ enum Adjustment {
     NoOffload,
     DefaultMemory,
     HostMemory(u64),
-    Bf16,
+    Precision(Precision),
 }
 
 /// How carefully a CPU is timed for `inputs`.
@@ -56,23 +53,29 @@ impl Plan {
     /// the speed of its device is not known.
     pub fn step_seconds(&self) -> Option<f64> {
         self.hardware.speed.filter(|_| self.fits())?;
-        let (round, training): (Vec<_>, Vec<_>) =
-            self.step_phases().partition(|(_, phase)| phase.cadence == Cadence::EveryRound);
-        let training_seconds: f64 = training.iter().map(|(_, phase)| phase.seconds).sum();
+        Some(self.seconds_of_step_in(&self.simulation))
+    }
+
+    fn seconds_of_step_in(&self, simulation: &Simulation) -> f64 {
+        let seconds_of = |cadence| {
+            simulation.phases.values().filter(|phase| phase.cadence == cadence).map(|phase| phase.seconds).sum::<f64>()
+        };
+        let training_seconds = seconds_of(Cadence::EveryStep);
         // A round that has more groups than a step takes serves several steps.
         let share_of_round = (self.run.groups_per_step() as f64 / self.run.rollout.prompts_per_step as f64).min(1.0);
-        let round_seconds = share_of_round * round.iter().map(|(_, phase)| phase.seconds).sum::<f64>();
-        let overlap = self.run.sync.asynchronous;
-        Some(if overlap { round_seconds.max(training_seconds) } else { round_seconds + training_seconds })
+        let round_seconds = share_of_round * seconds_of(Cadence::EveryRound);
+        if self.run.sync.asynchronous { round_seconds.max(training_seconds) } else { round_seconds + training_seconds }
     }
 
     /// The changes that could help this run.
-    fn changes(&self) -> Vec<Adjustment> {
+    fn changes(&self, inputs: &Inputs) -> Vec<Adjustment> {
         let run = &self.run;
         let shapes = &self.shapes;
         let limit = self.simulation.decoding.map(|decoding| decoding.limit);
         let is_on_gpu = self.hardware.device.is_cuda();
-        let moves = self.moved_bytes() > 0;
+        let moves = self.traffic_bytes() > 0;
+        let fastest = self.hardware.fastest_precision;
+        let can_narrow = fastest == Precision::Bf16 || (fastest == Precision::F16 && !inputs.models.overflow_f16());
         // A GPU's default cache is all that is free, and a CPU's is not.
         let larger_cache = (!is_on_gpu).then(|| 4 * shapes.engine.kv_cache_tokens);
         let disk_bytes = self.simulation.peak_disk_bytes;
@@ -91,16 +94,27 @@ impl Plan {
             (!run.devices.offload.is_empty(), Adjustment::NoOffload),
             (run.devices.memory.is_some() && (moves || shapes.recompute), Adjustment::DefaultMemory),
             (is_on_gpu && disk_bytes > 0, Adjustment::HostMemory(host_bytes)),
-            (is_on_gpu && run.policy.precision == Precision::F32, Adjustment::Bf16),
+            (is_on_gpu && run.policy.precision == Precision::F32 && can_narrow, Adjustment::Precision(fastest)),
         ];
         changes.into_iter().filter_map(|(applies, change)| applies.then_some(change)).collect()
     }
 }
 
+/// How much shorter a step of `plan` would be in the same shapes if nothing had to move. None if nothing does.
+pub(super) fn waiting_seconds(inputs: &Inputs, plan: &Plan) -> Result<Option<f64>> {
+    let Some(step_seconds) = plan.step_seconds().filter(|_| plan.traffic_bytes() > 0) else { return Ok(None) };
+    let mut shapes = plan.shapes;
+    shapes.engine.memory_bytes = None;
+    let mut inputs = inputs.clone();
+    inputs.run.devices.offload.clear();
+    let unmoved = simulate_usual(&inputs, &shapes, Budget::default())?;
+    Ok(Some((step_seconds - plan.seconds_of_step_in(&unmoved)).max(0.0)))
+}
+
 /// Plans each change that could help `plan`, and returns the best if it saves enough.
 pub(super) fn best_speedup(inputs: &Inputs, plan: &Plan, library: &Library) -> Option<Speedup> {
     let to_beat = (1.0 - LEAST_SAVING) * plan.step_seconds()?;
-    let speedups = plan.changes().into_iter().filter_map(|change| {
+    let speedups = plan.changes(inputs).into_iter().filter_map(|change| {
         let step_seconds = change.plan(inputs, library).ok()?.step_seconds()?;
         Some(Speedup { setting: change.setting(), step_seconds })
     });
@@ -118,7 +132,7 @@ impl Adjustment {
             Self::NoOffload => "'devices.offload=[]'".into(),
             Self::DefaultMemory => "devices.memory=None".into(),
             Self::HostMemory(bytes) => format!("devices.host_memory={}GiB", bytes >> 30),
-            Self::Bf16 => "policy.precision=Bf16".into(),
+            Self::Precision(precision) => format!("policy.precision={precision:?}"),
         }
     }
 
@@ -133,14 +147,12 @@ impl Adjustment {
             Self::NoOffload => run.devices.offload.clear(),
             Self::DefaultMemory => run.devices.memory = None,
             Self::HostMemory(bytes) => run.devices.host_memory = Some(ByteSize(bytes)),
-            Self::Bf16 => run.policy.precision = Precision::Bf16,
+            Self::Precision(precision) => run.policy.precision = precision,
         }
-        let hardware = inputs.hardware.for_settings(&run);
-        let models = match self {
+        Plan::timed(&match self {
             // A network's sizes depend on its precision.
-            Self::Bf16 => Arc::new(Models::gather(&mut run, &inputs.objective, &hardware, library, Vec::new())?),
-            _ => inputs.models.clone(),
-        };
-        Plan::timed(&Inputs { run, hardware, models, ..inputs.clone() })
+            Self::Precision(_) => inputs.with_models_of(run, library)?,
+            _ => Inputs { hardware: inputs.hardware.for_settings(&run), run, ..inputs.clone() },
+        })
     }
 }

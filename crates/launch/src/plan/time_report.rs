@@ -47,6 +47,7 @@ impl Plan {
         Some(json!({
             "step_s": step_seconds,
             "phase_s": phases,
+            "waiting_s": self.waiting_seconds.unwrap_or(0.0),
             "concurrency": self.simulation.decoding.map(|decoding| decoding.concurrency),
             "best_setting": self.speedup.as_ref().map(speedup),
             "flops_per_s": speed.product_rate,
@@ -64,6 +65,9 @@ impl Plan {
         let steps = self.run.steps.saturating_sub(self.run.data.start_step);
         let total = duration(steps as f64 * seconds);
         let mut lines = vec![("estimated step", format!("{} at full length; {total} for {steps}", duration(seconds)))];
+        if let Some(waiting) = self.waiting_seconds {
+            lines.push(("transfers", format!("{} of that waits for them", duration(waiting))));
+        }
         if let Some(decoding) = self.simulation.decoding {
             let limit = limit_name(decoding.limit);
             let text = format!("{:.0} completions at once on average, limited by {limit}", decoding.concurrency);
@@ -73,6 +77,7 @@ impl Plan {
             Some(Speedup { setting, step_seconds }) => {
                 format!("--set {setting}, for a step of {}", duration(*step_seconds))
             }
+            None if !self.alternatives.is_empty() => "one of the changes below".into(),
             None => {
                 format!("no setting saves {:.0}%; only a smaller batch or more devices would", 100.0 * LEAST_SAVING)
             }

@@ -68,7 +68,7 @@ impl PreparedRun {
         };
 
         let mut model_files = models.policy.model_files(run.data.chat_template.as_deref(), &inputs.stop_ids())?;
-        model_files.extend(models.base_checksum_file(&fingerprints));
+        model_files.extend(models.adapter_base_files(run, &fingerprints));
         let mut checkpoint_files = checkpoint_files(inputs, &fingerprints, &model_files)?;
         let base = weight_sources.get(Policy::NAME).and_then(|weights| models.policy.export_base(weights));
         let export_base = base.filter(|_| models.policy.network.lora.is_none()).cloned().map(Arc::new);

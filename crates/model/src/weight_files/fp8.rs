@@ -5,11 +5,7 @@ use std::sync::{Arc, LazyLock};
 
 use anyhow::Result;
 use safetensors::Dtype;
-use tch::{Device, Kind, Tensor};
-use tidepool_checkpoint::Portion;
 use tidepool_config::input_error;
-use tidepool_nn::Quantisation;
-use tidepool_torch::to_vec;
 
 use super::stored_tensor::{Scales, StoredTensor, Widen};
 
@@ -36,7 +32,7 @@ pub(super) fn attach_scales(tensors: &mut BTreeMap<String, StoredTensor>, block:
     for tensor in tensors.values_mut().filter(|tensor| tensor.dtype == Dtype::F8_E4M3) {
         if let Some(stored) = all_scales.remove(&format!("{}{SCALES_SUFFIX}", tensor.name)) {
             require_scale_for_each_block(tensor, &stored, block)?;
-            tensor.scales = Some(Arc::new(Scales { stored, quantisation: Quantisation::Fp8 { block } }));
+            tensor.scales = Some(Arc::new(Scales::Fp8 { stored, block }));
         }
     }
     tensors.append(&mut all_scales);
@@ -69,10 +65,7 @@ pub(super) struct Fp8Reader<'a> {
 
 impl<'a> Fp8Reader<'a> {
     pub fn new(tensor: &'a StoredTensor, stored_scales: &StoredTensor, block: [usize; 2]) -> Result<Self> {
-        let count = stored_scales.elements();
-        let scales = Tensor::empty(count as i64, (Kind::Float, Device::Cpu));
-        stored_scales.read(0, &Portion::whole(count), &scales)?;
-        Ok(Self { tensor, scales: to_vec(&scales), block })
+        Ok(Self { tensor, scales: stored_scales.floats(0..stored_scales.elements())?, block })
     }
 }
 

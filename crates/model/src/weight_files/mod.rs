@@ -1,5 +1,6 @@
 //! Reads a model's safetensors files. Every header is checked before any weight is read.
 
+mod bitsandbytes;
 mod fp8;
 mod header;
 mod mxfp4;
@@ -7,6 +8,7 @@ mod published;
 mod stored_tensor;
 
 use std::collections::{BTreeMap, HashSet};
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,9 +16,11 @@ use anyhow::{Context, Result};
 use tch::{Device, Kind, Tensor};
 use tidepool_checkpoint::Portion;
 use tidepool_config::input_error;
-use tidepool_nn::{ADAPTER_WEIGHTS, Architecture, Lora, Outline, Parameter, ParameterRole, Quantisation};
+use tidepool_nn::{ADAPTER_WEIGHTS, Architecture, FileEncoding, Lora, Outline, Parameter, ParameterRole};
+use tidepool_torch::{QuantisedRows, WeightFormat};
 
-use self::stored_tensor::{CHUNK_BYTES, StoredTensor};
+use self::bitsandbytes::BitsandbytesReader;
+use self::stored_tensor::{CHUNK_BYTES, Scales, StoredTensor};
 
 /// Where each of some tensors is stored. The default has none.
 #[derive(Debug, Clone, Default)]
@@ -46,9 +50,10 @@ impl WeightFiles {
         const FIX: &str = "check that config.json and any `config_overrides` describe these weights";
         let outline = &architecture.outline;
         let mut stored = stored_tensors(paths)?;
-        match architecture.quantisation {
-            Some(Quantisation::Fp8 { block }) => fp8::attach_scales(&mut stored, block)?,
-            Some(Quantisation::Mxfp4) => mxfp4::join_blocks_and_scales(&mut stored)?,
+        match architecture.file_encoding {
+            Some(FileEncoding::Fp8 { block }) => fp8::attach_scales(&mut stored, block)?,
+            Some(FileEncoding::Mxfp4) => mxfp4::join_blocks_and_scales(&mut stored)?,
+            Some(FileEncoding::Bitsandbytes { .. }) => bitsandbytes::join_codes_and_scales(&mut stored)?,
             None => {}
         }
         let mut opened = Self::named(stored, |name| outline.own_name(name));
@@ -160,6 +165,33 @@ impl WeightFiles {
         located.stored.read(located.first_element, portion, target)
     }
 
+    /// Copies the elements of the tensor `name` from `first` on into `target`.
+    pub(crate) fn read_run(&self, name: &str, first: u64, target: &Tensor) -> Result<()> {
+        let located = self.find(name)?;
+        located.stored.read(located.first_element + first, &Portion::whole(target.numel() as u64), target)
+    }
+
+    /// Whether the files hold the tensor `name` in `format` already.
+    pub fn holds_quantised(&self, name: &str, format: WeightFormat) -> bool {
+        self.quantised(name, format).is_some()
+    }
+
+    /// Some `rows` of the tensor `name` as they are stored. None unless that is in `format`.
+    pub(crate) fn read_quantised(
+        &self,
+        name: &str,
+        format: WeightFormat,
+        rows: Range<i64>,
+    ) -> Option<Result<QuantisedRows>> {
+        Some(self.quantised(name, format)?.rows(rows))
+    }
+
+    fn quantised(&self, name: &str, format: WeightFormat) -> Option<BitsandbytesReader<'_>> {
+        let tensor = &*self.tensors.get(name)?.stored;
+        let Scales::Bitsandbytes(scales) = tensor.scales.as_deref()? else { return None };
+        (scales.format == format).then_some(BitsandbytesReader { tensor, scales })
+    }
+
     /// What [`read_into`](Self::read_into) holds beside a target of `elements`.
     pub fn scratch_bytes(elements: u64) -> u64 {
         (CHUNK_BYTES as u64).min(elements * size_of::<f32>() as u64)
@@ -174,8 +206,7 @@ impl WeightFiles {
         }
         let total_bytes = head.elements() as usize * head.dtype.bitsize() / 8;
         let chunk = |stored: &StoredTensor, offset: usize| {
-            let mut bytes = vec![0; CHUNK_BYTES.min(total_bytes - offset)];
-            stored.read_bytes(offset as u64, &mut bytes).map(|()| bytes)
+            stored.bytes(offset as u64..total_bytes.min(offset + CHUNK_BYTES) as u64)
         };
         for offset in (0..total_bytes).step_by(CHUNK_BYTES) {
             if chunk(head, offset)? != chunk(embeddings, offset)? {

@@ -9,7 +9,6 @@ use std::sync::Arc;
 use anyhow::Result;
 use safetensors::Dtype;
 use tidepool_config::input_error;
-use tidepool_nn::Quantisation;
 
 use super::stored_tensor::{Scales, StoredTensor, Widen};
 
@@ -35,7 +34,7 @@ pub(super) fn join_blocks_and_scales(tensors: &mut BTreeMap<String, StoredTensor
             ));
         };
         let shape = vec![stored.shape[0], stored.shape[2] * BLOCK_WEIGHTS as i64, stored.shape[1]];
-        let scales = Some(Arc::new(Scales { stored, quantisation: Quantisation::Mxfp4 }));
+        let scales = Some(Arc::new(Scales::Mxfp4(stored)));
         tensors.insert(name.clone(), StoredTensor { name, shape, scales, ..blocks });
     }
     Ok(())

@@ -1,17 +1,19 @@
 //! Reads the elements of one tensor in a file. Quantised ones are widened to f32.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
-use tch::{Kind, Tensor};
+use tch::{Device, Kind, Tensor};
 use tidepool_checkpoint::Portion;
 use tidepool_config::input_error;
-use tidepool_nn::Quantisation;
+use tidepool_torch::to_vec;
 
+use super::bitsandbytes::{BitsandbytesReader, BlockScales};
 use super::fp8::Fp8Reader;
 use super::mxfp4::Mxfp4Reader;
 
@@ -33,9 +35,14 @@ pub(super) struct StoredTensor {
 
 /// The factors of a quantised tensor's blocks.
 #[derive(Debug)]
-pub(super) struct Scales {
-    pub stored: StoredTensor,
-    pub quantisation: Quantisation,
+pub(super) enum Scales {
+    /// One for each `block` of rows and columns.
+    Fp8 {
+        stored: StoredTensor,
+        block: [usize; 2],
+    },
+    Mxfp4(StoredTensor),
+    Bitsandbytes(BlockScales),
 }
 
 /// A reader of one quantised tensor.
@@ -57,7 +64,7 @@ impl StoredTensor {
             Dtype::F16 => Ok(Kind::Half),
             _ if self.scales.is_some() => Ok(Kind::Float),
             other => Err(input_error!(
-                "`{}` is stored as {other}; use weights in f32, bf16 or f16, or in FP8 or MXFP4 with their scales and \
+                "`{}` is stored as {other}; use weights in f32, bf16 or f16, or quantised ones with their scales and \
                  a `quantization_config`",
                 self.name
             )),
@@ -93,6 +100,21 @@ impl StoredTensor {
         Ok(())
     }
 
+    /// Its `elements` in f32.
+    pub fn floats(&self, elements: Range<u64>) -> Result<Vec<f32>> {
+        let count = elements.end - elements.start;
+        let values = Tensor::empty(count as i64, (Kind::Float, Device::Cpu));
+        self.read(elements.start, &Portion::whole(count), &values)?;
+        Ok(to_vec(&values))
+    }
+
+    /// The `range` of its bytes, as they are stored.
+    pub fn bytes(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.read_bytes(range.start, &mut bytes)?;
+        Ok(bytes)
+    }
+
     /// Fills `target` with its bytes from `offset` on, as they are stored.
     pub fn read_bytes(&self, offset: u64, target: &mut [u8]) -> Result<()> {
         let (path, file) = &*self.file;
@@ -101,10 +123,11 @@ impl StoredTensor {
 
     /// None if it is not quantised.
     fn widener(&self) -> Result<Option<Box<dyn Widen + '_>>> {
-        let Some(Scales { stored, quantisation }) = self.scales.as_deref() else { return Ok(None) };
-        Ok(Some(match *quantisation {
-            Quantisation::Fp8 { block } => Box::new(Fp8Reader::new(self, stored, block)?),
-            Quantisation::Mxfp4 => Box::new(Mxfp4Reader::new(self, stored)),
+        let Some(scales) = self.scales.as_deref() else { return Ok(None) };
+        Ok(Some(match scales {
+            Scales::Fp8 { stored, block } => Box::new(Fp8Reader::new(self, stored, *block)?),
+            Scales::Mxfp4(stored) => Box::new(Mxfp4Reader::new(self, stored)),
+            Scales::Bitsandbytes(scales) => Box::new(BitsandbytesReader { tensor: self, scales }),
         }))
     }
 }

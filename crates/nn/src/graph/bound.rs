@@ -9,6 +9,7 @@ use super::finished::{FinishedGraph, Node, ParameterRange};
 use crate::adapter::{Adapter, Adapters};
 use crate::layout::Layout;
 use crate::operation::{Call, Compute, Gradients, Operation};
+use crate::quantised_layout::QuantisedLayout;
 use crate::routing::{LayerContext, Routing};
 use crate::stack_adapter::StackAdapter;
 
@@ -21,6 +22,8 @@ pub struct ShardView<'a>(pub(crate) Vec<BufferView<'a>>);
 #[derive(Debug)]
 pub(crate) struct BufferView<'a> {
     pub layout: &'a Layout,
+    /// Where the parameters lie instead, if some are quantised. Such weights have no gradient.
+    pub quantised: Option<&'a QuantisedLayout>,
     pub buffer: Option<Tensor>,
     pub adapters: Option<AdapterView<'a>>,
 }
@@ -38,10 +41,16 @@ impl ShardView<'_> {
     /// Each of the parameters of `node`, or None for each if there is no buffer.
     pub(super) fn parameters_of(&self, node: &Node) -> impl Iterator<Item = Option<Tensor>> {
         node.parameters.iter().map(|ParameterRange { shard, indices }| {
-            let BufferView { layout, buffer, .. } = &self.0[*shard];
+            let BufferView { layout, quantised, buffer, .. } = &self.0[*shard];
             let buffer = buffer.as_ref()?;
-            // Under expert parallelism a buffer has only some of the experts, so it stays flat.
-            Some(if *shard > 0 { buffer.shallow_clone() } else { layout.joined_view(indices.clone(), buffer) })
+            // Under expert parallelism a buffer has only some of the experts, so it keeps no shape but that of its rows.
+            let is_of_experts = *shard > 0;
+            Some(match quantised {
+                Some(quantised) if is_of_experts => quantised.as_rows(buffer),
+                Some(quantised) => quantised.view(layout, indices.clone(), buffer),
+                None if is_of_experts => buffer.shallow_clone(),
+                None => layout.joined_view(indices.clone(), buffer),
+            })
         })
     }
 
@@ -104,7 +113,7 @@ impl<'a> BoundGraph<'a> {
     /// Copies its adapters into a form that takes fewer kernels. It can then only run forward.
     pub fn join_adapters(&mut self) {
         for NodeWeights { parameters, adapters } in &mut self.weights {
-            adapters.iter_mut().zip(parameters).for_each(|(adapters, weight)| adapters.join(weight));
+            adapters.iter_mut().zip(parameters).for_each(|(adapters, weight)| adapters.join(weight, self.compute.kind));
         }
     }
 

@@ -112,6 +112,15 @@ impl FinishedGraph {
         node.inputs.iter().map(|input| self.shapes[input.0]).collect()
     }
 
+    /// The runs of parameters of its own shard that operations take, in order. Every parameter is in one.
+    pub fn own_parameter_runs(&self) -> Vec<Range<usize>> {
+        let all = self.nodes.iter().flat_map(|node| &node.parameters);
+        let mut runs = Vec::from_iter(all.filter(|range| range.shard == 0).map(|range| range.indices.clone()));
+        runs.sort_by_key(|run| run.start);
+        runs.dedup();
+        runs
+    }
+
     /// Its attention, if it has any.
     pub fn mixer(&self) -> Option<&Mixer> {
         self.nodes.iter().find_map(|node| node.operation()?.mixer())

@@ -1,11 +1,11 @@
-//! The one linear operation. LoRA and tensor parallelism both live here.
+//! The one linear operation. LoRA, quantised weights and tensor parallelism all live here.
 //!
 //! A projection into heads or MLP columns is split among ranks by its rows, so its output is split. A projection of
 //! such a value is split by its columns, and the ranks sum their outputs.
 
 use anyhow::Result;
 use tch::{Kind, Tensor};
-use tidepool_torch::{linear, matmul};
+use tidepool_torch::{WeightFormat, linear, matmul};
 
 use crate::graph::{Graph, Value};
 use crate::operation::{Call, Compute, Cost, F32_BYTES, Gradients, Operation, Precision, Shape};
@@ -86,6 +86,7 @@ impl Graph {
     pub(super) fn weight(&self, module: &str, shape: [i64; 2]) -> Parameter {
         let mut weight = Parameter::new(format!("{module}.weight"), shape, ParameterRole::Matrix);
         weight.adaptable_module = self.adapter_name(module);
+        weight.is_quantisable = true;
         weight
     }
 }
@@ -118,12 +119,15 @@ impl Operation for Linear {
 
     fn forward(&self, call: &mut Call<'_>) -> Result<Tensor> {
         let weight = &call.parameters[0];
-        let input = &call.inputs[0].to_kind(weight.kind());
+        let input = &call.inputs[0].to_kind(call.compute.kind);
+        let is_quantised = WeightFormat::of(weight).is_some();
+        let product =
+            || if is_quantised { call.compute.kernels.quantised_linear(input, weight) } else { linear(input, weight) };
         let mut output = match self.bias(call) {
             // cuBLAS adds the bias as it writes the product.
-            Some(bias) if input.device().is_cuda() => bias.addmm(input, &weight.tr()),
-            Some(bias) => linear(input, weight).g_add_(bias),
-            None => linear(input, weight),
+            Some(bias) if input.device().is_cuda() && !is_quantised => bias.addmm(input, &weight.tr()),
+            Some(bias) => product().g_add_(bias),
+            None => product(),
         };
         call.adapters[0].forward(input, &mut output);
         if self.is_summed() { call.compute.process_group.sum("add up a layer", output) } else { Ok(output) }
@@ -131,18 +135,22 @@ impl Operation for Linear {
 
     fn backward(&self, call: &Call<'_>, gradients: &mut Gradients) -> Result<Vec<Tensor>> {
         let weight = &call.parameters[0];
-        let input = &call.inputs[0].to_kind(weight.kind());
-        let d_output = gradients.output.to_kind(weight.kind());
+        let Compute { kind, kernels, .. } = *call.compute;
+        let input = &call.inputs[0].to_kind(kind);
+        let d_output = gradients.output.to_kind(kind);
         if let Some(d_weight) = &mut gradients.parameters[0] {
-            call.compute.kernels.add_product(d_weight, &d_output.tr(), input);
+            kernels.add_product(d_weight, &d_output.tr(), input);
         }
         if self.bias(call).is_some()
             && let Some(d_bias) = &mut gradients.parameters[1]
         {
             *d_bias += d_output.sum_dim_intlist(0, false, Kind::Float);
         }
-        let mut d_input = matmul(&d_output, weight);
-        call.adapters[0].backward(&mut gradients.adapters[0], input, &d_output, &mut d_input);
+        let mut d_input = match WeightFormat::of(weight) {
+            Some(_) => kernels.quantised_matmul(&d_output, weight),
+            None => matmul(&d_output, weight),
+        };
+        call.adapters[0].backward(kernels, &mut gradients.adapters[0], input, &d_output, &mut d_input);
         Ok(vec![d_input])
     }
 
@@ -155,6 +163,12 @@ impl Operation for Linear {
         let rounded_output = rounded_bytes(self.output);
         let before_sum = if self.is_summed() { rounded_output } else { 0 };
         let inner_bytes = compute.adapter_rank as u64 * F32_BYTES;
-        Cost::per_token(rounded_input + before_sum + 2 * inner_bytes, rounded_input + rounded_output + 4 * inner_bytes)
+        // A product with a quantised matrix is made in pieces, each of which is then copied to its place.
+        let piece_bytes =
+            |shape: Shape| if compute.is_quantised { shape.own_width(compute) * compute.element_bytes() } else { 0 };
+        Cost::per_token(
+            rounded_input + before_sum + 2 * inner_bytes + piece_bytes(self.output),
+            rounded_input + rounded_output + 4 * inner_bytes + piece_bytes(inputs[0]),
+        )
     }
 }

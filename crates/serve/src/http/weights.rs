@@ -41,7 +41,7 @@ pub(super) async fn describe(State(server): State<Arc<ServerState>>) -> Result<J
     let network = &server.service.network;
     Ok(Json(ServedWeights {
         version: updates(&server)?.version.load(Ordering::Relaxed),
-        dtype: if network.kind == Kind::Float { Dtype::F32 } else { Dtype::BF16 },
+        dtype: if network.kind == Kind::BFloat16 { Dtype::BF16 } else { Dtype::F32 },
         tensors: network.architecture.parameters().map(|parameter| (parameter.name, parameter.shape)).collect(),
     }))
 }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use bevy_app::App;
 use crossbeam_channel::Sender;
 use serde_json::{Value, json};
+use tidepool_config::input_error;
 use tidepool_launch::{InferenceModel, plugins_for_serving};
 use tidepool_model::{Blueprint, Network};
 use tidepool_rollout::StopStrings;
@@ -24,6 +25,8 @@ pub struct Service {
     /// The longest sequence.
     pub context: usize,
     pub(crate) network: Arc<Network>,
+    /// Whether some of its weights stay in a lower tier.
+    streams_weights: bool,
     /// The ids that the model embeds are below this.
     pub(super) vocabulary: usize,
     /// The system message for a conversation that has none.
@@ -47,6 +50,17 @@ impl EngineThread {
 }
 
 impl Service {
+    /// Fails if its weights cannot be replaced, which takes them all on the device as plain numbers.
+    pub fn require_updatable(&self) -> Result<()> {
+        if self.network.quantisation.is_some() {
+            Err(input_error!("`--allow-updates` cannot replace quantised weights; serve an unquantised model"))
+        } else if self.streams_weights {
+            Err(input_error!("`--allow-updates` needs room for all the weights; raise `--memory`"))
+        } else {
+            Ok(())
+        }
+    }
+
     /// Loads `model`, and returns once it can generate. With no `max_context`, sequences are as long as will fit.
     pub fn start(model: InferenceModel, max_context: Option<usize>) -> Result<(Self, EngineThread)> {
         let tokenizer = model.tokenizer()?;
@@ -71,6 +85,7 @@ impl Service {
             stop_ids: [tokenizer.end_of_sequence_ids(), &model.run().rollout.stop_token_ids].concat(),
             stop_strings: model.stop_strings(),
             context: limits.context,
+            streams_weights: limits.engine.memory_bytes.is_some(),
             tokenizer,
             network,
             completions,

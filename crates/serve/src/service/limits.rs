@@ -4,7 +4,7 @@ use anyhow::Result;
 use tidepool_config::{ByteSize, input_error};
 use tidepool_launch::usual_decode_slots;
 use tidepool_model::Network;
-use tidepool_rollout::{EngineLimits, Sampling};
+use tidepool_rollout::{EngineLimits, Sampling, StreamedShards};
 
 /// On a CPU, the rest of memory is better left to others.
 const MOST_CPU_CACHE_BYTES: u64 = 2 << 30;
@@ -38,14 +38,30 @@ pub(super) fn costliest_sampling() -> Sampling {
 }
 
 impl ServiceLimits {
-    /// The most slots and the longest context that fit `budget_bytes` beside the weights.
+    /// The most slots and the longest context that fit `budget_bytes` beside the weights. If none do, some of the
+    /// weights are streamed.
     pub fn fit(network: &Network, budget_bytes: u64, max_context: Option<usize>) -> Result<Self> {
+        Self::beside(network.bytes(), network, budget_bytes, max_context).or_else(|error| {
+            let weight_bytes = StreamedShards::weight_allowance(network, budget_bytes);
+            let mut limits = Self::beside(weight_bytes, network, budget_bytes, max_context).map_err(|_| error)?;
+            limits.engine.memory_bytes = Some(budget_bytes);
+            tracing::warn!(
+                "the model's {} do not fit in {}, so some are copied in for every token; `--quantization` may spare that",
+                ByteSize(network.bytes()),
+                ByteSize(budget_bytes)
+            );
+            Ok(limits)
+        })
+    }
+
+    /// The limits when the weights take `weight_bytes` of the budget.
+    fn beside(weight_bytes: u64, network: &Network, budget_bytes: u64, max_context: Option<usize>) -> Result<Self> {
         let max_positions = network.architecture.max_positions;
         let mut context = max_context.unwrap_or(max_positions);
         if !(2..=max_positions).contains(&context) {
             return Err(input_error!("--max-context must be from 2 to the model's {max_positions}, not {context}"));
         }
-        let spare_bytes = budget_bytes.saturating_sub(network.bytes());
+        let spare_bytes = budget_bytes.saturating_sub(weight_bytes);
         let most_cache_bytes = if network.is_on_gpu { u64::MAX } else { MOST_CPU_CACHE_BYTES };
         let mut slots = usual_decode_slots(network, budget_bytes);
         loop {
@@ -54,6 +70,7 @@ impl ServiceLimits {
                 kv_cache_tokens: context,
                 prompt_tokens_per_pass: (8 * slots).max(32),
                 usual_longest: context.min(USUAL_LONGEST),
+                memory_bytes: None,
             };
             let room = spare_bytes.saturating_sub(engine.scratch_bytes(network, &costliest_sampling(), context));
             // More slots are not worth having if their scratch and their recurrent states take over half of what the weights leave.
@@ -71,7 +88,7 @@ impl ServiceLimits {
             } else {
                 return Err(input_error!(
                     "the model's {} and a context of {context} tokens do not fit in {}; raise `--memory`, \
-                     lower `--max-context`, or use `--dtype bf16`",
+                     lower `--max-context`, or use `--dtype bf16` or `--quantization`",
                     ByteSize(network.bytes()),
                     ByteSize(budget_bytes)
                 ));

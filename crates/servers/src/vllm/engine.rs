@@ -75,7 +75,12 @@ impl VllmServers {
     /// The type in which a push is written. Bits that every server would round away are left out.
     fn file_kind(&self) -> Kind {
         let is_bf16 = |replica: &Arc<Replica>| replica.info.dtype.as_deref() == Some("bfloat16");
-        if self.replicas.iter().all(is_bf16) { Kind::BFloat16 } else { self.network.kind }
+        // A file of weights is bf16 or f32.
+        if self.replicas.iter().all(is_bf16) || self.network.kind == Kind::BFloat16 {
+            Kind::BFloat16
+        } else {
+            Kind::Float
+        }
     }
 }
 

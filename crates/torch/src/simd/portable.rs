@@ -55,6 +55,19 @@ impl Vector for Portable {
     }
 
     #[inline(always)]
+    unsafe fn read_i8(source: *const i8) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { source.cast::<[i8; 4]>().read() }.map(f32::from))
+    }
+
+    #[inline(always)]
+    unsafe fn look_up_nibbles(table: &[f32; 16], source: *const u8, is_high: bool) -> Self {
+        // SAFETY: the caller's promise.
+        let bytes = unsafe { source.cast::<[u8; 4]>().read() };
+        Self::by_lane(|lane| table[usize::from(if is_high { bytes[lane] >> 4 } else { bytes[lane] & 15 })])
+    }
+
+    #[inline(always)]
     fn mul_add(self, factor: Self, addend: Self) -> Self {
         // Where the instruction is not certain to exist, a fused one would be a call for each lane.
         if cfg!(target_arch = "aarch64") {

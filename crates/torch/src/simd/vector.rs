@@ -27,6 +27,16 @@ pub(crate) trait Vector:
     /// `LANES` elements can be written at `target`.
     unsafe fn write(self, target: *mut f32);
 
+    /// # Safety
+    /// `LANES` bytes can be read at `source`.
+    unsafe fn read_i8(source: *const i8) -> Self;
+
+    /// The entries of `table` that four bits of each of `LANES` bytes name: the high bits, or else the low.
+    ///
+    /// # Safety
+    /// `LANES` bytes can be read at `source`.
+    unsafe fn look_up_nibbles(table: &[f32; 16], source: *const u8, is_high: bool) -> Self;
+
     /// `self * factor + addend`.
     fn mul_add(self, factor: Self, addend: Self) -> Self;
 

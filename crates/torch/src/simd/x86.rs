@@ -97,6 +97,25 @@ impl Vector for Avx2 {
     }
 
     #[inline(always)]
+    unsafe fn read_i8(source: *const i8) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(source.cast()))) })
+    }
+
+    #[inline(always)]
+    unsafe fn look_up_nibbles(table: &[f32; 16], source: *const u8, is_high: bool) -> Self {
+        // SAFETY: the caller's promise, and the table has two vectors.
+        unsafe {
+            let bytes = _mm256_cvtepu8_epi32(_mm_loadl_epi64(source.cast()));
+            let places = if is_high { _mm256_srli_epi32::<4>(bytes) } else { bytes };
+            // A permutation reads three bits of a place. The fourth, moved to the sign, chooses the table's half.
+            let lower = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr()), places);
+            let upper = _mm256_permutevar8x32_ps(_mm256_loadu_ps(table.as_ptr().add(8)), places);
+            Self(_mm256_blendv_ps(lower, upper, _mm256_castsi256_ps(_mm256_slli_epi32::<28>(places))))
+        }
+    }
+
+    #[inline(always)]
     fn mul_add(self, factor: Self, addend: Self) -> Self {
         Self(intrinsic!(_mm256_fmadd_ps(self.0, factor.0, addend.0)))
     }
@@ -168,6 +187,23 @@ impl Vector for Avx512 {
     unsafe fn write(self, target: *mut f32) {
         // SAFETY: the caller's promise.
         unsafe { _mm512_storeu_ps(target, self.0) }
+    }
+
+    #[inline(always)]
+    unsafe fn read_i8(source: *const i8) -> Self {
+        // SAFETY: the caller's promise.
+        Self(unsafe { _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128(source.cast()))) })
+    }
+
+    #[inline(always)]
+    unsafe fn look_up_nibbles(table: &[f32; 16], source: *const u8, is_high: bool) -> Self {
+        // SAFETY: the caller's promise, and the table is one vector.
+        unsafe {
+            let bytes = _mm512_cvtepu8_epi32(_mm_loadu_si128(source.cast()));
+            // The permutation reads only the low four bits of a place.
+            let places = if is_high { _mm512_srli_epi32::<4>(bytes) } else { bytes };
+            Self(_mm512_permutexvar_ps(places, _mm512_loadu_ps(table.as_ptr())))
+        }
     }
 
     #[inline(always)]

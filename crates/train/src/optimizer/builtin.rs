@@ -3,18 +3,30 @@
 use anyhow::{Context, Result};
 use tch::Tensor;
 use tidepool_config::{AdamWArgs, OptimizerKind, Registry, SgdArgs};
+use tidepool_torch::EightBits;
 
 use super::rule::{ParameterInfo, ParameterUpdate, StateTensor, UpdateRule, UpdateTensors};
+
+const MOMENTS: [&str; 2] = ["exp_avg", "exp_avg_sq"];
 
 /// The optimizers that a config can name as its `kind`.
 pub type Optimizers = Registry<Box<dyn UpdateRule>>;
 
-/// A registry that holds AdamW and SGD.
+/// A registry that holds AdamW, with its moments in f32 or in 8 bits, and SGD.
 pub fn builtin_optimizers() -> Optimizers {
     let mut optimizers = Optimizers::new("optimizer");
     optimizers.register(OptimizerKind::ADAMW.name(), |args: AdamWArgs| {
         args.validate()?;
-        Ok(Box::new(AdamW(args)))
+        Ok(Box::new(AdamW { args, moments: MOMENTS.map(StateTensor::like_parameter) }))
+    });
+    optimizers.register(OptimizerKind::ADAMW_8BIT.name(), |args: AdamWArgs| {
+        args.validate()?;
+        let [first, second] = MOMENTS;
+        let moments = [
+            StateTensor::in_eight_bits(first, EightBits::Signed),
+            StateTensor::in_eight_bits(second, EightBits::Positive),
+        ];
+        Ok(Box::new(AdamW { args, moments }))
     });
     optimizers.register(OptimizerKind::SGD.name(), |args: SgdArgs| {
         args.validate()?;
@@ -23,11 +35,14 @@ pub fn builtin_optimizers() -> Optimizers {
     optimizers
 }
 
-struct AdamW(AdamWArgs);
+struct AdamW {
+    args: AdamWArgs,
+    moments: [StateTensor; 2],
+}
 
 impl UpdateRule for AdamW {
     fn state(&self, _: &ParameterInfo) -> Result<Vec<StateTensor>> {
-        Ok(vec![StateTensor::like_parameter("exp_avg"), StateTensor::like_parameter("exp_avg_sq")])
+        Ok(self.moments.to_vec())
     }
 
     fn needs_whole(&self, _: &ParameterInfo) -> bool {
@@ -41,8 +56,8 @@ impl UpdateRule for AdamW {
     fn update(&self, update: ParameterUpdate<'_>) -> Result<()> {
         let settings = tidepool_torch::AdamW {
             lr: update.lr,
-            betas: self.0.betas,
-            eps: self.0.eps,
+            betas: self.args.betas,
+            eps: self.args.eps,
             weight_decay: update.weight_decay,
             number: update.number as f64,
             gradient_scale: update.gradient_scale,

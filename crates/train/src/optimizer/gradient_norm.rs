@@ -12,10 +12,13 @@ use tidepool_model::{Model, PerShard};
 use tidepool_torch::catch;
 use tidepool_world::{Access, Retry, Stage};
 
+use crate::loss_scale::LossScale;
+
 /// Squares are summed in f32 over runs this long, and in f64 across them.
 const RUN: i64 = 1 << 14;
 
-/// The norm's resource holds a sum of squares on the device, until [`FinishNorm`] leaves the norm as its one scalar.
+/// The norm's resource holds a sum of squares on the device, until [`FinishNorm`] leaves two scalars: the norm without
+/// any loss scale, and that scale.
 struct StartNorm(Entity);
 
 /// Sums the gradients of the parameters that tensor parallelism does not split. Every rank of `process_group` holds
@@ -37,11 +40,18 @@ struct AddToNorm {
 struct FinishNorm {
     norm: Entity,
     update_count: Entity,
+    loss_scale: Option<LossScale>,
     process_groups: [ProcessGroup; 2],
 }
 
 /// The stages that create `norm`, and advance `update_count` if the norm is finite.
-pub(super) fn stages(model: &Model, gradients: &PerShard, norm: Entity, update_count: Entity) -> Vec<Stage> {
+pub(super) fn stages(
+    model: &Model,
+    gradients: &PerShard,
+    norm: Entity,
+    update_count: Entity,
+    loss_scale: Option<LossScale>,
+) -> Vec<Stage> {
     // FSDP slices each flat buffer, and tensor parallelism splits each tensor.
     let slicing = &model.mesh.shards;
     let splitting = &model.network.process_group;
@@ -65,8 +75,10 @@ pub(super) fn stages(model: &Model, gradients: &PerShard, norm: Entity, update_c
         // It leaves the gradient as it found it, and changes the norm only after its last allocation.
         stages.push(add.retry(Retry::Always));
     }
-    let finish = Stage::new(FinishNorm { norm, update_count, process_groups: [slicing.clone(), splitting.clone()] });
-    stages.push(finish.needs(Access::Write, [norm, update_count]));
+    let finish =
+        Stage::new(FinishNorm { norm, update_count, loss_scale, process_groups: [slicing.clone(), splitting.clone()] });
+    stages
+        .push(finish.needs(Access::Write, [norm, update_count].into_iter().chain(loss_scale.map(LossScale::resource))));
     stages
 }
 
@@ -133,8 +145,12 @@ fn finish_norm(stage: &FinishNorm, context: &mut StageContext<'_>) -> Result<()>
     for process_group in &stage.process_groups {
         process_group.all_reduce("take the gradient's norm", &squares)?;
     }
-    let norm = squares.double_value(&[0]).sqrt();
-    *context.write(stage.norm)? = Contents::of_scalars([norm]);
+    let scale = LossScale::value(stage.loss_scale, context)?;
+    let norm = squares.double_value(&[0]).sqrt() / scale;
+    *context.write(stage.norm)? = Contents::of_scalars([norm, scale]);
+    if let Some(loss_scale) = stage.loss_scale {
+        loss_scale.adapt(norm.is_finite(), context)?;
+    }
     if norm.is_finite() {
         context.write(stage.update_count)?.scalars[0] += 1.0;
     }

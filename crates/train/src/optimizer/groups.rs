@@ -176,8 +176,9 @@ impl Assignment {
         let state = group.rule.state(parameter)?;
         let needs_whole = group.rule.needs_whole(parameter);
         let mut names = HashSet::new();
-        for StateTensor { name, own_shape } in &state {
+        for StateTensor { name, own_shape, eight_bits } in &state {
             ensure!(names.insert(name), "it has two state tensors called `{name}`");
+            ensure!(eight_bits.is_none() || !needs_whole, "`{name}` is in 8 bits, so `needs_whole` must be false");
             if let Some(shape) = own_shape {
                 ensure!(needs_whole, "`{name}` has a shape of its own, so `needs_whole` must be true");
                 ensure!(shape.iter().all(|&size| size > 0), "`{name}` has the shape {shape:?}, which holds nothing");

@@ -17,21 +17,21 @@ use std::sync::Arc;
 use anyhow::Result;
 use bevy_app::App;
 use bevy_ecs::prelude::{Commands, Component, Entity, Name};
-use tch::{Kind, Tensor};
-use tidepool_algorithm::Rates;
+use tch::Kind;
+use tidepool_algorithm::{Rates, Totals};
 use tidepool_collective::ProcessGroup;
 use tidepool_config as config;
 use tidepool_device::{Contents, RegisterKernel, StageContext};
 use tidepool_model::{Model, PerShard, Shard, ShardOf, WeightSource, WholeBuffer, insert_collectives};
-use tidepool_torch::untouched_zeros;
 use tidepool_world::{Access, Footprint, ResourceKind, Retry, Saved, Stage};
 
 pub use self::builtin::{Optimizers, builtin_optimizers};
 pub use self::groups::ResolvedOptimizer;
 pub use self::rule::{ParameterInfo, ParameterUpdate, StateTensor, UpdateRule, UpdateTensors};
-use self::segment::Segment;
+use self::segment::{HeldState, Segment};
 use self::update::{UpdateSegment, WeightCopy};
 use crate::gradients::Gradients;
+use crate::loss_scale::{LossScale, LossScaleState};
 
 /// The name of an optimizer's file, in its model's folder of a checkpoint.
 pub const OPTIMIZER_FILE: &str = "optimizer.safetensors";
@@ -50,6 +50,8 @@ pub struct Optimizer {
     pub moments: PerShard,
     /// One scalar: how many updates have been applied.
     update_count: Entity,
+    /// Only a model that computes in f16 has one.
+    loss_scale: Option<LossScaleState>,
     segments: BTreeMap<Shard, Vec<Arc<Segment>>>,
 }
 
@@ -66,6 +68,8 @@ pub struct UpdateOutcome {
     pub grad_norm: f64,
     /// False if the norm was not finite. Then weights, state and the count of updates are all as they were.
     pub applied: bool,
+    /// What the gradient was multiplied by while it was computed. It is 1 unless the model computes in f16.
+    pub loss_scale: f64,
 }
 
 impl Optimizer {
@@ -89,16 +93,20 @@ impl Optimizer {
         let mut stages = Vec::new();
         for (shard, resource) in moments.iter() {
             // Groups may keep more state for some parameters than for others, so the size follows from the segments.
-            let lengths = Vec::from_iter(segments[&shard].iter().flat_map(|segment| segment.state_lengths()));
-            let bytes = lengths.iter().sum::<i64>() as u64 * F32_BYTES;
+            let tensors = Vec::from_iter(segments[&shard].iter().flat_map(|segment| segment.held_state()));
+            let bytes = tensors.iter().map(|tensor| tensor.bytes()).sum();
             commands.entity(resource).insert(Footprint::new(ResourceKind::OPTIMIZER_STATE, bytes));
-            let create = Stage::new(CreateState { resource, lengths });
+            let create = Stage::new(CreateState { resource, tensors });
             stages.push(create.needs(Access::Create, [resource]).retry(Retry::BeforeWriting));
         }
 
         let no_bytes = Footprint::new(ResourceKind::OPTIMIZER_STATE, 0);
         let update_count = commands.spawn((Name::new("update count"), no_bytes, ShardOf(owner))).id();
         stages.push(Stage::new(StartUpdateCount(update_count)).needs(Access::Create, [update_count]));
+
+        let (loss_scale, creation) =
+            (network.kind == Kind::Half).then(|| LossScaleState::spawn(commands, owner)).unzip();
+        stages.extend(creation);
 
         let is_rounded = network.kind != Kind::Float && model.adapters.is_none();
         let is_sliced_otherwise =
@@ -112,7 +120,10 @@ impl Optimizer {
                 weight_source.load_slice(layout, slice_holders.share(layout.elements), buffer, Kind::Float)
             }));
         }
-        (Self { settings: resolved.settings.clone(), master_weights, moments, update_count, segments }, stages)
+        (
+            Self { settings: resolved.settings.clone(), master_weights, moments, update_count, loss_scale, segments },
+            stages,
+        )
     }
 
     /// Puts `model`'s trained parameters and this state into checkpoints, in the folder `name`.
@@ -136,6 +147,14 @@ impl Optimizer {
             commands.entity(state).insert(segment::saved_state(&self.segments[&shard], model, &state_file));
         }
         commands.entity(self.update_count).insert(Saved::new(state_file, []).with_scalars(&["updates"]));
+        if let Some(loss_scale) = self.loss_scale {
+            loss_scale.save_as(commands, name);
+        }
+    }
+
+    /// The factor on the loss of an update of this size, if the model needs one.
+    pub fn loss_scale(&self, totals: Totals) -> Option<LossScale> {
+        self.loss_scale.map(|state| state.for_update(totals))
     }
 
     /// The shards that only the optimizer needs: its state, and its master weights unless they are `model`'s own.
@@ -155,23 +174,24 @@ impl Optimizer {
         let layout = |shard| model.network.trained_layout(shard);
         let sliced = |shard| (layout(shard).elements, model.mesh.shards.clone());
         let (own, gathers) =
-            self.master_weights.whole_buffers(commands, kind, F32_BYTES, sliced, WholeBuffer::gathered);
+            self.master_weights.whole_buffers(commands, kind, |_| F32_BYTES, sliced, WholeBuffer::gathered);
         let (whole, joins) = own.joined(commands, kind, F32_BYTES, layout, &model.network.process_group);
         let stages = insert_collectives(commands, make(&whole), joins);
         insert_collectives(commands, stages, gathers)
     }
 
-    /// The stages of one update, which output an [`UpdateOutcome`].
+    /// The stages of one update, which output an [`UpdateOutcome`]. The gradients were computed under `loss_scale`.
     pub fn update_stages(
         &self,
         commands: &mut Commands,
         model: &Model,
         Gradients(gradients): &Gradients,
         rates: Rates,
+        loss_scale: Option<LossScale>,
     ) -> Vec<Stage> {
         let norm_size = Footprint::new(ResourceKind::GRADIENTS, size_of::<f64>() as u64);
         let norm = commands.spawn((Name::new("gradient norm"), norm_size)).id();
-        let mut stages = gradient_norm::stages(model, gradients, norm, self.update_count);
+        let mut stages = gradient_norm::stages(model, gradients, norm, self.update_count, loss_scale);
         for (shard, gradient) in gradients.iter() {
             let segments = &self.segments[&shard];
             for (index, segment) in segments.iter().enumerate() {
@@ -192,7 +212,7 @@ impl Optimizer {
             }
         }
         let report = Stage::new(ReportUpdate(norm)).needs(Access::Consume, [norm]);
-        stages.push(report.simulated_output(|| UpdateOutcome { grad_norm: 0.0, applied: true }));
+        stages.push(report.simulated_output(|| UpdateOutcome { grad_norm: 0.0, applied: true, loss_scale: 1.0 }));
 
         // Where every rank keeps all the weights, a shard's new values are gathered while the next shard is updated.
         let mut gathers = Vec::new();
@@ -216,7 +236,7 @@ impl Optimizer {
 
 struct CreateState {
     resource: Entity,
-    lengths: Vec<i64>,
+    tensors: Vec<HeldState>,
 }
 
 struct StartUpdateCount(Entity);
@@ -232,13 +252,14 @@ pub(crate) fn register_kernels(app: &mut App) {
 }
 
 fn create_state(stage: &CreateState, context: &mut StageContext<'_>) -> Result<()> {
-    // State is not used until the first update, so the first token need not wait for its pages.
-    let tensors: Vec<Tensor> = stage.lengths.iter().map(|&length| untouched_zeros(length, context.device())).collect();
+    let tensors = Vec::from_iter(stage.tensors.iter().map(|tensor| tensor.zeros(context.device())));
     context.create(stage.resource, tensors)
 }
 
 fn report_update(&ReportUpdate(norm): &ReportUpdate, context: &mut StageContext<'_>) -> Result<()> {
-    let grad_norm = context.read(norm)?.scalars[0];
-    context.output(UpdateOutcome { grad_norm, applied: grad_norm.is_finite() });
+    let scalars = &context.read(norm)?.scalars;
+    let grad_norm = scalars[0];
+    let loss_scale = scalars[1];
+    context.output(UpdateOutcome { grad_norm, applied: grad_norm.is_finite(), loss_scale });
     Ok(())
 }

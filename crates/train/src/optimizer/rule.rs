@@ -3,6 +3,7 @@
 use anyhow::Result;
 use tch::{Device, Tensor};
 use tidepool_model::ParameterRole;
+use tidepool_torch::EightBits;
 
 /// An optimizer's arithmetic, such as AdamW's or Muon's.
 ///
@@ -47,18 +48,26 @@ pub struct StateTensor {
     pub(super) name: &'static str,
     /// `None` if it has the parameter's shape.
     pub(super) own_shape: Option<Vec<i64>>,
+    /// How it is held between updates, if that is not in f32.
+    pub(super) eight_bits: Option<EightBits>,
 }
 
 impl StateTensor {
     /// State with one number for each weight. Ranks shard it as they shard the gradient.
     pub fn like_parameter(name: &'static str) -> Self {
-        Self { name, own_shape: None }
+        Self { name, own_shape: None, eight_bits: None }
+    }
+
+    /// The same, held in one byte for each weight between updates. The rule still sees f32, a few weights at a time,
+    /// so it must not [need the parameter whole](UpdateRule::needs_whole).
+    pub fn in_eight_bits(name: &'static str, way: EightBits) -> Self {
+        Self { eight_bits: Some(way), ..Self::like_parameter(name) }
     }
 
     /// State of any other `shape`, for a rule that [needs the parameter whole](UpdateRule::needs_whole). Every rank
     /// keeps all of it.
     pub fn with_shape(name: &'static str, shape: impl Into<Vec<i64>>) -> Self {
-        Self { name, own_shape: Some(shape.into()) }
+        Self { own_shape: Some(shape.into()), ..Self::like_parameter(name) }
     }
 }
 
@@ -70,7 +79,7 @@ pub struct ParameterUpdate<'a> {
     pub weight_decay: f64,
     /// The number of this update, from 1. Skipped updates do not count.
     pub number: u64,
-    /// The factor by which clipping scales the gradient.
+    /// The factor on the gradient, which clips it and takes out any loss scale.
     pub gradient_scale: f64,
     /// Where the tensors are.
     pub device: Device,

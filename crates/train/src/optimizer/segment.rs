@@ -6,12 +6,16 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use tch::{Device, Tensor};
 use tidepool_model::{Model, Parameter, Shard};
+use tidepool_torch::{EightBits, untouched_zeros};
 use tidepool_world::{Portion, Saved};
 
 use super::gather::Gather;
 use super::groups::{Assignment, ResolvedOptimizer};
 use super::rule::StateTensor;
+
+const F32_BYTES: u64 = size_of::<f32>() as u64;
 
 /// Neighbouring parameters of one shard, as this rank holds them.
 pub(super) struct Segment {
@@ -24,6 +28,33 @@ pub(super) struct Segment {
     pub state_indices: Vec<Option<usize>>,
     /// Set if the rule needs the segment's one parameter whole.
     pub gather: Option<Gather>,
+    /// If some of its state is in 8 bits: how many weights are updated at once, with that state in f32.
+    pub weights_at_once: Option<i64>,
+}
+
+/// One tensor of a shard's state resource.
+#[derive(Clone, Copy)]
+pub(super) struct HeldState {
+    /// How many numbers it has.
+    length: i64,
+    eight_bits: Option<EightBits>,
+}
+
+impl HeldState {
+    pub fn bytes(self) -> u64 {
+        match self.eight_bits {
+            Some(_) => EightBits::num_blocks(self.length) as u64 * EightBits::BLOCK_BYTES as u64,
+            None => self.length as u64 * F32_BYTES,
+        }
+    }
+
+    pub fn zeros(self, device: Device) -> Tensor {
+        match self.eight_bits {
+            Some(way) => way.zeros(self.length, device),
+            // State is not used until the first update, so the first token need not wait for its pages.
+            None => untouched_zeros(self.length, device),
+        }
+    }
 }
 
 /// The segments of `shard`, in order.
@@ -33,6 +64,8 @@ pub(super) fn segments(optimizer: &ResolvedOptimizer, model: &Model, shard: Shar
     let parameters = Vec::from_iter(layout.parameters.iter().cloned().zip(portions));
     let assignment_of = |(parameter, _): &(Parameter, Portion)| optimizer.assignment(&parameter.name);
 
+    // On a CPU the f32 state then stays in a cache. A GPU takes more, to save launches.
+    let weights_at_once = if model.network.is_on_gpu { 4 << 20 } else { 256 << 10 };
     let mut segments = Vec::new();
     let mut next_element = 0;
     let mut state_indices = 0..;
@@ -46,6 +79,7 @@ pub(super) fn segments(optimizer: &ResolvedOptimizer, model: &Model, shard: Shar
             elements: next_element..next_element + length,
             state_indices: assignment.state.iter().map(index_of).collect(),
             gather: assignment.needs_whole.then(|| Gather::new(model, first, first_portion.clone())),
+            weights_at_once: assignment.state.iter().any(|one| one.eight_bits.is_some()).then_some(weights_at_once),
             assignment,
         });
         next_element += length;
@@ -75,21 +109,27 @@ impl Segment {
         self.elements.end - self.elements.start
     }
 
-    /// The lengths of the tensors that it has in the shard's state resource.
-    pub fn state_lengths(&self) -> impl Iterator<Item = i64> {
-        let lengths = self.assignment.state.iter().map(|tensor| state_length(tensor, self.num_weights()));
-        lengths.filter(|&length| length > 0)
+    /// The tensors that it has in the shard's state resource.
+    pub fn held_state(&self) -> impl Iterator<Item = HeldState> {
+        let held = |tensor: &StateTensor| HeldState {
+            length: state_length(tensor, self.num_weights()),
+            eight_bits: tensor.eight_bits,
+        };
+        self.assignment.state.iter().map(held).filter(|held| held.length > 0)
     }
 
     pub fn flops(&self) -> u64 {
         self.assignment.group.rule.flops(&self.shape_for_rule())
     }
 
-    /// The rule's own scratch, and room for what is gathered: weights, gradient and sharded state.
+    /// The rule's own scratch, and room for what is gathered or decoded: weights, gradient and sharded state.
     pub fn scratch_bytes(&self) -> u64 {
         let num_sharded = self.assignment.state.iter().filter(|tensor| tensor.own_shape.is_none()).count();
         let gathered_bytes = self.gather.as_ref().map_or(0, |gather| gather.scratch_bytes(2 + num_sharded));
-        self.assignment.group.rule.scratch_bytes(&self.shape_for_rule()).saturating_add(gathered_bytes)
+        let num_decoded =
+            self.weights_at_once.unwrap_or(0).min(EightBits::num_blocks(self.num_weights()) * EightBits::BLOCK);
+        let decoded_bytes = num_decoded as u64 * (num_sharded as u64 * F32_BYTES + EightBits::SCRATCH_BYTES);
+        self.assignment.group.rule.scratch_bytes(&self.shape_for_rule()).saturating_add(gathered_bytes + decoded_bytes)
     }
 
     fn shape_for_rule(&self) -> Vec<i64> {
@@ -114,6 +154,10 @@ pub(super) fn saved_state(segments: &[Arc<Segment>], model: &Model, file: &str) 
                 portions.push(portion);
             }
         }
+    }
+    if segments.iter().any(|segment| segment.weights_at_once.is_some()) {
+        let held = segments.iter().flat_map(|segment| segment.held_state());
+        saved.lengths = Some(held.map(|tensor| tensor.length as u64).collect());
     }
     saved.portions = (!model.mesh.writers.is_alone()).then_some(portions);
     saved

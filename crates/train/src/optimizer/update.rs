@@ -1,5 +1,6 @@
 //! The stage that hands one segment's tensors to its rule.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -8,11 +9,15 @@ use tch::{Kind, Tensor};
 use tidepool_algorithm::Rates;
 use tidepool_collective::ProcessGroup;
 use tidepool_device::StageContext;
+use tidepool_torch::EightBits;
 use tidepool_world::{Access, Retry, Stage};
 
 use super::gather::Gather;
 use super::rule::{ParameterUpdate, UpdateTensors};
 use super::segment::Segment;
+
+/// The fractional parts of its multiples spread more evenly over 0 to 1 than those of any other number.
+const GOLDEN_RATIO: f64 = 1.618_033_988_749_895;
 
 pub(super) struct UpdateSegment {
     pub segment: Arc<Segment>,
@@ -58,9 +63,14 @@ impl UpdateSegment {
         if !norm.is_finite() {
             return Ok(());
         }
-        // A rank with no part of a parameter still takes part in gathering it.
-        if self.segment.gather.is_some() || self.segment.num_weights() > 0 {
-            self.apply_rule(norm, context)?;
+        let num_weights = self.segment.num_weights();
+        if let Some(at_once) = self.segment.weights_at_once {
+            for first in (0..num_weights).step_by(at_once as usize) {
+                self.apply_to_decoded(first..num_weights.min(first + at_once), context)?;
+            }
+        } else if self.segment.gather.is_some() || num_weights > 0 {
+            // A rank with no part of a parameter still takes part in gathering it.
+            self.apply_to_all(context)?;
         }
         if let Some(copy) = &self.copy {
             let weights = context.tensor_mut(copy.weights)?;
@@ -69,34 +79,64 @@ impl UpdateSegment {
         Ok(())
     }
 
-    fn apply_rule(&self, norm: f64, context: &mut StageContext<'_>) -> Result<()> {
-        let group = &self.segment.assignment.group;
-        let number = context.read(self.update_count)?.scalars[0] as u64;
-        let device = context.device();
+    fn apply_to_all(&self, context: &mut StageContext<'_>) -> Result<()> {
+        let Some(gather) = &self.segment.gather else { return self.apply_rule(context, Ok) };
         // Each whole tensor that the rule may change, with this rank's slice of it.
         let mut gathered = Vec::new();
-        let mut fetch_tensors = || {
-            // Asking to write comes before any collective, so that a stage which has started one is never retried.
-            let own = self.own_tensors(context)?;
-            match &self.segment.gather {
-                Some(gather) => self.gather_tensors(gather, own, &mut gathered),
-                None => Ok(own),
-            }
-        };
+        self.apply_rule(context, |own| self.gather_tensors(gather, own, &mut gathered))?;
+        for (whole, mut slice) in gathered {
+            gather.write_back(&whole, &mut slice);
+        }
+        Ok(())
+    }
+
+    /// Updates some of the segment's weights, which start at a block. Any state in 8 bits is in f32 meanwhile.
+    fn apply_to_decoded(&self, weights: Range<i64>, context: &mut StageContext<'_>) -> Result<()> {
+        let of_weights = |all: Tensor| all.slice(0, weights.start, weights.end, 1);
+        let mut decoded = Vec::new();
+        self.apply_rule(context, |own| {
+            let decode = |tensor: Tensor| {
+                let Some(way) = EightBits::of(tensor.kind()) else { return of_weights(tensor) };
+                let blocks = tensor.slice(0, weights.start / EightBits::BLOCK, EightBits::num_blocks(weights.end), 1);
+                let values = way.decode(&blocks);
+                decoded.push((way, blocks, values.shallow_clone()));
+                values.narrow(0, 0, weights.end - weights.start)
+            };
+            let state = own.state.into_iter().map(decode).collect();
+            Ok(UpdateTensors { weights: of_weights(own.weights), gradient: of_weights(own.gradient), state })
+        })?;
+        let dither = (self.number(context)? as f64 * GOLDEN_RATIO).fract() as f32;
+        for (way, blocks, values) in decoded {
+            way.encode(&blocks, &values, dither);
+        }
+        Ok(())
+    }
+
+    /// Has the rule update what `prepare` makes of this rank's tensors.
+    fn apply_rule(
+        &self,
+        context: &mut StageContext<'_>,
+        mut prepare: impl FnMut(UpdateTensors) -> Result<UpdateTensors>,
+    ) -> Result<()> {
+        let group = &self.segment.assignment.group;
+        let scalars = &context.read(self.norm)?.scalars;
+        let norm = scalars[0];
+        let loss_scale = scalars[1];
+        let clipping = if self.max_norm > 0.0 { (self.max_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
         group.rule.update(ParameterUpdate {
             lr: group.lr(self.rates),
             weight_decay: group.weight_decay(self.rates),
-            number,
-            gradient_scale: if self.max_norm > 0.0 { (self.max_norm / (norm + 1e-6)).min(1.0) } else { 1.0 },
-            device,
-            fetch_tensors: &mut fetch_tensors,
-        })?;
-        if let Some(gather) = &self.segment.gather {
-            for (whole, mut slice) in gathered {
-                gather.write_back(&whole, &mut slice);
-            }
-        }
-        Ok(())
+            number: self.number(context)?,
+            gradient_scale: clipping / loss_scale,
+            device: context.device(),
+            // Asking to write comes before any collective, so that a stage which has started one is never retried.
+            fetch_tensors: &mut || prepare(self.own_tensors(context)?),
+        })
+    }
+
+    /// The number of this update, from 1.
+    fn number(&self, context: &StageContext<'_>) -> Result<u64> {
+        Ok(context.read(self.update_count)?.scalars[0] as u64)
     }
 
     /// Flat views of what this rank holds of the segment.

@@ -49,6 +49,8 @@ struct Chooser<'a, F> {
     uses: HashMap<Entity, VecDeque<usize>>,
     /// The first stage after each resource's latest use.
     idle_from: HashMap<Entity, usize>,
+    /// The first stage after the latest that has fetched each resource. Until then it stays where it is.
+    fetched_until: HashMap<Entity, usize>,
     now: usize,
     moves: Vec<Move>,
     growth: i128,
@@ -84,6 +86,7 @@ fn choose_moves(
         facts,
         uses,
         idle_from: HashMap::new(),
+        fetched_until: HashMap::new(),
         now: 0,
         moves: Vec::new(),
         growth: 0,
@@ -103,7 +106,7 @@ fn choose_moves(
 }
 
 fn on_device_needs(stage: &Stage) -> impl Iterator<Item = &ResourceUse> {
-    stage.needs.iter().filter(|need| need.access != Access::Stream)
+    stage.needs.iter().filter(|need| need.access.is_on_device())
 }
 
 impl<F: Fn(Entity) -> Option<ResourceFacts>> Chooser<'_, F> {
@@ -114,6 +117,11 @@ impl<F: Fn(Entity) -> Option<ResourceFacts>> Chooser<'_, F> {
         phase: &'static str,
         pinned: &mut BTreeMap<Entity, u64>,
     ) -> Result<i128, StageTooLarge> {
+        for need in stage.needs.iter().filter(|need| need.access == Access::Fetch) {
+            self.evict(need.resource, Cause::Fetch(phase));
+            self.fetched_until.insert(need.resource, self.now + 1);
+            pinned.remove(&need.resource);
+        }
         let needs: BTreeMap<_, _> =
             on_device_needs(stage).map(|need| (need.resource, self.facts(need.resource))).collect();
         pinned.extend(
@@ -146,7 +154,7 @@ impl<F: Fn(Entity) -> Option<ResourceFacts>> Chooser<'_, F> {
         }
         for need in stage.needs.iter().filter(|need| need.access.changes()) {
             if let Some(transfer) = self.ledger.forgetting(need.resource) {
-                self.push(transfer, 0);
+                self.push(transfer, self.fetched_until.get(&need.resource).copied().unwrap_or(0));
             }
         }
         let demand = i128::from(self.ledger.device_bytes) - self.growth + i128::from(stage.cost.scratch_bytes)
@@ -259,7 +267,8 @@ impl<F: Fn(Entity) -> Option<ResourceFacts>> Chooser<'_, F> {
     /// Loads `resource` from its copy. False if it has no copy, which means that it is about to be created.
     fn load(&mut self, resource: Entity, cause: Cause) -> bool {
         let Some(&(tier, bytes)) = self.ledger.copies.get(&resource) else { return false };
-        self.push(Transfer { resource, bytes, movement: Movement::Load(tier), cause }, 0);
+        let earliest = self.fetched_until.get(&resource).copied().unwrap_or(0);
+        self.push(Transfer { resource, bytes, movement: Movement::Load(tier), cause }, earliest);
         true
     }
 

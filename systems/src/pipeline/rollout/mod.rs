@@ -162,6 +162,9 @@ fn generate(
                 // A round allocates only what it can use, so halving the limit alone might change nothing.
                 let halved_tokens = limits.kv_cache_tokens.min(demand.tokens).unbounded_shr(halvings.0);
                 limits.kv_cache_tokens = limits.kv_cache_tokens.min(halved_tokens.max(demand.longest));
+                // Otherwise weights that were streamed would take up the room that the cache has left.
+                let leave_room = |bytes: u64| bytes.saturating_sub(u64::from(halvings.0) * (bytes / 16));
+                limits.memory_bytes = limits.memory_bytes.map(leave_room);
             }
             let recorded_routes = settings.recorded_routes.filter(|_| experience.usage == Usage::Training);
             let generation = Generation { model: model.clone(), driver, demand, sampling, limits, recorded_routes };

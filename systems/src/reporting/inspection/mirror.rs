@@ -246,6 +246,7 @@ impl Mirror {
             Cause::Room(phase, bytes) => (format!("{phase} needs"), Some(bytes)),
             Cause::Use(_) if to == Location::Checkpoint => ("the run is being saved".into(), None),
             Cause::Use(phase) => (format!("{phase} uses it"), None),
+            Cause::Fetch(phase) => (format!("{phase} streams it from there"), None),
             Cause::Claim => ("the next job will use it".into(), None),
             Cause::RoomForClaim(bytes) => ("the next job needs".into(), Some(bytes)),
             Cause::Pinning => ("it is kept offloaded".into(), None),

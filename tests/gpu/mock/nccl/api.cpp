@@ -65,7 +65,7 @@ class OperationBuilder {
         operation_{{{}, count, type, root}, {}, {}, false} {
     std::snprintf(operation_.signature.name, sizeof operation_.signature.name, "%s", name);
     if (communicator.is_aborted()) fail(text(name, " was called on a communicator that has been aborted"));
-    if (element_bytes(type) == 0) throw Misuse(NcclStatus::invalid_argument, "the mock takes f32, f64 and bf16");
+    if (element_bytes(type) == 0) throw Misuse(NcclStatus::invalid_argument, "the mock takes bytes and floats");
     if (root != NO_ROOT) check_rank(root);
   }
 

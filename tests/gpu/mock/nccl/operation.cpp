@@ -30,6 +30,8 @@ void add_elements(Span total, const char* part, Add add) {
 // As in a ring, bf16 is rounded after each addition.
 void add_to(Span total, const char* part, NcclType type) {
   const auto add_bf16 = [](uint16_t left, uint16_t right) { return to_bf16(from_bf16(left) + from_bf16(right)); };
+  if (type == NcclType::u8) add_elements<uint8_t>(total, part, std::plus<>());
+  if (type == NcclType::f16) add_elements<_Float16>(total, part, std::plus<>());
   if (type == NcclType::f32) add_elements<float>(total, part, std::plus<>());
   if (type == NcclType::f64) add_elements<double>(total, part, std::plus<>());
   if (type == NcclType::bf16) add_elements<uint16_t>(total, part, add_bf16);
@@ -78,6 +80,9 @@ size_t element_bytes(NcclType type) {
       return 4;
     case NcclType::f64:
       return 8;
+    case NcclType::u8:
+      return 1;
+    case NcclType::f16:
     case NcclType::bf16:
       return 2;
   }

@@ -10,7 +10,7 @@
 namespace mock {
 
 // The values of ncclDataType_t that the mock knows.
-enum class NcclType { f32 = 7, f64 = 8, bf16 = 9 };
+enum class NcclType { u8 = 1, f16 = 6, f32 = 7, f64 = 8, bf16 = 9 };
 
 // Zero for any other type.
 size_t element_bytes(NcclType type);

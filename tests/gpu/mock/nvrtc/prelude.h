@@ -142,6 +142,12 @@ __forceinline__ T atomicAdd(T* place, T value) {
 __forceinline__ unsigned __float_as_uint(float value) { return __builtin_bit_cast(unsigned, value); }
 __forceinline__ float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 
+// On a GPU these two are instructions of PTX.
+__forceinline__ float half_bits_to_float(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+__forceinline__ unsigned short float_to_half_bits(float value) {
+  return __builtin_bit_cast(unsigned short, static_cast<_Float16>(value));
+}
+
 #define MOCK_MIN_AND_MAX(T)                                 \
   __forceinline__ T min(T a, T b) { return b < a ? b : a; } \
   __forceinline__ T max(T a, T b) { return a < b ? b : a; }

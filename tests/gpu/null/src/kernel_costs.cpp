@@ -149,6 +149,14 @@ Cost grouped_cost(const Operator& call, const Tensors& tensors) {
   return cost;
 }
 
+/// Like `grouped_cost`, it counts every group's weights.
+Cost quantised_cost(const Operator& call, const Tensors& tensors) {
+  Cost cost = moving(call.input_bytes());
+  cost.rate = "f32";
+  cost.flops = 2 * tensors.at(0)->num_elements() * tensors.at(2)->size(1);
+  return cost;
+}
+
 /// Its first tensor has each row's slot, which is negative for padding. Its second is a layer's whole pool of states or
 /// histories, of which it reads and writes those slots.
 Cost state_step_cost(const Operator& call, const Tensors& tensors) {
@@ -169,6 +177,7 @@ Cost own_kernel_cost(const Operator& call) {
   if (call.name == "tidepool::sample_tokens") return sample_tokens_cost(call, tensors);
   if (call.name == "tidepool::grouped_linear") return grouped_cost(call, tensors);
   if (call.name == "tidepool::grouped_matmul") return grouped_cost(call, tensors);
+  if (call.name == "tidepool::quantised_linear") return quantised_cost(call, tensors);
   if (call.name == "tidepool::convolution_step") return state_step_cost(call, tensors);
   if (call.name == "tidepool::recurrent_step") return state_step_cost(call, tensors);
   if (call.name == "tidepool::rotate") return rotate_cost(tensors);

@@ -14,7 +14,7 @@ use tidepool_config::ByteSize;
 use tidepool_device::Speed;
 use tidepool_launch::{Library, SpeedTest, set_up_self_test};
 use tidepool_systems::ExportPlugin;
-use tidepool_torch::{has_fast_bf16, use_device};
+use tidepool_torch::{fastest_kind, kind_name, use_device};
 
 use tidepool_config::Config;
 
@@ -30,7 +30,8 @@ pub fn benchmark(out: &mut impl Write, library: &Library) -> Result<()> {
         check_kernels(out, gpu)?;
     }
     let device = gpu.map_or(Device::Cpu, |gpu| Device::Cuda(gpu.index));
-    let (kind, precision) = if has_fast_bf16(device) { (Kind::BFloat16, "bf16") } else { (Kind::Float, "f32") };
+    let kind = fastest_kind(device);
+    let precision = kind_name(kind);
 
     use_device(device)?;
     let speed =

@@ -7,7 +7,7 @@ use std::ops::Range;
 use anyhow::Result;
 use tch::{Kind, Tensor};
 use tidepool_kernels::Kernel;
-use tidepool_torch::matmul;
+use tidepool_torch::{WeightFormat, matmul};
 
 use super::clamped_gate::ClampedGate;
 use super::dispatch::Dispatch;
@@ -16,7 +16,7 @@ use super::output_bias::OutputBias;
 use super::parallel::Gathered;
 use super::router::Router;
 use crate::operation::{Call, Compute, Cost, F32_BYTES, Gradients, Keeps, Operation, Precision, Shape};
-use crate::routing::ExpertCounts;
+use crate::routing::{ExpertCounts, ExpertLoader};
 use crate::stack_adapter::StackAdapter;
 
 /// The places of its parameters. After the stacks comes the bias of a sigmoid router, or else any other biases.
@@ -56,6 +56,9 @@ impl Operation for Mixture {
             self.no_routes(&input)
         };
 
+        if let Some(ExpertLoader(load)) = routing.loader {
+            load(&chosen)?;
+        }
         let own_adapters = self.own_adapters(call);
         let mlps = self.mlps(call, &own_adapters);
         let (mut output, projected) = if let Some(peers) = routing.peers {
@@ -128,10 +131,11 @@ impl Operation for Mixture {
 
         // The router's logits with their gradient's terms, the sorted indices, and rounded copies of a token's vectors.
         let routing_bytes = 9 * num_experts * F32_BYTES + 12 * per_token * INDEX_BYTES + 2 * hidden * F32_BYTES;
-        // The gate may work in f32. An adapter's output is a second copy of the one that it adds to.
+        // The gate may work in f32. An adapter's output, or a piece of a quantised product, is a second copy of a row.
         let is_clamped = matches!(self.activation, ExpertActivation::Clamped(_));
         let gate_bytes = if is_clamped { ClampedGate::TEMPORARIES } else { 2 } * inner * F32_BYTES;
-        let adapter_bytes = if rank > 0 { (hidden.max(2 * inner) + 2 * rank) * element_bytes } else { 0 };
+        let has_copy = rank > 0 || compute.is_quantised;
+        let adapter_bytes = if has_copy { (hidden.max(2 * inner) + 2 * rank) * element_bytes } else { 0 };
         // Under expert parallelism a row is widened to f32 before it is summed, and may be projected again.
         let row_bytes = hidden * (element_bytes + F32_BYTES);
         let forward_row = row_bytes + gate_bytes + adapter_bytes;
@@ -220,10 +224,14 @@ impl Mixture {
         let num_experts = own_experts.end - own_experts.start;
         let hidden_size = call.parameters[ROUTER].size()[1];
         let stacked = |place: usize, [outputs, inputs]: [i64; 2], bias| {
-            let shape =
-                if self.is_transposed { [num_experts, inputs, outputs] } else { [num_experts, outputs, inputs] };
+            let weights = &call.parameters[STACKS[place]];
+            let shape = match WeightFormat::of(weights) {
+                Some(_) => [num_experts, -1, weights.size()[1]],
+                None if self.is_transposed => [num_experts, inputs, outputs],
+                None => [num_experts, outputs, inputs],
+            };
             Stacked {
-                weights: call.parameters[STACKS[place]].view(shape),
+                weights: weights.view(shape),
                 is_transposed: self.is_transposed,
                 bias,
                 adapter: own_adapters[place].as_ref().or(call.adapters[STACKS[place]].of_stack.as_ref()),

@@ -7,7 +7,7 @@
 
 use tch::{Kind, Tensor};
 use tidepool_kernels::{Kernels, RowGroups};
-use tidepool_torch::Activation;
+use tidepool_torch::{Activation, WeightFormat};
 
 use super::clamped_gate::ClampedGate;
 use crate::operations::squared_relu::{squared_relu, squared_relu_backward};
@@ -33,7 +33,7 @@ impl From<Activation> for ExpertActivation {
 
 /// One projection of the experts that this rank computes.
 pub(super) struct Stacked<'a> {
-    /// [E, outputs, inputs], or its transpose.
+    /// [E, outputs, inputs], or its transpose. Quantised weights are [E, outputs, bytes] however they were stored.
     pub weights: Tensor,
     pub is_transposed: bool,
     /// [E, outputs]
@@ -110,7 +110,11 @@ impl Mlps<'_> {
 
 impl Stacked<'_> {
     fn forward(&self, kernels: Kernels, rows: Tensor, groups: &RowGroups) -> Tensor {
-        let product = if self.is_transposed { Kernels::grouped_matmul } else { Kernels::grouped_linear };
+        let product = match WeightFormat::of(&self.weights) {
+            Some(_) => Kernels::quantised_grouped_linear,
+            None if self.is_transposed => Kernels::grouped_matmul,
+            None => Kernels::grouped_linear,
+        };
         let mut output = product(kernels, &rows, &self.weights, groups);
         if let Some(bias) = &self.bias {
             output += bias.index_select(0, &groups.group_of_each(&rows));
@@ -136,7 +140,11 @@ impl Stacked<'_> {
         if let Some(d_bias) = &mut gradient.bias {
             let _ = d_bias.index_add_(0, &groups.group_of_each(&rows), &d_output.to_kind(Kind::Float));
         }
-        let product = if self.is_transposed { Kernels::grouped_linear } else { Kernels::grouped_matmul };
+        let product = match WeightFormat::of(&self.weights) {
+            Some(_) => Kernels::quantised_grouped_matmul,
+            None if self.is_transposed => Kernels::grouped_linear,
+            None => Kernels::grouped_matmul,
+        };
         let mut d_rows = product(kernels, &d_output, &self.weights, groups);
         if let Some(adapter) = self.adapter {
             d_rows += adapter.backward(kernels, groups, &rows, &d_output, gradient.adapter.as_mut());

@@ -154,7 +154,8 @@ impl Graph {
     /// Adds the `members` of the stack that transformers, and so PEFT, calls `name`.
     fn stack(&mut self, module: &str, name: &str, members: Vec<Parameter>) -> ParameterId {
         let adaptable_module = self.adapter_name(&format!("{module}.experts.{name}"));
-        let adaptable = |member| Parameter { adaptable_module: adaptable_module.clone(), ..member };
+        let adaptable =
+            |member| Parameter { adaptable_module: adaptable_module.clone(), is_quantisable: true, ..member };
         self.expert_shard(members.into_iter().map(adaptable))
     }
 }

@@ -6,6 +6,7 @@
 //! Shapes are those of the [parent module](super).
 
 use tch::Tensor;
+use tidepool_torch::WeightFormat;
 
 use super::{Attend, Rotated};
 use crate::mixer::LayerCache;
@@ -19,7 +20,7 @@ impl Attend {
         let cached = Tensor::cat(&[call.inputs[1].unsqueeze(1), key], 2);
         let _ = cache.pages.keys.shallow_clone().index_copy_(0, cache.pages.pages, &cached);
 
-        let [to_keys, to_values] = self.by_head(&call.parameters[0]);
+        let [to_keys, to_values] = self.by_head(&self.plain_expansion(call));
         let adapter = call.adapters[0].factors(call.compute.kind).map(|[down, up]| (down, self.by_head(&up)));
         // The products below have the heads on their first axis.
         let plain_queries = plain_queries.transpose(0, 1);
@@ -36,6 +37,15 @@ impl Attend {
             attended += latents.matmul(&down.tr()).bmm(&up_to_values.mt());
         }
         attended.transpose(0, 1)
+    }
+
+    /// The expansion [Q (P + V), L] as plain numbers, since no product by head takes a quantised one.
+    fn plain_expansion(&self, call: &Call<'_>) -> Tensor {
+        let expansion = &call.parameters[0];
+        match WeightFormat::of(expansion) {
+            Some(_) => call.compute.kernels.dequantise(expansion, 0..self.settings.latent_width, call.compute.kind),
+            None => expansion.shallow_clone(),
+        }
     }
 
     /// Views `rows` [Q (P + V), any width] as those that give keys [Q, P, width], and those that give values.

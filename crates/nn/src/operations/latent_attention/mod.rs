@@ -188,6 +188,10 @@ impl Operation for Attend {
         let absorbed_bytes = 4 * of_heads(shape.as_cached().head_dim + compute.adapter_rank as i64);
         let mut cost = Cost::per_token(expanded_bytes.max(absorbed_bytes), 2 * expanded_bytes);
         cost.saved_bytes = of_heads(1);
+        if compute.is_quantised {
+            let LatentAttention { plain_dim, value_dim, latent_width, .. } = self.settings;
+            cost.prepared_bytes = of_heads(plain_dim + value_dim) * latent_width as u64;
+        }
         cost
     }
 }
