@@ -1,7 +1,7 @@
 """Runs Tidepool and TRL one after the other and compares time and memory, or checks one of the other targets.
 
 Exits with status 1 if a target is missed. Use a machine that is otherwise idle: TRL takes about 25 minutes on 2 cores.
-`gpu`, `gpu-families`, `gpu-memory` and `ticks` count on a stand-in, and need no GPU. `reasoning` needs a real one.
+`gpu`, `gpu-families`, `gpu-memory`, `small-gpu` and `ticks` count on a stand-in. `reasoning` needs a real GPU.
 """
 
 import argparse
@@ -23,21 +23,23 @@ import inspection
 import large_data
 import learning
 import parts
+import quantised
 import real_sizes
 import recipes
 import scaling
+import small_gpu
 from report import compare, comparison_table, describe_cpu, describe_work, phase_table, print_checks
 from runs import build_tidepool, ceiling_gflops, write_random_hybrid
 from speed import Figures, Trial, measure_tidepool, measure_trl
 from startup import check_startup
 from vllm_peer import check_vllm
-from workloads import EXPERTS, GSM8K, MODEL, REASONING, RECURRENT, SUMS, SUMS_DATA, TINY_REASONING, WORKLOADS
+from workloads import GSM8K, MODEL, REASONING, SUMS, SUMS_DATA, TINY_REASONING, WORKLOADS
 
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
 NAMES = [*WORKLOADS, "parts", "startup", "prompts", "ranks", "vllm"]
 NAMES += ["learning", "budget", "streaming", "checkpoint", "lora", "recipes", "inspection", "data"]
-NAMES += ["planning", "estimate", "busy"]
-GPU_NAMES = ["gpu", "gpu-families", "gpu-memory", "ticks", "reasoning"]
+NAMES += ["planning", "estimate", "busy", "quantised"]
+GPU_NAMES = ["gpu", "gpu-families", "gpu-memory", "small-gpu", "ticks", "reasoning"]
 NAMES += GPU_NAMES
 
 
@@ -82,7 +84,8 @@ def parse_arguments() -> argparse.Namespace:
 
 def plan_trials(arguments: argparse.Namespace, names: Collection[str]) -> list[Trial]:
     trials = []
-    for workload, data in ((SUMS, SUMS_DATA), (GSM8K, arguments.gsm8k), (EXPERTS, SUMS_DATA), (RECURRENT, SUMS_DATA)):
+    for workload in WORKLOADS.values():
+        data = arguments.gsm8k if workload is GSM8K else SUMS_DATA
         if workload.name not in names:
             continue
         if data is None:
@@ -133,6 +136,8 @@ def check_gpu(arguments: argparse.Namespace) -> list[bool]:
         results.append(print_checks(gpu_families.check(tidepool)))
     if "gpu-memory" in arguments.names:
         results.append(print_checks(gpu_memory.check(tidepool, arguments.steps or gpu_memory.NUM_STEPS)))
+    if "small-gpu" in arguments.names:
+        results.append(print_checks(small_gpu.check(tidepool)))
     if "ticks" in arguments.names:
         results.append(print_checks(real_sizes.check_ticks(tidepool)))
     if "reasoning" in arguments.names:
@@ -172,6 +177,8 @@ def main() -> None:
         results.append(checkpoint.check_checkpoint(max(arguments.steps or checkpoint.NUM_STEPS, 2)))
     if "lora" in arguments.names:
         results.append(checkpoint.check_lora())
+    if "quantised" in arguments.names:
+        results.append(print_checks(quantised.check()))
     if "recipes" in arguments.names:
         results.append(recipes.check_recipes())
     if "inspection" in arguments.names:

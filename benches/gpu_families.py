@@ -29,15 +29,28 @@ MOST_EXCESS = 1.5
 
 def check(tidepool: str) -> list[Check]:
     return [
-        *_check_model(tidepool, "Qwen3-30B-A3B", SHAPES / "qwen3_30b_a3b/config.json", _mixture_layer),
+        *_check_model(tidepool, "Qwen3-30B-A3B", SHAPES / "qwen3_30b_a3b/config.json", mixture_layer),
         *_check_model(tidepool, "Qwen3.5-9B", SHAPES / "qwen3_5_9b/config.json", _hybrid_layer),
     ]
 
 
-def _check_model(tidepool: str, name: str, config_file: Path, layer: Callable[[Config, int], Tensors]) -> list[Check]:
+def write_config_and_weights(config_file: Path, layer: Callable[[Config, int], Tensors], folder: Path) -> None:
+    """Replaces the model in `folder`. Its last token becomes the one that stops a completion."""
+    config, layers = _read_model(config_file, layer)
+    shutil.copy(config_file, folder)
+    write_zero_weights(_whole_model(config, layers), folder)
+    stop_tokens = json.dumps({"eos_token_id": config["vocab_size"] - 1})
+    (folder / "generation_config.json").write_text(stop_tokens, encoding="utf-8")
+
+
+def _read_model(config_file: Path, layer: Callable[[Config, int], Tensors]) -> tuple[Config, list[Tensors]]:
     whole_config = json.loads(config_file.read_text(encoding="utf-8"))
     config = whole_config.get("text_config", whole_config)
-    layers = [layer(config, index) for index in range(config["num_hidden_layers"])]
+    return config, [layer(config, index) for index in range(config["num_hidden_layers"])]
+
+
+def _check_model(tidepool: str, name: str, config_file: Path, layer: Callable[[Config, int], Tensors]) -> list[Check]:
+    config, layers = _read_model(config_file, layer)
     # Only its vocabulary counts, for the tokenizer and the prompts.
     shape = replace(QWEN_8B, vocab_size=config["vocab_size"], num_tokens=config["vocab_size"])
     settings = {
@@ -51,10 +64,7 @@ def _check_model(tidepool: str, name: str, config_file: Path, layer: Callable[[C
     }
     machine = {"CARD": "h100", "COUNT": 1, "TRACE": 1, "VOCABULARY": shape.num_tokens - 1}
     with random_run(shape, [PROMPT_TOKENS] * 4 * NUM_PROMPTS) as files:
-        shutil.copy(config_file, files.model)
-        write_zero_weights(_whole_model(config, layers), files.model)
-        stop_tokens = json.dumps({"eos_token_id": shape.vocab_size - 1})
-        (files.model / "generation_config.json").write_text(stop_tokens, encoding="utf-8")
+        write_config_and_weights(config_file, layer, files.model)
         run = run_on_null_gpu(tidepool, files.arguments(settings), 1, machine)
     run.require_success()
 
@@ -104,7 +114,7 @@ def _whole_model(config: Config, layers: list[Tensors]) -> Tensors:
     return tensors
 
 
-def _mixture_layer(config: Config, _index: int) -> Tensors:
+def mixture_layer(config: Config, _index: int) -> Tensors:
     tensors = _attention(config, is_gated=False) | {"mlp.gate.weight": (config["num_experts"], config["hidden_size"])}
     for expert in range(config["num_experts"]):
         tensors |= _mlp(f"mlp.experts.{expert}", config["hidden_size"], config["moe_intermediate_size"])

@@ -102,6 +102,17 @@ QWEN_1_5B = ModelShape(
     vocab_size=151_936,
     ties_embeddings=True,
 )
+QWEN_4B = ModelShape(
+    name="Qwen3-4B",
+    model_type="qwen3",
+    num_layers=36,
+    hidden_size=2560,
+    intermediate_size=9728,
+    num_heads=32,
+    num_kv_heads=8,
+    vocab_size=151_936,
+    ties_embeddings=True,
+)
 QWEN_7B = ModelShape(
     name="Qwen2.5-7B",
     model_type="qwen2",
@@ -131,6 +142,16 @@ QWEN_14B = ModelShape(
     num_heads=40,
     num_kv_heads=8,
     vocab_size=152_064,
+)
+QWEN_32B = ModelShape(
+    name="Qwen3-32B",
+    model_type="qwen3",
+    num_layers=64,
+    hidden_size=5120,
+    intermediate_size=25600,
+    num_heads=64,
+    num_kv_heads=8,
+    vocab_size=151_936,
 )
 QWEN_72B = ModelShape(
     name="Qwen2.5-72B",

@@ -63,9 +63,10 @@ def overrides(settings: Mapping[str, object]) -> list[str]:
     return [argument for pair in pairs for argument in ("--set", pair)]
 
 
-def train(command: list[str]) -> Run:
+def train(command: list[str], folder: Path | None = None) -> Run:
+    """The run is kept only if it is given a `folder`."""
     with tempfile.TemporaryDirectory(prefix="tidepool-bench-") as scratch:
-        out = Path(scratch) / "run"
+        out = folder or Path(scratch) / "run"
         peak_resident_bytes = _run([*command, "--out", str(out)])
         lines = (out / "metrics.jsonl").read_text(encoding="utf-8").splitlines()
         model_digest = _digest(out / "model/model.safetensors")

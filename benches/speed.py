@@ -38,6 +38,8 @@ def tidepool_command(trial: Trial, changes: dict[str, object]) -> list[str]:
         "data.train": [str(trial.data)],
         "data.eval": [],
     }
+    if trial.workload.is_nf4:
+        settings["policy.quantization"] = "Nf4"
     return [*build_tidepool(), str(trial.workload.config), *overrides(settings | changes)]
 
 

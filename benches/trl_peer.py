@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from workloads import COMPLETIONS_PER_PROMPT, WORKLOADS, Workload
@@ -103,10 +103,17 @@ def adapters(workload: Workload) -> LoraConfig | None:
     return LoraConfig(
         r=workload.lora_rank,
         lora_alpha=2 * workload.lora_rank,
-        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
-        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
+        target_modules="all-linear" if workload.is_nf4 else ["q_proj", "k_proj", "v_proj", "o_proj"],
+        target_parameters=None if workload.is_nf4 else ["experts.gate_up_proj", "experts.down_proj"],
         task_type="CAUSAL_LM",
     )
+
+
+def load_model(name: str, workload: Workload) -> torch.nn.Module:
+    if not workload.is_nf4:
+        return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, quantization_config=nf4, device_map="cpu")
 
 
 def write_metrics(trainer: GRPOTrainer, timer: StepTimer, out: Path) -> None:
@@ -134,7 +141,7 @@ def main() -> None:
 
     timer = StepTimer()
     trainer = GRPOTrainer(
-        model=AutoModelForCausalLM.from_pretrained(arguments.model, dtype=torch.float32),
+        model=load_model(arguments.model, workload),
         args=settings(workload, arguments.steps, arguments.out),
         train_dataset=read_prompts(arguments.data, workload),
         reward_funcs=[matches(workload.reward_pattern) if workload.reward_pattern else last_number, length],

@@ -37,6 +37,8 @@ class Workload:
     """A completion is rewarded for matching this, and not for its answer."""
     lora_rank: int | None = None
     """That of adapters on attention and on the experts. With None, all the weights are trained."""
+    is_nf4: bool = False
+    """Whether it is lora.ron on weights in NF4, with adapters on every projection."""
 
     @property
     def completions_per_step(self) -> int:
@@ -44,7 +46,7 @@ class Workload:
 
     @property
     def config(self) -> Path:
-        return REPOSITORY / self.config_folder / f"{self.name}.ron"
+        return REPOSITORY / self.config_folder / ("lora.ron" if self.is_nf4 else f"{self.name}.ron")
 
 
 SUMS = Workload(
@@ -93,7 +95,8 @@ RECURRENT = replace(
     num_steps=1,
     target_speedup=3.0,
 )
-WORKLOADS = {workload.name: workload for workload in (SUMS, GSM8K, EXPERTS, RECURRENT)}
+QLORA = replace(SUMS, name="qlora", lora_rank=8, is_nf4=True, lr=3e-4, num_steps=3, target_speedup=3.0)
+WORKLOADS = {workload.name: workload for workload in (SUMS, GSM8K, EXPERTS, RECURRENT, QLORA)}
 
 
 @dataclass(frozen=True)

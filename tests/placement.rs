@@ -41,7 +41,7 @@ impl Program {
         let stage_bytes = |(needs, scratch): &(Vec<(usize, Access)>, u64)| {
             let mut held: Vec<_> = needs
                 .iter()
-                .filter(|need| need.1 != Access::Stream)
+                .filter(|need| need.1.is_on_device())
                 .map(|&(resource, _)| resource)
                 .chain(live_pinned.iter().copied())
                 .collect();
@@ -136,6 +136,7 @@ fn program() -> impl Strategy<Value = Program> {
                         (_, 0) => Access::Consume,
                         (_, 1..5) => Access::Write,
                         (_, 5) => Access::Stream,
+                        (_, 6) if resources[resource].1 != Some(Pinning::OnDevice) => Access::Fetch,
                         _ => Access::Read,
                     };
                     last_access[resource] = Some(access);

@@ -26,7 +26,7 @@ fn models() -> Vec<String> {
 }
 
 /// Completions that outgrow the tiny models' windows, and an update that is the gradient itself.
-fn trial(model: &str) -> Trial {
+pub fn trial(model: &str) -> Trial {
     Trial::new(model).set_all(&[
         "rollout=(prompts_per_step: 2, completions_per_prompt: 4, max_new_tokens: 12, decode_slots: 4, kv_cache_tokens: 160)",
         "train=(micro_batch_tokens: 64, vocabulary_slice: 128, recompute: false)",
@@ -62,7 +62,7 @@ pub fn assert_like_transformers(expected: &Expected, replay: impl Fn(Trial) -> R
 }
 
 #[track_caller]
-fn assert_sampler_agrees(outcome: &Outcome, most_mismatch: f64) {
+pub fn assert_sampler_agrees(outcome: &Outcome, most_mismatch: f64) {
     for mismatch in outcome.series("train/token_mult_prob_error") {
         assert!(mismatch < most_mismatch, "sampler and trainer differ by a factor of {mismatch}");
     }
@@ -75,7 +75,7 @@ fn sampled(outcome: &Outcome) -> Vec<&Value> {
 
 /// Fails unless both runs sampled the same tokens, and moved each tensor alike from where it was in `start`.
 #[track_caller]
-fn assert_same_but_for_rounding(actual: &Outcome, expected: &Outcome, start: &Tensors) {
+pub fn assert_same_but_for_rounding(actual: &Outcome, expected: &Outcome, start: &Tensors) {
     assert_eq!(sampled(actual), sampled(expected));
     let actual = difference(&actual.weights(), start);
     for (name, change) in difference(&expected.weights(), start) {
@@ -152,7 +152,7 @@ fn assert_trains_and_merges_adapters(model: &str) {
     assert_scores_as_sampled(trial(model).set(format!("policy.model={}", merged.display())), &outcome.rollouts_of(2));
 }
 
-fn assert_scores_as_sampled(trial: Trial, rollouts: &[Rollout]) {
+pub fn assert_scores_as_sampled(trial: Trial, rollouts: &[Rollout]) {
     let (replayed, _) = trial.set("steps=1").replay(rollouts);
     assert!(f64::from(replayed.largest_gap(rollouts)) < TOLERANCE);
 }

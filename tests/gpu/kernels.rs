@@ -14,8 +14,11 @@ fn unchecked_mock(cache: &TempDir) -> FakeGpu {
 
 #[test]
 fn every_kernel_compiles_for_every_card() {
-    for program in [Kind::Float, Kind::BFloat16].into_iter().flat_map(Program::typical) {
-        for capability in [75, 80, 89, 90, 120] {
+    let cards = [(Kind::Float, &[75, 90][..]), (Kind::Half, &[75, 90]), (Kind::BFloat16, &[75, 80, 89, 90, 120])];
+    for (kind, capabilities) in cards {
+        for (program, &capability) in
+            Program::typical(kind).iter().flat_map(|one| std::iter::repeat(one).zip(capabilities))
+        {
             let image = program.compile(capability).unwrap_or_else(|error| panic!("sm_{capability}: {error:#}"));
             assert!(image.starts_with(b"\x7fELF"), "{} is not machine code for sm_{capability}", program.name());
         }

@@ -2,6 +2,7 @@
 
 mod controls;
 mod counts;
+mod half;
 mod kernels;
 mod memory;
 mod plans;

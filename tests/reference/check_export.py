@@ -9,9 +9,10 @@ from pathlib import Path
 import torch
 from peft import AutoPeftModelForCausalLM, PeftConfig, PeftModel, get_peft_model_state_dict
 from safetensors.torch import load_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, BitsAndBytesConfig
 
 TOLERANCE = 1e-4
+NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_compute_dtype": torch.float32}
 
 
 def takes_images(model: Path | str) -> bool:
@@ -20,6 +21,13 @@ def takes_images(model: Path | str) -> bool:
 
 def load_adapter(folder: Path) -> torch.nn.Module:
     base = PeftConfig.from_pretrained(folder).base_model_name_or_path
+    if (folder / "base_model_quantization").is_file():
+        quantization = BitsAndBytesConfig(**NF4)
+        model = AutoModelForCausalLM.from_pretrained(
+            base, dtype=torch.float32, quantization_config=quantization, device_map="cpu"
+        )
+        # Outside training, bitsandbytes rounds its inputs and scales to bf16 on a CPU that has that type.
+        return PeftModel.from_pretrained(model, folder).train()
     if takes_images(base):
         return PeftModel.from_pretrained(AutoModelForImageTextToText.from_pretrained(base, dtype=torch.float32), folder)
     return AutoPeftModelForCausalLM.from_pretrained(folder, dtype=torch.float32)

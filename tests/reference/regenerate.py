@@ -18,6 +18,7 @@ from files import FIXTURES, write_json
 from grpo import OptimizerSettings
 from hub_layouts import write_hub_layouts
 from parquet import write_parquet_fixtures
+from quantised import write_quantised
 from rope import expected_rope
 from tiny_families import TINY_FAMILIES
 from tiny_models import TINY_MODELS, write_tiny_model
@@ -29,7 +30,7 @@ SMOLLM2_STRIDE = 2503
 TINY_OPTIMIZER = OptimizerSettings(lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight_decay=0.1, clip_grad_norm=1.0)
 SMOLLM2_OPTIMIZER = replace(TINY_OPTIMIZER, lr=1e-5, weight_decay=0.0)
 FAMILY_STRIDE = 5
-OTHER_NAMES = ["smollm2", "rope", "peft_adapter", "parquet", "columnar", "tool_schemas", "hub_layouts"]
+OTHER_NAMES = ["smollm2", "rope", "peft_adapter", "parquet", "columnar", "tool_schemas", "hub_layouts", "bitsandbytes"]
 NAMES = [*TINY_MODELS, *TINY_FAMILIES, *OTHER_NAMES]
 
 
@@ -74,6 +75,8 @@ def main() -> None:
             write_json(expected / "rope.json", expected_rope())
         elif name == "peft_adapter":
             write_adapter(arguments.out)
+        elif name == "bitsandbytes":
+            write_quantised(arguments.out)
         elif name == "parquet":
             write_parquet_fixtures(arguments.out / "data")
         elif name == "columnar":

@@ -170,18 +170,18 @@ __device__ __forceinline__ long long run_column(long long run, int half) {
   return run / RUNS_PER_BLOCK * QUANTISED_BLOCK + half * HALF_BLOCK + run % RUNS_PER_BLOCK * PACK;
 }
 
-// One `half` of the weights of `run`, in a `row` of `depth` columns whose codes have BITS bits.
-template <int BITS>
+// One `half` of the weights of `run`, in a `row` of `depth` columns whose codes have CODE_BITS bits.
+template <int CODE_BITS>
 __device__ __forceinline__ Pack<float> decode_run(const unsigned char* row, long long depth, long long run, int half,
                                                   const float* table) {
-  const float* scales = reinterpret_cast<const float*>(row + depth * BITS / 8);
-  const float scale = scales[BITS == 4 ? run / RUNS_PER_BLOCK : 0];
-  const long long first_byte = BITS == 4 ? run * PACK : run_column(run, half);
+  const float* scales = reinterpret_cast<const float*>(row + depth * CODE_BITS / 8);
+  const float scale = scales[CODE_BITS == 4 ? run / RUNS_PER_BLOCK : 0];
+  const long long first_byte = CODE_BITS == 4 ? run * PACK : run_column(run, half);
   const Pack<unsigned char> codes = *reinterpret_cast<const Pack<unsigned char>*>(row + first_byte);
   Pack<float> weights;
 #pragma unroll
   for (int i = 0; i < PACK; ++i) {
-    weights.at[i] = scale * (BITS == 4 ? table[codes.at[i] >> 4 * half & 15] : (float)(signed char)codes.at[i]);
+    weights.at[i] = scale * (CODE_BITS == 4 ? table[codes.at[i] >> 4 * half & 15] : (float)(signed char)codes.at[i]);
   }
   return weights;
 }

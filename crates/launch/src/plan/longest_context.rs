@@ -11,18 +11,19 @@ use crate::inputs::Inputs;
 const RESOLUTION: usize = 64;
 
 /// The longest prompt with the longest completion that fits.
-#[derive(Debug, Clone, Copy, Serialize)]
+#[derive(Debug, Clone, Copy, Default, Serialize)]
 pub(super) struct LongestContext {
     /// 0 if not even one new token fits.
     pub tokens: usize,
     pub max_new_tokens: usize,
     /// Whether the model takes no more. Otherwise memory is the limit.
     pub is_model_limit: bool,
-    /// What is offloaded to the host at that length.
+    /// What is offloaded at that length.
     pub peak_host_bytes: u64,
+    pub peak_disk_bytes: u64,
 }
 
-/// Searches by planning. A length does not count if it streams weights or spills to disk where one new token does not.
+/// Searches by planning. A length does not count if it streams weights where one new token does not.
 pub(super) fn longest_context(inputs: &Inputs) -> Result<LongestContext> {
     if !inputs.training.generates() {
         return Err(input_error!(
@@ -33,15 +34,13 @@ pub(super) fn longest_context(inputs: &Inputs) -> Result<LongestContext> {
     inputs.run.rollout.kv_cache_tokens = None;
     inputs.held_out = None;
     let plan_for = |new_tokens| Plan::of(&inputs.clone().with_new_tokens(new_tokens));
-    let slow_paths = |plan: &Plan| [plan.streamed_bytes() > 0, plan.simulation.peak_disk_bytes > 0];
 
     let shortest = plan_for(1)?;
     if !shortest.fits() {
-        return Ok(LongestContext { tokens: 0, max_new_tokens: 0, is_model_limit: false, peak_host_bytes: 0 });
+        return Ok(LongestContext::default());
     }
-    let allowed = slow_paths(&shortest);
-    let is_usable =
-        |plan: &Plan| plan.fits() && slow_paths(plan).into_iter().zip(allowed).all(|(takes, may)| may || !takes);
+    let may_stream = shortest.streamed_bytes() > 0;
+    let is_usable = |plan: &Plan| plan.fits() && (may_stream || plan.streamed_bytes() == 0);
     let prompt_tokens = shortest.longest_sequence - 1;
     let most_tokens = inputs.models.max_positions() - prompt_tokens;
 
@@ -64,5 +63,6 @@ pub(super) fn longest_context(inputs: &Inputs) -> Result<LongestContext> {
         max_new_tokens: fitting,
         is_model_limit: fitting == most_tokens,
         peak_host_bytes: best.simulation.peak_host_bytes,
+        peak_disk_bytes: best.simulation.peak_disk_bytes,
     })
 }

@@ -197,13 +197,14 @@ impl fmt::Display for Plan {
     }
 }
 
-fn describe_context(
-    LongestContext { tokens, max_new_tokens, is_model_limit, peak_host_bytes }: LongestContext,
-) -> String {
+fn describe_context(context: LongestContext) -> String {
+    let LongestContext { tokens, max_new_tokens, .. } = context;
     if tokens == 0 {
         return "none, since not even one new token fits".into();
     }
-    let limit = if is_model_limit { "the model" } else { "memory" };
-    let host = ByteSize(peak_host_bytes);
-    format!("{tokens} tokens, of which {max_new_tokens} are new, with {host} on the host; limited by {limit}")
+    let limit = if context.is_model_limit { "the model" } else { "memory" };
+    let [host, disk] = [context.peak_host_bytes, context.peak_disk_bytes].map(ByteSize);
+    format!(
+        "{tokens} tokens, {max_new_tokens} of them new, with {host} on the host and {disk} on disk; limited by {limit}"
+    )
 }

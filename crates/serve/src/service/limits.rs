@@ -42,8 +42,9 @@ impl ServiceLimits {
     /// weights are streamed.
     pub fn fit(network: &Network, budget_bytes: u64, max_context: Option<usize>) -> Result<Self> {
         Self::beside(network.bytes(), network, budget_bytes, max_context).or_else(|error| {
-            let weight_bytes = StreamedShards::weight_allowance(network, budget_bytes);
-            let mut limits = Self::beside(weight_bytes, network, budget_bytes, max_context).map_err(|_| error)?;
+            let allowances = [budget_bytes, 0].map(|bytes| StreamedShards::weight_allowance(network, bytes));
+            let fit_beside = |weight_bytes| Self::beside(weight_bytes, network, budget_bytes, max_context).ok();
+            let mut limits = allowances.into_iter().find_map(fit_beside).ok_or(error)?;
             limits.engine.memory_bytes = Some(budget_bytes);
             tracing::warn!(
                 "the model's {} do not fit in {}, so some are copied in for every token; `--quantization` may spare that",

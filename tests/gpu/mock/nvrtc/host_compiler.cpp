@@ -55,6 +55,8 @@ Command compiler_command() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     command.insert(command.end(), {"-mavx2", "-mfma"});
   }
+  // Conversions to and from f16 are then instructions, where they would be calls to a library that is not linked.
+  if (__builtin_cpu_supports("f16c")) command.push_back("-mf16c");
   // Each access then calls a check that the prelude defines, in place of the sanitizers' own libraries.
   command.insert(command.end(), {"-fsanitize=kernel-address,alignment", "-fno-sanitize-recover=alignment",
                                  "--param=asan-instrumentation-with-call-threshold=0", "-nodefaultlibs"});
