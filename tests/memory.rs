@@ -215,7 +215,10 @@ fn a_run_that_cannot_fit_is_refused_with_a_budget_that_does() {
     let trial = Trial::mid_sized().set("devices.memory=1MiB");
     let output = trial.command("").output().unwrap();
     let message = String::from_utf8(output.stderr).unwrap();
-    assert!(output.status.code() == Some(2) && message.contains("Bf16") && !trial.path("out").exists(), "{message}");
+    assert!(
+        output.status.code() == Some(2) && message.contains("policy.lora") && !trial.path("out").exists(),
+        "{message}"
+    );
     let least = plan(&trial).least_budget_bytes();
     assert!(!plan(&with_budget(Trial::mid_sized(), least - 1)).fits());
     run_command(trial.set(format!("devices.memory={}", message.split('"').nth(1).unwrap())));

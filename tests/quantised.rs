@@ -114,7 +114,8 @@ fn a_bitsandbytes_checkpoint_is_read_as_it_is() {
 
 #[test]
 fn every_kind_of_layer_trains_as_on_the_rounded_weights() {
-    for (model, format) in [("qwen3_moe", "Nf4"), ("gpt_oss", "Nf4"), ("deepseek_v3", "Int8"), ("qwen3_5", "Nf4")] {
+    for (model, format) in [("qwen3_moe", "Nf4"), ("gpt_oss", "Nf4"), ("deepseek_v3", "Int8"), ("qwen3_5_text", "Nf4")]
+    {
         let quantised = || widened(model).set(format!("policy.quantization={format}"));
         let untrained = quantised().set_all(&["steps=1", "policy.optimizer.lr=0"]);
         let start = untrained.try_run_with(|_| {}).map(|_| read_weights(&untrained.path("out/model"))).unwrap();
@@ -150,11 +151,16 @@ fn an_adapter_keeps_to_the_weights_that_it_was_trained_on() {
     export("original --merge --unquantized-base").said(0, &["unquantised, though it was trained on Nf4"]);
     assert!(fs::read_to_string(trained.path("rounded/merged.txt")).unwrap().contains("rounded to Nf4"));
 
-    let [adapter, rounded, original] = ["adapter", "rounded", "original"].map(|name| trained.path(name));
-    let on_plain_base = Twin::load(&trained.path("model")).with_adapter(&adapter, 2.0);
+    let [base, adapter, rounded, original] = ["model", "adapter", "rounded", "original"].map(|name| trained.path(name));
+    let on_plain_base = Twin::load(&base).with_adapter(&adapter, 2.0);
     let outcome = trained.outcome();
     let rollouts = outcome.rollouts_of(3);
     assert_scores_as_sampled(trial("qwen2").set(format!("policy.model={}", adapter.display())), &rollouts);
+    let on_base = [format!("policy.model={}", base.display()), format!("policy.lora.adapter={}", adapter.display())];
+    let continued = || trial("qwen2").set_all(&[&on_base[0], &on_base[1]]);
+    assert_scores_as_sampled(continued(), &rollouts);
+    let (unrounded, _) = continued().set_all(&["policy.quantization=Off", "steps=1"]).replay(&rollouts);
+    assert!(unrounded.largest_gap(&rollouts) > 0.05);
     assert!(Twin::load(&rounded).largest_gap(&rollouts, 1.0) < 1e-4);
     let gaps = [Twin::load(&original), on_plain_base].map(|twin| twin.largest_gap(&rollouts, 1.0));
     assert!(gaps[0] > 0.05 && (gaps[0] - gaps[1]).abs() < 1e-4, "{gaps:?}");

@@ -112,3 +112,11 @@ fn a_plan_lists_what_would_help_and_the_longest_context() {
     assert!(tight["is_model_limit"] == false && tight["tokens"].as_u64() > Some(100), "{tight}");
     assert_eq!(longest("8GiB")["tokens"], 2048);
 }
+
+#[test]
+fn a_run_that_resumes_in_less_memory_shrinks_its_cache_rather_than_stream() {
+    let trial = Trial::mid_sized().set_all(&["steps=1", "policy.lora=()", "rollout.max_new_tokens=100"]);
+    trial.launch().succeeded();
+    let resumed = trial.set_all(&["steps=2", "devices.memory=14MiB"]).run();
+    assert!(resumed.metrics[2].get("memory/streamed_bytes").is_none());
+}

@@ -94,11 +94,11 @@ fn episodes_run() {
 }
 
 #[test]
-fn a_card_without_bf16_and_the_generic_kernels_give_the_same() {
+fn an_old_card_in_f32_and_the_generic_kernels_give_the_same() {
     let trial = || Trial::new("qwen3").set(LONG_PROMPTS);
     let expected = trial().run();
     let t4 = FakeGpu::mock().with("MOCK_GPU_SM", 75);
-    assert_same_training(&on_mock(trial().set("policy.precision=Auto"), &t4), &expected);
+    assert_same_training(&on_mock(trial(), &t4), &expected);
     assert_same_training(&on_mock(trial(), &FakeGpu::mock().with("TIDEPOOL_GPU_KERNELS", "generic")), &expected);
 }
 

@@ -215,16 +215,17 @@ fn a_layout_that_does_not_divide_is_refused_with_those_that_do() {
 }
 
 #[test]
-fn a_plan_that_does_not_fit_advises_a_layout_that_does() {
+fn a_plan_whose_weights_do_not_fit_advises_a_layout_in_which_they_do() {
     let model = format!("policy.model={}", fixture("shapes/llama3_70b").display());
     let trial =
         Trial::new("llama").set_all(&[&model, "policy.precision=Bf16", "devices.host_memory=200GiB", "steps=1"]);
     let planned = |trial: &Trial| tidepool::Plan::new(&trial.config(), Some("32xH100")).unwrap().to_json();
     let plain = planned(&trial);
-    assert_eq!(plain["fits"], false);
+    assert!(plain["streamed_weight_bytes"].as_u64() > Some(60 << 30), "{plain}");
     let advised = plain["advised_settings"].as_array().unwrap().iter().map(|setting| setting.as_str().unwrap());
     let advised = planned(&trial.set_all(&Vec::from_iter(advised)));
     assert!(advised["fits"] == true && advised["moved_bytes_per_step"] == 0, "{advised}");
+    assert_eq!(advised["streamed_weight_bytes"], 0);
 }
 
 #[test]

@@ -11,7 +11,7 @@ use tidepool_tokenizer::Prompt;
 
 use crate::model_args::ModelArgs;
 use crate::output::as_plain_text;
-use tidepool_serve::{CompletionRequest, Delta};
+use tidepool_serve::{CompletionRequest, Delta, Service};
 
 const USUAL_MAX_TOKENS: usize = 256;
 
@@ -59,7 +59,7 @@ pub fn generate(
             .map_err(|error| input_error!("cannot read the prompt from standard input: {error}"))?;
         text.truncate(text.trim_end_matches(['\r', '\n']).len());
     }
-    let (service, engine) = model.start(library)?;
+    let (service, engine) = Service::start(model.resolve(library)?, model.max_context)?;
     let complete = async move {
         let system = system.map(|text| json!({"role": "system", "content": text})).or(service.system_message());
         let ids = match system {

@@ -7,7 +7,6 @@ use clap::{Args, ValueEnum};
 use tidepool_config::{ByteSize, Data, Precision, Quantization, Run, Source};
 
 use tidepool_launch::{InferenceModel, Library, SavedModel, use_as_policy};
-use tidepool_serve::{EngineThread, Service};
 
 /// A number format to compute in.
 #[derive(Clone, Copy, ValueEnum)]
@@ -17,11 +16,12 @@ enum Dtype {
     F16,
 }
 
-/// A format of quantised matrices.
+/// How to hold the matrices.
 #[derive(Clone, Copy, ValueEnum)]
 enum MatrixFormat {
     Nf4,
     Int8,
+    Off,
 }
 
 #[derive(Args)]
@@ -42,15 +42,15 @@ pub struct ModelArgs {
     threads: Option<u16>,
     /// The longest sequence, in tokens [default: the model's, if that fits]
     #[arg(long, value_name = "N")]
-    max_context: Option<usize>,
+    pub max_context: Option<usize>,
     /// A Jinja file in place of the model's chat template
     #[arg(long, value_name = "FILE")]
     chat_template: Option<PathBuf>,
 }
 
 impl ModelArgs {
-    /// Loads the model, which is prompted as the run that trained it did.
-    pub fn start(&self, library: &Library) -> Result<(Service, EngineThread)> {
+    /// Finds the model, which is prompted as the run that trained it did. No weight is loaded yet.
+    pub fn resolve(&self, library: &Library) -> Result<InferenceModel> {
         let mut run = Run::default();
         run.data.chat_template = self.chat_template.clone();
         if let Some(training) = choose_model(&mut run, &self.model)? {
@@ -65,14 +65,14 @@ impl ModelArgs {
             Some(Dtype::Bf16) => Precision::Bf16,
             Some(Dtype::F16) => Precision::F16,
         };
-        run.policy.quantization = match self.quantization {
-            None => run.policy.quantization,
-            Some(MatrixFormat::Nf4) => Some(Quantization::Nf4),
-            Some(MatrixFormat::Int8) => Some(Quantization::Int8),
-        };
+        run.policy.quantization = self.quantization.map(|format| match format {
+            MatrixFormat::Nf4 => Quantization::Nf4,
+            MatrixFormat::Int8 => Quantization::Int8,
+            MatrixFormat::Off => Quantization::Off,
+        });
         run.devices.memory = self.memory;
         run.devices.threads = self.threads.map(Into::into);
-        Service::start(InferenceModel::resolve(run, library)?, self.max_context)
+        InferenceModel::resolve(run, library)
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::Args;
 use tidepool_config::ByteSize;
 use tidepool_launch::Library;
-use tidepool_serve::{HttpServer, ServerSettings};
+use tidepool_serve::{HttpServer, ServerSettings, Service};
 
 use crate::model_args::ModelArgs;
 use crate::output::print_result;
@@ -47,10 +47,12 @@ pub fn serve(arguments: ServeArgs, library: &Library) -> Result<()> {
         request_timeout: Duration::from_secs(arguments.request_timeout.into()),
         update_wait: arguments.allow_updates.then(|| Duration::from_secs(arguments.update_wait.into())),
     })?;
-    let (service, engine) = arguments.model.start(library)?;
+    let model = arguments.model.resolve(library)?;
+    let max_context = arguments.model.max_context;
     if arguments.allow_updates {
-        service.require_updatable()?;
+        Service::require_updatable(&model, max_context)?;
     }
+    let (service, engine) = Service::start(model, max_context)?;
     server
         .run(arguments.model.model, service, engine, |address| print_result(&format!("serving at http://{address}/v1")))
 }

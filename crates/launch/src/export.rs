@@ -86,7 +86,7 @@ pub fn export_with_library(from: &Path, to: &Path, options: &ExportOptions, libr
     if moved_base.is_some() && !(is_adapter && options.merge) && checkpoint.file(NEEDS_BASE).is_none() {
         return Err(input_error!("`--base` applies only when an adapter is merged, or a layout is kept; leave it out"));
     }
-    if options.unquantized_base && !(options.merge && checkpoint.run()?.policy.quantization.is_some()) {
+    if options.unquantized_base && !(options.merge && weight_format(checkpoint.run()?.policy.quantization).is_some()) {
         return Err(input_error!("`--unquantized-base` applies only to the merge of a run on quantised weights"));
     }
     let Contents { what, file, config, weights, parameters, merged, base } =
@@ -173,7 +173,7 @@ fn merged_model(checkpoint: &Checkpoint, options: &ExportOptions, kind: Kind, li
     if options.unquantized_base && matches!(architecture.file_encoding, Some(FileEncoding::Bitsandbytes { .. })) {
         return Err(input_error!("the files of {name} are quantised themselves; leave out `--unquantized-base`"));
     }
-    let base = match policy.quantization {
+    let base = match weight_format(policy.quantization) {
         Some(format) if options.unquantized_base => format!("{name} unquantised, though it was trained on {format:?}"),
         Some(format) => format!("{name} rounded to {format:?}, as it was trained"),
         None => name.to_string(),
@@ -181,7 +181,7 @@ fn merged_model(checkpoint: &Checkpoint, options: &ExportOptions, kind: Kind, li
 
     let lora = tidepool_model::read_adapter(&folder, architecture)?;
     let format = weight_format(policy.quantization).filter(|_| !options.unquantized_base);
-    model.network = Arc::new(model.network.as_ref().clone().with_lora(Some(lora)).with_quantisation(format));
+    model.network = Arc::new(model.network.as_ref().clone().with_lora(Some(lora)).with_weight_format(format));
     model.adapter = Some(folder);
     let weights = model.open_weights(seed)?;
     Ok(Contents {

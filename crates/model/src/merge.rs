@@ -24,7 +24,7 @@ impl WeightSource {
         // Hundreds of experts in a row have one adapter, which is read once for them all.
         let mut last_adapter: Option<(String, Tensor, Tensor)> = None;
         parameters.into_iter().map(move |parameter| {
-            let mut weight = match network.and_then(|network| network.quantisation) {
+            let mut weight = match network.and_then(|network| network.weight_format) {
                 Some(format) if quantised_names.contains(&parameter.name) => self.read_rounded(&parameter, format)?,
                 _ => self.read(&parameter)?,
             };

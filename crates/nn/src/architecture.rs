@@ -273,7 +273,11 @@ impl Architecture {
 
 /// `config` for a folder of ours, whose weights are stored as `kind`.
 fn with_stored_type(mut config: Map<String, Value>, kind: Kind) -> Map<String, Value> {
-    let dtype = if kind == Kind::Float { "float32" } else { "bfloat16" };
+    let dtype = match kind {
+        Kind::Float => "float32",
+        Kind::Half => "float16",
+        _ => "bfloat16",
+    };
     // It names Python files of the original folder, which an export does not have.
     config.shift_remove("auto_map");
     config.shift_remove(QUANTIZATION);

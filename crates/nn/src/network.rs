@@ -39,7 +39,7 @@ pub struct Network {
     /// Its adapters. With them, its own weights are frozen.
     pub lora: Option<Lora>,
     /// How the matrices of its layers are held, if that is not as `kind`. They are then frozen.
-    pub quantisation: Option<WeightFormat>,
+    pub weight_format: Option<WeightFormat>,
     /// The ranks that split its tensors. Its layouts, sizes and arithmetic are those of this rank.
     pub process_group: ProcessGroup,
     /// The network before that split, if there are other ranks.
@@ -95,7 +95,7 @@ impl Network {
             is_on_gpu,
             kernels: Kernels::GENERIC,
             lora: None,
-            quantisation: None,
+            weight_format: None,
             process_group: ProcessGroup::default(),
             whole: None,
             threads,
@@ -122,8 +122,8 @@ impl Network {
     /// The same whole network with its matrices in another format, which its architecture must
     /// [allow](Architecture::require_quantisable). No ranks may split a quantised network.
     #[must_use]
-    pub fn with_quantisation(self, quantisation: Option<WeightFormat>) -> Self {
-        Self { quantisation, ..self }.laid_out()
+    pub fn with_weight_format(self, weight_format: Option<WeightFormat>) -> Self {
+        Self { weight_format, ..self }.laid_out()
     }
 
     /// The part of this whole network that one rank of `process_group` computes.
@@ -147,8 +147,9 @@ impl Network {
                 None => (whole.clone(), Vec::new()),
             };
             let trained_layout = own_part(&trained_layout);
-            let quantised =
-                self.quantisation.and_then(|format| QuantisedLayout::new(&self.architecture, shard, format, self.kind));
+            let quantised = self
+                .weight_format
+                .and_then(|format| QuantisedLayout::new(&self.architecture, shard, format, self.kind));
             OwnShard { layout, quantised, trained_layout, first_factors, cost: GraphCost::default() }
         };
         self.shards = self.architecture.shards().map(lay_out).collect();
@@ -310,7 +311,7 @@ impl Network {
             kernels: self.kernels,
             process_group: self.process_group.clone(),
             adapter_rank: self.lora.as_ref().map_or(0, |lora| lora.rank),
-            is_quantised: self.quantisation.is_some(),
+            is_quantised: self.weight_format.is_some(),
         }
     }
 

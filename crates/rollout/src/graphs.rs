@@ -47,7 +47,7 @@ impl DecodeGraphs {
             // The twin of the experts' products waits for the GPU, which no capture allows.
             && (network.architecture.expert_counts.is_none() || network.kernels.has(Kernel::GroupedLinear))
             // The twin of a quantised product uploads its table.
-            && (network.quantisation.is_none() || network.kernels.has(Kernel::QuantisedProducts))
+            && (network.weight_format.is_none() || network.kernels.has(Kernel::QuantisedProducts))
             // The twin of a recurrent step cannot skip the rows that pad a graph.
             && (network.recurrent_shape().is_none() || network.kernels.has(Kernel::RecurrentStep))
     }

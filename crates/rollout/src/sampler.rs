@@ -69,7 +69,8 @@ pub fn sample(logits: &Tensor, uniforms: &[&[f32]], sampling: &Sampling) -> Resu
 fn require_finite(draws: Vec<Draw>) -> Result<Vec<Draw>> {
     ensure!(
         draws.iter().all(|draw| draw.entropy.is_finite()),
-        "the model's logits are not finite; check its weights, or lower `policy.optimizer.lr` if training caused this"
+        "the model's logits are not finite; check its weights, or lower `policy.optimizer.lr` if training caused this. \
+         In f16 its activations may have overflowed, so try `policy.precision: F32`"
     );
     Ok(draws)
 }

@@ -18,6 +18,11 @@ const SCALE_PER_TOKEN: f64 = 4.0;
 const CUT: f64 = 64.0;
 /// A scale that has been cut doubles after this many updates without an overflow.
 const UPDATES_PER_DOUBLING: f64 = 100.0;
+/// A cut was needless if the scaled gradient's norm is then under this, for the root of each token. That is so if the
+/// gradient was not finite for another cause, and small gradients would then be lost.
+const LEAST_SCALED_NORM: f64 = 1.0 / 16.0;
+/// What the scale is multiplied by after such an update.
+const RECOVERY: f64 = 8.0;
 /// A gradient that is not finite under a scale cut this far has another cause.
 const LEAST_SHARE: f64 = 1.0 / (1 << 24) as f64;
 
@@ -40,9 +45,9 @@ impl LossScaleState {
         (state, Stage::new(state).needs(Access::Create, [state.0]))
     }
 
-    /// Puts it into checkpoints, in the folder `name`. It has a file of its own, which a branch from bf16 can do without.
+    /// Puts it into checkpoints, in the folder `name`.
     pub fn save_as(self, commands: &mut Commands, name: &str) {
-        let saved = Saved::new(format!("{name}/loss_scale.safetensors"), []).with_scalars(&["share", "calm_updates"]);
+        let saved = Saved::new(LossScale::file_of(name), []).with_scalars(&["share", "calm_updates"]);
         commands.entity(self.0).insert(saved);
     }
 
@@ -54,6 +59,11 @@ impl LossScaleState {
 }
 
 impl LossScale {
+    /// Where a checkpoint has the scale of the model in `folder`. It is a file of its own, so that a branch can do without.
+    pub fn file_of(folder: &str) -> String {
+        format!("{folder}/loss_scale.safetensors")
+    }
+
     /// What a stage must declare to read it.
     pub(crate) fn resource(self) -> Entity {
         self.state.0
@@ -64,22 +74,62 @@ impl LossScale {
         scale.map_or(Ok(1.0), |scale| Ok(scale.uncut * context.read(scale.resource())?.scalars[0]))
     }
 
-    /// Adjusts the scale of later updates, once this one's gradient is known to be finite or not.
-    pub(crate) fn adapt(self, is_finite: bool, context: &mut StageContext<'_>) -> Result<()> {
+    /// Adjusts the scale of later updates, given the norm of this one's scaled gradient.
+    pub(crate) fn adapt(self, scaled_norm: f64, context: &mut StageContext<'_>) -> Result<()> {
+        let num_tokens = self.uncut / SCALE_PER_TOKEN;
         let scalars = &mut context.write(self.resource())?.scalars;
-        let share = scalars[0];
-        let calm_updates = scalars[1] + 1.0;
-        *scalars = if !is_finite {
-            vec![(share / CUT).max(LEAST_SHARE), 0.0]
-        } else if calm_updates >= UPDATES_PER_DOUBLING {
-            vec![(2.0 * share).min(1.0), 0.0]
-        } else {
-            vec![share, calm_updates]
-        };
+        let cut = Cut { share: scalars[0], calm_updates: scalars[1] }.after(scaled_norm / num_tokens.sqrt());
+        *scalars = vec![cut.share, cut.calm_updates];
         Ok(())
+    }
+}
+
+/// What overflows have done to the scale.
+#[derive(Debug, Clone, Copy)]
+struct Cut {
+    /// The share of the uncut scale that is in use.
+    share: f64,
+    /// The updates since that last changed.
+    calm_updates: f64,
+}
+
+impl Cut {
+    /// After an update whose scaled gradient had this norm, for the root of each token.
+    fn after(self, norm: f64) -> Self {
+        let calm_updates = self.calm_updates + 1.0;
+        let factor = if !norm.is_finite() {
+            1.0 / CUT
+        } else if norm < LEAST_SCALED_NORM {
+            RECOVERY
+        } else if calm_updates >= UPDATES_PER_DOUBLING {
+            2.0
+        } else {
+            return Self { calm_updates, ..self };
+        };
+        Self { share: (self.share * factor).clamp(LEAST_SHARE, 1.0), calm_updates: 0.0 }
     }
 }
 
 pub(crate) fn register_kernels(app: &mut App) {
     app.register_kernel(|&LossScaleState(state), context| context.create(state, Contents::of_scalars([1.0, 0.0])));
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The share after updates with these norms before scaling.
+    fn share_after(norms: &[f64]) -> f64 {
+        let uncut = Cut { share: 1.0, calm_updates: 0.0 };
+        norms.iter().fold(uncut, |cut, norm| cut.after(norm * cut.share)).share
+    }
+
+    #[test]
+    fn a_cut_lasts_only_while_the_gradient_is_large() {
+        let overflow_then = |norms: &[f64]| share_after(&[&[f64::INFINITY], norms].concat());
+        assert_eq!(overflow_then(&[1e4; 99]), 1.0 / 64.0);
+        assert_eq!(overflow_then(&[1e4; 100]), 1.0 / 32.0);
+        assert_eq!(overflow_then(&[1e-3; 3]), 1.0);
+        assert_eq!(share_after(&[f64::NAN, 1.0, f64::NAN, 1.0, f64::NAN, 1.0, 1.0, 1.0]), 1.0 / 8.0);
+    }
 }

@@ -129,6 +129,12 @@ impl EvalArgs {
         }
         if self.sets("policy.quantization") {
             run.policy.quantization = quantization;
+        } else if let Some((model, format)) = model.zip(quantization).filter(|_| run.policy.lora.is_none()) {
+            // Rounding a merged model again would undo much of what its adapter had learned.
+            let model = model.escape_debug();
+            tracing::warn!(
+                "{model} is scored as its files hold it; `--set policy.quantization={format:?}` follows the config"
+            );
         }
         self.apply_flags(run)?;
         Ok(config)

@@ -200,7 +200,7 @@ pub enum Precision {
     F16,
 }
 
-/// A format of frozen matrices that takes less memory than any format of compute.
+/// How frozen matrices are held.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Quantization {
@@ -208,6 +208,8 @@ pub enum Quantization {
     Nf4,
     /// 8-bit integers.
     Int8,
+    /// The format of compute, even for a bitsandbytes model or under an adapter that was trained on quantised weights.
+    Off,
 }
 
 /// Low-rank adapters. What is `None` comes from `adapter` if there is one.

@@ -111,8 +111,8 @@ impl<'a> ModelPlugins<'a> {
         let has_adapters = policy.adapter.is_some() || policy.reference.is_some();
         let lora = policy.network.lora.clone().filter(|_| has_adapters);
         let mut blueprint = self.blueprint(policy);
-        let format = weight_format(self.inputs.run.policy.reference_quantization).or(policy.network.quantisation);
-        blueprint.network = Arc::new(policy.network.as_ref().clone().with_lora(lora).with_quantisation(format));
+        let format = weight_format(self.inputs.run.policy.reference_quantization).or(policy.network.weight_format);
+        blueprint.network = Arc::new(policy.network.as_ref().clone().with_lora(lora).with_weight_format(format));
         if let Some(weights) = self.mode.weight_sources.get(Reference::NAME) {
             blueprint.weight_source = weights.clone();
         }

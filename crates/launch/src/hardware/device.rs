@@ -123,7 +123,11 @@ impl Hardware {
         open: impl Fn(&mut Run, &Self) -> Result<Models>,
     ) -> Result<Models> {
         let models = open(run, self)?;
-        if asked != Precision::Auto || self.kind != Kind::Half || !models.overflow_f16() {
+        if self.kind != Kind::Half || !models.overflow_f16() {
+            return Ok(models);
+        }
+        if asked != Precision::Auto {
+            tracing::warn!("the activations of this family are known to overflow f16; compute in f32 or bf16 instead");
             return Ok(models);
         }
         run.policy.precision = Precision::F32;

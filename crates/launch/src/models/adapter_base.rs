@@ -26,8 +26,6 @@ pub struct BaseModel {
     pub name: String,
     /// Its revision on the hub, if the adapter names one.
     pub revision: Option<String>,
-    /// How its matrices were held while the adapter was trained.
-    pub quantization: Option<Quantization>,
 }
 
 impl BaseModel {
@@ -51,15 +49,12 @@ impl BaseModel {
         }
         let inputs = Fingerprints::from_iter(recorded_checksum(adapter).map(|checksum| (BASE_INPUT.into(), checksum)));
         let place = current_place(&path, Policy::NAME, &inputs);
-        Ok(Self {
-            name: place.display().to_string(),
-            revision: config["revision"].as_str().map(Into::into),
-            quantization: recorded_quantization(adapter)?,
-        })
+        Ok(Self { name: place.display().to_string(), revision: config["revision"].as_str().map(Into::into) })
     }
 }
 
-fn recorded_quantization(adapter: &Path) -> Result<Option<Quantization>> {
+/// How the base was held when `adapter` was trained on it, if that is recorded.
+pub(super) fn recorded_quantization(adapter: &Path) -> Result<Option<Quantization>> {
     let file = adapter.join(BASE_QUANTIZATION);
     if !file.exists() {
         return Ok(None);

@@ -175,7 +175,6 @@ impl Models {
             }
             model = base.name;
             teacher.revision = teacher.revision.take().or(base.revision);
-            teacher.quantization = teacher.quantization.or(base.quantization);
             lora.insert(config::Lora::default()).adapter = Some(folder);
         }
         let settings = ModelSettings {

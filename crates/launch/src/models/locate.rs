@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use serde_json::{Map, Value};
 use tidepool_checkpoint::Fingerprints;
-use tidepool_config::{Lora, Quantization, Run, setting_error};
+use tidepool_config::{Lora, Run, setting_error};
 use tidepool_model::MODEL_CONFIG;
 use tidepool_systems::{Critic, Policy, Role, Teacher};
 
@@ -22,7 +22,6 @@ struct WeightSettings<'a> {
     overrides: &'a mut Map<String, Value>,
     load_weights: &'a mut bool,
     lora: &'a mut Option<Lora>,
-    quantization: &'a mut Option<Quantization>,
 }
 
 /// Replaces each run folder or checkpoint that `run` has as a model by the folder of its weights. An adapter as the
@@ -41,7 +40,6 @@ pub fn locate_models(run: &mut Run) -> Result<()> {
             overrides: &mut critic.config_overrides,
             load_weights: &mut critic.load_weights,
             lora: &mut critic.lora,
-            quantization: &mut critic.quantization,
         };
         weights.start_from(&saved, run.seed)?;
     }
@@ -64,7 +62,6 @@ pub fn use_as_policy(run: &mut Run, saved: &SavedModel) -> Result<()> {
         overrides: &mut policy.config_overrides,
         load_weights: &mut policy.load_weights,
         lora: &mut policy.lora,
-        quantization: &mut policy.quantization,
     };
     weights.start_from(saved, run.seed)?;
     if saved.base.is_none() {
@@ -166,7 +163,6 @@ impl WeightSettings<'_> {
         }
         self.model.clone_from(&base.name);
         *self.revision = self.revision.take().or_else(|| base.revision.clone());
-        *self.quantization = self.quantization.or(base.quantization);
         add_overrides(self.overrides, saved);
         Ok(())
     }

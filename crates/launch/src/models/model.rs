@@ -10,7 +10,8 @@ use tidepool_hub::ModelSource;
 use tidepool_model::{Architecture, Lora, Network, Output};
 use tidepool_systems::{Policy, Role};
 
-use super::quantization::settle_format;
+use super::adapter_base::recorded_quantization;
+use super::quantization::{settle_format, weight_format};
 use crate::hardware::Hardware;
 use crate::library::Library;
 
@@ -68,10 +69,14 @@ impl ModelSettings<'_> {
             .as_deref_mut()
             .map(|settings| resolve_lora(settings, &architecture, &format!("{section}.lora")))
             .transpose()?;
+        let adapter = lora.and_then(|lora| lora.adapter.clone());
+        if let Some(folder) = adapter.as_ref().filter(|_| quantization.is_none()) {
+            *quantization = recorded_quantization(folder)?;
+        }
         let path = format!("{section}.quantization");
         let format = if adapters.is_some() || !is_trained {
             settle_format(quantization, &architecture, &path)?
-        } else if quantization.is_some() {
+        } else if weight_format(*quantization).is_some() {
             return Err(setting_error!(path, "quantised weights are frozen; add `{section}.lora`, or leave this out"));
         } else {
             None
@@ -82,15 +87,8 @@ impl ModelSettings<'_> {
         let network = Network::new(architecture, hardware.kind, tokens, hardware.device.is_cuda(), hardware.threads)
             .with_kernels(kernels)
             .with_lora(adapters)
-            .with_quantisation(format);
-        Ok(RunModel {
-            section,
-            source,
-            network: Arc::new(network),
-            adapter: lora.and_then(|lora| lora.adapter.clone()),
-            reference: None,
-            loads_weights,
-        })
+            .with_weight_format(format);
+        Ok(RunModel { section, source, network: Arc::new(network), adapter, reference: None, loads_weights })
     }
 }
 

@@ -23,35 +23,44 @@ pub(super) fn settle_format(
     architecture: &Architecture,
     path: &str,
 ) -> Result<Option<WeightFormat>> {
-    if let Some(FileEncoding::Bitsandbytes { format, .. }) = architecture.file_encoding {
-        let (stored, _) = FORMATS.into_iter().find(|&(_, one)| one == format).expect("every format has a setting");
-        if *setting.get_or_insert(stored) != stored {
-            return Err(setting_error!(path, "the model's files are in {stored:?} already; leave this setting out"));
-        }
-    }
-    if setting.is_some() {
-        architecture.require_quantisable(path)?;
-    }
+    *setting = setting.or(stored_format(architecture));
+    require_possible(*setting, architecture, path)?;
     Ok(weight_format(*setting))
+}
+
+fn stored_format(architecture: &Architecture) -> Option<Quantization> {
+    let Some(FileEncoding::Bitsandbytes { format, .. }) = architecture.file_encoding else { return None };
+    FORMATS.into_iter().find(|&(_, one)| one == format).map(|(setting, _)| setting)
+}
+
+fn require_possible(setting: Option<Quantization>, architecture: &Architecture, path: &str) -> Result<()> {
+    if weight_format(setting).is_none() {
+        return Ok(());
+    }
+    if let Some(stored) = stored_format(architecture).filter(|&stored| Some(stored) != setting) {
+        return Err(setting_error!(path, "the model's files are in {stored:?} already; leave this setting out"));
+    }
+    architecture.require_quantisable(path)
 }
 
 /// Refuses quantised weights where `grid` would split them, or where a server generates with weights of its own.
 pub(super) fn check_quantization(grid: Grid, run: &Run, models: &Models) -> Result<()> {
-    let of_reference = run.policy.reference_quantization.map(|_| "policy.reference_quantization".to_owned());
+    let of_reference =
+        weight_format(run.policy.reference_quantization).map(|_| "policy.reference_quantization".to_owned());
     if let Some(path) = &of_reference {
         if models.policy.network.lora.is_some() {
             let remedy = "set `policy.quantization`, which holds for both";
             return Err(setting_error!(path, "under LoRA the reference has the policy's weights; {remedy}"));
         }
-        settle_format(&mut run.policy.reference_quantization.clone(), &models.policy.network.architecture, path)?;
+        require_possible(run.policy.reference_quantization, &models.policy.network.architecture, path)?;
     }
-    if run.has_server() && models.policy.network.quantisation.is_some() {
+    if run.has_server() && models.policy.network.weight_format.is_some() {
         return Err(setting_error!(
             "policy.quantization",
-            "a server would sample from other weights than are trained; generate here, or use unquantised weights"
+            "a server would sample from other weights than are trained; generate here, or set this to `Off`"
         ));
     }
-    let quantised = models.all().find(|model| model.network.quantisation.is_some());
+    let quantised = models.all().find(|model| model.network.weight_format.is_some());
     match quantised.map(|model| format!("{}.quantization", model.section)).or(of_reference) {
         Some(path) if grid.tensor_parallel > 1 || grid.generation_tensor_parallel > 1 => Err(setting_error!(
             path,

@@ -10,6 +10,7 @@ use super::outcome::Plan;
 use super::time::LEAST_SAVING;
 use crate::inputs::Inputs;
 use crate::library::Library;
+use crate::models::RunModel;
 
 /// Alternatives are listed for a run that waits for transfers during more than this share of a step.
 const MOST_WAITING_SHARE: f64 = 0.5;
@@ -26,10 +27,14 @@ pub(super) struct Alternative {
     pub step_s: Option<f64>,
 }
 
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 enum Change {
     Lora,
+    /// Under LoRA the reference has the policy's weights, and so no format of its own.
+    SharedReference,
     Quantise(Quantization),
+    QuantiseTeacher,
+    QuantiseRewardModel,
     EightBitState,
     NewTokens(usize),
 }
@@ -54,26 +59,31 @@ pub(super) fn alternatives(inputs: &Inputs, plan: &Plan, library: &Library) -> V
 /// Each change that `inputs` does not have yet, with any that it needs, and then the most that can be done at once.
 fn candidates(inputs: &Inputs) -> Vec<Vec<Change>> {
     let Run { policy, rollout, .. } = &inputs.run;
-    let lora = policy.lora.is_none().then_some(Change::Lora);
-    let quantised = |format| policy.quantization.is_none().then_some(Change::Quantise(format));
-    let with_lora =
-        |change: Option<Change>| change.map_or(Vec::new(), |change| lora.into_iter().chain([change]).collect());
-    let eight_bits = (policy.optimizer.kind == OptimizerKind::ADAMW).then_some(Change::EightBitState);
-    let can_shorten = inputs.training.generates() && rollout.max_new_tokens > 1;
-    let fewer_tokens = can_shorten.then_some(Change::NewTokens(rollout.max_new_tokens / 2));
+    let models = &inputs.models;
+    let is_plain = |model: &RunModel| model.network.weight_format.is_none();
+    let only_if = |applies: bool, change: Change| Vec::from_iter(applies.then_some(change));
 
-    let mut all = vec![
-        Vec::from_iter(eight_bits),
-        Vec::from_iter(fewer_tokens),
-        Vec::from_iter(lora),
-        with_lora(quantised(Quantization::Int8)),
-        with_lora(quantised(Quantization::Nf4)),
-    ];
-    all.retain(|changes| !changes.is_empty());
-    if all.len() > 1 {
-        all.push([lora, quantised(Quantization::Nf4), eight_bits, fewer_tokens].into_iter().flatten().collect());
-    }
-    all
+    let lora = [
+        only_if(policy.lora.is_none(), Change::Lora),
+        only_if(policy.reference_quantization.is_some(), Change::SharedReference),
+    ]
+    .concat();
+    let quantised = |format| [lora.clone(), only_if(is_plain(&models.policy), Change::Quantise(format))].concat();
+    let scorers = [
+        only_if(models.teacher.as_ref().is_some_and(is_plain), Change::QuantiseTeacher),
+        only_if(models.reward_model.as_ref().is_some_and(is_plain), Change::QuantiseRewardModel),
+    ]
+    .concat();
+    let eight_bits = only_if(policy.optimizer.kind == OptimizerKind::ADAMW, Change::EightBitState);
+    let can_shorten = inputs.training.generates() && rollout.max_new_tokens > 1;
+    let fewer_tokens = only_if(can_shorten, Change::NewTokens(rollout.max_new_tokens / 2));
+
+    let nf4 = quantised(Quantization::Nf4);
+    let int8 = quantised(Quantization::Int8);
+    let together = [nf4.as_slice(), &scorers, &eight_bits, &fewer_tokens].concat();
+    let all = [eight_bits, fewer_tokens, scorers, lora, int8, nf4, together];
+    let is_new = |index: usize| !all[index].is_empty() && !all[..index].contains(&all[index]);
+    (0..all.len()).filter(|&index| is_new(index)).map(|index| all[index].clone()).collect()
 }
 
 impl Plan {
@@ -96,6 +106,9 @@ impl Change {
         match self {
             Self::Lora => "policy.lora.rank=8".into(),
             Self::Quantise(format) => format!("policy.quantization={format:?}"),
+            Self::SharedReference => "policy.reference_quantization=None".into(),
+            Self::QuantiseTeacher => "teacher.quantization=Int8".into(),
+            Self::QuantiseRewardModel => "reward_model.quantization=Int8".into(),
             Self::EightBitState => format!("policy.optimizer.kind={}", OptimizerKind::ADAMW_8BIT),
             Self::NewTokens(tokens) => format!("rollout.max_new_tokens={tokens}"),
         }
@@ -108,6 +121,13 @@ impl Change {
             match change {
                 Self::Lora => inputs.run.policy.lora.insert(Lora::default()).rank = Some(8),
                 Self::Quantise(format) => inputs.run.policy.quantization = Some(format),
+                Self::SharedReference => inputs.run.policy.reference_quantization = None,
+                Self::QuantiseTeacher => {
+                    inputs.run.teacher.iter_mut().for_each(|teacher| teacher.quantization = Some(Quantization::Int8));
+                }
+                Self::QuantiseRewardModel => {
+                    inputs.run.reward_model.iter_mut().for_each(|model| model.quantization = Some(Quantization::Int8));
+                }
                 Self::EightBitState => inputs.run.policy.optimizer.kind = OptimizerKind::ADAMW_8BIT,
                 Self::NewTokens(tokens) => inputs = inputs.with_new_tokens(tokens),
             }

@@ -11,7 +11,7 @@ pub(super) fn describe_model(RunModel { section, source, network, .. }: &RunMode
         .as_ref()
         .map(|lora| format!(", {trained:.2}M in adapters of rank {}", lora.rank))
         .unwrap_or_default();
-    let format = network.quantisation.map(|format| format!(" in {format:?}")).unwrap_or_default();
+    let format = network.weight_format.map(|format| format!(" in {format:?}")).unwrap_or_default();
     let text = format!(
         "{} ({}, {all:.1}M parameters{format}{adapters})",
         source.name().escape_debug(),

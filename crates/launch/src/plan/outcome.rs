@@ -101,7 +101,7 @@ impl Plan {
     }
 
     /// What a rank copies of streamed weights in a step.
-    pub(super) fn streamed_bytes(&self) -> u64 {
+    pub(crate) fn streamed_bytes(&self) -> u64 {
         self.step_phases().map(|(_, phase)| phase.streamed_bytes).sum()
     }
 

@@ -61,13 +61,15 @@ fn choose_shapes(inputs: &Inputs, least_tensor_bytes: u64) -> Result<(Shapes, Si
     let device_bytes = budget.device_bytes.max(least_tensor_bytes);
     let least_budget = Budget { device_bytes, ..budget };
     let smallest = Shapes::smallest(inputs);
-    for (shapes, budget) in [(suited, budget), (smallest.streaming_beyond(inputs, device_bytes), least_budget)] {
+    // What is pinned leaves generation less than the budget, so it may have to stream more.
+    let streaming_more = suited.engine.memory_bytes.map(|bytes| suited.streaming_beyond(inputs, bytes / 4 * 3));
+    let within_budget = [suited].into_iter().chain(streaming_more).map(|shapes| (shapes, budget));
+    for (shapes, budget) in within_budget.chain([(smallest.streaming_beyond(inputs, device_bytes), least_budget)]) {
         match simulate(inputs, &shapes, budget) {
             Err(error) if InputError::caused(&error) => {}
             outcome => return Ok((shapes, outcome?)),
         }
     }
-    // What is pinned leaves generation less than the budget.
     let streaming_all = smallest.streaming_beyond(inputs, 0);
     Ok((streaming_all, simulate(inputs, &streaming_all, least_budget)?))
 }

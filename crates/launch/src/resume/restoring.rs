@@ -5,7 +5,7 @@ use tidepool_checkpoint::{Checkpoint, Fingerprints};
 use tidepool_config::{Resume, input_error, setting_error};
 use tidepool_model::WeightFiles;
 use tidepool_systems::Restored;
-use tidepool_train::ResolvedOptimizer;
+use tidepool_train::{LossScale, ResolvedOptimizer};
 
 use super::logs;
 use crate::checkpoints::run_folder_of;
@@ -63,6 +63,7 @@ fn left_out_of_branch(
         let (Some(recorded_optimizer), Some(own_optimizer)) = (recorded_optimizer, own_optimizer) else { continue };
         let section = model.section;
         require_same_tensors(checkpoint, model)?;
+        left_out.push(LossScale::file_of(section));
         if has_changed(&format!("{section}.lora.adapter")) && model.adapter.is_some() {
             return Err(setting_error!(
                 format!("{section}.lora.adapter"),

@@ -57,6 +57,11 @@ impl Leader<'_> {
 
         let inputs = planned.resolved.inputs();
         idle_settings::warn(inputs, self.library);
+        if planned.plan.streamed_bytes() > 0 {
+            tracing::warn!(
+                "generation will stream weights, which is slow; `tidepool plan` lists what would avoid that"
+            );
+        }
         planned.plan.check_spill_folder(self.out.unwrap_or(".".as_ref()))?;
         if inputs.run.log.wandb.is_some() {
             Wandb::check()?;
@@ -73,11 +78,11 @@ impl Leader<'_> {
     /// Keeps the shapes that `run` took over, so that it rounds as before. If they no longer suit, chooses new ones.
     fn resolve(&self, run: Run, start: &Start) -> Result<PlannedRun> {
         let outcome = resolve(run.clone(), self.task, self.library, self.target);
-        if outcome.as_ref().is_err_and(InputError::caused)
-            && let Some(run) = start.without_inherited_shapes(run)
-        {
-            return resolve(run, self.task, self.library, self.target);
-        }
-        outcome
+        let streams = |planned: &PlannedRun| planned.plan.streamed_bytes() > 0;
+        let may_not_suit = outcome.as_ref().map_or_else(InputError::caused, streams);
+        let Some(run) = start.without_inherited_shapes(run).filter(|_| may_not_suit) else { return outcome };
+        let afresh = resolve(run, self.task, self.library, self.target);
+        // A run that streams weights in any shapes keeps its own.
+        if outcome.is_ok() && afresh.as_ref().map_or(true, streams) { outcome } else { afresh }
     }
 }

@@ -47,7 +47,11 @@ impl WeightFiles {
 
     /// Opens the files of a whole model, and checks that they hold every parameter of `architecture`.
     pub fn of_model(paths: &[PathBuf], architecture: &Architecture) -> Result<Self> {
-        const FIX: &str = "check that config.json and any `config_overrides` describe these weights";
+        let fix = match architecture.file_encoding {
+            // Some releases of mixtures had their experts renamed, so that bitsandbytes would take them.
+            Some(FileEncoding::Bitsandbytes { .. }) => "use the unquantised release, with `quantization`",
+            _ => "check that config.json and any `config_overrides` describe these weights",
+        };
         let outline = &architecture.outline;
         let mut stored = stored_tensors(paths)?;
         match architecture.file_encoding {
@@ -57,9 +61,9 @@ impl WeightFiles {
             None => {}
         }
         let mut opened = Self::named(stored, |name| outline.own_name(name));
-        opened.divide_stacks(architecture, FIX)?;
+        opened.divide_stacks(architecture, fix)?;
         for parameter in architecture.parameters().filter(|parameter| !parameter.is_of_value_head()) {
-            opened.require(&parameter.name, &parameter.shape, FIX)?;
+            opened.require(&parameter.name, &parameter.shape, fix)?;
         }
         let output_weights = format!("{}.weight", outline.output_module);
         let embeddings = format!("{}.weight", outline.embedding_module);

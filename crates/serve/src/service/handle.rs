@@ -25,8 +25,6 @@ pub struct Service {
     /// The longest sequence.
     pub context: usize,
     pub(crate) network: Arc<Network>,
-    /// Whether some of its weights stay in a lower tier.
-    streams_weights: bool,
     /// The ids that the model embeds are below this.
     pub(super) vocabulary: usize,
     /// The system message for a conversation that has none.
@@ -50,11 +48,12 @@ impl EngineThread {
 }
 
 impl Service {
-    /// Fails if its weights cannot be replaced, which takes them all on the device as plain numbers.
-    pub fn require_updatable(&self) -> Result<()> {
-        if self.network.quantisation.is_some() {
-            Err(input_error!("`--allow-updates` cannot replace quantised weights; serve an unquantised model"))
-        } else if self.streams_weights {
+    /// Fails if the weights of `model` could not be replaced, which takes them all on the device as plain numbers.
+    pub fn require_updatable(model: &InferenceModel, max_context: Option<usize>) -> Result<()> {
+        if model.network().weight_format.is_some() {
+            Err(input_error!("`--allow-updates` cannot replace quantised weights; use `--quantization off`"))
+        } else if ServiceLimits::fit(model.network(), model.budget_bytes(), max_context)?.engine.memory_bytes.is_some()
+        {
             Err(input_error!("`--allow-updates` needs room for all the weights; raise `--memory`"))
         } else {
             Ok(())
@@ -85,7 +84,6 @@ impl Service {
             stop_ids: [tokenizer.end_of_sequence_ids(), &model.run().rollout.stop_token_ids].concat(),
             stop_strings: model.stop_strings(),
             context: limits.context,
-            streams_weights: limits.engine.memory_bytes.is_some(),
             tokenizer,
             network,
             completions,

@@ -17,8 +17,21 @@ use crate::loss_scale::LossScale;
 /// Squares are summed in f32 over runs this long, and in f64 across them.
 const RUN: i64 = 1 << 14;
 
-/// The norm's resource holds a sum of squares on the device, until [`FinishNorm`] leaves two scalars: the norm without
-/// any loss scale, and that scale.
+/// What [`FinishNorm`] leaves in the norm's resource.
+pub(super) struct GradientNorm {
+    /// Without any loss scale.
+    pub norm: f64,
+    pub loss_scale: f64,
+}
+
+impl GradientNorm {
+    pub fn read(resource: Entity, context: &StageContext<'_>) -> Result<Self> {
+        let scalars = &context.read(resource)?.scalars;
+        Ok(Self { norm: scalars[0], loss_scale: scalars[1] })
+    }
+}
+
+/// The norm's resource holds a sum of squares on the device, until [`FinishNorm`].
 struct StartNorm(Entity);
 
 /// Sums the gradients of the parameters that tensor parallelism does not split. Every rank of `process_group` holds
@@ -149,7 +162,7 @@ fn finish_norm(stage: &FinishNorm, context: &mut StageContext<'_>) -> Result<()>
     let norm = squares.double_value(&[0]).sqrt() / scale;
     *context.write(stage.norm)? = Contents::of_scalars([norm, scale]);
     if let Some(loss_scale) = stage.loss_scale {
-        loss_scale.adapt(norm.is_finite(), context)?;
+        loss_scale.adapt(norm * scale, context)?;
     }
     if norm.is_finite() {
         context.write(stage.update_count)?.scalars[0] += 1.0;

@@ -26,6 +26,7 @@ use tidepool_model::{Model, PerShard, Shard, ShardOf, WeightSource, WholeBuffer,
 use tidepool_world::{Access, Footprint, ResourceKind, Retry, Saved, Stage};
 
 pub use self::builtin::{Optimizers, builtin_optimizers};
+use self::gradient_norm::GradientNorm;
 pub use self::groups::ResolvedOptimizer;
 pub use self::rule::{ParameterInfo, ParameterUpdate, StateTensor, UpdateRule, UpdateTensors};
 use self::segment::{HeldState, Segment};
@@ -257,9 +258,7 @@ fn create_state(stage: &CreateState, context: &mut StageContext<'_>) -> Result<(
 }
 
 fn report_update(&ReportUpdate(norm): &ReportUpdate, context: &mut StageContext<'_>) -> Result<()> {
-    let scalars = &context.read(norm)?.scalars;
-    let grad_norm = scalars[0];
-    let loss_scale = scalars[1];
+    let GradientNorm { norm: grad_norm, loss_scale } = GradientNorm::read(norm, context)?;
     context.output(UpdateOutcome { grad_norm, applied: grad_norm.is_finite(), loss_scale });
     Ok(())
 }

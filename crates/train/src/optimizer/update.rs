@@ -13,6 +13,7 @@ use tidepool_torch::EightBits;
 use tidepool_world::{Access, Retry, Stage};
 
 use super::gather::Gather;
+use super::gradient_norm::GradientNorm;
 use super::rule::{ParameterUpdate, UpdateTensors};
 use super::segment::Segment;
 
@@ -119,9 +120,7 @@ impl UpdateSegment {
         mut prepare: impl FnMut(UpdateTensors) -> Result<UpdateTensors>,
     ) -> Result<()> {
         let group = &self.segment.assignment.group;
-        let scalars = &context.read(self.norm)?.scalars;
-        let norm = scalars[0];
-        let loss_scale = scalars[1];
+        let GradientNorm { norm, loss_scale } = GradientNorm::read(self.norm, context)?;
         let clipping = if self.max_norm > 0.0 { (self.max_norm / (norm + 1e-6)).min(1.0) } else { 1.0 };
         group.rule.update(ParameterUpdate {
             lr: group.lr(self.rates),
