@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from runs import Run, build_tidepool, install_trl, overrides, train
-from workloads import Workload
+from workloads import COMPLETIONS_PER_PROMPT, Workload
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ def tidepool_command(trial: Trial, changes: dict[str, object]) -> list[str]:
         "data.eval": [],
     }
     if trial.workload.is_nf4:
-        settings["policy.quantization"] = "Nf4"
+        settings |= {"policy.quantization": "Nf4", "rollout.completions_per_prompt": COMPLETIONS_PER_PROMPT}
     return [*build_tidepool(), str(trial.workload.config), *overrides(settings | changes)]
 
 

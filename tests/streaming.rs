@@ -68,6 +68,20 @@ fn streaming_gives_the_bits_of_graphs_on_the_mock_gpu_with_no_race() {
 }
 
 #[test]
+fn a_t4_takes_every_launch_of_streamed_and_quantised_experts() {
+    let trial = many_experts().set_all(&[
+        "policy.precision=Auto",
+        "policy.quantization=Nf4",
+        "policy.optimizer.kind=AdamW8bit",
+        "devices.host_memory=1GiB",
+    ]);
+    let least = Plan::new(&trial.config(), Some("T4")).unwrap().least_budget_bytes();
+    let gpu = FakeGpu::null().with("NULL_GPU_CARD", "t4");
+    let ended = with_budget(trial, least).launch_on(&gpu).said(0, &["F16", "of the weights do not fit"]);
+    assert!(!ended.stderr.contains("null GPU: fault"), "{}", ended.stderr);
+}
+
+#[test]
 fn a_model_that_does_not_fit_still_generates_the_same_text() {
     let trial = Trial::mid_sized();
     let generate = |options: &str| {

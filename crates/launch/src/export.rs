@@ -17,7 +17,7 @@ use tidepool_systems::{Policy, Role};
 
 use crate::checkpoints::open_named;
 use crate::library::Library;
-use crate::models::{BASE_QUANTIZATION, RunModel, weight_format};
+use crate::models::{BASE_CHECKSUM, BASE_QUANTIZATION, RunModel, weight_format};
 use crate::run_folder::FINISHED;
 
 /// The file that marks a checkpoint of a whole model, if an export of it needs the base model's files.
@@ -98,7 +98,7 @@ pub fn export_with_library(from: &Path, to: &Path, options: &ExportOptions, libr
     let mut model_files = tokenizer_files(&checkpoint)?;
     model_files.push(config);
     if merged.is_some() {
-        model_files.retain(|(name, _)| name != BASE_QUANTIZATION);
+        model_files.retain(|(name, _)| name != BASE_CHECKSUM && name != BASE_QUANTIZATION);
         model_files.push((MERGE_NOTE.into(), format!("This is {what}.\n").into()));
     }
     let mut tensors =

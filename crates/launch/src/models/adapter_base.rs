@@ -14,7 +14,7 @@ use super::saved_folder::{current_place, record_folder};
 
 /// The file beside an adapter with the checksum of the model that it was trained on. PEFT would warn of a new key in
 /// its own config.
-pub(super) const BASE_CHECKSUM: &str = "base_model_checksum";
+pub(crate) const BASE_CHECKSUM: &str = "base_model_checksum";
 /// The file beside an adapter that was trained on quantised weights. It has their format, as a JSON string.
 pub(crate) const BASE_QUANTIZATION: &str = "base_model_quantization";
 /// The name of the base model's checksum among a run's fingerprints.

@@ -12,7 +12,7 @@ mod saved;
 mod saved_folder;
 mod trained_base;
 
-pub(crate) use self::adapter_base::BASE_QUANTIZATION;
+pub(crate) use self::adapter_base::{BASE_CHECKSUM, BASE_QUANTIZATION};
 pub use self::files::checksum;
 pub use self::gather::Models;
 pub use self::locate::{keep_starting_weights, locate_models, use_as_policy};

@@ -1,7 +1,7 @@
 //! Copies streamed shards into their buffers, just ahead of the layers that read them.
 
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
 use std::ops::Range;
 
 use anyhow::Result;
@@ -91,12 +91,14 @@ impl WeightStream {
 
     /// Copies in the `chosen` experts of the layer `index`. It waits for a GPU, to read that choice.
     pub fn load_experts(&self, index: usize, chosen: &Tensor) -> Result<()> {
-        let used = Vec::from_iter(BTreeSet::from_iter(to_vec::<i64>(chosen)));
+        let mut is_used = Tensor::zeros(self.num_experts as i64, (Kind::Bool, chosen.device()));
+        let is_used = to_vec::<bool>(&is_used.index_fill_(0, &chosen.reshape(-1), 1));
+        let used = Vec::from_iter((0..self.num_experts).filter(|&expert| is_used[expert]));
         let runs = used.chunk_by(|before, after| before + 1 == *after);
         let fetches = ExpertProjection::ALL.map(|projection| {
             let shard = Shard::Experts(index, projection);
             let expert_bytes = self.shards[&shard].bytes.numel() / self.num_experts;
-            let bytes_of = |run: &[i64]| run[0] as usize * expert_bytes..(run[0] as usize + run.len()) * expert_bytes;
+            let bytes_of = |run: &[usize]| run[0] * expert_bytes..(run[0] + run.len()) * expert_bytes;
             self.fetch(shard, runs.clone().map(bytes_of).collect())
         });
         fetches.into_iter().try_for_each(|fetch| fetch?.wait())
