@@ -134,3 +134,18 @@ fn a_run_that_resumes_in_less_memory_shrinks_its_cache_rather_than_stream() {
     let resumed = trial.set_all(&["steps=2", "devices.memory=14MiB"]).run();
     assert!(resumed.metrics[2].get("memory/streamed_bytes").is_none());
 }
+
+#[test]
+fn large_adapters_do_not_leave_a_streaming_run_one_decode_slot() {
+    let trial =
+        Trial::new("qwen3").set(format!("policy.model={}", fixture("shapes/qwen3_30b_a3b").display())).set_all(&[
+            "policy.precision=Auto",
+            "policy.lora.rank=32",
+            "policy.quantization=Nf4",
+            "rollout.max_new_tokens=1024",
+            "devices=(host_memory: \"64GiB\", memory: \"5GiB\")",
+            r#"policy.config_overrides={"num_hidden_layers": 12}"#,
+        ]);
+    let plan = Plan::new(&trial.config(), Some("16GiB")).unwrap().to_json();
+    assert!(plan["streamed_weight_bytes"] != 0 && plan["shapes"]["decode_slots"].as_u64() >= Some(16), "{plan}");
+}

@@ -89,13 +89,12 @@ impl Shapes {
         let network = &*inputs.generating_network();
         let mut weight_bytes = network.bytes();
         let least = shapes.engine;
-        if weight_bytes + least.cache_bytes(network) + least.scratch_bytes(network, &inputs.sampling(), longest)
-            > budget_bytes
-        {
+        let least_scratch_bytes = least.scratch_bytes(network, &inputs.sampling(), longest);
+        if weight_bytes + least.cache_bytes(network) + least_scratch_bytes > budget_bytes {
             shapes = shapes.streaming_beyond(inputs, budget_bytes - budget_bytes / GPU_SLACK_DIVISOR);
         }
         if shapes.engine.memory_bytes.is_some() {
-            weight_bytes = StreamedShards::weight_allowance(network, budget_bytes);
+            weight_bytes = StreamedShards::weight_allowance(network, budget_bytes.saturating_sub(least_scratch_bytes));
         }
         let beside_weights = budget_bytes.saturating_sub(weight_bytes);
         let token_bytes = EngineLimits::kv_bytes_per_token(network);
@@ -103,11 +102,14 @@ impl Shapes {
         shapes.engine.decode_slots = run.rollout.decode_slots.unwrap_or(slots);
         let spare_bytes = beside_weights.saturating_sub(shapes.engine.cache_bytes(network));
         let scratch_bytes = |engine: &EngineLimits, longest| engine.scratch_bytes(network, &inputs.sampling(), longest);
+        // Smaller shapes would not save what even the smallest need, such as a copy of large adapters.
+        let most_scratch_bytes =
+            (spare_bytes / 2).max(least_scratch_bytes + spare_bytes.saturating_sub(least_scratch_bytes) / 4);
         let least_cache_tokens = shapes.engine.kv_cache_tokens;
         loop {
             shapes.engine.decode_slots = run.rollout.decode_slots.unwrap_or(slots);
             shapes.engine.prompt_tokens_per_pass = prompt_tokens_per_pass(network, shapes.micro_batch_tokens);
-            if scratch_bytes(&shapes.engine, longest) <= spare_bytes / 2 || slots == 1 {
+            if scratch_bytes(&shapes.engine, longest) <= most_scratch_bytes || slots == 1 {
                 break;
             }
             slots /= 2;
