@@ -23,7 +23,7 @@ import inspection
 import large_data
 import learning
 import parts
-import quantised
+import quantised_runs
 import real_sizes
 import recipes
 import scaling
@@ -178,7 +178,7 @@ def main() -> None:
     if "lora" in arguments.names:
         results.append(checkpoint.check_lora())
     if "quantised" in arguments.names:
-        results.append(print_checks(quantised.check()))
+        results.append(print_checks(quantised_runs.check()))
     if "recipes" in arguments.names:
         results.append(recipes.check_recipes())
     if "inspection" in arguments.names:
