@@ -177,7 +177,8 @@ fn the_run_folder_has_the_documented_keys() {
         "timing/step_s",
         "memory/peak_bytes",
     ]) {
-        assert!(outcome.metrics[3][key].is_number(), "{key} is not logged");
+        let is_only_in_f16 = key == "train/loss_scale";
+        assert_eq!(outcome.metrics[3][key].is_number(), !is_only_in_f16, "{key}");
     }
     assert!(
         outcome.metric(0, "timing/setup/total_setup_time_s") > outcome.metric(0, "timing/setup/policy_init_time_s")
