@@ -150,7 +150,7 @@ __device__ __forceinline__ RotaryPair rotary_pair(long long i, const float* cosi
 // A row of a quantised matrix holds its codes and then its scales, as crates/torch/src/quantised lays them out.
 constexpr int QUANTISED_BLOCK = 64;
 constexpr int HALF_BLOCK = QUANTISED_BLOCK / 2;
-// A thread decodes one pack from each half of a block.
+// A run is what one thread decodes: a pack from each half of a block. In NF4 those two packs share their bytes.
 constexpr int RUNS_PER_BLOCK = HALF_BLOCK / PACK;
 
 // Fills a table in shared memory with the values of NF4's codes. Every thread of the block must call it.
@@ -181,7 +181,7 @@ __device__ __forceinline__ Pack<float> decode_run(const unsigned char* row, long
   Pack<float> weights;
 #pragma unroll
   for (int i = 0; i < PACK; ++i) {
-    weights.at[i] = scale * (CODE_BITS == 4 ? table[codes.at[i] >> 4 * half & 15] : (float)(signed char)codes.at[i]);
+    weights.at[i] = scale * (CODE_BITS == 4 ? table[(codes.at[i] >> (4 * half)) & 15] : (float)(signed char)codes.at[i]);
   }
   return weights;
 }

@@ -102,7 +102,8 @@ impl Shapes {
         shapes.engine.decode_slots = run.rollout.decode_slots.unwrap_or(slots);
         let spare_bytes = beside_weights.saturating_sub(shapes.engine.cache_bytes(network));
         let scratch_bytes = |engine: &EngineLimits, longest| engine.scratch_bytes(network, &inputs.sampling(), longest);
-        // Smaller shapes would not save what even the smallest need, such as a copy of large adapters.
+        // Some scratch does not shrink with the shapes, such as the copy of large adapters. Where that alone takes much
+        // of the room, the shapes get a quarter of the rest, so that they are not halved for nothing.
         let most_scratch_bytes =
             (spare_bytes / 2).max(least_scratch_bytes + spare_bytes.saturating_sub(least_scratch_bytes) / 4);
         let least_cache_tokens = shapes.engine.kv_cache_tokens;

@@ -125,12 +125,11 @@ fn generate(Generate { generation, pools, streamed, cache }: &Generate, context:
     let tensors = Vec::from_iter(context.write(*cache)?.tensors.iter().map(Tensor::shallow_clone));
     let states = limits.state_pool(&model.network).map(|pool| StateCache::view(pool, &tensors[pools.len()..]));
     let stream = WeightStream::start(model, streamed, context)?;
-    let is_streaming = !stream.is_empty();
     let decoder = Decoder::view(model, pools, &tensors, states, *recorded_routes, stream, context)?;
     let mut engine = Engine::new(decoder, *limits, demand.longest);
     driver(&mut engine, context)?;
     context.metrics().add("timing/generate_flops", engine.flops() as f64);
-    if is_streaming {
+    if engine.streamed_bytes() > 0 {
         context.metrics().add("memory/streamed_bytes", engine.streamed_bytes() as f64);
     }
     Ok(())

@@ -18,10 +18,10 @@ const SCALE_PER_TOKEN: f64 = 4.0;
 const CUT: f64 = 64.0;
 /// A scale that has been cut doubles after this many updates without an overflow.
 const UPDATES_PER_DOUBLING: f64 = 100.0;
-/// A cut was needless if the scaled gradient's norm is then under this, for the root of each token. That is so if the
-/// gradient was not finite for another cause, and small gradients would then be lost.
+/// A scale is too small if the scaled gradient's norm, over the square root of the tokens, is under this. That happens
+/// when a NaN that was no overflow has cut it.
 const LEAST_SCALED_NORM: f64 = 1.0 / 16.0;
-/// What the scale is multiplied by after such an update.
+/// What the scale is multiplied by after an update in which it was too small.
 const RECOVERY: f64 = 8.0;
 /// A gradient that is not finite under a scale cut this far has another cause.
 const LEAST_SHARE: f64 = 1.0 / (1 << 24) as f64;
@@ -94,7 +94,7 @@ struct Cut {
 }
 
 impl Cut {
-    /// After an update whose scaled gradient had this norm, for the root of each token.
+    /// After an update whose scaled gradient had this norm, over the square root of its tokens.
     fn after(self, norm: f64) -> Self {
         let calm_updates = self.calm_updates + 1.0;
         let factor = if !norm.is_finite() {

@@ -20,7 +20,7 @@ pub struct Policy {
     pub precision: Precision,
     /// How the frozen matrices under `lora` are held. `None` is the format of compute, or that of a bitsandbytes model.
     pub quantization: Option<Quantization>,
-    /// The same for the reference of a policy without `lora`, which has weights of its own.
+    /// How the reference's matrices are held. Only without `lora` does it have weights of its own.
     pub reference_quantization: Option<Quantization>,
     /// Laid over the model's `config.json`.
     pub config_overrides: Map<String, Value>,

@@ -130,7 +130,7 @@ pub struct OptimizerKind(Cow<'static, str>);
 impl OptimizerKind {
     /// Adam with decoupled weight decay.
     pub const ADAMW: Self = Self(Cow::Borrowed("AdamW"));
-    /// The same with one byte for each of its two moments.
+    /// AdamW with one byte for each of its two moments.
     pub const ADAMW_8BIT: Self = Self(Cow::Borrowed("AdamW8bit"));
     /// Gradient descent, with momentum if asked.
     pub const SGD: Self = Self(Cow::Borrowed("Sgd"));

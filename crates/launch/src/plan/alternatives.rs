@@ -14,6 +14,7 @@ use crate::models::RunModel;
 
 /// Alternatives are listed for a run that waits for transfers during more than this share of a step.
 const MOST_WAITING_SHARE: f64 = 0.5;
+const SUGGESTED_LORA_RANK: usize = 8;
 
 /// Some changes together, and the plan's figures under them.
 #[derive(Debug, Clone, Serialize)]
@@ -81,13 +82,17 @@ fn candidates(inputs: &Inputs) -> Vec<Vec<Change>> {
     let nf4 = quantised(Quantization::Nf4);
     let int8 = quantised(Quantization::Int8);
     let together = [nf4.as_slice(), &scorers, &eight_bits, &fewer_tokens].concat();
-    let all = [eight_bits, fewer_tokens, scorers, lora, int8, nf4, together];
-    let is_new = |index: usize| !all[index].is_empty() && !all[..index].contains(&all[index]);
-    (0..all.len()).filter(|&index| is_new(index)).map(|index| all[index].clone()).collect()
+    let mut distinct = Vec::new();
+    for changes in [eight_bits, fewer_tokens, scorers, lora, int8, nf4, together] {
+        if !changes.is_empty() && !distinct.contains(&changes) {
+            distinct.push(changes);
+        }
+    }
+    distinct
 }
 
 impl Plan {
-    /// Without times, that is taken to be so if weights are streamed or anything goes to disk.
+    /// Whether most of a step goes to transfers. On a device of unknown speed, streaming or spilling counts as that.
     fn mostly_waits(&self) -> bool {
         match self.step_seconds() {
             Some(seconds) => self.waiting_seconds.is_some_and(|waiting| waiting > MOST_WAITING_SHARE * seconds),
@@ -104,7 +109,7 @@ impl Plan {
 impl Change {
     fn setting(self) -> String {
         match self {
-            Self::Lora => "policy.lora.rank=8".into(),
+            Self::Lora => format!("policy.lora.rank={SUGGESTED_LORA_RANK}"),
             Self::Quantise(format) => format!("policy.quantization={format:?}"),
             Self::SharedReference => "policy.reference_quantization=None".into(),
             Self::QuantiseTeacher => "teacher.quantization=Int8".into(),
@@ -119,7 +124,7 @@ impl Change {
         let mut inputs = inputs.clone();
         for &change in changes {
             match change {
-                Self::Lora => inputs.run.policy.lora.insert(Lora::default()).rank = Some(8),
+                Self::Lora => inputs.run.policy.lora.insert(Lora::default()).rank = Some(SUGGESTED_LORA_RANK),
                 Self::Quantise(format) => inputs.run.policy.quantization = Some(format),
                 Self::SharedReference => inputs.run.policy.reference_quantization = None,
                 Self::QuantiseTeacher => {

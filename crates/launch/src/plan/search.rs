@@ -61,10 +61,13 @@ fn choose_shapes(inputs: &Inputs, least_tensor_bytes: u64) -> Result<(Shapes, Si
     let device_bytes = budget.device_bytes.max(least_tensor_bytes);
     let least_budget = Budget { device_bytes, ..budget };
     let smallest = Shapes::smallest(inputs);
-    // What is pinned leaves generation less than the budget, so it may have to stream more.
-    let streaming_more = suited.engine.memory_bytes.map(|bytes| suited.streaming_beyond(inputs, bytes / 4 * 3));
-    let within_budget = [suited].into_iter().chain(streaming_more).map(|shapes| (shapes, budget));
-    for (shapes, budget) in within_budget.chain([(smallest.streaming_beyond(inputs, device_bytes), least_budget)]) {
+    let mut attempts = vec![(suited, budget)];
+    if let Some(memory_bytes) = suited.engine.memory_bytes {
+        // What is pinned leaves generation less than the budget, so it may have to stream more.
+        attempts.push((suited.streaming_beyond(inputs, memory_bytes / 4 * 3), budget));
+    }
+    attempts.push((smallest.streaming_beyond(inputs, device_bytes), least_budget));
+    for (shapes, budget) in attempts {
         match simulate(inputs, &shapes, budget) {
             Err(error) if InputError::caused(&error) => {}
             outcome => return Ok((shapes, outcome?)),

@@ -77,12 +77,17 @@ impl Leader<'_> {
 
     /// Keeps the shapes that `run` took over, so that it rounds as before. If they no longer suit, chooses new ones.
     fn resolve(&self, run: Run, start: &Start) -> Result<PlannedRun> {
-        let outcome = resolve(run.clone(), self.task, self.library, self.target);
         let streams = |planned: &PlannedRun| planned.plan.streamed_bytes() > 0;
-        let may_not_suit = outcome.as_ref().map_or_else(InputError::caused, streams);
-        let Some(run) = start.without_inherited_shapes(run).filter(|_| may_not_suit) else { return outcome };
+        let inherited = resolve(run.clone(), self.task, self.library, self.target);
+        let may_not_suit = match &inherited {
+            Ok(planned) => streams(planned),
+            Err(error) => InputError::caused(error),
+        };
+        let Some(run) = start.without_inherited_shapes(run).filter(|_| may_not_suit) else { return inherited };
+
         let afresh = resolve(run, self.task, self.library, self.target);
-        // A run that streams weights in any shapes keeps its own.
-        if outcome.is_ok() && afresh.as_ref().map_or(true, streams) { outcome } else { afresh }
+        // Inherited shapes that fit are given up only if new ones keep all the weights on the device.
+        let avoids_streaming = afresh.as_ref().is_ok_and(|planned| !streams(planned));
+        if inherited.is_err() || avoids_streaming { afresh } else { inherited }
     }
 }

@@ -96,6 +96,7 @@ fn join_nf4(tensors: &mut Tensors, name: &str) -> Result<()> {
         }
         nested = Some(NestedScales { values, scales, block, offset });
     } else {
+        // This fails unless the maxima are floats.
         maxima.kind()?;
     }
 

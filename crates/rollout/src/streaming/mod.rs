@@ -28,9 +28,8 @@ pub struct StreamedShards(Vec<(Shard, Slot)>);
 impl StreamedShards {
     /// The fewest that let the weights of `network` take at most `bytes`. If none do, those under which they take least.
     pub fn within(network: &Network, bytes: u64) -> Self {
-        let all_bytes = network.bytes();
         let mut best = Self::default();
-        let mut best_bytes = all_bytes;
+        let mut best_bytes = network.bytes();
         let num_expert_layers = network.architecture.expert_layers.len();
         for count in 1..=num_expert_layers + network.architecture.num_layers() {
             if best_bytes <= bytes {
@@ -38,7 +37,7 @@ impl StreamedShards {
             }
             let candidate =
                 Self::of_counts(network, count.min(num_expert_layers), count.saturating_sub(num_expert_layers));
-            let own_bytes = all_bytes - candidate.bytes(network) + candidate.buffer_bytes(network);
+            let own_bytes = candidate.device_bytes(network);
             if own_bytes < best_bytes {
                 best = candidate;
                 best_bytes = own_bytes;
@@ -49,10 +48,10 @@ impl StreamedShards {
 
     /// What to allow the weights of `network` in `budget_bytes`, if they must be streamed.
     ///
-    /// Every pass pays for what is streamed, however few sequences it has. So the cache gets half of what is not needed.
+    /// A pass copies the same layers however few sequences it has, so a larger cache saves copies too. The weights and
+    /// the cache therefore share equally what is left beyond the least that the weights need.
     pub fn weight_allowance(network: &Network, budget_bytes: u64) -> u64 {
-        let most = Self::within(network, 0);
-        let least_bytes = network.bytes() - most.bytes(network) + most.buffer_bytes(network);
+        let least_bytes = Self::within(network, 0).device_bytes(network);
         network.bytes().min(least_bytes + budget_bytes.saturating_sub(least_bytes) / 2)
     }
 
@@ -81,8 +80,10 @@ impl StreamedShards {
         self.shards().map(|shard| network.bytes_used(shard, tokens)).sum()
     }
 
-    fn bytes(&self, network: &Network) -> u64 {
-        self.shards().map(|shard| network.buffer_shape(shard).bytes()).sum()
+    /// What the weights take on the device: the shards that are not streamed, and the buffers of those that are.
+    fn device_bytes(&self, network: &Network) -> u64 {
+        let streamed_bytes: u64 = self.shards().map(|shard| network.buffer_shape(shard).bytes()).sum();
+        network.bytes() - streamed_bytes + self.buffer_bytes(network)
     }
 
     fn in_slot(&self, slot: Slot) -> impl Iterator<Item = Shard> + Clone {

@@ -33,7 +33,7 @@ struct StreamedShard {
 }
 
 impl WeightStream {
-    /// Allocates the buffers, and starts copying the first layer into each of theirs.
+    /// Allocates the buffers, and starts copying the first streamed layers into them.
     pub fn start(model: &Model, streamed: &StreamedShards, context: &StageContext<'_>) -> Result<Self> {
         let network = &model.network;
         let mut shards = HashMap::new();

@@ -11,11 +11,10 @@ use tidepool_model::{Model, Parameter, Shard};
 use tidepool_torch::{EightBits, untouched_zeros};
 use tidepool_world::{Portion, Saved};
 
+use super::F32_BYTES;
 use super::gather::Gather;
 use super::groups::{Assignment, ResolvedOptimizer};
 use super::rule::StateTensor;
-
-const F32_BYTES: u64 = size_of::<f32>() as u64;
 
 /// Neighbouring parameters of one shard, as this rank holds them.
 pub(super) struct Segment {
