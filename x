@@ -6,7 +6,7 @@ TORCH_VERSION=2.11.0
 TORCH_INDEX=https://download.pytorch.org/whl
 LINTERS=(ruff==0.17.8 mypy==2.5.0)
 PEERS=(trl==1.20.0 transformers==5.27.1 datasets==5.2.0 accelerate==1.16.0 peft==0.22.0 bitsandbytes==0.51.0
-    math-verify==0.9.0 openai==3.76.1 tensorboard==2.22.0 wandb==0.32.0)
+    math-verify==0.9.0 openai==3.76.1 tensorboard==2.22.0 wandb==0.32.0 nbclient ipykernel)
 
 ROOT=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/tidepool
@@ -27,7 +27,8 @@ Usage: ./x TASK [ARGS]
   null-gpu COMMAND  run COMMAND on a stand-in GPU that computes nothing, and counts launches and memory
   fixtures [ARGS]   regenerate tests/fixtures with transformers (./x fixtures --help)
   cargo ARGS        any cargo command, with LIBTORCH set
-  python ARGS       Python with torch, transformers and TRL
+  python ARGS       Python with this checkout's \`tidepool\` package, torch, transformers and TRL
+  python-with NAME  print the path of a Python that has verifiers or openenv
   help              this text
 
 A COMMAND that starts with \`tidepool\` builds and runs this checkout's.
@@ -123,6 +124,17 @@ ensure_peers() {
     ensure_torch
     PEERS_VENV=$CACHE/peers-${TORCH_VENV##*/}
     ensure_venv "$PEERS_VENV" "$TORCH_VENV" "torch==$TORCH_VERSION" "${PEERS[@]}"
+}
+
+# These two pin libraries that the peers and each other need in other versions, so each has its own environment.
+python_with() {
+    local venv=$CACHE/with-${1:-}
+    case ${1:-} in
+    verifiers) ensure_venv "$venv" "" verifiers==0.4.0 uv ;;
+    openenv) ensure_venv "$venv" "" openenv==0.10.0 ;;
+    *) fail "python-with takes verifiers or openenv" ;;
+    esac
+    echo "$venv/bin/python"
 }
 
 # Rust and libtorch
@@ -249,8 +261,12 @@ main() {
         ;;
     python)
         ensure_peers
+        # Checkouts share the environment, so the package comes by a path and is not installed into it.
+        export PYTHONPATH=$ROOT/python${PYTHONPATH:+:$PYTHONPATH}
+        export TIDEPOOL_ENGINE=${TIDEPOOL_ENGINE:-$ROOT/packaging/checkout-engine}
         exec "$PEERS_VENV/bin/python" "$@"
         ;;
+    python-with) python_with "$@" ;;
     help | -h | --help) usage ;;
     *)
         note "there is no task named '$task'"

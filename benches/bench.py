@@ -23,6 +23,7 @@ import inspection
 import large_data
 import learning
 import parts
+import python_loss
 import quantised_runs
 import real_sizes
 import recipes
@@ -38,7 +39,7 @@ from workloads import GSM8K, MODEL, REASONING, SUMS, SUMS_DATA, TINY_REASONING, 
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
 NAMES = [*WORKLOADS, "parts", "startup", "prompts", "ranks", "vllm"]
 NAMES += ["learning", "budget", "streaming", "checkpoint", "lora", "recipes", "inspection", "data"]
-NAMES += ["planning", "estimate", "busy", "quantised"]
+NAMES += ["planning", "estimate", "busy", "quantised", "python-loss"]
 GPU_NAMES = ["gpu", "gpu-families", "gpu-memory", "small-gpu", "ticks", "reasoning"]
 NAMES += GPU_NAMES
 
@@ -62,7 +63,7 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"no benchmark is named {unknown[0]}; choose from {', '.join(NAMES)}")
     if arguments.gsm8k and not arguments.gsm8k.is_file():
         parser.error(f"--gsm8k: {arguments.gsm8k} is not a file")
-    if not arguments.gsm8k and (needy := {"ranks", "vllm", "estimate"} & set(arguments.names)):
+    if not arguments.gsm8k and (needy := {"ranks", "vllm", "estimate", "python-loss"} & set(arguments.names)):
         parser.error(f"{min(needy)} needs --gsm8k PATH/train.jsonl")
     if "vllm" in arguments.names and not arguments.vllm:
         parser.error("vllm needs --vllm URL")
@@ -179,6 +180,8 @@ def main() -> None:
         results.append(checkpoint.check_lora())
     if "quantised" in arguments.names:
         results.append(print_checks(quantised_runs.check()))
+    if "python-loss" in arguments.names:
+        results.append(python_loss.check_python_loss(arguments.gsm8k, arguments.steps or GSM8K.num_steps))
     if "recipes" in arguments.names:
         results.append(recipes.check_recipes())
     if "inspection" in arguments.names:

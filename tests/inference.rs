@@ -168,3 +168,44 @@ fn openais_own_client_works() {
     Trial::new("llama")
         .python("check_clients.py", &["openai", &Server::start(&model_folder("qwen3"), &["--api-key", "secret"]).url]);
 }
+
+#[test]
+fn a_server_has_the_routes_and_fields_that_agent_frameworks_use() {
+    let folder = model_folder("qwen3");
+    let server = Server::start(&folder, &[]);
+    let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
+    let root = server.url.trim_end_matches("/v1");
+    let post = |route: &str, body: Value| client.post(format!("{root}{route}")).json(&body).send().unwrap();
+    let answer = |route: &str, body: Value| post(route, body).error_for_status().unwrap().json::<Value>().unwrap();
+
+    let model = |id: &str| client.get(format!("{root}/v1/models/{id}")).send().unwrap();
+    assert_eq!(model(folder.to_str().unwrap()).json::<Value>().unwrap()["max_model_len"], 2048);
+    assert_eq!(model("another").status(), 404);
+
+    let messages = json!([{"role": "user", "content": "Add 1 and 2."}]);
+    let chat = answer(
+        "/v1/chat/completions",
+        json!({"messages": messages, "max_tokens": 5, "seed": 3, "logprobs": true, "return_token_ids": true, "return_tokens_as_token_ids": true}),
+    );
+    let ids = &answer("/tokenize", json!({"messages": messages, "add_generation_prompt": true}))["tokens"];
+    assert_eq!(&chat["prompt_token_ids"], ids);
+    let sampled = &chat["choices"][0]["token_ids"];
+    assert_eq!(chat["choices"][0]["logprobs"]["content"][1]["token"], format!("token_id:{}", sampled[1]));
+
+    let parameters = json!({"max_tokens": 5, "seed": 3, "logprobs": 1, "stop_token_ids": [sampled[2]]});
+    let generated =
+        &answer("/inference/v1/generate", json!({"model": "m", "token_ids": ids, "sampling_params": parameters}));
+    assert_eq!(generated["choices"][0]["token_ids"], json!(sampled.as_array().unwrap()[..3]));
+    assert_eq!(generated["choices"][0]["finish_reason"], "stop");
+    assert_eq!(generated["choices"][0]["logprobs"]["content"][0]["token"], format!("token_id:{}", sampled[0]));
+
+    let tools =
+        json!(["add", "scale"].map(|name| json!({"type": "function", "function": {"name": name, "parameters": {}}})));
+    let choosing = |choice: Value| json!({"messages": messages, "tools": tools, "tool_choice": choice, "parallel_tool_calls": false, "max_tokens": 2});
+    let text_for = |choice| answer("/v1/chat/completions", choosing(choice))["choices"][0]["message"]["content"].take();
+    let named = text_for(json!({"type": "function", "function": {"name": "scale"}}));
+    assert!(named.as_str().unwrap().starts_with("<tool_call>\n{\"name\": \"scale\", \"arguments\":"), "{named}");
+    assert!(text_for(json!("required")).as_str().unwrap().starts_with("<tool_call>\n{\"name\": \""));
+    assert!(!text_for(json!("none")).as_str().unwrap().starts_with("<tool_call>"));
+    assert_eq!(post("/v1/chat/completions", choosing(json!({"function": {"name": "absent"}}))).status(), 400);
+}

@@ -2,6 +2,7 @@
 
 #![allow(clippy::print_stderr, reason = "tests print their figures")]
 
+mod agents;
 mod algorithms;
 mod buffer;
 mod checkpoints;
@@ -35,6 +36,8 @@ mod oracles;
 mod parity;
 mod placement;
 mod plugins;
+mod python_package;
+mod python_parts;
 mod quantised;
 mod ranks;
 mod resume;

@@ -78,7 +78,7 @@ fn evaluate(settings: &[String], args: &Args, inputs: &Value) -> Result<Value> {
                 .map(|key| matrix(inputs, key).map_or_else(|| zeros.copy(), |all| all.index_select(0, &piece)));
             columns.is_expert = Tensor::from_slice(&is_expert).index_select(0, &piece).unsqueeze(1);
             columns.trainer_logprobs = inputs.get("rollout_logprob").map(|_| columns.old_logprobs.shallow_clone());
-            let evaluation = loss.evaluate(columns, totals);
+            let evaluation = loss.evaluate(columns, totals).unwrap();
             let _ = gradient.index_copy_(
                 0,
                 &piece,

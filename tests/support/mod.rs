@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 pub use budget::{plan, with_budget, with_least_budget};
 pub use gpu::{FakeGpu, RACE};
-pub use process::{Ended, eventually, in_own_process, peer_python};
+pub use process::{Ended, eventually, in_own_process, peer_python, python_file, torch_path, with_torch_in_python};
 use proptest::test_runner::{Config, RngSeed};
 pub use replay::{Replayed, Rollout, micro_batches};
 use serde::de::DeserializeOwned;

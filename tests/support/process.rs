@@ -1,5 +1,6 @@
 //! Trials through the command.
 
+use std::path::{Path, PathBuf};
 use std::process::{Command, Output};
 
 use anyhow::Result;
@@ -59,6 +60,7 @@ impl Trial {
             .arg("python")
             .arg(super::fixture("../reference").join(script))
             .args(arguments)
+            .env("TIDEPOOL_ENGINE", env!("CARGO_BIN_EXE_tidepool"))
             .current_dir(self.folder.path());
         eprint!("{}", Ended::from(command.output().unwrap()).succeeded().stdout);
     }
@@ -115,6 +117,24 @@ const INNER_TEST: &str = "TIDEPOOL_TEST_IS_INNER";
 #[track_caller]
 pub fn in_own_process(body: impl FnOnce()) {
     run_test_again(Command::new(std::env::current_exe().unwrap()), body);
+}
+
+/// The folder from which `python3` can import the torch that the tests are linked with.
+pub fn torch_path() -> PathBuf {
+    Path::new(&std::env::var_os("LIBTORCH").expect("./x sets it")).parent().unwrap().into()
+}
+
+/// Runs `body`, which is the whole of a test, where Python's workers can import torch.
+#[track_caller]
+pub fn with_torch_in_python(body: impl FnOnce()) {
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.env("PYTHONPATH", torch_path());
+    run_test_again(command, body);
+}
+
+/// A file of `tests/python`.
+pub fn python_file(name: &str) -> PathBuf {
+    super::fixture("../python").join(name)
 }
 
 /// Has `command`, which starts this test binary, run the test whose whole is `body`. None in that second process.

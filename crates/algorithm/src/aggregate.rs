@@ -110,18 +110,19 @@ pub struct Aggregator<'a> {
     weights: Option<Tensor>,
     prefix: &'static str,
     metrics: &'a mut Metrics,
+    /// Why a term could not be computed, if one could not.
+    failure: Option<anyhow::Error>,
 }
 
 impl<'a> Aggregator<'a> {
     pub(crate) fn new(rule: Aggregation, totals: Totals, mask: &Tensor, metrics: &'a mut Metrics) -> Self {
-        Self { rule, totals, mask: mask.shallow_clone(), weights: None, prefix: "", metrics }
+        Self { rule, totals, mask: mask.shallow_clone(), weights: None, prefix: "", metrics, failure: None }
     }
 
     /// Aggregates `values` by the run's mode.
     pub fn aggregate(&self, values: &Tensor) -> Tensor {
-        let counts = self.totals.both();
         let is_verl = self.rule.convention == Convention::Verl;
-        let sequences = (counts.sequences - if is_verl { counts.empty_sequences } else { 0 }).max(1) as f64;
+        let sequences = self.num_counted_sequences();
         let values = self.weights.as_ref().map_or_else(|| values.shallow_clone(), |weights| values * weights);
         match self.rule.mode {
             AggregationMode::TokenMean => self.token_mean(&values),
@@ -188,6 +189,24 @@ impl<'a> Aggregator<'a> {
         self.metrics.average(format!("{}{key}", self.prefix), value, 1.0);
     }
 
+    /// Abandons the update, for a term that cannot be computed. What it returns stands in for that term.
+    pub fn fail(&mut self, error: anyhow::Error) -> Tensor {
+        self.failure.get_or_insert(error);
+        Tensor::from(0.0)
+    }
+
+    /// Fails if a term has called [`fail`](Self::fail).
+    pub(crate) fn finish(self) -> Result<()> {
+        self.failure.map_or(Ok(()), Err)
+    }
+
+    /// [B, 1] The weights that make a loss for each sequence into its share of the mean over the update's sequences.
+    pub(crate) fn sequence_weights(&self) -> Tensor {
+        let token_weights = self.weights.as_ref().unwrap_or(&self.mask);
+        let num_trained = self.mask.sum_dim_intlist(1, true, Kind::Double).clamp_min(1);
+        self.row_sums(&token_weights.expand_as(&self.mask)) / num_trained / self.num_counted_sequences()
+    }
+
     /// For the demonstrations alone or for the other rows alone, if the update has any. `is_expert` is [B, 1].
     pub(crate) fn side(&mut self, is_expert: &Tensor, wants_experts: bool) -> Option<Aggregator<'_>> {
         let counts = if wants_experts { self.totals.expert } else { self.totals.usual };
@@ -201,6 +220,7 @@ impl<'a> Aggregator<'a> {
             weights,
             prefix: self.prefix,
             metrics: self.metrics,
+            failure: None,
         })
     }
 
@@ -219,6 +239,13 @@ impl<'a> Aggregator<'a> {
 
     pub(crate) fn num_tokens(&self) -> f64 {
         self.totals.both().tokens as f64 + TINY
+    }
+
+    /// What a mean over the update's sequences divides by.
+    fn num_counted_sequences(&self) -> f64 {
+        let counts = self.totals.both();
+        let uncounted = if self.rule.convention == Convention::Verl { counts.empty_sequences } else { 0 };
+        (counts.sequences - uncounted).max(1) as f64
     }
 
     fn log_average(&mut self, key: &str, total: &Tensor, weight: &Tensor) {

@@ -132,7 +132,7 @@ fn with_data(objective: &Objective, run: &Run) -> Vec<Fault> {
             r#"is required, as in `teacher: (model: "Qwen/Qwen3-8B")`"#,
         ),
         (
-            run.environment.is_some()
+            run.has_episodes()
                 && objective.needs(Need::Turns)
                 && matches!(objective.filter, GroupFilter::BestOfGroup { .. }),
             "algorithm.group_filter",

@@ -6,6 +6,7 @@
 mod advantage;
 mod aggregate;
 mod arguments;
+mod branches;
 mod columns;
 mod combination;
 mod correction;
@@ -17,6 +18,7 @@ mod loss;
 mod objective;
 mod policy_loss;
 mod preset;
+mod python;
 mod rates;
 mod resolve;
 mod routes;

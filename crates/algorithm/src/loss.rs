@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use anyhow::Result;
 use tch::Tensor;
 use tidepool_world::Metrics;
 
@@ -65,7 +66,7 @@ impl Loss {
     }
 
     /// The loss of `columns` as part of an update of size `totals`, and its gradients.
-    pub fn evaluate(&self, mut columns: Columns, totals: Totals) -> Evaluation {
+    pub fn evaluate(&self, mut columns: Columns, totals: Totals) -> Result<Evaluation> {
         columns.logprobs = leaf(&columns.logprobs);
         columns.entropies = leaf(&columns.entropies);
         let mut metrics = self.mismatch(&columns, totals);
@@ -82,7 +83,13 @@ impl Loss {
         if let Some(entropy) = self.entropy.as_ref().filter(|entropy| entropy.needs().contains(&Need::Entropies)) {
             loss = &loss - entropy.bonus(&columns, &mut batch);
         }
-        Evaluation::of(&loss, metrics, &columns.logprobs, &columns.entropies)
+        batch.finish()?;
+        Ok(Evaluation::of(&loss, metrics, &columns.logprobs, &columns.entropies))
+    }
+
+    /// The checksum of the policy loss's code, if that is the user's.
+    pub fn checksum(&self) -> Option<String> {
+        self.policy.checksum()
     }
 
     /// Only the metrics that compare the trainer with the sampler.

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
 
+use crate::branches::Branch;
 use crate::routes::Routes;
 
 /// Something that a part depends on. Only what some part needs is loaded or computed.
@@ -81,6 +82,15 @@ pub struct Sample {
     /// A batch drops them if the sample's ids are no longer those that were routed.
     #[serde(skip_serializing_if = "Routes::is_empty")]
     pub routes: Routes,
+    /// The temperature at which it was sampled, if that is not the run's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub temperature: Option<f64>,
+    /// The further sequences of its episode, whose tokens follow its own in `response` and in every column.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) branches: Vec<Branch>,
+    /// Whether it has been split from the sample before it.
+    #[serde(skip)]
+    pub(crate) is_branch: bool,
     /// For [`Need::OldLogprobs`].
     #[serde(skip)]
     pub old_logprobs: Vec<f64>,

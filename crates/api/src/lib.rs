@@ -28,16 +28,17 @@ pub mod checkpoint {
 /// A run's settings, registries of named parts, errors that blame a setting, and keyed random numbers.
 pub mod config {
     pub use tidepool_config::{
-        ByteSize, Checkpoints, Environment, InputError, NoArgs, OldLogprobs, Purpose, RandomKey, Registry, Run,
+        Agent, ByteSize, Checkpoints, Environment, InputError, NoArgs, OldLogprobs, Purpose, RandomKey, Registry, Run,
         SettingError, Wandb, WeightSync, input_error, redact, setting_error,
     };
 }
 
-/// Rows, prompts and tokenizers, and the traits behind rewards and environments.
+/// Rows, prompts and tokenizers, and the traits behind rewards, environments and agents.
 pub mod data {
     pub use tidepool_dataset::{EncodedPrompt, Example, PromptBatch, PromptStream};
     pub use tidepool_reward::{
-        Attempt, Closing, Environment, EpisodeRecord, Mark, Observation, RewardFunction, Rewards, Score, Session,
+        Agent, AgentOutcome, Assignment, Attempt, Closing, Environment, EpisodeRecord, Mark, Observation, OnEnd,
+        RewardFunction, Rewards, Score, Session,
     };
     pub use tidepool_tokenizer::{Action, Prompt, Tokenizer, ToolCall, ToolCallFormat, Transcript};
 }
@@ -57,6 +58,13 @@ pub mod device {
 /// Ranks and their collectives. Every member of a group must start the same collectives in the same order.
 pub mod distributed {
     pub use tidepool_collective::{Cluster, Mesh, ProcessGroup};
+}
+
+/// The OpenAI endpoint that agents call, with a key and a record of calls for each episode.
+pub mod endpoint {
+    pub use tidepool_endpoint::{
+        Call, EpisodeCalls, EpisodeEndpoint, EpisodeKey, EpisodeRules, QueuedCompletion, Service,
+    };
 }
 
 /// What it takes to write a family of models, or an operation for one: implement [`Family`](family::Family), and
@@ -82,8 +90,8 @@ pub mod generation {
 /// The snapshot and the events that `tidepool inspect` reads.
 pub mod inspect {
     pub use tidepool_inspect::{
-        Device, Event, EventKind, FORMAT, Job, Location, METRICS, Measurement, MemoryByKind, Model, Move, Process,
-        Resource, Snapshot, Status, Tier, Writer, merge_moves,
+        Device, Episode, Event, EventKind, FORMAT, Job, Location, METRICS, Measurement, MemoryByKind, Model, Move,
+        Process, Resource, Snapshot, Status, Tier, Writer, merge_moves,
     };
 }
 
@@ -128,10 +136,10 @@ pub mod user_code {
 /// The entities of a run, the protocol of jobs and stages, and the order of a tick.
 pub mod world {
     pub use tidepool_world::{
-        Access, AdvanceSystems, Budget, Cadence, Cause, Claim, CleanCopy, Deferred, Device, Evaluated, Failure,
-        Finished, Footprint, Halted, Host, InFlight, Job, JobProgress, Metrics, MidUpdate, Movement, OWN_RANK_LOG,
-        PartOf, Parts, Pinning, Placement, Portion, Redo, ReservedLimit, Residency, ResourceKind, ResourceUse, Retry,
-        RunEnded, Saved, Simulated, SimulatedOutput, Stage, StageEnded, Step, Stop, TickSystems, Tier, Trained,
-        Transfer, TransferEnded, Uninterruptible, Waker, WeightVersion, Whole, clock, record_failure,
+        Access, AdvanceSystems, Budget, Cadence, Cause, Claim, CleanCopy, CodeFailure, Deferred, Device, Evaluated,
+        Failure, Finished, Footprint, Halted, Host, InFlight, Job, JobProgress, Metrics, MidUpdate, Movement,
+        OWN_RANK_LOG, PartOf, Parts, Pinning, Placement, Portion, Redo, ReservedLimit, Residency, ResourceKind,
+        ResourceUse, Retry, RunEnded, Saved, Simulated, SimulatedOutput, Stage, StageEnded, Step, Stop, TickSystems,
+        Tier, Trained, Transfer, TransferEnded, Uninterruptible, Waker, WeightVersion, Whole, clock, record_failure,
     };
 }

@@ -13,12 +13,15 @@ pub struct ConfigArgs {
     /// Change a setting, as in `--set policy.optimizer.lr=3e-6`; VALUE is RON or a bare string
     #[arg(long = "set", value_name = "PATH=VALUE")]
     overrides: Vec<String>,
+    /// Start from no settings at all, as `tidepool.train` does for its keywords
+    #[arg(long, hide = true, conflicts_with = "config")]
+    no_config: bool,
 }
 
 impl ConfigArgs {
     /// The config of a run in the folder `out`, which branches from the checkpoint `from` if that is given.
     pub fn for_run(mut self, out: Option<&Path>, from: Option<&Path>) -> Result<Config> {
-        if self.config.is_none() {
+        if self.config.is_none() && !self.no_config {
             self.config = tidepool_launch::stored_config(out, from)?;
         }
         let mut config = self.load()?;
@@ -31,6 +34,7 @@ impl ConfigArgs {
     pub fn load(&self) -> Result<Config> {
         match &self.config {
             Some(path) => Config::from_file(path, &self.overrides),
+            None if self.no_config => Config::from_text("<keywords>", "()", Path::new(""), &self.overrides),
             None => Config::quick_start(&self.overrides),
         }
     }

@@ -11,7 +11,7 @@ use tidepool_tokenizer::Prompt;
 
 use crate::model_args::ModelArgs;
 use crate::output::as_plain_text;
-use tidepool_serve::{CompletionRequest, Delta, Service};
+use tidepool_serve::{CompletionRequest, Delta, ServedModel};
 
 const USUAL_MAX_TOKENS: usize = 256;
 
@@ -59,7 +59,7 @@ pub fn generate(
             .map_err(|error| input_error!("cannot read the prompt from standard input: {error}"))?;
         text.truncate(text.trim_end_matches(['\r', '\n']).len());
     }
-    let (service, engine) = Service::start(model.resolve(library)?, model.max_context)?;
+    let (ServedModel { service, .. }, engine) = ServedModel::start(model.resolve(library)?, model.max_context)?;
     let complete = async move {
         let system = system.map(|text| json!({"role": "system", "content": text})).or(service.system_message());
         let ids = match system {
@@ -71,7 +71,7 @@ pub fn generate(
         };
         let max_tokens = max_tokens.or((ids.len() + USUAL_MAX_TOKENS <= service.context).then_some(USUAL_MAX_TOKENS));
         let mut choices = service.submit(CompletionRequest {
-            prompts: vec![ids],
+            prompts: vec![ids.into()],
             count: 1,
             max_tokens,
             temperature,
@@ -80,6 +80,7 @@ pub fn generate(
             min_p,
             alternatives: 0,
             seed,
+            stop_ids: Vec::new(),
             stop: Vec::new(),
             continues_text: raw,
         })?;

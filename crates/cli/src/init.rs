@@ -16,10 +16,10 @@ macro_rules! embed {
 
 const RECIPES: &[(&str, &str)] = embed!(
     "configs", ".ron":
-    "async", "custom", "dapo", "distill", "dpo", "experts", "experts_node", "grpo", "gsm8k", "gspo", "hybrid",
+    "agent", "async", "custom", "dapo", "distill", "dpo", "experts", "experts_node", "grpo", "gsm8k", "gspo", "hybrid",
     "lora", "node", "ppo", "rloo", "sft", "slurm", "sums", "tools", "vllm"
 );
-const PYTHON_FILES: &[(&str, &str)] = embed!("python", "": "calculator.py", "reward.py");
+const PYTHON_FILES: &[(&str, &str)] = embed!("python", "": "agent.py", "calculator.py", "reward.py");
 
 /// Writes the files into `folder`, unless one of them is there already. Returns what to tell the user.
 pub fn init(recipe: &str, folder: &Path) -> Result<String> {

@@ -1,5 +1,6 @@
 //! The `tidepool` command. Each subcommand reads its arguments, calls another crate, and prints the result.
 
+mod caller;
 mod config_args;
 mod doctor;
 mod eval;
@@ -30,6 +31,7 @@ use tidepool_config::{InputError, redact};
 use tidepool_launch::{AlreadyFinished, Library, ReportedByRankZero};
 use tidepool_world::Stopped;
 
+use self::caller::Caller;
 use self::config_args::ConfigArgs;
 use self::logging::start_logging;
 use self::output::{as_plain_text, print_result};
@@ -43,7 +45,7 @@ enum Command {
     Run(run::RunArgs),
     /// Write a commented config and its sample files, to start from
     Init {
-        /// Which one, such as grpo, ppo, sft or tools
+        /// Which one, such as grpo, ppo, sft, tools or agent
         #[arg(default_value = "custom")]
         recipe: String,
         /// Where they go
@@ -111,7 +113,10 @@ enum Command {
 
 /// Does what the process's command line asks, as `tidepool` does, with all that is in `library`.
 pub fn main(library: &Library) -> ExitCode {
-    let command = Command::parse();
+    let (command, caller) = match read_command_line() {
+        Ok(read) => read,
+        Err(error) => return report_error(&error, None, None),
+    };
     let bar = ProgressBar::hidden();
     let launch = Launch::from_environment().ok().flatten().filter(|_| matches!(command, Command::Run { .. }));
     let rank = launch.as_ref().map(|launch| launch.own_rank.rank);
@@ -119,16 +124,33 @@ pub fn main(library: &Library) -> ExitCode {
     let is_quiet = rank > Some(0);
     let usual_filter = if is_quiet { format!("{}=warn", tidepool_world::OWN_RANK_LOG) } else { "tidepool=info".into() };
     start_logging(&bar, &usual_filter);
-    execute(command, rank.is_some(), library, &bar).unwrap_or_else(|error| {
+    execute(command, rank.is_some(), library, &bar, caller.as_ref()).unwrap_or_else(|error| {
         bar.finish_and_clear();
-        report_error(&error, rank)
+        report_error(&error, rank, caller.as_ref())
     })
 }
 
+/// The command, and the Python program that has given most of it, if one has.
+fn read_command_line() -> Result<(Command, Option<Caller>)> {
+    let caller = Caller::find()?;
+    let mut arguments = Vec::from_iter(std::env::args_os());
+    if let Some(caller) = &caller {
+        supervisor::end_with_supervisor()?;
+        arguments.extend(caller.arguments()?.into_iter().map(Into::into));
+    }
+    Ok((Command::parse_from(arguments), caller))
+}
+
 /// `is_launched_rank` says whether a launcher has started this process as one of several ranks.
-fn execute(command: Command, is_launched_rank: bool, library: &Library, bar: &ProgressBar) -> Result<ExitCode> {
+fn execute(
+    command: Command,
+    is_launched_rank: bool,
+    library: &Library,
+    bar: &ProgressBar,
+    caller: Option<&Caller>,
+) -> Result<ExitCode> {
     match command {
-        Command::Run(arguments) => return run::run(arguments, is_launched_rank, library, bar),
+        Command::Run(arguments) => return run::run(arguments, is_launched_rank, library, bar, caller),
         Command::Init { recipe, dir } => print_result(&init::init(&recipe, &dir)?),
         Command::Preview { config, rows } => preview::preview(&config.load()?, rows, library)?,
         Command::Eval(arguments) => eval::eval(arguments, library)?,
@@ -156,8 +178,8 @@ fn execute(command: Command, is_launched_rank: bool, library: &Library, bar: &Pr
     Ok(ExitCode::SUCCESS)
 }
 
-/// Prints `error`, unless rank 0 does so for all, and gives the exit status that it stands for.
-fn report_error(error: &anyhow::Error, rank: Option<usize>) -> ExitCode {
+/// Prints `error` or hands it to the `caller`, unless rank 0 does so for all, and gives the exit status that it stands for.
+fn report_error(error: &anyhow::Error, rank: Option<usize>, caller: Option<&Caller>) -> ExitCode {
     let other_rank = rank.filter(|&rank| rank > 0);
     let (message, status) = if error.is::<AlreadyFinished>() {
         (error.to_string(), 0)
@@ -168,11 +190,13 @@ fn report_error(error: &anyhow::Error, rank: Option<usize>) -> ExitCode {
         (format!("error{place}: {error:#}"), if InputError::caused(error) { 2 } else { 1 })
     };
     let is_left_to_rank_zero = error.is::<ReportedByRankZero>() || (other_rank.is_some() && status == RESUMABLE);
+    let plain = as_plain_text(&redact(&message));
     match status {
         _ if is_left_to_rank_zero => {}
         0 => print_result(&message),
+        _ if caller.is_some_and(|caller| caller.report_error(&plain)) => {}
         // One write keeps the lines of several ranks apart.
-        _ => drop(io::stderr().write_all(format!("{}\n", as_plain_text(&redact(&message))).as_bytes())),
+        _ => drop(io::stderr().write_all(format!("{plain}\n").as_bytes())),
     }
     ExitCode::from(status)
 }

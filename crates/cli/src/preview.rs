@@ -70,9 +70,13 @@ pub fn preview(config: &Config, rows_shown: usize, library: &Library) -> Result<
 fn open(run: &mut Run, library: &Library) -> Result<(Tokenizer, Vec<Rows>)> {
     run.validate()?;
     locate_models(run)?;
+    if run.agent.is_some() {
+        let remedy = "`rollouts.jsonl` shows them once a step has run";
+        return Err(setting_error!("agent", "writes its own prompts, so there are none to show; {remedy}"));
+    }
     let schema = Objective::resolve(run, &library.algorithms)?.schema;
     let environment = build_environment(run, library)?;
-    let datasets = Datasets::open(run, Task::Train, schema, library)?;
+    let datasets = Datasets::open(run, Task::Train, schema, library, None)?;
 
     let mut data = run.data.clone();
     let first_prompts = datasets.prompts().first().copied();

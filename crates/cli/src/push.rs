@@ -9,7 +9,7 @@ use tidepool_config::{DeviceKind, Precision, Run, Vllm, input_error};
 use tidepool_launch::{InferenceModel, Library};
 use tidepool_model::{Network, WeightSource};
 use tidepool_rollout::updates::{GenerationEngine, GenerationServer, Probe, TensorSpec, WeightUpdater};
-use tidepool_serve::{CompletionRequest, Delta, Service};
+use tidepool_serve::{CompletionRequest, Delta, ServedModel};
 use tidepool_servers::{EngineRequirements, ServedEngine, VllmServers};
 
 use crate::model_args::choose_model;
@@ -96,11 +96,11 @@ pub fn push(PushArgs { model, to, via, api_key, tolerance, no_probe }: PushArgs,
 
 /// Samples a few tokens from `model`. Their log-probabilities show whether a server then holds it.
 fn sample_probe(model: InferenceModel) -> Result<Probe> {
-    let (service, engine_thread) = Service::start(model, Some(PROBE_TOKENS))?;
+    let (ServedModel { service, .. }, engine_thread) = ServedModel::start(model, Some(PROBE_TOKENS))?;
     let sample = async move {
         let mut probe = Probe { ids: vec![0], logprobs: Vec::new() };
         let mut choices = service.submit(CompletionRequest {
-            prompts: vec![probe.ids.clone()],
+            prompts: vec![probe.ids.clone().into()],
             count: 1,
             max_tokens: None,
             temperature: 1.0,
@@ -109,6 +109,7 @@ fn sample_probe(model: InferenceModel) -> Result<Probe> {
             min_p: 0.0,
             alternatives: 0,
             seed: Some(0),
+            stop_ids: Vec::new(),
             stop: Vec::new(),
             continues_text: true,
         })?;

@@ -13,6 +13,7 @@ use tidepool_launch::{Library, Setup, plugins_with_console};
 use tidepool_systems::{ConsolePlugin, Health};
 use tidepool_world::{Stop, Stopped};
 
+use crate::caller::{CallbacksPlugin, Caller};
 use crate::config_args::ConfigArgs;
 use crate::output::{as_plain_text, print_result};
 use crate::{signals, supervisor};
@@ -30,16 +31,28 @@ pub struct RunArgs {
 }
 
 /// Trains in this process, or starts a process for each rank if the config has several and no launcher has.
-pub fn run(arguments: RunArgs, is_launched_rank: bool, library: &Library, bar: &ProgressBar) -> Result<ExitCode> {
+pub fn run(
+    arguments: RunArgs,
+    is_launched_rank: bool,
+    library: &Library,
+    bar: &ProgressBar,
+    caller: Option<&Caller>,
+) -> Result<ExitCode> {
     let out = arguments.out.as_deref();
     let config = arguments.config.for_run(out, arguments.from.as_deref())?;
     match config.run.devices.ranks {
         Some(count @ 2..) if !is_launched_rank => supervisor::supervise(count).map(ExitCode::from),
-        _ => train(&config, out, library, bar).map(|()| ExitCode::SUCCESS),
+        _ => train(&config, out, library, bar, caller).map(|()| ExitCode::SUCCESS),
     }
 }
 
-fn train(config: &Config, out: Option<&Path>, library: &Library, bar: &ProgressBar) -> Result<()> {
+fn train(
+    config: &Config,
+    out: Option<&Path>,
+    library: &Library,
+    bar: &ProgressBar,
+    caller: Option<&Caller>,
+) -> Result<()> {
     let stop = signals::listen()?;
     supervisor::end_with_supervisor()?;
     let setup = Setup::with_library(config, out, library)?;
@@ -48,13 +61,18 @@ fn train(config: &Config, out: Option<&Path>, library: &Library, bar: &ProgressB
     }
     let mut app = App::new();
     app.add_plugins(plugins_with_console(&setup, ConsolePlugin { bar: bar.clone(), last_step: setup.steps() }));
+    if let Some(caller) = caller {
+        caller.report_start(setup.folder(), setup.steps())?;
+        app.add_plugins(CallbacksPlugin(caller.clone()));
+    }
     let _ = stop.set(app.world().resource::<Stop>().clone());
     let outcome = tidepool_world::run(&mut app);
     let health = app.world().get_resource::<Health>().cloned();
     // This waits for the sinks, so that the console has had its say.
     drop(app);
     match outcome {
-        Err(error) if error.is::<Stopped>() => {
+        // A caller goes on in its own way.
+        Err(error) if error.is::<Stopped>() && caller.is_none() => {
             let message = format!("{error}; {}", how_to_go_on(config, setup.folder()));
             Err(error.context(message))
         }

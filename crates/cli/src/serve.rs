@@ -7,7 +7,7 @@ use anyhow::Result;
 use clap::Args;
 use tidepool_config::ByteSize;
 use tidepool_launch::Library;
-use tidepool_serve::{HttpServer, ServerSettings, Service};
+use tidepool_serve::{HttpServer, ServedModel, ServerSettings};
 
 use crate::model_args::ModelArgs;
 use crate::output::print_result;
@@ -50,9 +50,9 @@ pub fn serve(arguments: ServeArgs, library: &Library) -> Result<()> {
     let model = arguments.model.resolve(library)?;
     let max_context = arguments.model.max_context;
     if arguments.allow_updates {
-        Service::require_updatable(&model, max_context)?;
+        ServedModel::require_updatable(&model, max_context)?;
     }
-    let (service, engine) = Service::start(model, max_context)?;
+    let (served, engine) = ServedModel::start(model, max_context)?;
     server
-        .run(arguments.model.model, service, engine, |address| print_result(&format!("serving at http://{address}/v1")))
+        .run(arguments.model.model, served, engine, |address| print_result(&format!("serving at http://{address}/v1")))
 }

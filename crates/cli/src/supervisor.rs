@@ -7,11 +7,10 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use rustix::process::{Pid, Signal, getppid, kill_process, kill_process_group, set_parent_process_death_signal};
 use tidepool_collective::StoreServer;
+use tidepool_python::SUPERVISOR_VARIABLE;
 
 use crate::signals::{RESUMABLE, stop_signals};
 
-/// The variable that holds the supervisor's process id.
-const SUPERVISOR: &str = "TIDEPOOL_SUPERVISOR";
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 /// How long the other ranks have to say what they saw, once one has failed.
 const GRACE: Duration = Duration::from_secs(10);
@@ -38,7 +37,7 @@ pub fn supervise(count: usize) -> Result<u8> {
         let mut command = Command::new(&program);
         command.args(std::env::args_os().skip(1)).envs(store.launch(rank, count).variables());
         command
-            .env(SUPERVISOR, std::process::id().to_string())
+            .env(SUPERVISOR_VARIABLE, std::process::id().to_string())
             .env_remove("GLOO_SOCKET_IFNAME")
             .env("NCCL_SOCKET_IFNAME", "lo");
         // The rank is in a process group of its own, so that it gets a Ctrl-C once, from here.
@@ -80,13 +79,13 @@ pub fn supervise(count: usize) -> Result<u8> {
     Ok(status)
 }
 
-/// Has a supervised rank killed when its supervisor ends, however that happens.
+/// Has this process killed when its supervisor or its Python caller ends, however that happens.
 pub fn end_with_supervisor() -> Result<()> {
-    if let Ok(supervisor) = std::env::var(SUPERVISOR) {
+    if let Ok(supervisor) = std::env::var(SUPERVISOR_VARIABLE) {
         set_parent_process_death_signal(Some(Signal::KILL))?;
         anyhow::ensure!(
             Pid::as_raw(getppid()).to_string() == supervisor,
-            "the process that started this rank has ended"
+            "the process that started this one has ended"
         );
     }
     Ok(())

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use crate::schema::OPEN_LENGTH;
+use crate::schema::{AGENT_TASKS, OPEN_LENGTH};
 use crate::secrets::recognize::mentions_secret;
 use crate::setting_path::segments;
 use crate::tree::{Node, Origin};
@@ -82,6 +82,9 @@ impl Config {
         run.settled.retain(|setting| !matches!(self.origin_of(setting), Some(Origin::Override(_))));
         if run.epochs.is_none() && self.origin_of("steps").is_none() {
             run.settled.push(OPEN_LENGTH.into());
+        }
+        if run.agent.is_some() && run.data.train.is_empty() {
+            run.data.train.push(AGENT_TASKS.into());
         }
         run.validate()?;
         file_paths::make_absolute(&mut run, |setting| match self.origin_of(setting) {

@@ -28,7 +28,10 @@ pub(crate) fn make_absolute<'a>(run: &mut Run, base_of: impl Fn(&str) -> &'a Pat
     }
     let rewards =
         run.rewards.iter_mut().enumerate().map(|(index, reward)| (format!("rewards[{index}]"), &mut reward.args));
-    for (part, args) in rewards.chain(run.environment.as_mut().map(|one| ("environment".into(), &mut one.args))) {
+    let environment = run.environment.as_mut().map(|one| ("environment".into(), &mut one.args));
+    let agent = run.agent.as_mut().map(|one| ("agent".into(), &mut one.args));
+    let algorithm = run.algorithm.programmable_parts_mut().map(|(setting, part)| (setting.into(), &mut part.args));
+    for (part, args) in rewards.chain(environment).chain(agent).chain(algorithm) {
         args.change_text("file", |file| resolve(&format!("{part}.args.file"), file.as_ref()))?;
     }
     let checkpoint = match &mut run.checkpoint.resume {

@@ -6,11 +6,14 @@ use crate::setting_path::{Segment, segments};
 use crate::tree::{Brackets, Entry, Group, MAX_DEPTH, Node, Origin, Value};
 
 /// Applies one `PATH=VALUE`, creating what is missing on the way. All that it adds has the origin `origin`.
+///
+/// `PATH?=VALUE` leaves a setting that has a value as it is.
 pub(crate) fn apply(root: &mut Node, assignment: &str, origin: Origin) -> anyhow::Result<()> {
     let Some((path, value)) = assignment.split_once('=') else {
         bail!("expected PATH=VALUE, such as `policy.optimizer.lr=1e-5`");
     };
-    let path = segments(path.trim());
+    let keeps_value = path.ends_with('?');
+    let path = segments(path.trim_end_matches('?').trim());
     let is_plain = |name: &str| !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
     ensure!(
         path.len() <= MAX_DEPTH && path.iter().all(|segment| is_plain(segment.as_str())),
@@ -23,7 +26,9 @@ pub(crate) fn apply(root: &mut Node, assignment: &str, origin: Origin) -> anyhow
         }
         node = child(node, segment, origin)?;
     }
-    *node = parse_value(value, origin, path.len());
+    if !keeps_value || node.is_none() {
+        *node = parse_value(value, origin, path.len());
+    }
     Ok(())
 }
 

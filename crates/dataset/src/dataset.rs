@@ -48,9 +48,21 @@ impl Dataset {
         setting: &str,
         formats: &DataFormats,
     ) -> Result<Self> {
+        Self::open_with_tasks(schema, sources, data, setting, formats, None)
+    }
+
+    /// Like [`open`](Self::open), where a source may name the `tasks` that the run's agent lists.
+    pub fn open_with_tasks(
+        schema: Schema,
+        sources: &mut [Source],
+        data: &Data,
+        setting: &str,
+        formats: &DataFormats,
+        tasks: Option<&[serde_json::Value]>,
+    ) -> Result<Self> {
         let mut dataset = Self { parts: Vec::new(), checksum: String::new(), schema };
         let mut checksum = Checksum::default();
-        let locate = |(index, source)| files::locate(source, &format!("{setting}[{index}]"));
+        let locate = |(index, source)| files::locate(source, &format!("{setting}[{index}]"), tasks);
         let mut found = sources.iter_mut().enumerate().map(locate).collect::<Result<Vec<_>>>()?;
         files::tell_apart(&mut found);
         for (index, (source, files)) in sources.iter().zip(found).enumerate() {

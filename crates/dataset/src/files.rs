@@ -9,7 +9,8 @@ use std::sync::LazyLock;
 
 use anyhow::Result;
 use regex::Regex;
-use tidepool_config::{BUILTIN_PREFIX, HUB_PREFIX, Source, setting_error, unknown_name};
+use serde_json::Value;
+use tidepool_config::{AGENT_TASKS, BUILTIN_PREFIX, HUB_PREFIX, Source, setting_error, unknown_name};
 use tidepool_hub::{hub_data_files, saved_data_files};
 use tidepool_quote::shorten;
 
@@ -33,6 +34,8 @@ pub(crate) struct SourceFile {
     pub name: String,
     /// Where the file is. Embedded data has no path.
     path: Option<PathBuf>,
+    /// The rows as JSON lines, if they are an agent's tasks.
+    tasks: Option<String>,
     /// The folder that tells its rows from others of the same name. A hub id needs none.
     folder: Option<String>,
 }
@@ -43,6 +46,9 @@ impl SourceFile {
     pub fn read(&self, setting: &str, read: impl FnOnce(SharedFile) -> Result<()>) -> Result<()> {
         let name = &self.name;
         let cannot_read = |error: io::Error| setting_error!(setting, "cannot read {name}: {error}; check the path");
+        if let Some(tasks) = &self.tasks {
+            return read(SharedFile::new(Cursor::new(tasks.clone()))?);
+        }
         let Some(path) = &self.path else {
             let unknown = || unknown_name("data set", &shorten(name), &BUILTIN_FILES.map(|(name, _)| name));
             let builtin = BUILTIN_FILES.into_iter().find(|(builtin, _)| builtin == name);
@@ -76,17 +82,31 @@ impl SourceFile {
 }
 
 /// The files of `source`, in order, and a name for their rows. A hub data set's commit is written back.
-pub(crate) fn locate(source: &mut Source, setting: &str) -> Result<Vec<(SourceFile, String)>> {
+///
+/// `tasks` are the rows that the run's agent lists, if it does.
+pub(crate) fn locate(source: &mut Source, setting: &str, tasks: Option<&[Value]>) -> Result<Vec<(SourceFile, String)>> {
     let path = source.path.clone();
+    if path == AGENT_TASKS {
+        let example = r#"name a file, as in `data: (train: ["train.jsonl"])`"#;
+        let tasks =
+            tasks.ok_or_else(|| setting_error!(setting, "the run has no agent that lists its own tasks; {example}"))?;
+        let lines = tasks.iter().map(|task| format!("{task}\n")).collect();
+        return Ok(vec![(SourceFile { name: path, path: None, tasks: Some(lines), folder: None }, "tasks".into())]);
+    }
     if let Some(id) = path.strip_prefix(HUB_PREFIX) {
         let files = hub_data_files(id.trim_start_matches("//datasets/"), source, setting)?.into_iter();
-        let data_file = |(name, file)| SourceFile { name: format!("{path}/{name}"), path: Some(file), folder: None };
+        let data_file =
+            |(name, file)| SourceFile { name: format!("{path}/{name}"), path: Some(file), tasks: None, folder: None };
         return Ok(files.map(|file| (data_file(file), id.into())).collect());
     }
     if let Some(files) = saved_data_files(source, setting)? {
         let name = Path::new(&path).file_name().unwrap_or_default().display().to_string();
-        let data_file =
-            |file: PathBuf| SourceFile { name: file.display().to_string(), path: Some(file), folder: folder_of(&path) };
+        let data_file = |file: PathBuf| SourceFile {
+            name: file.display().to_string(),
+            path: Some(file),
+            tasks: None,
+            folder: folder_of(&path),
+        };
         return Ok(files.into_iter().map(|file| (data_file(file), name.clone())).collect());
     }
     let named = |name: String| {
@@ -94,7 +114,7 @@ pub(crate) fn locate(source: &mut Source, setting: &str) -> Result<Vec<(SourceFi
         let stem = file_name.rsplit_once('.').map_or(file_name, |(stem, _)| stem);
         let stem = SHARD_NUMBER.replace(stem, "").into_owned();
         let path = (!name.starts_with(BUILTIN_PREFIX)).then(|| name.clone().into());
-        (SourceFile { path, folder: folder_of(&name), name }, stem)
+        (SourceFile { path, tasks: None, folder: folder_of(&name), name }, stem)
     };
     if !source.is_local() || Path::new(&path).exists() || !path.contains(['*', '?', '[']) {
         return Ok(vec![named(path)]);

@@ -134,7 +134,7 @@ fn groups_in_random_order(keys: &[PromptKey]) -> Vec<PromptGroup> {
 /// System messages do not count, and neither does the last reply of a whole conversation.
 fn prompt_key(row: &Example, schema: Schema) -> PromptKey {
     let mut messages = Message::read_all(&row.prompt.as_messages("user")).unwrap_or_default();
-    if schema != Schema::Rollouts && row.responses.is_empty() && matches!(row.prompt, Prompt::Messages(_)) {
+    if !schema.is_generated() && row.responses.is_empty() && matches!(row.prompt, Prompt::Messages(_)) {
         let last_question = messages.iter().rposition(|message| message.role == Role::User);
         messages.truncate(last_question.map_or(messages.len(), |last| last + 1));
     }

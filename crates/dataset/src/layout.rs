@@ -77,13 +77,13 @@ impl RowLayout {
     pub fn text_columns(&self) -> Vec<String> {
         let mut columns = Vec::from_iter(self.prompts.iter().map(String::as_str));
         match self.schema {
-            Schema::Rollouts => {}
+            Schema::Rollouts | Schema::Tasks => {}
             Schema::Preferences => columns.extend(["chosen", "rejected"]),
             _ => columns.extend(self.completions.iter().map(String::as_str).chain(["text", ALPACA_OUTPUT])),
         }
         if self.tries_usual_prompts() {
             columns.extend(CONVERSATIONS.into_iter().chain(["instruction"]));
-        } else if !matches!(self.schema, Schema::Rollouts | Schema::Preferences) {
+        } else if !matches!(self.schema, Schema::Rollouts | Schema::Tasks | Schema::Preferences) {
             columns.extend(CONVERSATIONS);
         }
         columns.into_iter().map(folded).collect()
@@ -101,7 +101,7 @@ impl RowLayout {
         let padded = untagged(json);
         let mut example = self.example(&Row::parse(row.origin.clone(), &padded)?, &row, file_name)?;
         // Prompts and answers take bytes and infinities as text, but rewards get them as they are stored.
-        if self.schema == Schema::Rollouts {
+        if self.schema.is_generated() {
             if let Some((_, answer)) = Row::parse(row.origin, json)?.find(&self.answers)? {
                 example.stored_answer = whole_if_possible(answer.get()).into();
             }
@@ -112,7 +112,9 @@ impl RowLayout {
 
     /// Conversations come from `row`, which has no padding. Answers and prompt templates see the row as it is `stored`.
     fn example(&self, stored: &Row<'_>, row: &Row<'_>, file_name: &Arc<str>) -> Result<Example> {
-        let own = self.own_prompt(row)?;
+        // What a row means is up to its agent, so a prompt or an answer that cannot be read is no fault of the row's.
+        let own =
+            if self.schema == Schema::Tasks { self.own_prompt(row).ok().flatten() } else { self.own_prompt(row)? };
         let mut is_conversation = matches!(own, Some(Prompt::Messages(_)));
         let mut answer = None;
         let (prompt, responses) = match self.schema {
@@ -124,6 +126,10 @@ impl RowLayout {
                 is_conversation = matches!(own, Some(Prompt::Messages(_)));
                 answer = self.answer(stored)?.or(reply.map(|text| (Value::from(&*text).to_string(), vec![text])));
                 (self.apply_template(stored, own)?.ok_or_else(|| self.no_prompt(stored))?, Vec::new())
+            }
+            Schema::Tasks => {
+                answer = self.answer(stored).ok().flatten();
+                (own.unwrap_or_else(|| Prompt::Text(stored.text.into())), Vec::new())
             }
             Schema::Preferences => self.preference(stored, row, own)?,
             _ => self.demonstration(stored, row, own)?,
@@ -138,7 +144,7 @@ impl RowLayout {
             responses,
             source: self.name.clone().or(own_name.map(Into::into)).unwrap_or_else(|| file_name.clone()),
             stored_answer: stored_answer.into(),
-            row: if self.schema == Schema::Rollouts { stored.text } else { "{}" }.into(),
+            row: if self.schema.is_generated() { stored.text } else { "{}" }.into(),
             plain_prompt: None,
             system_prompt: self.system_prompt.clone(),
             variables: None,
@@ -231,9 +237,8 @@ impl RowLayout {
 
     /// A system message in the prompt counts for more than the row's column, and that for more than the config's.
     fn add_system_prompt(&self, example: &mut Example, row: &Row<'_>) -> Result<()> {
-        let is_plain_text = self.schema != Schema::Rollouts
-            && example.responses.is_empty()
-            && matches!(example.prompt, Prompt::Text(_));
+        let is_plain_text =
+            !self.schema.is_generated() && example.responses.is_empty() && matches!(example.prompt, Prompt::Text(_));
         if is_plain_text {
             return Ok(());
         }

@@ -64,7 +64,7 @@ impl SourceLoader<'_> {
             ));
         }
         let names_answer_column = answer_columns.len() == 1;
-        if self.schema == Schema::Rollouts && names_answer_column && !rows.has_answers {
+        if self.schema.is_generated() && names_answer_column && !rows.has_answers {
             let first = rows.get(0)?;
             return Err(Row::parse(first.origin, &first.row)?.lacks("answer_column", self.answer_column()));
         }

@@ -38,6 +38,9 @@ pub enum LengthCheck {
 impl EncodedPrompt {
     /// Tokenises a row of `schema`. Plain text is cut into pieces of at most `most_tokens`.
     pub fn new(example: &Example, schema: Schema, tokenizer: &Tokenizer, most_tokens: usize) -> Result<Self> {
+        if schema == Schema::Tasks {
+            return Ok(Self::of_task(example.clone()));
+        }
         let tokenizer = example.tokenizer(tokenizer);
         let prompt = example.prompt_for(&tokenizer);
         let origin = || example.origin.clone();
@@ -49,6 +52,11 @@ impl EncodedPrompt {
             tokenizer.encode_transcripts(prompt, &example.responses, schema, most_tokens).with_context(origin)?;
         let longest = transcripts.iter().map(|transcript| &transcript.ids).max_by_key(|ids| ids.len());
         Ok(Self { example: example.clone(), ids: longest.cloned().unwrap_or_default(), transcripts })
+    }
+
+    /// A row for an agent. No model reads it, so its one id only stands for the shortest prompt that a call may have.
+    pub fn of_task(example: Example) -> Self {
+        Self { example, ids: vec![0], transcripts: Vec::new() }
     }
 
     /// Applies `overlong` to a row of more than `most_tokens`.

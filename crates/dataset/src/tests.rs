@@ -298,7 +298,7 @@ fn a_pipe_is_read_and_a_device_is_refused() {
 fn a_file_that_changes_while_it_is_read_is_refused() {
     let folder = folder(&[("a.jsonl", CLEAN)]);
     let path = folder.path().join("a.jsonl");
-    let (file, _) = files::locate(&mut path.to_str().unwrap().into(), "data.train[0]").unwrap().remove(0);
+    let (file, _) = files::locate(&mut path.to_str().unwrap().into(), "data.train[0]", None).unwrap().remove(0);
     let outcome = file.read("data.train[0]", |_| Ok(std::fs::write(&path, CLEAN.repeat(2))?));
     assert_mentions(&refusal(outcome), &["a.jsonl changed while"]);
 }

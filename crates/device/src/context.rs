@@ -180,6 +180,11 @@ impl StageContext<'_> {
         Ok(())
     }
 
+    /// Whether the kernel may end with [`Interrupted`], after a request to stop. Its step has changed nothing yet.
+    pub fn is_interruptible(&self) -> bool {
+        self.interrupted.is_some()
+    }
+
     fn check(&self, resource: Entity, allowed: &[Access]) -> Result<()> {
         let declared = self.needs.iter().any(|need| need.resource == resource && allowed.contains(&need.access));
         ensure!(declared, "the stage did not declare resource {resource} with one of {allowed:?}");

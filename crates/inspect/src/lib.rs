@@ -28,7 +28,7 @@ pub use location::Location;
 pub use moves::merge_moves;
 pub use process::Process;
 pub use run::{METRICS, RunFiles};
-pub use snapshot::{Device, FORMAT, Job, Measurement, Model, Resource, Snapshot, Status, Tier};
+pub use snapshot::{Device, Episode, FORMAT, Job, Measurement, Model, Resource, Snapshot, Status, Tier};
 pub use tables::{Filter, tables};
 pub use text::{plain, table};
 pub use top::top;

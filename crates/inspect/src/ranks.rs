@@ -25,6 +25,9 @@ impl Snapshot {
         self.resources.extend(other.resources.into_iter().map(|resource| crate::Resource { device: rank, ..resource }));
         let on_device = other.jobs.into_iter().filter(|job| job.device.is_some());
         self.jobs.extend(on_device.map(|job| crate::Job { device: Some(rank), ..job }));
+        self.open_episodes += other.open_episodes;
+        self.episodes.extend(other.episodes);
+        self.episodes.sort_by(|first, second| first.opened_at.total_cmp(&second.opened_at));
         self.moves.extend(other.moves.into_iter().map(|one| crate::Move { device: rank, ..one }));
         self.moves.sort_by_key(|one| one.step);
     }

@@ -46,6 +46,10 @@ pub struct Snapshot {
     pub resources: Vec<Resource>,
     /// The queue, oldest first.
     pub jobs: Vec<Job>,
+    /// How many episodes are being played.
+    pub open_episodes: usize,
+    /// Those of them that have been open longest, oldest first.
+    pub episodes: Vec<Episode>,
     /// The latest moves, merged, oldest first.
     pub moves: Vec<Move>,
 }
@@ -176,6 +180,24 @@ pub struct Job {
     pub stages: usize,
     /// What keeps the job from running, or `None` if it is running.
     pub waiting_for: Option<String>,
+}
+
+/// An episode that is being played.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Episode {
+    /// Its prompt's index in the round.
+    pub group: usize,
+    /// Its index in that group.
+    pub member: usize,
+    /// When it began, in seconds since 1970.
+    pub opened_at: f64,
+    /// How many completions it has had.
+    pub calls: usize,
+    /// The tokens of those.
+    pub tokens: usize,
+    /// Whether it waits for the policy, and not for the agent or the environment.
+    pub is_generating: bool,
 }
 
 impl fmt::Display for Status {

@@ -109,10 +109,21 @@ pub fn tables(snapshot: &Snapshot, each_resource: bool) -> String {
     });
     let moves =
         snapshot.moves.iter().map(|one| vec![one.step.unwrap_or(0).to_string(), size(one.bytes), one.to_string()]);
-    let sections: [(&[&str], Vec<_>); 4] = [
+    let episodes = snapshot.episodes.iter().map(|episode| {
+        vec![
+            format!("{}.{}", episode.group, episode.member),
+            format!("{:.0} s", (snapshot.written_at - episode.opened_at).max(0.0)),
+            episode.calls.to_string(),
+            episode.tokens.to_string(),
+            if episode.is_generating { "generating" } else { "acting" }.into(),
+        ]
+    });
+    let episode_title = format!("EPISODE ({} OPEN)", snapshot.open_episodes);
+    let sections: [(&[&str], Vec<_>); 5] = [
         (&place_header, places.collect()),
         (&["WHERE", "MODEL", "KIND", "SIZE", "VERSION", "PARTS"], resources.collect()),
         (&["JOB", "ON", "STAGES", "STATE"], jobs.collect()),
+        (&[&episode_title, "AGE", "CALLS", "TOKENS", "STATE"], episodes.collect()),
         (&["STEP", "SIZE", "MOVE"], moves.collect()),
     ];
     let sections = sections.into_iter().filter(|(_, rows)| !rows.is_empty());

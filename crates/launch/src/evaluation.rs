@@ -115,7 +115,7 @@ fn choose_measure(run: &mut Run, library: &Library) -> Result<()> {
         return Err(setting_error!("rewards", "needs a reward to score by; add one, or give `--reward`"));
     };
     let can_be_read_as =
-        |schema| library.open_dataset(schema, &mut run.data.eval.clone(), &run.data, "data.eval").is_ok();
+        |schema| library.open_dataset(schema, &mut run.data.eval.clone(), &run.data, "data.eval", None).is_ok();
     if run.data.eval_fraction == 0.0 && !can_be_read_as(objective.schema) && can_be_read_as(Schema::Rollouts) {
         run.rewards = vec![Reward::named(USUAL_REWARD)];
     } else if run.eval.samples > 1 {

@@ -1,7 +1,7 @@
 //! Warns of settings that are valid, but that cannot do what they seem to.
 
-use tidepool_algorithm::{GroupFilter, Need, Objective};
-use tidepool_config::{Decay, Eval, OldLogprobs, Optimizer, Precision, Resume, Rollout, Run, Schema};
+use tidepool_algorithm::{GroupFilter, Need};
+use tidepool_config::{Decay, Eval, OldLogprobs, Optimizer, Part, Precision, Resume, Rollout, Run, Schema};
 
 use crate::inputs::Inputs;
 use crate::library::Library;
@@ -23,16 +23,11 @@ fn of_algorithm(
     Inputs { run, objective, models, training, .. }: &Inputs,
     library: &Library,
 ) -> Vec<(bool, &'static str)> {
-    let mut with_defaults = run.clone();
-    with_defaults
-        .algorithm
-        .policy_loss
-        .iter_mut()
-        .filter(|part| CLIPPING_LOSSES.contains(&&*part.name))
-        .for_each(|part| part.args = Default::default());
-    let tunes_clipping = Objective::resolve(&mut with_defaults, &library.algorithms).is_ok()
-        && with_defaults.algorithm.policy_loss != run.algorithm.policy_loss
-        && !run.algorithm.policy_loss.iter().any(|part| part.to_string().contains("disable_ppo_ratio: true"));
+    let clipping_loss = run.algorithm.policy_loss.as_ref().filter(|part| CLIPPING_LOSSES.contains(&&*part.name));
+    let tunes_clipping = clipping_loss.is_some_and(|part| {
+        usual_policy_loss(run, library).is_some_and(|usual| usual != *part)
+            && !part.to_string().contains("disable_ppo_ratio: true")
+    });
     let best_kept = if let GroupFilter::BestOfGroup { keep, .. } = objective.filter { Some(keep) } else { None };
     let mut last_ids =
         training.sample.iter().flat_map(|row| &row.transcripts).filter_map(|transcript| transcript.ids.last());
@@ -156,6 +151,15 @@ fn of_algorithm(
             "`schedule.min_lr_ratio` has no effect while `schedule.decay` is `Constant`",
         ),
     ]
+}
+
+/// The policy loss of `run`, with the arguments that it has if the config gives none.
+fn usual_policy_loss(run: &Run, library: &Library) -> Option<Part> {
+    let (kind, _) = library.algorithms.presets.build(&Part::named(&run.algorithm.name), "algorithm").ok()?;
+    let name = &run.algorithm.policy_loss.as_ref()?.name;
+    let of_preset = kind.preset().parts.policy_loss.clone().filter(|part| part.name == *name);
+    let (_, usual) = library.algorithms.policy_losses.build(&of_preset.unwrap_or(Part::named(name)), "").ok()?;
+    Some(usual)
 }
 
 /// Each warning about devices, evaluation and checkpoints, with whether it applies.

@@ -12,7 +12,7 @@ use tidepool_config::{Args, Data, Part, Registry, Schema, SettingError, Source, 
 use tidepool_dataset::{DataFormats, Dataset};
 use tidepool_families::builtin_families;
 use tidepool_model::Families;
-use tidepool_reward::{Environment, RewardFunction, builtin_environments, builtin_rewards};
+use tidepool_reward::{Agent, Environment, RewardFunction, builtin_agents, builtin_environments, builtin_rewards};
 use tidepool_servers::{EngineConnector, engine_registry};
 use tidepool_train::{Optimizers, builtin_optimizers};
 
@@ -29,6 +29,8 @@ pub struct Library {
     pub rewards: Registry<Box<dyn RewardFunction>>,
     /// The environments that a config names in `environment`.
     pub environments: Registry<Box<dyn Environment>>,
+    /// The agents that a config names in `agent`.
+    pub agents: Registry<Box<dyn Agent>>,
     /// The optimizers that a config names as an optimizer's `kind`.
     pub optimizers: Optimizers,
     /// The formats that the files in `data` may have.
@@ -49,6 +51,7 @@ impl Default for Library {
             algorithms: Algorithms::default(),
             rewards: builtin_rewards(),
             environments: builtin_environments(),
+            agents: builtin_agents(),
             optimizers: builtin_optimizers(),
             formats: DataFormats::default(),
             engines: engine_registry(),
@@ -98,8 +101,9 @@ impl Library {
         sources: &mut [Source],
         data: &Data,
         setting: &'static str,
+        agent: Option<&dyn Agent>,
     ) -> Result<Dataset> {
-        Dataset::open(schema, sources, data, setting, &self.formats)
+        Dataset::open_with_tasks(schema, sources, data, setting, &self.formats, agent.and_then(Agent::tasks))
     }
 
     /// Builds the config's `plugins`, and fills in the defaults of their settings.

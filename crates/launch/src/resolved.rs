@@ -21,9 +21,12 @@ impl ResolvedRun {
     pub fn settled(mut inputs: Inputs, shapes: Shapes, prompt_headroom: usize) -> Self {
         shapes.write_to(&mut inputs.run);
         let context = shapes.context(&inputs);
-        inputs.run.data.max_prompt_tokens = Some(inputs.training.limit_to(prompt_headroom, context));
-        if let Some(split) = &mut inputs.held_out {
-            inputs.run.eval.max_prompt_tokens = Some(split.limit_to(prompt_headroom, context));
+        let training_limit = inputs.training.limit_to(prompt_headroom, context);
+        let held_out_limit = inputs.held_out.as_mut().map(|split| split.limit_to(prompt_headroom, context));
+        // An agent's rows are not prompts.
+        if inputs.agent.is_none() {
+            inputs.run.data.max_prompt_tokens = Some(training_limit);
+            inputs.run.eval.max_prompt_tokens = held_out_limit.or(inputs.run.eval.max_prompt_tokens);
         }
         Self { inputs, shapes }
     }

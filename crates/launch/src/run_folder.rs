@@ -17,7 +17,7 @@ pub const MODEL: &str = "model";
 pub const REFERENCE: &str = "reference";
 /// The file with the last step's number, written once the run has ended with it.
 pub const FINISHED: &str = "finished";
-/// The file with the last whole step's number, written once a reward or an environment has stopped the run.
+/// The file with the last saved step's number, written once the user's own code has stopped the run.
 pub const CODE_FAILED: &str = "code_failed";
 const LOCK: &str = ".lock";
 

@@ -89,7 +89,7 @@ impl Shapes {
         let network = &*inputs.generating_network();
         let mut weight_bytes = network.bytes();
         let least = shapes.engine;
-        let least_scratch_bytes = least.scratch_bytes(network, &inputs.sampling(), longest);
+        let least_scratch_bytes = least.scratch_bytes(network, &inputs.costliest_sampling(), longest);
         if weight_bytes + least.cache_bytes(network) + least_scratch_bytes > budget_bytes {
             shapes = shapes.streaming_beyond(inputs, budget_bytes - budget_bytes / GPU_SLACK_DIVISOR);
         }
@@ -101,7 +101,8 @@ impl Shapes {
         let mut slots = decode_slots_beside(network, budget_bytes, beside_weights, shapes.engine);
         shapes.engine.decode_slots = run.rollout.decode_slots.unwrap_or(slots);
         let spare_bytes = beside_weights.saturating_sub(shapes.engine.cache_bytes(network));
-        let scratch_bytes = |engine: &EngineLimits, longest| engine.scratch_bytes(network, &inputs.sampling(), longest);
+        let scratch_bytes =
+            |engine: &EngineLimits, longest| engine.scratch_bytes(network, &inputs.costliest_sampling(), longest);
         // Some scratch does not shrink with the shapes, such as the copy of large adapters. Where that alone takes much
         // of the room, the shapes get a quarter of the rest, so that they are not halved for nothing.
         let most_scratch_bytes =
@@ -191,7 +192,7 @@ impl Shapes {
                 kv_cache_tokens: rollout.kv_cache_tokens.unwrap_or(inputs.longest_sequence()),
                 prompt_tokens_per_pass: prompt_tokens_per_pass(inputs.network(), micro_batch_tokens),
                 // Prompts are left out, so that a resumed run divides its cache as it did, whichever it has sampled.
-                usual_longest: inputs.sampling().max_new_tokens,
+                usual_longest: inputs.costliest_sampling().max_new_tokens,
                 memory_bytes: None,
             },
             reduce_once: train.reduce_once.unwrap_or(false),

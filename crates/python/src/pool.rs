@@ -3,15 +3,11 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use serde_json::Value;
-
-use crate::{Handler, Worker, WorkerError};
+use crate::{Worker, WorkerError};
 
 /// Up to a number of workers with the same handler.
-#[derive(Debug)]
 pub struct Pool {
-    handler: Handler,
-    arguments: Value,
+    start_worker: Box<dyn Fn() -> Result<Worker, WorkerError> + Send + Sync>,
     state: Mutex<State>,
     returned: Condvar,
 }
@@ -24,7 +20,6 @@ struct State {
 }
 
 /// A worker that nobody else uses until this is dropped.
-#[derive(Debug)]
 pub struct Lease {
     pool: Arc<Pool>,
     /// The leased worker, which is `None` only while it is being started.
@@ -32,10 +27,14 @@ pub struct Lease {
 }
 
 impl Pool {
-    /// A pool of at most `size` workers, of which `first` is one. The others are started with `arguments`.
-    pub fn new(handler: Handler, arguments: Value, first: Worker, size: usize) -> Arc<Self> {
+    /// A pool of at most `size` workers, of which `first` is one. The others come from `start_worker`.
+    pub fn new(
+        first: Worker,
+        size: usize,
+        start_worker: impl Fn() -> Result<Worker, WorkerError> + Send + Sync + 'static,
+    ) -> Arc<Self> {
         let state = Mutex::new(State { idle: vec![first], vacancies: size.saturating_sub(1) });
-        Arc::new(Self { handler, arguments, state, returned: Condvar::new() })
+        Arc::new(Self { start_worker: Box::new(start_worker), state, returned: Condvar::new() })
     }
 
     /// Waits for a free worker. The error is a [`WorkerError::Outage`].
@@ -49,7 +48,7 @@ impl Pool {
         drop(state);
         lease.worker.take_if(Worker::has_exited);
         if lease.worker.is_none() {
-            let started = Worker::start(self.handler, &self.arguments);
+            let started = (self.start_worker)();
             lease.worker =
                 Some(started.map_err(|error| WorkerError::Outage(format!("no worker could be started: {error}")))?);
         }
@@ -58,6 +57,13 @@ impl Pool {
 
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Lease {
+    /// Takes the worker out of its pool, which may then start another.
+    pub fn into_worker(mut self) -> Worker {
+        self.worker.take().expect("a lease is handed out with its worker")
     }
 }
 

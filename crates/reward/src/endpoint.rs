@@ -12,9 +12,9 @@ use reqwest::header::{AUTHORIZATION, HeaderMap, HeaderValue, RETRY_AFTER};
 use reqwest::{StatusCode, Url};
 use serde::Serialize;
 use tidepool_config::{input_error, redact, setting_error};
+use tidepool_python::{timeout, worker_count};
 use tidepool_quote::{quote, shorten_message};
 
-use crate::python_code::{timeout, worker_count};
 use crate::sync::lock;
 
 const MAX_RETRIES: u32 = 10;

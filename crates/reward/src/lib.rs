@@ -1,8 +1,9 @@
 //! Rewards, which score completions, and environments, which answer the policy in an episode.
 //!
 //! This crate never sees a tensor. [`Rewards`] is the weighted sum of a run's [`RewardFunction`]s. An [`Environment`]
-//! starts a [`Session`] for each episode.
+//! starts a [`Session`] for each episode. An [`Agent`] plays whole episodes itself, by calling the policy.
 
+mod agent;
 mod answer;
 mod builtin;
 mod endpoint;
@@ -19,7 +20,7 @@ mod math_verify;
 mod number;
 mod pattern;
 mod python;
-mod python_code;
+mod python_row;
 mod rewards;
 mod row_keys;
 mod rubric;
@@ -29,6 +30,7 @@ mod sync;
 mod testing;
 mod unit;
 
+pub use agent::{Agent, AgentOutcome, Assignment, OnEnd, builtin_agents};
 pub use builtin::builtin_rewards;
 pub use environment::{Closing, Environment, Observation, Session, builtin_environments};
 pub use function::{Attempt, EpisodeRecord, Mark, RewardFunction};

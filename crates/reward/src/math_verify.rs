@@ -7,11 +7,10 @@ use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tidepool_dataset::Example;
-use tidepool_python::{Handler, Pool, Worker, WorkerError};
+use tidepool_python::{Handler, Pool, Worker, WorkerError, timeout, worker_count};
 use tidepool_quote::quote;
 
 use crate::python::mark_of;
-use crate::python_code::{timeout, worker_count};
 use crate::{Attempt, Mark, RewardFunction};
 
 #[derive(Serialize, Deserialize)]
@@ -84,7 +83,7 @@ impl RewardFunction for MathReward {
     fn start(&self, _: &Example) -> Result<()> {
         if self.pool.get().is_none() {
             let first = Worker::start(Handler::Math, &json!({}))?;
-            self.pool.get_or_init(|| Pool::new(Handler::Math, json!({}), first, self.workers));
+            self.pool.get_or_init(|| Pool::new(first, self.workers, || Worker::start(Handler::Math, &json!({}))));
         }
         Ok(())
     }

@@ -9,9 +9,9 @@ use serde::de::IgnoredAny;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tidepool_dataset::Example;
-use tidepool_python::{Handler, Lease, WorkerError};
+use tidepool_python::{CodeLocation, Handler, Lease, PythonCode, WorkerError, timeout};
 
-use crate::python_code::{PythonCode, PythonRow};
+use crate::python_row::{PythonRow, SampleRow};
 use crate::row_keys::KeyTree;
 use crate::{Attempt, Mark, RewardFunction};
 
@@ -85,9 +85,9 @@ struct Call<'a> {
 pub(crate) fn build(
     Args { file, module, function, kwargs, as_messages, timeout_s, workers }: Args,
 ) -> Result<Box<dyn RewardFunction>> {
-    let code = PythonCode::new(Handler::Reward, file, module, json!({}), workers, timeout_s)?;
+    let code = PythonCode::new(Handler::Reward, CodeLocation::new(file, module)?, json!({}), workers)?;
     Ok(Box::new(PythonReward {
-        timeout: code.timeout,
+        timeout: timeout(timeout_s)?,
         code: Arc::new(code),
         selection: FunctionChoice { function, kwargs, as_messages },
         description: OnceLock::new(),
@@ -161,7 +161,7 @@ impl RewardFunction for PythonReward {
 
     fn start_on_rows(&self, rows: &mut dyn Iterator<Item = Result<Example>>) -> Result<()> {
         let Some(first) = &rows.next().transpose()? else { return Ok(()) };
-        self.code.start(first)?;
+        self.code.start(&SampleRow { row: first.into() })?;
         let mut keys = KeyTree::default();
         keys.add(first.columns());
         for row in rows {
@@ -186,10 +186,10 @@ impl RewardFunction for PythonReward {
     }
 
     fn concurrency(&self) -> usize {
-        self.code.workers
+        self.code.workers()
     }
 
     fn checksum(&self) -> Option<String> {
-        self.code.started().map(|started| started.checksum.clone())
+        self.code.checksum()
     }
 }

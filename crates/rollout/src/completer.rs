@@ -18,6 +18,9 @@ pub trait Completer {
 
     /// Works or waits for a moment, and hands over the completions that have ended.
     fn collect(&mut self) -> Result<Vec<Ended>>;
+
+    /// Drops what is left of a request, if that saves work. Its completions may still be handed over.
+    fn cancel(&mut self, _number: usize) {}
 }
 
 /// A finished completion, with the request that it answers.
@@ -43,5 +46,9 @@ impl Completer for Engine<'_> {
     fn collect(&mut self) -> Result<Vec<Ended>> {
         let if_ended = |TokenOutput { request, member, ended, .. }| Some(Ended { request, member, completion: ended? });
         Ok(self.advance()?.into_iter().filter_map(if_ended).collect())
+    }
+
+    fn cancel(&mut self, number: usize) {
+        Engine::cancel(self, number);
     }
 }

@@ -61,6 +61,20 @@ impl Sampling {
             || self.stop_strings.as_ref().is_some_and(|stop| (stop.ends_with_any)(ids, &stop.strings))
     }
 
+    /// What an engine is sized for if requests choose their own sampling, and may end after `max_new_tokens`.
+    pub fn costliest(max_new_tokens: usize) -> Self {
+        Self {
+            temperature: 1.0,
+            top_k: None,
+            top_p: 0.5,
+            min_p: 0.0,
+            max_new_tokens,
+            stop_ids: Vec::new(),
+            stop_strings: None,
+            alternatives: 1,
+        }
+    }
+
     /// Which tokens may be drawn.
     pub fn filter(&self) -> Filter {
         Filter { top_k: self.top_k, top_p: self.top_p, min_p: self.min_p }

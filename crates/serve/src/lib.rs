@@ -1,8 +1,9 @@
-//! Completes prompts with one model: a [`Service`] that generates, and an [`HttpServer`] with OpenAI's routes before
-//! it.
+//! Keeps one model generating: a [`ServedModel`], and an [`HttpServer`] that puts the endpoint's routes before it.
 
-mod http;
+mod server;
 mod service;
+mod weights;
 
-pub use http::{HttpServer, ServerSettings};
-pub use service::{Choices, CompletionRequest, Delta, EngineThread, Service};
+pub use server::{HttpServer, ServerSettings};
+pub use service::{EngineThread, ServedModel};
+pub use tidepool_endpoint::{CompletionRequest, Delta};

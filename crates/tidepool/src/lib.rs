@@ -49,11 +49,12 @@ pub mod scoring {
     pub use tidepool_systems::{ScoreRequest, Scorer, Scoring};
 }
 
-/// What it takes to write a reward or an environment. Register it in a [`Library`].
+/// What it takes to write a reward, an environment or an agent. Register it in a [`Library`].
 pub mod task {
     pub use tidepool_dataset::Example;
     pub use tidepool_reward::{
-        Attempt, Closing, Environment, EpisodeRecord, Mark, Observation, RewardFunction, Session,
+        Agent, AgentOutcome, Assignment, Attempt, Closing, Environment, EpisodeRecord, Mark, Observation, OnEnd,
+        RewardFunction, Session,
     };
     pub use tidepool_tokenizer::{Action, Prompt, ToolCall, ToolCallFormat};
 }
@@ -79,12 +80,13 @@ pub mod updates {
 /// The built-in plugins, to name in [`Library::disable_plugin`]. Only their names are API, and not their fields.
 pub mod plugins {
     pub use tidepool_systems::{
-        AdvantagePlugin, BufferPlugin, CheckpointPlugin, CollectPlugin, ColocatePlugin, CompletionPlugin,
-        ConsolePlugin, DevicesPlugin, EvaluatePlugin, ExperiencePlugin, ExportPlugin, Finding, FinishInferencePlugin,
-        FinishTrainingPlugin, Health, HealthPlugin, InspectionPlugin, MetricsLogPlugin, ModelPlugin, OffloadPlugin,
-        PlacementPlugin, PrepareForInferencePlugin, PrepareForTrainingPlugin, PromptsPlugin, PushPlugin, RanksPlugin,
-        RestorePlugin, RewardPlugin, RolloutLogPlugin, RolloutPlugin, ScorePlugin, ServerPlugin, SetupTimingPlugin,
-        Signal, SinksPlugin, SplitPlugin, StepsPlugin, StopPlugin, TallyPlugin, TrainPlugin,
+        AdvantagePlugin, BufferPlugin, CheckpointPlugin, CodeFailurePlugin, CollectPlugin, ColocatePlugin,
+        CompletionPlugin, ConsolePlugin, DevicesPlugin, EvaluatePlugin, ExperiencePlugin, ExportPlugin, Finding,
+        FinishInferencePlugin, FinishTrainingPlugin, Health, HealthPlugin, InspectionPlugin, MetricsLogPlugin,
+        ModelPlugin, OffloadPlugin, PlacementPlugin, PrepareForInferencePlugin, PrepareForTrainingPlugin,
+        PromptsPlugin, PushPlugin, RanksPlugin, RestorePlugin, RewardPlugin, RolloutLogPlugin, RolloutPlugin,
+        ScorePlugin, ServerPlugin, SetupTimingPlugin, Signal, SinksPlugin, SplitPlugin, StepsPlugin, StopPlugin,
+        TallyPlugin, TrainPlugin,
     };
 
     pub use tidepool_launch::DashboardsPlugin;

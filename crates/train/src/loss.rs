@@ -13,10 +13,10 @@ use bevy_app::App;
 use bevy_ecs::prelude::Entity;
 use tch::{Device, Kind, Tensor};
 use tidepool_algorithm::{Columns, Evaluation, Loss, Need, Sample, Totals, ValueLoss};
-use tidepool_device::{RegisterKernel, StageContext};
+use tidepool_device::{Interrupted, RegisterKernel, StageContext};
 use tidepool_model::{Detail, Scores};
 use tidepool_torch::{indices, upload};
-use tidepool_world::{Access, Stage};
+use tidepool_world::{Access, CodeFailure, Stage, Stop};
 
 use crate::balance_loss::BalanceLoss;
 use crate::columns::ScoreColumns;
@@ -116,7 +116,18 @@ struct EvaluateLoss {
 }
 
 pub(crate) fn register_kernels(app: &mut App) {
-    app.register_kernel(evaluate_loss);
+    let stop = app.world().resource::<Stop>().clone();
+    app.register_kernel(move |stage: &EvaluateLoss, context| evaluate_loss(stage, &stop, context));
+}
+
+/// The error of a stage whose loss has failed. Before the step's first update, the run can still save and stop.
+fn abandon_step(error: &anyhow::Error, stop: &Stop, context: &StageContext<'_>) -> anyhow::Error {
+    let reason = format!("the loss: {error:#}");
+    if !context.is_interruptible() {
+        return CodeFailure::error(reason);
+    }
+    stop.fail_with(reason, CodeFailure::error);
+    Interrupted.into()
 }
 
 /// Lays out the numbers of a micro-batch's targets as f64 [B, T], with zeros after the end of each response.
@@ -195,6 +206,7 @@ impl<'a> PaddedLayout<'a> {
 
 fn evaluate_loss(
     EvaluateLoss { batch, inputs, scores, d_scores }: &EvaluateLoss,
+    stop: &Stop,
     context: &mut StageContext<'_>,
 ) -> Result<()> {
     let scores = Scores::view(&context.read(*scores)?.tensors);
@@ -209,7 +221,8 @@ fn evaluate_loss(
     let (evaluation, loss_name) = match &inputs.criterion {
         Criterion::Policy(loss) => {
             let columns = policy_columns(&layout, &scores, inputs);
-            (loss.evaluate(columns, inputs.totals), "total")
+            let evaluation = loss.evaluate(columns, inputs.totals);
+            (evaluation.map_err(|error| abandon_step(&error, stop, context))?, "total")
         }
         Criterion::Value(loss) => {
             let values = layout.of_targets(&scores.outputs);

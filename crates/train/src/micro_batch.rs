@@ -38,6 +38,11 @@ impl MicroBatch {
         self.rows.iter().map(|&row| &self.batch[row])
     }
 
+    /// The temperature at which all its samples were drawn, if that is not the run's.
+    pub(crate) fn temperature(&self) -> Option<f64> {
+        self.samples().next()?.temperature
+    }
+
     /// The route that each node of its tree was sampled with, where that is known and has `shape`.
     pub fn node_routes(&self, shape: RouteShape) -> Vec<Option<&[u8]>> {
         let mut routes = Vec::with_capacity(self.tree.tokens.len());

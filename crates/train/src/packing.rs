@@ -139,7 +139,11 @@ impl MicroBatchLimits {
         // Neighbours in the order of their tokens share the longest prefixes.
         let mut units = Vec::from_iter(rows.chunks(self.unit));
         units.sort_by(|first, second| {
-            InputTokens::of(&batch[first[0]]).order(InputTokens::of(&batch[second[0]])).then(first[0].cmp(&second[0]))
+            let [own, other] = [first, second].map(|unit| &batch[unit[0]]);
+            let by_temperature = own.temperature.map(f64::to_bits).cmp(&other.temperature.map(f64::to_bits));
+            by_temperature
+                .then_with(|| InputTokens::of(own).order(InputTokens::of(other)))
+                .then(first[0].cmp(&second[0]))
         });
 
         let mut all = Vec::new();
@@ -163,6 +167,10 @@ impl MicroBatchLimits {
     /// Whether the first of `units` fits in `current`, whose longest response would then be `longest_response`.
     fn has_room(&self, batch: &[Sample], current: &Packed, longest_response: usize, units: &[&[usize]]) -> bool {
         let Some(last) = current.rows.last().map(|&row| &batch[row]) else { return true };
+        // The head divides all of a pass's logits by one temperature.
+        if last.temperature != batch[units[0][0]].temperature {
+            return false;
+        }
         let added = count_nodes(batch, InputTokens::of(last), units[0]);
         let is_too_long = added > 0 && current.tokens + added > self.tokens;
 

@@ -80,7 +80,7 @@ impl Pass {
         let own = Vec::from_iter(self.slice.targets.iter().map(row_and_token));
         Targets {
             tokens: RowTargets::new(&own, self.slice.rows.len().max(1), device),
-            temperature: self.settings.temperature,
+            temperature: self.batch.temperature().unwrap_or(self.settings.temperature),
             vocabulary_slice: self.vocabulary_slice(),
         }
     }

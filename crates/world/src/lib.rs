@@ -26,7 +26,7 @@ pub use metrics::Metrics;
 pub use saved::{Portion, Saved};
 pub use stage::{Access, Cost, Payload, ResourceUse, Retry, SimulatedOutput, Stage};
 pub use step::{Evaluated, Finished, PartOf, Parts, Step, Trained, Whole};
-pub use stop::{Halted, MidUpdate, Stop, Stopped, Uninterruptible};
+pub use stop::{CodeFailure, Halted, MidUpdate, Stop, Stopped, Uninterruptible};
 pub use tick::{AdvanceSystems, TickSystems, WorldPlugin, run};
 pub use timeline::{RunEnded, Simulated, Span, StageEnded, TransferEnded, clock};
 pub use transfer::{Cause, Movement, Placement, Tier, Transfer};

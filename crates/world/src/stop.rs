@@ -70,6 +70,25 @@ impl fmt::Display for Stopped {
 
 impl std::error::Error for Stopped {}
 
+/// The error of a run that the user's own code has ended. That code may change before the run is resumed.
+#[derive(Debug, Clone)]
+pub struct CodeFailure(String);
+
+impl CodeFailure {
+    /// The error that gives `reason`.
+    pub fn error(reason: String) -> anyhow::Error {
+        Self(reason).into()
+    }
+}
+
+impl fmt::Display for CodeFailure {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for CodeFailure {}
+
 /// Exists once the step in progress has been abandoned. Nothing advances any more.
 #[derive(Resource, Debug)]
 pub struct Halted;

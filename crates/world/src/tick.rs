@@ -93,7 +93,8 @@ pub fn run(app: &mut App) -> anyhow::Result<()> {
     let outcome = tick_until_the_end(app);
     let error = outcome.as_ref().err();
     let is_stopped = error.is_some_and(|error| error.is::<Stopped>());
-    app.world_mut().trigger(RunEnded { message: error.map(|error| format!("{error:#}")), is_stopped });
+    let is_code_failure = error.is_some_and(|error| error.is::<crate::CodeFailure>());
+    app.world_mut().trigger(RunEnded { message: error.map(|error| format!("{error:#}")), is_stopped, is_code_failure });
     outcome
 }
 

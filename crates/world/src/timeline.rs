@@ -59,4 +59,6 @@ pub struct RunEnded {
     pub message: Option<String>,
     /// Whether the error was a [`Stopped`](crate::Stopped).
     pub is_stopped: bool,
+    /// Whether the error was a [`CodeFailure`](crate::CodeFailure).
+    pub is_code_failure: bool,
 }

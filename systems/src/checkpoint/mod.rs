@@ -4,6 +4,7 @@
 //! device, reads each resource from the tier where it lies, and holds up only a stage that would change one before it
 //! is written.
 
+pub(crate) mod code_failure;
 pub(crate) mod completion;
 mod disk_thread;
 pub(crate) mod export;

@@ -10,10 +10,11 @@ use tidepool_api::algorithm::{AdvantageContext, Need, Objective, Sample, apply_k
 use tidepool_api::config::{OldLogprobs, Purpose, RandomKey};
 use tidepool_api::device::{RegisterKernel, StageContext};
 use tidepool_api::train::SimulationScale;
-use tidepool_api::world::{AdvanceSystems, Host, Job, Metrics, PartOf, Stage};
+use tidepool_api::world::{AdvanceSystems, CodeFailure, Host, Job, Metrics, PartOf, Stage, Stop};
 
 use super::experience::{Advantaged, Experience, Samples, Scored, Usage};
 use crate::checkpoint::state::SaveResource;
+use crate::distributed::ranks::peers::Peers;
 
 /// The key of the metric of the main memory that a step's samples take.
 pub const SAMPLE_BYTES: &str = "memory/sample_bytes";
@@ -40,6 +41,17 @@ struct ComputeAdvantages {
     samples: Samples,
     scored: Scored,
     coefficient: Option<f64>,
+    /// Set if the step can be abandoned here. An evaluation has to end, and other ranks would wait for the batch.
+    stop: Option<Stop>,
+}
+
+impl ComputeAdvantages {
+    /// Ends the run for `reason`, after saving its last whole step if that can be done.
+    fn abandon(&self, reason: String) -> Result<()> {
+        let Some(stop) = &self.stop else { return Err(CodeFailure::error(reason)) };
+        stop.fail_with(reason, CodeFailure::error);
+        Ok(())
+    }
 }
 
 impl Plugin for AdvantagePlugin {
@@ -60,13 +72,21 @@ fn request_advantages(
     settings: Res<AdvantagePlugin>,
     mut adapted: ResMut<AdaptedCoefficient>,
     host: Single<Entity, With<Host>>,
+    stop: Res<Stop>,
+    peers: Option<Res<Peers>>,
 ) {
     let is_adaptive =
         settings.objective.kl_penalty.as_ref().is_some_and(|kl| kl.coefficient().target_and_horizon.is_some());
     adapted.0 = moved.iter().map(|next| next.0).next().or(adapted.0).filter(|_| is_adaptive);
     for (batch, &experience, samples, scored, &step) in &batches {
-        let payload =
-            ComputeAdvantages { experience, samples: samples.clone(), scored: scored.clone(), coefficient: adapted.0 };
+        let stop = (experience.usage == Usage::Training && peers.is_none()).then(|| stop.clone());
+        let payload = ComputeAdvantages {
+            experience,
+            samples: samples.clone(),
+            scored: scored.clone(),
+            coefficient: adapted.0,
+            stop,
+        };
         let plugin = settings.clone();
         let stage = Stage::new(payload.clone()).simulated_output(move || plugin.nonzero_advantages(&payload));
         commands.spawn((experience.label(Job::new("advantage", *host, [stage])).about(batch), step));
@@ -91,15 +111,14 @@ impl AdvantagePlugin {
     fn compute(&self, batch: &ComputeAdvantages, context: &mut StageContext<'_>) -> Result<()> {
         let objective = &self.objective;
         let is_training = batch.experience.usage == Usage::Training;
-        let (experts, mut samples): (Vec<_>, Vec<_>) = batch
-            .samples
-            .all
-            .iter()
-            .map(|sample| self.with_columns(sample.clone(), &batch.scored))
-            .partition(|sample| sample.is_expert);
+        let with_columns = batch.samples.all.iter().map(|sample| self.with_columns(sample.clone(), &batch.scored));
+        let (experts, sequences): (Vec<_>, Vec<_>) = with_columns.partition(|sample| sample.is_expert);
         let mut logged = Metrics::default();
         let mut own = Metrics::default();
-        log_expert_load(&samples, &mut logged);
+        log_expert_load(&sequences, &mut logged);
+        // An episode has one reward and counts once in its group, however many sequences it has.
+        let mut samples = Sample::rejoin(sequences);
+        samples.iter_mut().for_each(Sample::place_reward);
         for sum in samples.iter().flat_map(|sample| sample.trained(&sample.sum_pi_squared)) {
             logged.average("actor/sum_pi_squared", sum, 1.0);
         }
@@ -112,7 +131,9 @@ impl AdvantagePlugin {
         }
         if let Some(function) = objective.advantage.as_ref().filter(|_| !samples.is_empty()) {
             let key = RandomKey::new(self.seed, Purpose::Advantage).with(batch.experience.step);
-            function.compute(&mut samples, &mut AdvantageContext::new(key, &mut own))?;
+            if let Err(error) = function.compute(&mut samples, &mut AdvantageContext::new(key, &mut own)) {
+                return batch.abandon(format!("the advantage function: {error:#}"));
+            }
             let needs_returns = function.needs().contains(&Need::Values);
             let is_whole = |sample: &Sample| {
                 let lengths = [sample.mask.len(), sample.advantages.len()]
@@ -138,7 +159,7 @@ impl AdvantagePlugin {
             logged.merge(own.restated(1.0, |name| format!("advantage/{name}")));
             context.metrics().merge(logged);
         }
-        context.output(Advantaged(samples.into_iter().chain(experts).collect()));
+        context.output(Advantaged(samples.into_iter().flat_map(Sample::into_sequences).chain(experts).collect()));
         Ok(())
     }
 

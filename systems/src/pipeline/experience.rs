@@ -36,7 +36,8 @@ use tidepool_api::world::{AdvanceSystems, Cadence, Job};
 pub use tidepool_api::generation::Completions;
 pub use tidepool_api::train::Scored;
 
-pub use crate::pipeline::episode::{Episode, Episodes, Turn};
+pub use crate::pipeline::episode::{Episode, Episodes, Sequence, Turn};
+pub use crate::pipeline::rollout::open_episodes::OpenEpisode;
 
 /// What the metrics of a round that is generated ahead start with, until the next step opens.
 pub(crate) const NEXT_STEP_PREFIX: &str = "next_step/";
@@ -130,16 +131,23 @@ impl Prompts {
     ) -> Vec<Vec<Sample>> {
         let samples = |group: usize, run: usize| {
             let completion = &groups[group][run];
-            let mut sample = Sample::new(self.0[group].ids.clone(), completion.ids.clone());
-            sample.run = run;
-            sample.reward = rewarded[group][run].score.total?;
-            sample.is_truncated = completion.finish_reason == FinishReason::Length;
-            sample.sampled_logprobs = completion.logprobs.iter().map(|&logprob| logprob.into()).collect();
-            sample.routes = completion.routes.clone();
-            Some(match episodes {
-                Some(Episodes(episodes)) => episodes[group][run].samples(sample, by_turn),
-                None => vec![sample],
-            })
+            let reward = rewarded[group][run].score.total?;
+            let mut samples = match episodes.map(|Episodes(episodes)| &episodes[group][run]) {
+                Some(episode) if by_turn => episode.turn_samples(completion, reward),
+                Some(episode) => vec![episode.sample(completion)?],
+                None => {
+                    let mut sample = Sample::new(self.0[group].ids.clone(), completion.ids.clone());
+                    sample.sampled_logprobs = completion.logprobs.iter().map(|&logprob| logprob.into()).collect();
+                    sample.routes = completion.routes.clone();
+                    vec![sample]
+                }
+            };
+            for sample in &mut samples {
+                sample.run = run;
+                sample.reward = reward;
+                sample.is_truncated = completion.finish_reason == FinishReason::Length;
+            }
+            Some(samples)
         };
         let of_group = |(group, members): (usize, &Vec<_>)| {
             (0..members.len()).filter_map(|run| samples(group, run)).flatten().collect()
@@ -178,11 +186,13 @@ pub struct Samples {
 
 impl Samples {
     /// Numbers `groups` and lays them end to end. Each sample has a prompt, a response, and a mask as long as that.
+    ///
+    /// An episode of several sequences becomes a sample for each.
     pub fn new(groups: impl IntoIterator<Item = Vec<Sample>>) -> Self {
         let mut all = Vec::new();
         let mut num_targets = 0;
         for (group, samples) in groups.into_iter().enumerate() {
-            for mut sample in samples {
+            for mut sample in samples.into_iter().flat_map(Sample::into_sequences) {
                 sample.group = group;
                 sample.offset = num_targets;
                 // A plugin may have edited a copy of a sample.

@@ -126,7 +126,7 @@ fn longest_completions(
     rollout: &RolloutPlugin,
 ) -> Completions {
     let members = if usage == Usage::Baseline { 1 } else { settings.round(usage).members };
-    let sampling = if usage == Usage::Evaluation { &rollout.evaluation } else { &rollout.training };
+    let sampling = rollout.costliest(if usage == Usage::Evaluation { &rollout.evaluation } else { &rollout.training });
     let route_shape = rollout.recorded_routes.filter(|_| usage == Usage::Training).unwrap_or_default();
     let group = |prompt_tokens: usize| {
         let route_bytes = (prompt_tokens + sampling.max_new_tokens - 1) * route_shape.bytes_per_token();

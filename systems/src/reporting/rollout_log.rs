@@ -1,5 +1,6 @@
 //! Writes `rollouts.jsonl`.
 
+use std::borrow::Cow;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -18,7 +19,7 @@ use tidepool_api::world::{AdvanceSystems, Host, Job, PartOf, Stage, Step, Stop, 
 
 use super::json_lines;
 use crate::checkpoint::state::SaveResource;
-use crate::pipeline::episode::Episodes;
+use crate::pipeline::episode::{Episodes, Sequence};
 use crate::pipeline::experience::{Completions, Experience, Prompts, Rewarded, Usage};
 use crate::pipeline::reward::settings::RewardPlugin;
 
@@ -71,12 +72,12 @@ struct Line<'a> {
     step: u64,
     group: usize,
     source: &'a str,
-    prompt: &'a str,
+    prompt: Cow<'a, str>,
     answer: Value,
-    prompt_ids: &'a [u32],
-    completion_ids: &'a [u32],
-    logprobs: &'a [f32],
-    text: &'a str,
+    prompt_ids: Cow<'a, [u32]>,
+    completion_ids: Cow<'a, [u32]>,
+    logprobs: Cow<'a, [f32]>,
+    text: Cow<'a, str>,
     reward: Option<f64>,
     rewards: IndexMap<&'a str, Option<f64>>,
     finish_reason: FinishReason,
@@ -89,6 +90,11 @@ struct Line<'a> {
 
 #[derive(Serialize)]
 struct EpisodeLine {
+    episode: usize,
+    sequence: usize,
+    /// Not `temperature`, which `tidepool eval --save` gives for the whole round.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    own_temperature: Option<f64>,
     loss_mask: Vec<u8>,
     turn_rewards: Vec<Option<f64>>,
     messages: Vec<Value>,
@@ -159,7 +165,7 @@ fn log_rollouts(
 impl Rollouts {
     /// The first `most_groups` groups of `round`, whose scores are named as `rewards` names them.
     pub fn of(round: &ScoredRoundItem<'_, '_>, rewards: Option<&RewardPlugin>, most_groups: usize) -> Self {
-        let reward_names = rewards.map(|rewards| rewards.part_names(round.episodes.is_some())).unwrap_or_default();
+        let reward_names = rewards.map(|rewards| rewards.part_names()).unwrap_or_default();
         Self {
             step: round.experience.step,
             first_group: round.experience.first_group,
@@ -172,42 +178,68 @@ impl Rollouts {
         }
     }
 
-    /// One record for each completion.
+    /// One record for each completion, or for each sequence of an episode.
     pub fn lines(&self) -> impl Iterator<Item = impl Serialize> {
         let members =
             |(group, completions): (usize, &Vec<_>)| (0..completions.len()).map(move |member| (group, member));
-        self.groups.iter().enumerate().flat_map(members).map(|(group, member)| self.line(group, member))
+        self.groups.iter().enumerate().flat_map(members).flat_map(|(group, member)| self.lines_of(group, member))
+    }
+
+    fn lines_of(&self, group: usize, member: usize) -> Vec<Line<'_>> {
+        let Some(Episodes(episodes)) = &self.episodes else { return vec![self.line(group, member)] };
+        let sequences = episodes[group][member].sequences(&self.groups[group][member]).into_owned();
+        let of_sequence = |(index, sequence)| self.line(group, member).of_sequence(member, index, sequence);
+        sequences.into_iter().enumerate().map(of_sequence).collect()
     }
 
     fn line(&self, group: usize, member: usize) -> Line<'_> {
         let prompt = &self.prompts.0[group];
         let completion = &self.groups[group][member];
         let scored = &self.rewarded.0[group][member];
-        let episode = self.episodes.as_ref().map(|all| &all.0[group][member]);
         Line {
             step: self.step,
             group: self.first_group + group,
             source: &prompt.example.source,
-            prompt: prompt.example.prompt.text(),
+            prompt: prompt.example.prompt.text().into(),
             answer: match &prompt.example.answers[..] {
                 [] => Value::Null,
                 [only] => only.as_str().into(),
                 several => several.into(),
             },
-            prompt_ids: episode.map_or(&prompt.ids, |episode| &episode.prompt),
-            completion_ids: &completion.ids,
-            logprobs: &completion.logprobs,
-            text: &scored.text,
+            prompt_ids: Cow::from(&prompt.ids),
+            completion_ids: Cow::from(&completion.ids),
+            logprobs: Cow::from(&completion.logprobs),
+            text: Cow::from(&scored.text),
             reward: scored.score.total,
             rewards: self.reward_names.iter().map(String::as_str).zip(scored.score.parts.iter().copied()).collect(),
             finish_reason: completion.finish_reason,
             weight_version: self.version.0,
             extras: without_secrets_in_map(&scored.score.extras),
-            episode: episode.map(|episode| EpisodeLine {
-                loss_mask: episode.mask(completion.ids.len()).into_iter().map(u8::from).collect(),
-                turn_rewards: episode.turns.iter().map(|turn| turn.reward).collect(),
-                messages: episode.record.messages.iter().map(without_secrets).collect(),
-            }),
+            episode: None,
+        }
+    }
+}
+
+impl Line<'_> {
+    /// This line of the episode `episode`, for its `sequence`, which has `index`.
+    fn of_sequence(self, episode: usize, index: usize, sequence: Sequence) -> Self {
+        let of_episode = EpisodeLine {
+            episode,
+            sequence: index,
+            own_temperature: sequence.temperature,
+            loss_mask: sequence.mask().into_iter().map(u8::from).collect(),
+            turn_rewards: sequence.turns.iter().map(|turn| turn.reward).collect(),
+            messages: sequence.messages.iter().map(without_secrets).collect(),
+        };
+        Self {
+            prompt: sequence.question.map_or(self.prompt, |question| redact(&question).into()),
+            prompt_ids: sequence.prompt.into(),
+            completion_ids: sequence.completion.ids.into(),
+            logprobs: sequence.completion.logprobs.into(),
+            text: sequence.text.map_or(self.text, Cow::Owned),
+            finish_reason: sequence.completion.finish_reason,
+            episode: Some(of_episode),
+            ..self
         }
     }
 }

@@ -15,6 +15,11 @@ pub trait AdvantageFn: Send + Sync {
     /// Sets each sample's `advantages`, and its `returns` if it needs values. It may also drop, copy and reorder
     /// samples, and take tokens out of their masks. There is at least one sample.
     fn compute(&self, samples: &mut Vec<Sample>, context: &mut AdvantageContext<'_>) -> Result<()>;
+
+    /// A checksum of code that a resumed run must find unchanged.
+    fn checksum(&self) -> Option<String> {
+        None
+    }
 }
 
 /// What an advantage function has beside the samples.

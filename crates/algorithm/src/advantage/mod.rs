@@ -16,6 +16,7 @@ pub use self::group::baseline_of;
 pub(crate) fn advantage_fns() -> Advantages {
     let mut registry = Registry::new("advantage");
     registry.register("none", |NoArgs| Ok(None));
+    registry.register("python", crate::python::advantage::build);
     group::register(&mut registry);
     episode::register(&mut registry);
     token::register(&mut registry);

@@ -25,6 +25,11 @@ pub trait PolicyLossFn: Send + Sync {
     fn default_mode(&self) -> AggregationMode {
         AggregationMode::TokenMean
     }
+
+    /// A checksum of code that a resumed run must find unchanged.
+    fn checksum(&self) -> Option<String> {
+        None
+    }
 }
 
 pub(super) type Losses = Registry<Box<dyn PolicyLossFn>>;

@@ -13,6 +13,7 @@ pub use self::function::PolicyLossFn;
 
 pub(crate) fn policy_losses() -> Losses {
     let mut registry = Registry::new("policy loss");
+    registry.register("python", crate::python::loss::build);
     clipped::register(&mut registry);
     weighted::register(&mut registry);
     supervised::register(&mut registry);

@@ -86,6 +86,12 @@ impl Algorithm {
         ]
     }
 
+    /// The parts that are set and may be the user's own code, each with the path of its setting.
+    pub(crate) fn programmable_parts_mut(&mut self) -> impl Iterator<Item = (&'static str, &mut Part)> {
+        let parts = [("algorithm.advantage", &mut self.advantage), ("algorithm.policy_loss", &mut self.policy_loss)];
+        parts.into_iter().filter_map(|(setting, part)| Some((setting, part.as_mut()?)))
+    }
+
     /// The choices that [`parts`](Self::parts) lists, for changing them.
     pub fn parts_mut(&mut self) -> [&mut Option<Part>; 10] {
         [
@@ -136,4 +142,13 @@ pub enum Schema {
     Text,
     /// Prompts with a chosen and a rejected response.
     Preferences,
+    /// Rows for an agent, which writes its own prompts.
+    Tasks,
+}
+
+impl Schema {
+    /// Whether the policy generates the responses, as opposed to the rows giving them.
+    pub fn is_generated(self) -> bool {
+        matches!(self, Self::Rollouts | Self::Tasks)
+    }
 }

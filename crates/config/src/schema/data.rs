@@ -9,6 +9,8 @@ use serde_json::{Map, Value};
 pub const BUILTIN_PREFIX: &str = "builtin:";
 /// The start of one that names a data set on the Hugging Face hub.
 pub const HUB_PREFIX: &str = "hf:";
+/// The path that stands for the tasks which the run's agent lists itself.
+pub const AGENT_TASKS: &str = "agent:tasks";
 
 /// Where prompts come from, and how they become text.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
@@ -147,7 +149,7 @@ pub struct Source {
 impl Source {
     /// Whether its path is one of this machine.
     pub fn is_local(&self) -> bool {
-        ![BUILTIN_PREFIX, HUB_PREFIX].iter().any(|prefix| self.path.starts_with(prefix))
+        ![BUILTIN_PREFIX, HUB_PREFIX, AGENT_TASKS].iter().any(|prefix| self.path.starts_with(prefix))
     }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! The required settings default to empty here, so that [`Run::validate`] can say what belongs in them.
 
+mod agent;
 mod algorithm;
 mod checkpoint;
 mod data;
@@ -16,9 +17,10 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::agent::Agent;
 pub use self::algorithm::{Algorithm, Convention, OldLogprobs, Schema};
 pub use self::checkpoint::{Checkpoints, Resume};
-pub use self::data::{BUILTIN_PREFIX, Data, HUB_PREFIX, Overlong, Source};
+pub use self::data::{AGENT_TASKS, BUILTIN_PREFIX, Data, HUB_PREFIX, Overlong, Source};
 pub use self::devices::{DeviceKind, Devices, WeightSync};
 pub use self::models::{Critic, Lora, Policy, Precision, Quantization, RewardModel, Teacher};
 pub use self::optimizer::{AdamWArgs, Decay, Optimizer, OptimizerKind, ParameterGroup, Schedule, SgdArgs};
@@ -59,6 +61,8 @@ pub struct Run {
     pub rewards: Vec<Reward>,
     /// What answers the policy, in episodes of several turns.
     pub environment: Option<Environment>,
+    /// The program that plays episodes, by calling the policy as it likes.
+    pub agent: Option<Agent>,
     /// How completions are sampled.
     pub rollout: Rollout,
     /// How a step's completions become updates.
@@ -96,6 +100,7 @@ impl Default for Run {
             data: Data::default(),
             rewards: Vec::new(),
             environment: None,
+            agent: None,
             rollout: Rollout::default(),
             train: Train::default(),
             devices: Devices::default(),
@@ -134,7 +139,12 @@ impl Run {
 
     /// Whether anything scores completions.
     pub fn has_rewards(&self) -> bool {
-        !self.rewards.is_empty() || self.reward_model.is_some() || self.environment.is_some()
+        !self.rewards.is_empty() || self.reward_model.is_some() || self.has_episodes()
+    }
+
+    /// Whether each completion is an episode, with an environment or an agent.
+    pub fn has_episodes(&self) -> bool {
+        self.environment.is_some() || self.agent.is_some()
     }
 
     /// Whether generation has weights of its own, which have to be pushed to it.
@@ -162,7 +172,8 @@ pub struct Rollout {
     pub prompts_per_step: usize,
     /// Completions in a group. `None` is the algorithm's own number.
     pub completions_per_prompt: Option<usize>,
-    /// The longest completion. In an episode it counts every turn, and what the environment says.
+    /// The longest completion. In an episode it counts every turn, and what the environment says. With an
+    /// agent it is the limit of one call.
     pub max_new_tokens: usize,
     /// Divides the logits. Above 0.
     pub temperature: f64,

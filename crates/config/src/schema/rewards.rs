@@ -8,7 +8,7 @@ fn usual_weight() -> f64 {
     1.0
 }
 
-fn usual_failure_rate() -> f64 {
+pub(super) fn usual_failure_rate() -> f64 {
     0.5
 }
 

@@ -138,6 +138,12 @@ impl Run {
         if let Some(environment) = &mut self.environment {
             environment.args.visit_secrets("environment.args", &mut visit);
         }
+        if let Some(agent) = &mut self.agent {
+            agent.args.visit_secrets("agent.args", &mut visit);
+        }
+        for (setting, part) in self.algorithm.programmable_parts_mut() {
+            part.args.visit_secrets(&format!("{setting}.args"), &mut visit);
+        }
         if let Some(engine) = &mut self.rollout.engine {
             engine.args.visit_secrets("rollout.engine.args", &mut visit);
         }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 
-use super::{MAX_NEW_TOKENS, count, number, require};
+use super::{MAX_NEW_TOKENS, count, failure_rate, number, require};
 use crate::{BUILTIN_PREFIX, Data, HUB_PREFIX, Run, Source};
 
 impl Data {
@@ -58,11 +58,6 @@ impl Source {
 
 impl Run {
     pub(super) fn validate_rewards(&self) -> Result<()> {
-        let failure_rate = |part: &str, rate| {
-            number(&format!("{part}.max_failure_rate"), rate, "at least 0 and below 1", |rate| {
-                (0.0..1.0).contains(&rate)
-            })
-        };
         for (index, reward) in self.rewards.iter().enumerate() {
             let part = format!("rewards[{index}]");
             number(&format!("{part}.weight"), reward.weight, "a finite number", |_| true)?;

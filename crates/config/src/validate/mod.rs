@@ -1,5 +1,6 @@
 //! The checks on a run that need nothing but its settings.
 
+mod agent;
 mod data;
 mod devices;
 mod models;
@@ -43,6 +44,7 @@ impl Run {
         count("eval.max_prompt_tokens", self.eval.max_prompt_tokens, MAX_BATCH_TOKENS)?;
         count("train.max_skipped_updates", Some(self.train.max_skipped_updates), MAX_STEPS)?;
         self.validate_rewards()?;
+        self.validate_agent()?;
         self.rollout.validate()?;
         let train = &self.train;
         count("train.prompts_per_step", train.prompts_per_step, MAX_SEQUENCES)?;
@@ -135,6 +137,10 @@ impl Eval {
 fn micro_batch(prefix: &str, tokens: Option<usize>, rows: Option<usize>) -> anyhow::Result<()> {
     count(&format!("{prefix}micro_batch_tokens"), tokens, MAX_BATCH_TOKENS)?;
     count(&format!("{prefix}micro_batch_rows"), rows, MAX_SEQUENCES)
+}
+
+fn failure_rate(part: &str, rate: f64) -> anyhow::Result<()> {
+    number(&format!("{part}.max_failure_rate"), rate, "at least 0 and below 1", |rate| (0.0..1.0).contains(&rate))
 }
 
 fn require(holds: bool, path: &str, message: &str) -> anyhow::Result<()> {

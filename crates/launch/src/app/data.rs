@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
+use tidepool_algorithm::Need;
 use tidepool_config::{Data, setting_error, unknown_name};
 use tidepool_dataset::{PromptStream, RowOrder};
 use tidepool_model::WeightSource;
 use tidepool_systems::{EvaluatePlugin, PromptsPlugin, Reference, RewardModelInput, RewardPlugin, Role};
 use tidepool_tokenizer::Tokenizer;
 
-use crate::inputs::{DataSplit, Inputs, LengthLimits};
+use crate::inputs::{DataSplit, Inputs, LengthLimits, episode_part};
 use crate::resolved::ResolvedRun;
 
 /// Where each model's first weights come from, by the name of its role.
@@ -29,8 +30,9 @@ pub fn open_weight_sources(Inputs { models, run, .. }: &Inputs) -> Result<Weight
 pub fn prompts_plugin(inputs: &Inputs) -> Result<PromptsPlugin> {
     let run = &inputs.run;
     let order = if run.data.shuffle { RowOrder::Shuffled { seed: run.seed } } else { RowOrder::File };
-    let training = stream(inputs, &inputs.training, order, run.data.max_prompt_tokens)?;
-    let expert_limit = LengthLimits::of_expert(run).prompt_tokens;
+    let training = stream(inputs, &inputs.training, order, inputs.training.limit())?;
+    let expert_limit =
+        LengthLimits::of_expert(run).prompt_tokens.or(run.agent.as_ref().and_then(|agent| agent.max_context));
     let expert = inputs.expert.as_ref().map(|split| stream(inputs, split, order, expert_limit)).transpose()?;
     Ok(PromptsPlugin { training, expert })
 }
@@ -45,7 +47,7 @@ fn stream(inputs: &Inputs, split: &DataSplit, order: RowOrder, limit: Option<usi
 pub fn evaluate_plugin(inputs: &Inputs) -> Result<Option<EvaluatePlugin>> {
     let Some(split) = &inputs.held_out else { return Ok(None) };
     let settings = &inputs.run.eval;
-    let stream = stream(inputs, split, RowOrder::File, settings.max_prompt_tokens)?;
+    let stream = stream(inputs, split, RowOrder::File, split.limit())?;
     // Every evaluation reads all the rows, so one that cannot be used is found before it can cost any steps.
     stream.all()?;
     Ok(Some(EvaluatePlugin { stream, before_training: settings.before_training, every_steps: settings.every_steps }))
@@ -54,19 +56,21 @@ pub fn evaluate_plugin(inputs: &Inputs) -> Result<Option<EvaluatePlugin>> {
 pub fn reward_plugin(resolved: &ResolvedRun) -> Result<RewardPlugin> {
     let inputs = resolved.inputs();
     let Inputs { run, rewards, models, .. } = inputs;
+    let environment_rate = run.environment.as_ref().map(|environment| environment.max_failure_rate);
     let plugin = RewardPlugin {
         rewards: rewards.clone(),
         tokenizer: models.require_tokenizer()?,
         reward_model: reward_model_input(resolved)?,
-        max_failed_episodes: run.environment.as_ref().map_or(0.0, |environment| environment.max_failure_rate),
+        episode_part: episode_part(run),
+        are_rewards_learned: inputs.objective.needs(Need::Rewards),
+        max_failed_episodes: environment_rate.or(run.agent.as_ref().map(|agent| agent.max_failure_rate)).unwrap_or(0.0),
         accuracy_of: run.eval.accuracy_of.clone(),
         pass_threshold: run.eval.pass_threshold,
         total_steps: inputs.last_step(),
         epochs_per_step: run.groups_per_step() as f64 / inputs.training.dataset.len() as f64,
         data_start_step: run.data.start_step,
-        failure_note: None,
     };
-    let known = plugin.part_names(run.environment.is_some());
+    let known = plugin.part_names();
     if let Some(name) = run.eval.accuracy_of.iter().find(|name| !known.contains(&name.as_str())) {
         return Err(setting_error!("eval.accuracy_of", "{}", unknown_name("reward", name, &known)));
     }

@@ -1,12 +1,14 @@
 //! The plugins that make and place jobs. A real run and its plan have the same ones.
 
+use std::sync::{Arc, OnceLock};
+
 use bevy_app::{NoopPluginGroup, PluginGroupBuilder};
 use tidepool_algorithm::Need;
 use tidepool_config::{OldLogprobs, Schema};
 use tidepool_rollout::Sampling;
 use tidepool_systems::{
-    AdvantagePlugin, BufferPlugin, CollectPlugin, ColocatePlugin, DevicesPlugin, EpisodeRunner, ExperiencePlugin,
-    ExportPlugin, FinishInferencePlugin, FinishTrainingPlugin, OffloadPlugin, PlacementPlugin,
+    AdvantagePlugin, AgentRunner, BufferPlugin, CollectPlugin, ColocatePlugin, DevicesPlugin, EpisodeRunner,
+    ExperiencePlugin, ExportPlugin, FinishInferencePlugin, FinishTrainingPlugin, OffloadPlugin, PlacementPlugin,
     PrepareForInferencePlugin, PrepareForTrainingPlugin, PushPlugin, RolloutPlugin, ScorePlugin, ServerPlugin,
     SplitPlugin, StepsPlugin, TallyPlugin, TrainPlugin,
 };
@@ -81,6 +83,7 @@ fn rollout_plugin(resolved: &ResolvedRun) -> RolloutPlugin {
         completions_per_prompt: inputs.objective.group_size,
         held_out_completions: run.eval.samples,
         episode_runner: episode_runner(inputs),
+        agent_runner: agent_runner(inputs).map(Arc::new),
         evaluation,
         training,
         limits: resolved.shapes().engine,
@@ -93,6 +96,21 @@ fn episode_runner(inputs: &Inputs) -> Option<EpisodeRunner> {
         environment: inputs.environment.clone()?,
         settings: inputs.run.environment.clone()?,
         tokenizer: inputs.models.tokenizer.clone()?,
+    })
+}
+
+fn agent_runner(inputs: &Inputs) -> Option<AgentRunner> {
+    let settings = inputs.run.agent.clone()?;
+    Some(AgentRunner {
+        agent: inputs.agent.clone()?,
+        context: settings.max_context?,
+        settings,
+        tokenizer: inputs.models.tokenizer.clone()?,
+        model: inputs.run.policy.model.clone(),
+        vocabulary: inputs.network().architecture.outline.vocab_size as usize,
+        system_prompt: inputs.run.data.system_prompt.clone(),
+        training_temperature: inputs.training_temperature(),
+        endpoint: OnceLock::new(),
     })
 }
 

@@ -10,9 +10,9 @@ use tidepool_collective::Cluster;
 use tidepool_config::RolloutLog;
 use tidepool_model::{Export, ModelFiles};
 use tidepool_systems::{
-    CheckpointPlugin, CompletionPlugin, ConsolePlugin, EvaluatePlugin, HealthPlugin, InspectionPlugin,
-    MetricsLogPlugin, Policy, PromptsPlugin, RanksPlugin, RestorePlugin, Restored, RewardPlugin, Role,
-    RolloutLogPlugin, SetupTimingPlugin, SinksPlugin, StopPlugin, checkpoint_plugin,
+    CheckpointPlugin, CodeFailurePlugin, CompletionPlugin, ConsolePlugin, EvaluatePlugin, HealthPlugin,
+    InspectionPlugin, MetricsLogPlugin, Policy, PromptsPlugin, RanksPlugin, RestorePlugin, Restored, RewardPlugin,
+    Role, RolloutLogPlugin, SetupTimingPlugin, SinksPlugin, StopPlugin, checkpoint_plugin,
 };
 
 use super::dashboards::DashboardsPlugin;
@@ -73,6 +73,7 @@ pub(super) fn training_plugins(
         ))
         .add(StopPlugin { deadline: time_limit.map(|limit| resources.timing.started + limit) })
         .add(CompletionPlugin { path: folder.join(run_folder::FINISHED) })
+        .add(CodeFailurePlugin { folder: folder.into(), file_name: run_folder::CODE_FAILED })
         .add(HoldFolderPlugin(resources.folder.clone()))
         .add(resources.claimant.clone());
     if let Some(restored) = &resources.restored {
@@ -106,6 +107,7 @@ pub(super) fn training_plugins(
             .disable::<SinksPlugin>()
             .disable::<DashboardsPlugin>()
             .disable::<MetricsLogPlugin>()
+            .disable::<CodeFailurePlugin>()
             .disable::<CompletionPlugin>();
     } else if let Some(console) = console {
         plugins = plugins.add(console);

@@ -7,8 +7,10 @@ use tidepool_algorithm::Objective;
 use tidepool_config::{Run, Schema, setting_error, unknown_name};
 use tidepool_model::Architecture;
 use tidepool_reward::Rewards;
-use tidepool_systems::{ENVIRONMENT, RewardModel, Role};
+use tidepool_systems::{RewardModel, Role};
 use tidepool_world::ResourceKind;
+
+use super::user_code::episode_part;
 
 /// Checks the kinds in `devices.pin` and `devices.offload`. `others` are the kinds that plugins add.
 pub fn check_kinds(run: &Run, others: &[ResourceKind]) -> Result<()> {
@@ -28,7 +30,7 @@ pub fn check_kinds(run: &Run, others: &[ResourceKind]) -> Result<()> {
 pub fn check_best_metric(run: &Run, objective: &Objective, rewards: &Rewards) -> Result<()> {
     let mut names: Vec<&str> =
         rewards.names().iter().map(AsRef::as_ref).chain(run.reward_model.as_ref().map(|_| RewardModel::NAME)).collect();
-    names.extend(run.environment.as_ref().map(|_| ENVIRONMENT));
+    names.extend(episode_part(run));
     names.push(if run.has_rewards() { "reward" } else { "loss" });
     names.extend((objective.schema == Schema::Preferences && !run.has_rewards()).then_some("accuracy"));
     let known = Vec::from_iter(names.iter().map(|name| format!("eval/{name}")));

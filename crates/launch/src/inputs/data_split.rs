@@ -73,8 +73,13 @@ impl LengthLimits {
 impl DataSplit {
     /// Tokenises a sample of `dataset`. Fails if no row of the sample is within `limits` and the models' context.
     pub fn new(dataset: Arc<Dataset>, models: &Models, run: &Run, limits: LengthLimits) -> Result<Self> {
-        let generates = dataset.schema() == Schema::Rollouts;
         let max_positions = models.max_positions();
+        if let Some(context) = run.agent.as_ref().and_then(|agent| agent.max_context)
+            && dataset.schema() == Schema::Tasks
+        {
+            return Self::of_tasks(dataset, context, max_positions);
+        }
+        let generates = dataset.schema().is_generated();
         let most_tokens = limits.prompt_tokens;
         let max_new_tokens = if generates { limits.new_tokens } else { 0 };
         let (bound, context) = match run.rollout.kv_cache_tokens {
@@ -136,9 +141,29 @@ impl DataSplit {
         })
     }
 
+    /// The rows of an agent. Its costliest sequence has one token of prompt, and fills the rest of the `context`.
+    fn of_tasks(dataset: Arc<Dataset>, context: usize, max_positions: usize) -> Result<Self> {
+        let first_rows = dataset.iter().take(prompt_sample::ROWS);
+        let sample = first_rows.map(|row| row.map(EncodedPrompt::of_task)).collect::<Result<_>>()?;
+        Ok(Self {
+            dataset,
+            max_new_tokens: context - 1,
+            sample,
+            suspect_rows: Vec::new(),
+            limit: Some(1),
+            longest_seen: 1,
+            max_positions,
+        })
+    }
+
+    /// The longest prompt, once that is settled.
+    pub fn limit(&self) -> Option<usize> {
+        self.limit
+    }
+
     /// Whether its rows are prompts for the policy to complete.
     pub fn generates(&self) -> bool {
-        self.dataset.schema() == Schema::Rollouts
+        self.dataset.schema().is_generated()
     }
 
     /// Lets a prompt with its completion be as long as the rows of `expert`, whose limit follows from this one's.

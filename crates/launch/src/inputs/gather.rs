@@ -8,7 +8,7 @@ use tidepool_algorithm::{GroupFilter, Objective, RouteShape};
 use tidepool_collective::Mesh;
 use tidepool_config::{OldLogprobs, Part, Run, Schema, setting_error};
 use tidepool_model::Network;
-use tidepool_reward::{Environment, Rewards};
+use tidepool_reward::{Agent, Environment, Rewards};
 use tidepool_rollout::{Sampling, StopStrings};
 use tidepool_servers::{EngineConnector, VllmConnector, build_engine};
 use tidepool_train::route_shape;
@@ -18,13 +18,15 @@ use super::data_split::{DataSplit, LengthLimits};
 use super::datasets::Datasets;
 use super::optimizers::{ModelOptimizers, fill_in_optimizer_args};
 use super::task::Task;
-use super::user_code::{build_environment, start_user_code};
+use super::user_code::{build_environment, start_agent, start_user_code};
 use crate::hardware::{Hardware, Target};
 use crate::library::{Library, PluginEdit};
 use crate::models::{Models, check_grid, locate_models};
 
 /// Room for a reward model's own chat template.
 const TEMPLATE_TOKENS: usize = 64;
+/// The default of `agent.max_context`. A run is sized for sequences this long, so it is not the model's own limit.
+const USUAL_AGENT_CONTEXT: usize = 4096;
 
 /// What a run has to do, and what with. A copy shares the data and the models, so the planner can vary one cheaply.
 #[derive(Clone)]
@@ -36,6 +38,7 @@ pub struct Inputs {
     pub optimizers: ModelOptimizers,
     pub rewards: Arc<Rewards>,
     pub environment: Option<Arc<dyn Environment>>,
+    pub agent: Option<Arc<dyn Agent>>,
     /// The way to vLLM or to a plugin's engine, if one generates.
     pub engine: Option<Arc<dyn EngineConnector>>,
     /// The plugins that the config names.
@@ -69,9 +72,10 @@ impl Inputs {
         let rewards = Arc::new(Rewards::build(&library.rewards, &mut run.rewards)?);
         check_best_metric(&run, &objective, &rewards)?;
         let environment = build_environment(&mut run, library)?;
+        let agent = start_agent(&mut run, library)?;
         let engine = engine_connector(&mut run, library)?;
 
-        let datasets = Datasets::open(&mut run, task, objective.schema, library)?;
+        let datasets = Datasets::open(&mut run, task, objective.schema, library, agent.as_deref())?;
         start_user_code(&run, &objective, &rewards, environment.as_deref(), &datasets.prompts())?;
         if task != Task::Evaluate {
             count_steps(&mut run, &objective, datasets.training.len())?;
@@ -89,6 +93,7 @@ impl Inputs {
         let optimizers = ModelOptimizers::resolve(&run, task, &models, library)?;
         check_balance_loss(&run, &objective, &models.policy.network.architecture)?;
         check_stop_ids(&run, models.policy.network.vocabulary)?;
+        settle_agent_context(&mut run, models.max_positions())?;
 
         let split = |dataset, limits| DataSplit::new(dataset, &models, &run, limits);
         let mut training = split(datasets.training, LengthLimits::of_training(&run))?;
@@ -104,6 +109,7 @@ impl Inputs {
             optimizers,
             rewards,
             environment,
+            agent,
             engine,
             config_plugins,
             program_plugins,
@@ -127,8 +133,12 @@ impl Inputs {
     /// These inputs with completions of up to `max_new_tokens`.
     #[must_use]
     pub fn with_new_tokens(mut self, max_new_tokens: usize) -> Self {
-        self.run.rollout.max_new_tokens = max_new_tokens;
-        let held_out = self.held_out.iter_mut().filter(|_| self.run.eval.max_new_tokens.is_none());
+        match &mut self.run.agent {
+            Some(agent) => agent.max_context = Some(max_new_tokens + 1),
+            None => self.run.rollout.max_new_tokens = max_new_tokens,
+        }
+        let follows_training = self.agent.is_some() || self.run.eval.max_new_tokens.is_none();
+        let held_out = self.held_out.iter_mut().filter(|_| follows_training);
         for split in held_out.chain([&mut self.training]).filter(|split| split.generates()) {
             split.max_new_tokens = max_new_tokens;
         }
@@ -207,6 +217,11 @@ impl Inputs {
         }
     }
 
+    /// The way of sampling that the engine is sized for. An agent's calls may ask for any.
+    pub fn costliest_sampling(&self) -> Sampling {
+        if self.agent.is_some() { Sampling::costliest(self.training.max_new_tokens) } else { self.sampling() }
+    }
+
     fn stop_strings(&self) -> Option<StopStrings> {
         self.models.stop_strings(&self.run.rollout.stop)
     }
@@ -236,6 +251,18 @@ fn resolve_objective(run: &mut Run, library: &Library) -> Result<Objective> {
         return Err(setting_error!(setting, "this algorithm trains on given responses; remove it"));
     }
     Ok(objective)
+}
+
+/// Fills in `agent.max_context`, or checks it against the models' `max_positions` and the size of the cache.
+fn settle_agent_context(run: &mut Run, max_positions: usize) -> Result<()> {
+    let Some(agent) = &mut run.agent else { return Ok(()) };
+    let most = max_positions.min(run.rollout.kv_cache_tokens.unwrap_or(usize::MAX));
+    let context = *agent.max_context.get_or_insert(most.clamp(2, USUAL_AGENT_CONTEXT));
+    if context > most {
+        let bound = if most == max_positions { "the model's context" } else { "`rollout.kv_cache_tokens`" };
+        return Err(setting_error!("agent.max_context", "is {context}, and {bound} is {most}; lower it"));
+    }
+    Ok(())
 }
 
 /// Turns a length in `epochs` into `steps`. Training on given responses takes one epoch, unless the config says.

@@ -15,4 +15,4 @@ pub use self::datasets::Datasets;
 pub use self::gather::Inputs;
 pub use self::optimizers::fill_in_optimizer_args;
 pub use self::task::Task;
-pub use self::user_code::{CODE_SUFFIX, build_environment};
+pub use self::user_code::{CODE_SUFFIX, build_environment, episode_part};

@@ -21,10 +21,7 @@ pub fn check_grid(grid: Grid, run: &Run, models: &Models) -> Result<()> {
         let generating = Vec::from_iter([&models.policy].into_iter().chain(&models.reward_model));
         require_split(GENERATION_TENSOR, grid.generation_tensor_parallel, grid.generators, &generating)?;
     }
-    if run.environment.is_some()
-        && grid.generation_tensor_parallel > 1
-        && (has_generating_ranks || !run.has_remote_engine())
-    {
+    if run.has_episodes() && grid.generation_tensor_parallel > 1 && (has_generating_ranks || !run.has_remote_engine()) {
         return Err(setting_error!(
             if has_generating_ranks { GENERATION_TENSOR } else { TENSOR },
             "episodes cannot be played on a split model; give them `devices.generation_ranks` with \

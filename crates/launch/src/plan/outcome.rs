@@ -155,7 +155,8 @@ impl Plan {
             (rollout.kv_cache_tokens.is_some(), "leave `rollout.kv_cache_tokens` unset"),
             (data.max_prompt_tokens.is_some(), "lower `data.max_prompt_tokens`"),
             (rollout.decode_slots.is_some(), "leave `rollout.decode_slots` unset"),
-            (true, "lower `rollout.max_new_tokens`, or shorten the longest prompts"),
+            (self.run.agent.is_some(), "lower `agent.max_context`"),
+            (self.run.agent.is_none(), "lower `rollout.max_new_tokens`, or shorten the longest prompts"),
             (
                 policy.lora.is_none() || policy.quantization.is_none(),
                 "use `policy.lora` and `policy.quantization`, whose memory and time `tidepool plan` gives",

@@ -90,6 +90,7 @@ impl Plan {
         let left_out = [
             (true, "rewards"),
             (self.run.environment.is_some(), "the environment"),
+            (self.run.agent.is_some(), "the agent"),
             (self.run.has_server(), "generation on the server"),
             (self.hardware.mesh.grid.ranks() > 1, "collectives"),
         ];

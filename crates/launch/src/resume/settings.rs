@@ -28,6 +28,8 @@ const MAY_CHANGE: &[&str] = &[
     "train.vocabulary_slice",
     "train.reduce_once",
     "train.max_skipped_updates",
+    "agent.timeout_s",
+    "agent.concurrency",
     "devices",
     "vllm",
     "rollout.engine",
@@ -96,6 +98,9 @@ pub fn inherit(run: &mut Run, recorded: &Run) {
         if reward.label.is_none() && earlier.label.as_ref() == Some(&reward.name) {
             reward.label.clone_from(&earlier.label);
         }
+    }
+    if let (Some(agent), Some(earlier)) = (&mut run.agent, &recorded.agent) {
+        agent.max_context = agent.max_context.or(earlier.max_context);
     }
     run.data.template_date = run.data.template_date.take().or_else(|| recorded.data.template_date.clone());
     let has_same_ranks = run.devices.ranks.unwrap_or(1) == recorded.devices.ranks.unwrap_or(1);

@@ -9,7 +9,7 @@ use crate::resume::hub_rules;
 
 /// The checksums of the models, the data and the user's code, under the settings that name them.
 pub(super) fn fingerprints(
-    Inputs { run, models, training, held_out, expert, rewards, environment, .. }: &Inputs,
+    Inputs { run, models, training, held_out, expert, rewards, environment, agent, objective, .. }: &Inputs,
 ) -> Result<Fingerprints> {
     let mut all = Fingerprints::new();
     for model in models.all() {
@@ -22,12 +22,14 @@ pub(super) fn fingerprints(
     }
     all.extend(hub_rules(run));
     all.extend(rewards.checksums().map(|(index, checksum)| (format!("rewards[{index}]{CODE_SUFFIX}"), checksum)));
-    all.extend(
-        environment
-            .as_ref()
-            .and_then(|one| one.checksum())
-            .map(|checksum| (format!("environment{CODE_SUFFIX}"), checksum)),
-    );
+    for (part, checksum) in [
+        ("environment", environment.as_ref().and_then(|environment| environment.checksum())),
+        ("agent", agent.as_ref().and_then(|agent| agent.checksum())),
+        ("algorithm.advantage", objective.advantage.as_ref().and_then(|advantage| advantage.checksum())),
+        ("algorithm.policy_loss", objective.loss.checksum()),
+    ] {
+        all.extend(checksum.map(|checksum| (format!("{part}{CODE_SUFFIX}"), checksum)));
+    }
     if let Some(template) = &run.data.chat_template {
         all.insert("data.chat_template".into(), models::checksum([template.clone()])?);
     }

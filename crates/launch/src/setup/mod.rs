@@ -15,7 +15,7 @@ use tidepool_checkpoint::Fingerprints;
 use tidepool_collective::{Cluster, Rank};
 use tidepool_config::{Config, Run};
 use tidepool_model::Export;
-use tidepool_systems::{ConsolePlugin, Restored, RewardPlugin};
+use tidepool_systems::{ConsolePlugin, Restored};
 
 use self::leader::Leader;
 use self::prepared::{PreparedRun, StartingPoint};
@@ -154,7 +154,6 @@ impl Setup {
         let engine = open_engine(resolved.inputs(), prepared.servers, folder)?;
         let rank = resolved.inputs().hardware.mesh.rank;
         tidepool_inspect::Writer::withdraw_snapshot(folder, rank);
-        let failure_note = (rank == 0).then(|| folder.join(run_folder::CODE_FAILED));
         let export = Export {
             folder: folder.join(run_folder::MODEL),
             model_files: prepared.model_files,
@@ -165,7 +164,7 @@ impl Setup {
             restored: start.restored.map(Arc::new),
             weight_sources: prepared.weight_sources,
             prompts: prepared.prompts,
-            reward: RewardPlugin { failure_note, ..prepared.reward },
+            reward: prepared.reward,
             evaluate: prepared.evaluate,
             checkpoint_files: prepared.checkpoint_files,
             export: Arc::new(export),

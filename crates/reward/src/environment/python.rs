@@ -1,17 +1,18 @@
 //! An environment or tools in Python. An instance has a worker to itself for a whole episode.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tidepool_config::{redact, setting_error};
 use tidepool_dataset::Example;
-use tidepool_python::{Handler, Lease};
+use tidepool_python::{CodeLocation, Handler, Lease, PythonCode, timeout};
 use tidepool_tokenizer::Action;
 
 use super::{Closing, Environment, Observation, Session};
-use crate::python_code::{PythonCode, PythonRow};
+use crate::python_row::{PythonRow, SampleRow};
 
 #[derive(Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -47,11 +48,13 @@ struct Description {
 
 struct PythonEnvironment {
     code: Arc<PythonCode<Description>>,
+    timeout: Duration,
     has_instance: bool,
 }
 
 struct PythonSession {
     code: Arc<PythonCode<Description>>,
+    timeout: Duration,
     /// The worker that holds the episode's state. Plain functions need none, since any worker can call them.
     worker: Option<Lease>,
     /// What `reset` returned: text to add to the prompt, messages to replace it, or null.
@@ -68,8 +71,8 @@ pub(super) fn build(
         return Err(setting_error!("kwargs", "are for a `class`, and there is none; remove them"));
     }
     let arguments = json!({"class_name": class, "tools": tools, "kwargs": kwargs});
-    let code = Arc::new(PythonCode::new(Handler::Environment, file, module, arguments, workers, timeout_s)?);
-    Ok(Box::new(PythonEnvironment { code, has_instance: class.is_some() }))
+    let code = Arc::new(PythonCode::new(Handler::Environment, CodeLocation::new(file, module)?, arguments, workers)?);
+    Ok(Box::new(PythonEnvironment { code, timeout: timeout(timeout_s)?, has_instance: class.is_some() }))
 }
 
 impl Environment for PythonEnvironment {
@@ -81,41 +84,42 @@ impl Environment for PythonEnvironment {
         }
         let mut worker = self.has_instance.then(|| self.code.lease()).transpose()?;
         let opening =
-            worker.as_mut().map(|worker| worker.call("reset", &Reset { row: example.into(), seed }, self.code.timeout));
+            worker.as_mut().map(|worker| worker.call("reset", &Reset { row: example.into(), seed }, self.timeout));
         Ok(Box::new(PythonSession {
             code: self.code.clone(),
+            timeout: self.timeout,
             opening: opening.transpose()?.unwrap_or_default(),
             worker,
         }))
     }
 
     fn start(&self, example: &Example) -> Result<()> {
-        self.code.start(example)
+        self.code.start(&SampleRow { row: example.into() }).map(drop)
     }
 
     fn tools(&self) -> Vec<Value> {
-        self.code.started().map(|started| started.description.tools.clone()).unwrap_or_default()
+        self.code.description().map(|description| description.tools.clone()).unwrap_or_default()
     }
 
     fn gives_rewards(&self) -> bool {
-        self.code.started().is_some_and(|started| started.description.gives_rewards)
+        self.code.description().is_some_and(|description| description.gives_rewards)
     }
 
     fn concurrency(&self) -> usize {
-        if self.has_instance { self.code.workers } else { self.code.workers.max(256) }
+        if self.has_instance { self.code.workers() } else { self.code.workers().max(256) }
     }
 
     fn checksum(&self) -> Option<String> {
-        self.code.started().map(|started| started.checksum.clone())
+        self.code.checksum()
     }
 }
 
 impl Session for PythonSession {
     fn step(&mut self, action: &Action) -> Result<Observation> {
         let mut observation: Observation = match &mut self.worker {
-            Some(worker) => worker.call("step", action, self.code.timeout)?,
+            Some(worker) => worker.call("step", action, self.timeout)?,
             None if action.calls.is_empty() => Observation::done(),
-            None => self.code.lease()?.call("step", action, self.code.timeout)?,
+            None => self.code.lease()?.call("step", action, self.timeout)?,
         };
         if observation.failed_calls > 0 {
             // A tool's exception may quote its key, and the policy's messages are logged.
@@ -137,7 +141,7 @@ impl Session for PythonSession {
     }
 
     fn close(&mut self) -> Result<Closing> {
-        let closing = self.worker.take().map(|mut worker| worker.call("close", &json!({}), self.code.timeout));
+        let closing = self.worker.take().map(|mut worker| worker.call("close", &json!({}), self.timeout));
         Ok(closing.transpose()?.unwrap_or_default())
     }
 }

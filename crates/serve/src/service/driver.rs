@@ -1,49 +1,44 @@
 //! Feeds the engine the completions that are asked for, and makes way for new weights.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use crossbeam_channel::{Receiver, RecvTimeoutError};
 use tidepool_device::StageContext;
-use tidepool_rollout::{Engine, Request, Sampling, TokenOutput};
+use tidepool_endpoint::QueuedCompletion;
+use tidepool_rollout::Engine;
 
 use super::weight_update::WeightUpdate;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(100);
 
-/// One completion to generate.
-pub(super) struct QueuedCompletion {
-    pub request: Request,
-    pub sampling: Arc<Sampling>,
-    /// Its number among the completions of its request.
-    pub choice: usize,
-    pub replies: tokio::sync::mpsc::UnboundedSender<(usize, TokenOutput)>,
-    /// The completion is cancelled once the other end of this is dropped.
-    pub wanted: Weak<()>,
+/// A completion that an engine is working on.
+struct OpenCompletion {
+    queued: QueuedCompletion,
     /// The tokens that have been sampled for it.
-    pub drawn: Vec<u32>,
+    drawn: Vec<u32>,
 }
 
-impl QueuedCompletion {
+impl OpenCompletion {
     /// What is left of it, as a completion of its prompt and its tokens so far.
-    fn remainder(mut self) -> Self {
-        let drawn = std::mem::take(&mut self.drawn);
+    fn remainder(self) -> QueuedCompletion {
+        let Self { mut queued, drawn } = self;
         if drawn.is_empty() {
-            return self;
+            return queued;
         }
-        self.request.prompt.extend(&drawn);
+        queued.request.prompt.extend(&drawn);
         // A draw is keyed by its position in the completion, which starts from 0 again.
-        self.request.keys.iter_mut().for_each(|key| *key = key.with(drawn.len() as u64));
-        let sampling = Arc::make_mut(&mut self.sampling);
+        queued.request.keys.iter_mut().for_each(|key| *key = key.with(drawn.len() as u64));
+        let sampling = Arc::make_mut(&mut queued.sampling);
         sampling.max_new_tokens -= drawn.len();
         if let Some(stop) = &mut sampling.stop_strings {
             // A stop string may have begun in the earlier tokens.
             let ends_with_any = stop.ends_with_any.clone();
             stop.ends_with_any = Arc::new(move |ids, strings| ends_with_any(&[&drawn, ids].concat(), strings));
         }
-        self
+        queued
     }
 }
 
@@ -84,7 +79,7 @@ impl Driver {
             context.keep_going()?;
             batch.advance()?;
         }
-        unfinished.extend(batch.open.into_values().map(QueuedCompletion::remainder));
+        unfinished.extend(batch.open.into_values().map(OpenCompletion::remainder));
         Ok(Some(update))
     }
 }
@@ -93,7 +88,7 @@ impl Driver {
 struct Batch<'a, 'model> {
     engine: &'a mut Engine<'model>,
     /// The completions, by the engine's number for each, which is their order of arrival.
-    open: BTreeMap<usize, QueuedCompletion>,
+    open: BTreeMap<usize, OpenCompletion>,
     next_number: usize,
 }
 
@@ -101,7 +96,7 @@ impl Batch<'_, '_> {
     fn admit(&mut self, completions: impl Iterator<Item = QueuedCompletion>) -> Result<()> {
         for queued in completions {
             self.engine.submit(self.next_number, &queued.request, &queued.sampling)?;
-            self.open.insert(self.next_number, queued);
+            self.open.insert(self.next_number, OpenCompletion { queued, drawn: Vec::new() });
             self.next_number += 1;
         }
         Ok(())
@@ -109,15 +104,15 @@ impl Batch<'_, '_> {
 
     /// Runs one pass for those that are still wanted, and sends out its tokens.
     fn advance(&mut self) -> Result<()> {
-        for (number, _) in self.open.extract_if(.., |_, queued| queued.wanted.strong_count() == 0) {
+        for (number, _) in self.open.extract_if(.., |_, open| !open.queued.is_wanted()) {
             self.engine.cancel(number);
         }
         for progress in self.engine.advance()? {
             let number = progress.request;
             let has_ended = progress.ended.is_some();
-            let queued = self.open.get_mut(&number).expect("the engine works only on open completions");
-            queued.drawn.push(progress.draw.token);
-            let _ = queued.replies.send((queued.choice, progress));
+            let open = self.open.get_mut(&number).expect("the engine works only on open completions");
+            open.drawn.push(progress.draw.token);
+            open.queued.send(progress);
             if has_ended {
                 self.open.remove(&number);
             }

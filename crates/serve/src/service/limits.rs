@@ -23,20 +23,6 @@ pub(super) struct ServiceLimits {
     pub context: usize,
 }
 
-/// The way of sampling that takes the most scratch. The engine is sized for it, since a request may ask for any.
-pub(super) fn costliest_sampling() -> Sampling {
-    Sampling {
-        temperature: 1.0,
-        top_k: None,
-        top_p: 0.5,
-        min_p: 0.0,
-        max_new_tokens: 1,
-        stop_ids: Vec::new(),
-        stop_strings: None,
-        alternatives: 1,
-    }
-}
-
 impl ServiceLimits {
     /// The most slots and the longest context that fit `budget_bytes` beside the weights. If none do, some of the
     /// weights are streamed.
@@ -73,7 +59,7 @@ impl ServiceLimits {
                 usual_longest: context.min(USUAL_LONGEST),
                 memory_bytes: None,
             };
-            let room = spare_bytes.saturating_sub(engine.scratch_bytes(network, &costliest_sampling(), context));
+            let room = spare_bytes.saturating_sub(engine.scratch_bytes(network, &Sampling::costliest(1), context));
             // More slots are not worth having if their scratch and their recurrent states take over half of what the weights leave.
             let least_room = if slots > 1 { spare_bytes / 2 + engine.state_bytes(network) } else { 0 };
             if room >= engine.cache_bytes(network).max(least_room) {

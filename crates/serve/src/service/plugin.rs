@@ -7,12 +7,12 @@ use bevy_ecs::prelude::*;
 use crossbeam_channel::Sender;
 use tidepool_device::{RegisterKernel, StageContext};
 use tidepool_model::{Blueprint, Model};
-use tidepool_rollout::{Demand, Engine, Generation};
+use tidepool_rollout::{Demand, Engine, Generation, Sampling};
 use tidepool_systems::{Policy, Role};
 use tidepool_world::{AdvanceSystems, Device, Host, Job, PartOf, Stage, Step, WeightVersion};
 
 use super::driver::Driver;
-use super::limits::{ServiceLimits, costliest_sampling};
+use super::limits::ServiceLimits;
 use super::weight_update::{WeightUpdate, replace_weights};
 
 /// Loads a model, and has `driver` generate with it until the service is dropped.
@@ -89,7 +89,7 @@ impl ServingPlugin {
             model: model.clone(),
             driver: drive,
             demand,
-            sampling: costliest_sampling(),
+            sampling: Sampling::costliest(1),
             limits: self.limits.engine,
             recorded_routes: None,
         };

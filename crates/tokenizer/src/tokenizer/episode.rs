@@ -63,7 +63,12 @@ impl Tokenizer {
             PromptForm::Templated(_) => self.require_template()?.render_after_reply(Vec::new(), messages)?,
             PromptForm::Chat(template, prompt) => template.render_after_reply(prompt, messages)?,
         };
-        let mut ids = self.encode_rendered(&text)?;
+        self.encode_after_turn(&text, stopped_at)
+    }
+
+    /// The ids of `text`, which the template writes after a turn that the policy has ended with `stopped_at`.
+    pub(super) fn encode_after_turn(&self, text: &str, stopped_at: Option<u32>) -> Result<Vec<u32>> {
+        let mut ids = self.encode_rendered(text)?;
         // The policy has closed its turn itself. A template may put a space before that token.
         let closing = ids.iter().take(2).position(|&id| stopped_at.is_some_and(|stop| self.closes_as(stop, id)));
         if let Some(at) = closing.filter(|&at| self.spell(&ids[..at]).trim().is_empty()) {

@@ -3,6 +3,7 @@
 #[cfg(test)]
 mod channel_tests;
 mod class;
+mod client;
 mod decode;
 #[cfg(test)]
 mod deepseek_tests;

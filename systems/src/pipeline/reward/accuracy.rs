@@ -2,7 +2,7 @@
 
 use tidepool_api::data::{Example, Score};
 
-use super::settings::{ENVIRONMENT, RewardPlugin};
+use super::settings::RewardPlugin;
 
 /// The built-in rewards that never see the right answer.
 const ABOUT_FORM: [&str; 2] = ["regex", "length"];
@@ -11,14 +11,14 @@ const ABOUT_FORM: [&str; 2] = ["regex", "length"];
 pub(super) struct Accuracy<'a> {
     plugin: &'a RewardPlugin,
     names: &'a [&'a str],
-    /// Whether there is an environment, and it has given any reward.
+    /// Whether there is an environment or an agent, and it has given any reward.
     environment_scores: bool,
 }
 
 impl<'a> Accuracy<'a> {
     /// For an evaluation that gave `scores`, whose parts have `names`.
     pub fn new(plugin: &'a RewardPlugin, names: &'a [&'a str], mut scores: impl Iterator<Item = &'a Score>) -> Self {
-        let environment = names.iter().position(|&name| name == ENVIRONMENT);
+        let environment = names.iter().position(|&name| Some(name) == plugin.episode_part);
         let environment_scores = environment.is_some_and(|index| scores.any(|score| part(score, index).is_some()));
         Self { plugin, names, environment_scores }
     }
@@ -42,7 +42,7 @@ impl<'a> Accuracy<'a> {
 
     /// The parts that the config names, or else the only one that scores `example`, if that can know the answer.
     fn deciding_parts(&self, example: &Example) -> Vec<usize> {
-        let RewardPlugin { rewards, accuracy_of, .. } = self.plugin;
+        let RewardPlugin { rewards, accuracy_of, episode_part, .. } = self.plugin;
         let function = |index: usize| (index < rewards.names().len()).then(|| rewards.settings(index));
         let applying =
             (0..self.names.len()).filter(|&index| function(index).is_none() || rewards.applies(index, example));
@@ -52,11 +52,11 @@ impl<'a> Accuracy<'a> {
         // A penalty says nothing of what is right.
         let is_candidate = |&index: &usize| match function(index) {
             Some(reward) => reward.weight >= 0.0,
-            None => self.names[index] != ENVIRONMENT || self.environment_scores,
+            None => Some(self.names[index]) != *episode_part || self.environment_scores,
         };
         let can_know_answer = |index: usize| match function(index) {
             Some(reward) => !ABOUT_FORM.contains(&reward.name.as_str()),
-            None => self.names[index] == ENVIRONMENT,
+            None => Some(self.names[index]) == *episode_part,
         };
         match Vec::from_iter(applying.filter(is_candidate))[..] {
             [only] if can_know_answer(only) => vec![only],

@@ -7,7 +7,7 @@ use super::settings::RewardPlugin;
 use crate::pipeline::episode::Episode;
 use crate::pipeline::experience::{Prompts, ScoredCompletion};
 
-/// The faults of each reward in a round, and last those of the environment.
+/// The faults of each reward in a round, and last those of the environment or the agent.
 pub(super) struct Failures(Vec<FaultCounts>);
 
 impl Failures {
@@ -23,8 +23,9 @@ impl Failures {
                 rewards.settings(index).max_failure_rate,
             )
         };
+        let player = plugin.episode_part.unwrap_or_default();
         let of_environment =
-            FaultCounts::new("the environment".into(), prompts.len() * group_size, plugin.max_failed_episodes);
+            FaultCounts::new(format!("the {player}"), prompts.len() * group_size, plugin.max_failed_episodes);
         Self(rewards.names().iter().enumerate().map(of_reward).chain([of_environment]).collect())
     }
 

@@ -15,11 +15,10 @@ use anyhow::Result;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::{Added, Commands, Component, Entity, IntoScheduleConfigs, Or, Query, Res, Single, With};
 use tidepool_api::algorithm::Need;
-use tidepool_api::checkpoint::replace_file;
 use tidepool_api::data::Score;
 use tidepool_api::device::{RegisterKernel, StageContext};
 use tidepool_api::model::Model;
-use tidepool_api::world::{AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop, TickSystems};
+use tidepool_api::world::{AdvanceSystems, Cadence, CodeFailure, Host, Job, PartOf, Stage, Stop, TickSystems};
 
 use self::failures::Failures;
 use self::round::Round;
@@ -110,7 +109,7 @@ fn request_rewards(
 }
 
 fn stop_if_unscorable(rounds: Query<&Unscorable, Added<Unscorable>>, stop: Res<Stop>) {
-    rounds.iter().for_each(|Unscorable(reason)| stop.fail(reason));
+    rounds.iter().for_each(|Unscorable(reason)| stop.fail_with(reason, CodeFailure::error));
 }
 
 fn last_whole_step(experience: &Experience) -> u64 {
@@ -169,12 +168,6 @@ impl RewardPlugin {
 
     /// A training round stays as it is, so that its step is abandoned. Any other belongs to a step that has to end.
     fn give_up(&self, round: &Round, reason: String, context: &mut StageContext<'_>) -> Result<()> {
-        let saved_step = last_whole_step(&round.experience) + u64::from(round.experience.is_ahead);
-        if let Some(Err(error)) =
-            self.failure_note.as_ref().map(|path| replace_file(path, format!("{saved_step}\n").as_bytes()))
-        {
-            tracing::warn!("cannot note the failure in the run folder: {error}");
-        }
         context.output(Unscorable(reason));
         if round.experience.usage == Usage::Evaluation || round.experience.is_ahead {
             let unscored = ScoredCompletion { text: String::new(), score: Score::default() };

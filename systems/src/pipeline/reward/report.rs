@@ -4,12 +4,12 @@ use tidepool_api::world::Metrics;
 
 use super::accuracy::Accuracy;
 use super::round::Round;
-use super::settings::{ENVIRONMENT, RewardPlugin};
+use super::settings::RewardPlugin;
 use crate::pipeline::experience::{ScoredCompletion, Usage};
 use crate::reporting::metric_keys::{HELD_OUT_REWARD, REWARD};
 
 pub(super) fn log(plugin: &RewardPlugin, round: &Round, groups: &[Vec<ScoredCompletion>], metrics: &mut Metrics) {
-    let names = plugin.part_names(round.episodes.is_some());
+    let names = plugin.part_names();
     let (total_key, prefix) = match round.experience.usage {
         _ if names.is_empty() => return,
         Usage::Evaluation => (HELD_OUT_REWARD, "eval"),
@@ -59,8 +59,8 @@ pub(super) fn log(plugin: &RewardPlugin, round: &Round, groups: &[Vec<ScoredComp
         score.outages.iter().for_each(|&(index, _)| count(names[index], "outages"));
     }
     for episode in round.episodes.iter().flat_map(|all| all.0.iter().flatten()) {
-        if episode.failure.is_some() {
-            count(ENVIRONMENT, if episode.is_outage { "outages" } else { "failures" });
+        if let Some(name) = plugin.episode_part.filter(|_| episode.failure.is_some()) {
+            count(name, if episode.is_outage { "outages" } else { "failures" });
         }
     }
     if unexplained > 0 {

@@ -12,7 +12,7 @@ use tidepool_api::generation::Completion;
 use tidepool_api::user_code::quietly;
 
 use super::failures::Failures;
-use super::settings::RewardPlugin;
+use super::settings::{AGENT, RewardPlugin};
 use crate::pipeline::episode::{Episode, Episodes};
 use crate::pipeline::experience::{Completions, Prompts, ScoredCompletion};
 
@@ -148,11 +148,17 @@ fn score(
         }
         *score = scores.next().unwrap_or_default();
         if let Some(episode) = episodes.get(member) {
-            // An episode that ran out of turns before its first reward has earned nothing.
-            score.add_part(episode.reward().or(has_own_rewards.then_some(0.0)), 1.0);
+            // An episode that ran out of turns before its first reward has earned nothing. An agent would say so.
+            let has_earned_nothing = has_own_rewards && plugin.episode_part != Some(AGENT);
+            score.add_part(episode.reward().or(has_earned_nothing.then_some(0.0)), 1.0);
+            if plugin.episode_part == Some(AGENT) {
+                let attributes = episode.record.attributes.iter();
+                score.extras.extend(attributes.map(|(key, value)| (format!("{AGENT}/{key}"), value.clone())));
+            }
         }
         // With nothing to score it, as in distillation, a completion is still trained on.
-        if plugin.rewards.names().is_empty() && plugin.reward_model.is_none() {
+        let is_unscored_run = plugin.rewards.names().is_empty() && plugin.reward_model.is_none();
+        if is_unscored_run && !(plugin.episode_part == Some(AGENT) && plugin.are_rewards_learned) {
             score.total.get_or_insert(0.0);
         }
     }

@@ -1,6 +1,5 @@
 //! What scores a run's completions.
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use bevy_ecs::prelude::Resource;
@@ -11,6 +10,8 @@ use crate::pipeline::roles::{RewardModel, Role};
 
 /// The name of the environment's part of a reward.
 pub const ENVIRONMENT: &str = "environment";
+/// The name of the agent's.
+pub const AGENT: &str = "agent";
 
 /// Turns [`Completions`](crate::experience::Completions) into [`Rewarded`](crate::experience::Rewarded).
 #[derive(Resource, Clone)]
@@ -21,6 +22,10 @@ pub struct RewardPlugin {
     pub tokenizer: Arc<Tokenizer>,
     /// The reward model, which scores a round too.
     pub reward_model: Option<RewardModelInput>,
+    /// What plays episodes, if anything does: [`ENVIRONMENT`] or [`AGENT`].
+    pub episode_part: Option<&'static str>,
+    /// Whether the algorithm learns from rewards, so that a missing one must not pass for 0.
+    pub are_rewards_learned: bool,
     /// The share of a round's episodes that may fail.
     pub max_failed_episodes: f64,
     /// The rewards that say whether a held-out completion is right, if the config names any.
@@ -33,16 +38,13 @@ pub struct RewardPlugin {
     pub epochs_per_step: f64,
     /// The step from which epochs count.
     pub data_start_step: u64,
-    /// The file that gets the last whole step's number if the user's code stops the run, which lets that code change.
-    pub failure_note: Option<PathBuf>,
 }
 
 impl RewardPlugin {
     /// The name of each part of a score, in the order of `Score::parts`.
-    pub fn part_names(&self, has_episodes: bool) -> Vec<&str> {
+    pub fn part_names(&self) -> Vec<&str> {
         let functions = self.rewards.names().iter().map(String::as_str);
-        let environment = has_episodes.then_some(ENVIRONMENT);
         let reward_model = self.reward_model.as_ref().map(|_| RewardModel::NAME);
-        functions.chain(environment).chain(reward_model).collect()
+        functions.chain(self.episode_part).chain(reward_model).collect()
     }
 }

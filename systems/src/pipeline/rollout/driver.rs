@@ -8,9 +8,10 @@ use super::round::{Generated, GenerationRound, Groups};
 
 impl GenerationRound {
     pub fn generate(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
-        match &self.episode_runner {
-            Some(episode_runner) => episode_runner.play(self, engine, context),
-            None => self.complete(engine, context),
+        match (&self.episode_runner, &self.agent_runner) {
+            (Some(episode_runner), _) => episode_runner.play(self, engine, context),
+            (_, Some(agent_runner)) => agent_runner.play(self, engine, context),
+            (None, None) => self.complete(engine, context),
         }
     }
 

@@ -4,15 +4,13 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use crossbeam_channel::{Receiver, Sender};
-use tidepool_api::algorithm::Routes;
-use tidepool_api::checkpoint::Checksum;
 use tidepool_api::config;
 use tidepool_api::data::{EncodedPrompt, Environment, Session, Tokenizer};
 use tidepool_api::generation::{Completion, FinishReason};
 use tidepool_api::user_code::WorkerError;
 use tidepool_api::user_code::quietly;
 
-use crate::pipeline::episode::{Episode, Turn};
+use crate::pipeline::episode::{Episode, Turn, empty_completion, state_hash};
 use crate::pipeline::experience::Prompts;
 
 /// An environment, with the rules of its episodes.
@@ -46,13 +44,7 @@ pub(super) struct EpisodeThread {
 
 impl EpisodeThread {
     pub fn run(self) {
-        let mut whole = Completion {
-            ids: Vec::new(),
-            logprobs: Vec::new(),
-            total_entropy: 0.0,
-            finish_reason: FinishReason::Stop,
-            routes: Routes::default(),
-        };
+        let mut whole = empty_completion();
         let mut episode = Episode { prompt: self.prompt().ids.clone(), ..Episode::default() };
         let outcome = quietly(|| self.play(&mut whole, &mut episode))
             .unwrap_or_else(|panic| Err(anyhow!("it panicked at {}: {}", panic.location, panic.message)));
@@ -118,13 +110,7 @@ impl EpisodeThread {
                 .and_then(|()| self.turns.recv().ok())
                 .context("it was abandoned")?;
             let action = tokenizer.read_action(tokenizer.decode(&turn.ids)?);
-            let tokens = whole.ids.len()..whole.ids.len() + turn.ids.len();
-            whole.ids.extend(&turn.ids);
-            whole.logprobs.extend(turn.logprobs);
-            whole.routes.continue_with(&turn.routes);
-            whole.total_entropy += turn.total_entropy;
-            whole.finish_reason = turn.finish_reason;
-            episode.turns.push(Turn { tokens, reward: None, state: state_hash(&episode.prompt, &state) });
+            episode.turns.push(Turn::append(whole, &turn, index, state_hash(&episode.prompt, &state)));
             episode.record.messages.push(action.to_message());
 
             let observation = session.step(&action)?;
@@ -147,12 +133,4 @@ impl EpisodeThread {
         }
         Ok(())
     }
-}
-
-/// The prompt is part of it, since the same words mean something else in another task.
-fn state_hash(prompt: &[u32], state: &str) -> String {
-    let mut checksum = Checksum::default();
-    checksum.add(&Vec::from_iter(prompt.iter().flat_map(|id| id.to_le_bytes())));
-    checksum.add(state.as_bytes());
-    checksum.text()
 }

@@ -7,13 +7,20 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use crossbeam_channel::Sender;
 use tidepool_api::device::StageContext;
-use tidepool_api::generation::{Completer, Completion, Completions, Ended, Request, Sampling};
+use tidepool_api::generation::{Completer, Completion, Ended, Request, Sampling};
 
 use super::episode_thread::{EpisodeMessage, EpisodeRunner, EpisodeThread};
+use super::open_episodes::EpisodeEntity;
 use super::round::{Generated, GenerationRound, Groups};
-use crate::pipeline::episode::Episodes;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
+
+/// An episode in progress.
+struct Playing {
+    /// Takes each turn to the episode's thread.
+    turns: Sender<Completion>,
+    entity: EpisodeEntity,
+}
 
 impl EpisodeRunner {
     pub(super) fn play(
@@ -23,11 +30,9 @@ impl EpisodeRunner {
         context: &StageContext<'_>,
     ) -> Result<Generated> {
         let (to_engine, messages) = crossbeam_channel::unbounded();
-        let numbers = round.own.iter().flat_map(|group| group * round.group_size..(group + 1) * round.group_size);
-        let mut unstarted = numbers.peekable();
+        let mut unstarted = round.episode_numbers().peekable();
         let mut groups = Groups::new(round);
-        // By number, how to reach each episode in progress.
-        let mut playing = BTreeMap::<usize, Sender<Completion>>::new();
+        let mut playing = BTreeMap::<usize, Playing>::new();
         let mut held = Vec::new();
         let most_at_once = self.environment.concurrency().max(1);
         while (!playing.is_empty() || unstarted.peek().is_some()) && !round.is_cut_short() {
@@ -45,8 +50,7 @@ impl EpisodeRunner {
             if !self.settings.lockstep || (engine.is_idle() && held.len() == playing.len()) {
                 held.sort_by_key(|&(number, _)| number);
                 for (number, next) in held.drain(..) {
-                    let group = number / round.group_size;
-                    let member = number % round.group_size;
+                    let (group, member) = round.place_of(number);
                     match next {
                         EpisodeMessage::Turn { index, prompt, max_new_tokens } => {
                             let keys = vec![round.keys[group].0.with(member as u64).with(index as u64)];
@@ -55,26 +59,24 @@ impl EpisodeRunner {
                                 &Request { prompt, keys },
                                 &Arc::new(Sampling { max_new_tokens, ..(*round.sampling).clone() }),
                             )?;
+                            playing.entry(number).and_modify(|playing| playing.entity.set_generating(true));
                         }
                         EpisodeMessage::End(outcome) => {
                             playing.remove(&number);
-                            if let Some((whole, listener)) =
-                                groups.add(group, member, *outcome).zip(round.listener.as_ref())
-                            {
-                                let (completions, episodes): (Vec<_>, Vec<_>) = whole.iter().cloned().unzip();
-                                listener.0(group, &completions, &episodes);
-                            }
+                            groups.add_episode(round, number, *outcome);
                         }
                     }
                 }
             }
             for Ended { request, completion, .. } in engine.collect()? {
-                playing[&request].send(completion).ok().context("an episode's thread has ended")?;
+                let Playing { turns, entity } =
+                    playing.get_mut(&request).expect("only an open episode asks for a turn");
+                entity.count_call(completion.ids.len());
+                entity.set_generating(false);
+                turns.send(completion).ok().context("an episode's thread has ended")?;
             }
         }
-        let (completions, episodes): (Vec<_>, Vec<_>) =
-            groups.whole.into_iter().map(|group| group.into_iter().unzip()).unzip();
-        Ok(Generated(Completions(completions), Some(Episodes(episodes.into()))))
+        Ok(groups.into_generated())
     }
 
     fn begin(
@@ -82,9 +84,9 @@ impl EpisodeRunner {
         round: &GenerationRound,
         number: usize,
         to_engine: Sender<(usize, EpisodeMessage)>,
-    ) -> Result<Sender<Completion>> {
+    ) -> Result<Playing> {
         let (sender, turns) = crossbeam_channel::bounded(1);
-        let group = number / round.group_size;
+        let (group, _) = round.place_of(number);
         let thread = EpisodeThread {
             episode_runner: self.clone(),
             prompts: round.prompts.clone(),
@@ -99,6 +101,6 @@ impl EpisodeRunner {
             .name("episode".into())
             .spawn(move || thread.run())
             .context("cannot start a thread")?;
-        Ok(sender)
+        Ok(Playing { turns: sender, entity: round.spawn_episode(number) })
     }
 }

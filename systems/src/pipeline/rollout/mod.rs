@@ -1,8 +1,11 @@
 //! Generates each round's completions. Among several ranks each takes some groups, unless rank 0 asks a server for all.
 
+pub(crate) mod agent;
 mod driver;
 pub(crate) mod episode_thread;
 mod episodes;
+mod metrics;
+pub(crate) mod open_episodes;
 mod round;
 mod served;
 
@@ -13,21 +16,22 @@ use bevy_ecs::prelude::{Added, Commands, Entity, IntoScheduleConfigs, Query, Res
 use tidepool_api::algorithm::RouteShape;
 use tidepool_api::config::{Purpose, RandomKey};
 use tidepool_api::device::{RegisterKernel, StageContext};
-use tidepool_api::generation::{Completions, Demand, Engine, EngineLimits, FinishReason, Generation, Sampling};
+use tidepool_api::generation::{Completions, Demand, Engine, EngineLimits, Generation, Sampling};
 use tidepool_api::model::{Model, insert_collectives};
 use tidepool_api::train::{SimulationScale, balance};
-use tidepool_api::world::{Access, AdvanceSystems, Cadence, Host, Job, Metrics, PartOf, Stage, Stop, WeightVersion};
+use tidepool_api::world::{Access, AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop, WeightVersion};
 
+use self::agent::AgentRunner;
 use self::episode_thread::EpisodeRunner;
+use self::metrics::measure_completions;
+use self::open_episodes::{EpisodeSpawner, mirror_open_episodes};
 use self::round::GenerationRound;
 use self::served::AskServer;
-use super::episode::Episodes;
-use super::experience::{Experience, GroupListener, Prompts, Rewarded, Usage};
+use super::experience::{Experience, GroupListener, Prompts, Usage};
 use super::roles::Policy;
 use crate::distributed::push::server::ServerPlugin;
 use crate::distributed::push::settings::RemoteEngine;
 use crate::distributed::ranks::peers::Peers;
-use crate::reporting::metric_keys::{CUT_OFF, ENTROPY, GENERATED_TOKENS, LENGTH};
 
 /// Turns [`Prompts`] into [`Completions`].
 #[derive(Resource, Clone)]
@@ -46,8 +50,17 @@ pub struct RolloutPlugin {
     pub limits: EngineLimits,
     /// What training rounds record of each token's route through the experts. None if nothing.
     pub recorded_routes: Option<RouteShape>,
-    /// Where episodes are played, if completions are episodes.
+    /// The environment, if completions are episodes in one.
     pub episode_runner: Option<EpisodeRunner>,
+    /// The agent, if completions are its episodes.
+    pub agent_runner: Option<Arc<AgentRunner>>,
+}
+
+impl RolloutPlugin {
+    /// What an engine has to be ready for in a round of `sampling`. An agent's calls may ask for anything.
+    pub(crate) fn costliest(&self, sampling: &Sampling) -> Sampling {
+        self.agent_runner.as_ref().map_or_else(|| sampling.clone(), |runner| Sampling::costliest(runner.context - 1))
+    }
 }
 
 /// How often the KV cache has been halved after generation ran out of memory. It always holds the longest sequence.
@@ -60,6 +73,7 @@ struct LeaveToOthers(usize);
 impl Plugin for RolloutPlugin {
     fn build(&self, app: &mut App) {
         tidepool_api::generation::register_kernels(app);
+        mirror_open_episodes(app);
         app.insert_resource(self.clone())
             .register_kernel(served::ask_server)
             .register_kernel(|&LeaveToOthers(groups), context| {
@@ -81,6 +95,7 @@ fn generate(
     host: Single<Entity, With<Host>>,
     stop: Res<Stop>,
     halvings: Option<Res<CacheHalvings>>,
+    episode_spawner: Res<EpisodeSpawner>,
 ) {
     let model = policy.0;
     let version = engine.map_or(*policy.1, |version| **version);
@@ -121,16 +136,21 @@ fn generate(
             let repeated = prompts.0[..1].iter().chain(prompts.0[1..].iter().cycle());
             lengths = repeated.map(|prompt| prompt.ids.len()).take(num_own).collect();
         }
-        let mut demand = Demand::of_groups(&lengths, group_size, sampling.max_new_tokens);
+        let costliest = settings.costliest(&sampling);
+        let mut demand = Demand::of_groups(&lengths, group_size, costliest.max_new_tokens);
         let may_be_cut_short = server.is_some() || (peers.is_some() && model.mesh.tensor.is_alone());
         let round = GenerationRound {
+            entity,
+            usage: experience.usage,
             prompts: prompts.clone(),
             keys: keys.collect(),
             group_size,
-            sampling: Arc::new(sampling.clone()),
+            sampling: Arc::new(sampling),
             listener: listener.filter(|_| model.mesh.tensor.index() == 0).cloned(),
             own,
             episode_runner: settings.episode_runner.clone(),
+            agent_runner: settings.agent_runner.clone(),
+            episode_spawner: episode_spawner.clone(),
             stop: (may_be_cut_short && !experience.is_ahead).then(|| stop.clone()),
         };
         commands.entity(entity).insert(version);
@@ -143,8 +163,8 @@ fn generate(
             commands.spawn((generation_job(experience, *host, vec![stage]).about(entity), step));
             continue;
         }
-        if round.episode_runner.is_some() {
-            // An opening may change a prompt from its first token on.
+        if round.episode_runner.is_some() || round.agent_runner.is_some() {
+            // An opening or an agent may change a prompt from its first token on.
             demand.tokens = demand.longest.saturating_mul(demand.completions);
             demand.given_tokens = demand.tokens;
         }
@@ -167,7 +187,8 @@ fn generate(
                 limits.memory_bytes = limits.memory_bytes.map(leave_room);
             }
             let recorded_routes = settings.recorded_routes.filter(|_| experience.usage == Usage::Training);
-            let generation = Generation { model: model.clone(), driver, demand, sampling, limits, recorded_routes };
+            let generation =
+                Generation { model: model.clone(), driver, demand, sampling: costliest, limits, recorded_routes };
             commands.entity(entity).insert(generation.estimate());
             generation.stages(&mut commands, version).into()
         };
@@ -180,36 +201,4 @@ fn generate(
 
 fn generation_job(experience: &Experience, device: Entity, stages: Vec<Stage>) -> Job {
     experience.label(Job::new("generate", device, stages).cadence(Cadence::EveryRound))
-}
-
-fn measure_completions(
-    rounds: Query<(&Experience, &Completions, Option<&Episodes>, &PartOf), Added<Rewarded>>,
-    mut steps: Query<&mut Metrics>,
-) {
-    for (experience, Completions(groups), episodes, &PartOf(step)) in &rounds {
-        if experience.usage != Usage::Training {
-            continue;
-        }
-        let Ok(mut metrics) = steps.get_mut(step) else { continue };
-        let key = |metric| experience.metric_key(metric);
-        let mut episodes = episodes.iter().flat_map(|episodes| episodes.0.iter().flatten());
-        for completion in groups.iter().flatten() {
-            let episode = episodes.next();
-            let tokens =
-                episode.map_or(completion.ids.len(), |episode| episode.sampled(&completion.ids).count()) as f64;
-            metrics.add(GENERATED_TOKENS, tokens);
-            metrics.average(key(LENGTH), tokens, 1.0);
-            metrics.average(key(CUT_OFF), f64::from(completion.finish_reason == FinishReason::Length), 1.0);
-            metrics.average(key(ENTROPY), completion.total_entropy, tokens);
-            if let Some(episode) = episode {
-                metrics.average(key("episode/turns"), episode.turns.len() as f64, 1.0);
-                metrics.average(key("episode/tool_calls"), episode.tool_calls as f64, 1.0);
-                metrics.average(
-                    key("episode/failed_call_fraction"),
-                    episode.failed_calls as f64,
-                    episode.tool_calls as f64,
-                );
-            }
-        }
-    }
 }

@@ -6,8 +6,8 @@ use bevy_ecs::prelude::Entity;
 use indexmap::IndexMap;
 use tidepool_api::config::redact;
 use tidepool_api::inspect::{
-    Device, Event, EventKind, FORMAT, Job, Location, Measurement, MemoryByKind, Model, Move, Process, Resource,
-    Snapshot, Status, Tier, merge_moves,
+    Device, Episode, Event, EventKind, FORMAT, Job, Location, Measurement, MemoryByKind, Model, Move, Process,
+    Resource, Snapshot, Status, Tier, merge_moves,
 };
 use tidepool_api::world::{Budget, Cause, Movement, ReservedLimit, RunEnded, StageEnded, TransferEnded};
 
@@ -30,6 +30,8 @@ pub(super) enum Note {
     Activity(Activity),
     /// All that the health plugin has found.
     Findings(Vec<String>),
+    /// How many episodes are open, and the oldest of them.
+    Episodes(usize, Vec<Episode>),
     Ended(RunEnded),
 }
 
@@ -122,6 +124,10 @@ impl Mirror {
                 self.sample(self.activity.jobs.iter().all(|(.., job)| job.stages - job.finished_stages <= 1));
             }
             Note::Findings(findings) => self.base.health = findings,
+            Note::Episodes(count, oldest) => {
+                self.base.open_episodes = count;
+                self.base.episodes = oldest;
+            }
             Note::Ended(RunEnded { message, is_stopped, .. }) => {
                 self.sample(true);
                 let failure = message.as_ref().map(|_| if is_stopped { Status::Stopped } else { Status::Failed });

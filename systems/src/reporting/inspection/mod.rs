@@ -4,6 +4,8 @@ mod mirror;
 mod publisher;
 pub(crate) mod settings;
 
+use std::time::SystemTime;
+
 use anyhow::Result;
 use bevy_app::{App, Plugin, Startup, Update};
 use bevy_ecs::prelude::*;
@@ -19,6 +21,10 @@ use self::publisher::Publisher;
 use self::settings::InspectionPlugin;
 use super::health::Health;
 use crate::distributed::push::settings::RemoteEngine;
+use crate::pipeline::experience::OpenEpisode;
+
+/// Of thousands of episodes, a snapshot lists only this many.
+const LISTED_EPISODES: usize = 16;
 
 /// What has changed since the last tick's report.
 #[derive(Resource, Default)]
@@ -31,7 +37,9 @@ impl Plugin for InspectionPlugin {
             .add_systems(Startup, start.pipe(record_failure))
             .add_systems(
                 Update,
-                (note_owners, note_activity, note_findings, send_notes).chain().in_set(TickSystems::Report),
+                (note_owners, note_activity, note_episodes, note_findings, send_notes)
+                    .chain()
+                    .in_set(TickSystems::Report),
             )
             .add_observer(note_residency)
             .add_observer(|lost: On<Remove<CleanCopy>>, mut notes: ResMut<Notes>| {
@@ -139,6 +147,28 @@ fn note_activity(
         || parts.iter().flat_map(|parts| parts.iter()).find_map(|part| names.get(part).ok()).map(Into::into);
     let waiting_for = queue.first().map(|(job, _)| job.phase.into()).or_else(other_part);
     notes.0.push(Note::Activity(Activity { jobs: queue.iter().map(describe).collect(), waiting_for }));
+}
+
+fn note_episodes(
+    episodes: Query<&OpenEpisode>,
+    changed: Query<(), Changed<OpenEpisode>>,
+    mut ended: RemovedComponents<OpenEpisode>,
+    mut notes: ResMut<Notes>,
+) {
+    if ended.read().count() == 0 && changed.is_empty() {
+        return;
+    }
+    let mut all = Vec::from_iter(episodes.iter());
+    all.sort_by_key(|episode| episode.opened_at);
+    let describe = |episode: &&OpenEpisode| view::Episode {
+        group: episode.group,
+        member: episode.member,
+        opened_at: episode.opened_at.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs_f64(),
+        calls: episode.calls,
+        tokens: episode.tokens,
+        is_generating: episode.is_generating,
+    };
+    notes.0.push(Note::Episodes(all.len(), all.iter().take(LISTED_EPISODES).map(describe).collect()));
 }
 
 fn note_findings(health: Option<Res<Health>>, mut notes: ResMut<Notes>) {

@@ -90,6 +90,25 @@ impl ToolCallFormat {
         tags.iter().filter_map(|&tag| Some((text.find(tag)?, tag))).chain(untagged).min()
     }
 
+    /// How a call begins: up to the arguments of the tool `name`, or else up to where a name comes.
+    pub(crate) fn call_opening(self, name: Option<&str>) -> String {
+        const ARGUMENTS_KEY: &str = r#"", "arguments":"#;
+        let (before_name, after_name) = match self {
+            Self::Hermes => ("<tool_call>\n{\"name\": \"", ARGUMENTS_KEY),
+            Self::BareJson => (r#"{"name": ""#, r#"", "parameters":"#),
+            Self::FunctionXml => ("<tool_call>\n<function=", ">\n"),
+            Self::KeyValueXml => (OPEN, ""),
+            Self::GraniteList => (r#"<|tool_call|>[{"name": ""#, ARGUMENTS_KEY),
+            Self::NemotronList => (r#"<TOOLCALL>[{"name": ""#, ARGUMENTS_KEY),
+            Self::DeepSeekFenced => {
+                ("<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>", "\n```json\n")
+            }
+            Self::DeepSeekPlain => ("<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>", DEEPSEEK_SEPARATOR),
+            Self::Harmony => ("<|channel|>commentary to=functions.", " <|constrain|>json<|message|>"),
+        };
+        name.map_or_else(|| before_name.into(), |name| [before_name, name, after_name].concat())
+    }
+
     /// How to write a call, as the rest of a sentence that begins "a call must be".
     pub(crate) fn usage(self) -> &'static str {
         match self {

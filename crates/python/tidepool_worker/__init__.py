@@ -1,1 +1,0 @@
-"""The Python side of Tidepool's worker processes. The binary embeds it."""

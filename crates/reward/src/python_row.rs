@@ -1,0 +1,42 @@
+//! How a row goes to Python.
+
+use serde::Serialize;
+use serde_json::Value;
+use serde_json::value::RawValue;
+use tidepool_dataset::Example;
+use tidepool_tokenizer::Prompt;
+
+/// A row, as the handlers get it.
+#[derive(Serialize)]
+pub(crate) struct PythonRow<'a> {
+    /// The prompt as the row has it: a string, or a list of messages.
+    prompt: Prompt,
+    messages: Vec<Value>,
+    is_conversation: bool,
+    answer: &'a RawValue,
+    source: &'a str,
+    columns: &'a RawValue,
+}
+
+impl<'a> From<&'a Example> for PythonRow<'a> {
+    fn from(example: &'a Example) -> Self {
+        Self {
+            prompt: if example.is_conversation() {
+                example.prompt.clone()
+            } else {
+                Prompt::Text(example.prompt.text().into())
+            },
+            messages: example.prompt.as_messages("user"),
+            is_conversation: example.is_conversation(),
+            answer: example.stored_answer(),
+            source: &example.source,
+            columns: example.columns(),
+        }
+    }
+}
+
+/// The arguments of a handler's `describe`, which checks the code against a row.
+#[derive(Serialize)]
+pub(crate) struct SampleRow<'a> {
+    pub row: PythonRow<'a>,
+}

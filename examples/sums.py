@@ -1,0 +1,14 @@
+import re
+
+from datasets import Dataset
+
+import tidepool
+
+rows = Dataset.from_list([{"prompt": f"Add {a} and {b}.", "answer": a + b} for a in range(1, 50) for b in range(1, 50)])
+run = tidepool.train(
+    policy={"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "optimizer": {"lr": 1e-5}},
+    data={"train": rows, "eval_fraction": 0.08},
+    rewards=[lambda solution_str, ground_truth: re.findall(r"\d+", solution_str)[-1:] == [str(ground_truth)]],
+    rollout={"max_new_tokens": 12},
+    steps=30,
+)
