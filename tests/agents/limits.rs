@@ -22,9 +22,14 @@ fn a_thousand_episodes_are_open_at_once_and_each_fault_costs_only_its_own() {
     let most_open = Arc::new(AtomicUsize::new(0));
     let watch = {
         let most_open = most_open.clone();
-        move |open: Query<&OpenEpisode>| drop(most_open.fetch_max(open.iter().len(), Ordering::Relaxed))
+        move |open: Query<&OpenEpisode>| {
+            most_open.fetch_max(open.iter().len(), Ordering::Relaxed);
+        }
     };
-    let mut app = trial.try_run_with(|app| drop(app.add_systems(Update, watch))).unwrap();
+    let add_watch = |app: &mut App| {
+        app.add_systems(Update, watch);
+    };
+    let mut app = trial.try_run_with(add_watch).unwrap();
     assert_eq!(most_open.load(Ordering::Relaxed), 1000);
     assert_eq!(app.world_mut().query::<&OpenEpisode>().iter(app.world()).len(), 0);
     drop(app);

@@ -130,10 +130,12 @@ fn branches_work_with_a_critic_a_penalty_experts_and_several_ranks() {
 }
 
 #[test]
-fn calls_in_token_ids_that_extend_each_other_are_one_sequence() {
-    let outcome = trial_of("qwen3", "in_ids").run();
-    assert_eq!(outcome.rollouts.len(), 8);
-    episodes(&outcome).values().for_each(|rows| assert_trained_as_sampled(rows));
+fn calls_in_ids_or_in_text_that_extend_each_other_are_one_sequence() {
+    for function in ["in_ids", "in_text"] {
+        let outcome = trial_of("qwen3", function).run();
+        assert_eq!(outcome.rollouts.len(), 8, "{function}");
+        episodes(&outcome).values().for_each(|rows| assert_trained_as_sampled(rows));
+    }
 }
 
 #[test]

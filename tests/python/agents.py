@@ -83,7 +83,7 @@ async def planner(row, base_url, api_key):
 
 
 async def in_ids(row, base_url, api_key):
-    """Talks as verifiers' training client does, and then as a client of the completions route."""
+    """Talks as verifiers' training client does."""
     client = Client(base_url, api_key)
     ids = (await client.post("/tokenize", {"messages": [user(row["prompt"])]}))["tokens"]
     for _ in range(2):
@@ -94,6 +94,18 @@ async def in_ids(row, base_url, api_key):
         assert [entry["token"] for entry in choice["logprobs"]["content"]] == named
         client.calls.append({"prompt_ids": ids, "completion_ids": choice["token_ids"]})
         ids = [*ids, *choice["token_ids"], 7, 8]
+    return client.outcome()
+
+
+async def in_text(row, base_url, api_key):
+    """Goes on from its own completions, which it has as text."""
+    client = Client(base_url, api_key)
+    text = row["prompt"]
+    for _ in range(2):
+        reply = await client.post("/v1/completions", {"prompt": text, "max_tokens": 2, "return_token_ids": True})
+        choice = reply["choices"][0]
+        client.calls.append({"prompt_ids": choice["prompt_token_ids"], "completion_ids": choice["token_ids"]})
+        text += f"{choice['text']} and"
     return client.outcome()
 
 

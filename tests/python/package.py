@@ -152,6 +152,8 @@ def ctrl_c_saves_and_the_same_call_resumes_to_the_bit():
         if metrics["step"] == 2:
             signal.raise_signal(signal.SIGINT)
 
+    # A shell has its background jobs ignore Ctrl-C.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with raising(KeyboardInterrupt):
         train(callbacks=[press_ctrl_c], steps=50, out="run")
     stopped = tidepool.Run("run")
@@ -177,8 +179,9 @@ def environments_tools_and_agents_may_be_closures():
         """Adds two numbers."""
         return a + b
 
-    run = train(environment={"class": Game, "max_turns": 2, "max_turn_tokens": 2}, rewards=[], rollout={}, steps=1)
-    assert len(log) == 2 * 64
+    rollout = SMALL["rollout"] | {"max_new_tokens": 64}
+    run = train(environment={"class": Game, "max_turns": 2, "max_turn_tokens": 2}, rewards=[], rollout=rollout, steps=1)
+    assert len(log) == 2 * 8
     assert run.metrics[1]["episode/turns"] == 2
     prompt_tokens = [len(train(**tools, steps=1).rollouts()[0]["prompt_ids"]) for tools in ({}, {"tools": [add]})]
     assert prompt_tokens[1] > prompt_tokens[0] + 50

@@ -211,3 +211,41 @@ fn a_result_gets_its_role_even_if_the_turn_ended_with_another() {
         assert_eq!(between_turns(&tokenizer, &[said("user", "Wet?")], stopped_at), "<|observation|>Rain<|assistant|>");
     }
 }
+
+#[test]
+fn a_reply_that_starts_as_a_demanded_call_is_read_as_one() {
+    for family in FAMILIES {
+        let tokenizer = family.tokenizer();
+        let arguments = match family.format {
+            ToolCallFormat::Hermes => r#" {"days": 3}}</tool_call>"#,
+            ToolCallFormat::FunctionXml => "<parameter=days>\n3\n</parameter></function></tool_call>",
+            ToolCallFormat::KeyValueXml => "<arg_key>days</arg_key><arg_value>3</arg_value></tool_call>",
+            ToolCallFormat::NemotronList => r#" {"days": 3}}]</TOOLCALL>"#,
+            _ => r#" {"days": 3}}]"#,
+        };
+        for prompt in ["<|start|>assistant:", "<|start|>assistant:<think>"] {
+            let mut ids = tokenizer.encode_call_opening(prompt, Some("forecast")).unwrap();
+            ids.extend(tokenizer.encode_rendered(arguments).unwrap());
+            let message = tokenizer.read_action(tokenizer.decode(&ids).unwrap()).to_message();
+            assert_eq!(message["tool_calls"][0]["function"], json!({"name": "forecast", "arguments": {"days": 3}}));
+        }
+    }
+}
+
+#[test]
+fn a_call_that_a_client_sends_back_is_known_unless_it_has_changed() {
+    for family in FAMILIES {
+        let tokenizer = family.tokenizer();
+        let reply = tokenizer.decode(&tokenizer.encode_rendered(family.sampled).unwrap()).unwrap();
+        // OpenAI's clients hold the arguments as text, and each call has an id.
+        let with_arguments = |arguments: &str| {
+            let mut message = family.sampled_message(&tokenizer);
+            message["tool_calls"][0]["id"] = json!("call_1");
+            message["tool_calls"][0]["function"]["arguments"] = json!(arguments);
+            message
+        };
+        assert!(tokenizer.repeats_reply(&with_arguments(r#"{"zip": "150", "days": 3}"#), &reply));
+        assert!(!tokenizer.repeats_reply(&with_arguments(r#"{"zip": "150", "days": 4}"#), &reply));
+        assert!(!tokenizer.repeats_reply(&said("user", &reply), &reply));
+    }
+}
