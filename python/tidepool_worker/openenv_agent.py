@@ -174,8 +174,9 @@ def _as_openai_tool(tool: dict[str, Any]) -> dict[str, Any]:
 
 
 def _as_text(observation: dict[str, Any]) -> str:
-    shown = {name: value for name, value in observation.items() if name != "metadata" or value}
-    return json.dumps(shown, ensure_ascii=False)
+    """`metadata` is for logs and may give the answer away, so it is shown only by a server that says nothing else."""
+    fields = {name: value for name, value in observation.items() if name != "metadata"}
+    return json.dumps(fields or observation.get("metadata") or {}, ensure_ascii=False)
 
 
 def _only_field(schema: dict[str, Any]) -> str | None:

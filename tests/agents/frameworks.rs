@@ -55,17 +55,26 @@ fn assert_trained((ended, outcome): (Ended, Outcome), turns: f64) -> Outcome {
     outcome
 }
 
+/// What the echo environment gives for the action in `reply`: a tenth for each character, up to 1.
+fn echo_reward(reply: &str) -> f64 {
+    // Python strips four separators that Rust does not count as white space.
+    let is_space = |character: char| character.is_whitespace() || ('\x1c'..='\x1f').contains(&character);
+    let action = reply.rsplit("</think>").next().unwrap().trim_matches(is_space);
+    (0.1 * action.chars().count() as f64).min(1.0)
+}
+
 #[test]
 #[ignore = "needs openenv; `./x parity` runs it"]
 fn the_environment_that_openenv_ships_trains_by_its_url() {
     // It takes one session at a time, and never ends an episode.
     let server = OpenEnvServer::start("echo");
     let agent = format!(r#"(name: "openenv", args: (url: {:?}, tasks: 20), max_calls: 2)"#, server.url);
-    let outcome = assert_trained(launch("openenv", &agent, &["data.eval_fraction=0.1"]), 2.0);
+    let settings = ["data.eval_fraction=0.1", "rollout.max_new_tokens=5"];
+    let outcome = assert_trained(launch("openenv", &agent, &settings), 2.0);
     for rows in episodes(&outcome).values() {
         let replies = field::<Vec<serde_json::Value>>(&rows[0]["messages"]).into_iter().step_by(2);
-        let characters: usize = replies.map(|reply| reply["content"].as_str().unwrap().trim().chars().count()).sum();
-        assert!((field::<f64>(&rows[0]["reward"]) - 0.1 * characters as f64).abs() < 0.25, "{}", rows[0]);
+        let expected: f64 = replies.map(|reply| echo_reward(reply["content"].as_str().unwrap())).sum();
+        assert!((field::<f64>(&rows[0]["reward"]) - expected).abs() < 1e-6, "{}", rows[0]);
     }
     assert!(outcome.metric(3, "eval/agent") > 0.0);
 }
@@ -82,7 +91,7 @@ fn the_tools_of_an_openenv_server_reach_the_prompt() {
         &Default::default(),
     );
     let prompt = tokenizer.unwrap().spell(&field::<Vec<u32>>(&outcome.rollouts[0]["prompt_ids"]));
-    assert!(prompt.contains("Doubles a number."), "{prompt}");
+    assert!(prompt.contains("Doubles a number.") && prompt.contains(r#"{"task": "Double "#), "{prompt}");
 }
 
 #[test]
