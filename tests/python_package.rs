@@ -29,6 +29,10 @@ scenarios!(
     keywords_are_laid_over_a_config_and_checked_by_the_program,
     plan_evaluate_and_export_take_the_same_keywords,
     an_exception_comes_back_and_the_mended_function_resumes,
+    a_change_to_a_lambda_or_to_a_bound_number_is_refused_on_resume,
+    a_closure_can_end_the_processes_that_it_forks,
+    rows_may_hold_numbers_that_json_cannot,
+    an_agent_that_blocks_the_callers_loop_ends_the_run_with_the_cause,
     a_closure_that_hangs_is_interrupted,
     ctrl_c_saves_and_the_same_call_resumes_to_the_bit,
     environments_tools_and_agents_may_be_closures,
@@ -52,7 +56,7 @@ fn the_package_knows_every_section_and_every_field_of_a_source() {
     let settings = run.to_json();
     let read = |file: &str| fs::read_to_string(fixture("../../python/tidepool").join(file)).unwrap();
     for section in settings.as_object().unwrap().keys().filter(|&section| section != "settled") {
-        assert!(read("_commands.py").contains(&format!("\n    {section}: ")), "{section}");
+        assert!(read("_sections.py").contains(&format!("\n    {section}: ")), "{section}");
     }
     for field in settings["data"]["train"][0].as_object().unwrap().keys() {
         assert!(read("_settings.py").contains(&format!("{field:?}")), "{field}");

@@ -3,15 +3,16 @@
 import json
 import os
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Any, Literal, TypeAlias
 
 from tidepool._errors import InputError
 from tidepool._functions import CallerFunctions
 from tidepool._process import run_command
 from tidepool._report import Callback, CommandReport
 from tidepool._run import Run, holds_run
+from tidepool._sections import Sections
 from tidepool._settings import Settings
 
 if sys.version_info >= (3, 11):
@@ -20,37 +21,6 @@ else:
     from typing_extensions import Unpack
 
 PathLike: TypeAlias = str | os.PathLike[str]
-Section: TypeAlias = Mapping[str, Any]
-# A function, the name of a built-in part, or the part as a config has it.
-Part: TypeAlias = Callable[..., Any] | str | Section
-
-
-class Sections(TypedDict, total=False):
-    """The sections of a config, and `tools`. A dict changes only the settings that it names."""
-
-    seed: int
-    steps: int
-    epochs: float | None
-    time_limit_minutes: float | None
-    policy: Section
-    critic: Section | None
-    teacher: Section | None
-    reward_model: Section | None
-    algorithm: Section
-    data: Section
-    rewards: Sequence[Part] | Part
-    environment: Part | None
-    tools: Sequence[Callable[..., Any]]
-    agent: Part | None
-    rollout: Section
-    train: Section
-    devices: Section
-    vllm: Section | None
-    sync: Section
-    checkpoint: Section
-    eval: Section
-    log: Section
-    plugins: Section
 
 
 def train(
@@ -87,7 +57,11 @@ def train(
 
 
 def plan(
-    config: PathLike | None = None, *, card: str | None = None, longest_context: bool = False, **sections: Unpack[Sections]
+    config: PathLike | None = None,
+    *,
+    card: str | None = None,
+    longest_context: bool = False,
+    **sections: Unpack[Sections],
 ) -> dict[str, Any]:
     """Simulates a run without loading weights, and gives what `tidepool plan --json` prints.
 
@@ -127,7 +101,7 @@ def evaluate(
         raise InputError('with no run or config, give a `model` and `data={"eval": ...}`')
     if run is None and settings.sections.keys() & {"agent", "environment"}:
         settings.sections.setdefault("rewards", [])
-    # The settings list every source. `--data` says that they replace any share of the training rows that is held out.
+    # `--data` leaves out the training rows that a run has held out. The settings add the other sources.
     first_path = held_out[0]["path"] if held_out else None
     arguments = _options(json=True, model=model, data=first_path, samples=samples, save=save)
     report = CommandReport([*arguments, *_config_arguments(run, settings)])

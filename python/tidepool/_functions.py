@@ -4,7 +4,9 @@ import hashlib
 import inspect
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
+from types import CodeType
 from typing import Any
 
 from tidepool_worker.protocol import MistakeError
@@ -30,7 +32,7 @@ class CallerFunctions:
         return name
 
     def describe(self) -> dict[str, object]:
-        sources = (_source(self.by_name[name]) for name in sorted(self.by_name))
+        sources = (_source(function) + _bound_numbers(function) for _, function in sorted(self.by_name.items()))
         return {"checksum": hashlib.sha256("\0".join(sources).encode(errors="replace")).hexdigest()}
 
     def get(self, name: str) -> Callable[..., Any]:
@@ -57,9 +59,25 @@ def _definition(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _source(function: Callable[..., Any]) -> str:
-    """Its text, where Python has kept that. A lambda's would be that of the whole line, with any settings on it."""
-    name = own_name(function)
-    try:
-        return name if name == "lambda" else inspect.getsource(_definition(function))
-    except (OSError, TypeError):
-        return name
+    """Its text, or else its compiled code. A lambda's text would be the whole line, with any settings on it."""
+    definition = _definition(function)
+    if own_name(function) != "lambda":
+        with suppress(OSError, TypeError):
+            return inspect.getsource(definition)
+    members = vars(definition).values() if isinstance(definition, type) else [definition]
+    return "".join(_compiled(member.__code__) for member in members if hasattr(member, "__code__"))
+
+
+def _compiled(code: CodeType) -> str:
+    """What `code` does, without its line numbers."""
+    nested = [_compiled(constant) for constant in code.co_consts if isinstance(constant, CodeType)]
+    plain = [constant for constant in code.co_consts if isinstance(constant, str | int | float)]
+    return repr((code.co_code, code.co_names, plain, nested))
+
+
+def _bound_numbers(function: Callable[..., Any]) -> str:
+    """The numbers that `partial` has given it. Text is left out, since it may be a key, which is allowed to change."""
+    if not isinstance(function, partial):
+        return ""
+    bound = [*enumerate(function.args), *sorted(function.keywords.items())]
+    return repr([(name, value) for name, value in bound if isinstance(value, int | float)])

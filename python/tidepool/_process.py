@@ -6,7 +6,6 @@ import selectors
 import signal
 import subprocess
 import sys
-import threading
 from codecs import getincrementaldecoder
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
@@ -17,13 +16,13 @@ from tidepool._errors import InputError, RunError, StoppedError
 from tidepool._functions import CallerFunctions
 from tidepool._report import CommandReport
 from tidepool._server import CallerServer
+from tidepool._signals import passing_signals_to
 from tidepool_worker.interrupts import interruptible_main_thread
 
 POLL_SECONDS = 0.05
 # The program's exit statuses.
 BAD_INPUT = 2
 RESUMABLE = 75
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1)
 
 
 def run_command(command: str, report: CommandReport, functions: CallerFunctions, output: TextIO | None = None) -> str:
@@ -31,11 +30,12 @@ def run_command(command: str, report: CommandReport, functions: CallerFunctions,
     result = io.StringIO()
     program, variables = find_engine()
     with selectors.DefaultSelector() as selector, closing(CallerServer(functions, report, selector)) as server:
-        # The second has the kernel kill the program if this process ends first.
-        variables |= {"TIDEPOOL_CALLER": server.address, "TIDEPOOL_SUPERVISOR": str(os.getpid())}
+        variables["TIDEPOOL_CALLER"] = server.address
+        # The program asks the kernel to kill it if its supervisor ends first.
+        variables["TIDEPOOL_SUPERVISOR"] = str(os.getpid())
         with (
             _started(program, command, variables) as process,
-            _passing_signals_to(process) as caught,
+            passing_signals_to(process) as caught,
             interruptible_main_thread(),
         ):
             _copy_when_ready(process.stdout, output or result, selector)
@@ -52,7 +52,7 @@ def run_command(command: str, report: CommandReport, functions: CallerFunctions,
 
 @contextmanager
 def _started(program: str, command: str, variables: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
-    is_in_terminal = sys.stderr is sys.__stderr__ and sys.stderr.isatty()
+    is_in_terminal = sys.stderr.isatty() and sys.stderr is sys.__stderr__
     try:
         # In a session of its own it gets a Ctrl-C once, from here.
         process = subprocess.Popen(
@@ -71,27 +71,6 @@ def _started(program: str, command: str, variables: dict[str, str]) -> Iterator[
         finally:
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
-
-
-@contextmanager
-def _passing_signals_to(process: subprocess.Popen[bytes]) -> Iterator[list[int]]:
-    """The program saves and stops on these signals. The list gets those that come. A second Ctrl-C ends all at once."""
-    caught: list[int] = []
-
-    def pass_on(number: int, _: object) -> None:
-        caught.append(number)
-        process.send_signal(number)
-        if caught.count(signal.SIGINT) > 1:
-            raise KeyboardInterrupt
-
-    can_listen = threading.current_thread() is threading.main_thread()
-    wanted = (number for number in STOP_SIGNALS if can_listen and signal.getsignal(number) not in (signal.SIG_IGN, None))
-    usual_handlers = {number: signal.signal(number, pass_on) for number in wanted}
-    try:
-        yield caught
-    finally:
-        for number, handler in usual_handlers.items():
-            signal.signal(number, handler)
 
 
 def _copy_when_ready(pipe: IO[bytes] | None, target: TextIO, selector: selectors.BaseSelector) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tidepool._progress import NotebookProgress
+from tidepool_worker.protocol import UserValue
 from tidepool_worker.user_code import finish
 
 # It gets a step's metrics, with its number under "step". If it returns True, that step is the last.
@@ -38,9 +39,14 @@ class CommandReport:
             if self.progress:
                 self.progress.show(number, metrics)
             results = [finish(callback({"step": number, **metrics})) for callback in self.callbacks]
-            # A callback may return anything by chance, as a lambda that logs does. NumPy has a True of its own.
-            self.ends_run = any(type(result).__name__.startswith("bool") and result for result in results)
+            self.ends_run = any(map(_is_true, results))
         return {"ends_run": self.ends_run}
 
     def failed(self, message: str) -> None:
         self.errors.append(message)
+
+
+def _is_true(result: UserValue) -> bool:
+    """Only True counts, also NumPy's and torch's. A lambda that logs may return anything by chance."""
+    is_scalar_array = getattr(result, "ndim", None) == 0
+    return (result.item() if is_scalar_array else result) is True

@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import hashlib
 import json
+import math
 import os
 import tempfile
 from collections.abc import Iterable, Mapping
@@ -39,41 +40,47 @@ def _write(rows: UserValue, stem: Path, setting: str) -> Path:
         raise InputError(f"{setting} has the splits {', '.join(rows)}; give one of them")
     if _is_from(rows, "datasets") and not hasattr(rows, "__len__"):
         raise InputError(f"{setting} is streamed, and may never end; give `list(dataset.take(n))`")
+    path = stem.with_suffix(".parquet")
     # A transform is applied only when rows are read one by one.
-    if _is_from(rows, "datasets") and rows.format["type"] != "custom":
-        path = stem.with_suffix(".parquet")
-        _write_parquet(rows, path)
-        return path
-    path = stem.with_suffix(".jsonl")
-    with path.open("w", encoding="utf-8") as file:
-        for index, row in enumerate(_records(rows, setting)):
-            if not isinstance(row, Mapping):
-                raise InputError(f"{setting}: row {index} is {type(row).__name__}; each must be a dict of columns")
-            try:
-                file.write(json.dumps(dict(row), ensure_ascii=False, default=_as_json) + "\n")
-            except (TypeError, ValueError) as error:
-                raise InputError(f"{setting}: row {index} cannot be stored: {error}") from None
+    if _is_from(rows, "datasets") and hasattr(rows, "format") and rows.format["type"] != "custom":
+        # `Dataset.to_parquet` would show a progress bar of its own.
+        _write_tables(rows.with_format("arrow").iter(batch_size=10_000), rows.features.arrow_schema, path)
+    elif _is_from(rows, "pyarrow") and hasattr(rows, "schema"):
+        _write_tables([rows], rows.schema, path)
+    elif _is_from(rows, "polars") and hasattr(rows, "write_parquet"):
+        rows.write_parquet(path)
+    else:
+        path = stem.with_suffix(".jsonl")
+        _write_lines(_records(rows, setting), path, setting)
     return path
 
 
-def _write_parquet(dataset: UserValue, path: Path) -> None:
-    """`Dataset.to_parquet` would show a progress bar of its own."""
+def _write_tables(tables: Iterable[UserValue], schema: UserValue, path: Path) -> None:
     import pyarrow.parquet
 
-    with pyarrow.parquet.ParquetWriter(path, dataset.features.arrow_schema) as writer:
-        for batch in dataset.with_format("arrow").iter(batch_size=10_000):
-            writer.write_table(batch)
+    with pyarrow.parquet.ParquetWriter(path, schema) as writer:
+        for table in tables:
+            writer.write(table)
+
+
+def _write_lines(records: Iterable[UserValue], path: Path, setting: str) -> None:
+    with path.open("w", encoding="utf-8") as file:
+        for number, row in enumerate(records, start=1):
+            if not isinstance(row, Mapping):
+                raise InputError(
+                    f'{setting}: row {number} is {type(row).__name__}; each must be a dict of columns, such as "prompt"'
+                )
+            try:
+                file.write(json.dumps(_as_json(row), ensure_ascii=False) + "\n")
+            except (TypeError, ValueError, RecursionError) as error:
+                raise InputError(f"{setting}: row {number} cannot be stored: {error}") from None
 
 
 def _records(rows: UserValue, setting: str) -> Iterable[UserValue]:
     records = rows
-    if _is_from(rows, "pandas"):
-        # pandas marks a missing text with NaN, which would be read as a number.
+    if _is_from(rows, "pandas") and hasattr(rows, "columns"):
+        # pandas has several marks for a missing value.
         records = rows.astype(object).where(rows.notna(), None).to_dict("records")
-    elif _is_from(rows, "polars"):
-        records = rows.iter_rows(named=True)
-    elif _is_from(rows, "pyarrow"):
-        records = rows.to_pylist()
     if not isinstance(records, Iterable) or isinstance(records, Mapping):
         raise InputError(f"{setting} is {type(rows).__name__}; give a path, a Dataset, a data frame or a list of dicts")
     return records
@@ -85,6 +92,15 @@ def _is_from(value: object, package: str) -> bool:
 
 
 def _as_json(value: UserValue) -> object:
+    if isinstance(value, float) and not math.isfinite(value):
+        # Rows that have come from a data frame have NaN for a missing value.
+        return None if math.isnan(value) else {"tidepool:float": str(value)}
+    if value is None or isinstance(value, str | int | float):
+        return value
+    if isinstance(value, Mapping):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_as_json(item) for item in value]
     if isinstance(value, bytes):
         return {"tidepool:bytes": base64.b64encode(value).decode()}
     if isinstance(value, datetime.date | datetime.time):
@@ -92,9 +108,9 @@ def _as_json(value: UserValue) -> object:
     if isinstance(value, Decimal | os.PathLike):
         return str(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return dataclasses.asdict(value)
+        return _as_json(dataclasses.asdict(value))
     if hasattr(value, "tolist"):
-        return value.tolist()
+        return _as_json(value.tolist())
     raise TypeError(f"it has a {type(value).__name__}, and only text, numbers, bytes, lists and dicts can be stored")
 
 

@@ -99,7 +99,9 @@ class CallerServer:
 class CallerConnection(Connection):
     """Keeps each call within its time, and remembers what the caller's functions raise."""
 
-    def __init__(self, server: CallerServer, create: Callable[..., Any], requests: BinaryIO, peer: socket.socket) -> None:
+    def __init__(
+        self, server: CallerServer, create: Callable[..., Any], requests: BinaryIO, peer: socket.socket
+    ) -> None:
         self.server = server
         super().__init__(create, lambda: server.functions, requests, peer.makefile("wb"))
 

@@ -9,17 +9,25 @@ from tidepool._errors import InputError
 from tidepool._functions import CallerFunctions, own_name
 from tidepool._ron import to_ron
 from tidepool._rows import store_rows
+from tidepool._sections import Sections
 from tidepool_worker.protocol import UserValue
 
 # What a config has as the `module` of the caller's functions.
 CALLER_MODULE = "<caller>"
-# The arguments of a part that name code. They may also stand beside its `args`.
-CODE_ARGUMENTS = ("function", "class", "tools")
+# The arguments of a part that may also stand beside its `args`.
+BESIDE_ARGS = ("function", "class", "tools", "kwargs")
 DATA_LISTS = ("train", "eval", "expert")
 # A dict with a `path` and none but these is a source. Any other is a row.
 SOURCE_FIELDS = {
     *("path", "name", "weight", "skip", "take", "split", "subset", "revision", "encoding"),
     *("prompt_column", "answer_column", "system_prompt", "prompt_template"),
+}
+# Where TRL's keywords go.
+TRL_KEYWORDS = {
+    "model": 'policy={"model": ...}',
+    "reward_funcs": "rewards=[...]",
+    "train_dataset": 'data={"train": ...}',
+    "eval_dataset": 'data={"eval": ...}',
 }
 PLAIN_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_-]*")
 
@@ -34,20 +42,30 @@ class Settings:
     def __init__(self, keywords: Mapping[str, Any], functions: CallerFunctions) -> None:
         self.functions = functions
         self.sections = dict(keywords)
+        self._refuse_trl_keywords()
+        if isinstance(preset := self.sections.get("algorithm"), str):
+            self.sections["algorithm"] = {"name": preset}
         self._move_tools()
         self._store_data()
         self._name_functions()
 
     def assignments(self) -> list[str]:
-        return [one for name, value in self.sections.items() for one in _assignments(name, value)]
+        # The program names the keyword that was meant, whatever an unknown one holds.
+        sections = {name: value if name in Sections.__annotations__ else 0 for name, value in self.sections.items()}
+        return [one for name, value in sections.items() for one in _assignments(name, value)]
 
     def section(self, name: str) -> Mapping[str, Any]:
         value = self.sections.get(name)
         return value if isinstance(value, Mapping) else {}
 
+    def _refuse_trl_keywords(self) -> None:
+        if advice := [f"for `{name}`, write `{ours}`" for name, ours in TRL_KEYWORDS.items() if name in self.sections]:
+            raise InputError(f"the keywords are a config's sections; {'; '.join(advice)}")
+
     def _move_tools(self) -> None:
-        if (tools := self.sections.pop("tools", None)) is not None:
-            self.sections["environment"] = {**_as_part(self.sections.get("environment") or {}, "class"), "tools": tools}
+        if tools := self.sections.pop("tools", None):
+            environment = _as_part(self.sections.get("environment") or {}, "class")
+            self.sections["environment"] = {**environment, "tools": [tools] if callable(tools) else tools}
 
     def _store_data(self) -> None:
         if "data" in self.sections and not isinstance(self.sections["data"], Mapping):
@@ -68,24 +86,29 @@ class Settings:
 
     def _part(self, value: UserValue, argument: str, setting: str) -> UserValue:
         """A part as a config has it. A function alone stands for its `argument`, and a string for its name."""
+        if isinstance(value, str):
+            return Whole(name=value)
         part = _as_part(value, argument)
         if not isinstance(part, dict) or not isinstance(part.get("args", {}), Mapping):
             return part
-        args = {**part.get("args", {}), **{name: part[name] for name in CODE_ARGUMENTS if name in part}}
-        part = {name: item for name, item in part.items() if name not in CODE_ARGUMENTS}
-        tools = args.get("tools") if isinstance(args.get("tools"), list | tuple) else None
-        if not any(map(callable, [args.get("function"), args.get("class"), *(tools or ())])):
-            return part | {"args": args} if args else part
+        args = {**part.get("args", {}), **{name: part[name] for name in BESIDE_ARGS if name in part}}
+        others = {name: item for name, item in part.items() if name not in BESIDE_ARGS}
+        if _has_functions(args):
+            return {"name": "python", **others, "args": self._caller_args(args, setting)}
+        return others | {"args": args} if args else others
 
+    def _caller_args(self, args: dict[str, Any], setting: str) -> Whole:
+        """The `args` of a part whose code is the caller's, with a name in place of each function."""
         if setting == "rewards" and "workers" in args:
             raise InputError("rewards: this program's functions run one at a time; for `workers`, name a `file`")
+        named = Whole(args, module=CALLER_MODULE)
         for name in args.keys() & {"function", "class"}:
-            args[name] = self._name_of(args[name], setting)
-        if tools is not None:
-            args["tools"] = [self._name_of(tool, setting) for tool in tools]
+            named[name] = self._name_of(args[name], setting)
+        if tools := _tools_of(args):
+            named["tools"] = [self._name_of(tool, setting) for tool in tools]
             if len(set(map(own_name, tools))) < len(tools):
                 raise InputError("two tools have one name, and the model calls them by name; rename one")
-        return {"name": "python", **part, "args": Whole(args | {"module": CALLER_MODULE})}
+        return named
 
     def _name_of(self, function: UserValue, setting: str) -> str:
         if not callable(function):
@@ -101,8 +124,20 @@ def _as_part(value: UserValue, argument: str) -> UserValue:
     return dict(value) if isinstance(value, Mapping) else value
 
 
+def _tools_of(args: Mapping[str, Any]) -> list[UserValue]:
+    return list(args["tools"]) if isinstance(args.get("tools"), list | tuple) else []
+
+
+def _has_functions(args: Mapping[str, Any]) -> bool:
+    return any(map(callable, [args.get("function"), args.get("class"), *_tools_of(args)]))
+
+
 def _sources(value: UserValue, name: str) -> list[Any]:
     """The list of sources that `value` stands for: a path, rows, a source with options, or a list of those."""
+    if value is None:
+        return []
+    if name == "train" and isinstance(value, list | tuple) and not value:
+        raise InputError("data.train has no rows")
     is_list_of_sources = isinstance(value, list | tuple) and not any(map(_is_row, value))
     sources: list[Any] = []
     for index, source in enumerate(value if is_list_of_sources else [value]):

@@ -1,6 +1,7 @@
 """What advantage functions and losses share: tensors that travel as bytes, and parameters that name columns."""
 
 import base64
+import inspect
 import sys
 from typing import Any
 
@@ -30,6 +31,12 @@ class ColumnFunction:
         if hidden := self.kwargs.keys() & {*offered, *self.extras}:
             raise MistakeError(f"the run gives `{min(hidden)}` itself; remove it from `kwargs`")
         require_arguments(self.function, dict.fromkeys([*offered, *self.extras, *self.kwargs]), self.kwargs)
+        parameters = inspect.signature(self.function).parameters.values()
+        if any(one.kind is one.VAR_KEYWORD for one in parameters) and not self.kwargs:
+            raise MistakeError(
+                f"`{self.name}` takes any keyword, but a column is computed only if a parameter names it; "
+                f"list those that it needs, of {', '.join(offered)}"
+            )
         columns = [name for name in offered if name in named_parameters(self.function)]
         if not columns:
             raise MistakeError(f"`{self.name}` names no column among its parameters; there are {', '.join(offered)}")

@@ -6,20 +6,23 @@ import math
 import os
 import resource
 import threading
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
-from tidepool_worker.interrupts import TimeLimitError, interrupt, interruptible_main_thread
+from tidepool_worker.interrupts import TimeLimitError, interruptible_main_thread
+from tidepool_worker.loop_watch import EPISODE, LoopWatch, StuckError
 from tidepool_worker.protocol import Connection, MistakeError, UserValue, to_json, untagged
 from tidepool_worker.user_code import LOOP
 
 # One task may hold up the loop, and so every other episode, for this share of an episode's time limit.
 STALL_SHARE = 0.1
 WATCH_SECONDS = 0.05
+# The number of replies that are about the loop itself. Episodes are numbered from 1.
+ABOUT_LOOP = 0
 CLOSING_SECONDS = 10
 # Each episode has a connection or two, and the usual limit is 1,024.
 WANTED_OPEN_FILES = 1 << 16
@@ -40,7 +43,6 @@ class EpisodeHost(ABC):
     def __init__(self) -> None:
         self.tasks: dict[int, asyncio.Task[None]] = {}
         self.stall_limit = math.inf
-        self.loop_thread: threading.Thread | None = None
         self.has_ended = threading.Event()
         _allow_more_open_files()
         _keep_loopback_from_proxies()
@@ -60,44 +62,50 @@ class EpisodeHost(ABC):
 
     def stream(self, connection: Connection) -> None:
         """Takes messages until Tidepool closes the socket. Another thread runs the loop."""
-        threading.Thread(target=self._watch_loop, daemon=True).start()
+        threading.Thread(target=self._watch_loop, args=[LoopWatch(), connection], daemon=True).start()
         try:
             with suppress(OSError):
                 for line in connection.requests:
-                    LOOP.call_soon_threadsafe(self._take, json.loads(line), connection)
+                    message = json.loads(line)
+                    if "begin" in message:
+                        self.stall_limit = STALL_SHARE * message["begin"]["timeout_s"]
+                    LOOP.call_soon_threadsafe(self._take, message, connection)
             with suppress(Exception):
                 asyncio.run_coroutine_threadsafe(self._end_all(), LOOP).result(CLOSING_SECONDS)
         finally:
             self.has_ended.set()
 
     def _take(self, message: dict[str, Any], connection: Connection) -> None:
-        self.loop_thread = threading.current_thread()
         if "begin" in message:
             fields = untagged(message["begin"])
             number = fields.pop("number")
-            assignment = Assignment(**fields)
-            self.stall_limit = STALL_SHARE * assignment.timeout_s
-            self.tasks[number] = LOOP.create_task(self._play_and_report(number, assignment, connection))
+            context = copy_context()
+            context.run(EPISODE.set, number)
+            playing = self._play_and_report(number, Assignment(**fields), connection)
+            self.tasks[number] = context.run(LOOP.create_task, playing)
         elif task := self.tasks.pop(message["cancel"], None):
             task.cancel()
 
     async def _play_and_report(self, number: int, assignment: Assignment, connection: Connection) -> None:
-        report: Callable[[int, Any], None]
-        outcome: object
+        outcome: dict[str, Any] | BaseException
         try:
-            report, outcome = connection.send_result, _as_outcome(await self.play(assignment))
+            outcome = _as_outcome(await self.play(assignment))
         except TimeLimitError as error:
             message = (
                 f"it held up the event loop for {self.stall_limit:g} s, which is a tenth of `agent.timeout_s`; "
                 "await what is slow, or make the agent a plain function"
             )
-            report, outcome = connection.send_error, RuntimeError(message).with_traceback(error.__traceback__)
+            outcome = RuntimeError(message).with_traceback(error.__traceback__)
         except BaseException as error:
-            report, outcome = connection.send_error, error
-        is_awaited = self.tasks.pop(number, None) is not None
-        if is_awaited:
-            with suppress(OSError, ValueError):
-                report(number, outcome)
+            outcome = error
+        is_cancelled = self.tasks.pop(number, None) is None
+        if is_cancelled:
+            return
+        with suppress(OSError, ValueError):
+            if isinstance(outcome, BaseException):
+                connection.send_error(number, outcome)
+            else:
+                connection.send_result(number, outcome)
 
     async def _end_all(self) -> None:
         tasks = list(self.tasks.values())
@@ -107,23 +115,18 @@ class EpisodeHost(ABC):
         await asyncio.gather(*tasks, return_exceptions=True)
         await self.close()
 
-    def _watch_loop(self) -> None:
-        """Interrupts a task that has not given way for too long."""
-        has_turned = threading.Event()
-        has_turned.set()
-        suspect = None
-        suspected_since = 0.0
-        while not self.has_ended.wait(WATCH_SECONDS):
-            task = asyncio.current_task(LOOP)
-            if has_turned.is_set() or task is None or task is not suspect:
-                suspect = task
-                suspected_since = time.monotonic()
-            elif time.monotonic() - suspected_since > self.stall_limit and self.loop_thread:
-                interrupt(self.loop_thread)
-                suspect = None
-            if has_turned.is_set():
-                has_turned.clear()
-                LOOP.call_soon_threadsafe(has_turned.set)
+    def _watch_loop(self, watch: LoopWatch, connection: Connection) -> None:
+        """Tells Tidepool which episode has the loop, so that no other is charged for that time."""
+        with suppress(OSError, ValueError):
+            try:
+                while not self.has_ended.wait(WATCH_SECONDS):
+                    connection.send_result(ABOUT_LOOP, watch.look(self.stall_limit))
+            except StuckError:
+                message = (
+                    "it has blocked the event loop, and cannot be interrupted; "
+                    "await what is slow, or make the agent a plain function"
+                )
+                connection.send_error(ABOUT_LOOP, MistakeError(message))
 
 
 def run_loop(until: threading.Event) -> None:
@@ -144,11 +147,11 @@ def _as_outcome(result: UserValue) -> dict[str, Any]:
     attributes = {}
     if isinstance(result, Mapping):
         if "reward" not in result:
-            raise MistakeError(f"it returned a dict with no `reward`, only: {', '.join(map(str, result))}")
+            raise TypeError(f"it returned a dict with no `reward`, only: {', '.join(map(str, result))}")
         attributes = {key: value for key, value in result.items() if key != "reward"}
         result = result["reward"]
     if result is not None and not hasattr(result, "__float__"):
-        raise MistakeError(f"it returned {result!r:.80}; it must return its reward, as a number")
+        raise TypeError(f"it returned {result!r:.80}; it must return its reward, as a number")
     if result is not None and not math.isfinite(result):
         raise ValueError(f"its reward is {result}, which is not a finite number")
     return {"reward": None if result is None else float(result), "attributes": to_json(attributes)}

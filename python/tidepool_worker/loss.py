@@ -19,16 +19,26 @@ class Handler(ColumnFunction):
         super().__init__(code, function or "loss", kwargs, extras=("step", "log_metric"))
 
     def compute(
-        self, shape: list[int], columns: dict[str, str], step: int, pairs: bool, token_weights: str, sequence_weights: str
+        self,
+        shape: list[int],
+        columns: dict[str, str],
+        step: int,
+        pairs: bool,
+        token_weights: str,
+        sequence_weights: str,
     ) -> dict[str, object]:
         tensors = {name: decode(name, numbers).view(shape[0], -1) for name, numbers in columns.items()}
         leaves = {name: tensors[name].requires_grad_() for name in DIFFERENTIABLE if name in tensors}
         by_token = decode("weights", token_weights).view(shape)
-        metrics = {}
+        token_metrics = {}
+        other_metrics = {}
 
         def log_metric(name: str, values: UserValue) -> None:
             logged = torch.as_tensor(values).detach().double()
-            metrics[name] = encode((logged.unsqueeze(1) if logged.dim() == 1 else logged).expand(shape))
+            if list(logged.shape) == shape:
+                token_metrics[name] = encode(logged)
+            else:
+                other_metrics[name] = {"total": encode(logged.sum()), "count": logged.numel()}
 
         with torch.enable_grad():
             losses = self.call(tensors | {"step": step, "log_metric": log_metric})
@@ -43,7 +53,12 @@ class Handler(ColumnFunction):
             for name, gradient in zip(leaves, gradients, strict=True)
             if gradient is not None
         }
-        return {"loss": encode(loss), "gradients": found, "metrics": metrics}
+        return {
+            "loss": encode(loss),
+            "gradients": found,
+            "token_metrics": token_metrics,
+            "other_metrics": other_metrics,
+        }
 
 
 def _weights_of(losses: UserValue, by_token: torch.Tensor, by_sequence: torch.Tensor, pairs: bool) -> torch.Tensor:

@@ -44,9 +44,9 @@ class Handler(EpisodeHost):
             while not session.is_done:
                 try:
                     reply = await client.chat.completions.create(model="policy", **session.request())
-                except self.openai.BadRequestError:
+                except self.openai.BadRequestError as error:
                     # The episode has used up its calls, its tokens or its context, and keeps what it has earned.
-                    if session.num_turns == 0:
+                    if session.num_turns == 0 or "`agent.max_" not in error.message:
                         raise
                     break
                 await session.act(reply.choices[0].message.model_dump(exclude_none=True))
@@ -130,7 +130,11 @@ class Session:
         self.is_done = not message.get("tool_calls")
         for call in message.get("tool_calls", []):
             function = call["function"]
-            action = {"type": "call_tool", "tool_name": function["name"], "arguments": json.loads(function["arguments"])}
+            action = {
+                "type": "call_tool",
+                "tool_name": function["name"],
+                "arguments": json.loads(function["arguments"]),
+            }
             if not self.is_done:
                 self.messages.append({"role": "tool", "tool_call_id": call["id"], "content": await self._step(action)})
 

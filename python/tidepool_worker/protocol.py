@@ -7,6 +7,7 @@ import math
 import os
 import socket
 import sys
+import threading
 import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +23,7 @@ OWN_FILES = (
     "<tidepool",
     "<frozen importlib",
     "contextlib.py",
+    f"{os.sep}tidepool{os.sep}_",
     *(f"{os.sep}{package}{os.sep}" for package in ("asyncio", "concurrent", "importlib", "tidepool_worker")),
 )
 
@@ -43,6 +45,7 @@ class Connection:
         self.open_code = open_code
         self.requests = requests
         self.replies = replies
+        self.reply_lock = threading.Lock()
         self.handler: Any = None
         self.num_answered = 0
         # From the request `stream` on, the handler reads the socket itself.
@@ -87,8 +90,10 @@ class Connection:
         return None
 
     def _send(self, number: int, reply: Mapping[str, object]) -> None:
-        self.replies.write(json.dumps([number, reply], ensure_ascii=False).encode(errors="replace") + b"\n")
-        self.replies.flush()
+        line = json.dumps([number, reply], ensure_ascii=False).encode(errors="replace") + b"\n"
+        with self.reply_lock:
+            self.replies.write(line)
+            self.replies.flush()
 
 
 def serve(create: Callable[..., Any], open_code: Callable[..., object], requests: BinaryIO, replies: BinaryIO) -> None:

@@ -9,7 +9,7 @@ use serde_json::Value;
 use tidepool::experience::OpenEpisode;
 use tidepool::prelude::*;
 
-use super::{episodes, field, trial_of};
+use super::{assert_trained_as_sampled, episodes, field, trial_of};
 use crate::support::*;
 
 #[test]
@@ -98,12 +98,36 @@ fn code_that_never_gives_way_is_interrupted_alone() {
 }
 
 #[test]
-fn a_worker_that_crashes_is_replaced_and_its_episodes_are_left_out() {
-    let trial = trial_of("qwen3", "crashing_once").set("agent.concurrency=2");
+fn an_episode_is_not_charged_for_the_time_in_which_others_block_the_loop() {
+    // Together they block it for twice the limit.
+    let trial = trial_of("qwen3", "blocking_a_little").set_all(&["agent.timeout_s=8", "rollout.prompts_per_step=8"]);
+    assert_eq!(trial.run().metric(1, "train/reward"), 1.0);
+}
+
+#[test]
+fn the_episodes_of_a_worker_that_crashes_are_played_again() {
+    let trial = trial_of("qwen3", "crashing_once");
     let marker = format!("agent.args.kwargs.marker={}", trial.path("crashed").display());
-    let outcome = trial.set(marker).run();
-    assert_eq!(outcome.metric(1, "rewards/agent/outages"), 2.0);
-    assert_eq!(episodes(&outcome).values().filter(|rows| !rows[0]["reward"].is_null()).count(), 6);
+    let trial = trial.set(marker);
+    let ended = trial.launch().said(0, &["are played again", "exit status: 7"]);
+    assert!(!ended.stderr.contains("the agent failed"));
+    let outcome = trial.outcome();
+    assert_eq!(episodes(&outcome).len(), 8);
+    episodes(&outcome).values().for_each(|rows| assert_trained_as_sampled(rows));
+}
+
+#[test]
+fn only_the_episodes_that_crash_or_freeze_their_worker_fail() {
+    for (holds_lock, num_prompts) in [(false, 8), (true, 2)] {
+        let trial = trial_of("qwen3", "ending_its_process").set(format!("agent.args.kwargs.holds_lock={holds_lock}"));
+        let outcome = trial.set(format!("rollout.prompts_per_step={num_prompts}")).set("agent.timeout_s=20").run();
+        assert_eq!(outcome.rollouts.len(), 4 * num_prompts);
+        assert!(outcome.metric(1, "rewards/agent/failures") > 0.0);
+        for row in &outcome.rollouts {
+            let is_fatal = field::<u32>(&row["completion_ids"][0]) % 8 == 3;
+            assert_eq!(row["reward"], if is_fatal { 0.0 } else { 1.0 });
+        }
+    }
 }
 
 #[test]

@@ -12,7 +12,7 @@ use tch::{Kind, Tensor};
 use crate::support::*;
 
 /// A trial of `function` in `tests/python/agents.py`, with no other reward.
-fn trial_of(model: &str, function: &str) -> Trial {
+pub fn trial_of(model: &str, function: &str) -> Trial {
     let agent =
         format!("agent=(args: (file: {:?}, function: {function:?}), max_context: 256)", python_file("agents.py"));
     Trial::new(model).set(agent).set_all(&[
@@ -136,6 +136,36 @@ fn calls_in_ids_or_in_text_that_extend_each_other_are_one_sequence() {
         assert_eq!(outcome.rollouts.len(), 8, "{function}");
         episodes(&outcome).values().for_each(|rows| assert_trained_as_sampled(rows));
     }
+}
+
+#[test]
+fn calls_that_are_nearly_greedy_are_sampled_as_the_run_says() {
+    let sampled = |fields: &str| {
+        let outcome = trial_of("qwen3", "with_fields").set(format!("agent.args.kwargs.fields={fields}")).run();
+        Vec::from_iter(outcome.rollouts.iter().map(|row| row["completion_ids"].clone()))
+    };
+    let usual = sampled("{}");
+    for fields in [r#"{"temperature": 0.01}"#, r#"{"top_k": 1}"#, r#"{"top_p": 0.01}"#] {
+        assert_eq!(sampled(fields), usual, "{fields}");
+    }
+    assert_ne!(sampled(r#"{"temperature": 0.3}"#), usual);
+}
+
+#[test]
+fn the_penalty_on_length_goes_by_an_episodes_longest_call() {
+    for (max_tokens, expected) in [(4, 1.0), (10, 0.0)] {
+        let kwargs = format!(r#"agent.args.kwargs={{"fields": {{"max_tokens": {max_tokens}}}, "num_calls": 5}}"#);
+        let trial = trial_of("qwen3", "with_fields").set(kwargs);
+        let outcome = trial.set_all(&["algorithm.reward_shaping.name=overlong", "rollout.max_new_tokens=10"]).run();
+        assert_eq!(outcome.metric(1, "advantage/group_advantages/reward_mean/mean"), expected);
+    }
+}
+
+#[test]
+fn an_agent_that_never_calls_the_policy_is_told_so() {
+    let trial = trial_of("qwen3", "with_fields").set(r#"agent.args.kwargs={"fields": {}, "num_calls": 0}"#);
+    trial.launch().said(0, &["8 of the agent's episodes made no call to `base_url`"]);
+    assert_eq!(trial.outcome().metric(1, "episode/sequences"), 0.0);
 }
 
 #[test]

@@ -12,6 +12,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 CHAT = "/v1/chat/completions"
+FATAL_REMAINDER = 3
 episode_numbers = itertools.count()
 
 
@@ -33,7 +34,9 @@ class Client:
         reader, writer = await asyncio.open_connection(self.address.hostname, self.address.port)
         content = json.dumps(body).encode()
         headers = f"Authorization: Bearer {self.api_key}\r\nContent-Type: application/json\r\nConnection: close"
-        writer.write(f"POST {route} HTTP/1.1\r\nHost: x\r\n{headers}\r\nContent-Length: {len(content)}\r\n\r\n".encode())
+        writer.write(
+            f"POST {route} HTTP/1.1\r\nHost: x\r\n{headers}\r\nContent-Length: {len(content)}\r\n\r\n".encode()
+        )
         writer.write(content)
         await writer.drain()
         return reader, writer
@@ -70,7 +73,10 @@ async def planner(row, base_url, api_key):
     client = Client(base_url, api_key)
     conversation = [user(row["prompt"])]
     plan = await client.chat(conversation)
-    helpers = [client.chat([user(f"Help: {plan['content']}")], temperature=0.5), client.chat([user("Check.")], top_p=0.9)]
+    helpers = [
+        client.chat([user(f"Help: {plan['content']}")], temperature=0.5),
+        client.chat([user("Check.")], top_p=0.9),
+    ]
     await asyncio.gather(*helpers)
     conversation += [plan, user("Go on.")]
     draft = await client.chat(conversation, max_tokens=4096)
@@ -203,6 +209,36 @@ async def crashing_once(row, base_url, api_key, marker):
         Path(marker).mkdir()
         os._exit(7)
     return client.outcome()
+
+
+async def ending_its_process(row, base_url, api_key, holds_lock):
+    """Only the reply decides which episodes do, so they do so again when they are played again."""
+    client = Client(base_url, api_key)
+    await client.chat([user("a")])
+    if client.calls[0]["completion_ids"][0] % 8 == FATAL_REMAINDER:
+        if holds_lock:
+            sum(range(10**18))
+        os._exit(7)
+    await asyncio.sleep(0.2)
+    return 1.0
+
+
+async def blocking_a_little(row, base_url, api_key):
+    await Client(base_url, api_key).chat([user("a")])
+    # The loop is held by a task of the episode's, and not by the episode's own.
+    await asyncio.gather(_block(0.5))
+    return 1.0
+
+
+async def _block(seconds):
+    time.sleep(seconds)
+
+
+async def with_fields(row, base_url, api_key, fields, num_calls=1):
+    client = Client(base_url, api_key)
+    for _ in range(num_calls):
+        await client.chat([user("a")], **fields)
+    return client.outcome() | {"reward": 1.0}
 
 
 async def waiting_for(row, base_url, api_key, gate, free_episodes):

@@ -1,6 +1,7 @@
 """Uses `import tidepool` as a program would. The arguments are a scenario's name and a tiny model's folder."""
 
 import asyncio
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -9,6 +10,7 @@ import threading
 import time
 import traceback
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import tidepool
@@ -90,8 +92,17 @@ def keywords_are_laid_over_a_config_and_checked_by_the_program():
         train(rolout={"top_k": 1})
     with raising(tidepool.InputError, "policy.model"):
         tidepool.train(data={"train": ROWS}, rewards=[length])
-    with raising(tidepool.InputError, "data.train: row 1 cannot be stored"):
+    with raising(tidepool.InputError, "data.train: row 2 cannot be stored"):
         train(data={"train": [ROWS[0], {"prompt": object()}]})
+    with raising(tidepool.InputError, "for `reward_funcs`, write `rewards=[...]`"):
+        train(reward_funcs=[length])
+    with raising(tidepool.InputError, "reward", "rewards"):
+        train(reward=[length])
+    with raising(tidepool.InputError, "'float16'", "bf16"):
+        tidepool.export("runs/1", "exported", dtype="float16")
+    Path("clipped.ron").write_text('(algorithm: (policy_loss: (name: "gspo", args: (clip_range: 0.123))))')
+    stored = (train(config="clipped.ron", algorithm={"policy_loss": "ppo"}, tools=[]).folder / "config.ron").read_text()
+    assert "0.123" not in stored
     with raising(tidepool.InputError, "holds no run"):
         tidepool.Run(".")
 
@@ -131,6 +142,56 @@ def an_exception_comes_back_and_the_mended_function_resumes():
         train(callbacks=[lambda metrics: 1 / (1 - metrics["step"])], out="other")
     assert isinstance(caught[0].__cause__, ZeroDivisionError)
     assert Path("other/checkpoints/step_1").exists()
+
+
+def a_change_to_a_lambda_or_to_a_bound_number_is_refused_on_resume():
+    def scaled(completions, factor):
+        return [factor * len(text) for text in completions]
+
+    for out, first, same, changed in [
+        ("partial", partial(scaled, factor=1), partial(scaled, factor=1), partial(scaled, factor=-1)),
+        (
+            "lambda",
+            lambda solution_str: len(solution_str) + 1,
+            lambda solution_str: len(solution_str) + 1,
+            lambda solution_str: len(solution_str) - 1,
+        ),
+    ]:
+        train(rewards=[first], out=out, steps=1)
+        with raising(tidepool.InputError, "holds a different run"):
+            train(rewards=[changed], out=out)
+        assert len(train(rewards=[same], out=out).metrics) == 3
+
+
+def a_closure_can_end_the_processes_that_it_forks():
+    def forking(solution_str):
+        child = multiprocessing.get_context("fork").Process(target=time.sleep, args=[60])
+        child.start()
+        child.terminate()
+        child.join(30)
+        return child.exitcode
+
+    assert train(rewards=[forking], steps=1).metrics[1]["rewards/forking"] == -signal.SIGTERM
+
+
+def rows_may_hold_numbers_that_json_cannot():
+    seen = set()
+
+    def noting(completions, limit, missing):
+        seen.update(zip(limit, missing, strict=True))
+        return length(completions)
+
+    rows = [row | {"limit": float("inf"), "missing": float("nan")} for row in ROWS]
+    train(data={"train": rows, "eval": None}, rewards=[noting], algorithm="rloo", steps=1)
+    assert seen == {(float("inf"), None)}
+
+
+def an_agent_that_blocks_the_callers_loop_ends_the_run_with_the_cause():
+    async def blocking(row, base_url, api_key):
+        time.sleep(1e6)
+
+    with raising(tidepool.RunError, "has blocked the event loop"):
+        train(agent={"function": blocking, "timeout_s": 10}, rewards=[])
 
 
 def a_closure_that_hangs_is_interrupted():
@@ -203,8 +264,10 @@ def environments_tools_and_agents_may_be_closures():
 def a_loss_and_callbacks_serve_every_rank():
     sizes, steps = [], []
 
-    def loss(logprobs, advantages):
+    def loss(logprobs, advantages, mask, log_metric):
         sizes.append(len(logprobs))
+        log_metric("padded", logprobs)
+        log_metric("selected", logprobs[mask])
         return -advantages * logprobs
 
     def advantage(rewards):
@@ -220,6 +283,7 @@ def a_loss_and_callbacks_serve_every_rank():
     assert sum(sizes) == 16
     assert run.is_finished
     assert run.metrics[2]["train/grad_norm"] > 0
+    assert abs(run.metrics[2]["actor/padded"] - run.metrics[2]["actor/selected"]) < 1e-9
 
 
 def is_killed_in_the_middle_of_a_run():
@@ -250,7 +314,14 @@ def tables_give_what_a_list_does():
     backwards = datasets.Dataset.from_list(rows[::-1]).select(range(7, -1, -1))
     unprompted = dataset.rename_column("prompt", "text")
     transformed = unprompted.with_transform(lambda batch: {"prompt": batch.pop("text"), **batch})
-    for table in (dataset, backwards, dataset.with_format("torch"), transformed, pd.DataFrame(rows), pa.Table.from_pylist(rows)):
+    for table in (
+        dataset,
+        backwards,
+        dataset.with_format("torch"),
+        transformed,
+        pd.DataFrame(rows),
+        pa.Table.from_pylist(rows),
+    ):
         assert rollouts(table) == expected, type(table)
     with raising(tidepool.InputError, "has the splits train, test"):
         rollouts(dataset.train_test_split(0.5))

@@ -63,7 +63,9 @@ def pytorch_gradient() -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]
                 logprobs = logits.log_softmax(-1).gather(1, torch.tensor(sampled).unsqueeze(1))
                 (-advantage * logprobs.sum() / num_tokens).backward()
     parameters = dict(model.named_parameters())
-    return {name: one.detach() for name, one in parameters.items()}, {name: one.grad for name, one in parameters.items()}
+    return {name: one.detach() for name, one in parameters.items()}, {
+        name: one.grad for name, one in parameters.items()
+    }
 
 
 def main() -> None:
@@ -85,7 +87,9 @@ def main() -> None:
 
     weights, expected = pytorch_gradient()
     trained = load_file(run.folder / "model/model.safetensors")
-    errors = [((weights[name] - trained[name]) / RATE - gradient).double().norm() for name, gradient in expected.items()]
+    errors = [
+        ((weights[name] - trained[name]) / RATE - gradient).double().norm() for name, gradient in expected.items()
+    ]
     error = torch.stack(errors).norm() / torch.stack([one.double().norm() for one in expected.values()]).norm()
     print(f"{len(sampled)} calls in {len(run.rollouts())} sequences: the gradient is within {error:.1e} of PyTorch's")
     assert error < MOST_ERROR

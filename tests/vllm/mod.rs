@@ -261,3 +261,11 @@ fn a_server_that_cannot_do_the_run_is_refused_before_it_starts() {
         through(&server).set_all(settings).launch().said(2, &[words]);
     }
 }
+
+#[test]
+fn an_agents_calls_are_sampled_only_in_the_way_that_the_server_was_checked_for() {
+    let server = StandIn::start("llama");
+    let trial = crate::agents::trial_of("llama", "planner").set(format!("vllm.urls=[{:?}]", server.url));
+    trial.launch().said(0, &["replace those that the agent asks for"]);
+    assert_on_policy(&trial.outcome());
+}

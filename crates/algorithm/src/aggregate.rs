@@ -248,7 +248,7 @@ impl<'a> Aggregator<'a> {
         (counts.sequences - uncounted).max(1) as f64
     }
 
-    fn log_average(&mut self, key: &str, total: &Tensor, weight: &Tensor) {
+    pub(crate) fn log_average(&mut self, key: &str, total: &Tensor, weight: &Tensor) {
         self.metrics.average(format!("{}{key}", self.prefix), total.double_value(&[]), weight.double_value(&[]));
     }
 

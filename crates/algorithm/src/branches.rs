@@ -70,6 +70,19 @@ impl Sample {
         samples
     }
 
+    /// The most sampled tokens that follow each other in one of its sequences.
+    pub(crate) fn longest_turn(&self) -> usize {
+        let mut longest = 0;
+        let mut earlier = &self.mask[..];
+        for start in self.branches.iter().rev().map(|branch| branch.start).chain([0]) {
+            let (before, sequence) = earlier.split_at(start);
+            let turns = sequence.split(|is_sampled| !is_sampled);
+            longest = turns.map(<[bool]>::len).fold(longest, usize::max);
+            earlier = before;
+        }
+        longest
+    }
+
     fn columns_mut(&mut self) -> [&mut Vec<f64>; 11] {
         [
             &mut self.sampled_logprobs,

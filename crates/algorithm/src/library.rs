@@ -58,7 +58,7 @@ impl fmt::Display for Algorithms {
             (name, data + &chosen.collect::<String>())
         });
         let scalings = shaping::scalings();
-        let shapings = shaping::shapings(Rollout::default().max_new_tokens);
+        let shapings = shaping::shapings(shaping::LengthLimit::Response(Rollout::default().max_new_tokens));
         let filters = selection::group_filters();
         let corrections = correction::corrections();
         for (settings, entries) in [

@@ -22,6 +22,10 @@ impl Objective {
 
     fn build(run: &mut Run, library: &Algorithms, preset: &crate::Preset) -> Result<Self> {
         let leaves_groups_over = !run.groups_per_step().is_multiple_of(run.rollout.prompts_per_step);
+        let length_limit = match run.agent {
+            Some(_) => shaping::LengthLimit::Call(run.rollout.max_new_tokens),
+            None => shaping::LengthLimit::Response(run.rollout.max_new_tokens),
+        };
         let algorithm = &mut run.algorithm;
         let defaults = &preset.parts;
         macro_rules! part {
@@ -35,7 +39,7 @@ impl Objective {
             };
         }
         let scaling = part!(reward_scaling, shaping::scalings(), "none").map(Arc::new);
-        let shaping = part!(reward_shaping, shaping::shapings(run.rollout.max_new_tokens), "none").map(Arc::new);
+        let shaping = part!(reward_shaping, shaping::shapings(length_limit), "none").map(Arc::new);
         let filter = part!(group_filter, selection::group_filters(), "none");
         let strategy = part!(sample_strategy, library.sample_strategies, "default").into();
         let kl_penalty =

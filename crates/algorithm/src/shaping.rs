@@ -50,11 +50,36 @@ arguments! {
 /// DAPO's buffer is 4,096 of 20,480 tokens.
 const RESPONSE_PER_BUFFER: usize = 5;
 
-pub(crate) fn shapings(max_new_tokens: usize) -> Registry<Option<Shaping>> {
+/// What `rollout.max_new_tokens` limits.
+#[derive(Clone, Copy)]
+pub(crate) enum LengthLimit {
+    /// The whole response.
+    Response(usize),
+    /// Each of an agent's calls.
+    Call(usize),
+}
+
+impl LengthLimit {
+    fn tokens(self) -> usize {
+        let (Self::Response(tokens) | Self::Call(tokens)) = self;
+        tokens
+    }
+
+    /// The length that is held against the limit.
+    fn length_of(self, sample: &Sample) -> usize {
+        match self {
+            Self::Response(_) => sample.response.len(),
+            // A call that goes straight on from another makes one turn with it.
+            Self::Call(tokens) => sample.longest_turn().min(tokens),
+        }
+    }
+}
+
+pub(crate) fn shapings(limit: LengthLimit) -> Registry<Option<Shaping>> {
     let mut registry = Registry::<Option<Shaping>>::new("reward shaping");
     registry.register("none", |NoArgs| Ok(None));
     registry.register("overlong", move |args: Overlong| {
-        let longest = args.max_response_length.unwrap_or(max_new_tokens);
+        let longest = args.max_response_length.unwrap_or(limit.tokens());
         let buffer = args.overlong_buffer_length.unwrap_or(longest.div_ceil(RESPONSE_PER_BUFFER));
         not_negative("overlong_buffer_penalty", args.overlong_buffer_penalty)?;
         if !(1..=longest).contains(&buffer) {
@@ -64,9 +89,8 @@ pub(crate) fn shapings(max_new_tokens: usize) -> Registry<Option<Shaping>> {
             ));
         }
         Ok(Some(Box::new(move |sample| {
-            sample.reward
-                - args.overlong_buffer_penalty * sample.response.len().saturating_sub(longest - buffer) as f64
-                    / buffer as f64
+            let excess = limit.length_of(sample).saturating_sub(longest - buffer);
+            sample.reward - args.overlong_buffer_penalty * excess as f64 / buffer as f64
         })))
     });
     registry.register("stop_properly", |StopProperly { stop_properly_penalty_coef: factor }| {

@@ -37,8 +37,8 @@ pub mod config {
 pub mod data {
     pub use tidepool_dataset::{EncodedPrompt, Example, PromptBatch, PromptStream};
     pub use tidepool_reward::{
-        Agent, AgentOutcome, Assignment, Attempt, Closing, Environment, EpisodeRecord, Mark, Observation, OnEnd,
-        RewardFunction, Rewards, Score, Session,
+        Agent, AgentOutcome, Assignment, Attempt, Closing, Environment, EpisodeRecord, EpisodeTask, Mark, Observation,
+        OnEnd, RewardFunction, Rewards, Score, Session,
     };
     pub use tidepool_tokenizer::{Action, Prompt, Tokenizer, ToolCall, ToolCallFormat, Transcript};
 }

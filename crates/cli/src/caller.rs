@@ -60,7 +60,7 @@ struct RunCallbacks {
 
 /// What they have decided.
 #[derive(Component, Default, Deserialize)]
-struct Verdict {
+struct Decision {
     ends_run: bool,
 }
 
@@ -69,14 +69,14 @@ impl Plugin for CallbacksPlugin {
         let caller = self.0.clone();
         let stop = app.world().resource::<Stop>().clone();
         app.register_kernel(move |RunCallbacks { step, metrics }: &RunCallbacks, context| {
-            let verdict = caller.call("step", &json!({"number": step, "metrics": metrics}));
-            context.output(verdict.unwrap_or_else(|error| {
+            let decision = caller.call("step", &json!({"number": step, "metrics": metrics}));
+            context.output(decision.unwrap_or_else(|error| {
                 stop.fail(format!("a callback failed: {error}"));
-                Verdict::default()
+                Decision::default()
             }));
             Ok(())
         })
-        .add_systems(Update, (run_callbacks, follow_verdict).in_set(AdvanceSystems::Train));
+        .add_systems(Update, (run_callbacks, follow_decision).in_set(AdvanceSystems::Train));
     }
 }
 
@@ -87,21 +87,21 @@ fn run_callbacks(
 ) {
     let (entity, step, metrics) = *evaluated;
     let metrics = metrics.iter().map(|(key, value)| (key.into(), value.into())).collect();
-    // This part outlasts the job, so that the step cannot finish before the verdict is followed.
+    // This part outlasts the job, so that the step cannot finish before the decision is followed.
     let awaited = commands.spawn((Name::new("callbacks"), PartOf(entity))).id();
     let stage = Stage::new(RunCallbacks { step: step.number, metrics });
     commands.spawn((Job::new("callbacks", *host, [stage]).about(awaited), PartOf(entity)));
 }
 
-fn follow_verdict(
+fn follow_decision(
     mut commands: Commands,
-    verdict: Single<(Entity, &Verdict)>,
+    decision: Single<(Entity, &Decision)>,
     mut step: Single<&mut Step>,
     waker: Res<Waker>,
 ) {
-    let (awaited, verdict) = *verdict;
+    let (awaited, decision) = *decision;
     // The step is then saved and exported, as any last step is.
-    step.is_last |= verdict.ends_run;
+    step.is_last |= decision.ends_run;
     commands.entity(awaited).despawn();
     waker.wake();
 }

@@ -138,7 +138,15 @@ fn read_command_line() -> Result<(Command, Option<Caller>)> {
         supervisor::end_with_supervisor()?;
         arguments.extend(caller.arguments()?.into_iter().map(Into::into));
     }
-    Ok((Command::parse_from(arguments), caller))
+    let command = Command::try_parse_from(arguments).unwrap_or_else(|error| {
+        // The first paragraph names the fault, and the rest is about a command line that the caller's user has not typed.
+        let fault = error.to_string();
+        if let Some(caller) = &caller {
+            caller.report_error(fault.split("\n\n").next().unwrap_or_default());
+        }
+        error.exit()
+    });
+    Ok((command, caller))
 }
 
 /// `is_launched_rank` says whether a launcher has started this process as one of several ranks.

@@ -166,6 +166,7 @@ impl Service {
     /// Checks `request`, and starts on it.
     pub fn submit(&self, mut request: CompletionRequest) -> Result<Choices> {
         request.stop.retain(|stop| !stop.is_empty());
+        request.stop_ids.retain(|&id| (id as usize) < self.vocabulary);
         self.check(&request)?;
         let mut keys = self.keys(&request)?.into_iter();
         let (sender, replies) = unbounded_channel();
@@ -214,7 +215,7 @@ impl Service {
             alternatives,
         };
         if let Some(episode) = &self.episode {
-            episode.adjust(&mut sampling, self.sampling.temperature);
+            episode.adjust(&mut sampling, &self.sampling);
             // A reply that streams is dropped at its own stop string. An episode's comes whole, so the engine must know.
             sampling.stop_strings = self.with_stop_strings(&request.stop);
         }

@@ -26,15 +26,17 @@ impl Stream {
     /// Has the handler of `worker` take messages, and answer them in any order.
     ///
     /// Another thread calls `on_reply` with each answer and its number, and at last `on_end` with why there are no more.
+    /// A process that sends nothing for `patience` is killed.
     pub fn open<R: DeserializeOwned>(
         mut worker: Worker,
+        patience: Duration,
         on_reply: impl Fn(u64, Result<R, WorkerError>) + Send + 'static,
         on_end: impl FnOnce(WorkerError) + Send + 'static,
     ) -> Result<Self, WorkerError> {
         worker.call::<()>("stream", &serde_json::Map::new(), START_PATIENCE)?;
         let open = || {
             let socket = worker.socket().try_clone()?;
-            socket.set_write_timeout(None).and(socket.set_read_timeout(None))?;
+            socket.set_write_timeout(None).and(socket.set_read_timeout(worker.has_process().then_some(patience)))?;
 
             let (lines, unsent) = mpsc::channel::<Vec<u8>>();
             let mut writer = socket.try_clone()?;
@@ -42,7 +44,7 @@ impl Stream {
             std::thread::Builder::new().name("python-writer".into()).spawn(write)?;
 
             let read = move || loop {
-                match worker.receive(Duration::MAX) {
+                match worker.receive(patience) {
                     Ok((number, reply)) => on_reply(number, reply.read()),
                     Err(error) => break on_end(error),
                 }

@@ -105,6 +105,11 @@ impl Worker {
         self.is_alive
     }
 
+    /// Whether it is in a process of its own, which can be killed and replaced, and not in the caller.
+    pub fn has_process(&self) -> bool {
+        self.process.is_some()
+    }
+
     /// Whether its process has ended while it had no call, as when the system runs out of memory.
     pub(crate) fn has_exited(&mut self) -> bool {
         self.process.as_mut().is_some_and(Process::has_exited)

@@ -30,7 +30,7 @@ mod sync;
 mod testing;
 mod unit;
 
-pub use agent::{Agent, AgentOutcome, Assignment, OnEnd, builtin_agents};
+pub use agent::{Agent, AgentOutcome, Assignment, EpisodeTask, OnEnd, builtin_agents};
 pub use builtin::builtin_rewards;
 pub use environment::{Closing, Environment, Observation, Session, builtin_environments};
 pub use function::{Attempt, EpisodeRecord, Mark, RewardFunction};

@@ -13,6 +13,17 @@ pub trait Completer {
     /// Queues a request. The caller chooses its `number`, which comes back with each of its completions.
     fn submit(&mut self, number: usize, request: &Request, sampling: &Arc<Sampling>) -> Result<()>;
 
+    /// Queues one of the requests of `episode`. They are likely to share a prefix, so they belong in one cache.
+    fn submit_turn(
+        &mut self,
+        _episode: usize,
+        number: usize,
+        request: &Request,
+        sampling: &Arc<Sampling>,
+    ) -> Result<()> {
+        self.submit(number, request, sampling)
+    }
+
     /// Whether every completion has been handed over.
     fn is_idle(&self) -> bool;
 

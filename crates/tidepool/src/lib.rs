@@ -53,8 +53,8 @@ pub mod scoring {
 pub mod task {
     pub use tidepool_dataset::Example;
     pub use tidepool_reward::{
-        Agent, AgentOutcome, Assignment, Attempt, Closing, Environment, EpisodeRecord, Mark, Observation, OnEnd,
-        RewardFunction, Session,
+        Agent, AgentOutcome, Assignment, Attempt, Closing, Environment, EpisodeRecord, EpisodeTask, Mark, Observation,
+        OnEnd, RewardFunction, Session,
     };
     pub use tidepool_tokenizer::{Action, Prompt, ToolCall, ToolCallFormat};
 }

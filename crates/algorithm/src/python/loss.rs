@@ -84,8 +84,16 @@ struct Answer {
     loss: Numbers,
     /// [B, T] The gradients of `loss`, by the name of the column.
     gradients: BTreeMap<String, Numbers>,
-    /// [B, T] What the function has logged, by name.
-    metrics: BTreeMap<String, Numbers>,
+    /// [B, T] What the function has logged for each token, by name.
+    token_metrics: BTreeMap<String, Numbers>,
+    /// What it has logged in any other shape.
+    other_metrics: BTreeMap<String, Sum>,
+}
+
+#[derive(Deserialize)]
+struct Sum {
+    total: Numbers,
+    count: i64,
 }
 
 pub(crate) fn build(args: Args) -> Result<Box<dyn PolicyLossFn>> {
@@ -121,8 +129,11 @@ impl PythonLoss {
         }
         let answer: Answer = self.function.call(&call)?;
 
-        for (name, values) in &answer.metrics {
+        for (name, values) in &answer.token_metrics {
             batch.log_mean(name, &values.shaped_as(&columns.mask)?);
+        }
+        for (name, Sum { total, count }) in &answer.other_metrics {
+            batch.log_average(name, &Tensor::from(total.read(1)?[0]), &Tensor::from(*count));
         }
         // Each added term is 0, and has the gradient that Python found.
         let mut loss = Tensor::from(answer.loss.read(1)?[0]);

@@ -16,7 +16,7 @@ pub struct Agent {
     pub args: Args,
     /// The most completions that an episode may ask for.
     pub max_calls: usize,
-    /// The most tokens that an episode may have sampled. `None` leaves that to the other limits.
+    /// No call is taken once an episode has sampled this many tokens. `None` leaves that to the other limits.
     pub max_tokens: Option<usize>,
     /// The longest prompt of a call, with its completion. `None` is settled at start-up.
     pub max_context: Option<usize>,

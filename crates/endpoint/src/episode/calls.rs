@@ -8,6 +8,9 @@ use tidepool_rollout::Sampling;
 
 use super::call::Call;
 
+/// Below this temperature or top-p, a group's replies hardly differ.
+const NEARLY_GREEDY: f64 = 0.1;
+
 /// What an episode may ask for.
 #[derive(Debug, Clone, Copy)]
 pub struct EpisodeRules {
@@ -17,6 +20,8 @@ pub struct EpisodeRules {
     pub max_tokens: Option<usize>,
     /// Whether it is trained on, so that its tokens have to be sampled.
     pub is_trained: bool,
+    /// Whether every call is sampled as the run says, whatever it asks for.
+    pub has_fixed_sampling: bool,
 }
 
 /// The calls of one episode.
@@ -62,22 +67,32 @@ impl EpisodeCalls {
         Ok(numbers.map(|number| self.key.with(number as u64)).collect())
     }
 
-    /// Fits the `sampling` of a call to the tokens that are left, and to being trained on.
-    pub(crate) fn adjust(&self, sampling: &mut Sampling, usual_temperature: f64) {
+    /// Fits the `sampling` of a call to the tokens that are left, and to being trained on. `usual` is the run's.
+    pub(crate) fn adjust(&self, sampling: &mut Sampling, usual: &Sampling) {
         if let Some(max_tokens) = self.rules.max_tokens {
             let tokens_left = max_tokens.saturating_sub(self.state().num_tokens).max(1);
             sampling.max_new_tokens = sampling.max_new_tokens.min(tokens_left);
         }
-        if self.rules.is_trained && sampling.temperature == 0.0 {
-            static WARNING: Once = Once::new();
-            WARNING.call_once(|| {
-                tracing::warn!(
-                    "the agent asks for temperature 0, and greedy replies teach nothing, \
-                     so in training such calls are sampled at `rollout.temperature`"
-                );
-            });
-            sampling.temperature = usual_temperature;
-        }
+        let distribution = |sampling: &Sampling| (sampling.temperature, sampling.top_k, sampling.top_p, sampling.min_p);
+        let is_nearly_greedy =
+            sampling.temperature < NEARLY_GREEDY || sampling.top_p < NEARLY_GREEDY || sampling.top_k == Some(1);
+        let reason = if distribution(sampling) == distribution(usual) {
+            return;
+        } else if self.rules.has_fixed_sampling {
+            "the generation engine's log-probabilities have been checked only for the run's sampling"
+        } else if self.rules.is_trained && is_nearly_greedy {
+            "replies that are nearly greedy teach nothing"
+        } else {
+            return;
+        };
+        static WARNING: Once = Once::new();
+        WARNING.call_once(|| {
+            tracing::warn!("the run's temperature and filters replace those that the agent asks for, since {reason}");
+        });
+        sampling.temperature = usual.temperature;
+        sampling.top_k = usual.top_k;
+        sampling.top_p = usual.top_p;
+        sampling.min_p = usual.min_p;
     }
 
     pub(crate) fn record(&self, call: Call) {

@@ -48,7 +48,7 @@ impl BodyReader {
         let (head, body) = request.into_parts();
         let (bytes, _room) = tokio::time::timeout(self.patience, self.receive(body)).await.map_err(|_| {
             let message = format!(
-                "the request has not arrived in {:?}, which is the limit (`--request-timeout` of `serve`)",
+                "the request has not arrived in {:?}, which is the limit (in `serve`, `--request-timeout`)",
                 self.patience
             );
             ApiError(StatusCode::REQUEST_TIMEOUT, message)
@@ -77,7 +77,7 @@ impl BodyReader {
             let chunk = chunk.map_err(|_| ApiError(StatusCode::BAD_REQUEST, "the request was cut short".into()))?;
             if (bytes.len() + chunk.len()) as u64 > self.max_request.0 {
                 let message =
-                    format!("the request is over the limit of {} (`--max-request` of `serve`)", self.max_request);
+                    format!("the request is over the limit of {} (in `serve`, `--max-request`)", self.max_request);
                 return Err(ApiError(StatusCode::PAYLOAD_TOO_LARGE, message));
             }
             room.merge(self.reserve(chunk.len())?);

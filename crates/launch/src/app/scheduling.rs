@@ -110,6 +110,7 @@ fn agent_runner(inputs: &Inputs) -> Option<AgentRunner> {
         vocabulary: inputs.network().architecture.outline.vocab_size as usize,
         system_prompt: inputs.run.data.system_prompt.clone(),
         training_temperature: inputs.training_temperature(),
+        has_fixed_sampling: inputs.run.vllm.is_some() || inputs.run.rollout.engine.is_some(),
         endpoint: OnceLock::new(),
     })
 }

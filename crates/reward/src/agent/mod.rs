@@ -3,6 +3,8 @@
 mod builtin;
 mod python;
 
+use std::time::Duration;
+
 use anyhow::Result;
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -16,7 +18,7 @@ pub type OnEnd = Box<dyn FnOnce(Result<AgentOutcome>) + Send>;
 /// A program that plays episodes. Thousands may be open at once, so none of its methods waits for one.
 pub trait Agent: Send + Sync {
     /// Begins an episode. Dropping the result cancels it, unless it has ended.
-    fn begin(&self, assignment: Assignment<'_>, on_end: OnEnd) -> Result<Box<dyn Send>>;
+    fn begin(&self, assignment: Assignment<'_>, on_end: OnEnd) -> Result<Box<dyn EpisodeTask>>;
 
     /// Gets ready, before any data is opened.
     fn start(&self) -> Result<()> {
@@ -34,6 +36,14 @@ pub trait Agent: Send + Sync {
     /// Once it has started, a checksum of code that a resumed run must find unchanged.
     fn checksum(&self) -> Option<String> {
         None
+    }
+}
+
+/// An agent's work on one episode.
+pub trait EpisodeTask: Send {
+    /// For how long other episodes have kept it from running. That does not count against its time limit.
+    fn held_up(&self) -> Duration {
+        Duration::ZERO
     }
 }
 

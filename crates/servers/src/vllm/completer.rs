@@ -36,6 +36,7 @@ struct ReplicaQueue {
 struct QueuedRequest {
     /// The number that it was submitted with.
     number: usize,
+    queue_index: usize,
     request: Request,
     sampling: Arc<Sampling>,
 }
@@ -43,6 +44,7 @@ struct QueuedRequest {
 struct Answer {
     /// The number that its request was submitted with.
     number: usize,
+    queue_index: usize,
     completions: Result<Vec<Completion>>,
 }
 
@@ -51,13 +53,6 @@ impl VllmCompleter {
         let queues = replicas.iter().cloned().map(ReplicaQueue::new).collect();
         let (answer_sender, answers) = crossbeam_channel::unbounded();
         Self { queues, concurrency, vocabulary, answer_sender, answers }
-    }
-
-    /// The queue that takes request `number`.
-    ///
-    /// An episode keeps its number, so each of its turns finds the earlier ones in the same prefix cache.
-    fn queue_index(&self, number: usize) -> usize {
-        number % self.queues.len()
     }
 }
 
@@ -71,9 +66,9 @@ impl ReplicaQueue {
         let replica = self.replica.clone();
         let requests = self.requests.clone();
         let serve = move || {
-            for QueuedRequest { number, request, sampling } in requests {
+            for QueuedRequest { number, queue_index, request, sampling } in requests {
                 let completions = complete(&replica.http, &replica.info, &request, &sampling, vocabulary);
-                if answers.send(Answer { number, completions }).is_err() {
+                if answers.send(Answer { number, queue_index, completions }).is_err() {
                     return;
                 }
             }
@@ -87,9 +82,26 @@ impl ReplicaQueue {
 
 impl Completer for VllmCompleter {
     fn submit(&mut self, number: usize, request: &Request, sampling: &Arc<Sampling>) -> Result<()> {
-        let index = self.queue_index(number);
-        let queue = &mut self.queues[index];
-        queue.request_sender.send(QueuedRequest { number, request: request.clone(), sampling: sampling.clone() })?;
+        // An environment's episode keeps its number from turn to turn.
+        self.submit_turn(number, number, request, sampling)
+    }
+
+    /// Each turn of an episode goes to the same replica, whose prefix cache has the earlier ones.
+    fn submit_turn(
+        &mut self,
+        episode: usize,
+        number: usize,
+        request: &Request,
+        sampling: &Arc<Sampling>,
+    ) -> Result<()> {
+        let queue_index = episode % self.queues.len();
+        let queue = &mut self.queues[queue_index];
+        queue.request_sender.send(QueuedRequest {
+            number,
+            queue_index,
+            request: request.clone(),
+            sampling: sampling.clone(),
+        })?;
         queue.num_unanswered += 1;
         if queue.num_threads < queue.num_unanswered.min(self.concurrency) {
             queue.add_thread(self.answer_sender.clone(), self.vocabulary)?;
@@ -105,11 +117,10 @@ impl Completer for VllmCompleter {
         if self.is_idle() {
             return Ok(Vec::new());
         }
-        let Ok(Answer { number, completions }) = self.answers.recv_timeout(POLL_INTERVAL) else {
+        let Ok(Answer { number, queue_index, completions }) = self.answers.recv_timeout(POLL_INTERVAL) else {
             return Ok(Vec::new());
         };
-        let index = self.queue_index(number);
-        self.queues[index].num_unanswered -= 1;
+        self.queues[queue_index].num_unanswered -= 1;
         let ended = |(member, completion)| Ended { request: number, member, completion };
         Ok(completions?.into_iter().enumerate().map(ended).collect())
     }

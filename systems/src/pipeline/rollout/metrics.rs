@@ -29,7 +29,8 @@ pub(super) fn measure_completions(
                 let turns: usize = sequences.iter().map(|sequence| sequence.turns.len()).sum();
                 let tool_calls = episode.tool_calls as f64;
                 metrics.average(key("episode/turns"), turns as f64, 1.0);
-                metrics.average(key("episode/sequences"), sequences.len() as f64, 1.0);
+                let num_played = sequences.iter().filter(|sequence| !sequence.turns.is_empty()).count();
+                metrics.average(key("episode/sequences"), num_played as f64, 1.0);
                 metrics.average(key("episode/tool_calls"), tool_calls, 1.0);
                 metrics.average(key("episode/failed_call_fraction"), episode.failed_calls as f64, tool_calls);
             }

@@ -1,5 +1,7 @@
 //! Has an agent play a round's episodes. It calls the run's own engine through an endpoint on loopback.
 
+mod clock;
+mod lineup;
 mod play;
 mod sequences;
 
@@ -28,6 +30,8 @@ pub struct AgentRunner {
     pub system_prompt: Option<String>,
     /// The temperature at which the trainer takes log-probabilities, unless a sample has its own.
     pub training_temperature: f64,
+    /// Whether an engine of its own generates, which has been checked only for the run's sampling.
+    pub has_fixed_sampling: bool,
     /// The server, once a round has been played. A plan plays none.
     pub endpoint: OnceLock<EpisodeEndpoint>,
 }

@@ -6,12 +6,15 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
 use crossbeam_channel::{Receiver, Select, Sender};
-use tidepool_api::data::{AgentOutcome, Assignment};
+use tidepool_api::data::{AgentOutcome, Assignment, EpisodeTask};
 use tidepool_api::device::StageContext;
 use tidepool_api::endpoint::{EpisodeCalls, EpisodeKey, EpisodeRules, QueuedCompletion, Service};
 use tidepool_api::generation::{Completer, Completion, Ended};
+use tidepool_api::user_code::WorkerError;
 
 use super::AgentRunner;
+use super::clock::EpisodeClock;
+use super::lineup::Lineup;
 use crate::pipeline::episode::Episode;
 use crate::pipeline::experience::Usage;
 use crate::pipeline::rollout::open_episodes::EpisodeEntity;
@@ -27,36 +30,27 @@ type Ending = (usize, Result<AgentOutcome>);
 struct Playing {
     calls: Arc<EpisodeCalls>,
     entity: EpisodeEntity,
-    num_generating: usize,
-    /// What is left of its time limit, as of `acting_since`.
-    time_left: Duration,
-    /// When it last had no call in the engine any more.
-    acting_since: Instant,
+    clock: EpisodeClock,
     _key: EpisodeKey,
-    /// Cancels the agent's work when it is dropped.
-    _task: Option<Box<dyn Send>>,
+    /// Cancels the agent's work when it is dropped. `None` if that could not begin.
+    task: Option<Box<dyn EpisodeTask>>,
 }
 
 impl Playing {
-    /// The clock stands while the engine works, since that is as slow as all episodes together make it.
     fn begin_call(&mut self) {
-        if self.num_generating == 0 {
-            self.time_left = self.time_left.saturating_sub(self.acting_since.elapsed());
-            self.entity.set_generating(true);
-        }
-        self.num_generating += 1;
+        self.clock.begin_call();
+        self.entity.set_generating(true);
     }
 
     fn end_call(&mut self) {
-        self.num_generating -= 1;
-        if self.num_generating == 0 {
-            self.acting_since = Instant::now();
-            self.entity.set_generating(false);
-        }
+        self.clock.end_call();
+        self.entity.set_generating(self.clock.is_generating());
     }
 
-    fn is_out_of_time(&self) -> bool {
-        self.num_generating == 0 && self.acting_since.elapsed() > self.time_left
+    /// The time that counts against its limit.
+    fn time_taken(&self) -> Duration {
+        let held_up = self.task.as_ref().map_or(Duration::ZERO, |task| task.held_up());
+        self.clock.elapsed().saturating_sub(held_up)
     }
 }
 
@@ -65,11 +59,14 @@ struct RoundInPlay<'a> {
     runner: &'a AgentRunner,
     round: &'a GenerationRound,
     engine: &'a mut dyn Completer,
+    lineup: Lineup,
     /// The open episodes, by number.
     playing: BTreeMap<usize, Playing>,
-    /// The calls that the engine is working on, by its number for each, with the number of their episode.
-    generating: BTreeMap<usize, (usize, QueuedCompletion)>,
+    /// The calls that the engine is working on, by its number for each.
+    generating: BTreeMap<usize, QueuedCompletion>,
     num_submitted: usize,
+    /// How many episodes have returned a reward without any call.
+    num_without_calls: usize,
     groups: Groups<(Completion, Episode)>,
     new_calls: Sender<QueuedCompletion>,
     endings: Sender<Ending>,
@@ -84,23 +81,24 @@ impl AgentRunner {
     ) -> Result<Generated> {
         let (new_calls, waiting_calls) = crossbeam_channel::unbounded();
         let (endings, waiting_endings) = crossbeam_channel::unbounded();
+        let most_at_once = self.settings.concurrency.unwrap_or_else(|| self.agent.concurrency()).max(1);
         let mut state = RoundInPlay {
             runner: self,
             round,
             engine,
+            lineup: Lineup::new(round.episode_numbers(), most_at_once),
             playing: BTreeMap::new(),
             generating: BTreeMap::new(),
             num_submitted: 0,
+            num_without_calls: 0,
             groups: Groups::new(round),
             new_calls,
             endings,
         };
-        let most_at_once = self.settings.concurrency.unwrap_or_else(|| self.agent.concurrency()).max(1);
-        let mut unstarted = round.episode_numbers().peekable();
         let mut last_sweep = Instant::now();
-        while (!state.playing.is_empty() || unstarted.peek().is_some()) && !round.is_cut_short() {
+        while state.has_episodes_left() && !round.is_cut_short() {
             context.keep_going()?;
-            for number in unstarted.by_ref().take(most_at_once - state.playing.len()) {
+            for number in state.lineup.take(state.playing.len()) {
                 state.begin(number)?;
             }
             if state.engine.is_idle() {
@@ -116,6 +114,12 @@ impl AgentRunner {
                 state.answer(ended);
             }
         }
+        if state.num_without_calls > 0 {
+            tracing::warn!(
+                "{} of the agent's episodes made no call to `base_url`, so their rewards are logged but not learned from",
+                state.num_without_calls
+            );
+        }
         Ok(state.groups.into_generated())
     }
 }
@@ -128,6 +132,10 @@ fn wait_for_news(calls: &Receiver<QueuedCompletion>, endings: &Receiver<Ending>)
 }
 
 impl RoundInPlay<'_> {
+    fn has_episodes_left(&self) -> bool {
+        !self.playing.is_empty() || !self.lineup.is_empty()
+    }
+
     fn begin(&mut self, number: usize) -> Result<()> {
         let Self { runner, round, .. } = *self;
         let (group, member) = round.place_of(number);
@@ -136,6 +144,7 @@ impl RoundInPlay<'_> {
             max_calls: runner.settings.max_calls,
             max_tokens: runner.settings.max_tokens,
             is_trained: round.usage == Usage::Training,
+            has_fixed_sampling: runner.has_fixed_sampling,
         };
         let calls = Arc::new(EpisodeCalls::new(number, rules, group_key.with(member as u64)));
         let endpoint = runner.endpoint()?;
@@ -157,35 +166,41 @@ impl RoundInPlay<'_> {
             timeout_s: runner.settings.timeout_s,
         };
         let endings = self.endings.clone();
-        let task = runner.agent.begin(assignment, Box::new(move |outcome| drop(endings.send((number, outcome)))));
-        let playing = Playing {
-            calls,
-            entity: round.spawn_episode(number),
-            num_generating: 0,
-            time_left: Duration::from_secs_f64(runner.settings.timeout_s),
-            acting_since: Instant::now(),
-            _key: key,
-            _task: task.map_err(|error| self.endings.send((number, Err(error)))).ok(),
+        let on_end = Box::new(move |outcome| drop(endings.send((number, outcome))));
+        let task = match runner.agent.begin(assignment, on_end) {
+            Ok(task) => Some(task),
+            Err(error) => {
+                let _ = self.endings.send((number, Err(error)));
+                None
+            }
         };
+        let playing =
+            Playing { calls, entity: round.spawn_episode(number), clock: EpisodeClock::start(), _key: key, task };
         self.playing.insert(number, playing);
         Ok(())
     }
 
+    /// The open episode that has made `call`. One that is being played again has not made the calls of its first try.
+    fn caller_of(&mut self, call: &QueuedCompletion) -> Option<&mut Playing> {
+        let calls = call.episode.as_ref()?;
+        self.playing.get_mut(&calls.number).filter(|playing| Arc::ptr_eq(&playing.calls, calls))
+    }
+
     /// A call whose episode has ended meanwhile is dropped, which tells its client so.
     fn submit(&mut self, call: QueuedCompletion) -> Result<()> {
-        let episode = call.episode.as_ref().expect("every service of a round has an episode").number;
-        let Some(playing) = self.playing.get_mut(&episode) else { return Ok(()) };
+        let Some(playing) = self.caller_of(&call) else { return Ok(()) };
         playing.begin_call();
-        self.engine.submit(self.num_submitted, &call.request, &call.sampling)?;
-        self.generating.insert(self.num_submitted, (episode, call));
+        let episode = playing.calls.number;
+        self.engine.submit_turn(episode, self.num_submitted, &call.request, &call.sampling)?;
+        self.generating.insert(self.num_submitted, call);
         self.num_submitted += 1;
         Ok(())
     }
 
     /// A reply that no client waits for has no bearing on the reward, so it is not recorded.
     fn answer(&mut self, Ended { request, completion, .. }: Ended) {
-        let Some((episode, call)) = self.generating.remove(&request) else { return };
-        let Some(playing) = self.playing.get_mut(&episode) else { return };
+        let Some(call) = self.generating.remove(&request) else { return };
+        let Some(playing) = self.caller_of(&call) else { return };
         playing.end_call();
         if call.is_wanted() {
             playing.entity.count_call(completion.ids.len());
@@ -195,19 +210,21 @@ impl RoundInPlay<'_> {
 
     /// Ends the episodes that are out of time, and drops the calls that nobody waits for.
     fn sweep(&mut self) -> Result<()> {
-        let late = self.playing.iter().filter(|(_, playing)| playing.is_out_of_time());
+        let seconds = self.runner.settings.timeout_s;
+        let late = self.playing.iter().filter(|(_, playing)| playing.time_taken().as_secs_f64() > seconds);
         for number in Vec::from_iter(late.map(|(&number, _)| number)) {
-            let seconds = self.runner.settings.timeout_s;
             self.end(number, Err(anyhow!("it took over {seconds} s (`agent.timeout_s`), and was cancelled")))?;
         }
-        for (request, (episode, call)) in std::mem::take(&mut self.generating) {
-            match self.playing.get_mut(&episode) {
-                Some(_) if call.is_wanted() => drop(self.generating.insert(request, (episode, call))),
-                playing => {
-                    playing.into_iter().for_each(Playing::end_call);
-                    self.engine.cancel(request);
-                }
+        for (request, call) in std::mem::take(&mut self.generating) {
+            let playing = self.caller_of(&call);
+            if playing.is_some() && call.is_wanted() {
+                self.generating.insert(request, call);
+                continue;
             }
+            if let Some(playing) = playing {
+                playing.end_call();
+            }
+            self.engine.cancel(request);
         }
         Ok(())
     }
@@ -215,7 +232,20 @@ impl RoundInPlay<'_> {
     fn end(&mut self, number: usize, outcome: Result<AgentOutcome>) -> Result<()> {
         // An episode that has run out of time may still report.
         let Some(playing) = self.playing.remove(&number) else { return Ok(()) };
-        let played = self.runner.episode_of(&playing.calls.answered(), outcome)?;
+        let error = outcome.as_ref().err().and_then(|error| error.downcast_ref());
+        if let Some(WorkerError::Lost(cause)) = error
+            && !self.lineup.is_replaying_one()
+        {
+            if self.playing.is_empty() {
+                tracing::warn!("the agent's open episodes are played again, since {cause}");
+            }
+            self.lineup.replay(number);
+            return Ok(());
+        }
+        let calls = playing.calls.answered();
+        self.num_without_calls += usize::from(calls.is_empty() && outcome.is_ok());
+        let (group, _) = self.round.place_of(number);
+        let played = self.runner.episode_of(&self.round.prompts.0[group].example, &calls, outcome)?;
         self.groups.add_episode(self.round, number, played);
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use tidepool_api::data::AgentOutcome;
+use tidepool_api::data::{AgentOutcome, Example};
 use tidepool_api::endpoint::Call;
 use tidepool_api::generation::Completion;
 use tidepool_api::user_code::WorkerError;
@@ -18,12 +18,13 @@ impl AgentRunner {
     /// The episode of `calls`, with the completion that stands for it: its sequence that has the last of them.
     pub(super) fn episode_of(
         &self,
+        example: &Example,
         calls: &[Arc<Call>],
         outcome: Result<AgentOutcome>,
     ) -> Result<(Completion, Episode)> {
         let mut episode = Episode::default();
         for chain in chains(calls) {
-            episode.sequences.push(self.sequence_of(calls, &chain)?);
+            episode.sequences.push(self.sequence_of(example, calls, &chain)?);
         }
         for call in calls {
             episode.tool_calls += call.reply(&self.tokenizer)?["tool_calls"].as_array().map_or(0, Vec::len);
@@ -51,7 +52,7 @@ impl AgentRunner {
         Ok((last.completion.clone(), episode))
     }
 
-    fn sequence_of(&self, calls: &[Arc<Call>], chain: &Chain) -> Result<Sequence> {
+    fn sequence_of(&self, example: &Example, calls: &[Arc<Call>], chain: &Chain) -> Result<Sequence> {
         let first = &calls[chain[0]];
         let last = &calls[chain[chain.len() - 1]];
         let prompt = first.prompt.ids().to_vec();
@@ -60,7 +61,8 @@ impl AgentRunner {
         for &number in chain {
             let call = &calls[number];
             whole.ids.extend(&call.prompt.ids()[prompt.len() + whole.ids.len()..]);
-            let state = state_hash(call.prompt.ids(), "");
+            // A helper may get the same prompt in every task.
+            let state = state_hash(call.prompt.ids(), example.columns().get());
             turns.push(Turn::append(&mut whole, &call.completion, number, state));
         }
 
