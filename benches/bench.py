@@ -39,7 +39,7 @@ from workloads import GSM8K, MODEL, REASONING, SUMS, SUMS_DATA, TINY_REASONING, 
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
 NAMES = [*WORKLOADS, "parts", "startup", "prompts", "ranks", "vllm"]
 NAMES += ["learning", "budget", "streaming", "checkpoint", "lora", "recipes", "inspection", "data"]
-NAMES += ["planning", "estimate", "busy", "quantised", "python-loss"]
+NAMES += ["planning", "estimate", "busy", "quantised", "python-loss", "agent"]
 GPU_NAMES = ["gpu", "gpu-families", "gpu-memory", "small-gpu", "ticks", "reasoning"]
 NAMES += GPU_NAMES
 
@@ -182,6 +182,8 @@ def main() -> None:
         results.append(print_checks(quantised_runs.check()))
     if "python-loss" in arguments.names:
         results.append(python_loss.check_python_loss(arguments.gsm8k, arguments.steps or GSM8K.num_steps))
+    if "agent" in arguments.names:
+        results.append(recipes.check_agent())
     if "recipes" in arguments.names:
         results.append(recipes.check_recipes())
     if "inspection" in arguments.names:

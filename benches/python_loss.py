@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from report import describe_cpu, markdown_table
-from runs import X, build_tidepool, overrides, train
+from runs import build_tidepool_with_peers, overrides, train
 from workloads import GSM8K, REPOSITORY
 
 MOST_ADDED_SHARE = 0.05
@@ -14,11 +14,8 @@ ORDER = ("built-in", "Python", "Python", "built-in")
 
 def check_python_loss(data: Path, num_steps: int) -> bool:
     """Returns whether the steps take little enough longer."""
-    tidepool = build_tidepool()[0]
-    # Under `./x python` the binary's workers get an interpreter that has torch.
-    launcher = "import os, sys; os.execve(sys.argv[1], sys.argv[1:], os.environ | {'TIDEPOOL_PYTHON': sys.executable})"
     settings = {"steps": num_steps, "data.train": [str(data.resolve())], "data.eval": [], "checkpoint.at_end": False}
-    command = [X, "python", "-c", launcher, tidepool, "run", str(GSM8K.config), *overrides(settings)]
+    command = [*build_tidepool_with_peers(), str(GSM8K.config), *overrides(settings)]
     twin = {"name": "python", "args": {"file": str(TWIN), "ignores_zero_advantages": True}}
     commands = {"built-in": command, "Python": [*command, *overrides({"algorithm.policy_loss": twin})]}
 

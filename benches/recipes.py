@@ -1,12 +1,13 @@
 """Checks that each algorithm's recipe learns."""
 
 from report import markdown_table
-from runs import Run, build_tidepool, overrides, train
+from runs import Run, build_tidepool, build_tidepool_with_peers, overrides, train
 from workloads import REPOSITORY
 
 RECIPES = ("ppo", "grpo", "dapo", "gspo", "rloo", "sft", "dpo", "distill", "async")
 METRIC = "eval/last_number"
 TARGET = 0.5
+AGENT_SEEDS = (0, 1, 2)
 
 
 def check_recipes() -> bool:
@@ -18,6 +19,21 @@ def check_recipes() -> bool:
     explained = [row.get("critic/explained_var", 0.0) for row in runs["ppo"].metrics[-10:]]
     print(f"\nPPO's explained variance in its last steps: {', '.join(f'{one:.2f}' for one in explained)}\n", flush=True)
     return sum(explained) > 0 and all(run.metrics[-1][METRIC] > TARGET for run in runs.values())
+
+
+def check_agent() -> bool:
+    """Prints the example agent's held-out reward before and after, and returns whether it has risen on each seed."""
+    command = [*build_tidepool_with_peers(), str(REPOSITORY / "assets/configs/agent.ron")]
+    rows = []
+    has_risen = True
+    for seed in AGENT_SEEDS:
+        run = train([*command, *overrides({"seed": seed, "checkpoint.at_end": False})])
+        before = run.metrics[0]["eval/reward"]
+        after = run.metrics[-1]["eval/reward"]
+        has_risen &= after > before
+        rows.append([str(seed), f"{before:.3f}", f"{after:.3f}", f"{run.total('timing/step_s') / len(run.steps):.1f}"])
+    print(f"{markdown_table(['Seed', 'Before', 'After', 'Step (s)'], rows)}\n", flush=True)
+    return has_risen
 
 
 def _describe(name: str, run: Run) -> list[str]:

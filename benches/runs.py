@@ -40,6 +40,12 @@ def build_tidepool() -> list[str]:
     return [str(TARGET / "release/tidepool"), "run"]
 
 
+def build_tidepool_with_peers() -> list[str]:
+    """The same, with Python workers that can import torch and openai."""
+    launcher = "import os, sys; os.execve(sys.argv[1], sys.argv[1:], os.environ | {'TIDEPOOL_PYTHON': sys.executable})"
+    return [X, "python", "-c", launcher, *build_tidepool()]
+
+
 def install_trl(script: str = "trl_peer.py") -> list[str]:
     """Returns the command that trains. Installing comes first, or pip's memory would count as TRL's."""
     _run([X, "python", "-c", ""])

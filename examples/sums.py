@@ -6,7 +6,7 @@ import tidepool
 
 numbers = re.compile(r"\d+")
 rows = Dataset.from_list([{"prompt": f"Add {a} and {b}.", "answer": a + b} for a in range(1, 50) for b in range(1, 50)])
-policy = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "optimizer": {"lr": 1e-5}}
+policy = {"model": "HuggingFaceTB/SmolLM2-135M-Instruct", "optimizer": {"lr": 3e-6}}
 data = {"train": rows, "eval_fraction": 0.08}
 rewards = [lambda solution_str, ground_truth: numbers.findall(solution_str)[-1:] == [str(ground_truth)]]
 
