@@ -86,7 +86,8 @@ fn every_part_is_reachable_and_changes_the_run() {
         .advantages
         .names()
         .into_iter()
-        .filter(|&name| name != "none")
+        // `python` has no meaning without a file, and `python_parts` tests it with one.
+        .filter(|name| !["none", "python"].contains(name))
         .map(|name| format!("advantage.name={name}"));
     let divergences = library.kl_fns.names().into_iter().filter(|&name| name != "none");
     let divergences = divergences.flat_map(|name| {
@@ -309,8 +310,9 @@ fn a_users_own_algorithm_is_registered_as_the_built_in_ones_are() {
 #[test]
 fn every_recipe_runs_on_a_tiny_model_and_every_part_is_listed_and_documented() {
     let recipes = fs::read_dir(fixture("../../assets/configs")).unwrap().map(|entry| entry.unwrap().path());
-    // These need data that is not shipped, or several processes.
-    let others = ["gsm8k.ron", "async.ron", "experts_node.ron", "hybrid.ron", "node.ron", "slurm.ron", "vllm.ron"];
+    // These need data that is not shipped, a Python package, or several processes.
+    let others =
+        ["agent.ron", "gsm8k.ron", "async.ron", "experts_node.ron", "hybrid.ron", "node.ron", "slurm.ron", "vllm.ron"];
     for recipe in recipes.filter(|path| !others.iter().any(|name| path.ends_with(name))) {
         let trial = Trial::new("qwen2").set_all(&[
             "steps=1",

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 use bevy_app::{App, Update};
 use bevy_ecs::prelude::*;
 use crossbeam_channel::{Receiver, Sender};
-use tidepool_api::world::{TickSystems, Waker};
+use tidepool_api::world::{AdvanceSystems, Waker};
 
 /// An episode that is being played. It is up to a tenth of a second behind.
 #[derive(Component, Debug, Clone)]
@@ -54,7 +54,7 @@ pub(super) fn mirror_open_episodes(app: &mut App) {
     let waker = app.world().resource::<Waker>().clone();
     app.insert_resource(EpisodeSpawner { changes: sender, waker })
         .insert_resource(Changes(receiver))
-        .add_systems(Update, apply_changes.in_set(TickSystems::Collect));
+        .add_systems(Update, apply_changes.in_set(AdvanceSystems::Generate));
 }
 
 fn apply_changes(mut commands: Commands, changes: Res<Changes>, mut entities: Local<HashMap<u64, Entity>>) {
