@@ -6,7 +6,8 @@ TORCH_VERSION=2.11.0
 TORCH_INDEX=https://download.pytorch.org/whl
 LINTERS=(ruff==0.17.8 mypy==2.5.0)
 PEERS=(trl==1.20.0 transformers==5.27.1 datasets==5.2.0 accelerate==1.16.0 peft==0.22.0 bitsandbytes==0.51.0
-    math-verify==0.9.0 openai==3.76.1 tensorboard==2.22.0 wandb==0.32.0 nbclient==0.11.0 ipykernel==7.4.0)
+    math-verify==0.9.0 openai==3.76.1 tensorboard==2.22.0 wandb==0.32.0 nbclient==0.11.0 ipykernel==7.4.0
+    torchvision==0.26.0 pillow==13.0.0)
 
 ROOT=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
 CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/tidepool

@@ -314,7 +314,8 @@ fn every_recipe_runs_on_a_tiny_model_and_every_part_is_listed_and_documented() {
     let others =
         ["agent.ron", "gsm8k.ron", "async.ron", "experts_node.ron", "hybrid.ron", "node.ron", "slurm.ron", "vllm.ron"];
     for recipe in recipes.filter(|path| !others.iter().any(|name| path.ends_with(name))) {
-        let trial = Trial::new("qwen2").set_all(&[
+        let model = if recipe.ends_with("shapes.ron") { "idefics3" } else { "qwen2" };
+        let trial = Trial::new(model).set_all(&[
             "steps=1",
             "devices=(threads: 1, kind: Cpu)",
             "eval.before_training=false",

@@ -21,6 +21,7 @@ mod gpu;
 mod hardware;
 mod health;
 mod hub;
+mod images;
 mod inference;
 mod inputs;
 mod inspection;

@@ -46,6 +46,15 @@ struct ExpectedUpdate {
     grad_norm: f64,
 }
 
+/// The elements of each of `tensors` that expected values with this `stride` have.
+pub fn strided(tensors: &Tensors, stride: i64) -> Tensors {
+    let elements_of = |tensor: &Tensor| {
+        let stride = if tensor.numel() <= MOST_KEPT_WHOLE { 1 } else { stride };
+        tensor.flatten(0, -1).slice(0, 0, None, stride).copy()
+    };
+    tensors.iter().map(|(name, tensor)| (name.clone(), elements_of(tensor))).collect()
+}
+
 impl Expected {
     fn read(folder: &Path, name: &str) -> Self {
         let tensors = Tensor::read_safetensors(folder.join(format!("{name}.safetensors"))).unwrap();
@@ -95,11 +104,7 @@ impl Expected {
     }
 
     pub fn sample(&self, tensors: &Tensors) -> Tensors {
-        let elements_of = |tensor: &Tensor| {
-            let stride = if tensor.numel() <= MOST_KEPT_WHOLE { 1 } else { self.stride };
-            tensor.flatten(0, -1).slice(0, 0, None, stride).copy()
-        };
-        tensors.iter().map(|(name, tensor)| (name.clone(), elements_of(tensor))).collect()
+        strided(tensors, self.stride)
     }
 
     fn assert_close(&self, what: &str, error: f64) {

@@ -22,7 +22,11 @@ const AMPLE: EngineLimits = EngineLimits {
 
 fn request(index: usize, prompt: Vec<u32>, completions: u64) -> Request {
     let key = RandomKey::new(0, Purpose::Rollout).with(index as u64);
-    Request { prompt, keys: (0..completions).map(|completion| key.with(completion)).collect() }
+    Request {
+        prompt,
+        images: Default::default(),
+        keys: (0..completions).map(|completion| key.with(completion)).collect(),
+    }
 }
 
 fn sampling(max_new_tokens: usize, stop_ids: &[u32]) -> Sampling {

@@ -257,7 +257,9 @@ fn the_micro_batch_split_changes_no_gradient_under_any_loss() {
     // Every loss goes through the same aggregation, so each has one mode, and the policy's and the critic's own have
     // all.
     let modes = tidepool_algorithm::AggregationMode::ALL.map(|(mode, _)| mode);
-    let in_turn = library.policy_losses.names().into_iter().chain(["tis"]).zip(modes.into_iter().cycle());
+    // `python` has no meaning without a file, and `python_parts` splits its micro-batches.
+    let built_in = library.policy_losses.names().into_iter().filter(|&name| name != "python");
+    let in_turn = built_in.chain(["tis"]).zip(modes.into_iter().cycle());
     for (name, mode) in in_turn.chain(modes.into_iter().flat_map(|mode| [("ppo", mode), ("critic", mode)])) {
         let settings: &[&str] = match name {
             "dpo" => &[

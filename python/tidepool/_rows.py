@@ -4,6 +4,7 @@ import base64
 import dataclasses
 import datetime
 import hashlib
+import io
 import json
 import math
 import os
@@ -109,9 +110,21 @@ def _as_json(value: UserValue) -> object:
         return str(value)
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return _as_json(dataclasses.asdict(value))
+    if _is_from(value, "PIL") and hasattr(value, "save"):
+        return _as_json(_png_of(value))
     if hasattr(value, "tolist"):
         return _as_json(value.tolist())
-    raise TypeError(f"it has a {type(value).__name__}, and only text, numbers, bytes, lists and dicts can be stored")
+    raise TypeError(f"it has a {type(value).__name__}, and only text, numbers, bytes, images, lists and dicts can be stored")
+
+
+def _png_of(image: UserValue) -> bytes:
+    """The file of a Pillow image, turned upright as its EXIF data says."""
+    from PIL import ImageOps
+
+    upright = ImageOps.exif_transpose(image)
+    file = io.BytesIO()
+    upright.convert("RGBA" if upright.has_transparency_data else "RGB").save(file, "PNG")
+    return file.getvalue()
 
 
 def _checksum(path: Path) -> str:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from tidepool_worker.images import content_with_images, image_columns
 from tidepool_worker.protocol import MistakeError, UserValue, forks_end_here, to_json
 from tidepool_worker.tool_schema import tool_schema
 from tidepool_worker.user_code import Code, accepted, finish, require_arguments, with_folded_names
@@ -46,6 +47,8 @@ class Handler:
         opening = opening[0] if isinstance(opening, tuple) else opening
         if _are_messages(opening):
             return _as_messages(opening)
+        if content_with_images(opening) is not None:
+            return _with_opening(row["messages"], _as_content(opening))
         return None if opening is None else _as_text(opening)
 
     def step(self, text: str, calls: list[dict[str, Any]]) -> dict[str, Any]:
@@ -84,7 +87,7 @@ class Handler:
             finish(self.instance.close())
         return {"reward": _as_reward(reward), "attributes": attributes}
 
-    def _call_tool(self, name: str, arguments: UserValue, fault: str | None) -> tuple[str, bool]:
+    def _call_tool(self, name: str, arguments: UserValue, fault: str | None) -> tuple[str | list[Any], bool]:
         """A bad call is the policy's doing, so the policy is told of it, and the episode goes on."""
         if fault is None and name not in self.tools:
             fault = f"there is no tool `{name}`; the tools are: {', '.join(self.tools)}"
@@ -92,14 +95,22 @@ class Handler:
             try:
                 with forks_end_here():
                     result = finish(self.tools[name](**arguments))
-                return _as_text(result), True
+                return _as_content(result), True
             except Exception as error:
                 fault = f"{type(error).__name__}: {error}"
         return json.dumps({"error": fault}, ensure_ascii=False), False
 
 
 def _reset_arguments(row: dict[str, Any], seed: int) -> dict[str, Any]:
-    return {"prompt": row["prompt"], "answer": row["answer"], "seed": seed} | with_folded_names(row["columns"])
+    own = {"prompt": row["prompt"], "answer": row["answer"], "seed": seed}
+    return own | with_folded_names(row["columns"]) | image_columns(row)
+
+
+def _with_opening(messages: list[Any], parts: UserValue) -> list[Any]:
+    """The row's prompt, with the `parts` that `reset` has returned after its last words."""
+    *earlier, last = messages
+    said = last["content"] if isinstance(last["content"], list) else [{"type": "text", "text": last["content"]}]
+    return [*earlier, last | {"content": [*said, *parts]}]
 
 
 def _is_data(value: object) -> bool:
@@ -108,6 +119,15 @@ def _is_data(value: object) -> bool:
 
 def _as_text(value: UserValue) -> str:
     return value if isinstance(value, str) else json.dumps(to_json(value), ensure_ascii=False)
+
+
+def _as_content(value: UserValue) -> str | list[Any]:
+    return content_with_images(value) or _as_text(value)
+
+
+def _with_sendable_images(message: UserValue) -> UserValue:
+    parts = content_with_images(message.get("content"))
+    return message if parts is None else {**message, "content": parts}
 
 
 def _are_messages(value: UserValue) -> bool:
@@ -121,10 +141,10 @@ def _are_messages(value: UserValue) -> bool:
 
 def _as_messages(observation: UserValue) -> list[Any]:
     if _are_messages(observation):
-        return observation if isinstance(observation, list) else [observation]
+        return [_with_sendable_images(one) for one in (observation if isinstance(observation, list) else [observation])]
     if isinstance(observation, list) and not observation:
         return []
-    return [] if observation is None else [{"role": "user", "content": _as_text(observation)}]
+    return [] if observation is None else [{"role": "user", "content": _as_content(observation)}]
 
 
 def _as_reward(reward: UserValue) -> float | None:

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from tidepool_worker.hash_marker import marked_result
+from tidepool_worker.images import image_columns
 from tidepool_worker.lenient import KeyTree, TextWithMessages, padded
 from tidepool_worker.protocol import UserValue
 from tidepool_worker.user_code import with_folded_names
@@ -23,6 +24,7 @@ def for_verl(row: dict[str, Any], keys: KeyTree, completion: dict[str, Any]) -> 
         keys = with_folded_names(keys)
         known_keys = _other_columns(keys) | keys.get("extra_info", {})
         extra_info = padded(of_rollout | _other_columns(columns) | (extra_info or {}), known_keys)
+        extra_info.update(image_columns(row))
     return {
         "data_source": columns.get("data_source") or row["source"],
         "solution_str": episode["text"] if episode else completion["text"],
@@ -45,7 +47,7 @@ def columns_for_trl(row: dict[str, Any], keys: KeyTree, parameters: Collection[s
             columns.setdefault(name, _ground_truth(row, columns))
     # A column of integers with a gap in it is saved as floats.
     columns |= {name: row["answer"] for name in ANSWER_NAMES if name in columns and columns[name] == row["answer"]}
-    columns = dict.fromkeys(with_folded_names(keys)) | columns
+    columns = dict.fromkeys(with_folded_names(keys)) | columns | image_columns(row)
     return {name: value for name, value in columns.items() if name.lower() != "prompt"}
 
 

@@ -86,7 +86,7 @@ pub fn assert_same_but_for_rounding(actual: &Outcome, expected: &Outcome, start:
     }
 }
 
-fn launched(trial: Trial) -> Outcome {
+pub fn launched(trial: Trial) -> Outcome {
     trial.launch().succeeded();
     trial.outcome()
 }

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 from files import write_json
 from grpo import TEMPERATURE, OptimizerSettings, Trainer
@@ -26,7 +26,11 @@ class Subject:
 
 def write_expected(name: str, subject: Subject, out: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(subject.folder)
-    model = AutoModelForCausalLM.from_pretrained(subject.folder, dtype=torch.float32, attn_implementation="eager")
+    takes_images = any(subject.folder.glob("*processor_config.json"))
+    if takes_images:
+        tokenizer.chat_template = AutoProcessor.from_pretrained(subject.folder).chat_template
+    model_class = AutoModelForImageTextToText if takes_images else AutoModelForCausalLM
+    model = model_class.from_pretrained(subject.folder, dtype=torch.float32, attn_implementation="eager")
     rollouts = make_rollouts(tokenizer)
     trainer = Trainer(model, subject.optimizer, max(tokenizer.get_vocab().values()) + 1, subject.stride)
     updates = [trainer.update(rollouts) for _ in range(subject.num_updates)]

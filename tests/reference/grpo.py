@@ -1,5 +1,6 @@
 """GRPO the plain way: padded sequences, whole logits, and PyTorch's own clipping and AdamW."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -14,6 +15,13 @@ TEMPERATURE = 0.8
 # A stride would leave one or two numbers of a smaller tensor, and their relative error means little.
 MOST_KEPT_WHOLE = 7
 DENOMINATOR_EPSILON = 1e-8
+TOWER_PREFIXES = (
+    "model.connector.",
+    "model.multi_modal_projector.",
+    "model.vision_model.",
+    "model.vision_tower.",
+    "model.visual.",
+)
 
 
 @dataclass(frozen=True)
@@ -109,9 +117,9 @@ def _text_parameters(model: PreTrainedModel) -> dict[str, torch.nn.Parameter]:
     """The parameters of the text model, under the names that it has on its own."""
     trunk = "backbone." if model.config.model_type == "nemotron_h" else "model."
     return {
-        name.replace("model.language_model.", "model.").replace("model.", trunk): parameter
+        re.sub(r"^model\.(language_model\.|text_model\.)?", trunk, name): parameter
         for name, parameter in model.named_parameters()
-        if not name.startswith(("model.vision_tower.", "model.multi_modal_projector."))
+        if not name.startswith(TOWER_PREFIXES)
     }
 
 

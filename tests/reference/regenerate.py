@@ -17,11 +17,13 @@ from expected import Subject, write_expected
 from files import FIXTURES, write_json
 from grpo import OptimizerSettings
 from hub_layouts import write_hub_layouts
+from images import write_expected_images, write_pictures
 from parquet import write_parquet_fixtures
 from quantised import write_quantised
 from rope import expected_rope
 from tiny_families import TINY_FAMILIES
 from tiny_models import TINY_MODELS, write_tiny_model
+from tiny_vision import TINY_VISION_MODELS, write_tiny_vision_model
 from tools import TOOLS
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,7 +33,7 @@ TINY_OPTIMIZER = OptimizerSettings(lr=1e-3, betas=(0.9, 0.999), eps=1e-8, weight
 SMOLLM2_OPTIMIZER = replace(TINY_OPTIMIZER, lr=1e-5, weight_decay=0.0)
 FAMILY_STRIDE = 5
 OTHER_NAMES = ["smollm2", "rope", "peft_adapter", "parquet", "columnar", "tool_schemas", "hub_layouts", "bitsandbytes"]
-NAMES = [*TINY_MODELS, *TINY_FAMILIES, *OTHER_NAMES]
+NAMES = [*TINY_MODELS, *TINY_FAMILIES, *TINY_VISION_MODELS, *OTHER_NAMES]
 
 
 def build_tiny(name: str, out: Path, stride: int | None) -> Subject:
@@ -42,6 +44,18 @@ def build_tiny(name: str, out: Path, stride: int | None) -> Subject:
         return Subject(name, None, folder, optimizer, num_updates=1, stride=stride or FAMILY_STRIDE)
     write_tiny_model(TINY_MODELS[name], folder)
     return Subject(name, None, folder, TINY_OPTIMIZER, num_updates=2, stride=stride or 1)
+
+
+def write_vision_fixtures(name: str, out: Path) -> None:
+    folder = out / "models" / name
+    tiny = TINY_VISION_MODELS[name]
+    write_tiny_vision_model(tiny, folder)
+    write_pictures(out / "images")
+    write_expected_images(name, folder, out / "images", out / "expected")
+    # The text models of the others have fixtures of their own.
+    if name == tiny.model_type:
+        optimizer = replace(TINY_OPTIMIZER, clip_grad_norm=0.01)
+        write_expected(name, Subject(name, None, folder, optimizer, 1, FAMILY_STRIDE), out / "expected")
 
 
 def download_smollm2(stride: int | None) -> Subject:
@@ -85,6 +99,8 @@ def main() -> None:
             write_json(expected / "tool_schemas.json", [transformers.utils.get_json_schema(tool) for tool in TOOLS])
         elif name == "hub_layouts":
             write_hub_layouts(expected / "hub_layouts.json")
+        elif name in TINY_VISION_MODELS:
+            write_vision_fixtures(name, arguments.out)
         elif name == "smollm2":
             write_expected(name, download_smollm2(arguments.stride), expected)
         else:

@@ -128,7 +128,7 @@ def write_tiny_model(tiny: TinyModel, folder: Path) -> None:
         outer_type = tiny.model_type.removesuffix("_text")
         config = AutoConfig.for_model(outer_type, text_config=config, vision_config=tiny.image_encoder, **outer)
     model = (AutoModelForImageTextToText if tiny.image_encoder else AutoModelForCausalLM).from_config(config)
-    _randomise(model, torch.Generator().manual_seed(tiny.seed))
+    randomise(model, torch.Generator().manual_seed(tiny.seed))
     model.generation_config = GenerationConfig(**special_ids, **tiny.sampling)
     if tiny.other_stop_tokens:
         other_ids = [token_ids[token] for token in tiny.other_stop_tokens]
@@ -147,7 +147,7 @@ def write_tiny_model(tiny: TinyModel, folder: Path) -> None:
     write_json(folder / "config.json", saved)
 
 
-def _randomise(model: torch.nn.Module, generator: torch.Generator) -> None:
+def randomise(model: torch.nn.Module, generator: torch.Generator) -> None:
     """The default initialisation has unit norms, zero biases and near-uniform attention, which would hide mistakes."""
     with torch.no_grad():
         for name, parameter in sorted(model.named_parameters()):

@@ -50,6 +50,22 @@ def write_qwen3(folder: Path) -> None:
     (folder / "chat_template.jinja").write_text(read_template("thinking"), encoding="utf-8")
 
 
+def write_qwen_vision(folder: Path) -> None:
+    tokenizer = _train_qwen()
+    tokenizer.add_special_tokens(["<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"])
+    _save(tokenizer, _qwen_settings(), folder)
+    (folder / "chat_template.jinja").write_text(read_template("qwen_vision"), encoding="utf-8")
+
+
+def write_idefics(folder: Path) -> None:
+    """It has a token for each tile of a grid of up to three by three."""
+    tiles = [f"<row_{row}_col_{column}>" for row in range(1, 4) for column in range(1, 4)]
+    tokenizer = _train_llama(["<end_of_utterance>", "<fake_token_around_image>", "<image>", "<global-img>", *tiles])
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end_of_utterance>"}
+    _save(tokenizer, settings | {"chat_template": read_template("idefics_vision")}, folder)
+    write_json(folder / "chat_template.json", {"chat_template": read_template("idefics_vision")})
+
+
 def _train_llama(special_tokens: list[str]) -> Tokenizer:
     """Special tokens take the lowest ids."""
     tokenizer = Tokenizer(models.BPE())

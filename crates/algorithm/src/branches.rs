@@ -4,6 +4,7 @@
 //! laid end to end. A model's pass needs every response after its own prompt, so it gets the sequences apart.
 
 use serde::{Deserialize, Serialize};
+use tidepool_image::PlacedImages;
 
 use crate::{Routes, Sample};
 
@@ -15,6 +16,8 @@ pub(crate) struct Branch {
     prompt: Vec<u32>,
     temperature: Option<f64>,
     routes: Routes,
+    #[serde(default, skip_serializing_if = "PlacedImages::is_empty")]
+    images: PlacedImages,
 }
 
 impl Sample {
@@ -23,8 +26,8 @@ impl Sample {
         for (own, added) in self.columns_mut().into_iter().zip(sequence.columns_mut()) {
             own.append(added);
         }
-        let Self { prompt, response, mask, temperature, routes, .. } = sequence;
-        self.branches.push(Branch { start: self.response.len(), prompt, temperature, routes });
+        let Self { prompt, response, mask, temperature, routes, images, .. } = sequence;
+        self.branches.push(Branch { start: self.response.len(), prompt, temperature, routes, images });
         self.response.extend(response);
         self.mask.extend(mask);
     }
@@ -32,13 +35,16 @@ impl Sample {
     /// Its sequences, in order. Each has the episode's reward, and its own part of every column.
     pub fn into_sequences(mut self) -> Vec<Self> {
         let mut sequences = Vec::new();
-        for Branch { start, prompt, temperature, routes } in std::mem::take(&mut self.branches).into_iter().rev() {
+        for Branch { start, prompt, temperature, routes, images } in
+            std::mem::take(&mut self.branches).into_iter().rev()
+        {
             let mut sequence = Self {
                 prompt,
                 response: self.response.split_off(start),
                 mask: self.mask.split_off(start),
                 temperature,
                 routes,
+                images,
                 is_branch: true,
                 offset: self.offset + start,
                 group: self.group,

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use serde::{Deserialize, Serialize};
+use tidepool_image::PlacedImages;
 
 use crate::branches::Branch;
 use crate::routes::Routes;
@@ -82,6 +83,9 @@ pub struct Sample {
     /// A batch drops them if the sample's ids are no longer those that were routed.
     #[serde(skip_serializing_if = "Routes::is_empty")]
     pub routes: Routes,
+    /// The images among its ids. Positions count from the start of the prompt, on into the response.
+    #[serde(skip_serializing_if = "PlacedImages::is_empty")]
+    pub images: PlacedImages,
     /// The temperature at which it was sampled, if that is not the run's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub temperature: Option<f64>,
@@ -138,7 +142,7 @@ impl Sample {
         self.mask.iter().filter(|&&is_trained| is_trained).count()
     }
 
-    /// The main memory that it takes, apart from its routes, which its copies share.
+    /// The main memory that it takes, apart from its routes and its images, which its copies share.
     pub fn bytes(&self) -> usize {
         let columns = [
             &self.sampled_logprobs,

@@ -71,11 +71,11 @@ pub mod endpoint {
 /// register it.
 pub mod family {
     pub use tidepool_model::{
-        Activation, Attention, Call, ClampedGate, Compute, ConfigFile, Cost, Dimensions, ExpertActivation,
-        ExpertCounts, ExpertStorage, Experts, Families, Family, GatedDeltaNet, GatedMlp, Gradients, Graph, Initial,
-        Keeps, LatentAttention, LayerTypeRopes, Mamba2, Norm, Operation, Outline, Parameter, ParameterId,
-        ParameterRole, Precision, Projection, QueryKeyNorm, RecurrenceRule, RecurrentShape, Rope, RopeOptions, Shape,
-        SigmoidRouter, Value,
+        Activation, Attention, AttentionScope, Call, ClampedGate, Compute, ConfigFile, Cost, Dimensions, Encoder,
+        EncoderOutline, ExpertActivation, ExpertCounts, ExpertStorage, Experts, Families, Family, GatedDeltaNet,
+        GatedMlp, Gelu, Gradients, Graph, Initial, Keeps, LatentAttention, LayerTypeRopes, Mamba2, Norm, Operation,
+        Outline, Parameter, ParameterId, ParameterRole, PatchAttention, PatchNorm, Precision, Projection, QueryKeyNorm,
+        RecurrenceRule, RecurrentShape, Rope, RopeAxes, RopeOptions, Shape, SigmoidRouter, Value,
     };
 }
 
@@ -85,6 +85,11 @@ pub mod generation {
         Completer, Completion, Completions, Demand, Ended, Engine, EngineLimits, FinishReason, Generation, Request,
         Sampling, register_kernels,
     };
+}
+
+/// Image files, and their places among a sequence's tokens.
+pub mod images {
+    pub use tidepool_image::{Image, ImageId, PlacedImage, PlacedImages, Size, take_images};
 }
 
 /// The snapshot and the events that `tidepool inspect` reads.
@@ -98,8 +103,8 @@ pub mod inspect {
 /// A model's entity, its shards and parameters, and its weight files.
 pub mod model {
     pub use tidepool_model::{
-        Blueprint, ExpertProjection, Export, Layout, Model, ModelFiles, Network, Parameter, ParameterRole, PerShard,
-        Shard, ShardOf, WeightFiles, idle, insert_collectives, register_kernels,
+        Blueprint, ExpertProjection, Export, FrozenEncoder, Layout, Model, ModelFiles, Network, Parameter,
+        ParameterRole, PerShard, Shard, ShardOf, WeightFiles, idle, insert_collectives, register_kernels,
     };
 }
 

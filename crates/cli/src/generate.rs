@@ -59,7 +59,8 @@ pub fn generate(
             .map_err(|error| input_error!("cannot read the prompt from standard input: {error}"))?;
         text.truncate(text.trim_end_matches(['\r', '\n']).len());
     }
-    let (ServedModel { service, .. }, engine) = ServedModel::start(model.resolve(library)?, model.max_context)?;
+    let (ServedModel { service, .. }, engine) =
+        ServedModel::start(model.resolve(library, Some(false))?, model.max_context)?;
     let complete = async move {
         let system = system.map(|text| json!({"role": "system", "content": text})).or(service.system_message());
         let ids = match system {

@@ -17,7 +17,7 @@ macro_rules! embed {
 const RECIPES: &[(&str, &str)] = embed!(
     "configs", ".ron":
     "agent", "async", "custom", "dapo", "distill", "dpo", "experts", "experts_node", "grpo", "gsm8k", "gspo", "hybrid",
-    "lora", "node", "ppo", "rloo", "sft", "slurm", "sums", "tools", "vllm"
+    "lora", "node", "ppo", "rloo", "sft", "shapes", "slurm", "sums", "tools", "vllm"
 );
 const PYTHON_FILES: &[(&str, &str)] = embed!("python", "": "agent.py", "calculator.py", "reward.py");
 

@@ -50,7 +50,9 @@ pub struct ModelArgs {
 
 impl ModelArgs {
     /// Finds the model, which is prompted as the run that trained it did. No weight is loaded yet.
-    pub fn resolve(&self, library: &Library) -> Result<InferenceModel> {
+    ///
+    /// `load_vision_tower` is as in a config.
+    pub fn resolve(&self, library: &Library, load_vision_tower: Option<bool>) -> Result<InferenceModel> {
         let mut run = Run::default();
         run.data.chat_template = self.chat_template.clone();
         if let Some(training) = choose_model(&mut run, &self.model)? {
@@ -70,6 +72,7 @@ impl ModelArgs {
             MatrixFormat::Int8 => Quantization::Int8,
             MatrixFormat::Off => Quantization::Off,
         });
+        run.policy.load_vision_tower = load_vision_tower;
         run.devices.memory = self.memory;
         run.devices.threads = self.threads.map(Into::into);
         InferenceModel::resolve(run, library)
@@ -87,6 +90,8 @@ pub fn choose_model(run: &mut Run, name: &str) -> Result<Option<Run>> {
     policy.reference_quantization = None;
     policy.reference = None;
     policy.load_weights = true;
+    policy.load_vision_tower = None;
+    policy.freeze_vision_tower = true;
     let Some(saved) = SavedModel::find(&policy.model)? else { return Ok(None) };
     if let Some(training) = saved.training.as_ref().filter(|one| saved.base.is_some() && !one.policy.load_weights) {
         // The adapter's base weights were random, and are drawn again.
@@ -114,6 +119,9 @@ pub fn prompt_as_trained(run: &mut Run, training: &Run, is_overridden: impl Fn(&
     }
     if !is_overridden("data.system_prompt") && data.system_prompt.is_none() {
         data.system_prompt = trained_system_prompt(&training.data);
+    }
+    if !is_overridden("policy.processor_overrides") && run.policy.processor_overrides.is_empty() {
+        run.policy.processor_overrides.clone_from(&training.policy.processor_overrides);
     }
     if !is_overridden("rollout.stop") && run.rollout.stop.is_empty() {
         run.rollout.stop.clone_from(&training.rollout.stop);

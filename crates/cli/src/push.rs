@@ -67,6 +67,7 @@ pub fn push(PushArgs { model, to, via, api_key, tolerance, no_probe }: PushArgs,
     choose_model(&mut run, &model)?;
     run.devices.kind = DeviceKind::Cpu;
     run.policy.precision = Precision::F32;
+    run.policy.load_vision_tower = Some(false);
     let policy = InferenceModel::resolve(run.clone(), library)?;
     let temporary_folder;
     if !vllm.urls.is_empty() {

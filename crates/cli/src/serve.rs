@@ -25,6 +25,9 @@ pub struct ServeArgs {
     /// What clients must send as a bearer token [default: TIDEPOOL_API_KEY, or else none]
     #[arg(long, value_name = "KEY")]
     api_key: Option<String>,
+    /// Leave out the model's vision tower, and refuse images
+    #[arg(long)]
+    text_only: bool,
     /// The largest request
     #[arg(long, value_name = "SIZE", default_value = "4MiB")]
     max_request: ByteSize,
@@ -47,7 +50,7 @@ pub fn serve(arguments: ServeArgs, library: &Library) -> Result<()> {
         request_timeout: Duration::from_secs(arguments.request_timeout.into()),
         update_wait: arguments.allow_updates.then(|| Duration::from_secs(arguments.update_wait.into())),
     })?;
-    let model = arguments.model.resolve(library)?;
+    let model = arguments.model.resolve(library, arguments.text_only.then_some(false))?;
     let max_context = arguments.model.max_context;
     if arguments.allow_updates {
         ServedModel::require_updatable(&model, max_context)?;

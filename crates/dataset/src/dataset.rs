@@ -112,6 +112,11 @@ impl Dataset {
         self.schema
     }
 
+    /// Whether any row has an image.
+    pub fn has_images(&self) -> bool {
+        self.parts.iter().any(|part| part.store.has_images)
+    }
+
     /// The number of rows.
     pub fn len(&self) -> usize {
         self.parts.last().map_or(0, |part| part.rows.end)

@@ -3,9 +3,13 @@
 use std::borrow::Cow;
 use std::sync::Arc;
 
+use anyhow::{Context, Result};
 use serde_json::value::RawValue;
 use serde_json::{Map, Value};
+use tidepool_image::{Image, Size};
 use tidepool_tokenizer::{Prompt, Tokenizer};
+
+use crate::images::RowImage;
 
 /// A prompt, with the rest of its row.
 #[derive(Debug, Clone, PartialEq)]
@@ -33,6 +37,8 @@ pub struct Example {
     pub(crate) system_prompt: Option<Arc<str>>,
     /// What the row adds to the chat template's variables.
     pub(crate) variables: Option<Arc<Map<String, Value>>>,
+    /// One for each image part of the prompt, and then of the response.
+    pub(crate) images: Vec<RowImage>,
 }
 
 impl Example {
@@ -50,12 +56,26 @@ impl Example {
             plain_prompt: None,
             system_prompt: None,
             variables: None,
+            images: Vec::new(),
         }
     }
 
     /// Every column of its row, as a JSON object.
     pub fn columns(&self) -> &RawValue {
         serde_json::from_str(&self.row).expect("it was parsed when it was read")
+    }
+
+    /// The images of its row, in the order of their places in the conversation.
+    pub fn images(&self) -> Result<Vec<Image>> {
+        let load = |(image, number): (&RowImage, usize)| {
+            image.load().with_context(|| format!("{}: image {number}", self.origin))
+        };
+        self.images.iter().zip(1..).map(load).collect()
+    }
+
+    /// The size of each of those, which is known without reading them.
+    pub fn image_sizes(&self) -> impl ExactSizeIterator<Item = Size> {
+        self.images.iter().map(RowImage::size)
     }
 
     /// The prompt that `messages` make in place of the row's own. The config's system prompt applies to it too.

@@ -21,8 +21,14 @@ macro_rules! embed {
 }
 
 /// The embedded data: each file's name in a config, and its text.
-pub const BUILTIN_FILES: [(&str, &str); 4] =
-    embed!("sums/train.jsonl", "sums/eval.jsonl", "sums/demonstrations.jsonl", "sums/preferences.jsonl");
+pub const BUILTIN_FILES: [(&str, &str); 6] = embed!(
+    "sums/train.jsonl",
+    "sums/eval.jsonl",
+    "sums/demonstrations.jsonl",
+    "sums/preferences.jsonl",
+    "shapes/train.jsonl",
+    "shapes/eval.jsonl"
+);
 
 /// The ending of a shard's name, as in `train-00003-of-00008`. The shards of one table are one source.
 static SHARD_NUMBER: LazyLock<Regex> =
@@ -41,6 +47,11 @@ pub(crate) struct SourceFile {
 }
 
 impl SourceFile {
+    /// The path of the folder that it is in.
+    pub fn parent(&self) -> Option<&str> {
+        self.path.as_ref()?.parent()?.to_str()
+    }
+
     /// Opens the file for `read`.
     /// It is an error if the file changes meanwhile, since its checksum would be of other rows.
     pub fn read(&self, setting: &str, read: impl FnOnce(SharedFile) -> Result<()>) -> Result<()> {

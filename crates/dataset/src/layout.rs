@@ -1,16 +1,20 @@
 //! Makes an example of a row in the layout of TRL, verl, GSM8K, ShareGPT or Alpaca.
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::value::RawValue;
 use serde_json::{Map, Value, json};
 use tidepool_config::{Data, Schema, Source, input_error, setting_error};
+use tidepool_image::is_image_part;
 use tidepool_tokenizer::jinja::{Template, describe, mentions};
 use tidepool_tokenizer::{Message, Prompt, question_index};
 
 use crate::formats::{folded, json_error_cause, untagged};
+use crate::images::ImageColumn;
 use crate::row::Row;
+use crate::store::StoredRow;
 use crate::{Example, variables};
 
 /// The names that are tried in turn when a column's setting is left at its default.
@@ -31,6 +35,7 @@ pub(crate) struct RowLayout {
     pub answers: Vec<String>,
     completions: Vec<String>,
     system_columns: Vec<String>,
+    image_column: ImageColumn,
     template: Option<Template>,
     system_prompt: Option<Arc<str>>,
     /// Whether a string prompt becomes a user's message.
@@ -66,6 +71,7 @@ impl RowLayout {
             answers: names(source.answer_column.as_ref(), &data.answer_column, "answer", &ANSWERS),
             completions: names(None, &data.completion_column, "completion", &COMPLETIONS),
             system_columns,
+            image_column: ImageColumn::of(data),
             template: template.map(compile).transpose()?,
             system_prompt: system_prompt.filter(|text| !text.is_empty()).map(|text| text.as_str().into()),
             text_is_chat: data.chat,
@@ -89,17 +95,17 @@ impl RowLayout {
         columns.into_iter().map(folded).collect()
     }
 
-    /// The example for the row `json`. `unpadded` is that row without the nulls with which Arrow pads it, if any.
-    ///
-    /// `file_name` is its source's name, if neither the config nor the row gives one.
-    pub fn read(&self, origin: String, json: &str, unpadded: Option<&str>, file_name: &Arc<str>) -> Result<Example> {
+    /// The example for `stored`. `file_name` is its source's name, if neither the config nor the row gives one.
+    pub fn read(&self, stored: &StoredRow<'_>, file_name: &Arc<str>) -> Result<Example> {
+        let &StoredRow { origin, json, unpadded, folder } = stored;
+        let folder = folder.map(Path::new);
         let readable = untagged(unpadded.unwrap_or(json));
-        let row = Row::parse(origin, &readable)?;
+        let row = Row::parse(origin.into(), &readable)?;
         if readable == json {
-            return self.example(&row, &row, file_name);
+            return self.example(&row, &row, file_name, folder);
         }
         let padded = untagged(json);
-        let mut example = self.example(&Row::parse(row.origin.clone(), &padded)?, &row, file_name)?;
+        let mut example = self.example(&Row::parse(row.origin.clone(), &padded)?, &row, file_name, folder)?;
         // Prompts and answers take bytes and infinities as text, but rewards get them as they are stored.
         if self.schema.is_generated() {
             if let Some((_, answer)) = Row::parse(row.origin, json)?.find(&self.answers)? {
@@ -111,13 +117,13 @@ impl RowLayout {
     }
 
     /// Conversations come from `row`, which has no padding. Answers and prompt templates see the row as it is `stored`.
-    fn example(&self, stored: &Row<'_>, row: &Row<'_>, file_name: &Arc<str>) -> Result<Example> {
+    fn example(&self, stored: &Row<'_>, row: &Row<'_>, file_name: &Arc<str>, folder: Option<&Path>) -> Result<Example> {
         // What a row means is up to its agent, so a prompt or an answer that cannot be read is no fault of the row's.
         let own =
             if self.schema == Schema::Tasks { self.own_prompt(row).ok().flatten() } else { self.own_prompt(row)? };
         let mut is_conversation = matches!(own, Some(Prompt::Messages(_)));
         let mut answer = None;
-        let (prompt, responses) = match self.schema {
+        let (mut prompt, mut responses) = match self.schema {
             Schema::Rollouts => {
                 let (own, reply) = match own {
                     None if self.tries_usual_prompts() && self.template.is_none() => split_conversation(row)?,
@@ -134,6 +140,14 @@ impl RowLayout {
             Schema::Preferences => self.preference(stored, row, own)?,
             _ => self.demonstration(stored, row, own)?,
         };
+        let images = match self.schema {
+            // An agent sends whichever images it likes.
+            Schema::Tasks => Vec::new(),
+            _ => self.image_column.take_images(row, folder, &mut prompt, &mut responses)?,
+        };
+        if self.schema == Schema::Text && !images.is_empty() {
+            return Err(input_error!("{}: it has images, and plain text can have none; use `sft`", row.origin));
+        }
         let (stored_answer, answers) = answer.unwrap_or_else(|| ("null".into(), Vec::new()));
         let own_name =
             row.find(&["data_source"])?.and_then(|(_, value)| serde_json::from_str::<String>(value.get()).ok());
@@ -150,6 +164,7 @@ impl RowLayout {
             variables: None,
             origin: row.origin.clone(),
             is_conversation,
+            images,
         };
         for conversation in [&mut example.prompt].into_iter().chain(&mut example.responses) {
             variables::remove_padded_arguments(conversation, &variables);
@@ -283,7 +298,14 @@ impl RowLayout {
         Ok(Some(match own {
             Some(Prompt::Messages(mut messages)) => {
                 let question = question_index(&messages);
-                messages[question]["content"] = text.into();
+                let content = &mut messages[question]["content"];
+                let mut images = content.as_array().cloned().unwrap_or_default();
+                images.retain(is_image_part);
+                *content = if images.is_empty() {
+                    text.into()
+                } else {
+                    images.into_iter().chain([json!({"type": "text", "text": text})]).collect()
+                };
                 Prompt::Messages(messages)
             }
             _ => Prompt::Text(text),
@@ -371,7 +393,7 @@ fn split_conversation(row: &Row<'_>) -> Result<(Option<Prompt>, Option<String>)>
 /// All the text of the user's last message, even if it is stored in several parts.
 fn question_text(prompt: &Prompt) -> String {
     let messages = prompt.as_messages("user");
-    Message::read(&messages[question_index(&messages)]).map(|question| question.content).unwrap_or_default()
+    Message::read(&messages[question_index(&messages)]).map(|question| question.text()).unwrap_or_default()
 }
 
 /// Whether the prompt `template` has the column `name` in one of its expressions.

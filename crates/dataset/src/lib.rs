@@ -9,6 +9,7 @@ mod example;
 mod files;
 mod formats;
 mod hold_out;
+mod images;
 mod layout;
 mod load;
 mod order;

@@ -46,7 +46,7 @@ impl SourceLoader<'_> {
                 }
                 let mut take_row = |origin: &str, json: &str, unpadded: Option<&str>| {
                     if wanted.contains(&num_seen) {
-                        rows.push(&StoredRow { origin, json, unpadded }, &source_name)?;
+                        rows.push(&StoredRow { origin, json, unpadded, folder: file.parent() }, &source_name)?;
                     }
                     num_seen += 1;
                     Ok(if num_seen < wanted.end { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })

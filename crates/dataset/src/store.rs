@@ -21,6 +21,8 @@ pub(crate) struct StoredRow<'a> {
     pub json: &'a str,
     /// The row without the nulls with which Arrow pads it, if it has any.
     pub unpadded: Option<&'a str>,
+    /// The folder of its file, if it has one.
+    pub folder: Option<&'a str>,
 }
 
 /// Checks rows and writes them to disk, and then gives them as a [`RowStore`].
@@ -31,6 +33,7 @@ pub(crate) struct RowStoreWriter {
     index_of_source: HashMap<Arc<str>, u32>,
     source_of_row: Vec<u32>,
     has_answers: bool,
+    has_images: bool,
 }
 
 pub(crate) struct RowStore {
@@ -41,6 +44,8 @@ pub(crate) struct RowStore {
     source_of_row: Vec<u32>,
     /// Whether any row has an answer.
     pub has_answers: bool,
+    /// Whether any row has an image.
+    pub has_images: bool,
 }
 
 impl RowStoreWriter {
@@ -52,12 +57,14 @@ impl RowStoreWriter {
             index_of_source: HashMap::new(),
             source_of_row: Vec::new(),
             has_answers: false,
+            has_images: false,
         }
     }
 
     /// Adds `row`, or says why it makes no example. `file_name` names its source if nothing else does.
     pub fn push(&mut self, row: &StoredRow<'_>, file_name: &Arc<str>) -> Result<()> {
-        let example = self.layout.read(row.origin.into(), row.json, row.unpadded, file_name)?;
+        let example = self.layout.read(row, file_name)?;
+        self.has_images |= !example.images.is_empty();
         self.has_answers |= !example.answers.is_empty();
         let source_index = *self.index_of_source.entry(example.source).or_insert_with_key(|name| {
             self.source_names.push(name.clone());
@@ -68,8 +75,8 @@ impl RowStoreWriter {
     }
 
     pub fn finish(self) -> Result<RowStore> {
-        let Self { layout, records, source_names, source_of_row, has_answers, .. } = self;
-        Ok(RowStore { layout, records: records.finish()?, source_names, source_of_row, has_answers })
+        let Self { layout, records, source_names, source_of_row, has_answers, has_images, .. } = self;
+        Ok(RowStore { layout, records: records.finish()?, source_names, source_of_row, has_answers, has_images })
     }
 }
 
@@ -78,11 +85,11 @@ impl RowStore {
         self.records.len()
     }
 
-    /// Reads the row at `index`. It has been checked, so only the disk can make this fail.
+    /// Reads the row at `index`. It has been checked, so only the disk or a change to its images can make this fail.
     pub fn get(&self, index: usize) -> Result<Example> {
         let record = self.records.get(index)?;
         let row: StoredRow<'_> = rmp_serde::from_slice(&record)?;
-        self.layout.read(row.origin.into(), row.json, row.unpadded, self.source(index))
+        self.layout.read(&row, self.source(index))
     }
 
     /// The name of the source of the row at `index`.

@@ -5,8 +5,10 @@ use std::sync::{Arc, Mutex};
 
 use anyhow::{Context, Result};
 use tidepool_config::{Overlong, Schema, input_error};
+use tidepool_image::PlacedImages;
 use tidepool_tokenizer::{Tokenizer, Transcript};
 
+use crate::images::RowImage;
 use crate::order::{RowOrder, RowSequence};
 use crate::sync::lock;
 use crate::{Dataset, Example};
@@ -18,6 +20,8 @@ pub struct EncodedPrompt {
     pub example: Example,
     /// The ids from which the model continues, or those of the longest transcript. In a stream there is at least one.
     pub ids: Vec<u32>,
+    /// The images among those ids.
+    pub images: PlacedImages,
     /// The sequences of a row of given responses.
     pub transcripts: Vec<Transcript>,
 }
@@ -44,19 +48,27 @@ impl EncodedPrompt {
         let tokenizer = example.tokenizer(tokenizer);
         let prompt = example.prompt_for(&tokenizer);
         let origin = || example.origin.clone();
-        if schema == Schema::Rollouts {
-            let ids = tokenizer.encode_prompt(prompt).with_context(origin)?;
-            return Ok(Self { example: example.clone(), ids, transcripts: Vec::new() });
-        }
-        let transcripts =
-            tokenizer.encode_transcripts(prompt, &example.responses, schema, most_tokens).with_context(origin)?;
-        let longest = transcripts.iter().map(|transcript| &transcript.ids).max_by_key(|ids| ids.len());
-        Ok(Self { example: example.clone(), ids: longest.cloned().unwrap_or_default(), transcripts })
+        let images = example.images()?;
+        tokenizer.require_vision_for(&images).with_context(origin)?;
+        // Rewards must get the pictures that the policy saw, even if a file changes meanwhile.
+        let example = Example { images: images.iter().cloned().map(RowImage::Loaded).collect(), ..example.clone() };
+        let encode = || {
+            if schema == Schema::Rollouts {
+                let (ids, images) = tokenizer.place_images(tokenizer.encode_prompt(prompt)?, &images)?;
+                return Ok(Self { example, ids, images, transcripts: Vec::new() });
+            }
+            let mut transcripts = tokenizer.encode_transcripts(prompt, &example.responses, schema, most_tokens)?;
+            transcripts.iter_mut().try_for_each(|transcript| tokenizer.place_images_in(transcript, &images))?;
+            let longest = transcripts.iter().max_by_key(|transcript| transcript.ids.len());
+            let (ids, images) = longest.map(|one| (one.ids.clone(), one.images.clone())).unwrap_or_default();
+            anyhow::Ok(Self { example, ids, images, transcripts })
+        };
+        encode().and_then(|encoded| encoded.images.check().map(|()| encoded)).with_context(origin)
     }
 
     /// A row for an agent. No model reads it, so its one id only stands for the shortest prompt that a call may have.
     pub fn of_task(example: Example) -> Self {
-        Self { example, ids: vec![0], transcripts: Vec::new() }
+        Self { example, ids: vec![0], images: PlacedImages::default(), transcripts: Vec::new() }
     }
 
     /// Applies `overlong` to a row of more than `most_tokens`.
@@ -70,9 +82,14 @@ impl EncodedPrompt {
     }
 
     /// Cuts the start off a prompt, or the ends off given responses.
-    /// It gives false if a response has nothing left to learn.
+    /// It gives false if a response has nothing left to learn, or if the prompt would lose any of an image.
     pub fn truncate(&mut self, most_tokens: usize) -> bool {
-        self.ids.drain(..self.ids.len().saturating_sub(most_tokens));
+        let excess = self.ids.len().saturating_sub(most_tokens);
+        if self.transcripts.is_empty() {
+            let Some(images) = self.images.without_first(excess) else { return false };
+            self.images = images;
+        }
+        self.ids.drain(..excess);
         self.transcripts.iter_mut().all(|transcript| transcript.truncate(most_tokens))
     }
 }

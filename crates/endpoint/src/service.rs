@@ -7,6 +7,7 @@ use anyhow::{Context, Result};
 use crossbeam_channel::Sender;
 use serde_json::{Map, Value, json};
 use tidepool_config::{Purpose, RandomKey, input_error};
+use tidepool_image::{Image, PlacedImages};
 use tidepool_rollout::{Completion, Draw, Request, Sampling, StopStrings, TokenOutput};
 use tidepool_tokenizer::Tokenizer;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
@@ -42,6 +43,7 @@ pub struct Service {
 /// A prompt, with what it was made from.
 pub struct Prompt {
     pub(crate) ids: Vec<u32>,
+    pub(crate) images: PlacedImages,
     /// How many of the last ids are the start of the reply, which the request has demanded.
     pub(crate) num_prefilled: usize,
     pub(crate) source: PromptSource,
@@ -56,7 +58,7 @@ pub(crate) enum PromptSource {
 
 impl From<Vec<u32>> for Prompt {
     fn from(ids: Vec<u32>) -> Self {
-        Self { ids, num_prefilled: 0, source: PromptSource::Ids }
+        Self { ids, images: PlacedImages::default(), num_prefilled: 0, source: PromptSource::Ids }
     }
 }
 
@@ -64,6 +66,11 @@ impl Prompt {
     /// Its token ids.
     pub fn ids(&self) -> &[u32] {
         &self.ids
+    }
+
+    /// The images among them.
+    pub fn images(&self) -> &PlacedImages {
+        &self.images
     }
 
     /// The start of the reply, which the model did not choose.
@@ -163,6 +170,17 @@ impl Service {
         Ok(())
     }
 
+    /// Fails if the tokens of `images` alone would not fit the context. None of them is decoded.
+    pub(crate) fn refuse_too_many_pixels(&self, images: &[Image]) -> Result<()> {
+        self.tokenizer.require_vision_for(images)?;
+        let num_tokens: usize = images.iter().map(|image| self.tokenizer.num_image_tokens(image.size())).sum();
+        if num_tokens > self.context {
+            let context = self.describe_context();
+            return Err(input_error!("{context}, and the images take {num_tokens}; send fewer or smaller ones"));
+        }
+        Ok(())
+    }
+
     /// Checks `request`, and starts on it.
     pub fn submit(&self, mut request: CompletionRequest) -> Result<Choices> {
         request.stop.retain(|stop| !stop.is_empty());
@@ -178,7 +196,7 @@ impl Service {
             for key in keys.by_ref().take(request.count) {
                 let (choice, wanted) = choices.add(lead_in);
                 let queued = QueuedCompletion {
-                    request: Request { prompt: prompt.ids.clone(), keys: vec![key] },
+                    request: Request { prompt: prompt.ids.clone(), images: prompt.images.clone(), keys: vec![key] },
                     sampling: sampling.clone(),
                     episode: self.episode.clone(),
                     prompt: prompt.clone(),

@@ -6,6 +6,7 @@ mod glm4_moe;
 mod gpt_oss;
 mod granite;
 mod granitemoe;
+mod idefics3;
 mod llama;
 mod mistral;
 mod nemotron_h;
@@ -13,11 +14,13 @@ mod olmo2;
 mod olmo3;
 mod phi3;
 mod qwen2;
+mod qwen2_5_vl;
 mod qwen3;
 mod qwen3_5;
 mod qwen3_5_moe;
 mod qwen3_moe;
 mod qwen3_next;
+mod qwen3_vl;
 mod smollm3;
 
 use tidepool_nn::Families;
@@ -33,6 +36,7 @@ pub fn builtin_families() -> Families {
         .register::<gpt_oss::GptOss>("gpt_oss")
         .register::<granite::Granite>("granite")
         .register::<granitemoe::GraniteMoe>("granitemoe")
+        .register::<idefics3::Idefics3>("idefics3")
         .register::<llama::Llama>("llama")
         .register::<mistral::Mistral>("mistral")
         .register::<nemotron_h::NemotronH>("nemotron_h")
@@ -40,6 +44,7 @@ pub fn builtin_families() -> Families {
         .register::<olmo3::Olmo3>("olmo3")
         .register::<phi3::Phi3>("phi3")
         .register::<qwen2::Qwen2>("qwen2")
+        .register::<qwen2_5_vl::Qwen2_5Vl>("qwen2_5_vl")
         .register::<qwen3::Qwen3>("qwen3")
         .register::<qwen3_5::Qwen3_5>("qwen3_5")
         .register::<qwen3_5::Qwen3_5>("qwen3_5_text")
@@ -47,6 +52,7 @@ pub fn builtin_families() -> Families {
         .register::<qwen3_5_moe::Qwen3_5Moe>("qwen3_5_moe_text")
         .register::<qwen3_moe::Qwen3Moe>("qwen3_moe")
         .register::<qwen3_next::Qwen3Next>("qwen3_next")
+        .register::<qwen3_vl::Qwen3Vl>("qwen3_vl")
         .register::<smollm3::SmolLm3>("smollm3");
     families
 }

@@ -1,16 +1,19 @@
-//! The text model of Qwen3.5: three layers of Gated DeltaNet to each layer of gated attention.
+//! Qwen3.5: three layers of Gated DeltaNet to each layer of gated attention.
 //!
-//! The releases also take images. Their text model is read from within them.
+//! The releases also take images. Their encoder is that of Qwen3-VL, with no mergers but the last.
 
 use anyhow::Result;
 use serde_json::json;
 use tidepool_nn::{
-    Activation, Attention, ConfigFile, Dimensions, Family, GatedDeltaNet, GatedMlp, Graph, Norm, Outline, QueryKeyNorm,
-    RecurrenceRule, RopeOptions, Value,
+    Activation, Attention, ConfigFile, Dimensions, Encoder, Family, GatedDeltaNet, GatedMlp, Graph, Norm, Outline,
+    QueryKeyNorm, RecurrenceRule, RopeOptions, Value,
 };
 
-/// The image encoder, and the layers that predict further tokens.
-const UNTRAINED_PREFIXES: [&str; 2] = ["model.visual.", "mtp."];
+use crate::qwen2_5_vl::within_vision_model;
+use crate::qwen3_vl::Tower;
+
+/// The layers that predict further tokens.
+const UNUSED_PREFIX: &str = "mtp.";
 
 pub struct Qwen3_5 {
     trunk: Trunk,
@@ -38,6 +41,17 @@ impl Family for Qwen3_5 {
     fn head(&self, graph: &mut Graph, input: Value) -> Value {
         graph.rms_norm("model.norm", input, self.trunk.norm)
     }
+
+    fn encoder(&self, config: &mut ConfigFile) -> Result<Option<Encoder>> {
+        encoder(config)
+    }
+}
+
+/// The image encoder, if `config` is that of a model which has one. The mixtures of experts have the same.
+pub fn encoder(config: &ConfigFile) -> Result<Option<Encoder>> {
+    let tower =
+        Tower { usual_image_token_id: 248_056, usual_rope_sections: [11, 11, 10], deepstack_blocks: Vec::new() };
+    config.vision_config()?.map(|vision| tower.describe(config, vision)).transpose()
 }
 
 /// All of the model but its MLPs. Its mixtures of experts and Qwen3-Next have the same.
@@ -72,7 +86,6 @@ impl Trunk {
         let plain_norm = config.rms_norm()?;
         let norm = plain_norm.adding_one();
 
-        // Text has the same position on all three axes of the rope, which is then an ordinary one.
         let rope = config.rope(RopeOptions::new(dimensions.head_dim, 10_000.0).rotating_by_default(0.25))?;
         let mut attention = dimensions.attention(rope);
         attention.has_qkv_bias = config.flag("attention_bias")?;
@@ -99,12 +112,9 @@ impl Trunk {
     }
 
     pub fn outline(&self) -> Outline {
-        let mut outline = self.dimensions.outline();
-        outline.stored_prefixes = vec![("model.language_model.".into(), "model.".into())];
-        outline.skipped_prefixes = UNTRAINED_PREFIXES.map(String::from).into();
-        if self.is_multimodal {
-            outline.layers_module_in_peft = Some("model.language_model.layers".into());
-        }
+        let mut outline = within_vision_model(self.dimensions.outline());
+        outline.skipped_prefixes = vec![UNUSED_PREFIX.into()];
+        outline.layers_module_in_peft.take_if(|_| !self.is_multimodal);
         outline
     }
 

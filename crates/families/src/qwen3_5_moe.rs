@@ -2,9 +2,9 @@
 
 use anyhow::Result;
 use serde_json::json;
-use tidepool_nn::{Activation, ConfigFile, Experts, Family, GatedMlp, Graph, Outline, Value};
+use tidepool_nn::{Activation, ConfigFile, Encoder, Experts, Family, GatedMlp, Graph, Outline, Value};
 
-use crate::qwen3_5::Trunk;
+use crate::qwen3_5::{self, Trunk};
 
 pub struct Qwen3_5Moe {
     trunk: Trunk,
@@ -32,6 +32,10 @@ impl Family for Qwen3_5Moe {
 
     fn head(&self, graph: &mut Graph, input: Value) -> Value {
         graph.rms_norm("model.norm", input, self.trunk.norm)
+    }
+
+    fn encoder(&self, config: &mut ConfigFile) -> Result<Option<Encoder>> {
+        qwen3_5::encoder(config)
     }
 }
 

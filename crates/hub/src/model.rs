@@ -197,6 +197,14 @@ impl ModelSource {
         }
     }
 
+    /// The chat template in `chat_template.json`, where the processors of older vision models keep theirs.
+    pub fn processor_chat_template(&self) -> Result<Option<String>> {
+        if self.config()["image_token_id"].is_null() {
+            return Ok(None);
+        }
+        Ok(self.json("chat_template.json")?.and_then(|file| file["chat_template"].as_str().map(String::from)))
+    }
+
     /// The error for a needed file that the model does not have.
     pub fn lacks(&self, file: &str, fix: &str) -> anyhow::Error {
         input_error!("the model {} has no {file}; {fix}", self.name)

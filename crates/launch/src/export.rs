@@ -10,8 +10,8 @@ use tidepool_checkpoint::Checkpoint;
 use tidepool_config::{Run, input_error};
 use tidepool_hub::ModelSource;
 use tidepool_model::{
-    ADAPTER_CONFIG, ADAPTER_WEIGHTS, ExportWriter, FileEncoding, MODEL_CONFIG, MODEL_WEIGHTS, ModelFiles, Network,
-    Output, Parameter, WeightFiles, WeightSource,
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, EncoderUse, ExportWriter, FileEncoding, MODEL_CONFIG, MODEL_WEIGHTS, ModelFiles,
+    Network, Output, Parameter, WeightFiles, WeightSource,
 };
 use tidepool_systems::{Policy, Role};
 
@@ -127,13 +127,15 @@ pub fn export_with_library(from: &Path, to: &Path, options: &ExportOptions, libr
 
 fn whole_model(checkpoint: &Checkpoint, moved_base: Option<&Path>, kind: Kind, library: &Library) -> Result<Contents> {
     let config = serde_json::from_slice(&checkpoint.read(&in_policy(MODEL_CONFIG))?)?;
-    let architecture = library.families.parse(Output::Tokens, &config, &Map::new())?;
-    let files = WeightFiles::of_model(&[checkpoint.folder().join(in_policy(MODEL_WEIGHTS))], &architecture)?;
+    let mut architecture = library.families.parse(Output::Tokens, &config, &Map::new())?;
     let mut base = None;
     if checkpoint.file(NEEDS_BASE).is_some() {
         let model = open_base(checkpoint, moved_base, library)?;
+        // The checkpoint's own config describes the text model alone, even if it holds a vision tower too.
+        architecture = model.network.architecture.clone();
         base = model.export_base(&model.open_weights(0)?).cloned().map(|files| (model, files));
     }
+    let files = WeightFiles::of_model(&[checkpoint.folder().join(in_policy(MODEL_WEIGHTS))], &architecture)?;
     Ok(Contents {
         base,
         what: "a Hugging Face model".into(),
@@ -203,7 +205,10 @@ fn open_base(checkpoint: &Checkpoint, moved_base: Option<&Path>, library: &Libra
         None => ModelSource::open(&policy.model, policy.revision.as_deref())
             .context("this export needs the base model, which `--base` can name")?,
     };
-    let architecture = library.families.parse(Output::Tokens, source.config(), &policy.config_overrides)?;
+    // A tower that was not trained is copied from the files, like any other tensor that the run did not use.
+    let encoder_use = if policy.freeze_vision_tower { EncoderUse::Unused } else { EncoderUse::Trained };
+    let architecture =
+        library.families.parse_with_encoder(Output::Tokens, source.config(), &policy.config_overrides, encoder_use)?;
     let size = architecture.outline.vocab_size as usize;
     let base = RunModel {
         section: Policy::NAME,
@@ -212,6 +217,7 @@ fn open_base(checkpoint: &Checkpoint, moved_base: Option<&Path>, library: &Libra
         adapter: None,
         reference: None,
         loads_weights: policy.load_weights,
+        processor_overrides: policy.processor_overrides,
     };
     let recorded = checkpoint.fingerprints()?;
     if base.fingerprints()?.iter().any(|(name, sum)| recorded.get(name) != Some(sum)) {

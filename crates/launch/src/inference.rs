@@ -12,7 +12,7 @@ use tidepool_tokenizer::Tokenizer;
 use crate::hardware::{Hardware, Target};
 use crate::inputs::Task;
 use crate::library::Library;
-use crate::models::Models;
+use crate::models::{Images, Models};
 
 /// The policy of a config, resolved for a device of this machine. It cannot be changed.
 pub struct InferenceModel {
@@ -27,7 +27,7 @@ impl InferenceModel {
         let asked_precision = run.policy.precision;
         let mut hardware = Hardware::find(&mut run, Target::Here(Rank::default()))?;
         let models = hardware.open_models(&mut run, asked_precision, |run, hardware| {
-            Models::of_policy(run, Task::Evaluate, hardware, library, Vec::new())
+            Models::of_policy(run, Task::Evaluate, hardware, library, Vec::new(), Images::Perhaps)
         })?;
         models.require_trained_bases()?;
         Ok(Self { run, hardware, models })

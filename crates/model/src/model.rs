@@ -7,9 +7,12 @@ use bevy_ecs::prelude::{Commands, Component, Entity};
 use tch::{Kind, Tensor};
 use tidepool_collective::{Mesh, ProcessGroup};
 use tidepool_device::StageContext;
-use tidepool_nn::{BoundGraph, BufferShape, Buffers, Embedding, Head, Network, ScalarHead, Shard};
+use tidepool_nn::{
+    BoundGraph, BufferShape, Buffers, Embedding, EncoderPart, EncoderUse, Head, Network, ScalarHead, Shard,
+};
 use tidepool_world::{ResourceKind, Stage, WeightVersion};
 
+use crate::frozen_encoder::FrozenEncoder;
 use crate::fsdp::{WholeBuffer, insert_collectives};
 use crate::load::WeightSource;
 use crate::per_shard::PerShard;
@@ -38,6 +41,8 @@ pub struct Model {
     pub weights: PerShard,
     /// Its adapters, in f32.
     pub adapters: Option<PerShard>,
+    /// Its image encoder, if that is frozen. It may be another model's. One that is trained is among the `weights`.
+    pub frozen_encoder: Option<FrozenEncoder>,
     /// The ranks that it is spread over.
     pub mesh: Arc<Mesh>,
     /// The network that lays out `weights`. If they are another model's, it is that model's, whose head may be larger.
@@ -51,9 +56,22 @@ impl Model {
     pub fn spawn(
         commands: &mut Commands,
         owner: Entity,
+        blueprint: &Blueprint,
+        device: Entity,
+        base_model: Option<&Self>,
+    ) -> (Self, Vec<Stage>) {
+        let encoder = base_model.and_then(|base| base.frozen_encoder.as_ref());
+        Self::spawn_with_encoder(commands, owner, blueprint, device, base_model, encoder)
+    }
+
+    /// Like [`spawn`](Self::spawn), where the model uses any `shared_encoder` instead of loading a frozen one.
+    pub fn spawn_with_encoder(
+        commands: &mut Commands,
+        owner: Entity,
         Blueprint { network, weight_source, mesh }: &Blueprint,
         device: Entity,
         base_model: Option<&Self>,
+        shared_encoder: Option<&FrozenEncoder>,
     ) -> (Self, Vec<Stage>) {
         let network = &network.split(&mesh.tensor);
         let mut loads = Vec::new();
@@ -80,7 +98,15 @@ impl Model {
             }
             adapters
         });
-        let model = Self { network: network.clone(), device, weights, adapters, mesh: mesh.clone(), stored };
+        let frozen_encoder = (network.architecture.encoder_use() == EncoderUse::Frozen).then(|| {
+            shared_encoder.cloned().unwrap_or_else(|| {
+                let (encoder, own_loads) = FrozenEncoder::spawn(commands, owner, network, weight_source);
+                loads.extend(own_loads);
+                encoder
+            })
+        });
+        let model =
+            Self { network: network.clone(), device, weights, adapters, frozen_encoder, mesh: mesh.clone(), stored };
         for entity in model.trained().entities() {
             commands.entity(entity).insert_if_new(WeightVersion::default());
         }
@@ -175,14 +201,20 @@ impl Model {
 
     /// The resources that `shards` compute with.
     pub fn resources(&self, shards: impl IntoIterator<Item = Shard>) -> Vec<Entity> {
-        let of_shard =
-            |shard| self.adapters.iter().chain([&self.weights]).filter_map(move |buffers| buffers.find(shard));
+        let of_shard = |shard| {
+            self.adapters.iter().chain([self.weights_with(shard)]).filter_map(move |buffers| buffers.find(shard))
+        };
         shards.into_iter().flat_map(of_shard).collect()
+    }
+
+    /// The weights among which those of `shard` are.
+    fn weights_with(&self, shard: Shard) -> &PerShard {
+        self.frozen_encoder.as_ref().filter(|_| shard.is_of_encoder()).map_or(&self.weights, |encoder| &encoder.weights)
     }
 
     /// The resources that all of its shards compute with.
     pub fn all_resources(&self) -> Vec<Entity> {
-        self.resources(self.network.architecture.shards())
+        self.resources(self.network.all_shards())
     }
 
     /// All of its resources, less any weights that it shares with `other`.
@@ -196,7 +228,9 @@ impl Model {
 
 /// The ranks among which the weights of `shard` are sliced. It is a group of one if every rank keeps them whole.
 fn weight_group(mesh: &Mesh, shard: Shard) -> ProcessGroup {
-    if mesh.grid.shards_weights || divides_experts(mesh, shard) { mesh.shards.clone() } else { ProcessGroup::default() }
+    // Which images a rank has to encode depends on its data, so an encoder must run with no collective.
+    let is_sliced = (mesh.grid.shards_weights && !shard.is_of_encoder()) || divides_experts(mesh, shard);
+    if is_sliced { mesh.shards.clone() } else { ProcessGroup::default() }
 }
 
 fn divides_experts(mesh: &Mesh, shard: Shard) -> bool {
@@ -225,6 +259,11 @@ impl Model {
         let shard = Shard::Layer(index);
         let buffers = self.buffers_with(self.network.architecture.graph_shards(shard), stand_in, context)?;
         Ok(self.network.bind(shard, &buffers))
+    }
+
+    /// One part of the image encoder.
+    pub fn encoder_part(&self, index: usize, context: &StageContext<'_>) -> Result<EncoderPart<'_>> {
+        EncoderPart::view(&self.network, index, &self.buffers([Shard::Encoder(index)], context)?)
     }
 
     /// The head of a model whose output is logits.
@@ -269,7 +308,7 @@ impl Model {
             if let Some(adapters) = self.adapters.as_ref().and_then(|adapters| adapters.find(shard)) {
                 buffers.adapters.push((shard, context.tensor(adapters)?));
             }
-            let weights = stand_in(shard).map_or_else(|| context.tensor(self.weights.get(shard)), Ok)?;
+            let weights = stand_in(shard).map_or_else(|| context.tensor(self.weights_with(shard).get(shard)), Ok)?;
             buffers.base.push((shard, weights));
         }
         Ok(buffers)

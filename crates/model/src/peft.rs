@@ -61,11 +61,20 @@ pub fn read_adapter(folder: &Path, architecture: &Architecture) -> Result<Lora> 
     Ok(Lora { rank, alpha, use_rslora, modules: stored_modules(folder, architecture)? })
 }
 
-fn stored_modules(folder: &Path, architecture: &Architecture) -> Result<BTreeSet<String>> {
+/// Whether the adapter in `folder` adapts the image encoder of `architecture`, which must not be a trained one.
+pub fn adapts_encoder(folder: &Path, architecture: &Architecture) -> Result<bool> {
+    Ok(open_factors(folder)?.names().any(|name| Lora::adapts_encoder(name, &architecture.outline)))
+}
+
+fn open_factors(folder: &Path) -> Result<WeightFiles> {
     if !folder.join(ADAPTER_WEIGHTS).exists() {
         return Err(input_error!("it has no {ADAPTER_WEIGHTS}; save it with PEFT's `save_pretrained`"));
     }
-    let files = WeightFiles::open(&[folder.join(ADAPTER_WEIGHTS)])?;
+    WeightFiles::open(&[folder.join(ADAPTER_WEIGHTS)])
+}
+
+fn stored_modules(folder: &Path, architecture: &Architecture) -> Result<BTreeSet<String>> {
+    let files = open_factors(folder)?;
     let own_name = |name| Lora::own_factor_name(name, &architecture.outline);
     if let Some(name) = files.names().find(|name| own_name(name).is_none()) {
         tracing::warn!("the adapter's tensors outside the text model are left out, such as {name:?}");

@@ -5,9 +5,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Map, Value};
 use tch::{Kind, Tensor};
+use tidepool_config::input_error;
 use tidepool_kernels::RecurrentShape;
 
 use crate::config::TEXT_CONFIG;
+use crate::encoder::{Encoder, EncoderUse, RopeAxes};
 use crate::family::Family;
 use crate::file_encoding::FileEncoding;
 use crate::graph::{FinishedGraph, Graph};
@@ -67,12 +69,15 @@ pub struct Architecture {
     pub file_encoding: Option<FileEncoding>,
     /// Those of the layers, and then that of the head.
     graphs: Arc<[FinishedGraph]>,
-    /// In the order of a forward pass.
+    /// The text model's, in the order of a forward pass.
     shards: Arc<[Shard]>,
     /// By shard.
     layouts: Arc<[Layout]>,
     /// The index, in the head's layout, of the first parameter that is not of its graph.
     first_output_parameter: usize,
+    /// None unless the run takes images.
+    encoder: Option<Arc<Encoder>>,
+    encoder_use: EncoderUse,
 }
 
 impl Architecture {
@@ -149,7 +154,48 @@ impl Architecture {
             shards: shards.into(),
             layouts: layouts.into(),
             first_output_parameter,
+            encoder: None,
+            encoder_use: EncoderUse::Unused,
         })
+    }
+
+    /// Gives it an image encoder, which must suit the text model.
+    pub(crate) fn add_encoder(&mut self, encoder: Encoder, encoder_use: EncoderUse) -> Result<()> {
+        ensure!(encoder.ends_in_merger(), "the family {:?} has an encoder that ends in no merger", self.model_type);
+        let outline = &encoder.outline;
+        let has_other_count = |counts: [usize; 3]| {
+            self.ropes
+                .iter()
+                .any(|rope| counts.into_iter().fold(0, usize::saturating_add) != rope.inverse_frequencies.len())
+        };
+        if outline.output_size != self.outline.hidden_size {
+            return Err(input_error!("config.json: the encoder's `out_hidden_size` must be the text's `hidden_size`"));
+        } else if i64::from(outline.image_token_id) >= self.outline.vocab_size {
+            return Err(input_error!("config.json: `image_token_id` must be below `vocab_size`"));
+        } else if matches!(outline.rope_axes, Some(RopeAxes::Sections(counts)) if has_other_count(counts)) {
+            return Err(input_error!("config.json: `mrope_section` must add up to half of `head_dim`"));
+        }
+        if encoder_use == EncoderUse::Trained {
+            self.outline.encoder_prefixes.clear();
+        }
+        self.encoder = Some(Arc::new(encoder));
+        self.encoder_use = encoder_use;
+        Ok(())
+    }
+
+    /// Its image encoder, if the run takes images.
+    pub fn encoder(&self) -> Option<&Encoder> {
+        self.encoder.as_deref()
+    }
+
+    /// What the run does with that encoder.
+    pub fn encoder_use(&self) -> EncoderUse {
+        self.encoder_use
+    }
+
+    /// How its rope divides its frequencies among the axes of an image, if it takes images and does.
+    pub fn rope_axes(&self) -> Option<RopeAxes> {
+        self.encoder()?.outline.rope_axes
     }
 
     /// The number of its layers.
@@ -166,10 +212,20 @@ impl Architecture {
         }
     }
 
-    /// Every shard, in the order of a forward pass.
+    /// The text model's shards in the order of a forward pass, and then those of an encoder that is trained.
     pub fn shards(&self) -> impl Iterator<Item = Shard> + use<> {
         let shards = self.shards.clone();
-        (0..shards.len()).map(move |index| shards[index])
+        (0..shards.len()).map(move |index| shards[index]).chain(self.encoder_shards(EncoderUse::Trained))
+    }
+
+    /// The shards of a frozen encoder. They are only ever read, so they are not among its [`shards`](Self::shards).
+    pub fn frozen_shards(&self) -> impl Iterator<Item = Shard> + use<> {
+        self.encoder_shards(EncoderUse::Frozen)
+    }
+
+    /// The encoder's shards, if it has this use.
+    fn encoder_shards(&self, encoder_use: EncoderUse) -> impl Iterator<Item = Shard> + use<> {
+        self.encoder().filter(|_| self.encoder_use == encoder_use).map(Encoder::shards).into_iter().flatten()
     }
 
     /// The shards that the graph of a layer's own `shard` computes with: that one, and those of any experts.
@@ -185,30 +241,37 @@ impl Architecture {
         [Shard::Head].into_iter().chain(self.outline.tie_word_embeddings.then_some(Shard::Embedding))
     }
 
-    /// The place of `shard` in the order of a forward pass.
+    /// The place of `shard` among all its shards, frozen ones included.
     pub(crate) fn index_of(&self, shard: Shard) -> usize {
-        self.shards.binary_search(&shard).expect("the model has this shard")
+        match shard {
+            Shard::Encoder(index) => self.shards.len() + index,
+            _ => self.shards.binary_search(&shard).expect("the model has this shard"),
+        }
     }
 
     /// The parameters of `shard`.
     pub fn layout(&self, shard: Shard) -> &Layout {
-        &self.layouts[self.index_of(shard)]
+        match (shard, self.encoder()) {
+            (Shard::Encoder(index), Some(encoder)) => &encoder.part(index).layout,
+            _ => &self.layouts[self.index_of(shard)],
+        }
     }
 
-    /// The parameters of every shard, in order.
+    /// The parameters of each of its [`shards`](Self::shards), in order.
     pub fn parameters(&self) -> impl Iterator<Item = Parameter> {
-        self.layouts.iter().flat_map(|layout| layout.parameters.iter().cloned())
+        self.shards().flat_map(|shard| self.layout(shard).parameters.iter().cloned())
     }
 
-    /// How many parameters the model has.
+    /// How many of those there are.
     pub fn parameter_count(&self) -> u64 {
-        self.layouts.iter().map(|layout| layout.elements as u64).sum()
+        self.shards().map(|shard| self.layout(shard).elements as u64).sum()
     }
 
-    /// The graph of a layer or of the head. Other shards have none.
+    /// The graph of a layer, of the head or of a part of the encoder. Other shards have none.
     pub(crate) fn graph(&self, shard: Shard) -> &FinishedGraph {
-        match shard {
-            Shard::Layer(index) => &self.graphs[index],
+        match (shard, self.encoder()) {
+            (Shard::Layer(index), _) => &self.graphs[index],
+            (Shard::Encoder(index), Some(encoder)) => &encoder.part(index).graph,
             _ => &self.graphs[self.num_layers()],
         }
     }
@@ -260,8 +323,15 @@ impl Architecture {
         let Some(mut outer) = self.outer_config.clone() else { return self.config_file(kind) };
         let mut text_config = with_stored_type(self.config.clone(), kind);
         text_config.shift_remove("architectures");
+        text_config.shift_remove("model_type");
         outer.insert("tie_word_embeddings".into(), self.outline.tie_word_embeddings.into());
-        outer.insert(TEXT_CONFIG.into(), text_config.into());
+        match outer.get_mut(TEXT_CONFIG).and_then(Value::as_object_mut) {
+            Some(nested) => {
+                text_config.extend(nested.shift_remove_entry("model_type"));
+                *nested = text_config;
+            }
+            None => outer.extend(text_config),
+        }
         config_file(with_stored_type(outer, kind))
     }
 

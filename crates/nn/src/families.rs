@@ -2,16 +2,17 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 use tidepool_config::input_error;
 
 use crate::architecture::{Architecture, Output, QUANTIZATION};
 use crate::config::{ConfigFile, Fields};
+use crate::encoder::EncoderUse;
 use crate::family::Family;
 use crate::file_encoding::FileEncoding;
 
-type Describe = fn(&str, ConfigFile, Output) -> Result<Architecture>;
+type Describe = fn(&str, ConfigFile, Output, EncoderUse) -> Result<Architecture>;
 
 /// Model families, by the `model_type` that a `config.json` names. The default has none.
 #[derive(Debug, Clone, Default)]
@@ -33,6 +34,17 @@ impl Families {
     ///
     /// Whatever would be computed wrongly is refused.
     pub fn parse(&self, output: Output, config: &Value, overrides: &Map<String, Value>) -> Result<Architecture> {
+        self.parse_with_encoder(output, config, overrides, EncoderUse::Unused)
+    }
+
+    /// Like [`parse`](Self::parse), with the model's image encoder if it has one and that has a use.
+    pub fn parse_with_encoder(
+        &self,
+        output: Output,
+        config: &Value,
+        overrides: &Map<String, Value>,
+        encoder_use: EncoderUse,
+    ) -> Result<Architecture> {
         let config = config.as_object().ok_or_else(|| input_error!("config.json is not a JSON object"))?;
         let known = self.names().join(", ");
         let Some(model_type) = Fields(config).get::<String>("model_type")? else {
@@ -42,12 +54,21 @@ impl Families {
             return Err(input_error!("the architecture {model_type:?} is not supported; use a model of type {known}"));
         };
         refuse_variants(&Fields(config))?;
-        describe(&model_type, ConfigFile::new(config.clone(), overrides.clone()), output)
+        describe(&model_type, ConfigFile::new(config.clone(), overrides.clone()), output, encoder_use)
     }
 }
 
-fn describe<F: Family>(model_type: &str, mut config: ConfigFile, output: Output) -> Result<Architecture> {
+fn describe<F: Family>(
+    model_type: &str,
+    mut config: ConfigFile,
+    output: Output,
+    encoder_use: EncoderUse,
+) -> Result<Architecture> {
     let family = F::read(&mut config)?;
+    let encoder = match encoder_use {
+        EncoderUse::Unused => None,
+        _ => family.encoder(&mut config).context("cannot use its image encoder")?,
+    };
     let outer_config = config.outer.take();
     let config = config.finish()?;
     // The family may have gone on into a nested config, which can ask for the same variants.
@@ -56,6 +77,9 @@ fn describe<F: Family>(model_type: &str, mut config: ConfigFile, output: Output)
     let mut architecture = Architecture::describe(&family, model_type, output, config)?;
     architecture.outer_config = outer_config;
     architecture.file_encoding = file_encoding(&architecture)?;
+    if let Some(encoder) = encoder {
+        architecture.add_encoder(encoder, encoder_use)?;
+    }
     Ok(architecture)
 }
 

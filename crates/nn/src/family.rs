@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use crate::config::ConfigFile;
+use crate::encoder::Encoder;
 use crate::graph::{Graph, Value};
 use crate::outline::Outline;
 
@@ -25,4 +26,11 @@ pub trait Family: Sized {
     /// Describes what comes between the last layer and the output weights, which is usually one norm.
     /// Its names are whole, such as `model.norm`.
     fn head(&self, graph: &mut Graph, input: Value) -> Value;
+
+    /// Describes the model's image encoder, if it has one. It is called only for a run that takes images.
+    ///
+    /// `config` is as [`read`](Self::read) has left it, and gives the [encoder's settings](ConfigFile::vision_config).
+    fn encoder(&self, _config: &mut ConfigFile) -> Result<Option<Encoder>> {
+        Ok(None)
+    }
 }

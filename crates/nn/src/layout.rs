@@ -11,7 +11,8 @@ use tidepool_collective::ProcessGroup;
 
 use crate::parameter::Parameter;
 
-/// A part of a model that is placed as a whole. Shards are ordered as a forward pass meets them.
+/// A part of a model that is placed as a whole. The text model's shards are ordered as a forward pass meets them,
+/// and any encoder's follow.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Shard {
@@ -23,6 +24,8 @@ pub enum Shard {
     Experts(usize, ExpertProjection),
     /// The final norm, and the output weights unless they are tied.
     Head,
+    /// One part of the image encoder.
+    Encoder(usize),
 }
 
 /// One of the two projections of an expert.
@@ -45,12 +48,18 @@ impl Shard {
         matches!(self, Self::Experts(..))
     }
 
+    /// Whether it holds a part of the image encoder.
+    pub fn is_of_encoder(self) -> bool {
+        matches!(self, Self::Encoder(_))
+    }
+
     fn place_in_pass(self) -> (usize, usize) {
         match self {
             Self::Embedding => (0, 0),
             Self::Layer(index) => (index, 1),
             Self::Experts(index, projection) => (index, 2 + projection as usize),
             Self::Head => (usize::MAX, 0),
+            Self::Encoder(index) => (usize::MAX, 1 + index),
         }
     }
 }
@@ -75,6 +84,7 @@ impl fmt::Display for Shard {
             Self::Experts(index, ExpertProjection::Up) => write!(formatter, "layer {index}, experts up"),
             Self::Experts(index, ExpertProjection::Down) => write!(formatter, "layer {index}, experts down"),
             Self::Head => formatter.write_str("head"),
+            Self::Encoder(index) => write!(formatter, "image encoder, part {index}"),
         }
     }
 }

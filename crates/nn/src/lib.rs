@@ -4,6 +4,8 @@
 //! [`Parameter`]s. That gives an [`Architecture`]. The rest is derived from the graphs: the layout of the weights,
 //! their split among ranks, LoRA's targets, the backward pass, and the memory that each pass takes.
 //!
+//! A family of models that take images describes an [`Encoder`] in the same way.
+//!
 //! A [`Network`] is an architecture with a precision, adapters and ranks. It binds a graph to its weights, to run it.
 //!
 //! The residual stream and the parameters' gradients are f32. Matrix products run in the network's own precision.
@@ -12,6 +14,7 @@ mod adapter;
 mod architecture;
 mod config;
 mod embedding;
+mod encoder;
 mod families;
 mod family;
 mod file_encoding;
@@ -36,6 +39,10 @@ mod stack_adapter;
 pub use architecture::{Architecture, MODEL_CONFIG, Output};
 pub use config::{ConfigFile, Dimensions, LayerTypeRopes, RopeOptions};
 pub use embedding::Embedding;
+pub use encoder::{
+    AttentionScope, Encoder, EncoderMemory, EncoderOutline, EncoderPart, EncoderState, EncoderUse, FeatureCache,
+    ImageFeatures, ImageRows, PatchBatch, PatchContext, RopeAxes,
+};
 pub use families::Families;
 pub use family::Family;
 pub use file_encoding::FileEncoding;
@@ -47,8 +54,8 @@ pub use mixer::{AttentionShape, LayerCache, LayerStates, Mixer, Mixing, TreeMixe
 pub use network::{ADAPTER_WEIGHTS, BufferShape, MODEL_WEIGHTS, Network};
 pub use operation::{Call, Compute, Cost, Gradients, Keeps, Operation, Precision, Shape};
 pub use operations::{
-    Attention, ClampedGate, ExpertActivation, ExpertStorage, Experts, GatedDeltaNet, GatedMlp, LatentAttention, Mamba2,
-    Norm, Projection, QueryKeyNorm, SigmoidRouter,
+    Attention, ClampedGate, ExpertActivation, ExpertStorage, Experts, GatedDeltaNet, GatedMlp, Gelu, LatentAttention,
+    Mamba2, Norm, PatchAttention, PatchNorm, Projection, QueryKeyNorm, SigmoidRouter,
 };
 pub use outline::Outline;
 pub use parameter::{CHOICE_BIAS_NAME, Initial, Parameter, ParameterRole};

@@ -90,6 +90,11 @@ impl Lora {
         }
     }
 
+    /// Whether the factor that an adapter's file calls `stored_name` adapts the encoder of a model with `outline`.
+    pub fn adapts_encoder(stored_name: &str, outline: &Outline) -> bool {
+        stored_name.strip_prefix(PEFT_PREFIX).is_some_and(|name| outline.name_in_encoder(name).is_some())
+    }
+
     /// The two factors of the adapter of the whole parameter `weight`, if it has one. Each is split as `weight` is, on
     /// the side that they have in common.
     pub fn factors(&self, weight: &Parameter) -> Option<[Parameter; 2]> {

@@ -9,6 +9,7 @@ use anyhow::Result;
 use tch::Tensor;
 use tidepool_kernels::{CachePages, Heads, RecurrenceRule, ScanInputs, TokenRuns};
 
+use crate::encoder::PatchContext;
 use crate::rope::{Rope, Rotary};
 
 /// The sizes of one layer's attention.
@@ -79,6 +80,8 @@ pub enum Mixing<'a> {
     RecurrentTree(&'a dyn TreeRecurrence),
     /// The tokens continue sequences whose recurrent states are cached.
     States(LayerStates<'a>),
+    /// The rows are the patches of images, in an encoder.
+    Patches(&'a PatchContext),
 }
 
 /// Attention over a tree of tokens, in both directions.

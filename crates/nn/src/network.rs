@@ -3,12 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use anyhow::{Context, Result};
 use tch::Kind;
 use tidepool_collective::{ProcessGroup, even_share};
+use tidepool_image::ImageProcessor;
 use tidepool_kernels::{Kernel, Kernels, RecurrentShape, dequantised_weights};
 use tidepool_torch::WeightFormat;
 
 use crate::architecture::{Architecture, Output};
+use crate::encoder::Encoder;
 use crate::graph::{AdapterView, BoundGraph, BufferView, GraphCost, ShardView};
 use crate::layout::{Buffers, Layout, Shard};
 use crate::lora::Lora;
@@ -40,12 +43,14 @@ pub struct Network {
     pub lora: Option<Lora>,
     /// How the matrices of its layers are held, if that is not as `kind`. They are then frozen.
     pub weight_format: Option<WeightFormat>,
+    /// What prepares the pixels for its image encoder, if it has one.
+    pub image_processor: Option<Arc<ImageProcessor>>,
     /// The ranks that split its tensors. Its layouts, sizes and arithmetic are those of this rank.
     pub process_group: ProcessGroup,
     /// The network before that split, if there are other ranks.
     whole: Option<Arc<Self>>,
     threads: usize,
-    /// In the order of a forward pass.
+    /// In the order of its architecture's, with any frozen ones last.
     shards: Vec<OwnShard>,
     /// The longest side of any of its layers' matrices.
     widest: u64,
@@ -96,6 +101,7 @@ impl Network {
             kernels: Kernels::GENERIC,
             lora: None,
             weight_format: None,
+            image_processor: None,
             process_group: ProcessGroup::default(),
             whole: None,
             threads,
@@ -126,6 +132,17 @@ impl Network {
         Self { weight_format, ..self }.laid_out()
     }
 
+    /// The same whole network, whose encoder gets its pixels from `image_processor`.
+    #[must_use]
+    pub fn with_image_processor(self, image_processor: Option<Arc<ImageProcessor>>) -> Self {
+        Self { image_processor, ..self }
+    }
+
+    /// Its image encoder, or the error for an image that has reached a model without one.
+    pub fn require_encoder(&self) -> Result<&Encoder> {
+        self.architecture.encoder().context("a sequence has an image, but the model has no image encoder")
+    }
+
     /// The part of this whole network that one rank of `process_group` computes.
     pub fn split(self: &Arc<Self>, process_group: &ProcessGroup) -> Arc<Self> {
         if process_group.is_alone() {
@@ -143,6 +160,7 @@ impl Network {
             let whole = self.architecture.layout(shard);
             let layout = own_part(whole);
             let (trained_layout, first_factors) = match &self.lora {
+                _ if self.architecture.frozen_shards().any(|frozen| frozen == shard) => Default::default(),
                 Some(lora) => lora.layout(whole),
                 None => (whole.clone(), Vec::new()),
             };
@@ -152,8 +170,10 @@ impl Network {
                 .and_then(|format| QuantisedLayout::new(&self.architecture, shard, format, self.kind));
             OwnShard { layout, quantised, trained_layout, first_factors, cost: GraphCost::default() }
         };
-        self.shards = self.architecture.shards().map(lay_out).collect();
-        for shard in self.architecture.shards().filter(|shard| matches!(shard, Shard::Layer(_) | Shard::Head)) {
+        self.shards = self.all_shards().map(lay_out).collect();
+        for shard in
+            self.all_shards().filter(|shard| matches!(shard, Shard::Layer(_) | Shard::Head | Shard::Encoder(_)))
+        {
             self.shards[self.architecture.index_of(shard)].cost = self.graph_cost(shard);
         }
         let parameters = self.shards.iter().flat_map(|shard| &shard.layout.parameters);
@@ -164,6 +184,11 @@ impl Network {
         self.largest_expert_factor = expert_factors.max().unwrap_or(0);
         self.largest_dequantised = self.shards.iter().map(|shard| self.dequantised_at_once(shard)).max().unwrap_or(0);
         self
+    }
+
+    /// Every shard that it computes with, frozen or not.
+    pub fn all_shards(&self) -> impl Iterator<Item = Shard> + use<> {
+        self.architecture.shards().chain(self.architecture.frozen_shards())
     }
 
     /// The most weights of `shard` that are dequantised at once.
@@ -181,7 +206,7 @@ impl Network {
     fn graph_cost(&self, shard: Shard) -> GraphCost {
         let shards = self.architecture.graph_shards(shard);
         let layouts = Vec::from_iter(shards.iter().map(|&shard| self.layout(shard)));
-        let mut cost = self.architecture.graph(shard).cost(&layouts, &self.compute());
+        let mut cost = self.architecture.graph(shard).cost(&layouts, &self.compute(shard));
         // A bound graph keeps a rounded copy of each factor of its experts' adapters.
         let factors = shards.iter().flat_map(|&shard| self.expert_factors(self.trained_layout(shard)));
         cost.prepared_bytes += factors.sum::<u64>() * self.element_bytes();
@@ -304,14 +329,16 @@ impl Network {
 
 /// Running its graphs.
 impl Network {
-    fn compute(&self) -> Compute {
+    fn compute(&self, shard: Shard) -> Compute {
+        // An encoder is neither split nor quantised.
+        let is_of_text = !shard.is_of_encoder();
         Compute {
             kind: self.kind,
             is_on_gpu: self.is_on_gpu,
             kernels: self.kernels,
-            process_group: self.process_group.clone(),
+            process_group: if is_of_text { self.process_group.clone() } else { ProcessGroup::default() },
             adapter_rank: self.lora.as_ref().map_or(0, |lora| lora.rank),
-            is_quantised: self.weight_format.is_some(),
+            is_quantised: is_of_text && self.weight_format.is_some(),
         }
     }
 
@@ -336,9 +363,9 @@ impl Network {
         }
     }
 
-    /// The graph of a layer or of the head, on the `weights` of that `shard`.
+    /// The graph of a layer, of the head or of a part of the encoder, on the `weights` of that `shard`.
     pub fn bind(&self, shard: Shard, weights: &Buffers) -> BoundGraph<'_> {
-        BoundGraph::new(self.architecture.graph(shard), self.compute(), &self.view(shard, weights))
+        BoundGraph::new(self.architecture.graph(shard), self.compute(shard), &self.view(shard, weights))
     }
 }
 
@@ -352,7 +379,7 @@ impl Network {
     /// The size of its weights and adapters.
     pub fn bytes(&self) -> u64 {
         let adapter_bytes = if self.lora.is_some() { self.trained_count() * F32_BYTES } else { 0 };
-        self.architecture.shards().map(|shard| self.buffer_shape(shard).bytes()).sum::<u64>() + adapter_bytes
+        self.all_shards().map(|shard| self.buffer_shape(shard).bytes()).sum::<u64>() + adapter_bytes
     }
 
     /// The memory that the graph of `shard` takes.
@@ -404,7 +431,7 @@ impl Network {
     /// The arithmetic of a forward pass of `tokens` through `shard`, less attention. A layer's includes its experts'.
     pub fn forward_flops(&self, shard: Shard, tokens: usize) -> u64 {
         let multiplied = match shard {
-            Shard::Embedding | Shard::Experts(..) => 0,
+            Shard::Embedding | Shard::Experts(..) | Shard::Encoder(_) => 0,
             Shard::Layer(index) => {
                 self.weights_used(shard, 1.0) + self.recurrence(index).map_or(0, |shape| shape.flops() as i64 / 2)
             }

@@ -34,8 +34,10 @@ pub struct Outline {
     pub layers_module_in_peft: Option<String>,
     /// Pairs of a prefix that names may have in the weight files, and the prefix that it stands for.
     pub stored_prefixes: Vec<(String, String)>,
-    /// The prefixes of stored tensors that are no part of the text model, such as an image encoder.
+    /// The prefixes of stored tensors that are no part of the text model, and that nothing here computes with.
     pub skipped_prefixes: Vec<String>,
+    /// The prefixes of the image encoder's stored tensors. They are skipped too, unless the encoder is trained.
+    pub encoder_prefixes: Vec<String>,
 }
 
 impl Outline {
@@ -58,16 +60,28 @@ impl Outline {
             layers_module_in_peft: None,
             stored_prefixes: Vec::new(),
             skipped_prefixes: Vec::new(),
+            encoder_prefixes: Vec::new(),
         }
     }
 
     /// What the model calls the tensor that a file calls `stored_name`. `None` if it is no part of the model.
     pub fn own_name(&self, stored_name: &str) -> Option<String> {
-        if self.skipped_prefixes.iter().any(|prefix| stored_name.starts_with(prefix)) {
-            return None;
-        }
+        let is_skipped = self.skipped_prefixes.iter().any(|prefix| stored_name.starts_with(prefix));
+        (!is_skipped && !self.is_of_encoder(stored_name)).then(|| self.renamed(stored_name))
+    }
+
+    /// What an encoder that is not trained calls the tensor `stored_name`. `None` if it is no part of that.
+    pub fn name_in_encoder(&self, stored_name: &str) -> Option<String> {
+        self.is_of_encoder(stored_name).then(|| self.renamed(stored_name))
+    }
+
+    fn is_of_encoder(&self, stored_name: &str) -> bool {
+        self.encoder_prefixes.iter().any(|prefix| stored_name.starts_with(prefix))
+    }
+
+    fn renamed(&self, stored_name: &str) -> String {
         let mut prefixes = self.stored_prefixes.iter();
         let renamed = prefixes.find_map(|(stored, own)| Some(format!("{own}{}", stored_name.strip_prefix(stored)?)));
-        Some(renamed.unwrap_or_else(|| stored_name.into()))
+        renamed.unwrap_or_else(|| stored_name.into())
     }
 }

@@ -24,7 +24,7 @@ pub enum ParameterRole {
     Expert,
     /// The projection that chooses among experts.
     Router,
-    /// The token embeddings, whether or not the output weights are tied to them.
+    /// The token embeddings, whether or not the output weights are tied to them, or an encoder's position embeddings.
     Embedding,
     /// The projection to logits or to a value.
     Output,
@@ -32,7 +32,7 @@ pub enum ParameterRole {
     Norm,
     /// A bias, or another number for each head.
     Bias,
-    /// The taps of a recurrent layer's convolution.
+    /// The taps of a recurrent layer's convolution, or of the one that embeds an image's patches.
     Convolution,
     /// The bias of a router's choice, which no gradient reaches and no update changes.
     ///

@@ -94,7 +94,7 @@ impl Architecture {
         match shard {
             Shard::Layer(_) => self.graph(shard).own_parameter_runs().into_iter().map(|run| &parameters[run]).collect(),
             Shard::Experts(..) => vec![parameters],
-            Shard::Embedding | Shard::Head => Vec::new(),
+            Shard::Embedding | Shard::Head | Shard::Encoder(_) => Vec::new(),
         }
     }
 

@@ -3,7 +3,9 @@
 //! Shapes: N tokens, R the first dimensions of a head, which are rotated.
 
 use tch::{Device, Kind, Tensor};
-use tidepool_torch::upload;
+use tidepool_torch::{indices, upload};
+
+use crate::encoder::RopeAxes;
 
 /// How positions become angles.
 #[derive(Debug, Clone, PartialEq)]
@@ -57,7 +59,16 @@ pub struct Rotary {
 impl Rotary {
     /// The rotations of `positions` \[N\].
     pub fn new(rope: &Rope, frequencies: &Tensor, positions: &Tensor) -> Self {
-        let angles = positions.to_kind(Kind::Float).view([-1, 1, 1]) * frequencies;
+        Self::of_angles(rope, &(positions.to_kind(Kind::Float).view([-1, 1, 1]) * frequencies))
+    }
+
+    /// The rotations of `positions` [N, 3] in time, height and width, among which `axes` divides the frequencies.
+    pub fn on_axes(rope: &Rope, frequencies: &Tensor, positions: &Tensor, axes: RopeAxes) -> Self {
+        let axes = indices((0..rope.inverse_frequencies.len()).map(|index| axes.axis_of(index)), positions.device());
+        Self::of_angles(rope, &(positions.to_kind(Kind::Float).index_select(1, &axes).unsqueeze(1) * frequencies))
+    }
+
+    fn of_angles(rope: &Rope, angles: &Tensor) -> Self {
         let cos = angles.cos() * rope.attention_factor;
         let sin = angles.sin() * rope.attention_factor;
         Self { cos: Tensor::cat(&[&cos, &cos], -1), sin: Tensor::cat(&[-&sin, sin], -1) }

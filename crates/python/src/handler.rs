@@ -10,7 +10,7 @@ macro_rules! modules {
 }
 
 /// What every worker loads first.
-pub(crate) const COMMON_MODULES: &[Module] = modules!("reaper", "protocol", "later_imports", "user_code");
+pub(crate) const COMMON_MODULES: &[Module] = modules!("reaper", "protocol", "later_imports", "user_code", "images");
 
 /// What a worker is for.
 #[derive(Debug, Clone, Copy)]

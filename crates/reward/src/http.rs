@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tidepool_dataset::Example;
+use tidepool_image::Image;
 use tidepool_tokenizer::Prompt;
 
 use crate::endpoint::{self, Endpoint};
@@ -36,6 +37,9 @@ struct Request<'a> {
     answer: &'a RawValue,
     source: &'a str,
     columns: &'a RawValue,
+    /// Data URLs.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    images: Vec<Image>,
 }
 
 pub(crate) fn build(Args { url, api_key_env, timeout_s, retries, workers }: Args) -> Result<Box<dyn RewardFunction>> {
@@ -57,6 +61,7 @@ impl RewardFunction for HttpReward {
             answer: example.stored_answer(),
             source: &example.source,
             columns: example.columns(),
+            images: example.images()?,
         };
         let mark = match self.0.post(&request)? {
             Ok(body) => match read_scores(&body) {

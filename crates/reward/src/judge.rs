@@ -26,6 +26,8 @@ pub(crate) struct Args {
     model: String,
     rubric: String,
     max_score: u32,
+    /// Whether the judge is shown the row's images.
+    send_images: bool,
     /// More fields for each request.
     extra_body: Map<String, Value>,
     api_key_env: Option<String>,
@@ -41,6 +43,7 @@ impl Default for Args {
             model: String::new(),
             rubric: String::new(),
             max_score: 10,
+            send_images: true,
             extra_body: Map::new(),
             api_key_env: None,
             timeout_s: 120.0,
@@ -53,12 +56,14 @@ impl Default for Args {
 struct Judge {
     endpoint: Endpoint,
     rubric: Rubric,
+    sends_images: bool,
     /// All of a request but its messages.
     fields: Map<String, Value>,
 }
 
 pub(crate) fn build(args: Args) -> Result<Box<dyn RewardFunction>> {
-    let Args { url, model, rubric, max_score, extra_body, api_key_env, timeout_s, retries, workers } = args;
+    let Args { url, model, rubric, max_score, send_images, extra_body, api_key_env, timeout_s, retries, workers } =
+        args;
     let url = chat_url(&url)?;
     if model.trim().is_empty() {
         return Err(setting_error!("model", "must be the name that the server has for the judging model"));
@@ -70,7 +75,7 @@ pub(crate) fn build(args: Args) -> Result<Box<dyn RewardFunction>> {
     let mut fields = Map::from_iter([("model".into(), model.into()), ("temperature".into(), 0.into())]);
     fields.extend(extra_body);
     let endpoint = Endpoint::new(endpoint::Settings { url, api_key_env, timeout_s, retries, workers })?;
-    Ok(Box::new(Judge { endpoint, rubric, fields }))
+    Ok(Box::new(Judge { endpoint, rubric, sends_images: send_images, fields }))
 }
 
 /// Where chats are posted, given the server's address, its base URL, or that very route.
@@ -93,12 +98,23 @@ impl Judge {
     fn score_one(&self, attempt: &Attempt) -> Result<Mark> {
         let mut request = self.fields.clone();
         // One user message suits every chat template, even those with no system role.
-        request.insert("messages".into(), json!([{"role": "user", "content": self.rubric.question(attempt)}]));
+        request.insert("messages".into(), json!([{"role": "user", "content": self.content(attempt)?}]));
         Ok(match self.endpoint.post(&request)? {
             Ok(body) => self.read_reply(&body),
             Err(failure) if failure.is_refusal_of_content() => Mark::failed(failure.reason),
             Err(failure) => Mark::outage(failure.reason),
         })
+    }
+
+    /// The question about `attempt`, after any images of its row.
+    fn content(&self, attempt: &Attempt) -> Result<Value> {
+        let question = self.rubric.question(attempt);
+        let images = if self.sends_images { attempt.example.images()? } else { Vec::new() };
+        if images.is_empty() {
+            return Ok(question.into());
+        }
+        let parts = images.into_iter().map(|image| json!({"type": "image_url", "image_url": {"url": image}}));
+        Ok(parts.chain([json!({"type": "text", "text": question})]).collect())
     }
 
     fn read_reply(&self, body: &str) -> Mark {

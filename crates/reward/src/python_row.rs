@@ -1,6 +1,7 @@
 //! How a row goes to Python.
 
-use serde::Serialize;
+use serde::ser::Error;
+use serde::{Serialize, Serializer};
 use serde_json::Value;
 use serde_json::value::RawValue;
 use tidepool_dataset::Example;
@@ -16,6 +17,8 @@ pub(crate) struct PythonRow<'a> {
     answer: &'a RawValue,
     source: &'a str,
     columns: &'a RawValue,
+    #[serde(serialize_with = "images_of")]
+    images: &'a Example,
 }
 
 impl<'a> From<&'a Example> for PythonRow<'a> {
@@ -31,8 +34,14 @@ impl<'a> From<&'a Example> for PythonRow<'a> {
             answer: example.stored_answer(),
             source: &example.source,
             columns: example.columns(),
+            images: example,
         }
     }
+}
+
+/// Writes the images of `example` as data URLs.
+pub(crate) fn images_of<S: Serializer>(example: &&Example, serializer: S) -> Result<S::Ok, S::Error> {
+    example.images().map_err(|error| S::Error::custom(format!("{error:#}")))?.serialize(serializer)
 }
 
 /// The arguments of a handler's `describe`, which checks the code against a row.

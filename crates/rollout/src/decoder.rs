@@ -8,8 +8,8 @@ use tidepool_algorithm::RouteShape;
 use tidepool_device::StageContext;
 use tidepool_kernels::CachePages;
 use tidepool_model::{
-    BoundGraph, Embedding, ExpertLoader, Head, LayerCache, LayerContext, Mixing, Model, Network, Residual, Rotary,
-    Routing,
+    BoundGraph, Embedding, ExpertLoader, Head, ImageRows, LayerCache, LayerContext, Mixing, Model, Network, Residual,
+    Rotary, Routing,
 };
 
 use crate::cache::CachePool;
@@ -68,6 +68,10 @@ pub(crate) struct Rows {
     pub states: Option<StateRows>,
     /// The bytes that their routes go in, one after another, if routes are recorded.
     pub routes: Option<Tensor>,
+    /// Those that are tokens of images, if any are.
+    pub images: Option<ImageRows>,
+    /// [N, 3] Where they lie in time, height and width. It replaces their positions if those three differ for any.
+    pub places: Option<Tensor>,
     /// Whether each is the only new token of its sequence.
     pub is_decoding: bool,
 }
@@ -136,8 +140,14 @@ impl<'a> Decoder<'a> {
         attend: impl Fn(&Tensor, Option<&Tensor>, &CachedLayer) -> Tensor,
     ) -> Result<Tensor> {
         let ropes = self.network.architecture.ropes.iter().zip(&self.frequencies);
-        let rotaries = Vec::from_iter(ropes.map(|(rope, frequencies)| Rotary::new(rope, frequencies, &rows.positions)));
-        let mut residual = Residual::new(self.embedding.forward(&rows.tokens)?);
+        let rotary = |(rope, frequencies)| match rows.places.as_ref().zip(self.network.architecture.rope_axes()) {
+            Some((places, axes)) => Rotary::on_axes(rope, frequencies, places, axes),
+            None => Rotary::new(rope, frequencies, &rows.positions),
+        };
+        let rotaries = Vec::from_iter(ropes.map(rotary));
+        let mut embedded = self.embedding.forward(&rows.tokens)?;
+        rows.images.iter().for_each(|images| images.embed(&mut embedded));
+        let mut residual = Residual::new(embedded);
         let routes = rows.routes.as_ref().zip(self.route_shape);
         let routes = routes.map(|(bytes, shape)| {
             let kind = if shape.bytes_per_expert() == 1 { Kind::Uint8 } else { Kind::Int16 };
@@ -165,6 +175,13 @@ impl<'a> Decoder<'a> {
                 }
                 _ => layer.forward(residual, LayerContext { mixing: Mixing::None, routing }),
             })?;
+            if let Some((images, encoder)) = rows.images.as_ref().zip(self.network.architecture.encoder())
+                && encoder.adds_after(index)
+            {
+                let mut stream = residual.into_sum();
+                images.add_after(index, &mut stream);
+                residual = Residual::new(stream);
+            }
         }
         Ok(residual.into_sum())
     }
@@ -183,7 +200,7 @@ impl<'a> Decoder<'a> {
     pub fn row_words(&self, chunks: &[&Chunk<'_>], count: usize) -> Vec<i64> {
         let mut words = Vec::from_iter(chunks.iter().flat_map(|chunk| chunk.tokens).map(|&token| i64::from(token)));
         words.resize(count, 0);
-        words.extend(chunks.iter().flat_map(|chunk| chunk.positions()).map(|position| position as i64));
+        words.extend(self.places(chunks).map(|[time, ..]| time as i64));
         words.resize(2 * count, 0);
         for pool in &self.pools {
             let end = words.len() + count;
@@ -204,11 +221,30 @@ impl<'a> Decoder<'a> {
         words
     }
 
+    /// Where the rope has each token of `chunks`, in time, height and width. For text those three are the same.
+    pub fn places(&self, chunks: &[&Chunk<'_>]) -> impl Iterator<Item = [usize; 3]> {
+        let has_axes = self.network.architecture.rope_axes().is_some();
+        chunks.iter().flat_map(move |chunk| {
+            chunk
+                .positions()
+                .map(move |position| if has_axes { chunk.images.rope_position(position) } else { [position; 3] })
+        })
+    }
+
     /// Views what [`row_words`](Self::row_words) gave.
     pub fn rows(&self, words: &Tensor, routes: Option<Tensor>, is_decoding: bool) -> Rows {
         let columns = words.view([self.words_per_row() as i64, -1]);
         let pages = (0..self.pools.len()).map(|pool| columns.get(2 + pool as i64));
         let states = self.states.as_ref().map(|_| StateRows { step_slots: columns.get(-1), runs: None });
-        Rows { tokens: columns.get(0), positions: columns.get(1), pages: pages.collect(), states, routes, is_decoding }
+        Rows {
+            tokens: columns.get(0),
+            positions: columns.get(1),
+            pages: pages.collect(),
+            states,
+            routes,
+            images: None,
+            places: None,
+            is_decoding,
+        }
     }
 }

@@ -8,6 +8,7 @@ use tidepool_model::{Network, Shard};
 
 use crate::cache::window_caches;
 use crate::decoder::{Decoder, PassOutput};
+use crate::images::ImageEncoder;
 use crate::limits::EngineLimits;
 use crate::request::{Request, Sampling};
 use crate::runner::Runner;
@@ -22,11 +23,16 @@ pub struct Engine<'a> {
 
 impl<'a> Engine<'a> {
     /// An engine for sequences of up to `longest` tokens.
-    pub(crate) fn new(decoder: Decoder<'a>, limits: EngineLimits, longest: usize) -> Self {
+    pub(crate) fn new(
+        decoder: Decoder<'a>,
+        encoder: Option<ImageEncoder<'a>>,
+        limits: EngineLimits,
+        longest: usize,
+    ) -> Self {
         let scheduler = Scheduler::new(limits, &window_caches(&decoder.pools))
             .recording_routes(decoder.route_shape)
             .keeping_states(decoder.states.as_ref().map(|states| states.pool.slots));
-        Self { scheduler, runner: Runner::new(decoder, limits, longest), flops: 0 }
+        Self { scheduler, runner: Runner::new(decoder, encoder, limits, longest), flops: 0 }
     }
 
     /// Queues a request, which must be within the job's [`Demand`](crate::Demand), under a `number` of the caller's.
@@ -36,6 +42,9 @@ impl<'a> Engine<'a> {
             return Err(input_error!(
                 "a prompt has token {id}, but the model embeds only {embedded}; use the model's own tokenizer"
             ));
+        }
+        if !request.images.is_empty() {
+            self.runner.network().require_encoder()?;
         }
         self.scheduler.submit(number, request, sampling);
         Ok(())
@@ -64,9 +73,14 @@ impl<'a> Engine<'a> {
         self.runner.streamed_bytes()
     }
 
-    /// The arithmetic of the passes so far: their projections, attention and logits.
+    /// How many images have been encoded. None if the model takes none.
+    pub(crate) fn encoded_images(&self) -> Option<usize> {
+        self.runner.encoder.as_ref().map(|encoder| encoder.num_encoded)
+    }
+
+    /// The arithmetic of the passes so far: their images, projections, attention and logits.
     pub fn flops(&self) -> u64 {
-        self.flops
+        self.flops + self.runner.encoder.as_ref().map_or(0, |encoder| encoder.flops)
     }
 }
 

@@ -8,7 +8,7 @@ use bevy_ecs::prelude::{Commands, Entity, Name};
 use tch::{Kind, Tensor};
 use tidepool_algorithm::RouteShape;
 use tidepool_device::{RegisterKernel, StageContext};
-use tidepool_model::Model;
+use tidepool_model::{ENCODED_IMAGES, Model};
 use tidepool_world::{Access, Footprint, ResourceKind, Stage, WeightVersion};
 
 use crate::cache::{CachePool, StatePool};
@@ -16,6 +16,7 @@ use crate::decoder::Decoder;
 use crate::demand::Demand;
 use crate::engine::Engine;
 use crate::estimate::DecodeEstimate;
+use crate::images::ImageEncoder;
 use crate::limits::EngineLimits;
 use crate::request::Sampling;
 use crate::states::StateCache;
@@ -39,6 +40,10 @@ pub struct Generation {
     pub limits: EngineLimits,
     /// The shape of the model's routes through its experts, if completions are to carry them.
     pub recorded_routes: Option<RouteShape>,
+    /// Whether the model's frozen encoder keeps the features of the job's images, for the passes that follow in the step.
+    pub keeps_image_features: bool,
+    /// The arithmetic of encoding the images that are known to come.
+    pub image_flops: u64,
 }
 
 struct AllocateCache {
@@ -95,6 +100,7 @@ impl Generation {
         let mut resident = self.model.all_resources();
         resident.retain(|resource| !fetched.contains(resource));
 
+        let flops = estimate.flops(&network) + self.image_flops;
         let shapes = pools.iter().map(|pool| pool.tensor_shape(&network)).collect();
         [
             Stage::new(AllocateCache { cache, shapes, states, kind: network.kind }).needs(Access::Create, [cache]),
@@ -102,7 +108,7 @@ impl Generation {
                 .needs(Access::Read, resident)
                 .fetches(fetched, streamed_bytes)
                 .needs(Access::Consume, [cache])
-                .costs(estimate.flops(&network), scratch_bytes)
+                .costs(flops, scratch_bytes)
                 .rereads(estimate.read_bytes(&network)),
         ]
     }
@@ -126,8 +132,13 @@ fn generate(Generate { generation, pools, streamed, cache }: &Generate, context:
     let states = limits.state_pool(&model.network).map(|pool| StateCache::view(pool, &tensors[pools.len()..]));
     let stream = WeightStream::start(model, streamed, context)?;
     let decoder = Decoder::view(model, pools, &tensors, states, *recorded_routes, stream, context)?;
-    let mut engine = Engine::new(decoder, *limits, demand.longest);
+    let kept_features = model.frozen_encoder.as_ref().filter(|_| generation.keeps_image_features);
+    let encoder = ImageEncoder::view(model, kept_features.map(|encoder| encoder.features.clone()), *limits, context)?;
+    let mut engine = Engine::new(decoder, encoder, *limits, demand.longest);
     driver(&mut engine, context)?;
+    if let Some(count) = engine.encoded_images() {
+        context.metrics().add(ENCODED_IMAGES, count as f64);
+    }
     context.metrics().add("timing/generate_flops", engine.flops() as f64);
     if engine.streamed_bytes() > 0 {
         context.metrics().add("memory/streamed_bytes", engine.streamed_bytes() as f64);

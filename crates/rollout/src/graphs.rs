@@ -73,7 +73,8 @@ impl DecodeGraphs {
 
     /// Whether a graph can compute `chunks`.
     pub fn takes(chunks: &[&Chunk<'_>]) -> bool {
-        chunks.iter().all(|chunk| chunk.tokens.len() == 1 && chunk.sampling.alternatives == 0)
+        let is_text = |chunk: &Chunk<'_>| chunk.image_tokens().all(|token| token.is_none());
+        chunks.iter().all(|chunk| chunk.tokens.len() == 1 && chunk.sampling.alternatives == 0 && is_text(chunk))
     }
 
     pub fn step(

@@ -12,6 +12,7 @@ mod engine;
 mod estimate;
 mod generate;
 mod graphs;
+mod images;
 mod limits;
 mod pass_memory;
 mod request;

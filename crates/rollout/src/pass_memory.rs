@@ -6,6 +6,7 @@ use tidepool_model::{Head, Network, Shard};
 use crate::attention::{FlashPrefill, InPlaceAttention};
 use crate::cache::{CachePool, kv_bytes_per_layer};
 use crate::graphs::DecodeGraphs;
+use crate::images::ImageEncoder;
 use crate::limits::EngineLimits;
 use crate::request::Sampling;
 
@@ -22,7 +23,11 @@ struct AttentionBytes {
 impl EngineLimits {
     /// The most that generation holds beside the weights and the cache, if no sequence has more than `longest` tokens.
     pub fn scratch_bytes(&self, network: &Network, sampling: &Sampling, longest: usize) -> u64 {
-        let mut bytes = self.pass_bytes(network, sampling, longest) + network.workspace_bytes();
+        // A pass encodes its images before it starts, and holds their features to its end.
+        let feature_bytes = (self.decode_slots + self.prompt_tokens_per_pass) as u64 * network.feature_bytes();
+        let pass_bytes = self.pass_bytes(network, sampling, longest) + feature_bytes;
+        let mut bytes =
+            pass_bytes.max(ImageEncoder::scratch_bytes(network, *self, longest)) + network.workspace_bytes();
         bytes += network.layer_costs().chain([network.cost(Shard::Head)]).map(|cost| cost.prepared_bytes).sum::<u64>();
         if network.is_on_gpu {
             // While a layer's adapters are joined, they take the room of four more.

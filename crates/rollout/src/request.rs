@@ -7,6 +7,7 @@ use bevy_ecs::prelude::Component;
 use serde::{Deserialize, Serialize};
 use tidepool_algorithm::Routes;
 use tidepool_config::RandomKey;
+use tidepool_image::PlacedImages;
 use tidepool_kernels::Filter;
 
 /// A prompt to complete.
@@ -14,6 +15,8 @@ use tidepool_kernels::Filter;
 pub struct Request {
     /// Its token ids, at least one.
     pub prompt: Vec<u32>,
+    /// The images among them.
+    pub images: PlacedImages,
     /// One key for each completion wanted. A token's draw is that key, extended with its position.
     pub keys: Vec<RandomKey>,
 }

@@ -11,6 +11,7 @@ use tidepool_torch::{indices, to_vec};
 use crate::attention::{CopiedAttention, FlashPrefill, InPlaceAttention};
 use crate::decoder::{CachedLayer, Decoder, PassOutput};
 use crate::graphs::DecodeGraphs;
+use crate::images::ImageEncoder;
 use crate::limits::EngineLimits;
 use crate::sampler::sample_chunks;
 use crate::scheduler::{Chunk, Draw, ForwardBatch};
@@ -22,18 +23,20 @@ pub(crate) struct Runner<'a> {
     in_place: Option<Vec<InPlaceAttention>>,
     prefills_by_flash: bool,
     decoder: Decoder<'a>,
+    /// None unless the model takes images.
+    pub encoder: Option<ImageEncoder<'a>>,
     longest: usize,
 }
 
 impl<'a> Runner<'a> {
     /// A runner for sequences of up to `longest` tokens.
-    pub fn new(decoder: Decoder<'a>, limits: EngineLimits, longest: usize) -> Self {
+    pub fn new(decoder: Decoder<'a>, encoder: Option<ImageEncoder<'a>>, limits: EngineLimits, longest: usize) -> Self {
         let of_pool = |&pool| InPlaceAttention::new(pool, limits.decode_slots, longest, decoder.device);
         let in_place: Option<Vec<_>> =
             if InPlaceAttention::suits(decoder.network) { decoder.pools.iter().map(of_pool).collect() } else { None };
         let graphs = in_place.as_ref().and_then(|in_place| DecodeGraphs::new(&decoder, in_place, limits));
         let prefills_by_flash = in_place.is_some() && FlashPrefill::suits(decoder.network);
-        Self { graphs, in_place, prefills_by_flash, decoder, longest }
+        Self { graphs, in_place, prefills_by_flash, decoder, encoder, longest }
     }
 
     pub fn network(&self) -> &'a Network {
@@ -110,6 +113,12 @@ impl<'a> Runner<'a> {
         let count_rows = |chunks: &[&Chunk<'_>]| chunks.iter().map(|chunk| chunk.tokens.len()).sum::<usize>();
         let words = indices(decoder.row_words(chunks, count_rows(chunks)), device);
         let mut rows = decoder.rows(&words, routes.map(Tensor::shallow_clone), only_decode(chunks));
+        if let Some(encoder) = &mut self.encoder {
+            rows.images = encoder.rows(chunks)?;
+        }
+        if rows.images.is_some() && decoder.network.architecture.rope_axes().is_some() {
+            rows.places = Some(indices(decoder.places(chunks).flatten(), device).view([-1, 3]));
+        }
         rows.states =
             decoder.states.as_ref().zip(rows.states).map(|(states, each)| states.rows(chunks, &each.step_slots));
         let Some(in_place) = &mut self.in_place else {

@@ -9,9 +9,10 @@ use std::sync::Arc;
 
 use tidepool_algorithm::RouteShape;
 use tidepool_config::RandomKey;
+use tidepool_image::{ImageToken, PlacedImages};
 use tidepool_kernels::first_visible;
 
-use crate::cache::{CachePool, CacheTables, Reuse, SequencePages, StateCopy, WindowCache};
+use crate::cache::{CacheKeys, CachePool, CacheTables, Reuse, SequencePages, StateCopy, WindowCache};
 use crate::limits::EngineLimits;
 use crate::request::{Completion, FinishReason, Request, Sampling};
 use crate::routes::PageRoutes;
@@ -21,6 +22,7 @@ use crate::routes::PageRoutes;
 pub struct Scheduler {
     limits: EngineLimits,
     table: CacheTables,
+    cache_keys: CacheKeys,
     /// None unless routes are recorded.
     page_routes: Option<PageRoutes>,
     waiting: VecDeque<Branch>,
@@ -46,6 +48,8 @@ pub struct Chunk<'a> {
     pub sequence: u64,
     /// The tokens to compute.
     pub tokens: &'a [u32],
+    /// The images of the whole sequence.
+    pub images: &'a PlacedImages,
     /// The page of each token of the sequence so far, these included.
     pub pages: &'a [u32],
     /// Each sliding window has a list like `pages`. Only the entries of tokens that one of these sees mean anything.
@@ -69,6 +73,12 @@ impl<'a> Chunk<'a> {
     /// The pages in `pool` that any of its tokens sees. The last are those of its own tokens.
     pub(crate) fn context_in(&self, pool: &CachePool) -> &'a [u32] {
         &self.pages_in(pool)[first_visible(self.positions().start, pool.shape.window)..]
+    }
+
+    /// What each of its tokens stands for in an image, unless it is text.
+    pub(crate) fn image_tokens(&self) -> impl Iterator<Item = Option<ImageToken<'a>>> + use<'a> {
+        let images = self.images;
+        self.positions().map(move |position| images.token_at(position))
     }
 
     /// Where its tokens are in the sequence.
@@ -113,6 +123,9 @@ struct Branch {
     members: Vec<(usize, RandomKey)>,
     /// The prompt, then what has been sampled.
     tokens: Vec<u32>,
+    images: Arc<PlacedImages>,
+    /// What the cache knows each of those tokens by.
+    cache_keys: Vec<u32>,
     /// The pages of the first tokens.
     pages: SequencePages,
     /// How many of those tokens the pass in progress computes.
@@ -135,7 +148,15 @@ impl Scheduler {
     /// A scheduler with nothing to do, for a model with these sliding `windows`.
     pub fn new(limits: EngineLimits, windows: &[WindowCache]) -> Self {
         let table = CacheTables::new(limits.kv_cache_tokens, windows);
-        Self { limits, table, page_routes: None, waiting: VecDeque::new(), running: Vec::new(), last_sequence: 0 }
+        Self {
+            limits,
+            table,
+            cache_keys: CacheKeys::default(),
+            page_routes: None,
+            waiting: VecDeque::new(),
+            running: Vec::new(),
+            last_sequence: 0,
+        }
     }
 
     /// Has completions carry routes of `shape`. Each pass's must then be given to [`record_routes`](Self::record_routes).
@@ -152,15 +173,19 @@ impl Scheduler {
     }
 
     /// Queues a request, under a `number` of the caller's. The cache must have room for it with its longest completion.
-    pub fn submit(&mut self, number: usize, Request { prompt, keys }: &Request, sampling: &Arc<Sampling>) {
+    pub fn submit(&mut self, number: usize, Request { prompt, images, keys }: &Request, sampling: &Arc<Sampling>) {
         assert!(!prompt.is_empty() && prompt.len() + sampling.max_new_tokens <= self.limits.kv_cache_tokens);
         let members: Vec<_> = keys.iter().copied().enumerate().collect();
+        let cache_keys = self.cache_keys.of_prompt(prompt, images);
+        let images = Arc::new(images.clone());
         self.waiting.extend(members.chunks(self.limits.decode_slots).map(|members| Branch {
             sequence: 0,
             request: number,
             sampling: sampling.clone(),
             members: members.into(),
             tokens: prompt.clone(),
+            images: images.clone(),
+            cache_keys: cache_keys.clone(),
             pages: self.table.no_pages(),
             scheduled: 0,
             filled: 0,
@@ -200,8 +225,8 @@ impl Scheduler {
             }
             if let Some(branch) = self.running.get_mut(index) {
                 branch.scheduled = wanted;
-                let tokens = &branch.tokens[branch.pages.all.len()..][..wanted];
-                branch.filled = self.table.extend(&mut branch.pages, tokens, ends_in_snapshot);
+                let cache_keys = &branch.cache_keys[branch.pages.all.len()..][..wanted];
+                branch.filled = self.table.extend(&mut branch.pages, cache_keys, ends_in_snapshot);
             }
             index += 1;
         }
@@ -213,6 +238,7 @@ impl Scheduler {
             Chunk {
                 sequence: branch.sequence,
                 tokens: &branch.tokens[end - branch.scheduled..end],
+                images: &branch.images,
                 pages: &branch.pages.all,
                 window_pages: branch.pages.windows.iter().map(|window| &window.pages[..]).collect(),
                 filled_tokens: branch.filled,
@@ -291,9 +317,9 @@ impl Scheduler {
     /// Takes what the cache already holds of a branch. It says how many more of its tokens this pass should compute, and
     /// whether the state after them should be kept for others.
     fn tokens_to_compute(&mut self, index: usize, prompt_budget: &mut usize) -> (usize, bool) {
-        let Branch { tokens, pages, .. } = &mut self.running[index];
+        let Branch { tokens, cache_keys, pages, .. } = &mut self.running[index];
         // The last token is always computed, because its logits are not cached.
-        let cacheable = &tokens[..tokens.len() - 1];
+        let cacheable = &cache_keys[..tokens.len() - 1];
         let reuse = if pages.all.len() < cacheable.len() { self.table.reuse(pages, cacheable) } else { Reuse::Done };
         if pages.all.len() == cacheable.len() {
             return (1, false);
@@ -317,6 +343,7 @@ impl Scheduler {
 
     fn extend(&mut self, mut branch: Branch, draw: &Draw, progress: &mut Vec<TokenOutput>) {
         branch.tokens.push(draw.token);
+        branch.cache_keys.push(draw.token);
         branch.logprobs.push(draw.logprob);
         branch.total_entropy += f64::from(draw.entropy);
         let ids = &branch.tokens[branch.tokens.len() - branch.logprobs.len()..];

@@ -77,6 +77,9 @@ fn layer_backward(stage: &LayerBackward, context: &mut StageContext<'_>) -> Resu
     if pass.settings.recompute {
         (_, activations) = layer.forward_keeping(activations.remove(0), view.context())?;
     }
+    if let Some(images) = &pass.images {
+        images.add_after_backward(pass, stage.index, context)?;
+    }
     let d_input = layer.backward(&gradients, activations, view.context(), context.tensor_mut(pass.hidden)?)?;
     *context.write(pass.hidden)? = d_input.into();
     Ok(())
@@ -86,6 +89,9 @@ fn embedding_backward(
     EmbeddingBackward { pass, gradients }: &EmbeddingBackward,
     context: &mut StageContext<'_>,
 ) -> Result<()> {
+    if let Some(images) = &pass.images {
+        images.embed_backward(pass, context)?;
+    }
     if gradients.find(Shard::Embedding).is_some() {
         let gradients = pass.model.gradients(gradients, [Shard::Embedding], context)?;
         Embedding::view(&pass.model.network, &gradients)

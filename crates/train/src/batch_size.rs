@@ -8,6 +8,8 @@ pub struct BatchSize {
     pub tokens: u64,
     /// The nodes that go through the head.
     pub head_rows: u64,
+    /// The nodes that are tokens of images. Its distinct images have no more tokens than this.
+    pub image_tokens: u64,
     /// The sequences that it merges.
     pub sequences: u64,
     /// The responses' tokens.

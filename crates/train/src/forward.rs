@@ -35,7 +35,11 @@ pub(crate) fn register_kernels(app: &mut App) {
 fn embedding_forward(EmbeddingForward(pass): &EmbeddingForward, context: &mut StageContext<'_>) -> Result<()> {
     annotate(c"tidepool::micro_batch_start", || ());
     let device = context.device();
-    context.create(pass.hidden, pass.model.embedding(context)?.forward(&pass.tokens(device))?)?;
+    let mut hidden = pass.model.embedding(context)?.forward(&pass.tokens(device))?;
+    if let Some(images) = &pass.images {
+        images.embed(pass, &mut hidden, context)?;
+    }
+    context.create(pass.hidden, hidden)?;
     context.create(pass.geometry, pass.make_geometry(device))
 }
 
@@ -51,11 +55,14 @@ fn layer_forward(LayerForward { pass, index, saved }: &LayerForward, context: &m
     let layer = pass.model.layer(*index, context)?;
     let view = pass.view_for(*index, context)?;
     let input = context.tensor(pass.hidden)?;
-    let (output, activations) = if saved.is_some() && !pass.settings.recompute {
+    let (mut output, activations) = if saved.is_some() && !pass.settings.recompute {
         layer.forward_keeping(input, view.context())?
     } else {
         (layer.forward(Residual::new(input.shallow_clone()), view.context())?.into_sum(), vec![input])
     };
+    if let Some(images) = &pass.images {
+        images.add_after(*index, &mut output, context)?;
+    }
     *context.write(pass.hidden)? = output.into();
     saved.map_or(Ok(()), |saved| context.create(saved, activations))
 }

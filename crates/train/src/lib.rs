@@ -7,6 +7,7 @@ mod columns;
 mod context;
 mod forward;
 mod gradients;
+mod images;
 mod loss;
 mod loss_scale;
 mod micro_batch;
@@ -48,6 +49,7 @@ pub use tree_attention::{AttentionKernel, LayerAttention, TreeAttention};
 /// Registers the kernels of scoring, training and the optimizer.
 pub fn register_kernels(app: &mut bevy_app::App) {
     forward::register_kernels(app);
+    images::register_kernels(app);
     columns::register_kernels(app);
     loss::register_kernels(app);
     loss_scale::register_kernels(app);

@@ -1,8 +1,10 @@
 //! The samples of one pass, merged into a tree.
 
+use std::collections::HashSet;
 use std::sync::{Arc, OnceLock};
 
 use tidepool_algorithm::{RouteShape, Sample};
+use tidepool_image::{ImageToken, PlacedImage};
 use tidepool_kernels::Ancestry;
 
 use crate::batch_size::BatchSize;
@@ -45,13 +47,28 @@ impl MicroBatch {
 
     /// The route that each node of its tree was sampled with, where that is known and has `shape`.
     pub fn node_routes(&self, shape: RouteShape) -> Vec<Option<&[u8]>> {
-        let mut routes = Vec::with_capacity(self.tree.tokens.len());
+        self.map_nodes(|sample, position| sample.routes.of_token(position).filter(|_| sample.routes.shape() == shape))
+    }
+
+    /// What each node of its tree stands for in an image, unless it is text.
+    pub(crate) fn node_images(&self) -> Vec<Option<ImageToken<'_>>> {
+        self.map_nodes(|sample, position| sample.images.token_at(position))
+    }
+
+    /// Each of its images once, in order.
+    pub(crate) fn images(&self) -> impl Iterator<Item = &PlacedImage> {
+        let mut seen = HashSet::new();
+        self.samples().flat_map(|sample| sample.images.iter()).filter(move |placed| seen.insert(placed.image.id()))
+    }
+
+    /// What `of_token` gives for each node of its tree, from the first sample that has the node and its position there.
+    pub(crate) fn map_nodes<'a, T>(&'a self, of_token: impl Fn(&'a Sample, usize) -> T) -> Vec<T> {
+        let mut values = Vec::with_capacity(self.tree.tokens.len());
         for (sample, path) in self.samples().zip(&self.tree.paths) {
-            let num_shared = path.partition_point(|&node| node < routes.len());
-            let route_at = |position| sample.routes.of_token(position).filter(|_| sample.routes.shape() == shape);
-            routes.extend((num_shared..path.len()).map(route_at));
+            let num_shared = path.partition_point(|&node| node < values.len());
+            values.extend((num_shared..path.len()).map(|position| of_token(sample, position)));
         }
-        routes
+        values
     }
 
     /// Records that another replica has up to `tokens_of_others` nodes in the same pass.
@@ -94,13 +111,14 @@ impl MicroBatch {
         let attention = TreeAttention::new(&tree);
         let size = BatchSize {
             tokens: tree.tokens.len() as u64,
+            image_tokens: 0,
             head_rows: head_nodes.len() as u64,
             sequences: rows.len() as u64,
             targets: target_rows.len() as u64,
             mask_elements: attention.mask_elements() as u64,
             column_elements: (rows.len() * lengths.max().unwrap_or(0)) as u64,
         };
-        Self {
+        let mut merged = Self {
             batch: batch.clone(),
             rows: rows.into(),
             tree,
@@ -110,6 +128,10 @@ impl MicroBatch {
             target_rows,
             size,
             tokens_of_others: 0,
+        };
+        if merged.images().next().is_some() {
+            merged.size.image_tokens = merged.node_images().iter().flatten().count() as u64;
         }
+        merged
     }
 }

@@ -11,10 +11,20 @@ use crate::tree_recurrence::SlicedRecurrence;
 
 /// The tensors that all layers need of one tree: the cosines and the sines of each rope, and then any masks.
 pub(crate) fn tree_geometry(network: &Network, batch: &MicroBatch, slice: &Slice, device: Device) -> Vec<Tensor> {
-    let positions = slice.of_nodes(batch.tree.positions.iter().copied(), device);
+    let axes = network.architecture.rope_axes().filter(|_| batch.size.image_tokens > 0);
+    let positions = if axes.is_some() {
+        let by_node = batch.map_nodes(|sample, position| sample.images.rope_position(position));
+        Tensor::stack(&[0, 1, 2].map(|axis| slice.of_nodes(by_node.iter().map(|place| place[axis]), device)), 1)
+    } else {
+        slice.of_nodes(batch.tree.positions.iter().copied(), device)
+    };
     let mut geometry = Vec::new();
     for rope in &network.architecture.ropes {
-        let Rotary { cos, sin } = Rotary::new(rope, &rope.frequencies_on(device), &positions);
+        let frequencies = rope.frequencies_on(device);
+        let Rotary { cos, sin } = match axes {
+            Some(axes) => Rotary::on_axes(rope, &frequencies, &positions, axes),
+            None => Rotary::new(rope, &frequencies, &positions),
+        };
         geometry.extend([cos, sin]);
     }
     if needs_masks(network) {

@@ -4,6 +4,7 @@ use std::cmp::Ordering;
 use std::collections::HashSet;
 
 use tidepool_algorithm::{Routes, Sample};
+use tidepool_image::{ImageId, PlacedImages};
 
 use crate::batch_size::BatchSize;
 use crate::token_tree::common_prefix;
@@ -54,9 +55,15 @@ impl SampleBounds {
             longest_prompt: samples.clone().map(|sample| sample.prompt.len()).max().unwrap_or(1),
             longest_response: samples.clone().map(|sample| sample.response.len()).max().unwrap_or(1),
             num_samples: samples.clone().count(),
-            num_prompts: samples.map(|sample| &sample.prompt).collect::<HashSet<_>>().len(),
+            num_prompts: samples.map(prompt_key).collect::<HashSet<_>>().len(),
         }
     }
+}
+
+/// What the samples of one prompt have in common. Prompts with the same ids may differ in their pictures.
+fn prompt_key(sample: &Sample) -> (&[u32], Vec<ImageId>) {
+    let images = sample.images.iter().filter(|placed| placed.tile_starts[0] < sample.prompt.len());
+    (&sample.prompt, images.map(|placed| placed.image.id()).collect())
 }
 
 /// The tokens that are computed for a sample. Its last token predicts nothing, and is left out.
@@ -66,6 +73,8 @@ pub(crate) struct InputTokens<'a> {
     response: &'a [u32],
     /// None only if there are no tokens.
     routes: Option<&'a Routes>,
+    /// None only if there are no tokens.
+    images: Option<&'a PlacedImages>,
 }
 
 impl<'a> InputTokens<'a> {
@@ -74,6 +83,7 @@ impl<'a> InputTokens<'a> {
             prompt: &sample.prompt,
             response: &sample.response[..sample.response.len() - 1],
             routes: Some(&sample.routes),
+            images: Some(&sample.images),
         }
     }
 
@@ -89,10 +99,12 @@ impl<'a> InputTokens<'a> {
         self.prompt.iter().chain(self.response)
     }
 
-    /// How many nodes it can share with `other`. Equal tokens that were sent through different experts are not one node.
+    /// How many nodes it can share with `other`. Equal tokens are not one node if they stand for different pictures, or
+    /// were sent through different experts.
     pub fn common_prefix(self, other: Self) -> usize {
-        let routes = self.routes.zip(other.routes);
-        routes.map_or(0, |(own, theirs)| own.common_prefix(theirs, self.common_tokens(other)))
+        let images = self.images.zip(other.images);
+        let shared = images.map_or(0, |(own, theirs)| own.common_prefix(theirs, self.common_tokens(other)));
+        self.routes.zip(other.routes).map_or(0, |(own, theirs)| own.common_prefix(theirs, shared))
     }
 
     fn common_tokens(self, other: Self) -> usize {
@@ -111,7 +123,8 @@ impl<'a> InputTokens<'a> {
     fn order(self, other: Self) -> Ordering {
         let shared = self.common_prefix(other);
         let first_own_node = |sequence: Self| {
-            (sequence.tokens().nth(shared), sequence.routes.and_then(|routes| routes.of_token(shared)))
+            let image = sequence.images.and_then(|images| images.id_at(shared));
+            (sequence.tokens().nth(shared), image, sequence.routes.and_then(|routes| routes.of_token(shared)))
         };
         first_own_node(self).cmp(&first_own_node(other))
     }
@@ -184,11 +197,12 @@ impl MicroBatchLimits {
     /// Whether `current` should end with `last`, so that the group that `units` start with is not split, and its prompt
     /// computed twice. It does not leave more than a third of its room empty for that.
     fn ends_before_group(&self, batch: &[Sample], current: &Packed, last: &Sample, units: &[&[usize]]) -> bool {
-        let prompt = &batch[units[0][0]].prompt;
-        if last.prompt == *prompt || current.tokens < self.tokens - self.tokens / 3 {
+        let prompt = prompt_key(&batch[units[0][0]]);
+        if prompt_key(last) == prompt || current.tokens < self.tokens - self.tokens / 3 {
             return false;
         }
-        let group = || units.iter().take_while(|unit| batch[unit[0]].prompt == *prompt).flat_map(|unit| unit.iter());
+        let group =
+            || units.iter().take_while(|unit| prompt_key(&batch[unit[0]]) == prompt).flat_map(|unit| unit.iter());
         let would_be_split = current.tokens + count_nodes(batch, InputTokens::of(last), group()) > self.tokens;
         would_be_split && count_nodes(batch, InputTokens::default(), group()) <= self.tokens
     }
@@ -209,6 +223,7 @@ impl MicroBatchLimits {
         let column_elements = (COLUMN_ELEMENTS_PER_TOKEN * self.tokens).max(unit_targets).min(all_targets) as u64;
         BatchSize {
             tokens: tokens as u64,
+            image_tokens: tokens as u64,
             head_rows: tokens.min(all_targets) as u64,
             sequences: sequences as u64,
             targets: column_elements,

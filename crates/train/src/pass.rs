@@ -12,6 +12,7 @@ use tidepool_torch::indices;
 
 use crate::balance_loss::BalanceLoss;
 use crate::context::Slice;
+use crate::images::PassImages;
 use crate::loss_scale::LossScale;
 use crate::micro_batch::MicroBatch;
 use crate::mixing::{LayerMixing, tree_geometry};
@@ -36,6 +37,8 @@ pub struct Pass {
     pub(crate) hidden: Entity,
     /// The head's [`Scores`](tidepool_model::Scores).
     pub(crate) scores: Entity,
+    /// None unless the batch has images.
+    pub(crate) images: Option<Arc<PassImages>>,
 }
 
 impl Pass {

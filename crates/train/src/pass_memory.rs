@@ -1,7 +1,7 @@
 //! The settings of a pass, and the memory that each token takes under them.
 
 use tidepool_collective::Grid;
-use tidepool_model::{ExpertProjection, Head, Network, Shard};
+use tidepool_model::{EncoderUse, ExpertProjection, Head, Network, Shard};
 
 use crate::context::HeadExchange;
 use crate::tree_attention::{AttentionKernel, WINDOW_MASK_BYTES_PER_NODE};
@@ -49,7 +49,7 @@ impl PassSettings {
             .max(self.head_scratch_per_row(network));
         let logits = if self.keep_logits { logit_bytes_per_row(network) } else { 0 };
         let total = saved + scratch + logits + network.rotary_bytes_per_token() + stream_bytes_per_token(network);
-        total.div_ceil(ranks as u64)
+        total.div_ceil(ranks as u64) + image_bytes_per_token(network, saved.div_ceil(ranks as u64))
     }
 
     /// The memory of `layer`, where `ranks` slice the tokens.
@@ -83,6 +83,19 @@ impl PassSettings {
     pub(crate) fn head_scratch_per_row(&self, network: &Network) -> u64 {
         Head::scratch_per_row(network, self.vocabulary_slice)
     }
+}
+
+/// What a token of an image adds to a training pass, in which the text model saves `text_bytes` for each token.
+///
+/// An encoder runs before those are saved and after they are freed, so only what it needs beyond them counts.
+fn image_bytes_per_token(network: &Network, text_bytes: u64) -> u64 {
+    let memories = network.encoder_memories();
+    if network.architecture.encoder_use() != EncoderUse::Trained {
+        return network.feature_bytes() + network.encoding_bytes().saturating_sub(text_bytes);
+    }
+    let saved: u64 = memories.clone().map(|memory| memory.input).sum();
+    let scratch = network.encoder_state_bytes() + memories.map(|memory| memory.backward_scratch).max().unwrap_or(0);
+    3 * network.feature_bytes() + saved + scratch.saturating_sub(text_bytes)
 }
 
 /// What dividing the experts among `ranks` adds to a layer's scratch, for each token of the rank that has most.

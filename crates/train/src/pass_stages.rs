@@ -12,6 +12,7 @@ use crate::columns::{RecordScores, ScoreColumns};
 use crate::context::Slice;
 use crate::forward::{EmbeddingForward, HeadForward, LayerForward};
 use crate::gradients::PassGradients;
+use crate::images::{EncoderPass, PassImages, idle_encoder_backward};
 use crate::loss::LossInputs;
 use crate::loss_scale::LossScale;
 use crate::micro_batch::MicroBatch;
@@ -43,12 +44,13 @@ impl Pass {
         columns: &ScoreColumns,
     ) -> Vec<Stage> {
         let (model, whole_buffers) = model.gathered_for_pass(commands);
-        let pass = Self::spawn(commands, &model, batch, settings, columns.detail());
+        let (images, encoding) = PassImages::spawn(commands, &model, batch, None);
+        let pass = Self::spawn(commands, &model, batch, settings, columns.detail(), images);
         let record = Stage::new(RecordScores { batch: batch.clone(), scores: pass.scores, columns: columns.clone() })
             .needs(Access::Write, columns.resources())
             .needs(Access::Consume, [pass.scores])
             .costs(0, batch.size.targets * Head::SCRATCH_PER_TARGET);
-        insert_collectives(commands, pass.forward_only(columns.detail(), record), whole_buffers)
+        [encoding, insert_collectives(commands, pass.forward_only(columns.detail(), record), whole_buffers)].concat()
     }
 
     /// A forward pass and the loss, for its metrics alone. It changes no weight, gradient or optimizer state.
@@ -61,9 +63,10 @@ impl Pass {
     ) -> Vec<Stage> {
         let (model, whole_buffers) = model.gathered_for_pass(commands);
         let detail = inputs.detail();
-        let pass = Self::spawn(commands, &model, batch, settings, detail);
+        let (images, encoding) = PassImages::spawn(commands, &model, batch, None);
+        let pass = Self::spawn(commands, &model, batch, settings, detail, images);
         let loss = inputs.into_stage(batch, pass.scores, None);
-        insert_collectives(commands, pass.forward_only(detail, loss), whole_buffers)
+        [encoding, insert_collectives(commands, pass.forward_only(detail, loss), whole_buffers)].concat()
     }
 
     /// A forward pass, the loss, and a backward pass that adds to `gradients`.
@@ -80,7 +83,8 @@ impl Pass {
         let (backward_model, backward_buffers) = model.gathered_for_pass(commands);
         let (gradients, gradient_buffers) = gradients.for_pass(commands, model);
         let detail = inputs.detail();
-        let pass = Self::spawn(commands, &forward_model, batch, settings, detail);
+        let (images, encoding) = PassImages::spawn(commands, model, batch, Some(&gradients));
+        let pass = Self::spawn(commands, &forward_model, batch, settings, detail, images);
         let handover = pass.spawn_handover(commands, detail);
         let backward = Self {
             model: backward_model,
@@ -93,7 +97,12 @@ impl Pass {
         stages.push(pass.head_forward(detail, handover.logits).needs(Access::Read, [pass.hidden]));
         stages.push(inputs.into_stage(batch, pass.scores, Some(handover.d_scores)));
         stages.extend(Arc::new(backward).backward(&gradients, &handover));
-        insert_collectives(commands, stages, [forward_buffers, backward_buffers, gradient_buffers].concat())
+        stages.extend(match pass.images.as_ref().and_then(|images| images.trained_encoder()) {
+            Some(encoder) => EncoderPass::backward_stages(encoder, &gradients),
+            None => idle_encoder_backward(model, &gradients),
+        });
+        let whole_buffers = [forward_buffers, backward_buffers, gradient_buffers].concat();
+        [encoding, insert_collectives(commands, stages, whole_buffers)].concat()
     }
 
     /// Spawns the resources that the pass needs from end to end.
@@ -103,6 +112,7 @@ impl Pass {
         batch: &Arc<MicroBatch>,
         settings: PassSettings,
         detail: Detail,
+        images: Option<Arc<PassImages>>,
     ) -> Arc<Self> {
         let network = &model.network;
         let tokens = own_tokens(model, batch);
@@ -121,6 +131,7 @@ impl Pass {
             slice: Slice::new(&model.mesh.context, batch),
             settings,
             replay,
+            images,
             balance: None,
             loss_scale: None,
         })
@@ -141,7 +152,10 @@ impl Pass {
     }
 
     fn forward_only(self: &Arc<Self>, detail: Detail, last: Stage) -> Vec<Stage> {
-        let head = self.head_forward(detail, None).needs(Access::Consume, [self.hidden, self.geometry]);
+        let head = self
+            .head_forward(detail, None)
+            .needs(Access::Consume, [self.hidden, self.geometry])
+            .needs(Access::Consume, self.images.as_ref().map(|images| images.rows));
         self.trunk_forward(None).into_iter().chain([head, last]).collect()
     }
 
@@ -150,12 +164,15 @@ impl Pass {
         let embed = Stage::new(EmbeddingForward(self.clone()))
             .needs(Access::Read, self.model.resources([Shard::Embedding]))
             .needs(Access::Create, [self.hidden, self.geometry])
+            .needs(Access::Create, self.images.iter().flat_map(|images| images.resources()))
             .costs(0, self.embedding_scratch_bytes());
         let layers = (0..self.model.network.architecture.num_layers()).map(|index| {
             let saved = activations.map(|all| all[index]);
             let memory = self.layer_memory(index);
             let per_token = if saved.is_some() { memory.training_scratch } else { memory.scoring_scratch };
             let stage = Stage::new(LayerForward { pass: self.clone(), index, saved });
+            let images = self.images.as_ref().filter(|images| images.adds_after(index));
+            let stage = stage.needs(Access::Read, images.map(|images| images.rows));
             self.through_layer(stage, index, 1, self.layer_scratch_bytes(index, per_token)).needs(Access::Create, saved)
         });
         [embed].into_iter().chain(layers).collect()
@@ -183,7 +200,9 @@ impl Pass {
                 + network.cost(shard).fixed_backward_bytes
                 + network.product_bytes(network.cost(shard).largest_parameter);
             let stage = Stage::new(LayerBackward { pass: self.clone(), index, saved, gradients: gradients.clone() });
+            let images = self.images.as_ref().filter(|images| images.adds_after(index));
             self.through_layer(stage, index, layer_work, scratch_bytes)
+                .needs(Access::Write, images.and_then(|images| images.d_features()))
                 .needs(
                     Access::Write,
                     network.architecture.graph_shards(shard).into_iter().filter_map(|shard| gradients.find(shard)),
@@ -193,7 +212,9 @@ impl Pass {
 
         let embed = Stage::new(EmbeddingBackward { pass: self.clone(), gradients: gradients.clone() })
             .needs(Access::Write, gradients.find(Shard::Embedding))
+            .needs(Access::Write, self.images.as_ref().and_then(|images| images.d_features()))
             .needs(Access::Consume, [self.hidden, self.geometry])
+            .needs(Access::Consume, self.images.as_ref().map(|images| images.rows))
             .costs(0, self.embedding_scratch_bytes());
         [head].into_iter().chain(layers).chain([embed]).collect()
     }
@@ -236,7 +257,8 @@ impl Pass {
     /// What looking up the embeddings, or adding to their gradient, holds beside the residual stream.
     fn embedding_scratch_bytes(&self) -> u64 {
         let network = &self.model.network;
-        let per_token = stream_bytes_per_token(network) + 2 * network.rotary_bytes_per_token();
+        let streams = 1 + u64::from(self.images.is_some());
+        let per_token = streams * stream_bytes_per_token(network) + 2 * network.rotary_bytes_per_token();
         self.num_tokens() * per_token + mask_elements(network, &self.batch) * 2 * F32_BYTES
     }
 
@@ -274,6 +296,11 @@ fn mask_elements(network: &Network, batch: &MicroBatch) -> u64 {
     if needs_masks(network) { batch.size.mask_elements } else { 0 }
 }
 
-fn spawn(commands: &mut Commands, name: impl Into<Cow<'static, str>>, kind: ResourceKind, bytes: u64) -> Entity {
+pub(crate) fn spawn(
+    commands: &mut Commands,
+    name: impl Into<Cow<'static, str>>,
+    kind: ResourceKind,
+    bytes: u64,
+) -> Entity {
     commands.spawn((Name::new(name), Footprint::new(kind, bytes))).id()
 }

@@ -10,6 +10,7 @@ use tidepool_model::{Model, PerShard, Routing, Shard, idle, insert_collectives};
 use tidepool_world::{Access, Stage};
 
 use crate::gradients::PassGradients;
+use crate::images::idle_encoder_backward;
 use crate::pass::{Pass, expert_peers};
 use crate::pass_memory::{PassSettings, expert_exchange_bytes};
 use crate::share::Turn;
@@ -55,6 +56,7 @@ impl Pass {
             stages.push(head(&backward_model).needs(Access::Write, of_head));
             stages.extend(layers.rev().map(|layer| of_layer(&backward_model, layer, Some(&gradients))));
             stages.push(idle().needs(Access::Write, gradients.find(Shard::Embedding)));
+            stages.extend(idle_encoder_backward(model, &gradients));
             whole_buffers.extend([backward_buffers, gradient_buffers].concat());
         }
         if whole_buffers.is_empty() && expert_peers(model, turn.most_tokens).is_none() {

@@ -6,13 +6,16 @@ use bevy_ecs::prelude::{
     Added, Commands, Component, Entity, IntoScheduleConfigs, Query, Res, ResMut, Resource, Single, With,
 };
 use serde::{Deserialize, Serialize};
+use std::collections::HashSet;
 use tidepool_api::algorithm::{AdvantageContext, Need, Objective, Sample, apply_kl_penalty, log_expert_load};
 use tidepool_api::config::{OldLogprobs, Purpose, RandomKey};
 use tidepool_api::device::{RegisterKernel, StageContext};
+use tidepool_api::model::{FrozenEncoder, Model};
 use tidepool_api::train::SimulationScale;
 use tidepool_api::world::{AdvanceSystems, CodeFailure, Host, Job, Metrics, PartOf, Stage, Stop};
 
 use super::experience::{Advantaged, Experience, Samples, Scored, Usage};
+use super::roles::Policy;
 use crate::checkpoint::state::SaveResource;
 use crate::distributed::ranks::peers::Peers;
 
@@ -96,6 +99,7 @@ fn request_advantages(
 /// A batch takes the most main memory once it has its advantages.
 fn count_sample_bytes(
     batches: Query<(&Samples, &Scored, &Advantaged, &SimulationScale), Added<Advantaged>>,
+    policy: Single<&Model, With<Policy>>,
     mut metrics: Single<&mut Metrics>,
 ) {
     for (samples, Scored(columns), Advantaged(advantaged), scale) in &batches {
@@ -103,8 +107,24 @@ fn count_sample_bytes(
         let column_bytes: usize = columns.values().map(|column| size_of_val(column.as_slice())).sum();
         // The turns of an episode share its routes.
         let route_bytes: usize = samples.all.iter().filter(|one| one.turn == 0).map(|one| one.routes.bytes()).sum();
-        metrics.raise(SAMPLE_BYTES, scale.real_size(sample_bytes + column_bytes + route_bytes) as f64);
+        let own_bytes = scale.real_size(sample_bytes + column_bytes + route_bytes);
+        metrics.raise(SAMPLE_BYTES, (own_bytes + image_bytes(samples, &policy, *scale)) as f64);
     }
+}
+
+/// The main memory of the files of the images in `samples`, and of the features that a frozen encoder keeps of them.
+fn image_bytes(samples: &Samples, policy: &Model, scale: SimulationScale) -> usize {
+    let mut seen = HashSet::new();
+    let mut file_bytes = 0;
+    let mut feature_bytes = 0;
+    for sample in samples.all() {
+        for placed in sample.images.iter().filter(|placed| seen.insert((sample.group, placed.image.id()))) {
+            file_bytes += placed.image.bytes().len();
+            feature_bytes += placed.num_tokens() * policy.network.feature_bytes() as usize;
+        }
+    }
+    let most_kept = if policy.frozen_encoder.is_some() { FrozenEncoder::MOST_FEATURE_BYTES } else { 0 };
+    scale.real_groups(file_bytes) + scale.real_groups(feature_bytes).min(most_kept)
 }
 
 impl AdvantagePlugin {

@@ -11,6 +11,7 @@ use tidepool_api::algorithm::{Routes, Sample};
 use tidepool_api::checkpoint::Checksum;
 use tidepool_api::data::EpisodeRecord;
 use tidepool_api::generation::{Completion, FinishReason};
+use tidepool_api::images::PlacedImages;
 
 /// For each completion, its episode. Only a run with an environment or an agent has these.
 #[derive(Component, Debug, Clone)]
@@ -24,6 +25,8 @@ pub struct Episodes(pub Arc<[Vec<Episode>]>);
 pub struct Episode {
     /// The ids that the completion started from, with any opening.
     pub prompt: Vec<u32>,
+    /// The images in the prompt, and in the answers between the turns.
+    pub images: PlacedImages,
     /// The policy's turns in the completion.
     pub turns: Vec<Turn>,
     /// What rewards see of the episode.
@@ -50,6 +53,8 @@ pub struct Sequence {
     pub prompt: Vec<u32>,
     /// Its turns, with what came between them.
     pub completion: Completion,
+    /// The images in its prompt, and between its turns.
+    pub images: PlacedImages,
     /// Where its turns are.
     pub turns: Vec<Turn>,
     /// The temperature at which they were sampled, if that is not the one of training.
@@ -128,6 +133,7 @@ impl Episode {
         Cow::Owned(vec![Sequence {
             prompt: self.prompt.clone(),
             completion: completion.clone(),
+            images: self.images.clone(),
             turns: self.turns.clone(),
             temperature: None,
             question: None,
@@ -196,6 +202,7 @@ impl Sequence {
         let mut sample = Sample::new([&self.prompt, &ids[..tokens.start]].concat(), ids[tokens.clone()].into());
         sample.sampled_logprobs = logprobs[tokens].iter().map(|&logprob| logprob.into()).collect();
         sample.routes = routes.clone();
+        sample.images = self.images.within(sample.prompt.len() + sample.response.len());
         sample.temperature = self.temperature;
         sample
     }

@@ -114,10 +114,11 @@ impl Prompts {
 
     /// The responses that come with the prompts, by group.
     pub(crate) fn given_samples(&self) -> impl Iterator<Item = Vec<Sample>> {
-        let sample = |Transcript { ids, mask }: &Transcript| {
+        let sample = |Transcript { ids, mask, images }: &Transcript| {
             let start = mask.iter().position(|&is_learned| is_learned).expect("a transcript has something to learn");
             let mut sample = Sample::new(ids[..start].into(), ids[start..].into());
             sample.mask = mask[start..].into();
+            sample.images = images.clone();
             sample
         };
         self.0.iter().map(move |prompt| prompt.transcripts.iter().map(sample).collect())
@@ -139,6 +140,7 @@ impl Prompts {
                     let mut sample = Sample::new(self.0[group].ids.clone(), completion.ids.clone());
                     sample.sampled_logprobs = completion.logprobs.iter().map(|&logprob| logprob.into()).collect();
                     sample.routes = completion.routes.clone();
+                    sample.images = self.0[group].images.clone();
                     vec![sample]
                 }
             };

@@ -19,6 +19,8 @@ pub struct ModelPlugin<R: Role> {
     pub blueprint: Blueprint,
     /// Whether it computes with the policy's frozen weights.
     pub shares_weights: bool,
+    /// Whether it has the policy's image encoder, which it then shares if that is frozen.
+    pub shares_encoder: bool,
     /// The columns that its forward pass can fill.
     pub scorer: Scorer,
     /// The model's optimizer and loss, if it is trained.
@@ -33,7 +35,7 @@ impl<R: Role + Clone> Plugin for ModelPlugin<R> {
         if R::NAME == Policy::NAME {
             tidepool_api::model::register_kernels(app);
             tidepool_api::train::register_kernels(app);
-            app.add_systems(Update, load);
+            app.add_systems(Update, (load, forget_image_features.in_set(AdvanceSystems::Models)));
         } else {
             app.add_systems(Update, load.after(load_model::<Policy>));
         }
@@ -50,8 +52,11 @@ fn load_model<R: Role>(
 ) {
     let (step, Step { is_first: true, .. }) = *opened else { return };
     let owner = commands.spawn((Name::new(R::NAME), R::default(), settings.scorer.clone())).id();
-    let weights_owner = policy.filter(|_| settings.shares_weights).map(Single::into_inner);
-    let (model, mut stages) = Model::spawn(&mut commands, owner, &settings.blueprint, *device, weights_owner);
+    let policy = policy.map(Single::into_inner);
+    let weights_owner = policy.filter(|_| settings.shares_weights);
+    let encoder = policy.filter(|_| settings.shares_encoder).and_then(|policy| policy.frozen_encoder.as_ref());
+    let (model, mut stages) =
+        Model::spawn_with_encoder(&mut commands, owner, &settings.blueprint, *device, weights_owner, encoder);
     if let Some((resolved, training)) = settings.training.clone() {
         let (optimizer, creations) =
             Optimizer::spawn(&mut commands, owner, &model, &settings.blueprint.weight_source, &resolved);
@@ -61,4 +66,11 @@ fn load_model<R: Role>(
     }
     commands.spawn((Job::new(R::LOAD_PHASE, *device, stages).cadence(Cadence::Once), PartOf(step)));
     commands.entity(owner).insert(model);
+}
+
+/// A step keeps the features of its images for all its passes, and the next step has other images.
+fn forget_image_features(_opened: Single<(), Added<Step>>, models: Query<&Model>) {
+    for encoder in models.iter().filter_map(|model| model.frozen_encoder.as_ref()) {
+        encoder.features.clear();
+    }
 }

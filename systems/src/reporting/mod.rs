@@ -3,6 +3,7 @@
 pub(crate) mod health;
 pub(crate) mod inspection;
 mod json_lines;
+mod logged_images;
 pub(crate) mod metric_keys;
 pub(crate) mod rollout_log;
 pub(crate) mod setup;

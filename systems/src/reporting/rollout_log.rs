@@ -1,7 +1,7 @@
 //! Writes `rollouts.jsonl`.
 
 use std::borrow::Cow;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -18,6 +18,7 @@ use tidepool_api::generation::{Completion, FinishReason};
 use tidepool_api::world::{AdvanceSystems, Host, Job, PartOf, Stage, Step, Stop, WeightVersion, record_failure};
 
 use super::json_lines;
+use super::logged_images::{LoggedImages, references};
 use crate::checkpoint::state::SaveResource;
 use crate::pipeline::episode::{Episodes, Sequence};
 use crate::pipeline::experience::{Completions, Experience, Prompts, Rewarded, Usage};
@@ -73,6 +74,9 @@ struct Line<'a> {
     group: usize,
     source: &'a str,
     prompt: Cow<'a, str>,
+    /// The paths of the sequence's images, from the log's folder.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    images: Vec<String>,
     answer: Value,
     prompt_ids: Cow<'a, [u32]>,
     completion_ids: Cow<'a, [u32]>,
@@ -111,6 +115,8 @@ impl Plugin for RolloutLogPlugin {
             let lines = rollouts.lines.iter().map(|line| serde_json::from_str::<&RawValue>(line));
             json_lines::append(&path, lines.collect::<Result<Vec<_>, _>>()?, &stop)
         });
+        let path = self.path.clone();
+        app.register_kernel(move |images: &LoggedImages, _| images.save_beside(&path));
         let systems = (log_early_rollouts, log_rollouts.pipe(record_failure));
         app.insert_resource(self.clone())
             .save_resource::<NextStepRollouts>("next_step_rollouts")
@@ -151,12 +157,16 @@ fn log_rollouts(
             for line in rollouts.lines() {
                 waiting.lines.push(serde_json::to_string(&line)?.into());
             }
+            if let Some(stage) = rollouts.images().into_stage() {
+                commands.spawn((Job::new("log", *host, [stage]), step));
+            }
             waiting.groups += round.prompts.0.len();
             commands.insert_resource(waiting);
         } else {
             let early_groups = early_groups.get(step.0).map_or(0, |early| early.0);
             let rollouts = numbered_from(early_groups + experience.first_group);
-            commands.spawn((Job::new("log", *host, [Stage::new(rollouts)]), step));
+            let stages = rollouts.images().into_stage().into_iter().chain([Stage::new(rollouts)]);
+            commands.spawn((Job::new("log", *host, stages), step));
         }
     }
     Ok(())
@@ -185,6 +195,19 @@ impl Rollouts {
         self.groups.iter().enumerate().flat_map(members).flat_map(|(group, member)| self.lines_of(group, member))
     }
 
+    /// Saves the images that its lines refer to, for a log at `path`.
+    pub fn save_images(&self, path: &Path) -> Result<()> {
+        self.images().save_beside(path)
+    }
+
+    fn images(&self) -> LoggedImages {
+        let num_groups = self.groups.len();
+        let of_prompts = self.prompts.0.iter().take(num_groups).map(|prompt| &prompt.images);
+        let episodes = self.episodes.iter().flat_map(|Episodes(groups)| groups.iter().take(num_groups).flatten());
+        let of_episodes = episodes.flat_map(|one| one.sequences.iter().map(|each| &each.images).chain([&one.images]));
+        LoggedImages::of(of_prompts.chain(of_episodes))
+    }
+
     fn lines_of(&self, group: usize, member: usize) -> Vec<Line<'_>> {
         let Some(Episodes(episodes)) = &self.episodes else { return vec![self.line(group, member)] };
         let sequences = episodes[group][member].sequences(&self.groups[group][member]).into_owned();
@@ -201,6 +224,7 @@ impl Rollouts {
             group: self.first_group + group,
             source: &prompt.example.source,
             prompt: prompt.example.prompt.text().into(),
+            images: references(&prompt.images),
             answer: match &prompt.example.answers[..] {
                 [] => Value::Null,
                 [only] => only.as_str().into(),
@@ -233,6 +257,7 @@ impl Line<'_> {
         };
         Self {
             prompt: sequence.question.map_or(self.prompt, |question| redact(&question).into()),
+            images: references(&sequence.images),
             prompt_ids: sequence.prompt.into(),
             completion_ids: sequence.completion.ids.into(),
             logprobs: sequence.completion.logprobs.into(),

@@ -42,6 +42,7 @@ impl CompletionsFile {
                 "{run:?} was scored by its loss, so it has no completions to save; `--reward` gives it some"
             );
         }
+        completions.iter().try_for_each(|(_, round)| round.save_images(&self.path))?;
         self.write(run, completions).with_context(|| format!("cannot write {}", self.path.display()))
     }
 

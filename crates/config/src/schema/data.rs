@@ -36,6 +36,8 @@ pub struct Data {
     pub completion_column: String,
     /// The column that holds a row's system message. Empty means that no column holds one.
     pub system_column: String,
+    /// The column that holds a row's images. `None` is `images` or `image`, and empty means that no column holds any.
+    pub image_column: Option<String>,
     /// A system message for each prompt that has none.
     pub system_prompt: Option<String>,
     /// A Jinja template over a row's columns, which gives the user's message.
@@ -69,6 +71,7 @@ impl Default for Data {
             answer_column: "answer".into(),
             completion_column: "completion".into(),
             system_column: "system".into(),
+            image_column: None,
             system_prompt: None,
             prompt_template: None,
             shuffle: true,

@@ -33,6 +33,12 @@ pub struct Policy {
     /// A checkpoint's `policy` folder, whose trained tensors the reference model has. `None` is the starting ones.
     /// A branch into another kind of training sets this.
     pub reference: Option<PathBuf>,
+    /// Whether its image encoder is loaded. `None` is settled at start-up, by whether any image can reach the model.
+    pub load_vision_tower: Option<bool>,
+    /// Whether that encoder stays as it is. Otherwise it is trained, or gets adapters under `lora`.
+    pub freeze_vision_tower: bool,
+    /// Laid over the settings of the model's image processor, such as `max_pixels`.
+    pub processor_overrides: Map<String, Value>,
 }
 
 impl Default for Policy {
@@ -48,6 +54,9 @@ impl Default for Policy {
             optimizer: Optimizer::default(),
             lora: None,
             reference: None,
+            load_vision_tower: None,
+            freeze_vision_tower: true,
+            processor_overrides: Map::new(),
         }
     }
 }

@@ -25,6 +25,6 @@ pub(crate) use self::columns::{Columns, folded, json_error_cause};
 pub use self::format::{DataFile, DataFormat, RowSink};
 pub(crate) use self::hints::Hints;
 pub use self::registry::DataFormats;
-pub(crate) use self::tagged::{holds_bytes, untagged};
+pub(crate) use self::tagged::{holds_bytes, tagged_bytes, untagged};
 pub(crate) use self::text::encoding_named;
 pub use self::text::is_known_encoding;

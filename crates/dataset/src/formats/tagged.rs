@@ -57,6 +57,11 @@ pub(crate) fn untagged(json: &str) -> Cow<'_, str> {
     })
 }
 
+/// The bytes that `value` stands for, if it is their tag.
+pub(crate) fn tagged_bytes(value: &Value) -> Option<Vec<u8>> {
+    BASE64_STANDARD.decode(value["tidepool:bytes"].as_str()?).ok()
+}
+
 /// Whether there are tagged bytes anywhere in `json`.
 pub(crate) fn holds_bytes(json: &str) -> bool {
     json.contains(r#"{"tidepool:bytes":""#)

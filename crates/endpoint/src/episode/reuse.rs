@@ -7,6 +7,7 @@ use std::cmp::Reverse;
 
 use anyhow::Result;
 use serde_json::{Map, Value};
+use tidepool_image::{Image, PlacedImages};
 use tidepool_rollout::FinishReason;
 use tidepool_tokenizer::Tokenizer;
 
@@ -15,13 +16,15 @@ use super::calls::EpisodeCalls;
 use crate::service::PromptSource;
 
 impl EpisodeCalls {
-    /// The ids of `messages`, if they are an earlier call's, then its reply, then more. `tokenizer` has `variables`.
+    /// The ids of `messages` and the places of their `images`, if they are an earlier call's, then its reply, then more.
+    /// `tokenizer` has `variables`.
     pub(crate) fn continue_chat(
         &self,
         messages: &[Value],
+        images: &[Image],
         variables: &Map<String, Value>,
         tokenizer: &Tokenizer,
-    ) -> Result<Option<Vec<u32>>> {
+    ) -> Result<Option<(Vec<u32>, PlacedImages)>> {
         for call in self.longest_first() {
             let PromptSource::Chat { messages: earlier, variables: earlier_variables } = &call.prompt.source else {
                 continue;
@@ -33,7 +36,11 @@ impl EpisodeCalls {
             let has_stopped = call.completion.finish_reason == FinishReason::Stop;
             let stopped_at = call.completion.ids.last().copied().filter(|_| has_stopped);
             if let Some(added) = tokenizer.encode_after_reply(earlier, stopped_at, later)? {
-                return Ok(Some(call.followed_by(&added)));
+                let mut placed = call.prompt.images.clone();
+                let (added, new_images) = tokenizer.place_images(added, &images[placed.iter().len()..])?;
+                new_images.check()?;
+                placed.append(call.prompt.ids.len() + call.completion.ids.len(), new_images);
+                return Ok(Some((call.followed_by(&added), placed)));
             }
         }
         Ok(None)

@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 use tidepool_config::input_error;
+use tidepool_image::{PlacedImages, take_images};
 
 use super::tool_choice::ToolChoice;
 use crate::service::{Prompt, PromptSource, Service};
@@ -28,6 +29,8 @@ impl Service {
         tool_choice: &ToolChoice,
     ) -> Result<Prompt> {
         check_size(&messages, &variables)?;
+        let images = take_images(&mut messages, &[]).context("`messages`")?;
+        self.refuse_too_many_pixels(&images)?;
         let has_own = SYSTEM_ROLES.iter().any(|&role| messages[0]["role"] == role || messages[0]["from"] == role);
         if let Some(message) = self.system_message().filter(|_| !has_own) {
             messages.insert(0, message);
@@ -36,17 +39,23 @@ impl Service {
         let text = tokenizer.render_messages(&messages).context("`messages`")?;
         self.refuse_far_too_long(&text)?;
 
-        let continued = self.episode.as_ref().map(|episode| episode.continue_chat(&messages, &variables, &tokenizer));
-        let mut ids = match continued.transpose()?.flatten() {
-            Some(ids) => ids,
-            None => tokenizer.encode_rendered(&text).context("`messages`")?,
+        let continued =
+            self.episode.as_ref().map(|calls| calls.continue_chat(&messages, &images, &variables, &tokenizer));
+        let (mut ids, images) = match continued.transpose()?.flatten() {
+            Some(tokens) => tokens,
+            None => {
+                let ids = tokenizer.encode_rendered(&text).context("`messages`")?;
+                let (ids, images) = tokenizer.place_images(ids, &images).context("`messages`")?;
+                images.check().context("`messages`")?;
+                (ids, images)
+            }
         };
         let prefill = match tool_choice {
             ToolChoice::Call(name) => tokenizer.encode_call_opening(&text, name.as_deref())?,
             ToolChoice::Auto | ToolChoice::None => Vec::new(),
         };
         ids.extend(&prefill);
-        Ok(Prompt { ids, num_prefilled: prefill.len(), source: PromptSource::Chat { messages, variables } })
+        Ok(Prompt { ids, images, num_prefilled: prefill.len(), source: PromptSource::Chat { messages, variables } })
     }
 
     /// The prompt of a text to continue. In an episode, it starts with the ids of any call that it goes on from.
@@ -57,7 +66,7 @@ impl Service {
             Some(ids) => ids,
             None => self.tokenizer.encode_plain(&text)?,
         };
-        Ok(Prompt { ids, num_prefilled: 0, source: PromptSource::Text(text) })
+        Ok(Prompt { ids, images: PlacedImages::default(), num_prefilled: 0, source: PromptSource::Text(text) })
     }
 }
 

@@ -117,7 +117,11 @@ impl<'a> ModelPlugins<'a> {
             blueprint.weight_source = weights.clone();
         }
         let scorer = self.scorer(&[Need::ReferenceLogprobs], "reference", self.scoring_limits);
-        Some(ModelPlugin { shares_weights: self.policy_base_is_frozen(), ..frozen(blueprint, scorer) })
+        Some(ModelPlugin {
+            shares_weights: self.policy_base_is_frozen(),
+            shares_encoder: true,
+            ..frozen(blueprint, scorer)
+        })
     }
 
     fn critic(&self) -> Option<ModelPlugin<Critic>> {
@@ -145,13 +149,15 @@ impl<'a> ModelPlugins<'a> {
             critic.score_micro_batch_tokens.or(train.score_micro_batch_tokens),
             critic.score_micro_batch_rows.or(train.score_micro_batch_rows),
         );
-        let has_policy_base = critic.model == run.policy.model
+        let has_policy_files = critic.model == run.policy.model
             && critic.revision == run.policy.revision
-            && critic.config_overrides == run.policy.config_overrides
-            && critic.quantization == run.policy.quantization
             && critic.load_weights == run.policy.load_weights;
+        let has_policy_base = has_policy_files
+            && critic.config_overrides == run.policy.config_overrides
+            && critic.quantization == run.policy.quantization;
         Some(ModelPlugin {
             shares_weights: self.policy_base_is_frozen() && critic.lora.is_some() && has_policy_base,
+            shares_encoder: has_policy_files,
             training: Some((optimizers.critic.clone()?, settings)),
             ..frozen(self.blueprint(model), self.scorer(&[Need::Values], "values", scoring_limits))
         })
@@ -221,5 +227,5 @@ fn resized(limits: MicroBatchLimits, tokens: Option<usize>, rows: Option<usize>)
 
 /// The plugin of a model that has weights of its own, and is not trained.
 fn frozen<R: Role>(blueprint: Blueprint, scorer: Scorer) -> ModelPlugin<R> {
-    ModelPlugin { blueprint, shares_weights: false, scorer, training: None, role: PhantomData }
+    ModelPlugin { blueprint, shares_weights: false, shares_encoder: false, scorer, training: None, role: PhantomData }
 }

@@ -21,7 +21,7 @@ use super::task::Task;
 use super::user_code::{build_environment, start_agent, start_user_code};
 use crate::hardware::{Hardware, Target};
 use crate::library::{Library, PluginEdit};
-use crate::models::{Models, check_grid, locate_models};
+use crate::models::{Images, Models, check_grid, locate_models};
 
 /// Room for a reward model's own chat template.
 const TEMPLATE_TOKENS: usize = 64;
@@ -82,11 +82,12 @@ impl Inputs {
         }
         check_chat_template(&run)?;
 
+        let images = expected_images(&run, &datasets)?;
         let asked_precision = run.policy.precision;
         let mut hardware = Hardware::find(&mut run, target)?;
         let tools = environment.as_ref().map(|environment| environment.tools()).unwrap_or_default();
         let models = hardware.open_models(&mut run, asked_precision, |run, hardware| {
-            Models::gather(run, task, &objective, hardware, library, tools.clone())
+            Models::gather(run, task, &objective, hardware, library, tools.clone(), images)
         })?;
         check_grid(hardware.mesh.grid, &run, &models)?;
         fill_in_optimizer_args(&mut run, library);
@@ -124,7 +125,8 @@ impl Inputs {
     /// These inputs under the changed settings `run`, whose data and algorithm are the same. The models are opened again.
     pub fn with_models_of(&self, mut run: Run, library: &Library) -> Result<Self> {
         let hardware = self.hardware.for_settings(&run);
-        let models = Models::gather(&mut run, self.task, &self.objective, &hardware, library, Vec::new())?;
+        let models =
+            Models::gather(&mut run, self.task, &self.objective, &hardware, library, Vec::new(), Images::Never)?;
         check_grid(hardware.mesh.grid, &run, &models)?;
         let optimizers = ModelOptimizers::resolve(&run, self.task, &models, library)?;
         Ok(Self { run, hardware, optimizers, models: Arc::new(models), ..self.clone() })
@@ -251,6 +253,30 @@ fn resolve_objective(run: &mut Run, library: &Library) -> Result<Objective> {
         return Err(setting_error!(setting, "this algorithm trains on given responses; remove it"));
     }
     Ok(objective)
+}
+
+/// Whether images will reach the policy of `run`. Fails if they would also reach something that takes none.
+fn expected_images(run: &Run, datasets: &Datasets) -> Result<Images> {
+    let mut all = [&datasets.training].into_iter().chain(&datasets.held_out).chain(&datasets.expert);
+    let has_images = all.any(|dataset| dataset.has_images());
+    if run.has_server() && (has_images || run.policy.load_vision_tower == Some(true)) {
+        let setting = if run.vllm.is_some() { "vllm" } else { "rollout.engine" };
+        return Err(setting_error!(
+            setting,
+            "a server is sent no images; remove it, or use `devices.generation_ranks`"
+        ));
+    } else if has_images && run.reward_model.is_some() {
+        return Err(setting_error!(
+            "reward_model",
+            "it reads text alone, and the data has images; use a `judge` reward"
+        ));
+    }
+    let has_episodes = run.environment.is_some() || run.agent.is_some();
+    Ok(match (has_images, has_episodes && !run.has_server()) {
+        (true, _) => Images::Surely,
+        (false, true) => Images::Perhaps,
+        (false, false) => Images::Never,
+    })
 }
 
 /// Fills in `agent.max_context`, or checks it against the models' `max_positions` and the size of the cache.

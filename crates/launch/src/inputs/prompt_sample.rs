@@ -5,6 +5,7 @@ use std::collections::{BTreeSet, BinaryHeap, HashSet};
 
 use anyhow::Result;
 use tidepool_dataset::{Dataset, EncodedPrompt, Example};
+use tidepool_image::PlacedImages;
 use tidepool_tokenizer::{Prompt, Tokenizer};
 
 /// How many rows are taken from the start, and how many of the longest.
@@ -21,13 +22,13 @@ pub fn sample(
     most_tokens: usize,
 ) -> Result<Vec<(usize, EncodedPrompt)>> {
     let mut prompts = Vec::new();
-    for row in choose_rows(dataset)? {
+    for row in choose_rows(dataset, tokenizer)? {
         let example = dataset.get(row)?;
         let prompt = match tokenizer {
             Some(tokenizer) => EncodedPrompt::new(&example, dataset.schema(), tokenizer, most_tokens)?,
             None => {
                 let ids = vec![row as u32; row_bytes(&example).div_ceil(BYTES_PER_TOKEN)];
-                EncodedPrompt { example, ids, transcripts: Vec::new() }
+                EncodedPrompt { example, ids, images: PlacedImages::default(), transcripts: Vec::new() }
             }
         };
         prompts.push((row, prompt));
@@ -37,7 +38,7 @@ pub fn sample(
 }
 
 /// Reads every row once, and keeps only the indices of those that are chosen.
-fn choose_rows(dataset: &Dataset) -> Result<BTreeSet<usize>> {
+fn choose_rows(dataset: &Dataset, tokenizer: Option<&Tokenizer>) -> Result<BTreeSet<usize>> {
     let mut chosen = BTreeSet::from_iter(0..dataset.len().min(ROWS));
     let mut seen_roles = HashSet::new();
     // The top of the heap is the shortest row in it, or the last of the shortest.
@@ -47,7 +48,9 @@ fn choose_rows(dataset: &Dataset) -> Result<BTreeSet<usize>> {
         if seen_roles.len() < ROWS && seen_roles.insert(roles(&example.prompt)) {
             chosen.insert(row);
         }
-        longest.push((Reverse(row_bytes(&example)), row));
+        let image_tokens = |size| tokenizer.map_or(0, |tokenizer| tokenizer.num_image_tokens(size));
+        let image_bytes = example.image_sizes().map(image_tokens).sum::<usize>() * BYTES_PER_TOKEN;
+        longest.push((Reverse(row_bytes(&example) + image_bytes), row));
         if longest.len() > ROWS {
             longest.pop();
         }

@@ -11,15 +11,16 @@ use tidepool_checkpoint::{Checksum, Fingerprints};
 use tidepool_config::{input_error, setting_error};
 use tidepool_hub::ModelSource;
 use tidepool_model::{
-    ADAPTER_CONFIG, ADAPTER_WEIGHTS, FileEncoding, MODEL_CONFIG, ModelFiles, WeightFiles, WeightSource,
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, EncoderUse, FileEncoding, MODEL_CONFIG, ModelFiles, WeightFiles, WeightSource,
 };
 
 use super::model::{RunModel, unusable, unusable_adapter};
+use super::vision::{IMAGE_PROCESSOR, PREPROCESSOR_CONFIG, PROCESSOR_CONFIG};
 
+const CHAT_TEMPLATE: &str = "chat_template.jinja";
 const GENERATION_CONFIG: &str = "generation_config.json";
 /// What tells transformers and servers how to prepare the images and videos of a multimodal model.
-const PROCESSOR_FILES: [&str; 3] =
-    ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"];
+const PROCESSOR_FILES: [&str; 3] = [PREPROCESSOR_CONFIG, PROCESSOR_CONFIG, "video_preprocessor_config.json"];
 
 impl RunModel {
     /// Opens and checks its weights, downloading them if need be. What no file holds is drawn from `seed`.
@@ -33,6 +34,10 @@ impl RunModel {
             );
         }
         self.warn_of_plain_matrices(files.first());
+        if self.loads_weights && network.architecture.encoder_use() == EncoderUse::Frozen {
+            let encoder = WeightFiles::of_frozen_encoder(&self.source.weight_files()?, &network.architecture);
+            files.push(encoder.with_context(|| unusable(&self.source))?);
+        }
         let open_adapter = |folder: &Path| -> Result<_> {
             let files = WeightFiles::of_adapter(folder, &network.architecture.outline)?;
             let parameters = network.architecture.shards().flat_map(|shard| &network.trained_layout(shard).parameters);
@@ -121,7 +126,7 @@ impl RunModel {
         let named = |path: PathBuf| (path.file_name().unwrap_or_default().to_string_lossy().into_owned(), path);
         let mut paths = BTreeMap::from_iter(self.source.companion_files()?.into_iter().map(named));
         if let Some(path) = chat_template {
-            paths.insert("chat_template.jinja".into(), path.into());
+            paths.insert(CHAT_TEMPLATE.into(), path.into());
         } else {
             let additional = self.source.additional_chat_templates()?.into_iter();
             paths.extend(additional.map(|(name, path)| (format!("additional_chat_templates/{name}.jinja"), path)));
@@ -129,6 +134,9 @@ impl RunModel {
         let mut files = BTreeMap::new();
         for (name, path) in paths {
             files.insert(name, fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?);
+        }
+        if !files.contains_key(CHAT_TEMPLATE) {
+            files.extend(self.source.processor_chat_template()?.map(|text| (CHAT_TEMPLATE.into(), text.into())));
         }
         let generation_config = self.generation_config_with(stop_ids)?;
         files.extend(generation_config.map(|config| (GENERATION_CONFIG.into(), format!("{config:#}\n").into())));
@@ -146,12 +154,19 @@ impl RunModel {
         model_files.retain(|(name, _)| name != MODEL_CONFIG);
         model_files.push(architecture.whole_config_file(kind));
         for name in PROCESSOR_FILES.into_iter().filter(|_| architecture.is_nested()) {
-            if let Some(path) = self.source.file(name)? {
-                let contents = fs::read(&path).with_context(|| format!("cannot read {}", path.display()))?;
-                model_files.push((name.into(), contents));
-            }
+            model_files.extend(self.processor_file(name)?.map(|contents| (name.into(), contents)));
         }
         Ok(model_files)
+    }
+
+    /// Its file `name`, with the run's overrides in any settings of the image processor.
+    fn processor_file(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let Some(mut file) = self.source.json(name)? else { return Ok(None) };
+        let settings = if name == PREPROCESSOR_CONFIG { Some(&mut file) } else { file.get_mut(IMAGE_PROCESSOR) };
+        if let Some(Value::Object(settings)) = settings {
+            settings.extend(self.processor_overrides.clone());
+        }
+        Ok(Some(format!("{file:#}\n").into()))
     }
 
     /// Its generation config with all of `stop_ids`, or `None` if it has them already.

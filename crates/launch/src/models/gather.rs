@@ -15,6 +15,7 @@ use tidepool_tokenizer::{Tokenizer, current_date};
 use super::locate;
 use super::model::{ModelSettings, RunModel};
 use super::saved::SavedModel;
+use super::vision::{Images, VisionSettings};
 use crate::hardware::Hardware;
 use crate::inputs::Task;
 use crate::library::Library;
@@ -39,9 +40,28 @@ impl Models {
         hardware: &Hardware,
         library: &Library,
         tools: Vec<Value>,
+        images: Images,
     ) -> Result<Self> {
-        let config::Policy { model, revision, config_overrides, load_weights, lora, quantization, .. } =
-            &mut run.policy;
+        let images = match run.policy.load_vision_tower {
+            Some(false) if images == Images::Surely => {
+                let remedy = "leave it out, or set `data.image_column` to \"\" to train on the text alone";
+                return Err(setting_error!("policy.load_vision_tower", "is false, but the data has images; {remedy}"));
+            }
+            Some(false) => Images::Never,
+            Some(true) => Images::Surely,
+            None => images,
+        };
+        let is_frozen = run.policy.freeze_vision_tower;
+        let config::Policy {
+            model,
+            revision,
+            config_overrides,
+            load_weights,
+            lora,
+            quantization,
+            processor_overrides,
+            ..
+        } = &mut run.policy;
         let mut data = run.data.clone();
         data.chat_template_args.extend((!tools.is_empty()).then(|| ("tools".into(), tools.into())));
         let mut tokenizer = None;
@@ -55,14 +75,20 @@ impl Models {
             quantization,
             is_trained: task != Task::Evaluate,
             loads_weights: *load_weights,
+            vision: VisionSettings { images, is_frozen, processor_overrides },
         };
         let policy = settings.open(Output::Tokens, hardware, library, |source| {
             let started = Instant::now();
-            tokenizer =
-                source.file("tokenizer.json")?.map(|_| Tokenizer::load(source, &data).map(Arc::new)).transpose()?;
+            tokenizer = source.file("tokenizer.json")?.map(|_| Tokenizer::load(source, &data)).transpose()?;
             tokenizer_time = started.elapsed();
             Ok(tokenizer.as_ref().map(|tokenizer| tokenizer.vocabulary_size()))
         })?;
+        let encoder = policy.network.architecture.encoder();
+        run.policy.load_vision_tower = Some(encoder.is_some());
+        if let Some((encoder, processor)) = encoder.zip(policy.network.image_processor.clone()) {
+            tokenizer = tokenizer.map(|own| own.with_images(processor, encoder.outline.image_token_id)).transpose()?;
+        }
+        let tokenizer = tokenizer.map(Arc::new);
         Ok(Self { policy, critic: None, teacher: None, reward_model: None, tokenizer, tokenizer_time })
     }
 
@@ -74,11 +100,12 @@ impl Models {
         hardware: &Hardware,
         library: &Library,
         tools: Vec<Value>,
+        images: Images,
     ) -> Result<Self> {
         let is_date_open = run.data.template_date.is_none();
         run.data.template_date.get_or_insert_with(current_date);
         let has_tools = !tools.is_empty();
-        let mut models = Self::of_policy(run, task, hardware, library, tools)?;
+        let mut models = Self::of_policy(run, task, hardware, library, tools, images)?;
         models.policy.reference = run.policy.reference.clone().filter(|_| objective.needs(Need::ReferenceLogprobs));
         // Only a config whose prompts may depend on the date keeps it.
         let prints_date = models.tokenizer.as_ref().is_some_and(|tokenizer| tokenizer.prints_date());
@@ -106,6 +133,7 @@ impl Models {
                 quantization,
                 is_trained: true,
                 loads_weights: *load_weights,
+                vision: models.vision_like_policy(),
             };
             models.critic = Some(models.open_with_same_tokens(settings, Output::Value, hardware, library)?);
         }
@@ -123,6 +151,7 @@ impl Models {
                 quantization,
                 is_trained: false,
                 loads_weights: true,
+                vision: VisionSettings { images: Images::Never, ..models.vision_like_policy() },
             };
             models.reward_model = Some(settings.open(Output::Score, hardware, library, |_| Ok(None))?);
         }
@@ -164,6 +193,12 @@ impl Models {
         })
     }
 
+    /// A model that reads the policy's sequences needs an encoder if the policy has one. It is never trained.
+    fn vision_like_policy(&self) -> VisionSettings<'_> {
+        let images = if self.policy.network.architecture.encoder().is_some() { Images::Surely } else { Images::Never };
+        VisionSettings { images, is_frozen: true, processor_overrides: &self.policy.processor_overrides }
+    }
+
     /// A teacher that is an adapter is opened over its base model.
     fn open_teacher(&self, teacher: &mut config::Teacher, hardware: &Hardware, library: &Library) -> Result<RunModel> {
         let mut model = teacher.model.clone();
@@ -186,6 +221,7 @@ impl Models {
             quantization: &mut teacher.quantization,
             is_trained: false,
             loads_weights: true,
+            vision: self.vision_like_policy(),
         };
         self.open_with_same_tokens(settings, Output::Tokens, hardware, library)
     }
@@ -220,6 +256,7 @@ impl Models {
                 "it embeds fewer tokens than the policy's {vocabulary}; use a model of the same family"
             ));
         }
+        model.require_same_images_as(&self.policy)?;
         Ok(model)
     }
 }

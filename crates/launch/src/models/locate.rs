@@ -73,6 +73,9 @@ pub fn use_as_policy(run: &mut Run, saved: &SavedModel) -> Result<()> {
         run.data.chat_template.get_or_insert(template);
     }
     let Some(training) = &saved.training else { return use_adapter_eos(run, &saved.folder) };
+    for (key, value) in &training.policy.processor_overrides {
+        run.policy.processor_overrides.entry(key).or_insert_with(|| value.clone());
+    }
     for id in &training.rollout.stop_token_ids {
         if !run.rollout.stop_token_ids.contains(id) {
             run.rollout.stop_token_ids.push(*id);

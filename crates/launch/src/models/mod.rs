@@ -11,6 +11,7 @@ mod quantization;
 mod saved;
 mod saved_folder;
 mod trained_base;
+mod vision;
 
 pub(crate) use self::adapter_base::{BASE_CHECKSUM, BASE_QUANTIZATION};
 pub use self::files::checksum;
@@ -20,3 +21,4 @@ pub use self::model::RunModel;
 pub use self::parallelism::{check_grid, training_layouts};
 pub use self::quantization::weight_format;
 pub use self::saved::SavedModel;
+pub use self::vision::Images;

@@ -12,6 +12,7 @@ use tidepool_systems::{Policy, Role};
 
 use super::adapter_base::recorded_quantization;
 use super::quantization::{settle_format, weight_format};
+use super::vision::VisionSettings;
 use crate::hardware::Hardware;
 use crate::library::Library;
 
@@ -27,6 +28,8 @@ pub struct RunModel {
     pub reference: Option<PathBuf>,
     /// Whether its base weights come from its files. Otherwise they are drawn at random.
     pub loads_weights: bool,
+    /// What the config lays over the settings of its image processor.
+    pub processor_overrides: Map<String, Value>,
 }
 
 /// What the config's section for a model says of it.
@@ -40,6 +43,7 @@ pub(super) struct ModelSettings<'a> {
     /// Whether updates change it, or else its adapters.
     pub is_trained: bool,
     pub loads_weights: bool,
+    pub vision: VisionSettings<'a>,
 }
 
 impl ModelSettings<'_> {
@@ -53,23 +57,24 @@ impl ModelSettings<'_> {
         library: &Library,
         count_tokens: impl FnOnce(&ModelSource) -> Result<Option<usize>>,
     ) -> Result<RunModel> {
-        let Self { section, model, revision, overrides, mut lora, quantization, is_trained, loads_weights } = self;
+        let Self { section, model, revision, overrides, mut lora, quantization, is_trained, loads_weights, vision } =
+            self;
         let source = ModelSource::open(model, revision.as_deref())?;
         *revision = source.commit().map(Into::into);
         let in_own_section = |error: anyhow::Error| match error.downcast_ref::<SettingError>() {
             Some(fault) => setting_error!(fault.path.replacen(Policy::NAME, section, 1), "{}", fault.message),
             None => error,
         };
-        let architecture = library
-            .families
-            .parse(output, source.config(), overrides)
-            .map_err(in_own_section)
-            .with_context(|| unusable(&source))?;
+        let parse = |encoder_use| {
+            let parsed = library.families.parse_with_encoder(output, source.config(), overrides, encoder_use);
+            parsed.map_err(in_own_section).with_context(|| unusable(&source))
+        };
+        let adapter = lora.as_ref().and_then(|lora| lora.adapter.clone());
+        let (architecture, image_processor) = vision.open(section, &source, adapter.as_deref(), is_trained, parse)?;
         let adapters = lora
             .as_deref_mut()
             .map(|settings| resolve_lora(settings, &architecture, &format!("{section}.lora")))
             .transpose()?;
-        let adapter = lora.and_then(|lora| lora.adapter.clone());
         if let Some(folder) = adapter.as_ref().filter(|_| quantization.is_none()) {
             *quantization = recorded_quantization(folder)?;
         }
@@ -87,8 +92,21 @@ impl ModelSettings<'_> {
         let network = Network::new(architecture, hardware.kind, tokens, hardware.device.is_cuda(), hardware.threads)
             .with_kernels(kernels)
             .with_lora(adapters)
-            .with_weight_format(format);
-        Ok(RunModel { section, source, network: Arc::new(network), adapter, reference: None, loads_weights })
+            .with_weight_format(format)
+            .with_image_processor(image_processor);
+        if is_trained {
+            vision.check_training(&network)?;
+        }
+        let processor_overrides = vision.processor_overrides.clone();
+        Ok(RunModel {
+            section,
+            source,
+            network: Arc::new(network),
+            adapter,
+            reference: None,
+            loads_weights,
+            processor_overrides,
+        })
     }
 }
 

@@ -1,5 +1,7 @@
 //! A run's models and its batch, each in a line of a report.
 
+use tidepool_model::EncoderUse;
+
 use crate::inputs::Inputs;
 use crate::models::RunModel;
 
@@ -12,8 +14,15 @@ pub(super) fn describe_model(RunModel { section, source, network, .. }: &RunMode
         .map(|lora| format!(", {trained:.2}M in adapters of rank {}", lora.rank))
         .unwrap_or_default();
     let format = network.weight_format.map(|format| format!(" in {format:?}")).unwrap_or_default();
+    let tower = network.architecture.encoder().map_or(String::new(), |encoder| {
+        let count = encoder.parameter_count() as f64 / 1e6;
+        match network.architecture.encoder_use() {
+            EncoderUse::Frozen => format!(", and {count:.1}M in a frozen vision tower"),
+            _ => format!(", with {count:.1}M of the parameters in its vision tower"),
+        }
+    });
     let text = format!(
-        "{} ({}, {all:.1}M parameters{format}{adapters})",
+        "{} ({}, {all:.1}M parameters{format}{adapters}{tower})",
         source.name().escape_debug(),
         network.architecture.model_type
     );

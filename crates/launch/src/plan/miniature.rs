@@ -163,6 +163,7 @@ fn made_distinct(mut prompt: EncodedPrompt, id: u32, split: &DataSplit) -> Encod
     let transcript = |member| Transcript {
         ids: [vec![id], vec![member; length - 1]].concat(),
         mask: (0..length).map(|at| at > 0).collect(),
+        images: prompt.images.clone(),
     };
     prompt.transcripts = (0..num_responses).filter(|_| !split.generates()).map(transcript).collect();
     prompt

@@ -15,6 +15,12 @@ pub fn keep_former_defaults(run: &mut Run, recorded: &Run) {
     if run.algorithm.name != recorded.algorithm.name {
         return;
     }
+    if recorded.policy.load_vision_tower == Some(false) {
+        run.policy.load_vision_tower.get_or_insert(false);
+    }
+    if recorded.data.image_column.as_deref() == Some("") {
+        run.data.image_column.get_or_insert_default();
+    }
     if recorded.steps == STEPS {
         run.fix_length();
     }

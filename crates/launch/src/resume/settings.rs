@@ -57,6 +57,11 @@ pub fn with_current_defaults(mut recorded: Run, library: &Library) -> Run {
         // A run that does not say was begun when gradients were always summed after each micro-batch.
         recorded.train.reduce_once.get_or_insert(false);
     }
+    if recorded.policy.load_vision_tower.is_none() {
+        // A run that does not say was begun when models took no images, and a column of them was like any other.
+        recorded.policy.load_vision_tower = Some(false);
+        recorded.data.image_column = Some(String::new());
+    }
     fill_in_optimizer_args(&mut recorded, library);
     let mut resolved = recorded.clone();
     // A part that is not registered now shows up as a difference.

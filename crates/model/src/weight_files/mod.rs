@@ -27,7 +27,7 @@ use self::stored_tensor::{CHUNK_BYTES, Scales, StoredTensor};
 pub struct WeightFiles {
     /// By the names that the model knows them by.
     tensors: BTreeMap<String, Located>,
-    /// The tensors that are no part of the model, such as those of an image encoder.
+    /// The tensors that are no part of the model, such as those of an image encoder that is not trained.
     others: Vec<Arc<StoredTensor>>,
 }
 
@@ -53,14 +53,7 @@ impl WeightFiles {
             _ => "check that config.json and any `config_overrides` describe these weights",
         };
         let outline = &architecture.outline;
-        let mut stored = stored_tensors(paths)?;
-        match architecture.file_encoding {
-            Some(FileEncoding::Fp8 { block }) => fp8::attach_scales(&mut stored, block)?,
-            Some(FileEncoding::Mxfp4) => mxfp4::join_blocks_and_scales(&mut stored)?,
-            Some(FileEncoding::Bitsandbytes { .. }) => bitsandbytes::join_codes_and_scales(&mut stored)?,
-            None => {}
-        }
-        let mut opened = Self::named(stored, |name| outline.own_name(name));
+        let mut opened = Self::named(decoded_tensors(paths, architecture)?, |name| outline.own_name(name));
         opened.divide_stacks(architecture, fix)?;
         for parameter in architecture.parameters().filter(|parameter| !parameter.is_of_value_head()) {
             opened.require(&parameter.name, &parameter.shape, fix)?;
@@ -81,6 +74,16 @@ impl WeightFiles {
         let unused = Vec::from_iter(opened.names().filter(is_unused));
         if let Some(example) = unused.first() {
             tracing::warn!("config.json leaves {} stored tensors unused, such as {example:?}", unused.len());
+        }
+        Ok(opened)
+    }
+
+    /// Opens the same files for the frozen image encoder of `architecture`, and checks that they hold all of it.
+    pub fn of_frozen_encoder(paths: &[PathBuf], architecture: &Architecture) -> Result<Self> {
+        let stored = decoded_tensors(paths, architecture)?;
+        let opened = Self::named(stored, |name| architecture.outline.name_in_encoder(name));
+        for parameter in architecture.frozen_shards().flat_map(|shard| &architecture.layout(shard).parameters) {
+            opened.require(&parameter.name, &parameter.shape, "check that `vision_config` describes these weights")?;
         }
         Ok(opened)
     }
@@ -228,6 +231,18 @@ impl WeightFiles {
 /// A choice bias that routes as `bias` does, and whose differences bf16 can hold.
 fn centred(bias: &Tensor) -> Tensor {
     bias - bias.mean(Kind::Float)
+}
+
+/// The tensors of a model of `architecture`, by name. One that is quantised is joined with its scales.
+fn decoded_tensors(paths: &[PathBuf], architecture: &Architecture) -> Result<BTreeMap<String, StoredTensor>> {
+    let mut stored = stored_tensors(paths)?;
+    match architecture.file_encoding {
+        Some(FileEncoding::Fp8 { block }) => fp8::attach_scales(&mut stored, block)?,
+        Some(FileEncoding::Mxfp4) => mxfp4::join_blocks_and_scales(&mut stored)?,
+        Some(FileEncoding::Bitsandbytes { .. }) => bitsandbytes::join_codes_and_scales(&mut stored)?,
+        None => {}
+    }
+    Ok(stored)
 }
 
 /// All that the files at `paths` hold, by name.

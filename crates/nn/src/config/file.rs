@@ -12,6 +12,8 @@ use super::fields::{Fields, Object};
 
 /// Where a model that also takes images has the settings of its text model.
 pub(crate) const TEXT_CONFIG: &str = "text_config";
+/// Where it has those of its image encoder.
+pub(super) const VISION_CONFIG: &str = "vision_config";
 /// What such a model's own settings say for its text model too.
 const INHERITED_KEYS: [&str; 5] = ["bos_token_id", "eos_token_id", "id2label", "num_labels", "tie_word_embeddings"];
 
@@ -103,7 +105,13 @@ impl ConfigFile {
     ///
     /// Overrides apply to that object. Checkpoints hold it alone, as a causal language model of `model_type`.
     pub fn enter_text_model(&mut self, model_type: &str) -> Result<bool> {
-        let Some(mut nested) = Fields(&self.stored).get::<Object>(TEXT_CONFIG)? else { return Ok(false) };
+        let mut nested = match Fields(&self.stored).get::<Object>(TEXT_CONFIG)? {
+            Some(nested) => nested,
+            // The first releases of Qwen2.5-VL have their text model's settings at the top.
+            None if self.stored.contains_key(VISION_CONFIG) => self.stored.clone(),
+            None => return Ok(false),
+        };
+        nested.shift_remove(VISION_CONFIG);
         for key in INHERITED_KEYS {
             if let Some(value) = self.stored.get(key).filter(|value| !value.is_null()) {
                 nested.insert(key.into(), value.clone());
@@ -116,6 +124,16 @@ impl ConfigFile {
         let outer = Some(std::mem::take(&mut self.stored));
         *self = Self { defaults: self.defaults.clone(), outer, ..Self::new(nested, self.overrides.clone()) };
         Ok(true)
+    }
+
+    /// Gives the values of keys that the file leaves out, as a JSON object, as if the file had them.
+    ///
+    /// Unlike [defaults](Self::set_defaults) they are written to checkpoints, which a family with other defaults reads.
+    pub fn assume(&mut self, values: Value) {
+        for (key, value) in values.as_object().into_iter().flatten() {
+            self.stored.entry(key).or_insert(value.clone());
+            self.merged.entry(key).or_insert(value.clone());
+        }
     }
 
     /// The value that the file itself gives `key`, for a key that no override may change.

@@ -6,6 +6,7 @@ mod file;
 mod layer_types;
 mod rope_settings;
 mod rope_types;
+mod vision;
 
 pub use dimensions::Dimensions;
 pub(crate) use fields::Fields;

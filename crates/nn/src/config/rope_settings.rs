@@ -11,7 +11,8 @@ use super::rope_types::ORIGINAL_POSITIONS;
 use crate::rope::Rope;
 
 const THETA: &str = "rope_theta";
-const PARAMETERS: &str = "rope_parameters";
+pub(super) const PARAMETERS: &str = "rope_parameters";
+pub(super) const SECTIONS: &str = "mrope_section";
 const SCALING: &str = "rope_scaling";
 const PARTIAL: &str = "partial_rotary_factor";
 /// The override that has longrope use its long factors for every sequence. It is ours, so no export has it.
@@ -26,7 +27,7 @@ const KEYS: [&str; 18] = [
     "long_factor",
     "low_freq_factor",
     "mrope_interleaved",
-    "mrope_section",
+    SECTIONS,
     "mscale",
     "mscale_all_dim",
     ORIGINAL_POSITIONS,
@@ -148,7 +149,8 @@ impl ConfigFile {
     fn write_older_spelling(&mut self, parameters: &Object) {
         let mut scaling = parameters.clone();
         self.set(THETA, scaling.remove(THETA));
-        self.set(SCALING, (scaling["rope_type"] != "default").then_some(scaling));
+        let says_more = scaling["rope_type"] != "default" || scaling.contains_key(SECTIONS);
+        self.set(SCALING, says_more.then_some(scaling));
         // A stale top-level value would win in transformers.
         if let Some(positions) = parameters.get(ORIGINAL_POSITIONS).filter(|_| uses_original_positions(parameters)) {
             self.merged.entry(ORIGINAL_POSITIONS).and_modify(|top_level| *top_level = positions.clone());
@@ -210,6 +212,10 @@ fn normalise_rope_type(parameters: &mut Object) {
     // The first releases of Phi-3 gave longrope these two names.
     if has_long_factors && (*rope_type == "su" || *rope_type == "yarn") {
         *rope_type = "longrope".into();
+    }
+    // Qwen2.5-VL names a type of its own, whose frequencies are the default ones.
+    if *rope_type == "mrope" {
+        *rope_type = "default".into();
     }
 }
 

@@ -13,7 +13,7 @@ use crate::parameter::Parameter;
 #[derive(Debug, Clone)]
 pub struct ParameterId(ParameterRange);
 
-/// One layer, or the head, while it is described. Nothing is computed yet.
+/// One layer, the head or a part of an encoder, while it is described. Nothing is computed yet.
 ///
 /// Each method adds operations and their parameters, and returns the value that they give. Names are those of the
 /// checkpoint, less the layer's own prefix. The value that is made last is the graph's output.
@@ -139,15 +139,18 @@ impl Graph {
 
     /// The graph that ends in `output`, and the parameters of each of its shards.
     pub(crate) fn finish(self, output: Value) -> Result<(FinishedGraph, Vec<Layout>)> {
+        let width = self.shape(Value::INPUT).width;
+        self.finish_at_width(output, width)
+    }
+
+    /// The same for a graph whose output has `width`, whatever its input has.
+    pub(crate) fn finish_at_width(self, output: Value, width: i64) -> Result<(FinishedGraph, Vec<Layout>)> {
         if let Some(mistake) = self.mistake {
             bail!("{mistake}");
         }
         ensure!(output != Value::INPUT && output.0 == self.nodes.len(), "it must return the value that it made last");
         let shape = self.shape(output);
-        ensure!(
-            shape.width == self.shape(Value::INPUT).width && !shape.is_split,
-            "its output is {shape:?}, but must be whole and as wide as its input"
-        );
+        ensure!(shape.width == width && !shape.is_split, "its output is {shape:?}, but must be whole and {width} wide");
         for (index, node) in self.nodes.iter().enumerate().take(self.nodes.len() - 1) {
             let is_read = self.nodes.iter().any(|later| later.inputs.contains(&Value::of_node(index)));
             ensure!(is_read, "nothing reads the output of {:?}", node.step);

@@ -12,6 +12,7 @@ mod recurrent;
 mod scale;
 mod sigmoid_gate;
 mod squared_relu;
+mod vision;
 
 pub use attention::{Attention, QueryKeyNorm};
 pub use experts::{ClampedGate, ExpertActivation, ExpertStorage, Experts, SigmoidRouter};
@@ -20,3 +21,4 @@ pub use latent_attention::LatentAttention;
 pub use linear::Projection;
 pub use norm::Norm;
 pub use recurrent::{GatedDeltaNet, Mamba2};
+pub use vision::{Gelu, PatchAttention, PatchNorm};

@@ -92,6 +92,8 @@ impl ServingPlugin {
             sampling: Sampling::costliest(1),
             limits: self.limits.engine,
             recorded_routes: None,
+            keeps_image_features: false,
+            image_flops: 0,
         };
         let stages = loads.into_iter().chain(generation.stages(commands, WeightVersion::default()));
         commands.spawn(Job::new("generate", model.device, stages).about(serving));

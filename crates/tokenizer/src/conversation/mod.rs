@@ -8,9 +8,13 @@ pub(crate) mod tool_calls;
 use anyhow::Result;
 use serde_json::{Map, Value, json};
 use tidepool_config::input_error;
+use tidepool_image::image_part;
 
 /// The names under which rows store reasoning, and under which templates look for it.
 pub(crate) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
+
+/// Stands for an image in a message's content. Unicode reserves these two characters for a program's own use.
+pub(crate) const IMAGE_MARK: &str = "\u{fdd0}\u{fdd1}";
 
 /// Who speaks.
 #[derive(Debug, Clone, PartialEq)]
@@ -53,7 +57,7 @@ impl Role {
 pub struct Message {
     /// Who speaks.
     pub role: Role,
-    /// The text. An assistant's may begin with reasoning in `<think>` tags.
+    /// The text, with a mark where each image goes. An assistant's may begin with reasoning in `<think>` tags.
     pub content: String,
     /// Whether the content is the JSON of a tool's result that was stored as a list or an object.
     pub is_structured: bool,
@@ -107,6 +111,9 @@ impl Message {
     /// The message in the form that transformers gives to templates.
     pub fn to_json(&self) -> Value {
         let mut message = json!({"role": self.role.name(), "content": self.content});
+        if self.content.contains(IMAGE_MARK) {
+            message["content"] = self.content_parts().into();
+        }
         if let Some(reasoning) = &self.reasoning {
             for field in REASONING_FIELDS {
                 message[field] = reasoning.as_str().into();
@@ -119,6 +126,22 @@ impl Message {
             message[name] = value.clone();
         }
         message
+    }
+
+    /// Its content without the images.
+    pub fn text(&self) -> String {
+        self.content.replace(IMAGE_MARK, "")
+    }
+
+    /// Its content as a list of texts and images.
+    pub(crate) fn content_parts(&self) -> Vec<Value> {
+        let has_images = self.content.contains(IMAGE_MARK);
+        let mut parts = Vec::new();
+        for (index, text) in self.content.split(IMAGE_MARK).enumerate() {
+            parts.extend((index > 0).then(image_part));
+            parts.extend((!text.is_empty() || !has_images).then(|| json!({"type": "text", "text": text})));
+        }
+        parts
     }
 
     /// Whether `other` has the same speaker and words, whatever its weight or its other fields.

@@ -1,9 +1,10 @@
 //! Reads a message as transformers, OpenAI or ShareGPT stores it.
 
 use serde_json::{Map, Value};
+use tidepool_image::is_image_part;
 use tidepool_quote::quote;
 
-use super::{Call, Message, REASONING_FIELDS, Role};
+use super::{Call, IMAGE_MARK, Message, REASONING_FIELDS, Role};
 use crate::python_json;
 
 /// The fields by which OpenAI and others keep a turn out of the loss.
@@ -54,9 +55,11 @@ impl Message {
 
     fn set_content(&mut self, content: Value) -> Result<(), Problem> {
         let is_text_part = |part: &Value| part["text"].is_string() && part["type"].is_string();
+        let are_parts =
+            |all: &[Value]| all.iter().any(is_text_part) || (!all.is_empty() && all.iter().all(is_image_part));
         match content {
             Value::String(text) => self.content = text,
-            Value::Array(parts) if self.role != Role::Tool || parts.iter().any(is_text_part) => {
+            Value::Array(parts) if self.role != Role::Tool || are_parts(&parts) => {
                 parts.iter().try_for_each(|part| self.add_part(part))?;
             }
             Value::Number(number) => self.content = number.to_string(),
@@ -74,9 +77,12 @@ impl Message {
         let kind = part["type"].as_str().unwrap_or("text");
         let text = [part, &part["text"], &part[kind]].into_iter().find_map(Value::as_str);
         match (kind, text) {
+            _ if is_image_part(part) => self.content += IMAGE_MARK,
             ("text" | "input_text" | "output_text", Some(text)) => self.content += text,
             ("thinking" | "reasoning", Some(text)) => *self.reasoning.get_or_insert_default() += text,
-            _ => return Err(format!("has a part that is not text, {}; remove it", quote(&part.to_string()))),
+            _ => {
+                return Err(format!("has a part that is not text or an image, {}; remove it", quote(&part.to_string())));
+            }
         }
         Ok(())
     }

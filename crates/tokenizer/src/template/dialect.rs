@@ -1,6 +1,6 @@
 //! The form in which a template takes messages, and writes tool calls.
 
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use crate::conversation::tool_calls::{ToolCallFormat, write_granite_list};
 use crate::conversation::{Message, Role};
@@ -82,7 +82,7 @@ impl Dialect {
             json["role"] = Role::System.name().into();
         }
         if self.needs_content_parts {
-            json["content"] = json!([{"type": "text", "text": message.content}]);
+            json["content"] = message.content_parts().into();
         }
         if self.needs_null_beside_calls && !message.calls.is_empty() && message.content.is_empty() {
             json["content"] = Value::Null;

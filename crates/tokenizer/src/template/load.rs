@@ -117,6 +117,11 @@ fn find(model: &ModelSource, config: &Value, data: &Data) -> Result<BTreeMap<Str
         return Ok(by_name);
     }
 
+    if let Some(text) = model.processor_chat_template()? {
+        by_name.insert(DEFAULT_NAME.into(), in_file(text, "chat_template.json"));
+        return Ok(by_name);
+    }
+
     let named: Vec<(&str, &Value)> = match &config["chat_template"] {
         Value::Null => Vec::new(),
         Value::Array(list) => {

@@ -8,8 +8,8 @@ use tidepool_config::input_error;
 use tidepool_quote::quote;
 
 use super::{ChatTemplate, Ending, marker};
-use crate::conversation::Message;
 use crate::conversation::tool_calls::function_of;
+use crate::conversation::{IMAGE_MARK, Message};
 
 impl ChatTemplate {
     /// Fails if `text`, the rendering of `messages`, lacks any of their answers, calls or tools.
@@ -52,7 +52,7 @@ impl ChatTemplate {
             let keys = call.arguments.iter().filter(move |(_, value)| writes_arguments && !value.is_null());
             [call.name.as_str()].into_iter().chain(keys.map(|(key, _)| key.as_str()))
         });
-        [message.answer()].into_iter().chain(of_calls)
+        message.answer().split(IMAGE_MARK).chain(of_calls)
     }
 
     /// The error for `lost` text of the message at `index`.

@@ -45,7 +45,7 @@ impl Tokenizer {
     }
 
     /// The text of `transcript`, with each run of learned tokens between `⟦` and `⟧`.
-    pub fn mark_learned(&self, Transcript { ids, mask }: &Transcript) -> String {
+    pub fn mark_learned(&self, Transcript { ids, mask, .. }: &Transcript) -> String {
         let mut text = String::new();
         let mut start = 0;
         for run in mask.chunk_by(PartialEq::eq) {

@@ -10,6 +10,7 @@ mod deepseek_tests;
 mod episode;
 #[cfg(test)]
 mod episode_tests;
+mod images;
 mod markup;
 mod prompt;
 mod settings;
@@ -28,6 +29,7 @@ use tidepool_config::{Data, input_error};
 use tidepool_hub::{ModelSource, damaged, read_text};
 use tidepool_quote::quote;
 
+use self::images::ImageTokens;
 use self::markup::Markup;
 use self::settings::TokenizerSettings;
 pub use self::transcript::Transcript;
@@ -47,6 +49,8 @@ pub struct Tokenizer {
     /// The token that the tokenizer puts before plain text.
     added_bos_id: Option<u32>,
     lead_in: Vec<u32>,
+    /// None unless the model takes images.
+    images: Option<ImageTokens>,
 }
 
 impl Tokenizer {
@@ -88,6 +92,7 @@ impl Tokenizer {
             end_of_text_id: named_end.or(listed_end_ids.first().copied()),
             added_bos_id: encode("a", true).first().copied().filter(|first| lead_in.first() != Some(first)),
             lead_in,
+            images: None,
             backend: Arc::new(backend),
         })
     }

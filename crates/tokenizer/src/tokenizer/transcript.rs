@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use tidepool_config::{Schema, input_error};
+use tidepool_image::PlacedImages;
 
 use super::Tokenizer;
 use super::markup::{is_markup_token, is_written_out};
@@ -17,9 +18,16 @@ pub struct Transcript {
     pub ids: Vec<u32>,
     /// For each id, whether it carries loss. The last always does, and the first never.
     pub mask: Vec<bool>,
+    /// The images among the ids, once they have been [placed](Tokenizer::place_images_in).
+    pub images: PlacedImages,
 }
 
 impl Transcript {
+    /// A transcript with no image.
+    pub fn new(ids: Vec<u32>, mask: Vec<bool>) -> Self {
+        Self { ids, mask, images: PlacedImages::default() }
+    }
+
     /// Keeps at most `most_tokens` from the start. It gives false if nothing is left to learn.
     pub fn truncate(&mut self, most_tokens: usize) -> bool {
         self.mask.truncate(most_tokens);
@@ -28,7 +36,7 @@ impl Transcript {
 
     /// A transcript of plain text, in which every token but the first is learned.
     fn of_text(ids: &[u32]) -> Self {
-        Self { ids: ids.into(), mask: (0..ids.len()).map(|at| at > 0).collect() }
+        Self::new(ids.into(), (0..ids.len()).map(|at| at > 0).collect())
     }
 }
 
@@ -141,7 +149,7 @@ impl Tokenizer {
     fn encode_continuation(&self, prompt: &str, response: &str, with_special_tokens: bool) -> Result<Transcript> {
         let encoding = self.encode_with_offsets(&format!("{prompt}{response}"), with_special_tokens)?;
         let mask = encoding.get_offsets().iter().map(|&(_, end)| end > prompt.len()).collect();
-        Ok(Transcript { ids: encoding.get_ids().to_vec(), mask })
+        Ok(Transcript::new(encoding.get_ids().to_vec(), mask))
     }
 
     /// Makes `transcript` learn to stop: at the token that its text ends with, or else at `end_id`.
@@ -170,7 +178,7 @@ impl Tokenizer {
         });
         let (text, turns) = template.render_transcript(messages)?;
         let encoding = self.encode_with_offsets(&text, false)?;
-        let mut transcript = Transcript { ids: encoding.get_ids().to_vec(), mask: vec![false; encoding.len()] };
+        let mut transcript = Transcript::new(encoding.get_ids().to_vec(), vec![false; encoding.len()]);
         for turn in &turns {
             self.learn_turn(&mut transcript, encoding.get_offsets(), turn);
         }
@@ -181,7 +189,12 @@ impl Tokenizer {
     }
 
     /// Marks the tokens of `turn`, up to the one at which generation would stop.
-    fn learn_turn(&self, Transcript { ids, mask }: &mut Transcript, offsets: &[(usize, usize)], turn: &LearnedTurn) {
+    fn learn_turn(
+        &self,
+        Transcript { ids, mask, .. }: &mut Transcript,
+        offsets: &[(usize, usize)],
+        turn: &LearnedTurn,
+    ) {
         let tokens = offsets.iter().enumerate().skip_while(|(_, (_, end))| *end <= turn.bytes.start);
         for (at, &(start, end)) in tokens {
             if start >= turn.bytes.end {
@@ -233,10 +246,11 @@ fn sole_text(reply: Option<Vec<Message>>) -> Result<String> {
 }
 
 /// Cuts off what follows the last token that carries loss. It gives false if no token does.
-fn trim_to_last_target(Transcript { ids, mask }: &mut Transcript) -> bool {
+fn trim_to_last_target(Transcript { ids, mask, images }: &mut Transcript) -> bool {
     mask.iter_mut().take(1).for_each(|first| *first = false);
     let length = mask.iter().rposition(|&is_learned| is_learned).map_or(0, |last| last + 1);
     ids.truncate(length);
     mask.truncate(length);
+    *images = images.within(length);
     length > 0
 }

@@ -18,7 +18,9 @@ impl GenerationRound {
     fn complete(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
         for &group in &self.own {
             let keys = (0..self.group_size as u64).map(|member| self.keys[group].0.with(member)).collect();
-            engine.submit(group, &Request { prompt: self.prompts.0[group].ids.clone(), keys }, &self.sampling)?;
+            let prompt = &self.prompts.0[group];
+            let request = Request { prompt: prompt.ids.clone(), images: prompt.images.clone(), keys };
+            engine.submit(group, &request, &self.sampling)?;
         }
         let mut groups = Groups::new(self);
         while !engine.is_idle() && !self.is_cut_short() {

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use anyhow::{Context, Result, anyhow, ensure};
 use crossbeam_channel::{Receiver, Sender};
 use tidepool_api::config;
-use tidepool_api::data::{EncodedPrompt, Environment, Session, Tokenizer};
+use tidepool_api::data::{EncodedPrompt, Environment, Prompt, Session, Tokenizer};
 use tidepool_api::generation::{Completion, FinishReason};
+use tidepool_api::images::{PlacedImages, take_images};
 use tidepool_api::user_code::WorkerError;
 use tidepool_api::user_code::quietly;
 
@@ -26,7 +27,7 @@ pub struct EpisodeRunner {
 
 /// What an episode asks of the engine's thread.
 pub(super) enum EpisodeMessage {
-    Turn { index: usize, prompt: Vec<u32>, max_new_tokens: usize },
+    Turn { index: usize, prompt: Vec<u32>, images: PlacedImages, max_new_tokens: usize },
     End(Box<(Completion, Episode)>),
 }
 
@@ -45,7 +46,8 @@ pub(super) struct EpisodeThread {
 impl EpisodeThread {
     pub fn run(self) {
         let mut whole = empty_completion();
-        let mut episode = Episode { prompt: self.prompt().ids.clone(), ..Episode::default() };
+        let mut episode =
+            Episode { prompt: self.prompt().ids.clone(), images: self.prompt().images.clone(), ..Episode::default() };
         let outcome = quietly(|| self.play(&mut whole, &mut episode))
             .unwrap_or_else(|panic| Err(anyhow!("it panicked at {}: {}", panic.location, panic.message)));
         if let Err(error) = outcome {
@@ -77,22 +79,42 @@ impl EpisodeThread {
         Ok(())
     }
 
+    /// The prompt that the episode starts from. Where `reset` has changed the row's, `episode` gets its ids and images.
+    fn open(&self, session: &dyn Session, tokenizer: &Tokenizer, episode: &mut Episode) -> Result<Prompt> {
+        let EncodedPrompt { example, ids, .. } = self.prompt();
+        let mut prompt = example.prompt_for(tokenizer).clone();
+        if session.prompt().is_none() && session.opening().is_none() {
+            return Ok(prompt);
+        }
+        let mut images = example.images()?;
+        let mut num_truncated = 0;
+        if let Some(messages) = session.prompt() {
+            let mut messages = messages.to_vec();
+            images = take_images(&mut messages, &images).context("what `reset` returned")?;
+            tokenizer.require_vision_for(&images)?;
+            prompt = example
+                .prompt_from(&messages)
+                .map_err(|problem| anyhow!("what `reset` returned is no prompt: {problem}"))?;
+        } else {
+            let (whole, _) = tokenizer.place_images(tokenizer.encode_prompt(&prompt)?, &images)?;
+            num_truncated = whole.len().saturating_sub(ids.len());
+        }
+        let opened = match session.opening() {
+            Some(opening) => tokenizer.encode_opened(&prompt, opening)?,
+            None => tokenizer.encode_prompt(&prompt)?,
+        };
+        let (opened, images) = tokenizer.place_images(opened, &images)?;
+        images.check()?;
+        episode.images = images.without_first(num_truncated).context("truncating the prompt would cut an image")?;
+        episode.prompt = opened[num_truncated.min(opened.len())..].into();
+        Ok(prompt)
+    }
+
     fn take_turns(&self, session: &mut dyn Session, whole: &mut Completion, episode: &mut Episode) -> Result<()> {
         let EpisodeRunner { settings, tokenizer, .. } = &self.episode_runner;
         let EncodedPrompt { example, ids, .. } = self.prompt();
         let tokenizer = example.tokenizer(tokenizer);
-        let replacement = session.prompt().map(|messages| example.prompt_from(messages)).transpose();
-        let replacement = replacement.map_err(|problem| anyhow!("what `reset` returned is no prompt: {problem}"))?;
-        let prompt = replacement.as_ref().unwrap_or(example.prompt_for(&tokenizer));
-        if let Some(opening) = session.opening() {
-            episode.prompt = tokenizer.encode_opened(prompt, opening)?;
-        } else if replacement.is_some() {
-            episode.prompt = tokenizer.encode_prompt(prompt)?;
-        }
-        if session.opening().is_some() && replacement.is_none() {
-            let truncated = tokenizer.encode_prompt(prompt)?.len().saturating_sub(ids.len());
-            episode.prompt.drain(..truncated.min(episode.prompt.len()));
-        }
+        let prompt = &self.open(session, &tokenizer, episode)?;
         let room = (ids.len() + self.max_new_tokens).saturating_sub(episode.prompt.len()).min(self.max_new_tokens);
         ensure!(
             room > 0 && !episode.prompt.is_empty(),
@@ -101,8 +123,9 @@ impl EpisodeThread {
         let mut state = String::new();
         for index in 0..settings.max_turns {
             let max_new_tokens = (room - whole.ids.len()).min(settings.max_turn_tokens.unwrap_or(usize::MAX));
+            let so_far = [&episode.prompt[..], &whole.ids].concat();
             let request =
-                EpisodeMessage::Turn { index, prompt: [&episode.prompt[..], &whole.ids].concat(), max_new_tokens };
+                EpisodeMessage::Turn { index, prompt: so_far, images: episode.images.clone(), max_new_tokens };
             let turn = self
                 .to_engine
                 .send((self.number, request))
@@ -113,7 +136,7 @@ impl EpisodeThread {
             episode.turns.push(Turn::append(whole, &turn, index, state_hash(&episode.prompt, &state)));
             episode.record.messages.push(action.to_message());
 
-            let observation = session.step(&action)?;
+            let mut observation = session.step(&action)?;
             episode.turns[index].reward = observation.reward;
             episode.tool_calls += action.calls.len();
             episode.failed_calls += observation.failed_calls;
@@ -121,11 +144,16 @@ impl EpisodeThread {
                 break;
             }
             let stopped_at = turn.ids.last().copied().filter(|_| turn.finish_reason == FinishReason::Stop);
+            let images = take_images(&mut observation.messages, &[])?;
+            tokenizer.require_vision_for(&images)?;
             let between = tokenizer.encode_between_turns(prompt, stopped_at, &observation.messages)?;
+            let (between, images) = tokenizer.place_images(between, &images)?;
             if whole.ids.len() + between.len() >= room {
                 whole.finish_reason = FinishReason::Length;
                 break;
             }
+            images.check()?;
+            episode.images.append(episode.prompt.len() + whole.ids.len(), images);
             whole.ids.extend(between);
             whole.logprobs.resize(whole.ids.len(), 0.0);
             state = observation.state.map_or_else(|| serde_json::to_string(&observation.messages), Ok)?;

@@ -52,11 +52,11 @@ impl EpisodeRunner {
                 for (number, next) in held.drain(..) {
                     let (group, member) = round.place_of(number);
                     match next {
-                        EpisodeMessage::Turn { index, prompt, max_new_tokens } => {
+                        EpisodeMessage::Turn { index, prompt, images, max_new_tokens } => {
                             let keys = vec![round.keys[group].0.with(member as u64).with(index as u64)];
                             engine.submit(
                                 number,
-                                &Request { prompt, keys },
+                                &Request { prompt, images, keys },
                                 &Arc::new(Sampling { max_new_tokens, ..(*round.sampling).clone() }),
                             )?;
                             playing.entry(number).and_modify(|playing| playing.entity.set_generating(true));

@@ -4,6 +4,7 @@ pub(crate) mod agent;
 mod driver;
 pub(crate) mod episode_thread;
 mod episodes;
+mod images;
 mod metrics;
 pub(crate) mod open_episodes;
 mod round;
@@ -19,10 +20,11 @@ use tidepool_api::device::{RegisterKernel, StageContext};
 use tidepool_api::generation::{Completions, Demand, Engine, EngineLimits, Generation, Sampling};
 use tidepool_api::model::{Model, insert_collectives};
 use tidepool_api::train::{SimulationScale, balance};
-use tidepool_api::world::{Access, AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop, WeightVersion};
+use tidepool_api::world::{Access, AdvanceSystems, Cadence, Host, Job, PartOf, Simulated, Stage, Stop, WeightVersion};
 
 use self::agent::AgentRunner;
 use self::episode_thread::EpisodeRunner;
+use self::images::{image_flops, simulate_features};
 use self::metrics::measure_completions;
 use self::open_episodes::{EpisodeSpawner, mirror_open_episodes};
 use self::round::GenerationRound;
@@ -96,6 +98,7 @@ fn generate(
     stop: Res<Stop>,
     halvings: Option<Res<CacheHalvings>>,
     episode_spawner: Res<EpisodeSpawner>,
+    simulated: Option<Res<Simulated>>,
 ) {
     let model = policy.0;
     let version = engine.map_or(*policy.1, |version| **version);
@@ -187,8 +190,20 @@ fn generate(
                 limits.memory_bytes = limits.memory_bytes.map(leave_room);
             }
             let recorded_routes = settings.recorded_routes.filter(|_| experience.usage == Usage::Training);
-            let generation =
-                Generation { model: model.clone(), driver, demand, sampling: costliest, limits, recorded_routes };
+            let keeps_image_features = experience.usage != Usage::Evaluation && model.mesh.trains();
+            if simulated.is_some() && keeps_image_features {
+                simulate_features(&model, prompts);
+            }
+            let generation = Generation {
+                model: model.clone(),
+                driver,
+                demand,
+                sampling: costliest,
+                limits,
+                recorded_routes,
+                keeps_image_features,
+                image_flops: image_flops(&model, prompts, lengths.len()),
+            };
             commands.entity(entity).insert(generation.estimate());
             generation.stages(&mut commands, version).into()
         };

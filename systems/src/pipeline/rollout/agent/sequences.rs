@@ -46,6 +46,7 @@ impl AgentRunner {
         }
         let Some(last) = episode.sequences.last() else { return Ok((empty_completion(), episode)) };
         episode.prompt = last.prompt.clone();
+        episode.images = last.images.clone();
         episode.turns = last.turns.clone();
         episode.record.messages = last.messages.clone();
         episode.record.text = self.tokenizer.decode(&last.completion.ids)?;
@@ -62,7 +63,9 @@ impl AgentRunner {
             let call = &calls[number];
             whole.ids.extend(&call.prompt.ids()[prompt.len() + whole.ids.len()..]);
             // A helper may get the same prompt in every task.
-            let state = state_hash(call.prompt.ids(), example.columns().get());
+            let mut state = example.columns().get().to_owned();
+            state.extend(call.prompt.images().iter().map(|placed| placed.image.file_name()));
+            let state = state_hash(call.prompt.ids(), &state);
             turns.push(Turn::append(&mut whole, &call.completion, number, state));
         }
 
@@ -75,6 +78,7 @@ impl AgentRunner {
         Ok(Sequence {
             prompt,
             completion: whole,
+            images: last.prompt.images().clone(),
             turns,
             temperature: (temperature != self.training_temperature).then_some(temperature),
             question: question.map(|content| content.as_str().map_or_else(|| content.to_string(), String::from)),
@@ -101,5 +105,9 @@ fn chains(calls: &[Arc<Call>]) -> Vec<Chain> {
 /// A sequence has one temperature, since the trainer takes all its log-probabilities at once.
 fn continues(call: &Call, earlier: &Call) -> bool {
     let after_prompt = call.prompt.ids().strip_prefix(earlier.prompt.ids());
-    call.temperature == earlier.temperature && after_prompt.is_some_and(|ids| ids.starts_with(&earlier.completion.ids))
+    let num_earlier = earlier.prompt.ids().len() + earlier.completion.ids.len();
+    let has_same_images = call.prompt.images().common_prefix(earlier.prompt.images(), num_earlier) == num_earlier;
+    call.temperature == earlier.temperature
+        && has_same_images
+        && after_prompt.is_some_and(|ids| ids.starts_with(&earlier.completion.ids))
 }
