@@ -34,12 +34,12 @@ from runs import build_tidepool, ceiling_gflops, write_random_hybrid
 from speed import Figures, Trial, measure_tidepool, measure_trl
 from startup import check_startup
 from vllm_peer import check_vllm
-from workloads import GSM8K, MODEL, REASONING, SUMS, SUMS_DATA, TINY_REASONING, WORKLOADS
+from workloads import GSM8K, MODEL, REASONING, SHAPES, SHAPES_DATA, SUMS, SUMS_DATA, TINY_REASONING, WORKLOADS
 
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
 NAMES = [*WORKLOADS, "parts", "startup", "prompts", "ranks", "vllm"]
 NAMES += ["learning", "budget", "streaming", "checkpoint", "lora", "recipes", "inspection", "data"]
-NAMES += ["planning", "estimate", "busy", "quantised", "python-loss", "agent"]
+NAMES += ["planning", "estimate", "busy", "quantised", "python-loss", "agent", "vision"]
 GPU_NAMES = ["gpu", "gpu-families", "gpu-memory", "small-gpu", "ticks", "reasoning"]
 NAMES += GPU_NAMES
 
@@ -86,7 +86,7 @@ def parse_arguments() -> argparse.Namespace:
 def plan_trials(arguments: argparse.Namespace, names: Collection[str]) -> list[Trial]:
     trials = []
     for workload in WORKLOADS.values():
-        data = arguments.gsm8k if workload is GSM8K else SUMS_DATA
+        data = {GSM8K: arguments.gsm8k, SHAPES: SHAPES_DATA}.get(workload, SUMS_DATA)
         if workload.name not in names:
             continue
         if data is None:
@@ -184,6 +184,8 @@ def main() -> None:
         results.append(python_loss.check_python_loss(arguments.gsm8k, arguments.steps or GSM8K.num_steps))
     if "agent" in arguments.names:
         results.append(recipes.check_agent())
+    if "vision" in arguments.names:
+        results.append(recipes.check_vision())
     if "recipes" in arguments.names:
         results.append(recipes.check_recipes())
     if "inspection" in arguments.names:

@@ -7,7 +7,7 @@ from workloads import REPOSITORY
 RECIPES = ("ppo", "grpo", "dapo", "gspo", "rloo", "sft", "dpo", "distill", "async")
 METRIC = "eval/last_number"
 TARGET = 0.5
-AGENT_SEEDS = (0, 1, 2)
+SEEDS = (0, 1, 2)
 
 
 def check_recipes() -> bool:
@@ -23,10 +23,18 @@ def check_recipes() -> bool:
 
 def check_agent() -> bool:
     """Prints the example agent's held-out reward before and after, and returns whether it has risen on each seed."""
-    command = [*build_tidepool_with_peers(), str(REPOSITORY / "assets/configs/agent.ron")]
+    return _rises_on_each_seed([*build_tidepool_with_peers(), str(REPOSITORY / "assets/configs/agent.ron")])
+
+
+def check_vision() -> bool:
+    """The same for the recipe that counts circles in pictures."""
+    return _rises_on_each_seed([*build_tidepool(), str(REPOSITORY / "assets/configs/shapes.ron")])
+
+
+def _rises_on_each_seed(command: list[str]) -> bool:
     rows = []
     has_risen = True
-    for seed in AGENT_SEEDS:
+    for seed in SEEDS:
         run = train([*command, *overrides({"seed": seed, "checkpoint.at_end": False})])
         before = run.metrics[0]["eval/reward"]
         after = run.metrics[-1]["eval/reward"]

@@ -1,6 +1,8 @@
 """Trains one workload in TRL on the CPU, and writes OUT/metrics.jsonl under Tidepool's metric names."""
 
 import argparse
+import base64
+import io
 import json
 import re
 import time
@@ -10,7 +12,15 @@ from pathlib import Path
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
+from PIL import Image
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    BitsAndBytesConfig,
+    ProcessorMixin,
+    TrainerCallback,
+)
 from trl import GRPOConfig, GRPOTrainer
 
 from workloads import COMPLETIONS_PER_PROMPT, WORKLOADS, Workload
@@ -60,12 +70,13 @@ def length(completion_ids: list[list[int]], **_columns: object) -> list[float]:
 def read_prompts(path: Path, workload: Workload) -> Dataset:
     with path.open(encoding="utf-8") as lines:
         rows = [json.loads(line) for line in lines if line.strip()]
-    return Dataset.from_dict(
-        {
-            "prompt": [[{"role": "user", "content": row[workload.prompt_column]}] for row in rows],
-            "answer": [row["answer"] for row in rows],
-        }
-    )
+    columns = {
+        "prompt": [[{"role": "user", "content": row[workload.prompt_column]}] for row in rows],
+        "answer": [row["answer"] for row in rows],
+    }
+    if workload.has_images:
+        columns["image"] = [Image.open(io.BytesIO(base64.b64decode(row["image"].partition(",")[2]))) for row in rows]
+    return Dataset.from_dict(columns)
 
 
 def settings(workload: Workload, num_steps: int, out: Path) -> GRPOConfig:
@@ -110,10 +121,24 @@ def adapters(workload: Workload) -> LoraConfig | None:
 
 
 def load_model(name: str, workload: Workload) -> torch.nn.Module:
+    if workload.has_images:
+        model = AutoModelForImageTextToText.from_pretrained(name, dtype=torch.float32)
+        model.model.vision_model.requires_grad_(False)
+        model.model.connector.requires_grad_(False)
+        return model
     if not workload.is_nf4:
         return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.float32)
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, quantization_config=nf4, device_map="cpu")
+
+
+def load_processor(name: str, workload: Workload) -> ProcessorMixin | None:
+    """With None, TRL loads the model's tokenizer."""
+    if not workload.has_images:
+        return None
+    processor = AutoProcessor.from_pretrained(name, padding_side="left")
+    processor.image_processor.do_image_splitting = False
+    return processor
 
 
 def write_metrics(trainer: GRPOTrainer, timer: StepTimer, out: Path) -> None:
@@ -142,6 +167,7 @@ def main() -> None:
     timer = StepTimer()
     trainer = GRPOTrainer(
         model=load_model(arguments.model, workload),
+        processing_class=load_processor(arguments.model, workload),
         args=settings(workload, arguments.steps, arguments.out),
         train_dataset=read_prompts(arguments.data, workload),
         reward_funcs=[matches(workload.reward_pattern) if workload.reward_pattern else last_number, length],

@@ -8,6 +8,7 @@ from model_shapes import QWEN_1_5B, TINY, ModelShape
 REPOSITORY = Path(__file__).resolve().parent.parent
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUMS_DATA = REPOSITORY / "assets/data/sums/train.jsonl"
+SHAPES_DATA = REPOSITORY / "assets/data/shapes/train.jsonl"
 COMPLETIONS_PER_PROMPT = 8
 MOST_MEMORY_SHARE = 0.75
 """Of TRL's peak."""
@@ -39,6 +40,8 @@ class Workload:
     """That of adapters on attention and on the experts. With None, all the weights are trained."""
     is_nf4: bool = False
     """Whether it is lora.ron on weights in NF4, with adapters on every projection."""
+    has_images: bool = False
+    """Whether its rows are the pictures of shapes.ron, each as one tile. The vision tower is frozen."""
 
     @property
     def completions_per_step(self) -> int:
@@ -96,7 +99,16 @@ RECURRENT = replace(
     target_speedup=3.0,
 )
 QLORA = replace(SUMS, name="qlora", lora_rank=8, is_nf4=True, lr=3e-4, num_steps=3, target_speedup=3.0)
-WORKLOADS = {workload.name: workload for workload in (SUMS, GSM8K, EXPERTS, RECURRENT, QLORA)}
+SHAPES = replace(
+    SUMS,
+    name="shapes",
+    model="HuggingFaceTB/SmolVLM-256M-Instruct",
+    has_images=True,
+    prompts_per_step=6,
+    num_steps=2,
+    target_speedup=5.0,
+)
+WORKLOADS = {workload.name: workload for workload in (SUMS, GSM8K, EXPERTS, RECURRENT, QLORA, SHAPES)}
 
 
 @dataclass(frozen=True)

@@ -20,8 +20,10 @@ fn references(names: &[&str]) -> Value {
 #[test]
 fn an_environments_pictures_follow_the_rows_own_and_are_trained_on_as_they_were_seen() {
     let urls = ["first.png", "odd.png", "second.png"].map(data_url);
-    let environment =
-        format!("environment=(name: \"python\", args: (file: {:?}, class: \"Slides\"), max_turn_tokens: 5)", python_file("pictures.py"));
+    let environment = format!(
+        "environment=(name: \"python\", args: (file: {:?}, class: \"Slides\"), max_turn_tokens: 5)",
+        python_file("pictures.py")
+    );
     for model in ["idefics3", "qwen3_vl"] {
         let row = json!({"prompt": "What is it?", "image": picture("wide.png"), "urls": urls});
         let trial = || with_pictures(model, row.clone()).set(&environment).set("rollout.max_new_tokens=250");

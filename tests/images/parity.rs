@@ -9,7 +9,8 @@ use tidepool::api::images::Image;
 use tidepool_launch::InferenceModel;
 use tidepool_tokenizer::Prompt;
 
-use super::{TOLERANCE, TRAINED_TOWER, VISION_MODELS, is_of_tower, picture, sft};
+use super::{TOLERANCE, TRAINED_TOWER, VISION_MODELS, grpo, is_of_tower, lines, picture, sft};
+use crate::families::assert_sampler_agrees;
 use crate::parity::strided;
 use crate::support::*;
 
@@ -102,7 +103,8 @@ fn the_lanczos_filter_is_pillows() {
     std::fs::write(trial.path("model/preprocessor_config.json"), settings.to_string()).unwrap();
     let resolved = resolve(&trial);
     let tensors = Expected::of("idefics3").tensors;
-    let cases = Vec::from_iter(tensors.iter().filter_map(|(key, pixels)| Some((key.strip_prefix("lanczos.")?, pixels))));
+    let cases =
+        Vec::from_iter(tensors.iter().filter_map(|(key, pixels)| Some((key.strip_prefix("lanczos.")?, pixels))));
     assert_eq!(cases.len(), 7);
     cases.into_iter().for_each(|(name, pixels)| assert_same_pixels(&resolved, name, pixels));
 }
@@ -143,4 +145,42 @@ fn the_mock_gpu_gives_them_too_and_is_close_in_bf16() {
             assert!(error < 0.05, "{model}: the gradient is off by {error:e}");
         }
     });
+}
+
+/// A run of `model` that asks one question about each of these pictures.
+fn asking_about(model: &str, pictures: &[&str]) -> Trial {
+    let row = |name: &&str| json!({"prompt": "What do you see?", "image": picture(name)});
+    let trial = grpo(model).set_file("data.train", &lines(&Vec::from_iter(pictures.iter().map(row))));
+    trial.set(format!("rollout.prompts_per_step={}", pictures.len()))
+}
+
+#[test]
+#[ignore = "needs transformers and PEFT; run it with ./x parity"]
+fn transformers_and_peft_load_exports_whose_tower_was_trained() {
+    for model in ["idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_5_vision"] {
+        for lora in ["policy.lora=None", "policy.lora=(rank: 2)"] {
+            let trial = || asking_about(model, &["odd.png"]).set_all(&[lora, TRAINED_TOWER, "policy.optimizer.lr=0.5"]);
+            let (shorter, longer) = (trial().set("steps=1").run(), trial().run());
+            let paths = [shorter.folder.join("model"), longer.folder.join("rollouts.jsonl")];
+            let [export, rollouts] = paths.each_ref().map(|path| path.to_str().unwrap());
+            trial().python("check_images.py", &[export, rollouts, "1e-4", "torchvision"]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "downloads SmolVLM and needs transformers; run it with ./x parity"]
+fn smolvlm_gives_the_logprobs_of_transformers_from_the_file_on() {
+    const SMOLVLM: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
+    let trial = asking_about("idefics3", &["odd.png", "transparent.png", "turned.jpg"]);
+    let trial = trial.set(format!("policy.model={SMOLVLM}")).set_all(&[
+        "steps=1",
+        "rollout=(prompts_per_step: 3, completions_per_prompt: 2, max_new_tokens: 24)",
+        "train=()",
+        "devices.threads=None",
+        "checkpoint.at_end=false",
+    ]);
+    trial.launch().succeeded();
+    trial.python("check_images.py", &[SMOLVLM, "out/rollouts.jsonl", "0.05", "pil"]);
+    assert_sampler_agrees(&trial.outcome(), 1.0 + TOLERANCE);
 }

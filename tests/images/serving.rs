@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{TOLERANCE, data_url, grpo, lines, picture};
+use super::{TOLERANCE, TRAINED_TOWER, data_url, grpo, lines, picture};
 use crate::support::*;
 
 const ROUTE: &str = "chat/completions";
@@ -57,5 +57,17 @@ fn a_bad_image_is_refused_and_the_server_goes_on() {
     assert!(refusal(&short, &url).contains("the images take 16"));
     for (model, arguments) in [("qwen2_5_vl", &["--text-only"][..]), ("qwen2", &[])] {
         assert!(refusal(&Server::start(&model_folder(model), arguments), &url).contains("no vision tower"));
+    }
+}
+
+#[test]
+fn a_checkpoint_is_served_with_its_own_tower_or_with_that_of_its_base() {
+    for tower in ["policy.freeze_vision_tower=true", TRAINED_TOWER] {
+        let outcome = grpo("qwen2_5_vl").set(tower).run();
+        let checkpoint = std::fs::read_dir(outcome.folder.join("checkpoints")).unwrap().next().unwrap().unwrap().path();
+        let answer_of = |model: &std::path::Path| logprobs(&Server::start(model, &[]), "odd.png");
+        let expected = answer_of(&outcome.folder.join("model"));
+        assert_eq!(answer_of(&checkpoint), expected);
+        assert_ne!(answer_of(&model_folder("qwen2_5_vl")), expected);
     }
 }

@@ -87,10 +87,10 @@ def _scene(width: int, height: int, seed: int) -> Image.Image:
     return scene
 
 
-def processor_on_pillow(model: Path | str, **overrides: object) -> ProcessorMixin:
-    """A processor that has the Lanczos filter. The default one would use another, since this torchvision lacks it."""
+def load_processor(model: Path | str, backend: str, **overrides: object) -> ProcessorMixin:
+    """The backend is `torchvision` or `pil`. Only the second has the Lanczos filter, in these versions."""
     processor = AutoProcessor.from_pretrained(model)
-    processor.image_processor = AutoImageProcessor.from_pretrained(model, backend="pil", **overrides)
+    processor.image_processor = AutoImageProcessor.from_pretrained(model, backend=backend, **overrides)
     return processor
 
 
@@ -117,7 +117,7 @@ def score(model: torch.nn.Module, inputs: dict[str, torch.Tensor], completion_id
 
 def write_expected_images(name: str, model_folder: Path, pictures: Path, out: Path) -> None:
     """Writes `<name>_images.json` and `<name>_images.safetensors`."""
-    processor = AutoProcessor.from_pretrained(model_folder)
+    processor = load_processor(model_folder, "torchvision")
     model = AutoModelForImageTextToText.from_pretrained(model_folder, dtype=torch.float32, attn_implementation="eager")
     tensors = {}
     prompt_ids = {}
@@ -127,7 +127,7 @@ def write_expected_images(name: str, model_folder: Path, pictures: Path, out: Pa
         tensors[f"pixels.{file}"] = _as_rgb_tiles(processor, inputs)
         # Pillow resizes the tall picture's columns before its rows, and torchvision never does.
         if name == "idefics3" and file != "tall.bmp":
-            lanczos = processor_on_pillow(model_folder, resample=Image.Resampling.LANCZOS)
+            lanczos = load_processor(model_folder, "pil", resample=Image.Resampling.LANCZOS)
             inputs = prepare(lanczos, _user("<image>", QUESTION), [open_picture(pictures / file)])
             tensors[f"lanczos.{file}"] = _as_rgb_tiles(lanczos, inputs)
 

@@ -218,6 +218,7 @@ fn open_base(checkpoint: &Checkpoint, moved_base: Option<&Path>, library: &Libra
         reference: None,
         loads_weights: policy.load_weights,
         processor_overrides: policy.processor_overrides,
+        checkpoint_tower: None,
     };
     let recorded = checkpoint.fingerprints()?;
     if base.fingerprints()?.iter().any(|(name, sum)| recorded.get(name) != Some(sum)) {

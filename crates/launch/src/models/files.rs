@@ -35,7 +35,11 @@ impl RunModel {
         }
         self.warn_of_plain_matrices(files.first());
         if self.loads_weights && network.architecture.encoder_use() == EncoderUse::Frozen {
-            let encoder = WeightFiles::of_frozen_encoder(&self.source.weight_files()?, &network.architecture);
+            let paths = match &self.checkpoint_tower {
+                Some(tower) => tower.weight_files(&self.source)?,
+                None => self.source.weight_files()?,
+            };
+            let encoder = WeightFiles::of_frozen_encoder(&paths, &network.architecture);
             files.push(encoder.with_context(|| unusable(&self.source))?);
         }
         let open_adapter = |folder: &Path| -> Result<_> {

@@ -2,6 +2,7 @@
 
 mod adapter_base;
 mod adapter_eos;
+mod checkpoint_tower;
 mod files;
 mod gather;
 mod locate;

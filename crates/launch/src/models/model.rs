@@ -11,8 +11,9 @@ use tidepool_model::{Architecture, Lora, Network, Output};
 use tidepool_systems::{Policy, Role};
 
 use super::adapter_base::recorded_quantization;
+use super::checkpoint_tower::CheckpointTower;
 use super::quantization::{settle_format, weight_format};
-use super::vision::VisionSettings;
+use super::vision::{Images, VisionSettings};
 use crate::hardware::Hardware;
 use crate::library::Library;
 
@@ -30,6 +31,8 @@ pub struct RunModel {
     pub loads_weights: bool,
     /// What the config lays over the settings of its image processor.
     pub processor_overrides: Map<String, Value>,
+    /// Where its vision tower comes from, if it is a checkpoint that is only run.
+    pub checkpoint_tower: Option<CheckpointTower>,
 }
 
 /// What the config's section for a model says of it.
@@ -65,12 +68,20 @@ impl ModelSettings<'_> {
             Some(fault) => setting_error!(fault.path.replacen(Policy::NAME, section, 1), "{}", fault.message),
             None => error,
         };
+        let may_borrow_tower = !is_trained && vision.images != Images::Never;
+        let checkpoint_tower = if may_borrow_tower { CheckpointTower::of(&source)? } else { None };
+        let described_by = checkpoint_tower.as_ref().map_or(&source, |tower| &tower.base);
+        let mut all_overrides =
+            checkpoint_tower.as_ref().map(|tower| tower.policy.config_overrides.clone()).unwrap_or_default();
+        all_overrides.extend(overrides.clone());
         let parse = |encoder_use| {
-            let parsed = library.families.parse_with_encoder(output, source.config(), overrides, encoder_use);
+            let parsed =
+                library.families.parse_with_encoder(output, described_by.config(), &all_overrides, encoder_use);
             parsed.map_err(in_own_section).with_context(|| unusable(&source))
         };
         let adapter = lora.as_ref().and_then(|lora| lora.adapter.clone());
-        let (architecture, image_processor) = vision.open(section, &source, adapter.as_deref(), is_trained, parse)?;
+        let (architecture, image_processor) =
+            vision.open(section, described_by, adapter.as_deref(), is_trained, parse)?;
         let adapters = lora
             .as_deref_mut()
             .map(|settings| resolve_lora(settings, &architecture, &format!("{section}.lora")))
@@ -106,6 +117,7 @@ impl ModelSettings<'_> {
             reference: None,
             loads_weights,
             processor_overrides,
+            checkpoint_tower,
         })
     }
 }

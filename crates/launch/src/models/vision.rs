@@ -121,7 +121,7 @@ fn lacks_encoder(section: &str, source: &ModelSource, has_vision_config: bool) -
     let cause = if has_vision_config {
         format!("{name} has no {PREPROCESSOR_CONFIG}, or its family's vision tower is not supported")
     } else {
-        format!("{name} has no vision tower, as a checkpoint has none until `tidepool export` adds it")
+        format!("{name} has no vision tower (to train on from a checkpoint, use `--from`, or export it)")
     };
     setting_error!(
         format!("{section}.model"),

@@ -81,7 +81,10 @@ impl Message {
             ("text" | "input_text" | "output_text", Some(text)) => self.content += text,
             ("thinking" | "reasoning", Some(text)) => *self.reasoning.get_or_insert_default() += text,
             _ => {
-                return Err(format!("has a part that is not text or an image, {}; remove it", quote(&part.to_string())));
+                return Err(format!(
+                    "has a part that is not text or an image, {}; remove it",
+                    quote(&part.to_string())
+                ));
             }
         }
         Ok(())
