@@ -19,6 +19,7 @@ import gpu_counts
 import gpu_families
 import gpu_memory
 import gpu_speed
+import dashboard
 import inspection
 import large_data
 import learning
@@ -39,7 +40,7 @@ from workloads import GSM8K, MODEL, REASONING, SHAPES, SHAPES_DATA, SUMS, SUMS_D
 SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
 NAMES = [*WORKLOADS, "parts", "startup", "prompts", "ranks", "vllm"]
 NAMES += ["learning", "budget", "streaming", "checkpoint", "lora", "recipes", "inspection", "data"]
-NAMES += ["planning", "estimate", "busy", "quantised", "python-loss", "agent", "vision"]
+NAMES += ["planning", "estimate", "busy", "quantised", "python-loss", "agent", "vision", "dashboard"]
 GPU_NAMES = ["gpu", "gpu-families", "gpu-memory", "small-gpu", "ticks", "reasoning"]
 NAMES += GPU_NAMES
 
@@ -188,6 +189,8 @@ def main() -> None:
         results.append(recipes.check_vision())
     if "recipes" in arguments.names:
         results.append(recipes.check_recipes())
+    if "dashboard" in arguments.names:
+        results.append(dashboard.check_dashboard())
     if "inspection" in arguments.names:
         results.append(inspection.check_inspection(max(arguments.steps or inspection.NUM_STEPS, 3)))
     if "data" in arguments.names:

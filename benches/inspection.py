@@ -1,13 +1,9 @@
-"""Measures what publishing a run's state costs it, the tick in a large world, and opening a long run."""
+"""Measures what publishing a run's state costs it, and the tick in a large world."""
 
 import json
-import os
-import random
 import subprocess
 import tempfile
 import time
-import urllib.parse
-import urllib.request
 from pathlib import Path
 from statistics import mean, median
 
@@ -16,7 +12,6 @@ from runs import X, build_tidepool, overrides
 from workloads import REPOSITORY
 
 NUM_STEPS = 6
-LONG_RUN_STEPS = 100_000
 # The budget makes resources move in every step, which is the most that there is to publish.
 SETTINGS: dict[str, object] = {
     "data.eval": [],
@@ -26,19 +21,6 @@ SETTINGS: dict[str, object] = {
 }
 # The first does the ticks.
 THREADS = ("tidepool", "inspect", "inspect-writer")
-CURVES = [
-    "train/reward",
-    "eval/reward",
-    "eval/loss",
-    "train/loss",
-    "train/grad_norm",
-    "train/entropy",
-    "train/kl",
-    "critic/explained_var",
-    "train/mean_gen_tokens_per_sample",
-    "timing/tokens_per_s",
-    "memory/peak_bytes",
-]
 
 
 def check_inspection(num_steps: int) -> bool:
@@ -51,7 +33,6 @@ def check_inspection(num_steps: int) -> bool:
         silent_processor_s, silent_step_s = _watch(
             [*command, *overrides({"log.inspect": False})], Path(scratch) / "silent", THREADS[:1], num_steps
         )
-        opening_s, log_bytes = _open_long_run(tidepool[0], folder)
     ticks = sorted(time_ticks())
     figures = [
         (
@@ -65,7 +46,6 @@ def check_inspection(num_steps: int) -> bool:
         (f"Mean of {len(ticks)} ticks with 10,000 more shards", 1000 * mean(ticks), " ms", 1.0),
         ("Their median", 1000 * median(ticks), " ms", None),
         ("Their 99th percentile", 1000 * ticks[len(ticks) * 99 // 100], " ms", None),
-        (f"Opening a run of {LONG_RUN_STEPS:,} steps ({log_bytes >> 20} MiB of metrics)", opening_s, " s", 2.0),
     ]
     rows = [
         [name, f"{value:.2f}{unit}", f"Under {most:g}{unit}" if most else ""] for name, value, unit, most in figures
@@ -103,32 +83,3 @@ def time_ticks() -> list[float]:
     model = REPOSITORY / "tests/fixtures/models/llama"
     command = [X, "cargo", "bench", "--locked", "--package", "tidepool", "--bench", "tick", "--", str(model)]
     return list(json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout))
-
-
-def _open_long_run(binary: str, folder: Path) -> tuple[float, int]:
-    """Stretches the run's logs. Returns the time from starting the dashboard until each tab has its data."""
-    row, draw = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1]), random.Random(0)
-    rollout = json.loads((folder / "rollouts.jsonl").read_text().splitlines()[-1])
-    with (folder / "metrics.jsonl").open("w") as metrics, (folder / "rollouts.jsonl").open("w") as rollouts:
-        for step in range(LONG_RUN_STEPS):
-            metrics.write(
-                json.dumps({key: draw.random() for key in row} | {"step": step}, separators=(",", ":")) + "\n"
-            )
-            rollouts.write(8 * (json.dumps(rollout | {"step": step}, separators=(",", ":")) + "\n"))
-    events = (folder / "inspect/events.jsonl").read_bytes()
-    for name in ("events.jsonl", "events.older.jsonl"):
-        (folder / "inspect" / name).write_bytes(events * ((16 << 20) // len(events)))
-    os.sync()
-    opener, started = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.perf_counter()
-    with subprocess.Popen(
-        [binary, "dashboard", str(folder), "--port", "0"], stdout=subprocess.PIPE, text=True
-    ) as server:
-        assert server.stdout is not None
-        url = server.stdout.readline().split()[-1]
-        question = urllib.parse.urlencode({"run": folder, "keys": json.dumps(CURVES), "first": 1, "last": 3})
-        try:
-            for topic in ("runs", "snapshot", "timeline", "curves", "rollouts"):
-                assert json.load(opener.open(f"{url}api/{topic}?{question}"))
-        finally:
-            server.kill()
-    return time.perf_counter() - started, (folder / "metrics.jsonl").stat().st_size

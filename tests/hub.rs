@@ -12,7 +12,7 @@ use crate::support::*;
 const COMMIT: &str = "0123456789012345678901234567890123456789";
 
 /// Puts files in the trial's cache as `hf download` does, and returns their folder.
-fn download(trial: &Trial, repository: &str, files: &[(String, Vec<u8>)]) -> PathBuf {
+pub fn download(trial: &Trial, repository: &str, files: &[(String, Vec<u8>)]) -> PathBuf {
     let folder = trial.path("hub").join(repository);
     let listing = serde_json::Map::from_iter(files.iter().map(|(name, _)| (name.clone(), json!({}))));
     let notes = [

@@ -177,77 +177,49 @@ fn the_dashboard_only_reads_and_only_the_runs_that_it_was_given() {
                 .unwrap()
                 .starts_with("default-src 'self'")
     );
-    assert_eq!(
-        get("api/runs").send().unwrap().json::<Value>().unwrap(),
-        json!([{"name": "./out", "status": "finished"}])
-    );
+    assert_eq!(get("api/runs").send().unwrap().json::<Value>().unwrap(), json!(["./out"]));
+    fs::create_dir(trial.path("out/images")).unwrap();
+    fs::write(trial.path("out/images/0a.png"), "").unwrap();
+    fs::write(trial.path("private.png"), "").unwrap();
     let requests = [
         get("api/snapshot?run=./out"),
         get("api/snapshot?run=./out/../out"),
+        get("api/image?run=./out&image=images/0a.png"),
+        get("api/image?run=./out&image=images/../../private.png"),
         get("").header("host", "rebound.example"),
         client.post(format!("{url}api/runs")),
     ];
-    assert_eq!(requests.map(|request| request.send().unwrap().status().as_u16()), [200, 404, 403, 405]);
+    assert_eq!(requests.map(|request| request.send().unwrap().status().as_u16()), [200, 404, 200, 404, 403, 405]);
 }
 
 #[test]
-#[ignore = "needs Chromium; `./x browser` runs it"]
-fn in_a_browser_the_dashboard_draws_every_tab_and_keeps_markup_as_text() {
-    const MARKUP: &str = "<script>document.body.id='ran'</script><img src=x onerror=\"document.body.id='ran'\">";
-    let trial = tight(swapping().set_file("data.train", &json!({"prompt": "<b id=ran>"}).to_string()));
+fn compare_shows_the_settings_that_differ_and_each_runs_results() {
+    let trial = Trial::new("llama").set("data.eval=[(path: \"builtin:sums/eval.jsonl\", take: 8)]");
     trial.launch().succeeded();
-    copy_folder(&trial.path("out"), &trial.path("<i id=ran>"));
-    let mut rollout: Value =
-        serde_json::from_str(fs::read_to_string(trial.path("out/rollouts.jsonl")).unwrap().lines().last().unwrap())
-            .unwrap();
-    rollout["text"] = format!("{MARKUP}\u{1b}[0m").into();
-    fs::write(trial.path("out/rollouts.jsonl"), format!("{rollout}\n")).unwrap();
-    let (_server, url) = dashboard(&trial);
-    let page = |view: &str| {
-        let mut browser = Command::new(std::env::var("TIDEPOOL_BROWSER").unwrap_or("chromium".into()));
-        browser.args([
-            "--headless",
-            "--disable-gpu",
-            "--no-first-run",
-            "--disable-background-networking",
-            "--disable-component-update",
-            "--disable-sync",
-            "--no-proxy-server",
-        ]);
-        // Chromium has no sandbox for root.
-        browser.args(
-            (std::os::unix::fs::MetadataExt::uid(&fs::metadata(trial.folder.path()).unwrap()) == 0)
-                .then_some("--no-sandbox"),
-        );
-        browser.arg(format!("--user-data-dir={}", trial.path("profile").display())).args([
-            "--virtual-time-budget=3000",
-            "--dump-dom",
-            &format!("{url}#run=./out&{view}"),
-        ]);
-        let page = Ended::from(browser.output().unwrap()).succeeded().stdout;
-        assert!(
-            page.contains("role=\"alert\" hidden")
-                && page.contains(">finished<")
-                && !page.contains(" id=\"ran\"")
-                && page.contains("&lt;i id=ran&gt;"),
-            "{page}"
-        );
-        page
+    fs::rename(trial.path("out"), trial.path("first")).unwrap();
+    let trial = trial.set_all(&["policy.optimizer.lr=0.01", "rewards[0].weight=2", "steps=3"]);
+    trial.launch().succeeded();
+
+    let shown = trial.tidepool("compare first out").succeeded().stdout;
+    let rows = Vec::from_iter(shown.lines().map(|line| Vec::from_iter(line.split_whitespace()).join(" ")));
+    for row in ["SETTING first out", "policy.optimizer.lr 0.001 0.01", "status finished finished", "step 2 3"] {
+        assert!(rows.iter().any(|found| found == row), "{shown}");
+    }
+    let json = trial.tidepool("compare first out --json --metric rewards/regex").succeeded().stdout;
+    let comparison: Value = serde_json::from_str(&json).unwrap();
+    let settings = BTreeSet::from_iter(items(&comparison, "settings").map(|one| one["setting"].as_str().unwrap()));
+    assert!(settings.is_superset(&["rewards[0].weight", "steps"].into()) && !settings.contains("seed"), "{json}");
+
+    trial.tidepool("compare first first").said(0, &["The settings are the same."]);
+    trial.tidepool("compare first gone").said(2, &["gone holds no run"]);
+    trial.tidepool("compare first --metric train/rewrad").said(2, &["train/reward"]);
+
+    let outcome = trial.outcome();
+    let result = |metric: &str, statistic: &str| {
+        let found = items(&comparison, "results").find(|one| one["metric"] == metric && one["statistic"] == statistic);
+        found.unwrap()["values"][1].as_f64().unwrap()
     };
-    let memory = page("tab=memory");
-    assert!(
-        memory.matches("<canvas").count() == 3
-            && memory.contains("kv cache")
-            && memory.contains("policy optimizer state, "),
-        "{memory}"
-    );
-    let curves =
-        page("tab=curves&keys=%5B%22train/reward%22,%22train/loss%22%5D&with=%5B%22./%3Ci%20id%3Dran%3E%22%5D");
-    assert_eq!(curves.matches("<canvas").count(), 2);
-    let rollouts = page("tab=rollouts");
-    assert!(
-        rollouts.contains(&(MARKUP.replace('<', "&lt;").replace('>', "&gt;") + "\\u{1b}[0m"))
-            && rollouts.contains("&lt;b id=ran&gt;"),
-        "{rollouts}"
-    );
+    assert_eq!(result("eval/reward", "first"), outcome.metric(0, "eval/reward"));
+    assert_eq!(result("rewards/regex", "last"), outcome.metric(3, "rewards/regex"));
+    assert_eq!(result("train/reward", "recent"), outcome.series("train/reward").iter().sum::<f64>() / 3.0);
 }

@@ -30,6 +30,7 @@ mod kernels;
 mod library_ranks;
 mod limits;
 mod lora;
+mod manual;
 mod memory;
 mod offline;
 mod optimizers;

@@ -29,6 +29,11 @@ fn first_rollout(trial: Trial) -> [Value; 3] {
     ["prompt_ids", "images", "logprobs"].map(|key| outcome.rollouts[0][key].clone())
 }
 
+fn preview(trial: &Trial) -> String {
+    fs::write(trial.path("whole.ron"), trial.config().run.to_ron().unwrap()).unwrap();
+    trial.tidepool("preview whole.ron").succeeded().stdout
+}
+
 #[test]
 fn every_layout_gives_the_same_prompt() {
     let path = picture("odd.png");
@@ -50,6 +55,7 @@ fn every_layout_gives_the_same_prompt() {
         json!({"prompt": user(marked.clone().into()), "images": [{"image": path}]}),
         // LLaVA
         json!({"conversations": [{"from": "human", "value": marked}], "image": path}),
+        json!({"conversations": [{"from": "human", "value": [{"type": "image", "path": path}, question]}]}),
         // transformers and OpenAI
         json!({"prompt": user(json!([{"type": "image", "path": path}, question]))}),
         json!({"prompt": user(json!([{"type": "image", "image": path}, question])), "image": path}),
@@ -90,6 +96,7 @@ fn an_image_that_cannot_be_used_is_refused_with_its_row() {
         (json!("text.png"), "not a PNG"),
         (json!("cut.png"), "cannot be decoded"),
         (json!("bomb.bmp"), "30000 x 30000 pixels"),
+        (json!("thread.png"), "65535 on a side"),
         (json!("large.png"), "limit of 32 MiB"),
         (json!("folder.png"), "is not a file"),
         (json!("https://example.invalid/cat.png"), "no image is fetched"),
@@ -101,6 +108,7 @@ fn an_image_that_cannot_be_used_is_refused_with_its_row() {
         fs::write(trial.path("text.png"), "a picture").unwrap();
         fs::write(trial.path("cut.png"), &png[..png.len() / 2]).unwrap();
         fs::write(trial.path("bomb.bmp"), &bomb).unwrap();
+        fs::copy(picture("too_long.png"), trial.path("thread.png")).unwrap();
         fs::File::create(trial.path("large.png")).unwrap().set_len(33 << 20).unwrap();
         fs::create_dir(trial.path("folder.png")).unwrap();
         assert_mentions(&trial.refusal(), &["data.train:2", cause]);
@@ -117,6 +125,10 @@ fn images_are_never_dropped_unless_the_config_says_so() {
     let text_model = || with_rows(&rows).set(format!("policy.model={}", model_folder("qwen2").display()));
     assert_mentions(&text_model().refusal(), &["has no vision tower", "data.image_column"]);
     assert!(first_rollout(text_model().set("data.image_column=\"\""))[1].is_null());
+    let with_place = [
+        json!({"prompt": user(json!([{"type": "image"}, {"type": "text", "text": QUESTION}])), "image": "beside.png"}),
+    ];
+    assert!(first_rollout(with_rows(&with_place).set("data.image_column=\"\""))[1].is_null());
     assert_mentions(&with_rows(&rows).set("policy.load_vision_tower=false").refusal(), &["the data has images"]);
 
     // A data set of programming tasks names a container so.
@@ -136,4 +148,22 @@ fn truncation_moves_an_image_and_never_cuts_one() {
     let rollout = &outcome.rollouts_of(1)[0];
     assert_eq!(rollout.prompt_ids.len(), 40);
     crate::families::assert_sampler_agrees(&outcome, 1.0001);
+}
+
+#[test]
+fn a_preview_shows_where_an_image_goes_and_how_many_tokens_it_takes() {
+    let rows = [json!({"prompt": "Is <image> round?", "image": picture("first.png")})];
+    let [prompt_ids, ..] = first_rollout(with_rows(&rows));
+    let shown = preview(&with_rows(&rows));
+    let length = format!("{} tokens", prompt_ids.as_array().unwrap().len());
+    assert_mentions(&shown, &[&length, "Is <|vision_start|>⟦<|image_pad|> × ", "⟧<|vision_end|> round?"]);
+}
+
+#[test]
+fn rows_that_differ_only_in_their_picture_are_held_out_one_by_one() {
+    let pictures = ["first.png", "second.png", "odd.png", "wide.png"];
+    let rows =
+        ["How many?", "How few?"].map(|prompt| pictures.map(|name| json!({"prompt": prompt, "image": picture(name)})));
+    let shown = preview(&with_rows(rows.as_flattened()).set("data.eval_fraction=0.25"));
+    assert_mentions(&shown, &["6, of which 6 are used", "2, of which 2 are used"]);
 }

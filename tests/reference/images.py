@@ -62,6 +62,7 @@ def write_pictures(folder: Path) -> None:
     _scene(53, 37, seed=4).save(folder / "odd.png")
     _scene(19, 91, seed=5).save(folder / "tall.bmp")
     _scene(5, 3, seed=6).save(folder / "tiny.png")
+    Image.new("1", (70_000, 1)).save(folder / "too_long.png")
     _scene(45, 29, seed=7).convert("L").save(folder / "grey.png")
     transparent = _scene(41, 41, seed=8)
     transparent.putalpha(Image.linear_gradient("L").resize(transparent.size))

@@ -23,6 +23,7 @@ mod rates;
 mod resolve;
 mod routes;
 mod sample;
+mod saved_group;
 mod schedule;
 mod selection;
 mod shaping;

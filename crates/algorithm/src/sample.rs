@@ -7,6 +7,7 @@ use tidepool_image::PlacedImages;
 
 use crate::branches::Branch;
 use crate::routes::Routes;
+use crate::saved_group::SavedGroup;
 
 /// Something that a part depends on. Only what some part needs is loaded or computed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -210,10 +211,10 @@ impl Sample {
 
 /// The samples of one prompt, as the experience buffer holds them.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(into = "SavedGroup", try_from = "SavedGroup")]
 #[non_exhaustive]
 pub struct Group {
     /// The samples of the group's one prompt.
-    #[serde(with = "once_for_each_episode")]
     pub samples: Vec<Sample>,
     /// How many steps had been trained when they were generated.
     pub model_version: u64,
@@ -223,36 +224,5 @@ impl Group {
     /// A group that was generated after `model_version` steps.
     pub fn new(samples: Vec<Sample>, model_version: u64) -> Self {
         Self { samples, model_version }
-    }
-}
-
-/// Saves the samples of a group. The turns of an episode share its routes, which are saved with the first of them.
-mod once_for_each_episode {
-    use serde::{Deserialize, Deserializer, Serializer};
-
-    use super::{Routes, Sample};
-
-    fn is_later_turn(sample: &Sample, previous: &Sample) -> bool {
-        sample.run == previous.run && sample.turn > previous.turn
-    }
-
-    pub fn serialize<S: Serializer>(samples: &[Sample], serializer: S) -> Result<S::Ok, S::Error> {
-        let mut saved = samples.to_vec();
-        for (sample, previous) in saved.iter_mut().skip(1).zip(samples) {
-            if is_later_turn(sample, previous) && sample.routes.is_shared_with(&previous.routes) {
-                sample.routes = Routes::default();
-            }
-        }
-        serializer.collect_seq(saved)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Sample>, D::Error> {
-        let mut samples = Vec::<Sample>::deserialize(deserializer)?;
-        for index in 1..samples.len() {
-            if is_later_turn(&samples[index], &samples[index - 1]) && samples[index].routes.is_empty() {
-                samples[index].routes = samples[index - 1].routes.clone();
-            }
-        }
-        Ok(samples)
     }
 }

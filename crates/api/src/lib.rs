@@ -89,7 +89,7 @@ pub mod generation {
 
 /// Image files, and their places among a sequence's tokens.
 pub mod images {
-    pub use tidepool_image::{Image, ImageId, PlacedImage, PlacedImages, Size, take_images};
+    pub use tidepool_image::{Image, ImageId, ImageTable, PlacedImage, PlacedImages, Size, take_images};
 }
 
 /// The snapshot and the events that `tidepool inspect` reads.

@@ -1,4 +1,4 @@
-//! `tidepool inspect`, `dashboard` and `trace`, and what `plan --out` writes.
+//! `tidepool inspect`, `compare`, `dashboard` and `trace`, and what `plan --out` writes.
 
 use std::fs::File;
 use std::io::{BufWriter, Write};
@@ -37,6 +37,19 @@ pub struct InspectArgs {
     json: bool,
 }
 
+#[derive(Args)]
+pub struct CompareArgs {
+    /// Run folders
+    #[arg(required = true, value_name = "RUN")]
+    runs: Vec<PathBuf>,
+    /// Also show the last value of these metrics, such as rewards/boxed
+    #[arg(long, value_name = "KEY", value_delimiter = ',')]
+    metric: Vec<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
 #[derive(Clone, Copy, ValueEnum)]
 enum Place {
     Device,
@@ -54,6 +67,17 @@ pub fn inspect(InspectArgs { dir, kind, model, location, moves, each, json }: In
         crate::output::print_json(&serde_json::to_value(snapshot)?);
     } else {
         print_result(tidepool_inspect::tables(&snapshot, each).trim_end());
+    }
+    Ok(())
+}
+
+pub fn compare(CompareArgs { runs, metric, json }: CompareArgs) -> Result<()> {
+    let runs = runs.iter().map(|folder| RunFiles::open(folder)).collect::<Result<Vec<_>>>()?;
+    let comparison = tidepool_inspect::compare(&runs, &metric)?;
+    if json {
+        crate::output::print_json(&serde_json::to_value(comparison)?);
+    } else {
+        print_result(&comparison.to_string());
     }
     Ok(())
 }

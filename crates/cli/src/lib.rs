@@ -74,6 +74,8 @@ enum Command {
     Plan(plan::PlanArgs),
     /// Show what is on each device, what the run is waiting for, and what has moved
     Inspect(inspection::InspectArgs),
+    /// Show the settings in which runs differ, and how each has done
+    Compare(inspection::CompareArgs),
     /// Watch a run in the terminal; q quits
     Top {
         /// A run folder
@@ -168,6 +170,7 @@ fn execute(
         Command::Export(arguments) => export::export(arguments, library)?,
         Command::Plan(arguments) => plan::plan(arguments, library)?,
         Command::Inspect(arguments) => inspection::inspect(arguments)?,
+        Command::Compare(arguments) => inspection::compare(arguments)?,
         Command::Top { dir } => tidepool_inspect::top(&tidepool_inspect::RunFiles::open(&dir)?)?,
         Command::Dashboard { dirs, port } => inspection::dashboard(dirs, port)?,
         Command::Trace { dir, steps, to } => {

@@ -8,7 +8,9 @@ use tidepool_algorithm::Objective;
 use tidepool_config::{Overlong, Run, Schema, input_error, setting_error};
 use tidepool_dataset::{Dataset, EncodedPrompt, LengthCheck};
 use tidepool_hub::ModelSource;
-use tidepool_launch::{Datasets, LengthLimits, Library, Task, build_environment, labelled, locate_models};
+use tidepool_launch::{
+    Datasets, LengthLimits, Library, Task, build_environment, labelled, locate_models, tokenizer_with_images,
+};
 use tidepool_model::Output;
 use tidepool_tokenizer::{TemplateOverLimit, Tokenizer};
 
@@ -86,7 +88,11 @@ fn open(run: &mut Run, library: &Library) -> Result<(Tokenizer, Vec<Rows>)> {
         data.chat_template_args.extend((!tools.is_empty()).then(|| ("tools".into(), tools.into())));
     }
     let source = ModelSource::open(&run.policy.model, run.policy.revision.as_deref())?;
-    let tokenizer = Tokenizer::load(&source, &data)?;
+    let mut tokenizer = Tokenizer::load(&source, &data)?;
+    if [&datasets.training].into_iter().chain(&datasets.held_out).chain(&datasets.expert).any(|rows| rows.has_images())
+    {
+        tokenizer = tokenizer_with_images(tokenizer, run, &source, library)?;
+    }
     let context = library.families.parse(Output::Tokens, source.config(), &run.policy.config_overrides)?.max_positions;
 
     let limited = |setting, dataset: Arc<Dataset>, limits: LengthLimits| {
@@ -147,7 +153,7 @@ impl Rows {
                 LengthCheck::TooLong => counts.too_long += 1,
                 fit => {
                     if counts.lengths.len() < rows_shown {
-                        print_result(&show(&row, self.dataset.schema(), tokenizer));
+                        print_result(&with_images_counted(&show(&row, self.dataset.schema(), tokenizer), tokenizer));
                     }
                     counts.truncated += usize::from(fit == LengthCheck::Truncated);
                     counts.learned_tokens += learned_tokens(&row);
@@ -204,4 +210,18 @@ fn show(row: &EncodedPrompt, schema: Schema, tokenizer: &Tokenizer) -> String {
         let _ = write!(text, "\n-- {origin}{part}: {} tokens\n{marked}", transcript.ids.len());
     }
     text
+}
+
+/// `text` with each run of an image's tokens written once, with its length.
+fn with_images_counted(text: &str, tokenizer: &Tokenizer) -> String {
+    let Some(placeholder) = tokenizer.image_placeholder() else { return text.into() };
+    let mut counted = String::new();
+    let mut rest = text;
+    while let Some(start) = rest.find(placeholder) {
+        let after = rest[start..].trim_start_matches(placeholder);
+        let count = (rest.len() - start - after.len()) / placeholder.len();
+        let _ = write!(counted, "{}⟦{placeholder} × {count}⟧", &rest[..start]);
+        rest = after;
+    }
+    counted + rest
 }

@@ -64,7 +64,12 @@ pub fn push(PushArgs { model, to, via, api_key, tolerance, no_probe }: PushArgs,
     }
 
     let mut run = Run::default();
-    choose_model(&mut run, &model)?;
+    let training = choose_model(&mut run, &model)?;
+    if training.is_some_and(|training| !training.policy.freeze_vision_tower) {
+        return Err(input_error!(
+            "{model} has trained its vision tower, which a push does not send; start a server on it instead"
+        ));
+    }
     run.devices.kind = DeviceKind::Cpu;
     run.policy.precision = Precision::F32;
     run.policy.load_vision_tower = Some(false);

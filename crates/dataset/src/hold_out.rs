@@ -8,6 +8,7 @@ use tidepool_tokenizer::{Message, Prompt, Role};
 use twox_hash::XxHash3_128;
 
 use crate::dataset::SourceRows;
+use crate::images::RowImage;
 use crate::{Dataset, Example};
 
 /// A hash that is the same for rows which ask the same.
@@ -131,7 +132,7 @@ fn groups_in_random_order(keys: &[PromptKey]) -> Vec<PromptGroup> {
     groups
 }
 
-/// System messages do not count, and neither does the last reply of a whole conversation.
+/// Images count. System messages do not, and neither does the last reply of a whole conversation.
 fn prompt_key(row: &Example, schema: Schema) -> PromptKey {
     let mut messages = Message::read_all(&row.prompt.as_messages("user")).unwrap_or_default();
     if !schema.is_generated() && row.responses.is_empty() && matches!(row.prompt, Prompt::Messages(_)) {
@@ -139,5 +140,7 @@ fn prompt_key(row: &Example, schema: Schema) -> PromptKey {
         messages.truncate(last_question.map_or(messages.len(), |last| last + 1));
     }
     let asked = messages.iter().filter(|message| !message.role.is_system());
-    XxHash3_128::oneshot(String::from_iter(asked.flat_map(|message| [message.content.trim(), "\0"])).as_bytes())
+    let mut key = String::from_iter(asked.flat_map(|message| [message.content.trim(), "\0"]));
+    key.extend(row.images.iter().map(RowImage::name));
+    XxHash3_128::oneshot(key.as_bytes())
 }

@@ -37,6 +37,14 @@ impl RowImage {
         }
     }
 
+    /// A name that no other image has.
+    pub fn name(&self) -> String {
+        match self {
+            Self::File(path, _) => path.canonicalize().unwrap_or_else(|_| path.clone()).display().to_string(),
+            Self::Loaded(image) => image.file_name(),
+        }
+    }
+
     pub fn load(&self) -> Result<Image> {
         match self {
             Self::File(path, _) => Image::open(path),
@@ -114,6 +122,9 @@ impl ImageColumn {
                 return Err(input_error!("{}: only the prompt of a pair may have images; move them there", row.origin));
             }
             _ => {}
+        }
+        if matches!(self, Self::None) {
+            conversation.iter_mut().for_each(|message| remove_empty_places(&mut message["content"]));
         }
         let sources = place(&mut conversation, in_column).with_context(|| row.origin.clone())?;
         *prompt = Prompt::Messages(messages);
@@ -205,6 +216,13 @@ fn place(conversation: &mut [&mut Value], in_column: Vec<Value>) -> Result<Vec<V
 fn image_parts<'a>(conversation: &'a mut [&mut Value]) -> impl Iterator<Item = &'a mut Value> {
     let contents = conversation.iter_mut().filter_map(|message| message.get_mut("content")?.as_array_mut());
     contents.flatten().filter(|part| is_image_part(part))
+}
+
+/// Removes the parts of `content` that wait for an image from a column.
+fn remove_empty_places(content: &mut Value) {
+    if let Value::Array(parts) = content {
+        parts.retain(|part| !is_image_part(part) || source_of_part(part).is_some());
+    }
 }
 
 /// Turns each `<image>` in the text of `content` into a part.

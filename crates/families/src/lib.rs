@@ -21,6 +21,7 @@ mod qwen3_5_moe;
 mod qwen3_moe;
 mod qwen3_next;
 mod qwen3_vl;
+mod qwen_vision;
 mod smollm3;
 
 use tidepool_nn::Families;

@@ -3,16 +3,11 @@
 use anyhow::Result;
 use serde_json::json;
 use tidepool_nn::{
-    AttentionScope, ConfigFile, Encoder, EncoderOutline, Family, GatedMlp, Gelu, Graph, Outline, PatchAttention,
-    PatchNorm, RopeAxes, Value,
+    AttentionScope, ConfigFile, Encoder, Family, GatedMlp, Gelu, Graph, Outline, PatchNorm, RopeAxes, Value,
 };
 
+use crate::qwen_vision::{TOWER, TOWER_NORM_EPS, attend, read_tower, within_vision_model};
 use crate::qwen2::Qwen2;
-
-/// The module of the encoder, in all of Qwen's models.
-pub const TOWER: &str = "model.visual";
-/// transformers reads no setting for this.
-pub const TOWER_NORM_EPS: f64 = 1e-6;
 
 pub struct Qwen2_5Vl {
     text: Qwen2,
@@ -82,47 +77,4 @@ impl Family for Qwen2_5Vl {
         })?;
         Ok(Some(encoder))
     }
-}
-
-/// The `outline` of a text model, with the names that it has within one of Qwen's vision models.
-pub fn within_vision_model(mut outline: Outline) -> Outline {
-    outline.stored_prefixes = vec![("model.language_model.".into(), "model.".into())];
-    outline.encoder_prefixes = vec![format!("{TOWER}.")];
-    outline.layers_module_in_peft = Some("model.language_model.layers".into());
-    outline
-}
-
-/// The settings in `vision` that all of Qwen's encoders have. `config` is that of the text model.
-pub fn read_tower(
-    config: &ConfigFile,
-    vision: &mut ConfigFile,
-    usual_image_token_id: u32,
-) -> Result<(EncoderOutline, PatchAttention)> {
-    vision.set_defaults(
-        json!({ "num_heads": 16, "out_hidden_size": 3584, "spatial_merge_size": 2, "temporal_patch_size": 2 }),
-    );
-    let mut outline = EncoderOutline::new(
-        vision.size("hidden_size", 1 << 14)?,
-        vision.size("out_hidden_size", 1 << 18)?,
-        vision.size("patch_size", 1 << 7)?,
-        vision.size("spatial_merge_size", 1 << 4)?,
-        config.outer_config().optional("image_token_id")?.unwrap_or(usual_image_token_id),
-    );
-    outline.temporal_patch_size = vision.size("temporal_patch_size", 1 << 4)?;
-
-    let mut attention = PatchAttention::new(vision.size("num_heads", outline.hidden_size)?);
-    let rope: serde_json::Value = vision.optional("rope_parameters")?.unwrap_or_default();
-    attention.rope_theta = Some(rope["rope_theta"].as_f64().unwrap_or(10_000.0));
-    Ok((outline, attention))
-}
-
-/// The first half of a block of any of Qwen's encoders. It gives the stream, and the norm of that which the MLP takes.
-pub fn attend(graph: &mut Graph, input: Value, norm: PatchNorm, attention: PatchAttention) -> (Value, Value) {
-    let width = graph.shape(input).width;
-    let normed = graph.patch_norm("norm1", input, norm);
-    let projected = graph.linear("attn.qkv", normed, 3 * width, true);
-    let attended = graph.patch_attention(projected, attention);
-    let update = graph.linear("attn.proj", attended, width, true);
-    let middle = graph.add(input, update);
-    (middle, graph.patch_norm("norm2", middle, norm))
 }

@@ -9,8 +9,7 @@ use tidepool_nn::{
     QueryKeyNorm, RecurrenceRule, RopeOptions, Value,
 };
 
-use crate::qwen2_5_vl::within_vision_model;
-use crate::qwen3_vl::Tower;
+use crate::qwen_vision::{Tower, within_vision_model};
 
 /// The layers that predict further tokens.
 const UNUSED_PREFIX: &str = "mtp.";

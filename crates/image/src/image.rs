@@ -22,10 +22,12 @@ use crate::pixels::Pixels;
 pub const MOST_IMAGE_BYTES: usize = 32 << 20;
 /// The most pixels in an image. A small file can claim billions.
 pub const MOST_IMAGE_PIXELS: usize = 64 << 20;
+/// The longest side of an image. Resizing takes memory for each row and column, however few the pixels are.
+const LONGEST_SIDE: u32 = 65_535;
 /// The most images in one conversation.
 pub const MOST_IMAGES: usize = 256;
 
-/// What tells images apart: a digest of the file. It is cryptographic, since a server shares work among its clients by it.
+/// A digest of an image's file. It is cryptographic, since a server shares work among its clients by it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ImageId(u128);
 
@@ -94,7 +96,7 @@ impl Image {
         Ok(Header::read(BufReader::new(open_file(path)?))?.size)
     }
 
-    /// What tells it from other images.
+    /// The digest of its file.
     pub fn id(&self) -> ImageId {
         self.id
     }
@@ -149,7 +151,7 @@ impl TryFrom<String> for Image {
     }
 }
 
-/// What the start of a file says, with the means to read the rest.
+/// A file's header, with the decoder that can read the rest.
 struct Header<'a> {
     size: Size,
     format: ImageFormat,
@@ -169,6 +171,10 @@ impl<'a> Header<'a> {
         if !(1..=MOST_IMAGE_PIXELS).contains(&(width as usize * height as usize)) {
             return Err(input_error!(
                 "it has {width} x {height} pixels, and the limit is {MOST_IMAGE_PIXELS} in all; scale it down"
+            ));
+        } else if width.max(height) > LONGEST_SIDE {
+            return Err(input_error!(
+                "it has {width} x {height} pixels, and the limit is {LONGEST_SIDE} on a side; scale it down"
             ));
         }
         let orientation = decoder.orientation().map_err(undecodable)?;

@@ -9,9 +9,11 @@ mod parts;
 mod pixels;
 mod placed;
 mod processor;
+mod table;
 
 pub use self::image::{Image, ImageId, MOST_IMAGE_BYTES, MOST_IMAGE_PIXELS, MOST_IMAGES, Size};
-pub use self::parts::{image_part, is_image_part, source_of_part, take_images};
+pub use self::parts::{content_field, image_part, is_image_part, source_of_part, take_images};
 pub use self::pixels::Pixels;
 pub use self::placed::{ImageToken, PlacedImage, PlacedImages};
 pub use self::processor::{EncoderInput, ImageProcessor, Tiling};
+pub use self::table::ImageTable;

@@ -24,6 +24,11 @@ pub fn source_of_part(part: &Value) -> Option<&Value> {
     SOURCE_FIELDS.iter().map(|field| &part[field]).find(|source| !source.is_null())
 }
 
+/// The field in which `message` has its content. ShareGPT's layout calls it `value`.
+pub fn content_field(message: &Value) -> &'static str {
+    if message["content"].is_null() { "value" } else { "content" }
+}
+
 /// Takes the images out of `messages` that a client or a tool has sent, in order. Each must be a data URL.
 ///
 /// A part that has no source stands for the next of `known`, such as a row's own images.
@@ -33,7 +38,8 @@ pub fn take_images(messages: &mut [Value], known: &[Image]) -> Result<Vec<Image>
     let mut known = known.iter().cloned();
     let mut images = Vec::new();
     for (message, number) in messages.iter_mut().zip(1..) {
-        let parts = message.get_mut("content").and_then(Value::as_array_mut).into_iter().flatten();
+        let field = content_field(message);
+        let parts = message.get_mut(field).and_then(Value::as_array_mut).into_iter().flatten();
         for part in parts.filter(|part| is_image_part(part)) {
             if images.len() == MOST_IMAGES {
                 return Err(input_error!("there are more images than the limit of {MOST_IMAGES}; send fewer"));

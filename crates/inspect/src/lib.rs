@@ -1,7 +1,9 @@
-//! What a run publishes of its devices, and the views of it: tables, a terminal screen, a web page and a trace.
+//! What a run publishes of its devices, and the views of it: tables, a terminal screen, a web page, a trace and a
+//! comparison of runs.
 //!
 //! The views read a run's files and nothing else. They take no lock and send nothing, so they cannot slow or change it.
 
+mod comparison;
 mod curves;
 mod dashboard;
 mod event;
@@ -21,6 +23,7 @@ mod top;
 mod trace;
 mod writer;
 
+pub use comparison::{Comparison, compare};
 pub use dashboard::Dashboard;
 pub use event::{Event, EventKind, MemoryByKind, Move};
 pub use http::{names_loopback, serve_http};

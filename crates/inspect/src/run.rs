@@ -1,8 +1,9 @@
 //! Reads a run's folder, at any moment of its life.
 
 use std::fs::{self, File};
-use std::io::{ErrorKind, Read, Seek, SeekFrom};
-use std::ops::RangeInclusive;
+use std::io::{self, ErrorKind, Read, Seek, SeekFrom};
+use std::ops::{Range, RangeInclusive};
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -20,6 +21,8 @@ pub(crate) const OLDER_EVENTS: &str = "events.older.jsonl";
 pub const METRICS: &str = "metrics.jsonl";
 pub(crate) const ROLLOUTS: &str = "rollouts.jsonl";
 const MOST_RANKS: usize = 4096;
+/// A block of a log is searched several times, so it should stay in the processor's cache.
+const BLOCK_BYTES: usize = 256 << 10;
 
 /// Where one rank publishes.
 pub(crate) fn folder_of(run_folder: &Path, rank: usize) -> PathBuf {
@@ -46,6 +49,19 @@ impl RunFiles {
     pub(crate) fn at(folder: &Path) -> Option<Self> {
         let marks = [Path::new(FOLDER).join(SNAPSHOT), METRICS.into(), "inputs.json".into()];
         marks.iter().any(|mark| folder.join(mark).is_file()).then(|| Self { folder: folder.into() })
+    }
+
+    /// The run's name in every view.
+    pub(crate) fn name(&self) -> String {
+        self.folder.display().to_string()
+    }
+
+    /// The log called `name`, if the run has begun one.
+    pub(crate) fn open_log(&self, name: &str) -> io::Result<Option<File>> {
+        match File::open(self.folder.join(name)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            opened => opened.map(Some),
+        }
     }
 
     /// The latest snapshot, with what only a reader can tell of its status.
@@ -136,6 +152,25 @@ impl RunFiles {
             .filter(|line| step_of(line).is_some())
             .filter_map(|line| serde_json::from_slice(line).ok())
             .collect()
+    }
+}
+
+/// Gives `visit` the whole lines among these `bytes` of a log, a block at a time, with each block's offset.
+pub(crate) fn for_each_block(file: &File, bytes: Range<u64>, mut visit: impl FnMut(u64, &[u8])) -> io::Result<()> {
+    let mut buffer = vec![0; BLOCK_BYTES];
+    let mut offset = bytes.start;
+    loop {
+        let wanted = bytes.end.saturating_sub(offset).min(buffer.len() as u64) as usize;
+        let filled = file.read_at(&mut buffer[..wanted], offset)?;
+        match memchr::memrchr(b'\n', &buffer[..filled]) {
+            Some(newline) => {
+                visit(offset, &buffer[..=newline]);
+                offset += newline as u64 + 1;
+            }
+            None if filled == buffer.len() => buffer.resize(2 * filled, 0),
+            // What remains is a line that is still being written.
+            None => return Ok(()),
+        }
     }
 }
 

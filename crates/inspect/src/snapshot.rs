@@ -227,6 +227,15 @@ impl Snapshot {
         }
     }
 
+    /// What `job` is doing, or was doing when the run was last seen.
+    pub(crate) fn job_state(&self, job: &Job) -> String {
+        let tense = if self.status == Status::Running { "" } else { "was " };
+        match &job.waiting_for {
+            Some(cause) => format!("{tense}waiting for {cause}"),
+            None => format!("{tense}running {}", job.stage),
+        }
+    }
+
     /// What a job's or a resource's device index stands for.
     pub(crate) fn device_name(&self, device: Option<usize>) -> String {
         match device.map(|index| (index, self.devices.get(index))) {

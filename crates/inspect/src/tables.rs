@@ -5,7 +5,7 @@ use indexmap::IndexMap;
 use tidepool_config::{ByteSize, input_error, unknown_name};
 
 use crate::moves::list_names;
-use crate::{Device, Location, Resource, Snapshot, Status, plain, table};
+use crate::{Device, Location, Resource, Snapshot, plain, table};
 
 /// Which resources and moves are shown. An empty list lets everything through.
 #[derive(Debug, Default)]
@@ -96,15 +96,11 @@ pub fn tables(snapshot: &Snapshot, each_resource: bool) -> String {
         ]
     });
     let jobs = snapshot.jobs.iter().map(|job| {
-        let state = job.waiting_for.as_ref().map_or(
-            format!("{} {}", if snapshot.status == Status::Running { "running" } else { "was running" }, job.stage),
-            |cause| format!("waiting for {cause}"),
-        );
         vec![
             job.phase.clone(),
             snapshot.device_name(job.device),
             format!("{}/{}", job.finished_stages, job.stages),
-            state,
+            snapshot.job_state(job),
         ]
     });
     let moves =

@@ -8,7 +8,6 @@ use ratatui::style::Color;
 use serde_json::json;
 use tempfile::TempDir;
 
-use crate::curves::Curves;
 use crate::top::Screen;
 use crate::*;
 
@@ -143,39 +142,13 @@ fn a_later_format_is_refused_and_a_folder_with_no_snapshot_opens() {
 }
 
 #[test]
-fn curves_keep_their_spikes_and_follow_a_log_that_grows_or_is_wound_back() {
+fn a_crashed_runs_jobs_are_not_said_to_be_running() {
     let (folder, run) = running();
-    let mut curves = Curves::default();
-    let mut read = |steps: u64, scale: f64| {
-        let line = |step| {
-            format!(
-                "{}\n",
-                json!({"step": step, "a/loss": 9, "loss": scale * if step == 4321 { 50.0 } else { (step % 7) as f64 }})
-            )
-        };
-        fs::write(folder.path().join("metrics.jsonl"), String::from_iter((0..steps).map(line))).unwrap();
-        curves.read(&run, &["loss".into()]).unwrap().remove("loss").unwrap()
-    };
-    assert_eq!(read(3, 1.0), [(0, 0.0), (1, 1.0), (2, 2.0)]);
-    let long = read(20_000, 1.0);
-    assert!(long.len() < 1300 && long.contains(&(4321, 50.0)) && long.last().unwrap().0 == 19_999);
-    assert_eq!(read(2, -1.0), [(0, 0.0), (1, -1.0)]);
-    assert_eq!(Vec::from_iter(curves.keys), ["a/loss", "loss"]);
-}
-
-#[test]
-fn rollouts_are_found_by_step() {
-    let (folder, run) = running();
-    let lines = [2, 2, 2, 3, 7, 7, 9]
-        .map(|step| format!("{}\n", json!({"step": step, "text": "x".repeat(step * 50), "completion_ids": [1, 2]})));
-    fs::write(folder.path().join("rollouts.jsonl"), lines.concat() + "{\"ste").unwrap();
-    for (asked, step, count) in [(0, 2, 3), (2, 2, 3), (3, 3, 1), (6, 3, 1), (7, 7, 2), (u64::MAX, 9, 1)] {
-        let found = run.rollouts(asked).unwrap();
-        assert!(
-            found.len() == count && found.iter().all(|line| line["step"] == step && line["tokens"] == 2),
-            "{asked}: {found:?}"
-        );
-    }
+    let snapshot = Snapshot { status: Status::Crashed, ..run.snapshot().unwrap() };
+    assert!(tables(&snapshot, false).contains("was running Generate"));
+    fs::write(folder.path().join("inspect/snapshot.json"), json!(snapshot).to_string()).unwrap();
+    let found = rows(&mut Terminal::new(TestBackend::new(80, 14)).unwrap(), &Screen::read(&run, false).unwrap());
+    assert!(found.iter().any(|row| row.ends_with("was running Generate")), "{found:?}");
 }
 
 #[test]

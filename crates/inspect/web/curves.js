@@ -1,55 +1,99 @@
-// Training curves, for one run or several.
+// The Curves tab: a chart for each metric, for one run or several.
 
-import { ask, axis, byId, choose, chosen, figure, fillSelect, hasChanged, make, size, swatch, tooltip } from "./common.js";
+import { choose, chosenList, chosenNumber, chosenRange } from "./address.js";
+import { showCompared } from "./compared.js";
+import { CurveChart } from "./curve.js";
+import { byId, fillSelect, make, setChildren, setText, showEach } from "./dom.js";
+import { count, formatOf, stepRange } from "./format.js";
+import { ask } from "./server.js";
 
 const USUAL_KEYS = [
-  "train/reward", "eval/reward", "eval/loss", "train/loss", "train/grad_norm", "train/entropy", "train/kl", "critic/explained_var",
-  "train/mean_gen_tokens_per_sample", "timing/tokens_per_s", "memory/peak_bytes",
+  "train/reward",
+  "eval/reward",
+  "eval/loss",
+  "train/zero_variance_fraction",
+  "train/truncated_fraction",
+  "train/mean_gen_tokens_per_sample",
+  "train/entropy",
+  "train/kl",
+  "train/grad_norm",
+  "train/loss",
+  "critic/explained_var",
+  "timing/tokens_per_s",
+  "memory/peak_bytes",
 ];
-const RUN_COLOURS = ["#3fc5c0", "#f5a044", "#a77bf3", "#f2708f", "#4c8dff", "#a3c644", "#e879d6", "#9aa7bf"];
+const AVERAGES = [[1, "Each step"], ...[5, 20, 100].map((steps) => [steps, `Mean of ${steps} steps`])];
 
-let charts = [];
-const listed = (name, fallback) => JSON.parse(chosen(name)) ?? fallback;
+/** The section and the chart of each metric that is shown. */
+const cards = new Map();
+let loggedKeys = [];
 
-export async function showCurves({ run, runs }) {
-  const keys = listed("keys", USUAL_KEYS);
-  const names = runs.map(({ name }) => name);
-  const compared = names.filter((name) => name === run || listed("with", []).includes(name));
-  const answers = await Promise.all(compared.map((name) => ask("curves", { run: name, keys: JSON.stringify(keys) })));
-  if (!hasChanged("curves", [names, run, compared, keys, answers])) return;
+const chosenKeys = () => [...new Set(chosenList("keys", (key) => typeof key === "string") ?? USUAL_KEYS)];
 
-  const colour = (name) => RUN_COLOURS[names.indexOf(name) % RUN_COLOURS.length];
-  const toggle = (name) => choose({ with: JSON.stringify(names.filter((other) => other !== run && compared.includes(other) !== (other === name))) });
-  const box = (name) => make("input", { type: "checkbox", checked: compared.includes(name), disabled: name === run, onchange: () => toggle(name) });
-  byId("compared").replaceChildren(...names.map((name) => make("label", {}, box(name), swatch(colour(name)), name)));
-  const others = [...new Set(answers.flatMap((answer) => answer.keys))].filter((key) => !keys.includes(key)).sort();
-  fillSelect(byId("add-curve"), [["", "Add a metric…"], ...others.map((key) => [key, key])], "");
-
-  charts.forEach((chart) => chart.destroy());
-  const present = keys.filter((key) => answers.some(({ points }) => points[key]?.length));
-  const remove = (key) => make("button", { className: "bare controls", ariaLabel: `Remove ${key}`, onclick: () => choose({ keys: JSON.stringify(keys.filter((other) => other !== key)) }) }, "×");
-  const cards = present.map((key) => make("section", {}, make("div", { className: "title" }, make("h2", {}, key), remove(key)), make("div")));
-  byId("charts").replaceChildren(...(cards.length > 0 ? cards : [make("p", { className: "quiet" }, "None of these metrics has been logged.")]));
-  charts = present.map((key, index) => chart(cards[index].lastChild, key, compared.map((name, at) => ({ name, colour: colour(name), points: answers[at].points[key] ?? [] }))));
+export async function showCurves(state) {
+  const compared = showCompared(state);
+  const steps = chosenRange("steps")?.map(Math.round);
+  const average = chosenNumber("average", "The number of steps in a mean") ?? 1;
+  const runs = compared.map(({ name }) => name);
+  const answer = await ask("curves", { runs, keys: chosenKeys(), first: steps?.[0], last: steps?.[1], average });
+  return () => {
+    loggedKeys = answer.keys;
+    showEach(byId("metric-names"), loggedKeys, (value) => make("option", { value }));
+    fillSelect(byId("average"), AVERAGES, average);
+    showZoom(steps, answer.width);
+    showCharts(answer, compared);
+  };
 }
 
-function chart(element, key, lines) {
-  const format = key.endsWith("_bytes") ? size : figure;
-  const describe = ({ data, cursor: { idx } }) => {
-    const values = lines.flatMap(({ name, colour }, at) => (data[at + 1][idx] == null ? [] : [[swatch(colour), `${name}: ${format(data[at + 1][idx])}`]]));
-    return idx == null ? [] : [[`step ${data[0][idx]}`], ...values];
-  };
-  const options = {
-    width: element.clientWidth,
-    height: 190,
-    legend: { show: false },
-    cursor: { y: false },
-    scales: { x: { time: false } },
-    axes: [axis({ size: 26, incrs: [1, 10, 100, 1e3, 1e4, 1e5, 1e6, 1e7].flatMap((ten) => [ten, 2 * ten, 5 * ten]) }), axis({ size: 62, values: (_, ticks) => ticks.map(format) })],
-    series: [{}, ...lines.map(({ colour, points }) => ({ stroke: colour, width: 1.6, spanGaps: true, points: { show: points.length < 12, fill: colour } }))],
-    plugins: [tooltip(describe)],
-  };
-  return new uPlot(options, uPlot.join(lines.map(({ points }) => [points.map(([step]) => step), points.map(([, value]) => value)])), element);
+function showZoom(steps, bucketWidth) {
+  const thinning = bucketWidth > 1 ? ` A point is the mean of ${count(bucketWidth)} steps, and the band is their range.` : "";
+  setText(byId("curves-note"), `${steps ? `Zoomed to ${stepRange(...steps)}.` : "Drag over a chart to zoom."}${thinning}`);
+  byId("curves-unzoom").hidden = !steps;
 }
 
-byId("add-curve").onchange = ({ target }) => choose({ keys: JSON.stringify([target.value, ...listed("keys", USUAL_KEYS)]) });
+function showCharts({ buckets, charts }, compared) {
+  for (const [key, { chart }] of cards) {
+    if (charts.some((one) => one.key === key)) continue;
+    chart.remove();
+    cards.delete(key);
+  }
+  for (const { key } of charts) {
+    if (!cards.has(key)) cards.set(key, makeCard(key));
+  }
+  // A chart needs its width, so all the sections are placed before any is drawn.
+  setChildren(byId("charts"), charts.map(({ key }) => cards.get(key).section));
+  byId("no-curves").hidden = charts.length > 0;
+  for (const { key, lines } of charts) {
+    cards.get(key).chart.show(buckets, lines.map((line, index) => ({ ...line, ...compared[index] })));
+  }
+}
+
+function makeCard(key) {
+  const onclick = () => choose({ keys: chosenKeys().filter((other) => other !== key) });
+  const remove = make("button", { className: "bare controls", ariaLabel: `Remove ${key}`, onclick }, "×");
+  const area = make("div");
+  const section = make("section", { ariaLabel: key }, make("div", { className: "title" }, make("h2", {}, key), remove), area);
+  return { section, chart: new CurveChart(area, formatOf(key), zoomTo) };
+}
+
+function zoomTo(range) {
+  choose({ steps: range && [Math.max(0, Math.floor(range[0])), Math.ceil(range[1])] });
+}
+
+function addMetric(event) {
+  event.preventDefault();
+  const field = byId("metric");
+  const key = field.value.trim();
+  if (!loggedKeys.includes(key)) {
+    field.setCustomValidity("Choose one of the metrics in the list.");
+    field.reportValidity();
+    return;
+  }
+  field.value = "";
+  choose({ keys: [key, ...chosenKeys().filter((other) => other !== key)] });
+}
+
+byId("add-metric").onsubmit = addMetric;
+byId("metric").oninput = ({ target }) => target.setCustomValidity("");
+byId("average").onchange = ({ target }) => choose({ average: target.value });
+byId("curves-unzoom").onclick = () => zoomTo(null);

@@ -1,42 +1,125 @@
-import { ask, byId, choose, chosen, fillSelect } from "./common.js";
+// Keeps the page up to date with its address and with the run.
+//
+// A tab's function asks the server for what it needs, and returns a function that draws it. The answer to an
+// address that has changed in the meantime is thus never drawn.
+
+import { BadInput, choose, chosen, settle } from "./address.js";
+import { slotsFor } from "./compared.js";
 import { showCurves } from "./curves.js";
+import { byId, fillSelect, make, setText, showEach } from "./dom.js";
+import { asText } from "./format.js";
 import { showMemory } from "./memory.js";
 import { showRollouts } from "./rollouts.js";
+import { LostConnection, ask } from "./server.js";
+import { showSettings } from "./settings.js";
 
-const TABS = new Map([["memory", showMemory], ["curves", showCurves], ["rollouts", showRollouts]]);
+const TABS = new Map([
+  ["memory", showMemory],
+  ["curves", showCurves],
+  ["rollouts", showRollouts],
+  ["settings", showSettings],
+]);
+const COMPARING_TABS = ["curves", "settings"];
 const REFRESH_MS = 2000;
+/** The list of runs is quick to make, so a server that takes longer over it counts as lost. */
+const RUNS_PATIENCE_MS = 10_000;
+/** The parts of the address that mean something only in one run. */
+const OF_ONE_RUN = ["device", "last", "seconds", "step", "page", "follow", "steps"];
 
-async function show() {
-  const runs = await ask("runs");
-  const run = (runs.find(({ name }) => name === chosen("run")) ?? runs.at(-1)).name;
+let lastAnswered = null;
+/** The run whose figures are on the page. */
+let drawnRun = null;
+
+async function update() {
+  const runs = await ask("runs", {}, RUNS_PATIENCE_MS);
+  if (chosen("run") === null && runs.length > 0) settle({ run: runs.at(-1) });
+  const address = location.hash;
+  const run = chosen("run");
   const tab = TABS.has(chosen("tab")) ? chosen("tab") : "memory";
-  fillSelect(byId("run"), runs.map(({ name }) => [name, name]), run);
+  showChoices(runs, run, tab);
+  if (!runs.includes(run)) {
+    throw new Error(run === null ? "no run is left in the folders" : `there is no run ${run}; choose another`);
+  }
+  const state = { run, runs, ...(await ask("snapshot", { run })) };
+  showStanding(state);
+  const draw = await TABS.get(tab)(state);
+  if (address !== location.hash) return;
+  showProblem("");
+  document.body.className = "";
+  drawnRun = run;
+  lastAnswered = new Date();
+  draw();
+}
+
+function showChoices(runs, run, tab) {
+  const options = runs.map((name) => [name, name]);
+  if (run !== null && !runs.includes(run)) options.push([run, `${run} (gone)`]);
+  fillSelect(byId("run"), options, run);
+  document.title = `${run ?? "No run"} · Tidepool`;
   for (const name of TABS.keys()) byId(name).hidden = name !== tab;
   for (const button of document.querySelectorAll("nav button")) button.ariaCurrent = button.dataset.tab === tab;
-
-  const state = await ask("snapshot", { run });
-  const { status } = state.snapshot;
-  Object.assign(byId("status"), { textContent: status, className: `pill ${status}` });
-  byId("headline").textContent = state.headline.slice(status.length).replace(/^,/, "");
-  document.title = `${run} · Tidepool`;
-  await TABS.get(tab)({ run, runs, ...state });
+  byId("compared").hidden = !COMPARING_TABS.includes(tab);
+  if (run !== drawnRun) {
+    showStatus("loading", "");
+    document.body.className = "blank";
+  }
 }
 
-// One at a time, so that an old answer never replaces a newer one.
-let queue = Promise.resolve();
-
-function refresh() {
-  const report = (message) => Object.assign(byId("error"), { textContent: message, hidden: !message });
-  queue = queue.then(show).then(() => report(""), (error) => report(`Cannot update: ${error.message}`));
-  return queue;
+function showStanding({ snapshot, headline }) {
+  showStatus(snapshot.status, headline.slice(snapshot.status.length).replace(/^,/, "").trim(), snapshot.health);
 }
 
-async function keepRefreshing() {
-  if (!document.hidden) await refresh();
-  setTimeout(keepRefreshing, REFRESH_MS);
+function showStatus(status, headline, healthMessages = []) {
+  byId("status").className = `pill ${status}`;
+  setText(byId("status"), status);
+  setText(byId("headline"), asText(headline));
+  byId("health").hidden = healthMessages.length === 0;
+  showEach(byId("health-messages"), healthMessages, (message) => make("li", {}, asText(message)));
 }
 
-byId("run").onchange = ({ target }) => choose({ run: target.value, last: null, step: null });
+function showProblem(message) {
+  setText(byId("error"), asText(message));
+  byId("error").hidden = message === "";
+}
+
+function showFailure(error) {
+  if (error instanceof LostConnection) {
+    const age = lastAnswered ? ` What you see is from ${lastAnswered.toLocaleTimeString()}.` : "";
+    showProblem(`The dashboard's server does not answer.${age}`);
+    byId("status").className = "pill offline";
+    setText(byId("status"), "offline");
+    document.body.classList.add("stale");
+    return;
+  }
+  showProblem(error instanceof BadInput ? error.message : `This cannot be shown: ${error.message}`);
+  if (byId("status").matches(".loading, .offline") || !(error instanceof BadInput)) showStatus("unavailable", "");
+  // What was drawn before belongs to another view, or is out of date.
+  document.body.className = "blank";
+}
+
+let isUpdating = false;
+let isOutdated = false;
+
+/** One update runs at a time. Any number of requests during it lead to one more. */
+async function refresh() {
+  isOutdated = true;
+  if (isUpdating) return;
+  isUpdating = true;
+  document.body.ariaBusy = true;
+  while (isOutdated) {
+    isOutdated = false;
+    await update().catch(showFailure);
+  }
+  document.body.ariaBusy = false;
+  isUpdating = false;
+}
+
+function chooseRun(run) {
+  choose({ run, with: slotsFor(run, chosen("run")), ...Object.fromEntries(OF_ONE_RUN.map((name) => [name, null])) });
+}
+
+byId("run").onchange = ({ target }) => chooseRun(target.value);
 for (const button of document.querySelectorAll("nav button")) button.onclick = () => choose({ tab: button.dataset.tab });
 for (const event of ["hashchange", "resize"]) addEventListener(event, refresh);
-keepRefreshing();
+setInterval(() => document.hidden || isUpdating || refresh(), REFRESH_MS);
+refresh();

@@ -41,7 +41,7 @@ pub use hardware::SpeedTest;
 pub use inference::InferenceModel;
 pub use inputs::{Datasets, LengthLimits, Task, build_environment};
 pub use library::Library;
-pub use models::{SavedModel, locate_models, use_as_policy};
+pub use models::{SavedModel, locate_models, tokenizer_with_images, use_as_policy};
 pub use open_settings::reopen_sizes;
 pub use plan::{Plan, PlanRequest, plan_and_publish, plan_self_test};
 pub use ranks::ReportedByRankZero;

@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tidepool_image::{content_field, is_image_part};
 
 use crate::conversation::{Message, Role};
 
@@ -66,10 +67,20 @@ impl TryFrom<Value> for Prompt {
         let typed = Message::read_all(&stored).map_err(|error| error.to_string())?;
         let in_usual_layout = |(stored, typed): (Value, Message)| {
             let is_usual = stored["role"] == typed.role.name() && stored.get("value").is_none();
-            if is_usual { stored } else { typed.to_json() }
+            if is_usual { stored } else { with_images_of(&stored, typed.to_json()) }
         };
         Ok(Self::Messages(stored.into_iter().zip(typed).map(in_usual_layout).collect()))
     }
+}
+
+/// `rewritten` with the image parts of `stored`, since rewriting a message keeps only the places of its images.
+fn with_images_of(stored: &Value, mut rewritten: Value) -> Value {
+    let images = stored[content_field(stored)].as_array().into_iter().flatten().filter(|part| is_image_part(part));
+    let places = rewritten["content"].as_array_mut().into_iter().flatten().filter(|part| is_image_part(part));
+    for (place, image) in places.zip(images) {
+        place.clone_from(image);
+    }
+    rewritten
 }
 
 /// The index of the last message that is not the assistant's.

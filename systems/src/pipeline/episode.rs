@@ -43,6 +43,8 @@ pub struct Episode {
     pub(crate) agent_reward: Option<f64>,
     /// All the sequences of an agent's calls.
     pub(crate) sequences: Vec<Sequence>,
+    /// The text of the prompt's last message, if an environment's `reset` has changed the row's.
+    pub(crate) question: Option<String>,
 }
 
 /// Turns of which each was sampled after all the ids of those before it.
@@ -106,10 +108,13 @@ pub(crate) fn empty_completion() -> Completion {
     }
 }
 
-/// The prompt is part of it, since the same words mean something else in another task.
-pub(crate) fn state_hash(prompt: &[u32], state: &str) -> String {
+/// The prompt and its images are part of it, since the same words mean something else in another task.
+pub(crate) fn state_hash(prompt: &[u32], images: &PlacedImages, state: &str) -> String {
     let mut checksum = Checksum::default();
     checksum.add(&Vec::from_iter(prompt.iter().flat_map(|id| id.to_le_bytes())));
+    for placed in images.iter() {
+        checksum.add(placed.image.file_name().as_bytes());
+    }
     checksum.add(state.as_bytes());
     checksum.text()
 }
@@ -136,10 +141,15 @@ impl Episode {
             images: self.images.clone(),
             turns: self.turns.clone(),
             temperature: None,
-            question: None,
+            question: self.question.clone(),
             text: None,
             messages: self.record.messages.clone(),
         }])
+    }
+
+    /// Its images, and those of each of its sequences.
+    pub(crate) fn all_images(&mut self) -> impl Iterator<Item = &mut PlacedImages> {
+        self.sequences.iter_mut().map(|sequence| &mut sequence.images).chain([&mut self.images])
     }
 
     fn turn_rewards(&self) -> Option<f64> {

@@ -148,7 +148,8 @@ impl<'a> Parser<'a> {
         if quoted.contains('\n') && self.rest().starts_with(|c: char| !c.is_whitespace() && !",:)]}/".contains(c)) {
             return fail(start, "this string does not end on its line; add the closing \"");
         }
-        ron::from_str(quoted).map(Value::Text).or_else(|_| {
+        // A config may be JSON, which writes the escape `\u{e9}` as `\u00e9`.
+        ron::from_str(quoted).or_else(|_| serde_json::from_str(quoted)).map(Value::Text).or_else(|_| {
             fail(start, r#"this string has an invalid escape; write a backslash as `\\`, or use a raw string: r"\d+""#)
         })
     }
@@ -190,7 +191,9 @@ impl<'a> Parser<'a> {
             );
         }
         self.skip_blanks()?;
-        if identifier(word).is_none() || !self.rest().starts_with('(') {
+        if word == "null" && matches!(self.origin, Origin::File(_)) {
+            return Ok(Value::Word("None".into()));
+        } else if identifier(word).is_none() || !self.rest().starts_with('(') {
             return Ok(Value::Word(word.into()));
         }
         match self.group(Some(word.into()), Brackets::Round, depth)? {

@@ -62,6 +62,15 @@ fn spelling_and_encoding_do_not_change_the_run() {
 }
 
 #[test]
+fn json_as_python_dumps_it_is_a_config() {
+    let json = r#"{"policy": {"model": "a/b", "precision": "Bf16", "lora": null}, "rewards": [{"name": "boxed"}],
+        "data": {"train": ["a.jsonl"], "system_prompt": "Caf\u00e9 \ud83d\ude00"}}"#;
+    let ron = r#"Run(policy: (model: "a/b", precision: Bf16), rewards: [(name: "boxed")],
+        data: (train: ["a.jsonl"], system_prompt: "Café 😀"))"#;
+    assert_eq!(load(json, &[]).unwrap().run, load(ron, &[]).unwrap().run);
+}
+
+#[test]
 fn what_is_no_config_is_refused_by_name() {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("run.ron");

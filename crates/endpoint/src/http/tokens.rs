@@ -53,6 +53,9 @@ impl TokenizeBody {
             (None, Some(text)) if variables.is_empty() => service.text_prompt(text)?,
             _ => return Err(input_error!("this route takes either `messages`, with any `tools`, or a `prompt`")),
         };
+        if !prompt.images().is_empty() {
+            return Err(input_error!("ids cannot carry an image; send the messages to /v1/chat/completions"));
+        }
         Ok(json!({"tokens": prompt.ids, "count": prompt.ids.len(), "max_model_len": service.context}))
     }
 }

@@ -171,10 +171,9 @@ impl Screen {
 
     fn queue(&self) -> Vec<Line<'static>> {
         let lines = self.snapshot.jobs.iter().map(|job| {
-            let state = job.waiting_for.as_ref().map_or_else(
-                || self.paint(format!("running {}", job.stage), Color::Green),
-                |cause| self.paint(format!("waits for {cause}"), Color::DarkGray),
-            );
+            let is_running = self.snapshot.status == Status::Running && job.waiting_for.is_none();
+            let colour = if is_running { Color::Green } else { Color::DarkGray };
+            let state = self.paint(self.snapshot.job_state(job), colour);
             Line::from(vec![
                 plain(&format!(
                     "{:<14}{:>4}/{:<5} on {}  ",

@@ -259,20 +259,22 @@ fn resolve_objective(run: &mut Run, library: &Library) -> Result<Objective> {
 fn expected_images(run: &Run, datasets: &Datasets) -> Result<Images> {
     let mut all = [&datasets.training].into_iter().chain(&datasets.held_out).chain(&datasets.expert);
     let has_images = all.any(|dataset| dataset.has_images());
-    if run.has_server() && (has_images || run.policy.load_vision_tower == Some(true)) {
+    let takes_images = has_images || run.policy.load_vision_tower == Some(true);
+    if takes_images && run.has_server() {
         let setting = if run.vllm.is_some() { "vllm" } else { "rollout.engine" };
         return Err(setting_error!(
             setting,
             "a server is sent no images; remove it, or use `devices.generation_ranks`"
         ));
-    } else if has_images && run.reward_model.is_some() {
+    } else if takes_images && run.reward_model.is_some() {
         return Err(setting_error!(
             "reward_model",
-            "it reads text alone, and the data has images; use a `judge` reward"
+            "it reads text alone, and the run takes images; use a `judge` reward"
         ));
     }
     let has_episodes = run.environment.is_some() || run.agent.is_some();
-    Ok(match (has_images, has_episodes && !run.has_server()) {
+    let is_text_only = run.has_server() || run.reward_model.is_some();
+    Ok(match (has_images, has_episodes && !is_text_only) {
         (true, _) => Images::Surely,
         (false, true) => Images::Perhaps,
         (false, false) => Images::Never,

@@ -22,4 +22,4 @@ pub use self::model::RunModel;
 pub use self::parallelism::{check_grid, training_layouts};
 pub use self::quantization::weight_format;
 pub use self::saved::SavedModel;
-pub use self::vision::Images;
+pub use self::vision::{Images, tokenizer_with_images};

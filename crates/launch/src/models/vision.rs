@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
-use tidepool_config::setting_error;
+use tidepool_config::{Run, setting_error};
 use tidepool_hub::ModelSource;
 use tidepool_image::ImageProcessor;
-use tidepool_model::{Architecture, EncoderUse, Network, adapts_encoder};
+use tidepool_model::{Architecture, EncoderUse, Network, Output, adapts_encoder};
+use tidepool_tokenizer::Tokenizer;
 
 use super::model::{RunModel, unusable_adapter};
+use crate::Library;
 
 /// The settings of an image processor, as transformers 4 saves them.
 pub(super) const PREPROCESSOR_CONFIG: &str = "preprocessor_config.json";
@@ -104,6 +106,26 @@ impl RunModel {
             ));
         }
         Ok(())
+    }
+}
+
+/// `tokenizer` with the tokens of images, if the policy of `run` takes any. No weight is read from `source`.
+pub fn tokenizer_with_images(
+    tokenizer: Tokenizer,
+    run: &Run,
+    source: &ModelSource,
+    library: &Library,
+) -> Result<Tokenizer> {
+    let policy = &run.policy;
+    let images = if policy.load_vision_tower == Some(false) { Images::Never } else { Images::Perhaps };
+    let settings = VisionSettings { images, is_frozen: true, processor_overrides: &policy.processor_overrides };
+    let parse = |encoder_use| {
+        library.families.parse_with_encoder(Output::Tokens, source.config(), &policy.config_overrides, encoder_use)
+    };
+    let (architecture, processor) = settings.open("policy", source, None, false, parse)?;
+    match architecture.encoder().zip(processor) {
+        Some((encoder, processor)) => tokenizer.with_images(processor, encoder.outline.image_token_id),
+        None => Ok(tokenizer),
     }
 }
 

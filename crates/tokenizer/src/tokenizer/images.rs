@@ -28,6 +28,11 @@ impl Tokenizer {
         Ok(Self { images: Some(ImageTokens { processor, placeholder_id, placeholder }), ..self })
     }
 
+    /// The token that stands for a part of an image, if the model takes images.
+    pub fn image_placeholder(&self) -> Option<&str> {
+        self.images.as_ref().map(|images| images.placeholder.as_str())
+    }
+
     /// Fails if there are any `images`, unless the model takes them.
     pub fn require_vision_for(&self, images: &[Image]) -> Result<()> {
         if images.is_empty() { Ok(()) } else { self.image_tokens().map(drop) }
@@ -46,7 +51,7 @@ impl Tokenizer {
         Ok((transcript.ids, transcript.images))
     }
 
-    /// The same for a `transcript`. No token of an image is learned.
+    /// Gives `images` their tokens in `transcript`. No token of an image is learned.
     pub fn place_images_in(&self, transcript: &mut Transcript, images: &[Image]) -> Result<()> {
         if images.is_empty() {
             return Ok(());

@@ -3,6 +3,7 @@
 use anyhow::Result;
 use serde::{Deserialize, Serialize};
 use tidepool_api::generation::Completion;
+use tidepool_api::images::{ImageTable, PlacedImages};
 
 use super::round::Round;
 use crate::distributed::ranks::peers::Peers;
@@ -17,19 +18,23 @@ pub(super) type RoundScores = Result<Vec<Vec<ScoredCompletion>>, String>;
 struct Part {
     completions: Vec<Vec<Completion>>,
     episodes: Option<Vec<Vec<Episode>>>,
+    /// The images of those episodes.
+    images: ImageTable,
     scores: RoundScores,
 }
 
 /// The whole round, or None if the ranks abandon it.
 pub(super) fn complete(peers: &Peers, round: &Round, scores: RoundScores) -> Result<Option<(Round, RoundScores)>> {
-    let episodes = round.episodes.as_ref().map(|episodes| episodes.0.to_vec());
-    let own = round.is_scored_here.then(|| Part { completions: round.completions.0.clone(), episodes, scores });
+    let mut episodes = round.episodes.as_ref().map(|episodes| episodes.0.to_vec());
+    let images = ImageTable::take(images_in(&mut episodes));
+    let own = round.is_scored_here.then(|| Part { completions: round.completions.0.clone(), episodes, images, scores });
     let Some(parts) = peers.share_round(own, !round.experience.is_ahead)? else { return Ok(None) };
     let count = round.completions.0.len();
     let mut completions = vec![Vec::new(); count];
     let mut episodes = None;
     let mut scores = Ok(vec![Vec::new(); count]);
-    for part in parts.into_iter().flatten() {
+    for mut part in parts.into_iter().flatten() {
+        part.images.give_back(images_in(&mut part.episodes))?;
         fill(&mut completions, part.completions);
         part.episodes.into_iter().for_each(|part| fill(episodes.get_or_insert_with(|| vec![Vec::new(); count]), part));
         scores = scores.and_then(|mut all: Vec<_>| part.scores.map(|part| fill(&mut all, part)).map(|()| all));
@@ -37,6 +42,10 @@ pub(super) fn complete(peers: &Peers, round: &Round, scores: RoundScores) -> Res
     let completions = Completions(completions);
     let episodes = episodes.map(|all| Episodes(all.into()));
     Ok(Some((Round { completions, episodes, ..round.clone() }, scores)))
+}
+
+fn images_in(episodes: &mut Option<Vec<Vec<Episode>>>) -> impl Iterator<Item = &mut PlacedImages> {
+    episodes.iter_mut().flatten().flatten().flat_map(Episode::all_images)
 }
 
 fn fill<T>(whole: &mut [Vec<T>], part: Vec<Vec<T>>) {

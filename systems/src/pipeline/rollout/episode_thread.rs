@@ -107,6 +107,8 @@ impl EpisodeThread {
         images.check()?;
         episode.images = images.without_first(num_truncated).context("truncating the prompt would cut an image")?;
         episode.prompt = opened[num_truncated.min(opened.len())..].into();
+        let said = [prompt.text(), session.opening().unwrap_or_default()];
+        episode.question = Some(Vec::from_iter(said.into_iter().filter(|text| !text.is_empty())).join("\n\n"));
         Ok(prompt)
     }
 
@@ -120,6 +122,7 @@ impl EpisodeThread {
             room > 0 && !episode.prompt.is_empty(),
             "what `reset` returned leaves no room for a turn; raise `max_new_tokens`"
         );
+        let opening_images = episode.images.clone();
         let mut state = String::new();
         for index in 0..settings.max_turns {
             let max_new_tokens = (room - whole.ids.len()).min(settings.max_turn_tokens.unwrap_or(usize::MAX));
@@ -133,7 +136,7 @@ impl EpisodeThread {
                 .and_then(|()| self.turns.recv().ok())
                 .context("it was abandoned")?;
             let action = tokenizer.read_action(tokenizer.decode(&turn.ids)?);
-            episode.turns.push(Turn::append(whole, &turn, index, state_hash(&episode.prompt, &state)));
+            episode.turns.push(Turn::append(whole, &turn, index, state_hash(&episode.prompt, &opening_images, &state)));
             episode.record.messages.push(action.to_message());
 
             let mut observation = session.step(&action)?;

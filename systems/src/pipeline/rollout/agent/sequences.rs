@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use serde_json::Value;
 use tidepool_api::data::{AgentOutcome, Example};
 use tidepool_api::endpoint::Call;
 use tidepool_api::generation::Completion;
@@ -63,9 +64,7 @@ impl AgentRunner {
             let call = &calls[number];
             whole.ids.extend(&call.prompt.ids()[prompt.len() + whole.ids.len()..]);
             // A helper may get the same prompt in every task.
-            let mut state = example.columns().get().to_owned();
-            state.extend(call.prompt.images().iter().map(|placed| placed.image.file_name()));
-            let state = state_hash(call.prompt.ids(), &state);
+            let state = state_hash(call.prompt.ids(), call.prompt.images(), example.columns().get());
             turns.push(Turn::append(&mut whole, &call.completion, number, state));
         }
 
@@ -81,10 +80,19 @@ impl AgentRunner {
             images: last.prompt.images().clone(),
             turns,
             temperature: (temperature != self.training_temperature).then_some(temperature),
-            question: question.map(|content| content.as_str().map_or_else(|| content.to_string(), String::from)),
+            question: question.map(text_of),
             text: Some(last.text(&self.tokenizer)?),
             messages,
         })
+    }
+}
+
+/// The text of a message's `content`, which is a string or a list of parts.
+fn text_of(content: &Value) -> String {
+    match content {
+        Value::String(text) => text.clone(),
+        Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
+        other => other.to_string(),
     }
 }
 

@@ -1,0 +1,63 @@
+//! Thins long curves. All runs share the buckets of steps, so their curves can be read against each other.
+
+use std::ops::RangeInclusive;
+
+use serde::Serialize;
+
+use super::Point;
+
+/// About as many as a chart has pixels for.
+const MOST_BUCKETS: u64 = 500;
+
+/// A range of steps, cut at the multiples of `width`. The cuts therefore stay where they are while a run grows.
+#[derive(Debug)]
+pub(crate) struct Buckets {
+    first: u64,
+    last: u64,
+    pub width: u64,
+}
+
+/// One curve, with an item for each bucket. A bucket with no value has `None`.
+#[derive(Debug, Default, Serialize)]
+pub(crate) struct Summary {
+    pub mean: Vec<Option<f64>>,
+    /// The extremes keep a spike visible. They are empty if a bucket is one step.
+    pub least: Vec<Option<f64>>,
+    pub most: Vec<Option<f64>>,
+}
+
+impl Buckets {
+    /// The narrowest buckets of a round width that cover `steps`, and are `least_width` wide or more.
+    pub fn covering(steps: RangeInclusive<u64>, least_width: u64) -> Self {
+        let (first, last) = steps.into_inner();
+        let last = last.max(first);
+        let needed = least_width.max((last - first).div_ceil(MOST_BUCKETS));
+        let mut round_widths = (0..=18).flat_map(|power| [1, 2, 5].map(|digit| digit * 10_u64.pow(power)));
+        let width = round_widths.find(|&width| width >= needed).unwrap_or(needed);
+        Self { first, last, width }
+    }
+
+    /// The first and the last step of each bucket.
+    pub fn ranges(&self) -> impl Iterator<Item = (u64, u64)> {
+        (self.first / self.width..=self.last / self.width).map(|index| {
+            let start = index * self.width;
+            (start.max(self.first), start.saturating_add(self.width - 1).min(self.last))
+        })
+    }
+
+    pub fn summarise(&self, points: &[Point]) -> Summary {
+        let mut summary = Summary::default();
+        let mut rest = &points[points.partition_point(|&(step, _)| step < self.first)..];
+        for (_, last) in self.ranges() {
+            let (inside, later) = rest.split_at(rest.iter().take_while(|&&(step, _)| step <= last).count());
+            let values = || inside.iter().map(|&(_, value)| value);
+            summary.mean.push(values().reduce(|a, b| a + b).map(|sum| sum / inside.len() as f64));
+            if self.width > 1 {
+                summary.least.push(values().reduce(f64::min));
+                summary.most.push(values().reduce(f64::max));
+            }
+            rest = later;
+        }
+        summary
+    }
+}
