@@ -90,7 +90,7 @@ def test_an_episode_shows_what_reset_added_its_turns_and_its_images(view, runs):
 
 def test_an_agents_episode_shows_its_branches(view, runs):
     agent = f'agent=(args: (file: "{PICTURES}", function: "agent"), max_context: 256)'
-    train(runs / "agent", VISION_MODEL, agent, "rollout.max_new_tokens=5", *rows_with_pictures(runs.parent))
+    train(runs / "agent", VISION_MODEL, agent, "rollout.max_new_tokens=5", *rows_with_pictures(runs.parent, task=1))
     view.open(run="runs/agent", tab="rollouts")
     expect(view.find(".completion")).to_have_count(4)
     branches = view.find(".completion").first.locator(".branch")

@@ -33,7 +33,7 @@ fn an_environments_pictures_follow_the_rows_own_and_are_trained_on_as_they_were_
         for rollout in &outcome.rollouts {
             assert_eq!(rollout["images"], references(&["wide.png", "first.png", "odd.png", "second.png"]));
             assert!(!rollout.to_string().contains("base64"));
-            assert_eq!(rollout["prompt"], "Look.");
+            assert_eq!(rollout["prompt"], "What is it?Look.");
         }
         // Each turn is then a sample, which has only the pictures before it. The other rank is sent those.
         let by_turn = on_ranks(trial(), 2).set_all(&["algorithm.name=multi_step_grpo", "rollout.prompts_per_step=2"]);

@@ -52,7 +52,7 @@ fn a_bad_image_is_refused_and_the_server_goes_on() {
     assert!(refusal(&server, picture("first.png").to_str().unwrap()).contains("not a data URL"));
     assert!(refusal(&server, &url[..url.len() / 8 * 4 + 2]).contains("image"));
     assert_eq!(logprobs(&server, "first.png").len(), 6);
-    let tokenized = server.request("/tokenize", &json!({"messages": request(&url)["messages"]})).send().unwrap();
+    let tokenized = server.request("../tokenize", &json!({"messages": request(&url)["messages"]})).send().unwrap();
     assert!(tokenized.text().unwrap().contains("ids cannot carry an image"));
     let mut in_sharegpt_layout = request("https://example.invalid/cat.png");
     in_sharegpt_layout["messages"] = json!([{"from": "human", "value": in_sharegpt_layout["messages"][0]["content"]}]);

@@ -189,9 +189,8 @@ fn groups_that_wait_in_the_buffer_keep_their_images_across_a_resume() {
     let trial = || grpo("qwen3_vl").set_all(&["train.prompts_per_step=1", "steps=3"]);
     let stopped = trial();
     stopped.run_until(1);
-    let state = std::fs::read_dir(stopped.path("out/checkpoints/step_1")).unwrap().map(|entry| entry.unwrap().path());
-    let saved = Vec::from_iter(state.filter(|path| path.is_file()).flat_map(|path| std::fs::read(path).unwrap()));
+    let saved = std::fs::read_to_string(stopped.path("out/checkpoints/step_1/state/buffer.ron")).unwrap();
     // The three groups that wait have three images, whatever the number of their completions.
-    assert_eq!(String::from_utf8_lossy(&saved).matches("data:image/png").count(), 3);
+    assert_eq!(saved.matches("data:image/png").count(), 3);
     stopped.run().assert_same_run(&trial().run());
 }

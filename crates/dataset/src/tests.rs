@@ -214,7 +214,7 @@ fn slices_and_held_out_rows_do_not_overlap() {
 #[test]
 fn a_prompt_is_held_out_with_all_its_repeats() {
     let prompts =
-        |rows: &Dataset| BTreeSet::from_iter(rows.iter().map(Result::unwrap).map(|row| row.prompt.text().to_owned()));
+        |rows: &Dataset| BTreeSet::from_iter(rows.iter().map(Result::unwrap).map(|row| row.prompt.text()));
     let repeated = || dataset_as("a.jsonl", numbered(20).repeat(5), |_| {}).unwrap();
     let two_sources = repeated().followed_by(dataset_as("b.jsonl", numbered(30), |_| {}).unwrap());
     for (rows, held_out_rows) in [(repeated(), 25), (two_sources, 25 + 8)] {
@@ -315,7 +315,7 @@ proptest! {
         let line = json!({"prompt": [{"role": "user", "content": text}], "answer": text}).to_string();
         let rows = dataset(&line).unwrap();
         let row = rows.get(0).unwrap();
-        prop_assert_eq!((row.prompt.text(), &row.answers[0]), (&*text, &text));
+        prop_assert_eq!((&row.prompt.text(), &row.answers[0]), (&text, &text));
         refusal(dataset(&line.as_bytes()[..cut.index(line.len())]));
     }
 
@@ -326,7 +326,7 @@ proptest! {
         prompts.iter().for_each(|prompt| writer.write_record([prompt, "1"]).unwrap());
         let text = String::from_utf8(writer.into_inner().unwrap()).unwrap();
         let rows = dataset_as("a.csv", &savings(&text)[saving], |_| {}).unwrap();
-        prop_assert_eq!(Vec::from_iter(rows.iter().map(Result::unwrap).map(|row| row.prompt.text().to_owned())), prompts);
+        prop_assert_eq!(Vec::from_iter(rows.iter().map(Result::unwrap).map(|row| row.prompt.text())), prompts);
     }
 
     #[test]

@@ -73,7 +73,6 @@ export class CurveChart {
   /** A pale band behind each line reaches from the least to the most of each bucket. */
   #drawExtremes(chart) {
     const { ctx, bbox } = chart;
-    const width = bbox.width / this.#buckets.length;
     ctx.save();
     ctx.clip(new Path2D(`M${bbox.left} ${bbox.top}h${bbox.width}v${bbox.height}h${-bbox.width}z`));
     ctx.globalAlpha = 0.22 / Math.sqrt(this.#lines.length);
@@ -82,9 +81,10 @@ export class CurveChart {
       ctx.beginPath();
       least.forEach((value, index) => {
         if (value == null) return;
-        const x = chart.valToPos(middle(this.#buckets[index]), "x", true);
+        const [first, last] = this.#buckets[index];
+        const left = chart.valToPos(first - 0.5, "x", true);
         const top = chart.valToPos(most[index], "y", true);
-        ctx.rect(x - width / 2, top, width, chart.valToPos(value, "y", true) - top);
+        ctx.rect(left, top, chart.valToPos(last + 0.5, "x", true) - left, chart.valToPos(value, "y", true) - top);
       });
       ctx.fill();
     }

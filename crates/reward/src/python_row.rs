@@ -27,7 +27,7 @@ impl<'a> From<&'a Example> for PythonRow<'a> {
             prompt: if example.is_conversation() {
                 example.prompt.clone()
             } else {
-                Prompt::Text(example.prompt.text().into())
+                Prompt::Text(example.prompt.text())
             },
             messages: example.prompt.as_messages("user"),
             is_conversation: example.is_conversation(),

@@ -27,12 +27,10 @@ impl Prompt {
     }
 
     /// The text, or that of the last message that is not the start of the assistant's reply.
-    pub fn text(&self) -> &str {
+    pub fn text(&self) -> String {
         match self {
-            Self::Text(text) => text,
-            Self::Messages(messages) => {
-                messages.get(question_index(messages)).and_then(message_text).unwrap_or_default()
-            }
+            Self::Text(text) => text.clone(),
+            Self::Messages(messages) => messages.get(question_index(messages)).map(message_text).unwrap_or_default(),
         }
     }
 
@@ -88,10 +86,10 @@ pub fn question_index(messages: &[Value]) -> usize {
     messages.iter().rposition(|message| message["role"] != Role::Assistant.name()).unwrap_or(0)
 }
 
-/// Content is a string, or a list of parts of which some hold text.
-fn message_text(message: &Value) -> Option<&str> {
+/// The text of `message`, whose content is a string or a list of parts.
+fn message_text(message: &Value) -> String {
     match &message["content"] {
-        Value::Array(parts) => parts.iter().rev().find_map(|part| part["text"].as_str()),
-        content => content.as_str(),
+        Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
+        content => content.as_str().unwrap_or_default().into(),
     }
 }

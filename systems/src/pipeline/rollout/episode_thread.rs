@@ -107,7 +107,7 @@ impl EpisodeThread {
         images.check()?;
         episode.images = images.without_first(num_truncated).context("truncating the prompt would cut an image")?;
         episode.prompt = opened[num_truncated.min(opened.len())..].into();
-        let said = [prompt.text(), session.opening().unwrap_or_default()];
+        let said = [prompt.text(), session.opening().unwrap_or_default().into()];
         episode.question = Some(Vec::from_iter(said.into_iter().filter(|text| !text.is_empty())).join("\n\n"));
         Ok(prompt)
     }

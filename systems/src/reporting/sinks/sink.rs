@@ -173,7 +173,7 @@ fn keep_samples(
         let count = if usage == Usage::Evaluation { 1 } else { settings.samples };
         let shown = prompts.iter().zip(groups.iter()).take(count).filter_map(|(prompt, group)| {
             let first = group.first()?;
-            let prompt = prompt.example.prompt.text().into();
+            let prompt = prompt.example.prompt.text();
             Some(ShownCompletion { prompt, completion: first.text.clone(), reward: first.score.total })
         });
         let mut shown = Vec::from_iter(shown);

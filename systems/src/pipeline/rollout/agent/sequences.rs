@@ -3,8 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use serde_json::Value;
-use tidepool_api::data::{AgentOutcome, Example};
+use tidepool_api::data::{AgentOutcome, Example, Prompt};
 use tidepool_api::endpoint::Call;
 use tidepool_api::generation::Completion;
 use tidepool_api::user_code::WorkerError;
@@ -69,7 +68,7 @@ impl AgentRunner {
         }
 
         let opening = first.messages(&self.tokenizer)?;
-        let question = opening.last().map(|message| &message["content"]).filter(|content| !content.is_null());
+        let question = opening.last().filter(|message| !message["content"].is_null());
         let mut messages = Vec::from_iter(last.messages(&self.tokenizer)?.into_iter().skip(opening.len()));
         messages.push(last.reply(&self.tokenizer)?);
         // A greedy completion has the log-probabilities of temperature 1.
@@ -80,19 +79,10 @@ impl AgentRunner {
             images: last.prompt.images().clone(),
             turns,
             temperature: (temperature != self.training_temperature).then_some(temperature),
-            question: question.map(text_of),
+            question: question.map(|message| Prompt::Messages(vec![message.clone()]).text()),
             text: Some(last.text(&self.tokenizer)?),
             messages,
         })
-    }
-}
-
-/// The text of a message's `content`, which is a string or a list of parts.
-fn text_of(content: &Value) -> String {
-    match content {
-        Value::String(text) => text.clone(),
-        Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
-        other => other.to_string(),
     }
 }
 
