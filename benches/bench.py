@@ -15,11 +15,11 @@ from pathlib import Path
 import budget
 import busy_cores
 import checkpoint
+import dashboard
 import gpu_counts
 import gpu_families
 import gpu_memory
 import gpu_speed
-import dashboard
 import inspection
 import large_data
 import learning

@@ -114,7 +114,9 @@ def _as_json(value: UserValue) -> object:
         return _as_json(_png_of(value))
     if hasattr(value, "tolist"):
         return _as_json(value.tolist())
-    raise TypeError(f"it has a {type(value).__name__}, and only text, numbers, bytes, images, lists and dicts can be stored")
+    raise TypeError(
+        f"it has a {type(value).__name__}, and only text, numbers, bytes, images, lists and dicts can be stored"
+    )
 
 
 def _png_of(image: UserValue) -> bytes:

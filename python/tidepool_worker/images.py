@@ -50,7 +50,7 @@ def _is_image_part(value: object) -> bool:
 
 
 def _as_part(item: UserValue) -> UserValue:
-    image = item.get("image") if isinstance(item, Mapping) else item
+    image: UserValue = item.get("image") if isinstance(item, Mapping) else item
     if _is_pillow_image(image):
         file = io.BytesIO()
         (image if image.mode in PNG_MODES else image.convert("RGB")).save(file, "PNG")

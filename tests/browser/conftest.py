@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from view import View
 
 from runs import ENGINE, start_training, train
-from view import View
 
 expect.set_options(timeout=20_000)
 

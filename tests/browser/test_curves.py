@@ -12,7 +12,9 @@ REWARD = "train/reward"
 
 def colours(view):
     labels = view.find("#compared-runs label:has(:checked)").all()
-    return {label.inner_text().strip(): label.locator(".swatch").evaluate("it => it.style.background") for label in labels}
+    return {
+        label.inner_text().strip(): label.locator(".swatch").evaluate("it => it.style.background") for label in labels
+    }
 
 
 def test_on_a_live_run_the_charts_the_tooltip_the_scroll_and_the_focus_survive(view, live):
@@ -48,7 +50,8 @@ def test_a_finished_run_is_not_drawn_again(view):
         window.changes = 0;
         const clear = CanvasRenderingContext2D.prototype.clearRect;
         CanvasRenderingContext2D.prototype.clearRect = function (...area) { changes++; clear.apply(this, area); };
-        new MutationObserver(() => changes++).observe(document.getElementById("curves"), { childList: true, subtree: true });
+        const observer = new MutationObserver(() => changes++);
+        observer.observe(document.getElementById("curves"), { childList: true, subtree: true });
     }""")
     view.refresh_twice()
     assert view.page.evaluate("changes") == 0

@@ -100,7 +100,9 @@ def open_picture(path: Path) -> Image.Image:
     return ImageOps.exif_transpose(Image.open(path))
 
 
-def prepare(processor: ProcessorMixin, prompt: list[dict[str, Any]], pictures: list[Image.Image]) -> dict[str, torch.Tensor]:
+def prepare(
+    processor: ProcessorMixin, prompt: list[dict[str, Any]], pictures: list[Image.Image]
+) -> dict[str, torch.Tensor]:
     text = processor.apply_chat_template(prompt, add_generation_prompt=True)
     return dict(processor(text=[text], images=[pictures] if pictures else None, return_tensors="pt"))
 

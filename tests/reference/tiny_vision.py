@@ -152,7 +152,10 @@ def _use_first_layout(folder: Path) -> None:
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     text = config.pop("text_config")
     rope = text.pop("rope_parameters")
-    older_rope = {"rope_theta": rope["rope_theta"], "rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]}}
+    older_rope = {
+        "rope_theta": rope["rope_theta"],
+        "rope_scaling": {"type": "mrope", "mrope_section": rope["mrope_section"]},
+    }
     write_json(folder / "config.json", text | config | older_rope)
 
     template = folder / "chat_template.jinja"

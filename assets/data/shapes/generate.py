@@ -1,6 +1,7 @@
 """Draws the pictures of the `shapes` recipe, and writes its rows beside this file. It needs Pillow.
 
-Every row asks the same question, and every answer is equally common. So a model that cannot see is right one time in six.
+Every row asks the same question, and every answer is equally common. So a model that cannot see is right one time in
+six.
 """
 
 import base64
