@@ -105,6 +105,7 @@ SHAPES = replace(
     model="HuggingFaceTB/SmolVLM-256M-Instruct",
     has_images=True,
     prompts_per_step=6,
+    lr=3e-6,
     num_steps=2,
     target_speedup=5.0,
 )

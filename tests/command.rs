@@ -186,7 +186,7 @@ fn an_unknown_model_or_an_unreachable_hub_is_named() {
 
     let trial = Trial::of_copy("llama");
     fs::write(trial.path("model/config.json"), r#"{"model_type": "gpt2"}"#).unwrap();
-    assert_refused(&trial, &["\"gpt2\" is not supported", "llama", "qwen2, qwen3"]);
+    assert_refused(&trial, &["\"gpt2\" is not supported", "llama", "qwen2, qwen2_5_vl, qwen3"]);
 }
 
 #[test]

@@ -177,7 +177,7 @@ fn the_dashboard_only_reads_and_only_the_runs_that_it_was_given() {
                 .unwrap()
                 .starts_with("default-src 'self'")
     );
-    assert_eq!(get("api/runs").send().unwrap().json::<Value>().unwrap(), json!(["./out"]));
+    assert_eq!(get("api/runs").send().unwrap().json::<Value>().unwrap(), json!({"runs": ["./out"], "newest": "./out"}));
     fs::create_dir(trial.path("out/images")).unwrap();
     fs::write(trial.path("out/images/0a.png"), "").unwrap();
     fs::write(trial.path("private.png"), "").unwrap();

@@ -12,8 +12,8 @@ use crate::hub::download;
 use crate::support::*;
 
 const MODEL_IN_CACHE: &str = "models--HuggingFaceTB--SmolLM2-135M-Instruct";
-/// These build what the test is already running.
-const BUILD_COMMANDS: [&str; 2] = ["pip install .", "./x test"];
+/// These build and install what the test is already running.
+const BUILD_COMMANDS: [&str; 3] = ["python3 -m venv ", "pip install .", "./x test"];
 const SERVE_ADDRESS: &str = "http://127.0.0.1:8000";
 
 /// Someone who follows a page, in an empty folder.
@@ -67,7 +67,7 @@ impl Reader {
 
     fn type_in(&mut self, line: &str) {
         let line = line.split(" # ").next().unwrap().trim().replace("./x run", "tidepool run");
-        if BUILD_COMMANDS.contains(&&*line) {
+        if BUILD_COMMANDS.iter().any(|command| line.starts_with(command)) {
             return;
         }
         self.num_commands += 1;

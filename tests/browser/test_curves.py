@@ -118,3 +118,11 @@ def test_two_runs_settings_stand_side_by_side(view, runs):
     expect(view.find("#result-table")).to_contain_text("train/reward, recent")
     view.find("#all-settings").check()
     expect(rows.filter(has_text="policy.model")).to_have_count(1)
+
+
+def test_a_run_that_has_diverged_does_not_show_its_last_finite_value(view, runs):
+    write_log(runs / "1/metrics.jsonl", ({"step": step, "train/loss": 1 if step < 5 else None} for step in range(11)))
+    view.open(tab="curves")
+    assert view.tooltip_at(view.chart("train/loss"), 0.8) == "step 8\nruns/1: not finite"
+    view.button("Settings").click()
+    expect(view.find("#result-table tr").filter(has_text="train/loss").locator("td")).to_have_text("not finite")

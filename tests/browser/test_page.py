@@ -18,6 +18,9 @@ def test_the_default_run_goes_into_the_address(view, runs):
     expect(view.find("#run")).to_have_value("runs/1")
     view.open()
     assert view.address()["run"] == "runs/2"
+    (runs / "1/metrics.jsonl").touch()
+    view.open()
+    assert view.address()["run"] == "runs/1"
 
 
 @pytest.mark.parametrize("tab", TABS)
@@ -67,6 +70,10 @@ def test_a_bad_step_gets_a_plain_message_and_can_be_corrected(view, tab, field):
     view.find(field).fill("2")
     view.find(field).press("Enter")
     expect(view.find("#error")).to_be_hidden()
+    view.find(field).fill("1")
+    view.find(field).press("Enter")
+    view.page.go_back()
+    expect(view.find(field)).to_have_value("2")
 
 
 @pytest.mark.parametrize("tab", TABS)
@@ -93,3 +100,27 @@ def test_each_tab_has_the_health_messages_fits_a_phone_and_keeps_markup_as_text(
         expect(view.find(".completion")).to_contain_text(f"{markup}\\u{{1b}}[0m")
     assert view.find("#ran").count() == 0
     assert view.page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_a_tab_never_holds_the_last_runs_figures_while_it_waits(view, runs):
+    copy_run(runs, "2")
+    view.open(run="runs/1", tab="rollouts")
+    view.button("Memory").click()
+    view.find("#run").select_option("runs/2")
+    expect(view.find("#figures")).to_be_visible()
+    view.settle()
+    view.page.route("**/api/rollouts*", lambda _request: None)
+    with view.page.expect_request("**/api/rollouts*"):
+        view.button("Rollouts").click()
+    assert not view.find("#groups").is_visible()
+
+
+def test_one_tabs_failure_leaves_the_status_and_the_health_messages(view, runs):
+    change_snapshot(runs / "1", lambda snapshot: snapshot.update(health=["the reward is flat"]))
+    (runs / "1/config.ron").write_text("Run(")
+    view.open(tab="settings")
+    expect(view.find("#error")).to_contain_text("config.ron")
+    expect(view.find("#status")).to_have_text("finished")
+    expect(view.find("#health")).to_contain_text("the reward is flat")
+    (runs / "1/config.ron").unlink()
+    expect(view.find("#result-table")).to_be_visible()

@@ -23,7 +23,9 @@ def test_a_whole_step_is_searched_and_sorted_and_a_link_restores_the_view(view, 
     lines[2900]["text"] = 'It is "49",\nsurely'
     write_log(runs / "1/rollouts.jsonl", lines)
     view.open(tab="rollouts")
-    expect(view.find("#rollout-count")).to_contain_text("3,000 logged in step 1")
+    expect(view.find("#rollout-count")).to_have_text(
+        "3,000 logged in step 1. Those that are logged have a mean reward of 1499.5."
+    )
     first = view.find(".completion").first
     expect(view.find(".task").first).to_contain_text("answer 49")
     expect(first).to_contain_text("correct 7")
@@ -71,8 +73,12 @@ def test_one_prompt_is_followed_across_steps(view, runs):
     view.find(".group").filter(has_text="Question 1").get_by_role("button").click()
     expect(view.find(".completion .text")).to_have_text(["said in 1", "said in 4"])
     assert view.tooltip_at(view.find("#trend .u-over"), 0.9) == "step 4\nmean reward: 4"
+    link = view.page.evaluate("location.href")
     view.button("Back to the whole step").click()
     expect(view.find(".task h2")).to_have_text(["Question 0", "Question 1"])
+    write_log(runs / "1/rollouts.jsonl", [rollout(2, group, "said again", 0) for group in range(2)])
+    view.open_link(link)
+    expect(view.find("#error")).to_contain_text("no longer logged")
 
 
 def test_an_episode_shows_what_reset_added_its_turns_and_its_images(view, runs):

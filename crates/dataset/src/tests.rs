@@ -213,8 +213,7 @@ fn slices_and_held_out_rows_do_not_overlap() {
 
 #[test]
 fn a_prompt_is_held_out_with_all_its_repeats() {
-    let prompts =
-        |rows: &Dataset| BTreeSet::from_iter(rows.iter().map(Result::unwrap).map(|row| row.prompt.text()));
+    let prompts = |rows: &Dataset| BTreeSet::from_iter(rows.iter().map(Result::unwrap).map(|row| row.prompt.text()));
     let repeated = || dataset_as("a.jsonl", numbered(20).repeat(5), |_| {}).unwrap();
     let two_sources = repeated().followed_by(dataset_as("b.jsonl", numbered(30), |_| {}).unwrap());
     for (rows, held_out_rows) in [(repeated(), 25), (two_sources, 25 + 8)] {

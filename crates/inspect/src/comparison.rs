@@ -4,8 +4,8 @@ use std::fmt;
 
 use anyhow::{Context, Result};
 use indexmap::IndexMap;
-use serde::Serialize;
-use serde_json::Value;
+use serde::{Serialize, Serializer};
+use serde_json::{Value, json};
 use tidepool_config::{ByteSize, Config, input_error, unknown_name};
 
 use crate::curves::{Curves, Point};
@@ -29,6 +29,7 @@ const RESULTS: [(&str, Statistic); 13] = [
     ("timing/tokens_per_s", Statistic::Median),
     ("memory/peak_bytes", Statistic::Highest),
 ];
+const NOT_FINITE: &str = "not finite";
 /// A longer value would push the other runs off the terminal.
 const MOST_CELL_CHARS: usize = 60;
 
@@ -58,6 +59,7 @@ struct Setting {
 struct Outcome {
     metric: String,
     statistic: Statistic,
+    #[serde(serialize_with = "with_words_for_nan")]
     values: Vec<Option<f64>>,
 }
 
@@ -128,11 +130,11 @@ impl Comparison {
     }
 }
 
-/// The settings of `run`, with any secrets masked.
+/// The settings of `run`, with any secrets masked. A folder that `plan` has written has none.
 fn settings_of(run: &RunFiles) -> Result<Value> {
     let path = run.folder.join(CONFIG);
     if !path.exists() {
-        return Err(input_error!("{} has no {CONFIG}, so its settings are not known", run.name()));
+        return Ok(json!({}));
     }
     let mut settings = Config::from_file(&path, &[])?.run;
     // `settled` only lists which of the other settings were chosen at the start.
@@ -155,6 +157,14 @@ fn flatten(path: &str, value: Value, leaves: &mut Vec<(String, Value)>) {
         }
         leaf => leaves.push((path.into(), leaf)),
     }
+}
+
+/// JSON would write NaN as null, which here means that a run lacks the metric.
+fn with_words_for_nan<S: Serializer>(values: &[Option<f64>], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(values.iter().map(|value| match value {
+        Some(value) if !value.is_finite() => json!(NOT_FINITE),
+        other => json!(other),
+    }))
 }
 
 impl Statistic {
@@ -228,6 +238,7 @@ impl Outcome {
     fn cells(&self) -> Vec<String> {
         let cell = |value: &Option<f64>| match *value {
             None => "-".into(),
+            Some(value) if !value.is_finite() => NOT_FINITE.into(),
             Some(bytes) if self.metric.ends_with("_bytes") => ByteSize(bytes as u64).to_string(),
             Some(tiny) if tiny != 0.0 && tiny.abs() < 0.01 => format!("{tiny:.2e}"),
             Some(large) if large.abs() >= 100.0 => format!("{large:.0}"),

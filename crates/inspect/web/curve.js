@@ -1,8 +1,8 @@
 // The chart of one metric over steps, with a line for each run.
 
 import { LiveChart, axis, tooltip, zoom } from "./charts.js";
-import { swatch } from "./dom.js";
-import { stepRange } from "./format.js";
+import { swatch, theme } from "./dom.js";
+import { figure, stepRange } from "./format.js";
 
 const STEP_TICKS = Array.from({ length: 12 }, (_, power) => [1, 2, 5].map((digit) => digit * 10 ** power)).flat();
 /** A line with fewer points shows them, since a lone point would otherwise be invisible. */
@@ -26,7 +26,8 @@ export class CurveChart {
 
   /**
    * `buckets` has the first and the last step of each point. Each of `lines` has a run's `name` and `colour`, its `mean`
-   * in each bucket, and, where a bucket is several steps, its `least` and `most`.
+   * in each bucket, and, where a bucket is several steps, its `least` and `most`. `not_finite` lists the buckets
+   * in which a value was NaN or infinite.
    */
   show(buckets, lines) {
     this.#buckets = buckets;
@@ -46,14 +47,16 @@ export class CurveChart {
   #options() {
     const hasFewPoints = (chart, series) => chart.data[series].filter((value) => value != null).length < FEW_POINTS;
     const seriesOf = ({ colour }) => ({ stroke: colour, width: 1.6, spanGaps: true, points: { show: hasFewPoints, fill: colour } });
+    // Ticks are round numbers, and three digits could round them to uneven ones.
+    const tickText = this.#format === figure ? (tick) => String(Number(tick.toPrecision(10))) : this.#format;
     return {
       height: 190,
       cursor: { y: false },
       scales: { x: { time: false, range: () => this.#stepRange() }, y: { range: () => this.#valueRange() } },
-      axes: [axis({ size: 26, incrs: STEP_TICKS }), axis({ size: 66, values: (_, ticks) => ticks.map(this.#format) })],
+      axes: [axis({ size: 26, incrs: STEP_TICKS }), axis({ size: 66, values: (_, ticks) => ticks.map(tickText) })],
       series: [{}, ...this.#lines.map(seriesOf)],
       plugins: [tooltip((chart, x) => this.#describe(chart, x)), ...(this.#zoomTo ? [zoom(this.#zoomTo)] : [])],
-      hooks: { drawAxes: [(chart) => this.#drawExtremes(chart)] },
+      hooks: { drawAxes: [(chart) => this.#drawExtremes(chart)], draw: [(chart) => this.#drawNotFinite(chart)] },
     };
   }
 
@@ -91,16 +94,30 @@ export class CurveChart {
     ctx.restore();
   }
 
+  /** A red mark at the top stands for a value that cannot be drawn. */
+  #drawNotFinite(chart) {
+    const { ctx, bbox } = chart;
+    ctx.save();
+    ctx.fillStyle = theme("bad");
+    for (const index of this.#lines.flatMap((line) => line.not_finite)) {
+      const x = chart.valToPos(middle(this.#buckets[index]), "x", true);
+      ctx.fillRect(x - devicePixelRatio, bbox.top, 2 * devicePixelRatio, 12 * devicePixelRatio);
+    }
+    ctx.restore();
+  }
+
   /** The values in the bucket nearest to `x` that has any. A held-out metric has none in most. */
   #describe(chart, x) {
     const distance = (index) => Math.abs(middle(this.#buckets[index]) - chart.posToVal(x, "x"));
-    const filled = [...this.#buckets.keys()].filter((index) => this.#lines.some(({ mean }) => mean[index] != null));
+    const hasValue = (line, index) => line.mean[index] != null || line.not_finite.includes(index);
+    const filled = [...this.#buckets.keys()].filter((index) => this.#lines.some((line) => hasValue(line, index)));
     if (filled.length === 0) return [];
     const index = filled.reduce((nearest, other) => (distance(other) < distance(nearest) ? other : nearest));
-    const lineOf = ({ name, colour, mean, least, most }) => {
+    const lineOf = ({ name, colour, mean, least, most, not_finite: notFinite }) => {
       const spread = least[index] !== most[index] ? ` (${this.#format(least[index])} to ${this.#format(most[index])})` : "";
-      return [swatch(colour), `${name}: ${this.#format(mean[index])}${spread}`];
+      const facts = [mean[index] != null && `${this.#format(mean[index])}${spread}`, notFinite.includes(index) && "not finite"];
+      return [swatch(colour), `${name}: ${facts.filter(Boolean).join(", and ")}`];
     };
-    return [[stepRange(...this.#buckets[index])], ...this.#lines.filter(({ mean }) => mean[index] != null).map(lineOf)];
+    return [[stepRange(...this.#buckets[index])], ...this.#lines.filter((line) => hasValue(line, index)).map(lineOf)];
   }
 }

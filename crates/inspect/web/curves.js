@@ -26,7 +26,7 @@ const AVERAGES = [[1, "Each step"], ...[5, 20, 100].map((steps) => [steps, `Mean
 
 /** The section and the chart of each metric that is shown. */
 const cards = new Map();
-let loggedKeys = [];
+let shownRuns = [];
 
 const chosenKeys = () => [...new Set(chosenList("keys", (key) => typeof key === "string") ?? USUAL_KEYS)];
 
@@ -37,8 +37,8 @@ export async function showCurves(state) {
   const runs = compared.map(({ name }) => name);
   const answer = await ask("curves", { runs, keys: chosenKeys(), first: steps?.[0], last: steps?.[1], average });
   return () => {
-    loggedKeys = answer.keys;
-    showEach(byId("metric-names"), loggedKeys, (value) => make("option", { value }));
+    shownRuns = runs;
+    showEach(byId("metric-names"), answer.keys, (value) => make("option", { value }));
     fillSelect(byId("average"), AVERAGES, average);
     showZoom(steps, answer.width);
     showCharts(answer, compared);
@@ -80,12 +80,14 @@ function zoomTo(range) {
   choose({ steps: range && [Math.max(0, Math.floor(range[0])), Math.ceil(range[1])] });
 }
 
-function addMetric(event) {
+async function addMetric(event) {
   event.preventDefault();
   const field = byId("metric");
   const key = field.value.trim();
-  if (!loggedKeys.includes(key)) {
-    field.setCustomValidity("Choose one of the metrics in the list.");
+  // The list may lack a metric that few steps have, so the logs decide.
+  const { charts } = await ask("curves", { runs: shownRuns, keys: [key] }).catch(() => ({ charts: [] }));
+  if (charts.length === 0) {
+    field.setCustomValidity("These runs have not logged such a metric.");
     field.reportValidity();
     return;
   }

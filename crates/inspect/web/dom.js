@@ -52,6 +52,11 @@ export function fillSelect(select, options, value) {
   if (select.value !== String(value)) select.value = value;
 }
 
+/** The field with an edit that the user has not yet confirmed. */
+let editedField = null;
+addEventListener("input", ({ target }) => (editedField = target));
+for (const event of ["change", "focusout"]) addEventListener(event, () => (editedField = null));
+
 export function setUnlessTyping(input, value) {
-  if (document.activeElement !== input) input.value = value;
+  if (input !== editedField && input.value !== String(value)) input.value = value;
 }

@@ -27,28 +27,46 @@ const RUNS_PATIENCE_MS = 10_000;
 const OF_ONE_RUN = ["device", "last", "seconds", "step", "page", "follow", "steps"];
 
 let lastAnswered = null;
-/** The run whose figures are on the page. */
-let drawnRun = null;
+/** The run whose status and health messages are on the page. */
+let standingRun = null;
+/** For each tab, the run whose figures it holds. */
+const drawnRuns = new Map();
 
 async function update() {
-  const runs = await ask("runs", {}, RUNS_PATIENCE_MS);
-  if (chosen("run") === null && runs.length > 0) settle({ run: runs.at(-1) });
+  const { runs, newest } = await ask("runs", {}, RUNS_PATIENCE_MS);
+  if (chosen("run") === null) settle({ run: newest });
   const address = location.hash;
   const run = chosen("run");
   const tab = TABS.has(chosen("tab")) ? chosen("tab") : "memory";
   showChoices(runs, run, tab);
-  if (!runs.includes(run)) {
-    throw new Error(run === null ? "no run is left in the folders" : `there is no run ${run}; choose another`);
-  }
-  const state = { run, runs, ...(await ask("snapshot", { run })) };
-  showStanding(state);
+  if (run !== drawnRuns.get(tab)) document.body.className = "blank";
+  if (run !== standingRun) showStatus("loading", "");
+
+  const state = { run, runs, ...(await updateStanding(run, runs)) };
   const draw = await TABS.get(tab)(state);
   if (address !== location.hash) return;
   showProblem("");
   document.body.className = "";
-  drawnRun = run;
+  drawnRuns.set(tab, run);
   lastAnswered = new Date();
   draw();
+}
+
+/** Shows the status and the health messages of `run`, and returns its snapshot. */
+async function updateStanding(run, runs) {
+  standingRun = run;
+  try {
+    if (run === null) throw new Error("no run is left in the folders");
+    if (!runs.includes(run)) throw new Error(`there is no run ${run}; choose another`);
+    const answer = await ask("snapshot", { run });
+    const { status, health } = answer.snapshot;
+    // The headline starts with the status, which has a place of its own here.
+    showStatus(status, answer.headline.slice(status.length).replace(/^,/, "").trim(), health);
+    return answer;
+  } catch (error) {
+    if (!(error instanceof LostConnection)) showStatus("unavailable", "");
+    throw error;
+  }
 }
 
 function showChoices(runs, run, tab) {
@@ -59,14 +77,6 @@ function showChoices(runs, run, tab) {
   for (const name of TABS.keys()) byId(name).hidden = name !== tab;
   for (const button of document.querySelectorAll("nav button")) button.ariaCurrent = button.dataset.tab === tab;
   byId("compared").hidden = !COMPARING_TABS.includes(tab);
-  if (run !== drawnRun) {
-    showStatus("loading", "");
-    document.body.className = "blank";
-  }
-}
-
-function showStanding({ snapshot, headline }) {
-  showStatus(snapshot.status, headline.slice(snapshot.status.length).replace(/^,/, "").trim(), snapshot.health);
 }
 
 function showStatus(status, headline, healthMessages = []) {
@@ -92,7 +102,6 @@ function showFailure(error) {
     return;
   }
   showProblem(error instanceof BadInput ? error.message : `This cannot be shown: ${error.message}`);
-  if (byId("status").matches(".loading, .offline") || !(error instanceof BadInput)) showStatus("unavailable", "");
   // What was drawn before belongs to another view, or is out of date.
   document.body.className = "blank";
 }

@@ -22,7 +22,6 @@ const FIGURES = [
 
 export async function showMemory(state) {
   const { run, snapshot, deviceNames } = state;
-  if (chosen("last") !== null) setUnlessTyping(byId("last"), chosen("last"));
   const span = SPANS.find((steps) => String(steps) === chosen("span")) ?? USUAL_SPAN;
   const last = Math.min(chosenNumber("last", "A step") ?? Infinity, snapshot.step);
   const first = Math.max(0, last - span + 1);

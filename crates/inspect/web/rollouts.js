@@ -21,10 +21,12 @@ export async function showRollouts({ run }) {
   const search = chosen("search") ?? "";
   const sort = ORDERS.some(([order]) => order === chosen("sort")) ? chosen("sort") : "group";
   setUnlessTyping(byId("search"), search);
-  setUnlessTyping(byId("rollout-step"), chosen("step") ?? "");
+  if (chosen("step") !== null) setUnlessTyping(byId("rollout-step"), chosen("step"));
   fillSelect(byId("sort"), ORDERS, sort);
   const wanted = chosenNumber("step", "A step");
   const follow = chosenNumber("follow", "The completion to follow");
+  byId("rollout-steps").hidden = follow !== null;
+  byId("unfollow").hidden = follow === null;
   const answer = await ask("rollouts", { run, last: wanted, follow, search, sort, page: chosenNumber("page", "A page") });
   return () => {
     byId("no-rollouts").hidden = answer !== null;
@@ -34,8 +36,8 @@ export async function showRollouts({ run }) {
     // A live run's next step must not replace the one that is being read.
     if (wanted === null) settle({ step: step.step });
     setUnlessTyping(byId("rollout-step"), wanted ?? step.step);
-    showSteps(step, follow !== null);
-    setText(byId("rollout-count"), describe(step, page, wanted ?? step.step, follow !== null));
+    showSteps(step);
+    setText(byId("rollout-count"), describe(answer, wanted ?? step.step, follow !== null));
     showTrend(follow === null ? null : page.step_rewards);
     showEach(byId("groups"), cardsOf(run, page.entries, follow === null), makeCard);
     showPages(page);
@@ -44,26 +46,29 @@ export async function showRollouts({ run }) {
 
 const goToStep = (step) => choose({ step, page: null, follow: null });
 
-function showSteps({ earlier, later, latest }, isFollowing) {
-  byId("rollout-steps").hidden = isFollowing;
-  byId("unfollow").hidden = !isFollowing;
+function showSteps({ earlier, later, latest }) {
   Object.assign(byId("earlier-rollouts"), { disabled: earlier === null, onclick: () => goToStep(earlier) });
   Object.assign(byId("later-rollouts"), { disabled: later === null, onclick: () => goToStep(later) });
   byId("latest-rollouts").onclick = () => goToStep(latest);
   setText(byId("latest-rollouts"), `Latest (${latest})`);
 }
 
-function describe({ step }, { logged, found, step_rewards: rewards }, wanted, isFollowing) {
+function describe({ step: { step }, page, mostFollowed }, wanted, isFollowing) {
+  const { logged, found, step_rewards: rewards } = page;
   const share = found === logged ? count(logged) : `${count(found)} of ${count(logged)}`;
-  if (isFollowing) return `${share} logged for this prompt, in ${rewards.length === 1 ? "one step" : `${rewards.length} steps`}.`;
+  if (isFollowing) {
+    const steps = rewards.length === 1 ? "one step" : `${count(rewards.length)} steps`;
+    return `${share} logged for this prompt, in ${steps}.${logged >= mostFollowed ? " Earlier steps are left out." : ""}`;
+  }
   const detour = wanted === step ? "" : `Step ${wanted} has none. `;
-  return `${detour}${share} logged in step ${step}, whose mean reward is ${figure(rewards[0]?.[1])}.`;
+  // A run may log only some of a step's groups, so this need not be the step's own mean.
+  return `${detour}${share} logged in step ${step}. Those that are logged have a mean reward of ${figure(rewards[0]?.[1])}.`;
 }
 
 function showTrend(rewards) {
   byId("trend").hidden = !(rewards?.length > 1);
   if (byId("trend").hidden) return;
-  const line = { name: "mean reward", colour: theme("accent"), mean: rewards.map(([, reward]) => reward), least: [], most: [] };
+  const line = { name: "mean reward", colour: theme("accent"), mean: rewards.map(([, reward]) => reward), least: [], most: [], not_finite: [] };
   trend.show(rewards.map(([step]) => [step, step]), [line]);
 }
 
@@ -103,7 +108,7 @@ function makeCard({ run, canFollow, entries }) {
     pictures(run, heading.images),
     answers && make("p", { className: "answer" }, quiet("answer "), make("span", { className: "text" }, answers)),
     quiet(facts.filter(Boolean).map(asText).join(" · ")),
-    canFollow && make("button", { onclick }, "Follow this prompt"),
+    canFollow && heading.prompt !== null && make("button", { onclick }, "Follow this prompt"),
   );
   return make("section", { className: "group" }, task, make("div", {}, ...entries.map((entry) => completionRow(run, entry, heading))));
 }

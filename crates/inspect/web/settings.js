@@ -19,9 +19,14 @@ export async function showSettings(state) {
     showTable(byId("result-table"), compared, [
       { label: "status", cells: runs.map(({ status }) => status) },
       { label: "step", cells: runs.map(({ step }) => String(step)) },
-      ...results.map(({ metric, statistic, values }) => ({ label: `${metric}, ${statistic}`, cells: values.map(formatOf(metric)) })),
+      ...results.map(resultRow),
     ]);
   };
+}
+
+function resultRow({ metric, statistic, values }) {
+  const cells = values.map((value) => (typeof value === "string" ? value : formatOf(metric)(value)));
+  return { label: `${metric}, ${statistic}`, cells };
 }
 
 function settingRow({ setting, values }) {

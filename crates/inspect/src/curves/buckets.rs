@@ -24,6 +24,8 @@ pub(crate) struct Summary {
     /// The extremes keep a spike visible. They are empty if a bucket is one step.
     pub least: Vec<Option<f64>>,
     pub most: Vec<Option<f64>>,
+    /// The buckets in which a value was not finite. Such values are left out of the lists above.
+    pub not_finite: Vec<usize>,
 }
 
 impl Buckets {
@@ -48,10 +50,14 @@ impl Buckets {
     pub fn summarise(&self, points: &[Point]) -> Summary {
         let mut summary = Summary::default();
         let mut rest = &points[points.partition_point(|&(step, _)| step < self.first)..];
-        for (_, last) in self.ranges() {
+        for (index, (_, last)) in self.ranges().enumerate() {
             let (inside, later) = rest.split_at(rest.iter().take_while(|&&(step, _)| step <= last).count());
-            let values = || inside.iter().map(|&(_, value)| value);
-            summary.mean.push(values().reduce(|a, b| a + b).map(|sum| sum / inside.len() as f64));
+            let values = || inside.iter().map(|&(_, value)| value).filter(|value| value.is_finite());
+            let count = values().count();
+            summary.mean.push((count > 0).then(|| values().sum::<f64>() / count as f64));
+            if count < inside.len() {
+                summary.not_finite.push(index);
+            }
             if self.width > 1 {
                 summary.least.push(values().reduce(f64::min));
                 summary.most.push(values().reduce(f64::max));

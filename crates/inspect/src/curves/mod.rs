@@ -22,7 +22,7 @@ use crate::run::{METRICS, for_each_block, number_at, step_of};
 /// How far a key may be before its place in the line above, and still be found by the quick search.
 const DRIFT: usize = 48;
 
-/// A step, and a metric's value in it.
+/// A step, and a metric's value in it. A value that was not finite is NaN.
 pub(crate) type Point = (u64, f64);
 
 /// What has been read of one run's log.
@@ -128,7 +128,9 @@ impl Curve {
 
             let index = rest.iter().take_while(|line| line.end <= found).count();
             let line = &rest[index];
-            self.points.extend(line.step.zip(number_at(&block[found + key_bytes..line.end])));
+            let value = &block[found + key_bytes..line.end];
+            let value = if value.starts_with(b"null") { Some(f64::NAN) } else { number_at(value) };
+            self.points.extend(line.step.zip(value));
             column = found - line.start;
             rest = &rest[index + 1..];
         }

@@ -13,7 +13,7 @@ fn line(step: u64, scale: f64) -> Map<String, Value> {
         metrics.insert("a/".repeat(60) + "loss", 9.into());
     }
     if step % 1000 == 7 {
-        metrics.insert("rare".into(), step.into());
+        metrics.insert("rare".into(), json!(step as f64));
     }
     metrics.insert("loss".into(), if step % 11 == 10 { Value::Null } else { json!(scale * step as f64) });
     metrics
@@ -37,8 +37,9 @@ fn curves_equal_the_parsed_log_while_it_grows_and_after_it_is_wound_back() {
         fs::write(folder.path().join("metrics.jsonl"), log + r#"{"step":99999,"loss":1,"#).unwrap();
         curves.update(&run, &Vec::from_iter(keys.iter().map(|&key| key.into()))).unwrap();
         for &key in keys {
-            let point = |line: &Map<String, Value>| line["step"].as_u64().zip(line.get(key)?.as_f64());
-            assert_eq!(curves.points(key), Vec::from_iter(lines.iter().filter_map(point)), "{key} of {num_steps}");
+            let point = |line: &Map<String, Value>| Some((line["step"].as_u64()?, line.get(key)?.clone()));
+            let found = Vec::from_iter(curves.points(key).iter().map(|&(step, value)| (step, Value::from(value))));
+            assert_eq!(found, Vec::from_iter(lines.iter().filter_map(point)), "{key} of {num_steps}");
         }
         assert_eq!(curves.last_step(), Some(num_steps - 1));
         assert!(curves.keys.contains("loss") && !curves.keys.contains("step"));

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::runs::Runs;
 use crate::comparison::Comparison;
 use crate::curves::{Buckets, Curves};
-use crate::rollouts::{Order, Page, RolloutLog};
+use crate::rollouts::{MOST_FOLLOWED, Order, Page, RolloutLog};
 use crate::run::METRICS;
 use crate::{EventKind, RunFiles, trace};
 
@@ -49,7 +49,7 @@ pub(super) fn answer(runs: &Runs, topic: &str, question: &Question) -> Result<Re
     let run = || runs.named(std::slice::from_ref(&question.run)).map(|mut found| found.remove(0));
     let compared = || runs.named(&serde_json::from_str::<Vec<String>>(&question.runs)?);
     let document = match topic {
-        "runs" => runs.all().iter().map(RunFiles::name).collect(),
+        "runs" => run_names(runs),
         "snapshot" => snapshot(&run()?)?,
         "figures" => figures(runs, &run()?)?,
         "timeline" => timeline(&run()?, question),
@@ -67,6 +67,13 @@ impl Question {
     fn last_step(&self) -> u64 {
         self.last.unwrap_or(u64::MAX)
     }
+}
+
+fn run_names(runs: &Runs) -> Value {
+    let all = runs.all();
+    let last_logged = |run: &&RunFiles| run.folder.join(METRICS).metadata().and_then(|log| log.modified()).ok();
+    let newest = all.iter().max_by_key(last_logged).map(RunFiles::name);
+    json!({"runs": Vec::from_iter(all.iter().map(RunFiles::name)), "newest": newest})
 }
 
 fn snapshot(run: &RunFiles) -> Result<Value> {
@@ -139,8 +146,12 @@ fn settings(runs: &Runs, compared: &[RunFiles], question: &Question) -> Result<V
 fn rollouts(runs: &Runs, run: &RunFiles, question: &Question) -> Result<Value> {
     let Some(log) = RolloutLog::open(run)? else { return Ok(Value::Null) };
     let Some(step) = log.find(question.last_step())? else { return Ok(Value::Null) };
+    if question.follow.is_some() && question.last != Some(step.step) {
+        bail!("the step whose prompt was followed is no longer logged; go back to the whole step");
+    }
     let completions = runs.completions(run, &log, &step, question.follow)?;
-    Ok(json!({"step": step, "page": Page::of(&completions, &question.search, question.sort, question.page)}))
+    let page = Page::of(&completions, &question.search, question.sort, question.page);
+    Ok(json!({"step": step, "page": page, "mostFollowed": MOST_FOLLOWED}))
 }
 
 /// Only a file that is named as the run names its logged images is read.

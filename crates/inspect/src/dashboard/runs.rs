@@ -87,6 +87,8 @@ impl Runs {
         if let Some((_, completions)) = last.as_ref().filter(|(last_key, _)| *last_key == key) {
             return Ok(completions.clone());
         }
+        // Two large steps need not be in memory together.
+        *last = None;
         let mut completions = log.read(step.bytes.clone())?;
         if let Some(index) = followed {
             let missing = || format!("step {} has no completion {index} whose prompt could be followed", step.step);

@@ -19,6 +19,9 @@ pub(crate) use self::page::{Order, Page};
 use crate::RunFiles;
 use crate::run::{ROLLOUTS, for_each_block, lines, step_of};
 
+/// Where every row has one prompt, as in a game, following it would otherwise load the whole log.
+pub(crate) const MOST_FOLLOWED: usize = 16_384;
+
 /// A run's log of rollouts, whose lines are in the order of their steps.
 pub(crate) struct RolloutLog {
     file: File,
@@ -72,12 +75,16 @@ impl RolloutLog {
         Ok(gatherer.finish())
     }
 
-    /// The completions in all steps that have the same prompt as `example`.
+    /// The completions in all steps that have the same prompt as `example`, or the latest [`MOST_FOLLOWED`] or so.
     pub fn follow(&self, example: &Completion) -> io::Result<Vec<Completion>> {
         let mut found = Vec::new();
-        for bytes in self.groups_with(&example.mark())? {
-            found.extend(self.read(bytes)?.into_iter().filter(|completion| completion.has_prompt_of(example)));
+        for bytes in self.groups_with(&example.mark())?.into_iter().rev() {
+            found.extend(self.read(bytes)?.into_iter().rev().filter(|completion| completion.has_prompt_of(example)));
+            if found.len() >= MOST_FOLLOWED {
+                break;
+            }
         }
+        found.reverse();
         Ok(found)
     }
 
