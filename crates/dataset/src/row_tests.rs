@@ -104,8 +104,8 @@ fn text_that_a_template_drops_is_an_error_that_names_it() {
     assert_mentions(&refused(STRIPPING, about_tags), &["`End with </think> please`", "message 1"]);
     let call = json!({"messages": [said("user", "Go"), calling(json!({}))]});
     assert_mentions(&refused(STRIPPING, call), &["leaves out `f`", "message 2"]);
-    let picture = json!({"prompt": [said("user", json!([{"type": "image", "url": "a.png"}]))], "completion": "A cat"});
-    assert_mentions(&refused(CHAT, picture), &["not text", "a.png"]);
+    let sound = json!({"prompt": [said("user", json!([{"type": "audio", "url": "a.wav"}]))], "completion": "A cat"});
+    assert_mentions(&refused(CHAT, sound), &["not text", "a.wav"]);
 }
 
 #[test]

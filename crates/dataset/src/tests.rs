@@ -139,7 +139,7 @@ fn names_the_file_the_row_and_the_column() {
         ("jsonl", br#"{"prompt": [], "id": 1}"#, &["no messages"]),
         ("jsonl", br#"{"prompt": [{"speaker": "human", "value": "a"}]}"#, &["message 1", "`role`"]),
         ("jsonl", br#"{"prompt": [{"role": "user"}]}"#, &["message 1", "`content`"]),
-        ("jsonl", br#"{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}"#, &["message 1", "not text"]),
+        ("jsonl", br#"{"prompt": [{"role": "user", "content": [{"type": "audio"}]}]}"#, &["message 1", "not text"]),
         ("jsonl", br#"{"prompt": "a", "score": NaN}"#, &["column 26", "write null"]),
         ("jsonl", br#"{"prompt": "a", "answer": "\ud800"}"#, &["`answer`", "rows.jsonl:1"]),
         ("jsonl", deep.as_bytes(), &["rows.jsonl:1", "64 levels"]),

@@ -79,7 +79,7 @@ fn prompt_text(prompt: &Prompt) -> String {
     };
     match prompt {
         Prompt::Messages(messages) => Vec::from_iter(messages.iter().map(write_message)).join("\n\n"),
-        text => text.text().into(),
+        text => text.text(),
     }
 }
 

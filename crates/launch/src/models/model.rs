@@ -82,10 +82,8 @@ impl ModelSettings<'_> {
         let adapter = lora.as_ref().and_then(|lora| lora.adapter.clone());
         let (architecture, image_processor) =
             vision.open(section, described_by, adapter.as_deref(), is_trained, parse)?;
-        let adapters = lora
-            .as_deref_mut()
-            .map(|settings| resolve_lora(settings, &architecture, &format!("{section}.lora")))
-            .transpose()?;
+        let adapters =
+            lora.map(|settings| resolve_lora(settings, &architecture, &format!("{section}.lora"))).transpose()?;
         if let Some(folder) = adapter.as_ref().filter(|_| quantization.is_none()) {
             *quantization = recorded_quantization(folder)?;
         }
