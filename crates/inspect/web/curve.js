@@ -7,6 +7,7 @@ import { figure, stepRange } from "./format.js";
 const STEP_TICKS = Array.from({ length: 12 }, (_, power) => [1, 2, 5].map((digit) => digit * 10 ** power)).flat();
 /** A line with fewer points shows them, since a lone point would otherwise be invisible. */
 const FEW_POINTS = 16;
+const FEW_RUNS = 3;
 
 const middle = ([first, last]) => (first + last) / 2;
 
@@ -46,7 +47,9 @@ export class CurveChart {
 
   #options() {
     const hasFewPoints = (chart, series) => chart.data[series].filter((value) => value != null).length < FEW_POINTS;
-    const seriesOf = ({ colour }) => ({ stroke: colour, width: 1.6, spanGaps: true, points: { show: hasFewPoints, fill: colour } });
+    // Thin lines hide less of each other, and are much quicker to draw.
+    const width = this.#lines.length > FEW_RUNS ? 1 : 1.6;
+    const seriesOf = ({ colour }) => ({ stroke: colour, width, spanGaps: true, points: { show: hasFewPoints, fill: colour } });
     // Ticks are round numbers, and three digits could round them to uneven ones.
     const tickText = this.#format === figure ? (tick) => String(Number(tick.toPrecision(10))) : this.#format;
     return {
@@ -81,15 +84,13 @@ export class CurveChart {
     ctx.globalAlpha = 0.22 / Math.sqrt(this.#lines.length);
     for (const { colour, least, most } of this.#lines) {
       ctx.fillStyle = colour;
-      ctx.beginPath();
       least.forEach((value, index) => {
         if (value == null) return;
         const [first, last] = this.#buckets[index];
         const left = chart.valToPos(first - 0.5, "x", true);
         const top = chart.valToPos(most[index], "y", true);
-        ctx.rect(left, top, chart.valToPos(last + 0.5, "x", true) - left, chart.valToPos(value, "y", true) - top);
+        ctx.fillRect(left, top, chart.valToPos(last + 0.5, "x", true) - left, chart.valToPos(value, "y", true) - top);
       });
-      ctx.fill();
     }
     ctx.restore();
   }

@@ -6,6 +6,7 @@ use anyhow::{Context, Result, bail};
 use axum::Json;
 use axum::http::header;
 use axum::response::{IntoResponse, Response};
+use rayon::prelude::*;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -119,7 +120,7 @@ fn curves(runs: &Runs, compared: &[RunFiles], question: &Question) -> Result<Val
         let last_logged = curves.iter().filter_map(|curves| curves.last_step()).max().unwrap_or(0);
         let buckets = Buckets::covering(question.first..=question.last_step().min(last_logged), question.average);
         let chart = |key: &String| {
-            let lines = Vec::from_iter(curves.iter().map(|curves| buckets.summarise(curves.points(key))));
+            let lines: Vec<_> = curves.par_iter().map(|curves| buckets.summarise(curves.points(key))).collect();
             json!({"key": key, "lines": lines})
         };
         let logged = keys.iter().filter(|key| curves.iter().any(|curves| !curves.points(key).is_empty()));

@@ -60,8 +60,7 @@ impl ModelSettings<'_> {
         library: &Library,
         count_tokens: impl FnOnce(&ModelSource) -> Result<Option<usize>>,
     ) -> Result<RunModel> {
-        let Self { section, model, revision, overrides, mut lora, quantization, is_trained, loads_weights, vision } =
-            self;
+        let Self { section, model, revision, overrides, lora, quantization, is_trained, loads_weights, vision } = self;
         let source = ModelSource::open(model, revision.as_deref())?;
         *revision = source.commit().map(Into::into);
         let in_own_section = |error: anyhow::Error| match error.downcast_ref::<SettingError>() {
