@@ -5,21 +5,27 @@ import os
 import shutil
 import subprocess
 import sys
-import time
 from urllib.parse import urlencode
 
 from playwright.sync_api import sync_playwright
+
+# The page takes the time itself, from the start of its navigation. Playwright's own waits look only twice a second.
+WATCH_FOR_PAINT = """
+window.opened = new Promise((resolve) => {
+    const afterPaint = () => requestAnimationFrame(() => setTimeout(() => resolve(performance.now())));
+    const observer = new MutationObserver(() => document.body.ariaBusy === "false" && afterPaint());
+    observer.observe(document, { subtree: true, attributeFilter: ["aria-busy"] });
+});
+"""
 
 
 def time_opening(link: str) -> float:
     with sync_playwright() as playwright:
         chromium = shutil.which(os.environ.get("TIDEPOOL_BROWSER", "chromium"))
         page = playwright.chromium.launch(executable_path=chromium).new_page(viewport={"width": 1440, "height": 900})
-        started = time.perf_counter()
+        page.add_init_script(WATCH_FOR_PAINT)
         page.goto(link)
-        page.wait_for_selector("body[aria-busy=false]")
-        page.evaluate("() => new Promise((painted) => requestAnimationFrame(() => setTimeout(painted)))")
-        seconds = time.perf_counter() - started
+        seconds = float(page.evaluate("window.opened")) / 1000
         if page.is_visible("#error"):
             raise SystemExit(f"bench: the page says: {page.inner_text('#error')}")
         return seconds

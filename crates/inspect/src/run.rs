@@ -183,10 +183,6 @@ pub(crate) fn lines(bytes: &[u8]) -> impl Iterator<Item = &[u8]> {
 
 /// Every log's lines start with their step.
 pub(crate) fn step_of(line: &[u8]) -> Option<u64> {
-    number_at(line.strip_prefix(b"{\"step\":")?)
-}
-
-/// The JSON number that `text` starts with.
-pub(crate) fn number_at<T: std::str::FromStr>(text: &[u8]) -> Option<T> {
+    let text = line.strip_prefix(b"{\"step\":")?;
     str::from_utf8(&text[..memchr::memchr2(b',', b'}', text)?]).ok()?.trim().parse().ok()
 }

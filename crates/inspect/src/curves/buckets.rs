@@ -7,7 +7,7 @@ use serde::Serialize;
 use super::Point;
 
 /// About as many as a chart has pixels for.
-const MOST_BUCKETS: u64 = 500;
+const MOST_BUCKETS: u64 = 400;
 
 /// A range of steps, cut at the multiples of `width`. The cuts therefore stay where they are while a run grows.
 #[derive(Debug)]
@@ -52,15 +52,23 @@ impl Buckets {
         let mut rest = &points[points.partition_point(|&(step, _)| step < self.first)..];
         for (index, (_, last)) in self.ranges().enumerate() {
             let (inside, later) = rest.split_at(rest.iter().take_while(|&&(step, _)| step <= last).count());
-            let values = || inside.iter().map(|&(_, value)| value).filter(|value| value.is_finite());
-            let count = values().count();
-            summary.mean.push((count > 0).then(|| values().sum::<f64>() / count as f64));
+            let mut count = 0;
+            let mut sum = 0.0;
+            let mut least = f64::INFINITY;
+            let mut most = f64::NEG_INFINITY;
+            for &(_, value) in inside.iter().filter(|(_, value)| value.is_finite()) {
+                count += 1;
+                sum += value;
+                least = least.min(value);
+                most = most.max(value);
+            }
+            summary.mean.push((count > 0).then(|| sum / count as f64));
+            if self.width > 1 {
+                summary.least.push((count > 0).then_some(least));
+                summary.most.push((count > 0).then_some(most));
+            }
             if count < inside.len() {
                 summary.not_finite.push(index);
-            }
-            if self.width > 1 {
-                summary.least.push(values().reduce(f64::min));
-                summary.most.push(values().reduce(f64::max));
             }
             rest = later;
         }

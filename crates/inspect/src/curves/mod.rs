@@ -17,7 +17,7 @@ use serde_json::{Map, Value};
 
 pub(crate) use self::buckets::Buckets;
 use crate::RunFiles;
-use crate::run::{METRICS, for_each_block, number_at, step_of};
+use crate::run::{METRICS, for_each_block, step_of};
 
 /// How far a key may be before its place in the line above, and still be found by the quick search.
 const DRIFT: usize = 48;
@@ -28,7 +28,7 @@ pub(crate) type Point = (u64, f64);
 /// What has been read of one run's log.
 #[derive(Default)]
 pub(crate) struct Curves {
-    /// Every key that has been seen.
+    /// The keys of a sample of the lines.
     pub keys: BTreeSet<String>,
     curves: HashMap<String, Curve>,
     /// How much of the log has been searched for keys.
@@ -95,7 +95,9 @@ impl Curves {
 
     fn note_keys(&mut self, offset: u64, block: &[u8], lines: &[Line]) {
         let new_lines = &lines[lines_before(lines, offset, self.read_bytes)..];
-        for line in new_lines {
+        // A line with a key that its neighbours lack is longer than they are.
+        let longest = new_lines.iter().max_by_key(|line| line.end - line.start);
+        for line in new_lines.first().into_iter().chain(longest).chain(new_lines.last()) {
             let text = &block[line.start..line.end];
             if self.key_counts.insert(memchr::memchr_iter(b':', text).count()) {
                 let metrics = serde_json::from_slice::<Map<_, _>>(text).unwrap_or_default();
@@ -129,13 +131,20 @@ impl Curve {
             let index = rest.iter().take_while(|line| line.end <= found).count();
             let line = &rest[index];
             let value = &block[found + key_bytes..line.end];
-            let value = if value.starts_with(b"null") { Some(f64::NAN) } else { number_at(value) };
-            self.points.extend(line.step.zip(value));
+            self.points.extend(line.step.zip(metric_at(value)));
             column = found - line.start;
             rest = &rest[index + 1..];
         }
         self.read_bytes = self.read_bytes.max(offset + block.len() as u64);
     }
+}
+
+/// The value that `text` starts with. The log has null for one that is not finite.
+fn metric_at(text: &[u8]) -> Option<f64> {
+    if text.starts_with(b"null") {
+        return Some(f64::NAN);
+    }
+    fast_float2::parse_partial(text).ok().map(|(value, _)| value)
 }
 
 fn lines_of(block: &[u8]) -> Vec<Line> {
