@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+from itertools import takewhile
 from pathlib import Path
 
 import torch
@@ -38,11 +39,17 @@ def main() -> None:
         inputs = prepare(processor, [{"role": "user", "content": content}], pictures)
         if inputs["input_ids"][0].tolist() != rollout["prompt_ids"]:
             sys.exit(f"{arguments.model}: the prompt with {rollout['images']} has other ids")
+        # A random model may sample the token that stands for an image, and transformers cannot score past that.
+        ids = list(takewhile(lambda token: token != model.config.image_token_id, rollout["completion_ids"]))
+        if not ids:
+            continue
         with torch.no_grad():
-            theirs = score(model, inputs, rollout["completion_ids"])
-        gap = (theirs - torch.tensor(rollout["logprobs"])).abs().max().item()
+            theirs = score(model, inputs, ids)
+        gap = (theirs - torch.tensor(rollout["logprobs"][: len(ids)])).abs().max().item()
         print(f"{arguments.model}: {len(rollout['prompt_ids'])} tokens with {rollout['images']}, off by {gap:.1e}")
         gaps.append(gap)
+    if not gaps:
+        sys.exit(f"{arguments.model}: no completion could be scored")
     if not all(gap < arguments.tolerance for gap in gaps):
         sys.exit(f"{arguments.model}: {max(gaps)} is over {arguments.tolerance}")
 
