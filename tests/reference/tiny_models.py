@@ -9,7 +9,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+    PreTrainedTokenizerBase,
+)
 
 import tiny_tokenizers
 from files import write_json
@@ -104,12 +111,17 @@ TINY_MODELS = {
 }
 
 
-def write_tiny_model(tiny: TinyModel, folder: Path) -> None:
+def start_model_folder(folder: Path, write_tokenizer: Callable[[Path], None]) -> PreTrainedTokenizerBase:
+    """Leaves `folder` with only a tokenizer in it, and returns that tokenizer."""
     if folder.exists():
         shutil.rmtree(folder)
     folder.mkdir(parents=True)
-    tiny.write_tokenizer(folder)
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    write_tokenizer(folder)
+    return AutoTokenizer.from_pretrained(folder)
+
+
+def write_tiny_model(tiny: TinyModel, folder: Path) -> None:
+    tokenizer = start_model_folder(folder, tiny.write_tokenizer)
     token_ids = tokenizer.get_vocab()
     special_ids = {
         "bos_token_id": tokenizer.bos_token_id,

@@ -1,19 +1,18 @@
 """Tiny random models that take images. Between them they have each layout of files that the releases have."""
 
 import json
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForImageTextToText, GenerationConfig
 
 import tiny_tokenizers
 from files import write_json
 from tiny_families import DELTA_NET, QWEN_EXPERTS, RECURRENT_THEN_FULL, THREE_AXES
-from tiny_models import SHAPE, randomise
+from tiny_models import SHAPE, randomise, start_model_folder
 
 # A token is 8 pixels on a side in all of them.
 QWEN_TOWER = {"hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32, "patch_size": 4}
@@ -121,11 +120,7 @@ TINY_VISION_MODELS = {
 
 
 def write_tiny_vision_model(tiny: TinyVisionModel, folder: Path) -> None:
-    if folder.exists():
-        shutil.rmtree(folder)
-    folder.mkdir(parents=True)
-    tiny.write_tokenizer(folder)
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer = start_model_folder(folder, tiny.write_tokenizer)
     token_ids = tokenizer.get_vocab()
     special_ids = {"bos_token_id": None, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     text = SHAPE | {"num_key_value_heads": 2, "vocab_size": max(token_ids.values()) + 1} | special_ids | tiny.text

@@ -89,8 +89,7 @@ fn open(run: &mut Run, library: &Library) -> Result<(Tokenizer, Vec<Rows>)> {
     }
     let source = ModelSource::open(&run.policy.model, run.policy.revision.as_deref())?;
     let mut tokenizer = Tokenizer::load(&source, &data)?;
-    if [&datasets.training].into_iter().chain(&datasets.held_out).chain(&datasets.expert).any(|rows| rows.has_images())
-    {
+    if datasets.has_images() {
         tokenizer = tokenizer_with_images(tokenizer, run, &source, library)?;
     }
     let context = library.families.parse(Output::Tokens, source.config(), &run.policy.config_overrides)?.max_positions;

@@ -73,7 +73,7 @@ impl Example {
         self.images.iter().zip(1..).map(load).collect()
     }
 
-    /// The size of each of those, which is known without reading them.
+    /// The size of each of its row's images, which is known without reading them.
     pub fn image_sizes(&self) -> impl ExactSizeIterator<Item = Size> {
         self.images.iter().map(RowImage::size)
     }

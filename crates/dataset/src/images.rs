@@ -17,9 +17,7 @@ use crate::row::Row;
 
 const USUAL_COLUMNS: [&str; 2] = ["images", "image"];
 const EXTENSIONS: [&str; 10] = ["avif", "bmp", "gif", "heic", "jpeg", "jpg", "png", "tif", "tiff", "webp"];
-/// The fields under which an object holds an image. Parquet's type has `bytes`, and a `path` that is then only a name.
-const SOURCE_FIELDS: [&str; 5] = ["bytes", "image", "image_url", "url", "path"];
-/// What says where an image goes in the text of verl's and LLaVA's rows.
+/// Marks where an image goes in the text of verl's and LLaVA's rows.
 const TEXT_MARK: &str = "<image>";
 
 /// An image of a row. A file is not read whole until the row is used.
@@ -159,8 +157,9 @@ impl ImageColumn {
     }
 }
 
+/// The image that `object` holds. Parquet's type has `bytes`, and a `path` that is then only a name.
 fn inner_source(object: &Value) -> Option<&Value> {
-    SOURCE_FIELDS.iter().map(|field| &object[field]).find(|source| !source.is_null())
+    object.get("bytes").filter(|bytes| !bytes.is_null()).or_else(|| source_of_part(object))
 }
 
 fn looks_like_image(source: &Value) -> bool {

@@ -68,7 +68,7 @@ impl Prompt {
         &self.ids
     }
 
-    /// The images among them.
+    /// The images among the prompt's ids.
     pub fn images(&self) -> &PlacedImages {
         &self.images
     }
@@ -171,7 +171,7 @@ impl Service {
     }
 
     /// Fails if the tokens of `images` alone would not fit the context. None of them is decoded.
-    pub(crate) fn refuse_too_many_pixels(&self, images: &[Image]) -> Result<()> {
+    pub(crate) fn refuse_too_many_image_tokens(&self, images: &[Image]) -> Result<()> {
         self.tokenizer.require_vision_for(images)?;
         let num_tokens: usize = images.iter().map(|image| self.tokenizer.num_image_tokens(image.size())).sum();
         if num_tokens > self.context {

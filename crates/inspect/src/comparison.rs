@@ -6,12 +6,12 @@ use anyhow::{Context, Result};
 use indexmap::IndexMap;
 use serde::{Serialize, Serializer};
 use serde_json::{Value, json};
+use tidepool_checkpoint::CONFIG;
 use tidepool_config::{ByteSize, Config, input_error, unknown_name};
 
 use crate::curves::{Curves, Point};
 use crate::{RunFiles, Status, table};
 
-const CONFIG: &str = "config.ron";
 /// A training metric is noisy, so it is averaged over this many of its last steps.
 const RECENT_STEPS: usize = 10;
 const RESULTS: [(&str, Statistic); 13] = [

@@ -8,9 +8,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use tidepool_config::setting_error;
 use tidepool_dataset::Example;
+use tidepool_tokenizer::content_text;
 
 use crate::endpoint::{self, Endpoint};
-use crate::rubric::{Rubric, text_of};
+use crate::rubric::Rubric;
 use crate::{Attempt, Mark, RewardFunction};
 
 /// The most threads that one group starts. The endpoint bounds the requests of all groups together.
@@ -130,7 +131,7 @@ impl Judge {
         if choice["finish_reason"] == "length" {
             return Mark::failed("the judge's reply was cut off; raise `max_tokens` in `extra_body`");
         }
-        let text = text_of(&choice["message"]["content"]);
+        let text = content_text(&choice["message"]["content"]);
         match self.rubric.read_score(&text) {
             Ok(score) => score.into(),
             Err(problem) => {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use regex::Regex;
 use serde_json::Value;
 use tidepool_config::setting_error;
-use tidepool_tokenizer::Prompt;
+use tidepool_tokenizer::{Prompt, content_text};
 
 use crate::Attempt;
 use crate::pattern::pattern;
@@ -75,19 +75,11 @@ fn prompt_text(prompt: &Prompt) -> String {
     let write_message = |message: &Value| {
         let role = message["role"].as_str().unwrap_or_default();
         let calls = message.get("tool_calls").filter(|calls| calls.is_array()).map(Value::to_string);
-        format!("{role}: {}{}", text_of(&message["content"]), calls.unwrap_or_default())
+        format!("{role}: {}{}", content_text(&message["content"]), calls.unwrap_or_default())
     };
     match prompt {
         Prompt::Messages(messages) => Vec::from_iter(messages.iter().map(write_message)).join("\n\n"),
         text => text.text(),
-    }
-}
-
-/// The text of a message's `content`, which is a string or a list of parts.
-pub(crate) fn text_of(content: &Value) -> String {
-    match content {
-        Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
-        _ => content.as_str().unwrap_or_default().into(),
     }
 }
 

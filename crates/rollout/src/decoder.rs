@@ -68,7 +68,7 @@ pub(crate) struct Rows {
     pub states: Option<StateRows>,
     /// The bytes that their routes go in, one after another, if routes are recorded.
     pub routes: Option<Tensor>,
-    /// Those that are tokens of images, if any are.
+    /// The rows that are tokens of images, if any are.
     pub images: Option<ImageRows>,
     /// [N, 3] Where they lie in time, height and width. It replaces their positions if those three differ for any.
     pub places: Option<Tensor>,

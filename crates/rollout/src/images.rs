@@ -30,7 +30,7 @@ pub(crate) struct ImageEncoder<'a> {
     device: Device,
     /// How many images have been encoded.
     pub num_encoded: usize,
-    /// The arithmetic of that.
+    /// The arithmetic that encoding has done.
     pub flops: u64,
 }
 

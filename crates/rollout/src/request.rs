@@ -15,7 +15,7 @@ use tidepool_kernels::Filter;
 pub struct Request {
     /// Its token ids, at least one.
     pub prompt: Vec<u32>,
-    /// The images among them.
+    /// The images among the prompt's ids.
     pub images: PlacedImages,
     /// One key for each completion wanted. A token's draw is that key, extended with its position.
     pub keys: Vec<RandomKey>,

@@ -14,6 +14,6 @@ mod tokenizer;
 
 pub use conversation::tool_calls::{Action, ToolCall, ToolCallFormat, function_of};
 pub use conversation::{Message, Role};
-pub use prompt::{Prompt, question_index};
+pub use prompt::{Prompt, content_text, question_index};
 pub use template::{TemplateOverLimit, current_date};
 pub use tokenizer::{Tokenizer, Transcript};

@@ -30,7 +30,10 @@ impl Prompt {
     pub fn text(&self) -> String {
         match self {
             Self::Text(text) => text.clone(),
-            Self::Messages(messages) => messages.get(question_index(messages)).map(message_text).unwrap_or_default(),
+            Self::Messages(messages) => {
+                let question = messages.get(question_index(messages));
+                question.map(|message| content_text(&message["content"])).unwrap_or_default()
+            }
         }
     }
 
@@ -86,10 +89,10 @@ pub fn question_index(messages: &[Value]) -> usize {
     messages.iter().rposition(|message| message["role"] != Role::Assistant.name()).unwrap_or(0)
 }
 
-/// The text of `message`, whose content is a string or a list of parts.
-fn message_text(message: &Value) -> String {
-    match &message["content"] {
+/// The text of a message's `content`, which is a string or a list of parts.
+pub fn content_text(content: &Value) -> String {
+    match content {
         Value::Array(parts) => parts.iter().filter_map(|part| part["text"].as_str()).collect(),
-        content => content.as_str().unwrap_or_default().into(),
+        _ => content.as_str().unwrap_or_default().into(),
     }
 }

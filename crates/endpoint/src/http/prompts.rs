@@ -30,7 +30,7 @@ impl Service {
     ) -> Result<Prompt> {
         check_size(&messages, &variables)?;
         let images = take_images(&mut messages, &[]).context("`messages`")?;
-        self.refuse_too_many_pixels(&images)?;
+        self.refuse_too_many_image_tokens(&images)?;
         let has_own = SYSTEM_ROLES.iter().any(|&role| messages[0]["role"] == role || messages[0]["from"] == role);
         if let Some(message) = self.system_message().filter(|_| !has_own) {
             messages.insert(0, message);

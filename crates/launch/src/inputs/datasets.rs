@@ -67,4 +67,9 @@ impl Datasets {
         let all = [&self.training].into_iter().chain(&self.held_out);
         all.map(Arc::as_ref).filter(|dataset| dataset.schema().is_generated()).collect()
     }
+
+    /// Whether any row of any of the data sets has an image.
+    pub fn has_images(&self) -> bool {
+        [&self.training].into_iter().chain(&self.held_out).chain(&self.expert).any(|dataset| dataset.has_images())
+    }
 }

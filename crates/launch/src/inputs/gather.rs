@@ -257,8 +257,7 @@ fn resolve_objective(run: &mut Run, library: &Library) -> Result<Objective> {
 
 /// Whether images will reach the policy of `run`. Fails if they would also reach something that takes none.
 fn expected_images(run: &Run, datasets: &Datasets) -> Result<Images> {
-    let mut all = [&datasets.training].into_iter().chain(&datasets.held_out).chain(&datasets.expert);
-    let has_images = all.any(|dataset| dataset.has_images());
+    let has_images = datasets.has_images();
     let takes_images = has_images || run.policy.load_vision_tower == Some(true);
     if takes_images && run.has_server() {
         let setting = if run.vllm.is_some() { "vllm" } else { "rollout.engine" };

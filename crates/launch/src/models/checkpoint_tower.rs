@@ -25,7 +25,7 @@ pub struct CheckpointTower {
 }
 
 impl CheckpointTower {
-    /// That of `model`, if it is the policy of a checkpoint whose run took images.
+    /// The source of the tower of `model`, if that is the policy of a checkpoint whose run took images.
     pub(super) fn of(model: &ModelSource) -> Result<Option<Self>> {
         let folder = record_folder(Path::new(model.name())).filter(|folder| Checkpoint::is_at(folder));
         let Some(checkpoint) = folder.map(|folder| open_named(&folder)).transpose()? else { return Ok(None) };

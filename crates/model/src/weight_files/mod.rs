@@ -78,7 +78,7 @@ impl WeightFiles {
         Ok(opened)
     }
 
-    /// Opens the same files for the frozen image encoder of `architecture`, and checks that they hold all of it.
+    /// Opens a model's files for the frozen image encoder of `architecture`, and checks that they hold all of it.
     pub fn of_frozen_encoder(paths: &[PathBuf], architecture: &Architecture) -> Result<Self> {
         let stored = decoded_tensors(paths, architecture)?;
         let opened = Self::named(stored, |name| architecture.outline.name_in_encoder(name));

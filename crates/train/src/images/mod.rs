@@ -26,7 +26,7 @@ use crate::pass_stages::spawn;
 #[derive(Debug)]
 pub(crate) struct PassImages {
     network: Arc<Network>,
-    /// Has the features of them all, by the time that the text model starts.
+    /// Has the features of all the batch's images by the time that the text model starts.
     features: Arc<FeatureCache>,
     /// The [`ImageRows`] of this rank's slice. It has no tensor if the slice has no token of an image.
     pub rows: Entity,
@@ -35,7 +35,7 @@ pub(crate) struct PassImages {
 }
 
 impl PassImages {
-    /// Those of `batch`, if it has any, with the stages that encode them. A training pass has `gradients`.
+    /// The images of `batch`, if it has any, with the stages that encode them. A training pass has `gradients`.
     pub fn spawn(
         commands: &mut Commands,
         model: &Model,
