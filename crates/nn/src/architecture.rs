@@ -69,7 +69,7 @@ pub struct Architecture {
     pub file_encoding: Option<FileEncoding>,
     /// Those of the layers, and then that of the head.
     graphs: Arc<[FinishedGraph]>,
-    /// The text model's, in the order of a forward pass.
+    /// The text model's shards, in the order of a forward pass.
     shards: Arc<[Shard]>,
     /// By shard.
     layouts: Arc<[Layout]>,
@@ -188,7 +188,7 @@ impl Architecture {
         self.encoder.as_deref()
     }
 
-    /// What the run does with that encoder.
+    /// What the run does with its image encoder.
     pub fn encoder_use(&self) -> EncoderUse {
         self.encoder_use
     }
@@ -262,7 +262,7 @@ impl Architecture {
         self.shards().flat_map(|shard| self.layout(shard).parameters.iter().cloned())
     }
 
-    /// How many of those there are.
+    /// How many numbers the parameters of its [`shards`](Self::shards) hold.
     pub fn parameter_count(&self) -> u64 {
         self.shards().map(|shard| self.layout(shard).elements as u64).sum()
     }

@@ -60,7 +60,7 @@ pub struct EncoderOutline {
 }
 
 impl EncoderOutline {
-    /// That of an encoder for still images of any size, whose tokens have ordinary positions.
+    /// The outline of an encoder for still images of any size, whose tokens have ordinary positions.
     pub fn new(hidden_size: i64, output_size: i64, patch_size: i64, merge_size: i64, image_token_id: u32) -> Self {
         Self {
             hidden_size,

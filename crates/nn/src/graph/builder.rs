@@ -143,7 +143,7 @@ impl Graph {
         self.finish_at_width(output, width)
     }
 
-    /// The same for a graph whose output has `width`, whatever its input has.
+    /// Finishes a graph whose output has `width`, whatever its input has.
     pub(crate) fn finish_at_width(self, output: Value, width: i64) -> Result<(FinishedGraph, Vec<Layout>)> {
         if let Some(mistake) = self.mistake {
             bail!("{mistake}");

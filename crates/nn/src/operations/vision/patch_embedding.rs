@@ -81,6 +81,7 @@ impl Operation for PatchPositions {
             for (columns, column_shares) in &neighbours {
                 let entries = (rows.select(1, 0) * self.side + columns.select(1, 1)).to_kind(Kind::Int64);
                 let shares = row_shares.narrow(1, 0, 1) * column_shares.narrow(1, 1, 1);
+                // Adding in place would change the operation's input.
                 stream = &stream + call.parameters[0].index_select(0, &entries) * shares;
             }
         }
