@@ -61,6 +61,7 @@ def plan(
     *,
     card: str | None = None,
     longest_context: bool = False,
+    median_length: int | None = None,
     **sections: Unpack[Sections],
 ) -> dict[str, Any]:
     """Simulates a run without loading weights, and gives what `tidepool plan --json` prints.
@@ -69,9 +70,12 @@ def plan(
         config: A config file for the `sections` to change.
         card: The kind of GPU to plan for, such as "H100" or "8xH100". The default is this machine's device.
         longest_context: Whether to find the longest sequence that would fit, too.
+        median_length: The median length of completions, for the estimate of what partial rollouts gain.
     """
     settings = Settings(sections, CallerFunctions())
-    arguments = _options(json=True, devices=card, longest_context=longest_context, no_config=config is None)
+    arguments = _options(
+        json=True, devices=card, longest_context=longest_context, median_length=median_length, no_config=config is None
+    )
     report = CommandReport([*arguments, *_config_arguments(config, settings)])
     return dict(json.loads(run_command("plan", report, settings.functions)))
 

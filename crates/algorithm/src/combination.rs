@@ -17,8 +17,11 @@ const LOSS_NEEDS: [Need; 8] = [
     Need::Pairs,
 ];
 
+/// A partial round holds all the prompts that dynamic sampling may need.
+const MOST_RESERVE_PROMPTS: usize = 1 << 17;
+
 pub(crate) fn check(objective: &Objective, run: &Run) -> Result<()> {
-    let faults = [between_parts(objective, run), with_data(objective, run)];
+    let faults = [between_parts(objective, run), with_data(objective, run), with_partial_rollouts(objective, run)];
     match faults.into_iter().flatten().find(|(applies, ..)| *applies) {
         Some((_, path, message)) => Err(setting_error!(path, "{message} (in the algorithm `{}`)", run.algorithm.name)),
         None => Ok(()),
@@ -140,5 +143,54 @@ fn with_data(objective: &Objective, run: &Run) -> Vec<Fault> {
         ),
         (mixes && run.data.expert.is_empty(), "data.expert", "needs at least one file of demonstrations to mix in"),
         (!mixes && !run.data.expert.is_empty(), "data.expert", "is read only by the sample strategy `mix`"),
+    ]
+}
+
+fn with_partial_rollouts(objective: &Objective, run: &Run) -> Vec<Fault> {
+    if run.rollout.partial.is_none() {
+        return Vec::new();
+    }
+    let carries_groups_over = run.rollout.extra_groups() > 0;
+    let is_corrected = objective.loss.correction.is_some() || objective.old_logprobs == OldLogprobs::Sampler;
+    let drops_stale_groups =
+        run.algorithm.sample_strategy.as_ref().is_some_and(|part| part.name == "staleness_control");
+    let dynamic_sampling = match objective.filter {
+        GroupFilter::DynamicSampling { batch_multiplier, max_gen_batches } => Some((batch_multiplier, max_gen_batches)),
+        _ => None,
+    };
+    let most_prompts = dynamic_sampling.map_or(0, |(_, rounds)| rounds.saturating_mul(run.rollout.prompts_per_step));
+    vec![
+        (
+            dynamic_sampling.is_some_and(|(batch_multiplier, _)| batch_multiplier != 1.0),
+            "algorithm.group_filter.args.batch_multiplier",
+            "`rollout.partial.extra_prompts` decides how many groups a partial round starts; remove this",
+        ),
+        (
+            most_prompts > MOST_RESERVE_PROMPTS,
+            "algorithm.group_filter.args.max_gen_batches",
+            "a partial round reads this many times `rollout.prompts_per_step` rows, which must be at most 131072",
+        ),
+        (!objective.schema.is_generated(), "rollout.partial", "nothing is generated for training; remove this"),
+        (
+            objective.needs(Need::GreedyBaselines),
+            "rollout.partial",
+            "a greedy baseline is of one version of the weights, and a partial group is of several; remove this",
+        ),
+        (
+            carries_groups_over && !is_corrected,
+            "algorithm.importance_sampling",
+            "`rollout.partial` trains on stale tokens, and nothing would correct for that; \
+             name `tis` here, or set `algorithm.old_logprobs: Sampler`",
+        ),
+        (
+            drops_stale_groups,
+            "algorithm.sample_strategy",
+            "`staleness_control` would drop the longest completions; set `rollout.partial.max_staleness` instead",
+        ),
+        (
+            !carries_groups_over && dynamic_sampling.is_none(),
+            "rollout.partial.extra_prompts",
+            "with 0 every round is whole, so the setting has an effect only with `dynamic_sampling`",
+        ),
     ]
 }

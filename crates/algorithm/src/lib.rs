@@ -44,7 +44,7 @@ pub use objective::Objective;
 pub use policy_loss::PolicyLossFn;
 pub use preset::{AlgorithmType, Preset};
 pub use routes::{RouteShape, Routes};
-pub use sample::{Group, Need, Needs, Sample};
+pub use sample::{Group, Need, Needs, Sample, VersionSpan};
 pub use schedule::Rates;
 pub use selection::{Exclusions, GroupFilter};
 pub use shaping::Shaping;

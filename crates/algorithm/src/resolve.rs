@@ -22,6 +22,7 @@ impl Objective {
 
     fn build(run: &mut Run, library: &Algorithms, preset: &crate::Preset) -> Result<Self> {
         let leaves_groups_over = !run.groups_per_step().is_multiple_of(run.rollout.prompts_per_step);
+        let carries_groups_over = run.rollout.extra_groups() > 0 && preset.schema == Schema::Rollouts;
         let length_limit = match run.agent {
             Some(_) => shaping::LengthLimit::Call(run.rollout.max_new_tokens),
             None => shaping::LengthLimit::Response(run.rollout.max_new_tokens),
@@ -29,7 +30,7 @@ impl Objective {
         let algorithm = &mut run.algorithm;
         let defaults = &preset.parts;
         macro_rules! part {
-            ($field:ident, $registry:expr, $fallback:literal) => {
+            ($field:ident, $registry:expr, $fallback:expr) => {
                 build(
                     &$registry,
                     stringify!($field),
@@ -46,7 +47,10 @@ impl Objective {
             part!(kl_penalty, library.kl_fns, "none").filter(|kl| kl.coefficient().initial > 0.0).map(Arc::from);
         let advantage: Option<Arc<dyn AdvantageFn>> = part!(advantage, library.advantages, "ppo").map(Arc::from);
         let policy = part!(policy_loss, library.policy_losses, "ppo");
-        let correction = part!(importance_sampling, correction::corrections(), "none");
+        // A ratio that starts from the sampler already accounts for stale tokens.
+        let starts_from_sampler = algorithm.old_logprobs.or(defaults.old_logprobs) == Some(OldLogprobs::Sampler);
+        let usual_correction = if carries_groups_over && !starts_from_sampler { "tis" } else { "none" };
+        let correction = part!(importance_sampling, correction::corrections(), usual_correction);
         // Arguments with no name ask for a KL loss, even if the preset has none.
         let preset_has_kl = defaults.kl_loss.as_ref().is_some_and(|part| part.name != "none");
         if let Some(unnamed) = algorithm.kl_loss.as_mut().filter(|part| part.name.is_empty() && !preset_has_kl) {
@@ -74,7 +78,8 @@ impl Objective {
         let can_be_stale = leaves_groups_over
             && preset.schema == Schema::Rollouts
             && !matches!(filter, GroupFilter::DynamicSampling { .. });
-        let suits_sampler = can_be_stale && correction.is_none() && exclusions.mismatch_above.is_none();
+        let suits_sampler =
+            (can_be_stale || carries_groups_over) && correction.is_none() && exclusions.mismatch_above.is_none();
         let usual_source =
             defaults.old_logprobs.unwrap_or(if suits_sampler { OldLogprobs::Sampler } else { OldLogprobs::Trainer });
         let old_logprobs = *algorithm.old_logprobs.get_or_insert(usual_source);

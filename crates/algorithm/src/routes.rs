@@ -79,6 +79,11 @@ impl Routes {
         self.experts.is_empty()
     }
 
+    /// The routes one after another, as [`new`](Self::new) takes them.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.experts
+    }
+
     /// The main memory that they take.
     pub fn bytes(&self) -> usize {
         self.experts.len() + size_of_val(&*self.ids)

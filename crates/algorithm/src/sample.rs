@@ -48,6 +48,17 @@ pub enum Need {
 /// All that something depends on.
 pub type Needs = BTreeSet<Need>;
 
+/// Neighbouring tokens of a completion that one version of the weights has sampled.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VersionSpan {
+    /// How many tokens there are.
+    pub tokens: usize,
+    /// How many updates the weights had had.
+    pub weight_version: u64,
+    /// How many steps they had been trained for.
+    pub trained_steps: u64,
+}
+
 /// A prompt and a response. Per-token columns are as long as the response, or empty if nothing needs them.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -79,6 +90,9 @@ pub struct Sample {
     pub is_expert: bool,
     /// The sampler's log-probabilities. Empty if it was not sampled.
     pub sampled_logprobs: Vec<f64>,
+    /// Which weights sampled each part of the response, in order. Only partial rollouts fill it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub versions: Vec<VersionSpan>,
     /// The experts that the sampler chose, if the policy has any and they are to be replayed.
     ///
     /// A batch drops them if the sample's ids are no longer those that were routed.
@@ -216,7 +230,7 @@ impl Sample {
 pub struct Group {
     /// The samples of the group's one prompt.
     pub samples: Vec<Sample>,
-    /// How many steps had been trained when they were generated.
+    /// How many steps had been trained when their first tokens were generated.
     pub model_version: u64,
 }
 

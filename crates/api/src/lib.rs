@@ -10,7 +10,7 @@ pub mod algorithm {
     pub use tidepool_algorithm::{
         AdvantageContext, AdvantageFn, AggregationMode, Aggregator, AlgorithmType, Algorithms, Columns, EntropyLossFn,
         Group, GroupFilter, KlCoefficient, KlFn, Loss, Need, Needs, Objective, PolicyLossFn, Preset, Rates, RouteShape,
-        Routes, Sample, SampleStrategy, Schema, Totals, apply_kl_penalty, explained_variance, is_uniform,
+        Routes, Sample, SampleStrategy, Schema, Totals, VersionSpan, apply_kl_penalty, explained_variance, is_uniform,
         log_expert_load,
     };
 }
@@ -83,7 +83,7 @@ pub mod family {
 pub mod generation {
     pub use tidepool_rollout::{
         Completer, Completion, Completions, Demand, Ended, Engine, EngineLimits, FinishReason, Generation, Request,
-        Sampling, register_kernels,
+        Sampling, SlotUse, StopStrings, register_kernels,
     };
 }
 

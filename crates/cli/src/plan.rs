@@ -22,6 +22,9 @@ pub struct PlanArgs {
     /// Also find the longest sequence that would fit
     #[arg(long)]
     longest_context: bool,
+    /// The median length of completions, for the estimate of partial rollouts [default: an eighth of the limit]
+    #[arg(long, value_name = "TOKENS")]
+    median_length: Option<usize>,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -37,8 +40,12 @@ pub fn plan(arguments: PlanArgs, library: &Library) -> Result<()> {
     if let Some(out) = out {
         create_empty_folder(out)?;
     }
-    let request =
-        PlanRequest { card: arguments.devices.as_deref(), out, finds_longest_context: arguments.longest_context };
+    let request = PlanRequest {
+        card: arguments.devices.as_deref(),
+        out,
+        finds_longest_context: arguments.longest_context,
+        median_length: arguments.median_length,
+    };
     let plan = plan_and_publish(&config, library, request)?;
     if let Some(out) = out {
         write_trace(out, &(0..=u64::MAX), &out.join("trace.json"))?;

@@ -48,6 +48,17 @@ impl Grid {
         self.trainers + self.generators
     }
 
+    /// How many ranks split each copy of the generating model.
+    pub fn ranks_per_generator(&self) -> usize {
+        if self.generators == 0 { self.tensor_parallel } else { self.generation_tensor_parallel }
+    }
+
+    /// How many copies of the generating model there are.
+    pub fn generator_count(&self) -> usize {
+        let ranks = if self.generators == 0 { self.trainers } else { self.generators };
+        ranks / self.ranks_per_generator()
+    }
+
     /// How many trainers hold the same part of each tensor. They sum their gradients, and each keeps a slice of the
     /// sum.
     pub fn gradient_slices(&self) -> usize {
@@ -149,8 +160,7 @@ impl Mesh {
     pub fn generator(&self) -> Option<(usize, usize)> {
         let Grid { trainers, generators, .. } = self.grid;
         let number = if generators == 0 { self.rank } else { self.rank.checked_sub(trainers)? };
-        let count = if generators == 0 { trainers } else { generators };
-        Some((number / self.tensor.size(), count / self.tensor.size()))
+        Some((number / self.tensor.size(), self.grid.generator_count()))
     }
 
     /// Whether this rank reports for the ranks that have the same samples.

@@ -20,6 +20,10 @@ pub enum Purpose {
     HoldOut = 7,
     /// The seed that an environment is reset with.
     Environment = 8,
+    /// The tokens of partial rollouts. A group may span steps, so its place in the data stands for step and prompt.
+    PartialRollout = 9,
+    /// The lengths of completions that a plan assumes.
+    PlannedLengths = 10,
 }
 
 /// A path from the run's seed to one draw: seed, purpose, then counters such as step, prompt and position.

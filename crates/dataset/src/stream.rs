@@ -104,6 +104,8 @@ const MOST_REFUSED_ROWS: usize = 1024;
 pub struct PromptBatch {
     /// As many prompts as were asked for.
     pub prompts: Vec<EncodedPrompt>,
+    /// The position of each prompt, at which it can be taken again.
+    pub positions: Vec<u64>,
     /// Where the next batch starts.
     pub next_position: u64,
     /// The error for the first row that could not be used, at which a run should stop.
@@ -160,11 +162,16 @@ impl PromptStream {
     ///
     /// A position counts the rows consumed over all epochs, skipped ones included. The result depends on nothing else.
     pub fn take(&self, position: u64, count: usize) -> Result<PromptBatch> {
-        let mut batch = PromptBatch { prompts: Vec::new(), next_position: position, refusal: None };
+        let mut batch =
+            PromptBatch { prompts: Vec::new(), positions: Vec::new(), next_position: position, refusal: None };
         let mut refused_rows = 0;
         while batch.prompts.len() < count {
             match self.encode(self.sequence.row_at(batch.next_position)) {
-                Ok(prompt) => batch.prompts.extend(prompt),
+                Ok(None) => {}
+                Ok(Some(prompt)) => {
+                    batch.prompts.push(prompt);
+                    batch.positions.push(batch.next_position);
+                }
                 Err(error) if refused_rows == MOST_REFUSED_ROWS => return Err(batch.refusal.unwrap_or(error)),
                 Err(error) => {
                     batch.refusal.get_or_insert(error);
@@ -259,7 +266,8 @@ mod tests {
     #[test]
     fn skips_empty_and_long_prompts_and_wraps_around() {
         let stream = stream(&["a", "a b c", "", "b c"], RowOrder::File);
-        let PromptBatch { prompts, next_position: next, .. } = stream.take(0, 3).unwrap();
+        let PromptBatch { prompts, positions, next_position: next, .. } = stream.take(0, 3).unwrap();
+        assert_eq!(positions, [0, 3, 4]);
         assert_eq!((rows(&prompts), next), (vec![0, 3, 0], 5));
         assert_eq!(prompts[1].ids, [7, 8]);
         assert_eq!(rows(&stream.all().unwrap()), [0, 3]);

@@ -34,7 +34,7 @@ pub trait Completer {
     fn cancel(&mut self, _number: usize) {}
 }
 
-/// A finished completion, with the request that it answers.
+/// A completion that has left its engine, with the request that it answers.
 #[derive(Debug)]
 pub struct Ended {
     /// The number that its request was submitted with.

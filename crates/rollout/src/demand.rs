@@ -26,4 +26,10 @@ impl Demand {
             completions,
         }
     }
+
+    /// That of sequences which may each be the longest, may share nothing, and may be given up to their last token.
+    pub fn of_sequences(completions: usize, longest: usize) -> Self {
+        let tokens = longest.saturating_mul(completions);
+        Self { tokens, given_tokens: tokens, longest, completions }
+    }
 }

@@ -7,12 +7,13 @@ use tidepool_config::input_error;
 use tidepool_model::{Network, Shard};
 
 use crate::cache::window_caches;
+use crate::completer::Ended;
 use crate::decoder::{Decoder, PassOutput};
 use crate::images::ImageEncoder;
 use crate::limits::EngineLimits;
-use crate::request::{Request, Sampling};
+use crate::request::{Completion, Request, Sampling};
 use crate::runner::Runner;
-use crate::scheduler::{Chunk, Scheduler, TokenOutput};
+use crate::scheduler::{Chunk, Scheduler, SlotUse, TokenOutput};
 
 /// Generates for requests that may come and go between its passes.
 pub struct Engine<'a> {
@@ -37,6 +38,19 @@ impl<'a> Engine<'a> {
 
     /// Queues a request, which must be within the job's [`Demand`](crate::Demand), under a `number` of the caller's.
     pub fn submit(&mut self, number: usize, request: &Request, sampling: &Arc<Sampling>) -> Result<()> {
+        self.resume(number, request, &vec![Completion::unstarted(); request.keys.len()], sampling)
+    }
+
+    /// Like [`submit`](Self::submit), for a request whose completions have come this far, perhaps under other weights.
+    ///
+    /// The unfinished ones are prefilled like prompts, and keep the log-probabilities and routes that they have.
+    pub fn resume(
+        &mut self,
+        number: usize,
+        request: &Request,
+        so_far: &[Completion],
+        sampling: &Arc<Sampling>,
+    ) -> Result<()> {
         let embedded = self.runner.network().architecture.outline.vocab_size;
         if let Some(id) = request.prompt.iter().find(|&&id| i64::from(id) >= embedded) {
             return Err(input_error!(
@@ -46,8 +60,18 @@ impl<'a> Engine<'a> {
         if !request.images.is_empty() {
             self.runner.network().require_encoder()?;
         }
-        self.scheduler.submit(number, request, sampling);
+        self.scheduler.resume(number, request, so_far, sampling);
         Ok(())
+    }
+
+    /// Stops every completion where it is, and hands it over unfinished.
+    pub fn suspend(&mut self) -> Vec<Ended> {
+        self.scheduler.suspend()
+    }
+
+    /// How the passes so far have used the decode slots.
+    pub fn slot_use(&self) -> SlotUse {
+        self.scheduler.slot_use()
     }
 
     /// Drops what is left of a request.

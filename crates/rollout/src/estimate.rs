@@ -19,12 +19,12 @@ pub struct DecodeEstimate {
     pub limit: ConcurrencyLimit,
     /// The tokens that go through the layers: prompts, completions, and what is computed again after a preemption.
     pub computed_tokens: f64,
-    sampled_tokens: f64,
+    pub(crate) sampled_tokens: f64,
     /// The mean length of a sequence while it is decoded.
-    mean_context: f64,
+    pub(crate) mean_context: f64,
     /// The tokens of the KV cache that all the passes read together.
-    read_tokens: f64,
-    limits: EngineLimits,
+    pub(crate) read_tokens: f64,
+    pub(crate) limits: EngineLimits,
 }
 
 /// What bounds how many completions are decoded at once.
@@ -84,7 +84,7 @@ impl DecodeEstimate {
     }
 
     /// The arithmetic of the round.
-    pub(crate) fn flops(&self, network: &Network) -> u64 {
+    pub fn flops(&self, network: &Network) -> u64 {
         let mean_position = (self.mean_context as usize).saturating_sub(1);
         let per_token = (network.projection_flops(1) + network.attention_flops([mean_position].into_iter())) as f64;
         let head = self.sampled_tokens * network.forward_flops(Shard::Head, 1) as f64;
@@ -100,7 +100,7 @@ impl DecodeEstimate {
     }
 
     /// The bytes of weights and of the cache that its passes read. A recurrent state is written as well.
-    pub(crate) fn read_bytes(&self, network: &Network) -> u64 {
+    pub fn read_bytes(&self, network: &Network) -> u64 {
         let layers =
             network.architecture.shards().filter(|shard| matches!(shard, Shard::Layer(_) | Shard::Experts(..)));
         let layer_bytes: f64 = layers.map(|shard| network.bytes_used(shard, self.concurrency)).sum();

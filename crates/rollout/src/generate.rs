@@ -34,6 +34,8 @@ pub struct Generation {
     pub driver: Driver,
     /// How much of it there may be.
     pub demand: Demand,
+    /// How much of that the driver waits for. It decides only the estimate of time.
+    pub awaited: Demand,
     /// The way of sampling that takes the most memory.
     pub sampling: Sampling,
     /// The shapes to work in.
@@ -64,7 +66,7 @@ struct Generate {
 impl Generation {
     /// How it would go if every completion ran to the limit.
     pub fn estimate(&self) -> DecodeEstimate {
-        DecodeEstimate::new(self.demand, self.sampling.max_new_tokens, self.limits)
+        DecodeEstimate::new(self.awaited, self.sampling.max_new_tokens, self.limits)
     }
 
     /// Spawns a KV cache for weights of `version`, and returns the stages that run the driver.

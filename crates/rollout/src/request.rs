@@ -99,6 +99,24 @@ pub struct Completion {
     pub routes: Routes,
 }
 
+impl Completion {
+    /// One that has no token yet.
+    pub fn unstarted() -> Self {
+        Self {
+            ids: Vec::new(),
+            logprobs: Vec::new(),
+            total_entropy: 0.0,
+            finish_reason: FinishReason::Unfinished,
+            routes: Routes::default(),
+        }
+    }
+
+    /// Whether it has ended.
+    pub fn is_finished(&self) -> bool {
+        self.finish_reason != FinishReason::Unfinished
+    }
+}
+
 /// Why a completion ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -108,6 +126,8 @@ pub enum FinishReason {
     Stop,
     /// It reached its limit on length.
     Length,
+    /// It has not ended, and an engine can [resume](crate::Engine::resume) it. It is never rewarded or trained on.
+    Unfinished,
 }
 
 /// The output of generation: for each request, a group with one completion for each key.

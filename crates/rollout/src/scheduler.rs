@@ -13,6 +13,7 @@ use tidepool_image::{ImageToken, PlacedImages};
 use tidepool_kernels::first_visible;
 
 use crate::cache::{CacheKeys, CachePool, CacheTables, Reuse, SequencePages, StateCopy, WindowCache};
+use crate::completer::Ended;
 use crate::limits::EngineLimits;
 use crate::request::{Completion, FinishReason, Request, Sampling};
 use crate::routes::PageRoutes;
@@ -30,6 +31,16 @@ pub struct Scheduler {
     running: Vec<Branch>,
     /// The last number that a branch was given.
     last_sequence: u64,
+    slot_use: SlotUse,
+}
+
+/// Decode slots, counted once for each pass.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct SlotUse {
+    /// Those that held no completion.
+    pub idle: usize,
+    /// All of them.
+    pub all: usize,
 }
 
 /// One forward pass. In each layer, all of its keys and values must be stored before any is read.
@@ -142,6 +153,20 @@ impl Branch {
     fn samples_now(&self) -> bool {
         self.scheduled > 0 && self.pages.all.len() == self.tokens.len()
     }
+
+    fn sampled_ids(&self) -> &[u32] {
+        &self.tokens[self.tokens.len() - self.logprobs.len()..]
+    }
+
+    fn completion(&self, finish_reason: FinishReason, page_routes: Option<&PageRoutes>) -> Completion {
+        Completion {
+            ids: self.sampled_ids().into(),
+            logprobs: self.logprobs.clone(),
+            total_entropy: self.total_entropy,
+            finish_reason,
+            routes: page_routes.map(|all| all.finish(&self.routes, &self.tokens)).unwrap_or_default(),
+        }
+    }
 }
 
 impl Scheduler {
@@ -156,6 +181,7 @@ impl Scheduler {
             waiting: VecDeque::new(),
             running: Vec::new(),
             last_sequence: 0,
+            slot_use: SlotUse::default(),
         }
     }
 
@@ -173,26 +199,56 @@ impl Scheduler {
     }
 
     /// Queues a request, under a `number` of the caller's. The cache must have room for it with its longest completion.
-    pub fn submit(&mut self, number: usize, Request { prompt, images, keys }: &Request, sampling: &Arc<Sampling>) {
+    pub fn submit(&mut self, number: usize, request: &Request, sampling: &Arc<Sampling>) {
+        self.resume(number, request, &vec![Completion::unstarted(); request.keys.len()], sampling);
+    }
+
+    /// Like [`submit`](Self::submit), for a request whose completions have come this far. The finished are left out.
+    pub fn resume(&mut self, number: usize, request: &Request, so_far: &[Completion], sampling: &Arc<Sampling>) {
+        let Request { prompt, images, keys } = request;
         assert!(!prompt.is_empty() && prompt.len() + sampling.max_new_tokens <= self.limits.kv_cache_tokens);
-        let members: Vec<_> = keys.iter().copied().enumerate().collect();
-        let cache_keys = self.cache_keys.of_prompt(prompt, images);
+        assert_eq!(so_far.len(), keys.len());
+        let prompt_keys = self.cache_keys.of_prompt(prompt, images);
         let images = Arc::new(images.clone());
-        self.waiting.extend(members.chunks(self.limits.decode_slots).map(|members| Branch {
-            sequence: 0,
-            request: number,
-            sampling: sampling.clone(),
-            members: members.into(),
-            tokens: prompt.clone(),
-            images: images.clone(),
-            cache_keys: cache_keys.clone(),
-            pages: self.table.no_pages(),
-            scheduled: 0,
-            filled: 0,
-            logprobs: Vec::new(),
-            total_entropy: 0.0,
-            routes: Vec::new(),
-        }));
+        let unfinished = Vec::from_iter(keys.iter().copied().enumerate().filter(|&(at, _)| !so_far[at].is_finished()));
+        let agreeing = unfinished.chunk_by(|&(one, _), &(other, _)| so_far[one] == so_far[other]);
+        for members in agreeing.flat_map(|members| members.chunks(self.limits.decode_slots)) {
+            let Completion { ids, logprobs, total_entropy, routes, .. } = &so_far[members[0].0];
+            assert!(ids.len() < sampling.max_new_tokens);
+            self.waiting.push_back(Branch {
+                sequence: 0,
+                request: number,
+                sampling: sampling.clone(),
+                members: members.into(),
+                tokens: [&prompt[..], ids].concat(),
+                images: images.clone(),
+                cache_keys: [&prompt_keys[..], ids].concat(),
+                pages: self.table.no_pages(),
+                scheduled: 0,
+                filled: 0,
+                logprobs: logprobs.clone(),
+                total_entropy: *total_entropy,
+                routes: if self.page_routes.is_some() { routes.as_bytes().into() } else { Vec::new() },
+            });
+        }
+    }
+
+    /// Stops every completion where it is, and hands it over unfinished. Not between `plan` and `apply`.
+    pub fn suspend(&mut self) -> Vec<Ended> {
+        let mut suspended = Vec::new();
+        for mut branch in self.running.drain(..).chain(self.waiting.drain(..)) {
+            self.table.release(&mut branch.pages);
+            let completion = branch.completion(FinishReason::Unfinished, self.page_routes.as_ref());
+            for &(member, _) in &branch.members {
+                suspended.push(Ended { request: branch.request, member, completion: completion.clone() });
+            }
+        }
+        suspended
+    }
+
+    /// How the passes so far have used the decode slots.
+    pub fn slot_use(&self) -> SlotUse {
+        self.slot_use
     }
 
     /// Drops what is left of a request. Not between `plan` and `apply`.
@@ -229,6 +285,11 @@ impl Scheduler {
                 branch.filled = self.table.extend(&mut branch.pages, cache_keys, ends_in_snapshot);
             }
             index += 1;
+        }
+        if !self.running.is_empty() {
+            let busy_slots: usize = self.running.iter().map(|branch| branch.members.len()).sum();
+            self.slot_use.idle += self.limits.decode_slots - busy_slots;
+            self.slot_use.all += self.limits.decode_slots;
         }
         let state_copies = self.table.take_state_copies();
         let chunks = self.running.iter().filter(|branch| branch.scheduled > 0).map(|branch| {
@@ -346,19 +407,12 @@ impl Scheduler {
         branch.cache_keys.push(draw.token);
         branch.logprobs.push(draw.logprob);
         branch.total_entropy += f64::from(draw.entropy);
-        let ids = &branch.tokens[branch.tokens.len() - branch.logprobs.len()..];
-        let finish_reason = if branch.sampling.stops_at_last(ids) {
+        let finish_reason = if branch.sampling.stops_at_last(branch.sampled_ids()) {
             Some(FinishReason::Stop)
         } else {
             (branch.logprobs.len() == branch.sampling.max_new_tokens).then_some(FinishReason::Length)
         };
-        let ended = finish_reason.map(|finish_reason| Completion {
-            ids: ids.into(),
-            logprobs: branch.logprobs.clone(),
-            total_entropy: branch.total_entropy,
-            finish_reason,
-            routes: self.page_routes.as_ref().map(|all| all.finish(&branch.routes, &branch.tokens)).unwrap_or_default(),
-        });
+        let ended = finish_reason.map(|reason| branch.completion(reason, self.page_routes.as_ref()));
         let of_member = |&(member, _): &(usize, _)| TokenOutput {
             request: branch.request,
             member,

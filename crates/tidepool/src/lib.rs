@@ -37,7 +37,7 @@ pub use {anyhow, bevy_app, bevy_ecs, tch};
 pub mod algorithm {
     pub use tidepool_algorithm::{
         AdvantageContext, AdvantageFn, AggregationMode, Aggregator, AlgorithmType, Algorithms, Columns, EntropyLossFn,
-        Group, KlCoefficient, KlFn, Need, Needs, PolicyLossFn, Preset, Sample, SampleStrategy, Schema,
+        Group, KlCoefficient, KlFn, Need, Needs, PolicyLossFn, Preset, Sample, SampleStrategy, Schema, VersionSpan,
     };
     pub use tidepool_config::{NoArgs, Registry, Run, SettingError};
 }
@@ -83,10 +83,10 @@ pub mod plugins {
         AdvantagePlugin, BufferPlugin, CheckpointPlugin, CodeFailurePlugin, CollectPlugin, ColocatePlugin,
         CompletionPlugin, ConsolePlugin, DevicesPlugin, EvaluatePlugin, ExperiencePlugin, ExportPlugin, Finding,
         FinishInferencePlugin, FinishTrainingPlugin, Health, HealthPlugin, InspectionPlugin, MetricsLogPlugin,
-        ModelPlugin, OffloadPlugin, PlacementPlugin, PrepareForInferencePlugin, PrepareForTrainingPlugin,
-        PromptsPlugin, PushPlugin, RanksPlugin, RestorePlugin, RewardPlugin, RolloutLogPlugin, RolloutPlugin,
-        ScorePlugin, ServerPlugin, SetupTimingPlugin, Signal, SinksPlugin, SplitPlugin, StepsPlugin, StopPlugin,
-        TallyPlugin, TrainPlugin,
+        ModelPlugin, OffloadPlugin, PartialRolloutsPlugin, PlacementPlugin, PrepareForInferencePlugin,
+        PrepareForTrainingPlugin, PromptsPlugin, PushPlugin, RanksPlugin, RestorePlugin, RewardPlugin,
+        RolloutLogPlugin, RolloutPlugin, ScorePlugin, ServerPlugin, SetupTimingPlugin, Signal, SinksPlugin,
+        SplitPlugin, StepsPlugin, StopPlugin, TallyPlugin, TrainPlugin,
     };
 
     pub use tidepool_launch::DashboardsPlugin;

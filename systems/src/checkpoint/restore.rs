@@ -43,6 +43,8 @@ impl Restored {
     pub const DATA_POSITION: &str = "state/data_position.ron";
     /// The experience buffer's file.
     pub const BUFFER: &str = "state/buffer.ron";
+    /// The file of the groups that partial rounds have left for later.
+    pub const WAITING_GROUPS: &str = "state/waiting_groups.ron";
     /// The file of the metrics of the buffered groups that were generated ahead.
     pub const NEXT_STEP_METRICS: &str = "state/next_step_metrics.ron";
     /// The file of the rollout log's lines for the buffered groups that were generated ahead.

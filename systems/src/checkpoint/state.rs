@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bevy_app::App;
-use bevy_ecs::prelude::{Added, Name, QueryState, Resource, With, World};
+use bevy_ecs::prelude::{Added, Component, Name, QueryState, Resource, With, World};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tidepool_api::checkpoint::Record;
@@ -41,6 +41,9 @@ pub(super) struct Snapshot {
 pub trait SaveResource {
     /// Saves the resource `R` as `state/<name>.ron`. On resume it is put back as soon as the models have loaded.
     fn save_resource<R: Resource + Clone + Serialize + DeserializeOwned>(&mut self, name: &str) -> &mut Self;
+
+    /// Saves every entity's `C` as `state/<name>.ron`. On resume each comes back as a new entity with just that.
+    fn save_entities<C: Component + Clone + Serialize + DeserializeOwned>(&mut self, name: &str) -> &mut Self;
 }
 
 impl SaveResource for App {
@@ -55,10 +58,30 @@ impl SaveResource for App {
                 Ok(())
             },
         };
-        let taken = self.world_mut().get_resource_or_init::<Codecs>().0.insert(format!("state/{name}.ron"), codec);
-        assert!(taken.is_none(), "two resources are saved as `{name}`");
-        self
+        add_codec(self, name, codec)
     }
+
+    fn save_entities<C: Component + Clone + Serialize + DeserializeOwned>(&mut self, name: &str) -> &mut Self {
+        let codec = Codec {
+            copy: |world| {
+                let copies = Vec::from_iter(world.try_query::<&C>()?.iter(world).cloned());
+                Some(Arc::new(move || Ok(ron::to_string(&copies)?)))
+            },
+            restore: |world, text| {
+                for component in ron::de::from_bytes::<Vec<C>>(text)? {
+                    world.spawn(component);
+                }
+                Ok(())
+            },
+        };
+        add_codec(self, name, codec)
+    }
+}
+
+fn add_codec<'a>(app: &'a mut App, name: &str, codec: Codec) -> &'a mut App {
+    let taken = app.world_mut().get_resource_or_init::<Codecs>().0.insert(format!("state/{name}.ron"), codec);
+    assert!(taken.is_none(), "two resources are saved as `{name}`");
+    app
 }
 
 pub(super) fn take_snapshot(

@@ -29,6 +29,19 @@ pub struct BufferPlugin {
     pub generates_ahead: bool,
     /// How many steps old a group's weights may be.
     pub max_staleness: Option<u64>,
+    /// What a round delivers.
+    pub round_kind: RoundKind,
+}
+
+/// What a round delivers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum RoundKind {
+    /// A group for each of a fixed number of prompts.
+    Whole,
+    /// Just the groups that its step lacks. It is a partial round.
+    Partial,
+    /// Like `Partial`, with a replacement for each group that dynamic sampling discards. A step has one such round.
+    Refilled,
 }
 
 #[derive(Resource, Clone, Default, Serialize, Deserialize)]
@@ -74,12 +87,20 @@ impl Plugin for BufferPlugin {
 impl BufferPlugin {
     /// The groups in a round, and the most rounds in a step.
     pub fn rounds(&self) -> (usize, usize) {
-        match self.objective.filter {
-            GroupFilter::DynamicSampling { batch_multiplier, max_gen_batches } => {
-                ((self.prompts_per_round as f64 * batch_multiplier).ceil() as usize, max_gen_batches)
-            }
-            _ => (self.prompts_per_round, self.groups_per_step.div_ceil(self.prompts_per_round)),
+        let prompts = self.prompts_per_round;
+        let GroupFilter::DynamicSampling { batch_multiplier, max_gen_batches } = self.objective.filter else {
+            return (prompts, self.groups_per_step.div_ceil(prompts));
+        };
+        match self.round_kind {
+            RoundKind::Whole => ((prompts as f64 * batch_multiplier).ceil() as usize, max_gen_batches),
+            RoundKind::Partial => (prompts, max_gen_batches),
+            RoundKind::Refilled => (prompts, 1),
         }
+    }
+
+    /// How many groups a round is asked for, when its step has `held` of them.
+    fn groups_to_request(&self, held: usize) -> usize {
+        if self.round_kind == RoundKind::Whole { self.rounds().0 } else { self.groups_per_step - held }
     }
 
     fn is_fresh(&self, group: &Group, step: u64) -> bool {
@@ -161,7 +182,8 @@ fn keep_rollouts(
                 metrics.average(experience.metric_key(WITHOUT_SIGNAL), is_uniform(&unshaped).into(), 1.0);
             }
             objective.filter.apply(&mut samples, &unshaped);
-            let sampled_after = engine.as_ref().map_or(experience.step - 1, |engine| engine.step);
+            let oldest = samples.iter().flat_map(|sample| &sample.versions).map(|span| span.trained_steps).min();
+            let sampled_after = oldest.unwrap_or(experience.sampled_after(engine.as_deref().copied()));
             buffer.0.extend((!samples.is_empty()).then(|| Arc::new(Group::new(samples, sampled_after))));
         }
         commands.entity(round).insert(Consumed);
@@ -224,7 +246,11 @@ fn fill_or_take(
         metrics.add("sample/dropped_groups", held.saturating_sub(buffer.len()) as f64);
         if buffer.len() < wanted && gathering.rounds < most_rounds {
             gathering.rounds += 1;
-            return request(Usage::Training, round_size, (gathering.rounds - 1) * round_size);
+            return request(
+                Usage::Training,
+                settings.groups_to_request(buffer.len()),
+                (gathering.rounds - 1) * round_size,
+            );
         }
         let rollouts = buffer.iter().take(wanted).map(|group| group.samples.len()).sum();
         if let Some(count @ 1..) = settings.objective.strategy.expert_rows(rollouts) {
@@ -285,7 +311,7 @@ fn refill(
     }
     let first_group = (refilling.earlier_rounds + refilling.rounds) * round_size;
     let experience = Experience { first_group, is_ahead: true, ..Experience::new(step.number, Usage::Training) };
-    commands.spawn((experience, PromptRequest(round_size), PartOf(entity)));
+    commands.spawn((experience, PromptRequest(settings.groups_to_request(usable())), PartOf(entity)));
     refilling.rounds += 1;
     waker.wake();
 }

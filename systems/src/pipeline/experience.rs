@@ -8,9 +8,11 @@
 //! | [`Prompts`] | `PromptsPlugin` or `EvaluatePlugin` |
 //! | `WeightVersion`, then [`Completions`] and any [`Episodes`] | `RolloutPlugin` |
 //! | [`Rewarded`] | `RewardPlugin` |
+//! | [`TokenVersions`] | `PartialRolloutsPlugin`, if the run has it |
 //! | [`Consumed`] | `BufferPlugin`, which keeps its groups |
 //!
-//! Among several ranks, the groups that others generate are empty until the round is `Rewarded`.
+//! Among several ranks, the groups that others generate are empty until the round is `Rewarded`. A partial
+//! round also has empty groups until then. Those then leave the round, and each becomes a [`WaitingGroup`].
 //!
 //! A batch is what a step takes from the buffer. It is another entity, which gains these.
 //!
@@ -24,11 +26,13 @@
 
 use std::sync::Arc;
 
+use anyhow::Result;
 use bevy_app::{App, Plugin, Update};
 use bevy_ecs::prelude::*;
 use serde::{Deserialize, Serialize};
-use tidepool_api::algorithm::{Need, Routes, Sample, Totals};
+use tidepool_api::algorithm::{Need, Routes, Sample, Totals, VersionSpan};
 use tidepool_api::data::{EncodedPrompt, Score, Transcript};
+use tidepool_api::device::StageContext;
 use tidepool_api::generation::{Completion, FinishReason};
 use tidepool_api::train::{Share, SimulationScale};
 use tidepool_api::world::{AdvanceSystems, Cadence, Job};
@@ -36,7 +40,9 @@ use tidepool_api::world::{AdvanceSystems, Cadence, Job};
 pub use tidepool_api::generation::Completions;
 pub use tidepool_api::train::Scored;
 
+use crate::distributed::push::settings::RemoteEngine;
 pub use crate::pipeline::episode::{Episode, Episodes, Sequence, Turn};
+pub use crate::pipeline::partial::{WaitingCompletion, WaitingGroup};
 pub use crate::pipeline::rollout::open_episodes::OpenEpisode;
 
 /// What the metrics of a round that is generated ahead start with, until the next step opens.
@@ -92,6 +98,11 @@ impl Experience {
         if self.is_ahead { format!("{NEXT_STEP_PREFIX}{metric}") } else { metric.into() }
     }
 
+    /// How many steps the weights that sample this round have been trained for. An `engine` has weights of its own.
+    pub(crate) fn sampled_after(&self, engine: Option<&RemoteEngine>) -> u64 {
+        engine.map_or(self.step - 1, |engine| engine.step)
+    }
+
     /// The phase under which the round's or batch's work is timed, where training would time it under `in_training`.
     pub fn phase(&self, in_training: &'static str) -> &'static str {
         if self.usage == Usage::Evaluation { "eval" } else { in_training }
@@ -127,7 +138,7 @@ impl Prompts {
     /// The prompts' completions as samples, by group. One with no reward takes no part in training.
     pub(crate) fn rewarded_samples(
         &self,
-        (Completions(groups), episodes, Rewarded(rewarded)): RoundResults<'_>,
+        (Completions(groups), episodes, Rewarded(rewarded), versions): RoundResults<'_>,
         by_turn: bool,
     ) -> Vec<Vec<Sample>> {
         let samples = |group: usize, run: usize| {
@@ -139,6 +150,7 @@ impl Prompts {
                 None => {
                     let mut sample = Sample::new(self.0[group].ids.clone(), completion.ids.clone());
                     sample.sampled_logprobs = completion.logprobs.iter().map(|&logprob| logprob.into()).collect();
+                    sample.versions = versions.map(|all| all.0[group][run].clone()).unwrap_or_default();
                     sample.routes = completion.routes.clone();
                     sample.images = self.0[group].images.clone();
                     vec![sample]
@@ -159,11 +171,19 @@ impl Prompts {
 }
 
 /// What has become of a round's prompts.
-pub(crate) type RoundResults<'a> = (&'a Completions, Option<&'a Episodes>, &'a Rewarded);
+pub(crate) type RoundResults<'a> = (&'a Completions, Option<&'a Episodes>, &'a Rewarded, Option<&'a TokenVersions>);
 
 /// On a round: is called with each group's index, completions and any episodes, while others are still being generated.
 #[derive(Component, Clone)]
 pub struct GroupListener(pub Arc<dyn Fn(usize, &[Completion], &[Episode]) + Send + Sync>);
+
+/// On a round: waits for the scores of a group that the [`GroupListener`] has had. None if a reward raised an error.
+#[derive(Component, Clone)]
+pub struct GroupScores(pub Arc<dyn Fn(usize, &StageContext<'_>) -> Result<Option<Vec<Score>>> + Send + Sync>);
+
+/// On a partial round: which weights sampled the tokens of each completion.
+#[derive(Component, Debug, Clone)]
+pub struct TokenVersions(pub Arc<[Vec<Vec<VersionSpan>>]>);
 
 /// Each completion's text and score.
 #[derive(Component, Debug, Clone)]

@@ -12,6 +12,7 @@ pub(crate) mod evaluate;
 pub mod experience;
 pub(crate) mod mini_batches;
 pub(crate) mod models;
+pub(crate) mod partial;
 pub(crate) mod prompts;
 pub(crate) mod reward;
 pub(crate) mod roles;

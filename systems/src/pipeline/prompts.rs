@@ -27,9 +27,18 @@ pub struct PromptsPlugin {
 
 struct TakePrompts {
     usage: Usage,
+    repeated: Vec<u64>,
     position: u64,
     count: usize,
 }
+
+/// On a round: the positions of rows that were taken before. Their prompts come first, and then those requested.
+#[derive(Component)]
+pub(crate) struct RepeatedRows(pub Vec<u64>);
+
+/// On a round: the position in the stream of each of its [`Prompts`].
+#[derive(Component)]
+pub(crate) struct RowPositions(pub Vec<u64>);
 
 /// Where the stream stood after a round's prompts were taken.
 #[derive(Component)]
@@ -47,17 +56,27 @@ impl Plugin for PromptsPlugin {
     fn build(&self, app: &mut App) {
         let Self { training, expert } = self.clone();
         let stop = app.world().resource::<Stop>().clone();
-        app.register_kernel(move |&TakePrompts { usage, position, count }, context| {
-            let stream = if usage == Usage::Expert {
+        app.register_kernel(move |TakePrompts { usage, repeated, position, count }, context| {
+            let stream = if *usage == Usage::Expert {
                 expert.as_ref().context("`data.expert` names no file")?
             } else {
                 &training
             };
-            let PromptBatch { prompts, next_position, refusal } = stream.take(position, count)?;
-            if let Some(error) = refusal {
-                stop.fail_with(format!("{error:#}"), |reason| input_error!("{reason}"));
+            let mut prompts = Vec::new();
+            let mut take = |position, count| {
+                let mut batch = stream.take(position, count)?;
+                if let Some(error) = &batch.refusal {
+                    stop.fail_with(format!("{error:#}"), |reason| input_error!("{reason}"));
+                }
+                prompts.append(&mut batch.prompts);
+                anyhow::Ok(batch)
+            };
+            for &position in repeated {
+                take(position, 1)?;
             }
-            context.output((Prompts(prompts.into()), TakenUpTo(next_position)));
+            let PromptBatch { positions, next_position, .. } = take(*position, *count)?;
+            let positions = RowPositions([repeated.clone(), positions].concat());
+            context.output((Prompts(prompts.into()), positions, TakenUpTo(next_position)));
             Ok(())
         });
         app.init_resource::<StreamPosition>()
@@ -72,7 +91,7 @@ impl Plugin for PromptsPlugin {
 fn read_streams(
     mut commands: Commands,
     taken: Query<(&Experience, &TakenUpTo), Added<TakenUpTo>>,
-    requests: Query<(Entity, &Experience, &PromptRequest, &PartOf), Added<PromptRequest>>,
+    requests: Query<(Entity, &Experience, &PromptRequest, Option<&RepeatedRows>, &PartOf), Added<PromptRequest>>,
     mut training: ResMut<StreamPosition>,
     mut expert: ResMut<ExpertPosition>,
     host: Single<Entity, With<Host>>,
@@ -80,10 +99,11 @@ fn read_streams(
     for (experience, &TakenUpTo(next)) in &taken {
         *if experience.usage == Usage::Expert { &mut expert.0 } else { &mut training.0 } = next;
     }
-    for (round, &Experience { usage, .. }, &PromptRequest(count), &step) in &requests {
+    for (round, &Experience { usage, .. }, &PromptRequest(count), repeated, &step) in &requests {
+        let repeated = repeated.map(|rows| rows.0.clone()).unwrap_or_default();
         let position = if usage == Usage::Expert { expert.0 } else { training.0 };
         commands.spawn((
-            Job::new("prompts", *host, [Stage::new(TakePrompts { usage, position, count })])
+            Job::new("prompts", *host, [Stage::new(TakePrompts { usage, repeated, position, count })])
                 .cadence(Cadence::EveryRound)
                 .about(round),
             step,

@@ -21,7 +21,7 @@ use super::json_lines;
 use super::logged_images::{LoggedImages, references};
 use crate::checkpoint::state::SaveResource;
 use crate::pipeline::episode::{Episodes, Sequence};
-use crate::pipeline::experience::{Completions, Experience, Prompts, Rewarded, Usage};
+use crate::pipeline::experience::{Completions, Experience, Prompts, Rewarded, TokenVersions, Usage};
 use crate::pipeline::reward::settings::RewardPlugin;
 
 /// Appends one object for each completion of a step's first groups.
@@ -42,6 +42,7 @@ pub struct ScoredRound {
     completions: &'static Completions,
     episodes: Option<&'static Episodes>,
     rewarded: &'static Rewarded,
+    token_versions: Option<&'static TokenVersions>,
 }
 
 /// The first groups of a round, with all that a log says of them.
@@ -53,6 +54,7 @@ pub struct Rollouts {
     groups: Vec<Vec<Completion>>,
     episodes: Option<Episodes>,
     rewarded: Rewarded,
+    token_versions: Option<TokenVersions>,
     reward_names: Vec<String>,
 }
 
@@ -86,6 +88,9 @@ struct Line<'a> {
     rewards: IndexMap<&'a str, Option<f64>>,
     finish_reason: FinishReason,
     weight_version: u64,
+    /// In a partial round, each version that sampled some of the tokens, with their number.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    token_versions: Vec<(u64, usize)>,
     #[serde(skip_serializing_if = "Map::is_empty")]
     extras: Map<String, Value>,
     #[serde(flatten)]
@@ -184,6 +189,7 @@ impl Rollouts {
             groups: round.completions.0.iter().take(most_groups).cloned().collect(),
             episodes: round.episodes.cloned(),
             rewarded: round.rewarded.clone(),
+            token_versions: round.token_versions.cloned(),
             reward_names: reward_names.into_iter().map(String::from).collect(),
         }
     }
@@ -219,6 +225,7 @@ impl Rollouts {
         let prompt = &self.prompts.0[group];
         let completion = &self.groups[group][member];
         let scored = &self.rewarded.0[group][member];
+        let spans = self.token_versions.as_ref().map_or(&[][..], |versions| &versions.0[group][member]);
         Line {
             step: self.step,
             group: self.first_group + group,
@@ -237,7 +244,8 @@ impl Rollouts {
             reward: scored.score.total,
             rewards: self.reward_names.iter().map(String::as_str).zip(scored.score.parts.iter().copied()).collect(),
             finish_reason: completion.finish_reason,
-            weight_version: self.version.0,
+            weight_version: spans.first().map_or(self.version.0, |span| span.weight_version),
+            token_versions: spans.iter().map(|span| (span.weight_version, span.tokens)).collect(),
             extras: without_secrets_in_map(&scored.score.extras),
             episode: None,
         }

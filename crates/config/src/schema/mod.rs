@@ -193,6 +193,8 @@ pub struct Rollout {
     pub kv_cache_tokens: Option<usize>,
     /// An engine that a plugin has registered, which generates in place of the built-in one.
     pub engine: Option<crate::Part>,
+    /// Ends a round once enough groups are whole, and continues the others in the next round.
+    pub partial: Option<PartialRollouts>,
 }
 
 impl Default for Rollout {
@@ -210,7 +212,32 @@ impl Default for Rollout {
             decode_slots: None,
             kv_cache_tokens: None,
             engine: None,
+            partial: None,
         }
+    }
+}
+
+impl Rollout {
+    /// How many groups a round starts beyond those that it needs. They are the ones that may wait for the next round.
+    pub fn extra_groups(&self) -> usize {
+        self.partial.as_ref().map_or(0, |partial| partial.extra_prompts.unwrap_or(self.prompts_per_step))
+    }
+}
+
+/// How far a round may run ahead of what its step needs.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct PartialRollouts {
+    /// The groups in progress beyond `rollout.prompts_per_step`. `None` is as many again, which is the most.
+    pub extra_prompts: Option<usize>,
+    /// How many steps old a token may be when it is trained on. A round waits for any group that is at this limit.
+    pub max_staleness: u64,
+}
+
+impl Default for PartialRollouts {
+    fn default() -> Self {
+        Self { extra_prompts: None, max_staleness: 4 }
     }
 }
 

@@ -5,6 +5,7 @@ mod data;
 mod devices;
 mod models;
 mod optimizer;
+mod partial;
 mod vllm;
 
 use crate::{Checkpoints, Eval, Rollout, Run, setting_error};
@@ -68,6 +69,7 @@ impl Run {
             "must be at least 64KiB; `log.inspect: false` turns it off",
         )?;
         self.eval.validate()?;
+        self.validate_partial_rollouts()?;
         self.validate_vllm()
     }
 

@@ -3,14 +3,14 @@
 use std::sync::{Arc, OnceLock};
 
 use bevy_app::{NoopPluginGroup, PluginGroupBuilder};
-use tidepool_algorithm::Need;
+use tidepool_algorithm::{GroupFilter, Need};
 use tidepool_config::{OldLogprobs, Schema};
 use tidepool_rollout::Sampling;
 use tidepool_systems::{
     AdvantagePlugin, AgentRunner, BufferPlugin, CollectPlugin, ColocatePlugin, DevicesPlugin, EpisodeRunner,
-    ExperiencePlugin, ExportPlugin, FinishInferencePlugin, FinishTrainingPlugin, OffloadPlugin, PlacementPlugin,
-    PrepareForInferencePlugin, PrepareForTrainingPlugin, PushPlugin, RolloutPlugin, ScorePlugin, ServerPlugin,
-    SplitPlugin, StepsPlugin, TallyPlugin, TrainPlugin,
+    ExperiencePlugin, ExportPlugin, FinishInferencePlugin, FinishTrainingPlugin, OffloadPlugin, PartialRolloutsPlugin,
+    PlacementPlugin, PrepareForInferencePlugin, PrepareForTrainingPlugin, PushPlugin, Refill, RolloutPlugin, RoundKind,
+    ScorePlugin, ServerPlugin, SplitPlugin, StepsPlugin, TallyPlugin, TrainPlugin,
 };
 use tidepool_world::WorldPlugin;
 
@@ -82,6 +82,7 @@ fn rollout_plugin(resolved: &ResolvedRun) -> RolloutPlugin {
         seed: run.seed,
         completions_per_prompt: inputs.objective.group_size,
         held_out_completions: run.eval.samples,
+        extra_groups: run.rollout.partial.as_ref().map(|_| run.rollout.extra_groups()),
         episode_runner: episode_runner(inputs),
         agent_runner: agent_runner(inputs).map(Arc::new),
         evaluation,
@@ -116,7 +117,8 @@ fn agent_runner(inputs: &Inputs) -> Option<AgentRunner> {
 }
 
 /// The buffer that holds groups between the round that generates them and the step that trains on them.
-pub fn buffer_plugin(Inputs { run, objective, .. }: &Inputs) -> BufferPlugin {
+pub fn buffer_plugin(inputs: &Inputs) -> BufferPlugin {
+    let Inputs { run, objective, .. } = inputs;
     let groups_per_step = run.groups_per_step();
     let prompts_per_round =
         if objective.schema == Schema::Rollouts { run.rollout.prompts_per_step } else { groups_per_step };
@@ -126,7 +128,9 @@ pub fn buffer_plugin(Inputs { run, objective, .. }: &Inputs) -> BufferPlugin {
         // It may also wait behind what is left of the round before.
         (round, step) => (round - 1).div_ceil(step).max(1),
     };
-    let unavoidable_staleness = run.sync.lag() + steps_in_buffer as u64;
+    let partial = partial_rollouts_plugin(inputs);
+    let unavoidable_staleness =
+        partial.as_ref().map_or(run.sync.lag() + steps_in_buffer as u64, |partial| partial.max_staleness);
     let max_staleness = run.has_remote_engine().then(|| run.sync.max_staleness.unwrap_or(unavoidable_staleness));
     BufferPlugin {
         objective: objective.clone(),
@@ -134,5 +138,26 @@ pub fn buffer_plugin(Inputs { run, objective, .. }: &Inputs) -> BufferPlugin {
         groups_per_step,
         generates_ahead: run.sync.asynchronous,
         max_staleness,
+        round_kind: match partial {
+            None => RoundKind::Whole,
+            Some(PartialRolloutsPlugin { refill: None, .. }) => RoundKind::Partial,
+            Some(_) => RoundKind::Refilled,
+        },
     }
+}
+
+/// The plugin that makes a run's rounds partial, if its settings ask for that.
+pub(super) fn partial_rollouts_plugin(inputs: &Inputs) -> Option<PartialRolloutsPlugin> {
+    let Inputs { run, objective, hardware, .. } = inputs;
+    let max_staleness = run.rollout.partial.as_ref()?.max_staleness;
+    // A reward model needs the device that is generating. Of ranks that generate together, only one has the rewards.
+    let knows_rewards_early = run.reward_model.is_none() && hardware.mesh.grid.ranks_per_generator() == 1;
+    let refill = match objective.filter {
+        GroupFilter::DynamicSampling { max_gen_batches, .. } if knows_rewards_early => Some(Refill {
+            objective: objective.clone(),
+            reserve_groups: (max_gen_batches - 1).saturating_mul(run.rollout.prompts_per_step),
+        }),
+        _ => None,
+    };
+    Some(PartialRolloutsPlugin { extra_groups: run.rollout.extra_groups(), max_staleness, refill })
 }

@@ -19,7 +19,7 @@ use super::dashboards::DashboardsPlugin;
 use super::data::WeightSources;
 use super::engine::EngineAccess;
 use super::mode_settings::ModeSettings;
-use super::scheduling::{buffer_plugin, scheduling_plugins};
+use super::scheduling::{buffer_plugin, partial_rollouts_plugin, scheduling_plugins};
 use crate::hardware::{MemoryClaimant, spill_folder};
 use crate::inputs::Inputs;
 use crate::resolved::ResolvedRun;
@@ -78,6 +78,9 @@ pub(super) fn training_plugins(
         .add(resources.claimant.clone());
     if let Some(restored) = &resources.restored {
         plugins = plugins.add(RestorePlugin(restored.clone()));
+    }
+    if let Some(partial) = partial_rollouts_plugin(inputs) {
+        plugins = plugins.add(partial);
     }
     if let Some(evaluate) = &resources.evaluate {
         plugins = plugins.add(evaluate.clone());

@@ -141,7 +141,7 @@ impl<'a> Miniature<'a> {
 }
 
 /// A sample holds the longest rows and as many of the first, unless it holds them all.
-fn usual_prompts(split: &DataSplit) -> &[EncodedPrompt] {
+pub(super) fn usual_prompts(split: &DataSplit) -> &[EncodedPrompt] {
     let is_whole = split.sample.len() == split.dataset.len();
     if is_whole { &split.sample } else { &split.sample[split.sample.len() / 2..] }
 }

@@ -12,6 +12,7 @@ mod search;
 mod simulation;
 mod time;
 mod time_report;
+mod uneven;
 
 use std::path::Path;
 
@@ -26,6 +27,7 @@ use self::longest_context::longest_context;
 pub use self::outcome::Plan;
 use self::simulation::publish;
 use self::time::{best_speedup, speed_test, waiting_seconds};
+use self::uneven::uneven_step;
 use crate::hardware::Target;
 use crate::idle_settings;
 use crate::inputs::{Inputs, Task};
@@ -40,6 +42,8 @@ pub struct PlanRequest<'a> {
     pub out: Option<&'a Path>,
     /// Whether to search for the longest sequence that fits.
     pub finds_longest_context: bool,
+    /// The median length of completions, for the estimate of what partial rollouts gain. `None` is a guess.
+    pub median_length: Option<usize>,
 }
 
 impl Plan {
@@ -56,7 +60,7 @@ impl Plan {
 
 /// Like [`Plan::with_library`], with all that the command can ask for.
 pub fn plan_and_publish(config: &Config, library: &Library, request: PlanRequest<'_>) -> Result<Plan> {
-    let PlanRequest { card, out, finds_longest_context } = request;
+    let PlanRequest { card, out, finds_longest_context, median_length } = request;
     let own_rank = Rank { local_ranks: config.run.devices.ranks.unwrap_or(1).max(1), ..Rank::default() };
     let target = card.map_or(Target::Here(own_rank), Target::Card);
     let mut inputs =
@@ -73,6 +77,7 @@ pub fn plan_and_publish(config: &Config, library: &Library, request: PlanRequest
         plan.check_spill_folder(".".as_ref())?;
     }
     plan.waiting_seconds = waiting_seconds(&inputs, &plan)?;
+    plan.uneven_step = uneven_step(&inputs, &plan, median_length)?;
     plan.speedup = best_speedup(&inputs, &plan, library);
     plan.advice = better_layout(&inputs, &plan);
     plan.alternatives = alternatives(&inputs, &plan, library);

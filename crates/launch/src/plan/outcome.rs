@@ -10,6 +10,7 @@ use tidepool_world::Cadence;
 use super::alternatives::Alternative;
 use super::longest_context::LongestContext;
 use super::simulation::{Phase, Simulation};
+use super::uneven::UnevenStep;
 use crate::hardware::{Hardware, MemoryDemand, spill_folder};
 use crate::shapes::Shapes;
 
@@ -29,6 +30,7 @@ pub struct Plan {
     pub(super) least_tensor_bytes: u64,
     pub(super) advice: Option<Advice>,
     pub(super) speedup: Option<Speedup>,
+    pub(super) uneven_step: Option<UnevenStep>,
     /// How much of a step is spent waiting for transfers, if its time is known and anything moves.
     pub(super) waiting_seconds: Option<f64>,
     pub(super) alternatives: Vec<Alternative>,

@@ -30,6 +30,7 @@ impl Plan {
             least_tensor_bytes: unlimited.least_budget_bytes,
             simulation,
             advice: None,
+            uneven_step: None,
             speedup: None,
             waiting_seconds: None,
             alternatives: Vec::new(),

@@ -63,7 +63,11 @@ impl Plan {
         let training_seconds = seconds_of(Cadence::EveryStep);
         // A round that has more groups than a step takes serves several steps.
         let share_of_round = (self.run.groups_per_step() as f64 / self.run.rollout.prompts_per_step as f64).min(1.0);
-        let round_seconds = share_of_round * seconds_of(Cadence::EveryRound);
+        self.seconds_together(share_of_round * seconds_of(Cadence::EveryRound), training_seconds)
+    }
+
+    /// How long a step takes, if its generation and its training each take this long.
+    pub(super) fn seconds_together(&self, round_seconds: f64, training_seconds: f64) -> f64 {
         if self.run.sync.asynchronous { round_seconds.max(training_seconds) } else { round_seconds + training_seconds }
     }
 

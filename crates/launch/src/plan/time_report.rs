@@ -8,6 +8,7 @@ use tidepool_world::Cadence;
 
 use super::outcome::{Plan, Speedup};
 use super::time::LEAST_SAVING;
+use super::uneven::UnevenStep;
 use crate::text::labelled;
 
 /// `seconds`, with no more digits than an estimate deserves.
@@ -50,6 +51,7 @@ impl Plan {
             "waiting_s": self.waiting_seconds.unwrap_or(0.0),
             "concurrency": self.simulation.decoding.map(|decoding| decoding.concurrency),
             "best_setting": self.speedup.as_ref().map(speedup),
+            "uneven_lengths": self.uneven_step.map(UnevenStep::to_json),
             "flops_per_s": speed.product_rate,
             "bytes_per_s": speed.bandwidth,
         }))
@@ -83,6 +85,7 @@ impl Plan {
             }
         };
         lines.push(("would help most", advice));
+        lines.extend(self.uneven_step.iter().flat_map(UnevenStep::lines));
         format!("{}\n{}\n", labelled(&lines), self.assumptions(speed))
     }
 

@@ -86,6 +86,7 @@ fn left_out_of_branch(
         (Restored::DATA_POSITION, has_changed("data.train")),
         (Restored::EXPERT_POSITION, has_changed("data.expert")),
         (Restored::BUFFER, samples_otherwise),
+        (Restored::WAITING_GROUPS, samples_otherwise || has_changed("data.train")),
         (Restored::NEXT_STEP_METRICS, samples_otherwise),
         (Restored::NEXT_STEP_ROLLOUTS, samples_otherwise),
         (Restored::KL_COEFFICIENT, recorded.algorithm.kl_penalty != run.algorithm.kl_penalty),

@@ -89,6 +89,7 @@ impl ServingPlugin {
             model: model.clone(),
             driver: drive,
             demand,
+            awaited: demand,
             sampling: Sampling::costliest(1),
             limits: self.limits.engine,
             recorded_routes: None,

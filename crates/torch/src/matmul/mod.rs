@@ -1,8 +1,13 @@
-//! Matrix products: our own in f32 on a CPU, and otherwise libtorch's. None records a gradient.
+//! Matrix products. On a CPU ours take f32, and the few rows of decoding in bf16. libtorch takes the rest. None records
+//! a gradient.
 //!
 //! Ours read the weights where they lie, so there is no packed copy to keep or to bring up to date.
 
+#[cfg(target_arch = "x86_64")]
+mod bf16;
+mod dots;
 mod grouped;
+mod operands;
 mod thin;
 mod tile;
 mod upcoming;
@@ -13,12 +18,17 @@ use tch::Tensor;
 pub use grouped::grouped_matmul;
 pub(crate) use tile::{MOST_TILE_VECTORS, Mode, multiply_block};
 
+use self::operands::Arithmetic;
 use crate::host::CACHE_LINE;
 use crate::matrix::Matrix;
 use crate::simd::{CpuKernels, Instructions};
 
 /// `input [rows, in] x weight [out, in]ᵀ`.
 pub fn linear(input: &Tensor, weight: &Tensor) -> Tensor {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(result) = bf16::linear(input, weight) {
+        return result;
+    }
     matmul(input, &weight.tr())
 }
 
@@ -71,9 +81,24 @@ unsafe fn multiply_matrices(kernels: CpuKernels, operands: [Matrix; 3], mode: Mo
     // SAFETY: the caller's promise. The shapes agree, and the result is apart from the operands.
     unsafe {
         if mode == Mode::Replace && thin::suits(left, right) {
-            thin::multiply(kernels, result, left, right);
+            multiply_thin(Arithmetic::Floats(kernels), result, left, right);
         } else {
             wide::multiply(kernels, result, left, right, mode);
+        }
+    }
+}
+
+/// For operands that [`thin::suits`].
+///
+/// # Safety
+/// The operands can be read and `result` written, their shapes agree, and nothing else uses `result`.
+unsafe fn multiply_thin(arithmetic: Arithmetic, result: Matrix, left: Matrix, right: Matrix) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if left.rows <= dots::most_rows(arithmetic.kernels()) {
+            dots::multiply(arithmetic, result, left, right);
+        } else {
+            thin::multiply(arithmetic, result, left, right);
         }
     }
 }

@@ -5,11 +5,12 @@
 
 use std::ops::Range;
 
+use super::operands::{Arithmetic, Operands, with_arithmetic};
 use super::tile::{MOST_WHOLE_ROWS, Mode, multiply_tile, whole_rows};
 use super::upcoming::Stream;
 use crate::host::{num_threads, share_tasks, with_workspace};
 use crate::matrix::{Matrix, piece};
-use crate::simd::{CpuKernels, MOST_LANES, Vector, vectorised};
+use crate::simd::{MOST_LANES, Vector};
 
 /// The workspace is gone through for every strip, so it has to stay in a core's second-level cache.
 const MOST_ELEMENTS: usize = 160 << 10;
@@ -35,14 +36,14 @@ pub(super) fn suits(left: Matrix, right: Matrix) -> bool {
 
 /// # Safety
 /// The operands can be read and `result` written, their shapes agree, and nothing else uses `result`.
-pub(super) unsafe fn multiply(kernels: CpuKernels, result: Matrix, left: Matrix, right: Matrix) {
-    let strip_rows = whole_rows(kernels.tile().0);
-    let num_tasks = (TASKS_PER_THREAD * num_threads()).min(result.columns.div_ceil(strip_rows));
+pub(super) unsafe fn multiply(arithmetic: Arithmetic, result: Matrix, left: Matrix, right: Matrix) {
+    let strip_rows = whole_rows(arithmetic.kernels().tile().0);
+    let num_tasks = (TASKS_PER_THREAD * num_threads()).min(right.columns.div_ceil(strip_rows));
     share_tasks(num_tasks, |tasks| {
         with_workspace(workspace_len(left.rows, left.columns), |workspace| {
-            let columns = &mut tasks.map(|task| piece(result.columns, strip_rows, task, num_tasks));
+            let columns = &mut tasks.map(|task| piece(right.columns, strip_rows, task, num_tasks));
             // SAFETY: the caller's promise, and no other thread has these columns of the result.
-            unsafe { vectorised!(kernels, run_tasks([result, left, right.transposed()], columns, workspace)) };
+            unsafe { with_arithmetic!(arithmetic, run_tasks([result, left, right.transposed()], columns, workspace)) };
         });
     });
 }
@@ -50,7 +51,7 @@ pub(super) unsafe fn multiply(kernels: CpuKernels, result: Matrix, left: Matrix,
 /// # Safety
 /// As for [`multiply`].
 #[inline(always)]
-unsafe fn run_tasks<V: Vector>(
+unsafe fn run_tasks<V: Vector, O: Operands<V>>(
     [result, left, weight]: [Matrix; 3],
     tasks: &mut dyn Iterator<Item = Range<usize>>,
     workspace: &mut [f32],
@@ -85,12 +86,11 @@ unsafe fn run_tasks<V: Vector>(
                     let target = turned.part(rows.clone(), lanes.clone());
                     let part = strip.part(rows.clone(), 0..depth);
                     // SAFETY: these are parts of the caller's weight and of this thread's workspace.
-                    unsafe { multiply_tile::<V, false>(target, part, *panel, Mode::Replace, next) };
+                    unsafe { multiply_tile::<V, O, false>(target, part, *panel, Mode::Replace, next) };
                 }
             }
-            let finished = turned.part(0..strip.rows, 0..left.rows).transposed();
             // SAFETY: the caller's promise.
-            unsafe { result.part(0..left.rows, outputs).fill_from::<V>(finished) };
+            unsafe { O::store(result, first, turned.part(0..strip.rows, 0..left.rows)) };
         }
     }
 }

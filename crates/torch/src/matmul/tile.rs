@@ -1,6 +1,7 @@
 //! The innermost product: a tile of sums stays in registers, while elements of the left operand are broadcast against
 //! vectors of the right. Every sum runs in order of depth, so no cut into tiles or threads changes a bit.
 
+use super::operands::{Floats, Operands};
 use super::upcoming::{Nothing, Upcoming};
 use crate::matrix::{Matrix, piece};
 use crate::simd::Vector;
@@ -41,7 +42,13 @@ pub(crate) unsafe fn multiply_block<V: Vector>(result: Matrix, left: Matrix, rig
             let left = left.part(rows, 0..left.columns);
             // SAFETY: these are parts of the caller's matrices.
             unsafe {
-                multiply_tile::<V, false>(result, left, right.part(0..right.rows, columns.clone()), mode, Nothing)
+                multiply_tile::<V, Floats, false>(
+                    result,
+                    left,
+                    right.part(0..right.rows, columns.clone()),
+                    mode,
+                    Nothing,
+                )
             };
         }
     }
@@ -54,7 +61,7 @@ pub(crate) unsafe fn multiply_block<V: Vector>(result: Matrix, left: Matrix, rig
 /// # Safety
 /// The operands can be read and `result` written, and nothing else uses `result`.
 #[inline(always)]
-pub(super) unsafe fn multiply_tile<V: Vector, const IS_PACKED: bool>(
+pub(super) unsafe fn multiply_tile<V: Vector, O: Operands<V>, const IS_PACKED: bool>(
     result: Matrix,
     left: Matrix,
     right: Matrix,
@@ -71,9 +78,9 @@ pub(super) unsafe fn multiply_tile<V: Vector, const IS_PACKED: bool>(
     // SAFETY: the caller's promise, and the checks above.
     unsafe {
         match right.columns / V::LANES {
-            1 => finish(sum_products::<V, _, IS_PACKED, 1>(left, right, next), result, mode),
-            2 => finish(sum_products::<V, _, IS_PACKED, 2>(left, right, next), result, mode),
-            3 if V::TILE_VECTORS == 3 => finish(sum_products::<V, _, IS_PACKED, 3>(left, right, next), result, mode),
+            1 => finish(sum_products::<V, O, _, IS_PACKED, 1>(left, right, next), result, mode),
+            2 => finish(sum_products::<V, O, _, IS_PACKED, 2>(left, right, next), result, mode),
+            3 if V::TILE_VECTORS == 3 => finish(sum_products::<V, O, _, IS_PACKED, 3>(left, right, next), result, mode),
             vectors => unreachable!("a tile of {vectors} vectors"),
         }
     }
@@ -83,7 +90,7 @@ pub(super) unsafe fn multiply_tile<V: Vector, const IS_PACKED: bool>(
 /// Both operands can be read, `left` has a row, and `right` has N vectors for each column of `left`.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant bounds let the compiler keep the sums in registers")]
-unsafe fn sum_products<V: Vector, U: Upcoming, const IS_PACKED: bool, const N: usize>(
+unsafe fn sum_products<V: Vector, O: Operands<V>, U: Upcoming, const IS_PACKED: bool, const N: usize>(
     left: Matrix,
     right: Matrix,
     mut next: U,
@@ -101,7 +108,7 @@ unsafe fn sum_products<V: Vector, U: Upcoming, const IS_PACKED: bool, const N: u
                 next.ask();
             }
             // SAFETY: the caller's promise.
-            unsafe { add_step::<V, IS_PACKED, N>(&mut sums, &rows, $step * left.column_stride, right.at($step, 0)) };
+            unsafe { add_step::<V, O, IS_PACKED, N>(&mut sums, &rows, $step * left.column_stride, right.at($step, 0)) };
         )*}};
     }
     // Unrolling pays only where the strides are constants. Otherwise the addresses take more registers than there are.
@@ -129,7 +136,7 @@ unsafe fn sum_products<V: Vector, U: Upcoming, const IS_PACKED: bool, const N: u
 /// An element can be read at `offset` in each of the tile's `rows`, and N vectors at `vectors`.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant bounds let the compiler keep the sums in registers")]
-unsafe fn add_step<V: Vector, const IS_UNROLLED: bool, const N: usize>(
+unsafe fn add_step<V: Vector, O: Operands<V>, const IS_UNROLLED: bool, const N: usize>(
     sums: &mut [[V; N]; MOST_TILE_ROWS],
     rows: &[*mut f32; MOST_TILE_ROWS],
     offset: usize,
@@ -144,7 +151,7 @@ unsafe fn add_step<V: Vector, const IS_UNROLLED: bool, const N: usize>(
         // SAFETY: the caller's promise.
         let element = V::splat(unsafe { *rows[row].add(offset) });
         for vector in 0..N {
-            let sum = element.mul_add(factors[vector], sums[row][vector]);
+            let sum = O::mul_add(element, factors[vector], sums[row][vector]);
             // Left to itself, the compiler interleaves unrolled steps, and moves the sums to memory to make room.
             sums[row][vector] = if IS_UNROLLED { sum.pinned() } else { sum };
         }

@@ -3,6 +3,7 @@
 
 use std::ops::Range;
 
+use super::operands::Floats;
 use super::tile::{MOST_TILE_VECTORS, MOST_WHOLE_ROWS, Mode, multiply_tile, whole_rows};
 use super::upcoming::Lines;
 use crate::host::{CACHE_LINE, pieces_for_balance, share_tasks, with_workspace};
@@ -123,7 +124,7 @@ unsafe fn run_in_place<V: Vector>(result: Matrix, left: Matrix, panels: &[Panel]
                 let (row, times) = unasked.next().map_or((0, 0), |row| (row, depth.div_ceil(CACHE_LINE)));
                 let next = Lines::<2> { start: left.at(row, 0), stride: left.row_stride, advance: CACHE_LINE, times };
                 // SAFETY: the caller's promise.
-                unsafe { multiply_tile::<V, true>(target, tile, panel.packed, mode, (lines_of(target), next)) };
+                unsafe { multiply_tile::<V, Floats, true>(target, tile, panel.packed, mode, (lines_of(target), next)) };
             }
         }
     }
@@ -164,7 +165,7 @@ unsafe fn run_on_copies<V: Vector>(result: Matrix, left: Matrix, panels: &[Panel
                 let next_lines = (ahead(0), ahead(CACHE_LINE));
                 // SAFETY: the caller's promise.
                 unsafe {
-                    multiply_tile::<V, true>(target, tile, panel.packed, mode, (lines_of(target), next_lines));
+                    multiply_tile::<V, Floats, true>(target, tile, panel.packed, mode, (lines_of(target), next_lines));
                     copy_by_tile::<V>(next, share.clone(), next_copy);
                 }
             }

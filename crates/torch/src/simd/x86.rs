@@ -166,6 +166,22 @@ impl Vector for Avx2 {
     }
 }
 
+impl Avx512 {
+    /// Reads each lane of `self` and `factor` as two bf16, and adds both their products to `addend`.
+    ///
+    /// # Safety
+    /// The processor has AVX512-BF16.
+    #[inline(always)]
+    pub unsafe fn mul_add_bf16_pairs(self, factor: Self, addend: Self) -> Self {
+        // SAFETY: the caller's promise, and both vector types are 512 bits of plain data.
+        unsafe {
+            let left = std::mem::transmute::<__m512, __m512bh>(self.0);
+            let right = std::mem::transmute::<__m512, __m512bh>(factor.0);
+            Self(_mm512_dpbf16_ps(addend.0, left, right))
+        }
+    }
+}
+
 impl Vector for Avx512 {
     const LANES: usize = 16;
     const REGISTERS: usize = 32;

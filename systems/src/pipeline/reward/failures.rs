@@ -5,27 +5,28 @@ use tidepool_api::generation::Completion;
 
 use super::settings::RewardPlugin;
 use crate::pipeline::episode::Episode;
-use crate::pipeline::experience::{Prompts, ScoredCompletion};
+use crate::pipeline::experience::ScoredCompletion;
 
 /// The faults of each reward in a round, and last those of the environment or the agent.
 pub(super) struct Failures(Vec<FaultCounts>);
 
 impl Failures {
-    /// Rates are over the whole round, also where other ranks have some of its `groups`.
-    pub fn new(plugin: &RewardPlugin, Prompts(prompts): &Prompts, groups: &[Vec<Completion>]) -> Self {
+    /// Rates are over a group for each of the round's `rows`, also where other ranks have some of its `groups`.
+    pub fn new<'a>(plugin: &RewardPlugin, rows: impl Iterator<Item = &'a Example>, groups: &[Vec<Completion>]) -> Self {
+        let rows = Vec::from_iter(rows);
         let rewards = &plugin.rewards;
         let group_size = groups.iter().map(Vec::len).max().unwrap_or(0);
         let of_reward = |(index, name)| {
-            let rows = prompts.iter().filter(|prompt| rewards.applies(index, &prompt.example)).count();
+            let num_scored = rows.iter().filter(|row| rewards.applies(index, row)).count();
             FaultCounts::new(
                 format!("the reward `{name}`"),
-                rows * group_size,
+                num_scored * group_size,
                 rewards.settings(index).max_failure_rate,
             )
         };
         let player = plugin.episode_part.unwrap_or_default();
         let of_environment =
-            FaultCounts::new(format!("the {player}"), prompts.len() * group_size, plugin.max_failed_episodes);
+            FaultCounts::new(format!("the {player}"), rows.len() * group_size, plugin.max_failed_episodes);
         Self(rewards.names().iter().enumerate().map(of_reward).chain([of_environment]).collect())
     }
 

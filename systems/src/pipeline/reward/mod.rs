@@ -26,12 +26,18 @@ use self::scoring::{RewardPool, RoundScoring};
 use self::settings::RewardPlugin;
 use self::share::RoundScores;
 use super::episode::Episodes;
-use super::experience::{Completions, Experience, GroupListener, Prompts, Rewarded, Scored, ScoredCompletion, Usage};
+use super::experience::{
+    Completions, Experience, GroupListener, GroupScores, Prompts, Rewarded, Scored, ScoredCompletion, Usage,
+};
+use super::partial::LeftOver;
 use super::roles::Policy;
 use crate::distributed::ranks::peers::{Abandoned, PartialJob, Peers};
 
 #[derive(Component, Clone)]
 struct InProgress(Arc<RoundScoring>);
+
+/// What generation has put on a round, and then any reward model.
+type Generated<'a> = (&'a Completions, Option<&'a Episodes>, Option<&'a LeftOver>, Option<&'a Scored>);
 
 /// Why a round could not be scored.
 #[derive(Component)]
@@ -72,16 +78,20 @@ fn listen_for_groups(
             let scoring = scoring.clone();
             move |group, completions, episodes| scoring.submit(group, completions, episodes)
         }));
-        commands.entity(round).insert((InProgress(scoring), listener));
+        let scores = GroupScores(Arc::new({
+            let scoring = scoring.clone();
+            move |group, context| {
+                let scored = scoring.wait_for(group, context)?.ok();
+                Ok(scored.map(|scored| scored.into_iter().map(|one| one.score).collect()))
+            }
+        }));
+        commands.entity(round).insert((InProgress(scoring), listener, scores));
     }
 }
 
 fn request_rewards(
     mut commands: Commands,
-    rounds: Query<
-        (Entity, &Experience, &InProgress, (&Completions, Option<&Episodes>, Option<&Scored>), &PartOf),
-        Or<(Added<Completions>, Added<Scored>)>,
-    >,
+    rounds: Query<(Entity, &Experience, &InProgress, Generated, &PartOf), Or<(Added<Completions>, Added<Scored>)>>,
     host: Single<Entity, With<Host>>,
     policy: Single<&Model, With<Policy>>,
     settings: Res<RewardPlugin>,
@@ -89,12 +99,14 @@ fn request_rewards(
 ) {
     // Ranks must come to their exchanges in one order.
     let rounds = rounds.iter().sort_by_key::<&Experience, _>(|experience| experience.usage == Usage::Baseline);
-    for (entity, &experience, InProgress(scoring), (completions, episodes, reward_model_scores), &step) in rounds {
+    for (entity, &experience, InProgress(scoring), generated, &step) in rounds {
+        let (completions, episodes, left_over, reward_model_scores) = generated;
         let round = Round {
             experience,
             scoring: scoring.clone(),
             completions: completions.clone(),
             episodes: episodes.cloned(),
+            left_over: left_over.cloned(),
             reward_model_scores: reward_model_scores.cloned(),
             needs_reward_model: settings.reward_model.is_some()
                 && reward_model_scores.is_none()
@@ -119,7 +131,9 @@ fn last_whole_step(experience: &Experience) -> u64 {
 impl RewardPlugin {
     fn reward(&self, round: &Round, context: &mut StageContext<'_>) -> Result<()> {
         let mut scores = match round.is_scored_here {
-            true => round.scoring.finish(&round.completions, round.episodes.as_ref(), context)?,
+            true => {
+                round.scoring.finish(&round.completions, round.episodes.as_ref(), round.peers.is_some(), context)?
+            }
             false => Ok(Vec::new()),
         };
         if let (Ok(groups), Some(reward_model), Some(Scored(columns))) =
@@ -141,13 +155,15 @@ impl RewardPlugin {
         };
         context.output(whole.completions.clone());
         whole.episodes.iter().for_each(|episodes| context.output(episodes.clone()));
+        whole.left_over.iter().for_each(|left_over| context.output(left_over.clone()));
         self.conclude(&whole, scores, context)
     }
 
     fn conclude(&self, round: &Round, scores: RoundScores, context: &mut StageContext<'_>) -> Result<()> {
         let prompts = &round.scoring.prompts;
         let episodes = round.episodes.as_ref();
-        let mut failures = Failures::new(self, prompts, &round.completions.0);
+        let delivered = prompts.0.iter().zip(&round.completions.0).filter(|(_, group)| !group.is_empty());
+        let mut failures = Failures::new(self, delivered.map(|(prompt, _)| &prompt.example), &round.completions.0);
         let counted = scores.and_then(|groups| {
             for (group, (prompt, scores)) in prompts.0.iter().zip(&groups).enumerate() {
                 failures.add(&prompt.example, episodes.map_or(&[], |episodes| &episodes.0[group]), scores)?;

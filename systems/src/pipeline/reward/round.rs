@@ -6,6 +6,7 @@ use super::scoring::RoundScoring;
 use crate::distributed::ranks::peers::Peers;
 use crate::pipeline::episode::Episodes;
 use crate::pipeline::experience::{Completions, Experience, Scored};
+use crate::pipeline::partial::LeftOver;
 
 #[derive(Clone)]
 pub(super) struct Round {
@@ -13,6 +14,7 @@ pub(super) struct Round {
     pub scoring: Arc<RoundScoring>,
     pub completions: Completions,
     pub episodes: Option<Episodes>,
+    pub left_over: Option<LeftOver>,
     pub reward_model_scores: Option<Scored>,
     /// Whether the reward model has yet to see this rank's completions.
     pub needs_reward_model: bool,

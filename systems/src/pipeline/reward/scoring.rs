@@ -1,6 +1,7 @@
 //! Runs the reward functions on threads of their own, a group at a time.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::convert::Infallible;
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
@@ -36,7 +37,16 @@ impl RewardPool {
 }
 
 /// A group as it was submitted, and where its scores will come.
-type Submission = (Vec<Completion>, Receiver<Result<Vec<ScoredCompletion>>>);
+#[derive(Clone)]
+struct Submission {
+    completions: Arc<[Completion]>,
+    scores: Arc<OnceLock<GroupOutcome>>,
+    /// Nothing is ever sent. It disconnects when the task has ended or has been dropped.
+    running: Receiver<Infallible>,
+}
+
+/// A group's scores, or the error that a reward raised.
+type GroupOutcome = Result<Vec<ScoredCompletion>, String>;
 
 /// The scoring of one round.
 pub(super) struct RoundScoring {
@@ -55,14 +65,15 @@ impl RoundScoring {
     /// Starts on a group, unless that has been done. A plugin may have changed the group since.
     pub fn submit(self: &Arc<Self>, group: usize, completions: &[Completion], episodes: &[Episode]) {
         let submission = &mut self.submissions()[group];
-        if submission.as_ref().is_some_and(|(submitted, _)| submitted == completions) {
+        if submission.as_ref().is_some_and(|submitted| *submitted.completions == *completions) {
             return;
         }
-        let (sender, receiver) = crossbeam_channel::bounded(1);
-        *submission = Some((completions.into(), receiver));
+        let (running_task, running) = crossbeam_channel::bounded(0);
+        let completions: Arc<[_]> = completions.into();
+        let scores = Arc::new(OnceLock::new());
+        *submission = Some(Submission { completions: completions.clone(), scores: scores.clone(), running });
         // Groups that are still queued when their round is abandoned are skipped.
         let scoring = Arc::downgrade(self);
-        let completions = completions.to_vec();
         let episodes = episodes.to_vec();
         let _ = self.pool.0.send(Box::new(move || {
             let Some((plugin, prompts, trained_steps)) =
@@ -70,12 +81,21 @@ impl RoundScoring {
             else {
                 return;
             };
-            let outcome = quietly(|| score(&plugin, &prompts.0[group].example, trained_steps, &completions, &episodes));
-            let _ = sender
-                .send(outcome.unwrap_or_else(|panic| {
-                    Err(anyhow!("a reward panicked at {}: {}", panic.location, panic.message))
-                }));
+            let example = &prompts.0[group].example;
+            let outcome = quietly(|| score(&plugin, example, trained_steps, &completions, &episodes))
+                .unwrap_or_else(|panic| Err(anyhow!("a reward panicked at {}: {}", panic.location, panic.message)));
+            let _ = scores.set(outcome.map_err(|error| format!("{}: {error:#}", example.origin)));
+            drop(running_task);
         }));
+    }
+
+    /// Waits for a `group` that has been submitted.
+    pub fn wait_for(&self, group: usize, context: &StageContext<'_>) -> Result<GroupOutcome> {
+        let Submission { scores, running, .. } = self.submissions()[group].clone().expect("it was submitted");
+        while running.recv_timeout(POLL_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+            context.keep_going()?;
+        }
+        scores.get().cloned().ok_or_else(|| anyhow!("no thread could be started to compute rewards"))
     }
 
     /// Waits for every group that has completions. The inner error is why the user's code should stop the run.
@@ -83,24 +103,19 @@ impl RoundScoring {
         self: &Arc<Self>,
         Completions(groups): &Completions,
         episodes: Option<&Episodes>,
+        has_peers: bool,
         context: &StageContext<'_>,
     ) -> Result<Result<Vec<Vec<ScoredCompletion>>, String>> {
         let episodes_of = |group: usize| episodes.map_or(&[][..], |episodes| &episodes.0[group]);
         let own = || groups.iter().enumerate().filter(|(_, completions)| !completions.is_empty());
         own().for_each(|(group, completions)| self.submit(group, completions, episodes_of(group)));
-        let mut failures = Failures::new(&self.plugin, &self.prompts, groups);
+        // Of the groups that are empty here, a partial round delivers none, and other ranks may have any.
+        let prompts = self.prompts.0.iter().zip(groups).filter(|(_, group)| has_peers || !group.is_empty());
+        let mut failures = Failures::new(&self.plugin, prompts.map(|(prompt, _)| &prompt.example), groups);
         let mut scored = vec![Vec::new(); groups.len()];
-        let submissions = self.submissions().clone();
         for (group, _) in own() {
             let example = &self.prompts.0[group].example;
-            let (_, submission) = submissions[group].as_ref().expect("it was submitted");
-            let outcome = loop {
-                match submission.recv_timeout(POLL_INTERVAL) {
-                    Err(RecvTimeoutError::Timeout) => context.keep_going()?,
-                    outcome => break outcome.map_err(|_| anyhow!("no thread could be started to compute rewards"))?,
-                }
-            };
-            let scores = outcome.map_err(|error| format!("{}: {error:#}", example.origin));
+            let scores = self.wait_for(group, context)?;
             match scores.and_then(|scores| failures.add(example, episodes_of(group), &scores).map(|()| scores)) {
                 Ok(scores) => scored[group] = scores,
                 Err(reason) => return Ok(Err(reason)),

@@ -7,7 +7,7 @@ use tidepool_api::generation::{Completer, Completions, Ended, Request};
 use super::round::{Generated, GenerationRound, Groups};
 
 impl GenerationRound {
-    pub fn generate(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
+    pub(super) fn generate(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
         match (&self.episode_runner, &self.agent_runner) {
             (Some(episode_runner), _) => episode_runner.play(self, engine, context),
             (_, Some(agent_runner)) => agent_runner.play(self, engine, context),
@@ -15,12 +15,16 @@ impl GenerationRound {
         }
     }
 
+    /// The request for all the completions of `group`.
+    pub fn request(&self, group: usize) -> Request {
+        let keys = (0..self.group_size as u64).map(|member| self.keys[group].0.with(member)).collect();
+        let prompt = &self.prompts.0[group];
+        Request { prompt: prompt.ids.clone(), images: prompt.images.clone(), keys }
+    }
+
     fn complete(&self, engine: &mut dyn Completer, context: &StageContext<'_>) -> Result<Generated> {
         for &group in &self.own {
-            let keys = (0..self.group_size as u64).map(|member| self.keys[group].0.with(member)).collect();
-            let prompt = &self.prompts.0[group];
-            let request = Request { prompt: prompt.ids.clone(), images: prompt.images.clone(), keys };
-            engine.submit(group, &request, &self.sampling)?;
+            engine.submit(group, &self.request(group), &self.sampling)?;
         }
         let mut groups = Groups::new(self);
         while !engine.is_idle() && !self.is_cut_short() {

@@ -1,7 +1,7 @@
 //! The metrics of a training round's completions.
 
 use bevy_ecs::prelude::{Added, Query};
-use tidepool_api::generation::{Completions, FinishReason};
+use tidepool_api::generation::{Completions, FinishReason, SlotUse};
 use tidepool_api::world::{Metrics, PartOf};
 
 use crate::pipeline::episode::{Episodes, Sequence};
@@ -39,5 +39,11 @@ pub(super) fn measure_completions(
             metrics.average(key(CUT_OFF), f64::from(completion.finish_reason == FinishReason::Length), 1.0);
             metrics.average(key(ENTROPY), total_entropy, tokens);
         }
+    }
+}
+
+pub(super) fn measure_slots(experience: &Experience, SlotUse { idle, all }: SlotUse, metrics: &mut Metrics) {
+    if experience.usage == Usage::Training {
+        metrics.average(experience.metric_key("timing/idle_slot_fraction"), idle as f64, all as f64);
     }
 }

@@ -7,7 +7,7 @@ mod episodes;
 mod images;
 mod metrics;
 pub(crate) mod open_episodes;
-mod round;
+pub(crate) mod round;
 mod served;
 
 use std::sync::Arc;
@@ -25,11 +25,12 @@ use tidepool_api::world::{Access, AdvanceSystems, Cadence, Host, Job, PartOf, Si
 use self::agent::AgentRunner;
 use self::episode_thread::EpisodeRunner;
 use self::images::{image_flops, simulate_features};
-use self::metrics::measure_completions;
+use self::metrics::{measure_completions, measure_slots};
 use self::open_episodes::{EpisodeSpawner, mirror_open_episodes};
 use self::round::GenerationRound;
 use self::served::AskServer;
-use super::experience::{Experience, GroupListener, Prompts, Usage};
+use super::experience::{Experience, GroupListener, GroupScores, Prompts, Usage};
+use super::partial::PartialRound;
 use super::roles::Policy;
 use crate::distributed::push::server::ServerPlugin;
 use crate::distributed::push::settings::RemoteEngine;
@@ -44,6 +45,8 @@ pub struct RolloutPlugin {
     pub completions_per_prompt: usize,
     /// The size of a held-out group.
     pub held_out_completions: usize,
+    /// The groups that a partial training round starts beyond those that it needs. None if rounds are whole.
+    pub extra_groups: Option<usize>,
     /// How training rounds are sampled.
     pub training: Sampling,
     /// How evaluations are sampled.
@@ -90,6 +93,7 @@ fn generate(
     mut commands: Commands,
     settings: Res<RolloutPlugin>,
     rounds: Query<(Entity, &Experience, &Prompts, Option<&GroupListener>, &SimulationScale, &PartOf), Added<Prompts>>,
+    partial_rounds: Query<(&PartialRound, Option<&GroupScores>)>,
     policy: Single<(&Model, &WeightVersion), With<Policy>>,
     engine: Option<Single<&WeightVersion, With<RemoteEngine>>>,
     peers: Option<Res<Peers>>,
@@ -102,37 +106,30 @@ fn generate(
 ) {
     let model = policy.0;
     let version = engine.map_or(*policy.1, |version| **version);
-    for (entity, experience, prompts, listener, scale, &step) in rounds.iter().filter(|round| !round.2.have_responses())
+    for (entity, &experience, prompts, listener, scale, &step) in
+        rounds.iter().filter(|round| !round.2.have_responses())
     {
         let (purpose, sampling, group_size) = match experience.usage {
             Usage::Evaluation => (Purpose::Evaluation, settings.evaluation.clone(), settings.held_out_completions),
             Usage::Baseline => (Purpose::Rollout, Sampling { temperature: 0.0, ..settings.training.clone() }, 1),
             _ => (Purpose::Rollout, settings.training.clone(), settings.completions_per_prompt),
         };
-        // Held-out episodes are the same at every step.
-        let seeds = RandomKey::new(settings.seed, Purpose::Environment).with(if purpose == Purpose::Evaluation {
-            0
-        } else {
-            experience.step
-        });
-        let draws = RandomKey::new(settings.seed, purpose).with(experience.step);
-        let keys = (experience.first_group as u64..)
-            .take(prompts.0.len())
-            .map(|group| (draws.with(group), seeds.with(group).below(1 << 31) as u64));
-        let sizes =
-            Vec::from_iter(prompts.0.iter().map(|prompt| prompt.ids.len() + group_size * sampling.max_new_tokens));
         let generator =
             if server.is_some() { (model.mesh.rank == 0).then_some((0, 1)) } else { model.mesh.generator() };
-        let own = generator.map_or(Vec::new(), |(index, count)| {
-            balance(&sizes, count)
-                .into_iter()
-                .enumerate()
-                .filter(|&(_, owner)| owner == index)
-                .map(|(group, _)| group)
-                .collect()
-        });
+        let num_generators = generator.map_or(1, |(_, count)| count);
+        let partial = partial_rounds.get(entity).ok();
+        let partial_share =
+            partial.zip(generator).map(|((round, scores), (index, count))| round.share(index, count, scores.cloned()));
+        let (keys, own) = match partial.zip(partial_share.as_ref()) {
+            // A partial round has no environment to seed.
+            Some(((round, _), share)) => (round.keys(settings.seed).map(|key| (key, 0)).collect(), share.own.clone()),
+            None => (
+                group_keys(settings.seed, purpose, &experience, prompts),
+                own_groups(prompts, group_size * sampling.max_new_tokens, generator),
+            ),
+        };
         let mut lengths = Vec::from_iter(own.iter().map(|&group| prompts.0[group].ids.len()));
-        if let Some((_, num_generators)) = generator.filter(|_| scale.groups > 1.0) {
+        if generator.is_some() && scale.groups > 1.0 {
             // A simulation holds a few of the prompts, but its cache is for all that this rank would get.
             // The first is as long as any may be, so only the others are repeated.
             let num_own = scale.real_groups(prompts.0.len()).div_ceil(num_generators);
@@ -140,13 +137,23 @@ fn generate(
             lengths = repeated.map(|prompt| prompt.ids.len()).take(num_own).collect();
         }
         let costliest = settings.costliest(&sampling);
-        let mut demand = Demand::of_groups(&lengths, group_size, costliest.max_new_tokens);
+        let longest = lengths.iter().max().unwrap_or(&0) + costliest.max_new_tokens;
+        lengths.truncate(partial_share.as_ref().map_or(usize::MAX, |share| share.wanted));
+        let mut awaited = Demand::of_groups(&lengths, group_size, costliest.max_new_tokens);
+        if settings.episode_runner.is_some() || settings.agent_runner.is_some() {
+            // An opening or an agent may change a prompt from its first token on.
+            awaited = Demand::of_sequences(awaited.completions, longest);
+        }
+        let demand = match settings.extra_groups.filter(|_| experience.usage == Usage::Training) {
+            Some(extra) => Demand::of_sequences((lengths.len() + extra.div_ceil(num_generators)) * group_size, longest),
+            None => awaited,
+        };
         let may_be_cut_short = server.is_some() || (peers.is_some() && model.mesh.tensor.is_alone());
         let round = GenerationRound {
             entity,
             usage: experience.usage,
             prompts: prompts.clone(),
-            keys: keys.collect(),
+            keys,
             group_size,
             sampling: Arc::new(sampling),
             listener: listener.filter(|_| model.mesh.tensor.index() == 0).cloned(),
@@ -163,16 +170,16 @@ fn generate(
                 Some(_) => Stage::new(AskServer { round, server: server.clone(), stop: stop.clone(), must_end }),
                 None => Stage::new(LeaveToOthers(prompts.0.len())),
             };
-            commands.spawn((generation_job(experience, *host, vec![stage]).about(entity), step));
+            commands.spawn((generation_job(&experience, *host, vec![stage]).about(entity), step));
             continue;
         }
-        if round.episode_runner.is_some() || round.agent_runner.is_some() {
-            // An opening or an agent may change a prompt from its first token on.
-            demand.tokens = demand.longest.saturating_mul(demand.completions);
-            demand.given_tokens = demand.tokens;
-        }
         let driver = Arc::new(move |engine: &mut Engine<'_>, context: &mut StageContext<'_>| {
-            round.generate(engine, context).map(|generated| generated.output(context))
+            match &partial_share {
+                Some(share) => share.generate(&round, engine, context)?,
+                None => round.generate(engine, context)?.output(context),
+            }
+            measure_slots(&experience, engine.slot_use(), context.metrics());
+            Ok(())
         });
         let (model, whole_buffers) =
             if model.mesh.generator().is_some() { model.gathered(&mut commands) } else { (model.clone(), Vec::new()) };
@@ -198,6 +205,7 @@ fn generate(
                 model: model.clone(),
                 driver,
                 demand,
+                awaited,
                 sampling: costliest,
                 limits,
                 recorded_routes,
@@ -210,8 +218,26 @@ fn generate(
         // With nothing to do on the device, it need not wait behind the training there.
         let place = if lengths.is_empty() && whole_buffers.is_empty() { *host } else { model.device };
         let stages = insert_collectives(&mut commands, stages, whole_buffers);
-        commands.spawn((generation_job(experience, place, stages).about(entity), step));
+        commands.spawn((generation_job(&experience, place, stages).about(entity), step));
     }
+}
+
+/// For each group of a whole round, the key of its draws and the seed of its environment.
+fn group_keys(seed: u64, purpose: Purpose, experience: &Experience, prompts: &Prompts) -> Vec<(RandomKey, u64)> {
+    // Held-out episodes are the same at every step.
+    let episode_step = if purpose == Purpose::Evaluation { 0 } else { experience.step };
+    let seeds = RandomKey::new(seed, Purpose::Environment).with(episode_step);
+    let draws = RandomKey::new(seed, purpose).with(experience.step);
+    let groups = (experience.first_group as u64..).take(prompts.0.len());
+    groups.map(|group| (draws.with(group), seeds.with(group).below(1 << 31) as u64)).collect()
+}
+
+/// The groups of a whole round that fall to a `generator`, which is given by its index and the number of generators.
+fn own_groups(prompts: &Prompts, new_tokens_per_group: usize, generator: Option<(usize, usize)>) -> Vec<usize> {
+    let Some((index, count)) = generator else { return Vec::new() };
+    let sizes = Vec::from_iter(prompts.0.iter().map(|prompt| prompt.ids.len() + new_tokens_per_group));
+    let owners = balance(&sizes, count).into_iter().enumerate();
+    owners.filter(|&(_, owner)| owner == index).map(|(group, _)| group).collect()
 }
 
 fn generation_job(experience: &Experience, device: Entity, stages: Vec<Stage>) -> Job {

@@ -15,7 +15,7 @@ use crate::pipeline::episode::{Episode, Episodes};
 use crate::pipeline::experience::{GroupListener, Prompts, Usage};
 
 /// What one job generates.
-pub(super) struct GenerationRound {
+pub(crate) struct GenerationRound {
     pub entity: Entity,
     pub usage: Usage,
     pub prompts: Prompts,
@@ -28,7 +28,7 @@ pub(super) struct GenerationRound {
     pub own: Vec<usize>,
     pub episode_runner: Option<EpisodeRunner>,
     pub agent_runner: Option<Arc<AgentRunner>>,
-    pub episode_spawner: EpisodeSpawner,
+    pub(super) episode_spawner: EpisodeSpawner,
     /// Set if a request to stop ends generation early, instead of interrupting its stage.
     pub stop: Option<Stop>,
 }
@@ -58,7 +58,7 @@ impl GenerationRound {
         (number / self.group_size, number % self.group_size)
     }
 
-    pub fn spawn_episode(&self, number: usize) -> EpisodeEntity {
+    pub(super) fn spawn_episode(&self, number: usize) -> EpisodeEntity {
         let (group, member) = self.place_of(number);
         self.episode_spawner.spawn(self.entity, group, member)
     }
