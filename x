@@ -31,7 +31,7 @@ Usage: ./x TASK [ARGS]
   fixtures [ARGS]   regenerate tests/fixtures with transformers (./x fixtures --help)
   cargo ARGS        any cargo command, with LIBTORCH set
   python ARGS       Python with this checkout's \`tidepool\` package, torch, transformers and TRL
-  python-with NAME  print the path of a Python that has verifiers, openenv or playwright
+  python-with NAME  print the path of a Python that has verifiers, openenv, gguf or playwright
   help              this text
 
 A COMMAND that starts with \`tidepool\` builds and runs this checkout's.
@@ -135,8 +135,9 @@ python_with() {
     case ${1:-} in
     verifiers) ensure_venv "$venv" "" verifiers==0.4.0 uv ;;
     openenv) ensure_venv "$venv" "" openenv==0.10.0 ;;
+    gguf) ensure_venv "$venv" "" gguf==0.19.0 ;;
     playwright) ensure_venv "$venv" "" "${BROWSER_TOOLS[@]}" ;;
-    *) fail "python-with takes verifiers, openenv or playwright" ;;
+    *) fail "python-with takes verifiers, openenv, gguf or playwright" ;;
     esac
     echo "$venv/bin/python"
 }

@@ -1,7 +1,7 @@
 """Runs Tidepool and TRL one after the other and compares time and memory, or checks one of the other targets.
 
 Exits with status 1 if a target is missed. Use a machine that is otherwise idle: TRL takes about 25 minutes on 2 cores.
-`gpu`, `gpu-families`, `gpu-memory`, `small-gpu` and `ticks` count on a stand-in. `reasoning` needs a real GPU.
+`ragged`, `ticks` and those with `gpu` in their names count on a stand-in. `reasoning` needs a real GPU.
 """
 
 import argparse
@@ -16,13 +16,16 @@ import budget
 import busy_cores
 import checkpoint
 import dashboard
+import decoding
 import gpu_counts
 import gpu_families
 import gpu_memory
 import gpu_speed
+import gpu_steps
 import inspection
 import large_data
 import learning
+import partial_rollouts
 import parts
 import python_loss
 import quantised_runs
@@ -41,7 +44,8 @@ SIDES = {"tidepool": measure_tidepool, "trl": measure_trl}
 NAMES = [*WORKLOADS, "parts", "startup", "prompts", "ranks", "vllm"]
 NAMES += ["learning", "budget", "streaming", "checkpoint", "lora", "recipes", "inspection", "data"]
 NAMES += ["planning", "estimate", "busy", "quantised", "python-loss", "agent", "vision", "dashboard"]
-GPU_NAMES = ["gpu", "gpu-families", "gpu-memory", "small-gpu", "ticks", "reasoning"]
+NAMES += ["decode", "ragged", "partial"]
+GPU_NAMES = ["gpu", "gpu-steps", "gpu-families", "gpu-memory", "small-gpu", "ticks", "reasoning"]
 NAMES += GPU_NAMES
 
 
@@ -55,6 +59,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, help="steps to train, in place of each benchmark's own number")
     parser.add_argument("--model", default=MODEL, help="hub id or folder for the workloads (default: %(default)s)")
     parser.add_argument("--vllm", metavar="URL", help="a vLLM server that holds the model, for `vllm`")
+    parser.add_argument("--llama", type=Path, metavar="FILE", help="llama.cpp's llama-batched-bench, for `decode`")
     parser.add_argument("--binary", type=Path, metavar="FILE", help="for the GPU benchmarks, in place of a build")
     parser.add_argument("--json", action="store_true", help="print the figures of `gpu` as JSON")
     parser.add_argument("--tiny", action="store_true", help="try `reasoning` at a tiny size, which a CPU can run")
@@ -68,6 +73,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"{min(needy)} needs --gsm8k PATH/train.jsonl")
     if "vllm" in arguments.names and not arguments.vllm:
         parser.error("vllm needs --vllm URL")
+    if "decode" in arguments.names and not (arguments.llama and arguments.llama.is_file()):
+        parser.error("decode needs --llama PATH/llama-batched-bench; conda-forge's llama.cpp has that program")
     if arguments.binary and not set(arguments.names) <= set(GPU_NAMES):
         parser.error(f"--binary is only for {', '.join(GPU_NAMES)}")
     if arguments.binary and not (arguments.binary.is_file() and os.access(arguments.binary, os.X_OK)):
@@ -134,6 +141,8 @@ def check_gpu(arguments: argparse.Namespace) -> list[bool]:
             print_checks(checks)
             print(gpu_counts.breakdown(figures))
         results.append(all(check.met for check in checks))
+    if "gpu-steps" in arguments.names:
+        gpu_steps.report(tidepool)
     if "gpu-families" in arguments.names:
         results.append(print_checks(gpu_families.check(tidepool)))
     if "gpu-memory" in arguments.names:
@@ -160,6 +169,12 @@ def main() -> None:
         results.append(check_speed(trials))
     if "parts" in arguments.names:
         results.append(parts.check_parts(arguments.model))
+    if "decode" in arguments.names:
+        results.append(print_checks(decoding.check_decoding(arguments.llama.resolve())))
+    if "ragged" in arguments.names:
+        results.append(print_checks(partial_rollouts.check_ragged()))
+    if "partial" in arguments.names:
+        results.append(print_checks(partial_rollouts.check_learning()))
     if "startup" in arguments.names and not arguments.only:
         results.append(print_checks([check_startup(arguments.model)]))
     if "prompts" in arguments.names:

@@ -201,10 +201,11 @@ def _total(events: list[Event], key: str) -> int:
 
 
 def _modelled_ms(works: list[Event]) -> float:
-    """One after another, each takes the longest of its traffic, its arithmetic and its launches."""
-    seconds = 0.0
-    for work in works:
-        bytes_per_s = BYTES_PER_S if work["event"] == "kernels" else HOST_LINK_BYTES_PER_S
-        arithmetic_s = work["flops"] / FLOPS_PER_S[work["rate"]] if work["flops"] else 0
-        seconds += max(work["bytes"] / bytes_per_s, arithmetic_s, work.get("kernels", 1) * LEAST_KERNEL_S)
-    return 1000 * seconds
+    return 1000 * sum(modelled_seconds(work) for work in works)
+
+
+def modelled_seconds(work: Event) -> float:
+    """Operators run one after another. Each takes the longest of its traffic, its arithmetic and its launches."""
+    bytes_per_s = BYTES_PER_S if work["event"] == "kernels" else HOST_LINK_BYTES_PER_S
+    arithmetic_s = work["flops"] / FLOPS_PER_S[work["rate"]] if work["flops"] else 0
+    return float(max(work["bytes"] / bytes_per_s, arithmetic_s, work.get("kernels", 1) * LEAST_KERNEL_S))

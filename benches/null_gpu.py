@@ -2,7 +2,8 @@
 
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -37,12 +38,21 @@ class NullRun:
 
 def run_on_null_gpu(tidepool: str, arguments: list[str], num_steps: int, machine: Mapping[str, object]) -> NullRun:
     """`machine` has the null GPU's variables without their prefix, as in {"CARD": "4090"}."""
+    with logged_run(tidepool, arguments, num_steps, machine) as (steps, log_files):
+        return NullRun(steps, [list(read_lines(path)) for path in log_files])
+
+
+@contextmanager
+def logged_run(
+    tidepool: str, arguments: list[str], num_steps: int, machine: Mapping[str, object]
+) -> Iterator[tuple[list[dict[str, float]], list[Path]]]:
+    """Like `run_on_null_gpu`, for logs that are too large to hold. It gives the steps' metrics and the logs' files."""
     with tempfile.TemporaryDirectory(prefix="tidepool-bench-") as log_folder:
         variables = {f"NULL_GPU_{name}": str(value) for name, value in {**machine, "LOG": log_folder}.items()}
         # The caller's own list could hide the null GPUs.
         command = [X, "null-gpu", "env", "--unset=CUDA_VISIBLE_DEVICES", tidepool, "run", *arguments]
         steps = train_steps([*command, *overrides(DEVICES)], num_steps, variables)
-        return NullRun(steps, [list(read_lines(path)) for path in Path(log_folder).iterdir()])
+        yield steps, list(Path(log_folder).iterdir())
 
 
 def split_at_marks(log: list[Event], name: str) -> list[list[Event]]:

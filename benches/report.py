@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from speed import Figures, Trial
-from workloads import MOST_MEMORY_SHARE, OTHER_MODEL_ALLOWANCE
+from workloads import OTHER_MODEL_ALLOWANCE
 
 GIB = 2**30
 # Each phase's time, and its arithmetic if that is counted.
@@ -59,7 +59,7 @@ def compare(trial: Trial, tidepool: Figures, trl: Figures) -> list[Comparison]:
     else:
         time = Comparison(name, f"Time for {trial.num_steps} steps (s)", tidepool.total_s, trl.total_s, speedup)
     peaks_gib = tidepool.peak_resident_bytes / GIB, trl.peak_resident_bytes / GIB
-    most_share = MOST_MEMORY_SHARE * (2 - allowance)
+    most_share = trial.workload.most_memory_share * (2 - allowance)
     return [time, Comparison(name, "Peak resident memory (GiB)", *peaks_gib, 1 / most_share)]
 
 

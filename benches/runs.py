@@ -63,6 +63,11 @@ def ceiling_gflops() -> float:
     return float(subprocess.check_output([X, "python", str(REPOSITORY / "benches/ceiling.py")]))
 
 
+def read_bandwidth() -> float:
+    """In bytes a second."""
+    return float(subprocess.check_output([X, "python", str(REPOSITORY / "benches/bandwidth.py")]))
+
+
 def overrides(settings: Mapping[str, object]) -> list[str]:
     """Tidepool's `--set` arguments. Numbers, strings and lists are spelled in RON as they are in JSON."""
     pairs = [f"{path}={json.dumps(value, ensure_ascii=False)}" for path, value in settings.items()]

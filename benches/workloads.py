@@ -10,8 +10,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SUMS_DATA = REPOSITORY / "assets/data/sums/train.jsonl"
 SHAPES_DATA = REPOSITORY / "assets/data/shapes/train.jsonl"
 COMPLETIONS_PER_PROMPT = 8
-MOST_MEMORY_SHARE = 0.75
-"""Of TRL's peak."""
 OTHER_MODEL_ALLOWANCE = 0.8
 """The share of each target that another model has to reach."""
 
@@ -31,6 +29,8 @@ class Workload:
     compared_per_token: bool
     """Long completions differ in length between the two sides, so total time would not compare like with like."""
     target_speedup: float
+    most_memory_share: float
+    """Of TRL's peak."""
     model: str | None = MODEL
     """With None, `random_hybrid.py` writes one."""
     config_folder: str = "assets/configs"
@@ -63,7 +63,8 @@ SUMS = Workload(
     trl_micro_batch=8,
     num_steps=20,
     compared_per_token=False,
-    target_speedup=12.0,
+    target_speedup=18.0,
+    most_memory_share=0.70,
 )
 GSM8K = Workload(
     name="gsm8k",
@@ -76,7 +77,8 @@ GSM8K = Workload(
     trl_micro_batch=4,
     num_steps=3,
     compared_per_token=True,
-    target_speedup=3.0,
+    target_speedup=4.0,
+    most_memory_share=0.70,
 )
 # Training all of this model in f32 would take TRL more than 20 GiB before any activation.
 EXPERTS = replace(
@@ -87,6 +89,7 @@ EXPERTS = replace(
     lr=3e-4,
     num_steps=1,
     target_speedup=3.0,
+    most_memory_share=0.75,
 )
 RECURRENT = replace(
     SUMS,
@@ -97,8 +100,9 @@ RECURRENT = replace(
     max_new_tokens=64,
     num_steps=1,
     target_speedup=3.0,
+    most_memory_share=0.75,
 )
-QLORA = replace(SUMS, name="qlora", lora_rank=8, is_nf4=True, lr=3e-4, num_steps=3, target_speedup=3.0)
+QLORA = replace(SUMS, name="qlora", lora_rank=8, is_nf4=True, lr=3e-4, num_steps=3, target_speedup=3.0, most_memory_share=0.75)
 SHAPES = replace(
     SUMS,
     name="shapes",
@@ -108,6 +112,7 @@ SHAPES = replace(
     lr=3e-6,
     num_steps=2,
     target_speedup=5.0,
+    most_memory_share=0.75,
 )
 WORKLOADS = {workload.name: workload for workload in (SUMS, GSM8K, EXPERTS, RECURRENT, QLORA, SHAPES)}
 

@@ -58,6 +58,28 @@ fn paged_attention_reads_only_its_own_pages() {
     }
 }
 
+#[test]
+fn rows_that_share_a_prefix_attend_as_they_would_alone() {
+    // The prefixes end within a block of pages, at its end, and in the third. The last rows are one sequence's.
+    let group = |first_page: u32, shared: u32, rows: u32| {
+        (0..rows).map(move |row| Vec::from_iter((first_page..first_page + shared).chain(150 + row..151 + 2 * row)))
+    };
+    let prefilled = (20..25).map(|length| Vec::from_iter(3..length));
+    let contexts = Vec::from_iter(group(1, 17, 3).chain(group(2, 48, 8)).chain(group(9, 101, 19)).chain(prefilled));
+    let rows = PagedRows::new(contexts.iter().map(Vec::as_slice).collect());
+    for (kind, tolerance) in PRECISIONS {
+        for (heads_per_key, head_dim) in [(1, 20), (3, 64), (4, 128), (7, 82)] {
+            let [keys, values] = [1.0, 2.0].map(|seed| noise(&[200, 2, head_dim], kind, seed));
+            let _ = (keys.get(0).fill_(f64::NAN), values.get(0).fill_(f64::NAN));
+            let queries = noise(&[contexts.len() as i64, 2 * heads_per_key, head_dim], kind, 3.0) * 4.0;
+            let sinks = noise(&[2 * heads_per_key], Kind::Float, 4.0) * 8.0;
+            assert_like_twin(tolerance, || {
+                [None, Some(&sinks)].map(|sinks| rows.attend(&queries, &keys, &values, sinks)).into()
+            });
+        }
+    }
+}
+
 /// Stands in for the CUDA operators. It insists on what they check or assume, and has no notion of groups.
 #[derive(Debug)]
 struct StandIn;
@@ -173,7 +195,7 @@ fn adamw_takes_the_clipped_gradient() {
 #[test]
 fn matrix_products_equal_those_of_libtorch() {
     // Between them, these end in every height of tile, in part of a vector, and in a second block of each axis.
-    let thin = (1..=13).chain([17, 49, 64, 100]).map(|rows| [rows, 37, 11]);
+    let thin = (1..=19).chain([49, 64, 100]).map(|rows| [rows, 37, 11]);
     let awkward = [[1, 1, 1], [5, 1, 3], [3, 9, 1], [32, 96, 130], [192, 1201, 19], [421, 403, 601]];
     // The first gives a thin product's task several strips. The next fill a wide product's block exactly, and
     // the last are on each side of the most that is thin.
@@ -208,11 +230,29 @@ fn an_operand_may_repeat_its_rows_or_its_columns() {
 }
 
 #[test]
-fn a_decoded_row_has_the_same_bits_alone_and_among_dozens() {
+fn a_decoded_row_has_the_same_bits_in_any_batch_that_takes_the_same_kernel() {
     let input = noise(&[61, 100], Kind::Float, 1.0);
     let weight = noise(&[51, 100], Kind::Float, 2.0);
-    let together = linear(&input, &weight);
-    assert!((0..61).all(|row| linear(&input.narrow(0, row, 1), &weight).equal(&together.narrow(0, row, 1))));
+    // Up to three rows take dot products on every processor, and over eighteen never do.
+    for (fewest, most) in [(1, 3), (19, 61)] {
+        let together = linear(&input.narrow(0, 0, most), &weight);
+        let is_same = |row| linear(&input.narrow(0, row, fewest), &weight).equal(&together.narrow(0, row, fewest));
+        assert!((0..=most - fewest).all(is_same));
+    }
+}
+
+#[test]
+fn a_product_in_bf16_is_the_exact_one_rounded_once() {
+    // Those with an odd length are not whole pairs, so libtorch takes them.
+    let shapes = (1..=19).chain([49, 64]).map(|rows| [rows, 102, 22]).chain([[2, 64, 4002], [33, 40, 4002]]);
+    for [rows, inputs, outputs] in shapes.chain([[1, 2, 2], [3, 37, 10], [7, 38, 11]]) {
+        let input = noise(&[rows, inputs + 4], Kind::BFloat16, 1.0).narrow(1, 2, inputs);
+        let weight = noise(&[outputs, inputs], Kind::BFloat16, 2.0);
+        let exact = input.to_kind(Kind::Double).mm(&weight.to_kind(Kind::Double).tr());
+        let product = linear(&input, &weight);
+        // Rounding to the nearest of 8 bits is off by at most one part in 256.
+        assert!(product.kind() == Kind::BFloat16 && product.to_kind(Kind::Double).allclose(&exact, 0.004, 1e-4, false));
+    }
 }
 
 #[test]
@@ -228,7 +268,7 @@ fn products_and_paged_attention_have_the_same_bits_on_any_number_of_threads() {
     let [few, many, weight, d_output] =
         [[33, 41], [450, 41], [4001, 41], [450, 4001]].map(|shape| noise(&shape, Kind::Float, shape[0] as f64));
     let [queries, keys, values] = [[13, 6, 64], [50, 2, 64], [51, 2, 64]].map(|shape| noise(&shape, Kind::Float, 1.0));
-    let contexts = Vec::from_iter((0..13).map(|row| Vec::from_iter(row..4 * row + 1)));
+    let contexts = Vec::from_iter((0..13).map(|row| Vec::from_iter(row / 7..4 * row + 1)));
     let rows = PagedRows::new(contexts.iter().map(Vec::as_slice).collect());
     let on_threads = |threads| {
         tch::set_num_threads(threads);
@@ -237,7 +277,7 @@ fn products_and_paged_attention_have_the_same_bits_on_any_number_of_threads() {
         let mut d_weight = weight.copy();
         add_matmul(&mut d_weight, &d_output.tr(), &many);
         let attended = rows.attend(&queries, &keys, &values.narrow(0, 1, 50), None);
-        [linear(&few, &weight), matmul(&d_output, &weight), d_weight, attended]
+        [linear(&few, &weight), linear(&few.narrow(0, 0, 2), &weight), matmul(&d_output, &weight), d_weight, attended]
     };
     // One thread takes every strip of a transposed operand in turn. These end a strip in each way, and some have fewer
     // steps of depth than tiles to share the next one's copy.

@@ -36,6 +36,7 @@ mod offline;
 mod optimizers;
 mod oracles;
 mod parity;
+mod partial;
 mod placement;
 mod plugins;
 mod python_package;

@@ -22,8 +22,8 @@ pub enum Purpose {
     Environment = 8,
     /// The tokens of partial rollouts. A group may span steps, so its place in the data stands for step and prompt.
     PartialRollout = 9,
-    /// The lengths of completions that a plan assumes.
-    PlannedLengths = 10,
+    /// The lengths of completions that a plan or a benchmark assumes.
+    AssumedLengths = 10,
 }
 
 /// A path from the run's seed to one draw: seed, purpose, then counters such as step, prompt and position.
@@ -45,6 +45,12 @@ impl RandomKey {
     /// This key's draw from `[0, 1)`.
     pub fn uniform(self) -> f32 {
         (self.0 >> 40) as f32 / (1 << 24) as f32
+    }
+
+    /// This key's draw from the standard normal distribution, by Box and Muller's method.
+    pub fn normal(self) -> f64 {
+        let [radius, turn] = [0, 1].map(|draw| f64::from(self.with(draw).uniform()));
+        (-2.0 * (1.0 - radius).ln()).sqrt() * (std::f64::consts::TAU * turn).cos()
     }
 
     /// This key's order of `0..length`, by Fisher and Yates's method.

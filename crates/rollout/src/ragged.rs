@@ -2,7 +2,6 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
-use std::f64::consts::TAU;
 
 use tidepool_config::{Purpose, RandomKey};
 
@@ -133,11 +132,9 @@ impl RaggedRounds {
         (0..LENGTH_SAMPLE).map(|index| function(self.length(index) as f64)).sum::<f64>() / LENGTH_SAMPLE as f64
     }
 
-    /// The length of completion `index`, by Box and Muller's method.
+    /// The length of completion `index`.
     fn length(&self, index: u64) -> usize {
-        let key = RandomKey::new(0, Purpose::PlannedLengths).with(index);
-        let [radius, turn] = [0, 1].map(|draw| f64::from(key.with(draw).uniform()));
-        let normal = (-2.0 * (1.0 - radius).ln()).sqrt() * (TAU * turn).cos();
+        let normal = RandomKey::new(0, Purpose::AssumedLengths).with(index).normal();
         ((self.median_tokens as f64 * normal.exp()).round() as usize).clamp(1, self.max_new_tokens)
     }
 }

@@ -78,13 +78,26 @@ impl Operands<Avx512> for Bf16Pairs {
         for pair in 0..target.columns {
             for row in 0..target.rows {
                 // SAFETY: the caller's promise.
-                unsafe {
-                    let bits = rounded(*sums.at(2 * pair, row)) | rounded(*sums.at(2 * pair + 1, row)) << 16;
-                    target.at(row, pair).cast::<u32>().write(bits);
-                }
+                unsafe { *target.at(row, pair) = as_pair(*sums.at(2 * pair, row), *sums.at(2 * pair + 1, row)) };
             }
         }
     }
+
+    #[inline(always)]
+    unsafe fn store_row(result: Matrix, row: usize, first_output: usize, sums: &[f32]) {
+        assert!(first_output.is_multiple_of(2) && sums.len().is_multiple_of(2));
+        let target = result.part(row..row + 1, first_output / 2..(first_output + sums.len()) / 2);
+        // SAFETY: the caller's promise.
+        for (target, &[first, second]) in unsafe { target.row_mut(0) }.iter_mut().zip(sums.as_chunks().0) {
+            *target = as_pair(first, second);
+        }
+    }
+}
+
+/// An element that holds both values, rounded.
+#[inline(always)]
+fn as_pair(first: f32, second: f32) -> f32 {
+    f32::from_bits(rounded(first) | rounded(second) << 16)
 }
 
 /// The bits of the nearest bf16, with ties to even.

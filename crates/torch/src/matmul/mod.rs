@@ -95,7 +95,7 @@ unsafe fn multiply_matrices(kernels: CpuKernels, operands: [Matrix; 3], mode: Mo
 unsafe fn multiply_thin(arithmetic: Arithmetic, result: Matrix, left: Matrix, right: Matrix) {
     // SAFETY: the caller's promise.
     unsafe {
-        if left.rows <= dots::most_rows(arithmetic.kernels()) {
+        if dots::suits(arithmetic.kernels(), left.rows) {
             dots::multiply(arithmetic, result, left, right);
         } else {
             thin::multiply(arithmetic, result, left, right);

@@ -13,6 +13,12 @@ pub(super) trait Operands<V: Vector> {
     /// # Safety
     /// `sums` can be read, and that part of `result` written.
     unsafe fn store(result: Matrix, first_output: usize, sums: Matrix);
+
+    /// Stores `sums` as the outputs from `first_output` on of one `row` of `result`.
+    ///
+    /// # Safety
+    /// That part of `result` can be written.
+    unsafe fn store_row(result: Matrix, row: usize, first_output: usize, sums: &[f32]);
 }
 
 /// One f32 in each element.
@@ -29,6 +35,18 @@ impl<V: Vector> Operands<V> for Floats {
         let target = result.part(0..sums.columns, first_output..first_output + sums.rows);
         // SAFETY: the caller's promise.
         unsafe { target.fill_from::<V>(sums.transposed()) };
+    }
+
+    #[inline(always)]
+    unsafe fn store_row(result: Matrix, row: usize, first_output: usize, sums: &[f32]) {
+        let target = result.part(row..row + 1, first_output..first_output + sums.len());
+        // SAFETY: the caller's promise.
+        let target = unsafe { target.row_mut(0) };
+        // A constant length is copied without a call.
+        match (target.as_mut_array::<4>(), sums.as_array()) {
+            (Some(target), Some(sums)) => *target = *sums,
+            _ => target.copy_from_slice(sums),
+        }
     }
 }
 

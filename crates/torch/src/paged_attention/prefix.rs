@@ -145,7 +145,7 @@ impl SharedPrefix {
             total.store(&mut self.totals[at..]);
 
             let outputs = self.outputs.chunks_exact_mut(self.padded_dim).skip(at).take(V::LANES);
-            for (output, decay) in outputs.zip(decay.to_array()) {
+            for (output, decay) in outputs.zip(decay.to_array()).filter(|&(_, decay)| decay != 1.0) {
                 for element in output {
                     *element *= decay;
                 }

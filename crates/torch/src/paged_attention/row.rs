@@ -1,11 +1,13 @@
 //! Attention of one row to pages of its own. It has too few queries to fill a vector, so it works along each head.
 
+use std::ops::Range;
+
 use super::cached::{CachedHead, Float, PREFETCH_PAGES};
 use crate::simd::{MOST_LANES, Vector, highest, starts};
 
 /// How many keys, or vectors of a value, have sums in flight together.
 const SUMS: usize = 4;
-/// The query heads that take their values together. More would not fit in AVX2's registers.
+/// The query heads that take their keys and values together. More would not fit in AVX2's registers.
 const MOST_HEADS: usize = 3;
 
 /// Attends one row's query heads that share `head`. A head with no sink has one of minus infinity.
@@ -24,20 +26,11 @@ pub(super) fn attend_row<V: Vector, T: Float>(
     let padded_len = (pages.len() + 1).next_multiple_of(MOST_LANES);
     scores.resize(queries.len() / dim * padded_len, 0.0);
     pages.iter().take(PREFETCH_PAGES).for_each(|&page| head.prefetch(head.keys, page));
-    for first in (0..pages.len()).step_by(SUMS) {
-        let mut keys = [&head.keys[..0]; SUMS];
-        for (index, key) in keys.iter_mut().enumerate() {
-            let page = pages[(first + index).min(pages.len() - 1)];
-            *key = head.of_page(head.keys, page);
-            // The last keys ask for the first values.
-            let ahead = first + index + PREFETCH_PAGES;
-            match pages.get(ahead) {
-                Some(&page) => head.prefetch(head.keys, page),
-                None => head.prefetch(head.values, pages[ahead % pages.len()]),
-            }
-        }
-        for (query, scores) in queries.chunks_exact(dim).zip(scores.chunks_exact_mut(padded_len)) {
-            scores[first..first + SUMS].copy_from_slice(&dots::<V, T>(query, keys));
+    for (queries, scores) in queries.chunks(MOST_HEADS * dim).zip(scores.chunks_mut(MOST_HEADS * padded_len)) {
+        match queries.len() / dim {
+            1 => score_keys::<V, T, 1>(head, pages, queries, scores),
+            2 => score_keys::<V, T, 2>(head, pages, queries, scores),
+            _ => score_keys::<V, T, MOST_HEADS>(head, pages, queries, scores),
         }
     }
     for (scores, sink) in scores.chunks_exact_mut(padded_len).zip(&*sinks) {
@@ -54,6 +47,67 @@ pub(super) fn attend_row<V: Vector, T: Float>(
     }
     for (scores, sink) in scores.chunks_exact(padded_len).zip(sinks) {
         *sink = scores[pages.len()];
+    }
+}
+
+/// Fills the padded `scores` of H query heads with the products of their `queries` and the keys.
+#[inline(always)]
+fn score_keys<V: Vector, T: Float, const H: usize>(
+    head: &CachedHead<'_, T>,
+    pages: &[u32],
+    queries: &[f32],
+    scores: &mut [f32],
+) {
+    let dim = head.head_dim;
+    let whole = dim / V::LANES * V::LANES;
+    let padded_len = scores.len() / H;
+    let mut query_rows = [&[][..]; H];
+    for (query, row) in query_rows.iter_mut().enumerate() {
+        *row = &queries[query * dim..][..dim];
+    }
+    for first in (0..pages.len()).step_by(SUMS) {
+        let mut keys = [&head.keys[..0]; SUMS];
+        for (index, key) in keys.iter_mut().enumerate() {
+            *key = head.of_page(head.keys, pages[(first + index).min(pages.len() - 1)]);
+            let ahead = first + index + PREFETCH_PAGES;
+            if let Some(&page) = pages.get(ahead) {
+                head.prefetch(head.keys, page);
+            } else if let Some(&page) = pages.get(ahead - pages.len().max(PREFETCH_PAGES)) {
+                // The last keys ask for the first values.
+                head.prefetch(head.values, page);
+            }
+        }
+        let mut sums = [[V::zero(); SUMS]; H];
+        for at in starts::<V>(whole) {
+            add_products::<V, T, H>(&mut sums, &query_rows, &keys, at..at + V::LANES);
+        }
+        if whole < dim {
+            add_products::<V, T, H>(&mut sums, &query_rows, &keys, whole..dim);
+        }
+        for (query, sums) in sums.into_iter().enumerate() {
+            scores[query * padded_len + first..][..SUMS].copy_from_slice(&V::sums(sums));
+        }
+    }
+}
+
+/// Adds the products of each query and each key over `lanes`, which are at most a vector.
+#[inline(always)]
+#[expect(clippy::needless_range_loop, reason = "constant bounds let the compiler keep the sums in registers")]
+fn add_products<V: Vector, T: Float, const H: usize>(
+    sums: &mut [[V; SUMS]; H],
+    queries: &[&[f32]; H],
+    keys: &[&[T]; SUMS],
+    lanes: Range<usize>,
+) {
+    let mut factors = [V::zero(); H];
+    for query in 0..H {
+        factors[query] = V::load(&queries[query][lanes.clone()]);
+    }
+    for index in 0..SUMS {
+        let key = T::load::<V>(&keys[index][lanes.clone()]);
+        for query in 0..H {
+            sums[query][index] = factors[query].mul_add(key, sums[query][index]);
+        }
     }
 }
 
@@ -112,24 +166,6 @@ fn mix_values<V: Vector, T: Float, const H: usize>(
             (sum * shares[query]).store(&mut output[first..]);
         }
     }
-}
-
-#[inline(always)]
-fn dots<V: Vector, T: Float>(query: &[f32], keys: [&[T]; SUMS]) -> [f32; SUMS] {
-    let mut sums = [V::zero(); SUMS];
-    let whole = query.len() / V::LANES * V::LANES;
-    for at in starts::<V>(whole) {
-        let part = V::load(&query[at..][..V::LANES]);
-        for (sum, key) in sums.iter_mut().zip(keys) {
-            *sum = part.mul_add(T::load(&key[at..][..V::LANES]), *sum);
-        }
-    }
-    if whole < query.len() {
-        for (sum, key) in sums.iter_mut().zip(keys) {
-            *sum = V::load(&query[whole..]).mul_add(T::load(&key[whole..]), *sum);
-        }
-    }
-    V::sums(sums)
 }
 
 /// Turns `scores` into the unnormalised softmax of `scale` times them, and gives its total.
