@@ -108,7 +108,9 @@ def check_learning() -> list[Check]:
     is_same = resumed_digest == runs["Partial"][0].model_digest
     return [
         *checks,
-        Check("Partial less whole, in mean accuracy", f"{gap:+.3f}", f"at least -{MOST_SHORTFALL}", gap >= -MOST_SHORTFALL),
+        Check(
+            "Partial less whole, in mean accuracy", f"{gap:+.3f}", f"at least -{MOST_SHORTFALL}", gap >= -MOST_SHORTFALL
+        ),
         Check("Final weights after `kill -9`", "the same bits" if is_same else "different", "the same bits", is_same),
     ]
 

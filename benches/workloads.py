@@ -102,7 +102,9 @@ RECURRENT = replace(
     target_speedup=3.0,
     most_memory_share=0.75,
 )
-QLORA = replace(SUMS, name="qlora", lora_rank=8, is_nf4=True, lr=3e-4, num_steps=3, target_speedup=3.0, most_memory_share=0.75)
+QLORA = replace(
+    SUMS, name="qlora", lora_rank=8, is_nf4=True, lr=3e-4, num_steps=3, target_speedup=3.0, most_memory_share=0.75
+)
 SHAPES = replace(
     SUMS,
     name="shapes",

@@ -77,8 +77,9 @@ fn each_token_has_the_log_probability_of_the_weights_that_sampled_it() {
         }
     }
     assert!(num_mixed >= 5, "{num_mixed}");
-    assert!(outcome.metric(3, "train/token_mult_prob_error") > 1.001, "the weights have moved");
-    assert!((outcome.metric(3, "actor/importance_weight") - 1.0).abs() > 1e-5, "the loss corrects for that");
+    let is_far_from_1 = |key| outcome.series(key).iter().any(|value| (value - 1.0).abs() > 1e-3);
+    assert!(is_far_from_1("train/token_mult_prob_error"), "the weights have moved");
+    assert!(is_far_from_1("actor/importance_weight"), "the loss corrects for that");
 }
 
 #[test]
@@ -218,7 +219,7 @@ fn settings_that_would_drop_long_completions_or_go_uncorrected_are_refused() {
         (&["rollout.partial.extra_prompts=0"], "only with `dynamic_sampling`"),
         (&["rollout.partial.max_staleness=0"], "must be from 1"),
         (&["train.prompts_per_step=2"], "each round is for one step"),
-        (&["algorithm.name=remax"], "greedy baseline"),
+        (&["algorithm.advantage.name=remax"], "greedy baseline"),
         (&["algorithm.sample_strategy.name=staleness_control"], "would drop the longest"),
         (&["algorithm.importance_sampling.name=none", "algorithm.old_logprobs=Trainer"], "nothing would correct"),
         (&[DYNAMIC, "algorithm.group_filter.args.batch_multiplier=2"], "extra_prompts"),

@@ -24,6 +24,8 @@ pub enum Kernel {
     GateBackward,
     /// The products of experts in a decode step.
     GroupedLinear,
+    /// The sum of the outputs of each token's experts.
+    SumRows,
     /// Products with quantised matrices, and their dequantisation.
     QuantisedProducts,
     /// The convolution and the state of a recurrent layer in a decode step.
@@ -48,7 +50,7 @@ pub enum Kernel {
 
 impl Kernel {
     /// Every fast path, in the order in which they are checked.
-    pub const ALL: [Self; 17] = [
+    pub const ALL: [Self; 18] = [
         Self::AddRmsNorm,
         Self::RmsNormBackward,
         Self::Rotate,
@@ -56,6 +58,7 @@ impl Kernel {
         Self::Gate,
         Self::GateBackward,
         Self::GroupedLinear,
+        Self::SumRows,
         Self::QuantisedProducts,
         Self::RecurrentStep,
         Self::HeadStatistics,
@@ -78,6 +81,7 @@ impl Kernel {
             Self::Gate => "gate",
             Self::GateBackward => "gate_backward",
             Self::GroupedLinear => "grouped_linear",
+            Self::SumRows => "sum_rows",
             Self::QuantisedProducts => "quantised_products",
             Self::RecurrentStep => "recurrent_step",
             Self::HeadStatistics => "head_statistics",

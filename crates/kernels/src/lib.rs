@@ -19,6 +19,7 @@ mod quantised;
 mod recurrence;
 mod rotate;
 mod sampling;
+mod sum_rows;
 mod typical_programs;
 
 pub use cuda::{Graph, GraphPool, Program, annotate};

@@ -51,14 +51,17 @@ struct Buffer(VecDeque<Arc<Group>>);
 #[derive(Component, Default)]
 struct Gathering {
     rounds: usize,
+    /// The groups that those rounds were asked for.
+    requested_groups: usize,
     demonstrations: Option<Vec<Vec<Sample>>>,
 }
 
 /// On a step that has its batch, while it fills the buffer for the next.
 #[derive(Component)]
 struct Refilling {
-    earlier_rounds: usize,
-    rounds: usize,
+    /// The groups that the step asked for before it had its batch.
+    earlier_groups: usize,
+    requested_groups: usize,
 }
 
 /// On a training round: the round that generates greedy completions of the same prompts.
@@ -85,7 +88,7 @@ impl Plugin for BufferPlugin {
 }
 
 impl BufferPlugin {
-    /// The groups in a round, and the most rounds in a step.
+    /// The groups in a full round, and how many such rounds a step may have.
     pub fn rounds(&self) -> (usize, usize) {
         let prompts = self.prompts_per_round;
         let GroupFilter::DynamicSampling { batch_multiplier, max_gen_batches } = self.objective.filter else {
@@ -96,6 +99,12 @@ impl BufferPlugin {
             RoundKind::Partial => (prompts, max_gen_batches),
             RoundKind::Refilled => (prompts, 1),
         }
+    }
+
+    /// A step asks for no more rounds once it has asked for this many groups.
+    fn most_groups(&self) -> usize {
+        let (round_size, most_rounds) = self.rounds();
+        round_size.saturating_mul(most_rounds)
     }
 
     /// How many groups a round is asked for, when its step has `held` of them.
@@ -228,7 +237,6 @@ fn fill_or_take(
         return;
     }
     let (entity, &Step { number, .. }, mut gathering, mut metrics) = step.into_inner();
-    let (round_size, most_rounds) = settings.rounds();
     let wanted = settings.groups_per_step;
     let Buffer(buffer) = &mut *buffer;
     let mut request = |usage, count, first_group| {
@@ -244,13 +252,12 @@ fn fill_or_take(
         buffer.retain(|group| settings.is_fresh(group, number));
         settings.objective.strategy.arrange(buffer, number);
         metrics.add("sample/dropped_groups", held.saturating_sub(buffer.len()) as f64);
-        if buffer.len() < wanted && gathering.rounds < most_rounds {
+        if buffer.len() < wanted && gathering.requested_groups < settings.most_groups() {
+            let count = settings.groups_to_request(buffer.len());
+            request(Usage::Training, count, gathering.requested_groups);
             gathering.rounds += 1;
-            return request(
-                Usage::Training,
-                settings.groups_to_request(buffer.len()),
-                (gathering.rounds - 1) * round_size,
-            );
+            gathering.requested_groups += count;
+            return;
         }
         let rollouts = buffer.iter().take(wanted).map(|group| group.samples.len()).sum();
         if let Some(count @ 1..) = settings.objective.strategy.expert_rows(rollouts) {
@@ -264,7 +271,8 @@ fn fill_or_take(
         metrics.add("sample/dynamic_sampling_num_discarded_valid_samples", surplus as f64);
         if groups.len() < wanted {
             tracing::warn!(
-                "step {number}: after {most_rounds} round(s) only {} of {wanted} groups have rewards that differ; training on those",
+                "step {number}: after {} round(s) only {} of {wanted} groups have rewards that differ; training on those",
+                gathering.rounds,
                 groups.len()
             );
         }
@@ -286,7 +294,7 @@ fn fill_or_take(
             .chain(gathering.demonstrations.take().into_iter().flatten());
         commands.spawn((Experience::new(number, Usage::Training), Samples::new(all), PartOf(entity)));
     }
-    let refilling = Refilling { earlier_rounds: gathering.rounds, rounds: 0 };
+    let refilling = Refilling { earlier_groups: gathering.requested_groups, requested_groups: 0 };
     commands.entity(entity).remove::<Gathering>().insert_if(refilling, || settings.generates_ahead);
 }
 
@@ -301,17 +309,17 @@ fn refill(
     waker: Res<Waker>,
 ) {
     let (entity, step, mut refilling) = step.into_inner();
-    let (round_size, most_rounds) = settings.rounds();
     let usable = || buffer.0.iter().filter(|group| settings.is_fresh(group, step.number + 1)).count();
     if !in_the_way.is_empty() {
         return;
-    } else if usable() >= settings.groups_per_step || refilling.rounds == most_rounds {
+    } else if usable() >= settings.groups_per_step || refilling.requested_groups >= settings.most_groups() {
         commands.entity(entity).remove::<Refilling>();
         return;
     }
-    let first_group = (refilling.earlier_rounds + refilling.rounds) * round_size;
+    let count = settings.groups_to_request(usable());
+    let first_group = refilling.earlier_groups + refilling.requested_groups;
     let experience = Experience { first_group, is_ahead: true, ..Experience::new(step.number, Usage::Training) };
-    commands.spawn((experience, PromptRequest(settings.groups_to_request(usable())), PartOf(entity)));
-    refilling.rounds += 1;
+    commands.spawn((experience, PromptRequest(count), PartOf(entity)));
+    refilling.requested_groups += count;
     waker.wake();
 }

@@ -38,6 +38,7 @@ pub(super) fn compare(kernel: Kernel, scope: Scope, device: Device) -> Result<f6
         Kernel::Gate => gate,
         Kernel::GateBackward => gate_backward,
         Kernel::GroupedLinear => grouped_cases::grouped_linear,
+        Kernel::SumRows => grouped_cases::sum_rows,
         Kernel::QuantisedProducts => grouped_cases::quantised_products,
         Kernel::RecurrentStep => recurrent_cases::recurrent_step,
         Kernel::HeadStatistics => head_statistics,

@@ -28,6 +28,15 @@ pub(super) fn grouped_linear(comparison: &mut Comparison) -> Result<()> {
     })
 }
 
+pub(super) fn sum_rows(comparison: &mut Comparison) -> Result<()> {
+    // 5 and the number of rows have no common factor, so each row is chosen once.
+    let chosen = indices((0..NUM_ROWS).map(|place| 5 * place % NUM_ROWS), comparison.device);
+    [(2056, 4), (33, 7), (8, 1)].into_iter().try_for_each(|(width, per_token)| {
+        let rows = comparison.noise(&[NUM_ROWS, width]);
+        comparison.both_ways(|kernels| vec![kernels.sum_rows(rows.shallow_clone(), &chosen.view([-1, per_token]))])
+    })
+}
+
 pub(super) fn grouped_products(comparison: &mut Comparison) -> Result<()> {
     let groups = RowGroups::new(ends(comparison.device), false);
     // The second shape is that of an adapter.

@@ -31,7 +31,7 @@ macro_rules! sources {
     };
 }
 
-static SOURCES: [Source; 17] = sources![
+static SOURCES: [Source; 18] = sources![
     "add_rms_norm",
     "rms_norm_backward",
     "rotate",
@@ -40,6 +40,7 @@ static SOURCES: [Source; 17] = sources![
     "gate_backward",
     "grouped_linear",
     "grouped_matmul",
+    "sum_rows",
     "quantised_linear",
     "dequantise",
     "convolution_step",

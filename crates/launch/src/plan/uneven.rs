@@ -107,9 +107,12 @@ impl UnevenStep {
         let setting = if self.is_partial { "as configured" } else { "with --set 'rollout.partial=()'" };
         let speedup = whole.step_seconds / partial.step_seconds;
         vec![
-            ("uneven lengths", format!("log-normal, with a median of {median_tokens} tokens{source}")),
-            ("  whole rounds", whole.describe()),
-            ("  partial rounds", format!("{}; {speedup:.2}x as fast, {setting}", partial.describe())),
+            (
+                "uneven lengths",
+                format!("log-normal, with a median of {median_tokens} tokens{source}, in rounds that are:"),
+            ),
+            ("  whole", whole.describe()),
+            ("  partial", format!("{}; {speedup:.2}x as fast, {setting}", partial.describe())),
         ]
     }
 

@@ -73,11 +73,11 @@ impl BufferView<'_> {
                 if let Some(member) = &parameter.stack_member {
                     return Adapters::of_stack(StackAdapter::new(member.stack.num_experts, &down, &up, view.scale));
                 }
-                adapters.push(Adapter { first_column, down, up, scale: view.scale });
+                adapters.push(Adapter { first_column, down, up });
             }
             first_column += parameter.shape[0];
         }
-        Adapters::new(adapters)
+        Adapters::new(adapters, view.scale)
     }
 }
 

@@ -112,6 +112,35 @@ impl Linear {
     }
 }
 
+/// Whether a product with `weight` can add to a tensor in about the time that it takes to write a new one.
+///
+/// cuBLAS reads what it adds to while its matrix units are busy. So the adapters go first, and only write their output.
+fn adds_for_free(weight: &Tensor) -> bool {
+    weight.device().is_cuda() && WeightFormat::of(weight).is_none()
+}
+
+/// `input x weightᵀ`, with any `bias` and the call's adapters.
+fn project(call: &Call<'_>, input: &Tensor, weight: &Tensor, bias: Option<&Tensor>) -> Tensor {
+    let adapters = &call.adapters[0];
+    if adds_for_free(weight)
+        && bias.is_none()
+        && let Some(mut output) = adapters.output(input, weight.size()[0])
+    {
+        return output.addmm_(input, &weight.tr());
+    }
+    let product = || match WeightFormat::of(weight) {
+        Some(_) => call.compute.kernels.quantised_linear(input, weight),
+        None => linear(input, weight),
+    };
+    let mut output = match bias {
+        Some(bias) if adds_for_free(weight) => bias.addmm(input, &weight.tr()),
+        Some(bias) => product().g_add_(bias),
+        None => product(),
+    };
+    adapters.add_output(input, &mut output);
+    output
+}
+
 impl Operation for Linear {
     fn output(&self, _inputs: &[Shape]) -> Shape {
         self.output
@@ -120,16 +149,7 @@ impl Operation for Linear {
     fn forward(&self, call: &mut Call<'_>) -> Result<Tensor> {
         let weight = &call.parameters[0];
         let input = &call.inputs[0].to_kind(call.compute.kind);
-        let is_quantised = WeightFormat::of(weight).is_some();
-        let product =
-            || if is_quantised { call.compute.kernels.quantised_linear(input, weight) } else { linear(input, weight) };
-        let mut output = match self.bias(call) {
-            // cuBLAS adds the bias as it writes the product.
-            Some(bias) if input.device().is_cuda() && !is_quantised => bias.addmm(input, &weight.tr()),
-            Some(bias) => product().g_add_(bias),
-            None => product(),
-        };
-        call.adapters[0].forward(input, &mut output);
+        let output = project(call, input, weight, self.bias(call));
         if self.is_summed() { call.compute.process_group.sum("add up a layer", output) } else { Ok(output) }
     }
 
@@ -146,11 +166,17 @@ impl Operation for Linear {
         {
             *d_bias += d_output.sum_dim_intlist(0, false, Kind::Float);
         }
+        let of_adapters = call.adapters[0].backward(kernels, &mut gradients.adapters[0], input, &d_output);
+        if let Some([d_inner, down]) = of_adapters.as_ref().filter(|_| adds_for_free(weight)) {
+            return Ok(vec![d_inner.mm(down).addmm_(&d_output, weight)]);
+        }
         let mut d_input = match WeightFormat::of(weight) {
             Some(_) => kernels.quantised_matmul(&d_output, weight),
             None => matmul(&d_output, weight),
         };
-        call.adapters[0].backward(kernels, &mut gradients.adapters[0], input, &d_output, &mut d_input);
+        if let Some([d_inner, down]) = &of_adapters {
+            let _ = d_input.addmm_(d_inner, down);
+        }
         Ok(vec![d_input])
     }
 

@@ -6,7 +6,7 @@
 //! Shapes: N tokens, K experts for each token, M = N K rows, W any width.
 
 use tch::{Kind, Tensor};
-use tidepool_kernels::RowGroups;
+use tidepool_kernels::{Kernels, RowGroups};
 
 pub(super) struct Dispatch {
     pub groups: RowGroups,
@@ -41,10 +41,8 @@ impl Dispatch {
     }
 
     /// [N, W] The sum of each token's `rows` [M, W].
-    pub fn sum_by_token(&self, rows: Tensor) -> Tensor {
-        let by_pair = rows.index_select(0, &self.row_of_pair).view([-1, self.per_token, rows.size()[1]]);
-        drop(rows);
-        by_pair.sum_dim_intlist(1, false, by_pair.kind())
+    pub fn sum_by_token(&self, kernels: Kernels, rows: Tensor) -> Tensor {
+        kernels.sum_rows(rows, &self.row_of_pair.view([-1, self.per_token]))
     }
 
     /// [M, 1] Each row's number in `pairs` [N, K].

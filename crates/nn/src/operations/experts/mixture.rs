@@ -67,7 +67,7 @@ impl Operation for Mixture {
             let dispatch = Dispatch::new(&chosen, self.router.counts.total, routing.is_decoding);
             let projected = mlps.project_up(dispatch.copy_to_rows(&input), &dispatch.groups);
             let rows = mlps.finish(&projected, &dispatch.pairs_to_rows(&weights), &dispatch.groups);
-            (dispatch.sum_by_token(rows), projected)
+            (dispatch.sum_by_token(mlps.kernels, rows), projected)
         };
         if let Some(bias) = self.output_bias(call, &chosen, &weights) {
             output += bias.forward();
@@ -204,7 +204,8 @@ impl Mixture {
         let (d_projected, d_row_weights) =
             mlps.finish_backward(d_down, projected, &row_weights, dispatch.copy_to_rows(&d_output), groups);
         let d_rows = mlps.project_up_backward(d_up, dispatch.copy_to_rows(input), d_projected, groups);
-        Ok((dispatch.sum_by_token(d_rows).to_kind(Kind::Float), dispatch.rows_to_pairs(&d_row_weights)))
+        let d_input = dispatch.sum_by_token(mlps.kernels, d_rows).to_kind(Kind::Float);
+        Ok((d_input, dispatch.rows_to_pairs(&d_row_weights)))
     }
 
     /// The experts whose weights this rank has in this pass.
