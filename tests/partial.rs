@@ -136,6 +136,20 @@ fn a_stopped_run_resumes_to_the_bit() {
 }
 
 #[test]
+fn a_branch_that_samples_otherwise_starts_the_waiting_groups_anew_and_skips_no_row() {
+    let origin = partial("llama").set("steps=1").run();
+    let from = format!("checkpoint.resume=Branch({:?})", origin.folder.join("checkpoints/step_1"));
+    let stale_share = |setting: &str| {
+        let branch = partial("llama").set_all(&["steps=2", &from, setting]).run();
+        let rows_read = std::fs::read_to_string(branch.folder.join("checkpoints/step_2/state/data_position.ron"));
+        assert_eq!(rows_read.unwrap(), format!("({})", 3 * GROUPS_PER_STEP));
+        branch.metrics.last().unwrap()["sample/stale_token_fraction"].as_f64().unwrap()
+    };
+    assert!(stale_share("policy.optimizer.lr=1e-3") > 0.0);
+    assert_eq!(["seed=5", "rollout.max_new_tokens=3"].map(stale_share), [0.0; 2]);
+}
+
+#[test]
 fn dynamic_sampling_replaces_groups_within_one_round_however_long_rewards_take() {
     let trial = |delay: f64| {
         let code = format!(
@@ -156,6 +170,14 @@ fn dynamic_sampling_replaces_groups_within_one_round_however_long_rewards_take()
     let on_policy = trial(0.0).set("rollout.partial.extra_prompts=0").run();
     assert_eq!(on_policy.series("sample/groups"), [GROUPS_PER_STEP as f64; 3]);
     assert_eq!(on_policy.series("sample/model_version_drift/max"), [0.0; 3]);
+
+    // A failure scores the worst of its round, which is known only once the round has ended.
+    let fragile = "def reward(solution_str, ground_truth):\n    \
+                   return float(1 // (len(solution_str) % 5) > 0)\n";
+    let fragile = partial("llama").set_all(&["steps=3", DYNAMIC]).python_reward(fragile, "");
+    let fragile = fragile.set("rewards.0.max_failure_rate=0.99").run();
+    assert_eq!(fragile.series("sample/groups"), [GROUPS_PER_STEP as f64; 3]);
+    assert!(fragile.series("sample/rounds").iter().any(|&rounds| rounds > 1.0));
 
     let hopeless = ["steps=1", DYNAMIC, "rewards.0.args.pattern=.*", "algorithm.group_filter.args.max_gen_batches=2"];
     let hopeless = partial("llama").set_all(&hopeless).run();
@@ -221,6 +243,8 @@ fn settings_that_would_drop_long_completions_or_go_uncorrected_are_refused() {
         (&["train.prompts_per_step=2"], "each round is for one step"),
         (&["algorithm.advantage.name=remax"], "greedy baseline"),
         (&["algorithm.sample_strategy.name=staleness_control"], "would drop the longest"),
+        (&["algorithm.seq_logprob_error_threshold=2"], "would leave out the longest"),
+        (&["algorithm.name=opmd", "algorithm.importance_sampling.name=none"], "nothing would correct"),
         (&["algorithm.importance_sampling.name=none", "algorithm.old_logprobs=Trainer"], "nothing would correct"),
         (&[DYNAMIC, "algorithm.group_filter.args.batch_multiplier=2"], "extra_prompts"),
         (&[DYNAMIC, "algorithm.group_filter.args.max_gen_batches=1000000"], "at most 131072"),

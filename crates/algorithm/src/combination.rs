@@ -20,6 +20,15 @@ const LOSS_NEEDS: [Need; 8] = [
 /// A partial round holds all the prompts that dynamic sampling may need.
 const MOST_RESERVE_PROMPTS: usize = 1 << 17;
 
+const CORRECTION_SETTING: &str = "algorithm.importance_sampling";
+
+impl Objective {
+    /// Whether its parts suit the partial rollouts of `run`, once those have given it their default correction.
+    pub fn suits_partial_rollouts(&self, run: &Run) -> bool {
+        with_partial_rollouts(self, run).iter().all(|&(applies, setting, _)| !applies || setting == CORRECTION_SETTING)
+    }
+}
+
 pub(crate) fn check(objective: &Objective, run: &Run) -> Result<()> {
     let faults = [between_parts(objective, run), with_data(objective, run), with_partial_rollouts(objective, run)];
     match faults.into_iter().flatten().find(|(applies, ..)| *applies) {
@@ -151,7 +160,9 @@ fn with_partial_rollouts(objective: &Objective, run: &Run) -> Vec<Fault> {
         return Vec::new();
     }
     let carries_groups_over = run.rollout.extra_groups() > 0;
-    let is_corrected = objective.loss.correction.is_some() || objective.old_logprobs == OldLogprobs::Sampler;
+    let has_ratio_from_sampler =
+        objective.old_logprobs == OldLogprobs::Sampler && objective.loss.policy.needs().contains(&Need::OldLogprobs);
+    let is_corrected = objective.loss.correction.is_some() || has_ratio_from_sampler;
     let drops_stale_groups =
         run.algorithm.sample_strategy.as_ref().is_some_and(|part| part.name == "staleness_control");
     let dynamic_sampling = match objective.filter {
@@ -178,9 +189,14 @@ fn with_partial_rollouts(objective: &Objective, run: &Run) -> Vec<Fault> {
         ),
         (
             carries_groups_over && !is_corrected,
-            "algorithm.importance_sampling",
+            CORRECTION_SETTING,
             "`rollout.partial` trains on stale tokens, and nothing would correct for that; \
-             name `tis` here, or set `algorithm.old_logprobs: Sampler`",
+             name `tis` here, or use a loss with a ratio and set `algorithm.old_logprobs: Sampler`",
+        ),
+        (
+            carries_groups_over && objective.exclusions.mismatch_above.is_some(),
+            "algorithm.seq_logprob_error_threshold",
+            "would leave out the longest completions, which `rollout.partial` makes stale; remove one of the two",
         ),
         (
             drops_stale_groups,

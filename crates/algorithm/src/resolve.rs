@@ -48,7 +48,8 @@ impl Objective {
         let advantage: Option<Arc<dyn AdvantageFn>> = part!(advantage, library.advantages, "ppo").map(Arc::from);
         let policy = part!(policy_loss, library.policy_losses, "ppo");
         // A ratio that starts from the sampler already accounts for stale tokens.
-        let starts_from_sampler = algorithm.old_logprobs.or(defaults.old_logprobs) == Some(OldLogprobs::Sampler);
+        let starts_from_sampler = algorithm.old_logprobs.or(defaults.old_logprobs) == Some(OldLogprobs::Sampler)
+            && policy.needs().contains(&Need::OldLogprobs);
         let usual_correction = if carries_groups_over && !starts_from_sampler { "tis" } else { "none" };
         let correction = part!(importance_sampling, correction::corrections(), usual_correction);
         // Arguments with no name ask for a KL loss, even if the preset has none.

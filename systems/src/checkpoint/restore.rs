@@ -45,6 +45,8 @@ impl Restored {
     pub const BUFFER: &str = "state/buffer.ron";
     /// The file of the groups that partial rounds have left for later.
     pub const WAITING_GROUPS: &str = "state/waiting_groups.ron";
+    /// The file of the positions of the rows that partial rounds have read and not delivered.
+    pub const WAITING_ROWS: &str = "state/waiting_rows.ron";
     /// The file of the metrics of the buffered groups that were generated ahead.
     pub const NEXT_STEP_METRICS: &str = "state/next_step_metrics.ron";
     /// The file of the rollout log's lines for the buffered groups that were generated ahead.

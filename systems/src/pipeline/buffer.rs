@@ -29,19 +29,8 @@ pub struct BufferPlugin {
     pub generates_ahead: bool,
     /// How many steps old a group's weights may be.
     pub max_staleness: Option<u64>,
-    /// What a round delivers.
-    pub round_kind: RoundKind,
-}
-
-/// What a round delivers.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum RoundKind {
-    /// A group for each of a fixed number of prompts.
-    Whole,
-    /// Just the groups that its step lacks. It is a partial round.
-    Partial,
-    /// Like `Partial`, with a replacement for each group that dynamic sampling discards. A step has one such round.
-    Refilled,
+    /// Whether rounds are partial. Such a round is asked for just the groups that its step lacks.
+    pub has_partial_rounds: bool,
 }
 
 #[derive(Resource, Clone, Default, Serialize, Deserialize)]
@@ -49,20 +38,22 @@ struct Buffer(VecDeque<Arc<Group>>);
 
 /// On a step that has no batch yet: how far it has come in getting one.
 #[derive(Component, Default)]
+#[require(GroupsSoFar)]
 struct Gathering {
     rounds: usize,
-    /// The groups that those rounds were asked for.
-    requested_groups: usize,
     demonstrations: Option<Vec<Vec<Sample>>>,
 }
 
 /// On a step that has its batch, while it fills the buffer for the next.
 #[derive(Component)]
 struct Refilling {
-    /// The groups that the step asked for before it had its batch.
+    /// Its [`GroupsSoFar`] when it got its batch.
     earlier_groups: usize,
-    requested_groups: usize,
 }
+
+/// On a step: how many groups its training rounds have had, before any filter.
+#[derive(Component, Default)]
+struct GroupsSoFar(usize);
 
 /// On a training round: the round that generates greedy completions of the same prompts.
 #[derive(Component)]
@@ -90,18 +81,15 @@ impl Plugin for BufferPlugin {
 impl BufferPlugin {
     /// The groups in a full round, and how many such rounds a step may have.
     pub fn rounds(&self) -> (usize, usize) {
-        let prompts = self.prompts_per_round;
-        let GroupFilter::DynamicSampling { batch_multiplier, max_gen_batches } = self.objective.filter else {
-            return (prompts, self.groups_per_step.div_ceil(prompts));
-        };
-        match self.round_kind {
-            RoundKind::Whole => ((prompts as f64 * batch_multiplier).ceil() as usize, max_gen_batches),
-            RoundKind::Partial => (prompts, max_gen_batches),
-            RoundKind::Refilled => (prompts, 1),
+        match self.objective.filter {
+            GroupFilter::DynamicSampling { batch_multiplier, max_gen_batches } => {
+                ((self.prompts_per_round as f64 * batch_multiplier).ceil() as usize, max_gen_batches)
+            }
+            _ => (self.prompts_per_round, self.groups_per_step.div_ceil(self.prompts_per_round)),
         }
     }
 
-    /// A step asks for no more rounds once it has asked for this many groups.
+    /// A step asks for no more rounds once its rounds have had this many groups.
     fn most_groups(&self) -> usize {
         let (round_size, most_rounds) = self.rounds();
         round_size.saturating_mul(most_rounds)
@@ -109,7 +97,7 @@ impl BufferPlugin {
 
     /// How many groups a round is asked for, when its step has `held` of them.
     fn groups_to_request(&self, held: usize) -> usize {
-        if self.round_kind == RoundKind::Whole { self.rounds().0 } else { self.groups_per_step - held }
+        if self.has_partial_rounds { self.groups_per_step - held } else { self.rounds().0 }
     }
 
     fn is_fresh(&self, group: &Group, step: u64) -> bool {
@@ -141,13 +129,16 @@ fn keep_given_responses(
     mut commands: Commands,
     rounds: Query<(Entity, &Experience, &Prompts), Added<Prompts>>,
     mut buffer: ResMut<Buffer>,
-    mut gathering: Single<&mut Gathering>,
+    step: Single<(&mut Gathering, &mut GroupsSoFar)>,
 ) {
+    let (mut gathering, mut so_far) = step.into_inner();
     for (round, experience, prompts) in rounds.iter().filter(|(.., prompts)| prompts.have_responses()) {
         match experience.usage {
-            Usage::Training => buffer
-                .0
-                .extend(prompts.given_samples().map(|samples| Arc::new(Group::new(samples, experience.step - 1)))),
+            Usage::Training => {
+                let groups = prompts.given_samples().map(|samples| Group::new(samples, experience.step - 1));
+                buffer.0.extend(groups.map(Arc::new));
+                so_far.0 += prompts.0.len();
+            }
             Usage::Expert => {
                 let mut groups = Vec::from_iter(prompts.given_samples());
                 groups.iter_mut().flatten().for_each(|sample| sample.is_expert = true);
@@ -164,9 +155,10 @@ fn keep_rollouts(
     settings: Res<BufferPlugin>,
     rounds: Query<(Entity, &Experience, &Prompts, RoundResults, Option<&Baseline>)>,
     mut buffer: ResMut<Buffer>,
-    mut metrics: Single<&mut Metrics>,
+    step: Single<(&mut Metrics, &mut GroupsSoFar)>,
     engine: Option<Single<&RemoteEngine>>,
 ) {
+    let (mut metrics, mut so_far) = step.into_inner();
     let objective = &settings.objective;
     for (round, experience, prompts, outcome, baseline) in
         rounds.iter().filter(|round| round.1.usage == Usage::Training)
@@ -184,6 +176,7 @@ fn keep_rollouts(
             }
             commands.entity(twin).insert(Consumed);
         }
+        so_far.0 += groups.len();
         // A round that failed has no completions.
         for (mut samples, _) in groups.into_iter().zip(&outcome.0.0).filter(|(_, members)| !members.is_empty()) {
             let unshaped = Vec::from_iter(samples.iter_mut().map(|sample| objective.shape(sample)));
@@ -227,7 +220,7 @@ fn pass_on_held_out(
 fn fill_or_take(
     mut commands: Commands,
     settings: Res<BufferPlugin>,
-    step: Single<(Entity, &Step, &mut Gathering, &mut Metrics)>,
+    step: Single<(Entity, &Step, &mut Gathering, &GroupsSoFar, &mut Metrics)>,
     in_progress: Query<(), (With<PromptRequest>, Without<Consumed>)>,
     mut buffer: ResMut<Buffer>,
     waker: Res<Waker>,
@@ -236,7 +229,7 @@ fn fill_or_take(
     if !in_progress.is_empty() {
         return;
     }
-    let (entity, &Step { number, .. }, mut gathering, mut metrics) = step.into_inner();
+    let (entity, &Step { number, .. }, mut gathering, &GroupsSoFar(so_far), mut metrics) = step.into_inner();
     let wanted = settings.groups_per_step;
     let Buffer(buffer) = &mut *buffer;
     let mut request = |usage, count, first_group| {
@@ -252,12 +245,9 @@ fn fill_or_take(
         buffer.retain(|group| settings.is_fresh(group, number));
         settings.objective.strategy.arrange(buffer, number);
         metrics.add("sample/dropped_groups", held.saturating_sub(buffer.len()) as f64);
-        if buffer.len() < wanted && gathering.requested_groups < settings.most_groups() {
-            let count = settings.groups_to_request(buffer.len());
-            request(Usage::Training, count, gathering.requested_groups);
+        if buffer.len() < wanted && so_far < settings.most_groups() {
             gathering.rounds += 1;
-            gathering.requested_groups += count;
-            return;
+            return request(Usage::Training, settings.groups_to_request(buffer.len()), so_far);
         }
         let rollouts = buffer.iter().take(wanted).map(|group| group.samples.len()).sum();
         if let Some(count @ 1..) = settings.objective.strategy.expert_rows(rollouts) {
@@ -294,7 +284,7 @@ fn fill_or_take(
             .chain(gathering.demonstrations.take().into_iter().flatten());
         commands.spawn((Experience::new(number, Usage::Training), Samples::new(all), PartOf(entity)));
     }
-    let refilling = Refilling { earlier_groups: gathering.requested_groups, requested_groups: 0 };
+    let refilling = Refilling { earlier_groups: so_far };
     commands.entity(entity).remove::<Gathering>().insert_if(refilling, || settings.generates_ahead);
 }
 
@@ -303,23 +293,22 @@ fn fill_or_take(
 fn refill(
     mut commands: Commands,
     settings: Res<BufferPlugin>,
-    step: Single<(Entity, &Step, &mut Refilling)>,
+    step: Single<(Entity, &Step, &Refilling, &GroupsSoFar)>,
     in_the_way: Query<(), (Or<(With<PromptRequest>, With<Samples>)>, Without<Updates>, Without<Consumed>)>,
     buffer: Res<Buffer>,
     waker: Res<Waker>,
 ) {
-    let (entity, step, mut refilling) = step.into_inner();
+    let (entity, step, refilling, &GroupsSoFar(so_far)) = *step;
     let usable = || buffer.0.iter().filter(|group| settings.is_fresh(group, step.number + 1)).count();
     if !in_the_way.is_empty() {
         return;
-    } else if usable() >= settings.groups_per_step || refilling.requested_groups >= settings.most_groups() {
+    } else if usable() >= settings.groups_per_step || so_far - refilling.earlier_groups >= settings.most_groups() {
         commands.entity(entity).remove::<Refilling>();
         return;
     }
     let count = settings.groups_to_request(usable());
-    let first_group = refilling.earlier_groups + refilling.requested_groups;
-    let experience = Experience { first_group, is_ahead: true, ..Experience::new(step.number, Usage::Training) };
+    let experience =
+        Experience { first_group: so_far, is_ahead: true, ..Experience::new(step.number, Usage::Training) };
     commands.spawn((experience, PromptRequest(count), PartOf(entity)));
-    refilling.requested_groups += count;
     waker.wake();
 }

@@ -113,6 +113,14 @@ impl Experience {
 #[derive(Component, Debug, Clone, Copy)]
 pub struct PromptRequest(pub usize);
 
+/// On a round: the positions of rows that were taken before. Their prompts come first, and then those requested.
+#[derive(Component, Debug, Clone)]
+pub struct RepeatedRows(pub Vec<u64>);
+
+/// On a round: the position in the stream of each of its [`Prompts`].
+#[derive(Component, Debug, Clone)]
+pub struct RowPositions(pub Vec<u64>);
+
 /// One prompt for each group.
 #[derive(Component, Debug, Clone)]
 pub struct Prompts(pub Arc<[EncodedPrompt]>);

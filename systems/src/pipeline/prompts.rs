@@ -13,7 +13,7 @@ use tidepool_api::data::{PromptBatch, PromptStream};
 use tidepool_api::device::RegisterKernel;
 use tidepool_api::world::{AdvanceSystems, Cadence, Host, Job, PartOf, Stage, Stop};
 
-use super::experience::{Experience, PromptRequest, Prompts, Usage};
+use super::experience::{Experience, PromptRequest, Prompts, RepeatedRows, RowPositions, Usage};
 use crate::checkpoint::state::SaveResource;
 
 /// Answers each [`PromptRequest`] with the next rows. A row that cannot be used makes the run save and stop.
@@ -31,14 +31,6 @@ struct TakePrompts {
     position: u64,
     count: usize,
 }
-
-/// On a round: the positions of rows that were taken before. Their prompts come first, and then those requested.
-#[derive(Component)]
-pub(crate) struct RepeatedRows(pub Vec<u64>);
-
-/// On a round: the position in the stream of each of its [`Prompts`].
-#[derive(Component)]
-pub(crate) struct RowPositions(pub Vec<u64>);
 
 /// Where the stream stood after a round's prompts were taken.
 #[derive(Component)]

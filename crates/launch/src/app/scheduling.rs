@@ -9,7 +9,7 @@ use tidepool_rollout::Sampling;
 use tidepool_systems::{
     AdvantagePlugin, AgentRunner, BufferPlugin, CollectPlugin, ColocatePlugin, DevicesPlugin, EpisodeRunner,
     ExperiencePlugin, ExportPlugin, FinishInferencePlugin, FinishTrainingPlugin, OffloadPlugin, PartialRolloutsPlugin,
-    PlacementPlugin, PrepareForInferencePlugin, PrepareForTrainingPlugin, PushPlugin, Refill, RolloutPlugin, RoundKind,
+    PlacementPlugin, PrepareForInferencePlugin, PrepareForTrainingPlugin, PushPlugin, Replacing, RolloutPlugin,
     ScorePlugin, ServerPlugin, SplitPlugin, StepsPlugin, TallyPlugin, TrainPlugin,
 };
 use tidepool_world::WorldPlugin;
@@ -138,11 +138,7 @@ pub fn buffer_plugin(inputs: &Inputs) -> BufferPlugin {
         groups_per_step,
         generates_ahead: run.sync.asynchronous,
         max_staleness,
-        round_kind: match partial {
-            None => RoundKind::Whole,
-            Some(PartialRolloutsPlugin { refill: None, .. }) => RoundKind::Partial,
-            Some(_) => RoundKind::Refilled,
-        },
+        has_partial_rounds: partial.is_some(),
     }
 }
 
@@ -152,12 +148,12 @@ pub(super) fn partial_rollouts_plugin(inputs: &Inputs) -> Option<PartialRollouts
     let max_staleness = run.rollout.partial.as_ref()?.max_staleness;
     // A reward model needs the device that is generating. Of ranks that generate together, only one has the rewards.
     let knows_rewards_early = run.reward_model.is_none() && hardware.mesh.grid.ranks_per_generator() == 1;
-    let refill = match objective.filter {
-        GroupFilter::DynamicSampling { max_gen_batches, .. } if knows_rewards_early => Some(Refill {
+    let replacing = match objective.filter {
+        GroupFilter::DynamicSampling { max_gen_batches, .. } if knows_rewards_early => Some(Replacing {
             objective: objective.clone(),
             reserve_groups: (max_gen_batches - 1).saturating_mul(run.rollout.prompts_per_step),
         }),
         _ => None,
     };
-    Some(PartialRolloutsPlugin { extra_groups: run.rollout.extra_groups(), max_staleness, refill })
+    Some(PartialRolloutsPlugin { extra_groups: run.rollout.extra_groups(), max_staleness, replacing })
 }

@@ -2,9 +2,8 @@
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use tidepool_algorithm::Need;
 use tidepool_config::{PartialRollouts, input_error};
-use tidepool_rollout::RaggedRounds;
+use tidepool_rollout::UnevenRounds;
 use tidepool_world::Cadence;
 
 use super::miniature::usual_prompts;
@@ -44,9 +43,7 @@ pub(super) fn uneven_step(inputs: &Inputs, plan: &Plan, given_median: Option<usi
     }
     let mut with_partial = inputs.run.clone();
     let max_staleness = with_partial.rollout.partial.get_or_insert_with(PartialRollouts::default).max_staleness;
-    let may_be_partial = with_partial.validate().is_ok()
-        && inputs.training.generates()
-        && !inputs.objective.needs(Need::GreedyBaselines);
+    let may_be_partial = with_partial.validate().is_ok() && inputs.objective.suits_partial_rollouts(&with_partial);
     let Some(speed) = plan.hardware.speed.filter(|_| plan.fits() && may_be_partial) else {
         if given_median.is_some() {
             tracing::warn!("`--median-length` is only for a run that has times, and that could use `rollout.partial`");
@@ -56,17 +53,17 @@ pub(super) fn uneven_step(inputs: &Inputs, plan: &Plan, given_median: Option<usi
 
     let num_generators = inputs.hardware.mesh.grid.generator_count();
     let prompts = usual_prompts(&inputs.training);
-    let whole = RaggedRounds {
+    let whole = UnevenRounds {
         groups: inputs.run.rollout.prompts_per_step.div_ceil(num_generators),
         extra_groups: 0,
-        max_staleness,
+        max_staleness: max_staleness - inputs.run.sync.lag(),
         group_size: inputs.objective.group_size,
         prompt_tokens: prompts.iter().map(|prompt| prompt.ids.len()).sum::<usize>() / prompts.len(),
         median_tokens: given_median.unwrap_or(max_new_tokens.div_ceil(LIMIT_OVER_MEDIAN)),
         max_new_tokens,
         limits: plan.shapes.engine,
     };
-    let partial = RaggedRounds { extra_groups: with_partial.rollout.extra_groups() / num_generators, ..whole };
+    let partial = UnevenRounds { extra_groups: with_partial.rollout.extra_groups().div_ceil(num_generators), ..whole };
 
     let at_mean_length = inputs.clone().with_new_tokens(whole.mean_tokens().round() as usize);
     let phases = simulate_usual(&at_mean_length, &plan.shapes, plan.hardware.budget)?.phases;
@@ -76,7 +73,7 @@ pub(super) fn uneven_step(inputs: &Inputs, plan: &Plan, given_median: Option<usi
     let network = inputs.generating_network();
     let full_length_passes = plan.simulation.decoding.map_or(1.0, |decoding| decoding.passes);
     let streamed_bytes_per_pass = plan.streamed_bytes() as f64 / full_length_passes;
-    let cost = |rounds: RaggedRounds| {
+    let cost = |rounds: UnevenRounds| {
         let work = rounds.estimate();
         let round_seconds = work.flops(&network) as f64 / speed.product_rate
             + work.read_bytes(&network) as f64 / speed.bandwidth

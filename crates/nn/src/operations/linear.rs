@@ -112,6 +112,9 @@ impl Linear {
     }
 }
 
+/// The most parts of a fused projection. Their adapters' first products are held together.
+const MOST_FUSED_PARTS: u64 = 4;
+
 /// Whether a product with `weight` can add to a tensor in about the time that it takes to write a new one.
 ///
 /// cuBLAS reads what it adds to while its matrix units are busy. So the adapters go first, and only write their output.
@@ -188,13 +191,13 @@ impl Operation for Linear {
         let rounded_input = if inputs[0].precision == Precision::Compute { 0 } else { rounded_bytes(inputs[0]) };
         let rounded_output = rounded_bytes(self.output);
         let before_sum = if self.is_summed() { rounded_output } else { 0 };
-        let inner_bytes = compute.adapter_rank as u64 * F32_BYTES;
+        let inner_bytes = MOST_FUSED_PARTS * compute.adapter_rank as u64 * F32_BYTES;
         // A product with a quantised matrix is made in pieces, each of which is then copied to its place.
         let piece_bytes =
             |shape: Shape| if compute.is_quantised { shape.own_width(compute) * compute.element_bytes() } else { 0 };
         Cost::per_token(
-            rounded_input + before_sum + 2 * inner_bytes + piece_bytes(self.output),
-            rounded_input + rounded_output + 4 * inner_bytes + piece_bytes(inputs[0]),
+            rounded_input + before_sum + inner_bytes + piece_bytes(self.output),
+            rounded_input + rounded_output + 2 * inner_bytes + piece_bytes(inputs[0]),
         )
     }
 }

@@ -92,7 +92,6 @@ fn score_keys<V: Vector, T: Float, const H: usize>(
 
 /// Adds the products of each query and each key over `lanes`, which are at most a vector.
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant bounds let the compiler keep the sums in registers")]
 fn add_products<V: Vector, T: Float, const H: usize>(
     sums: &mut [[V; SUMS]; H],
     queries: &[&[f32]; H],

@@ -97,18 +97,18 @@ impl PartialShare {
 
     /// Waits for the rewards of `group`, and says whether dynamic sampling is sure to discard it.
     fn is_discarded(&self, group: usize, context: &StageContext<'_>) -> Result<bool> {
-        let (Some(refill), Some(GroupScores(wait_for))) = (&self.round.settings.refill, &self.scores) else {
+        let (Some(replacing), Some(GroupScores(wait_for))) = (&self.round.settings.replacing, &self.scores) else {
             return Ok(false);
         };
         let Some(scores) = wait_for(group, context)? else { return Ok(false) };
-        // What a failure scores depends on the whole round. And if a reward is down, more groups would not help.
+        // What a failure scores depends on the whole round. If the group is discarded then, another round follows.
         if scores.iter().any(|score| !score.failures.is_empty() || !score.outages.is_empty()) {
             return Ok(false);
         }
         let unshaped = scores.iter().filter_map(|score| {
             let mut sample = Sample::default();
             sample.reward = score.total?;
-            Some(refill.objective.shape(&mut sample))
+            Some(replacing.objective.shape(&mut sample))
         });
         Ok(is_uniform(&Vec::from_iter(unshaped)))
     }

@@ -5,17 +5,20 @@ use std::sync::Arc;
 use bevy_ecs::prelude::Component;
 use serde::{Deserialize, Serialize};
 use tidepool_api::algorithm::VersionSpan;
+use tidepool_api::data::EncodedPrompt;
 use tidepool_api::generation::Completion;
 
-/// A group whose row has been taken from the data, and which no round has rewarded yet. Checkpoints hold it.
+/// A group that has started, and that no round has rewarded yet. Checkpoints hold it.
 #[derive(Component, Debug, Clone, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct WaitingGroup {
     /// Where its row is in the stream of training data.
     pub position: u64,
-    /// The ids that its completions continue. Empty until it has started.
-    pub prompt_ids: Arc<[u32]>,
-    /// Its completions, finished or not. Empty until it has started.
+    /// The ids that its completions continue.
+    prompt_ids: Arc<[u32]>,
+    /// The digests of the images among those ids.
+    image_ids: Vec<String>,
+    /// Its completions, finished or not.
     pub members: Arc<[WaitingCompletion]>,
 }
 
@@ -37,8 +40,14 @@ pub(super) struct Sampler {
 }
 
 impl WaitingGroup {
-    pub(super) fn unstarted(position: u64) -> Self {
-        Self { position, prompt_ids: Arc::default(), members: Arc::default() }
+    /// A group for `prompt` that has no members yet.
+    pub(super) fn unstarted(position: u64, prompt: &EncodedPrompt) -> Self {
+        let image_ids = prompt.images.iter().map(|placed| placed.image.id().to_string()).collect();
+        Self { position, prompt_ids: prompt.ids[..].into(), image_ids, members: Arc::default() }
+    }
+
+    pub(super) fn has_same_prompt_as(&self, other: &Self) -> bool {
+        self.prompt_ids == other.prompt_ids && self.image_ids == other.image_ids
     }
 
     /// How many steps had been trained when its first token was sampled. None if it has no token.
@@ -55,17 +64,23 @@ impl WaitingGroup {
 
     /// The versions of `member`'s tokens, once `sampler` has brought it to `num_tokens`.
     pub(super) fn versions_after(&self, member: usize, num_tokens: usize, sampler: Sampler) -> Vec<VersionSpan> {
-        let mut versions = self.members.get(member).map(|member| member.versions.clone()).unwrap_or_default();
-        let tokens = num_tokens - versions.iter().map(|span| span.tokens).sum::<usize>();
-        if tokens > 0 {
-            let Sampler { weight_version, trained_steps } = sampler;
-            versions.push(VersionSpan { tokens, weight_version, trained_steps });
+        let Sampler { weight_version, trained_steps } = sampler;
+        let earlier = self.members.get(member).into_iter().flat_map(|member| member.versions.iter().copied());
+        let mut versions = Vec::new();
+        // A plugin may have shortened the completion, so even an earlier span may be too long.
+        let mut tokens_left = num_tokens;
+        for span in earlier.chain([VersionSpan { tokens: num_tokens, weight_version, trained_steps }]) {
+            let tokens = span.tokens.min(tokens_left);
+            if tokens > 0 {
+                versions.push(VersionSpan { tokens, ..span });
+            }
+            tokens_left -= tokens;
         }
         versions
     }
 
-    /// The same group, once `sampler` has continued `prompt_ids` as far as `completions`.
-    pub(super) fn continued(&self, prompt_ids: &[u32], completions: &[Completion], sampler: Sampler) -> Self {
+    /// The same group, once `sampler` has continued it as far as `completions`.
+    pub(super) fn continued(&self, completions: &[Completion], sampler: Sampler) -> Self {
         if completions.iter().all(|completion| completion.ids.is_empty()) {
             return self.clone();
         }
@@ -73,6 +88,6 @@ impl WaitingGroup {
             versions: self.versions_after(member, completion.ids.len(), sampler),
             completion: completion.clone(),
         });
-        Self { position: self.position, prompt_ids: prompt_ids.into(), members: members.collect() }
+        Self { members: members.collect(), ..self.clone() }
     }
 }

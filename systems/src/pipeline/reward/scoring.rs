@@ -99,6 +99,8 @@ impl RoundScoring {
     }
 
     /// Waits for every group that has completions. The inner error is why the user's code should stop the run.
+    ///
+    /// Rates of failure are over those groups, or over all the prompts if the run `has_peers` that may have the others.
     pub fn finish(
         self: &Arc<Self>,
         Completions(groups): &Completions,
@@ -109,7 +111,6 @@ impl RoundScoring {
         let episodes_of = |group: usize| episodes.map_or(&[][..], |episodes| &episodes.0[group]);
         let own = || groups.iter().enumerate().filter(|(_, completions)| !completions.is_empty());
         own().for_each(|(group, completions)| self.submit(group, completions, episodes_of(group)));
-        // Of the groups that are empty here, a partial round delivers none, and other ranks may have any.
         let prompts = self.prompts.0.iter().zip(groups).filter(|(_, group)| has_peers || !group.is_empty());
         let mut failures = Failures::new(&self.plugin, prompts.map(|(prompt, _)| &prompt.example), groups);
         let mut scored = vec![Vec::new(); groups.len()];

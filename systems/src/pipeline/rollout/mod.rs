@@ -128,24 +128,19 @@ fn generate(
                 own_groups(prompts, group_size * sampling.max_new_tokens, generator),
             ),
         };
-        let mut lengths = Vec::from_iter(own.iter().map(|&group| prompts.0[group].ids.len()));
-        if generator.is_some() && scale.groups > 1.0 {
-            // A simulation holds a few of the prompts, but its cache is for all that this rank would get.
-            // The first is as long as any may be, so only the others are repeated.
-            let num_own = scale.real_groups(prompts.0.len()).div_ceil(num_generators);
-            let repeated = prompts.0[..1].iter().chain(prompts.0[1..].iter().cycle());
-            lengths = repeated.map(|prompt| prompt.ids.len()).take(num_own).collect();
-        }
+        let own_lengths = own_prompt_lengths(prompts, &own, scale, generator);
         let costliest = settings.costliest(&sampling);
-        let longest = lengths.iter().max().unwrap_or(&0) + costliest.max_new_tokens;
-        lengths.truncate(partial_share.as_ref().map_or(usize::MAX, |share| share.wanted));
-        let mut awaited = Demand::of_groups(&lengths, group_size, costliest.max_new_tokens);
+        let longest = own_lengths.iter().max().unwrap_or(&0) + costliest.max_new_tokens;
+        let awaited_lengths = &own_lengths[..partial_share.as_ref().map_or(own_lengths.len(), |share| share.wanted)];
+        let mut awaited = Demand::of_groups(awaited_lengths, group_size, costliest.max_new_tokens);
         if settings.episode_runner.is_some() || settings.agent_runner.is_some() {
             // An opening or an agent may change a prompt from its first token on.
             awaited = Demand::of_sequences(awaited.completions, longest);
         }
         let demand = match settings.extra_groups.filter(|_| experience.usage == Usage::Training) {
-            Some(extra) => Demand::of_sequences((lengths.len() + extra.div_ceil(num_generators)) * group_size, longest),
+            Some(extra) => {
+                Demand::of_sequences((awaited_lengths.len() + extra.div_ceil(num_generators)) * group_size, longest)
+            }
             None => awaited,
         };
         let may_be_cut_short = server.is_some() || (peers.is_some() && model.mesh.tensor.is_alone());
@@ -183,7 +178,7 @@ fn generate(
         });
         let (model, whole_buffers) =
             if model.mesh.generator().is_some() { model.gathered(&mut commands) } else { (model.clone(), Vec::new()) };
-        let stages = if lengths.is_empty() {
+        let stages = if awaited_lengths.is_empty() {
             let gathered = model.weights.entities().filter(|_| !whole_buffers.is_empty());
             vec![Stage::new(LeaveToOthers(prompts.0.len())).needs(Access::Read, gathered)]
         } else {
@@ -198,7 +193,8 @@ fn generate(
             }
             let recorded_routes = settings.recorded_routes.filter(|_| experience.usage == Usage::Training);
             let keeps_image_features = experience.usage != Usage::Evaluation && model.mesh.trains();
-            if simulated.is_some() && keeps_image_features {
+            // A partial round may deliver a group that an earlier step generated, whose features are gone.
+            if simulated.is_some() && keeps_image_features && settings.extra_groups.is_none() {
                 simulate_features(&model, prompts);
             }
             let generation = Generation {
@@ -210,13 +206,13 @@ fn generate(
                 limits,
                 recorded_routes,
                 keeps_image_features,
-                image_flops: image_flops(&model, prompts, lengths.len()),
+                image_flops: image_flops(&model, prompts, awaited_lengths.len()),
             };
             commands.entity(entity).insert(generation.estimate());
             generation.stages(&mut commands, version).into()
         };
         // With nothing to do on the device, it need not wait behind the training there.
-        let place = if lengths.is_empty() && whole_buffers.is_empty() { *host } else { model.device };
+        let place = if awaited_lengths.is_empty() && whole_buffers.is_empty() { *host } else { model.device };
         let stages = insert_collectives(&mut commands, stages, whole_buffers);
         commands.spawn((generation_job(&experience, place, stages).about(entity), step));
     }
@@ -238,6 +234,24 @@ fn own_groups(prompts: &Prompts, new_tokens_per_group: usize, generator: Option<
     let sizes = Vec::from_iter(prompts.0.iter().map(|prompt| prompt.ids.len() + new_tokens_per_group));
     let owners = balance(&sizes, count).into_iter().enumerate();
     owners.filter(|&(_, owner)| owner == index).map(|(group, _)| group).collect()
+}
+
+/// The lengths of the prompts of a `generator`'s `own` groups.
+///
+/// A simulation holds a few of the prompts, but its cache is for all that the generator would get.
+fn own_prompt_lengths(
+    Prompts(prompts): &Prompts,
+    own: &[usize],
+    scale: &SimulationScale,
+    generator: Option<(usize, usize)>,
+) -> Vec<usize> {
+    let Some((_, num_generators)) = generator.filter(|_| scale.groups > 1.0) else {
+        return own.iter().map(|&group| prompts[group].ids.len()).collect();
+    };
+    // The first is as long as any may be, so only the others are repeated.
+    let repeated = prompts[..1].iter().chain(prompts[1..].iter().cycle());
+    let num_own = scale.real_groups(prompts.len()).div_ceil(num_generators);
+    repeated.map(|prompt| prompt.ids.len()).take(num_own).collect()
 }
 
 fn generation_job(experience: &Experience, device: Entity, stages: Vec<Stage>) -> Job {

@@ -18,7 +18,7 @@ const LENGTH_SAMPLE: u64 = 1 << 12;
 
 /// A series of rounds in which the lengths of completions are log-normal, with a sigma of 1.
 #[derive(Debug, Clone, Copy)]
-pub struct RaggedRounds {
+pub struct UnevenRounds {
     /// The groups that a round needs.
     pub groups: usize,
     /// The further groups that it starts. With none, every round is whole.
@@ -60,7 +60,7 @@ struct Work {
     attended_tokens: usize,
 }
 
-impl RaggedRounds {
+impl UnevenRounds {
     /// The mean length of a completion.
     pub fn mean_tokens(&self) -> f64 {
         self.mean_of(|length| length)
