@@ -23,9 +23,9 @@ RAGGED = {
     "plugins": {"log_normal_lengths": {"median": MEDIAN_TOKENS, "sigma": 1.0}},
 }
 PARTIAL: dict[str, object] = {"rollout.partial": {}}
-WHOLE_STEPS = 6
+WHOLE_STEPS = 12
 # A partial run ends with work on groups that it has not trained on. That counts against it, less so over more steps.
-PARTIAL_STEPS = 20
+PARTIAL_STEPS = 40
 LEAST_SPEEDUP = 1.5
 
 SEEDS = (0, 1, 2)

@@ -200,3 +200,21 @@ fn each_step_takes_the_next_prompts_and_evaluation_changes_nothing() {
         |outcome: &Outcome| outcome.rollouts.iter().map(|line| line["prompt_ids"].clone()).collect::<Vec<_>>();
     assert_eq!(prompts(&plain), prompts(&trial().set_all(&["steps=1", "rollout.prompts_per_step=12"]).run()));
 }
+
+#[test]
+fn one_micro_batch_makes_a_layers_gradient_only_when_its_backward_pass_gets_there() {
+    use tidepool::prelude::{Added, IntoScheduleConfigs, Job, Query, TickSystems, Update};
+
+    let stage_names = std::sync::Arc::new(std::sync::Mutex::new(Vec::new()));
+    let seen = stage_names.clone();
+    let watch = move |jobs: Query<&Job, Added<Job>>| {
+        let stages = jobs.iter().filter(|job| job.phase == "train").flat_map(|job| &job.stages);
+        seen.lock().unwrap().extend(stages.map(|stage| stage.payload.name()));
+    };
+    Trial::new("llama").set("steps=1").run_with(|app| {
+        app.add_systems(Update, watch.after(TickSystems::Advance).before(TickSystems::Save));
+    });
+    let names = stage_names.lock().unwrap();
+    let layers = Vec::from_iter((1..names.len()).filter(|&at| names[at].ends_with("LayerBackward")));
+    assert!(layers.len() > 1 && layers.iter().all(|&at| names[at - 1].ends_with("CreateZeros")), "{names:?}");
+}

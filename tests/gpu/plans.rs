@@ -75,21 +75,35 @@ fn shapes_grow_with_the_card_and_generation_gets_the_memory_that_is_free() {
     }
 }
 
-#[test]
-fn a_run_that_fills_its_cache_takes_longer_prompts_and_fits_again_with_a_little_less_memory() {
+/// A token's keys and values take 1 MiB, so an H100 holds about half of a round.
+fn wide_heads(hidden_size: usize) -> Trial {
     let trial = long_prompts(&[
         "policy.precision=Auto",
         "rollout=(prompts_per_step: 8, completions_per_prompt: 8, max_new_tokens: 2048)",
         "train.micro_batch_tokens=8192",
     ]);
-    // A token's keys and values take 1 MiB, so the card holds about half of a round.
-    let wide_heads = json!({
-        "model_type": "llama", "vocab_size": 512, "hidden_size": 1024, "intermediate_size": 8192, "head_dim": 128,
-        "num_hidden_layers": 8, "num_attention_heads": 256, "max_position_embeddings": 32768,
+    let config = json!({
+        "model_type": "llama", "vocab_size": 512, "hidden_size": hidden_size, "intermediate_size": 8192,
+        "head_dim": 128, "num_hidden_layers": 8, "num_attention_heads": 256, "max_position_embeddings": 32768,
     });
-    fs::write(trial.path("config.json"), wide_heads.to_string()).unwrap();
+    fs::write(trial.path("config.json"), config.to_string()).unwrap();
     let model = format!("policy.model={}", trial.folder.path().display());
-    let trial = trial.set(model);
+    trial.set(model)
+}
+
+#[test]
+fn the_cache_displaces_the_training_state_only_where_it_would_be_small_beside_the_weights() {
+    let moved_bytes = |hidden_size| {
+        let plan = Plan::new(&wide_heads(hidden_size).config(), Some("H100")).unwrap().to_json();
+        let generate = &plan["phases"]["generate"];
+        generate["moved_host_bytes"].as_u64().unwrap() + generate["moved_disk_bytes"].as_u64().unwrap()
+    };
+    assert!(moved_bytes(1024) == 0 && moved_bytes(2048) > 0);
+}
+
+#[test]
+fn a_run_that_fills_its_cache_takes_longer_prompts_and_fits_again_with_a_little_less_memory() {
+    let trial = wide_heads(2048);
     let first = Plan::new(&trial.config(), Some("H100")).unwrap().to_json();
     let budget_bytes = first["budget_bytes"].as_u64().unwrap();
     assert!(first["phases"]["generate"]["peak_bytes"].as_u64().unwrap() > budget_bytes / 10 * 9, "{first}");

@@ -8,7 +8,7 @@ use tidepool_train::PassSettings;
 use tidepool_world::ResourceKind;
 
 use crate::grid::gradient_slices;
-use crate::inputs::Inputs;
+use crate::inputs::{Inputs, Task};
 
 /// Below this, matrix products are slow enough that recomputing in larger micro-batches is the better way.
 const FEWEST_EFFICIENT_TOKENS: usize = 256;
@@ -25,6 +25,9 @@ const FEWEST_GPU_SLOTS: usize = 256;
 const CPU_CACHE_BYTES: u64 = 1 << 30;
 /// A GPU's cache leaves one part in this many of the budget, so that its size still fits on a day when less is free.
 const GPU_SLACK_DIVISOR: u64 = 64;
+/// With a cache this many times the size of the weights, a full pass spends little of its time reading weights. A larger
+/// cache would gain less than it costs to offload the training state in every step.
+const AMPLE_CACHE_OVER_WEIGHTS: u64 = 8;
 /// How many times as long as the sample's longest a prompt may be. A run takes the first that fits.
 pub const PROMPT_HEADROOMS: [usize; 2] = [8, 2];
 /// The master weights and AdamW's two moments.
@@ -128,7 +131,11 @@ impl Shapes {
                 .into_iter()
                 .map(|factor| scratch_bytes(&shapes.engine, inputs.longest_stretched(factor, usize::MAX)))
                 .find(|&bytes| bytes <= spare_bytes / 2);
-            cache_beside(stretched_scratch_bytes.unwrap_or(usual_scratch_bytes) + budget_bytes / GPU_SLACK_DIVISOR)
+            let taken_bytes = stretched_scratch_bytes.unwrap_or(usual_scratch_bytes) + budget_bytes / GPU_SLACK_DIVISOR;
+            let beside_idle_state = cache_beside(taken_bytes + idle_state_bytes(inputs));
+            let is_ample = beside_idle_state as u64 >= AMPLE_CACHE_OVER_WEIGHTS * network.bytes() / token_bytes
+                && beside_idle_state >= inputs.longest_stretched(PROMPT_HEADROOMS[0], usize::MAX);
+            if is_ample { beside_idle_state } else { cache_beside(taken_bytes) }
         } else {
             // A batch allocates only what it can use, so room for the model's whole context costs nothing.
             let most_tokens = network.architecture.max_positions.max((CPU_CACHE_BYTES / token_bytes) as usize);
@@ -164,11 +171,7 @@ impl Shapes {
     fn roomier_on_gpu(mut self, inputs: &Inputs, token_bytes: u64) -> Option<Self> {
         let network = &*inputs.network_of(0);
         let grid = inputs.hardware.mesh.grid;
-        let slices = (grid.trainers / grid.tensor_parallel) as u64;
-        let other_models: u64 = inputs.models.all().skip(1).map(|model| model.network.bytes()).sum();
-        let held = training_state_bytes(network, grid)
-            + network.trained_count() * OPTIMIZER_BYTES_PER_WEIGHT / slices
-            + other_models;
+        let held = training_state_bytes(network, grid) + optimizer_and_other_model_bytes(inputs);
         let tokens = (inputs.hardware.budget.device_bytes.saturating_sub(held) / token_bytes) as usize;
         let may_grow = inputs.run.train.micro_batch_tokens.is_none() && self.micro_batch_tokens == GPU_TOKENS;
         if may_grow && tokens >= ROOMY_GPU_TOKENS {
@@ -269,6 +272,19 @@ fn decode_slots_beside(network: &Network, budget_bytes: u64, beside_weights: u64
 
 fn prompt_tokens_per_pass(network: &Network, micro_batch_tokens: usize) -> usize {
     if network.is_on_gpu { micro_batch_tokens.min(GPU_TOKENS) } else { micro_batch_tokens }
+}
+
+/// What a training rank holds beside the policy's weights and gradients.
+fn optimizer_and_other_model_bytes(inputs: &Inputs) -> u64 {
+    let slices = inputs.hardware.mesh.grid.gradient_slices() as u64;
+    let other_models: u64 = inputs.models.all().skip(1).map(|model| model.network.bytes()).sum();
+    inputs.network_of(0).trained_count() * OPTIMIZER_BYTES_PER_WEIGHT / slices + other_models
+}
+
+/// What a generating rank would have to offload for the KV cache to take all its memory.
+fn idle_state_bytes(inputs: &Inputs) -> u64 {
+    let also_trains = inputs.hardware.mesh.grid.generators == 0 && inputs.task != Task::Evaluate;
+    if also_trains { optimizer_and_other_model_bytes(inputs) } else { 0 }
 }
 
 /// The weights and gradients that a training rank holds during a pass.

@@ -57,7 +57,7 @@ impl Gradients {
         let num_passes = share.num_passes();
         // A single pass is reduced once either way, and holds less without whole buffers that last.
         let keeps_whole = reduction == Reduction::OncePerUpdate && num_passes > 1 && !model.mesh.shards.is_alone();
-        let (slices, kept, mut stages) = if keeps_whole {
+        let (slices, kept, creations) = if keeps_whole {
             let slices = spawn_slices(commands, owner, model);
             let num_elements = |shard| model.gradient_in_pass(shard).0;
             let num_bytes = |shard| num_elements(shard) as u64 * F32_BYTES;
@@ -69,10 +69,14 @@ impl Gradients {
             (slices, None, stages)
         };
         let gradients = Self(slices.clone());
-        stages.extend(share.stages(commands, move |commands, index, turn| {
+        let passes = share.stages(commands, move |commands, index, turn| {
             let is_last = index + 1 == num_passes;
             make_pass(commands, turn, &PassGradients { slices: &slices, kept: kept.as_ref(), is_last })
-        }));
+        });
+        // A second pass holds all the gradients beside its activations, whenever they were made.
+        let is_one_pass = num_passes == 1 && passes.iter().all(|stage| stage.repeats == 1);
+        let stages =
+            if is_one_pass { create_before_first_use(creations, passes) } else { [creations, passes].concat() };
         (gradients, stages)
     }
 }
@@ -97,6 +101,21 @@ impl PassGradients<'_> {
         let whole_buffers = if self.is_last { kept.iter().map(reduce).collect() } else { Vec::new() };
         (kept.clone(), whole_buffers)
     }
+}
+
+/// Puts each of `creations` right before the first stage of `pass` that needs what it creates.
+///
+/// The backward pass then frees a layer's activations as it makes the next layer's gradient, and never holds all of both.
+fn create_before_first_use(mut creations: Vec<Stage>, pass: Vec<Stage>) -> Vec<Stage> {
+    let mut stages = Vec::with_capacity(creations.len() + pass.len());
+    for stage in pass {
+        let is_needed =
+            |creation: &mut Stage| stage.needs.iter().any(|need| need.resource == creation.needs[0].resource);
+        stages.extend(creations.extract_if(.., is_needed));
+        stages.push(stage);
+    }
+    stages.append(&mut creations);
+    stages
 }
 
 fn spawn_slices(commands: &mut Commands, owner: Entity, model: &Model) -> PerShard {
