@@ -289,7 +289,7 @@ fn idle_state_bytes(inputs: &Inputs) -> u64 {
 
 /// The weights and gradients that a training rank holds during a pass.
 fn training_state_bytes(network: &Network, grid: Grid) -> u64 {
-    let slices = (grid.trainers / grid.tensor_parallel) as u64;
+    let slices = grid.gradient_slices() as u64;
     // Of what is sliced, one shard is whole for the stage that runs, and another for a collective.
     let held = |bytes: u64, shard_bytes: &dyn Fn(Shard) -> u64| {
         let largest = network.architecture.shards().map(shard_bytes).max();

@@ -129,9 +129,9 @@ pub fn buffer_plugin(inputs: &Inputs) -> BufferPlugin {
         (round, step) => (round - 1).div_ceil(step).max(1),
     };
     let partial = partial_rollouts_plugin(inputs);
-    let unavoidable_staleness =
+    let default_staleness =
         partial.as_ref().map_or(run.sync.lag() + steps_in_buffer as u64, |partial| partial.max_staleness);
-    let max_staleness = run.has_remote_engine().then(|| run.sync.max_staleness.unwrap_or(unavoidable_staleness));
+    let max_staleness = run.has_remote_engine().then(|| run.sync.max_staleness.unwrap_or(default_staleness));
     BufferPlugin {
         objective: objective.clone(),
         prompts_per_round,

@@ -82,14 +82,16 @@ fn left_out_of_branch(
             .iter()
             .any(|section| difference.is_within(section))
     });
-    // The seed shuffles the rows, and `sync` decides when a waiting group is due.
-    let has_other_order = recorded.seed != run.seed || recorded.sync != run.sync;
+    // The seed shuffles the rows, so a waiting group's position would be another row's.
+    let has_other_rows = has_changed("data.train") || recorded.seed != run.seed;
+    // `sync` decides when a waiting group is due.
+    let syncs_otherwise = recorded.sync != run.sync;
     for (file, is_outdated) in [
         (Restored::DATA_POSITION, has_changed("data.train")),
         (Restored::EXPERT_POSITION, has_changed("data.expert")),
         (Restored::BUFFER, samples_otherwise),
         (Restored::WAITING_ROWS, has_changed("data.train")),
-        (Restored::WAITING_GROUPS, samples_otherwise || has_changed("data.train") || has_other_order),
+        (Restored::WAITING_GROUPS, samples_otherwise || has_other_rows || syncs_otherwise),
         (Restored::NEXT_STEP_METRICS, samples_otherwise),
         (Restored::NEXT_STEP_ROLLOUTS, samples_otherwise),
         (Restored::KL_COEFFICIENT, recorded.algorithm.kl_penalty != run.algorithm.kl_penalty),

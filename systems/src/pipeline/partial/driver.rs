@@ -14,8 +14,8 @@ use super::{LeftOver, PartialRound};
 use crate::pipeline::experience::GroupScores;
 use crate::pipeline::rollout::round::GenerationRound;
 
-/// A group's rewards are awaited once this share of the longest completion has been decoded since it became whole.
-/// Until then they are computed beside generation.
+/// After a group is delivered, generation goes on for `max_new_tokens` divided by this many passes. It then waits for
+/// the group's rewards.
 const REWARD_DELAY_DIVISOR: usize = 16;
 
 /// One generator's part of a partial round.
@@ -73,15 +73,17 @@ impl PartialShare {
         while !round.is_cut_short() {
             context.keep_going()?;
             delivery.fill_places();
-            let is_paused = delivery.is_full() || engine.is_idle();
+            let is_done_decoding = delivery.is_full() || engine.is_idle();
             let passes = delivery.passes;
-            let is_awaited = |unjudged: &mut Unjudged| is_paused || passes >= unjudged.since_pass + reward_delay;
+            let is_awaited = |unjudged: &mut Unjudged| is_done_decoding || passes >= unjudged.since_pass + reward_delay;
             if let Some(Unjudged { group, .. }) = delivery.unjudged.pop_front_if(is_awaited) {
                 if self.is_discarded(group, context)? {
                     delivery.free_places += 1;
-                    reserve.next().map(|&group| delivery.start(group, engine)).transpose()?;
+                    if let Some(&replacement) = reserve.next() {
+                        delivery.start(replacement, engine)?;
+                    }
                 }
-            } else if is_paused {
+            } else if is_done_decoding {
                 break;
             } else {
                 delivery.add_pass(engine.collect()?);

@@ -125,7 +125,7 @@ fn pair_groups_with_prompts(
     for (round, experience, resuming, Prompts(prompts), RowPositions(positions)) in &rounds {
         let group_at = |(index, (prompt, &position))| {
             let fresh = WaitingGroup::unstarted(position, prompt);
-            // Since the checkpoint, an image's file may have changed, or the room for a prompt.
+            // A row can give another prompt than before: its image may have changed, or a resumed run may truncate it.
             let started: Option<&WaitingGroup> = resuming.groups.get(index);
             started.filter(|group| group.has_same_prompt_as(&fresh)).cloned().unwrap_or(fresh)
         };
