@@ -18,6 +18,15 @@ PLAN_RATIOS = (0.95, 1.15)
 MOST_PLAN_S = 2.0
 LARGER_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 KL_LOSS = ["--set", 'algorithm.kl_loss=(name: "k3", args: (kl_coef: 0.04))']
+SHAPE_SECTIONS = {
+    "micro_batch_tokens": "train",
+    "vocabulary_slice": "train",
+    "recompute": "train",
+    "reduce_once": "train",
+    "decode_slots": "rollout",
+    "kv_cache_tokens": "rollout",
+}
+"""The config section of each shape that is a setting. A plan also reports choices that cannot be set."""
 QWEN_7B = {
     "model_type": "qwen2",
     "vocab_size": 152064,
@@ -81,10 +90,10 @@ def _sums_under_budget(tidepool: str) -> list[Check]:
 
 
 def _settled_shapes(tidepool: str, settings: list[str]) -> list[str]:
+    """Arguments that give another run the shapes which the plan chooses for `settings`."""
     shapes = _plan(tidepool, settings)["shapes"]
     assert isinstance(shapes, dict)
-    sections = {"decode_slots": "rollout", "kv_cache_tokens": "rollout"}
-    return overrides({f"{sections.get(name, 'train')}.{name}": value for name, value in shapes.items()})
+    return overrides({f"{section}.{name}": shapes[name] for name, section in SHAPE_SECTIONS.items()})
 
 
 def _same_bits(limited: Run, unlimited: Run) -> Check:
