@@ -14,8 +14,8 @@ use super::{LeftOver, PartialRound};
 use crate::pipeline::experience::GroupScores;
 use crate::pipeline::rollout::round::GenerationRound;
 
-/// After a group is delivered, generation goes on for `max_new_tokens` divided by this many passes. It then waits for
-/// the group's rewards.
+/// After a group is delivered, generation goes on for `max_new_tokens / REWARD_DELAY_DIVISOR` passes. It then waits
+/// for the group's rewards.
 const REWARD_DELAY_DIVISOR: usize = 16;
 
 /// One generator's part of a partial round.
